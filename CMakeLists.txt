@@ -1,0 +1,21 @@
+cmake_minimum_required(VERSION 3.22)
+project(tensorcall VERSION 0.1.0 LANGUAGES CXX)
+
+option(TENSORCALL_BUILD_CLI "Build the tensorcall command and the examples" ${PROJECT_IS_TOP_LEVEL})
+option(TENSORCALL_BUILD_TESTS "Build the test suites" OFF)
+option(TENSORCALL_BUILD_BENCH "Build the benchmarks and the peers they compare with" OFF)
+
+include(cmake/settings.cmake)
+include(cmake/library.cmake)
+
+if(TENSORCALL_BUILD_CLI)
+  add_subdirectory(cli)
+  add_subdirectory(examples)
+endif()
+if(TENSORCALL_BUILD_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()
+if(TENSORCALL_BUILD_BENCH)
+  add_subdirectory(bench)
+endif()

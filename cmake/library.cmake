@@ -1,0 +1,39 @@
+# The library. Each layer is an object library that links only the layers below it. Together they make
+# the shared library, which exports the public headers' names alone.
+
+find_package(Threads REQUIRED)
+find_package(fmt REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(tensorcall_uv REQUIRED IMPORTED_TARGET libuv)
+pkg_check_modules(tensorcall_thrift REQUIRED IMPORTED_TARGET thrift)
+pkg_check_modules(tensorcall_deflate REQUIRED IMPORTED_TARGET libdeflate)
+find_program(TENSORCALL_THRIFT_COMPILER thrift REQUIRED)
+
+add_library(tensorcall SHARED)
+add_library(tensorcall::tensorcall ALIAS tensorcall)
+target_compile_features(tensorcall PUBLIC cxx_std_20)
+target_include_directories(tensorcall PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
+target_link_options(tensorcall PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
+set_target_properties(tensorcall PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION
+                                            ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+
+# tensorcall_layer(NAME SOURCES files... LINKS targets...) builds a layer into the library. It also makes
+# the static library tensorcall_NAME, through which tests and benchmarks reach the layer's private names.
+function(tensorcall_layer name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINKS")
+  set(objects tensorcall_${name}_objects)
+  add_library(${objects} OBJECT ${arg_SOURCES})
+  target_include_directories(${objects} PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+  target_compile_options(${objects} PRIVATE -fno-semantic-interposition)
+  target_link_libraries(${objects} PUBLIC ${arg_LINKS})
+  add_library(tensorcall_${name} STATIC EXCLUDE_FROM_ALL)
+  target_link_libraries(tensorcall_${name} PUBLIC ${objects})
+  target_link_libraries(tensorcall PRIVATE ${objects})
+endfunction()
+
+add_subdirectory(core)
+add_subdirectory(serde)
+add_subdirectory(transport)
+add_subdirectory(rpc)
+add_subdirectory(agents)

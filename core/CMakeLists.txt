@@ -1,0 +1,3 @@
+tensorcall_layer(core
+  SOURCES buffer.cpp
+  LINKS fmt::fmt Threads::Threads PkgConfig::tensorcall_uv)

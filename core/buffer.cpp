@@ -1,0 +1,67 @@
+#include <cstring>
+#include <limits>
+#include <new>
+
+#include <fmt/core.h>
+
+#include <tensorcall/buffer.h>
+#include <tensorcall/error.h>
+
+namespace tensorcall {
+namespace {
+
+// The bytes follow the object in one allocation. They are aligned by hand because the allocator's aligned
+// path bypasses its per-thread cache.
+class HeapStorage final : public detail::Storage {
+ public:
+  struct Trailing {
+    std::size_t size;
+  };
+
+  static void* operator new(std::size_t own_size, Trailing trailing) {
+    if (trailing.size > std::numeric_limits<std::size_t>::max() / 2) throw std::bad_alloc();
+    return ::operator new(own_size + Buffer::kAlignment + trailing.size);
+  }
+  static void operator delete(void* memory) { ::operator delete(memory); }  // NOLINT(misc-new-delete-overloads)
+
+  std::byte* bytes() noexcept {
+    auto* end = reinterpret_cast<std::byte*>(this + 1);
+    return end + (-reinterpret_cast<std::uintptr_t>(end) % Buffer::kAlignment);
+  }
+};
+
+class AdoptedStorage final : public detail::Storage {
+ public:
+  explicit AdoptedStorage(std::shared_ptr<const void> owner) : owner_(std::move(owner)) {}
+
+ private:
+  std::shared_ptr<const void> owner_;
+};
+
+}  // namespace
+
+void detail::Counted::destroy() const noexcept { delete this; }
+
+Buffer Buffer::allocate(std::size_t size) {
+  auto* storage = new (HeapStorage::Trailing{size}) HeapStorage;
+  return {storage->bytes(), size, detail::Ref<detail::Storage>::adopt(storage)};
+}
+
+Buffer Buffer::copy_of(std::span<const std::byte> bytes) {
+  Buffer copy = allocate(bytes.size());
+  if (!bytes.empty()) std::memcpy(copy.data(), bytes.data(), bytes.size());
+  return copy;
+}
+
+Buffer Buffer::adopt(const void* data, std::size_t size, std::shared_ptr<const void> owner, Device device) {
+  return {data, size, detail::make_ref<AdoptedStorage>(std::move(owner)), device};
+}
+
+Buffer Buffer::slice(std::size_t offset, std::size_t size) const {
+  if (offset > size_ || size > size_ - offset) {
+    throw UsageError(fmt::format("{} bytes at offset {} do not fit in a buffer of {}", size, offset, size_));
+  }
+  return {data_ + offset, size, storage_, device_};
+}
+
+}  // namespace tensorcall

@@ -1,0 +1,138 @@
+// A member of a process group: serves functions, and calls those of its peers.
+// Every method may be called from any thread. All but `join` and `shutdown` may be called from handlers.
+#pragma once
+
+#include <array>
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+
+#include <tensorcall/convert.h>
+#include <tensorcall/detail/export.h>
+#include <tensorcall/detail/handler.h>
+#include <tensorcall/future.h>
+#include <tensorcall/options.h>
+#include <tensorcall/stats.h>
+#include <tensorcall/tensor.h>
+
+namespace tensorcall {
+namespace detail {
+
+class Group;
+
+enum class CallStyle : std::uint8_t { blocking, async, one_way };
+
+}  // namespace detail
+
+// A rank or a name, as an argument. It does not own the name.
+class Peer {
+ public:
+  template <std::integral Rank>
+  Peer(Rank rank) noexcept : rank_(static_cast<std::int64_t>(rank)) {}
+  template <std::convertible_to<std::string_view> Name>
+  Peer(const Name& name) noexcept : name_(name), named_(true) {}
+
+ private:
+  friend class detail::Group;
+
+  std::int64_t rank_ = 0;
+  std::string_view name_;
+  bool named_ = false;
+};
+
+// Makes calls with one set of options. It must not outlive its agent.
+//
+// These throw UsageError for an unknown peer or an agent that is not joined, and SerializationError for
+// arguments that cannot be encoded. Every other error belongs to the call's result.
+class TENSORCALL_API Caller {
+ public:
+  // Calls a function and waits for its result.
+  template <class Result = Value, class... Args>
+  Result call(Peer peer, std::string_view function, Args&&... args) const {
+    const auto reply = start(detail::CallStyle::blocking, peer, function, pack(std::forward<Args>(args)...));
+    return detail::take_reply<Result>(*reply);
+  }
+
+  // Starts a call and never blocks. Leave the arguments' memory unchanged until the call completes.
+  template <class Result = Value, class... Args>
+  Future<Result> call_async(Peer peer, std::string_view function, Args&&... args) const {
+    return {start(detail::CallStyle::async, peer, function, pack(std::forward<Args>(args)...)),
+            &detail::take_reply<Result>};
+  }
+
+  // Calls a function and wants no result. The arguments' memory is written or copied by the time this
+  // returns, and it waits while the backlog is full. A failure is logged and counted, not thrown.
+  template <class... Args>
+  void send(Peer peer, std::string_view function, Args&&... args) const {
+    start(detail::CallStyle::one_way, peer, function, pack(std::forward<Args>(args)...));
+  }
+
+  // A caller like this one, with those options replaced that `options` sets.
+  Caller with_options(const CallOptions& options) const;
+
+ private:
+  friend class ProcessGroupAgent;
+
+  explicit Caller(detail::Group* group) noexcept : group_(group) {}
+
+  template <class... Args>
+  static std::array<Value, sizeof...(Args)> pack(Args&&... args) {
+    return {detail::to_value(std::forward<Args>(args))...};
+  }
+
+  detail::Ref<detail::Pending> start(detail::CallStyle style, Peer peer, std::string_view function,
+                                     std::span<const Value> arguments) const;
+
+  detail::Group* group_;
+  CallOptions options_;
+};
+
+class TENSORCALL_API ProcessGroupAgent : public Caller {
+ public:
+  // Checks the options and throws UsageError for a bad one. Nothing listens before `join`.
+  explicit ProcessGroupAgent(Options options = Options::from_env());
+  ProcessGroupAgent(const ProcessGroupAgent&) = delete;
+  ProcessGroupAgent& operator=(const ProcessGroupAgent&) = delete;
+  // Leaves without waiting for the group. Calls in flight fail, and running handlers are waited for.
+  ~ProcessGroupAgent();
+
+  // Lets peers call `function` as `name`, before or after `join`. Calls run concurrently on the agent's
+  // threads, and may block and make calls of their own. To answer later, return a Future or take a
+  // Responder as the first parameter.
+  template <class F>
+  void serve(std::string_view name, F function, const ServeOptions& options = {}) {
+    add_handler(name, detail::make_handler(std::move(function)), options);
+  }
+
+  // Waits until every rank has joined. Throws TimeoutError or JoinError.
+  void join();
+
+  // Serves until every live rank has called it and no call is in flight anywhere, then leaves. If that
+  // takes longer than `timeout`, or rank 0 is lost, it leaves and throws TimeoutError or PeerLostError.
+  void shutdown(Duration timeout = kNoTimeout);
+
+  // An uninitialised tensor that `give` can hand to a peer on this machine without a copy.
+  Tensor allocate(const Shape& shape, DType dtype);
+
+  int rank() const noexcept;
+  int world_size() const noexcept;
+  const std::string& name() const noexcept;
+
+  // These need `join` to have returned, and still work after `shutdown`.
+  int rank_of(Peer peer) const;
+  std::string name_of(Peer peer) const;
+  PeerStats stats(Peer peer) const;
+
+ private:
+  explicit ProcessGroupAgent(std::unique_ptr<detail::Group> group);
+
+  void add_handler(std::string_view name, std::unique_ptr<detail::Handler> handler, const ServeOptions& options);
+
+  std::unique_ptr<detail::Group> owned_;
+};
+
+}  // namespace tensorcall

@@ -1,0 +1,82 @@
+// A range of bytes on a device, and whatever keeps it alive. Copies of a Buffer share the bytes.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <utility>
+
+#include <tensorcall/detail/export.h>
+#include <tensorcall/detail/ref.h>
+
+namespace tensorcall {
+
+struct Device {
+  enum class Type : std::uint8_t { cpu = 0, cuda = 1 };
+
+  Type type = Type::cpu;
+  std::int16_t index = 0;
+
+  bool is_cpu() const noexcept { return type == Type::cpu; }
+  bool operator==(const Device&) const = default;
+};
+
+namespace detail {
+
+// The owner of a Buffer's bytes.
+class TENSORCALL_API Storage : public Counted {
+ public:
+  // `give` offers the bytes. The one transport that takes the offer may hand them over without a copy.
+  // Relaxed: the flag guards no other data, and only has to be taken once.
+  void offer() noexcept { offered_.store(true, std::memory_order_relaxed); }
+  bool offered() const noexcept { return offered_.load(std::memory_order_relaxed); }
+  bool take_offer() noexcept { return offered() && offered_.exchange(false, std::memory_order_relaxed); }
+
+ private:
+  std::atomic<bool> offered_{false};
+};
+
+}  // namespace detail
+
+class TENSORCALL_API Buffer {
+ public:
+  // What `allocate` returns and every received tensor is aligned to.
+  static constexpr std::size_t kAlignment = 64;
+
+  Buffer() = default;
+  Buffer(const void* data, std::size_t size, detail::Ref<detail::Storage> storage, Device device = {}) noexcept
+      : data_(static_cast<std::byte*>(const_cast<void*>(data))),
+        size_(size),
+        storage_(std::move(storage)),
+        device_(device) {}
+
+  // New host memory, not initialised.
+  static Buffer allocate(std::size_t size);
+  static Buffer copy_of(std::span<const std::byte> bytes);
+  // Borrows memory that the caller keeps alive.
+  static Buffer view(const void* data, std::size_t size, Device device = {}) noexcept {
+    return {data, size, {}, device};
+  }
+  // Holds `owner` for as long as the memory is in use.
+  static Buffer adopt(const void* data, std::size_t size, std::shared_ptr<const void> owner, Device device = {});
+
+  std::byte* data() const noexcept { return data_; }
+  std::size_t size() const noexcept { return size_; }
+  std::span<std::byte> bytes() const noexcept { return {data_, size_}; }
+  Device device() const noexcept { return device_; }
+  bool is_view() const noexcept { return !storage_ && size_ != 0; }
+  detail::Storage* storage() const noexcept { return storage_.get(); }
+
+  // Part of this buffer, with the same owner. Throws UsageError if it does not fit.
+  Buffer slice(std::size_t offset, std::size_t size) const;
+
+ private:
+  std::byte* data_ = nullptr;
+  std::size_t size_ = 0;
+  detail::Ref<detail::Storage> storage_;
+  Device device_;
+};
+
+}  // namespace tensorcall

@@ -1,0 +1,129 @@
+// What a Future waits on: a result that arrives once. Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <exception>
+#include <memory>
+#include <optional>
+#include <type_traits>
+#include <utility>
+#include <variant>
+
+#include <tensorcall/detail/export.h>
+#include <tensorcall/detail/ref.h>
+#include <tensorcall/options.h>
+#include <tensorcall/value.h>
+
+namespace tensorcall::detail {
+
+// Work for the agent's threads.
+class TENSORCALL_API Task {
+ public:
+  virtual ~Task() = default;
+  virtual void run() noexcept = 0;
+
+  Task* next = nullptr;
+};
+
+template <class F>
+std::unique_ptr<Task> make_task(F function) {
+  struct Closure final : Task {
+    explicit Closure(F&& f) : function(std::move(f)) {}
+    void run() noexcept override { function(); }
+    F function;
+  };
+  return std::make_unique<Closure>(std::move(function));
+}
+
+class TENSORCALL_API Pending : public Counted {
+ public:
+  // Acquire: whoever sees the result as ready also sees the result.
+  bool ready() const noexcept { return (state_.load(std::memory_order_acquire) & kReady) != 0; }
+
+  // Returns whether the result is ready.
+  virtual bool wait(Duration timeout);
+  // Nobody will wait for the result: views that were passed to the call must not be read again.
+  virtual void abandon() noexcept {}
+  // Runs a task on the threads of the agent that this result comes from; without one, at once.
+  virtual void execute(std::unique_ptr<Task> task) noexcept { task->run(); }
+
+  // Executes `task` once the result is ready. At most one task.
+  void on_ready(std::unique_ptr<Task> task) noexcept;
+  // Marks the result ready. Called once, by a holder of a reference.
+  void finish() noexcept;
+  // Sleeps without helping the result along.
+  bool sleep(Duration timeout) noexcept;
+
+  void fail(std::exception_ptr error) noexcept {
+    error_ = std::move(error);
+    finish();
+  }
+  void rethrow() const {
+    if (error_) std::rethrow_exception(error_);
+  }
+
+ private:
+  static constexpr std::uint32_t kReady = 1;
+  static constexpr std::uint32_t kSleeper = 2;
+  static constexpr std::uint32_t kTask = 4;
+
+  std::atomic<std::uint32_t> state_{0};
+  std::unique_ptr<Task> task_;
+  std::exception_ptr error_;
+};
+
+// The reply to a call.
+class TENSORCALL_API PendingReply : public Pending {
+ public:
+  // Decodes the reply, or throws the call's error.
+  virtual Value take() = 0;
+  // Throws a TypeError that names the call.
+  [[noreturn]] virtual void reject(const std::exception& mismatch) const = 0;
+};
+
+// The result of a continuation or a coroutine.
+template <class T>
+class PendingResult final : public Pending {
+ public:
+  explicit PendingResult(Ref<Pending> source = {}) : source_(std::move(source)) {}
+
+  void abandon() noexcept override {
+    if (source_) source_->abandon();
+  }
+  void execute(std::unique_ptr<Task> task) noexcept override {
+    source_ ? source_->execute(std::move(task)) : task->run();
+  }
+
+  template <class... V>
+  void store(V&&... value) {
+    value_.emplace(std::forward<V>(value)...);
+  }
+
+  // Finishes with what `produce` returns or throws.
+  template <class F>
+  void finish_with(F&& produce) noexcept {
+    std::exception_ptr error;
+    try {
+      if constexpr (std::is_void_v<T>) {
+        produce();
+      } else {
+        store(produce());
+      }
+    } catch (...) {
+      error = std::current_exception();
+    }
+    fail(std::move(error));
+  }
+
+  static T take(Pending& pending) {
+    pending.rethrow();
+    if constexpr (!std::is_void_v<T>) return std::move(*static_cast<PendingResult&>(pending).value_);
+  }
+
+ private:
+  const Ref<Pending> source_;
+  std::optional<std::conditional_t<std::is_void_v<T>, std::monostate, T>> value_;
+};
+
+}  // namespace tensorcall::detail

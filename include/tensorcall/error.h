@@ -1,0 +1,88 @@
+// Every error that tensorcall throws. Each kind calls for a different next step.
+#pragma once
+
+#include <stdexcept>
+#include <string>
+#include <utility>
+
+#include <tensorcall/detail/export.h>
+
+namespace tensorcall {
+
+class TENSORCALL_API Error : public std::runtime_error {
+ public:
+  using std::runtime_error::runtime_error;
+};
+
+// The deadline passed. The handler may have run.
+class TENSORCALL_API TimeoutError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The peer could not be reached, or the connection to it ended. The handler may have run.
+class TENSORCALL_API PeerLostError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The peer serves no function of that name.
+class TENSORCALL_API UnknownFunctionError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The arguments do not fit the handler's parameters. The handler did not run.
+class TENSORCALL_API WrongArgumentsError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The handler threw. This holds for tensorcall's own errors too: a timeout inside a handler is not the
+// caller's timeout.
+class TENSORCALL_API RemoteError : public Error {
+ public:
+  RemoteError(const std::string& message, std::string type_name, std::string text)
+      : Error(message), type_name_(std::move(type_name)), text_(std::move(text)) {}
+
+  // The exception's class, such as "std::out_of_range".
+  const std::string& type_name() const noexcept { return type_name_; }
+  // The exception's own message.
+  const std::string& text() const noexcept { return text_; }
+
+ private:
+  std::string type_name_;
+  std::string text_;
+};
+
+// Too much is already waiting to go to that peer. Nothing was sent: wait for earlier calls, then retry.
+class TENSORCALL_API OverloadedError : public Error {
+ public:
+  using Error::Error;
+};
+
+// A value or tensor is not of the type it was asked for as.
+class TENSORCALL_API TypeError : public Error {
+ public:
+  using Error::Error;
+};
+
+// A message is malformed, exceeds a limit, or cannot be written in the mode that was forced.
+class TENSORCALL_API SerializationError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The group could not be formed: a wrong token, ranks that disagree, or no port to listen on.
+class TENSORCALL_API JoinError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The program asked for something that cannot work: a bad option, an unknown peer, a call before join.
+class TENSORCALL_API UsageError : public Error {
+ public:
+  using Error::Error;
+};
+
+}  // namespace tensorcall

@@ -1,0 +1,41 @@
+// What a transport moves: a head of metadata, and buffers that are never copied on the way to it.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include <tensorcall/buffer.h>
+#include <tensorcall/detail/small_vector.h>
+
+namespace tensorcall {
+
+struct Frame {
+  struct Part {
+    Buffer buffer;
+    // This part and the one before it arrive as a single buffer. Never set on a received part.
+    bool continues = false;
+  };
+
+  // Arrives in the receiver's private memory.
+  detail::SmallVector<std::byte, 128> head;
+  // Arrive in order, each aligned to Buffer::kAlignment, writable and owned by the receiver.
+  detail::SmallVector<Part, 2> parts;
+  // The sender's name for the frame while a connection holds it. It does not travel.
+  std::uint64_t ticket = 0;
+
+  // Bytes in the head and all parts.
+  std::uint64_t size() const noexcept {
+    std::uint64_t total = head.size();
+    for (const Part& part : parts) total += part.buffer.size();
+    return total;
+  }
+
+  // How many buffers arrive.
+  std::size_t buffer_count() const noexcept {
+    std::size_t count = 0;
+    for (const Part& part : parts) count += part.continues ? 0 : 1;
+    return count;
+  }
+};
+
+}  // namespace tensorcall

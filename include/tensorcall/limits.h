@@ -1,0 +1,21 @@
+// What an agent accepts in one message. Each is checked before the memory it would take is allocated.
+#pragma once
+
+#include <cstdint>
+
+namespace tensorcall {
+
+struct Limits {
+  // Everything in the message, tensors included.
+  std::uint64_t max_message_bytes = std::uint64_t{16} << 30;
+  // All but tensors and large byte strings: the pickle stream, or a zip's directory.
+  std::uint64_t max_metadata_bytes = std::uint64_t{256} << 20;
+  // Distinct tensors and large byte strings.
+  std::uint64_t max_tensors = std::uint64_t{1} << 20;
+  // Values of any kind. One that is referred to twice counts twice, with all that it contains.
+  std::uint64_t max_values = std::uint64_t{1} << 24;
+  // Containers within containers.
+  std::uint32_t max_depth = 200;
+};
+
+}  // namespace tensorcall

@@ -1,0 +1,86 @@
+// The settings of an agent, of one call and of one served function.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include <tensorcall/detail/export.h>
+#include <tensorcall/limits.h>
+#include <tensorcall/mode.h>
+
+namespace tensorcall {
+
+class Transport;
+
+using Duration = std::chrono::nanoseconds;
+
+// A timeout that never passes.
+inline constexpr Duration kNoTimeout = Duration::max();
+
+enum class LogLevel : std::uint8_t { debug, info, warning, error };
+
+struct TENSORCALL_API Options {
+  // Reads the variables that docs/configuration.md lists. Throws UsageError for a malformed one.
+  static Options from_env();
+
+  int rank = -1;
+  int world_size = -1;
+  // Unique in the group. Empty means "worker" followed by the rank.
+  std::string name;
+
+  // Rank 0's host: a name, or an IPv4 or IPv6 address.
+  std::string master_addr = "127.0.0.1";
+  // Identifies the group and is never bound. Rank 0 listens on the first free port among
+  // master_port + 101, + 202, ... + 808.
+  int master_port = 29500;
+  // If not 0, the one port that rank 0 listens on instead.
+  int rendezvous_port = 0;
+  // Keeps apart jobs that share a master_port.
+  std::string job_id;
+  // The group's secret. Empty means the user's token file, which is made on first use.
+  std::string token;
+
+  // The transports that calls may use, best first.
+  std::vector<std::string> transports = {"shm", "tcp"};
+  // Transports of your own. List their names in `transports` too.
+  std::vector<std::shared_ptr<Transport>> custom_transports;
+
+  Duration join_timeout = std::chrono::minutes(5);
+  Duration call_timeout = std::chrono::seconds(60);
+
+  // Handlers and continuations that run at once, not counting those that wait in the library.
+  int max_running_handlers = 256;
+  // Bytes of requests that one peer may have waiting or running here.
+  std::uint64_t credit_bytes = std::uint64_t{256} << 20;
+  // Bytes of requests that may wait here for one peer's credit.
+  std::uint64_t backlog_bytes = std::uint64_t{1} << 30;
+  Limits limits;
+  // Adds CRC-32s to the messages that this agent sends.
+  bool checksums = false;
+
+  LogLevel log_level = LogLevel::warning;
+  // Takes log lines instead of standard error. Called from any thread; must not use the agent.
+  std::function<void(LogLevel, std::string_view)> log;
+};
+
+struct CallOptions {
+  // Unset means Options::call_timeout.
+  std::optional<Duration> timeout;
+  // The request's mode. Unset means the one that suits its arguments.
+  std::optional<Mode> mode;
+};
+
+struct ServeOptions {
+  // Runs one call at a time, in each sender's order.
+  bool serial = false;
+  // The reply's mode. Unset means the one that suits the result.
+  std::optional<Mode> mode;
+};
+
+}  // namespace tensorcall

@@ -1,0 +1,12 @@
+// All that a program needs to serve and call functions. Transport authors add <tensorcall/transport.h>.
+#pragma once
+
+#include <tensorcall/agent.h>
+#include <tensorcall/convert.h>
+#include <tensorcall/error.h>
+#include <tensorcall/future.h>
+#include <tensorcall/message.h>
+#include <tensorcall/options.h>
+#include <tensorcall/responder.h>
+#include <tensorcall/tensor.h>
+#include <tensorcall/value.h>

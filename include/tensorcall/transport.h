@@ -1,0 +1,122 @@
+// The interface that a way of moving frames implements. A transport knows nothing of calls, deadlines or
+// authentication: the agent provides those on top of it. docs/transports.md has the full contract.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include <tensorcall/buffer.h>
+#include <tensorcall/detail/export.h>
+#include <tensorcall/frame.h>
+#include <tensorcall/limits.h>
+
+namespace tensorcall {
+
+struct Endpoint {
+  // Whatever the transport's `connect` understands. For a listener, empty means every address.
+  std::string host;
+  std::uint16_t port = 0;
+};
+
+// The terms on which a connection takes frames in.
+struct TENSORCALL_API Intake {
+  Limits limits;
+  std::function<Buffer(std::size_t)> allocate = Buffer::allocate;
+
+  // Throws SerializationError if a frame of these sizes is past the limits. Call it before allocating.
+  void check(std::uint64_t head_bytes, std::uint64_t buffer_count, std::uint64_t total_bytes) const;
+};
+
+// A two-way channel for frames. Frames arrive whole and once, and may overtake each other.
+//
+// Calls come from any thread but never overlap. None blocks or works for long. Any of them may throw to
+// say that the connection has ended, after which only `traffic` and the destructor are called. The
+// destructor closes the connection and lets go of every frame.
+class TENSORCALL_API Connection {
+ public:
+  enum class Step : std::uint8_t {
+    idle,      // nothing could be done
+    progress,  // bytes moved
+    frame,     // a whole frame has arrived
+  };
+
+  // When the connection next needs `flush` and `receive`.
+  struct Wakeup {
+    bool now = false;
+    // Optional. It must stay the same for the life of the connection.
+    int descriptor = -1;
+    bool readable = false;
+    bool writable = false;
+  };
+
+  // Another way to ask for `flush` and `receive`. A copy may be called from any thread, at any time.
+  using Waker = std::function<void()>;
+
+  // Bytes moved so far, framing included. Memory that is handed over without a copy does not count.
+  struct Traffic {
+    std::uint64_t sent = 0;
+    std::uint64_t received = 0;
+  };
+
+  virtual ~Connection() = default;
+
+  // Returns true if the frame's memory is no longer needed. Otherwise moves from `frame`, and hands it
+  // back through `flush`. With `more`, other frames follow soon, so the write may be put off.
+  virtual bool send(Frame& frame, bool more) = 0;
+  // Writes on, and appends the frames that it has finished with. Returns whether bytes moved.
+  virtual bool flush(std::vector<Frame>& finished) = 0;
+  // Reads on. On Step::frame, it has filled `frame`, which was empty.
+  virtual Step receive(Frame& frame, const Intake& intake) = 0;
+
+  // Copies what is unsent of a held frame, so that its memory is not read again. Ignores other tickets.
+  virtual void detach(std::uint64_t ticket) = 0;
+  // Like `detach`, but may drop the frame instead. Returns true if it did: the frame never arrives, and
+  // is appended to `finished`.
+  virtual bool cancel(std::uint64_t ticket, std::vector<Frame>& /*finished*/) {
+    detach(ticket);
+    return false;
+  }
+
+  // Nobody polls from here on. Called again after each later `send`, `flush` or `receive`.
+  virtual Wakeup arm(const Waker& waker) = 0;
+  // A thread polls from here on, so no wake-up is needed.
+  virtual Wakeup disarm() { return {}; }
+  // The descriptor became ready. `flush` and `receive` follow.
+  virtual void on_ready() {}
+  // Called about once a second: gives back what has lain idle.
+  virtual void trim() {}
+
+  virtual Traffic traffic() const = 0;
+  // This end's address as the other end sees it, if that would mean anything on another machine.
+  virtual std::string local_host() const { return {}; }
+};
+
+// Accepts connections until it is destroyed. No callback runs after that.
+class TENSORCALL_API Listener {
+ public:
+  virtual ~Listener() = default;
+  virtual Endpoint endpoint() const = 0;
+};
+
+// Any thread may call a transport, and it may call back on any thread. Callbacks do not block.
+class TENSORCALL_API Transport {
+ public:
+  using OnAccept = std::function<void(std::unique_ptr<Connection>)>;
+  // Gets a connection, or null and the reason in words that a user can act on.
+  using OnConnect = std::function<void(std::unique_ptr<Connection>, std::string refusal)>;
+
+  virtual ~Transport() = default;
+
+  virtual std::string name() const = 0;
+  // Listens at `where` if that applies to this transport; port 0 means any. Throws if it cannot.
+  // Returns null if the transport only dials out.
+  virtual std::unique_ptr<Listener> listen(const Endpoint& where, OnAccept on_accept) = 0;
+  // Starts connecting, and calls back once.
+  virtual void connect(const Endpoint& where, OnConnect on_connect) = 0;
+};
+
+}  // namespace tensorcall

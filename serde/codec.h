@@ -1,0 +1,31 @@
+// Values to frames and back. A message holds a sequence of values: a call's arguments, or at most one result.
+// Keeps no state, so any thread may call it.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include <tensorcall/frame.h>
+#include <tensorcall/limits.h>
+#include <tensorcall/mode.h>
+#include <tensorcall/value.h>
+
+#include "serde/preamble.h"
+
+namespace tensorcall::serde {
+
+struct EncodeOptions {
+  // Unset means the mode that suits the values.
+  std::optional<Mode> mode;
+  bool checksums = false;
+};
+
+// Fills an empty frame, leaving room for the preamble, and sets the preamble's mode, flags and lengths. The
+// parts refer to the values' own memory. Throws SerializationError.
+void encode(std::span<const Value> values, const EncodeOptions& options, Preamble& preamble, Frame& frame);
+
+// Appends a received frame's values, which take over its parts. `preamble` comes from `read_preamble`.
+// Throws SerializationError.
+void decode(const Preamble& preamble, Frame& frame, const Limits& limits, Values& values);
+
+}  // namespace tensorcall::serde

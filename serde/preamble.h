@@ -1,0 +1,74 @@
+// The fixed-size start of every message. docs/wire-format.md describes each field.
+#pragma once
+
+#include <bit>
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <string_view>
+
+#include <tensorcall/frame.h>
+#include <tensorcall/mode.h>
+
+namespace tensorcall::serde {
+
+static_assert(std::endian::native == std::endian::little, "the wire format is written as it lies in memory");
+
+inline constexpr std::uint8_t kWireVersion = 1;
+
+enum class Kind : std::uint8_t {
+  request = 0,
+  one_way = 1,
+  reply = 2,
+  // The body is a Thrift Failure. It answers the request `id`.
+  failure = 3,
+  // The body is a Thrift Failure. A one-way call of `function` failed.
+  one_way_failure = 4,
+  // The request `id` will never arrive. `function` holds the credit that it was charged.
+  withdrawal = 5,
+  // `id` one-way calls have finished so far.
+  credit = 6,
+  // Asks for a `credit` message once `id` bytes of credit have been freed in all.
+  credit_wanted = 7,
+  // The body is a Thrift Control.
+  control = 8,
+};
+
+struct Preamble {
+  // The body carries CRC-32s.
+  static constexpr std::uint8_t kChecksums = 1;
+
+  std::uint8_t version = kWireVersion;
+  Kind kind = Kind::request;
+  Mode mode = Mode::payload_only;
+  std::uint8_t flags = 0;
+  // A Thrift struct between the preamble and the body, which a reader may skip.
+  std::uint32_t extension_bytes = 0;
+  std::uint64_t id = 0;
+  std::uint64_t function = 0;
+  // Until the deadline; 0 means none.
+  std::uint64_t remaining_us = 0;
+  // Credit that the sender has freed on this connection so far, in bytes.
+  std::uint64_t credit = 0;
+  // All that follows the extension, in the head and in the parts.
+  std::uint64_t body_bytes = 0;
+};
+
+static_assert(sizeof(Preamble) == 48);
+
+// 64-bit FNV-1a of the name.
+constexpr std::uint64_t function_id(std::string_view name) noexcept {
+  std::uint64_t hash = 0xcbf29ce484222325;
+  for (const char c : name) hash = (hash ^ static_cast<unsigned char>(c)) * 0x100000001b3;
+  return hash;
+}
+
+// Fills the room that `encode` left at the start of the head.
+inline void write_preamble(const Preamble& preamble, Frame& frame) noexcept {
+  std::memcpy(frame.head.data(), &preamble, sizeof preamble);
+}
+
+// Throws SerializationError for an unknown version, kind, mode or flag, or lengths that do not match the frame.
+Preamble read_preamble(const Frame& frame);
+
+}  // namespace tensorcall::serde
