@@ -1,0 +1,43 @@
+# The test suites, one folder for each folder of the project.
+
+find_package(GTest CONFIG REQUIRED)
+find_package(rapidcheck REQUIRED)
+find_package(Python3 REQUIRED COMPONENTS Interpreter)
+
+# Tests spend their time in the library and in the compiler, so their own code is not optimised.
+add_compile_options(-O0)
+# A precompiled header is shared only among targets with equal flags, and CMake would give -fPIC to the
+# library that owns it but -fPIE to the programs.
+set(CMAKE_POSITION_INDEPENDENT_CODE OFF)
+set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/bin)
+
+add_library(tensorcall_test_main STATIC main.cpp)
+target_include_directories(tensorcall_test_main PUBLIC ${PROJECT_SOURCE_DIR} ${PROJECT_SOURCE_DIR}/include)
+target_compile_definitions(tensorcall_test_main PUBLIC TENSORCALL_PYTHON="${Python3_EXECUTABLE}")
+target_link_libraries(tensorcall_test_main PUBLIC GTest::gmock GTest::gtest rapidcheck)
+target_precompile_headers(tensorcall_test_main PRIVATE
+  <chrono> <condition_variable> <filesystem> <future> <random> <span> <thread> <gmock/gmock.h> <gtest/gtest.h>)
+
+# tensorcall_test(NAME SOURCES files... LINKS targets... [TIMEOUT seconds]) builds the GoogleTest program
+# NAME_test, with GoogleMock and RapidCheck, and registers it with CTest as NAME.
+function(tensorcall_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "TIMEOUT" "SOURCES;LINKS")
+  if(NOT arg_TIMEOUT)
+    set(arg_TIMEOUT 300)
+  endif()
+  add_executable(${name}_test ${arg_SOURCES})
+  target_link_libraries(${name}_test PRIVATE tensorcall_test_main ${arg_LINKS})
+  target_precompile_headers(${name}_test REUSE_FROM tensorcall_test_main)
+  add_test(NAME ${name} COMMAND ${name}_test --gtest_brief=1)
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${arg_TIMEOUT})
+endfunction()
+
+add_subdirectory(core)
+add_subdirectory(serde)
+add_subdirectory(transport)
+add_subdirectory(rpc)
+add_subdirectory(agents)
+if(TENSORCALL_BUILD_CLI)
+  add_subdirectory(cli)
+  add_subdirectory(package)
+endif()

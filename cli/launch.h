@@ -1,0 +1,23 @@
+// Starts the ranks of a job on this machine, and stops them together. Call it from a program's only thread:
+// it takes over signals and waits for every child process.
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace tensorcall::cli {
+
+struct Job {
+  int ranks = 1;
+  // The program, looked up in PATH, and its arguments.
+  std::vector<std::string> command;
+  // MASTER_PORT. 0 means the environment's, or else a free one.
+  int port = 0;
+};
+
+// Runs the job to its end. Returns 0 if every rank succeeded, and otherwise the status a shell would give
+// for the first failure or for the signal that stopped the job. Throws std::system_error if the system
+// refuses something that the launcher itself needs.
+int launch(const Job& job);
+
+}  // namespace tensorcall::cli
