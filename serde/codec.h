@@ -26,6 +26,6 @@ void encode(std::span<const Value> values, const EncodeOptions& options, Preambl
 
 // Appends a received frame's values, which take over its parts. `preamble` comes from `read_preamble`.
 // Throws SerializationError.
-void decode(const Preamble& preamble, Frame& frame, const Limits& limits, Values& values);
+void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values);
 
 }  // namespace tensorcall::serde

@@ -68,6 +68,7 @@ class TENSORCALL_API Buffer {
   Device device() const noexcept { return device_; }
   bool is_view() const noexcept { return !storage_ && size_ != 0; }
   detail::Storage* storage() const noexcept { return storage_.get(); }
+  detail::Ref<detail::Storage> take_storage() && noexcept { return std::move(storage_); }
 
   // Part of this buffer, with the same owner. Throws UsageError if it does not fit.
   Buffer slice(std::size_t offset, std::size_t size) const;

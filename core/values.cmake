@@ -1,0 +1,1 @@
+target_sources(tensorcall_core_objects PRIVATE convert.cpp strided.cpp)
