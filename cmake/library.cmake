@@ -7,16 +7,26 @@ find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(tensorcall_uv REQUIRED IMPORTED_TARGET libuv)
 pkg_check_modules(tensorcall_thrift REQUIRED IMPORTED_TARGET thrift)
-pkg_check_modules(tensorcall_deflate REQUIRED IMPORTED_TARGET libdeflate)
 find_program(TENSORCALL_THRIFT_COMPILER thrift REQUIRED)
+pkg_check_modules(tensorcall_deflate QUIET IMPORTED_TARGET libdeflate)
+if(NOT tensorcall_deflate_FOUND)
+  # Older releases have no pkg-config file.
+  find_library(TENSORCALL_DEFLATE_LIBRARY deflate REQUIRED)
+  add_library(PkgConfig::tensorcall_deflate INTERFACE IMPORTED)
+  target_link_libraries(PkgConfig::tensorcall_deflate INTERFACE ${TENSORCALL_DEFLATE_LIBRARY})
+endif()
 
 add_library(tensorcall SHARED)
 add_library(tensorcall::tensorcall ALIAS tensorcall)
 target_compile_features(tensorcall PUBLIC cxx_std_20)
+target_link_libraries(tensorcall PUBLIC Threads::Threads)
 target_include_directories(tensorcall PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
-target_link_options(tensorcall PRIVATE LINKER:--no-undefined LINKER:-Bsymbolic-functions)
-set_target_properties(tensorcall PROPERTIES VERSION ${PROJECT_VERSION} SOVERSION
-                                            ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+target_link_options(tensorcall PRIVATE
+  LINKER:--no-undefined LINKER:-Bsymbolic-functions LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/exports.map)
+set_target_properties(tensorcall PROPERTIES
+  VERSION ${PROJECT_VERSION}
+  SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR}
+  LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/exports.map)
 
 # tensorcall_layer(NAME SOURCES files... LINKS targets...) builds a layer into the library. It also makes
 # the static library tensorcall_NAME, through which tests and benchmarks reach the layer's private names.

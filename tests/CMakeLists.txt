@@ -32,12 +32,25 @@ function(tensorcall_test name)
   set_tests_properties(${name} PROPERTIES TIMEOUT ${arg_TIMEOUT})
 endfunction()
 
+# tensorcall_python_test(NAME [ENVIRONMENT NAME=value...]) registers the unittest script
+# NAME_test.py as NAME.
+function(tensorcall_python_test name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "ENVIRONMENT")
+  add_test(NAME ${name} COMMAND Python3::Interpreter -B ${CMAKE_CURRENT_SOURCE_DIR}/${name}_test.py)
+  set_tests_properties(${name} PROPERTIES TIMEOUT 300 ENVIRONMENT "${arg_ENVIRONMENT}")
+endfunction()
+
 add_subdirectory(core)
 add_subdirectory(serde)
 add_subdirectory(transport)
 add_subdirectory(rpc)
 add_subdirectory(agents)
+add_subdirectory(tools)
 if(TENSORCALL_BUILD_CLI)
   add_subdirectory(cli)
+  add_subdirectory(examples)
+endif()
+# An outside project would have to be built with the same sanitizers, and would prove nothing more.
+if(TENSORCALL_BUILD_CLI AND TENSORCALL_INSTALL AND NOT TENSORCALL_SANITIZE)
   add_subdirectory(package)
 endif()

@@ -1,0 +1,1 @@
+tensorcall_python_test(run ENVIRONMENT TENSORCALL=$<TARGET_FILE:tensorcall_cli> VERSION=${PROJECT_VERSION})

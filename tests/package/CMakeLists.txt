@@ -1,0 +1,11 @@
+tensorcall_python_test(exports ENVIRONMENT LIBRARY=$<TARGET_FILE:tensorcall> NM=${CMAKE_NM})
+
+tensorcall_python_test(package ENVIRONMENT
+  BUILD_DIR=${PROJECT_BINARY_DIR}
+  CMAKE=${CMAKE_COMMAND}
+  "CMAKE_GENERATOR=${CMAKE_GENERATOR}"
+  CXX=${CMAKE_CXX_COMPILER}
+  TENSORCALL=$<TARGET_FILE:tensorcall_cli>
+  VERSION=${PROJECT_VERSION})
+# It compiles the whole library again, on every core.
+set_tests_properties(package PROPERTIES TIMEOUT 900 RUN_SERIAL ON)

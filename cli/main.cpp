@@ -1,0 +1,29 @@
+// The tensorcall command.
+#include <cstdio>
+#include <exception>
+#include <span>
+
+#include <CLI/CLI.hpp>
+#include <fmt/core.h>
+
+#include "cli/run.h"
+
+int main(int argc, char** argv) try {
+  CLI::App app("Starts and measures jobs that use tensorcall.", "tensorcall");
+  app.set_version_flag("--version", "tensorcall " TENSORCALL_VERSION);
+  app.require_subcommand(1);
+
+  int status = 0;
+  tensorcall::cli::RunCommand run(app, status);
+  const auto own = run.take_program_arguments({argv, argv + argc});
+  try {
+    app.parse(static_cast<int>(own.size()), own.data());
+  } catch (const CLI::ParseError& error) {
+    constexpr int kUsageStatus = 2;
+    return app.exit(error) == 0 ? 0 : kUsageStatus;
+  }
+  return status;
+} catch (const std::exception& error) {
+  fmt::print(stderr, "tensorcall: {}\n", error.what());
+  return 1;
+}

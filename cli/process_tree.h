@@ -1,0 +1,26 @@
+// Finds every process that a job has started, however deep, and whichever group or session it moved to.
+#pragma once
+
+#include <sys/types.h>
+
+#include <set>
+
+namespace tensorcall::cli {
+
+// While this lives, this process adopts its descendants' orphans, so that none leaves the tree.
+class ProcessTree {
+ public:
+  ProcessTree();
+  ProcessTree(const ProcessTree&) = delete;
+  ProcessTree& operator=(const ProcessTree&) = delete;
+  ~ProcessTree();
+
+  // The descendants that were started after this was made and are not yet reaped. Empty without /proc.
+  std::set<pid_t> members() const;
+
+ private:
+  // Children inherited through exec, such as the `tee` of `tensorcall run ... 2> >(tee log)`.
+  std::set<pid_t> bystanders_;
+};
+
+}  // namespace tensorcall::cli

@@ -1,0 +1,21 @@
+# The installed package. It can be moved as a whole, and a program that uses it needs no other package's
+# headers: every dependency is private to the shared library.
+
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tensorcall)
+
+install(TARGETS tensorcall EXPORT tensorcall INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/tensorcall TYPE INCLUDE)
+install(EXPORT tensorcall NAMESPACE tensorcall:: FILE tensorcall-targets.cmake DESTINATION ${package_dir})
+
+write_basic_package_version_file(tensorcall-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${CMAKE_CURRENT_LIST_DIR}/tensorcall-config.cmake ${PROJECT_BINARY_DIR}/tensorcall-config-version.cmake
+        DESTINATION ${package_dir})
+
+if(TENSORCALL_BUILD_CLI)
+  file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
+  set_property(TARGET tensorcall_cli APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+  install(TARGETS tensorcall_cli)
+endif()

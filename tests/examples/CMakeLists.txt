@@ -1,0 +1,4 @@
+tensorcall_python_test(examples ENVIRONMENT
+  TENSORCALL=$<TARGET_FILE:tensorcall_cli>
+  HELLO=$<TARGET_FILE:tensorcall_hello>
+  DEMO=$<TARGET_FILE:tensorcall_demo>)

@@ -1,0 +1,1 @@
+tensorcall_python_test(check_layers)
