@@ -1,0 +1,21 @@
+# The programs that bench/run drives. `benchmarks` builds them all, and `bench_generated` only generates the
+# peers' code, which is all that the linter needs.
+
+find_package(benchmark REQUIRED)
+find_package(CLI11 REQUIRED)
+
+add_custom_target(benchmarks)
+add_custom_target(bench_generated)
+
+add_library(bench_harness STATIC harness/harness.cpp harness/server_process.cpp ../cli/bench_echo.cpp)
+target_include_directories(bench_harness PUBLIC ${PROJECT_SOURCE_DIR})
+target_link_libraries(bench_harness PUBLIC fmt::fmt Threads::Threads PRIVATE benchmark::benchmark CLI11::CLI11)
+
+function(tensorcall_benchmark name)
+  cmake_parse_arguments(PARSE_ARGV 1 arg "" "" "SOURCES;LINKS")
+  add_executable(${name} ${arg_SOURCES})
+  target_link_libraries(${name} PRIVATE ${arg_LINKS})
+  add_dependencies(benchmarks ${name})
+endfunction()
+
+add_subdirectory(peers)

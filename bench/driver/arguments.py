@@ -1,0 +1,102 @@
+"""The command line of bench/run."""
+
+import argparse
+import math
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from driver.units import parse_size
+
+SECTIONS = ("echo", "state_dict", "pinned", "idle", "memory", "codec")
+DEFAULT_SIZES = "8,512,4K,32K,256K,1M,8M,64M"
+
+EXAMPLES = """examples:
+  --only shm/tensorcall --bytes 8,1M --rounds 1   two figures, in a second
+  --only 'tcp/tensorcall,thrift' --bytes 8        one target
+  --only 'shm/*' --bytes 64M                      all that use shared memory
+  --sections pinned,idle,memory                   the targets that are not about speed
+"""
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Arguments:
+    sections: list[str]
+    only: list[str]
+    sizes: list[int]
+    rounds: int
+    seconds: float
+    bin: Path
+    output: Path
+
+
+def explained(parse: Callable[[str], T]) -> Callable[[str], T]:
+    """Makes argparse show the ValueError's own message."""
+
+    def convert(text: str) -> T:
+        try:
+            return parse(text)
+        except ValueError as error:
+            raise argparse.ArgumentTypeError(str(error)) from None
+
+    return convert
+
+
+def list_of(parse: Callable[[str], T]) -> Callable[[str], list[T]]:
+    return explained(lambda text: list(dict.fromkeys(map(parse, re.split(r"\s*,\s*", text)))))
+
+
+def positive(number: Callable[[str], float]) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not 0 < number(text) < math.inf:
+            raise ValueError(f"{text} is not a positive number")
+        return number(text)
+
+    return explained(parse)
+
+
+def section(name: str) -> str:
+    if name not in SECTIONS:
+        raise ValueError(f"{name!r} is not one of {', '.join(SECTIONS)}")
+    return name
+
+
+def parse_arguments() -> Arguments:
+    parser = argparse.ArgumentParser(
+        prog="./dev bench",
+        description="Compares tensorcall with its peers and with the hardware's floors.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add(
+        "--sections",
+        type=list_of(section),
+        help=f"any of {','.join(SECTIONS)} (default: all, or echo alone with --only or --bytes)",
+    )
+    add(
+        "--only",
+        type=list_of(str),
+        help="patterns for CONTENDER or TRANSPORT/CONTENDER, with * as a wildcard",
+    )
+    add("--bytes", type=list_of(parse_size), help=f"the echo's sizes (default: {DEFAULT_SIZES})")
+    add("--rounds", type=positive(int), default=5, help="rounds to take medians over (default: %(default)s)")
+    add("--seconds", type=positive(float), default=0.1, help="sampling time a case (default: %(default)s)")
+    add("--bin", type=Path, help="the folder with the programs (default: build/bin)")
+    add("--output", type=Path, help="the JSON lines to write (default: bench.jsonl, beside that folder)")
+    given = parser.parse_args()
+
+    programs = (given.bin or Path(__file__).parents[2] / "build/bin").resolve()
+    return Arguments(
+        sections=given.sections or (["echo"] if given.only or given.bytes else list(SECTIONS)),
+        only=given.only or ["*"],
+        sizes=given.bytes or list_of(parse_size)(DEFAULT_SIZES),
+        rounds=given.rounds,
+        seconds=given.seconds,
+        bin=programs,
+        output=given.output or programs.parent / "bench.jsonl",
+    )

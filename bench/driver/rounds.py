@@ -1,0 +1,73 @@
+"""Repeats measurements in interleaved rounds, so that a noisy spell hits every contender alike."""
+
+import statistics
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+
+from driver.programs import Benchmark, Case, Counters, ProgramError
+
+# These take seconds each and measure no times, so a second round would tell nothing new.
+SINGLE_ROUND = {"idle", "memory"}
+
+
+class Results:
+    def __init__(self) -> None:
+        self.rounds: dict[Case, list[Counters]] = defaultdict(list)
+        self.failures: dict[str, str] = {}
+
+    def cases(self, section: str) -> list[Case]:
+        return [case for case in self.rounds if case.section == section]
+
+    def median(self, case: Case, counter: str) -> float | None:
+        rounds = self.rounds.get(case)
+        return statistics.median(each[counter] for each in rounds) if rounds else None
+
+
+class Progress:
+    """One line that rewrites itself on a terminal, and elsewhere a line every few seconds."""
+
+    def __init__(self, steps: int) -> None:
+        self.steps = steps
+        self.step = 0
+        self.began = self.shown = time.monotonic()
+        self.live = sys.stderr.isatty()
+
+    def advance(self, label: str) -> None:
+        self.step += 1
+        now = time.monotonic()
+        line = f"[{self.step}/{self.steps}, {now - self.began:.0f} s] {label}"
+        if self.live:
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        elif self.step == 1 or now - self.shown >= 10:
+            self.shown = now
+            print(line, file=sys.stderr, flush=True)
+
+    def clear(self) -> None:
+        if self.live:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def schedule(benchmarks: Sequence[Benchmark], rounds: int) -> list[Benchmark]:
+    """Puts the cases that are compared next to each other, and reverses their order every other round."""
+    ordered = sorted(benchmarks, key=lambda each: (each.result.section, each.case.bytes, each.case.transport))
+    timed = [each for each in ordered if each.case.section not in SINGLE_ROUND]
+    steps = [each for number in range(rounds) for each in (reversed(timed) if number % 2 else timed)]
+    return steps + [each for each in ordered if each.case.section in SINGLE_ROUND]
+
+
+def measure(steps: Sequence[Benchmark], seconds: float, results: Results, progress: Progress) -> None:
+    """A case that fails is not tried again, and has no figures."""
+    for benchmark in steps:
+        case = benchmark.result
+        progress.advance(str(case))
+        if str(case) in results.failures:
+            continue
+        try:
+            counters = benchmark.run(seconds)
+        except ProgramError as error:
+            results.failures[str(case)] = str(error)
+            results.rounds.pop(case, None)
+        else:
+            results.rounds[case].append(counters)

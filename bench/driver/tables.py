@@ -1,0 +1,83 @@
+"""Prints a run's figures as Markdown tables."""
+
+from collections.abc import Callable, Sequence
+
+from driver.programs import Case
+from driver.rounds import Results
+from driver.targets import Verdict
+from driver.units import format_size, format_time
+
+Column = tuple[str, str, Callable[[float], str]]
+
+LATENCY: list[Column] = [("p50", "p50_us", format_time), ("p99", "p99_us", format_time)]
+PERCENT = "{:.2f}%".format
+
+# The title of each section with a row for each case, and each column's heading, counter and format.
+LISTS: dict[str, tuple[str, list[Column]]] = {
+    "state_dict": ("Echo of a state dict", LATENCY),
+    "pinned": ("Echo with both processes on one core", LATENCY),
+    "idle": (
+        "Idle CPU, as a share of one core",
+        [("client", "client_percent", PERCENT), ("server", "server_percent", PERCENT)],
+    ),
+    "memory": (
+        "Peak memory beyond the tensors, as a share of one tensor",
+        [
+            ("first transfer", "first_percent", PERCENT),
+            ("later transfers", "later_percent", PERCENT),
+            ("left in pools", "pooled_percent", PERCENT),
+        ],
+    ),
+}
+
+
+def print_table(
+    title: str, heading: Sequence[str], rows: Sequence[Sequence[str]], *, labels: int = 1
+) -> None:
+    """The first `labels` columns are aligned left and the rest right. An empty table prints nothing."""
+    if not rows:
+        return
+    widths = [max(3, *map(len, column)) for column in zip(heading, *rows, strict=True)]
+    rule = ["-" * width if i < labels else "-" * (width - 1) + ":" for i, width in enumerate(widths)]
+    print(f"\n## {title}\n")
+    for row in heading, rule, *rows:
+        cells = (cell.ljust(widths[i]) if i < labels else cell.rjust(widths[i]) for i, cell in enumerate(row))
+        print(f"| {' | '.join(cells)} |")
+
+
+def cell(results: Results, case: Case, column: Column) -> str:
+    _, counter, show = column
+    value = results.median(case, counter)
+    return "" if value is None else show(value)
+
+
+def print_echoes(results: Results) -> None:
+    for transport in sorted({case.transport for case in results.cases("echo")}):
+        cases = [case for case in results.cases("echo") if case.transport == transport]
+        sizes = sorted({case.bytes for case in cases})
+        contenders = dict.fromkeys(case.contender for case in cases)
+        for column in LATENCY:
+            rows = [
+                [name, *(cell(results, Case("echo", transport, name, size), column) for size in sizes)]
+                for name in contenders
+            ]
+            print_table(f"Echo over {transport}, {column[0]}", ["", *map(format_size, sizes)], rows)
+
+
+def print_results(results: Results) -> None:
+    print_echoes(results)
+    for section, (title, columns) in LISTS.items():
+        rows = [
+            [case.transport, case.contender, format_size(case.bytes)]
+            + [cell(results, case, column) for column in columns]
+            for case in results.cases(section)
+        ]
+        print_table(title, ["transport", "", "size", *(column[0] for column in columns)], rows, labels=2)
+
+
+def print_verdicts(verdicts: Sequence[Verdict]) -> None:
+    rows = [
+        [each.target, each.goal, each.basis, f"{each.value:.2f}{each.unit}", "met" if each.met else "MISSED"]
+        for each in verdicts
+    ]
+    print_table("Targets", ["target", "goal", "from", "measured", ""], rows, labels=3)

@@ -1,0 +1,87 @@
+"""What tensorcall has to reach, judged from the figures of one run."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from driver.programs import Case
+from driver.rounds import Results
+from driver.units import MIB, format_size, format_time
+
+# A peer with several ways to send counts with its best at that size.
+PEERS = {"TensorPipe": ("tensorpipe_tensor", "tensorpipe_payload"), "Thrift": ("thrift",)}
+
+# Transport, size, peer, and how many times faster than the peer.
+SPEEDUPS = (
+    ("shm", 8, "TensorPipe", 10.0),
+    ("shm", MIB, "TensorPipe", 6.0),
+    ("shm", 64 * MIB, "TensorPipe", 1.1),
+    ("tcp", 8, "Thrift", 1.5),
+    ("tcp", MIB, "TensorPipe", 1.0),
+)
+MOST_PINNED_SLOWDOWN = 2.0
+IDLE_PERCENT_BOUND = 1.0
+MOST_MEMORY_PERCENT = 10.0
+
+
+@dataclass(frozen=True)
+class Verdict:
+    target: str
+    goal: str
+    value: float
+    unit: str
+    basis: str
+    met: bool
+
+
+def verdicts(results: Results) -> list[Verdict]:
+    """Leaves out a target whose figures this run does not have."""
+    return [*speedups(results), *pinned(results), *idle(results), *memory(results)]
+
+
+def speedups(results: Results) -> Iterator[Verdict]:
+    for transport, size, peer, goal in SPEEDUPS:
+        ours = results.median(Case("echo", transport, "tensorcall", size), "p50_us")
+        ways = [results.median(Case("echo", transport, way, size), "p50_us") for way in PEERS[peer]]
+        theirs = min(filter(None, ways), default=None)
+        if ours and theirs:
+            target = f"{transport}, {format_size(size)}: speed against {peer}"
+            basis = f"{format_time(ours)} against {format_time(theirs)}"
+            yield Verdict(target, f"at least {goal:g}x", theirs / ours, "x", basis, theirs / ours >= goal)
+
+
+def pinned(results: Results) -> Iterator[Verdict]:
+    for case in results.cases("pinned"):
+        ours = results.median(case, "p50_us")
+        floor = results.median(Case("pinned", "tcp", "floor_blocking", case.bytes), "p50_us")
+        if case.contender == "tensorcall" and ours and floor:
+            target = f"{case.transport}, one core: time against a blocking socket"
+            basis = f"{format_time(ours)} against {format_time(floor)}"
+            goal = MOST_PINNED_SLOWDOWN
+            yield Verdict(target, f"at most {goal:g}x", ours / floor, "x", basis, ours / floor <= goal)
+
+
+def idle(results: Results) -> Iterator[Verdict]:
+    for case in results.cases("idle"):
+        busiest = max(
+            each[side] for each in results.rounds[case] for side in ("client_percent", "server_percent")
+        )
+        target, goal = f"{case.transport}, idle: share of a core", IDLE_PERCENT_BOUND
+        yield Verdict(target, f"under {goal:g}%", busiest, "%", "the busier agent", busiest < goal)
+
+
+def memory(results: Results) -> Iterator[Verdict]:
+    cases = results.cases("memory")
+    for transport in sorted({case.transport for case in cases}):
+        worst, basis = max(
+            (each[f"{which}_percent"], f"{which} {direction(case)}, {format_size(case.bytes)}")
+            for case in cases
+            if case.transport == transport
+            for each in results.rounds[case]
+            for which in ("first", "later")
+        )
+        target, goal = f"{transport}: memory beyond the tensors", MOST_MEMORY_PERCENT
+        yield Verdict(target, f"at most {goal:g}%", worst, "%", f"worst: {basis}", worst <= goal)
+
+
+def direction(case: Case) -> str:
+    return case.contender.removeprefix("tensorcall_")

@@ -1,0 +1,108 @@
+#include "bench/harness/harness.h"
+
+#include <algorithm>
+#include <cstdio>
+#include <exception>
+#include <stdexcept>
+
+#include <CLI/CLI.hpp>
+#include <benchmark/benchmark.h>
+#include <fmt/core.h>
+
+#include "bench/harness/server_process.h"
+
+namespace tensorcall::bench {
+namespace {
+
+struct Flags {
+  std::vector<std::size_t> sizes = {8, 4 << 10, 1 << 20};
+  double seconds = 0.1;
+  std::string serve;
+};
+
+Counters run_trial(const Scenario& scenario, std::size_t bytes, Seconds duration) {
+  if (!scenario.serve) return scenario.measure({.bytes = bytes, .duration = duration});
+  const ServerProcess server(scenario.name, bytes);
+  return scenario.measure(
+      {.bytes = bytes, .duration = duration, .address = server.address(), .server = server.pid()});
+}
+
+// Google Benchmark gives means, and percentiles need each call timed. So a whole trial is one iteration,
+// whose time is the median call's.
+void add_benchmark(const Scenario& scenario, std::size_t bytes, Seconds duration, bool& failed) {
+  const auto body = [&scenario, bytes, duration, &failed](benchmark::State& state) {
+    while (state.KeepRunning()) {
+      try {
+        const Counters counters = run_trial(scenario, bytes, duration);
+        state.counters.insert(counters.begin(), counters.end());
+        if (counters.contains("p50_us")) state.SetIterationTime(counters.at("p50_us") / 1e6);
+      } catch (const std::exception& error) {
+        failed = true;
+        state.SkipWithError(error.what());
+      }
+    }
+  };
+  benchmark::RegisterBenchmark(fmt::format("{}/{}", scenario.name, bytes).c_str(), body)
+      ->Iterations(1)
+      ->UseManualTime()
+      ->Unit(benchmark::kMicrosecond);
+}
+
+int run_client(const Flags& flags, const std::vector<Scenario>& scenarios) {
+  bool failed = false;
+  for (const Scenario& scenario : scenarios) {
+    for (const std::size_t bytes : scenario.sizes.empty() ? flags.sizes : scenario.sizes) {
+      add_benchmark(scenario, bytes, Seconds(flags.seconds), failed);
+    }
+  }
+  benchmark::RunSpecifiedBenchmarks();
+  benchmark::Shutdown();
+  return failed ? 1 : 0;
+}
+
+int run_server(const Flags& flags, const std::vector<Scenario>& scenarios) {
+  try {
+    const auto scenario = std::find_if(scenarios.begin(), scenarios.end(),
+                                       [&](const Scenario& each) { return each.name == flags.serve; });
+    if (scenario == scenarios.end()) throw std::invalid_argument("no such scenario");
+    scenario->serve(flags.sizes.front());
+    return 0;
+  } catch (const std::exception& error) {
+    fmt::print(stderr, "the server of {} failed: {}\n", flags.serve, error.what());
+    return 1;
+  }
+}
+
+}  // namespace
+
+Counters counters_of(const Latency& latency) {
+  return {
+      {"p50_us", latency.p50_us}, {"p99_us", latency.p99_us}, {"calls", static_cast<double>(latency.calls)}};
+}
+
+int run_program(int argc, char** argv, const std::vector<Scenario>& scenarios) {
+  Flags flags;
+  CLI::App app("Google Benchmark's own flags work too, such as --benchmark_filter and --benchmark_format.");
+  app.add_option("--bytes", flags.sizes, "Sizes to measure, such as 8,4K,1M")
+      ->delimiter(',')
+      ->transform(CLI::AsSizeValue(false))
+      ->check(CLI::PositiveNumber);
+  app.add_option("--seconds", flags.seconds, "Time to sample each size for")->check(CLI::PositiveNumber);
+  app.add_option("--serve", flags.serve)->group("");
+
+  // Ours go first, since Google Benchmark would answer --help without them.
+  app.allow_extras();
+  CLI11_PARSE(app, argc, argv);
+  if (!flags.serve.empty()) return run_server(flags, scenarios);
+
+  std::vector<std::string> extras = app.remaining();
+  std::vector<char*> rest = {argv[0]};
+  for (std::string& extra : extras) rest.push_back(extra.data());
+  int count = static_cast<int>(rest.size());
+  rest.push_back(nullptr);
+  benchmark::Initialize(&count, rest.data());
+  if (benchmark::ReportUnrecognizedArguments(count, rest.data())) return 2;
+  return run_client(flags, scenarios);
+}
+
+}  // namespace tensorcall::bench

@@ -1,0 +1,5 @@
+namespace cpp thrift_echo
+
+service Echo {
+  binary echo(1: binary data)
+}

@@ -1,0 +1,99 @@
+// Apache Thrift at its fastest for one client: the binary protocol without virtual calls, and a server that
+// reads, handles and writes on one thread. Its sockets have TCP_NODELAY by default.
+#include <Echo.h>
+
+#include <limits>
+#include <memory>
+
+#include <thrift/protocol/TBinaryProtocol.h>
+#include <thrift/server/TSimpleServer.h>
+#include <thrift/transport/TBufferTransports.h>
+#include <thrift/transport/TServerSocket.h>
+#include <thrift/transport/TSocket.h>
+
+#include "bench/harness/harness.h"
+#include "bench/peers/strings.h"
+
+namespace tensorcall::bench {
+namespace {
+
+namespace thrift = apache::thrift;
+using thrift::transport::TBufferedTransport;
+using thrift::transport::TServerSocket;
+using thrift::transport::TTransport;
+using Protocol = thrift::protocol::TBinaryProtocolT<TBufferedTransport>;
+
+// Buffered and not framed. Framing costs another read and another copy, and in Thrift 0.17 it counts a
+// connection's whole traffic against the limit for one message.
+std::shared_ptr<TBufferedTransport> buffered(std::shared_ptr<TTransport> socket) {
+  constexpr std::uint32_t kBufferBytes = 256 << 10;
+  constexpr int kLimit = std::numeric_limits<int>::max();
+  return std::make_shared<TBufferedTransport>(std::move(socket), kBufferBytes,
+                                              std::make_shared<thrift::TConfiguration>(kLimit, kLimit));
+}
+
+struct BufferedFactory : thrift::transport::TTransportFactory {
+  std::shared_ptr<TTransport> getTransport(std::shared_ptr<TTransport> socket) override {
+    return buffered(std::move(socket));
+  }
+};
+
+class Handler : public thrift_echo::EchoIf {
+ public:
+  explicit Handler(std::size_t bytes) : own_(bytes, '\0') {}
+
+  // The generated server owns the result, so it has to be a copy.
+  void echo(std::string& result, const std::string& data) override {
+    answer_echo(bytes_of(data), bytes_of(own_));
+    result = own_;
+  }
+
+ private:
+  std::string own_;
+};
+
+class Announcer : public thrift::server::TServerEventHandler {
+ public:
+  explicit Announcer(std::shared_ptr<TServerSocket> socket) : socket_(std::move(socket)) {}
+
+  void preServe() override { announce(std::to_string(socket_->getPort())); }
+
+ private:
+  std::shared_ptr<TServerSocket> socket_;
+};
+
+void serve(std::size_t bytes) {
+  const auto socket = std::make_shared<TServerSocket>("127.0.0.1", 0);
+  // Saves a poll before every read.
+  socket->setInterruptableChildren(false);
+  thrift::server::TSimpleServer server(
+      std::make_shared<thrift_echo::EchoProcessorT<Protocol>>(std::make_shared<Handler>(bytes)), socket,
+      std::make_shared<BufferedFactory>(),
+      std::make_shared<thrift::protocol::TBinaryProtocolFactoryT<TBufferedTransport>>());
+  server.setServerEventHandler(std::make_shared<Announcer>(socket));
+  server.serve();
+}
+
+Counters measure(const Trial& trial) {
+  const auto transport =
+      buffered(std::make_shared<thrift::transport::TSocket>("127.0.0.1", std::stoi(trial.address)));
+  transport->open();
+  thrift_echo::EchoClientT<Protocol> client(std::make_shared<Protocol>(transport));
+  std::string request(trial.bytes, '\0');
+  std::string reply;
+  EchoRun run(trial.duration);
+  while (run.start(bytes_of(request))) {
+    client.echo(reply, request);
+    run.stop(bytes_of(reply));
+  }
+  return counters_of(run.latency());
+}
+
+}  // namespace
+}  // namespace tensorcall::bench
+
+int main(int argc, char** argv) {
+  using namespace tensorcall::bench;
+  keep_freed_memory();
+  return run_program(argc, argv, {{"echo/tcp/thrift", serve, measure}});
+}
