@@ -5,5 +5,7 @@ set_target_properties(tensorcall_cli PROPERTIES OUTPUT_NAME tensorcall)
 target_include_directories(tensorcall_cli PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(tensorcall_cli PRIVATE TENSORCALL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensorcall_cli PRIVATE tensorcall::tensorcall CLI11::CLI11 fmt::fmt)
-# Optimising CLI11 would triple this file's compile time, for code that runs once.
+# CLI11 is slow to optimise, and runs once.
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
+
+include(bench.cmake)

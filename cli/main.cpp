@@ -1,11 +1,11 @@
 // The tensorcall command.
 #include <cstdio>
 #include <exception>
-#include <span>
 
 #include <CLI/CLI.hpp>
 #include <fmt/core.h>
 
+#include "cli/bench.h"
 #include "cli/run.h"
 
 int main(int argc, char** argv) try {
@@ -15,6 +15,7 @@ int main(int argc, char** argv) try {
 
   int status = 0;
   tensorcall::cli::RunCommand run(app, status);
+  tensorcall::cli::add_bench_command(app, status);
   const auto own = run.take_program_arguments({argv, argv + argc});
   try {
     app.parse(static_cast<int>(own.size()), own.data());
