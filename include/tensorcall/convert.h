@@ -202,7 +202,7 @@ struct Converter<Bytes> : detail::ToValue<Bytes> {
     if (value.kind() != Value::Kind::bytes && value.kind() != Value::Kind::bytearray) {
       detail::throw_mismatch("bytes", value);
     }
-    return detail::ValueAccess::take_bytes(value);
+    return Bytes(detail::ValueAccess::buffer(std::move(value)));
   }
 };
 

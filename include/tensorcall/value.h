@@ -209,8 +209,8 @@ class TENSORCALL_API Value {
     kind_ = Kind::none;
     return detail::Ref<T>::adopt(static_cast<T*>(const_cast<detail::Counted*>(owner_.leak())));
   }
-  Bytes take_bytes() {
-    return Bytes(Buffer(payload_.range.data, payload_.range.size, take_owner<detail::Storage>()));
+  Buffer take_buffer() noexcept {
+    return {payload_.range.data, payload_.range.size, take_owner<detail::Storage>()};
   }
   Tensor take_tensor() noexcept {
     Tensor tensor;

@@ -46,7 +46,8 @@ struct ValueAccess {
   static bool unique(const Value& container) noexcept { return container.owner_->unique(); }
 
   static Value make(Value::Kind kind, Ref<const Counted> body) noexcept { return {kind, std::move(body)}; }
-  static Bytes take_bytes(Value& value) { return value.take_bytes(); }
+  // Of bytes or a bytearray.
+  static Buffer buffer(Value value) noexcept { return value.take_buffer(); }
   static Tensor take_tensor(Value& value) noexcept { return value.take_tensor(); }
 
  private:

@@ -1,0 +1,90 @@
+#include "serde/codec.h"
+
+#include <tensorcall/detail/value_access.h>
+
+#include "serde/byte_io.h"
+#include "serde/checksum.h"
+#include "serde/choice.h"
+#include "serde/pickle_body.h"
+#include "serde/tensor_zip.h"
+
+namespace tensorcall::serde {
+namespace {
+
+// A zip's records carry their own checksums. The other bodies get one in a trailer, which ends the head.
+std::uint32_t checksum(ByteSpan stream, const Frame& frame) {
+  std::uint32_t crc = crc32(stream);
+  for (const Frame::Part& part : frame.parts) crc = crc32(part.buffer.bytes(), crc);
+  return crc;
+}
+
+// Returns what lies before the trailer.
+ByteSpan verify_trailer(ByteSpan head, const Frame& frame) {
+  Cursor input(head);
+  input.need(sizeof(std::uint32_t));
+  const ByteSpan stream = input.take(head.size() - sizeof(std::uint32_t));
+  if (input.read<std::uint32_t>() != checksum(stream, frame)) {
+    refuse("the message was corrupted on its way: it does not match its checksum");
+  }
+  return stream;
+}
+
+void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values) {
+  const bool checksums = (preamble.flags & Preamble::kChecksums) != 0;
+  ByteSpan stream = ByteSpan(frame.head).subspan(sizeof preamble + preamble.extension_bytes);
+  if (checksums && preamble.mode != Mode::tensor_zip) stream = verify_trailer(stream, frame);
+
+  switch (preamble.mode) {
+    case Mode::payload_only:
+      if (!stream.empty() || frame.parts.size() > 1)
+        refuse("a payload-only message has more than its payload");
+      if (!frame.parts.empty()) values.emplace_back(Bytes(std::exchange(frame.parts[0].buffer, {})));
+      return;
+    case Mode::tensor_zip:
+      if (!stream.empty() || frame.parts.size() != 1) refuse("a tensor zip message is not one archive");
+      return values.push_back(decode_tensor_zip(std::exchange(frame.parts[0].buffer, {}), checksums, limits));
+    case Mode::pickle:
+      return decode_pickle(stream, frame, limits, values);
+  }
+}
+
+}  // namespace
+
+void encode(std::span<const Value> values, const EncodeOptions& options, Preamble& preamble, Frame& frame) {
+  if (options.mode) check_mode(*options.mode, values);
+  const Mode mode = options.mode ? *options.mode : choose_mode(values);
+  frame.head.resize(sizeof preamble);
+  switch (mode) {
+    case Mode::payload_only:
+      if (!values.empty()) frame.parts.push_back({detail::ValueAccess::buffer(values[0])});
+      break;
+    case Mode::tensor_zip:
+      encode_tensor_zip(values[0], options.checksums, frame);
+      break;
+    case Mode::pickle:
+      encode_pickle(values, frame);
+      break;
+  }
+  if (options.checksums && mode != Mode::tensor_zip) {
+    put(frame.head, checksum(ByteSpan(frame.head).subspan(sizeof preamble), frame));
+  }
+  preamble.mode = mode;
+  preamble.flags = options.checksums ? Preamble::kChecksums : 0;
+  preamble.extension_bytes = 0;
+  preamble.body_bytes = frame.size() - sizeof preamble;
+}
+
+void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values) {
+  check_limit(sizeof preamble + preamble.extension_bytes + preamble.body_bytes, limits.max_message_bytes,
+              "max_message_bytes");
+  // Tensors and Values check what they are given, and here it comes from the message.
+  try {
+    decode_body(preamble, frame, limits, values);
+  } catch (const UsageError& error) {
+    refuse("the message is malformed: {}", error.what());
+  } catch (const TypeError& error) {
+    refuse("the message is malformed: {}", error.what());
+  }
+}
+
+}  // namespace tensorcall::serde

@@ -1,0 +1,116 @@
+#include "serde/pickle_body.h"
+
+#include <array>
+
+#include <tensorcall/detail/value_access.h>
+
+#include "core/strided.h"
+#include "serde/descriptor.h"
+#include "serde/pickle_reader.h"
+#include "serde/pickle_writer.h"
+#include "serde/ties.h"
+
+namespace tensorcall::serde {
+namespace {
+
+using detail::TensorBody;
+
+constexpr std::uint8_t kProtocol = 5;
+
+// Shorter byte strings cost less to copy than to move as a buffer of their own.
+constexpr std::size_t kLargeBytes = 4096;
+
+// A view with gaps is sent from where it lies if a compact copy would be large, and a part for each run
+// would take no more than a few percent of that.
+constexpr std::size_t kLargeView = std::size_t{1} << 20;
+constexpr std::size_t kLongRun = 1024;
+
+void add_visible_elements(const TensorBody& tensor, Frame& frame) {
+  const Runs runs(tensor);
+  const Buffer& memory = tensor.buffer;
+  // A transport could take offered memory as a whole, gaps included.
+  const bool offered = memory.storage() != nullptr && memory.storage()->offered();
+  if (tensor.nbytes < kLargeView || runs.run_bytes() < kLongRun || offered) {
+    return runs.gather(frame.parts.emplace_back(Frame::Part{Buffer::allocate(tensor.nbytes)}).buffer.data());
+  }
+  frame.parts.reserve(frame.parts.size() + tensor.nbytes / runs.run_bytes());
+  bool continues = false;
+  runs.for_each([&](const std::byte* run) {
+    frame.parts.push_back(
+        {memory.slice(run - memory.data(), runs.run_bytes()), std::exchange(continues, true)});
+  });
+}
+
+void add_buffer(const TensorBody& tensor, Frame& frame) {
+  if (tensor.layout == detail::Layout::scattered) return add_visible_elements(tensor, frame);
+  frame.parts.push_back({tensor.buffer});
+}
+
+class BodyWriter final : public PickleWriter {
+ public:
+  explicit BodyWriter(Frame& frame) : PickleWriter(frame.head, kProtocol), frame_(frame) {}
+
+ private:
+  // Where a tensor was first written.
+  struct Written {
+    std::size_t buffer;
+    std::size_t flags_at;
+  };
+
+  void write_tensor(const TensorBody& tensor) override {
+    const std::size_t number = ties_.add(tensor);
+    if (number == written_.size()) {
+      add_buffer(tensor, frame_);
+      written_.push_back({buffers_, write_descriptor(tensor, buffers_)});
+      ++buffers_;
+    } else {
+      const Written first = written_[number];
+      const std::size_t flags_at = write_descriptor(tensor, first.buffer);
+      out()[flags_at] = out()[first.flags_at] |= std::byte{descriptor::kTied};
+    }
+  }
+
+  bool write_out_of_band(const Value& bytes) override {
+    if (bytes.bytes().size() <= kLargeBytes) return false;
+    frame_.parts.push_back({detail::ValueAccess::buffer(bytes)});
+    write_descriptor(bytes, buffers_++);
+    return true;
+  }
+
+  // Returns where in the head its flags lie.
+  template <class Described>
+  std::size_t write_descriptor(const Described& described, std::size_t buffer) {
+    std::array<std::byte, descriptor::max_size(kMaxRank)> room;
+    const ByteSpan id(room.data(), descriptor::write(room.data(), described, buffer));
+    write_bytes(id);
+    put(out(), Op::binpersid);
+    return out().size() - 1 - id.size();
+  }
+
+  Frame& frame_;
+  std::size_t buffers_ = 0;
+  Ties ties_;
+  detail::SmallVector<Written, 8> written_;
+};
+
+class BodyReader final : public PickleReader {
+ public:
+  BodyReader(ByteSpan stream, Frame& frame, const Limits& limits)
+      : PickleReader(stream, limits), frame_(frame) {}
+
+ private:
+  Value load_persistent_bytes(ByteSpan id) override { return descriptor::read(id, frame_); }
+
+  Frame& frame_;
+};
+
+}  // namespace
+
+void encode_pickle(std::span<const Value> values, Frame& frame) { BodyWriter(frame).dump_tuple(values); }
+
+void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values) {
+  check_limit(frame.parts.size(), limits.max_tensors, "max_tensors");
+  BodyReader(stream, frame, limits).load_tuple(values);
+}
+
+}  // namespace tensorcall::serde

@@ -1,0 +1,67 @@
+// Reads pickles of plain data, protocols 2 to 5, as CPython writes them. It builds Values and runs nothing.
+// How tensors are found is up to the subclass.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string_view>
+
+#include <tensorcall/limits.h>
+#include <tensorcall/value.h>
+
+#include "serde/byte_io.h"
+#include "serde/pickle_builtins.h"
+#include "serde/pickle_stack.h"
+
+namespace tensorcall::serde {
+
+class PickleReader {
+ public:
+  // These read the whole stream, and throw SerializationError.
+  Value load();
+  // For a stream that holds a tuple: appends its items.
+  void load_tuple(detail::Values& items);
+
+ protected:
+  // The stream must be in private memory.
+  PickleReader(ByteSpan stream, const Limits& limits) : input_(stream), stack_(limits) {
+    check_limit(stream.size(), limits.max_metadata_bytes, "max_metadata_bytes");
+  }
+  ~PickleReader() = default;
+
+  // Persistent ids that are bytes, and those that are tuples.
+  virtual Value load_persistent_bytes(ByteSpan id);
+  virtual Slot load_persistent_tuple(std::span<Slot> id);
+  virtual Symbol find_global(std::string_view module, std::string_view name) {
+    return find_builtin(module, name);
+  }
+  virtual Value call(Symbol function, std::span<Slot> arguments) { return call_builtin(function, arguments); }
+
+ private:
+  // Runs up to STOP, and returns how many slots are left: the root, or with `spread` the root tuple's items.
+  std::size_t run(bool spread);
+  inline void execute(Op op);
+  // Returns true if the stream ends with this tuple and it was left spread on the stack.
+  bool close_tuple(std::size_t size, bool spread);
+  bool read_memo_key();
+  void skip_frames();
+
+  template <class Length>
+  ByteSpan read_counted() {
+    return input_.take(input_.read<Length>());
+  }
+  std::string_view read_line();
+  void push_digits(ByteSpan digits);
+  void push_text(ByteSpan text);
+  void push_bytes(ByteSpan bytes);
+  void push_bytearray(ByteSpan bytes);
+  void load_persistent();
+  void load_global();
+  void load_stack_global();
+  Symbol require_global(std::string_view module, std::string_view name);
+
+  Cursor input_;
+  PickleStack stack_;
+};
+
+}  // namespace tensorcall::serde

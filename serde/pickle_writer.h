@@ -1,0 +1,61 @@
+// Writes Values as a pickle stream. How a tensor is written is up to the subclass.
+#pragma once
+
+#include <cstdint>
+#include <span>
+#include <string_view>
+
+#include <tensorcall/tensor.h>
+#include <tensorcall/value.h>
+
+#include "serde/byte_io.h"
+#include "serde/pickle_format.h"
+
+namespace tensorcall::serde {
+
+class PickleWriter {
+ public:
+  // These write the rest of the stream, and throw SerializationError.
+  void dump(const Value& root);
+  void dump_tuple(std::span<const Value> items);
+
+ protected:
+  // Protocol 2 has no opcodes for bytes, bytearrays and sets, so the values must not hold any.
+  PickleWriter(ByteVector& out, std::uint8_t protocol) : out_(out), protocol_(protocol) {
+    put(out_, Op::proto, protocol);
+  }
+  ~PickleWriter() = default;
+
+  // The tensor is on the CPU, and has at most kMaxRank dimensions.
+  virtual void write_tensor(const detail::TensorBody& tensor) = 0;
+  // May write bytes or a bytearray in its own way, and returns whether it did.
+  virtual bool write_out_of_band(const Value& /*bytes*/) { return false; }
+
+  ByteVector& out() noexcept { return out_; }
+  void write_integer(std::int64_t number);
+  void write_text(std::string_view text);
+  void write_bytes(ByteSpan bytes);
+  void write_global(std::string_view module, std::string_view name);
+
+  void begin_tuple(std::size_t size) {
+    if (size > 3) put(out_, Op::mark);
+  }
+  void end_tuple(std::size_t size) {
+    static constexpr Op kBySize[] = {Op::empty_tuple, Op::tuple1, Op::tuple2, Op::tuple3};
+    put(out_, size > 3 ? Op::tuple : kBySize[size]);
+  }
+
+ private:
+  // `depth` counts the containers around the value.
+  void write(const Value& value, std::uint32_t depth);
+  void write_container(const Value& value, std::uint32_t depth);
+  void write_items(std::span<const Value> items, std::uint32_t depth);
+  void write_entries(std::span<const Value::Entry> entries, std::uint32_t depth);
+  void write_real(double number);
+  void write_digits(ByteSpan digits);
+
+  ByteVector& out_;
+  const std::uint8_t protocol_;
+};
+
+}  // namespace tensorcall::serde

@@ -1,0 +1,134 @@
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include <tensorcall/convert.h>
+
+#include "serde/pickle_reader.h"
+#include "serde/tensor_zip.h"
+#include "serde/torch_names.h"
+#include "serde/zip_reader.h"
+
+namespace tensorcall::serde {
+namespace {
+
+using Name = Symbol::Name;
+
+constexpr std::string_view kTensorFolder = "data/";
+// As many as torch.save writes that are not tensors.
+constexpr std::size_t kOtherRecords = 6;
+
+Shape read_dims(const Value& tuple) {
+  const auto items = tuple.items();
+  if (items.size() > kMaxRank)
+    refuse("the archive has a tensor of {} dimensions; the most is {}", items.size(), kMaxRank);
+  Shape dims;
+  for (const Value& item : items) dims.push_back(Converter<std::int64_t>::from_value(item));
+  return dims;
+}
+
+// Reads data.pkl.
+class IndexReader final : public PickleReader {
+ public:
+  IndexReader(ByteSpan stream, const Limits& limits, const Buffer& archive, ZipReader& zip)
+      : PickleReader(stream, limits), archive_(archive), zip_(zip) {}
+
+ private:
+  Symbol find_global(std::string_view module, std::string_view name) override {
+    if (module == "torch._utils" && name == "_rebuild_tensor_v2") return {Name::rebuild_tensor_v2};
+    if (module == "torch._utils" && name == "_rebuild_tensor_v3") return {Name::rebuild_tensor_v3};
+    if (module == "torch.storage" && name == "UntypedStorage") return {Name::storage_class, DType::uint8};
+    if (module != "torch") return find_builtin(module, name);
+    for (const auto& [dtype, storage] : kStorageClasses) {
+      if (name == storage) return {Name::storage_class, dtype};
+    }
+    for (std::size_t i = 0; i != detail::kDTypeCount; ++i) {
+      if (name == to_string(static_cast<DType>(i))) return {Name::dtype, static_cast<DType>(i)};
+    }
+    return {};
+  }
+
+  // ("storage", class, key, location, element count)
+  Slot load_persistent_tuple(std::span<Slot> id) override {
+    if (id.size() != 5 || id[0].data().text() != "storage" || id[1].symbol.name != Name::storage_class) {
+      refuse("the archive has a persistent id that is not a storage");
+    }
+    if (id[3].data().text() != "cpu") refuse("the archive has a tensor that is not on the CPU");
+    const DType dtype = id[1].symbol.dtype;
+    const ZipReader::Record& record = find_record(id[2].data().text());
+    const auto count = Converter<std::int64_t>::from_value(id[4].data());
+    if (detail::byte_size({&count, 1}, dtype) != record.data.size()) {
+      refuse("the archive has a record of {} bytes for {} elements of {}", record.data.size(), count,
+             to_string(dtype));
+    }
+    return Slot({Name::storage, dtype}, Bytes(aligned(record)));
+  }
+
+  // (storage, offset, shape, strides, requires_grad, backward hooks), and in version 3 the dtype
+  Value call(Symbol function, std::span<Slot> arguments) override {
+    const bool untyped = function.name == Name::rebuild_tensor_v3;
+    if (!untyped && function.name != Name::rebuild_tensor_v2) return call_builtin(function, arguments);
+    if (arguments.size() != (untyped ? 7 : 6) || arguments[0].symbol.name != Name::storage ||
+        (untyped && arguments[6].symbol.name != Name::dtype)) {
+      refuse("the archive rebuilds a tensor from unknown arguments");
+    }
+    if (Converter<bool>::from_value(arguments[4].data()))
+      refuse("the archive has a tensor that requires a gradient");
+    const bool at_start = Converter<std::int64_t>::from_value(arguments[1].data()) == 0;
+    Value tensor = Tensor(detail::ValueAccess::buffer(std::move(arguments[0].value)),
+                          arguments[untyped ? 6 : 0].symbol.dtype, read_dims(arguments[2].data()),
+                          read_dims(arguments[3].data()));
+    // An offset would break the alignment, and a stride of zero lets a few bytes pose as a tensor of any
+    // size.
+    if (!at_start || detail::ValueAccess::tensor(tensor).layout == detail::Layout::scattered) {
+      refuse("the archive has a tensor that is a view of part of its record");
+    }
+    return tensor;
+  }
+
+  const ZipReader::Record& find_record(std::string_view key) {
+    std::array<char, 64> name;
+    const std::size_t size = kTensorFolder.copy(name.data(), name.size()) +
+                             key.copy(name.data() + kTensorFolder.size(), name.size() - kTensorFolder.size());
+    const auto* record = size < name.size() ? zip_.find({name.data(), size}) : nullptr;
+    if (record == nullptr) refuse("the archive lacks the record of one of its tensors");
+    return *record;
+  }
+
+  // Other zip writers do not align records. Those are copied, once, so that ties hold.
+  Buffer aligned(const ZipReader::Record& record) {
+    if (reinterpret_cast<std::uintptr_t>(record.data.data()) % Buffer::kAlignment == 0) {
+      return archive_.slice(record.data.data() - archive_.data(), record.data.size());
+    }
+    copies_.resize(zip_.records().size());
+    Buffer& copy = copies_[&record - zip_.records().data()];
+    if (copy.storage() == nullptr) copy = Buffer::copy_of(record.data);
+    return copy;
+  }
+
+  const Buffer& archive_;
+  ZipReader& zip_;
+  std::vector<Buffer> copies_;
+};
+
+}  // namespace
+
+Value decode_tensor_zip(const Buffer& archive, bool checksums, const Limits& limits) {
+  ZipReader zip(archive.bytes(), limits, kOtherRecords);
+  std::uint64_t tensors = 0;
+  for (const ZipReader::Record& record : zip.records()) {
+    if (record.name.starts_with(kTensorFolder)) ++tensors;
+    if (record.name == "byteorder" && chars_of(record.data) != "little")
+      refuse("the archive is not little-endian");
+  }
+  check_limit(tensors, limits.max_tensors, "max_tensors");
+  if (checksums) zip.verify_checksums();
+
+  const ZipReader::Record* record = zip.find("data.pkl");
+  if (record == nullptr) refuse("the zip archive has no data.pkl");
+  check_limit(record->data.size(), limits.max_metadata_bytes, "max_metadata_bytes");
+  const Buffer index = Buffer::copy_of(record->data);
+  return IndexReader(index.bytes(), limits, archive, zip).load();
+}
+
+}  // namespace tensorcall::serde

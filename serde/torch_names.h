@@ -1,0 +1,42 @@
+// How torch.save names the element type of a tensor.
+#pragma once
+
+#include <array>
+#include <string_view>
+#include <utility>
+
+#include <tensorcall/dtype.h>
+
+namespace tensorcall::serde {
+
+// The dtypes that have a storage class in the module `torch`. Newer ones use an untyped storage, and pass
+// the dtype to _rebuild_tensor_v3.
+inline constexpr std::array<std::pair<DType, std::string_view>, 12> kStorageClasses = {{
+    {DType::float32, "FloatStorage"},
+    {DType::bfloat16, "BFloat16Storage"},
+    {DType::float16, "HalfStorage"},
+    {DType::float64, "DoubleStorage"},
+    {DType::int64, "LongStorage"},
+    {DType::int32, "IntStorage"},
+    {DType::int16, "ShortStorage"},
+    {DType::int8, "CharStorage"},
+    {DType::uint8, "ByteStorage"},
+    {DType::boolean, "BoolStorage"},
+    {DType::complex64, "ComplexFloatStorage"},
+    {DType::complex128, "ComplexDoubleStorage"},
+}};
+
+// Empty if there is none.
+constexpr std::string_view storage_class(DType dtype) noexcept {
+  for (const auto& [each, name] : kStorageClasses) {
+    if (each == dtype) return name;
+  }
+  return {};
+}
+
+// PyTorch cannot rebuild these without a scale and a zero point.
+constexpr bool is_quantized(DType dtype) noexcept {
+  return dtype >= DType::qint8 && dtype <= DType::quint2x4;
+}
+
+}  // namespace tensorcall::serde
