@@ -7,9 +7,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 
 from driver.arguments import Arguments, parse_arguments
-from driver.programs import PROGRAMS, Benchmark, ProgramError, list_benchmarks
+from driver.codec import Cost, measure_codecs, print_codecs
+from driver.programs import BUILD_IT, PROGRAMS, Benchmark, ProgramError, list_benchmarks
 from driver.rounds import Progress, Results, measure, schedule
 from driver.tables import print_results, print_verdicts
 from driver.targets import Verdict, verdicts
@@ -18,11 +20,16 @@ PINNED_CONTENDERS = {"tensorcall", "floor_blocking"}
 PINNED_BYTES = 8
 
 
+def is_built(program: Path, remedy: str) -> bool:
+    if not program.exists():
+        print(f"Skipping {program.name}, which is not in {program.parent}: {remedy}.", file=sys.stderr)
+    return program.exists()
+
+
 def offered(arguments: Arguments) -> Iterator[Benchmark]:
     for name, remedy in PROGRAMS.items():
         program = arguments.bin / name
-        if not program.exists():
-            print(f"Skipping {name}, which is not in {arguments.bin}: {remedy}.", file=sys.stderr)
+        if not is_built(program, remedy):
             continue
         for each in list_benchmarks(program, arguments.sizes):
             if each.case.section != "echo" or each.case.bytes in arguments.sizes:
@@ -39,9 +46,13 @@ def wanted(benchmark: Benchmark, arguments: Arguments) -> bool:
     return matches and case.section in arguments.sections
 
 
-def records(results: Results, judged: Sequence[Verdict]) -> Iterator[dict[str, object]]:
+def records(
+    results: Results, costs: dict[str, Cost], judged: Sequence[Verdict]
+) -> Iterator[dict[str, object]]:
     for case, rounds in results.rounds.items():
         yield asdict(case) | {name: results.median(case, name) for name in rounds[0]} | {"rounds": rounds}
+    for name, cost in costs.items():
+        yield {"section": "codec", "name": name} | asdict(cost)
     for verdict in judged:
         yield {"section": "target"} | asdict(verdict)
     for name, error in results.failures.items():
@@ -51,7 +62,9 @@ def records(results: Results, judged: Sequence[Verdict]) -> Iterator[dict[str, o
 def run(arguments: Arguments) -> int:
     benchmarks = list(offered(arguments))
     steps = schedule([each for each in benchmarks if wanted(each, arguments)], arguments.rounds)
-    if not steps:
+    codec_bench = arguments.bin / "codec_bench"
+    with_codecs = "codec" in arguments.sections and is_built(codec_bench, BUILD_IT)
+    if not steps and not with_codecs:
         known = sorted({f"{each.case.transport}/{each.case.contender}" for each in benchmarks})
         print(f"Nothing to measure. The contenders are: {', '.join(known) or 'none'}", file=sys.stderr)
         return 2
@@ -59,18 +72,26 @@ def run(arguments: Arguments) -> int:
     arguments.output.parent.mkdir(parents=True, exist_ok=True)
     cores, load = len(os.sched_getaffinity(0)), os.getloadavg()[0]
     results = Results()
-    progress = Progress(len(steps))
+    progress = Progress(len(steps) + with_codecs)
     measure(steps, arguments.seconds, results, progress)
+    costs = {}
+    if with_codecs:
+        progress.advance("codec")
+        try:
+            costs = measure_codecs(codec_bench, arguments.rounds, arguments.seconds)
+        except ProgramError as error:
+            results.failures["codec"] = str(error)
     progress.clear()
 
     judged = verdicts(results)
     print(f"Linux {platform.release()}, {cores} cores, load {load:.2f} at the start.")
     print_results(results)
+    print_codecs(costs)
     print_verdicts(judged)
-    arguments.output.write_text("".join(json.dumps(record) + "\n" for record in records(results, judged)))
+    arguments.output.write_text("".join(json.dumps(each) + "\n" for each in records(results, costs, judged)))
     print(f"\nEvery round's figures are in {arguments.output}.", flush=True)
-    for name, error in results.failures.items():
-        print(f"\n{name} failed: {error}", file=sys.stderr)
+    for name, reason in results.failures.items():
+        print(f"\n{name} failed: {reason}", file=sys.stderr)
     return 1 if results.failures else 0
 
 
