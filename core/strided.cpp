@@ -2,7 +2,7 @@
 
 #include <cstring>
 
-namespace tensorcall {
+namespace tensorcall::core {
 namespace {
 
 // With a constant size, the copy is one load and one store instead of a call.
@@ -55,4 +55,4 @@ void Runs::gather(std::byte* out) const {
   }
 }
 
-}  // namespace tensorcall
+}  // namespace tensorcall::core

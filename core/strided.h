@@ -7,7 +7,7 @@
 #include <tensorcall/detail/small_vector.h>
 #include <tensorcall/tensor.h>
 
-namespace tensorcall {
+namespace tensorcall::core {
 
 class Runs {
  public:
@@ -50,4 +50,4 @@ class Runs {
   detail::SmallVector<Axis, 6> axes_;
 };
 
-}  // namespace tensorcall
+}  // namespace tensorcall::core

@@ -109,7 +109,9 @@ TensorBody::TensorBody(Buffer&& memory, DType type, Dims extents, Dims steps)
     strides[i] = stride;
   });
   nbytes = static_cast<std::size_t>(numel) * element_size(dtype);
-  const std::size_t needed = steps.empty() ? nbytes : apply_strides(*this, steps);
+  const bool row_major =
+      steps.empty() || std::equal(steps.begin(), steps.end(), strides.begin(), strides.end());
+  const std::size_t needed = row_major ? nbytes : apply_strides(*this, steps);
   if (needed > buffer.size()) refuse_memory(extents, needed, buffer.size());
   if (needed < buffer.size()) buffer = buffer.slice(0, needed);
 }
@@ -152,7 +154,7 @@ Tensor Tensor::filling(Buffer buffer, DType dtype, const Shape& shape) {
 Tensor Tensor::clone() const {
   if (!device().is_cpu()) refuse(shape(), "cannot be cloned: it is not in host memory");
   Tensor copy = empty(shape(), dtype());
-  if (numel() != 0) Runs(body()).gather(copy.buffer().data());
+  if (numel() != 0) core::Runs(body()).gather(copy.buffer().data());
   return copy;
 }
 

@@ -12,7 +12,8 @@ void check_size(std::uint64_t described, std::uint64_t found) {
   if (described != found) refuse("the pickle describes {} bytes, but their buffer has {}", described, found);
 }
 
-Value read_tensor(Cursor& input, bool strided, Buffer&& buffer) {
+// Both are inlined so that the cursor and the buffer stay in registers.
+[[gnu::always_inline]] inline Value read_tensor(Cursor& input, bool strided, Buffer&& buffer) {
   const auto dtype = input.read<DType>();
   const std::size_t rank = input.read<std::uint8_t>();
   if (rank > kMaxRank)
@@ -31,7 +32,7 @@ Value read_tensor(Cursor& input, bool strided, Buffer&& buffer) {
   return detail::ValueAccess::make(Value::Kind::tensor, std::move(tensor));
 }
 
-Value read_bytes(Cursor& input, std::uint64_t flags, Buffer&& buffer) {
+[[gnu::always_inline]] inline Value read_bytes(Cursor& input, std::uint64_t flags, Buffer&& buffer) {
   if (flags != kBytes && flags != kBytearray)
     refuse("the pickle has a descriptor with unknown flags: {:#x}", flags);
   check_size(input.varint(), buffer.size());

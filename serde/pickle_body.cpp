@@ -26,7 +26,7 @@ constexpr std::size_t kLargeView = std::size_t{1} << 20;
 constexpr std::size_t kLongRun = 1024;
 
 void add_visible_elements(const TensorBody& tensor, Frame& frame) {
-  const Runs runs(tensor);
+  const core::Runs runs(tensor);
   const Buffer& memory = tensor.buffer;
   // A transport could take offered memory as a whole, gaps included.
   const bool offered = memory.storage() != nullptr && memory.storage()->offered();
@@ -104,13 +104,55 @@ class BodyReader final : public PickleReader {
   Frame& frame_;
 };
 
+// The commonest message is one row-major tensor. Its stream is these bytes around a counted descriptor, so it
+// is written and read without setting up a pickler.
+constexpr std::array kBeforeLoneTensor = {Op::proto, Op{kProtocol}, Op::short_binbytes};
+constexpr std::array kAfterLoneTensor = {Op::binpersid, Op::tuple1, Op::stop};
+constexpr std::size_t kAroundLoneTensor = sizeof kBeforeLoneTensor + 1 + sizeof kAfterLoneTensor;
+
+bool write_lone_tensor(std::span<const Value> values, Frame& frame) {
+  // So that the longest descriptor still fits in the head's own room.
+  constexpr std::size_t kMostDimensions = 6;
+  if (values.size() != 1 || values[0].kind() != Value::Kind::tensor) return false;
+  const TensorBody& tensor = detail::ValueAccess::tensor(values[0]);
+  if (tensor.layout != detail::Layout::contiguous || tensor.shape.size() > kMostDimensions ||
+      !tensor.buffer.device().is_cpu()) {
+    return false;
+  }
+  std::byte* stream = extend(frame.head, kAroundLoneTensor + 4 + kMostDimensions * kMaxVarintBytes);
+  std::byte* id = stream + sizeof kBeforeLoneTensor + 1;
+  std::byte* end = descriptor::write(id, tensor, 0);
+  std::memcpy(stream, &kBeforeLoneTensor, sizeof kBeforeLoneTensor);
+  id[-1] = static_cast<std::byte>(end - id);
+  std::memcpy(end, &kAfterLoneTensor, sizeof kAfterLoneTensor);
+  frame.head.resize(end + sizeof kAfterLoneTensor - frame.head.data());
+  frame.parts.emplace_back().buffer = tensor.buffer;
+  return true;
+}
+
+// Empty if the stream has any other form.
+ByteSpan lone_descriptor(ByteSpan stream) {
+  if (stream.size() <= kAroundLoneTensor) return {};
+  const ByteSpan id = stream.subspan(sizeof kBeforeLoneTensor + 1, stream.size() - kAroundLoneTensor);
+  const bool matches = std::memcmp(stream.data(), &kBeforeLoneTensor, sizeof kBeforeLoneTensor) == 0 &&
+                       std::to_integer<std::size_t>(stream[sizeof kBeforeLoneTensor]) == id.size() &&
+                       std::memcmp(id.data() + id.size(), &kAfterLoneTensor, sizeof kAfterLoneTensor) == 0;
+  return matches ? id : ByteSpan();
+}
+
 }  // namespace
 
-void encode_pickle(std::span<const Value> values, Frame& frame) { BodyWriter(frame).dump_tuple(values); }
+void encode_pickle(std::span<const Value> values, Frame& frame) {
+  if (!write_lone_tensor(values, frame)) BodyWriter(frame).dump_tuple(values);
+}
 
 void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values) {
+  check_limit(stream.size(), limits.max_metadata_bytes, "max_metadata_bytes");
   check_limit(frame.parts.size(), limits.max_tensors, "max_tensors");
-  BodyReader(stream, frame, limits).load_tuple(values);
+  const ByteSpan id = lone_descriptor(stream);
+  if (id.empty()) return BodyReader(stream, frame, limits).load_tuple(values);
+  check_limit(1, limits.max_values, "max_values");
+  values.emplace_back(descriptor::read(id, frame));
 }
 
 }  // namespace tensorcall::serde

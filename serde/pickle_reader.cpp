@@ -66,7 +66,7 @@ std::size_t PickleReader::run(bool spread) {
 // saves building them and means that no Value ever has to hold a class or a function.
 bool PickleReader::close_tuple(std::size_t size, bool spread) {
   skip_frames();
-  const bool memoized = read_memo_key();
+  const bool has_key = read_memo_key();
   skip_frames();
   if (input_.skip(Op::reduce)) {
     const std::span<Slot> slots = stack_.top(size + 1);
@@ -79,7 +79,7 @@ bool PickleReader::close_tuple(std::size_t size, bool spread) {
     return true;
   } else {
     stack_.collect(size, Value::Kind::tuple);
-    if (memoized) stack_.memoize();
+    if (has_key) stack_.memoize();
   }
   return false;
 }
@@ -144,7 +144,7 @@ void PickleReader::skip_frames() {
     case Op::memoize: return memoize(stack_.next_key());
     case Op::binput: return memoize(input_.read<std::uint8_t>());
     case Op::long_binput: return memoize(input_.read<std::uint32_t>());
-    case Op::binget: return stack_.fetch(input_.read<std::uint8_t>());
+    case Op::binget: return fetch(input_.read<std::uint8_t>());
     case Op::long_binget: return stack_.fetch(input_.read<std::uint32_t>());
 
     case Op::global: return load_global();
@@ -175,6 +175,17 @@ void PickleReader::push_bytes(ByteSpan bytes) {
 
 void PickleReader::push_bytearray(ByteSpan bytes) {
   stack_.push_string(Value::bytearray(Bytes(bytes)), bytes.size());
+}
+
+void PickleReader::fetch(std::uint8_t key) {
+  const Slot* slot = memoized(key);
+  if (slot != nullptr && slot->symbol.name != Symbol::Name::none) {
+    if (std::optional<Value> result = read_call(slot->symbol, input_)) {
+      stack_.push(std::move(*result));
+      return;
+    }
+  }
+  stack_.fetch(key);
 }
 
 void PickleReader::load_persistent() {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <span>
 #include <string_view>
 
@@ -23,10 +24,8 @@ class PickleReader {
   void load_tuple(detail::Values& items);
 
  protected:
-  // The stream must be in private memory.
-  PickleReader(ByteSpan stream, const Limits& limits) : input_(stream), stack_(limits) {
-    check_limit(stream.size(), limits.max_metadata_bytes, "max_metadata_bytes");
-  }
+  // The stream must be in private memory, and within the limit on metadata.
+  PickleReader(ByteSpan stream, const Limits& limits) : input_(stream), stack_(limits) {}
   ~PickleReader() = default;
 
   // Persistent ids that are bytes, and those that are tuples.
@@ -36,6 +35,11 @@ class PickleReader {
     return find_builtin(module, name);
   }
   virtual Value call(Symbol function, std::span<Slot> arguments) { return call_builtin(function, arguments); }
+  // May read the arguments and the REDUCE that follow a function, if it knows their form by heart. Otherwise
+  // it returns nothing and leaves `input` as it is.
+  virtual std::optional<Value> read_call(Symbol /*function*/, Cursor& /*input*/) { return std::nullopt; }
+
+  const Slot* memoized(std::uint64_t key) const noexcept { return stack_.peek(key); }
 
  private:
   // Runs up to STOP, and returns how many slots are left: the root, or with `spread` the root tuple's items.
@@ -55,6 +59,7 @@ class PickleReader {
   void push_text(ByteSpan text);
   void push_bytes(ByteSpan bytes);
   void push_bytearray(ByteSpan bytes);
+  void fetch(std::uint8_t key);
   void load_persistent();
   void load_global();
   void load_stack_global();

@@ -117,6 +117,10 @@ class PickleStack {
   // Remembers the top slot under the key that was used last.
   void memoize();
   void fetch(std::uint64_t key);
+  // Looks at an entry without fetching it. Finds only keys that have no gap before them.
+  const Slot* peek(std::uint64_t key) const noexcept {
+    return key < memo_.size() && memo_[key].key == key ? &memo_[key].slot : nullptr;
+  }
 
  private:
   struct Memo {

@@ -18,13 +18,52 @@ constexpr std::string_view kTensorFolder = "data/";
 // As many as torch.save writes that are not tensors.
 constexpr std::size_t kOtherRecords = 6;
 
-Shape read_dims(const Value& tuple) {
+Shape dims_of(const Value& tuple) {
   const auto items = tuple.items();
-  if (items.size() > kMaxRank)
+  if (items.size() > kMaxRank) {
     refuse("the archive has a tensor of {} dimensions; the most is {}", items.size(), kMaxRank);
+  }
   Shape dims;
   for (const Value& item : items) dims.push_back(Converter<std::int64_t>::from_value(item));
   return dims;
+}
+
+Value dense_tensor(Buffer record, DType dtype, const Shape& shape, const Shape& strides) {
+  Value tensor = Tensor(std::move(record), dtype, shape, strides);
+  // With a stride of zero, a few bytes could pose as a tensor of any size.
+  if (detail::ValueAccess::tensor(tensor).layout == detail::Layout::scattered) {
+    refuse("the archive has a tensor that is not dense");
+  }
+  return tensor;
+}
+
+// These three consume what they match, and return whether all of it did.
+
+template <class... Ops>
+bool match(Cursor& input, Ops... ops) {
+  return (input.skip(ops) && ...);
+}
+
+bool match_integer(Cursor& input, std::int64_t& number) {
+  if (input.skip(Op::binint1)) {
+    number = input.read<std::uint8_t>();
+  } else if (input.skip(Op::binint2)) {
+    number = input.read<std::uint16_t>();
+  } else if (input.skip(Op::binint)) {
+    number = input.read<std::int32_t>();
+  } else {
+    return false;
+  }
+  return true;
+}
+
+bool match_dims(Cursor& input, Shape& dims) {
+  if (input.skip(Op::empty_tuple)) return true;
+  const bool marked = input.skip(Op::mark);
+  for (std::int64_t each = 0; dims.size() < kMaxRank && match_integer(input, each);) dims.push_back(each);
+  if (marked) return input.skip(Op::tuple);
+  return !dims.empty() && dims.size() <= 3 &&
+         input.skip(static_cast<std::size_t>(Op::tuple1) + dims.size() - 1);
 }
 
 // Reads data.pkl.
@@ -55,13 +94,8 @@ class IndexReader final : public PickleReader {
     }
     if (id[3].data().text() != "cpu") refuse("the archive has a tensor that is not on the CPU");
     const DType dtype = id[1].symbol.dtype;
-    const ZipReader::Record& record = find_record(id[2].data().text());
     const auto count = Converter<std::int64_t>::from_value(id[4].data());
-    if (detail::byte_size({&count, 1}, dtype) != record.data.size()) {
-      refuse("the archive has a record of {} bytes for {} elements of {}", record.data.size(), count,
-             to_string(dtype));
-    }
-    return Slot({Name::storage, dtype}, Bytes(aligned(record)));
+    return Slot({Name::storage, dtype}, Bytes(storage(id[2].data().text(), dtype, count)));
   }
 
   // (storage, offset, shape, strides, requires_grad, backward hooks), and in version 3 the dtype
@@ -74,16 +108,64 @@ class IndexReader final : public PickleReader {
     }
     if (Converter<bool>::from_value(arguments[4].data()))
       refuse("the archive has a tensor that requires a gradient");
-    const bool at_start = Converter<std::int64_t>::from_value(arguments[1].data()) == 0;
-    Value tensor = Tensor(detail::ValueAccess::buffer(std::move(arguments[0].value)),
-                          arguments[untyped ? 6 : 0].symbol.dtype, read_dims(arguments[2].data()),
-                          read_dims(arguments[3].data()));
-    // An offset would break the alignment, and a stride of zero lets a few bytes pose as a tensor of any
-    // size.
-    if (!at_start || detail::ValueAccess::tensor(tensor).layout == detail::Layout::scattered) {
-      refuse("the archive has a tensor that is a view of part of its record");
+    // An offset would break the alignment.
+    if (Converter<std::int64_t>::from_value(arguments[1].data()) != 0) {
+      refuse("the archive has a tensor that starts in the middle of its record");
     }
-    return tensor;
+    return dense_tensor(detail::ValueAccess::buffer(std::move(arguments[0].value)),
+                        arguments[untyped ? 6 : 0].symbol.dtype, dims_of(arguments[2].data()),
+                        dims_of(arguments[3].data()));
+  }
+
+  // The two functions above in one go, for the form that we write ourselves. It is several times as fast as
+  // running some thirty opcodes for each tensor.
+  std::optional<Value> read_call(Symbol function, Cursor& stream) override {
+    const bool untyped = function.name == Name::rebuild_tensor_v3;
+    if (!untyped && function.name != Name::rebuild_tensor_v2) return std::nullopt;
+    Cursor input = stream;
+    const auto next_memo = [&] {
+      return input.skip(Op::binget) ? memoized(input.read<std::uint8_t>()) : nullptr;
+    };
+    const auto match_text = [&](std::string_view text) {
+      const Slot* slot = next_memo();
+      return slot != nullptr && slot->value.kind() == Value::Kind::text &&
+             chars_of(detail::ValueAccess::bytes(slot->value)) == text;
+    };
+    DType dtype{};
+    const auto match_symbol = [&](Name name) {
+      const Slot* slot = next_memo();
+      if (slot == nullptr || slot->symbol.name != name) return false;
+      if (name != Name::ordered_dict) dtype = slot->symbol.dtype;
+      return true;
+    };
+
+    if (!(match(input, Op::mark, Op::mark) && match_text("storage") && match_symbol(Name::storage_class) &&
+          match(input, Op::binunicode))) {
+      return std::nullopt;
+    }
+    const DType stored = dtype;
+    const std::string_view key = chars_of(input.take(input.read<std::uint32_t>()));
+    std::int64_t count = 0;
+    Shape shape;
+    Shape strides;
+    if (!(match_text("cpu") && match_integer(input, count) &&
+          match(input, Op::tuple, Op::binpersid, Op::binint1, 0) && match_dims(input, shape) &&
+          match_dims(input, strides) && match(input, Op::newfalse) && match_symbol(Name::ordered_dict) &&
+          match(input, Op::empty_tuple, Op::reduce) && (!untyped || match_symbol(Name::dtype)) &&
+          match(input, Op::tuple, Op::reduce))) {
+      return std::nullopt;
+    }
+    stream = input;
+    return dense_tensor(storage(key, stored, count), dtype, shape, strides);
+  }
+
+  Buffer storage(std::string_view key, DType dtype, std::int64_t count) {
+    const ZipReader::Record& record = find_record(key);
+    if (detail::byte_size({&count, 1}, dtype) != record.data.size()) {
+      refuse("the archive has a record of {} bytes for {} elements of {}", record.data.size(), count,
+             to_string(dtype));
+    }
+    return aligned(record);
   }
 
   const ZipReader::Record& find_record(std::string_view key) {

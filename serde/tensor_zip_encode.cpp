@@ -110,7 +110,7 @@ class IndexWriter final : public PickleWriter {
 
 Buffer compact_copy(const TensorBody& tensor) {
   Buffer copy = Buffer::allocate(tensor.nbytes);
-  Runs(tensor).gather(copy.data());
+  core::Runs(tensor).gather(copy.data());
   return copy;
 }
 

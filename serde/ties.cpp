@@ -28,7 +28,7 @@ std::uint64_t hash(const TensorBody& tensor) {
 std::size_t& Ties::bucket_for(const TensorBody& tensor) {
   for (std::uint64_t at = hash(tensor);; ++at) {
     std::size_t& bucket = buckets_[at & (buckets_.size() - 1)];
-    if (bucket == 0 || tied(*tensors_[bucket - 1], tensor)) return bucket;
+    if (bucket == 0 || tied(tensors_[bucket - 1], tensor)) return bucket;
   }
 }
 
@@ -36,20 +36,20 @@ std::size_t Ties::add(const TensorBody& tensor) {
   const std::size_t next = size();
   if (tensor.numel != 0 && next < kFew) {
     for (std::size_t i = 0; i != next; ++i) {
-      if (tied(*tensors_[i], tensor)) return i;
+      if (tied(tensors_[i], tensor)) return i;
     }
   } else if (tensor.numel != 0) {
     if (2 * next >= buckets_.size()) {
       buckets_.assign(std::bit_ceil(8 * next), 0);
       for (std::size_t i = 0; i != next; ++i) {
-        if (tensors_[i]->numel != 0) bucket_for(*tensors_[i]) = i + 1;
+        if (tensors_[i].get().numel != 0) bucket_for(tensors_[i]) = i + 1;
       }
     }
     std::size_t& bucket = bucket_for(tensor);
     if (bucket != 0) return bucket - 1;
     bucket = next + 1;
   }
-  tensors_.push_back(&tensor);
+  tensors_.emplace_back(tensor);
   return next;
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <functional>
 #include <vector>
 
 #include <tensorcall/detail/small_vector.h>
@@ -16,7 +17,7 @@ class Ties {
   std::size_t add(const detail::TensorBody& tensor);
 
   std::size_t size() const noexcept { return tensors_.size(); }
-  const detail::TensorBody& operator[](std::size_t number) const noexcept { return *tensors_[number]; }
+  const detail::TensorBody& operator[](std::size_t number) const noexcept { return tensors_[number]; }
 
  private:
   // So few are searched one by one, with no table.
@@ -24,7 +25,7 @@ class Ties {
 
   std::size_t& bucket_for(const detail::TensorBody& tensor);
 
-  detail::SmallVector<const detail::TensorBody*, kFew> tensors_;
+  detail::SmallVector<std::reference_wrapper<const detail::TensorBody>, kFew> tensors_;
   // Open addressing. A bucket holds a number plus one, or zero.
   std::vector<std::size_t> buckets_;
 };
