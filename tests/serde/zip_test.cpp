@@ -1,0 +1,113 @@
+// Archives that are damaged, or that hold what a message must not.
+#include "serde/zip_format.h"
+#include "serde/zip_writer.h"
+#include "tests/serde/samples.h"
+
+namespace tensorcall::serde::test {
+namespace {
+
+using namespace std::string_literals;
+
+using Records = std::vector<std::pair<std::string, std::string>>;
+
+std::string archive_with(const Records& records) {
+  ZipWriter writer(false, records.size());
+  for (const auto& [name, data] : records) writer.add_copy(name, bytes_of(data));
+  Frame frame;
+  writer.finish(frame);
+  return std::string(chars_of(frame.parts[0].buffer.bytes()));
+}
+
+// The opcodes for each part of one tensor, whose record has 8 bytes.
+struct Described {
+  std::string storage = "ctorch\nFloatStorage\n";
+  std::string key = "\x8c\x01"s + "0";
+  std::string location = "\x8c\x03"s + "cpu";
+  std::string count = "K\x02";
+  std::string offset = "K\0"s;
+  std::string shape = "K\x02\x85";
+  std::string strides = "K\x01\x85";
+  std::string requires_grad = "\x89";
+
+  void operator()() const {
+    const std::string index = "\x80\x02"s + "ctorch._utils\n_rebuild_tensor_v2\n((\x8c\x07storage" + storage +
+                              key + location + count + "tQ" + offset + shape + strides + requires_grad +
+                              "NtR.";
+    unzipped(archive_with({{"a/data.pkl", index}, {"a/data/0", "12345678"}}));
+  }
+};
+
+// Changes the header of that type that comes last.
+template <class Header, class Change>
+auto unzipping_with(Change change) {
+  return [change] {
+    std::string archive = archive_of(state_dict());
+    const Header blank;
+    const std::size_t at = archive.rfind(reinterpret_cast<const char*>(&blank), std::string::npos, 4);
+    auto header = Cursor(bytes_of(archive).subspan(at)).read<Header>();
+    change(header);
+    std::memcpy(&archive[at], &header, sizeof header);
+    unzipped(archive);
+  };
+}
+
+TEST(TensorZip, IsOneBufferAndNothingInTheHead) {
+  const Frame frame = encoded({state_dict()});
+  EXPECT_EQ(frame.buffer_count(), 1);
+  EXPECT_EQ(frame.head.size(), sizeof(Preamble));
+}
+
+TEST(TensorZip, RefusesEveryTruncation) {
+  const std::string whole = archive_of(Value::list({counting({3})}));
+  for (std::size_t size = 0; size != whole.size(); ++size) {
+    EXPECT_THROW(unzipped(whole.substr(0, size)), SerializationError) << size;
+  }
+}
+
+TEST(TensorZip, RefusesADirectoryThatLies) {
+  using zip::End;
+  EXPECT_THAT(unzipping_with<End>([](End& end) { end.count = 60'000; }), refuses("lacks records"));
+  EXPECT_THAT(unzipping_with<End>([](End& end) { end.directory_size = 1U << 31; }),
+              refuses("outside itself"));
+  EXPECT_THAT(unzipping_with<End>([](End& end) { end.directory_offset = zip::kSee64; }),
+              refuses("outside itself"));
+  EXPECT_THAT(unzipping_with<End>([](End& end) { end.directory_offset = 0; }), refuses("damaged"));
+}
+
+TEST(TensorZip, RefusesRecordsThatLie) {
+  using Entry = zip::DirectoryEntry;
+  using Local = zip::LocalHeader;
+  EXPECT_THAT(unzipping_with<Entry>([](Entry& e) { e.header_offset = 0; }), refuses("overlap"));
+  EXPECT_THAT(unzipping_with<Entry>([](Entry& e) { e.record.method = 8; }), refuses("compressed"));
+  EXPECT_THAT(unzipping_with<Entry>([](Entry& e) { e.record.size = zip::kSee64; }), refuses("truncated"));
+  EXPECT_THAT(unzipping_with<Entry>([](Entry& e) { e.record.size = e.record.stored_size = 99; }),
+              refuses("outside"));
+  EXPECT_THAT(unzipping_with<Local>([](Local& l) { l.record.extra_size = 60'000; }), refuses("outside"));
+}
+
+TEST(TensorZip, RefusesOtherArchives) {
+  EXPECT_THAT([] { unzipped(archive_with({{"a/readme", ""}})); }, refuses("no data.pkl"));
+  EXPECT_THAT([] { unzipped(archive_with({{"a/data.pkl", ""}, {"b/version", ""}})); }, refuses("one folder"));
+  EXPECT_THAT([] { unzipped(archive_with({{"a/byteorder", "big"}})); }, refuses("little-endian"));
+}
+
+TEST(TensorZip, RefusesTensorsThatDoNotFitTheirRecord) {
+  EXPECT_NO_THROW(Described()());
+  EXPECT_THAT(Described{.key = "\x8c\x01x"}, refuses("lacks the record"));
+  EXPECT_THAT(Described{.key = "\x8c\xff" + std::string(255, '0')}, refuses("lacks the record"));
+  EXPECT_THAT(Described{.count = "K\x03"}, refuses("8 bytes for 3 elements"));
+  EXPECT_THAT(Described{.shape = "K\x03\x85"}, refuses("takes 12 bytes"));
+  EXPECT_THAT(Described{.shape = "J\xff\xff\xff\xff\x85"}, refuses("negative"));
+  EXPECT_THAT(Described{.shape = "N"}, refuses("found None"));
+  EXPECT_THAT(Described{.strides = "K\0\x85"s}, refuses("not dense"));
+  EXPECT_THAT(Described{.offset = "K\x01"}, refuses("middle of its record"));
+}
+
+TEST(TensorZip, RefusesWhatATensorCouldNotKeep) {
+  EXPECT_THAT(Described{.storage = "ctorch\nload\n"}, refuses("torch.load"));
+  EXPECT_THAT(Described{.location = "\x8c\x04"s + "cuda"}, refuses("not on the CPU"));
+  EXPECT_THAT(Described{.requires_grad = "\x88"}, refuses("gradient"));
+}
+
+}  // namespace
+}  // namespace tensorcall::serde::test
