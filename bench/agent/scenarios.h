@@ -1,0 +1,32 @@
+// The measurements of tensorcall itself. They use the public interface and default options.
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include <tensorcall/tensorcall.h>
+
+#include "bench/harness/harness.h"
+
+namespace tensorcall::bench {
+
+inline constexpr int kServer = 0;
+
+// A scenario between two joined agents, whatever their transport.
+struct AgentScenario {
+  std::string section;
+  std::string contender;
+  // Adds the server's functions.
+  std::function<void(ProcessGroupAgent&, std::size_t bytes)> serve;
+  std::function<Counters(ProcessGroupAgent&, const Trial&)> measure;
+  std::vector<std::size_t> sizes;
+};
+
+std::vector<AgentScenario> echo_scenarios();
+std::vector<AgentScenario> idle_scenarios();
+std::vector<AgentScenario> memory_scenarios();
+std::vector<AgentScenario> state_dict_scenarios();
+
+}  // namespace tensorcall::bench
