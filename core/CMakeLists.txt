@@ -1,3 +1,14 @@
 tensorcall_layer(core
-  SOURCES buffer.cpp
+  SOURCES
+    buffer.cpp
+    buffer_pool.cpp
+    copy.cpp
+    dtype.cpp
+    event_loop.cpp
+    logger.cpp
+    system.cpp
+    tensor.cpp
+    timer.cpp
+    value.cpp
   LINKS fmt::fmt Threads::Threads PkgConfig::tensorcall_uv)
+include(values.cmake)

@@ -22,7 +22,9 @@ class HeapStorage final : public detail::Storage {
     if (trailing.size > std::numeric_limits<std::size_t>::max() / 2) throw std::bad_alloc();
     return ::operator new(own_size + Buffer::kAlignment + trailing.size);
   }
-  static void operator delete(void* memory) { ::operator delete(memory); }  // NOLINT(misc-new-delete-overloads)
+  static void operator delete(void* memory) {
+    ::operator delete(memory);
+  }  // NOLINT(misc-new-delete-overloads)
 
   std::byte* bytes() noexcept {
     auto* end = reinterpret_cast<std::byte*>(this + 1);

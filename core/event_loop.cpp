@@ -1,0 +1,183 @@
+#include "core/event_loop.h"
+
+#include <pthread.h>
+
+#include <cstring>
+#include <future>
+#include <mutex>
+#include <thread>
+#include <unordered_map>
+
+#include <uv.h>
+
+#include "core/system.h"
+
+namespace tensorcall::core {
+namespace {
+
+// libuv's error codes are negated errno values.
+void check_uv(int result) {
+  if (result < 0) throw_system_error("cannot start the event loop", -result);
+}
+
+// libuv needs a handle's memory until its close callback, which therefore frees it.
+struct Handle {
+  uv_any_handle uv{};
+  EventLoop::Callback callback;
+
+  static void fire(void* handle) {
+    static_cast<Handle*>(static_cast<uv_handle_t*>(handle)->data)->callback();
+  }
+  void close() {
+    uv_close(&uv.handle, [](uv_handle_t* closed) { delete static_cast<Handle*>(closed->data); });
+  }
+};
+
+struct Lookup {
+  uv_getaddrinfo_t request{};
+  const bool* stopped = nullptr;
+  std::function<void(std::vector<SocketAddress>, std::string)> callback;
+
+  static void finish(uv_getaddrinfo_t* request, int status, addrinfo* found) {
+    const std::unique_ptr<Lookup> lookup(static_cast<Lookup*>(request->data));
+    std::vector<SocketAddress> addresses;
+    for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
+      SocketAddress& address = addresses.emplace_back();
+      address.size = each->ai_addrlen;
+      std::memcpy(&address.storage, each->ai_addr, each->ai_addrlen);
+    }
+    uv_freeaddrinfo(found);
+    if (!*lookup->stopped) lookup->callback(std::move(addresses), status < 0 ? uv_strerror(status) : "");
+  }
+};
+
+}  // namespace
+
+struct EventLoop::State {
+  uv_loop_t loop{};
+  uv_async_t wakeup{};
+  std::thread thread;
+
+  std::mutex mutex;
+  std::vector<Callback> posted;
+  bool stopping = false;
+
+  // The loop thread's own.
+  std::unordered_map<Id, Handle*> handles;
+  Id last_id = 0;
+  bool stopped = false;
+
+  Id keep(std::unique_ptr<Handle> handle) {
+    handle->uv.handle.data = handle.get();
+    handles.emplace(++last_id, handle.release());
+    return last_id;
+  }
+
+  void drain() {
+    std::unique_lock lock(mutex);
+    const std::vector<Callback> batch = std::exchange(posted, {});
+    const bool last = stopping;
+    lock.unlock();
+    for (const Callback& callback : batch) callback();
+    if (!last) return;
+    stopped = true;
+    for (const auto& [id, handle] : std::exchange(handles, {})) handle->close();
+    uv_close(reinterpret_cast<uv_handle_t*>(&wakeup), nullptr);
+  }
+};
+
+EventLoop::EventLoop() : state_(std::make_unique<State>()) {
+  check_uv(uv_loop_init(&state_->loop));
+  check_uv(uv_async_init(&state_->loop, &state_->wakeup,
+                         [](uv_async_t* wakeup) { static_cast<State*>(wakeup->data)->drain(); }));
+  state_->wakeup.data = state_.get();
+  state_->thread = std::thread([loop = &state_->loop] {
+    ::pthread_setname_np(::pthread_self(), "tc-loop");
+    uv_run(loop, UV_RUN_DEFAULT);
+  });
+}
+
+EventLoop::~EventLoop() { stop(); }
+
+void EventLoop::stop() {
+  {
+    const std::lock_guard lock(state_->mutex);
+    if (std::exchange(state_->stopping, true)) return;
+    uv_async_send(&state_->wakeup);
+  }
+  state_->thread.join();
+  uv_loop_close(&state_->loop);
+}
+
+void EventLoop::post(Callback callback) {
+  const std::lock_guard lock(state_->mutex);
+  if (state_->stopping) return;
+  state_->posted.push_back(std::move(callback));
+  uv_async_send(&state_->wakeup);
+}
+
+void EventLoop::post_and_wait(const Callback& callback) {
+  if (std::this_thread::get_id() == state_->thread.get_id()) return callback();
+  // Dropping the promise ends the wait, whether or not the callback ran.
+  auto promise = std::make_shared<std::promise<void>>();
+  const std::future<void> done = promise->get_future();
+  post([&callback, promise = std::move(promise)] { callback(); });
+  done.wait();
+}
+
+EventLoop::Id EventLoop::after(Duration delay, Callback callback) {
+  auto handle = std::make_unique<Handle>();
+  handle->callback = [this, id = state_->last_id + 1, callback = std::move(callback)] {
+    cancel(id);
+    callback();
+  };
+  uv_timer_init(&state_->loop, &handle->uv.timer);
+  const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(std::max(delay, Duration::zero()));
+  uv_timer_start(
+      &handle->uv.timer, [](uv_timer_t* timer) { Handle::fire(timer); },
+      static_cast<std::uint64_t>(milliseconds.count()), 0);
+  return state_->keep(std::move(handle));
+}
+
+EventLoop::Id EventLoop::watch(int descriptor, Event event, Callback callback) {
+  auto handle = std::make_unique<Handle>();
+  handle->callback = std::move(callback);
+  if (uv_poll_init(&state_->loop, &handle->uv.poll, descriptor) < 0) return 0;
+  uv_poll_start(&handle->uv.poll, event == Event::readable ? UV_READABLE : UV_WRITABLE,
+                [](uv_poll_t* poll, int /*status*/, int /*events*/) { Handle::fire(poll); });
+  return state_->keep(std::move(handle));
+}
+
+void EventLoop::await(int descriptor, Event event, Duration timeout, std::function<void(bool)> callback) {
+  auto ids = std::make_shared<std::pair<Id, Id>>();
+  const auto finish = [this, ids, callback = std::move(callback)](bool ready) {
+    cancel(ids->first);
+    cancel(ids->second);
+    callback(ready);
+  };
+  ids->first = watch(descriptor, event, [finish] { finish(true); });
+  ids->second = after(timeout, [finish] { finish(false); });
+}
+
+void EventLoop::cancel(Id id) {
+  if (const auto node = state_->handles.extract(id)) node.mapped()->close();
+}
+
+void EventLoop::resolve(const std::string& host, std::uint16_t port,
+                        std::function<void(std::vector<SocketAddress>, std::string)> callback) {
+  auto* lookup = new Lookup{.stopped = &state_->stopped, .callback = std::move(callback)};
+  lookup->request.data = lookup;
+  const std::string service = std::to_string(port);
+  // A literal address needs no lookup, and so none of libuv's pool threads.
+  addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* literal = nullptr;
+  if (::getaddrinfo(host.c_str(), service.c_str(), &hints, &literal) == 0) {
+    return Lookup::finish(&lookup->request, 0, literal);
+  }
+  hints.ai_flags = AI_NUMERICSERV;
+  const int status =
+      uv_getaddrinfo(&state_->loop, &lookup->request, Lookup::finish, host.c_str(), service.c_str(), &hints);
+  if (status < 0) Lookup::finish(&lookup->request, status, nullptr);
+}
+
+}  // namespace tensorcall::core

@@ -1,0 +1,35 @@
+#include "core/timer.h"
+
+#include <sys/timerfd.h>
+#include <unistd.h>
+
+namespace tensorcall::core {
+
+Timer::Timer(EventLoop& loop, EventLoop::Callback callback)
+    : loop_(loop),
+      timer_(check(::timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), "cannot create a timer")) {
+  loop_.post([this, callback = std::move(callback)] {
+    watch_ = loop_.watch(timer_.get(), EventLoop::Event::readable, [this, callback] {
+      std::uint64_t expirations = 0;
+      if (::read(timer_.get(), &expirations, sizeof expirations) > 0) callback();
+    });
+  });
+}
+
+Timer::~Timer() {
+  loop_.post_and_wait([this] { loop_.cancel(watch_); });
+}
+
+void Timer::fire_at(Time time) noexcept {
+  const itimerspec setting{.it_value = to_timespec(time.time_since_epoch())};
+  ::timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
+}
+
+void Timer::fire_every(Duration period) noexcept {
+  const itimerspec setting{.it_interval = to_timespec(period), .it_value = to_timespec(period)};
+  ::timerfd_settime(timer_.get(), 0, &setting, nullptr);
+}
+
+void Timer::stop() noexcept { fire_every(Duration::zero()); }
+
+}  // namespace tensorcall::core
