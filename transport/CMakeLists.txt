@@ -1,0 +1,19 @@
+tensorcall_layer(transport
+  SOURCES
+    intake.cpp
+    socket_listener.cpp
+    self/self_connection.cpp
+    shm/placement.cpp
+    shm/ring.cpp
+    shm/shared_file.cpp
+    shm/shm_connection.cpp
+    shm/shm_transport.cpp
+    shm/side_channel.cpp
+    shm/slab.cpp
+    shm/slab_directory.cpp
+    shm/slab_pool.cpp
+    stream/frame_reader.cpp
+    stream/frame_writer.cpp
+    tcp/tcp_connection.cpp
+    tcp/tcp_transport.cpp
+  LINKS tensorcall_core)

@@ -1,0 +1,23 @@
+#include <fmt/core.h>
+
+#include <tensorcall/error.h>
+#include <tensorcall/transport.h>
+
+namespace tensorcall {
+namespace {
+
+void check_limit(std::uint64_t actual, std::uint64_t limit, const char* unit, const char* name) {
+  if (actual <= limit) return;
+  throw SerializationError(
+      fmt::format("the message has {} {}, and the receiver's limits.{} is {}", actual, unit, name, limit));
+}
+
+}  // namespace
+
+void Intake::check(std::uint64_t head_bytes, std::uint64_t buffer_count, std::uint64_t total_bytes) const {
+  check_limit(total_bytes, limits.max_message_bytes, "bytes", "max_message_bytes");
+  check_limit(head_bytes, limits.max_metadata_bytes, "bytes of metadata", "max_metadata_bytes");
+  check_limit(buffer_count, limits.max_tensors, "tensors", "max_tensors");
+}
+
+}  // namespace tensorcall

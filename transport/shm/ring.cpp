@@ -1,0 +1,151 @@
+#include "transport/shm/ring.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include <tensorcall/error.h>
+
+#include "core/system.h"
+
+// Going to sleep and waking follow one pattern on both sides: store one word, then load the other side's.
+// All four accesses are sequentially consistent, so at least one side sees the other's store.
+
+namespace tensorcall::transport {
+namespace {
+
+constexpr std::size_t kLine = 64;
+// Short enough that the reader copies one record out while the writer copies the next one in.
+constexpr std::size_t kMaxRecord = std::size_t{16} << 10;
+// Releasing room costs the writer a cache miss, so it is done in steps.
+constexpr std::size_t kReleaseStep = Ring::kCapacity / 8;
+
+// Starts on a cache line. The record's bytes follow, and never wrap around.
+struct RecordHeader {
+  std::atomic<std::uint64_t> stamp;
+  std::atomic<std::uint64_t> size;
+};
+
+RecordHeader& header_at(Ring& ring, std::uint64_t position) {
+  return *reinterpret_cast<RecordHeader*>(ring.records + position % Ring::kCapacity);
+}
+
+std::byte* bytes_of(RecordHeader& header) { return reinterpret_cast<std::byte*>(&header + 1); }
+std::size_t until_wrap(std::uint64_t position) { return Ring::kCapacity - position % Ring::kCapacity; }
+std::size_t footprint(std::size_t size) { return core::round_up(sizeof(RecordHeader) + size, kLine); }
+
+// Odd, so never the zero of fresh memory.
+std::uint64_t stamp_for(std::uint64_t position, std::uint64_t salt) { return (position ^ salt) | 1; }
+
+[[noreturn]] void throw_corrupt() { throw SerializationError("the peer corrupted the shared ring"); }
+
+// Walks a list of ranges piece by piece.
+class SpanCursor {
+ public:
+  explicit SpanCursor(std::span<const iovec> spans) : next_(spans.begin()), end_(spans.end()) {}
+
+  bool done() const noexcept { return next_ == end_; }
+
+  std::span<std::byte> take(std::size_t most) noexcept {
+    const std::span piece(static_cast<std::byte*>(next_->iov_base) + offset_,
+                          std::min(most, next_->iov_len - offset_));
+    offset_ += piece.size();
+    if (offset_ == next_->iov_len) {
+      ++next_;
+      offset_ = 0;
+    }
+    return piece;
+  }
+
+ private:
+  std::span<const iovec>::iterator next_;
+  std::span<const iovec>::iterator end_;
+  std::size_t offset_ = 0;
+};
+
+}  // namespace
+
+std::size_t RingWriter::write(std::span<const iovec> spans) {
+  std::size_t total = 0;
+  for (SpanCursor source(spans); !source.done() && total < Ring::kCapacity;) {
+    const std::size_t space = std::min({room(kMaxRecord), until_wrap(position_), kMaxRecord});
+    if (space == 0) break;
+    const std::size_t capacity = space - sizeof(RecordHeader);
+    RecordHeader& header = header_at(ring_, position_);
+    std::size_t size = 0;
+    while (!source.done() && size < capacity) {
+      const auto piece = source.take(capacity - size);
+      std::memcpy(bytes_of(header) + size, piece.data(), piece.size());
+      size += piece.size();
+    }
+    header.size.store(size, std::memory_order_relaxed);
+    header.stamp.store(stamp_for(position_, salt_));
+    position_ += footprint(size);
+    total += size;
+  }
+  return total;
+}
+
+bool RingWriter::must_wake_reader() noexcept {
+  std::uint64_t asleep = ring_.reader_asleep.load();
+  // If the exchange fails, the reader has been awake since the write, and has seen it.
+  return asleep != 0 && asleep - 1 < position_ && ring_.reader_asleep.compare_exchange_strong(asleep, 0);
+}
+
+bool RingWriter::sleep() {
+  ring_.writer_asleep.store(1);
+  return room(kLine) == 0;
+}
+
+std::size_t RingWriter::room(std::size_t wanted) {
+  if (Ring::kCapacity - (position_ - released_) < wanted) {
+    const std::uint64_t released = ring_.released.load();
+    if (released < released_ || released > position_ || released % kLine != 0) throw_corrupt();
+    released_ = released;
+  }
+  return Ring::kCapacity - (position_ - released_);
+}
+
+std::size_t RingReader::read(std::span<const iovec> spans) {
+  std::size_t total = 0;
+  // Stopping after a step lets the caller release room, so that the writer never runs dry.
+  for (SpanCursor destination(spans); !destination.done() && total < kReleaseStep && has_data();) {
+    RecordHeader& header = header_at(ring_, position_);
+    if (size_ == 0) {
+      size_ = header.size.load(std::memory_order_relaxed);
+      if (size_ == 0 || size_ > until_wrap(position_) - sizeof header) throw_corrupt();
+    }
+    while (!destination.done() && taken_ < size_) {
+      const auto piece = destination.take(size_ - taken_);
+      std::memcpy(piece.data(), bytes_of(header) + taken_, piece.size());
+      taken_ += piece.size();
+      total += piece.size();
+    }
+    if (taken_ == size_) {
+      position_ += footprint(size_);
+      size_ = taken_ = 0;
+    }
+  }
+  return total;
+}
+
+bool RingReader::must_wake_writer() noexcept {
+  if (position_ - released_ < kReleaseStep) return false;
+  released_ = position_;
+  ring_.released.store(released_);
+  return ring_.writer_asleep.load() != 0 && ring_.writer_asleep.exchange(0) != 0;
+}
+
+bool RingReader::sleep() noexcept {
+  if (ring_.reader_asleep.load(std::memory_order_relaxed) != position_ + 1)
+    ring_.reader_asleep.store(position_ + 1);
+  return !has_data();
+}
+
+// Relaxed: a writer that misses this only rings once for nothing.
+void RingReader::stay_awake() noexcept { ring_.reader_asleep.store(0, std::memory_order_relaxed); }
+
+bool RingReader::has_data() const noexcept {
+  return size_ != 0 || header_at(ring_, position_).stamp.load() == stamp_for(position_, salt_);
+}
+
+}  // namespace tensorcall::transport

@@ -1,0 +1,140 @@
+#include "transport/shm/shm_connection.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+#include "transport/shm/shared_file.h"
+
+namespace tensorcall::transport {
+namespace {
+
+// Bounds the work in one call, and so the wait of a small frame. The margin lets a tensor of a round size
+// go in one step together with its headers.
+constexpr std::size_t kCopyStep = (std::size_t{1} << 20) + (std::size_t{64} << 10);
+constexpr std::size_t kRingsBytes = 2 * sizeof(Ring);
+
+Ring& ring_of(const core::Mapping& rings, int side) { return reinterpret_cast<Ring*>(rings.data())[side]; }
+
+}  // namespace
+
+std::unique_ptr<Connection> ShmConnection::accept(SideChannel channel, std::shared_ptr<SlabPools> pools) {
+  const core::Descriptor file = create_shared_file("tensorcall-rings", kRingsBytes);
+  core::Mapping rings = core::Mapping::shared(file, kRingsBytes);
+  for (const int side : {0, 1}) {
+    std::uint64_t& salt = ring_of(rings, side).salt;
+    std::memcpy(&salt, core::random_bytes(sizeof salt).data(), sizeof salt);
+  }
+  if (!channel.send({Note::Type::rings}, file)) core::throw_system_error("cannot pass shared memory");
+  return std::make_unique<ShmConnection>(std::move(channel), std::move(rings), 0, std::move(pools));
+}
+
+std::unique_ptr<Connection> ShmConnection::dial(SideChannel channel, std::shared_ptr<SlabPools> pools) {
+  core::Descriptor file;
+  const auto note = channel.receive(file);
+  if (!note || note->type != Note::Type::rings || !file)
+    throw Error("the peer could not set up shared memory");
+  core::Mapping rings = map_shared_file(file);
+  if (rings.size() < kRingsBytes) throw Error("the peer's rings are too small");
+  return std::make_unique<ShmConnection>(std::move(channel), std::move(rings), 1, std::move(pools));
+}
+
+ShmConnection::ShmConnection(SideChannel channel, core::Mapping rings, int side,
+                             std::shared_ptr<SlabPools> pools)
+    : channel_(std::move(channel)),
+      rings_(std::move(rings)),
+      pools_(std::move(pools)),
+      outgoing_(ring_of(rings_, side)),
+      incoming_(ring_of(rings_, 1 - side)) {}
+
+// A write to the ring costs too little to be worth putting off.
+bool ShmConnection::send(Frame& frame, bool /*more*/) {
+  if (!Placement::applies_to(frame)) return writer_.send(frame, false);
+  Placement placement(frame, pools_->copies, directory_);
+  bytes_copied_ += placement.copy(kCopyStep);
+  if (placement.done()) return writer_.send(frame, false, placement.commit());
+  copying_.push_back({std::move(frame), std::move(placement)});
+  return false;
+}
+
+bool ShmConnection::flush(std::vector<Frame>& finished) {
+  for (; !detached_.empty(); detached_.pop_back()) finished.push_back(std::move(detached_.back()));
+  if (copying_.empty()) return writer_.flush(finished);
+  Placement& placement = copying_.front().placement;
+  bytes_copied_ += placement.copy(kCopyStep);
+  if (placement.done()) send_copied(copying_.begin(), finished);
+  writer_.flush(finished);
+  return true;
+}
+
+Connection::Step ShmConnection::receive(Frame& frame, const Intake& intake) {
+  if (reader_.has_work() || incoming_.has_data()) return reader_.receive(frame, intake);
+  if (directory_.has_forgotten()) directory_.drop_forgotten();
+  // What the peer wrote before it left has been read by now.
+  if (channel_.closed()) throw PeerLostError("the peer closed the connection");
+  return Step::idle;
+}
+
+void ShmConnection::detach(std::uint64_t ticket) {
+  if (const auto copying = find(ticket); copying != copying_.end()) {
+    bytes_copied_ += copying->placement.copy(std::numeric_limits<std::size_t>::max());
+    send_copied(copying, detached_);
+  }
+  writer_.detach(ticket);
+}
+
+bool ShmConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
+  const auto copying = find(ticket);
+  if (copying == copying_.end()) return writer_.cancel(ticket, finished);
+  finished.push_back(std::move(copying->frame));
+  copying_.erase(copying);
+  return true;
+}
+
+Connection::Wakeup ShmConnection::arm(const Waker& /*waker*/) {
+  const bool can_read =
+      !incoming_.sleep() || reader_.has_work() || channel_.closed() || directory_.has_forgotten();
+  const bool can_write = !copying_.empty() || !detached_.empty() || (!writer_.idle() && !outgoing_.sleep());
+  return {.now = can_read || can_write, .descriptor = channel_.descriptor(), .readable = true};
+}
+
+// The socket stays watched: that costs nothing while nobody rings, and it is how the peer's end shows.
+Connection::Wakeup ShmConnection::disarm() {
+  incoming_.stay_awake();
+  return {.descriptor = channel_.descriptor(), .readable = true};
+}
+
+void ShmConnection::trim() {
+  writer_.trim();
+  if (writer_.idle() && copying_.empty()) directory_.trim();
+}
+
+Connection::Traffic ShmConnection::traffic() const {
+  return {writer_.bytes_written() + bytes_copied_, reader_.bytes_read() + directory_.bytes_received()};
+}
+
+// A doorbell that does not fit in the socket is not needed: the socket is readable already.
+std::size_t ShmConnection::write(std::span<const iovec> spans) {
+  const std::size_t size = outgoing_.write(spans);
+  if (size != 0 && outgoing_.must_wake_reader()) channel_.send({Note::Type::doorbell});
+  return size;
+}
+
+std::size_t ShmConnection::read(std::span<const iovec> spans) {
+  const std::size_t size = incoming_.read(spans);
+  if (incoming_.must_wake_writer()) channel_.send({Note::Type::doorbell});
+  return size;
+}
+
+std::list<ShmConnection::Copying>::iterator ShmConnection::find(std::uint64_t ticket) {
+  return std::find_if(copying_.begin(), copying_.end(),
+                      [&](const Copying& copying) { return copying.frame.ticket == ticket; });
+}
+
+void ShmConnection::send_copied(std::list<Copying>::iterator copied, std::vector<Frame>& finished) {
+  if (writer_.send(copied->frame, false, copied->placement.commit()))
+    finished.push_back(std::move(copied->frame));
+  copying_.erase(copied);
+}
+
+}  // namespace tensorcall::transport

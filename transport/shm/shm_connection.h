@@ -1,0 +1,65 @@
+// Frames between two processes on one machine. Small ones go through a ring, and large buffers through slabs.
+#pragma once
+
+#include <list>
+#include <memory>
+
+#include <tensorcall/transport.h>
+
+#include "transport/shm/placement.h"
+#include "transport/shm/ring.h"
+#include "transport/stream/frame_reader.h"
+#include "transport/stream/frame_writer.h"
+
+namespace tensorcall::transport {
+
+class ShmConnection final : public Connection, private ByteStream {
+ public:
+  // Makes the rings and sends them to the dialer.
+  static std::unique_ptr<Connection> accept(SideChannel channel, std::shared_ptr<SlabPools> pools);
+  // Takes the rings, which must be waiting in the channel.
+  static std::unique_ptr<Connection> dial(SideChannel channel, std::shared_ptr<SlabPools> pools);
+
+  // `side` says which of the two rings in `rings` this end writes.
+  ShmConnection(SideChannel channel, core::Mapping rings, int side, std::shared_ptr<SlabPools> pools);
+
+  bool send(Frame& frame, bool more) override;
+  bool flush(std::vector<Frame>& finished) override;
+  Step receive(Frame& frame, const Intake& intake) override;
+  void detach(std::uint64_t ticket) override;
+  bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
+  Wakeup arm(const Waker& waker) override;
+  Wakeup disarm() override;
+  void on_ready() override { directory_.read_notes(); }
+  void trim() override;
+  Traffic traffic() const override;
+
+ private:
+  // A frame whose buffers are still being copied into a slab.
+  struct Copying {
+    Frame frame;
+    Placement placement;
+  };
+
+  std::size_t write(std::span<const iovec> spans) override;
+  std::size_t read(std::span<const iovec> spans) override;
+  Buffer locate(Location location, std::size_t size) override { return directory_.locate(location, size); }
+
+  std::list<Copying>::iterator find(std::uint64_t ticket);
+  void send_copied(std::list<Copying>::iterator copied, std::vector<Frame>& finished);
+
+  SideChannel channel_;
+  core::Mapping rings_;
+  std::shared_ptr<SlabPools> pools_;
+  RingWriter outgoing_;
+  RingReader incoming_;
+  SlabDirectory directory_{channel_, pools_->quota};
+  FrameWriter writer_{*this};
+  FrameReader reader_{*this};
+  std::list<Copying> copying_;
+  // Finished by `detach`, and waiting for `flush` to hand them back.
+  std::vector<Frame> detached_;
+  std::uint64_t bytes_copied_ = 0;
+};
+
+}  // namespace tensorcall::transport

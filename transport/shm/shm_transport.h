@@ -1,0 +1,33 @@
+// Finds peers on this machine. The probe is the connection itself: an abstract Unix socket with a random name
+// can be reached only from the same machine and network namespace. Thread-safe.
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include <tensorcall/transport.h>
+
+#include "core/event_loop.h"
+#include "transport/shm/slab_pool.h"
+
+namespace tensorcall::transport {
+
+class ShmTransport final : public Transport {
+ public:
+  explicit ShmTransport(core::EventLoop& loop) : loop_(loop) {}
+
+  std::string name() const override { return "shm"; }
+  // Picks its own name, whatever `where` says.
+  std::unique_ptr<Listener> listen(const Endpoint& where, OnAccept on_accept) override;
+  void connect(const Endpoint& where, OnConnect on_connect) override;
+
+  // Memory that can be given to a peer without a copy. Nothing if that would not pay or cannot be had.
+  std::optional<Buffer> allocate(std::size_t size);
+  void trim();
+
+ private:
+  core::EventLoop& loop_;
+  std::shared_ptr<SlabPools> pools_ = std::make_shared<SlabPools>();
+};
+
+}  // namespace tensorcall::transport

@@ -1,0 +1,48 @@
+#include "transport/shm/slab.h"
+
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include <tensorcall/error.h>
+
+#include "transport/shm/shared_file.h"
+
+namespace tensorcall::transport {
+namespace {
+
+constexpr std::size_t kTrailerBytes = core::Mapping::kPage;
+
+}  // namespace
+
+DescriptorQuota::DescriptorQuota() {
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  left_ = std::make_shared<std::atomic<long>>(std::min<rlim_t>(limit.rlim_cur / 4, 8192));
+}
+
+std::shared_ptr<void> DescriptorQuota::take() const {
+  const bool granted = left_->fetch_sub(1) > 0;
+  std::shared_ptr<void> share(left_.get(), [left = left_](void*) { left->fetch_add(1); });
+  return granted ? share : nullptr;
+}
+
+Slab::Slab(std::size_t capacity, std::shared_ptr<void> share)
+    : share_(std::move(share)),
+      file_(create_shared_file("tensorcall-slab", capacity + kTrailerBytes)),
+      mapping_(core::Mapping::shared(file_, capacity + kTrailerBytes)),
+      capacity_(capacity) {
+  std::memcpy(&id_, core::random_bytes(sizeof id_).data(), sizeof id_);
+  trailer().id = id_;
+}
+
+Slab::Slab(core::Descriptor file, std::shared_ptr<void> share)
+    : share_(std::move(share)), mapping_(map_shared_file(file)) {
+  if (mapping_.size() <= kTrailerBytes) throw SerializationError("the peer sent a slab that is too small");
+  capacity_ = mapping_.size() - kTrailerBytes;
+  id_ = trailer().id;
+  if (share_) file_ = std::move(file);
+}
+
+}  // namespace tensorcall::transport

@@ -1,0 +1,75 @@
+// A block of shared memory that tensors live in. Every process that holds a buffer in it counts in the slab's
+// trailer, and its creator reuses it when that count is zero. So freeing a tensor sends no message.
+// Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+
+#include <tensorcall/buffer.h>
+
+#include "core/system.h"
+
+namespace tensorcall::transport {
+
+// Bounds the descriptors that one agent's slabs keep open, so that they never starve the program of them.
+class DescriptorQuota {
+ public:
+  DescriptorQuota();
+
+  // Null if none is left. Dropping it returns the share.
+  std::shared_ptr<void> take() const;
+
+ private:
+  std::shared_ptr<std::atomic<long>> left_;
+};
+
+class Slab {
+ public:
+  // A new slab. `share` is from a DescriptorQuota.
+  Slab(std::size_t capacity, std::shared_ptr<void> share);
+  // A peer's slab. Without a share its descriptor is closed, and it cannot be passed on.
+  Slab(core::Descriptor file, std::shared_ptr<void> share);
+
+  // The same in every process.
+  std::uint64_t id() const noexcept { return id_; }
+  const core::Descriptor& file() const noexcept { return file_; }
+  std::byte* data() const noexcept { return mapping_.data(); }
+  std::size_t capacity() const noexcept { return capacity_; }
+
+  // Relaxed: the caller has a hold already, or is the creator of an idle slab.
+  void add_holds(std::int64_t count) noexcept { trailer().holds.fetch_add(count, std::memory_order_relaxed); }
+  // Release and acquire: a holder's last access comes before the creator's next write.
+  void drop_hold() noexcept { trailer().holds.fetch_sub(1, std::memory_order_release); }
+  bool idle() const noexcept { return trailer().holds.load(std::memory_order_acquire) == 0; }
+
+ private:
+  struct Trailer {
+    std::uint64_t id;
+    std::atomic<std::int64_t> holds;
+  };
+
+  Trailer& trailer() const noexcept { return *reinterpret_cast<Trailer*>(data() + capacity_); }
+
+  std::shared_ptr<void> share_;
+  core::Descriptor file_;
+  core::Mapping mapping_;
+  std::size_t capacity_ = 0;
+  std::uint64_t id_ = 0;
+};
+
+// Owns one hold, which must have been added already.
+class SlabHold final : public detail::Storage {
+ public:
+  explicit SlabHold(std::shared_ptr<Slab> slab) : slab_(std::move(slab)) {}
+  ~SlabHold() override { slab_->drop_hold(); }
+
+  const std::shared_ptr<Slab>& slab() const noexcept { return slab_; }
+
+ private:
+  std::shared_ptr<Slab> slab_;
+};
+
+}  // namespace tensorcall::transport

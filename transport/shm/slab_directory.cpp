@@ -1,0 +1,85 @@
+#include "transport/shm/slab_directory.h"
+
+#include <algorithm>
+#include <limits>
+
+namespace tensorcall::transport {
+namespace {
+
+constexpr std::size_t kMaxAnnounced = 512;
+// The sender counts a slab as gone a little before the receiver may drop it.
+constexpr std::size_t kMaxKnown = 2 * kMaxAnnounced;
+constexpr int kIdleTrims = 10;
+
+// A location is a slab's number, then an offset in units of the alignment.
+constexpr int kOffsetBits = 32;
+constexpr std::uint64_t kLargestSlab = (std::uint64_t{1} << kOffsetBits) * Buffer::kAlignment;
+
+}  // namespace
+
+Location SlabDirectory::announce(const Slab& slab, Note::Type type) {
+  auto entry = announced_.find(slab.id());
+  if (entry == announced_.end()) {
+    if (!slab.file() || slab.capacity() >= kLargestSlab || announced_.size() == kMaxAnnounced ||
+        last_number_ == std::numeric_limits<std::uint32_t>::max() ||
+        !channel_.send({type, last_number_ + 1}, slab.file())) {
+      return kInStream;
+    }
+    entry = announced_.emplace(slab.id(), Announced{++last_number_}).first;
+  }
+  entry->second.idle_trims = 0;
+  return Location{entry->second.number} << kOffsetBits;
+}
+
+void SlabDirectory::trim() {
+  for (auto entry = announced_.begin(); entry != announced_.end();) {
+    auto& [number, idle_trims] = entry->second;
+    const bool forgotten = ++idle_trims > kIdleTrims && channel_.send({Note::Type::forget, number});
+    entry = forgotten ? announced_.erase(entry) : std::next(entry);
+  }
+}
+
+void SlabDirectory::read_notes() {
+  // More than a socket holds, and still an end if the peer keeps writing.
+  for (std::size_t count = 0; count < kMaxKnown; ++count) {
+    core::Descriptor file;
+    const auto note = channel_.receive(file);
+    if (!note) return;
+    if (note->type == Note::Type::doorbell) continue;
+    const bool gift = note->type == Note::Type::gift_slab;
+    if (note->type == Note::Type::forget && forgotten_.size() < kMaxKnown) {
+      forgotten_.push_back(note->number);
+    } else if ((gift || note->type == Note::Type::copy_slab) && file && known_.size() < kMaxKnown) {
+      known_[note->number] = {.file = std::move(file), .gift = gift};
+    } else {
+      throw SerializationError("the peer sent an unexpected note");
+    }
+  }
+}
+
+Buffer SlabDirectory::locate(Location location, std::size_t size) {
+  const auto number = static_cast<std::uint32_t>(location >> kOffsetBits);
+  const std::size_t offset = std::size_t{static_cast<std::uint32_t>(location)} * Buffer::kAlignment;
+  auto entry = known_.find(number);
+  if (entry == known_.end()) {
+    // The note was sent before the frame, so it is in the socket.
+    read_notes();
+    entry = known_.find(number);
+    if (entry == known_.end()) throw SerializationError("the peer referred to a slab that it never sent");
+  }
+  Known& known = entry->second;
+  if (!known.slab)
+    known.slab = std::make_shared<Slab>(std::move(known.file), known.gift ? quota_.take() : nullptr);
+  if (offset > known.slab->capacity() || size > known.slab->capacity() - offset) {
+    throw SerializationError("the peer referred to bytes beyond the end of a slab");
+  }
+  if (!known.gift) bytes_received_ += size;
+  return {known.slab->data() + offset, size, detail::make_ref<SlabHold>(known.slab)};
+}
+
+void SlabDirectory::drop_forgotten() {
+  for (const std::uint32_t number : forgotten_) known_.erase(number);
+  forgotten_.clear();
+}
+
+}  // namespace tensorcall::transport

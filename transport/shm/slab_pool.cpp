@@ -1,0 +1,73 @@
+#include "transport/shm/slab_pool.h"
+
+#include <exception>
+#include <iterator>
+
+#include "core/buffer_pool.h"
+
+namespace tensorcall::transport {
+namespace {
+
+constexpr std::size_t kCopyBudget = std::size_t{2} << 30;
+// Bounds the search for an idle slab.
+constexpr std::size_t kSlabsPerClass = 256;
+// A training step may take a few seconds, and its slabs should still be there for the next one.
+constexpr int kIdleTrims = 10;
+
+}  // namespace
+
+detail::Ref<SlabHold> SlabPool::acquire(std::size_t size) {
+  const std::size_t capacity = core::size_class(size);
+  const std::lock_guard lock(mutex_);
+  SizeClass& size_class = classes_[capacity];
+  std::shared_ptr<Slab> slab;
+  for (Entry& entry : size_class.entries) {
+    if (!entry.slab->idle()) continue;
+    entry.idle_trims = 0;
+    slab = entry.slab;
+    break;
+  }
+  if (!slab) slab = grow(size_class, capacity);
+  if (!slab) return {};
+  slab->add_holds(1);
+  return detail::make_ref<SlabHold>(std::move(slab));
+}
+
+std::shared_ptr<Slab> SlabPool::grow(SizeClass& size_class, std::size_t capacity) {
+  const bool has_room = size_class.entries.size() < kSlabsPerClass;
+  if (growth_ == Growth::on_repeat) {
+    // Each further slab takes one more miss, because a receiver that keeps its tensors never repays them.
+    if (++size_class.misses < size_class.entries.size() + 2) return nullptr;
+    if (!has_room || bytes_ + capacity > kCopyBudget) return nullptr;
+    size_class.misses = 0;
+  }
+  auto share = quota_.take();
+  if (!share) return nullptr;
+  std::shared_ptr<Slab> slab;
+  try {
+    slab = std::make_shared<Slab>(capacity, std::move(share));
+  } catch (const std::exception&) {
+    return nullptr;  // Private memory and a copy do the same job.
+  }
+  if (has_room) {
+    size_class.entries.push_back({slab});
+    bytes_ += capacity;
+  }
+  return slab;
+}
+
+void SlabPool::trim() {
+  std::vector<std::shared_ptr<Slab>> forgotten;
+  const std::lock_guard lock(mutex_);
+  for (auto& [capacity, size_class] : classes_) {
+    for (Entry& entry : size_class.entries) {
+      if (++entry.idle_trims <= kIdleTrims) continue;
+      bytes_ -= capacity;
+      forgotten.push_back(std::move(entry.slab));
+    }
+    std::erase_if(size_class.entries, [](const Entry& entry) { return !entry.slab; });
+    if (size_class.entries.empty()) size_class.misses = 0;
+  }
+}
+
+}  // namespace tensorcall::transport

@@ -1,0 +1,63 @@
+// The slabs that one agent has made, kept for reuse: a fresh one costs many times more to fill than one whose
+// pages are in place. Thread-safe.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include <tensorcall/detail/ref.h>
+
+#include "transport/shm/slab.h"
+
+namespace tensorcall::transport {
+
+class SlabPool {
+ public:
+  // Smaller tensors are faster through the ring.
+  static constexpr std::size_t kSmallest = std::size_t{16} << 10;
+
+  enum class Growth : std::uint8_t {
+    // For tensors that the user asked for: always make a slab.
+    eager,
+    // For copies, which can be streamed instead: make one only for a size that keeps coming.
+    on_repeat,
+  };
+
+  SlabPool(Growth growth, DescriptorQuota quota) : growth_(growth), quota_(std::move(quota)) {}
+
+  // A hold on an otherwise idle slab, or null if there is none and none should or can be made.
+  detail::Ref<SlabHold> acquire(std::size_t size);
+  // Forgets the slabs that have gone unused for a few calls of this. Their tensors stay valid.
+  void trim();
+
+ private:
+  struct Entry {
+    std::shared_ptr<Slab> slab;
+    int idle_trims = 0;
+  };
+  struct SizeClass {
+    std::vector<Entry> entries;
+    std::size_t misses = 0;
+  };
+
+  std::shared_ptr<Slab> grow(SizeClass& size_class, std::size_t capacity);
+
+  const Growth growth_;
+  const DescriptorQuota quota_;
+  std::mutex mutex_;
+  std::unordered_map<std::size_t, SizeClass> classes_;
+  std::size_t bytes_ = 0;
+};
+
+// What all of an agent's shared-memory connections have in common.
+struct SlabPools {
+  DescriptorQuota quota;
+  SlabPool copies{SlabPool::Growth::on_repeat, quota};
+  SlabPool gifts{SlabPool::Growth::eager, quota};
+};
+
+}  // namespace tensorcall::transport

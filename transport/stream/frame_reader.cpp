@@ -1,0 +1,159 @@
+#include "transport/stream/frame_reader.h"
+
+#include <algorithm>
+#include <cstring>
+#include <limits>
+
+namespace tensorcall::transport {
+namespace {
+
+// What lands here is copied once more, so it is only large enough to take in many small frames at once.
+constexpr std::size_t kStaging = std::size_t{16} << 10;
+constexpr std::size_t kSpansPerRead = 255;
+
+template <class T>
+T load(const std::byte* bytes) {
+  T value;
+  std::memcpy(&value, bytes, sizeof value);
+  return value;
+}
+
+std::size_t entry_size(const ChunkHeader& header) {
+  return sizeof(std::uint64_t) + (header.located ? sizeof(Location) : 0);
+}
+
+}  // namespace
+
+FrameReader::FrameReader(ByteStream& stream) : stream_(stream), staging_(Buffer::allocate(kStaging)) {}
+
+Connection::Step FrameReader::receive(Frame& frame, const Intake& intake) {
+  using Step = Connection::Step;
+  if (!has_work_ || !parse(frame, intake)) {
+    has_work_ = false;
+    if (std::exchange(drained_, false) || !read()) return Step::idle;
+    if (!parse(frame, intake)) {
+      drained_ = false;
+      return Step::progress;
+    }
+  }
+  has_work_ = staged() != 0;
+  return Step::frame;
+}
+
+// Consumes staged bytes, and returns true as soon as they complete a frame.
+bool FrameReader::parse(Frame& frame, const Intake& intake) {
+  while (current_ != nullptr || begin_chunk(intake)) {
+    if (current_ == nullptr) continue;
+    const std::size_t size = std::min(chunk_left_, staged());
+    current_->body.fill_from(staging_.data() + begin_, size);
+    begin_ += size;
+    chunk_left_ -= size;
+    if (chunk_left_ != 0) return false;
+    Incoming& incoming = *std::exchange(current_, nullptr);
+    if (incoming.body.empty()) {
+      frame = std::move(incoming.frame);
+      incoming.open = false;
+      return true;
+    }
+  }
+  return false;
+}
+
+// Returns false if the header or its table has not fully arrived.
+bool FrameReader::begin_chunk(const Intake& intake) {
+  using Type = ChunkHeader::Type;
+  needed_ = sizeof(ChunkHeader);
+  if (staged() < needed_) return false;
+  const auto header = load<ChunkHeader>(staging_.data() + begin_);
+  const std::byte* table = staging_.data() + begin_ + sizeof header;
+  if (header.type == Type::whole || header.type == Type::open) {
+    intake.check(header.length, header.buffer_count, header.length);
+    needed_ += header.buffer_count * entry_size(header);
+    if (staged() < needed_) return false;
+  }
+  begin_ += needed_;
+
+  if (header.type == Type::whole) {
+    open(small_, header, table, intake);
+    current_ = &small_;
+    chunk_left_ = small_.body.bytes();
+  } else if (header.type == Type::open && !large_.open) {
+    open(large_, header, table, intake);
+  } else if (header.type == Type::data && large_.open && header.length <= large_.body.bytes()) {
+    current_ = &large_;
+    chunk_left_ = header.length;
+  } else if (header.type == Type::abort && large_.open) {
+    large_ = Incoming();
+  } else {
+    throw SerializationError("the peer sent bytes that are not a tensorcall frame");
+  }
+  return true;
+}
+
+void FrameReader::open(Incoming& incoming, const ChunkHeader& header, const std::byte* table,
+                       const Intake& intake) {
+  const std::size_t step = entry_size(header);
+  const std::byte* table_end = table + header.buffer_count * step;
+  std::uint64_t total = header.length;
+  for (const std::byte* entry = table; entry != table_end; entry += step) {
+    if (__builtin_add_overflow(total, load<std::uint64_t>(entry), &total)) {
+      throw SerializationError("the peer sent a frame whose sizes overflow");
+    }
+  }
+  intake.check(header.length, header.buffer_count, total);
+
+  Frame& frame = incoming.frame;
+  frame.head.resize(header.length);
+  incoming.body.push(frame.head.data(), frame.head.size());
+  frame.parts.reserve(header.buffer_count);
+  for (const std::byte* entry = table; entry != table_end; entry += step) {
+    const auto size = load<std::uint64_t>(entry);
+    const Location location = header.located ? load<Location>(entry + sizeof size) : kInStream;
+    frame.parts.push_back({location == kInStream ? intake.allocate(size) : stream_.locate(location, size)});
+    if (location == kInStream) incoming.body.push(frame.parts.back().buffer.data(), size);
+  }
+  incoming.open = true;
+}
+
+// Reads the rest of the current chunk into its frame, and what follows into the staging area.
+bool FrameReader::read() {
+  const std::size_t kept = staged();
+  if (const std::size_t capacity = std::max(needed_, kStaging); capacity != staging_.size()) {
+    const Buffer old = std::exchange(staging_, Buffer::allocate(capacity));
+    std::memcpy(staging_.data(), old.data() + begin_, kept);
+  } else if (kept != 0) {
+    std::memmove(staging_.data(), staging_.data() + begin_, kept);
+  }
+  begin_ = 0;
+  end_ = kept;
+
+  detail::SmallVector<iovec, kSpansPerRead + 1> spans;
+  std::size_t direct = 0;
+  std::size_t room = staging_.size() - end_;
+  if (current_ != nullptr) {
+    for (const iovec& span : current_->body.spans()) {
+      if (direct == chunk_left_ || spans.size() == kSpansPerRead) break;
+      spans.push_back({span.iov_base, std::min(span.iov_len, chunk_left_ - direct)});
+      direct += spans.back().iov_len;
+    }
+    if (direct < chunk_left_) {
+      room = 0;
+    } else if (chunk_left_ < current_->body.bytes()) {
+      // More of this frame follows. Taking only its header keeps its bytes out of the staging area.
+      room = sizeof(ChunkHeader);
+    }
+  }
+  if (room != 0) spans.push_back({staging_.data() + end_, room});
+
+  const std::size_t size = stream_.read(spans);
+  if (size == 0) return false;
+  bytes_read_ += size;
+  drained_ = size < direct + room;
+  direct = std::min(direct, size);
+  if (direct != 0) current_->body.skip(direct);
+  chunk_left_ -= direct;
+  end_ += size - direct;
+  return true;
+}
+
+}  // namespace tensorcall::transport

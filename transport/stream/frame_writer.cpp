@@ -1,0 +1,179 @@
+#include "transport/stream/frame_writer.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace tensorcall::transport {
+namespace {
+
+// Up to here a frame is one chunk, and is copied if the stream has no room for it.
+constexpr std::size_t kSmallFrame = std::size_t{64} << 10;
+// Up to here, copying a frame into a shared write costs less than a write of its own.
+constexpr std::size_t kCoalescedFrame = std::size_t{4} << 10;
+// Bounds both the wait of a small frame and the work in one call.
+constexpr std::size_t kChunk = std::size_t{1} << 20;
+constexpr std::size_t kHeaderWords = sizeof(ChunkHeader) / sizeof(std::uint64_t);
+
+// Shows `visit` the frame's bytes that travel in the stream.
+template <class Visit>
+void for_each_streamed(const Frame& frame, std::span<const Location> locations, Visit visit) {
+  visit(frame.head.data(), frame.head.size());
+  std::size_t buffers = 0;
+  for (const Frame::Part& part : frame.parts) {
+    if (!part.continues) ++buffers;
+    if (locations.empty() || locations[buffers - 1] == kInStream)
+      visit(part.buffer.data(), part.buffer.size());
+  }
+}
+
+void describe(const Frame& frame, std::span<const Location> locations, ChunkHeader::Type type,
+              auto& opening) {
+  ChunkHeader header{.type = type, .located = !locations.empty(), .length = frame.head.size()};
+  opening.resize(kHeaderWords);
+  std::size_t size_word = 0;
+  for (const Frame::Part& part : frame.parts) {
+    if (!part.continues) {
+      size_word = opening.size();
+      opening.push_back(0);
+      if (header.located) opening.push_back(locations[header.buffer_count]);
+      ++header.buffer_count;
+    }
+    opening[size_word] += part.buffer.size();
+  }
+  std::memcpy(opening.data(), &header, sizeof header);
+}
+
+}  // namespace
+
+bool FrameWriter::send(Frame& frame, bool more, std::span<const Location> locations) {
+  std::size_t size = 0;
+  for_each_streamed(frame, locations, [&](const std::byte*, std::size_t bytes) { size += bytes; });
+  const bool was_idle = idle();
+
+  if (size <= kSmallFrame) {
+    Opening opening;
+    describe(frame, locations, ChunkHeader::Type::whole, opening);
+    SpanQueue chunk;
+    chunk.push(opening.data(), opening.size() * sizeof(std::uint64_t));
+    for_each_streamed(frame, locations,
+                      [&](const std::byte* data, std::size_t bytes) { chunk.push(data, bytes); });
+    const bool put_off = more && size <= kCoalescedFrame && queued_.size() < kSmallFrame;
+    if (was_idle && !put_off) {
+      const std::size_t written = stream_.write(chunk.spans());
+      bytes_written_ += written;
+      if (written == chunk.bytes()) return true;
+      chunk.skip(written);
+    }
+    enqueue(chunk);
+    if (!was_idle && !put_off && large_.empty()) write_batch();
+    return true;
+  }
+
+  Large& large = large_.emplace_back();
+  large.frame = std::move(frame);
+  describe(large.frame, locations, ChunkHeader::Type::open, large.opening);
+  for_each_streamed(large.frame, locations,
+                    [&](const std::byte* data, std::size_t bytes) { large.body.push(data, bytes); });
+  if (!was_idle) return false;
+  write_batch();
+  if (!front_is_written()) return false;
+  frame = std::move(large.frame);
+  large_.pop_front();
+  return true;
+}
+
+bool FrameWriter::flush(std::vector<Frame>& finished) {
+  if (idle()) return false;
+  const bool moved = write_batch();
+  if (!front_is_written()) return moved;
+  finished.push_back(std::move(large_.front().frame));
+  large_.pop_front();
+  return true;
+}
+
+void FrameWriter::detach(std::uint64_t ticket) {
+  const auto large = find(ticket);
+  if (large == large_.end()) return;
+  if (large == large_.begin()) copy_batch();
+  Buffer copy = Buffer::allocate(large->body.bytes());
+  large->body.copy_to(copy.data(), copy.size());
+  large->body.push(copy.data(), copy.size());
+  large->copy = std::move(copy);
+}
+
+bool FrameWriter::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
+  const auto large = find(ticket);
+  if (large == large_.end()) return false;
+  if (large == large_.begin()) copy_batch();
+  // Its last chunk has begun, so the frame will arrive.
+  if (large->body.empty()) return false;
+  if (large->opened) {
+    const ChunkHeader abort{.type = ChunkHeader::Type::abort};
+    queued_.append(std::as_bytes(std::span(&abort, 1)));
+  }
+  finished.push_back(std::move(large->frame));
+  large_.erase(large);
+  return true;
+}
+
+void FrameWriter::trim() {
+  if (!idle()) return;
+  queued_ = ByteVector();
+  batch_bytes_ = ByteVector();
+}
+
+std::list<FrameWriter::Large>::iterator FrameWriter::find(std::uint64_t ticket) {
+  return std::find_if(large_.begin(), large_.end(),
+                      [&](const Large& large) { return large.frame.ticket == ticket; });
+}
+
+void FrameWriter::enqueue(SpanQueue& bytes) {
+  const std::size_t end = queued_.size();
+  queued_.resize(end + bytes.bytes());
+  bytes.copy_to(queued_.data() + end, bytes.bytes());
+}
+
+bool FrameWriter::write_batch() {
+  if (batch_.empty()) start_batch();
+  if (batch_.empty()) return false;
+  const std::size_t written = stream_.write(batch_.spans());
+  batch_.skip(written);
+  bytes_written_ += written;
+  if (batch_.empty()) batch_uses_front_ = false;
+  return written != 0;
+}
+
+// A batch takes from both queues, so neither starves the other.
+void FrameWriter::start_batch() {
+  batch_bytes_.clear();
+  if (!queued_.empty()) std::swap(batch_bytes_, queued_);
+  batch_.push(batch_bytes_.data(), batch_bytes_.size());
+  if (large_.empty() || large_.front().body.empty()) return;
+
+  Large& large = large_.front();
+  if (!std::exchange(large.opened, true)) {
+    batch_.push(large.opening.data(), large.opening.size() * sizeof(std::uint64_t));
+  }
+  // A short tail rides along instead of costing a write of its own.
+  const std::size_t size = large.body.bytes() <= kChunk + kSmallFrame ? large.body.bytes() : kChunk;
+  batch_header_ = {.type = ChunkHeader::Type::data, .length = size};
+  batch_.push(&batch_header_, sizeof batch_header_);
+  large.body.pop(size, [&](const std::byte* data, std::size_t bytes) { batch_.push(data, bytes); });
+  batch_uses_front_ = true;
+}
+
+// A chunk that has begun must be finished. This lets it finish without the first large frame's memory.
+void FrameWriter::copy_batch() {
+  if (!std::exchange(batch_uses_front_, false)) return;
+  ByteVector copy;
+  copy.resize(batch_.bytes());
+  batch_.copy_to(copy.data(), copy.size());
+  batch_bytes_ = std::move(copy);
+  batch_.push(batch_bytes_.data(), batch_bytes_.size());
+}
+
+bool FrameWriter::front_is_written() const noexcept {
+  return !large_.empty() && large_.front().body.empty() && !batch_uses_front_;
+}
+
+}  // namespace tensorcall::transport

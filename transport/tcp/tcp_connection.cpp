@@ -1,0 +1,66 @@
+#include "transport/tcp/tcp_connection.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <climits>
+
+#include "core/event_loop.h"
+
+namespace tensorcall::transport {
+namespace {
+
+msghdr message_of(std::span<const iovec> spans) {
+  return {.msg_iov = const_cast<iovec*>(spans.data()),
+          .msg_iovlen = std::min<std::size_t>(spans.size(), IOV_MAX)};
+}
+
+std::size_t moved(ssize_t result) {
+  if (result >= 0) return static_cast<std::size_t>(result);
+  if (errno == EAGAIN || errno == EINTR) return 0;
+  throw PeerLostError(core::error_text(errno));
+}
+
+}  // namespace
+
+TcpConnection::TcpConnection(core::Descriptor socket) : socket_(std::move(socket)) {
+  // The writer coalesces by itself, and knows when nothing more is coming.
+  const int on = 1;
+  core::check(::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on),
+              "cannot set TCP_NODELAY");
+}
+
+Connection::Wakeup TcpConnection::arm(const Waker& /*waker*/) {
+  return {
+      .now = reader_.has_work(), .descriptor = socket_.get(), .readable = true, .writable = !writer_.idle()};
+}
+
+std::string TcpConnection::local_host() const {
+  core::SocketAddress address;
+  std::array<char, NI_MAXHOST> text{};
+  if (::getsockname(socket_.get(), address.get(), &address.size) != 0 ||
+      ::getnameinfo(address.get(), address.size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
+    return {};
+  }
+  const std::string host = text.data();
+  return host.starts_with("127.") || host == "::1" ? std::string() : host;
+}
+
+std::size_t TcpConnection::write(std::span<const iovec> spans) {
+  const msghdr message = message_of(spans);
+  return moved(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL));
+}
+
+std::size_t TcpConnection::read(std::span<const iovec> spans) {
+  msghdr message = message_of(spans);
+  // Polling makes this call over and over, and the plain form is the cheaper one.
+  const ssize_t result = spans.size() == 1 ? ::recv(socket_.get(), spans[0].iov_base, spans[0].iov_len, 0)
+                                           : ::recvmsg(socket_.get(), &message, 0);
+  if (result == 0) throw PeerLostError("the peer closed the connection");
+  return moved(result);
+}
+
+}  // namespace tensorcall::transport

@@ -1,0 +1,124 @@
+#include "transport/tcp/tcp_transport.h"
+
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <cstring>
+
+#include <fmt/core.h>
+#include <uv.h>
+
+#include "transport/socket_listener.h"
+#include "transport/tcp/tcp_connection.h"
+
+namespace tensorcall::transport {
+namespace {
+
+using namespace std::chrono_literals;
+using core::Descriptor;
+using core::SocketAddress;
+
+// Long enough for four lost SYNs, short enough to reach a host's next address within a call's deadline.
+constexpr Duration kConnectTimeout = 20s;
+
+Descriptor open_socket(int family) {
+  return Descriptor(::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
+}
+
+void set_option(const Descriptor& socket, int level, int option, int value) {
+  core::check(::setsockopt(socket.get(), level, option, &value, sizeof value), "cannot set a socket option");
+}
+
+SocketAddress parse_address(const std::string& host, std::uint16_t port) {
+  SocketAddress address;
+  if (uv_ip4_addr(host.c_str(), port, reinterpret_cast<sockaddr_in*>(address.get())) != 0 &&
+      uv_ip6_addr(host.c_str(), port, reinterpret_cast<sockaddr_in6*>(address.get())) != 0) {
+    throw UsageError(fmt::format("cannot listen on '{}', which is not an IP address", host));
+  }
+  return address;
+}
+
+// Dialling a free local port can pick that same port as the source, which connects a socket to itself.
+bool is_connected_to_itself(const Descriptor& socket) {
+  SocketAddress local;
+  SocketAddress remote;
+  return ::getsockname(socket.get(), local.get(), &local.size) == 0 &&
+         ::getpeername(socket.get(), remote.get(), &remote.size) == 0 &&
+         std::memcmp(local.get(), remote.get(), local.size) == 0;
+}
+
+// One `connect`, on the loop's thread.
+struct Dial : std::enable_shared_from_this<Dial> {
+  Dial(core::EventLoop& loop, Endpoint where, Transport::OnConnect on_connect)
+      : loop(loop), where(std::move(where)), on_connect(std::move(on_connect)) {}
+
+  void start() {
+    loop.resolve(where.host, where.port, [self = shared_from_this()](auto found, const std::string& reason) {
+      self->addresses = std::move(found);
+      self->try_next(reason);
+    });
+  }
+
+  void try_next(const std::string& last_reason) {
+    if (next == addresses.size()) {
+      return on_connect(nullptr,
+                        fmt::format("cannot connect to {} port {}: {}", where.host, where.port, last_reason));
+    }
+    const SocketAddress& address = addresses[next++];
+    socket = open_socket(address.storage.ss_family);
+    if (!socket || (::connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS)) {
+      return try_next(core::error_text(errno));
+    }
+    loop.await(socket.get(), core::EventLoop::Event::writable, kConnectTimeout,
+               [self = shared_from_this()](bool ready) { self->finish(ready); });
+  }
+
+  void finish(bool ready) {
+    int error = ETIMEDOUT;
+    socklen_t size = sizeof error;
+    if (ready) ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+    if (error == 0 && is_connected_to_itself(socket)) error = ECONNREFUSED;
+    if (error != 0) return try_next(core::error_text(error));
+    std::unique_ptr<Connection> connection;
+    try {
+      connection = std::make_unique<TcpConnection>(std::move(socket));
+    } catch (const std::exception& failure) {
+      return try_next(failure.what());
+    }
+    on_connect(std::move(connection), {});
+  }
+
+  core::EventLoop& loop;
+  Endpoint where;
+  Transport::OnConnect on_connect;
+  std::vector<SocketAddress> addresses;
+  std::size_t next = 0;
+  Descriptor socket;
+};
+
+}  // namespace
+
+std::unique_ptr<Listener> TcpTransport::listen(const Endpoint& where, OnAccept on_accept) {
+  // Where the kernel has IPv6, its wildcard takes IPv4 connections too.
+  const std::string host = !where.host.empty() ? where.host : open_socket(AF_INET6) ? "::" : "0.0.0.0";
+  SocketAddress address = parse_address(host, where.port);
+  const std::string action = fmt::format("cannot listen on {} port {}", host, where.port);
+  Descriptor socket = open_socket(address.storage.ss_family);
+  core::check(socket.get(), action);
+  set_option(socket, SOL_SOCKET, SO_REUSEADDR, 1);
+  if (address.storage.ss_family == AF_INET6) set_option(socket, IPPROTO_IPV6, IPV6_V6ONLY, 0);
+  core::check(::bind(socket.get(), address.get(), address.size), action);
+  core::check(::getsockname(socket.get(), address.get(), &address.size), action);
+  // The port lies at the same offset in both families.
+  const std::uint16_t port = ntohs(reinterpret_cast<const sockaddr_in*>(address.get())->sin_port);
+  return std::make_unique<SocketListener>(loop_, std::move(socket), Endpoint{where.host, port},
+                                          [on_accept = std::move(on_accept)](Descriptor accepted) {
+                                            on_accept(std::make_unique<TcpConnection>(std::move(accepted)));
+                                          });
+}
+
+void TcpTransport::connect(const Endpoint& where, OnConnect on_connect) {
+  loop_.post([dial = std::make_shared<Dial>(loop_, where, std::move(on_connect))] { dial->start(); });
+}
+
+}  // namespace tensorcall::transport

@@ -1,0 +1,24 @@
+// Listens and connects over IPv4 and IPv6, by address or host name. Thread-safe.
+#pragma once
+
+#include <tensorcall/transport.h>
+
+#include "core/event_loop.h"
+
+namespace tensorcall::transport {
+
+class TcpTransport final : public Transport {
+ public:
+  explicit TcpTransport(core::EventLoop& loop) : loop_(loop) {}
+
+  std::string name() const override { return "tcp"; }
+  // The host is a literal address, or empty for every address of both families.
+  std::unique_ptr<Listener> listen(const Endpoint& where, OnAccept on_accept) override;
+  // Tries each of the host's addresses in turn.
+  void connect(const Endpoint& where, OnConnect on_connect) override;
+
+ private:
+  core::EventLoop& loop_;
+};
+
+}  // namespace tensorcall::transport
