@@ -1,0 +1,33 @@
+// Requests are numbered as they are sent, but small ones overtake large ones. This tracks which are still
+// under way, so that calls of a serial function can wait for them. Not thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <set>
+
+#include <tensorcall/error.h>
+
+namespace tensorcall::rpc {
+
+class ArrivalOrder {
+ public:
+  // The request arrived or was withdrawn. Throws if that cannot be.
+  void record(std::uint64_t id) {
+    if (id < next_ ? missing_.erase(id) == 0 : id - next_ > kMaxMissing - missing_.size()) {
+      throw SerializationError("the peer sent a request twice, or far out of order");
+    }
+    for (; next_ <= id; ++next_) {
+      if (next_ != id) missing_.insert(missing_.end(), next_);
+    }
+  }
+
+  bool has_gap_before(std::uint64_t id) const noexcept { return !missing_.empty() && *missing_.begin() < id; }
+
+ private:
+  static constexpr std::uint64_t kMaxMissing = std::uint64_t{1} << 20;
+
+  std::uint64_t next_ = 1;
+  std::set<std::uint64_t> missing_;
+};
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,53 @@
+// One outgoing call, from the moment it is encoded until its result is taken. Its link's lock guards it until
+// it is ready; after that it belongs to its future.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include <tensorcall/detail/pending.h>
+#include <tensorcall/frame.h>
+
+#include "core/clock.h"
+#include "serde/preamble.h"
+
+namespace tensorcall::rpc {
+
+class Link;
+
+struct Call final : detail::PendingReply {
+  Call(std::shared_ptr<Link> link, std::string_view function) : link(std::move(link)), function(function) {}
+
+  bool wait(Duration patience) override;
+  void abandon() noexcept override;
+  void execute(std::unique_ptr<detail::Task> task) noexcept override;
+  Value take() override;
+  [[noreturn]] void reject(const std::exception& mismatch) const override;
+
+  bool is_one_way() const noexcept { return preamble.kind == serde::Kind::one_way; }
+  // Such as "call of 'add' on rank 1 (worker1)".
+  std::string describe() const;
+
+  const std::shared_ptr<Link> link;
+  const std::string function;
+  Duration timeout = kNoTimeout;
+  core::Time deadline = core::kNever;
+
+  // The request until it goes to the connection, and later the reply.
+  serde::Preamble preamble;
+  Frame frame;
+
+  // 0 while the call is in the backlog.
+  std::uint64_t id = 0;
+  std::uint64_t charge = 0;
+  // The connection has not handed the request back yet.
+  bool held = false;
+  // The request refers to memory that only the caller keeps alive or unchanged.
+  bool borrows = false;
+  // For the table of calls in flight, and then for the list of finished ones.
+  Call* next = nullptr;
+};
+
+}  // namespace tensorcall::rpc

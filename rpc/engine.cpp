@@ -1,0 +1,130 @@
+#include "rpc/engine.h"
+
+#include <fmt/core.h>
+
+#include "serde/codec.h"
+
+namespace tensorcall::rpc {
+
+using namespace std::chrono_literals;
+using detail::CallStyle;
+
+Engine::Engine(const Options& options)
+    : logger_(options),
+      call_timeout_(options.call_timeout),
+      backlog_bytes_(options.backlog_bytes),
+      checksums_(options.checksums),
+      intake_{options.limits, [this](std::size_t size) { return pool_.allocate(size); }},
+      control_intake_{{.max_message_bytes = std::uint64_t{64} << 20, .max_tensors = 1}},
+      poller_(std::make_shared<Poller>()),
+      scheduler_(std::make_shared<Scheduler>(poller_, options.max_running_handlers)) {}
+
+// The timers only post tasks, so that the event loop never takes a link's lock or frees a user's memory.
+void Engine::start(core::EventLoop& loop, std::function<void()> trim) {
+  trim_ = std::move(trim);
+  expiry_timer_ = std::make_unique<core::Timer>(
+      loop, [this] { scheduler_->post_urgent(detail::make_task([this] { expire(); })); });
+  maintenance_timer_ = std::make_unique<core::Timer>(
+      loop, [this] { scheduler_->post_urgent(detail::make_task([this] { maintain(); })); });
+  scheduler_->start(loop);
+  maintenance_timer_->fire_every(1s);
+}
+
+void Engine::close(const std::string& reason) {
+  std::unique_lock lock(mutex_);
+  if (closing_.exchange(true)) return;
+  const auto links = std::exchange(links_, {});
+  auto expiry_timer = std::move(expiry_timer_);
+  lock.unlock();
+  expiry_timer.reset();
+  maintenance_timer_.reset();
+  for (const auto& link : links) link->close(reason);
+  scheduler_->stop();
+  registry_.drop_handlers();
+  pool_.close();
+}
+
+std::shared_ptr<Link> Engine::add_link(std::string peer, Link::Control control) {
+  auto link = std::make_shared<Link>(shared_from_this(), std::move(peer), std::move(control));
+  std::unique_lock lock(mutex_);
+  if (closing()) {
+    lock.unlock();
+    link->close("this agent has left its group");
+  } else {
+    links_.push_back(link);
+  }
+  return link;
+}
+
+detail::Ref<detail::Pending> Engine::call(std::shared_ptr<Link> link, CallStyle style,
+                                          std::string_view function, std::span<const Value> arguments,
+                                          const CallOptions& options) {
+  auto call = detail::make_ref<Call>(std::move(link), function);
+  call->preamble.kind = style == CallStyle::one_way ? serde::Kind::one_way : serde::Kind::request;
+  call->preamble.function = serde::function_id(function);
+  try {
+    serde::encode(arguments, {options.mode, checksums_}, call->preamble, call->frame);
+  } catch (const SerializationError& error) {
+    throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
+  }
+
+  const core::Time now = core::Clock::now();
+  call->timeout = options.timeout.value_or(call_timeout_);
+  const core::Time deadline = core::after(call->timeout, now);
+  // Nobody waits for a one-way call, so once it is accepted it expires only if its sender asked for that.
+  if (style != CallStyle::one_way || options.timeout) call->deadline = deadline;
+
+  if (style == CallStyle::blocking) {
+    call->link->call(*call, now);
+  } else if (style == CallStyle::async) {
+    call->link->call_async(*call, now);
+  } else {
+    call->link->send(*call, now, deadline);
+  }
+  return call;
+}
+
+// Work moves from links to the scheduler and back while this looks. That shows in the number, so two equal
+// results in a row prove that the engine was idle between them.
+std::optional<std::uint64_t> Engine::activity_if_idle() {
+  std::optional<std::uint64_t> total = scheduler_->activity_if_idle();
+  for (const auto& link : open_links()) {
+    const auto activity = link->activity_if_idle();
+    total = total && activity ? std::optional(*total + *activity) : std::nullopt;
+  }
+  return total;
+}
+
+std::vector<std::shared_ptr<Link>> Engine::open_links() {
+  const std::lock_guard lock(mutex_);
+  std::erase_if(links_, [](const auto& link) { return link->closed(); });
+  return links_;
+}
+
+void Engine::advance_expiry(core::Time deadline) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (!expiry_timer_ || deadline >= next_expiry_.load(std::memory_order_relaxed)) return;
+  next_expiry_.store(deadline, std::memory_order_relaxed);
+  expiry_timer_->fire_at(deadline);
+}
+
+void Engine::expire() {
+  {
+    const std::lock_guard lock(mutex_);
+    next_expiry_.store(core::kNever, std::memory_order_relaxed);
+  }
+  const core::Time start = core::Clock::now();
+  core::Time next = core::kNever;
+  for (const auto& link : open_links()) next = std::min(next, link->expire(start));
+  // A check looks at every call. Pausing for a multiple of its own time bounds its share of a core.
+  const core::Time end = core::Clock::now();
+  advance_expiry(std::max(next, end + 4 * (end - start)));
+}
+
+void Engine::maintain() {
+  for (const auto& link : open_links()) link->maintain();
+  pool_.trim();
+  trim_();
+}
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,89 @@
+// What all of an agent's links share: threads, functions, memory and timers. Thread-safe. Futures and
+// responders keep it alive, but after `close` it has no threads or connections.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include <tensorcall/agent.h>
+
+#include "core/buffer_pool.h"
+#include "core/logger.h"
+#include "core/timer.h"
+#include "rpc/link.h"
+#include "rpc/registry.h"
+#include "rpc/scheduler.h"
+
+namespace tensorcall::rpc {
+
+class Engine : public std::enable_shared_from_this<Engine> {
+ public:
+  explicit Engine(const Options& options);
+
+  // Starts the threads. `trim` is called about once a second, until `close`.
+  void start(core::EventLoop& loop, std::function<void()> trim);
+  // Fails every call, runs their continuations and waits for the running handlers.
+  void close(const std::string& reason);
+  bool closing() const noexcept { return closing_.load(std::memory_order_relaxed); }
+
+  // After `close`, the new link is closed too.
+  std::shared_ptr<Link> add_link(std::string peer, Link::Control control = {});
+
+  // Encodes a call and starts it.
+  detail::Ref<detail::Pending> call(std::shared_ptr<Link> link, detail::CallStyle style,
+                                    std::string_view function, std::span<const Value> arguments,
+                                    const CallOptions& options);
+
+  // If nothing is in flight, queued or running: a number that changes whenever something has been.
+  std::optional<std::uint64_t> activity_if_idle();
+
+  // Makes sure that the links are checked for expired calls by then. Called under the lock of the link that
+  // has the call, which orders it against the check of that link, so the load can be relaxed.
+  void expect_deadline(core::Time deadline) noexcept {
+    if (deadline < next_expiry_.load(std::memory_order_relaxed)) advance_expiry(deadline);
+  }
+
+  const std::shared_ptr<Poller>& poller() const noexcept { return poller_; }
+  Scheduler& scheduler() const noexcept { return *scheduler_; }
+  Registry& registry() noexcept { return registry_; }
+  core::BufferPool& pool() noexcept { return pool_; }
+  const core::Logger& logger() const noexcept { return logger_; }
+  const Intake& intake() const noexcept { return intake_; }
+  // The user's limits are for calls, and must not keep a group from forming.
+  const Intake& control_intake() const noexcept { return control_intake_; }
+  std::uint64_t backlog_bytes() const noexcept { return backlog_bytes_; }
+  bool checksums() const noexcept { return checksums_; }
+
+ private:
+  std::vector<std::shared_ptr<Link>> open_links();
+  void advance_expiry(core::Time deadline) noexcept;
+  void expire();
+  void maintain();
+
+  const core::Logger logger_;
+  const Duration call_timeout_;
+  const std::uint64_t backlog_bytes_;
+  const bool checksums_;
+  core::BufferPool pool_;
+  const Intake intake_;
+  const Intake control_intake_;
+  Registry registry_;
+  const std::shared_ptr<Poller> poller_;
+  const std::shared_ptr<Scheduler> scheduler_;
+
+  std::mutex mutex_;
+  std::vector<std::shared_ptr<Link>> links_;
+  std::atomic<bool> closing_{false};
+  // Deadlines mostly come in rising order, so one timer serves them all and is rarely set.
+  std::atomic<core::Time> next_expiry_{core::kNever};
+  std::unique_ptr<core::Timer> expiry_timer_;
+  std::unique_ptr<core::Timer> maintenance_timer_;
+  std::function<void()> trim_;
+};
+
+}  // namespace tensorcall::rpc

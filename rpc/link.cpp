@@ -1,0 +1,286 @@
+#include "rpc/link.h"
+
+#include <algorithm>
+
+#include "rpc/engine.h"
+#include "rpc/failure.h"
+
+namespace tensorcall::rpc {
+namespace {
+
+using namespace std::chrono_literals;
+using serde::Kind;
+
+// Frames taken in before the lock is released and their handlers get to run.
+constexpr int kFramesPerPoll = 64;
+// A peer that takes nothing for this long no longer holds up the thread that is writing to it.
+constexpr Duration kStall = 1s;
+
+// Only the holder of the link's lock writes these, so no locked instruction is needed.
+void add(std::atomic<int>& hint, int amount) noexcept {
+  hint.store(hint.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
+}
+
+void count(PeerStats::Direction& direction, const serde::Preamble& preamble) noexcept {
+  if (preamble.kind <= Kind::reply) ++direction.messages_by_mode[static_cast<std::size_t>(preamble.mode)];
+}
+
+void accumulate(PeerStats::Direction& total, const PeerStats::Direction& part,
+                std::uint64_t open_bytes) noexcept {
+  total.wire_bytes += part.wire_bytes + open_bytes;
+  for (std::size_t i = 0; i < part.messages_by_mode.size(); ++i)
+    total.messages_by_mode[i] += part.messages_by_mode[i];
+}
+
+}  // namespace
+
+Link::Link(std::shared_ptr<Engine> engine, std::string peer, Control control)
+    : engine_(std::move(engine)), peer_(std::move(peer)), control_(std::move(control)) {}
+
+void Link::attach(std::unique_ptr<Connection> connection, const Terms& terms) noexcept {
+  locked([&] {
+    if (closed()) return;
+    peer_intake_.limits = terms.limits;
+    account_ = CreditAccount(terms.credit_bytes);
+    channel_.emplace(engine_->poller(), weak_from_this(), std::move(connection));
+    if (watchers_ != 0) channel_->disarm();
+    drain_backlog();
+  });
+}
+
+void Link::close(const std::string& reason) noexcept {
+  locked([&] { shut(reason); });
+}
+
+void Link::send_control(std::string_view message) noexcept {
+  locked([&] {
+    if (!channel_) return;
+    serde::Preamble preamble{.kind = Kind::control};
+    Frame frame;
+    encode_bytes(message, preamble, frame);
+    transmit(preamble, frame, false);
+  });
+}
+
+bool Link::wait(detail::Pending& result, Duration timeout) noexcept {
+  locked([&] { begin_wait(); });
+  const core::Time now = core::Clock::now();
+  return spin_then_sleep(result, now, core::after(timeout, now));
+}
+
+void Link::maintain() noexcept {
+  locked([&] {
+    if (!channel_) return;
+    if (credit_.has_news() || one_ways_reported_ != one_ways_finished_) return_credit();
+    (*channel_)->trim();
+  });
+}
+
+void Link::add_stats(PeerStats& stats) noexcept {
+  locked([&] {
+    const Connection::Traffic traffic = channel_ ? (*channel_)->traffic() : Connection::Traffic();
+    accumulate(stats.sent, stats_.sent, traffic.sent);
+    accumulate(stats.received, stats_.received, traffic.received);
+    stats.failed_sends += stats_.failed_sends;
+  });
+}
+
+void Link::unlock() noexcept {
+  Call* finished = std::exchange(finished_, nullptr);
+  const std::unique_ptr<Aftermath> aftermath = std::move(aftermath_);
+  mutex_.unlock();
+  if (aftermath) {
+    for (const std::string& warning : aftermath->warnings)
+      engine_->logger().log(LogLevel::warning, "{}", warning);
+  }
+  while (finished != nullptr) std::exchange(finished, finished->next)->release();
+}
+
+Link::Aftermath& Link::aftermath() {
+  if (!aftermath_) aftermath_ = std::make_unique<Aftermath>();
+  return *aftermath_;
+}
+
+// A thread that skips its turn here loses nothing: whoever it defers to polls, or arms the connection again.
+Duration Link::poll(bool ready) noexcept {
+  if (ready) {
+    mutex_.lock();
+  } else if (waiters_.load(std::memory_order_relaxed) != 0 || !mutex_.try_lock()) {
+    return Duration::zero();
+  }
+  Activity activity = Activity::none;
+  run_and_unlock([&] {
+    if (ready && channel_) (*channel_)->on_ready();
+    activity = pump();
+  });
+  // After a reply it is the caller's turn, and it polls for itself.
+  return activity >= Activity::requests ? patience() : Duration::zero();
+}
+
+void Link::watch() noexcept {
+  locked([&] { add_watcher(); });
+}
+
+void Link::unwatch() noexcept {
+  locked([&] { --watchers_; });
+}
+
+void Link::add_watcher() {
+  if (watchers_++ == 0 && channel_) channel_->disarm();
+}
+
+void Link::begin_wait() {
+  add(waiters_, 1);
+  add_watcher();
+}
+
+void Link::end_wait() noexcept {
+  add(waiters_, -1);
+  --watchers_;
+}
+
+// Follows `begin_wait`, and ends that wait.
+bool Link::spin_then_sleep(detail::Pending& result, core::Time now, core::Time deadline) noexcept {
+  Spinner spinner(now);
+  for (core::Time until = now + patience(); !result.ready() && now < std::min(until, deadline);) {
+    Activity activity = Activity::none;
+    bool ended = false;
+    if (mutex_.try_lock()) {
+      run_and_unlock([&] {
+        activity = pump();
+        ended = result.ready();
+        if (ended) end_wait();
+      });
+    }
+    if (ended) return true;
+    now = core::Clock::now();
+    if (activity == Activity::bulk) {
+      until = now + patience();
+      spinner.restart(now);
+    } else if (!spinner.pause(now)) {
+      break;
+    }
+  }
+  locked([&] { end_wait(); });
+  return result.sleep(deadline == core::kNever ? kNoTimeout : deadline - now);
+}
+
+void Link::wait_while_writing(detail::Pending& written) noexcept {
+  std::uint64_t before = 0;
+  std::uint64_t after = 0;
+  locked([&] { after = write_steps_; });
+  do {
+    before = after;
+    if (wait(written, kStall)) return;
+    locked([&] { after = write_steps_; });
+  } while (after != before);
+}
+
+// Long enough for the peer to wake up and answer, and to copy as much as was last sent to it. Past the cap, a
+// wake-up is a small part of the wait.
+Duration Link::patience() const noexcept {
+  return std::min<Duration>(150us + Duration(last_bytes_sent_.load(std::memory_order_relaxed) / 2), 2ms);
+}
+
+Link::Activity Link::pump() {
+  if (!channel_) return Activity::none;
+  Activity activity = Activity::none;
+  if ((*channel_)->flush(written_)) {
+    ++write_steps_;
+    activity = Activity::bulk;
+  }
+  if (!written_.empty()) retire_written();
+  const Intake& intake = control_.on_message ? engine_->control_intake() : engine_->intake();
+  for (int frames = 0; frames < kFramesPerPoll; ++frames) {
+    Frame frame;
+    const Connection::Step step = (*channel_)->receive(frame, intake);
+    if (step == Connection::Step::idle) break;
+    if (step == Connection::Step::progress) return Activity::bulk;
+    const serde::Preamble preamble = serde::read_preamble(frame);
+    activity = std::max(activity, preamble.kind <= Kind::one_way ? Activity::requests : Activity::replies);
+    receive(preamble, frame);
+  }
+  return activity;
+}
+
+void Link::retire_written() {
+  for (Frame& frame : written_) {
+    if (const auto answer = answers_held_.extract(frame.ticket)) {
+      answer.mapped()->finish();
+    } else {
+      on_request_written(frame.ticket);
+    }
+    aftermath().frames.push_back(std::move(frame));
+  }
+  written_.clear();
+}
+
+void Link::receive(const serde::Preamble& preamble, Frame& frame) {
+  count(stats_.received, preamble);
+  switch (preamble.kind) {
+    case Kind::request:
+    case Kind::one_way:
+      on_request(preamble, frame);
+      break;
+    case Kind::reply:
+    case Kind::failure:
+      on_reply(preamble, frame);
+      break;
+    case Kind::one_way_failure:
+      on_one_way_failure(preamble, frame);
+      break;
+    case Kind::withdrawal:
+      on_withdrawal(preamble);
+      break;
+    case Kind::credit:
+      one_ways_confirmed_ =
+          std::clamp(preamble.id, one_ways_confirmed_, std::max(one_ways_confirmed_, one_ways_sent_));
+      break;
+    case Kind::credit_wanted:
+      credit_.on_asked(preamble.id);
+      if (credit_.is_due()) return_credit();
+      break;
+    case Kind::control:
+      if (control_.on_message) control_.on_message(*this, std::string(bytes_of(frame)));
+      break;
+  }
+  if (account_.on_returned(preamble.credit) && !backlog_.empty()) drain_backlog();
+}
+
+// Returns whether the connection is done with the frame.
+bool Link::transmit(serde::Preamble& preamble, Frame& frame, bool more) {
+  preamble.credit = credit_.total();
+  serde::write_preamble(preamble, frame);
+  count(stats_.sent, preamble);
+  if (preamble.kind <= Kind::reply) last_bytes_sent_.store(preamble.body_bytes, std::memory_order_relaxed);
+  const bool done = (*channel_)->send(frame, more);
+  // A frame that is held may be withdrawn, or be slow, so the credit in it does not count as returned.
+  if (done) credit_.mark_told();
+  return done;
+}
+
+void Link::notify(Kind kind, std::uint64_t id, std::uint64_t function) {
+  serde::Preamble preamble{.kind = kind, .id = id, .function = function};
+  Frame frame;
+  frame.head.resize(sizeof preamble);
+  transmit(preamble, frame, false);
+}
+
+// Nothing calls the connection after this, so the memory of the failed calls is not read again.
+void Link::shut(const std::string& reason) noexcept {
+  if (closed_.exchange(true, std::memory_order_relaxed)) return;
+  close_reason_ = reason;
+  if (channel_) {
+    const Connection::Traffic traffic = (*channel_)->traffic();
+    stats_.sent.wire_bytes = traffic.sent;
+    stats_.received.wire_bytes = traffic.received;
+    aftermath().connection = channel_->release();
+    channel_.reset();
+  }
+  fail_all(reason);
+  for (const auto& [ticket, written] : std::exchange(answers_held_, {})) written->finish();
+  aftermath().requests = std::exchange(parked_, {});
+  if (control_.on_close) control_.on_close(*this, reason);
+}
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,196 @@
+// The calls between this agent and one peer, in both directions, over one connection. A link exists before
+// its connection does, and calls wait in its backlog until then.
+//
+// Thread-safe, under one lock. Whenever that lock is free, the connection is either being polled by a thread
+// or armed to wake the leader. Nothing that a user wrote, not even a deleter or a log sink, runs under it.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include <tensorcall/stats.h>
+#include <tensorcall/transport.h>
+
+#include "rpc/arrival_order.h"
+#include "rpc/call_table.h"
+#include "rpc/channel.h"
+#include "rpc/credit.h"
+#include "rpc/polite_mutex.h"
+#include "rpc/request.h"
+
+namespace tensorcall::rpc {
+
+class Engine;
+
+// What the peer said in the handshake that it accepts.
+struct Terms {
+  std::uint64_t credit_bytes = 0;
+  Limits limits;
+};
+
+class Link final : public Source, public std::enable_shared_from_this<Link> {
+ public:
+  // For a link that carries membership messages. Both run under the link's lock.
+  struct Control {
+    std::function<void(Link&, std::string)> on_message;
+    std::function<void(Link&, std::string)> on_close;
+  };
+
+  // `peer` names the peer in messages.
+  Link(std::shared_ptr<Engine> engine, std::string peer, Control control);
+
+  Engine& engine() const noexcept { return *engine_; }
+  const std::string& peer() const noexcept { return peer_; }
+  bool closed() const noexcept { return closed_.load(std::memory_order_relaxed); }
+
+  // link.cpp: the connection.
+
+  void attach(std::unique_ptr<Connection> connection, const Terms& terms) noexcept;
+  // Fails every call with a PeerLostError that gives the reason.
+  void close(const std::string& reason) noexcept;
+  void send_control(std::string_view message) noexcept;
+  // Polls the connection on this thread for a while, then sleeps. Returns whether the result is ready.
+  bool wait(detail::Pending& result, Duration timeout) noexcept;
+  // About once a second.
+  void maintain() noexcept;
+  void add_stats(PeerStats& stats) noexcept;
+
+  // link_calling.cpp: this agent's calls. Each takes an encoded call.
+
+  // Returns when the call is ready.
+  void call(Call& call, core::Time now) noexcept;
+  void call_async(Call& call, core::Time now) noexcept;
+  // Returns when the caller's memory is no longer needed. Waits for room in the backlog until `give_up`.
+  void send(Call& call, core::Time now, core::Time give_up) noexcept;
+  void end_borrow(Call& call) noexcept;
+  // Fails the calls whose deadline has passed, and returns the next deadline.
+  core::Time expire(core::Time now) noexcept;
+  // If every call has ended, and its request has been dealt with by the peer: how many there have been.
+  std::optional<std::uint64_t> activity_if_idle() noexcept;
+
+  // link_serving.cpp: the peer's calls.
+
+  const Intake& peer_intake() const noexcept { return peer_intake_; }
+  // Sends a reply or a failure, and returns when its memory is no longer needed.
+  void answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit) noexcept;
+  void free_credit(std::uint64_t credit, bool one_way_finished) noexcept;
+
+ private:
+  // What must wait until the lock is released.
+  struct Aftermath {
+    std::vector<Frame> frames;
+    std::vector<std::string> warnings;
+    std::unique_ptr<Connection> connection;
+    std::map<std::uint64_t, std::unique_ptr<Request>> requests;
+  };
+
+  enum class Activity : std::uint8_t { none, replies, requests, bulk };
+
+  // Runs `work` under the lock. If it throws, the link closes.
+  template <class Work>
+  void locked(Work&& work) noexcept {
+    mutex_.lock();
+    run_and_unlock(work);
+  }
+  template <class Work>
+  void run_and_unlock(Work&& work) noexcept {
+    try {
+      work();
+      if (channel_ && watchers_ == 0) channel_->arm();
+    } catch (const std::exception& error) {
+      shut(error.what());
+    }
+    unlock();
+  }
+  void unlock() noexcept;
+  Aftermath& aftermath();
+
+  Duration poll(bool ready) noexcept override;
+  void watch() noexcept override;
+  void unwatch() noexcept override;
+  void add_watcher();
+  void begin_wait();
+  void end_wait() noexcept;
+  bool spin_then_sleep(detail::Pending& result, core::Time now, core::Time deadline) noexcept;
+  void wait_while_writing(detail::Pending& written) noexcept;
+  Duration patience() const noexcept;
+  Activity pump();
+  void retire_written();
+  void receive(const serde::Preamble& preamble, Frame& frame);
+  bool transmit(serde::Preamble& preamble, Frame& frame, bool more);
+  void notify(serde::Kind kind, std::uint64_t id, std::uint64_t function = 0);
+  void shut(const std::string& reason) noexcept;
+
+  bool has_room_for(const Call& call) const noexcept;
+  void submit(Call& call, core::Time now);
+  void dispatch(Call& call, core::Time now);
+  void drain_backlog();
+  void on_request_written(std::uint64_t id);
+  void on_reply(const serde::Preamble& preamble, Frame& frame);
+  void on_one_way_failure(const serde::Preamble& preamble, const Frame& frame);
+  void time_out(Call& call);
+  void finish(detail::Ref<Call> call) noexcept;
+  template <class ErrorType>
+  void fail(detail::Ref<Call> call, const std::string& what);
+  void count_failed_sends(std::uint64_t count, std::string warning);
+  void fail_all(const std::string& reason);
+
+  void on_request(const serde::Preamble& preamble, Frame& frame);
+  void on_withdrawal(const serde::Preamble& preamble);
+  void release_parked();
+  void return_credit();
+
+  const std::shared_ptr<Engine> engine_;
+  const std::string peer_;
+  const Control control_;
+
+  PoliteMutex mutex_;
+  std::optional<Channel> channel_;
+  // Written once, before any request arrives.
+  Intake peer_intake_;
+  std::string close_reason_;
+  // Threads that poll the connection: the leader, and those that wait for a result.
+  int watchers_ = 0;
+  PeerStats stats_;
+  std::uint64_t write_steps_ = 0;
+  std::vector<Frame> written_;
+  std::unique_ptr<Aftermath> aftermath_;
+  Call* finished_ = nullptr;
+
+  // Written under the lock, and read without it as hints.
+  std::atomic<bool> closed_{false};
+  std::atomic<int> waiters_{0};
+  std::atomic<std::uint64_t> last_bytes_sent_{0};
+
+  CreditAccount account_;
+  CallTable calls_;
+  std::uint64_t last_id_ = 0;
+  std::deque<detail::Ref<Call>> backlog_;
+  std::uint64_t backlog_bytes_ = 0;
+  // Becomes ready when the backlog shrinks.
+  detail::Ref<detail::Pending> room_;
+  std::uint64_t one_ways_sent_ = 0;
+  std::uint64_t one_ways_confirmed_ = 0;
+  // For the log line when one of them fails.
+  std::unordered_map<std::uint64_t, std::string> one_way_names_;
+
+  CreditReturn credit_;
+  ArrivalOrder arrivals_;
+  // Calls of serial functions that overtook an earlier request.
+  std::map<std::uint64_t, std::unique_ptr<Request>> parked_;
+  // Answers that the connection holds, by ticket. A request's ticket is its id; these have the top bit set.
+  std::unordered_map<std::uint64_t, detail::Ref<detail::Pending>> answers_held_;
+  std::uint64_t last_answer_ticket_ = std::uint64_t{1} << 63;
+  std::uint64_t one_ways_finished_ = 0;
+  std::uint64_t one_ways_reported_ = 0;
+};
+
+}  // namespace tensorcall::rpc

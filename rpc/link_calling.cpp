@@ -1,0 +1,265 @@
+// The caller's half of a link: the backlog, the calls in flight and their deadlines.
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "rpc/engine.h"
+#include "rpc/failure.h"
+#include "rpc/link.h"
+
+namespace tensorcall::rpc {
+namespace {
+
+using detail::Ref;
+using serde::Kind;
+
+// Copying less than this is quicker than waiting until it is written.
+constexpr std::uint64_t kCopyRatherThanWait = std::uint64_t{256} << 10;
+constexpr std::size_t kMaxOneWayNames = 1024;
+
+// The caller of a one-way send cannot tell when it has left, so even memory that the message owns must not
+// be read after the send returns.
+bool is_borrowed(const Buffer& buffer, const Call& call) noexcept {
+  return buffer.is_view() || (call.is_one_way() && buffer.size() != 0 && !buffer.storage()->offered());
+}
+
+std::string lost(const Call& call, const std::string& reason) {
+  return fmt::format("failed, and {}: {}", call.id == 0 ? "was not sent" : "may have run", reason);
+}
+
+}  // namespace
+
+// `what` continues a sentence that begins with the call's description.
+template <class ErrorType>
+void Link::fail(Ref<Call> call, const std::string& what) {
+  const std::string message =
+      fmt::format("the {}{} {}", call->is_one_way() ? "one-way " : "", call->describe(), what);
+  if (call->is_one_way()) count_failed_sends(1, message);
+  aftermath().frames.push_back(std::move(call->frame));
+  call->fail(std::make_exception_ptr(ErrorType(message)));
+  call->next = finished_;
+  finished_ = call.leak();
+}
+
+// Under the lock, so that a continuation is queued before the link can look idle. The call itself may hold
+// the last reference to a result, and is released later.
+void Link::finish(Ref<Call> call) noexcept {
+  call->finish();
+  call->next = finished_;
+  finished_ = call.leak();
+}
+
+// A blocking call is never refused: its thread bounds how many there can be.
+void Link::call(Call& call, core::Time now) noexcept {
+  const Scheduler::Waiting waiting;
+  locked([&] {
+    begin_wait();
+    submit(call, now);
+  });
+  spin_then_sleep(call, now, core::kNever);
+}
+
+void Link::call_async(Call& call, core::Time now) noexcept {
+  locked([&] {
+    if (has_room_for(call)) return submit(call, now);
+    fail<OverloadedError>(
+        Ref<Call>::to(call),
+        fmt::format("was not sent: {} bytes are waiting for that peer already. Wait for earlier "
+                    "calls, or raise backlog_bytes",
+                    backlog_bytes_));
+  });
+}
+
+void Link::send(Call& call, core::Time now, core::Time give_up) noexcept {
+  const bool large = call.frame.size() > kCopyRatherThanWait;
+  for (Ref<detail::Pending> room;; now = core::Clock::now()) {
+    locked([&] {
+      room = {};
+      if (has_room_for(call)) return submit(call, now);
+      if (now >= give_up)
+        return fail<OverloadedError>(Ref<Call>::to(call), "was not sent: the backlog stayed full");
+      if (!room_) room_ = detail::make_ref<detail::Pending>();
+      room = room_;
+    });
+    if (!room) break;
+    room->sleep(give_up - now);
+  }
+  if (call.ready()) return;
+  if (large) wait_while_writing(call);
+  end_borrow(call);
+}
+
+void Link::end_borrow(Call& call) noexcept {
+  locked([&] {
+    if (call.ready() || !std::exchange(call.borrows, false)) return;
+    if (call.held) return (*channel_)->detach(call.id);
+    Frame& replaced = aftermath().frames.emplace_back();
+    for (Frame::Part& part : call.frame.parts) {
+      if (!is_borrowed(part.buffer, call)) continue;
+      replaced.parts.push_back({std::exchange(part.buffer, Buffer::copy_of(part.buffer.bytes()))});
+    }
+  });
+}
+
+core::Time Link::expire(core::Time now) noexcept {
+  core::Time next = core::kNever;
+  const auto has_expired = [&](const Call& call) {
+    if (call.deadline > now) next = std::min(next, call.deadline);
+    return call.deadline <= now;
+  };
+  locked([&] {
+    for (Call* call : calls_.list()) {
+      if (has_expired(*call)) time_out(*call);
+    }
+    const auto removed = std::erase_if(backlog_, [&](const Ref<Call>& call) {
+      if (!has_expired(*call)) return false;
+      backlog_bytes_ -= call->charge;
+      fail<TimeoutError>(
+          call, fmt::format("timed out after {:g} s, and was not sent: {}", core::seconds(call->timeout),
+                            channel_ ? "the peer is still busy with earlier calls"
+                                     : "the peer has not accepted a connection"));
+      return true;
+    });
+    if (removed != 0) drain_backlog();
+  });
+  return next;
+}
+
+std::optional<std::uint64_t> Link::activity_if_idle() noexcept {
+  std::optional<std::uint64_t> activity;
+  locked([&] {
+    if (!calls_.empty() || !backlog_.empty()) return;
+    if (closed() || account_.settled()) {
+      activity = last_id_;
+    } else if (const auto total = account_.ask_for_all()) {
+      notify(Kind::credit_wanted, *total);
+    }
+  });
+  return activity;
+}
+
+bool Link::has_room_for(const Call& call) const noexcept {
+  return backlog_.empty() || backlog_bytes_ + charge_for(call.frame) <= engine_->backlog_bytes();
+}
+
+void Link::submit(Call& call, core::Time now) {
+  if (closed()) return fail<PeerLostError>(Ref<Call>::to(call), lost(call, close_reason_));
+  call.charge = charge_for(call.frame);
+  call.borrows = std::any_of(call.frame.parts.begin(), call.frame.parts.end(),
+                             [&](const Frame::Part& part) { return is_borrowed(part.buffer, call); });
+  engine_->expect_deadline(call.deadline);
+  if (channel_ && backlog_.empty() && account_.admits(call.charge)) {
+    dispatch(call, now);
+    // The caller still holds the arguments, so this runs no deleter.
+    if (!call.ready()) call.frame.parts.clear();
+    return;
+  }
+  backlog_.push_back(Ref<Call>::to(call));
+  backlog_bytes_ += call.charge;
+  if (backlog_.size() == 1) drain_backlog();
+}
+
+// Ids are given out here, so that the peer sees no gap for a call that never left the backlog.
+void Link::dispatch(Call& call, core::Time now) {
+  try {
+    peer_intake_.check(call.frame.head.size(), call.frame.buffer_count(), call.frame.size());
+  } catch (const SerializationError& error) {
+    return fail<SerializationError>(Ref<Call>::to(call), fmt::format("was not sent: {}", error.what()));
+  }
+  call.frame.ticket = call.preamble.id = call.id = ++last_id_;
+  if (call.deadline != core::kNever) {
+    const auto remaining = std::chrono::ceil<std::chrono::microseconds>(call.deadline - now).count();
+    call.preamble.remaining_us = static_cast<std::uint64_t>(std::max<std::int64_t>(remaining, 1));
+  }
+  calls_.insert(call);
+  account_.spend(call.charge);
+  if (call.is_one_way()) {
+    ++one_ways_sent_;
+    if (one_way_names_.size() < kMaxOneWayNames)
+      one_way_names_.try_emplace(call.preamble.function, call.function);
+  }
+  call.held = true;
+  if (transmit(call.preamble, call.frame, false)) on_request_written(call.id);
+}
+
+void Link::drain_backlog() {
+  const core::Time now = core::Clock::now();
+  while (channel_ && !backlog_.empty()) {
+    if (!account_.admits(backlog_.front()->charge)) {
+      if (const auto total = account_.ask_for(backlog_.front()->charge)) notify(Kind::credit_wanted, *total);
+      break;
+    }
+    const Ref<Call> call = std::move(backlog_.front());
+    backlog_.pop_front();
+    backlog_bytes_ -= call->charge;
+    dispatch(*call, now);
+    if (!call->frame.parts.empty()) aftermath().frames.push_back(std::move(call->frame));
+  }
+  if (room_) std::exchange(room_, {})->finish();
+}
+
+void Link::on_request_written(std::uint64_t id) {
+  Call* call = calls_.find(id);
+  if (call == nullptr) return;
+  call->held = call->borrows = false;
+  if (call->is_one_way()) finish(calls_.take(id));
+}
+
+// The call is unknown if it has timed out.
+void Link::on_reply(const serde::Preamble& preamble, Frame& frame) {
+  Ref<Call> call = calls_.take(preamble.id);
+  if (!call) return aftermath().frames.push_back(std::move(frame));
+  if (call->held) (*channel_)->detach(call->id);
+  call->preamble = preamble;
+  call->frame = std::move(frame);
+  finish(std::move(call));
+}
+
+void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& frame) {
+  const auto name = one_way_names_.find(preamble.function);
+  const std::string function =
+      name != one_way_names_.end() ? name->second : fmt::format("#{:x}", preamble.function);
+  try {
+    throw_failure(frame, fmt::format("one-way call of '{}' on {}", function, peer_));
+  } catch (const Error& error) {
+    count_failed_sends(1, error.what());
+  }
+}
+
+void Link::time_out(Call& call) {
+  const bool withdrawn = call.held && (*channel_)->cancel(call.id, written_);
+  if (withdrawn) notify(Kind::withdrawal, call.id, call.charge);
+  Ref<Call> taken = calls_.take(call.id);
+  retire_written();
+  if (call.is_one_way()) {
+    // It will arrive, and the peer reports what becomes of it.
+    if (!withdrawn) return finish(std::move(taken));
+    --one_ways_sent_;
+  }
+  fail<TimeoutError>(std::move(taken),
+                     fmt::format("timed out after {:g} s, and {}", core::seconds(call.timeout),
+                                 withdrawn ? "was not fully sent" : "may have run"));
+}
+
+void Link::count_failed_sends(std::uint64_t count, std::string warning) {
+  stats_.failed_sends += count;
+  aftermath().warnings.push_back(std::move(warning));
+}
+
+void Link::fail_all(const std::string& reason) {
+  for (Call* call : calls_.list()) {
+    if (call->is_one_way()) --one_ways_sent_;
+    fail<PeerLostError>(calls_.take(call->id), lost(*call, reason));
+  }
+  for (Ref<Call>& call : std::exchange(backlog_, {})) fail<PeerLostError>(call, lost(*call, reason));
+  backlog_bytes_ = 0;
+  if (room_) std::exchange(room_, {})->finish();
+  if (!account_.settled() && one_ways_sent_ > one_ways_confirmed_) {
+    const std::uint64_t count = one_ways_sent_ - one_ways_confirmed_;
+    count_failed_sends(count,
+                       fmt::format("{} one-way calls on {} may not have run: {}", count, peer_, reason));
+  }
+}
+
+}  // namespace tensorcall::rpc

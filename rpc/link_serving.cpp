@@ -1,0 +1,68 @@
+// The callee's half of a link: requests in, and answers and credit out.
+
+#include "rpc/engine.h"
+#include "rpc/link.h"
+
+namespace tensorcall::rpc {
+
+void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit) noexcept {
+  detail::Ref<detail::Pending> written;
+  std::uint64_t ticket = 0;
+  const bool more = engine_->scheduler().has_queued();
+  locked([&] {
+    if (!channel_) return;
+    credit_.free(credit);
+    frame.ticket = ticket = ++last_answer_ticket_;
+    if (transmit(preamble, frame, more)) return;
+    written = answers_held_[ticket] = detail::make_ref<detail::Pending>();
+    if (credit_.is_due()) return_credit();
+  });
+  if (!written) return;
+  wait_while_writing(*written);
+  if (written->ready()) return;
+  locked([&] {
+    if (channel_) (*channel_)->detach(ticket);
+  });
+}
+
+void Link::free_credit(std::uint64_t credit, bool one_way_finished) noexcept {
+  locked([&] {
+    credit_.free(credit);
+    one_ways_finished_ += one_way_finished ? 1 : 0;
+    if (channel_ && credit_.is_due()) return_credit();
+  });
+}
+
+// Requests are scheduled under the lock, which keeps their order when several threads take turns at polling.
+void Link::on_request(const serde::Preamble& preamble, Frame& frame) {
+  arrivals_.record(preamble.id);
+  Function* function = engine_->registry().find(preamble.function);
+  auto request = std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame));
+  if (function != nullptr && function->options.serial && arrivals_.has_gap_before(preamble.id)) {
+    parked_.emplace(preamble.id, std::move(request));
+  } else {
+    Request::schedule(std::move(request));
+  }
+  release_parked();
+}
+
+void Link::on_withdrawal(const serde::Preamble& preamble) {
+  arrivals_.record(preamble.id);
+  release_parked();
+  credit_.free(preamble.function);
+  if (credit_.is_due()) return_credit();
+}
+
+void Link::release_parked() {
+  while (!parked_.empty() && !arrivals_.has_gap_before(parked_.begin()->first)) {
+    Request::schedule(std::move(parked_.extract(parked_.begin()).mapped()));
+  }
+}
+
+void Link::return_credit() {
+  one_ways_reported_ = one_ways_finished_;
+  notify(serde::Kind::credit, one_ways_finished_);
+  credit_.mark_told();
+}
+
+}  // namespace tensorcall::rpc

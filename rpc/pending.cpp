@@ -1,0 +1,45 @@
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <climits>
+
+#include <tensorcall/detail/pending.h>
+
+#include "core/clock.h"
+#include "rpc/scheduler.h"
+
+namespace tensorcall::detail {
+
+bool Pending::wait(Duration timeout) { return sleep(timeout); }
+
+// Whichever of `on_ready` and `finish` comes second sees the other's bit, and with it the task or the result.
+void Pending::on_ready(std::unique_ptr<Task> task) noexcept {
+  task_ = std::move(task);
+  if ((state_.fetch_or(kTask, std::memory_order_acq_rel) & kReady) != 0) execute(std::move(task_));
+}
+
+void Pending::finish() noexcept {
+  const std::uint32_t before = state_.fetch_add(kReady, std::memory_order_acq_rel);
+  if ((before & kSleeper) != 0) ::syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX);
+  if ((before & kTask) != 0) execute(std::move(task_));
+}
+
+// A futex, because std::atomic::wait has no timeout.
+bool Pending::sleep(Duration timeout) noexcept {
+  if (ready() || timeout <= Duration::zero()) return ready();
+  const rpc::Scheduler::Waiting waiting;
+  const core::Time deadline = core::after(timeout);
+  const timespec until = core::to_timespec(deadline.time_since_epoch());
+  while (true) {
+    const std::uint32_t state = state_.fetch_or(kSleeper, std::memory_order_acquire) | kSleeper;
+    if ((state & kReady) != 0) return true;
+    if (::syscall(SYS_futex, &state_, FUTEX_WAIT_BITSET_PRIVATE, state,
+                  deadline == core::kNever ? nullptr : &until, nullptr, FUTEX_BITSET_MATCH_ANY) != 0 &&
+        errno == ETIMEDOUT) {
+      return ready();
+    }
+  }
+}
+
+}  // namespace tensorcall::detail

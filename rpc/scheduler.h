@@ -1,0 +1,105 @@
+// The agent's threads. One of them, the leader, polls the connections and then runs what it received, so that
+// a call crosses no thread. Another takes over as soon as the leader waits in the library, and within about a
+// millisecond if it is merely slow. Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <thread>
+
+#include "core/timer.h"
+#include "rpc/poller.h"
+#include "rpc/task_queue.h"
+
+namespace tensorcall::rpc {
+
+class Scheduler : public std::enable_shared_from_this<Scheduler> {
+ public:
+  // Told when the task that it belongs to first waits in the library.
+  class WaitObserver {
+   public:
+    virtual void on_wait() noexcept = 0;
+
+   protected:
+    ~WaitObserver() = default;
+  };
+
+  // Marks the current thread as waiting in the library, if it is one of a scheduler's. Scopes may nest.
+  class Waiting {
+   public:
+    Waiting() noexcept;
+    Waiting(const Waiting&) = delete;
+    Waiting& operator=(const Waiting&) = delete;
+    ~Waiting();
+  };
+
+  Scheduler(std::shared_ptr<Poller> poller, int max_running);
+
+  void start(core::EventLoop& loop);
+  // Runs what is queued, and waits for the threads. After this, a task runs on the thread that posts it.
+  void stop();
+
+  // For handlers and continuations, which are capped.
+  void post(std::unique_ptr<Task> task) noexcept;
+  // For the agent's own short tasks, which run first and regardless of the cap.
+  void post_urgent(std::unique_ptr<Task> task) noexcept;
+
+  // A hint.
+  bool has_queued() const noexcept { return queued_.load(std::memory_order_relaxed); }
+  // If no handler or continuation is queued, running or waiting: how many there have been.
+  std::optional<std::uint64_t> activity_if_idle();
+
+  bool owns_current_thread() const noexcept;
+  // For the task on the current thread. Null ends it.
+  static void observe_wait(WaitObserver* observer) noexcept;
+
+ private:
+  struct Worker;
+  using Lock = std::unique_lock<std::mutex>;
+
+  void enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept;
+  void work(std::list<std::thread>::iterator thread);
+  void lead(Worker& self, Lock& lock);
+  bool run_one(Worker& self, Lock& lock);
+  bool rest(Lock& lock);
+  void replace_leader(std::size_t helpers) noexcept;
+  void recruit() noexcept;
+  void check_leader();
+
+  static thread_local Worker* current_;
+
+  const std::shared_ptr<Poller> poller_;
+  const int max_running_;
+
+  std::mutex mutex_;
+  TaskQueue tasks_;
+  TaskQueue urgent_;
+  std::atomic<bool> queued_{false};
+  int running_ = 0;
+  int waiting_ = 0;
+  std::uint64_t posted_ = 0;
+
+  Worker* leader_ = nullptr;
+  // Whether the leader has left the poller to run tasks, and when.
+  bool leader_busy_ = false;
+  core::Time busy_since_;
+  // Ticks only while tasks keep coming.
+  std::optional<core::Timer> watchdog_;
+  bool ticking_ = false;
+
+  std::list<std::thread> threads_;
+  std::list<std::thread> exited_;
+  std::condition_variable recruited_;
+  std::condition_variable thread_exited_;
+  int resting_ = 0;
+  int summoned_ = 0;
+  bool stopping_ = false;
+  bool stopped_ = false;
+};
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,33 @@
+// How a thread passes the time between two empty polls. Spinning is only worth it on a core that nobody else
+// wants, and the one way to find that out is to offer the core and see how long it takes to get it back.
+#pragma once
+
+#include "core/clock.h"
+
+namespace tensorcall::rpc {
+
+inline void relax_cpu() noexcept {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+// Covers one wait on one thread.
+class Spinner {
+ public:
+  explicit Spinner(core::Time now) noexcept { restart(now); }
+
+  // After a poll that found something.
+  void restart(core::Time now) noexcept { next_yield_ = now + kYieldEvery; }
+  // Returns false if the thread should sleep instead of polling again.
+  bool pause(core::Time now) noexcept;
+
+ private:
+  static constexpr Duration kYieldEvery = std::chrono::microseconds(20);
+
+  core::Time next_yield_;
+};
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,42 @@
+// A first-in, first-out list of tasks that allocates nothing. Not thread-safe.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+#include <tensorcall/detail/pending.h>
+
+namespace tensorcall::rpc {
+
+using detail::Task;
+
+class TaskQueue {
+ public:
+  TaskQueue() = default;
+  TaskQueue(const TaskQueue&) = delete;
+  TaskQueue& operator=(const TaskQueue&) = delete;
+  ~TaskQueue() {
+    while (!empty()) pop();
+  }
+
+  bool empty() const noexcept { return size_ == 0; }
+  std::size_t size() const noexcept { return size_; }
+
+  void push(std::unique_ptr<Task> task) noexcept {
+    Task*& slot = size_++ == 0 ? first_ : last_->next;
+    slot = last_ = task.release();
+  }
+
+  // The queue must not be empty.
+  std::unique_ptr<Task> pop() noexcept {
+    --size_;
+    return std::unique_ptr<Task>(std::exchange(first_, first_->next));
+  }
+
+ private:
+  Task* first_ = nullptr;
+  Task* last_ = nullptr;
+  std::size_t size_ = 0;
+};
+
+}  // namespace tensorcall::rpc
