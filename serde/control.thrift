@@ -71,11 +71,16 @@ struct Refusal {
   2: bool timed_out
 }
 
-// Asks a member to answer with Quiet once it is in shutdown and has nothing in flight.
+// Shutdown
+
+// The member has called shutdown.
+struct Arrived {}
+
+// Asks a member to answer with Quiet once it has nothing in flight.
 struct Round {}
 
 struct Quiet {
-  // How many calls the member has made or served so far.
+  // Changes whenever the member has made or served a call.
   1: i64 activity
 }
 
@@ -85,7 +90,8 @@ union Control {
   1: Join join
   2: Roster roster
   3: Refusal refusal
-  4: Round round
-  5: Quiet quiet
-  6: Finished finished
+  4: Arrived arrived
+  5: Round round
+  6: Quiet quiet
+  7: Finished finished
 }

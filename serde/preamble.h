@@ -68,7 +68,8 @@ inline void write_preamble(const Preamble& preamble, Frame& frame) noexcept {
   std::memcpy(frame.head.data(), &preamble, sizeof preamble);
 }
 
-// Throws SerializationError for an unknown version, kind, mode or flag, or lengths that do not match the frame.
+// Throws SerializationError for an unknown version, kind, mode or flag, or lengths that do not match the
+// frame.
 Preamble read_preamble(const Frame& frame);
 
 }  // namespace tensorcall::serde

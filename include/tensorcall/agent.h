@@ -130,7 +130,8 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
  private:
   explicit ProcessGroupAgent(std::unique_ptr<detail::Group> group);
 
-  void add_handler(std::string_view name, std::unique_ptr<detail::Handler> handler, const ServeOptions& options);
+  void add_handler(std::string_view name, std::unique_ptr<detail::Handler> handler,
+                   const ServeOptions& options);
 
   std::unique_ptr<detail::Group> owned_;
 };

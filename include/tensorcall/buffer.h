@@ -46,7 +46,8 @@ class TENSORCALL_API Buffer {
   static constexpr std::size_t kAlignment = 64;
 
   Buffer() = default;
-  Buffer(const void* data, std::size_t size, detail::Ref<detail::Storage> storage, Device device = {}) noexcept
+  Buffer(const void* data, std::size_t size, detail::Ref<detail::Storage> storage,
+         Device device = {}) noexcept
       : data_(static_cast<std::byte*>(const_cast<void*>(data))),
         size_(size),
         storage_(std::move(storage)),
@@ -60,7 +61,8 @@ class TENSORCALL_API Buffer {
     return {data, size, {}, device};
   }
   // Holds `owner` for as long as the memory is in use.
-  static Buffer adopt(const void* data, std::size_t size, std::shared_ptr<const void> owner, Device device = {});
+  static Buffer adopt(const void* data, std::size_t size, std::shared_ptr<const void> owner,
+                      Device device = {});
 
   std::byte* data() const noexcept { return data_; }
   std::size_t size() const noexcept { return size_; }

@@ -29,7 +29,8 @@ template <class T = Value>
 class Responder {
  public:
   Responder() = default;
-  explicit Responder(detail::Ref<detail::Invocation> invocation) noexcept : invocation_(std::move(invocation)) {}
+  explicit Responder(detail::Ref<detail::Invocation> invocation) noexcept
+      : invocation_(std::move(invocation)) {}
   Responder(Responder&&) noexcept = default;
   Responder& operator=(Responder&&) noexcept = default;
   // Without an answer, the caller gets a RemoteError.

@@ -1,0 +1,116 @@
+#include "agents/handshake.h"
+
+#include <array>
+
+#include <fmt/core.h>
+#include <openssl/crypto.h>
+#include <openssl/hmac.h>
+
+#include "core/system.h"
+#include "serde/control.h"
+#include "serde/control_types.h"
+
+namespace tensorcall::agents {
+namespace {
+
+constexpr std::size_t kNonceBytes = 32;
+constexpr const char* kWrongToken =
+    "the peer has a different token. Set TENSORCALL_TOKEN to the same secret on every rank; without it, each "
+    "user on each machine has a token file of their own";
+
+std::string hmac(std::string_view key, std::string_view message) {
+  std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
+  unsigned size = 0;
+  if (HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()),
+           reinterpret_cast<const unsigned char*>(message.data()), message.size(), digest.data(),
+           &size) == nullptr) {
+    throw Error("OpenSSL cannot compute HMAC-SHA256");
+  }
+  return {digest.begin(), digest.begin() + size};
+}
+
+template <class T>
+T parse(std::string_view bytes) {
+  return serde::from_thrift<T>(std::as_bytes(std::span(bytes)));
+}
+
+std::string greeting(const std::string& hello, const std::string& proof, bool refused = false) {
+  wire::Greeting message;
+  message.hello = hello;
+  message.proof = proof;
+  message.refused = refused;
+  return serde::to_thrift(message);
+}
+
+}  // namespace
+
+// The acceptor speaks first, so a dialer that is looking for rank 0 never writes to another program's port.
+Handshake::Handshake(Role role, const Credentials& credentials)
+    : role_(role), token_(credentials.token), group_(hmac("tensorcall group", credentials.group_id)) {
+  const Limits& limits = credentials.terms.limits;
+  wire::Hello hello;
+  hello.wire_version = serde::kWireVersion;
+  hello.nonce = core::random_bytes(kNonceBytes);
+  hello.group = group_;
+  hello.rank = credentials.rank;
+  hello.credit_bytes = static_cast<std::int64_t>(credentials.terms.credit_bytes);
+  hello.max_message_bytes = static_cast<std::int64_t>(limits.max_message_bytes);
+  hello.max_metadata_bytes = static_cast<std::int64_t>(limits.max_metadata_bytes);
+  hello.max_tensors = static_cast<std::int64_t>(limits.max_tensors);
+  own_hello_ = serde::to_thrift(hello);
+  if (role_ == Role::acceptor) outgoing_ = greeting(own_hello_, {});
+}
+
+void Handshake::receive(std::string_view message) {
+  const auto received = parse<wire::Greeting>(message);
+  if (role_ == Role::acceptor) {
+    peer_hello_ = received.hello;
+    if (!is_peers_proof(received.proof)) {
+      outgoing_ = greeting({}, {}, true);
+      throw Mismatch(kWrongToken);
+    }
+    take_hello(received.hello);
+    outgoing_ = greeting({}, proof_by(role_));
+    done_ = true;
+  } else if (peer_hello_.empty()) {
+    take_hello(received.hello);
+    outgoing_ = greeting(own_hello_, proof_by(role_));
+  } else {
+    if (received.refused || !is_peers_proof(received.proof)) throw Mismatch(kWrongToken);
+    done_ = true;
+  }
+}
+
+void Handshake::take_hello(const std::string& hello) {
+  const auto offer = parse<wire::Hello>(hello);
+  if (offer.group != group_) {
+    throw Error("another group listens there; if it should be this one, its MASTER_PORT or job id differs");
+  }
+  if (offer.wire_version != serde::kWireVersion) {
+    throw Mismatch(
+        fmt::format("the peer speaks wire version {}, and this agent {}: install the same release on both",
+                    offer.wire_version, serde::kWireVersion));
+  }
+  peer_hello_ = hello;
+  peer_rank_ = offer.rank;
+  peer_terms_ = {static_cast<std::uint64_t>(offer.credit_bytes),
+                 {.max_message_bytes = static_cast<std::uint64_t>(offer.max_message_bytes),
+                  .max_metadata_bytes = static_cast<std::uint64_t>(offer.max_metadata_bytes),
+                  .max_tensors = static_cast<std::uint64_t>(offer.max_tensors)}};
+}
+
+// The nonces keep a proof from being replayed, and the role from being reflected.
+std::string Handshake::proof_by(Role role) const {
+  const std::string& acceptors = role_ == Role::acceptor ? own_hello_ : peer_hello_;
+  const std::string& dialers = role_ == Role::acceptor ? peer_hello_ : own_hello_;
+  const char* who = role == Role::acceptor ? "acceptor" : "dialer";
+  return hmac(token_, fmt::format("tensorcall {} {}\n", who, acceptors.size()) + acceptors + dialers);
+}
+
+bool Handshake::is_peers_proof(const std::string& proof) const {
+  const std::string expected = proof_by(role_ == Role::acceptor ? Role::dialer : Role::acceptor);
+  return proof.size() == expected.size() &&
+         CRYPTO_memcmp(proof.data(), expected.data(), expected.size()) == 0;
+}
+
+}  // namespace tensorcall::agents

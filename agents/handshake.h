@@ -1,0 +1,62 @@
+// One side of the exchange in which both ends of a connection prove the group's token. It only turns messages
+// into messages; docs/wire-format.md has the steps. Not thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include <tensorcall/error.h>
+
+#include "rpc/link.h"
+
+namespace tensorcall::agents {
+
+enum class Role : std::uint8_t { acceptor, dialer };
+
+struct Credentials {
+  std::string token;
+  // Agents with different ids ignore each other.
+  std::string group_id;
+  int rank = 0;
+  rpc::Terms terms;
+};
+
+class Handshake {
+ public:
+  // The peer is in the same group and cannot be admitted, so trying again is of no use.
+  class Mismatch : public Error {
+   public:
+    using Error::Error;
+  };
+
+  Handshake(Role role, const Credentials& credentials);
+
+  // Takes the peer's next message. Throws if the handshake has failed.
+  void receive(std::string_view message);
+  // What to send next. There may be something even after a failure: the reason, for the peer.
+  std::optional<std::string> take_message() { return std::exchange(outgoing_, {}); }
+
+  bool done() const noexcept { return done_; }
+  // These are proved once it is done.
+  int peer_rank() const noexcept { return peer_rank_; }
+  const rpc::Terms& peer_terms() const noexcept { return peer_terms_; }
+
+ private:
+  void take_hello(const std::string& hello);
+  std::string proof_by(Role role) const;
+  bool is_peers_proof(const std::string& proof) const;
+
+  const Role role_;
+  const std::string token_;
+  const std::string group_;
+  std::string own_hello_;
+  std::string peer_hello_;
+  std::optional<std::string> outgoing_;
+  int peer_rank_ = -1;
+  rpc::Terms peer_terms_;
+  bool done_ = false;
+};
+
+}  // namespace tensorcall::agents
