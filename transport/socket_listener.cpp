@@ -15,7 +15,8 @@ SocketListener::SocketListener(core::EventLoop& loop, core::Descriptor socket, E
       endpoint_(std::move(endpoint)),
       on_socket_(std::move(on_socket)) {
   core::check(::listen(socket_.get(), SOMAXCONN), "cannot listen");
-  loop_.post([this] { watch(); });
+  // Waits, because a destructor on the loop's thread would otherwise come first.
+  loop_.post_and_wait([this] { watch(); });
 }
 
 SocketListener::~SocketListener() {

@@ -20,6 +20,7 @@ detail::Ref<SlabHold> SlabPool::acquire(std::size_t size) {
   const std::size_t capacity = core::size_class(size);
   const std::lock_guard lock(mutex_);
   SizeClass& size_class = classes_[capacity];
+  size_class.idle_trims = 0;
   std::shared_ptr<Slab> slab;
   for (Entry& entry : size_class.entries) {
     if (!entry.slab->idle()) continue;
@@ -66,7 +67,7 @@ void SlabPool::trim() {
       forgotten.push_back(std::move(entry.slab));
     }
     std::erase_if(size_class.entries, [](const Entry& entry) { return !entry.slab; });
-    if (size_class.entries.empty()) size_class.misses = 0;
+    if (size_class.entries.empty() && ++size_class.idle_trims > kIdleTrims) size_class = {};
   }
 }
 

@@ -42,6 +42,7 @@ class SlabPool {
   struct SizeClass {
     std::vector<Entry> entries;
     std::size_t misses = 0;
+    int idle_trims = 0;
   };
 
   std::shared_ptr<Slab> grow(SizeClass& size_class, std::size_t capacity);

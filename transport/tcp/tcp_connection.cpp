@@ -45,7 +45,9 @@ std::string TcpConnection::local_host() const {
       ::getnameinfo(address.get(), address.size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
     return {};
   }
-  const std::string host = text.data();
+  std::string host = text.data();
+  // A socket that listens on both families shows its IPv4 addresses in this form.
+  if (host.starts_with("::ffff:") && host.find('.') != std::string::npos) host.erase(0, host.rfind(':') + 1);
   return host.starts_with("127.") || host == "::1" ? std::string() : host;
 }
 

@@ -1,0 +1,108 @@
+// Joins each transport to the conformance suite, and tests what is particular to TCP and to calls to oneself.
+#include <netinet/in.h>
+#include <sys/socket.h>
+
+#include <gmock/gmock.h>
+
+#include "tests/transport/conformance.h"
+#include "tests/transport/memory_transport.h"
+#include "transport/self/self_connection.h"
+#include "transport/shm/shm_transport.h"
+#include "transport/tcp/tcp_transport.h"
+
+namespace tensorcall::conformance {
+namespace {
+
+using testing::HasSubstr;
+using testing::Values;
+using transport::ShmTransport;
+using transport::TcpTransport;
+
+template <class Kind>
+std::shared_ptr<Transport> with_loop() {
+  struct Both {
+    core::EventLoop loop;
+    Kind transport{loop};
+  };
+  const auto both = std::make_shared<Both>();
+  return {both, &both->transport};
+}
+
+std::string without_ipv6() {
+  const core::Descriptor socket(::socket(AF_INET6, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const sockaddr_in6 address{.sin6_family = AF_INET6, .sin6_addr = in6addr_loopback};
+  const bool bound = ::bind(socket.get(), reinterpret_cast<const sockaddr*>(&address), sizeof address) == 0;
+  return bound ? "" : "this kernel has no IPv6 loopback address";
+}
+
+Subject tcp(const char* listen_host, const char* dial_host, std::function<std::string()> obstacle = {}) {
+  return {with_loop<TcpTransport>, listen_host, dial_host, true, std::move(obstacle)};
+}
+
+INSTANTIATE_TEST_SUITE_P(TcpIpv4, Conformance, Values(tcp("127.0.0.1", "127.0.0.1")));
+INSTANTIATE_TEST_SUITE_P(TcpIpv6, Conformance, Values(tcp("::1", "::1", without_ipv6)));
+INSTANTIATE_TEST_SUITE_P(TcpByName, Conformance, Values(tcp("127.0.0.1", "localhost")));
+INSTANTIATE_TEST_SUITE_P(Shm, Conformance,
+                         Values(Subject{.make = with_loop<ShmTransport>, .overtakes = true}));
+INSTANTIATE_TEST_SUITE_P(Memory, Conformance,
+                         Values(Subject{[] { return std::make_shared<MemoryTransport>(); }}));
+
+TEST(Tcp, SaysWhyItCannotListenOrConnect) {
+  const auto transport = with_loop<TcpTransport>();
+  EXPECT_THROW(transport->listen({"not an address"}, {}), UsageError);
+  auto listener = transport->listen({"127.0.0.1"}, {});
+  const Endpoint where = listener->endpoint();
+  const std::string place = "127.0.0.1 port " + std::to_string(where.port);
+  EXPECT_THAT([&] { transport->listen(where, {}); }, testing::ThrowsMessage<Error>(HasSubstr(place)));
+  listener.reset();
+  EXPECT_EQ(dial(*transport, where).refusal, "cannot connect to " + place + ": Connection refused");
+}
+
+TEST(Tcp, NeverOffersALoopbackAddressToOtherMachines) {
+  const auto transport = with_loop<TcpTransport>();
+  std::vector<Subject> subjects = {tcp("127.0.0.1", "127.0.0.1")};
+  // The second is how a listener for both families sees an IPv4 connection.
+  if (without_ipv6().empty())
+    subjects.insert(subjects.end(), {tcp("::1", "::1"), tcp("::ffff:127.0.0.1", "127.0.0.1")});
+  for (const Subject& subject : subjects) {
+    const Pair pair(*transport, *transport, subject);
+    EXPECT_EQ(pair.a->connection->local_host(), "");
+    EXPECT_EQ(pair.b->connection->local_host(), "");
+  }
+}
+
+TEST(Tcp, AListenerMayBeginAndEndWithinOneCallback) {
+  core::EventLoop loop;
+  TcpTransport transport(loop);
+  loop.post_and_wait([&] { transport.listen({"127.0.0.1"}, {}); });
+  const Pair pair(transport, transport, tcp("127.0.0.1", "127.0.0.1"));
+}
+
+TEST(SelfConnection, CopiesAndGathers) {
+  core::BufferPool pool;
+  End end(std::make_unique<transport::SelfConnection>(pool));
+  std::vector<Frame> frames = {frame_of(0), frame_of(200, {0, 5, 100 * kKiB, 3})};
+  frames[1].parts[2].continues = true;
+  for (const Frame& frame : frames) end.send(frame);
+  EXPECT_EQ(end.held(), 0);
+  End::run({&end}, [&] { return end.received.size() == frames.size(); });
+  EXPECT_TRUE(arrived(frames, end.received));
+  EXPECT_EQ(end.connection->traffic().received, frames[1].size());
+  EXPECT_FALSE(end.connection->arm({}).now);
+}
+
+TEST(SelfConnection, HandsAGiftOverOnce) {
+  core::BufferPool pool;
+  End end(std::make_unique<transport::SelfConnection>(pool));
+  const Buffer gift = Buffer::copy_of(noise(1000).bytes());
+  gift.storage()->offer();
+  const Frame frame{.parts = {{gift}, {gift}}};
+  end.send(frame);
+  end.step();
+  ASSERT_TRUE(arrived({frame}, end.received));
+  EXPECT_EQ(end.received[0].parts[0].buffer.data(), gift.data());
+  EXPECT_NE(end.received[0].parts[1].buffer.data(), gift.data());
+}
+
+}  // namespace
+}  // namespace tensorcall::conformance
