@@ -3,12 +3,15 @@
 #include <sys/timerfd.h>
 #include <unistd.h>
 
+#include <algorithm>
+
 namespace tensorcall::core {
 
 Timer::Timer(EventLoop& loop, EventLoop::Callback callback)
     : loop_(loop),
       timer_(check(::timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC), "cannot create a timer")) {
-  loop_.post([this, callback = std::move(callback)] {
+  // Waits, because a destructor on the loop's thread would otherwise come first.
+  loop_.post_and_wait([&] {
     watch_ = loop_.watch(timer_.get(), EventLoop::Event::readable, [this, callback] {
       std::uint64_t expirations = 0;
       if (::read(timer_.get(), &expirations, sizeof expirations) > 0) callback();
@@ -21,7 +24,8 @@ Timer::~Timer() {
 }
 
 void Timer::fire_at(Time time) noexcept {
-  const itimerspec setting{.it_value = to_timespec(time.time_since_epoch())};
+  // Zero would stop the timer instead.
+  const itimerspec setting{.it_value = to_timespec(std::max(time.time_since_epoch(), Duration(1)))};
   ::timerfd_settime(timer_.get(), TFD_TIMER_ABSTIME, &setting, nullptr);
 }
 

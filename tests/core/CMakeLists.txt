@@ -1,1 +1,2 @@
 include(values.cmake)
+tensorcall_test(runtime SOURCES runtime_test.cpp LINKS tensorcall_core)
