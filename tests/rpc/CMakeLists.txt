@@ -1,0 +1,1 @@
+tensorcall_test(rpc SOURCES parts_test.cpp LINKS tensorcall_rpc)
