@@ -26,15 +26,15 @@ class Authenticator::Attempt final : public rpc::Source, public std::enable_shar
     if (ended_) return;
     channel_.emplace(poller, weak_from_this(), std::move(connection));
     lock.unlock();
-    poll(false);
+    poll(Cause::woken);
   }
 
-  Duration poll(bool ready) noexcept override {
+  Duration poll(Cause cause) noexcept override {
     std::unique_lock lock(mutex_);
     if (!channel_) return Duration::zero();
     Admission admission;
     try {
-      if (!advance(ready)) return Duration::zero();
+      if (!advance(cause == Cause::descriptor_ready)) return Duration::zero();
       admission = {channel_->release(), handshake_.peer_rank(), handshake_.peer_terms()};
     } catch (const Handshake::Mismatch& mismatch) {
       admission = {.refusal = mismatch.what(), .final = true};

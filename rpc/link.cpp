@@ -101,16 +101,16 @@ Link::Aftermath& Link::aftermath() {
   return *aftermath_;
 }
 
-// A thread that skips its turn here loses nothing: whoever it defers to polls, or arms the connection again.
-Duration Link::poll(bool ready) noexcept {
-  if (ready) {
+// A wake-up comes once, and from a thread that may still hold the lock, so only a spinning leader defers.
+Duration Link::poll(Cause cause) noexcept {
+  if (cause != Cause::watched) {
     mutex_.lock();
   } else if (waiters_.load(std::memory_order_relaxed) != 0 || !mutex_.try_lock()) {
     return Duration::zero();
   }
   Activity activity = Activity::none;
   run_and_unlock([&] {
-    if (ready && channel_) (*channel_)->on_ready();
+    if (cause == Cause::descriptor_ready && channel_) (*channel_)->on_ready();
     activity = pump();
   });
   // After a reply it is the caller's turn, and it polls for itself.

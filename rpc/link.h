@@ -113,7 +113,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void unlock() noexcept;
   Aftermath& aftermath();
 
-  Duration poll(bool ready) noexcept override;
+  Duration poll(Cause cause) noexcept override;
   void watch() noexcept override;
   void unwatch() noexcept override;
   void add_watcher();

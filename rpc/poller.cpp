@@ -97,7 +97,7 @@ bool Poller::poll_watched() {
   for (std::size_t i = 0; i < watched_.size();) {
     Watched& watched = watched_[i];
     if (watched.extension != Duration::zero()) watched.until = now_ + watched.extension;
-    watched.extension = watched.source->poll(false);
+    watched.extension = watched.source->poll(Source::Cause::watched);
     busy = busy || watched.extension != Duration::zero();
     if (watched.extension != Duration::zero() || now_ < watched.until) {
       ++i;
@@ -117,23 +117,23 @@ void Poller::poll_armed(bool sleep) {
   const int count = ::epoll_wait(epoll_.get(), events.data(), events.size(), timeout);
   if (sleep) asleep_ = false;
   for (int i = 0; i < count; ++i) {
-    if (const Token token = events[i].data.u64; token != kBell) poll(token, true);
+    if (const Token token = events[i].data.u64; token != kBell) poll(token, Source::Cause::descriptor_ready);
   }
   if (!has_woken_) return;
   std::unique_lock lock(mutex_);
   const std::vector<Token> woken = std::exchange(woken_, {});
   has_woken_ = false;
   lock.unlock();
-  for (const Token token : woken) poll(token, false);
+  for (const Token token : woken) poll(token, Source::Cause::woken);
 }
 
-void Poller::poll(Token token, bool ready) {
+void Poller::poll(Token token, Source::Cause cause) {
   std::shared_ptr<Source> source;
   {
     const std::lock_guard lock(mutex_);
     if (const auto found = sources_.find(token); found != sources_.end()) source = found->second.lock();
   }
-  const Duration extension = source ? source->poll(ready) : Duration::zero();
+  const Duration extension = source ? source->poll(cause) : Duration::zero();
   if (extension == Duration::zero()) return;
   const auto known = std::find_if(watched_.begin(), watched_.end(),
                                   [&](const Watched& each) { return each.source == source; });

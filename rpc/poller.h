@@ -17,10 +17,17 @@ namespace tensorcall::rpc {
 // Something that the leading thread polls.
 class Source {
  public:
+  enum class Cause : std::uint8_t {
+    // The leader is spinning, and will be back. Only such a turn may be skipped.
+    watched,
+    woken,
+    descriptor_ready,
+  };
+
   virtual ~Source() = default;
 
-  // `ready` says that its descriptor is. Returns for how long more traffic is likely, or zero.
-  virtual Duration poll(bool ready) noexcept = 0;
+  // Returns for how long more traffic is likely, or zero.
+  virtual Duration poll(Cause cause) noexcept = 0;
   // Between these two, `poll` is called without any wake-up.
   virtual void watch() noexcept {}
   virtual void unwatch() noexcept {}
@@ -58,7 +65,7 @@ class Poller {
 
   bool poll_watched();
   void poll_armed(bool sleep);
-  void poll(Token token, bool ready);
+  void poll(Token token, Source::Cause cause);
   void rouse() noexcept;
 
   core::Descriptor epoll_;
