@@ -215,6 +215,24 @@ TEST_F(Slabs, AFrameInTheRingOutlivesTheOrderToForgetItsSlab) {
   EXPECT_NE(slab_of(pass(pair, frame)), nullptr);
 }
 
+TEST_F(Slabs, OnePollFindsASmallFrame) {
+  for (std::size_t count = 1; count <= 3; ++count) {
+    pair.a->send(frame_of(8));
+    pair.b->step();
+    EXPECT_EQ(pair.b->received.size(), count);
+  }
+}
+
+// Where pages are 64 KiB, most capacities are not whole pages.
+TEST(Slab, BothEndsCountTheSameHoldsWhateverTheCapacity) {
+  Slab own(kTensor + Buffer::kAlignment, nullptr);
+  Slab peers(core::Descriptor(::dup(own.file().get())), nullptr);
+  EXPECT_EQ(peers.id(), own.id());
+  own.add_holds(1);
+  peers.drop_hold();
+  EXPECT_TRUE(own.idle());
+}
+
 TEST(SlabPool, MakesASlabForASizeThatComesEveryFewSeconds) {
   SlabPool pool(SlabPool::Growth::on_repeat, {});
   EXPECT_FALSE(pool.acquire(kTensor));
@@ -270,9 +288,9 @@ TEST_F(Directory, RefusesAFileWithNoPlaceForItsTrailer) {
 TEST_F(Directory, RefusesLocationsOutsideItsSlabs) {
   const Slab slab(kTensor, nullptr);
   const Location start = offer(slab.file());
-  EXPECT_EQ(directory.locate(start, kTensor).size(), kTensor);
-  EXPECT_THROW(directory.locate(start, kTensor + 1), SerializationError);
-  EXPECT_THROW(directory.locate(start + 1, kTensor), SerializationError);
+  EXPECT_EQ(directory.locate(start, slab.capacity()).size(), slab.capacity());
+  EXPECT_THROW(directory.locate(start, slab.capacity() + 1), SerializationError);
+  EXPECT_THROW(directory.locate(start + 1, slab.capacity()), SerializationError);
   EXPECT_THROW(directory.locate(start + 1, ~std::size_t{0}), SerializationError);
   EXPECT_THROW(directory.locate(start + 0xffffffff, 0), SerializationError);
   EXPECT_THROW(directory.locate(2 * start, 1), SerializationError);

@@ -68,7 +68,10 @@ bool ShmConnection::flush(std::vector<Frame>& finished) {
 }
 
 Connection::Step ShmConnection::receive(Frame& frame, const Intake& intake) {
-  if (reader_.has_work() || incoming_.has_data()) return reader_.receive(frame, intake);
+  if (reader_.has_work() || incoming_.has_data()) {
+    reader_.expect_bytes();
+    return reader_.receive(frame, intake);
+  }
   if (directory_.has_forgotten()) directory_.drop_forgotten();
   // What the peer wrote before it left has been read by now.
   if (channel_.closed()) throw PeerLostError("the peer closed the connection");

@@ -1,6 +1,7 @@
 #include "transport/shm/slab.h"
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -13,6 +14,11 @@ namespace tensorcall::transport {
 namespace {
 
 constexpr std::size_t kTrailerBytes = core::Mapping::kPage;
+
+// A peer finds the trailer at the end of its mapping, which is whole pages of the kernel's own size.
+std::size_t file_size(std::size_t capacity) {
+  return core::round_up(capacity + kTrailerBytes, static_cast<std::size_t>(::getpagesize()));
+}
 
 }  // namespace
 
@@ -30,9 +36,9 @@ std::shared_ptr<void> DescriptorQuota::take() const {
 
 Slab::Slab(std::size_t capacity, std::shared_ptr<void> share)
     : share_(std::move(share)),
-      file_(create_shared_file("tensorcall-slab", capacity + kTrailerBytes)),
-      mapping_(core::Mapping::shared(file_, capacity + kTrailerBytes)),
-      capacity_(capacity) {
+      file_(create_shared_file("tensorcall-slab", file_size(capacity))),
+      mapping_(core::Mapping::shared(file_, file_size(capacity))),
+      capacity_(mapping_.size() - kTrailerBytes) {
   std::memcpy(&id_, core::random_bytes(sizeof id_).data(), sizeof id_);
   trailer().id = id_;
 }

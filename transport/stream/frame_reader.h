@@ -17,6 +17,8 @@ class FrameReader {
 
   // Connection::receive. Reads from the stream at most once.
   Connection::Step receive(Frame& frame, const Intake& intake);
+  // The next `receive` reads even if the last one emptied the stream.
+  void expect_bytes() noexcept { drained_ = false; }
 
   // `receive` may have something to do even if the stream has nothing new.
   bool has_work() const noexcept { return has_work_; }
