@@ -95,20 +95,12 @@ void Peers::dial(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t c
     return link->close("no transport reaches the peer" + reasons);
   }
   const std::string name = transports_[choice]->name();
-  const auto on_admission = [weak = weak_from_this(), rank, link, choice, name](Admission admission) {
-    const auto self = weak.lock();
-    if (!self || link->closed()) return;
-    if (!admission.connection || admission.rank != rank) {
-      self->refuse(rank, name,
-                   admission.connection ? "another rank answered at that address" : admission.refusal);
-      return self->dial(rank, link, choice + 1);
-    }
-    {
-      const std::lock_guard lock(self->entries_[rank].mutex);
-      self->entries_[rank].stats.transport = name;
-    }
-    self->engine_->logger().log(LogLevel::info, "connected to {} over {}", link->peer(), name);
-    link->attach(std::move(admission.connection), admission.terms);
+  // The outcome may come on the event loop, which must neither write calls nor free their arguments.
+  const auto on_admission = [weak = weak_from_this(), rank, link, choice](Admission admission) {
+    link->engine().scheduler().post_urgent(
+        detail::make_task([weak, rank, link, choice, admission = std::move(admission)]() mutable {
+          if (const auto self = weak.lock()) self->on_dialled(rank, link, choice, std::move(admission));
+        }));
   };
   const auto offered = entry.member.endpoints.find(name);
   if (offered == entry.member.endpoints.end())
@@ -119,6 +111,22 @@ void Peers::dial(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t c
   } catch (const std::exception& error) {
     on_admission({.refusal = error.what()});
   }
+}
+
+void Peers::on_dialled(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice,
+                       Admission admission) {
+  if (link->closed()) return;
+  const std::string name = transports_[choice]->name();
+  if (!admission.connection || admission.rank != rank) {
+    refuse(rank, name, admission.connection ? "another rank answered at that address" : admission.refusal);
+    return dial(rank, link, choice + 1);
+  }
+  {
+    const std::lock_guard lock(entries_[rank].mutex);
+    entries_[rank].stats.transport = name;
+  }
+  engine_->logger().log(LogLevel::info, "connected to {} over {}", link->peer(), name);
+  link->attach(std::move(admission.connection), admission.terms);
 }
 
 void Peers::refuse(int rank, const std::string& transport, const std::string& reason) {

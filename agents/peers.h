@@ -46,6 +46,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
 
   std::shared_ptr<rpc::Link> add_link(int rank);
   void dial(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice);
+  void on_dialled(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice, Admission admission);
   void refuse(int rank, const std::string& transport, const std::string& reason);
 
   const std::shared_ptr<rpc::Engine> engine_;

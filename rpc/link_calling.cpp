@@ -37,7 +37,9 @@ void Link::fail(Ref<Call> call, const std::string& what) {
       fmt::format("the {}{} {}", call->is_one_way() ? "one-way " : "", call->describe(), what);
   if (call->is_one_way()) count_failed_sends(1, message);
   aftermath().frames.push_back(std::move(call->frame));
-  call->fail(std::make_exception_ptr(ErrorType(message)));
+  // On its own line, so that no temporary shares the text once another thread can see it.
+  std::exception_ptr error = std::make_exception_ptr(ErrorType(message));
+  call->fail(std::move(error));
   call->next = finished_;
   finished_ = call.leak();
 }

@@ -70,6 +70,8 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
   std::uint64_t take_credit() noexcept { return credit_.exchange(0, std::memory_order_relaxed); }
 
   void send(const Failure& failure) noexcept {
+    // Leaving is what makes calls fail now. The link is about to close, which tells the caller just that.
+    if (link_->engine().closing()) return;
     serde::Preamble preamble{.kind = one_way_ ? serde::Kind::one_way_failure : serde::Kind::failure,
                              .id = id_,
                              .function = function_id_};

@@ -96,12 +96,13 @@ class Future {
 
   // Runs `function` on one of the agent's threads when the result is ready, and returns a future of what
   // it returns (or of that future's result). A function that takes a T is skipped on an error, which
-  // passes on. One that takes a Future<T> always runs.
+  // passes on. One that takes a Future<T> always runs. A coroutine's future belongs to no agent: its
+  // continuation runs where the coroutine ends, or at once if it has ended.
   template <class F>
   auto then(F function) {
     using Returned = detail::FutureTraits<decltype(detail::continue_with(function, *this))>;
     using Next = detail::PendingResult<typename Returned::Result>;
-    auto next = detail::make_ref<Next>(detail::Ref<detail::Pending>::to(pending()));
+    auto next = detail::make_ref<Next>(detail::Ref<detail::Pending>::to(pending().origin()));
     when_ready([next, function = std::move(function)](Future& self) mutable {
       if constexpr (Returned::kIsFuture) {
         try {

@@ -1,0 +1,13 @@
+add_executable(agents_peer peer.cpp)
+target_link_libraries(agents_peer PRIVATE tensorcall)
+
+add_library(agents_support STATIC support.cpp)
+target_link_libraries(agents_support PUBLIC tensorcall tensorcall_test_main)
+target_precompile_headers(agents_support REUSE_FROM tensorcall_test_main)
+add_dependencies(agents_support agents_peer)
+
+tensorcall_test(agents
+  SOURCES calls_test.cpp flow_test.cpp futures_test.cpp joining_test.cpp processes_test.cpp shutdown_test.cpp
+  LINKS agents_support)
+tensorcall_test(handshake SOURCES handshake_test.cpp LINKS tensorcall_agents)
+tensorcall_test(huge SOURCES huge_test.cpp LINKS agents_support)

@@ -47,6 +47,8 @@ class TENSORCALL_API Pending : public Counted {
   virtual void abandon() noexcept {}
   // Runs a task on the threads of the agent that this result comes from; without one, at once.
   virtual void execute(std::unique_ptr<Task> task) noexcept { task->run(); }
+  // The start of the chain of continuations that leads to this result.
+  virtual Pending& origin() noexcept { return *this; }
 
   // Executes `task` once the result is ready. At most one task.
   void on_ready(std::unique_ptr<Task> task) noexcept;
@@ -59,8 +61,9 @@ class TENSORCALL_API Pending : public Counted {
     error_ = std::move(error);
     finish();
   }
-  void rethrow() const {
-    if (error_) std::rethrow_exception(error_);
+  // Lets go of the error, so that the thread that catches it is also the one that frees it.
+  void rethrow() {
+    if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
   }
 
  private:
@@ -94,6 +97,7 @@ class PendingResult final : public Pending {
   void execute(std::unique_ptr<Task> task) noexcept override {
     source_ ? source_->execute(std::move(task)) : task->run();
   }
+  Pending& origin() noexcept override { return source_ ? *source_ : *this; }
 
   template <class... V>
   void store(V&&... value) {
@@ -122,6 +126,7 @@ class PendingResult final : public Pending {
   }
 
  private:
+  // An origin, not the step before, so that a long chain keeps neither its past nor a deep stack.
   const Ref<Pending> source_;
   std::optional<std::conditional_t<std::is_void_v<T>, std::monostate, T>> value_;
 };

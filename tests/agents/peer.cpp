@@ -1,0 +1,51 @@
+// A rank in a process of its own. It takes its options from the environment, and serves until shutdown.
+
+#include <sys/prctl.h>
+
+#include <csignal>
+#include <cstdint>
+#include <vector>
+
+#include <tensorcall/tensorcall.h>
+
+namespace tc = tensorcall;
+
+int main() {
+  // A test that crashes must not leave a stopped process behind.
+  ::prctl(PR_SET_PDEATHSIG, SIGKILL);
+  std::vector<tc::Value> notes;
+  std::vector<tc::Responder<>> unanswered;
+  tc::ProcessGroupAgent agent;
+
+  agent.serve("echo", [](tc::Value value) { return value; });
+  agent.serve("ignore", [&](tc::Responder<> responder) { unanswered.push_back(std::move(responder)); },
+              {.serial = true});
+  // Keeps its argument unless that is None, and then returns all that it kept.
+  agent.serve("note",
+              [&](const tc::Value& value) {
+                if (value.is_none()) return tc::Value::list(notes);
+                notes.push_back(value);
+                return tc::Value();
+              },
+              {.serial = true});
+  agent.serve("pick", [](const tc::Tensor& tensor, const std::vector<std::int64_t>& indices) {
+    std::vector<float> picked;
+    picked.reserve(indices.size());
+    for (const std::int64_t index : indices) picked.push_back(tensor.data<float>()[index]);
+    return picked;
+  });
+  agent.serve("increment", [](tc::Tensor tensor) {
+    ++tensor.data<float>()[0];
+    return tc::give(std::move(tensor));
+  });
+  agent.serve("pass on", [&](tc::Tensor tensor, int rank) {
+    return tc::give(agent.call<tc::Tensor>(rank, "increment", tc::give(std::move(tensor))));
+  });
+  agent.serve("wire bytes", [&](int rank) {
+    const tc::PeerStats stats = agent.stats(rank);
+    return stats.sent.wire_bytes + stats.received.wire_bytes;
+  });
+
+  agent.join();
+  agent.shutdown();
+}
