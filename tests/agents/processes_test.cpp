@@ -135,8 +135,11 @@ TEST_P(Processes, LetGoOfAViewWhenTheCallToAStoppedPeerTimesOut) {
   }
   job.agent.send(1, "note", 3);
   job.process(1).resume();
-  // The serial calls behind the large ones did not wait for them in vain.
-  EXPECT_EQ(job.agent.call<std::vector<int>>(1, "note", Value()), (std::vector{1, 2, 3}));
+  // The serial calls behind the large ones did not wait for them in vain. A large one may arrive all the
+  // same, since a copy into shared memory needs no help from the peer.
+  auto notes = job.agent.call<std::vector<Value>>(1, "note", Value());
+  std::erase_if(notes, [](const Value& note) { return note.kind() == Value::Kind::tensor; });
+  EXPECT_TRUE(notes == (std::vector<Value>{1, 2, 3}));
   EXPECT_TRUE(has_pattern(job.agent.call<Tensor>(1, "echo", pattern(kLarge)), kLarge));
 }
 
