@@ -1,6 +1,7 @@
 // When a call gets to run: nesting, the cap on handlers, order, deadlines and credit.
 
 #include <numeric>
+#include <thread>
 
 #include "tests/agents/support.h"
 

@@ -8,6 +8,7 @@
 #include <future>
 #include <list>
 #include <random>
+#include <thread>
 
 #include <tensorcall/transport.h>
 

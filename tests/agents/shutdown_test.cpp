@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <future>
+#include <thread>
 
 #include "tests/agents/support.h"
 
