@@ -27,10 +27,10 @@ struct Scheduler::Worker {
   WaitObserver* observer = nullptr;
 };
 
-thread_local Scheduler::Worker* Scheduler::current_ = nullptr;
+thread_local Scheduler::Worker* Scheduler::this_worker = nullptr;
 
 Scheduler::Waiting::Waiting() noexcept {
-  Worker* self = current_;
+  Worker* self = this_worker;
   if (self == nullptr || self->wait_depth++ != 0 || !self->counted) return;
   if (self->observer != nullptr) std::exchange(self->observer, nullptr)->on_wait();
   Scheduler& scheduler = self->scheduler;
@@ -46,7 +46,7 @@ Scheduler::Waiting::Waiting() noexcept {
 
 // Resuming never waits for the cap: the task may hold something that the running ones need.
 Scheduler::Waiting::~Waiting() {
-  Worker* self = current_;
+  Worker* self = this_worker;
   if (self == nullptr || --self->wait_depth != 0 || !self->counted) return;
   const Lock lock(self->scheduler.mutex_);
   ++self->scheduler.running_;
@@ -110,17 +110,17 @@ std::optional<std::uint64_t> Scheduler::activity_if_idle() {
 }
 
 bool Scheduler::owns_current_thread() const noexcept {
-  return current_ != nullptr && &current_->scheduler == this;
+  return this_worker != nullptr && &this_worker->scheduler == this;
 }
 
 void Scheduler::observe_wait(WaitObserver* observer) noexcept {
-  if (current_ != nullptr) current_->observer = observer;
+  if (this_worker != nullptr) this_worker->observer = observer;
 }
 
 void Scheduler::work(std::list<std::thread>::iterator thread) {
   ::pthread_setname_np(::pthread_self(), "tc-worker");
   Worker self{*this};
-  current_ = &self;
+  this_worker = &self;
   Lock lock(mutex_);
   while (true) {
     if (leader_ == nullptr && !stopping_) {
@@ -129,7 +129,7 @@ void Scheduler::work(std::list<std::thread>::iterator thread) {
       break;
     }
   }
-  current_ = nullptr;
+  this_worker = nullptr;
   // Each exiting thread joins the one before it, so that at most one is ever left over.
   std::list<std::thread> earlier = std::exchange(exited_, {});
   exited_.splice(exited_.end(), threads_, thread);

@@ -71,7 +71,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void recruit() noexcept;
   void check_leader();
 
-  static thread_local Worker* current_;
+  static thread_local Worker* this_worker;
 
   const std::shared_ptr<Poller> poller_;
   const int max_running_;
