@@ -36,7 +36,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
  private:
   struct Entry {
     Member member;
-    std::mutex mutex;
+    rpc::PoliteMutex mutex;
     // The one that this agent's calls use.
     std::shared_ptr<rpc::Link> outbound;
     std::vector<std::shared_ptr<rpc::Link>> links;

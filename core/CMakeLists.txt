@@ -6,6 +6,7 @@ tensorcall_layer(core
     dtype.cpp
     event_loop.cpp
     logger.cpp
+    recycled.cpp
     system.cpp
     tensor.cpp
     timer.cpp

@@ -10,8 +10,18 @@
 namespace tensorcall {
 namespace {
 
-// The bytes follow the object in one allocation. They are aligned by hand because the allocator's aligned
-// path bypasses its per-thread cache.
+// Bytes are aligned by hand, because the allocator's aligned path bypasses its per-thread cache.
+std::byte* aligned(std::byte* room) noexcept {
+  return room + (-reinterpret_cast<std::uintptr_t>(room) % Buffer::kAlignment);
+}
+
+struct SmallStorage final : detail::Storage {
+  static constexpr std::size_t kCapacity = 256;
+
+  std::byte room[kCapacity + Buffer::kAlignment];
+};
+
+// The bytes follow the object in one allocation.
 class HeapStorage final : public detail::Storage {
  public:
   struct Trailing {
@@ -26,10 +36,7 @@ class HeapStorage final : public detail::Storage {
     ::operator delete(memory);
   }  // NOLINT(misc-new-delete-overloads)
 
-  std::byte* bytes() noexcept {
-    auto* end = reinterpret_cast<std::byte*>(this + 1);
-    return end + (-reinterpret_cast<std::uintptr_t>(end) % Buffer::kAlignment);
-  }
+  std::byte* room() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
 };
 
 class AdoptedStorage final : public detail::Storage {
@@ -45,8 +52,12 @@ class AdoptedStorage final : public detail::Storage {
 void detail::Counted::destroy() const noexcept { delete this; }
 
 Buffer Buffer::allocate(std::size_t size) {
+  if (size <= SmallStorage::kCapacity) {
+    auto* storage = new SmallStorage;
+    return {aligned(storage->room), size, detail::Ref<detail::Storage>::adopt(storage)};
+  }
   auto* storage = new (HeapStorage::Trailing{size}) HeapStorage;
-  return {storage->bytes(), size, detail::Ref<detail::Storage>::adopt(storage)};
+  return {aligned(storage->room()), size, detail::Ref<detail::Storage>::adopt(storage)};
 }
 
 Buffer Buffer::copy_of(std::span<const std::byte> bytes) {

@@ -68,18 +68,16 @@ detail::Ref<detail::Pending> Engine::call(std::shared_ptr<Link> link, CallStyle 
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
   }
 
-  const core::Time now = core::Clock::now();
-  call->timeout = options.timeout.value_or(call_timeout_);
-  const core::Time deadline = core::after(call->timeout, now);
+  const Duration timeout = options.timeout.value_or(call_timeout_);
   // Nobody waits for a one-way call, so once it is accepted it expires only if its sender asked for that.
-  if (style != CallStyle::one_way || options.timeout) call->deadline = deadline;
+  if (style != CallStyle::one_way || options.timeout) call->timeout = timeout;
 
   if (style == CallStyle::blocking) {
-    call->link->call(*call, now);
+    call->link->call(*call);
   } else if (style == CallStyle::async) {
-    call->link->call_async(*call, now);
+    call->link->call_async(*call);
   } else {
-    call->link->send(*call, now, deadline);
+    call->link->send(*call, timeout);
   }
   return call;
 }

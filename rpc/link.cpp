@@ -64,8 +64,7 @@ void Link::send_control(std::string_view message) noexcept {
 
 bool Link::wait(detail::Pending& result, Duration timeout) noexcept {
   locked([&] { begin_wait(); });
-  const core::Time now = core::Clock::now();
-  return spin_then_sleep(result, now, core::after(timeout, now));
+  return spin_then_sleep(result, timeout);
 }
 
 void Link::maintain() noexcept {
@@ -140,14 +139,19 @@ void Link::end_wait() noexcept {
 }
 
 // Follows `begin_wait`, and ends that wait.
-bool Link::spin_then_sleep(detail::Pending& result, core::Time now, core::Time deadline) noexcept {
+bool Link::spin_then_sleep(detail::Pending& result, Duration timeout) noexcept {
+  core::Time now = core::Clock::now();
+  const core::Time deadline = core::after(timeout, now);
   Spinner spinner(now);
   for (core::Time until = now + patience(); !result.ready() && now < std::min(until, deadline);) {
     Activity activity = Activity::none;
     bool ended = false;
     if (mutex_.try_lock()) {
       run_and_unlock([&] {
-        activity = pump();
+        int polls = Spinner::polls_per_pause();
+        do {
+          activity = pump();
+        } while (activity == Activity::none && --polls > 0 && !mutex_.wanted() && !result.ready());
         ended = result.ready();
         if (ended) end_wait();
       });

@@ -66,10 +66,10 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // link_calling.cpp: this agent's calls. Each takes an encoded call.
 
   // Returns when the call is ready.
-  void call(Call& call, core::Time now) noexcept;
-  void call_async(Call& call, core::Time now) noexcept;
-  // Returns when the caller's memory is no longer needed. Waits for room in the backlog until `give_up`.
-  void send(Call& call, core::Time now, core::Time give_up) noexcept;
+  void call(Call& call) noexcept;
+  void call_async(Call& call) noexcept;
+  // Returns when the caller's memory is no longer needed. Waits for room in the backlog for `patience`.
+  void send(Call& call, Duration patience) noexcept;
   void end_borrow(Call& call) noexcept;
   // Fails the calls whose deadline has passed, and returns the next deadline.
   core::Time expire(core::Time now) noexcept;
@@ -119,7 +119,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void add_watcher();
   void begin_wait();
   void end_wait() noexcept;
-  bool spin_then_sleep(detail::Pending& result, core::Time now, core::Time deadline) noexcept;
+  bool spin_then_sleep(detail::Pending& result, Duration timeout) noexcept;
   void wait_while_writing(detail::Pending& written) noexcept;
   Duration patience() const noexcept;
   Activity pump();
@@ -130,8 +130,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void shut(const std::string& reason) noexcept;
 
   bool has_room_for(const Call& call) const noexcept;
-  void submit(Call& call, core::Time now);
-  void dispatch(Call& call, core::Time now);
+  void submit(Call& call);
+  void dispatch(Call& call, Duration remaining);
   void drain_backlog();
   void on_request_written(std::uint64_t id);
   void on_reply(const serde::Preamble& preamble, Frame& frame);

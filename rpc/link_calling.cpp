@@ -53,18 +53,18 @@ void Link::finish(Ref<Call> call) noexcept {
 }
 
 // A blocking call is never refused: its thread bounds how many there can be.
-void Link::call(Call& call, core::Time now) noexcept {
+void Link::call(Call& call) noexcept {
   const Scheduler::Waiting waiting;
   locked([&] {
     begin_wait();
-    submit(call, now);
+    submit(call);
   });
-  spin_then_sleep(call, now, core::kNever);
+  spin_then_sleep(call, kNoTimeout);
 }
 
-void Link::call_async(Call& call, core::Time now) noexcept {
+void Link::call_async(Call& call) noexcept {
   locked([&] {
-    if (has_room_for(call)) return submit(call, now);
+    if (has_room_for(call)) return submit(call);
     fail<OverloadedError>(
         Ref<Call>::to(call),
         fmt::format("was not sent: {} bytes are waiting for that peer already. Wait for earlier "
@@ -73,19 +73,20 @@ void Link::call_async(Call& call, core::Time now) noexcept {
   });
 }
 
-void Link::send(Call& call, core::Time now, core::Time give_up) noexcept {
+void Link::send(Call& call, Duration patience) noexcept {
+  const core::Time give_up = core::after(patience);
   const bool large = call.frame.size() > kCopyRatherThanWait;
-  for (Ref<detail::Pending> room;; now = core::Clock::now()) {
+  for (Ref<detail::Pending> room;;) {
     locked([&] {
       room = {};
-      if (has_room_for(call)) return submit(call, now);
-      if (now >= give_up)
+      if (has_room_for(call)) return submit(call);
+      if (core::Clock::now() >= give_up)
         return fail<OverloadedError>(Ref<Call>::to(call), "was not sent: the backlog stayed full");
       if (!room_) room_ = detail::make_ref<detail::Pending>();
       room = room_;
     });
     if (!room) break;
-    room->sleep(give_up - now);
+    room->sleep(give_up - core::Clock::now());
   }
   if (call.ready()) return;
   if (large) wait_while_writing(call);
@@ -145,14 +146,17 @@ bool Link::has_room_for(const Call& call) const noexcept {
   return backlog_.empty() || backlog_bytes_ + charge_for(call.frame) <= engine_->backlog_bytes();
 }
 
-void Link::submit(Call& call, core::Time now) {
+void Link::submit(Call& call) {
   if (closed()) return fail<PeerLostError>(Ref<Call>::to(call), lost(call, close_reason_));
   call.charge = charge_for(call.frame);
   call.borrows = std::any_of(call.frame.parts.begin(), call.frame.parts.end(),
                              [&](const Frame::Part& part) { return is_borrowed(part.buffer, call); });
+  const bool at_once = channel_ && backlog_.empty() && account_.admits(call.charge);
+  if (at_once) dispatch(call, call.timeout);
+  // Reading the clock takes a while, so it is done when the request is on its way.
+  call.deadline = core::after(call.timeout);
   engine_->expect_deadline(call.deadline);
-  if (channel_ && backlog_.empty() && account_.admits(call.charge)) {
-    dispatch(call, now);
+  if (at_once) {
     // The caller still holds the arguments, so this runs no deleter.
     if (!call.ready()) call.frame.parts.clear();
     return;
@@ -163,16 +167,16 @@ void Link::submit(Call& call, core::Time now) {
 }
 
 // Ids are given out here, so that the peer sees no gap for a call that never left the backlog.
-void Link::dispatch(Call& call, core::Time now) {
+void Link::dispatch(Call& call, Duration remaining) {
   try {
     peer_intake_.check(call.frame.head.size(), call.frame.buffer_count(), call.frame.size());
   } catch (const SerializationError& error) {
     return fail<SerializationError>(Ref<Call>::to(call), fmt::format("was not sent: {}", error.what()));
   }
   call.frame.ticket = call.preamble.id = call.id = ++last_id_;
-  if (call.deadline != core::kNever) {
-    const auto remaining = std::chrono::ceil<std::chrono::microseconds>(call.deadline - now).count();
-    call.preamble.remaining_us = static_cast<std::uint64_t>(std::max<std::int64_t>(remaining, 1));
+  if (call.timeout != kNoTimeout) {
+    const auto microseconds = std::chrono::duration_cast<std::chrono::microseconds>(remaining).count();
+    call.preamble.remaining_us = static_cast<std::uint64_t>(std::max<std::int64_t>(microseconds, 1));
   }
   calls_.insert(call);
   account_.spend(call.charge);
@@ -195,7 +199,7 @@ void Link::drain_backlog() {
     const Ref<Call> call = std::move(backlog_.front());
     backlog_.pop_front();
     backlog_bytes_ -= call->charge;
-    dispatch(*call, now);
+    dispatch(*call, call->deadline - now);
     if (!call->frame.parts.empty()) aftermath().frames.push_back(std::move(call->frame));
   }
   if (room_) std::exchange(room_, {})->finish();

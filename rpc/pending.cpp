@@ -1,12 +1,8 @@
-#include <linux/futex.h>
-#include <sys/syscall.h>
-#include <unistd.h>
-
 #include <climits>
 
 #include <tensorcall/detail/pending.h>
 
-#include "core/clock.h"
+#include "core/futex.h"
 #include "rpc/scheduler.h"
 
 namespace tensorcall::detail {
@@ -21,24 +17,18 @@ void Pending::on_ready(std::unique_ptr<Task> task) noexcept {
 
 void Pending::finish() noexcept {
   const std::uint32_t before = state_.fetch_add(kReady, std::memory_order_acq_rel);
-  if ((before & kSleeper) != 0) ::syscall(SYS_futex, &state_, FUTEX_WAKE_PRIVATE, INT_MAX);
+  if ((before & kSleeper) != 0) core::futex_wake(state_, INT_MAX);
   if ((before & kTask) != 0) execute(std::move(task_));
 }
 
-// A futex, because std::atomic::wait has no timeout.
 bool Pending::sleep(Duration timeout) noexcept {
   if (ready() || timeout <= Duration::zero()) return ready();
   const rpc::Scheduler::Waiting waiting;
   const core::Time deadline = core::after(timeout);
-  const timespec until = core::to_timespec(deadline.time_since_epoch());
   while (true) {
     const std::uint32_t state = state_.fetch_or(kSleeper, std::memory_order_acquire) | kSleeper;
     if ((state & kReady) != 0) return true;
-    if (::syscall(SYS_futex, &state_, FUTEX_WAIT_BITSET_PRIVATE, state,
-                  deadline == core::kNever ? nullptr : &until, nullptr, FUTEX_BITSET_MATCH_ANY) != 0 &&
-        errno == ETIMEDOUT) {
-      return ready();
-    }
+    if (!core::futex_wait(state_, state, deadline)) return ready();
   }
 }
 

@@ -3,39 +3,55 @@
 #pragma once
 
 #include <atomic>
-#include <mutex>
+#include <cstdint>
 
+#include "core/futex.h"
 #include "rpc/spinner.h"
 
 namespace tensorcall::rpc {
 
 class PoliteMutex {
  public:
-  void lock() {
-    if (mutex_.try_lock()) return;
-    // Relaxed: the count is a hint, and the mutex does all the ordering.
-    wanted_.fetch_add(1, std::memory_order_relaxed);
-    if (!spin()) mutex_.lock();
-    wanted_.fetch_sub(1, std::memory_order_relaxed);
+  void lock() noexcept {
+    if (!try_lock()) [[unlikely]] {
+      lock_contended();
+    }
   }
 
-  // For pollers.
-  bool try_lock() { return wanted_.load(std::memory_order_relaxed) == 0 && mutex_.try_lock(); }
+  // Fails also if the mutex is free but wanted.
+  bool try_lock() noexcept {
+    std::uint32_t free = 0;
+    return state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire, std::memory_order_relaxed);
+  }
 
-  void unlock() { mutex_.unlock(); }
+  // A hint for the holder.
+  bool wanted() const noexcept { return state_.load(std::memory_order_relaxed) != kHeld; }
+
+  void unlock() noexcept {
+    if (state_.fetch_sub(kHeld, std::memory_order_release) != kHeld) core::futex_wake(state_, 1);
+  }
 
  private:
+  // The bits above the first count the threads that want the mutex.
+  static constexpr std::uint32_t kHeld = 1;
+  static constexpr std::uint32_t kWanted = 2;
+
   // A poller lets go within about a microsecond, which is much less than a sleep costs.
-  bool spin() {
-    for (int attempt = 0; attempt < 200; ++attempt) {
-      relax_cpu();
-      if (mutex_.try_lock()) return true;
+  [[gnu::noinline]] void lock_contended() noexcept {
+    state_.fetch_add(kWanted, std::memory_order_relaxed);
+    for (int attempt = 0;; ++attempt) {
+      std::uint32_t state = state_.load(std::memory_order_relaxed);
+      if ((state & kHeld) == 0) {
+        if (state_.compare_exchange_weak(state, state - kWanted + kHeld, std::memory_order_acquire)) return;
+      } else if (attempt < 100) {
+        relax_cpu();
+      } else {
+        core::futex_wait(state_, state);
+      }
     }
-    return false;
   }
 
-  std::mutex mutex_;
-  std::atomic<int> wanted_{0};
+  std::atomic<std::uint32_t> state_{0};
 };
 
 }  // namespace tensorcall::rpc

@@ -51,6 +51,8 @@ class Poller {
 
   // From the leading thread only. Polls at least once, and then spins or sleeps until it is interrupted.
   void run();
+  // `interrupt` from inside `run`, where nobody is asleep.
+  void interrupt_self() noexcept { interrupted_.store(true, std::memory_order_relaxed); }
   void unwatch_all() noexcept;
   // When `run` last looked at the clock, which is shortly before it returned.
   core::Time last_time() const noexcept { return now_; }

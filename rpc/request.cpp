@@ -11,11 +11,12 @@
 namespace tensorcall::rpc {
 namespace {
 
+// The caller keeps the exact deadline. This one only saves work that nobody waits for, so it may be late.
 core::Time deadline_of(const serde::Preamble& preamble) {
   constexpr std::uint64_t kLongest =
       std::chrono::duration_cast<std::chrono::microseconds>(kNoTimeout).count();
   if (preamble.remaining_us == 0 || preamble.remaining_us >= kLongest) return core::kNever;
-  return core::after(std::chrono::microseconds(preamble.remaining_us));
+  return core::after(std::chrono::microseconds(preamble.remaining_us), core::coarse_now() + core::kCoarseLag);
 }
 
 }  // namespace
@@ -39,7 +40,7 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
   Link& link() const noexcept { return *link_; }
 
   void reply(const Value& result) noexcept override {
-    if (answered_.exchange(true) || one_way_) return;
+    if (swap(answered_, true) || one_way_) return;
     try {
       serde::Preamble preamble{.kind = serde::Kind::reply, .id = id_};
       Frame frame;
@@ -56,7 +57,7 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
   void fail(const std::exception_ptr& error) noexcept override { refuse(Failure::from(error)); }
 
   void refuse(const Failure& failure) noexcept {
-    if (!answered_.exchange(true)) send(failure);
+    if (!swap(answered_, true)) send(failure);
   }
 
   void on_wait() noexcept override { link_->free_credit(take_credit(), false); }
@@ -66,8 +67,17 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
   }
 
  private:
-  // Relaxed: only one of the takers gets it, and it stands for no other data.
-  std::uint64_t take_credit() noexcept { return credit_.exchange(0, std::memory_order_relaxed); }
+  // Relaxed: one thread gets the old value, which stands for no other data. Unless a Responder is about, there
+  // is only one thread, and no need for a locked instruction.
+  template <class T>
+  T swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
+    if (!unique()) return word.exchange(value, std::memory_order_relaxed);
+    const T old = word.load(std::memory_order_relaxed);
+    word.store(value, std::memory_order_relaxed);
+    return old;
+  }
+
+  std::uint64_t take_credit() noexcept { return swap(credit_, 0); }
 
   void send(const Failure& failure) noexcept {
     // Leaving is what makes calls fail now. The link is about to close, which tells the caller just that.
@@ -130,7 +140,7 @@ void Request::serve(Answer& answer) {
   if (engine.closing()) return;
   if (function_ == nullptr)
     return answer.refuse({Failure::Kind::unknown_function, engine.registry().describe()});
-  if (deadline_ != core::kNever && core::Clock::now() > deadline_)
+  if (core::coarse_now() > deadline_)
     return answer.refuse({Failure::Kind::expired});
   detail::Values arguments;
   serde::decode(preamble_, frame_, engine.intake().limits, arguments);

@@ -19,18 +19,22 @@ constexpr Duration kThreadIdleLife = 10s;
 
 }  // namespace
 
-struct Scheduler::Worker {
+struct Worker {
   Scheduler& scheduler;
   // Whether the current task counts towards the cap.
   bool counted = false;
   int wait_depth = 0;
-  WaitObserver* observer = nullptr;
+  Scheduler::WaitObserver* observer = nullptr;
 };
 
-thread_local Scheduler::Worker* Scheduler::this_worker = nullptr;
+namespace {
+
+thread_local constinit Worker* current_worker = nullptr;
+
+}  // namespace
 
 Scheduler::Waiting::Waiting() noexcept {
-  Worker* self = this_worker;
+  Worker* self = current_worker;
   if (self == nullptr || self->wait_depth++ != 0 || !self->counted) return;
   if (self->observer != nullptr) std::exchange(self->observer, nullptr)->on_wait();
   Scheduler& scheduler = self->scheduler;
@@ -46,7 +50,7 @@ Scheduler::Waiting::Waiting() noexcept {
 
 // Resuming never waits for the cap: the task may hold something that the running ones need.
 Scheduler::Waiting::~Waiting() {
-  Worker* self = this_worker;
+  Worker* self = current_worker;
   if (self == nullptr || --self->wait_depth != 0 || !self->counted) return;
   const Lock lock(self->scheduler.mutex_);
   ++self->scheduler.running_;
@@ -99,7 +103,7 @@ void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
   if (stopping_) {
     recruit();
   } else if (!leader_busy_) {
-    poller_->interrupt();
+    leader_ != nullptr && leader_ == current_worker ? poller_->interrupt_self() : poller_->interrupt();
   }
 }
 
@@ -110,17 +114,17 @@ std::optional<std::uint64_t> Scheduler::activity_if_idle() {
 }
 
 bool Scheduler::owns_current_thread() const noexcept {
-  return this_worker != nullptr && &this_worker->scheduler == this;
+  return current_worker != nullptr && &current_worker->scheduler == this;
 }
 
 void Scheduler::observe_wait(WaitObserver* observer) noexcept {
-  if (this_worker != nullptr) this_worker->observer = observer;
+  if (current_worker != nullptr) current_worker->observer = observer;
 }
 
 void Scheduler::work(std::list<std::thread>::iterator thread) {
   ::pthread_setname_np(::pthread_self(), "tc-worker");
   Worker self{*this};
-  this_worker = &self;
+  current_worker = &self;
   Lock lock(mutex_);
   while (true) {
     if (leader_ == nullptr && !stopping_) {
@@ -129,7 +133,7 @@ void Scheduler::work(std::list<std::thread>::iterator thread) {
       break;
     }
   }
-  this_worker = nullptr;
+  current_worker = nullptr;
   // Each exiting thread joins the one before it, so that at most one is ever left over.
   std::list<std::thread> earlier = std::exchange(exited_, {});
   exited_.splice(exited_.end(), threads_, thread);

@@ -18,6 +18,8 @@
 
 namespace tensorcall::rpc {
 
+struct Worker;
+
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
  public:
   // Told when the task that it belongs to first waits in the library.
@@ -59,7 +61,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   static void observe_wait(WaitObserver* observer) noexcept;
 
  private:
-  struct Worker;
   using Lock = std::unique_lock<std::mutex>;
 
   void enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept;
@@ -70,8 +71,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void replace_leader(std::size_t helpers) noexcept;
   void recruit() noexcept;
   void check_leader();
-
-  static thread_local Worker* this_worker;
 
   const std::shared_ptr<Poller> poller_;
   const int max_running_;

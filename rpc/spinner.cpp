@@ -25,6 +25,8 @@ thread_local constinit Core this_core;
 
 }  // namespace
 
+int Spinner::polls_per_pause() noexcept { return this_core.shared ? 1 : 8; }
+
 bool Spinner::pause(core::Time now) noexcept {
   Core& state = this_core;
   if (now < state.sleep_until) return false;

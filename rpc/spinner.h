@@ -21,6 +21,9 @@ class Spinner {
 
   // After a poll that found something.
   void restart(core::Time now) noexcept { next_yield_ = now + kYieldEvery; }
+  // How often to poll between two pauses. A pause and a look at the clock cost several polls, and a message
+  // that arrives during them waits.
+  static int polls_per_pause() noexcept;
   // Returns false if the thread should sleep instead of polling again.
   bool pause(core::Time now) noexcept;
 

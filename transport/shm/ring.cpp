@@ -1,7 +1,9 @@
 #include "transport/shm/ring.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
+#include <utility>
 
 #include <tensorcall/error.h>
 
@@ -36,6 +38,15 @@ std::size_t footprint(std::size_t size) { return core::round_up(sizeof(RecordHea
 // Odd, so never the zero of fresh memory.
 std::uint64_t stamp_for(std::uint64_t position, std::uint64_t salt) { return (position ^ salt) | 1; }
 
+void prefetch_for_writing(const void* address) {
+#ifdef __x86_64__
+  // The built-in would only prefetch for reading, unless the build were for newer processors alone.
+  asm volatile("prefetchw %0" : : "m"(*static_cast<const char*>(address)));
+#else
+  __builtin_prefetch(address, 1);
+#endif
+}
+
 [[noreturn]] void throw_corrupt() { throw SerializationError("the peer corrupted the shared ring"); }
 
 // Walks a list of ranges piece by piece.
@@ -56,6 +67,16 @@ class SpanCursor {
     return piece;
   }
 
+  std::size_t gather(std::byte* destination, std::size_t most) noexcept {
+    std::size_t size = 0;
+    while (!done() && size < most) {
+      const auto piece = take(most - size);
+      std::memcpy(destination + size, piece.data(), piece.size());
+      size += piece.size();
+    }
+    return size;
+  }
+
  private:
   std::span<const iovec>::iterator next_;
   std::span<const iovec>::iterator end_;
@@ -71,12 +92,12 @@ std::size_t RingWriter::write(std::span<const iovec> spans) {
     if (space == 0) break;
     const std::size_t capacity = space - sizeof(RecordHeader);
     RecordHeader& header = header_at(ring_, position_);
-    std::size_t size = 0;
-    while (!source.done() && size < capacity) {
-      const auto piece = source.take(capacity - size);
-      std::memcpy(bytes_of(header) + size, piece.data(), piece.size());
-      size += piece.size();
-    }
+    // The reader polls the first line, and takes it back between any two stores that are not close together.
+    // So that line is written last, in one go.
+    std::array<std::byte, kLine - sizeof header> first{};
+    std::size_t size = source.gather(first.data(), first.size());
+    size += source.gather(bytes_of(header) + size, capacity - size);
+    std::memcpy(bytes_of(header), first.data(), first.size());
     header.size.store(size, std::memory_order_relaxed);
     header.stamp.store(stamp_for(position_, salt_));
     position_ += footprint(size);
@@ -106,6 +127,9 @@ std::size_t RingWriter::room(std::size_t wanted) {
 }
 
 std::size_t RingReader::read(std::span<const iovec> spans) {
+  // A reader that woke for one reply sleeps again right after it. The writer has just looked at that word,
+  // and this gets it back while the reply is being parsed.
+  if (std::exchange(just_woke_, false)) prefetch_for_writing(&ring_.reader_asleep);
   std::size_t total = 0;
   // Stopping after a step lets the caller release room, so that the writer never runs dry.
   for (SpanCursor destination(spans); !destination.done() && total < kReleaseStep && has_data();) {
@@ -142,9 +166,14 @@ bool RingReader::sleep() noexcept {
 }
 
 // Relaxed: a writer that misses this only rings once for nothing.
-void RingReader::stay_awake() noexcept { ring_.reader_asleep.store(0, std::memory_order_relaxed); }
+void RingReader::stay_awake() noexcept {
+  ring_.reader_asleep.store(0, std::memory_order_relaxed);
+  just_woke_ = true;
+}
 
 bool RingReader::has_data() const noexcept {
+  // Most records take two lines. This has both misses overlap.
+  __builtin_prefetch(&header_at(ring_, position_ + kLine));
   return size_ != 0 || header_at(ring_, position_).stamp.load() == stamp_for(position_, salt_);
 }
 

@@ -68,6 +68,7 @@ class RingReader {
   std::size_t size_ = 0;
   std::size_t taken_ = 0;
   std::uint64_t released_ = 0;
+  bool just_woke_ = false;
 };
 
 }  // namespace tensorcall::transport

@@ -7,6 +7,8 @@
 namespace tensorcall::transport {
 namespace {
 
+using Type = ChunkHeader::Type;
+
 // What lands here is copied once more, so it is only large enough to take in many small frames at once.
 constexpr std::size_t kStaging = std::size_t{16} << 10;
 constexpr std::size_t kSpansPerRead = 255;
@@ -20,6 +22,27 @@ T load(const std::byte* bytes) {
 
 std::size_t entry_size(const ChunkHeader& header) {
   return sizeof(std::uint64_t) + (header.located ? sizeof(Location) : 0);
+}
+
+template <class Visit>
+void for_each_entry(const ChunkHeader& header, const std::byte* table, Visit visit) {
+  for (std::uint32_t i = 0; i < header.buffer_count; ++i, table += entry_size(header)) {
+    visit(load<std::uint64_t>(table), header.located ? load<Location>(table + sizeof(std::uint64_t)) : kInStream);
+  }
+}
+
+// Holds the frame against the limits, and returns how many of its bytes are in the stream.
+std::uint64_t checked_size(const ChunkHeader& header, const std::byte* table, const Intake& intake) {
+  std::uint64_t total = header.length;
+  std::uint64_t streamed = header.length;
+  for_each_entry(header, table, [&](std::uint64_t size, Location location) {
+    if (__builtin_add_overflow(total, size, &total)) {
+      throw SerializationError("the peer sent a frame whose sizes overflow");
+    }
+    if (location == kInStream) streamed += size;
+  });
+  intake.check(header.length, header.buffer_count, total);
+  return streamed;
 }
 
 }  // namespace
@@ -42,42 +65,55 @@ Connection::Step FrameReader::receive(Frame& frame, const Intake& intake) {
 
 // Consumes staged bytes, and returns true as soon as they complete a frame.
 bool FrameReader::parse(Frame& frame, const Intake& intake) {
-  while (current_ != nullptr || begin_chunk(intake)) {
-    if (current_ == nullptr) continue;
-    const std::size_t size = std::min(chunk_left_, staged());
-    current_->body.fill_from(staging_.data() + begin_, size);
-    begin_ += size;
-    chunk_left_ -= size;
-    if (chunk_left_ != 0) return false;
-    Incoming& incoming = *std::exchange(current_, nullptr);
-    if (incoming.body.empty()) {
-      frame = std::move(incoming.frame);
-      incoming.open = false;
-      return true;
+  while (current_ == nullptr || fill_chunk()) {
+    if (current_ != nullptr) {
+      Incoming& incoming = *std::exchange(current_, nullptr);
+      if (incoming.body.empty()) {
+        frame = std::move(incoming.frame);
+        incoming.open = false;
+        return true;
+      }
     }
+    needed_ = sizeof(ChunkHeader);
+    if (staged() < needed_) return false;
+    const auto header = load<ChunkHeader>(staging_.data() + begin_);
+    if (header.type == Type::whole || header.type == Type::open) {
+      intake.check(header.length, header.buffer_count, header.length);
+      needed_ += header.buffer_count * entry_size(header);
+      if (staged() < needed_) return false;
+    }
+    const std::byte* table = staging_.data() + begin_ + sizeof header;
+    begin_ += needed_;
+    if (begin_chunk(header, table, frame, intake)) return true;
   }
   return false;
 }
 
-// Returns false if the header or its table has not fully arrived.
-bool FrameReader::begin_chunk(const Intake& intake) {
-  using Type = ChunkHeader::Type;
-  needed_ = sizeof(ChunkHeader);
-  if (staged() < needed_) return false;
-  const auto header = load<ChunkHeader>(staging_.data() + begin_);
-  const std::byte* table = staging_.data() + begin_ + sizeof header;
-  if (header.type == Type::whole || header.type == Type::open) {
-    intake.check(header.length, header.buffer_count, header.length);
-    needed_ += header.buffer_count * entry_size(header);
-    if (staged() < needed_) return false;
-  }
-  begin_ += needed_;
+// Returns whether the current chunk is complete.
+bool FrameReader::fill_chunk() {
+  const std::size_t size = std::min(chunk_left_, staged());
+  current_->body.fill_from(staging_.data() + begin_, size);
+  begin_ += size;
+  chunk_left_ -= size;
+  return chunk_left_ == 0;
+}
 
+// Returns true if the chunk is a frame and is all there, which is the usual case for a small one.
+bool FrameReader::begin_chunk(const ChunkHeader& header, const std::byte* table, Frame& frame,
+                              const Intake& intake) {
   if (header.type == Type::whole) {
+    const std::uint64_t size = checked_size(header, table, intake);
+    if (size <= staged()) {
+      allocate(frame, header, table, intake, [&](std::byte* data, std::size_t bytes) {
+        std::copy_n(staging_.data() + std::exchange(begin_, begin_ + bytes), bytes, data);
+      });
+      return true;
+    }
     open(small_, header, table, intake);
     current_ = &small_;
     chunk_left_ = small_.body.bytes();
   } else if (header.type == Type::open && !large_.open) {
+    checked_size(header, table, intake);
     open(large_, header, table, intake);
   } else if (header.type == Type::data && large_.open && header.length <= large_.body.bytes()) {
     current_ = &large_;
@@ -87,32 +123,28 @@ bool FrameReader::begin_chunk(const Intake& intake) {
   } else {
     throw SerializationError("the peer sent bytes that are not a tensorcall frame");
   }
-  return true;
+  return false;
 }
 
 void FrameReader::open(Incoming& incoming, const ChunkHeader& header, const std::byte* table,
                        const Intake& intake) {
-  const std::size_t step = entry_size(header);
-  const std::byte* table_end = table + header.buffer_count * step;
-  std::uint64_t total = header.length;
-  for (const std::byte* entry = table; entry != table_end; entry += step) {
-    if (__builtin_add_overflow(total, load<std::uint64_t>(entry), &total)) {
-      throw SerializationError("the peer sent a frame whose sizes overflow");
-    }
-  }
-  intake.check(header.length, header.buffer_count, total);
-
-  Frame& frame = incoming.frame;
-  frame.head.resize(header.length);
-  incoming.body.push(frame.head.data(), frame.head.size());
-  frame.parts.reserve(header.buffer_count);
-  for (const std::byte* entry = table; entry != table_end; entry += step) {
-    const auto size = load<std::uint64_t>(entry);
-    const Location location = header.located ? load<Location>(entry + sizeof size) : kInStream;
-    frame.parts.push_back({location == kInStream ? intake.allocate(size) : stream_.locate(location, size)});
-    if (location == kInStream) incoming.body.push(frame.parts.back().buffer.data(), size);
-  }
+  allocate(incoming.frame, header, table, intake,
+           [&](std::byte* data, std::size_t size) { incoming.body.push(data, size); });
   incoming.open = true;
+}
+
+// Gives the frame its memory, and shows `fill` each range whose bytes are in the stream.
+template <class Fill>
+void FrameReader::allocate(Frame& frame, const ChunkHeader& header, const std::byte* table, const Intake& intake,
+                           Fill fill) {
+  frame.head.resize(header.length);
+  fill(frame.head.data(), frame.head.size());
+  frame.parts.reserve(header.buffer_count);
+  for_each_entry(header, table, [&](std::uint64_t size, Location location) {
+    if (location != kInStream) return frame.parts.push_back({stream_.locate(location, size)});
+    frame.parts.push_back({intake.allocate(size)});
+    fill(frame.parts.back().buffer.data(), size);
+  });
 }
 
 // Reads the rest of the current chunk into its frame, and what follows into the staging area.

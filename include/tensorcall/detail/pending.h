@@ -18,7 +18,7 @@
 namespace tensorcall::detail {
 
 // Work for the agent's threads.
-class TENSORCALL_API Task {
+class TENSORCALL_API Task : public Recycled {
  public:
   virtual ~Task() = default;
   virtual void run() noexcept = 0;

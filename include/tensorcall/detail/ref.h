@@ -8,10 +8,11 @@
 #include <utility>
 
 #include <tensorcall/detail/export.h>
+#include <tensorcall/detail/recycled.h>
 
 namespace tensorcall::detail {
 
-class TENSORCALL_API Counted {
+class TENSORCALL_API Counted : public Recycled {
  public:
   Counted() = default;
   Counted(const Counted&) = delete;

@@ -1,0 +1,67 @@
+#include <tensorcall/detail/recycled.h>
+
+#include <array>
+#include <new>
+#include <utility>
+
+namespace tensorcall::detail {
+namespace {
+
+constexpr std::size_t kStep = 64;
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+// Reuse would hide a use after free.
+constexpr unsigned kBlocksPerShelf = 0;
+#else
+constexpr unsigned kBlocksPerShelf = 64;
+#endif
+
+struct Shelf {
+  struct Block {
+    Block* next;
+  };
+
+  Block* first = nullptr;
+  // Zero until the thread has a Cleaner, and again once that has run.
+  unsigned room = 0;
+};
+
+// Trivially destructible, so that reaching it needs no check and it stays usable while the thread exits.
+thread_local constinit std::array<Shelf, 8> shelves;
+thread_local constinit bool has_cleaner = false;
+
+struct Cleaner {
+  Cleaner() {
+    for (Shelf& shelf : shelves) shelf.room = kBlocksPerShelf;
+  }
+  ~Cleaner() {
+    for (Shelf& shelf : shelves) {
+      while (shelf.first != nullptr) ::operator delete(std::exchange(shelf.first, shelf.first->next));
+      shelf.room = 0;
+    }
+  }
+};
+
+}  // namespace
+
+void* Recycled::operator new(std::size_t size) {
+  const std::size_t index = (size - 1) / kStep;
+  if (index >= shelves.size()) return ::operator new(size);
+  if (Shelf& shelf = shelves[index]; shelf.first != nullptr) {
+    ++shelf.room;
+    return std::exchange(shelf.first, shelf.first->next);
+  }
+  if (!std::exchange(has_cleaner, true)) {
+    thread_local const Cleaner cleaner;
+  }
+  return ::operator new((index + 1) * kStep);
+}
+
+void Recycled::operator delete(void* block, std::size_t size) noexcept {
+  const std::size_t index = (size - 1) / kStep;
+  if (index >= shelves.size() || shelves[index].room == 0) return ::operator delete(block);
+  Shelf& shelf = shelves[index];
+  --shelf.room;
+  shelf.first = ::new (block) Shelf::Block{shelf.first};
+}
+
+}  // namespace tensorcall::detail
