@@ -17,45 +17,42 @@ namespace {
 constexpr std::size_t kLine = 64;
 constexpr std::size_t kPage = 4096;
 // The prefetcher follows one stream per page, so several pages at a time keep more loads in flight.
-constexpr std::size_t kPages = 4;
+constexpr std::size_t kBlock = 4 * kPage;
 
-void stream_line(std::byte* to, const std::byte* from) noexcept {
-  const auto* source = reinterpret_cast<const __m128i*>(from);
-  auto* destination = reinterpret_cast<__m128i*>(to);
-  const __m128i line[] = {_mm_loadu_si128(source), _mm_loadu_si128(source + 1), _mm_loadu_si128(source + 2),
-                          _mm_loadu_si128(source + 3)};
-  for (const __m128i& quarter : line) _mm_stream_si128(destination++, quarter);
+// `to` starts on a cache line.
+[[gnu::target("avx2")]] void stream_blocks(std::byte* to, const std::byte* from, std::size_t size) noexcept {
+  for (std::size_t block = 0; block < size; block += kBlock) {
+    for (std::size_t line = block; line < block + kPage; line += kLine) {
+      for (std::size_t offset = line; offset < line + kBlock; offset += kPage) {
+        const auto* source = reinterpret_cast<const __m256i*>(from + offset);
+        auto* destination = reinterpret_cast<__m256i*>(to + offset);
+        const __m256i low = _mm256_loadu_si256(source);
+        const __m256i high = _mm256_loadu_si256(source + 1);
+        _mm256_stream_si256(destination, low);
+        _mm256_stream_si256(destination + 1, high);
+      }
+    }
+  }
+  // Streaming stores are weakly ordered, and must land before whatever announces them.
+  _mm_sfence();
 }
 
 }  // namespace
 
+#endif
+
 void copy_around_cache(std::byte* to, const std::byte* from, std::size_t size) noexcept {
-  if (size < kPage) {
-    std::memcpy(to, from, size);
-    return;
+  std::size_t done = 0;
+#ifdef __x86_64__
+  if (size >= kBlock + kLine && __builtin_cpu_supports("avx2")) {
+    const std::size_t lead = -reinterpret_cast<std::uintptr_t>(to) % kLine;
+    const std::size_t blocks = (size - lead) / kBlock * kBlock;
+    std::memcpy(to, from, lead);
+    stream_blocks(to + lead, from + lead, blocks);
+    done = lead + blocks;
   }
-  std::size_t done = -reinterpret_cast<std::uintptr_t>(to) % kLine;
-  std::memcpy(to, from, done);
-  for (; size - done >= kPages * kPage; done += kPages * kPage) {
-    for (std::size_t line = done; line < done + kPage; line += kLine) {
-      for (std::size_t page = 0; page < kPages * kPage; page += kPage) {
-        _mm_prefetch(from + line + page + 2 * kLine, _MM_HINT_T0);
-        stream_line(to + line + page, from + line + page);
-      }
-    }
-  }
-  for (; size - done >= kLine; done += kLine) stream_line(to + done, from + done);
-  // Streaming stores are weakly ordered, and must land before whatever announces them.
-  _mm_sfence();
+#endif
   std::memcpy(to + done, from + done, size - done);
 }
-
-#else
-
-void copy_around_cache(std::byte* to, const std::byte* from, std::size_t size) noexcept {
-  std::memcpy(to, from, size);
-}
-
-#endif
 
 }  // namespace tensorcall::core

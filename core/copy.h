@@ -5,7 +5,7 @@
 
 namespace tensorcall::core {
 
-inline constexpr std::size_t kLargerThanCache = std::size_t{16} << 20;
+inline constexpr std::size_t kLargerThanCache = std::size_t{6} << 20;
 
 // Like memcpy, but writes straight to memory without first reading the destination into the cache. memcpy
 // does that too, but only when a single call is large, and a transfer is copied in steps.
