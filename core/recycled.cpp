@@ -1,8 +1,8 @@
-#include <tensorcall/detail/recycled.h>
-
 #include <array>
 #include <new>
 #include <utility>
+
+#include <tensorcall/detail/recycled.h>
 
 namespace tensorcall::detail {
 namespace {

@@ -121,7 +121,8 @@ void Engine::expire() {
 
 void Engine::maintain() {
   for (const auto& link : open_links()) link->maintain();
-  pool_.trim();
+  // A training step may take a few seconds, and its buffers should still be there for the next one.
+  if (++maintenance_count_ % 5 == 0) pool_.trim();
   trim_();
 }
 

@@ -84,6 +84,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::unique_ptr<core::Timer> expiry_timer_;
   std::unique_ptr<core::Timer> maintenance_timer_;
   std::function<void()> trim_;
+  std::atomic<unsigned> maintenance_count_{0};
 };
 
 }  // namespace tensorcall::rpc

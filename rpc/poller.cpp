@@ -73,7 +73,8 @@ void Poller::run() {
       next_epoll_ = now_ + kEpollEvery;
     }
     bool busy = poll_watched();
-    for (int polls = Spinner::polls_per_pause(); --polls > 0 && !busy && !interrupted_;) busy = poll_watched();
+    for (int polls = Spinner::polls_per_pause(); --polls > 0 && !busy && !interrupted_;)
+      busy = poll_watched();
     if (interrupted_) break;
     const bool sleep = !busy && (watched_.empty() || !spinner.pause(now_));
     if (sleep) {

@@ -67,8 +67,8 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
   }
 
  private:
-  // Relaxed: one thread gets the old value, which stands for no other data. Unless a Responder is about, there
-  // is only one thread, and no need for a locked instruction.
+  // Relaxed: one thread gets the old value, which stands for no other data. Unless a Responder is about,
+  // there is only one thread, and no need for a locked instruction.
   template <class T>
   T swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
     if (!unique()) return word.exchange(value, std::memory_order_relaxed);
@@ -140,8 +140,7 @@ void Request::serve(Answer& answer) {
   if (engine.closing()) return;
   if (function_ == nullptr)
     return answer.refuse({Failure::Kind::unknown_function, engine.registry().describe()});
-  if (core::coarse_now() > deadline_)
-    return answer.refuse({Failure::Kind::expired});
+  if (core::coarse_now() > deadline_) return answer.refuse({Failure::Kind::expired});
   detail::Values arguments;
   serde::decode(preamble_, frame_, engine.intake().limits, arguments);
   frame_.parts.clear();

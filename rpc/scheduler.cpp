@@ -103,7 +103,7 @@ void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
   if (stopping_) {
     recruit();
   } else if (!leader_busy_) {
-    leader_ != nullptr && leader_ == current_worker ? poller_->interrupt_self() : poller_->interrupt();
+    leader_ != nullptr&& leader_ == current_worker ? poller_->interrupt_self() : poller_->interrupt();
   }
 }
 

@@ -59,7 +59,7 @@ bool ShmConnection::send(Frame& frame, bool /*more*/) {
 
 bool ShmConnection::flush(std::vector<Frame>& finished) {
   for (; !detached_.empty(); detached_.pop_back()) finished.push_back(std::move(detached_.back()));
-  if (copying_.empty()) return writer_.flush(finished);
+  if (copying_.empty()) return !writer_.idle() && writer_.flush(finished);
   Placement& placement = copying_.front().placement;
   bytes_copied_ += placement.copy(kCopyStep);
   if (placement.done()) send_copied(copying_.begin(), finished);

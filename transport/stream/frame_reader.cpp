@@ -27,7 +27,8 @@ std::size_t entry_size(const ChunkHeader& header) {
 template <class Visit>
 void for_each_entry(const ChunkHeader& header, const std::byte* table, Visit visit) {
   for (std::uint32_t i = 0; i < header.buffer_count; ++i, table += entry_size(header)) {
-    visit(load<std::uint64_t>(table), header.located ? load<Location>(table + sizeof(std::uint64_t)) : kInStream);
+    visit(load<std::uint64_t>(table),
+          header.located ? load<Location>(table + sizeof(std::uint64_t)) : kInStream);
   }
 }
 
@@ -135,8 +136,8 @@ void FrameReader::open(Incoming& incoming, const ChunkHeader& header, const std:
 
 // Gives the frame its memory, and shows `fill` each range whose bytes are in the stream.
 template <class Fill>
-void FrameReader::allocate(Frame& frame, const ChunkHeader& header, const std::byte* table, const Intake& intake,
-                           Fill fill) {
+void FrameReader::allocate(Frame& frame, const ChunkHeader& header, const std::byte* table,
+                           const Intake& intake, Fill fill) {
   frame.head.resize(header.length);
   fill(frame.head.data(), frame.head.size());
   frame.parts.reserve(header.buffer_count);

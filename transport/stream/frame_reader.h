@@ -36,7 +36,8 @@ class FrameReader {
   bool fill_chunk();
   bool begin_chunk(const ChunkHeader& header, const std::byte* table, Frame& frame, const Intake& intake);
   template <class Fill>
-  void allocate(Frame& frame, const ChunkHeader& header, const std::byte* table, const Intake& intake, Fill fill);
+  void allocate(Frame& frame, const ChunkHeader& header, const std::byte* table, const Intake& intake,
+                Fill fill);
   void open(Incoming& incoming, const ChunkHeader& header, const std::byte* table, const Intake& intake);
   bool read();
 

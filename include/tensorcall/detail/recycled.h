@@ -15,8 +15,12 @@ struct TENSORCALL_API Recycled {
   static void operator delete(void* block, std::size_t size) noexcept;
 
   // A user's result or continuation may need more alignment than the blocks have.
-  static void* operator new(std::size_t size, std::align_val_t alignment) { return ::operator new(size, alignment); }
-  static void operator delete(void* block, std::align_val_t alignment) noexcept { ::operator delete(block, alignment); }
+  static void* operator new(std::size_t size, std::align_val_t alignment) {
+    return ::operator new(size, alignment);
+  }
+  static void operator delete(void* block, std::align_val_t alignment) noexcept {
+    ::operator delete(block, alignment);
+  }
 };
 
 }  // namespace tensorcall::detail
