@@ -18,6 +18,7 @@ namespace {
 constexpr std::size_t kLine = 64;
 // Short enough that the reader copies one record out while the writer copies the next one in.
 constexpr std::size_t kMaxRecord = std::size_t{16} << 10;
+constexpr std::size_t kMaxPrefetch = std::size_t{8} << 10;
 // Releasing room costs the writer a cache miss, so it is done in steps.
 constexpr std::size_t kReleaseStep = Ring::kCapacity / 8;
 
@@ -102,6 +103,12 @@ std::size_t RingWriter::write(std::span<const iovec> spans) {
     header.stamp.store(stamp_for(position_, salt_));
     position_ += footprint(size);
     total += size;
+  }
+  // The next write is likely of the same size. Taking its lines from the reader's cache now hides those misses
+  // behind the wait for an answer. The first two lines are left alone, as the reader polls them.
+  const std::size_t ahead = std::min({footprint(total), room(0), kMaxPrefetch});
+  for (std::size_t offset = 2 * kLine; offset < ahead; offset += kLine) {
+    prefetch_for_writing(&header_at(ring_, position_ + offset));
   }
   return total;
 }
