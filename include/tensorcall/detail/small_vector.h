@@ -127,7 +127,7 @@ class SmallVector {
   T* data_ = room();
   std::size_t size_ = 0;
   std::size_t capacity_ = N;
-  alignas(T) std::byte room_[N * sizeof(T)];
+  alignas(T) std::byte room_[sizeof(T[N])];
 };
 
 }  // namespace tensorcall::detail
