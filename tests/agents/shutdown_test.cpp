@@ -104,6 +104,13 @@ TEST_P(Shutdown, TimesOutAndSaysWhoIsMissing) {
   EXPECT_FAILS(PeerLostError, "rank 0 left", group[1].shutdown());
 }
 
+TEST_P(Shutdown, ThrowsWithoutRankZeroThoughCallsGoOn) {
+  Cluster group(3, GetParam());
+  group.destroy(0);
+  EXPECT_EQ(group[1].call<int>(2, "echo", 1), 1);
+  for (const int rank : {1, 2}) EXPECT_FAILS(PeerLostError, "rank 0 left", group[rank].shutdown());
+}
+
 TEST_P(Shutdown, GoesOnWithoutARankThatTimedOutOrWasDestroyed) {
   Cluster group(4, GetParam());
   EXPECT_FAILS(TimeoutError, "shutdown timed out", group[1].shutdown(kBrief));
