@@ -43,10 +43,12 @@ void Group::shutdown(Duration timeout) {
     throw UsageError("a handler or continuation cannot call shutdown, which would wait for it");
   }
   const std::lock_guard lock(mutex_);
+  if (engine_->closing()) return;
   try {
     if (membership_) membership_->shutdown(core::after(timeout));
   } catch (...) {
-    leave();
+    // A handler that is stuck may be the very cause, so only the destructor waits for handlers.
+    disconnect();
     throw;
   }
   leave();
@@ -140,11 +142,16 @@ agents::Member Group::listen(agents::Authenticator& authenticator) {
   return self;
 }
 
-void Group::leave() noexcept {
+void Group::disconnect() noexcept {
   listeners_.clear();
   for (const auto& authenticator : authenticators_) authenticator->close();
   engine_->close("this agent has left its group");
   membership_.reset();
+}
+
+void Group::leave() noexcept {
+  disconnect();
+  engine_->stop();
   loop_.stop();
 }
 

@@ -38,6 +38,7 @@ class Group {
   std::shared_ptr<agents::Authenticator> make_authenticator(const std::string& token,
                                                             std::string_view purpose);
   agents::Member listen(agents::Authenticator& authenticator);
+  void disconnect() noexcept;
 
   const Options options_;
   core::EventLoop loop_;

@@ -43,6 +43,8 @@ class AdoptedStorage final : public detail::Storage {
  public:
   explicit AdoptedStorage(std::shared_ptr<const void> owner) : owner_(std::move(owner)) {}
 
+  bool can_be_given() const noexcept override { return false; }
+
  private:
   std::shared_ptr<const void> owner_;
 };

@@ -160,7 +160,9 @@ Tensor Tensor::clone() const {
 
 Tensor give(Tensor&& tensor) noexcept {
   detail::Storage* storage = tensor.buffer().storage();
-  if (storage != nullptr && tensor.body_->unique() && storage->unique()) storage->offer();
+  if (storage != nullptr && tensor.body_->unique() && storage->unique() && storage->can_be_given()) {
+    storage->offer();
+  }
   return std::move(tensor);
 }
 

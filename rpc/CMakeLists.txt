@@ -4,6 +4,7 @@ tensorcall_layer(rpc
     channel.cpp
     engine.cpp
     failure.cpp
+    gifts.cpp
     link.cpp
     link_calling.cpp
     link_serving.cpp

@@ -42,6 +42,8 @@ struct Call final : detail::PendingReply {
   // 0 while the call is in the backlog.
   std::uint64_t id = 0;
   std::uint64_t charge = 0;
+  // A handler or continuation is blocked until the call ends.
+  bool nested = false;
   // The connection has not handed the request back yet.
   bool held = false;
   // The request refers to memory that only the caller keeps alive or unchanged.

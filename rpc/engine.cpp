@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "rpc/gifts.h"
 #include "serde/codec.h"
 
 namespace tensorcall::rpc {
@@ -14,7 +15,10 @@ Engine::Engine(const Options& options)
       call_timeout_(options.call_timeout),
       backlog_bytes_(options.backlog_bytes),
       checksums_(options.checksums),
-      intake_{options.limits, [this](std::size_t size) { return pool_.allocate(size); }},
+      intake_{options.limits,
+              [this](std::size_t size, Device device) {
+                return device.is_cpu() ? pool_.allocate(size) : Intake::allocate_on_host(size, device);
+              }},
       control_intake_{{.max_message_bytes = std::uint64_t{64} << 20, .max_tensors = 1}},
       poller_(std::make_shared<Poller>()),
       scheduler_(std::make_shared<Scheduler>(poller_, options.max_running_handlers)) {}
@@ -39,8 +43,12 @@ void Engine::close(const std::string& reason) {
   expiry_timer.reset();
   maintenance_timer_.reset();
   for (const auto& link : links) link->close(reason);
+}
+
+void Engine::stop() {
   scheduler_->stop();
-  registry_.drop_handlers();
+  // A handler that destroys its own agent is still running. The handlers then go with the engine.
+  if (!scheduler_->owns_current_thread()) registry_.drop_handlers();
   pool_.close();
 }
 
@@ -67,6 +75,8 @@ detail::Ref<detail::Pending> Engine::call(std::shared_ptr<Link> link, CallStyle 
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
   }
+
+  keep_shared_gifts(arguments, call->frame);
 
   const Duration timeout = options.timeout.value_or(call_timeout_);
   // Nobody waits for a one-way call, so once it is accepted it expires only if its sender asked for that.

@@ -1,5 +1,5 @@
 // What all of an agent's links share: threads, functions, memory and timers. Thread-safe. Futures and
-// responders keep it alive, but after `close` it has no threads or connections.
+// responders keep it alive, but after `stop` it has no threads or connections.
 #pragma once
 
 #include <atomic>
@@ -27,8 +27,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Starts the threads. `trim` is called about once a second, until `close`.
   void start(core::EventLoop& loop, std::function<void()> trim);
-  // Fails every call, runs their continuations and waits for the running handlers.
+  // Fails every call, and starts no more handlers.
   void close(const std::string& reason);
+  // After `close`. Runs the continuations that are due, and waits for the running handlers.
+  void stop();
   bool closing() const noexcept { return closing_.load(std::memory_order_relaxed); }
 
   // After `close`, the new link is closed too.

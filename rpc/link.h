@@ -130,6 +130,9 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void shut(const std::string& reason) noexcept;
 
   bool has_room_for(const Call& call) const noexcept;
+  bool leaves_backlog(Call& call, core::Time deadline) noexcept;
+  detail::Ref<detail::Pending> on_backlog_change();
+  bool may_go_now(const Call& call) const noexcept;
   void submit(Call& call);
   void dispatch(Call& call, Duration remaining);
   void drain_backlog();

@@ -54,6 +54,7 @@ void Link::finish(Ref<Call> call) noexcept {
 
 // A blocking call is never refused: its thread bounds how many there can be.
 void Link::call(Call& call) noexcept {
+  call.nested = engine_->scheduler().owns_current_thread();
   const Scheduler::Waiting waiting;
   locked([&] {
     begin_wait();
@@ -82,15 +83,31 @@ void Link::send(Call& call, Duration patience) noexcept {
       if (has_room_for(call)) return submit(call);
       if (core::Clock::now() >= give_up)
         return fail<OverloadedError>(Ref<Call>::to(call), "was not sent: the backlog stayed full");
-      if (!room_) room_ = detail::make_ref<detail::Pending>();
-      room = room_;
+      room = on_backlog_change();
     });
     if (!room) break;
     room->sleep(give_up - core::Clock::now());
   }
   if (call.ready()) return;
-  if (large) wait_while_writing(call);
+  if (large && leaves_backlog(call, give_up)) wait_while_writing(call);
   end_borrow(call);
+}
+
+// Returns false if the call is still there at the deadline.
+bool Link::leaves_backlog(Call& call, core::Time deadline) noexcept {
+  while (true) {
+    Ref<detail::Pending> shrunk;
+    locked([&] {
+      if (call.id == 0 && !call.ready()) shrunk = on_backlog_change();
+    });
+    if (!shrunk) return true;
+    if (!shrunk->sleep(deadline - core::Clock::now())) return false;
+  }
+}
+
+Ref<detail::Pending> Link::on_backlog_change() {
+  if (!room_) room_ = detail::make_ref<detail::Pending>();
+  return room_;
 }
 
 void Link::end_borrow(Call& call) noexcept {
@@ -146,12 +163,23 @@ bool Link::has_room_for(const Call& call) const noexcept {
   return backlog_.empty() || backlog_bytes_ + charge_for(call.frame) <= engine_->backlog_bytes();
 }
 
+// Calls that are queued for a serial function hold their credit, and the running one may be waiting for this
+// very call. So a nested call goes without credit; the threads that wait for such calls bound them. It only
+// keeps behind calls of its own function, whose order may matter.
+bool Link::may_go_now(const Call& call) const noexcept {
+  if (!channel_) return false;
+  if (backlog_.empty() && account_.admits(call.charge)) return true;
+  return call.nested && std::none_of(backlog_.begin(), backlog_.end(), [&](const Ref<Call>& earlier) {
+           return earlier->preamble.function == call.preamble.function;
+         });
+}
+
 void Link::submit(Call& call) {
   if (closed()) return fail<PeerLostError>(Ref<Call>::to(call), lost(call, close_reason_));
   call.charge = charge_for(call.frame);
   call.borrows = std::any_of(call.frame.parts.begin(), call.frame.parts.end(),
                              [&](const Frame::Part& part) { return is_borrowed(part.buffer, call); });
-  const bool at_once = channel_ && backlog_.empty() && account_.admits(call.charge);
+  const bool at_once = may_go_now(call);
   if (at_once) dispatch(call, call.timeout);
   // Reading the clock takes a while, so it is done when the request is on its way.
   call.deadline = core::after(call.timeout);
@@ -214,12 +242,12 @@ void Link::on_request_written(std::uint64_t id) {
 
 // The call is unknown if it has timed out.
 void Link::on_reply(const serde::Preamble& preamble, Frame& frame) {
-  Ref<Call> call = calls_.take(preamble.id);
-  if (!call) return aftermath().frames.push_back(std::move(frame));
+  Call* call = calls_.find(preamble.id);
+  if (call == nullptr) return aftermath().frames.push_back(std::move(frame));
   if (call->held) (*channel_)->detach(call->id);
   call->preamble = preamble;
   call->frame = std::move(frame);
-  finish(std::move(call));
+  finish(calls_.take(call->id));
 }
 
 void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& frame) {

@@ -18,6 +18,9 @@ void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit)
     if (credit_.is_due()) return_credit();
   });
   if (!written) return;
+  // Replies need no credit, so only the cap on handlers bounds the threads and results that wait here.
+  // Writing needs no other handler, so holding the place cannot deadlock.
+  const Scheduler::StillRunning running;
   wait_while_writing(*written);
   if (written->ready()) return;
   locked([&] {

@@ -6,6 +6,7 @@
 
 #include "rpc/engine.h"
 #include "rpc/failure.h"
+#include "rpc/gifts.h"
 #include "serde/codec.h"
 
 namespace tensorcall::rpc {
@@ -46,6 +47,7 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
       Frame frame;
       const serde::EncodeOptions options{function_->options.mode, link_->engine().checksums()};
       serde::encode({&result, result.is_none() ? 0U : 1U}, options, preamble, frame);
+      keep_shared_gifts({&result, 1}, frame);
       link_->peer_intake().check(frame.head.size(), frame.buffer_count(), frame.size());
       link_->answer(preamble, frame, take_credit());
     } catch (const std::exception& error) {

@@ -57,6 +57,14 @@ Scheduler::Waiting::~Waiting() {
   --self->scheduler.waiting_;
 }
 
+Scheduler::StillRunning::StillRunning() noexcept {
+  if (current_worker != nullptr) ++current_worker->wait_depth;
+}
+
+Scheduler::StillRunning::~StillRunning() {
+  if (current_worker != nullptr) --current_worker->wait_depth;
+}
+
 Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running)
     : poller_(std::move(poller)), max_running_(max_running) {}
 
@@ -190,7 +198,7 @@ void Scheduler::replace_leader(std::size_t helpers) noexcept {
   for (std::size_t i = 0; i <= helpers; ++i) recruit();
 }
 
-// Without a new thread, the next one to finish a task takes the lead.
+// If no thread can be had, the next one to finish a task takes the lead, or the next tick tries again.
 void Scheduler::recruit() noexcept {
   if (stopped_) return;
   if (resting_ != 0) {
@@ -203,12 +211,17 @@ void Scheduler::recruit() noexcept {
     *thread = std::thread([self = shared_from_this(), thread] { self->work(thread); });
   } catch (const std::system_error&) {
     threads_.erase(thread);
+    short_of_threads_ = true;
   }
 }
 
 void Scheduler::check_leader() {
   const Lock lock(mutex_);
-  if (stopping_ || leader_ == nullptr) return;
+  if (stopping_) return;
+  if (leader_ == nullptr) {
+    if (std::exchange(short_of_threads_, false)) recruit();
+    return;
+  }
   const Duration away = core::Clock::now() - busy_since_;
   if (leader_busy_ && away >= kTooLong) {
     // What is queued behind a slow task is likely slow too, so the running threads double with each tick.

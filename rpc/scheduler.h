@@ -40,6 +40,15 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     ~Waiting();
   };
 
+  // Within this scope, the current task counts as running even while it waits.
+  class StillRunning {
+   public:
+    StillRunning() noexcept;
+    StillRunning(const StillRunning&) = delete;
+    StillRunning& operator=(const StillRunning&) = delete;
+    ~StillRunning();
+  };
+
   Scheduler(std::shared_ptr<Poller> poller, int max_running);
 
   void start(core::EventLoop& loop);
@@ -97,6 +106,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::condition_variable thread_exited_;
   int resting_ = 0;
   int summoned_ = 0;
+  bool short_of_threads_ = false;
   bool stopping_ = false;
   bool stopped_ = false;
 };

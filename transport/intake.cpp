@@ -14,6 +14,11 @@ void check_limit(std::uint64_t actual, std::uint64_t limit, const char* unit, co
 
 }  // namespace
 
+Buffer Intake::allocate_on_host(std::size_t size, Device device) {
+  if (!device.is_cpu()) throw SerializationError("the receiver takes buffers in host memory only");
+  return Buffer::allocate(size);
+}
+
 void Intake::check(std::uint64_t head_bytes, std::uint64_t buffer_count, std::uint64_t total_bytes) const {
   check_limit(total_bytes, limits.max_message_bytes, "bytes", "max_message_bytes");
   check_limit(head_bytes, limits.max_metadata_bytes, "bytes of metadata", "max_metadata_bytes");

@@ -65,7 +65,7 @@ class TENSORCALL_API Caller {
   }
 
   // Calls a function and wants no result. The arguments' memory is written or copied by the time this
-  // returns, and it waits while the backlog is full. A failure is logged and counted, not thrown.
+  // returns, and it may wait for the peer to make room. A failure is logged and counted, not thrown.
   template <class... Args>
   void send(Peer peer, std::string_view function, Args&&... args) const {
     start(detail::CallStyle::one_way, peer, function, pack(std::forward<Args>(args)...));

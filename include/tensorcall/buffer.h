@@ -28,6 +28,9 @@ namespace detail {
 // The owner of a Buffer's bytes.
 class TENSORCALL_API Storage : public Counted {
  public:
+  // False if something outside the library may still reach the bytes.
+  virtual bool can_be_given() const noexcept { return true; }
+
   // `give` offers the bytes. The one transport that takes the offer may hand them over without a copy.
   // Relaxed: the flag guards no other data, and only has to be taken once.
   void offer() noexcept { offered_.store(true, std::memory_order_relaxed); }

@@ -25,7 +25,10 @@ struct Endpoint {
 // The terms on which a connection takes frames in.
 struct TENSORCALL_API Intake {
   Limits limits;
-  std::function<Buffer(std::size_t)> allocate = Buffer::allocate;
+  // Memory for a received buffer. Throws if the agent cannot take one on that device.
+  std::function<Buffer(std::size_t, Device)> allocate = allocate_on_host;
+
+  static Buffer allocate_on_host(std::size_t size, Device device);
 
   // Throws SerializationError if a frame of these sizes is past the limits. Call it before allocating.
   void check(std::uint64_t head_bytes, std::uint64_t buffer_count, std::uint64_t total_bytes) const;

@@ -207,6 +207,65 @@ TEST_P(Flow, FloodsInBothDirectionsDoNotBlockEachOther) {
   EXPECT_EQ(sends, 300);
 }
 
+TEST_P(Flow, ANestedCallPassesASerialQueueThatHoldsAllTheCredit) {
+  Gate gate;
+  Cluster group(2, GetParam(), narrow);
+  group[0].serve("call back", [&] { group[0].call(1, "echo", pattern(kUnit)); });
+  group[1].serve("in turn",
+                 [&](const Tensor&) {
+                   gate.pass();
+                   group[1].with_options({.timeout = kPatience}).call(0, "call back");
+                 },
+                 {.serial = true});
+  connect(group);
+  std::vector<Future<>> futures;
+  start(futures, 4, group[0], "in turn", kUnit);
+  gate.open();
+  finish(futures);
+}
+
+TEST_P(Flow, RepliesThatAreBeingWrittenCountTowardsTheCap) {
+  const Tensor weights = pattern(kLarge);
+  std::atomic<int> started{0};
+  Cluster group(2, GetParam(), [](Options& options) { options.max_running_handlers = 2; });
+  std::mutex mutex;
+  std::vector<std::weak_ptr<int>> results;
+  group[1].serve("get", [&] {
+    const auto owner = std::make_shared<int>();
+    const std::lock_guard lock(mutex);
+    std::erase_if(results, [](const auto& result) { return result.expired(); });
+    results.push_back(owner);
+    // The thread that finished writing a result may not have dropped it yet.
+    EXPECT_LE(results.size(), 6);
+    ++started;
+    return Tensor(Buffer::adopt(weights.data(), weights.nbytes(), owner), DType::float32, weights.shape());
+  });
+  std::vector<Future<void>> futures;
+  futures.reserve(16);
+  for (int i = 0; i < 16; ++i) futures.push_back(group[0].call_async<void>(1, "get"));
+  for (Future<void>& future : futures) future.get();
+  EXPECT_EQ(started, 16);
+}
+
+TEST_P(Flow, ALargeOneWaySendWaitsForCreditInsteadOfCopying) {
+  Gate gate;
+  std::atomic<bool> returned{false};
+  Cluster group(2, GetParam(), narrow);
+  group[1].serve("block", [&](const Tensor&) { gate.pass(); });
+  const Tensor large = pattern(kLarge);
+  group[0].send(1, "block", large);
+  EXPECT_TRUE(gate.await_arrivals(1));
+  std::jthread sender([&] {
+    group[0].send(1, "block", large);
+    returned = true;
+  });
+  // Longer than a write may stall before the rest is copied.
+  EXPECT_FAILS(TimeoutError, "timed out",
+               group[1].with_options({.timeout = 1200ms}).call(1, "block", pattern(1)));
+  EXPECT_FALSE(returned);
+  gate.open();
+}
+
 TEST_P(Flow, OneWaySendsWaitWhileTheBacklogIsFull) {
   Gate gate;
   std::atomic<int> returned{0};

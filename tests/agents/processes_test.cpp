@@ -91,6 +91,20 @@ TEST_P(Processes, CopyWhatIsNotGivenOrHasAnotherHandle) {
   EXPECT_TRUE(has_pattern(kept, kGift));
 }
 
+TEST_P(Processes, CopyAGiftThatTheSenderCanStillReach) {
+  Job job(2, GetParam());
+  const Tensor named = give(gift(job.agent));
+  EXPECT_TRUE(was_incremented(job.agent.call<Tensor>(1, "increment", named), 1));
+  EXPECT_TRUE(has_pattern(named, kGift));
+
+  std::vector<Value> items;
+  items.emplace_back(give(gift(job.agent)));
+  const Value list = Value::list(std::move(items));
+  const std::uint64_t before = job.agent.stats(1).sent.wire_bytes;
+  job.agent.call(1, "echo", list);
+  EXPECT_GT(job.agent.stats(1).sent.wire_bytes - before, named.nbytes());
+}
+
 TEST_P(Processes, LeaveTensorsThatOutliveTheSenderAndTheAgent) {
   std::vector<Tensor> received;
   {

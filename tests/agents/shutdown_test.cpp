@@ -104,6 +104,17 @@ TEST_P(Shutdown, TimesOutAndSaysWhoIsMissing) {
   EXPECT_FAILS(PeerLostError, "rank 0 left", group[1].shutdown());
 }
 
+TEST_P(Shutdown, TimesOutThoughAHandlerIsStuck) {
+  Gate gate;
+  Cluster group(1, GetParam());
+  group[0].serve("block", [&] { gate.pass(); });
+  auto stuck = group[0].call_async(0, "block");
+  EXPECT_TRUE(gate.await_arrivals(1));
+  EXPECT_FAILS(TimeoutError, "calls in flight", group[0].shutdown(kBrief));
+  EXPECT_FAILS(PeerLostError, "has left its group", stuck.get());
+  gate.open();
+}
+
 TEST_P(Shutdown, ThrowsWithoutRankZeroThoughCallsGoOn) {
   Cluster group(3, GetParam());
   group.destroy(0);
@@ -174,6 +185,25 @@ TEST(Agents, ThatNeverJoinedRefuseCallsAndLeaveAtOnce) {
   EXPECT_FAILS(UsageError, "call join first", agent.call(0, "echo"));
   EXPECT_FAILS(UsageError, "call join first", agent.stats(0));
   agent.shutdown();
+}
+
+TEST(Agents, MayBeDestroyedByTheirOwnHandler) {
+  Gate gate;
+  std::atomic<long> holders{0};
+  const Port port;
+  auto agent = std::make_unique<Agent>(options_for(0, 1, port));
+  agent->serve("quit", [&, captured = std::make_shared<int>()] {
+    const std::weak_ptr<int> watched = captured;
+    std::atomic<long>& result = holders;
+    gate.pass();
+    agent.reset();
+    result = watched.expired() ? -1 : 1;
+  });
+  agent->join();
+  agent->send(0, "quit");
+  gate.open();
+  EXPECT_TRUE(eventually([&] { return holders != 0; }));
+  EXPECT_EQ(holders, 1);
 }
 
 TEST(Agents, MayBeDestroyedByTheirOwnContinuation) {

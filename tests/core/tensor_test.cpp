@@ -125,6 +125,9 @@ TEST(Give, OffersNothingThatIsSharedOrBorrowed) {
   EXPECT_FALSE(give(Tensor(kept.buffer(), DType::int32, {})).buffer().storage()->offered());
   EXPECT_EQ(give(Tensor::view(kNumbers.data(), {12})).data(), kNumbers.data());
   EXPECT_EQ(give(Tensor()).numel(), 0);
+  const auto mine = std::make_shared<std::int32_t>();
+  EXPECT_FALSE(
+      give(Tensor(Buffer::adopt(mine.get(), 4, mine), DType::int32, {})).buffer().storage()->offered());
 }
 
 }  // namespace

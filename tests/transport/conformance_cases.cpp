@@ -226,7 +226,7 @@ TEST_P(Conformance, ChecksLimitsBeforeAllocating) {
     const Pair pair = connect();
     pair.b->intake.limits = limits;
     warm_up(pair, largest);
-    pair.b->intake.allocate = [](std::size_t size) {
+    pair.b->intake.allocate = [](std::size_t size, Device) {
       ADD_FAILURE() << "allocated " << size << " bytes";
       return Buffer::allocate(size);
     };

@@ -127,7 +127,7 @@ class MemoryTransport final : public Transport {
       }
       const Frame& next = own_->inbox.front();
       intake.check(next.head.size(), next.buffer_count(), next.size());
-      frame = gathered(next, intake.allocate);
+      frame = gathered(next, intake);
       own_->traffic.received += frame.size();
       own_->inbox.pop_front();
       hub_->changed.notify_one();
@@ -137,7 +137,7 @@ class MemoryTransport final : public Transport {
     void detach(std::uint64_t ticket) override {
       const std::lock_guard lock(hub_->mutex);
       for (Frame& frame : own_->outbox) {
-        if (frame.ticket == ticket) frame.parts = gathered(frame, Buffer::allocate).parts;
+        if (frame.ticket == ticket) frame.parts = gathered(frame).parts;
       }
     }
 
@@ -160,13 +160,13 @@ class MemoryTransport final : public Transport {
 
   static constexpr std::size_t kInboxFrames = 8;
 
-  static Frame gathered(const Frame& frame, const std::function<Buffer(std::size_t)>& allocate) {
+  static Frame gathered(const Frame& frame, const Intake& intake = {}) {
     Frame copy{.head = frame.head};
     for (const Frame::Part* part = frame.parts.begin(); part != frame.parts.end();) {
       const Frame::Part* last = part + 1;
       std::size_t size = part->buffer.size();
       for (; last != frame.parts.end() && last->continues; ++last) size += last->buffer.size();
-      copy.parts.push_back({allocate(size)});
+      copy.parts.push_back({intake.allocate(size, part->buffer.device())});
       for (std::byte* to = copy.parts.back().buffer.data(); part != last; ++part)
         to = std::copy_n(part->buffer.data(), part->buffer.size(), to);
     }
@@ -177,7 +177,7 @@ class MemoryTransport final : public Transport {
     for (std::unique_lock lock(hub.mutex); !hub.stopping; hub.changed.wait(lock)) {
       for (const auto& [from, to] : hub.routes) {
         while (!from->outbox.empty() && to->inbox.size() < kInboxFrames) {
-          to->inbox.push_back(gathered(from->outbox.front(), Buffer::allocate));
+          to->inbox.push_back(gathered(from->outbox.front()));
           from->traffic.sent += to->inbox.back().size();
           from->delivered.splice(from->delivered.end(), from->outbox, from->outbox.begin());
           from->wake();

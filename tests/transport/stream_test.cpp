@@ -151,6 +151,8 @@ TEST(Stream, RefusesMalformedChunks) {
       {"two frames open", opening + opening},
       {"more data than the frame has", opening + chunk({.type = Type::data, .length = 11})},
       {"data after an abort", opening + chunk({.type = Type::abort}) + chunk({.type = Type::data})},
+      {"a reserved field in use", chunk({.reserved = 1})},
+      {"an unknown kind of table", chunk({.located = 2})},
       {"a huge head", chunk({.length = kHuge})},
       {"a huge table", chunk({.buffer_count = 0xffffffff})},
       {"a huge buffer", chunk({.buffer_count = 2}, {1, kHuge / 2})},
@@ -160,7 +162,7 @@ TEST(Stream, RefusesMalformedChunks) {
   for (const auto& [what, bytes] : cases) {
     Trickle stream(5);
     stream.bytes = bytes;
-    stream.intake.allocate = [](std::size_t) -> Buffer { throw std::logic_error("allocated"); };
+    stream.intake.allocate = [](std::size_t, Device) -> Buffer { throw std::logic_error("allocated"); };
     EXPECT_THROW(stream.drain(), SerializationError) << what;
   }
 }

@@ -104,8 +104,8 @@ std::size_t RingWriter::write(std::span<const iovec> spans) {
     position_ += footprint(size);
     total += size;
   }
-  // The next write is likely of the same size. Taking its lines from the reader's cache now hides those misses
-  // behind the wait for an answer. The first two lines are left alone, as the reader polls them.
+  // The next write is likely of the same size. Taking its lines from the reader's cache now hides those
+  // misses behind the wait for an answer. The first two lines are left alone, as the reader polls them.
   const std::size_t ahead = std::min({footprint(total), room(0), kMaxPrefetch});
   for (std::size_t offset = 2 * kLine; offset < ahead; offset += kLine) {
     prefetch_for_writing(&header_at(ring_, position_ + offset));

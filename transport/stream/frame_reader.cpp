@@ -20,6 +20,10 @@ T load(const std::byte* bytes) {
   return value;
 }
 
+[[noreturn]] void throw_not_a_frame() {
+  throw SerializationError("the peer sent bytes that are not a tensorcall frame");
+}
+
 std::size_t entry_size(const ChunkHeader& header) {
   return sizeof(std::uint64_t) + (header.located ? sizeof(Location) : 0);
 }
@@ -78,6 +82,7 @@ bool FrameReader::parse(Frame& frame, const Intake& intake) {
     needed_ = sizeof(ChunkHeader);
     if (staged() < needed_) return false;
     const auto header = load<ChunkHeader>(staging_.data() + begin_);
+    if (header.located > 1 || header.reserved != 0) throw_not_a_frame();
     if (header.type == Type::whole || header.type == Type::open) {
       intake.check(header.length, header.buffer_count, header.length);
       needed_ += header.buffer_count * entry_size(header);
@@ -122,7 +127,7 @@ bool FrameReader::begin_chunk(const ChunkHeader& header, const std::byte* table,
   } else if (header.type == Type::abort && large_.open) {
     large_ = Incoming();
   } else {
-    throw SerializationError("the peer sent bytes that are not a tensorcall frame");
+    throw_not_a_frame();
   }
   return false;
 }
@@ -143,7 +148,7 @@ void FrameReader::allocate(Frame& frame, const ChunkHeader& header, const std::b
   frame.parts.reserve(header.buffer_count);
   for_each_entry(header, table, [&](std::uint64_t size, Location location) {
     if (location != kInStream) return frame.parts.push_back({stream_.locate(location, size)});
-    frame.parts.push_back({intake.allocate(size)});
+    frame.parts.push_back({intake.allocate(size, Device())});
     fill(frame.parts.back().buffer.data(), size);
   });
 }
