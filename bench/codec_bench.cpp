@@ -22,7 +22,7 @@
 
 #include <tensorcall/convert.h>
 
-#include "bench/mobilenet.h"
+#include "examples/mobilenet.h"
 #include "serde/codec.h"
 
 namespace tensorcall::serde {
@@ -169,7 +169,7 @@ void add_benchmarks() {
   add_modes("tensor_8B", {filled({2})}, {pickle});
   add_modes("tensor_1MiB", {filled({512, 512})}, {pickle});
   add_modes("list_of_one_tensor", {Value::list({filled({2})})}, {tensor_zip, pickle});
-  add_modes("state_dict", {bench::mobilenet_state_dict()}, {tensor_zip, pickle});
+  add_modes("state_dict", {examples::mobilenet_state_dict()}, {tensor_zip, pickle});
 
   add_ways("ack", {});
   add_ways("payload_64B", {payload(64)});

@@ -102,7 +102,7 @@ int main() try {
   const tc::Options environment = tc::Options::from_env();
   if (environment.world_size < 2) throw std::runtime_error("start this with: tensorcall run -n 3 demo");
   const bool reports = environment.rank == 0;
-  const tc::Value weights = MobileNet().state_dict();
+  const tc::Value weights = tc::examples::mobilenet_state_dict();
 
   if (reports) {
     std::printf("%-16s %4s  %-13s %-9s %11s %13s\n", "message", "to", "mode", "transport", "wire bytes",

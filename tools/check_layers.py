@@ -18,7 +18,7 @@ MAY_INCLUDE: dict[str, set[str]] = {
     "agents": {"core", "serde", "transport", "rpc"},
     "cli": set(),
     "examples": set(),
-    "bench": LIBRARY | {"cli"},
+    "bench": LIBRARY | {"cli", "examples"},
     "tests": LIBRARY | {"cli", "bench"},
 }
 MAY_NAME_BACK_ENDS = {"agents", "bench", "tests"}

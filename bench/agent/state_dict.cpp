@@ -2,7 +2,7 @@
 #include <stdexcept>
 
 #include "bench/agent/scenarios.h"
-#include "bench/mobilenet.h"
+#include "examples/mobilenet.h"
 
 namespace tensorcall::bench {
 namespace {
@@ -12,11 +12,11 @@ constexpr std::size_t kModelBytes = 14'156'352;
 
 AgentScenario state_dict_echo(Mode mode) {
   const auto serve = [mode](ProcessGroupAgent& agent, std::size_t /*bytes*/) {
-    agent.serve("echo", [own = mobilenet_state_dict()](const Value& /*request*/) { return own; },
+    agent.serve("echo", [own = examples::mobilenet_state_dict()](const Value& /*request*/) { return own; },
                 {.mode = mode});
   };
   const auto measure = [mode](ProcessGroupAgent& agent, const Trial& trial) {
-    const Value request = mobilenet_state_dict();
+    const Value request = examples::mobilenet_state_dict();
     const Caller caller = agent.with_options({.mode = mode});
     Value reply;
     Sampler sampler(trial.duration);
