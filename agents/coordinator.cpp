@@ -7,6 +7,7 @@
 
 #include "agents/mailbox.h"
 #include "agents/membership.h"
+#include "core/interruption.h"
 #include "serde/control.h"
 
 namespace tensorcall::agents {
@@ -75,6 +76,7 @@ class Coordinator final : public Membership {
         });
     while (std::ssize(members_) < meeting_.options.world_size) {
       const std::optional<Letter> letter = mailbox_->take(deadline);
+      if (!letter && core::Interruption::requested()) refuse<JoinError>("rank 0 was interrupted in join");
       if (!letter) refuse<TimeoutError>(describe_timeout());
       if (letter->message.__isset.join) {
         enrol(letter->from, letter->message.join);

@@ -24,7 +24,9 @@ class Group {
 
   void join();
   void shutdown(Duration timeout);
-  // Waits for no peer. It must come before the destructor.
+  // Fails every call and closes every connection, and waits for nothing. Not beside `join` or `shutdown`.
+  void disconnect() noexcept;
+  // That, and then waits for the running handlers. It must come before the destructor.
   void leave() noexcept;
   Buffer allocate(std::size_t size);
 
@@ -38,7 +40,6 @@ class Group {
   std::shared_ptr<agents::Authenticator> make_authenticator(const std::string& token,
                                                             std::string_view purpose);
   agents::Member listen(agents::Authenticator& authenticator);
-  void disconnect() noexcept;
 
   const Options options_;
   core::EventLoop loop_;

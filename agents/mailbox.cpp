@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/interruption.h"
 #include "serde/control.h"
 
 namespace tensorcall::agents {
@@ -22,8 +23,12 @@ std::shared_ptr<rpc::Link> Mailbox::open(rpc::Engine& engine, Admission admissio
 }
 
 std::optional<Letter> Mailbox::take(core::Time deadline) {
+  const bool delivered = core::Interruption::wait(deadline, [&](core::Time until) {
+    std::unique_lock lock(mutex_);
+    return delivered_.wait_until(lock, until, [&] { return !letters_.empty(); });
+  });
+  if (!delivered) return std::nullopt;
   std::unique_lock lock(mutex_);
-  if (!delivered_.wait_until(lock, deadline, [&] { return !letters_.empty(); })) return std::nullopt;
   Sealed sealed = std::move(letters_.front());
   letters_.pop_front();
   lock.unlock();

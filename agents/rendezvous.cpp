@@ -6,6 +6,7 @@
 #include <fmt/format.h>
 
 #include "agents/settings.h"
+#include "core/interruption.h"
 
 namespace tensorcall::agents {
 namespace {
@@ -39,8 +40,11 @@ class Search : public std::enable_shared_from_this<Search> {
 
   // Nothing if the deadline came first.
   std::optional<Admission> wait(core::Time deadline) {
-    std::unique_lock lock(mutex_);
-    ended_.wait_until(lock, deadline, [&] { return over_; });
+    core::Interruption::wait(deadline, [&](core::Time until) {
+      std::unique_lock lock(mutex_);
+      return ended_.wait_until(lock, until, [&] { return over_; });
+    });
+    const std::lock_guard lock(mutex_);
     over_ = true;
     return std::exchange(result_, {});
   }

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/interruption.h"
 #include "rpc/engine.h"
 #include "rpc/failure.h"
 
@@ -159,6 +160,7 @@ bool Link::spin_then_sleep(detail::Pending& result, Duration timeout) noexcept {
     if (ended) return true;
     now = core::Clock::now();
     if (activity == Activity::bulk) {
+      if (core::Interruption::requested()) break;
       until = now + patience();
       spinner.restart(now);
     } else if (!spinner.pause(now)) {
@@ -177,7 +179,7 @@ void Link::wait_while_writing(detail::Pending& written) noexcept {
     before = after;
     if (wait(written, kStall)) return;
     locked([&] { after = write_steps_; });
-  } while (after != before);
+  } while (after != before && !core::Interruption::requested());
 }
 
 // Long enough for the peer to wake up and answer, and to copy as much as was last sent to it. Past the cap, a

@@ -65,7 +65,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   // link_calling.cpp: this agent's calls. Each takes an encoded call.
 
-  // Returns when the call is ready.
+  // Returns when the call is ready, or on a core::Interruption.
   void call(Call& call) noexcept;
   void call_async(Call& call) noexcept;
   // Returns when the caller's memory is no longer needed. Waits for room in the backlog for `patience`.

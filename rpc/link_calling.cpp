@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "core/interruption.h"
 #include "rpc/engine.h"
 #include "rpc/failure.h"
 #include "rpc/link.h"
@@ -75,7 +76,7 @@ void Link::call_async(Call& call) noexcept {
 }
 
 void Link::send(Call& call, Duration patience) noexcept {
-  const core::Time give_up = core::after(patience);
+  core::Time give_up = core::after(patience);
   const bool large = call.frame.size() > kCopyRatherThanWait;
   for (Ref<detail::Pending> room;;) {
     locked([&] {
@@ -86,7 +87,7 @@ void Link::send(Call& call, Duration patience) noexcept {
       room = on_backlog_change();
     });
     if (!room) break;
-    room->sleep(give_up - core::Clock::now());
+    if (!room->sleep(give_up - core::Clock::now())) give_up = core::Clock::now();
   }
   if (call.ready()) return;
   if (large && leaves_backlog(call, give_up)) wait_while_writing(call);

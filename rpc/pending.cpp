@@ -3,6 +3,7 @@
 #include <tensorcall/detail/pending.h>
 
 #include "core/futex.h"
+#include "core/interruption.h"
 #include "rpc/scheduler.h"
 
 namespace tensorcall::detail {
@@ -24,12 +25,13 @@ void Pending::finish() noexcept {
 bool Pending::sleep(Duration timeout) noexcept {
   if (ready() || timeout <= Duration::zero()) return ready();
   const rpc::Scheduler::Waiting waiting;
-  const core::Time deadline = core::after(timeout);
-  while (true) {
-    const std::uint32_t state = state_.fetch_or(kSleeper, std::memory_order_acquire) | kSleeper;
-    if ((state & kReady) != 0) return true;
-    if (!core::futex_wait(state_, state, deadline)) return ready();
-  }
+  return core::Interruption::wait(core::after(timeout), [&](core::Time until) {
+    while (true) {
+      const std::uint32_t state = state_.fetch_or(kSleeper, std::memory_order_acquire) | kSleeper;
+      if ((state & kReady) != 0) return true;
+      if (!core::futex_wait(state_, state, until)) return ready();
+    }
+  });
 }
 
 }  // namespace tensorcall::detail
