@@ -42,6 +42,7 @@ std::string quote(std::string_view text) {
 }
 
 std::string describe(const Value& value) {
+  if (ValueAccess::tag(value) == Tag::pickled) return "a pickled Python object";
   switch (value.kind()) {
     case Kind::none:
       return "None";
@@ -109,7 +110,19 @@ double real_from_integer(const Value& value) {
   return static_cast<double>(number);
 }
 
+// A complex element is two floats, and the last bit of the second is the sign of the imaginary part.
+void resolve_conjugate(Value& tensor) {
+  const std::uint8_t traits = ValueAccess::tensor(tensor).traits & ~kConjugate;
+  const Tensor copy = ValueAccess::take_tensor(tensor).clone();
+  const std::size_t size = element_size(copy.dtype());
+  for (std::size_t end = size; end <= copy.nbytes(); end += size)
+    copy.buffer().data()[end - 1] ^= std::byte{0x80};
+  tensor = ValueAccess::make(Kind::tensor, make_ref<const TensorBody>(Buffer(copy.buffer()), copy.dtype(),
+                                                                      copy.shape(), Shape(), traits));
+}
+
 std::vector<Value> take_items(Value& value) {
+  if (ValueAccess::tag(value) == Tag::pickled) throw_mismatch("a list, tuple or set", value);
   const auto items = value.items();
   if (ValueAccess::unique(value)) return std::move(ValueAccess::sequence(value).items);
   return {items.begin(), items.end()};

@@ -12,7 +12,7 @@ std::string_view to_string(DType dtype) noexcept {
       "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu", "float4_e2m1fn_x2", "bits1x8",
       "bits2x4", "bits4x2", "bits8", "bits16", "qint8", "quint8", "qint32", "quint4x2", "quint2x4", "uint1",
       "uint2", "uint3", "uint4", "uint5", "uint6", "uint7", "int1", "int2", "int3", "int4", "int5", "int6",
-      "int7"
+      "int7", "bcomplex32", "float8_e5m3fnu"
   };
   // clang-format on
   const auto index = static_cast<std::size_t>(dtype);

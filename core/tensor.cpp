@@ -100,8 +100,8 @@ detail::Layout layout_of(Dims shape, Dims strides) {
 
 namespace detail {
 
-TensorBody::TensorBody(Buffer&& memory, DType type, Dims extents, Dims steps)
-    : buffer(std::move(memory)), data(buffer.data()), dtype(type) {
+TensorBody::TensorBody(Buffer&& memory, DType type, Dims extents, Dims steps, std::uint8_t trait_bits)
+    : buffer(std::move(memory)), data(buffer.data()), dtype(type), traits(trait_bits) {
   shape.resize(extents.size());
   strides.resize(extents.size());
   numel = count_elements(extents, dtype, [&](std::size_t i, std::int64_t stride) {

@@ -25,7 +25,8 @@ bool torch_loads(const Value& value, std::uint32_t depth) {
       return true;
     case Value::Kind::list:
     case Value::Kind::tuple:
-      return std::all_of(value.items().begin(), value.items().end(),
+      return detail::ValueAccess::tag(value) == detail::Tag::none &&
+             std::all_of(value.items().begin(), value.items().end(),
                          [&](const Value& item) { return torch_loads(item, depth + 1); });
     case Value::Kind::dict:
     case Value::Kind::ordered_dict:
@@ -47,6 +48,8 @@ struct ZipFit {
   // Pickle would copy less: it can send a view with gaps from where it lies, and hand over offered memory.
   bool costly = false;
   bool empty = true;
+  // Those that all the tensors have.
+  std::uint8_t traits = 0;
 
   bool admit(const Value& value) {
     if (value.kind() != Value::Kind::tensor)
@@ -54,6 +57,9 @@ struct ZipFit {
     const detail::TensorBody& tensor = detail::ValueAccess::tensor(value);
     if (!tensor.buffer.device().is_cpu()) return reject("a tensor is not on the CPU");
     if (is_quantized(tensor.dtype)) return reject("torch.load cannot read a quantized dtype without a scale");
+    if ((tensor.traits & ~detail::kTorch) != 0 || (!empty && tensor.traits != traits))
+      return reject("the archive would lose a tensor's kind or flags, such as NumPy or requires_grad");
+    traits = tensor.traits;
     const detail::Storage* storage = tensor.buffer.storage();
     costly |= tensor.layout == detail::Layout::scattered || (storage != nullptr && storage->offered());
     empty = false;

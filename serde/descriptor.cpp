@@ -8,24 +8,26 @@
 namespace tensorcall::serde::descriptor {
 namespace {
 
+constexpr std::uint64_t kTensorFlags = detail::kAllTraits << kTraitsShift | kStrides | kTied;
+
 void check_size(std::uint64_t described, std::uint64_t found) {
   if (described != found) refuse("the pickle describes {} bytes, but their buffer has {}", described, found);
 }
 
 // Both are inlined so that the cursor and the buffer stay in registers.
-[[gnu::always_inline]] inline Value read_tensor(Cursor& input, bool strided, Buffer&& buffer) {
+[[gnu::always_inline]] inline Value read_tensor(Cursor& input, std::uint64_t flags, Buffer&& buffer) {
   const auto dtype = input.read<DType>();
   const std::size_t rank = input.read<std::uint8_t>();
   if (rank > kMaxRank)
     refuse("the pickle describes a tensor of {} dimensions; the most is {}", rank, kMaxRank);
   std::array<std::int64_t, std::size_t{2} * kMaxRank> numbers;
-  const std::size_t count = strided ? 2 * rank : rank;
+  const std::size_t count = (flags & kStrides) != 0 ? 2 * rank : rank;
   for (std::size_t i = 0; i != count; ++i) numbers[i] = static_cast<std::int64_t>(input.varint());
 
   const std::size_t size = buffer.size();
   const std::span<const std::int64_t> dims(numbers.data(), count);
   auto tensor = detail::make_ref<const detail::TensorBody>(std::move(buffer), dtype, dims.first(rank),
-                                                           dims.subspan(rank));
+                                                           dims.subspan(rank), flags >> kTraitsShift);
   // With a stride of zero, a few bytes could pose as a tensor of any size.
   if (tensor->layout == detail::Layout::scattered) refuse("the pickle describes a tensor that is not dense");
   check_size(tensor->nbytes, size);
@@ -50,8 +52,8 @@ Value read(ByteSpan descriptor, Frame& frame) {
   // Taking the buffer leaves the tensor as its only owner, so that it can be given away again.
   Buffer& part = frame.parts[index].buffer;
   Buffer buffer = (flags & kTied) != 0 ? part : std::exchange(part, {});
-  Value value = flags <= (kStrides | kTied) ? read_tensor(input, (flags & kStrides) != 0, std::move(buffer))
-                                            : read_bytes(input, flags, std::move(buffer));
+  Value value = (flags & ~kTensorFlags) == 0 ? read_tensor(input, flags, std::move(buffer))
+                                             : read_bytes(input, flags, std::move(buffer));
   if (!input.at_end()) refuse("the pickle has a descriptor that is too long");
   return value;
 }

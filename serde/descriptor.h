@@ -14,20 +14,21 @@
 
 namespace tensorcall::serde::descriptor {
 
-// The flags come first. A reader refuses any that it does not know, so more can be added: for requires_grad,
-// parameters, NumPy arrays, conjugate views and devices.
+// The flags come first. A reader refuses any that it does not know, so more can be added.
 inline constexpr std::uint8_t kStrides = 1;
 // Several descriptors name this buffer.
 inline constexpr std::uint8_t kTied = 2;
 inline constexpr std::uint8_t kBytes = 4;
 inline constexpr std::uint8_t kBytearray = 8;
+// The bits from here on are the tensor's traits.
+inline constexpr int kTraitsShift = 4;
 
 constexpr std::size_t max_size(std::size_t rank) noexcept { return (3 + 2 * rank) * kMaxVarintBytes; }
 
 // These return the end of what they wrote.
 inline std::byte* write(std::byte* out, const detail::TensorBody& tensor, std::size_t buffer) noexcept {
   const bool permuted = tensor.layout == detail::Layout::permuted;
-  out = write_varint(out, permuted ? kStrides : 0);
+  out = write_varint(out, tensor.traits << kTraitsShift | (permuted ? kStrides : 0));
   out = write_varint(out, buffer);
   *out++ = static_cast<std::byte>(tensor.dtype);
   *out++ = static_cast<std::byte>(tensor.shape.size());

@@ -66,7 +66,7 @@ class BodyWriter final : public PickleWriter {
     } else {
       const Written first = written_[number];
       const std::size_t flags_at = write_descriptor(tensor, first.buffer);
-      out()[flags_at] = out()[first.flags_at] |= std::byte{descriptor::kTied};
+      for (const std::size_t at : {first.flags_at, flags_at}) out()[at] |= std::byte{descriptor::kTied};
     }
   }
 
@@ -119,7 +119,7 @@ bool write_lone_tensor(std::span<const Value> values, Frame& frame) {
       !tensor.buffer.device().is_cpu()) {
     return false;
   }
-  std::byte* stream = extend(frame.head, kAroundLoneTensor + 4 + kMostDimensions * kMaxVarintBytes);
+  std::byte* stream = extend(frame.head, kAroundLoneTensor + 5 + kMostDimensions * kMaxVarintBytes);
   std::byte* id = stream + sizeof kBeforeLoneTensor + 1;
   std::byte* end = descriptor::write(id, tensor, 0);
   std::memcpy(stream, &kBeforeLoneTensor, sizeof kBeforeLoneTensor);

@@ -5,6 +5,8 @@
 
 #include <tensorcall/convert.h>
 
+#include "core/tags.h"
+
 namespace tensorcall::serde {
 namespace {
 
@@ -40,6 +42,10 @@ Symbol find_builtin(std::string_view module, std::string_view name) noexcept {
     if (name == "set") return {Name::set};
     if (name == "frozenset") return {Name::frozenset};
   }
+  if (module == "tensorcall") {
+    if (const detail::Tag tag = core::find_tag(name); tag != detail::Tag::none)
+      return {.name = Name::tagged, .tag = tag};
+  }
   if (module == "_codecs" && name == "encode") return {Name::codecs_encode};
   if (module == "collections" && name == "OrderedDict") return {Name::ordered_dict};
   return {};
@@ -73,6 +79,12 @@ Value call_builtin(Symbol function, std::span<Slot> arguments) {
     case Name::ordered_dict:
       if (arguments.empty()) return Value::ordered_dict({});
       break;
+    case Name::tagged: {
+      std::vector<Value> items;
+      items.reserve(arguments.size());
+      for (Slot& argument : arguments) items.push_back(std::move(argument.data()));
+      return detail::ValueAccess::tagged(function.tag, std::move(items));
+    }
     default:
       refuse("the pickle calls something that is not a function");
   }

@@ -102,7 +102,7 @@ void PickleStack::replace(std::size_t count, Value&& result) {
   // A tensor keeps none of its arguments. Any other result holds at most what they do.
   if (replacement.value.kind() != Value::Kind::tensor) {
     replacement.depth = replacement.value.kind() >= Value::Kind::list ? 1 : 0;
-    grow(replacement, slots.subspan(1), 0);
+    grow(replacement, slots.subspan(1), Access::tag(replacement.value) != detail::Tag::none ? 1 : 0);
   }
   slots.front() = std::move(replacement);
   pop(count - 1);
@@ -135,6 +135,7 @@ void PickleStack::fetch(std::uint64_t key) {
   check_limit(bytes_ += memo->slot.bytes, std::min(limits_.max_metadata_bytes, kCeiling),
               "max_metadata_bytes");
   memo->fetched = true;
+  if (memo->slot.value.kind() >= Value::Kind::list) Access::container(memo->slot.value).aliased = true;
   slots_.emplace_back(memo->slot);
 }
 

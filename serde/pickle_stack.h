@@ -13,6 +13,7 @@
 #include <vector>
 
 #include <tensorcall/detail/small_vector.h>
+#include <tensorcall/detail/value_access.h>
 #include <tensorcall/dtype.h>
 #include <tensorcall/limits.h>
 #include <tensorcall/value.h>
@@ -33,6 +34,7 @@ struct Symbol {
     set,
     frozenset,
     ordered_dict,
+    tagged,
     rebuild_tensor_v2,
     rebuild_tensor_v3,
     dtype,
@@ -43,6 +45,7 @@ struct Symbol {
   Name name = Name::none;
   // For the last three.
   DType dtype = DType::uint8;
+  detail::Tag tag = detail::Tag::none;
 };
 
 struct Slot {

@@ -5,6 +5,7 @@
 
 #include <tensorcall/detail/value_access.h>
 
+#include "core/tags.h"
 #include "serde/utf8.h"
 
 namespace tensorcall::serde {
@@ -77,18 +78,33 @@ void PickleWriter::write(const Value& value, std::uint32_t depth) {
     case tensor:
       return write_tensor(checked(Access::tensor(value)));
     default:
+      if (protocol_ >= 4 && Access::container(value).aliased) return write_aliased(value, depth + 1);
       return write_container(value, depth + 1);
   }
+}
+
+void PickleWriter::write_aliased(const Value& container, std::uint32_t depth) {
+  const detail::ContainerBody* body = &Access::container(container);
+  if (const auto known = memo_.find(body); known != memo_.end())
+    return put(out_, Op::long_binget, known->second);
+  write_container(container, depth);
+  put(out_, Op::memoize);
+  memo_.emplace(body, static_cast<std::uint32_t>(memo_.size()));
 }
 
 void PickleWriter::write_container(const Value& value, std::uint32_t depth) {
   using enum Value::Kind;
   if (depth > kMaxDepth) refuse("a value that nests more than {} containers cannot be sent", kMaxDepth);
   switch (value.kind()) {
-    case tuple:
+    case tuple: {
+      const detail::Tag tag = Access::tag(value);
+      if (tag != detail::Tag::none) write_global("tensorcall", core::name_of(tag));
       begin_tuple(value.items().size());
       write_items(value.items(), depth);
-      return end_tuple(value.items().size());
+      end_tuple(value.items().size());
+      if (tag != detail::Tag::none) put(out_, Op::reduce);
+      return;
+    }
     case list:
       put(out_, Op::empty_list, Op::mark);
       write_items(value.items(), depth);

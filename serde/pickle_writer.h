@@ -2,9 +2,11 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <span>
 #include <string_view>
 
+#include <tensorcall/detail/value_access.h>
 #include <tensorcall/tensor.h>
 #include <tensorcall/value.h>
 
@@ -48,6 +50,7 @@ class PickleWriter {
  private:
   // `depth` counts the containers around the value.
   void write(const Value& value, std::uint32_t depth);
+  void write_aliased(const Value& container, std::uint32_t depth);
   void write_container(const Value& value, std::uint32_t depth);
   void write_items(std::span<const Value> items, std::uint32_t depth);
   void write_entries(std::span<const Value::Entry> entries, std::uint32_t depth);
@@ -56,6 +59,7 @@ class PickleWriter {
 
   ByteVector& out_;
   const std::uint8_t protocol_;
+  std::map<const detail::ContainerBody*, std::uint32_t> memo_;
 };
 
 }  // namespace tensorcall::serde

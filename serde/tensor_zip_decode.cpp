@@ -28,8 +28,11 @@ Shape dims_of(const Value& tuple) {
   return dims;
 }
 
-Value dense_tensor(Buffer record, DType dtype, const Shape& shape, const Shape& strides) {
-  Value tensor = Tensor(std::move(record), dtype, shape, strides);
+Value dense_tensor(Buffer record, DType dtype, const Shape& shape, const Shape& strides,
+                   std::uint8_t traits) {
+  Value tensor = detail::ValueAccess::make(
+      Value::Kind::tensor,
+      detail::make_ref<const detail::TensorBody>(std::move(record), dtype, shape, strides, traits));
   // With a stride of zero, a few bytes could pose as a tensor of any size.
   if (detail::ValueAccess::tensor(tensor).layout == detail::Layout::scattered) {
     refuse("the archive has a tensor that is not dense");
@@ -69,8 +72,9 @@ bool match_dims(Cursor& input, Shape& dims) {
 // Reads data.pkl.
 class IndexReader final : public PickleReader {
  public:
-  IndexReader(ByteSpan stream, const Limits& limits, const Buffer& archive, ZipReader& zip)
-      : PickleReader(stream, limits), archive_(archive), zip_(zip) {}
+  IndexReader(ByteSpan stream, const Limits& limits, const Buffer& archive, ZipReader& zip,
+              std::uint8_t traits)
+      : PickleReader(stream, limits), archive_(archive), zip_(zip), traits_(traits) {}
 
  private:
   Symbol find_global(std::string_view module, std::string_view name) override {
@@ -114,7 +118,7 @@ class IndexReader final : public PickleReader {
     }
     return dense_tensor(detail::ValueAccess::buffer(std::move(arguments[0].value)),
                         arguments[untyped ? 6 : 0].symbol.dtype, dims_of(arguments[2].data()),
-                        dims_of(arguments[3].data()));
+                        dims_of(arguments[3].data()), traits_);
   }
 
   // The two functions above in one go, for the form that we write ourselves. It is several times as fast as
@@ -156,7 +160,7 @@ class IndexReader final : public PickleReader {
       return std::nullopt;
     }
     stream = input;
-    return dense_tensor(storage(key, stored, count), dtype, shape, strides);
+    return dense_tensor(storage(key, stored, count), dtype, shape, strides, traits_);
   }
 
   Buffer storage(std::string_view key, DType dtype, std::int64_t count) {
@@ -190,6 +194,7 @@ class IndexReader final : public PickleReader {
 
   const Buffer& archive_;
   ZipReader& zip_;
+  const std::uint8_t traits_;
   std::vector<Buffer> copies_;
 };
 
@@ -198,8 +203,10 @@ class IndexReader final : public PickleReader {
 Value decode_tensor_zip(const Buffer& archive, bool checksums, const Limits& limits) {
   ZipReader zip(archive.bytes(), limits, kOtherRecords);
   std::uint64_t tensors = 0;
+  std::uint8_t traits = 0;
   for (const ZipReader::Record& record : zip.records()) {
     if (record.name.starts_with(kTensorFolder)) ++tensors;
+    if (record.name == ".tensorcall/kind" && chars_of(record.data) == "torch") traits = detail::kTorch;
     if (record.name == "byteorder" && chars_of(record.data) != "little")
       refuse("the archive is not little-endian");
   }
@@ -210,7 +217,7 @@ Value decode_tensor_zip(const Buffer& archive, bool checksums, const Limits& lim
   if (record == nullptr) refuse("the zip archive has no data.pkl");
   check_limit(record->data.size(), limits.max_metadata_bytes, "max_metadata_bytes");
   const Buffer index = Buffer::copy_of(record->data);
-  return IndexReader(index.bytes(), limits, archive, zip).load();
+  return IndexReader(index.bytes(), limits, archive, zip, traits).load();
 }
 
 }  // namespace tensorcall::serde

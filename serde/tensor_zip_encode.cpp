@@ -125,6 +125,8 @@ void encode_tensor_zip(const Value& value, bool checksums, Frame& frame) {
   ZipWriter archive(checksums, tensors.size() + 3);
   archive.add_copy("archive/data.pkl", index);
   archive.add_copy("archive/byteorder", bytes_of("little"));
+  if (tensors.size() != 0 && tensors[0].traits == detail::kTorch)
+    archive.add_copy("archive/.tensorcall/kind", bytes_of("torch"));
   for (std::size_t i = 0; i != tensors.size(); ++i) {
     if (tensors[i].layout == detail::Layout::scattered) {
       archive.add(RecordName(i).path(), compact_copy(tensors[i]));

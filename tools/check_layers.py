@@ -16,6 +16,7 @@ MAY_INCLUDE: dict[str, set[str]] = {
     "serde": {"core"},
     "rpc": {"core", "serde", "transport"},
     "agents": {"core", "serde", "transport", "rpc"},
+    "python": LIBRARY,
     "cli": set(),
     "examples": set(),
     "bench": LIBRARY | {"cli", "examples"},

@@ -55,6 +55,9 @@ Value to_value(T&& value) {
 TENSORCALL_API std::uint64_t integer_in_range(const Value& value, std::int64_t min, std::uint64_t max);
 TENSORCALL_API double real_from_integer(const Value& value);
 
+// Replaces a conjugate view with a copy that holds the elements themselves.
+TENSORCALL_API void resolve_conjugate(Value& tensor);
+
 // The contents of a container: moved if nothing else shares them, and otherwise copied.
 TENSORCALL_API std::vector<Value> take_items(Value& value);
 TENSORCALL_API std::vector<Value> take_items(Value& value, std::size_t count);
@@ -210,6 +213,8 @@ template <>
 struct Converter<Tensor> : detail::ToValue<Tensor> {
   static Tensor from_value(Value&& value) {
     if (value.kind() != Value::Kind::tensor) detail::throw_mismatch("a tensor", value);
+    if ((detail::ValueAccess::tensor(value).traits & detail::kConjugate) != 0)
+      detail::resolve_conjugate(value);
     return detail::ValueAccess::take_tensor(value);
   }
 };

@@ -62,6 +62,8 @@ enum class DType : std::uint8_t {
   int5 = 43,
   int6 = 44,
   int7 = 45,
+  bcomplex32 = 46,
+  float8_e5m3fnu = 47,
 };
 
 // Bytes per element.
@@ -78,6 +80,7 @@ constexpr std::size_t element_size(DType dtype) noexcept {
     case int32:
     case float32:
     case complex32:
+    case bcomplex32:
     case qint32:
       return 4;
     case uint64:
@@ -97,7 +100,7 @@ TENSORCALL_API std::string_view to_string(DType dtype) noexcept;
 
 namespace detail {
 
-inline constexpr std::size_t kDTypeCount = static_cast<std::size_t>(DType::int7) + 1;
+inline constexpr std::size_t kDTypeCount = static_cast<std::size_t>(DType::float8_e5m3fnu) + 1;
 
 template <class T>
 consteval DType dtype_for() {

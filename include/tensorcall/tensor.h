@@ -38,11 +38,24 @@ enum class Layout : std::uint8_t {
   scattered,   // has gaps, repeats or negative strides
 };
 
+// What a tensor is in Python, beyond its elements. C++ passes these on with the tensor, and a clone has none.
+enum Trait : std::uint8_t {
+  kTorch = 1,
+  kNumpy = 2,
+  kRequiresGrad = 4,
+  kParameter = 8,
+  // The memory holds the conjugates of the elements. Only a Value has this: `as<Tensor>` resolves it.
+  kConjugate = 16,
+  // A NumPy scalar, such as numpy.float32(1).
+  kScalar = 32,
+};
+inline constexpr std::uint8_t kAllTraits = 63;
+
 // What a Tensor refers to. Never changed once it is made.
 struct TENSORCALL_API TensorBody final : Counted {
   // Empty strides mean row-major. Throws UsageError.
   TensorBody(Buffer&& memory, DType type, std::span<const std::int64_t> extents,
-             std::span<const std::int64_t> steps);
+             std::span<const std::int64_t> steps, std::uint8_t trait_bits = 0);
 
   // That of a default or moved-from Tensor.
   static const TensorBody& none() noexcept;
@@ -53,6 +66,7 @@ struct TENSORCALL_API TensorBody final : Counted {
   std::size_t nbytes;
   DType dtype;
   Layout layout = Layout::contiguous;
+  std::uint8_t traits;
   Shape shape;
   Shape strides;
 };

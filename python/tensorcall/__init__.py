@@ -1,0 +1,1 @@
+from . import _native as _native
