@@ -13,6 +13,7 @@
 #include <tensorcall/detail/export.h>
 #include <tensorcall/limits.h>
 #include <tensorcall/mode.h>
+#include <tensorcall/store.h>
 
 namespace tensorcall {
 
@@ -24,6 +25,12 @@ using Duration = std::chrono::nanoseconds;
 inline constexpr Duration kNoTimeout = Duration::max();
 
 enum class LogLevel : std::uint8_t { debug, info, warning, error };
+
+// From `first` to `last`, both included.
+struct PortRange {
+  int first = 0;
+  int last = 0;
+};
 
 struct TENSORCALL_API Options {
   // Reads the variables that docs/configuration.md lists. Throws UsageError for a malformed one.
@@ -67,6 +74,15 @@ struct TENSORCALL_API Options {
   LogLevel log_level = LogLevel::warning;
   // Takes log lines instead of standard error. Called from any thread; must not use the agent.
   std::function<void(LogLevel, std::string_view)> log;
+
+  // A path that every member sees, where rank 0 writes where it listens. It replaces master_addr.
+  std::string rendezvous_file;
+  // The same through a store of your own. It wins over rendezvous_file.
+  std::shared_ptr<Store> store;
+  // The one interface to listen on and advertise, such as "eth0". Empty means the one that routes to rank 0.
+  std::string network_interface;
+  // The TCP ports that this agent may listen on. Zeros mean any.
+  PortRange port_range;
 };
 
 struct CallOptions {
