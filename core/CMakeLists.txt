@@ -5,6 +5,7 @@ tensorcall_layer(core
     copy.cpp
     dtype.cpp
     event_loop.cpp
+    fork.cpp
     interruption.cpp
     logger.cpp
     recycled.cpp
