@@ -1,5 +1,5 @@
 // Private memory for received tensors. Touching fresh pages costs many times more than copying into them, so
-// large blocks are reused. Thread-safe; buffers may outlive the pool.
+// large blocks are reused. Thread-safe; buffers may outlive the pool, and dropping one takes no lock.
 #pragma once
 
 #include <cstddef>

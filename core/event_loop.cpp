@@ -1,10 +1,13 @@
 #include "core/event_loop.h"
 
+#include <netdb.h>
 #include <pthread.h>
 
 #include <cstring>
 #include <future>
+#include <list>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <unordered_map>
 
@@ -34,26 +37,34 @@ struct Handle {
 };
 
 struct Lookup {
-  uv_getaddrinfo_t request{};
-  const bool* stopped = nullptr;
-  std::function<void(std::vector<SocketAddress>, std::string)> callback;
-
-  static void finish(uv_getaddrinfo_t* request, int status, addrinfo* found) {
-    const std::unique_ptr<Lookup> lookup(static_cast<Lookup*>(request->data));
-    std::vector<SocketAddress> addresses;
+  Lookup(const std::string& host, std::uint16_t port, int flags) {
+    const addrinfo hints{.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+    addrinfo* found = nullptr;
+    if (const int status = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
+        status != 0) {
+      reason = status == EAI_SYSTEM ? error_text(errno) : ::gai_strerror(status);
+      return;
+    }
     for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
       SocketAddress& address = addresses.emplace_back();
       address.size = each->ai_addrlen;
       std::memcpy(&address.storage, each->ai_addr, each->ai_addrlen);
     }
-    uv_freeaddrinfo(found);
-    if (!*lookup->stopped) lookup->callback(std::move(addresses), status < 0 ? uv_strerror(status) : "");
+    ::freeaddrinfo(found);
   }
+
+  std::vector<SocketAddress> addresses;
+  std::string reason;
 };
 
 }  // namespace
 
 struct EventLoop::State {
+  struct RunningLookup {
+    std::function<void(std::vector<SocketAddress>, std::string)> callback;
+    std::jthread thread;
+  };
+
   uv_loop_t loop{};
   uv_async_t wakeup{};
   std::thread thread;
@@ -65,7 +76,7 @@ struct EventLoop::State {
   // The loop thread's own.
   std::unordered_map<Id, Handle*> handles;
   Id last_id = 0;
-  bool stopped = false;
+  std::list<RunningLookup> lookups;
 
   Id keep(std::unique_ptr<Handle> handle) {
     handle->uv.handle.data = handle.get();
@@ -80,7 +91,7 @@ struct EventLoop::State {
     lock.unlock();
     for (const Callback& callback : batch) callback();
     if (!last) return;
-    stopped = true;
+    lookups.clear();
     for (const auto& [id, handle] : std::exchange(handles, {})) handle->close();
     uv_close(reinterpret_cast<uv_handle_t*>(&wakeup), nullptr);
   }
@@ -165,19 +176,23 @@ void EventLoop::cancel(Id id) {
 
 void EventLoop::resolve(const std::string& host, std::uint16_t port,
                         std::function<void(std::vector<SocketAddress>, std::string)> callback) {
-  auto* lookup = new Lookup{.stopped = &state_->stopped, .callback = std::move(callback)};
-  lookup->request.data = lookup;
-  const std::string service = std::to_string(port);
-  // A literal address needs no lookup, and so none of libuv's pool threads.
-  addrinfo hints{.ai_flags = AI_NUMERICHOST | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* literal = nullptr;
-  if (::getaddrinfo(host.c_str(), service.c_str(), &hints, &literal) == 0) {
-    return Lookup::finish(&lookup->request, 0, literal);
+  if (Lookup literal(host, port, AI_NUMERICHOST); !literal.addresses.empty()) {
+    return callback(std::move(literal.addresses), {});
   }
-  hints.ai_flags = AI_NUMERICSERV;
-  const int status =
-      uv_getaddrinfo(&state_->loop, &lookup->request, Lookup::finish, host.c_str(), service.c_str(), &hints);
-  if (status < 0) Lookup::finish(&lookup->request, status, nullptr);
+  // Not uv_getaddrinfo: at exit libuv waits for its pool's threads, even in a forked child, which has none.
+  const auto lookup = state_->lookups.insert(state_->lookups.end(), {.callback = std::move(callback)});
+  const auto finish = [this, lookup](std::vector<SocketAddress> addresses, std::string reason) {
+    const auto done = std::move(lookup->callback);
+    state_->lookups.erase(lookup);
+    done(std::move(addresses), std::move(reason));
+  };
+  try {
+    lookup->thread = std::jthread([this, host, port, finish] {
+      post([finish, found = Lookup(host, port, 0)] { finish(found.addresses, found.reason); });
+    });
+  } catch (const std::system_error& error) {
+    finish({}, std::string("cannot start a thread to look the name up: ") + error.what());
+  }
 }
 
 }  // namespace tensorcall::core

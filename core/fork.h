@@ -1,33 +1,49 @@
-// What the library does about fork(). A child has a copy of every object but none of the threads that serve
-// them, so it must leave alone what its parent made. Any thread may use these.
+// What the library does at fork(): the child lets go of its parent's sockets and shared memory. This is the
+// library's only global state. Thread-safe.
 #pragma once
 
-#include <atomic>
+#include <cstddef>
 #include <cstdint>
+#include <functional>
+
+#include <tensorcall/detail/lineage.h>
 
 namespace tensorcall::core {
 
-// Tells the process that made an object from the children that inherit it.
-class Lineage {
- public:
-  Lineage();
+using detail::Lineage;
 
-  // Whether this process was forked after the construction.
-  // Relaxed: the count changes only in a new child, before that has a second thread.
-  bool forked() const noexcept { return forks_.load(std::memory_order_relaxed) != born_; }
-  // Throws UsageError if it was.
-  void require_own_process() const {
-    if (forked()) [[unlikely]]
-      throw_forked();
-  }
+// Tells whether an object may have a copy in another process. Unlike a Lineage, it tells the parent too.
+class ForkWatch {
+ public:
+  ForkWatch() noexcept;
+
+  // Whether any part of a fork has happened since the construction.
+  bool saw_fork() const noexcept;
 
  private:
-  [[noreturn]] static void throw_forked();
+  std::uint64_t phase_;
+};
 
-  // How many forks lie between the first process that used the library and this one.
-  static constinit std::atomic<std::uint32_t> forks_;
+// Returns what `open` does, which is a descriptor that every child closes, or -1 with errno set. Forks wait
+// for `open`, so it must not block.
+int open_close_on_fork(const std::function<int()>& open);
+// The only way to close such a descriptor.
+void close_and_forget(int fd) noexcept;
 
-  std::uint32_t born_;
+// While this lives, each child gets a copy-on-write view of a file in place of a shared mapping of it. The
+// file need not stay open. The destructor takes no lock, and must run before the memory is unmapped.
+class PrivateAfterFork {
+ public:
+  struct Entry;
+
+  PrivateAfterFork(void* mapping, std::size_t size, int file);
+  PrivateAfterFork(const PrivateAfterFork&) = delete;
+  PrivateAfterFork& operator=(const PrivateAfterFork&) = delete;
+  ~PrivateAfterFork();
+
+ private:
+  Lineage lineage_;
+  Entry* entry_;
 };
 
 }  // namespace tensorcall::core

@@ -2,6 +2,7 @@
 
 #include <sys/mman.h>
 #include <sys/random.h>
+#include <sys/socket.h>
 #include <unistd.h>
 
 #include <cstdint>
@@ -32,10 +33,25 @@ std::string random_hex(std::size_t bytes) {
 }
 
 Descriptor::~Descriptor() {
-  if (fd_ >= 0) ::close(fd_);
+  if (!*this) return;
+  if (state_.close_on_fork) {
+    close_and_forget(state_.fd);
+  } else {
+    ::close(state_.fd);
+  }
+}
+
+Descriptor Descriptor::socket(int family, int type) {
+  return Descriptor([&] { return ::socket(family, type | SOCK_NONBLOCK | SOCK_CLOEXEC, 0); });
+}
+
+Descriptor Descriptor::accept(const Descriptor& listener) {
+  return Descriptor(
+      [&] { return ::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
 }
 
 Mapping::~Mapping() {
+  private_after_fork_.reset();
   if (data_) ::munmap(data_, size_);
 }
 
@@ -65,6 +81,7 @@ Mapping Mapping::shared(const Descriptor& file, std::size_t size) {
       MAP_FAILED) {
     throw_system_error(fmt::format("cannot map {} bytes of shared memory", size));
   }
+  mapping.private_after_fork_ = std::make_unique<PrivateAfterFork>(mapping.data_, mapping.size_, file.get());
   return mapping;
 }
 

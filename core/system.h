@@ -3,9 +3,12 @@
 
 #include <cerrno>
 #include <cstddef>
+#include <memory>
 #include <string>
 #include <string_view>
 #include <utility>
+
+#include "core/fork.h"
 
 namespace tensorcall::core {
 
@@ -25,22 +28,36 @@ Result check(Result result, std::string_view action) {
 std::string random_bytes(std::size_t count);
 std::string random_hex(std::size_t bytes);
 
+// In a forked child an inherited one is empty, since its number may stand for something else by now.
 class Descriptor {
  public:
   Descriptor() = default;
-  explicit Descriptor(int fd) noexcept : fd_(fd) {}
-  Descriptor(Descriptor&& other) noexcept : fd_(std::exchange(other.fd_, -1)) {}
+  explicit Descriptor(int fd) noexcept : state_{fd} {}
+  Descriptor(Descriptor&& other) noexcept : state_(std::exchange(other.state_, {})) {}
   Descriptor& operator=(Descriptor other) noexcept {
-    std::swap(fd_, other.fd_);
+    std::swap(state_, other.state_);
     return *this;
   }
   ~Descriptor();
 
-  int get() const noexcept { return fd_; }
-  explicit operator bool() const noexcept { return fd_ >= 0; }
+  // Sockets are non-blocking, and closed on exec and on fork: one that stayed open in a child would hide this
+  // process's death from its peers. On failure the result is empty, and errno is set.
+  static Descriptor socket(int family, int type);
+  static Descriptor accept(const Descriptor& listener);
+
+  int get() const noexcept { return state_.lineage.forked() ? -1 : state_.fd; }
+  explicit operator bool() const noexcept { return get() >= 0; }
 
  private:
-  int fd_ = -1;
+  struct State {
+    int fd = -1;
+    bool close_on_fork = false;
+    Lineage lineage;
+  };
+
+  explicit Descriptor(const std::function<int()>& open) : state_{open_close_on_fork(open), true} {}
+
+  State state_;
 };
 
 class Mapping {
@@ -50,15 +67,19 @@ class Mapping {
 
   Mapping() = default;
   Mapping(Mapping&& other) noexcept
-      : data_(std::exchange(other.data_, nullptr)), size_(std::exchange(other.size_, 0)) {}
+      : data_(std::exchange(other.data_, nullptr)),
+        size_(std::exchange(other.size_, 0)),
+        private_after_fork_(std::move(other.private_after_fork_)) {}
   Mapping& operator=(Mapping other) noexcept {
     std::swap(data_, other.data_);
     std::swap(size_, other.size_);
+    std::swap(private_after_fork_, other.private_after_fork_);
     return *this;
   }
   ~Mapping();
 
-  // Both are writable, and placed so that huge pages can back them.
+  // Both are writable, and placed so that huge pages can back them. A forked child's writes to either
+  // are its own.
   static Mapping anonymous(std::size_t size);
   static Mapping shared(const Descriptor& file, std::size_t size);
 
@@ -68,6 +89,7 @@ class Mapping {
  private:
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
+  std::unique_ptr<PrivateAfterFork> private_after_fork_;
 };
 
 constexpr std::size_t round_up(std::size_t size, std::size_t step) noexcept {

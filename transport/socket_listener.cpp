@@ -28,7 +28,7 @@ void SocketListener::watch() {
 }
 
 void SocketListener::accept() {
-  core::Descriptor socket(::accept4(socket_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  core::Descriptor socket = core::Descriptor::accept(socket_);
   if (!socket) {
     if (errno == EAGAIN || errno == ECONNABORTED) return;
     // Out of descriptors or memory. The socket stays readable, so only a pause keeps the loop from spinning.

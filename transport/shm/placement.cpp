@@ -22,7 +22,7 @@ Placement::Placement(const Frame& frame, SlabPool& pool, SlabDirectory& director
     const Buffer& buffer = parts.front().buffer;
     auto* hold = is_gift(parts) ? dynamic_cast<SlabHold*>(buffer.storage()) : nullptr;
     // A slab without its descriptor is a peer's copy slab, or one that the quota had no room for.
-    const bool given = hold != nullptr && hold->slab()->file() && hold->take_offer();
+    const bool given = hold != nullptr && hold->slab()->file() && !hold->forked() && hold->take_offer();
     Location location = given ? directory.announce(*hold->slab(), Note::Type::gift_slab) : kInStream;
     if (location != kInStream) {
       location =

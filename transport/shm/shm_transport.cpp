@@ -18,8 +18,9 @@ using core::Descriptor;
 constexpr Duration kConnectTimeout = 20s;
 
 Descriptor open_socket() {
-  return Descriptor(core::check(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0),
-                                "cannot open a Unix socket"));
+  Descriptor socket = Descriptor::socket(AF_UNIX, SOCK_SEQPACKET);
+  core::check(socket.get(), "cannot open a Unix socket");
+  return socket;
 }
 
 // The leading zero byte makes the name abstract: it is in no file system, and goes with its socket.

@@ -10,6 +10,7 @@
 
 #include <tensorcall/buffer.h>
 
+#include "core/fork.h"
 #include "core/system.h"
 
 namespace tensorcall::transport {
@@ -64,12 +65,19 @@ class Slab {
 class SlabHold final : public detail::Storage {
  public:
   explicit SlabHold(std::shared_ptr<Slab> slab) : slab_(std::move(slab)) {}
-  ~SlabHold() override { slab_->drop_hold(); }
+  // Nobody learns when a child is done with its copy, so a hold that was forked is never dropped. The pool
+  // forgets such a slab in time, and the kernel frees it with its last mapping.
+  ~SlabHold() override {
+    if (!forked()) slab_->drop_hold();
+  }
 
+  // Whether a parent or child of this process may be reading the same bytes.
+  bool forked() const noexcept { return watch_.saw_fork(); }
   const std::shared_ptr<Slab>& slab() const noexcept { return slab_; }
 
  private:
   std::shared_ptr<Slab> slab_;
+  core::ForkWatch watch_;
 };
 
 }  // namespace tensorcall::transport
