@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <cstring>
 #include <span>
+#include <string>
 #include <string_view>
 
 #include <fmt/core.h>
@@ -26,6 +27,15 @@ inline std::string_view chars_of(ByteSpan bytes) noexcept {
 template <class... Args>
 [[noreturn, gnu::cold, gnu::noinline]] void refuse(const char* format, Args... args) {
   throw SerializationError(fmt::vformat(format, fmt::make_format_args(args...)));
+}
+
+// Makes a name from the input fit for an error message.
+inline std::string printable(std::string_view name) {
+  std::string shown(name.substr(0, 100));
+  for (char& c : shown) {
+    if (c < ' ' || c > '~') c = '?';
+  }
+  return shown;
 }
 
 // `name` is the member of Limits that `limit` comes from.

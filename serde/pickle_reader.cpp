@@ -1,23 +1,10 @@
 #include "serde/pickle_reader.h"
 
 #include <bit>
-#include <string>
 
 #include "serde/utf8.h"
 
 namespace tensorcall::serde {
-namespace {
-
-// Makes a name from the stream fit for an error message.
-std::string printable(std::string_view name) {
-  std::string shown(name.substr(0, 100));
-  for (char& c : shown) {
-    if (c < ' ' || c > '~') c = '?';
-  }
-  return shown;
-}
-
-}  // namespace
 
 Value PickleReader::load() { return std::move(stack_.top(run(false))[0].data()); }
 
@@ -78,7 +65,12 @@ bool PickleReader::close_tuple(std::size_t size, bool spread) {
   } else if (spread && input_.remaining() == 1 && stack_.holds_only(size) && input_.skip(Op::stop)) {
     return true;
   } else {
-    stack_.collect(size, Value::Kind::tuple);
+    if (std::optional<Slot> held = hold(stack_.top(size))) {
+      stack_.pop(size);
+      stack_.push(std::move(*held));
+    } else {
+      stack_.collect(size, Value::Kind::tuple);
+    }
     if (has_key) stack_.memoize();
   }
   return false;
@@ -139,11 +131,15 @@ void PickleReader::skip_frames() {
     case Op::empty_dict: return stack_.push_container(Value::dict({}));
     case Op::setitem: return stack_.set_items(2);
     case Op::setitems: return stack_.set_items(stack_.pop_mark());
-    case Op::build: return stack_.set_attributes();
+    case Op::build: return load_build();
 
     case Op::memoize: return memoize(stack_.next_key());
     case Op::binput: return memoize(input_.read<std::uint8_t>());
-    case Op::long_binput: return memoize(input_.read<std::uint32_t>());
+    case Op::long_binput: {
+      const auto key = input_.read<std::uint32_t>();
+      restore(key, stack_.top(1)[0]);
+      return memoize(key);
+    }
     case Op::binget: return fetch(input_.read<std::uint8_t>());
     case Op::long_binget: return stack_.fetch(input_.read<std::uint32_t>());
 
@@ -188,6 +184,12 @@ void PickleReader::fetch(std::uint8_t key) {
   stack_.fetch(key);
 }
 
+void PickleReader::load_build() {
+  const std::span<Slot> slots = stack_.top(2);
+  if (std::optional<Value> built = build(slots[0], slots[1])) return stack_.rebuild(std::move(*built));
+  stack_.set_attributes();
+}
+
 void PickleReader::load_persistent() {
   const Value id = std::move(stack_.top(1)[0].data());
   if (id.kind() != Value::Kind::bytes) refuse("the pickle has an unknown persistent id");
@@ -208,18 +210,18 @@ void PickleReader::load_global() {
 
 void PickleReader::load_stack_global() {
   const std::span<Slot> names = stack_.top(2);
-  const Symbol symbol = require_global(names[0].data().text(), names[1].data().text());
+  Slot global = require_global(names[0].data().text(), names[1].data().text());
   stack_.pop(2);
-  stack_.push(symbol);
+  stack_.push(std::move(global));
 }
 
-Symbol PickleReader::require_global(std::string_view module, std::string_view name) {
+Slot PickleReader::require_global(std::string_view module, std::string_view name) {
   const Symbol symbol = find_global(module, name);
   if (symbol.name == Symbol::Name::none) {
     refuse("the pickle names {}.{}, but only plain data and tensors are accepted", printable(module),
            printable(name));
   }
-  return symbol;
+  return load_symbol(symbol);
 }
 
 }  // namespace tensorcall::serde

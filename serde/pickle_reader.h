@@ -34,10 +34,21 @@ class PickleReader {
   virtual Symbol find_global(std::string_view module, std::string_view name) {
     return find_builtin(module, name);
   }
-  virtual Value call(Symbol function, std::span<Slot> arguments) { return call_builtin(function, arguments); }
+  virtual Slot call(Symbol function, std::span<Slot> arguments) {
+    return Slot(call_builtin(function, arguments));
+  }
   // May read the arguments and the REDUCE that follow a function, if it knows their form by heart. Otherwise
   // it returns nothing and leaves `input` as it is.
   virtual std::optional<Value> read_call(Symbol /*function*/, Cursor& /*input*/) { return std::nullopt; }
+
+  // Files need four more. This one may turn a global into data.
+  virtual Slot load_symbol(Symbol symbol) { return Slot(symbol); }
+  // May take a tuple that cannot be a Value, and return what stands for it.
+  virtual std::optional<Slot> hold(std::span<Slot> /*items*/) { return std::nullopt; }
+  // May return what BUILD makes of an object other than an OrderedDict.
+  virtual std::optional<Value> build(Slot& /*object*/, Slot& /*state*/) { return std::nullopt; }
+  // May change what LONG_BINPUT is about to remember.
+  virtual void restore(std::uint32_t /*key*/, Slot& /*slot*/) {}
 
   const Slot* memoized(std::uint64_t key) const noexcept { return stack_.peek(key); }
 
@@ -60,10 +71,11 @@ class PickleReader {
   void push_bytes(ByteSpan bytes);
   void push_bytearray(ByteSpan bytes);
   void fetch(std::uint8_t key);
+  void load_build();
   void load_persistent();
   void load_global();
   void load_stack_global();
-  Symbol require_global(std::string_view module, std::string_view name);
+  Slot require_global(std::string_view module, std::string_view name);
 
   Cursor input_;
   PickleStack stack_;

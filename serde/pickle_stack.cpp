@@ -96,7 +96,7 @@ void PickleStack::set_attributes() {
   pop(1);
 }
 
-void PickleStack::replace(std::size_t count, Value&& result) {
+void PickleStack::replace(std::size_t count, Slot&& result) {
   const std::span<Slot> slots = top(count);
   Slot replacement(std::move(result));
   // A tensor keeps none of its arguments. Any other result holds at most what they do.
@@ -106,6 +106,13 @@ void PickleStack::replace(std::size_t count, Value&& result) {
   }
   slots.front() = std::move(replacement);
   pop(count - 1);
+}
+
+void PickleStack::rebuild(Value&& result) {
+  const std::uint32_t memo = top(2)[0].memo;
+  replace(2, Slot(std::move(result)));
+  slots_.back().memo = memo;
+  if (memo != Slot::kNoMemo) memo_[memo].slot = slots_.back();
 }
 
 void PickleStack::use_key(std::uint64_t key) {

@@ -40,10 +40,32 @@ struct Symbol {
     dtype,
     storage_class,
     storage,
+
+    // Only files have these.
+    rebuild_tensor,
+    rebuild_qtensor,
+    rebuild_parameter,
+    rebuild_sparse_tensor,
+    rebuild_device_tensor,
+    rebuild_from_type,
+    tensor_class,
+    qscheme,
+    get_layout,
+    layout,
+    size,
+    device,
+    counter,
+    numpy_dtype,
+    numpy_scalar,
+    numpy_frombuffer,
+    numpy_reconstruct,
+    ndarray_class,
+    blank_ndarray,
+    arguments,
   };
 
   Name name = Name::none;
-  // For the last three.
+  // For a dtype, a storage and its class.
   DType dtype = DType::uint8;
   detail::Tag tag = detail::Tag::none;
 };
@@ -110,7 +132,9 @@ class PickleStack {
   // Makes the dict on top the attributes of the OrderedDict below it.
   void set_attributes();
   // Replaces a function and its arguments, the top `count` slots, with the result.
-  void replace(std::size_t count, Value&& result);
+  void replace(std::size_t count, Slot&& result);
+  // Replaces an object and its state, the top two slots, with the result. The memo follows.
+  void rebuild(Value&& result);
 
   // Numbers the next memo entry, as MEMOIZE does.
   std::uint64_t next_key() const noexcept { return next_key_; }

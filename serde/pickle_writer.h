@@ -22,7 +22,7 @@ class PickleWriter {
   void dump_tuple(std::span<const Value> items);
 
  protected:
-  // Protocol 2 has no opcodes for bytes, bytearrays and sets, so the values must not hold any.
+  // Protocol 2 has no opcodes for bytes, bytearrays and sets, so those must not reach this class.
   PickleWriter(ByteVector& out, std::uint8_t protocol) : out_(out), protocol_(protocol) {
     put(out_, Op::proto, protocol);
   }
@@ -32,6 +32,10 @@ class PickleWriter {
   virtual void write_tensor(const detail::TensorBody& tensor) = 0;
   // May write bytes or a bytearray in its own way, and returns whether it did.
   virtual bool write_out_of_band(const Value& /*bytes*/) { return false; }
+
+  // `depth` counts the containers around the value. A subclass that overrides this sees every value.
+  virtual void write(const Value& value, std::uint32_t depth);
+  void write_items(std::span<const Value> items, std::uint32_t depth);
 
   ByteVector& out() noexcept { return out_; }
   void write_integer(std::int64_t number);
@@ -48,11 +52,8 @@ class PickleWriter {
   }
 
  private:
-  // `depth` counts the containers around the value.
-  void write(const Value& value, std::uint32_t depth);
   void write_aliased(const Value& container, std::uint32_t depth);
   void write_container(const Value& value, std::uint32_t depth);
-  void write_items(std::span<const Value> items, std::uint32_t depth);
   void write_entries(std::span<const Value::Entry> entries, std::uint32_t depth);
   void write_real(double number);
   void write_digits(ByteSpan digits);

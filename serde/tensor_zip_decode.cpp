@@ -6,7 +6,7 @@
 
 #include "serde/pickle_reader.h"
 #include "serde/tensor_zip.h"
-#include "serde/torch_names.h"
+#include "serde/torch_symbols.h"
 #include "serde/zip_reader.h"
 
 namespace tensorcall::serde {
@@ -17,16 +17,6 @@ using Name = Symbol::Name;
 constexpr std::string_view kTensorFolder = "data/";
 // As many as torch.save writes that are not tensors.
 constexpr std::size_t kOtherRecords = 6;
-
-Shape dims_of(const Value& tuple) {
-  const auto items = tuple.items();
-  if (items.size() > kMaxRank) {
-    refuse("the archive has a tensor of {} dimensions; the most is {}", items.size(), kMaxRank);
-  }
-  Shape dims;
-  for (const Value& item : items) dims.push_back(Converter<std::int64_t>::from_value(item));
-  return dims;
-}
 
 Value dense_tensor(Buffer record, DType dtype, const Shape& shape, const Shape& strides,
                    std::uint8_t traits) {
@@ -78,34 +68,19 @@ class IndexReader final : public PickleReader {
 
  private:
   Symbol find_global(std::string_view module, std::string_view name) override {
-    if (module == "torch._utils" && name == "_rebuild_tensor_v2") return {Name::rebuild_tensor_v2};
-    if (module == "torch._utils" && name == "_rebuild_tensor_v3") return {Name::rebuild_tensor_v3};
-    if (module == "torch.storage" && name == "UntypedStorage") return {Name::storage_class, DType::uint8};
-    if (module != "torch") return find_builtin(module, name);
-    for (const auto& [dtype, storage] : kStorageClasses) {
-      if (name == storage) return {Name::storage_class, dtype};
-    }
-    for (std::size_t i = 0; i != detail::kDTypeCount; ++i) {
-      if (name == to_string(static_cast<DType>(i))) return {Name::dtype, static_cast<DType>(i)};
-    }
-    return {};
+    return find_torch(module, name);
   }
 
-  // ("storage", class, key, location, element count)
   Slot load_persistent_tuple(std::span<Slot> id) override {
-    if (id.size() != 5 || id[0].data().text() != "storage" || id[1].symbol.name != Name::storage_class) {
-      refuse("the archive has a persistent id that is not a storage");
-    }
-    if (id[3].data().text() != "cpu") refuse("the archive has a tensor that is not on the CPU");
-    const DType dtype = id[1].symbol.dtype;
-    const auto count = Converter<std::int64_t>::from_value(id[4].data());
-    return Slot({Name::storage, dtype}, Bytes(storage(id[2].data().text(), dtype, count)));
+    const StorageId named = read_storage_id(id);
+    if (named.location != "cpu") refuse("the archive has a tensor that is not on the CPU");
+    return Slot({Name::storage, named.dtype}, Bytes(storage(named.key, named.dtype, named.count)));
   }
 
   // (storage, offset, shape, strides, requires_grad, backward hooks), and in version 3 the dtype
-  Value call(Symbol function, std::span<Slot> arguments) override {
+  Slot call(Symbol function, std::span<Slot> arguments) override {
     const bool untyped = function.name == Name::rebuild_tensor_v3;
-    if (!untyped && function.name != Name::rebuild_tensor_v2) return call_builtin(function, arguments);
+    if (!untyped && function.name != Name::rebuild_tensor_v2) return Slot(call_builtin(function, arguments));
     if (arguments.size() != (untyped ? 7 : 6) || arguments[0].symbol.name != Name::storage ||
         (untyped && arguments[6].symbol.name != Name::dtype)) {
       refuse("the archive rebuilds a tensor from unknown arguments");
@@ -116,9 +91,9 @@ class IndexReader final : public PickleReader {
     if (Converter<std::int64_t>::from_value(arguments[1].data()) != 0) {
       refuse("the archive has a tensor that starts in the middle of its record");
     }
-    return dense_tensor(detail::ValueAccess::buffer(std::move(arguments[0].value)),
-                        arguments[untyped ? 6 : 0].symbol.dtype, dims_of(arguments[2].data()),
-                        dims_of(arguments[3].data()), traits_);
+    return Slot(dense_tensor(detail::ValueAccess::buffer(std::move(arguments[0].value)),
+                             arguments[untyped ? 6 : 0].symbol.dtype, dims_of(arguments[2].data()),
+                             dims_of(arguments[3].data()), traits_));
   }
 
   // The two functions above in one go, for the form that we write ourselves. It is several times as fast as

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <array>
+#include <optional>
+#include <span>
 #include <string_view>
 #include <utility>
 
@@ -26,12 +28,28 @@ inline constexpr std::array<std::pair<DType, std::string_view>, 12> kStorageClas
     {DType::complex128, "ComplexDoubleStorage"},
 }};
 
+// Those of _rebuild_qtensor, but for the two that pack several elements into a byte.
+inline constexpr std::array<std::pair<DType, std::string_view>, 3> kQuantizedStorageClasses = {{
+    {DType::qint8, "QInt8Storage"},
+    {DType::quint8, "QUInt8Storage"},
+    {DType::qint32, "QInt32Storage"},
+}};
+
 // Empty if there is none.
-constexpr std::string_view storage_class(DType dtype) noexcept {
-  for (const auto& [each, name] : kStorageClasses) {
+constexpr std::string_view storage_class(
+    DType dtype, std::span<const std::pair<DType, std::string_view>> classes = kStorageClasses) noexcept {
+  for (const auto& [each, name] : classes) {
     if (each == dtype) return name;
   }
   return {};
+}
+
+// By the name after "torch.".
+inline std::optional<DType> find_dtype(std::string_view name) noexcept {
+  for (std::size_t i = 0; i != detail::kDTypeCount; ++i) {
+    if (name == to_string(static_cast<DType>(i))) return static_cast<DType>(i);
+  }
+  return std::nullopt;
 }
 
 // PyTorch cannot rebuild these without a scale and a zero point.

@@ -13,6 +13,7 @@ inline constexpr std::uint16_t kPlainVersion = 20;
 inline constexpr std::uint16_t kZip64Version = 45;
 inline constexpr std::uint16_t kEncrypted = 1;
 inline constexpr std::uint16_t kStored = 0;
+inline constexpr std::uint16_t kDeflated = 8;
 
 inline constexpr std::uint16_t kZip64Tag = 1;
 // "FB", with which PyTorch pads a header.

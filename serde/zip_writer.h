@@ -35,7 +35,6 @@ class ZipWriter {
 
   std::uint64_t offset() const noexcept { return own_.size() + inserted_bytes_; }
   void add_headers(std::string_view name, ByteSpan data);
-  void add_end();
 
   const bool checksums_;
   std::uint64_t count_ = 0;

@@ -1,0 +1,45 @@
+// Streams an uncompressed zip archive with checksums into a file.
+//
+// Everything passes through one small buffer and is summed there. So a view with gaps needs no compact copy,
+// and the checksums hold even if another thread changes a tensor meanwhile.
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+
+#include <tensorcall/tensor.h>
+
+#include "serde/byte_io.h"
+#include "serde/file/output.h"
+
+namespace tensorcall::serde::file {
+
+class ArchiveWriter {
+ public:
+  explicit ArchiveWriter(Output& output);
+
+  void add(std::string_view name, ByteSpan data);
+  // A dense tensor as it lies in memory, and any other in row-major order.
+  void add(std::string_view name, const detail::TensorBody& tensor);
+  void finish();
+
+ private:
+  template <class Append>
+  void add_record(std::string_view name, std::uint64_t size, Append append_data);
+  void append(ByteSpan bytes);
+  // Brings `crc_` up to date.
+  void sum();
+  void flush();
+
+  Output& output_;
+  const Buffer buffer_;
+  // Where the buffer belongs in the file, how much of it is filled, and how much of that is in `crc_`.
+  std::uint64_t offset_ = 0;
+  std::size_t filled_ = 0;
+  std::size_t summed_ = 0;
+  std::uint32_t crc_ = 0;
+  std::uint64_t count_ = 0;
+  ByteVector directory_;
+};
+
+}  // namespace tensorcall::serde::file

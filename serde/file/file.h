@@ -1,0 +1,19 @@
+// Values to files and back, in the format of torch.save; see docs/files.md. Any thread may call these.
+//
+// Both throw SerializationError, which names the path, and std::system_error for what the system refuses. Its
+// code is EINTR if a core::Interruption ended the work.
+#pragma once
+
+#include <filesystem>
+
+#include <tensorcall/value.h>
+
+namespace tensorcall::serde {
+
+// If it throws, the file system is as it was.
+void save_file(const Value& value, const std::filesystem::path& path);
+
+// With `map`, tensors lie in a private mapping of the file wherever their records allow it.
+Value load_file(const std::filesystem::path& path, bool map);
+
+}  // namespace tensorcall::serde

@@ -1,0 +1,19 @@
+// Reads a file's data.pkl. It knows a fixed list of names, builds Values for them itself, and runs nothing.
+#pragma once
+
+#include <cstdint>
+
+#include <tensorcall/value.h>
+
+#include "serde/file/archive_reader.h"
+
+namespace tensorcall::serde::file {
+
+// A few bytes of references can stand for any amount of data. A pickle may repeat this many values, and this
+// many bytes of strings, beyond a small multiple of its own size.
+inline constexpr std::uint64_t kMostRepeated = std::uint64_t{1} << 30;
+
+// Throws SerializationError, or UsageError or TypeError for something that is wrongly described.
+Value read_index(ArchiveReader& archive);
+
+}  // namespace tensorcall::serde::file

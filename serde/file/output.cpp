@@ -1,0 +1,82 @@
+#include "serde/file/output.h"
+
+#include <fcntl.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <tuple>
+
+#include "serde/file/system.h"
+
+namespace tensorcall::serde::file {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::uint64_t kWriteBackEvery = std::uint64_t{8} << 20;
+
+// Unlike fs::canonical, this also follows a link to a file that does not exist yet.
+fs::path follow_links(const fs::path& path) {
+  constexpr int kMostLinks = 40;  // as in the kernel
+  if (path.empty()) fail(ENOENT);
+  fs::path end = fs::absolute(path);
+  for (int links = 0; fs::is_symlink(end); ++links) {
+    if (links == kMostLinks) fail(ELOOP);
+    end = end.parent_path() / fs::read_symlink(end);
+  }
+  return end;
+}
+
+}  // namespace
+
+Output::Output(const fs::path& path)
+    : target_(follow_links(path)),
+      temporary_(target_.parent_path() / fmt::format(".tensorcall-{}.tmp", core::random_hex(8))) {
+  if (struct stat status{}; ::stat(path.c_str(), &status) == 0) {
+    require_regular(status);
+    // A rename would go through even if the file is write-protected.
+    checked([&] { return ::faccessat(AT_FDCWD, target_.c_str(), W_OK, AT_EACCESS); });
+    replaced_ = status;
+  }
+  const mode_t mode = replaced_ ? 0600 : 0666;
+  file_ = core::Descriptor(
+      checked([&] { return ::open(temporary_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode); }));
+}
+
+Output::~Output() {
+  if (!temporary_.empty()) ::unlink(temporary_.c_str());
+}
+
+void Output::write(std::uint64_t offset, ByteSpan bytes) {
+  while (!bytes.empty()) {
+    const std::size_t count = checked(
+        [&] { return ::pwrite(file_.get(), bytes.data(), bytes.size(), static_cast<off_t>(offset)); });
+    offset += count;
+    bytes = bytes.subspan(count);
+  }
+  if (offset < started_ + kWriteBackEvery) return;
+  // Advice only. It keeps the disk busy meanwhile, and so shortens the fsync, which cannot be interrupted.
+  const std::uint64_t end = offset - offset % kWriteBackEvery;
+  ::sync_file_range(file_.get(), static_cast<off_t>(started_), static_cast<off_t>(end - started_),
+                    SYNC_FILE_RANGE_WRITE);
+  started_ = end;
+}
+
+void Output::commit() {
+  if (replaced_) {
+    // As far as this user may, and the file system knows owners and modes at all.
+    std::ignore = ::fchown(file_.get(), -1, replaced_->st_gid);
+    ::fchmod(file_.get(), replaced_->st_mode & 0777);
+    std::ignore = ::fchown(file_.get(), replaced_->st_uid, -1);
+  }
+  checked([&] { return ::fsync(file_.get()); });
+  // Some network file systems publish a file only when it is closed.
+  file_ = {};
+  checked([&] { return ::rename(temporary_.c_str(), target_.c_str()); });
+  temporary_.clear();
+  // The old file is gone, so it is too late to report a failure.
+  const core::Descriptor folder(::open(target_.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC));
+  if (folder) ::fsync(folder.get());
+}
+
+}  // namespace tensorcall::serde::file

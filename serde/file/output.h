@@ -1,0 +1,37 @@
+// A new file that takes the place of its path all at once, or not at all.
+#pragma once
+
+#include <sys/stat.h>
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+
+#include "core/system.h"
+#include "serde/byte_io.h"
+
+namespace tensorcall::serde::file {
+
+class Output {
+ public:
+  // Follows symbolic links, and creates a temporary file beside where they end.
+  explicit Output(const std::filesystem::path& path);
+  Output(const Output&) = delete;
+  Output& operator=(const Output&) = delete;
+  // Removes that file, unless it was committed.
+  ~Output();
+
+  void write(std::uint64_t offset, ByteSpan bytes);
+  // Returns once the file is on the disk under its name.
+  void commit();
+
+ private:
+  std::filesystem::path target_;
+  std::filesystem::path temporary_;
+  std::optional<struct stat> replaced_;
+  core::Descriptor file_;
+  // The disk has been told to write everything before this.
+  std::uint64_t started_ = 0;
+};
+
+}  // namespace tensorcall::serde::file

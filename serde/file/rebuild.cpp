@@ -1,0 +1,194 @@
+#include "serde/file/rebuild.h"
+
+#include <algorithm>
+
+#include <tensorcall/convert.h>
+
+#include "serde/torch_names.h"
+#include "serde/torch_symbols.h"
+
+namespace tensorcall::serde::file {
+namespace {
+
+using Access = detail::ValueAccess;
+using detail::Tag;
+using Kind = Value::Kind;
+using Name = Symbol::Name;
+
+// No function here takes more.
+constexpr std::size_t kMostArguments = 8;
+
+void expect(bool as_pytorch_writes_it) {
+  if (!as_pytorch_writes_it) refuse("it rebuilds a tensor from unknown arguments");
+}
+
+Value make_tensor(Buffer memory, DType dtype, const Shape& shape, const Shape& strides, std::uint8_t traits) {
+  return Access::make(Kind::tensor, detail::make_ref<const detail::TensorBody>(std::move(memory), dtype,
+                                                                               shape, strides, traits));
+}
+
+Value& tensor_in(Slot& slot) {
+  expect(slot.data().kind() == Kind::tensor);
+  return slot.value;
+}
+
+std::uint8_t gradient_trait(Slot& requires_grad) {
+  return requires_grad.data().as<bool>() ? detail::kRequiresGrad : 0;
+}
+
+bool is_complex(DType dtype) {
+  return (dtype >= DType::complex32 && dtype <= DType::complex128) || dtype == DType::bcomplex32;
+}
+
+void negate(std::span<std::byte> elements, DType dtype) {
+  const std::size_t size = element_size(dtype) / (is_complex(dtype) ? 2 : 1);
+  const bool is_integer = dtype >= DType::uint8 && dtype <= DType::int64;
+  if (!is_integer && !is_complex(dtype) && (dtype < DType::float16 || dtype > DType::float64))
+    refuse("it has a negated view of {}", to_string(dtype));
+  for (; elements.size() >= size; elements = elements.subspan(size)) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, elements.data(), size);
+    bits = is_integer ? -bits : bits ^ std::uint64_t{1} << (8 * size - 1);
+    std::memcpy(elements.data(), &bits, size);
+  }
+}
+
+}  // namespace
+
+Value with_traits(const Value& tensor, std::uint8_t mask, std::uint8_t traits) {
+  if (const Tag tag = Access::tag(tensor); tag == Tag::sparse || tag == Tag::quantized) {
+    std::vector<Value> parts = Access::sequence(tensor).items;
+    Value& values = parts[tag == Tag::sparse ? 2 : 0];
+    values = with_traits(values, mask, traits);
+    return Access::tagged(tag, std::move(parts));
+  }
+  expect(tensor.kind() == Kind::tensor);
+  const detail::TensorBody& body = Access::tensor(tensor);
+  return make_tensor(body.buffer, body.dtype, body.shape, body.strides, (body.traits & ~mask) | traits);
+}
+
+bool Rebuilder::knows(Symbol function) noexcept {
+  return function.name == Name::rebuild_tensor_v2 || function.name == Name::rebuild_tensor_v3 ||
+         (function.name >= Name::rebuild_tensor && function.name <= Name::rebuild_from_type);
+}
+
+Value Rebuilder::call(Symbol function, std::span<Slot> arguments) {
+  const std::size_t count = arguments.size();
+  switch (function.name) {
+    case Name::rebuild_tensor:  // (storage, offset, shape, strides)
+      expect(count == 4);
+      return dense(arguments, arguments[0].symbol.dtype, 0, {});
+    case Name::rebuild_tensor_v2:  // those, requires_grad, hooks, and any metadata
+      expect(count == 6 || count == 7);
+      return dense(arguments, arguments[0].symbol.dtype, gradient_trait(arguments[4]), arguments.subspan(6));
+    case Name::rebuild_tensor_v3: {  // with the dtype before the metadata
+      expect((count == 7 || count == 8) && Access::tag(arguments[6].data()) == Tag::torch_dtype);
+      const DType dtype = *find_dtype(arguments[6].value.items()[0].text());
+      return dense(arguments, dtype, gradient_trait(arguments[4]), arguments.subspan(7));
+    }
+    case Name::rebuild_qtensor:
+      return quantized(arguments);
+    case Name::rebuild_sparse_tensor:
+      return sparse(arguments);
+    case Name::rebuild_parameter:  // (tensor, requires_grad, hooks), and any attributes
+      expect(count == 3 || count == 4);
+      return with_traits(arguments[0].data(), detail::kRequiresGrad,
+                         detail::kParameter | gradient_trait(arguments[1]));
+    case Name::rebuild_device_tensor:  // (tensor, dtype, device, requires_grad)
+      expect(count == 4);
+      return with_traits(arguments[0].data(), detail::kRequiresGrad, gradient_trait(arguments[3]));
+    default: {  // (function, class, arguments, attributes)
+      expect(count == 4 && knows(arguments[0].symbol) &&
+             arguments[0].symbol.name != Name::rebuild_from_type &&
+             arguments[1].symbol.name == Name::tensor_class);
+      std::vector<Slot> inner = unpack(arguments[2]);
+      return call(arguments[0].symbol, inner);
+    }
+  }
+}
+
+Slot Rebuilder::hold(std::span<Slot> items) {
+  held_.emplace_back(items.begin(), items.end());
+  return Slot({Name::arguments}, held_.size() - 1);
+}
+
+std::vector<Slot> Rebuilder::unpack(Slot& tuple) const {
+  if (tuple.symbol.name == Name::arguments) {
+    const std::vector<Slot>& items = held_[Access::integer(tuple.value)];
+    expect(items.size() <= kMostArguments);
+    return items;
+  }
+  expect(tuple.data().items().size() <= kMostArguments);
+  std::vector<Slot> items;
+  for (const Value& item : tuple.value.items()) items.emplace_back(Value(item));
+  return items;
+}
+
+// `view` starts with (storage, offset, shape, strides). `metadata` is empty, or a dict of the lazy bits.
+Value Rebuilder::dense(std::span<Slot> view, DType dtype, std::uint8_t traits, std::span<Slot> metadata) {
+  expect(view[0].symbol.name == Name::storage);
+  Buffer storage = Access::buffer(view[0].value);
+  if (!metadata.empty() && !metadata[0].data().is_none()) {
+    expect(metadata[0].value.entries().size() <= kMostArguments);
+    // As in PyTorch, a bit is set if its name is there at all.
+    if (metadata[0].value.find("conj") != nullptr && is_complex(dtype)) traits |= detail::kConjugate;
+    if (metadata[0].value.find("neg") != nullptr) storage = negated(storage, dtype);
+  }
+  const Shape shape = dims_of(view[2].data());
+  const Shape strides = dims_of(view[3].data());
+  expect(strides.size() == shape.size() && std::ranges::all_of(strides, [](auto each) { return each >= 0; }));
+  const auto offset = view[1].data().as<std::int64_t>();
+  // A view without elements may start anywhere.
+  const std::size_t start = detail::byte_size(shape, dtype) == 0 ? 0 : detail::byte_size({&offset, 1}, dtype);
+  if (start > storage.size()) refuse("it has a tensor that starts past the end of its storage");
+  return make_tensor(storage.slice(start, storage.size() - start), dtype, shape, strides,
+                     detail::kTorch | traits);
+}
+
+// (storage, offset, shape, strides, (scheme, scale, zero point, and per channel the axis), requires_grad,
+// hooks)
+Value Rebuilder::quantized(std::span<Slot> arguments) {
+  expect(arguments.size() == 7 && is_quantized(arguments[0].symbol.dtype));
+  std::vector<Slot> scheme = unpack(arguments[4]);
+  expect((scheme.size() == 3 || scheme.size() == 4) && scheme[0].symbol.name == Name::qscheme);
+  Value integers = dense(arguments, arguments[0].symbol.dtype, 0, {});
+  if (scheme.size() == 3) {
+    return Access::tagged(Tag::quantized,
+                          {integers, scheme[1].data().as<double>(), scheme[2].data().as<std::int64_t>()});
+  }
+  return Access::tagged(Tag::quantized, {integers, tensor_in(scheme[1]), tensor_in(scheme[2]),
+                                         scheme[3].data().as<std::int64_t>()});
+}
+
+// (layout, (indices, values, size, is_coalesced)), where older files lack the last, or
+// (layout, (compressed indices, plain indices, values, size))
+Value Rebuilder::sparse(std::span<Slot> arguments) {
+  expect(arguments.size() == 2 && arguments[0].symbol.name == Name::layout);
+  const Value& layout = arguments[0].value;
+  std::vector<Slot> parts = unpack(arguments[1]);
+  const auto size = [&](std::size_t at) {
+    const Shape shape = dims_of(parts[at].data());
+    return Value::tuple({shape.begin(), shape.end()});
+  };
+  if (layout.text() == "sparse_coo") {
+    expect(parts.size() == 3 || parts.size() == 4);
+    const bool coalesced = parts.size() == 4 && !parts[3].data().is_none() && parts[3].value.as<bool>();
+    return Access::tagged(Tag::sparse,
+                          {layout, size(2), tensor_in(parts[1]), tensor_in(parts[0]), coalesced});
+  }
+  expect(parts.size() == 4);
+  return Access::tagged(Tag::sparse,
+                        {layout, size(3), tensor_in(parts[2]), tensor_in(parts[0]), tensor_in(parts[1])});
+}
+
+// A Value has no lazy negation. Views that have it share one negated copy of their storage.
+Buffer Rebuilder::negated(const Buffer& storage, DType dtype) {
+  const auto [copy, is_new] = negated_.try_emplace({storage.data(), dtype});
+  if (is_new) {
+    copy->second = Buffer::copy_of(storage.bytes());
+    negate(copy->second.bytes(), dtype);
+  }
+  return copy->second;
+}
+
+}  // namespace tensorcall::serde::file

@@ -1,0 +1,39 @@
+// What PyTorch's functions for rebuilding a tensor would return, as Values.
+#pragma once
+
+#include <cstdint>
+#include <map>
+#include <span>
+#include <utility>
+#include <vector>
+
+#include "serde/pickle_stack.h"
+
+namespace tensorcall::serde::file {
+
+// With these traits in place of those in `mask`. Those of a sparse or quantized tensor ride on its values.
+Value with_traits(const Value& tensor, std::uint8_t mask, std::uint8_t traits);
+
+// Throws SerializationError, TypeError or UsageError.
+class Rebuilder {
+ public:
+  static bool knows(Symbol function) noexcept;
+  Value call(Symbol function, std::span<Slot> arguments);
+
+  // Keeps a tuple of arguments that has symbols in it, and returns the symbol that stands for it.
+  Slot hold(std::span<Slot> items);
+
+ private:
+  // The items of a tuple, whether held or not.
+  std::vector<Slot> unpack(Slot& tuple) const;
+
+  Value dense(std::span<Slot> view, DType dtype, std::uint8_t traits, std::span<Slot> metadata);
+  Value quantized(std::span<Slot> arguments);
+  Value sparse(std::span<Slot> arguments);
+  Buffer negated(const Buffer& storage, DType dtype);
+
+  std::vector<std::vector<Slot>> held_;
+  std::map<std::pair<const std::byte*, DType>, Buffer> negated_;
+};
+
+}  // namespace tensorcall::serde::file

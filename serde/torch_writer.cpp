@@ -1,0 +1,87 @@
+#include "serde/torch_writer.h"
+
+#include <utility>
+
+#include "serde/torch_names.h"
+
+namespace tensorcall::serde {
+namespace {
+
+Shape row_major(const Shape& shape) {
+  Shape strides = shape;
+  std::int64_t stride = 1;
+  for (std::size_t i = shape.size(); i-- != 0;) strides[i] = std::exchange(stride, stride * shape[i]);
+  return strides;
+}
+
+}  // namespace
+
+void TorchWriter::write_fetch(std::uint32_t key) {
+  if (std::in_range<std::uint8_t>(key)) return put(out(), Op::binget, static_cast<std::uint8_t>(key));
+  put(out(), Op::long_binget, key);
+}
+
+template <class Write>
+void TorchWriter::once(Memo& memo, Write write_in_full) {
+  if (memo != 0) return write_fetch(memo - 1);
+  write_in_full();
+  const std::uint32_t key = new_key();
+  memo = key + 1;
+  if (std::in_range<std::uint8_t>(key)) return put(out(), Op::binput, static_cast<std::uint8_t>(key));
+  put(out(), Op::long_binput, key);
+}
+
+void TorchWriter::global(Memo& memo, std::string_view module, std::string_view name) {
+  once(memo, [&] { write_global(module, name); });
+}
+
+void TorchWriter::write_dense(const detail::TensorBody& tensor, std::uint8_t traits) {
+  const std::string_view typed = storage_class(tensor.dtype);
+  if (typed.empty()) {
+    global(rebuild_v3_, "torch._utils", "_rebuild_tensor_v3");
+  } else {
+    global(rebuild_v2_, "torch._utils", "_rebuild_tensor_v2");
+  }
+  put(out(), Op::mark);
+  write_view(tensor, typed);
+  put(out(), (traits & detail::kRequiresGrad) != 0 ? Op::newtrue : Op::newfalse);
+  write_no_hooks();
+  if (typed.empty()) global(memo_of(tensor.dtype), "torch", to_string(tensor.dtype));
+  if ((traits & detail::kConjugate) != 0) {
+    put(out(), Op::empty_dict);
+    write_text("conj");
+    put(out(), Op::newtrue, Op::setitem);
+  }
+  put(out(), Op::tuple, Op::reduce);
+}
+
+void TorchWriter::write_view(const detail::TensorBody& tensor, std::string_view storage) {
+  put(out(), Op::mark);
+  once(storage_, [&] { write_text("storage"); });
+  if (storage.empty()) {
+    global(untyped_, "torch.storage", "UntypedStorage");
+  } else {
+    global(memo_of(tensor.dtype), "torch", storage);
+  }
+  write_text(RecordName(tensors_.add(tensor)).key());
+  once(cpu_, [&] { write_text("cpu"); });
+  write_integer(storage.empty() ? static_cast<std::int64_t>(tensor.nbytes) : tensor.numel);
+  put(out(), Op::tuple, Op::binpersid);
+
+  write_integer(0);  // the offset into the storage
+  write_dims(tensor.shape);
+  write_dims(tensor.layout == detail::Layout::scattered ? row_major(tensor.shape) : tensor.strides);
+}
+
+void TorchWriter::write_no_hooks() {
+  global(ordered_dict_, "collections", "OrderedDict");
+  put(out(), Op::empty_tuple, Op::reduce);
+}
+
+void TorchWriter::write_dims(const Shape& dims) {
+  begin_tuple(dims.size());
+  for (const std::int64_t each : dims) write_integer(each);
+  end_tuple(dims.size());
+}
+
+}  // namespace tensorcall::serde

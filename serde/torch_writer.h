@@ -1,0 +1,74 @@
+// Writes data.pkl as torch.save does: a pickle whose tensors refer to the other records of its archive.
+#pragma once
+
+#include <array>
+#include <charconv>
+#include <cstdint>
+#include <string_view>
+
+#include "serde/pickle_writer.h"
+#include "serde/ties.h"
+
+namespace tensorcall::serde {
+
+// The path of a tensor's record. It ends in the key by which data.pkl refers to it.
+class RecordName {
+ public:
+  explicit RecordName(std::size_t number) {
+    kFolder.copy(chars_.data(), kFolder.size());
+    size_ = std::to_chars(chars_.data() + kFolder.size(), chars_.data() + chars_.size(), number).ptr -
+            chars_.data();
+  }
+
+  std::string_view path() const noexcept { return {chars_.data(), size_}; }
+  std::string_view key() const noexcept { return path().substr(kFolder.size()); }
+
+ private:
+  static constexpr std::string_view kFolder = "archive/data/";
+
+  std::array<char, kFolder.size() + 20> chars_;
+  std::size_t size_;
+};
+
+// Names that every tensor repeats are written once, and then fetched from the memo.
+class TorchWriter : public PickleWriter {
+ public:
+  explicit TorchWriter(ByteVector& out) : PickleWriter(out, kProtocol) {}
+
+  // Each needs a record, named by its number. That of a scattered tensor holds its elements in row-major
+  // order.
+  const Ties& tensors() const noexcept { return tensors_; }
+
+ protected:
+  void write_tensor(const detail::TensorBody& tensor) override { write_dense(tensor, 0); }
+  // Of the traits, it writes kRequiresGrad and kConjugate.
+  void write_dense(const detail::TensorBody& tensor, std::uint8_t traits);
+  // The first arguments of every function that rebuilds a tensor: storage, offset, shape and strides. An
+  // empty class means an untyped storage.
+  void write_view(const detail::TensorBody& tensor, std::string_view storage);
+  void write_no_hooks();
+
+  // Keys must be used in the order in which this gives them.
+  std::uint32_t new_key() noexcept { return keys_++; }
+  void write_fetch(std::uint32_t key);
+
+ private:
+  // torch.load(weights_only=True) takes no later one.
+  static constexpr std::uint8_t kProtocol = 2;
+
+  // A memo key plus one, or zero before the first use.
+  using Memo = std::uint32_t;
+
+  void write_dims(const Shape& dims);
+  template <class Write>
+  void once(Memo& memo, Write write_in_full);
+  void global(Memo& memo, std::string_view module, std::string_view name);
+  Memo& memo_of(DType dtype) noexcept { return dtypes_[static_cast<std::size_t>(dtype)]; }
+
+  Ties tensors_;
+  std::uint32_t keys_ = 0;
+  Memo rebuild_v2_ = 0, rebuild_v3_ = 0, untyped_ = 0, storage_ = 0, cpu_ = 0, ordered_dict_ = 0;
+  std::array<Memo, detail::kDTypeCount> dtypes_{};
+};
+
+}  // namespace tensorcall::serde
