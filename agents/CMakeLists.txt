@@ -1,12 +1,17 @@
 tensorcall_layer(agents
   SOURCES
+    addresses.cpp
     agent.cpp
     authenticator.cpp
     coordinator.cpp
     environment.cpp
+    file_store.cpp
     follower.cpp
     group.cpp
     handshake.cpp
+    host_list.cpp
+    listening.cpp
+    locator.cpp
     mailbox.cpp
     membership.cpp
     peers.cpp

@@ -5,6 +5,8 @@
 
 #include <fmt/format.h>
 
+#include "agents/addresses.h"
+#include "agents/listening.h"
 #include "agents/mailbox.h"
 #include "agents/membership.h"
 #include "core/interruption.h"
@@ -40,6 +42,7 @@ class Coordinator final : public Membership {
     wire::Roster message;
     for (auto& [rank, member] : std::exchange(members_, {})) {
       message.members.push_back(to_wire(rank, member));
+      fill_empty_hosts(member, kLoopback);
       roster.push_back(std::move(member));
     }
     wire::Control control;
@@ -109,8 +112,12 @@ class Coordinator final : public Membership {
     for (int rank = 0; rank < meeting_.options.world_size; ++rank) {
       if (!members_.contains(rank)) missing.push_back(rank);
     }
-    return fmt::format("join timed out after {:g} s: {} did not come",
-                       core::seconds(meeting_.options.join_timeout), describe(missing));
+    const bool only_here =
+        meeting_.options.network_interface.empty() && is_loopback(rendezvous_host(meeting_.options));
+    return fmt::format(
+        "join timed out after {:g} s: {} did not come{}", core::seconds(meeting_.options.join_timeout),
+        describe(missing),
+        only_here ? ". Ranks on other machines cannot, unless MASTER_ADDR names rank 0's on every rank" : "");
   }
 
   // Every rank that has come fails with the same error.

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "agents/addresses.h"
 #include "agents/mailbox.h"
 #include "agents/membership.h"
 
@@ -13,11 +14,10 @@ class Follower final : public Membership {
   explicit Follower(Meeting meeting) : meeting_(std::move(meeting)) {}
 
   Roster join(Member self, core::Time deadline) override {
-    Admission admission = find_rank_zero(meeting_, deadline);
-    // The address that routes to rank 0 is the best guess at one that the others can reach.
-    for (auto& [transport, endpoint] : self.endpoints) {
-      if (endpoint.host.empty()) endpoint.host = admission.connection->local_host();
-    }
+    auto [admission, rank_zero_host] = find_rank_zero(meeting_, deadline);
+    // The address that routes to rank 0 is the best guess at one that the others can reach. On rank 0's own
+    // machine that may be loopback or a private bridge, and the others know better: they reached rank 0.
+    if (!is_on_this_machine(rank_zero_host)) fill_empty_hosts(self, admission.connection->local_host());
     coordinator_ = mailbox_->open(*meeting_.engine, std::move(admission));
     wire::Join join;
     join.member = to_wire(meeting_.options.rank, self);
@@ -25,7 +25,9 @@ class Follower final : public Membership {
     wire::Control control;
     control.__set_join(join);
     send(*coordinator_, control);
-    return await_roster(deadline);
+    Roster roster = await_roster(deadline);
+    for (Member& member : roster) fill_empty_hosts(member, rank_zero_host);
+    return roster;
   }
 
   void shutdown(core::Time deadline) override {

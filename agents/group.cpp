@@ -4,6 +4,7 @@
 
 #include <fmt/core.h>
 
+#include "agents/listening.h"
 #include "agents/settings.h"
 #include "agents/token.h"
 #include "transport/tcp/tcp_transport.h"
@@ -27,7 +28,9 @@ void Group::join() {
     engine_->start(loop_, [shm = shm_.get()] { shm->trim(); });
     const auto for_calls = make_authenticator(token, "calls");
     peers_ = std::make_shared<agents::Peers>(engine_, for_calls, transports_, options_);
-    agents::Meeting meeting{options_, loop_, engine_, tcp_, make_authenticator(token, "rendezvous")};
+    agents::Meeting meeting{options_, engine_, tcp_, [this, token](const std::string& nonce) {
+                              return make_authenticator(token, "rendezvous" + nonce);
+                            }};
     membership_ = (options_.rank == 0 ? agents::make_coordinator : agents::make_follower)(std::move(meeting));
     peers_->set_roster(membership_->join(listen(*for_calls), deadline));
   } catch (...) {
@@ -125,16 +128,19 @@ std::shared_ptr<agents::Authenticator> Group::make_authenticator(const std::stri
 agents::Member Group::listen(agents::Authenticator& authenticator) {
   agents::Member self{options_.name};
   if (options_.world_size == 1) return self;
+  const std::string host = agents::call_host(options_);
   for (const auto& transport : transports_) {
     const std::string name = transport->name();
+    const bool in_range = transport == tcp_ && options_.port_range.first != 0;
     try {
-      auto listener = authenticator.listen(
-          *transport, {agents::listen_host(options_)},
+      auto listener = agents::listen_on_first_free(
+          authenticator, *transport, host, in_range ? agents::call_ports(options_) : agents::Ports{0},
           [peers = peers_, name](agents::Admission admission) { peers->admit(name, std::move(admission)); });
       if (!listener) continue;
       self.endpoints[name] = listener->endpoint();
       listeners_.push_back(std::move(listener));
     } catch (const std::exception& error) {
+      if (in_range) throw JoinError(agents::describe_full_range(options_, error.what()));
       engine_->logger().log(LogLevel::warning, "peers cannot reach this agent over {}: {}", name,
                             error.what());
     }

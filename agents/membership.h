@@ -14,6 +14,7 @@ class Membership {
  public:
   virtual ~Membership() = default;
 
+  // No host in the result is empty.
   virtual Roster join(Member self, core::Time deadline) = 0;
   // Returns once every live rank is here and the whole group is idle.
   virtual void shutdown(core::Time deadline) = 0;

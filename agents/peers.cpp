@@ -12,7 +12,6 @@ Peers::Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<Authenticator>
       authenticator_(std::move(authenticator)),
       transports_(std::move(transports)),
       own_rank_(options.rank),
-      master_addr_(options.master_addr),
       own_terms_{options.credit_bytes, options.limits} {}
 
 // A peer may learn the roster first, and call at once. Its handler here may need the roster too.
@@ -105,9 +104,8 @@ void Peers::dial(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t c
   const auto offered = entry.member.endpoints.find(name);
   if (offered == entry.member.endpoints.end())
     return on_admission({.refusal = "the peer does not listen on it"});
-  const auto& [host, port] = offered->second;
   try {
-    authenticator_->connect(*transports_[choice], {host.empty() ? master_addr_ : host, port}, on_admission);
+    authenticator_->connect(*transports_[choice], offered->second, on_admission);
   } catch (const std::exception& error) {
     on_admission({.refusal = error.what()});
   }

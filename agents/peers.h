@@ -53,7 +53,6 @@ class Peers : public std::enable_shared_from_this<Peers> {
   const std::shared_ptr<Authenticator> authenticator_;
   const std::vector<std::shared_ptr<Transport>> transports_;
   const int own_rank_;
-  const std::string master_addr_;
   const rpc::Terms own_terms_;
 
   std::vector<Entry> entries_;

@@ -5,125 +5,160 @@
 
 #include <fmt/format.h>
 
+#include "agents/addresses.h"
+#include "agents/locator.h"
 #include "agents/settings.h"
 #include "core/interruption.h"
+#include "core/system.h"
 
 namespace tensorcall::agents {
 namespace {
 
 using namespace std::chrono_literals;
 
-// Neighbouring jobs tend to take MASTER_PORT + 1, + 2 and so on, or round steps. A prime step avoids them.
-constexpr int kPortStep = 101;
-constexpr int kPortCount = 8;
-constexpr int kLowestPort = 1024;
+// How long a better address has to answer before the next is tried as well.
+constexpr Duration kHeadStart = 100ms;
+constexpr Duration kLongestPause = 500ms;
 
-// Knocks on every port again and again, each on its own, so that a stranger that stays silent delays nothing.
+// Knocks on one door after another, so that all ranks settle on the best address that works. A knock that
+// gets no answer stays pending, and later rounds pass that door by: a stranger that stays silent delays
+// little.
 class Search : public std::enable_shared_from_this<Search> {
  public:
-  explicit Search(const Meeting& meeting)
-      : loop_(meeting.loop),
-        transport_(meeting.transport),
-        authenticator_(meeting.authenticator),
-        host_(meeting.options.master_addr) {}
+  Search(const Meeting& meeting, core::Time deadline) : meeting_(meeting), deadline_(deadline) {}
 
-  void knock_after(Duration delay, std::uint16_t port) {
-    loop_.post([self = shared_from_this(), delay, port] {
-      self->loop_.after(delay, [self, delay, port] {
-        if (const std::lock_guard lock(self->mutex_); self->over_) return;
-        self->authenticator_->connect(
-            *self->transport_, {self->host_, port},
-            [self, delay, port](Admission admission) { self->on_answer(port, delay, std::move(admission)); });
-      });
-    });
+  void knock_around(const Location& location) {
+    for (const std::uint16_t port : location.ports) {
+      for (const std::string& host : location.hosts) {
+        if (over()) return;
+        knock({location.nonce, host, port});
+      }
+    }
   }
 
-  // Nothing if the deadline came first.
-  std::optional<Admission> wait(core::Time deadline) {
-    core::Interruption::wait(deadline, [&](core::Time until) {
-      std::unique_lock lock(mutex_);
-      return ended_.wait_until(lock, until, [&] { return over_; });
-    });
-    const std::lock_guard lock(mutex_);
-    over_ = true;
-    return std::exchange(result_, {});
+  void pause(Duration duration) {
+    wait(duration, [] { return false; });
   }
 
-  std::string refusal_at(std::uint16_t port) {
+  bool over() {
+    if (core::Clock::now() >= deadline_ || core::Interruption::requested()) return true;
     const std::lock_guard lock(mutex_);
-    return refusals_.try_emplace(port, "no answer").first->second;
+    return contact_.has_value();
+  }
+
+  // Nothing if rank 0 has not answered.
+  std::optional<Contact> take_contact() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(contact_, {});
+  }
+
+  std::string refusal_at_best_of(const Location& location) {
+    if (location.hosts.empty()) return {};
+    const std::lock_guard lock(mutex_);
+    return knocks_[{location.nonce, location.hosts.front(), location.ports.front()}].refusal;
   }
 
  private:
-  void on_answer(std::uint16_t port, Duration delay, Admission admission) {
-    const std::lock_guard lock(mutex_);
-    if (over_) return;
-    over_ = admission.connection || admission.final;
-    if (over_) {
-      result_ = std::move(admission);
-      return ended_.notify_one();
-    }
-    refusals_[port] = admission.refusal;
-    knock_after(std::min<Duration>(delay * 3 / 2 + 2ms, 500ms), port);
+  struct Door {
+    std::string nonce;
+    std::string host;
+    std::uint16_t port = 0;
+
+    auto operator<=>(const Door&) const = default;
+  };
+
+  struct Knock {
+    bool pending = false;
+    std::string refusal = "no answer";
+  };
+
+  void knock(const Door& door) {
+    if (const std::lock_guard lock(mutex_); std::exchange(knocks_[door].pending, true)) return;
+    std::shared_ptr<Authenticator>& authenticator = authenticators_[door.nonce];
+    if (!authenticator) authenticator = meeting_.make_authenticator(door.nonce);
+    authenticator->connect(*meeting_.transport, {door.host, door.port},
+                           [weak = weak_from_this(), door](Admission admission) {
+                             if (const auto self = weak.lock()) self->on_answer(door, std::move(admission));
+                           });
+    wait(kHeadStart, [&] { return !knocks_[door].pending; });
   }
 
-  core::EventLoop& loop_;
-  const std::shared_ptr<Transport> transport_;
-  const std::shared_ptr<Authenticator> authenticator_;
-  const std::string host_;
+  void on_answer(const Door& door, Admission admission) {
+    const std::lock_guard lock(mutex_);
+    knocks_[door] = {.refusal = admission.refusal};
+    if (!contact_ && (admission.connection || admission.final)) contact_ = {std::move(admission), door.host};
+    answered_.notify_one();
+  }
+
+  template <class Condition>
+  void wait(Duration longest, Condition condition) {
+    core::Interruption::wait(std::min(deadline_, core::after(longest)), [&](core::Time until) {
+      std::unique_lock lock(mutex_);
+      return answered_.wait_until(lock, until, [&] { return contact_ || condition(); });
+    });
+  }
+
+  // For the thread that is in `join`.
+  const Meeting& meeting_;
+  const core::Time deadline_;
+  std::map<std::string, std::shared_ptr<Authenticator>> authenticators_;
 
   std::mutex mutex_;
-  std::condition_variable ended_;
-  bool over_ = false;
-  std::optional<Admission> result_;
-  std::map<std::uint16_t, std::string> refusals_;
+  std::condition_variable answered_;
+  std::map<Door, Knock> knocks_;
+  std::optional<Contact> contact_;
 };
+
+std::string describe_no_port(const Options& options, std::string_view reason) {
+  if (meets_through_store(options) && options.rendezvous_port == 0 && options.port_range.first != 0) {
+    return describe_full_range(options, reason);
+  }
+  return fmt::format(
+      "rank 0 has no port to wait on, of {} ({}). Choose another MASTER_PORT, or set "
+      "TENSORCALL_RENDEZVOUS_PORT",
+      fmt::join(rendezvous_ports(options), ", "), reason);
+}
 
 }  // namespace
 
-std::vector<std::uint16_t> rendezvous_ports(const Options& options) {
-  if (options.rendezvous_port != 0) return {static_cast<std::uint16_t>(options.rendezvous_port)};
-  std::vector<std::uint16_t> ports;
-  for (int i = 1; i <= kPortCount; ++i) {
-    const int port = options.master_port + i * kPortStep;
-    ports.push_back(static_cast<std::uint16_t>(port <= 65535 ? port : port - 65536 + kLowestPort));
-  }
-  return ports;
-}
-
 std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
                                       const Authenticator::OnAdmission& on_admission) {
-  const std::vector<std::uint16_t> ports = rendezvous_ports(meeting.options);
-  std::string reason;
-  for (const std::uint16_t port : ports) {
-    try {
-      return meeting.authenticator->listen(*meeting.transport, {listen_host(meeting.options), port},
-                                           on_admission);
-    } catch (const Error& error) {
-      reason = error.what();
-    }
+  const Options& options = meeting.options;
+  const std::string host = rendezvous_host(options);
+  const std::string nonce = meets_through_store(options) ? core::random_hex(8) : std::string();
+  std::unique_ptr<Listener> listener;
+  try {
+    listener = listen_on_first_free(*meeting.make_authenticator(nonce), *meeting.transport, host,
+                                    rendezvous_ports(options), on_admission);
+  } catch (const Error& error) {
+    throw JoinError(describe_no_port(options, error.what()));
   }
-  throw JoinError(
-      fmt::format("rank 0 has no port to wait on, of {} ({}). Choose another MASTER_PORT, or set "
-                  "TENSORCALL_RENDEZVOUS_PORT",
-                  fmt::join(ports, ", "), reason));
+  if (meets_through_store(options)) {
+    publish(options,
+            {host.empty() ? outward_addresses() : std::vector{host}, {listener->endpoint().port}, nonce});
+  }
+  return listener;
 }
 
-Admission find_rank_zero(const Meeting& meeting, core::Time deadline) {
-  const std::vector<std::uint16_t> ports = rendezvous_ports(meeting.options);
-  const auto search = std::make_shared<Search>(meeting);
-  // The first port is nearly always the one, so the others start later.
-  for (std::size_t i = 0; i < ports.size(); ++i) search->knock_after(i == 0 ? 0ms : 100ms, ports[i]);
-  std::optional<Admission> found = search->wait(deadline);
-  if (!found) {
-    throw TimeoutError(fmt::format("join timed out after {:g} s: rank 0 was not found on {} at port {} ({})",
-                                   core::seconds(meeting.options.join_timeout), meeting.options.master_addr,
-                                   fmt::join(ports, ", "), search->refusal_at(ports.front())));
+Contact find_rank_zero(const Meeting& meeting, core::Time deadline) {
+  const std::unique_ptr<Locator> locator = make_locator(meeting.options);
+  const auto search = std::make_shared<Search>(meeting, deadline);
+  Location location;
+  for (Duration pause = 2ms; !search->over(); pause = std::min(pause * 3 / 2, kLongestPause)) {
+    location = locator->poll();
+    search->knock_around(location);
+    search->pause(pause);
   }
-  if (!found->connection) {
-    throw JoinError(fmt::format("cannot join rank 0 on {}: {}", meeting.options.master_addr, found->refusal));
+  std::optional<Contact> contact = search->take_contact();
+  if (!contact) {
+    throw TimeoutError(fmt::format("join timed out after {:g} s: rank 0 was not found {}",
+                                   core::seconds(meeting.options.join_timeout),
+                                   locator->describe_failure(search->refusal_at_best_of(location))));
   }
-  return std::move(*found);
+  if (!contact->admission.connection) {
+    throw JoinError(fmt::format("cannot join rank 0 on {}: {}", contact->host, contact->admission.refusal));
+  }
+  return std::move(*contact);
 }
 
 }  // namespace tensorcall::agents

@@ -1,12 +1,12 @@
 #include "agents/settings.h"
 
-#include <arpa/inet.h>
-
 #include <algorithm>
 
 #include <fmt/core.h>
 
 #include <tensorcall/error.h>
+
+#include "agents/addresses.h"
 
 namespace tensorcall::agents {
 namespace {
@@ -27,7 +27,26 @@ void require_at_least(std::string_view name, std::uint64_t value, std::uint64_t 
   if (value < least) throw UsageError(fmt::format("{} is {}, but must be at least {}", name, value, least));
 }
 
+void require_valid(PortRange range) {
+  if (range.first == 0 && range.last == 0) return;
+  if (range.first >= 1 && range.first <= range.last && range.last <= 65535) return;
+  throw UsageError(fmt::format(
+      "port_range (TENSORCALL_PORT_RANGE) is {}-{}, but must be ports from 1 to 65535, the lower one first",
+      range.first, range.last));
+}
+
+// PyTorch's users write the path as a URL.
+std::string checked_path(std::string_view path) {
+  constexpr std::string_view kScheme = "file://";
+  return std::string(path.starts_with(kScheme) ? path.substr(kScheme.size()) : path);
+}
+
 std::string checked_host(std::string_view host) {
+  if (host.empty()) {
+    throw UsageError(
+        "rank 0's host is not known. Set MASTER_ADDR to it, as in `mpirun -x MASTER_ADDR=node0 ...`, or set "
+        "TENSORCALL_RENDEZVOUS_FILE to a path that all machines share");
+  }
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   if (host.empty() || std::count(host.begin(), host.end(), ':') == 1 ||
       host.find_first_of("/[ ") != host.npos) {
@@ -61,20 +80,14 @@ Options checked(Options options) {
   if (options.join_timeout <= Duration::zero() || options.call_timeout <= Duration::zero()) {
     throw UsageError("join_timeout and call_timeout must be positive; tc::kNoTimeout means none");
   }
-  options.master_addr = checked_host(trimmed(options.master_addr));
+  require_valid(options.port_range);
+  options.rendezvous_file = checked_path(trimmed(options.rendezvous_file));
+  if (!meets_through_store(options)) options.master_addr = checked_host(trimmed(options.master_addr));
+  options.network_interface = std::string(trimmed(options.network_interface));
+  if (!options.network_interface.empty()) address_of_interface(options.network_interface);
   options.token = std::string(trimmed(options.token));
   if (options.name.empty()) options.name = fmt::format("worker{}", options.rank);
   return options;
-}
-
-// Any other host name may mean one address here and another elsewhere, as with Debian's 127.0.1.1.
-std::string listen_host(const Options& options) {
-  const std::string& host = options.master_addr;
-  if (host == "localhost") return "127.0.0.1";
-  in_addr address{};
-  const bool loopback =
-      host == "::1" || (host.starts_with("127.") && ::inet_pton(AF_INET, host.c_str(), &address) == 1);
-  return loopback ? host : std::string();
 }
 
 std::string_view trimmed(std::string_view text) {

@@ -11,8 +11,10 @@ namespace tensorcall::agents {
 // Throws a UsageError that names the option and what it may be.
 Options checked(Options options);
 
-// Where to listen: on loopback alone if the whole group must be on this machine, and else everywhere.
-std::string listen_host(const Options& options);
+// Whether rank 0 publishes where it is, in a file or in the caller's store. If not, it is at master_addr.
+inline bool meets_through_store(const Options& options) {
+  return options.store || !options.rendezvous_file.empty();
+}
 
 // Without the white space that editors and shells leave around a setting.
 std::string_view trimmed(std::string_view text);

@@ -79,9 +79,9 @@ struct TENSORCALL_API Options {
   std::string rendezvous_file;
   // The same through a store of your own. It wins over rendezvous_file.
   std::shared_ptr<Store> store;
-  // The one interface to listen on and advertise, such as "eth0". Empty means the one that routes to rank 0.
+  // The interface on which to take calls, such as "eth0". Empty means the one that routes to rank 0.
   std::string network_interface;
-  // The TCP ports that this agent may listen on. Zeros mean any.
+  // The TCP ports for calls, and with a file or a store for the rendezvous too. Zeros mean any.
   PortRange port_range;
 };
 

@@ -11,3 +11,7 @@ tensorcall_test(agents
   LINKS agents_support)
 tensorcall_test(handshake SOURCES handshake_test.cpp LINKS tensorcall_agents)
 tensorcall_test(huge SOURCES huge_test.cpp LINKS agents_support)
+# It needs private names, so it cannot share agents_support, which links the shared library.
+tensorcall_test(rendezvous
+  SOURCES launchers_test.cpp rendezvous_test.cpp support.cpp
+  LINKS tensorcall_agents ${CMAKE_DL_LIBS})

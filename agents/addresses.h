@@ -1,0 +1,30 @@
+// The IP addresses of this machine and of others, as text. In every list, IPv4 comes first.
+#pragma once
+
+#include <future>
+#include <string>
+#include <vector>
+
+namespace tensorcall::agents {
+
+inline constexpr const char* kLoopback = "127.0.0.1";
+
+bool is_address(const std::string& host);
+bool is_loopback(const std::string& address);
+bool is_on_this_machine(const std::string& address);
+
+// Those that another machine might reach. If there are none, loopback.
+std::vector<std::string> outward_addresses();
+// Throws a UsageError that lists the interfaces there are.
+std::string address_of_interface(const std::string& name);
+
+struct Lookup {
+  std::vector<std::string> addresses;
+  // Why there are none.
+  std::string failure;
+};
+
+// The future may be dropped without waiting.
+std::future<Lookup> look_up(const std::string& host);
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,87 @@
+#include "agents/listening.h"
+
+#include <algorithm>
+
+#include <fmt/core.h>
+
+#include "agents/addresses.h"
+#include "agents/settings.h"
+
+namespace tensorcall::agents {
+namespace {
+
+// Neighbouring jobs tend to take MASTER_PORT + 1, + 2 and so on, or round steps. A prime step avoids them.
+constexpr int kPortStep = 101;
+constexpr int kPortCount = 8;
+constexpr int kLowestPort = 1024;
+
+// Loopback if the whole group must be on this machine. Any host name but "localhost" may mean one address
+// here and another elsewhere, as with Debian's 127.0.1.1.
+std::string host_for_master(const Options& options) {
+  if (options.master_addr == "localhost") return kLoopback;
+  return is_loopback(options.master_addr) ? options.master_addr : std::string();
+}
+
+Ports ports_of(PortRange range) {
+  Ports ports;
+  for (int port = range.first; port <= range.last; ++port) ports.push_back(static_cast<std::uint16_t>(port));
+  return ports;
+}
+
+}  // namespace
+
+std::string call_host(const Options& options) {
+  if (!options.network_interface.empty()) return address_of_interface(options.network_interface);
+  return meets_through_store(options) ? std::string() : host_for_master(options);
+}
+
+// Without a store the others come to master_addr, which need not be on the interface that calls use.
+std::string rendezvous_host(const Options& options) {
+  return meets_through_store(options) ? call_host(options) : host_for_master(options);
+}
+
+// Two processes that race for one port can both lose it. So each rank starts at a port of its own, and the
+// rendezvous at the far end.
+Ports call_ports(const Options& options) {
+  Ports ports = ports_of(options.port_range);
+  if (options.rendezvous_port != 0) std::erase(ports, options.rendezvous_port);
+  if (!ports.empty()) std::ranges::rotate(ports, ports.begin() + options.rank % std::ssize(ports));
+  return ports;
+}
+
+Ports rendezvous_ports(const Options& options) {
+  if (options.rendezvous_port != 0) return {static_cast<std::uint16_t>(options.rendezvous_port)};
+  Ports ports;
+  if (meets_through_store(options)) {
+    ports = ports_of(options.port_range);
+    std::ranges::reverse(ports);
+    return ports;
+  }
+  for (int i = 1; i <= kPortCount; ++i) {
+    const int port = options.master_port + i * kPortStep;
+    ports.push_back(static_cast<std::uint16_t>(port <= 65535 ? port : port - 65536 + kLowestPort));
+  }
+  return ports;
+}
+
+std::unique_ptr<Listener> listen_on_first_free(Authenticator& authenticator, Transport& transport,
+                                               const std::string& host, const Ports& ports,
+                                               const Authenticator::OnAdmission& on_admission) {
+  for (const std::uint16_t port : ports) {
+    try {
+      return authenticator.listen(transport, {host, port}, on_admission);
+    } catch (const Error&) {
+      if (port == ports.back()) throw;
+    }
+  }
+  throw Error("its only port is the rendezvous port");
+}
+
+std::string describe_full_range(const Options& options, std::string_view reason) {
+  return fmt::format(
+      "rank {} finds no free port from {} to {} ({}). Widen port_range (TENSORCALL_PORT_RANGE): it needs a "
+      "port for each rank on the machine, and one for the rendezvous",
+      options.rank, options.port_range.first, options.port_range.last, reason);
+}
+
+}  // namespace tensorcall::agents
