@@ -10,7 +10,8 @@ install(TARGETS tensorcall EXPORT tensorcall INCLUDES DESTINATION ${CMAKE_INSTAL
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/tensorcall TYPE INCLUDE)
 install(EXPORT tensorcall NAMESPACE tensorcall:: FILE tensorcall-targets.cmake DESTINATION ${package_dir})
 
-write_basic_package_version_file(tensorcall-config-version.cmake COMPATIBILITY SameMinorVersion)
+# A new minor version changes the soname, but sources written for an older one still compile.
+write_basic_package_version_file(tensorcall-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(FILES ${CMAKE_CURRENT_LIST_DIR}/tensorcall-config.cmake ${PROJECT_BINARY_DIR}/tensorcall-config-version.cmake
         DESTINATION ${package_dir})
 

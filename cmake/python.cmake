@@ -6,18 +6,39 @@ execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
 find_package(nanobind CONFIG REQUIRED)
 
 add_subdirectory(python)
+set(package ${PROJECT_BINARY_DIR}/python/tensorcall)
 target_compile_definitions(_native PRIVATE TENSORCALL_VERSION="${PROJECT_VERSION}")
+target_link_options(_native PRIVATE LINKER:--version-script=${CMAKE_CURRENT_LIST_DIR}/python.map)
+set_target_properties(_native PROPERTIES
+  LIBRARY_OUTPUT_DIRECTORY ${package}
+  LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/python.map)
+
+if(SKBUILD)
+  # pip is building a wheel. It adds the modules itself.
+  find_program(TENSORCALL_PATCHELF patchelf REQUIRED)
+  install(TARGETS _native DESTINATION tensorcall)
+  install(TARGETS tensorcall_cli DESTINATION tensorcall/bin)
+  install(CODE "
+    set(extension [[$<TARGET_FILE:_native>]])
+    set(command [[$<TARGET_FILE:tensorcall_cli>]])
+    set(patchelf [[${TENSORCALL_PATCHELF}]])")
+  install(SCRIPT ${CMAKE_CURRENT_LIST_DIR}/bundle.cmake)
+  return()
+endif()
 
 # PYTHONPATH=build/python gives the package. Its modules are links to the sources, so an edit takes effect at
 # once, and a new module at the next build.
-set(package ${PROJECT_BINARY_DIR}/python/tensorcall)
-set_target_properties(_native PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${package})
-file(GLOB old_links ${package}/*.py ${package}/*.pyi)
-file(REMOVE ${package}/py.typed ${old_links})
 set(sources ${PROJECT_SOURCE_DIR}/python/tensorcall)
 file(GLOB_RECURSE modules RELATIVE ${sources} CONFIGURE_DEPENDS ${sources}/*.py ${sources}/*.pyi)
+file(GLOB_RECURSE old_links ${package}/*.py ${package}/*.pyi)
+file(REMOVE ${package}/bin/tensorcall ${old_links})
 foreach(module IN LISTS modules ITEMS py.typed)
   cmake_path(GET module PARENT_PATH folder)
   file(MAKE_DIRECTORY ${package}/${folder})
   file(CREATE_LINK ${sources}/${module} ${package}/${module} SYMBOLIC)
 endforeach()
+if(TENSORCALL_BUILD_CLI)
+  get_target_property(programs tensorcall_cli RUNTIME_OUTPUT_DIRECTORY)
+  file(MAKE_DIRECTORY ${package}/bin)
+  file(CREATE_LINK ${programs}/tensorcall ${package}/bin/tensorcall SYMBOLIC)
+endif()

@@ -7,5 +7,5 @@ tensorcall_python_test(package ENVIRONMENT
   CXX=${CMAKE_CXX_COMPILER}
   TENSORCALL=$<TARGET_FILE:tensorcall_cli>
   VERSION=${PROJECT_VERSION})
-# It compiles the whole library again, on every core.
-set_tests_properties(package PROPERTIES TIMEOUT 900 RUN_SERIAL ON)
+# Without ccache, it compiles the whole library again.
+set_tests_properties(package PROPERTIES TIMEOUT 900)

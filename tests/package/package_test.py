@@ -8,23 +8,25 @@ import tempfile
 import unittest
 from pathlib import Path
 
+import working_tree
+
 HERE = Path(__file__).resolve().parent
-ROOT = HERE.parents[1]
 BUILD_DIR = Path(os.environ["BUILD_DIR"])
 CMAKE = os.environ["CMAKE"]
 
 
-def run(*command: str | Path) -> None:
-    # The outside project checks that it has no flags or build type, so it must not inherit any.
-    inherited = {"CXXFLAGS", "CMAKE_BUILD_TYPE", "LD_LIBRARY_PATH"}
-    environment = {name: value for name, value in os.environ.items() if name not in inherited}
-    subprocess.run(command, env=environment, check=True)
+def run(*command: str | Path, base: Path) -> None:
+    subprocess.run(command, env=working_tree.build_environment(base), check=True)
 
 
-def build_consumer(build: Path, *options: str) -> None:
-    program = f"-DPROGRAM={ROOT / 'examples/hello.cpp'}"
-    run(CMAKE, "-S", HERE / "consumer", "-B", build, "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON", program, *options)
-    run(CMAKE, "--build", build, "--parallel", str(len(os.sched_getaffinity(0))))
+def configure_consumer(build: Path, *options: str) -> None:
+    options += (f"-DPROGRAM={working_tree.ROOT / 'examples/hello.cpp'}", "-DCMAKE_EXPORT_COMPILE_COMMANDS=ON")
+    run(CMAKE, "-S", HERE / "consumer", "-B", build, *options, base=build.parent)
+
+
+def build_and_run(build: Path, tensorcall: str | Path) -> None:
+    run(CMAKE, "--build", build, "--parallel", str(len(os.sched_getaffinity(0))), base=build.parent)
+    run(tensorcall, "run", "-n", "2", build / "app", base=build.parent)
 
 
 def imposed_flags(build: Path) -> list[str]:
@@ -39,22 +41,28 @@ class OutsideProject(unittest.TestCase):
     def test_finds_the_installed_package_after_it_was_moved(self) -> None:
         with tempfile.TemporaryDirectory() as directory:
             first, moved, build = (Path(directory, name) for name in ("first", "moved", "build"))
-            run(CMAKE, "--install", BUILD_DIR, "--prefix", first)
+            run(CMAKE, "--install", BUILD_DIR, "--prefix", first, base=first)
             first.rename(moved)
 
-            build_consumer(build, f"-DCMAKE_PREFIX_PATH={moved}", f"-DVERSION={os.environ['VERSION']}")
-            run(moved / "bin/tensorcall", "run", "-n", "2", build / "app")
+            for version in ("0.1", os.environ["VERSION"]):
+                configure_consumer(build, f"-DCMAKE_PREFIX_PATH={moved}", f"-DVERSION={version}")
+            build_and_run(build, moved / "bin/tensorcall")
 
             self.assertEqual(imposed_flags(build), [f"-I{moved}/include"])
             [targets] = moved.rglob("tensorcall-targets.cmake")
             self.assertIn('INTERFACE_LINK_LIBRARIES "Threads::Threads"', targets.read_text())
 
     def test_adds_the_sources_as_a_subdirectory(self) -> None:
-        # Kept between runs, so that only what changed is compiled again.
-        build = BUILD_DIR / "tests/package/subdirectory"
-        build_consumer(build, f"-DSOURCE_DIR={ROOT}")
-        run(os.environ["TENSORCALL"], "run", "-n", "2", build / "app")
-        self.assertEqual(imposed_flags(build), [f"-I{ROOT}/include"])
+        with tempfile.TemporaryDirectory() as directory:
+            source = Path(directory, "tensorcall")
+            build = source / "build"
+            working_tree.copy(source)
+
+            configure_consumer(build, f"-DSOURCE_DIR={source}")
+            self.assertEqual(imposed_flags(build), [f"-I{source}/include"])
+
+            configure_consumer(build, "-DCMAKE_BUILD_TYPE=Release")
+            build_and_run(build, os.environ["TENSORCALL"])
 
 
 if __name__ == "__main__":

@@ -2,6 +2,11 @@
 cmake_minimum_required(VERSION 3.22)
 project(consumer LANGUAGES CXX)
 
+set(settings CMAKE_BUILD_TYPE CMAKE_CXX_FLAGS CMAKE_CXX_STANDARD CMAKE_RUNTIME_OUTPUT_DIRECTORY)
+foreach(setting IN LISTS settings)
+  set(own_${setting} "${${setting}}")
+endforeach()
+
 if(SOURCE_DIR)
   add_subdirectory(${SOURCE_DIR} tensorcall)
 else()
@@ -11,8 +16,8 @@ endif()
 add_executable(app ${PROGRAM})
 target_link_libraries(app PRIVATE tensorcall::tensorcall)
 
-foreach(setting CMAKE_BUILD_TYPE CMAKE_CXX_FLAGS CMAKE_CXX_STANDARD CMAKE_RUNTIME_OUTPUT_DIRECTORY)
-  if(${setting})
+foreach(setting IN LISTS settings)
+  if(NOT "${${setting}}" STREQUAL "${own_${setting}}")
     message(FATAL_ERROR "tensorcall set ${setting}")
   endif()
 endforeach()

@@ -1,0 +1,16 @@
+# Each test_NAME.py is the CTest entry python_NAME, so that the files run side by side.
+
+file(GLOB files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS test_*.py)
+foreach(file IN LISTS files)
+  string(REGEX REPLACE "^test_(.*)\\.py$" "python_\\1" name ${file})
+  add_test(NAME ${name} COMMAND Python::Interpreter -m pytest --quiet -p no:cacheprovider tests/python/${file}
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set_tests_properties(${name} PROPERTIES
+    TIMEOUT 600
+    ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;BUILD_DIR=${PROJECT_BINARY_DIR}")
+endforeach()
+
+# It compiles the extension again, and without ccache the whole library. The longest test starts first.
+set_tests_properties(python_install PROPERTIES TIMEOUT 1200 COST 1000)
+# ccache tells compilers apart by name, and pip would pick g++ where CMake picks c++.
+set_property(TEST python_install APPEND PROPERTY ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
