@@ -15,3 +15,4 @@ tensorcall_test(huge SOURCES huge_test.cpp LINKS agents_support)
 tensorcall_test(rendezvous
   SOURCES launchers_test.cpp rendezvous_test.cpp support.cpp
   LINKS tensorcall_agents ${CMAKE_DL_LIBS})
+tensorcall_test(fork SOURCES fork_test.cpp LINKS agents_support)

@@ -21,9 +21,7 @@ using core::SocketAddress;
 // Long enough for four lost SYNs, short enough to reach a host's next address within a call's deadline.
 constexpr Duration kConnectTimeout = 20s;
 
-Descriptor open_socket(int family) {
-  return Descriptor(::socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-}
+Descriptor open_socket(int family) { return Descriptor::socket(family, SOCK_STREAM); }
 
 void set_option(const Descriptor& socket, int level, int option, int value) {
   core::check(::setsockopt(socket.get(), level, option, &value, sizeof value), "cannot set a socket option");
