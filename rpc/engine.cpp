@@ -68,28 +68,46 @@ detail::Ref<detail::Pending> Engine::call(std::shared_ptr<Link> link, CallStyle 
                                           std::string_view function, std::span<const Value> arguments,
                                           const CallOptions& options) {
   auto call = detail::make_ref<Call>(std::move(link), function);
-  call->preamble.kind = style == CallStyle::one_way ? serde::Kind::one_way : serde::Kind::request;
-  call->preamble.function = serde::function_id(function);
   try {
     serde::encode(arguments, {options.mode, checksums_}, call->preamble, call->frame);
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
   }
-
   keep_shared_gifts(arguments, call->frame);
+  submit(*call, style, options);
+  return call;
+}
 
+Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& options) const {
+  Encoded encoded;
+  serde::encode(arguments, {options.mode, checksums_}, encoded.preamble, encoded.frame);
+  return encoded;
+}
+
+detail::Ref<detail::Pending> Engine::call(std::shared_ptr<Link> link, CallStyle style,
+                                          std::string_view function, const Encoded& arguments,
+                                          const CallOptions& options) {
+  auto call = detail::make_ref<Call>(std::move(link), function);
+  call->preamble = arguments.preamble;
+  call->frame = arguments.frame;
+  submit(*call, style, options);
+  return call;
+}
+
+void Engine::submit(Call& call, CallStyle style, const CallOptions& options) const {
+  call.preamble.kind = style == CallStyle::one_way ? serde::Kind::one_way : serde::Kind::request;
+  call.preamble.function = serde::function_id(call.function);
   const Duration timeout = options.timeout.value_or(call_timeout_);
   // Nobody waits for a one-way call, so once it is accepted it expires only if its sender asked for that.
-  if (style != CallStyle::one_way || options.timeout) call->timeout = timeout;
+  if (style != CallStyle::one_way || options.timeout) call.timeout = timeout;
 
   if (style == CallStyle::blocking) {
-    call->link->call(*call);
+    call.link->call(call);
   } else if (style == CallStyle::async) {
-    call->link->call_async(*call);
+    call.link->call_async(call);
   } else {
-    call->link->send(*call, timeout);
+    call.link->send(call, timeout);
   }
-  return call;
 }
 
 // Work moves from links to the scheduler and back while this looks. That shows in the number, so two equal

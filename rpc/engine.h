@@ -21,6 +21,12 @@
 
 namespace tensorcall::rpc {
 
+// A call's arguments. The frame refers to their memory.
+struct Encoded {
+  serde::Preamble preamble;
+  Frame frame;
+};
+
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
   explicit Engine(const Options& options);
@@ -39,6 +45,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Encodes a call and starts it.
   detail::Ref<detail::Pending> call(std::shared_ptr<Link> link, detail::CallStyle style,
                                     std::string_view function, std::span<const Value> arguments,
+                                    const CallOptions& options);
+  // The same in two steps, so that many calls can share the first.
+  Encoded encode(std::span<const Value> arguments, const CallOptions& options) const;
+  detail::Ref<detail::Pending> call(std::shared_ptr<Link> link, detail::CallStyle style,
+                                    std::string_view function, const Encoded& arguments,
                                     const CallOptions& options);
 
   // If nothing is in flight, queued or running: a number that changes whenever something has been.
@@ -62,6 +73,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool checksums() const noexcept { return checksums_; }
 
  private:
+  void submit(Call& call, detail::CallStyle style, const CallOptions& options) const;
   std::vector<std::shared_ptr<Link>> open_links();
   void advance_expiry(core::Time deadline) noexcept;
   void expire();

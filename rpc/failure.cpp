@@ -47,6 +47,8 @@ Failure Failure::from(const std::exception_ptr& error) {
   try {
     if (!error) throw UsageError("Responder::fail was given no exception");
     std::rethrow_exception(error);
+  } catch (const Failure& failure) {
+    return failure;
   } catch (const std::exception& exception) {
     return {.text = exception.what(), .type_name = name_of(typeid(exception))};
   } catch (...) {
@@ -70,7 +72,9 @@ void encode_failure(const Failure& failure, std::uint64_t max_bytes, serde::Prea
   wire::Failure message;
   message.kind = static_cast<wire::FailureKind::type>(failure.kind);
   message.type_name = failure.type_name.substr(0, kMaxTypeName);
-  message.text = failure.text.substr(0, std::min(kMaxText, max_bytes - 2 * kMaxTypeName));
+  const std::uint64_t room = (max_bytes - 2 * kMaxTypeName) / (failure.traceback.empty() ? 1 : 2);
+  message.text = failure.text.substr(0, std::min(kMaxText, room));
+  if (!failure.traceback.empty()) message.__set_traceback(failure.traceback.substr(0, std::min(kMaxText, room)));
   encode_bytes(serde::to_thrift(message), preamble, frame);
 }
 
@@ -87,8 +91,8 @@ void throw_failure(const Frame& frame, const std::string& call) {
     case wire::FailureKind::EXPIRED:
       throw TimeoutError(fmt::format("the {} timed out in the peer's queue, and did not run", call));
     default:
-      throw RemoteError(fmt::format("the {} threw {}: {}", call, failure.type_name, failure.text),
-                        failure.type_name, failure.text);
+      throw RemoteError(fmt::format("the {} threw {}: {}{}{}", call, failure.type_name, failure.text, failure.traceback.empty() ? "" : "\n\n", failure.traceback),
+                        failure.type_name, failure.text, failure.traceback);
   }
 }
 

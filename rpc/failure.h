@@ -16,12 +16,13 @@ struct Failure {
   // The numbers are those of FailureKind in control.thrift.
   enum class Kind : std::uint8_t { exception, unknown_function, wrong_arguments, serialization, expired };
 
-  // For what a handler threw.
+  // For what a handler threw, which may be a Failure.
   static Failure from(const std::exception_ptr& error);
 
   Kind kind = Kind::exception;
   std::string text;
   std::string type_name;
+  std::string traceback;
 };
 
 // Fills an empty frame with a payload-only body.
@@ -29,7 +30,7 @@ void encode_bytes(std::string_view bytes, serde::Preamble& preamble, Frame& fram
 // The body of such a frame. Throws SerializationError if it has none.
 std::string_view bytes_of(const Frame& frame);
 
-// Shortens the text so that the frame stays within `max_bytes`.
+// Shortens the text and the traceback so that the frame stays within `max_bytes`.
 void encode_failure(const Failure& failure, std::uint64_t max_bytes, serde::Preamble& preamble, Frame& frame);
 // Throws the error that a received failure stands for. `call` describes what failed.
 [[noreturn]] void throw_failure(const Frame& frame, const std::string& call);

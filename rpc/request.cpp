@@ -20,6 +20,14 @@ core::Time deadline_of(const serde::Preamble& preamble) {
   return core::after(std::chrono::microseconds(preamble.remaining_us), core::coarse_now() + core::kCoarseLag);
 }
 
+void require_positional(const detail::Values& arguments, const detail::Handler& handler) {
+  const detail::Tag tag = arguments.empty() ? detail::Tag::none : detail::ValueAccess::tag(arguments.back());
+  if (tag == detail::Tag::keywords && !handler.is_python())
+    throw WrongArgumentsError("it is a C++ function, which takes no keyword arguments");
+  if (tag == detail::Tag::pickled_arguments && !handler.is_python())
+    throw WrongArgumentsError("it is a C++ function, which takes only plain data and tensors, not Python objects");
+}
+
 }  // namespace
 
 // What outlives the request if the handler answers later. Thread-safe.
@@ -146,6 +154,7 @@ void Request::serve(Answer& answer) {
   detail::Values arguments;
   serde::decode(preamble_, frame_, engine.intake().limits, arguments);
   frame_.parts.clear();
+  require_positional(arguments, *function_->handler);
   function_->handler->invoke(arguments, answer);
 }
 

@@ -65,6 +65,16 @@ Scheduler::StillRunning::~StillRunning() {
   if (current_worker != nullptr) --current_worker->wait_depth;
 }
 
+Scheduler::Unfinished::Unfinished(std::shared_ptr<Scheduler> scheduler) noexcept : scheduler_(std::move(scheduler)) {
+  const Lock lock(scheduler_->mutex_);
+  ++scheduler_->waiting_;
+}
+
+Scheduler::Unfinished::~Unfinished() {
+  const Lock lock(scheduler_->mutex_);
+  --scheduler_->waiting_;
+}
+
 Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running)
     : poller_(std::move(poller)), max_running_(max_running) {}
 

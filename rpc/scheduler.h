@@ -49,6 +49,18 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     ~StillRunning();
   };
 
+  // Keeps the agent from looking idle while a handler's work goes on elsewhere, as in an asyncio loop.
+  class Unfinished {
+   public:
+    explicit Unfinished(std::shared_ptr<Scheduler> scheduler) noexcept;
+    Unfinished(const Unfinished&) = delete;
+    Unfinished& operator=(const Unfinished&) = delete;
+    ~Unfinished();
+
+   private:
+    const std::shared_ptr<Scheduler> scheduler_;
+  };
+
   Scheduler(std::shared_ptr<Poller> poller, int max_running);
 
   void start(core::EventLoop& loop);

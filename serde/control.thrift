@@ -40,6 +40,8 @@ struct Failure {
   1: FailureKind kind
   2: binary type_name
   3: binary text
+  // From a Python handler.
+  4: optional binary traceback
 }
 
 // Membership

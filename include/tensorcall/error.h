@@ -42,17 +42,20 @@ class TENSORCALL_API WrongArgumentsError : public Error {
 // caller's timeout.
 class TENSORCALL_API RemoteError : public Error {
  public:
-  RemoteError(const std::string& message, std::string type_name, std::string text)
-      : Error(message), type_name_(std::move(type_name)), text_(std::move(text)) {}
+  RemoteError(const std::string& message, std::string type_name, std::string text, std::string traceback = {})
+      : Error(message), type_name_(std::move(type_name)), text_(std::move(text)), traceback_(std::move(traceback)) {}
 
   // The exception's class, such as "std::out_of_range".
   const std::string& type_name() const noexcept { return type_name_; }
   // The exception's own message.
   const std::string& text() const noexcept { return text_; }
+  // Empty unless the handler is written in Python.
+  const std::string& traceback() const noexcept { return traceback_; }
 
  private:
   std::string type_name_;
   std::string text_;
+  std::string traceback_;
 };
 
 // Too much is already waiting to go to that peer. Nothing was sent: wait for earlier calls, then retry.

@@ -22,6 +22,8 @@ class TENSORCALL_API Handler {
   // Consumes the arguments. Throws WrongArgumentsError only if the function did not run; what the function
   // itself throws goes to the invocation.
   virtual void invoke(Values& arguments, Invocation& invocation) = 0;
+  // Whether it reads what only Python can: keyword arguments, and arguments that were pickled together.
+  virtual bool is_python() const noexcept { return false; }
 };
 
 [[noreturn]] TENSORCALL_API void throw_wrong_count(std::size_t expected, std::size_t given);
