@@ -18,6 +18,11 @@ Group::Group(Options options)
       shm_(std::make_shared<transport::ShmTransport>(loop_)),
       transports_(choose_transports()) {}
 
+void Group::serve(std::string_view name, std::unique_ptr<Handler> handler, const ServeOptions& options) {
+  if (engine_->closing()) throw UsageError("this agent has left its group, and can serve nothing more");
+  engine_->registry().add(name, std::move(handler), options);
+}
+
 void Group::join() {
   if (engine_->scheduler().owns_current_thread()) throw UsageError("a handler cannot call join");
   const std::lock_guard lock(mutex_);

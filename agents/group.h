@@ -22,6 +22,7 @@ class Group {
   const Options& options() const noexcept { return options_; }
   rpc::Engine& engine() const noexcept { return *engine_; }
 
+  void serve(std::string_view name, std::unique_ptr<Handler> handler, const ServeOptions& options);
   void join();
   void shutdown(Duration timeout);
   // Fails every call and closes every connection, and waits for nothing. Not beside `join` or `shutdown`.

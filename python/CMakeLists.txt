@@ -2,5 +2,18 @@
 # because it waits, encodes and fails in ways that the public C++ interface has no need of.
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/module.cpp)
+  native/agent.cpp
+  native/calling.cpp
+  native/dlpack.cpp
+  native/errors.cpp
+  native/from_python.cpp
+  native/gil.cpp
+  native/handler.cpp
+  native/log.cpp
+  native/module.cpp
+  native/numpy.cpp
+  native/options.cpp
+  native/pending.cpp
+  native/to_python.cpp
+  native/torch.cpp)
 target_link_libraries(_native PRIVATE tensorcall_agents)

@@ -74,7 +74,8 @@ void encode_failure(const Failure& failure, std::uint64_t max_bytes, serde::Prea
   message.type_name = failure.type_name.substr(0, kMaxTypeName);
   const std::uint64_t room = (max_bytes - 2 * kMaxTypeName) / (failure.traceback.empty() ? 1 : 2);
   message.text = failure.text.substr(0, std::min(kMaxText, room));
-  if (!failure.traceback.empty()) message.__set_traceback(failure.traceback.substr(0, std::min(kMaxText, room)));
+  if (!failure.traceback.empty())
+    message.__set_traceback(failure.traceback.substr(0, std::min(kMaxText, room)));
   encode_bytes(serde::to_thrift(message), preamble, frame);
 }
 
@@ -91,7 +92,8 @@ void throw_failure(const Frame& frame, const std::string& call) {
     case wire::FailureKind::EXPIRED:
       throw TimeoutError(fmt::format("the {} timed out in the peer's queue, and did not run", call));
     default:
-      throw RemoteError(fmt::format("the {} threw {}: {}{}{}", call, failure.type_name, failure.text, failure.traceback.empty() ? "" : "\n\n", failure.traceback),
+      throw RemoteError(fmt::format("the {} threw {}: {}{}{}", call, failure.type_name, failure.text,
+                                    failure.traceback.empty() ? "" : "\n\n", failure.traceback),
                         failure.type_name, failure.text, failure.traceback);
   }
 }

@@ -25,7 +25,8 @@ void require_positional(const detail::Values& arguments, const detail::Handler& 
   if (tag == detail::Tag::keywords && !handler.is_python())
     throw WrongArgumentsError("it is a C++ function, which takes no keyword arguments");
   if (tag == detail::Tag::pickled_arguments && !handler.is_python())
-    throw WrongArgumentsError("it is a C++ function, which takes only plain data and tensors, not Python objects");
+    throw WrongArgumentsError(
+        "it is a C++ function, which takes only plain data and tensors, not Python objects");
 }
 
 }  // namespace

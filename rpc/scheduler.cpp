@@ -65,7 +65,8 @@ Scheduler::StillRunning::~StillRunning() {
   if (current_worker != nullptr) --current_worker->wait_depth;
 }
 
-Scheduler::Unfinished::Unfinished(std::shared_ptr<Scheduler> scheduler) noexcept : scheduler_(std::move(scheduler)) {
+Scheduler::Unfinished::Unfinished(std::shared_ptr<Scheduler> scheduler) noexcept
+    : scheduler_(std::move(scheduler)) {
   const Lock lock(scheduler_->mutex_);
   ++scheduler_->waiting_;
 }

@@ -43,7 +43,10 @@ class TENSORCALL_API WrongArgumentsError : public Error {
 class TENSORCALL_API RemoteError : public Error {
  public:
   RemoteError(const std::string& message, std::string type_name, std::string text, std::string traceback = {})
-      : Error(message), type_name_(std::move(type_name)), text_(std::move(text)), traceback_(std::move(traceback)) {}
+      : Error(message),
+        type_name_(std::move(type_name)),
+        text_(std::move(text)),
+        traceback_(std::move(traceback)) {}
 
   // The exception's class, such as "std::out_of_range".
   const std::string& type_name() const noexcept { return type_name_; }

@@ -1,7 +1,81 @@
-#include <nanobind/nanobind.h>
+// The module tensorcall._native. _native.pyi describes it.
 
-#include <tensorcall/options.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+
+#include "python/native/agent.h"
+#include "python/native/errors.h"
+#include "python/native/handler.h"
+#include "python/native/numpy.h"
+#include "python/native/options.h"
+
+namespace tensorcall::python {
+namespace {
+
+using namespace nb::literals;
+
+template <auto kMethod>
+void def_call(nb::class_<Agent>& type, const char* name) {
+  type.def(
+      name,
+      [](const Agent& self, const CallOptions& options, nb::handle peer, nb::handle function,
+         const nb::tuple& args, const nb::dict& kwargs) {
+        return (self.*kMethod)({options, peer, function, args, kwargs});
+      },
+      "options"_a, "peer"_a.none(), "function"_a.none(), "args"_a, "kwargs"_a);
+}
+
+nb::tuple to_tuple(const PeerStats& stats) {
+  const auto direction = [](const PeerStats::Direction& each) {
+    return nb::make_tuple(each.wire_bytes, each.messages_by_mode);
+  };
+  return nb::make_tuple(stats.transport, stats.refusals, direction(stats.sent), direction(stats.received),
+                        stats.failed_sends);
+}
+
+void bind_agent(nb::module_& module) {
+  Encoded::type =
+      nb::class_<Encoded>(module, "Encoded", "Arguments that `encode` has prepared for any number of calls.");
+
+  nb::class_<Agent> agent(module, "Agent");
+  agent.def(nb::init<Options, nb::object, nb::handle>(), "options"_a, "classes"_a, "tensors"_a.none())
+      .def_prop_ro("rank", [](const Agent& self) { return self.options().rank; })
+      .def_prop_ro("world_size", [](const Agent& self) { return self.options().world_size; })
+      .def_prop_ro("name", [](const Agent& self) { return self.options().name; })
+      .def_prop_ro("has_left", &Agent::has_left)
+      .def("serve", &Agent::serve, "name"_a, "served"_a, "serial"_a, "mode"_a.none())
+      .def("join", &Agent::join)
+      .def(
+          "shutdown", [](Agent& self, std::optional<double> seconds) { self.shutdown(to_duration(seconds)); },
+          "seconds"_a.none())
+      .def("close", &Agent::close)
+      .def("rank_of", &Agent::rank_of, "peer"_a.none())
+      .def("name_of", &Agent::name_of, "peer"_a.none())
+      .def(
+          "stats", [](const Agent& self, nb::handle peer) { return to_tuple(self.stats(peer)); },
+          "peer"_a.none())
+      .def("encode", &Agent::encode);
+  def_call<&Agent::call>(agent, "call");
+  def_call<&Agent::call_async>(agent, "call_async");
+  def_call<&Agent::send>(agent, "send");
+}
+
+}  // namespace
+}  // namespace tensorcall::python
 
 NB_MODULE(_native, module) {
-  module.def("rank_from_env", [] { return tensorcall::Options::from_env().rank; });
+  using namespace tensorcall::python;
+  // Received arrays and agents may live until the process ends.
+  nb::set_leak_warnings(false);
+  module.attr("__version__") = TENSORCALL_VERSION;
+  translate_errors();
+  bind_gil(module);
+  bind_numpy(module);
+  bind_options(module);
+  bind_pending(module);
+  bind_handler(module);
+  bind_agent(module);
 }

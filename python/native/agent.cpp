@@ -1,0 +1,118 @@
+#include "python/native/agent.h"
+
+#include <nanobind/stl/string_view.h>
+
+#include <future>
+
+#include <fmt/core.h>
+
+#include "python/native/errors.h"
+#include "python/native/handler.h"
+#include "python/native/log.h"
+#include "python/native/options.h"
+
+namespace tensorcall::python {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Long enough for an agent without running handlers to have no threads left when `close` returns.
+constexpr Duration kLeavePatience = 50ms;
+
+}  // namespace
+
+Agent::Agent(Options options, nb::object classes, nb::handle tensors)
+    : classes_(std::move(classes)), receiver_{tensor_kind(tensors), classes_} {
+  const auto scheduler = std::make_shared<std::weak_ptr<rpc::Scheduler>>();
+  // Lines are rare, so `logging` is left to choose among them.
+  options.log_level = LogLevel::debug;
+  options.log = [scheduler](LogLevel level, std::string_view line) {
+    log_line(scheduler->lock(), level, line);
+  };
+  const Unlocked unlocked;
+  group_ = std::make_shared<detail::Group>(std::move(options));
+  *scheduler = group_->engine().scheduler().weak_from_this();
+}
+
+Agent::~Agent() {
+  if (lineage_.forked()) {
+    std::ignore = new auto(std::move(group_));
+    return;
+  }
+  close();
+  const Unlocked unlocked;
+  group_.reset();
+}
+
+void Agent::serve(std::string_view name, nb::object served, bool serial, nb::handle mode) {
+  const ServeOptions options{serial, to_mode(mode)};
+  auto handler = make_handler(std::move(served), receiver_, group().engine().scheduler());
+  const Unlocked unlocked;
+  group_->serve(name, std::move(handler), options);
+}
+
+template <class Step>
+void Agent::take_turn(std::string_view name, Step step) {
+  if (group().engine().scheduler().owns_current_thread() || turn_holder_ == std::this_thread::get_id()) {
+    throw UsageError(fmt::format("a handler or callback cannot call {}, which would wait for it", name));
+  }
+  const auto run = [&] {
+    std::unique_lock turn(turn_, std::defer_lock);
+    if (!core::Interruption::wait(core::kNever, [&](core::Time until) { return turn.try_lock_until(until); }))
+      return;
+    turn_holder_ = std::this_thread::get_id();
+    const std::shared_ptr<void> reset(nullptr, [&](void*) { turn_holder_ = std::thread::id(); });
+    try {
+      step();
+    } catch (const Error&) {
+      if (closed_) throw UsageError(fmt::format("this agent was closed before {} could finish", name));
+      throw;
+    }
+  };
+  interruptibly(run, &closed_);
+}
+
+void Agent::join() {
+  if (closed_) throw UsageError("an agent joins once: make a new one to join again");
+  take_turn("join", [&] { group_->join(); });
+}
+
+void Agent::shutdown(Duration timeout) {
+  take_turn("shutdown", [&] { group_->shutdown(timeout); });
+}
+
+// A handler may be blocked for good, so another thread waits for those.
+void Agent::close() {
+  if (lineage_.forked()) return;
+  closed_ = true;
+  if (turn_holder_ == std::this_thread::get_id()) return;
+  const Unlocked unlocked;
+  const std::lock_guard turn(turn_);
+  if (std::exchange(is_leaving_, true)) return;
+  group_->disconnect();
+  std::packaged_task<void(std::shared_ptr<detail::Group>)> leave([](const auto& group) { group->leave(); });
+  const std::future<void> left = leave.get_future();
+  std::thread(std::move(leave), group_).detach();
+  left.wait_for(kLeavePatience);
+}
+
+int Agent::rank_of(nb::handle peer) const { return group().rank_of(to_peer(peer)); }
+
+std::string Agent::name_of(nb::handle peer) const { return group().peers().name_of(rank_of(peer)); }
+
+PeerStats Agent::stats(nb::handle peer) const {
+  const int rank = rank_of(peer);
+  const Unlocked unlocked;
+  return group_->peers().stats(rank);
+}
+
+Peer Agent::to_peer(nb::handle peer) {
+  if (nb::isinstance<nb::str>(peer)) return nb::cast<std::string_view>(peer);
+  if (PyIndex_Check(peer.ptr()) == 0 || PyBool_Check(peer.ptr()))
+    throw UsageError(fmt::format("a peer is a rank or a name, and not {}", from_message(nb::repr(peer))));
+  const Py_ssize_t rank = PyNumber_AsSsize_t(peer.ptr(), nullptr);
+  if (rank == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return rank;
+}
+
+}  // namespace tensorcall::python

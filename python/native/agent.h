@@ -1,0 +1,80 @@
+// What is behind a Python ProcessGroupAgent. Any thread may call it, with the GIL.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <thread>
+
+#include "agents/group.h"
+#include "core/fork.h"
+#include "python/native/encoded.h"
+#include "python/native/pending.h"
+
+namespace tensorcall::python {
+
+class Agent {
+ public:
+  Agent(Options options, nb::object classes, nb::handle tensors);
+  Agent(const Agent&) = delete;
+  Agent& operator=(const Agent&) = delete;
+  ~Agent();
+
+  // agent.cpp
+
+  const Options& options() const noexcept { return group_->options(); }
+  void serve(std::string_view name, nb::object served, bool serial, nb::handle mode);
+  void join();
+  void shutdown(Duration timeout);
+  // Leaves without waiting for peers or for handlers, and ends a `join` or `shutdown` on another thread.
+  void close();
+  bool has_left() const noexcept { return group_->engine().closing(); }
+
+  int rank_of(nb::handle peer) const;
+  std::string name_of(nb::handle peer) const;
+  PeerStats stats(nb::handle peer) const;
+
+  // calling.cpp
+
+  struct Request {
+    const CallOptions& options;
+    nb::handle peer;
+    nb::handle function;
+    const nb::tuple& args;
+    const nb::dict& kwargs;
+  };
+  nb::object call(const Request& request) const;
+  Pending call_async(const Request& request) const;
+  void send(const Request& request) const;
+  Encoded encode(const CallOptions& options, const nb::tuple& args, const nb::dict& kwargs) const;
+
+ private:
+  // The name stays valid as long as the object.
+  static Peer to_peer(nb::handle peer);
+
+  // Throws UsageError in a forked child.
+  detail::Group& group() const {
+    lineage_.require_own_process();
+    return *group_;
+  }
+
+  template <class Step>
+  void take_turn(std::string_view name, Step step);
+  template <class Then>
+  void start(detail::CallStyle style, const Request& request, Then then) const;
+
+  const core::Lineage lineage_;
+  const nb::object classes_;
+  const Receiver receiver_;
+  std::shared_ptr<detail::Group> group_;
+
+  // Held, without the GIL, through `join`, `shutdown` and `close`.
+  std::timed_mutex turn_;
+  // A signal handler may call any of those in the middle of one.
+  std::atomic<std::thread::id> turn_holder_;
+  std::atomic<bool> closed_{false};
+  bool is_leaving_ = false;
+};
+
+}  // namespace tensorcall::python

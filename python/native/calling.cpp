@@ -1,0 +1,70 @@
+// The calls that an Agent makes.
+
+#include <nanobind/stl/string_view.h>
+
+#include <fmt/core.h>
+
+#include "python/native/agent.h"
+#include "python/native/errors.h"
+
+namespace tensorcall::python {
+
+using detail::CallStyle;
+using CallRef = detail::Ref<detail::Pending>;
+
+// `then` gets the call, without the GIL. The values are dropped here, with it.
+template <class Then>
+void Agent::start(CallStyle style, const Request& request, Then then) const {
+  if (!nb::isinstance<nb::str>(request.function)) {
+    throw UsageError(fmt::format("a function is called by the name that it is served as, and {} is not a str",
+                                 from_message(nb::repr(request.function))));
+  }
+  const auto function = nb::cast<std::string_view>(request.function);
+  const int rank = rank_of(request.peer);
+  const Encoded* encoded =
+      request.args.size() == 1 && request.kwargs.empty() ? Encoded::in(request.args[0]) : nullptr;
+  detail::Values values;
+  try {
+    if (encoded == nullptr) to_values(request.args, request.kwargs, values);
+  } catch (...) {
+    rethrow_in(
+        fmt::format("cannot encode the call of '{}' on rank {} ({})", function, rank, name_of(request.peer)));
+  }
+  interruptibly([&] {
+    rpc::Engine& engine = group_->engine();
+    then(encoded != nullptr
+             ? engine.call(group_->link_to(rank), style, function, encoded->message, request.options)
+             : engine.call(group_->link_to(rank), style, function, values, request.options));
+  });
+}
+
+nb::object Agent::call(const Request& request) const {
+  Outcome outcome;
+  start(CallStyle::blocking, request, [&](CallRef call) { outcome.take(std::move(call)); });
+  return outcome.deliver(receiver_);
+}
+
+Pending Agent::call_async(const Request& request) const {
+  CallRef started;
+  start(CallStyle::async, request, [&](CallRef call) { started = std::move(call); });
+  return {std::move(started), receiver_, lineage_};
+}
+
+void Agent::send(const Request& request) const {
+  start(CallStyle::one_way, request, [](const CallRef& /*call*/) {});
+}
+
+Encoded Agent::encode(const CallOptions& options, const nb::tuple& args, const nb::dict& kwargs) const {
+  const rpc::Engine& engine = group().engine();
+  Encoded encoded;
+  try {
+    to_values(args, kwargs, encoded.values);
+    const Unlocked unlocked;
+    encoded.message = engine.encode(encoded.values, options);
+  } catch (...) {
+    rethrow_in("cannot encode the arguments");
+  }
+  return encoded;
+}
+
+}  // namespace tensorcall::python

@@ -1,0 +1,70 @@
+#include "python/native/errors.h"
+
+#include <fmt/core.h>
+
+#include <tensorcall/error.h>
+
+namespace tensorcall::python {
+namespace {
+
+nb::object error_class(const char* name) { return nb::module_::import_("tensorcall._errors").attr(name); }
+
+const char* class_name(const Error& error) noexcept {
+  if (dynamic_cast<const TimeoutError*>(&error) != nullptr) return "TimeoutError";
+  if (dynamic_cast<const PeerLostError*>(&error) != nullptr) return "PeerLostError";
+  if (dynamic_cast<const UnknownFunctionError*>(&error) != nullptr) return "UnknownFunctionError";
+  if (dynamic_cast<const WrongArgumentsError*>(&error) != nullptr) return "WrongArgumentsError";
+  if (dynamic_cast<const OverloadedError*>(&error) != nullptr) return "OverloadedError";
+  if (dynamic_cast<const SerializationError*>(&error) != nullptr) return "SerializationError";
+  if (dynamic_cast<const JoinError*>(&error) != nullptr) return "JoinError";
+  if (dynamic_cast<const UsageError*>(&error) != nullptr) return "UsageError";
+  return "Error";
+}
+
+void raise(const Error& error) {
+  // Exit fails the calls of daemon threads. They should end as quietly as they do without this library.
+  if (exiting() && !Signals::reach_this_thread()) return PyErr_SetNone(PyExc_SystemExit);
+  PyErr_SetObject(error_class(class_name(error)).ptr(), to_message(error.what()).ptr());
+}
+
+}  // namespace
+
+void translate_errors() {
+  nb::register_exception_translator([](const std::exception_ptr& thrown, void* /*payload*/) {
+    try {
+      std::rethrow_exception(thrown);
+    } catch (const Error& error) {
+      raise(error);
+    }
+  });
+}
+
+nb::str to_message(std::string_view text) {
+  return nb::borrow<nb::str>(checked(PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "replace")));
+}
+
+std::string from_message(nb::handle object) {
+  const auto bytes = nb::borrow<nb::bytes>(
+      checked(PyUnicode_AsEncodedString(nb::str(object).ptr(), "utf-8", "backslashreplace")));
+  return {bytes.c_str(), bytes.size()};
+}
+
+void rethrow_in(std::string_view context) {
+  try {
+    throw;
+  } catch (nb::python_error& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const nb::object type = error_class("SerializationError");
+    const bool ours = error.matches(type);
+    const std::string reason = from_message(ours ? error.value() : nb::repr(error.value()));
+    const nb::object wrapped = type(to_message(fmt::format("{}: {}", context, reason)));
+    wrapped.attr("__cause__") =
+        ours ? nb::object(error.value().attr("__cause__")) : nb::borrow(error.value());
+    PyErr_SetObject(type.ptr(), wrapped.ptr());
+    throw nb::python_error();
+  } catch (const Error& error) {
+    throw SerializationError(fmt::format("{}: {}", context, error.what()));
+  }
+}
+
+}  // namespace tensorcall::python

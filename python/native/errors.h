@@ -1,0 +1,27 @@
+// The core's errors as the classes of tensorcall._errors. Needs the GIL.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "python/native/gil.h"
+
+namespace tensorcall::python {
+
+void translate_errors();
+
+// Takes over the result of a Python C API function, or throws the error that it set.
+inline nb::object checked(PyObject* result) {
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// For messages, which may hold any bytes or any code points.
+nb::str to_message(std::string_view text);
+std::string from_message(nb::handle object);
+
+// Rethrows the error that is being handled as a SerializationError that starts with `context`.
+// KeyboardInterrupt and its like pass unchanged.
+[[noreturn]] void rethrow_in(std::string_view context);
+
+}  // namespace tensorcall::python

@@ -1,0 +1,212 @@
+#include <nanobind/stl/string_view.h>
+
+#include <unordered_map>
+
+#include <fmt/core.h>
+
+#include <tensorcall/detail/value_access.h>
+#include <tensorcall/error.h>
+
+#include "core/tags.h"
+#include "python/native/dlpack.h"
+#include "python/native/errors.h"
+#include "python/native/numpy.h"
+#include "python/native/torch.h"
+#include "python/native/values.h"
+#include "serde/pickle_format.h"
+
+namespace tensorcall::python {
+namespace {
+
+using namespace nb::literals;
+using detail::Tag;
+using detail::ValueAccess;
+
+Bytes bytes_in(nb::object owner, const void* data, Py_ssize_t size) {
+  return Bytes(Buffer(data, static_cast<std::size_t>(size), owned_by(std::move(owner))));
+}
+
+Value read_integer(nb::handle object) {
+  int overflow = 0;
+  const long long number = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  if (overflow == 0) return number;
+  const auto size = nb::cast<std::size_t>(object.attr("bit_length")()) / 8 + 1;
+  const auto digits = nb::borrow<nb::bytes>(object.attr("to_bytes")(size, "little", "signed"_a = true));
+  return Value::big_integer(std::as_bytes(std::span(digits.c_str(), size)));
+}
+
+Value read_text(nb::handle object) {
+  if (PyUnicode_IS_ASCII(object.ptr())) return nb::cast<std::string_view>(object);
+  const auto utf8 =
+      nb::borrow<nb::bytes>(checked(PyUnicode_AsEncodedString(object.ptr(), "utf-8", "surrogatepass")));
+  return std::string_view(utf8.c_str(), utf8.size());
+}
+
+// The view keeps it from being resized.
+Value read_bytearray(nb::handle object) {
+  const nb::object view = checked(PyMemoryView_FromObject(object.ptr()));
+  return Value::bytearray(
+      bytes_in(view, PyByteArray_AS_STRING(object.ptr()), PyByteArray_GET_SIZE(object.ptr())));
+}
+
+// The same memory as another dtype of that size.
+Value retyped(const Value& tensor, std::string_view name, bool is_scalar) {
+  const detail::TensorBody& body = ValueAccess::tensor(tensor);
+  std::size_t index = 0;
+  while (index != detail::kDTypeCount && to_string(static_cast<DType>(index)) != name) ++index;
+  return ValueAccess::make(Value::Kind::tensor,
+                           detail::make_ref<const detail::TensorBody>(
+                               Buffer(body.buffer), static_cast<DType>(index), body.shape, body.strides,
+                               body.traits | (is_scalar ? detail::kScalar : 0)));
+}
+
+// Reads the objects of one message. Any call into Python lets other threads change them, so every item is
+// held while it is read.
+class Reader {
+ public:
+  // The first object that only a pickle can hold. What was read is of no use once there is one.
+  const nb::object& foreign() const noexcept { return foreign_; }
+
+  Value read(nb::handle object, std::uint32_t depth = 0) {
+    PyObject* raw = object.ptr();
+    const PyTypeObject* type = Py_TYPE(raw);
+    if (type == &PyUnicode_Type) return read_text(object);
+    if (type == &PyLong_Type) return read_integer(object);
+    if (type == &PyFloat_Type) return PyFloat_AS_DOUBLE(raw);
+    if (type == &PyBool_Type) return raw == Py_True;
+    if (raw == Py_None) return {};
+    if (type == &PyBytes_Type)
+      return bytes_in(nb::borrow(object), PyBytes_AS_STRING(raw), PyBytes_GET_SIZE(raw));
+    if (type == &PyByteArray_Type) return read_bytearray(object);
+    if (type == &PyComplex_Type)
+      return std::complex(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
+    if (type == &PyList_Type || type == &PyTuple_Type || type == &PyDict_Type || type == &PyODict_Type ||
+        type == &PySet_Type || type == &PyFrozenSet_Type) {
+      return read_once(object, depth + 1);
+    }
+    if (std::optional<Value> array = read_array(object)) return std::move(*array);
+    if (const Torch* torch = Torch::if_imported()) {
+      if (std::optional<Value> tensor = torch->read(object)) return std::move(*tensor);
+    }
+    return read_rare(object, depth + 1);
+  }
+
+ private:
+  struct Seen {
+    nb::object object;
+    // None while it is being read.
+    Value value;
+  };
+
+  Value read_once(nb::handle container, std::uint32_t depth) {
+    // The container around it holds one reference, and this reader another.
+    if (Py_REFCNT(container.ptr()) <= 2 && depth > 1) return read_container(container, depth);
+    const auto [entry, is_new] = seen_.try_emplace(container.ptr(), Seen{nb::borrow(container)});
+    Value& value = entry->second.value;
+    if (is_new) {
+      value = read_container(container, depth);
+    } else if (value.is_none()) {
+      foreign_ = nb::borrow(container);
+    } else {
+      ValueAccess::container(value).aliased = true;
+    }
+    return value;
+  }
+
+  Value read_container(nb::handle container, std::uint32_t depth) {
+    if (depth > serde::kMaxDepth)
+      throw SerializationError(fmt::format("a value nests more than {} containers", serde::kMaxDepth));
+    const PyTypeObject* type = Py_TYPE(container.ptr());
+    if (type == &PyList_Type) return Value::list(read_items(container, depth));
+    if (type == &PyTuple_Type) return Value::tuple(read_items(container, depth));
+    if (type == &PyDict_Type) return Value::dict(read_entries(container, depth));
+    if (type == &PySet_Type) return Value::set(read_items(container, depth));
+    if (type == &PyFrozenSet_Type) return Value::frozenset(read_items(container, depth));
+    // An OrderedDict keeps its order beside the dict that it is.
+    std::vector<Value::Entry> entries;
+    entries.reserve(nb::len(container));
+    for (const nb::handle item : container.attr("items")()) {
+      if (foreign_) break;
+      Value key = read(PyTuple_GET_ITEM(item.ptr(), 0), depth);
+      entries.emplace_back(std::move(key), read(PyTuple_GET_ITEM(item.ptr(), 1), depth));
+    }
+    return Value::ordered_dict(std::move(entries), read_entries(nb::getattr(container, "__dict__"), depth));
+  }
+
+  std::vector<Value> read_items(nb::handle container, std::uint32_t depth) {
+    std::vector<Value> items;
+    items.reserve(nb::len(container));
+    for (const nb::handle item : container) {
+      if (foreign_) break;
+      items.push_back(read(item, depth));
+    }
+    return items;
+  }
+
+  std::vector<Value::Entry> read_entries(nb::handle dict, std::uint32_t depth) {
+    std::vector<Value::Entry> entries;
+    entries.reserve(nb::len(dict));
+    PyObject* key = nullptr;
+    PyObject* item = nullptr;
+    for (Py_ssize_t at = 0; !foreign_ && PyDict_Next(dict.ptr(), &at, &key, &item) != 0;) {
+      const nb::object held = nb::borrow(item);
+      Value first = read(nb::borrow(key), depth);
+      entries.emplace_back(std::move(first), read(held, depth));
+    }
+    return entries;
+  }
+
+  Value read_rare(nb::handle object, std::uint32_t depth) {
+    const nb::object parts = nb::module_::import_("tensorcall._values").attr("take_apart")(object);
+    if (parts.is_none()) {
+      foreign_ = nb::borrow(object);
+      return {};
+    }
+    const nb::object form = parts[0];
+    const nb::object items = parts[1];
+    const auto name = nb::cast<std::string_view>(form);
+    if (name == "same") return read(nb::object(items[0]), depth);
+    if (name == "dlpack") return from_dlpack(nb::object(items[0]), items[0], 0);
+    std::vector<Value> values = read_items(items, depth);
+    if (name == "retyped") return retyped(values.at(0), values.at(1).text(), values.at(2) == true);
+    return ValueAccess::tagged(core::find_tag(name), std::move(values));
+  }
+
+  std::unordered_map<PyObject*, Seen> seen_;
+  nb::object foreign_;
+};
+
+Value pickled(Tag tag, nb::handle whole, nb::handle foreign) {
+  std::vector<Value> items;
+  Reader reader;
+  for (const nb::handle part : nb::module_::import_("tensorcall._classes").attr("dump")(whole, foreign))
+    items.push_back(reader.read(part));
+  return ValueAccess::tagged(tag, std::move(items));
+}
+
+}  // namespace
+
+Value to_value(nb::handle object) {
+  Reader reader;
+  Value value = reader.read(object);
+  return reader.foreign() ? pickled(Tag::pickled, object, reader.foreign()) : value;
+}
+
+void to_values(const nb::tuple& args, const nb::dict& kwargs, detail::Values& values) {
+  if (args.size() == 1 && kwargs.empty()) return values.push_back(to_value(args[0]));
+  Reader reader;
+  for (const nb::handle argument : args) values.push_back(reader.read(argument));
+  if (!kwargs.empty()) {
+    std::vector<Value> items;
+    for (const auto& [name, argument] : kwargs) {
+      items.push_back(read_text(name));
+      items.push_back(reader.read(argument));
+    }
+    values.push_back(ValueAccess::tagged(Tag::keywords, std::move(items)));
+  }
+  if (!reader.foreign()) return;
+  values.clear();
+  values.push_back(pickled(Tag::pickled_arguments, nb::make_tuple(args, kwargs), reader.foreign()));
+}
+
+}  // namespace tensorcall::python

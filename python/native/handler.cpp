@@ -1,0 +1,171 @@
+#include "python/native/handler.h"
+
+#include <optional>
+
+#include "core/fork.h"
+#include "python/native/encoded.h"
+#include "python/native/errors.h"
+#include "rpc/failure.h"
+
+namespace tensorcall::python {
+namespace {
+
+using namespace nb::literals;
+using detail::Invocation;
+using rpc::Failure;
+
+void fail(Invocation& invocation, Failure failure) {
+  const Unlocked unlocked;
+  invocation.fail(std::make_exception_ptr(std::move(failure)));
+}
+
+// For the error that is being handled.
+Failure unreadable(std::string_view context) {
+  try {
+    rethrow_in(context);
+  } catch (const nb::python_error& error) {
+    return {Failure::Kind::serialization, from_message(error.value())};
+  } catch (const std::exception& error) {
+    return {Failure::Kind::serialization, error.what()};
+  }
+}
+
+Value result_of(nb::handle object) {
+  const Encoded* encoded = Encoded::in(object);
+  if (encoded == nullptr) return to_value(object);
+  const detail::Tag tag =
+      encoded->values.size() == 1 ? detail::ValueAccess::tag(encoded->values[0]) : detail::Tag::keywords;
+  if (tag == detail::Tag::keywords || tag == detail::Tag::pickled_arguments)
+    throw SerializationError("an Encoded can be a result only if it holds one positional value");
+  return encoded->values[0];
+}
+
+void reply(Invocation& invocation, nb::handle result) {
+  Value value;
+  try {
+    value = result_of(result);
+  } catch (...) {
+    return fail(invocation, unreadable("it ran, but its result cannot be sent"));
+  }
+  const Unlocked unlocked;
+  invocation.reply(value);
+}
+
+// A call that Python answers, at once or after its handler has returned.
+class Answer {
+ public:
+  Answer(Invocation& invocation, rpc::Scheduler& scheduler)
+      : invocation_(detail::Ref<Invocation>::to(invocation)) {
+    const Unlocked unlocked;
+    unfinished_ = std::make_unique<rpc::Scheduler::Unfinished>(scheduler.shared_from_this());
+  }
+  Answer(Answer&&) noexcept = default;
+  Answer& operator=(Answer&&) = delete;
+  ~Answer() { end(); }
+
+  void reply(nb::handle result) {
+    if (is_open()) python::reply(*invocation_, result);
+    end();
+  }
+
+  void fail(nb::handle type_name, nb::handle text, nb::handle traceback) {
+    send({Failure::Kind::exception, from_message(text), from_message(type_name), from_message(traceback)});
+  }
+
+  void refuse_arguments(nb::handle text) { send({Failure::Kind::wrong_arguments, from_message(text)}); }
+
+ private:
+  bool is_open() const noexcept { return invocation_ && !lineage_.forked(); }
+
+  void send(Failure failure) {
+    if (is_open()) python::fail(*invocation_, std::move(failure));
+    end();
+  }
+
+  void end() noexcept {
+    if (!is_open()) {
+      std::ignore = std::pair(invocation_.leak(), unfinished_.release());
+      return;
+    }
+    const Unlocked unlocked;
+    invocation_ = {};
+    unfinished_.reset();
+  }
+
+  detail::Ref<Invocation> invocation_;
+  std::unique_ptr<rpc::Scheduler::Unfinished> unfinished_;
+  core::Lineage lineage_;
+};
+
+bool is_awaitable(nb::handle object) noexcept {
+  const PyAsyncMethods* methods = Py_TYPE(object.ptr())->tp_as_async;
+  return methods != nullptr && methods->am_await != nullptr;
+}
+
+class PythonHandler final : public detail::Handler {
+ public:
+  PythonHandler(nb::object served, const Receiver& receiver, rpc::Scheduler& scheduler)
+      : function_(served.attr("function")),
+        served_(std::move(served)),
+        classes_(nb::borrow(receiver.classes)),
+        receiver_(receiver),
+        scheduler_(scheduler) {}
+
+  bool is_python() const noexcept override { return true; }
+
+  void invoke(detail::Values& values, Invocation& invocation) override {
+    const Locked locked;
+    if (!locked) return;
+    try {
+      run(values, invocation);
+    } catch (const nb::python_error& error) {
+      // It must not outlive the GIL.
+      throw Error(from_message(nb::repr(error.value())));
+    }
+  }
+
+ private:
+  void run(detail::Values& values, Invocation& invocation) const {
+    Arguments arguments;
+    try {
+      arguments = to_arguments(values, receiver_);
+    } catch (...) {
+      return fail(invocation, unreadable("the peer cannot read its arguments"));
+    }
+    values.clear();
+
+    nb::object result;
+    try {
+      result = call_user(function_.get(), arguments.args, arguments.kwargs);
+    } catch (const nb::python_error& error) {
+      if (exiting()) return;
+      served_.get().attr("on_error")(Answer(invocation, scheduler_), error.value(), arguments.args,
+                                     arguments.kwargs ? arguments.kwargs : nb::dict());
+      return;
+    }
+    if (!is_awaitable(result)) return reply(invocation, result);
+    call_user(served_.get().attr("on_awaitable"), nb::make_tuple(Answer(invocation, scheduler_), result));
+  }
+
+  const Held function_;
+  const Held served_;
+  const Held classes_;
+  const Receiver receiver_;
+  rpc::Scheduler& scheduler_;
+};
+
+}  // namespace
+
+std::unique_ptr<detail::Handler> make_handler(nb::object served, const Receiver& receiver,
+                                              rpc::Scheduler& scheduler) {
+  return std::make_unique<PythonHandler>(std::move(served), receiver, scheduler);
+}
+
+void bind_handler(nb::module_& module) {
+  nb::class_<Answer>(module, "Answer")
+      .def("reply", &Answer::reply, "result"_a.none())
+      .def("fail", &Answer::fail)
+      .def("refuse_arguments", &Answer::refuse_arguments);
+}
+
+}  // namespace tensorcall::python

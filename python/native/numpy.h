@@ -1,0 +1,21 @@
+// NumPy arrays, through the buffer protocol. Needs the GIL.
+#pragma once
+
+#include <optional>
+
+#include <tensorcall/value.h>
+
+#include "python/native/gil.h"
+
+namespace tensorcall::python {
+
+// Whether NumPy has the dtype without an extension.
+bool numpy_has(DType dtype) noexcept;
+
+// Nothing unless it is an ndarray of aligned, native numbers.
+std::optional<Value> read_array(nb::handle object);
+nb::object make_array(Value tensor);
+
+void bind_numpy(nb::module_& module);
+
+}  // namespace tensorcall::python

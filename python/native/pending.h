@@ -1,0 +1,58 @@
+// What a Python Future waits on: a call's reply, or a step that was chained to one.
+#pragma once
+
+#include <optional>
+
+#include <tensorcall/detail/pending.h>
+#include <tensorcall/error.h>
+
+#include "core/fork.h"
+#include "python/native/values.h"
+
+namespace tensorcall::python {
+
+// How a call ended. It is taken without the GIL, and delivered with it.
+class Outcome {
+ public:
+  // Decodes the reply, if the call is ready.
+  void take(detail::Ref<detail::Pending> call);
+  // Returns the result, or raises the error.
+  nb::object deliver(const Receiver& receiver) const;
+
+ private:
+  detail::Ref<detail::Pending> call_;
+  Value result_;
+  std::optional<RemoteError> error_;
+};
+
+// Needs the GIL.
+class Pending {
+ public:
+  Pending(detail::Ref<detail::Pending> state, const Receiver& receiver, const core::Lineage& lineage);
+  Pending(Pending&&) noexcept = default;
+  Pending& operator=(Pending&&) = delete;
+  ~Pending();
+
+  bool wait(Duration timeout);
+  // For a call that is ready, and one thread at a time. It can be repeated if Ctrl-C ends it.
+  nb::object take();
+  // Calls `function` on one of the agent's threads once this is ready. There may be any number.
+  void on_ready(nb::object function);
+
+  // A step that belongs to the same agent, and is ready when `finish` is called on it.
+  Pending next_step() const;
+  void finish();
+
+ private:
+  detail::Ref<detail::Pending> state_;
+  // A state takes one task. So each task first finishes a new state, which takes the next.
+  detail::Ref<detail::Pending> relay_;
+  std::optional<Outcome> outcome_;
+  Receiver receiver_;
+  nb::object classes_;
+  core::Lineage lineage_;
+};
+
+void bind_pending(nb::module_& module);
+
+}  // namespace tensorcall::python

@@ -1,0 +1,163 @@
+#include <unordered_map>
+#include <vector>
+
+#include <fmt/core.h>
+
+#include <tensorcall/detail/value_access.h>
+#include <tensorcall/error.h>
+
+#include "core/tags.h"
+#include "python/native/errors.h"
+#include "python/native/numpy.h"
+#include "python/native/torch.h"
+#include "python/native/values.h"
+#include "serde/ties.h"
+
+namespace tensorcall::python {
+namespace {
+
+using namespace nb::literals;
+using detail::Tag;
+using detail::ValueAccess;
+using Kind = Value::Kind;
+
+void check(int status) {
+  if (status != 0) throw nb::python_error();
+}
+
+// Builds the objects of one message, which must outlive it.
+class Builder {
+ public:
+  explicit Builder(const Receiver& receiver) noexcept : receiver_(receiver) {}
+
+  nb::object build(const Value& value) {
+    const auto bytes = [&] { return reinterpret_cast<const char*>(ValueAccess::bytes(value).data()); };
+    const auto size = [&] { return std::ssize(ValueAccess::bytes(value)); };
+    switch (value.kind()) {
+      case Kind::none:
+        return nb::none();
+      case Kind::boolean:
+        return nb::bool_(ValueAccess::integer(value) != 0);
+      case Kind::integer:
+        return nb::int_(ValueAccess::integer(value));
+      case Kind::big_integer:
+        return nb::handle(&PyLong_Type)
+            .attr("from_bytes")(nb::bytes(bytes(), size()), "little", "signed"_a = true);
+      case Kind::real:
+        return nb::float_(ValueAccess::number(value).real());
+      case Kind::complex:
+        return checked(
+            PyComplex_FromDoubles(ValueAccess::number(value).real(), ValueAccess::number(value).imag()));
+      case Kind::text:
+        return checked(PyUnicode_DecodeUTF8(bytes(), size(), "surrogatepass"));
+      case Kind::bytes:
+        return checked(PyBytes_FromStringAndSize(bytes(), size()));
+      case Kind::bytearray:
+        return checked(PyByteArray_FromStringAndSize(bytes(), size()));
+      case Kind::tensor:
+        return build_tied(value);
+      default:
+        if (!ValueAccess::container(value).aliased) return build_container(value);
+        nb::object& known = aliases_[&ValueAccess::container(value)];
+        if (!known) known = build_container(value);
+        return known;
+    }
+  }
+
+  nb::object build_tuple(std::span<const Value> items) {
+    nb::object tuple = checked(PyTuple_New(std::ssize(items)));
+    for (std::size_t i = 0; i != items.size(); ++i)
+      PyTuple_SET_ITEM(tuple.ptr(), i, build(items[i]).release().ptr());
+    return tuple;
+  }
+
+  nb::object unpickle(const Value& value) {
+    if (!receiver_.classes) throw SerializationError("it holds a pickled object");
+    return checked(
+        PyObject_CallObject(receiver_.classes.attr("load").ptr(), build_tuple(value.items()).ptr()));
+  }
+
+ private:
+  nb::object build_container(const Value& value) {
+    if (value.kind() == Kind::dict) return fill(nb::dict(), value.entries());
+    if (value.kind() == Kind::ordered_dict) {
+      nb::object dict = fill(checked(PyODict_New()), value.entries());
+      if (!value.attributes().empty()) fill(dict.attr("__dict__"), value.attributes());
+      return dict;
+    }
+    const Tag tag = ValueAccess::tag(value);
+    if (tag == Tag::pickled) return unpickle(value);
+    nb::object items = build_tuple(value.items());
+    if (value.kind() == Kind::list) return checked(PySequence_List(items.ptr()));
+    if (value.kind() == Kind::set) return checked(PySet_New(items.ptr()));
+    if (value.kind() == Kind::frozenset) return checked(PyFrozenSet_New(items.ptr()));
+    if (tag == Tag::none) return items;
+    return nb::module_::import_("tensorcall._values")
+        .attr("put_together")(to_message(core::name_of(tag)), items, receiver_.kind == detail::kNumpy);
+  }
+
+  nb::object fill(nb::object dict, std::span<const Value::Entry> entries) {
+    for (const auto& [key, item] : entries) {
+      const nb::object name = build(key);
+      check(PyObject_SetItem(dict.ptr(), name.ptr(), build(item).ptr()));
+    }
+    return dict;
+  }
+
+  // Tied tensors become one object, so that a shared parameter gathers one gradient.
+  nb::object build_tied(const Value& tensor) {
+    const detail::TensorBody& body = ValueAccess::tensor(tensor);
+    const detail::Storage* storage = body.buffer.storage();
+    if (ValueAccess::unique(tensor) && storage != nullptr && storage->unique()) return build_tensor(tensor);
+    const std::size_t number = ties_.add(body);
+    if (number == tensors_.size()) return tensors_.emplace_back(build_tensor(tensor));
+    return ties_[number].traits == body.traits ? tensors_[number] : build_tensor(tensor);
+  }
+
+  nb::object build_tensor(const Value& tensor) const {
+    const detail::TensorBody& body = ValueAccess::tensor(tensor);
+    const std::uint8_t kind = receiver_.kind != 0 ? receiver_.kind : body.traits;
+    if ((kind & detail::kNumpy) != 0) return make_array(tensor);
+    // A tensor from C++ is of neither kind, and is no reason to import PyTorch if NumPy will do.
+    const bool wants_torch = (kind & detail::kTorch) != 0 || !numpy_has(body.dtype);
+    const Torch* torch = wants_torch ? Torch::if_installed() : Torch::if_imported();
+    return torch != nullptr ? torch->make(tensor) : make_array(tensor);
+  }
+
+  const Receiver& receiver_;
+  std::unordered_map<const detail::ContainerBody*, nb::object> aliases_;
+  serde::Ties ties_;
+  std::vector<nb::object> tensors_;
+};
+
+}  // namespace
+
+std::uint8_t tensor_kind(nb::handle name) {
+  if (name.is_none()) return 0;
+  if (name.equal(nb::str("numpy"))) return detail::kNumpy;
+  if (!name.equal(nb::str("torch")))
+    throw UsageError(
+        fmt::format("tensors is {}, but must be 'torch', 'numpy' or None", from_message(nb::repr(name))));
+  if (Torch::if_installed() == nullptr) throw UsageError("tensors is 'torch', but PyTorch is not installed");
+  return detail::kTorch;
+}
+
+nb::object to_python(const Value& value, const Receiver& receiver) { return Builder(receiver).build(value); }
+
+Arguments to_arguments(const detail::Values& values, const Receiver& receiver) {
+  Builder builder(receiver);
+  const std::span<const Value> all(values);
+  const Tag tag = all.empty() ? Tag::none : ValueAccess::tag(all.back());
+  if (tag == Tag::pickled_arguments) {
+    const nb::object both = builder.unpickle(all.back());
+    return {nb::tuple(both[0]), checked(PyDict_Copy(nb::object(both[1]).ptr()))};
+  }
+  if (tag != Tag::keywords) return {builder.build_tuple(all)};
+  Arguments arguments{builder.build_tuple(all.first(all.size() - 1)), nb::dict()};
+  const std::span<const Value> items = all.back().items();
+  for (std::size_t i = 1; i < items.size(); i += 2)
+    arguments.kwargs[builder.build(items[i - 1])] = builder.build(items[i]);
+  return arguments;
+}
+
+}  // namespace tensorcall::python

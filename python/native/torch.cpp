@@ -1,0 +1,99 @@
+#include "python/native/torch.h"
+
+#include <algorithm>
+#include <string>
+
+#include <tensorcall/detail/value_access.h>
+
+#include "python/native/dlpack.h"
+#include "python/native/errors.h"
+#include "serde/torch_names.h"
+
+namespace tensorcall::python {
+namespace {
+
+// Guarded by the GIL, and never destroyed.
+const Torch* instance = nullptr;
+bool is_missing = false;
+
+nb::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
+
+nb::object call_method(nb::handle object, nb::handle name) {
+  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+}
+
+bool is_true(const nb::object& flag) noexcept { return flag.ptr() == Py_True; }
+
+bool is_complex(DType dtype) noexcept {
+  return (dtype >= DType::complex32 && dtype <= DType::complex128) || dtype == DType::bcomplex32;
+}
+
+}  // namespace
+
+const Torch* Torch::if_imported() {
+  if (instance != nullptr) return instance;
+  const PyObject* module = PyDict_GetItemString(PyImport_GetModuleDict(), "torch");
+  return module != nullptr && module != Py_None ? if_installed() : nullptr;
+}
+
+// Importing releases the GIL, so two threads may each make one. The spare is harmless.
+const Torch* Torch::if_installed() {
+  if (instance != nullptr || is_missing) return instance;
+  const nb::object adapter = nb::module_::import_("tensorcall._values").attr("torch_adapter")();
+  is_missing = adapter.is_none();
+  if (!is_missing) instance = new Torch(adapter);
+  return instance;
+}
+
+Torch::Torch(nb::handle adapter)
+    : adapter_(nb::borrow(adapter)),
+      tensor_(adapter.attr("torch").attr("Tensor")),
+      parameter_(adapter.attr("Parameter")),
+      strided_(adapter.attr("torch").attr("strided")),
+      to_dlpack_(adapter.attr("torch").attr("_C").attr("_to_dlpack")),
+      from_dlpack_(adapter.attr("torch").attr("_C").attr("_from_dlpack")),
+      dtype_(interned("dtype")),
+      layout_(interned("layout")),
+      requires_grad_(interned("requires_grad")),
+      is_conj_(interned("is_conj")),
+      is_neg_(interned("is_neg")),
+      untyped_storage_(interned("untyped_storage")) {
+  for (std::size_t i = 0; i != dtypes_.size(); ++i) {
+    dtypes_[i] =
+        nb::getattr(adapter.attr("torch"), std::string(to_string(static_cast<DType>(i))).c_str(), nb::none());
+  }
+}
+
+std::optional<Value> Torch::read(nb::handle object) const {
+  const bool is_parameter = object.type().is(parameter_);
+  if (!is_parameter && !object.type().is(tensor_)) return std::nullopt;
+  const nb::object type = nb::getattr(object, dtype_);
+  const auto* found =
+      std::find_if(dtypes_.begin(), dtypes_.end(), [&](nb::handle each) { return each.is(type); });
+  const auto dtype = static_cast<DType>(found - dtypes_.begin());
+  if (found == dtypes_.end() || serde::is_quantized(dtype) || !nb::getattr(object, layout_).is(strided_))
+    return std::nullopt;
+
+  std::uint8_t traits = detail::kTorch;
+  if (is_parameter) traits |= detail::kParameter;
+  if (is_true(nb::getattr(object, requires_grad_))) traits |= detail::kRequiresGrad;
+  if (is_complex(dtype) && is_true(call_method(object, is_conj_))) traits |= detail::kConjugate;
+  nb::object plain = nb::borrow(object);
+  if (is_true(call_method(plain, is_neg_))) plain = adapter_.attr("without_neg_bit")(plain);
+  if (!is_basic(dtype)) plain = adapter_.attr("as_integers")(plain);
+  // The storage and not the tensor, which lets go of its memory when `.data` is assigned.
+  return from_dlpack(to_dlpack_(plain), call_method(plain, untyped_storage_), traits, dtype);
+}
+
+nb::object Torch::make(const Value& tensor) const {
+  const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
+  nb::object made = from_dlpack_(to_dlpack(tensor));
+  if (!is_basic(body.dtype)) made = adapter_.attr("from_integers")(made, to_message(to_string(body.dtype)));
+  if ((body.traits & detail::kConjugate) != 0) made = made.attr("conj")();
+  const bool requires_grad = (body.traits & detail::kRequiresGrad) != 0;
+  if ((body.traits & detail::kParameter) != 0) return parameter_(made, requires_grad);
+  if (requires_grad) nb::setattr(made, requires_grad_, nb::handle(Py_True));
+  return made;
+}
+
+}  // namespace tensorcall::python

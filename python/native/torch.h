@@ -1,0 +1,34 @@
+// Dense PyTorch tensors. PyTorch is reached through Python alone. Needs the GIL.
+#pragma once
+
+#include <array>
+#include <optional>
+
+#include <tensorcall/value.h>
+
+#include "python/native/gil.h"
+
+namespace tensorcall::python {
+
+class Torch {
+ public:
+  // Null unless the program has imported PyTorch.
+  static const Torch* if_imported();
+  // Imports it. Null if it is not installed.
+  static const Torch* if_installed();
+
+  // Nothing unless it is a dense Tensor or Parameter.
+  std::optional<Value> read(nb::handle object) const;
+  nb::object make(const Value& tensor) const;
+
+ private:
+  explicit Torch(nb::handle adapter);
+
+  // The module tensorcall._torch, and what is needed of it for every tensor.
+  const nb::object adapter_;
+  const nb::object tensor_, parameter_, strided_, to_dlpack_, from_dlpack_;
+  std::array<nb::object, detail::kDTypeCount> dtypes_;
+  const nb::object dtype_, layout_, requires_grad_, is_conj_, is_neg_, untyped_storage_;
+};
+
+}  // namespace tensorcall::python

@@ -1,0 +1,241 @@
+"""A member of a process group, and what becomes of the members when the process forks or exits."""
+
+from __future__ import annotations
+
+import atexit
+import os
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from types import TracebackType
+from typing import TYPE_CHECKING, TypeVar, overload
+
+from . import _log, _native
+from ._caller import Caller, Peer
+from ._classes import Classes
+from ._errors import UsageError
+from ._options import Limits, Mode, Store, TensorKind, native_options
+from ._serving import Handlers
+from ._stats import PeerStats, direction
+
+if TYPE_CHECKING:
+    import asyncio
+
+Handler = TypeVar("Handler", bound=Callable[..., object])
+Class = TypeVar("Class", bound=type)
+Agent = TypeVar("Agent", bound="ProcessGroupAgent")
+
+# An agent serves from `join` until it leaves, whether or not the program still refers to it.
+_members: set[ProcessGroupAgent] = set()
+
+
+class ProcessGroupAgent(Caller):
+    """Serves functions, and calls those of its peers. Any thread may use it.
+
+    As a context manager it joins, and then shuts down. An exception closes it instead.
+    """
+
+    def __init__(
+        self,
+        *,
+        name: str | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        master_addr: str | None = None,
+        master_port: int | None = None,
+        rendezvous_port: int | None = None,
+        rendezvous_file: str | os.PathLike[str] | None = None,
+        store: Store | None = None,
+        network_interface: str | None = None,
+        port_range: tuple[int, int] | None = None,
+        job_id: str | None = None,
+        token: str | None = None,
+        transports: Sequence[str] | None = None,
+        join_timeout: float | None = 300.0,
+        call_timeout: float | None = 60.0,
+        max_running_handlers: int | None = None,
+        credit_bytes: int | None = None,
+        backlog_bytes: int | None = None,
+        limits: Limits | None = None,
+        checksums: bool = False,
+        allow: Iterable[type] = (),
+        allow_pickle: bool = False,
+        tensors: TensorKind | None = None,
+    ) -> None:
+        """Keywords override the environment. Nothing listens before `join`.
+
+        Args:
+            join_timeout: Seconds, or None for no deadline. So is `call_timeout`.
+            allow: Classes whose instances may arrive here.
+            allow_pickle: Lets any picklable object arrive, and so lets every peer run any code here.
+            tensors: Makes every tensor arrive as this kind, instead of the kind that was sent.
+        """
+        given = {
+            "name": name,
+            "rank": rank,
+            "world_size": world_size,
+            "master_addr": master_addr,
+            "master_port": master_port,
+            "rendezvous_port": rendezvous_port,
+            "rendezvous_file": rendezvous_file,
+            "store": store,
+            "network_interface": network_interface,
+            "port_range": port_range,
+            "job_id": job_id,
+            "token": token,
+            "transports": transports,
+            "max_running_handlers": max_running_handlers,
+            "credit_bytes": credit_bytes,
+            "backlog_bytes": backlog_bytes,
+            "checksums": checksums,
+        }
+        options = native_options(given, limits, join_timeout, call_timeout)
+        _log.apply_environment()
+        if not isinstance(allow_pickle, bool):
+            raise UsageError(f"allow_pickle is {allow_pickle!r}, but must be True or False")
+        self._classes = Classes(allow_pickle)
+        for cls in [allow] if isinstance(allow, type) else allow:
+            self._classes.add(cls)
+        self._handlers = Handlers()
+        super().__init__(_native.Agent(options, self._classes, tensors), _native.CallOptions())
+
+    @property
+    def rank(self) -> int:
+        return self._agent.rank
+
+    @property
+    def world_size(self) -> int:
+        return self._agent.world_size
+
+    @property
+    def name(self) -> str:
+        return self._agent.name
+
+    @overload
+    def serve(
+        self,
+        function: Handler,
+        /,
+        *,
+        name: str | None = None,
+        serial: bool = False,
+        mode: Mode | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Handler: ...
+    @overload
+    def serve(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        serial: bool = False,
+        mode: Mode | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Callable[[Handler], Handler]: ...
+    def serve(
+        self,
+        function: Callable[..., object] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        serial: bool = False,
+        mode: Mode | None = None,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Callable[..., object]:
+        """Lets peers call a function, before or after `join`. Works as a decorator, with or without options.
+
+        Calls run concurrently on the agent's threads, and may block and make calls of their own. To answer
+        later, return a Future or use `async def`.
+
+        Args:
+            name: What peers call it. By default its `__name__`.
+            serial: Runs one call at a time, in each sender's order.
+            mode: How results are written. By default the mode that suits each.
+            loop: Runs the coroutines. By default that is a loop on a thread of the agent's.
+        """
+        if function is None:
+            return lambda function: self.serve(function, name=name, serial=serial, mode=mode, loop=loop)
+        if not callable(function):
+            raise UsageError(
+                f"serve takes the function first, as in serve(f, name='f'), and not {function!r}"
+            )
+        name = getattr(function, "__name__", "<") if name is None else name
+        if name.startswith("<"):
+            raise UsageError(f"{function!r} has no name of its own: serve it with name='...'")
+        self._agent.serve(name, self._handlers.wrap(function, serial, loop), bool(serial), mode)
+        return function
+
+    def allow(self, cls: Class, /, *more: type) -> Class:
+        """Lets instances of these classes arrive here. Works as a decorator."""
+        for each in cls, *more:
+            self._classes.add(each)
+        return cls
+
+    def join(self) -> None:
+        """Waits until every rank has joined."""
+        _members.add(self)
+        try:
+            self._agent.join()
+        finally:
+            self._tidy_if_left()
+
+    def shutdown(self, timeout: float | None = None) -> None:
+        """Serves until every live rank has called it and no call is in flight anywhere, then leaves. If that
+        takes longer than `timeout`, or rank 0 is lost, it leaves and raises TimeoutError or PeerLostError."""
+        if self._handlers.run_on(threading.current_thread()):
+            raise UsageError("a handler or callback cannot call shutdown, which would wait for it")
+        try:
+            self._agent.shutdown(timeout)
+        finally:
+            self._tidy_if_left()
+
+    def close(self) -> None:
+        """Leaves at once. Calls in flight fail, and neither peers nor running handlers are waited for."""
+        self._agent.close()
+        self._handlers.stop()
+        _members.discard(self)
+
+    def rank_of(self, peer: Peer) -> int:
+        return self._agent.rank_of(peer)
+
+    def name_of(self, peer: Peer) -> str:
+        return self._agent.name_of(peer)
+
+    def stats(self, peer: Peer) -> PeerStats:
+        transport, refusals, sent, received, failed_sends = self._agent.stats(peer)
+        return PeerStats(
+            transport=transport,
+            refusals=refusals,
+            sent=direction(*sent),
+            received=direction(*received),
+            failed_sends=failed_sends,
+        )
+
+    def __enter__(self: Agent) -> Agent:
+        self.join()
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if error is None:
+            self.shutdown()
+        else:
+            self.close()
+
+    def __repr__(self) -> str:
+        return f"<tensorcall.ProcessGroupAgent {self.name!r}, rank {self.rank} of {self.world_size}>"
+
+    def _tidy_if_left(self) -> None:
+        if self._agent.has_left:
+            self.close()
+
+
+def _at_exit() -> None:
+    _native.begin_exit()
+    for agent in list(_members):
+        agent.close()
+    _native.end_handlers()
+
+
+atexit.register(_at_exit)
+os.register_at_fork(after_in_child=_native.after_fork)

@@ -1,0 +1,65 @@
+"""Making calls."""
+
+from __future__ import annotations
+
+from functools import partial
+from types import EllipsisType
+from typing import Any
+
+from . import _native
+from ._future import Future
+from ._into import check_destination, receive_into
+from ._options import Mode
+
+Peer = int | str
+
+
+class Caller:
+    """Makes calls with one set of options. Any thread may use it. A peer is a rank or a name."""
+
+    def __init__(self, agent: _native.Agent, options: _native.CallOptions, into: object = None) -> None:
+        self._agent = agent
+        self._options = options
+        self._into = into
+
+    def call(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Any:
+        """Calls a function and waits for its result."""
+        result = self._agent.call(self._options, peer, function, args, kwargs)
+        return result if self._into is None else receive_into(self._into, result)
+
+    def call_async(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Starts a call and never blocks. Leave the arguments' tensors unchanged until it completes."""
+        future: Future[Any] = Future(self._agent.call_async(self._options, peer, function, args, kwargs))
+        return future if self._into is None else future.then(partial(receive_into, self._into))
+
+    def send(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> None:
+        """Calls a function and wants no result. A failure is logged and counted, not raised."""
+        self._agent.send(self._options, peer, function, args, kwargs)
+
+    def encode(self, /, *args: Any, **kwargs: Any) -> _native.Encoded:
+        """Encodes arguments once. Pass the result as the only argument of any number of calls, or return it
+        from a handler. It refers to the tensors' memory, so leave them unchanged while it is in use."""
+        return self._agent.encode(self._options, args, kwargs)
+
+    def with_options(
+        self,
+        *,
+        timeout: float | EllipsisType | None = ...,
+        mode: Mode | EllipsisType | None = ...,
+        into: object = ...,
+    ) -> Caller:
+        """A caller like this one, with the given options replaced.
+
+        Args:
+            timeout: Seconds until each call's deadline, or None for no deadline.
+            mode: How requests are written, or None for the mode that suits the arguments.
+            into: A tensor or array, or lists, tuples and dicts of them, that each result is stored in.
+        """
+        options = self._options
+        if timeout is not ...:
+            options = options.with_timeout(timeout)
+        if mode is not ...:
+            options = options.with_mode(mode)
+        if into is not ...:
+            check_destination(into)
+        return Caller(self._agent, options, self._into if into is ... else into)

@@ -1,0 +1,43 @@
+"""Rebuilds a handler's exception from its class and text. No constructor runs, and nothing is unpickled."""
+
+from ._errors import Error, RemoteError
+
+
+class _Verbatim(str):
+    """KeyError shows the repr of its argument, and the text is that repr already."""
+
+    __repr__ = str.__str__
+
+
+def rebuild_exception(cls: object, remote: RemoteError) -> BaseException:
+    """Returns an instance of `cls` that is caused by `remote`, or `remote` itself."""
+    # A nested call's error is not the caller's own, and a loop would take StopIteration for its end.
+    if not isinstance(cls, type) or not issubclass(cls, Exception):
+        return remote
+    if issubclass(cls, Error | StopIteration | StopAsyncIteration):
+        return remote
+    try:
+        error = _blank(cls, _Verbatim(remote.text) if issubclass(cls, KeyError) else remote.text)
+        if not _reads(error, remote.text):
+            names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+            error = _blank(
+                type(cls.__name__, (cls,), {**names, "__str__": BaseException.__str__}), remote.text
+            )
+        error.__cause__ = remote
+    except Exception:
+        return remote
+    return error
+
+
+def _blank(cls: type[Exception], text: str) -> Exception:
+    error = cls.__new__(cls)
+    error.args = (text,) if text else ()
+    return error
+
+
+def _reads(error: Exception, text: str) -> bool:
+    """False for a class that makes its text from attributes, which did not travel."""
+    try:
+        return str(error) == text
+    except Exception:
+        return False

@@ -1,0 +1,108 @@
+"""A result that is on its way."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+from collections.abc import Callable, Generator
+from functools import partial
+from typing import Any, Generic, TypeVar, cast, overload
+
+from . import _native
+from ._errors import TimeoutError
+from ._log import logger
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class Future(Generic[T]):
+    """Block for it, chain a function to it, or await it, from any threads and any number of times.
+
+    Dropping it does not cancel its call.
+    """
+
+    __slots__ = ("__weakref__", "_lock", "_outcome", "_pending")
+
+    def __init__(self, pending: _native.Pending) -> None:
+        self._pending = pending
+        self._lock = threading.Lock()
+        # The result and the error. A reply is decoded by the first thread that wants it.
+        self._outcome: tuple[object, BaseException | None] | None = None
+
+    def done(self) -> bool:
+        return self._pending.wait(0.0)
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Returns whether the result is ready. The call goes on either way."""
+        return self._pending.wait(timeout)
+
+    def result(self, timeout: float | None = None) -> T:
+        """Waits, then returns the result or raises the call's error."""
+        value, error = self._await_outcome(timeout)
+        if error is None:
+            return cast(T, value)
+        raise error
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Waits, then returns the call's error, if it has one."""
+        return self._await_outcome(timeout)[1]
+
+    @overload
+    def then(self, function: Callable[[T], Future[U]]) -> Future[U]: ...
+    @overload
+    def then(self, function: Callable[[T], U]) -> Future[U]: ...
+    def then(self, function: Callable[[T], Any]) -> Future[Any]:
+        """Calls `function` with the result, on one of the agent's threads. Returns a future of what it
+        returns, or of that future's result. An error skips the function, and passes on."""
+        step: Future[Any] = Future(self._pending.next_step())
+        self._pending.on_ready(partial(step._finish_with, lambda: function(self.result())))
+        return step
+
+    def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
+        """Calls `callback` with this future once it is done, on one of the agent's threads."""
+
+        def run() -> None:
+            try:
+                callback(self)
+            except Exception:
+                logger.exception("a future's callback raised an exception")
+
+        self._pending.on_ready(run)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        # Importing it takes longer than importing all the rest.
+        import asyncio
+
+        if not self.done():
+            loop = asyncio.get_running_loop()
+            done = asyncio.Event()
+
+            def wake() -> None:
+                with contextlib.suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(done.set)
+
+            self._pending.on_ready(wake)
+            yield from done.wait().__await__()
+        return self.result()
+
+    def _await_outcome(self, timeout: float | None) -> tuple[object, BaseException | None]:
+        if not self._pending.wait(timeout):
+            raise TimeoutError(f"the result was not ready after {timeout:g} s, and the call goes on")
+        with self._lock:
+            try:
+                self._outcome = self._outcome or (self._pending.take(), None)
+            except Exception as error:
+                self._outcome = None, error
+            return self._outcome
+
+    def _finish_with(self, produce: Callable[[], object]) -> None:
+        try:
+            value = produce()
+            if isinstance(value, Future):
+                value._pending.on_ready(partial(self._finish_with, value.result))
+                return
+            self._outcome = value, None
+        except BaseException as error:
+            self._outcome = None, error
+        self._pending.finish()

@@ -1,0 +1,58 @@
+"""Runs the coroutines of `async def` handlers."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+# Seconds that leaving waits for cancelled handlers.
+_PATIENCE = 0.05
+
+# A loop holds its tasks weakly.
+_tasks: set[asyncio.Task[None]] = set()
+
+
+def spawn(
+    loop: asyncio.AbstractEventLoop,
+    coroutine: Callable[[], Coroutine[Any, Any, None]],
+    ended: threading.Event | None,
+) -> None:
+    """From any thread. Raises RuntimeError if the loop has closed."""
+
+    def start() -> None:
+        task = loop.create_task(coroutine())
+        _tasks.add(task)
+        task.add_done_callback(_tasks.discard)
+        if ended:
+            task.add_done_callback(lambda _: ended.set())
+
+    loop.call_soon_threadsafe(start)
+
+
+class HandlerLoop:
+    """An event loop on a thread of its own, so that handlers run whatever the program's threads wait for."""
+
+    def __init__(self) -> None:
+        self.loop = asyncio.new_event_loop()
+        self._stopped = asyncio.Event()
+        self.thread = threading.Thread(target=self._run, name="tensorcall-asyncio", daemon=True)
+        self.thread.start()
+
+    def stop(self) -> None:
+        """Cancels the handlers that are still running. Does nothing in a forked child."""
+        if not self.thread.is_alive():
+            return
+        with contextlib.suppress(RuntimeError):  # It has closed meanwhile.
+            self.loop.call_soon_threadsafe(self._stopped.set)
+        if self.thread is not threading.current_thread():
+            self.thread.join(_PATIENCE)
+
+    def _run(self) -> None:
+        with contextlib.closing(self.loop):
+            self.loop.run_until_complete(self._stopped.wait())
+            while tasks := asyncio.all_tasks(self.loop):
+                for task in tasks:
+                    task.cancel()
+                self.loop.run_until_complete(asyncio.wait(tasks))
+            self.loop.run_until_complete(self.loop.shutdown_asyncgens())

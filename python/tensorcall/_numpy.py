@@ -1,0 +1,87 @@
+"""All that the package does with NumPy, beyond arrays of native numbers."""
+
+from typing import Any
+
+import numpy as numpy
+from numpy.lib.format import descr_to_dtype, dtype_to_descr
+from numpy.typing import NDArray
+
+from ._errors import SerializationError
+from ._values import Parts, Splitter
+
+# The dtypes of the ml_dtypes package that PyTorch has under the same name.
+_EXTENSIONS = {
+    "bfloat16",
+    "float8_e4m3fn",
+    "float8_e4m3fnuz",
+    "float8_e5m2",
+    "float8_e5m2fnuz",
+    "float8_e8m0fnu",
+}
+_QUANTIZED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
+
+
+def dtype_named(name: str) -> numpy.dtype[Any]:
+    if name in _EXTENSIONS:
+        try:
+            import ml_dtypes
+        except ImportError:
+            raise SerializationError(f"a tensor of {name} needs PyTorch or ml_dtypes: install one") from None
+        return numpy.dtype(getattr(ml_dtypes, name))
+    if not isinstance(vars(numpy).get(name := _QUANTIZED.get(name, name)), type) and name != "bool":
+        raise SerializationError(f"a tensor of {name} needs PyTorch, since NumPy has no such dtype")
+    return numpy.dtype(name)
+
+
+def splitter_for(value: Any) -> Splitter | None:
+    if type(value) not in (numpy.ndarray, numpy.memmap) and not isinstance(value, numpy.generic):
+        return None
+    dtype = value.dtype
+    if dtype.name in _EXTENSIONS or (
+        dtype.kind in "biufc" and dtype.char not in "gG" and dtype.isbuiltin != 2
+    ):
+        return _split_numbers
+    # Only a pickle can name the package that any other added dtype comes from.
+    return None if dtype.hasobject or dtype.isbuiltin == 2 else _split_as_bytes
+
+
+def from_bytes(descr: Any, shape: tuple[int, ...], elements: Any, is_scalar: bool) -> Any:
+    dtype = descr_to_dtype(descr)
+    if dtype.hasobject:
+        raise SerializationError("an array of objects cannot be made from bytes")
+    array: NDArray[Any] = numpy.ndarray(shape, dtype, numpy.asarray(elements))
+    return array[()] if is_scalar else array
+
+
+def dtype_name(array: NDArray[Any]) -> str:
+    return array.dtype.name
+
+
+def is_writable(array: NDArray[Any]) -> bool:
+    return array.flags.writeable
+
+
+def copy(target: NDArray[Any], source: Any) -> None:
+    numpy.copyto(target, source if isinstance(source, numpy.ndarray) else source.numpy(force=True))
+
+
+def _split_numbers(value: Any) -> Parts:
+    array = numpy.asarray(value)
+    name = array.dtype.name
+    if name in _EXTENSIONS:
+        array = array.view(f"u{array.itemsize}")
+    # Rare layouts are copied: another byte order, or elements that are not aligned or evenly spaced.
+    is_even = array.flags.aligned and all(stride % array.itemsize == 0 for stride in array.strides)
+    native = array.astype(array.dtype.name, copy=not is_even).view(array.dtype.name)
+    return "retyped", (native, name, isinstance(value, numpy.generic))
+
+
+def _split_as_bytes(value: Any) -> Parts:
+    array = numpy.asarray(value, order="C")
+    elements = array.reshape(-1).view(numpy.uint8) if array.nbytes else numpy.empty(0, numpy.uint8)
+    return "numpy_array", (
+        dtype_to_descr(array.dtype),
+        array.shape,
+        elements,
+        isinstance(value, numpy.generic),
+    )

@@ -1,0 +1,119 @@
+"""What happens when a handler does anything but return a value."""
+
+from __future__ import annotations
+
+import inspect
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._classes import name_of
+from ._future import Future
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from ._loop import HandlerLoop
+
+
+class Handlers:
+    """The event loop of one agent's handlers, which starts when the first coroutine needs it."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._loop: HandlerLoop | None = None
+        self._stopped = False
+
+    def wrap(
+        self, function: Callable[..., object], serial: bool, loop: asyncio.AbstractEventLoop | None
+    ) -> Served:
+        return Served(function, serial, (lambda: loop) if loop else self._own_loop)
+
+    def run_on(self, thread: threading.Thread) -> bool:
+        return self._loop is not None and self._loop.thread is thread
+
+    def stop(self) -> None:
+        # Without the lock, which a forked child may have inherited. `_own_loop` looks again instead.
+        self._stopped = True
+        if self._loop:
+            self._loop.stop()
+
+    def _own_loop(self) -> asyncio.AbstractEventLoop:
+        from ._loop import HandlerLoop
+
+        with self._lock:
+            self._loop = self._loop or HandlerLoop()
+        if self._stopped:
+            self._loop.stop()
+        return self._loop.loop
+
+
+class Served:
+    """One served function. The extension module calls it, and turns to these methods for the rest."""
+
+    def __init__(
+        self, function: Callable[..., object], serial: bool, loop: Callable[[], asyncio.AbstractEventLoop]
+    ) -> None:
+        self.function = function
+        self._serial = serial
+        self._loop = loop
+
+    def on_error(
+        self, answer: _native.Answer, error: BaseException, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        # With no frame in its traceback, it may come from the call itself.
+        if type(error) is TypeError and error.__traceback__ is None and not self._accepts(args, kwargs):
+            answer.refuse_arguments(str(error))
+        else:
+            _fail(answer, error)
+
+    def on_awaitable(self, answer: _native.Answer, awaitable: Awaitable[object]) -> None:
+        if isinstance(awaitable, Future):
+            if self._serial:
+                _answer_with(answer, awaitable)
+            else:
+                awaitable.add_done_callback(partial(_answer_with, answer))
+            return
+        from ._loop import spawn
+
+        ended = threading.Event() if self._serial else None
+        try:
+            spawn(self._loop(), partial(_await, answer, awaitable), ended)
+        except RuntimeError as error:  # The loop has closed.
+            return _fail(answer, error)
+        if ended:
+            ended.wait()
+
+    def _accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        try:
+            inspect.signature(self.function).bind(*args, **kwargs)
+        except TypeError:
+            return False
+        except ValueError:  # It has no signature.
+            pass
+        return True
+
+
+def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
+    error = future.exception()
+    answer.reply(future.result()) if error is None else _fail(answer, error)
+
+
+async def _await(answer: _native.Answer, awaitable: Awaitable[object]) -> None:
+    try:
+        result = await awaitable
+    except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
+        _fail(answer, error)
+    else:
+        answer.reply(result)
+
+
+def _fail(answer: _native.Answer, error: BaseException) -> None:
+    try:
+        text = str(error)
+    except Exception:
+        text = "<its __str__ failed>"
+    answer.fail(name_of(type(error)), text, "".join(traceback.format_exception(error)).rstrip())

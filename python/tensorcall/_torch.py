@@ -1,0 +1,157 @@
+"""All that the package does with PyTorch. It is imported only once PyTorch is."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch as torch
+from torch import Tensor
+from torch.nn import Parameter as Parameter
+
+from ._errors import SerializationError
+from ._values import Parts, Splitter
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_QUANTIZED = {"qint8": torch.int8, "quint8": torch.uint8, "qint32": torch.int32}
+
+
+def as_integers(tensor: Tensor) -> Tensor:
+    """The same memory, for a dtype that DLPack may lack."""
+    tensor = tensor.detach()
+    return (tensor.conj() if tensor.is_conj() else tensor).view(_INTEGERS[tensor.element_size()])
+
+
+def from_integers(tensor: Tensor, dtype: str) -> Tensor:
+    # Stored integers mean nothing as a quantized dtype until they have a scale.
+    return tensor.view(_QUANTIZED.get(dtype, torch.uint8) if dtype.startswith("q") else _dtype(dtype))
+
+
+def without_neg_bit(tensor: Tensor) -> Tensor:
+    return tensor.detach().resolve_neg()
+
+
+def splitter_for(value: Any) -> Splitter | None:
+    if type(value) not in (Tensor, Parameter):
+        return _SMALL_TYPES.get(type(value))
+    if value.layout != torch.strided:
+        return _split_sparse if _name(value.layout).startswith("sparse") else None
+    if value.is_quantized:
+        return _split_quantized if _name(value.dtype) in _QUANTIZED else None
+    return _refuse_dense
+
+
+def reduce_subclass(tensor: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
+    """A plain tensor and the attributes that it lacks, unless the class has its own way to be pickled."""
+    cls = type(tensor)
+    base = Parameter if isinstance(tensor, Parameter) else Tensor
+    if cls.__reduce_ex__ is not base.__reduce_ex__ or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return None
+    if cls is base and not vars(tensor):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        return Tensor._make_subclass(base, tensor, tensor.requires_grad), vars(tensor)
+
+
+def rebuild_subclass(cls: type[Tensor] | None, plain: Tensor, attributes: dict[str, Any]) -> Tensor:
+    tensor = Tensor._make_subclass(cls or type(plain), plain, plain.requires_grad)
+    vars(tensor).update(attributes)
+    return tensor
+
+
+def dtype_name(tensor: Tensor) -> str:
+    return _name(tensor.dtype) if tensor.layout == torch.strided else _name(tensor.layout)
+
+
+def is_writable(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not any(
+        stride == 0 and extent > 1 for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+
+
+def copy(target: Tensor, source: Any) -> None:
+    with torch.no_grad():
+        target.copy_(torch.as_tensor(source))
+
+
+def _name(constant: object) -> str:
+    return str(constant).removeprefix("torch.")
+
+
+def _dtype(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise SerializationError(f"PyTorch {torch.__version__} has no dtype {name}")
+    return dtype
+
+
+def _refuse_dense(tensor: Tensor) -> Parts:
+    """The extension module takes every other dense tensor before it asks for a splitter."""
+    raise SerializationError(f"this release does not know {tensor.dtype}: send a view of it as integers")
+
+
+def _split_sparse(tensor: Tensor) -> Parts:
+    plain = tensor.detach()
+    indices: tuple[object, object]
+    if plain.layout == torch.sparse_coo:
+        values, indices = plain._values(), (plain._indices(), plain.is_coalesced())
+    elif plain.layout in (torch.sparse_csr, torch.sparse_bsr):
+        values, indices = plain.values(), (plain.crow_indices(), plain.col_indices())
+    else:
+        values, indices = plain.values(), (plain.ccol_indices(), plain.row_indices())
+    values = _like(tensor, values.detach())
+    return "sparse", (_name(plain.layout), tuple(plain.shape), values, *indices)
+
+
+def _like(model: Tensor, plain: Tensor) -> Tensor:
+    if isinstance(model, Parameter):
+        return Parameter(plain, model.requires_grad)
+    return plain.requires_grad_(model.requires_grad)
+
+
+# Indices out of range would make later operations write outside the tensor.
+def _build_sparse(layout: str, size: tuple[int, ...], values: Tensor, indices: Tensor, last: Any) -> Tensor:
+    if layout == "sparse_coo":
+        plain = torch.sparse_coo_tensor(
+            indices, values.detach(), size, is_coalesced=last, check_invariants=True
+        )
+    else:
+        plain = torch.sparse_compressed_tensor(
+            indices, last, values.detach(), size, layout=vars(torch)[layout], check_invariants=True
+        )
+    return _like(values, plain)
+
+
+def _split_quantized(tensor: Tensor) -> Parts:
+    stored = Retyped(tensor.int_repr(), _name(tensor.dtype))
+    if tensor.qscheme() == torch.per_tensor_affine:
+        return "quantized", (stored, tensor.q_scale(), tensor.q_zero_point())
+    scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
+    return "quantized", (stored, scales, zero_points, tensor.q_per_channel_axis())
+
+
+def _build_quantized(stored: Tensor, scale: Any, zero_point: Any, axis: int | None = None) -> Tensor:
+    if axis is None:
+        return torch._make_per_tensor_quantized_tensor(stored, scale, zero_point)
+    return torch._make_per_channel_quantized_tensor(stored, scale, zero_point, axis)
+
+
+class Retyped:
+    """Integers that travel under a quantized dtype."""
+
+    def __init__(self, integers: Tensor, dtype: str) -> None:
+        self.parts: Parts = "retyped", (integers, dtype, False)
+
+
+_SMALL_TYPES: dict[type, Splitter] = {
+    torch.Size: lambda size: ("torch_size", tuple(size)),
+    torch.dtype: lambda dtype: ("torch_dtype", (_name(dtype),)),
+    torch.device: lambda device: ("torch_device", (str(device),)),
+    Retyped: lambda retyped: retyped.parts,
+}
+
+BUILDERS: dict[str, Callable[..., object]] = {
+    "torch_size": lambda *extents: torch.Size(extents),
+    "torch_dtype": _dtype,
+    "torch_device": torch.device,
+    "sparse": _build_sparse,
+    "quantized": _build_quantized,
+}

@@ -1,0 +1,90 @@
+"""The rarer types, as the parts that travel and back. The extension module handles the common ones."""
+
+import array
+import importlib
+import sys
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+from ._errors import SerializationError
+from ._native import Encoded
+
+# A tag and the items of its tuple, or one of these, which arrive as a single value:
+#   "same": a value to send instead.
+#   "retyped": a tensor, the name of another dtype of that size, and whether it is a NumPy scalar.
+#   "dlpack": a capsule.
+Parts = tuple[str, tuple[Any, ...]]
+Splitter = Callable[[Any], Parts]
+
+
+def torch_adapter() -> Any:
+    """Imports PyTorch. None if it is not installed."""
+    try:
+        import torch  # noqa: F401
+    except ImportError:
+        return None
+    return _adapter("torch")
+
+
+def adapter_for(value: object) -> Any:
+    """The module that knows this tensor or array, or None if it is neither."""
+    for library, name in ("torch", "Tensor"), ("numpy", "ndarray"):
+        if isinstance(value, getattr(sys.modules.get(library), name, ())):
+            return _adapter(library)
+    return None
+
+
+def splitter_for(value: object) -> Splitter | None:
+    """None unless it is a tensor, or one of the small types that go with tensors."""
+    for library in "torch", "numpy":
+        if sys.modules.get(library) and (splitter := _adapter(library).splitter_for(value)):
+            return splitter  # type: ignore[no-any-return]
+    if type(value) in (memoryview, array.array):
+        return _split_buffer
+    # Subclasses of tensors and arrays have more to them than their elements.
+    if hasattr(type(value), "__dlpack__") and not adapter_for(value):
+        return _split_dlpack
+    return None
+
+
+def take_apart(value: Any) -> Parts | None:
+    """None if only a pickle can hold the value."""
+    if type(value) is Counter:
+        return "counter", (dict(value),)
+    if type(value) is Encoded:
+        raise SerializationError("an Encoded must be a call's only argument, or a handler's whole result")
+    splitter = splitter_for(value)
+    return splitter(value) if splitter else None
+
+
+def put_together(tag: str, items: tuple[Any, ...], numpy_only: bool) -> object:
+    if tag == "counter":
+        return Counter(dict(*items))
+    if tag == "numpy_array":
+        return _adapter("numpy").from_bytes(*items)
+    if tag in ("keywords", "pickled_arguments"):
+        raise SerializationError(f"it has {tag} in the place of a value")
+    if not numpy_only and (torch := torch_adapter()):
+        return torch.BUILDERS[tag](*items)
+    # Without PyTorch a dtype or device is its name, and anything else its parts.
+    return items[0] if tag in ("torch_dtype", "torch_device") else items
+
+
+def _adapter(library: str) -> Any:
+    return importlib.import_module(f"tensorcall._{library}")
+
+
+def _split_buffer(value: Any) -> Parts:
+    view = memoryview(value)
+    if type(value) is memoryview and view.format == "B" and view.ndim == 1:
+        return "same", (view.tobytes(),)
+    return "same", (_adapter("numpy").numpy.asarray(view),)
+
+
+def _split_dlpack(value: Any) -> Parts:
+    try:
+        # Only a versioned capsule can describe read-only memory.
+        return "dlpack", (value.__dlpack__(max_version=(1, 0)),)
+    except TypeError:  # The standard's way to find a producer that predates versions.
+        return "dlpack", (value.__dlpack__(),)

@@ -1,0 +1,18 @@
+from functools import partial
+
+import pytest
+from support import group
+
+
+@pytest.fixture
+def pair():
+    with group() as agents:
+        yield agents
+
+
+@pytest.fixture(scope="module", params=["shm", "tcp"])
+def echo(request):
+    """Sends a value to another agent and back."""
+    with group(transports=[request.param]) as (caller, _):
+        yield partial(caller.call, 1, "echo")
+        assert caller.stats(1).transport in ("", request.param)

@@ -1,0 +1,87 @@
+"""Groups of agents in this process, and programs in others."""
+
+import contextlib
+import os
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import tensorcall as tc
+
+# Seconds after which something that should have happened has not.
+PATIENCE = 60
+
+
+def meeting():
+    """Options that keep one group apart from every other."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return {"master_addr": "127.0.0.1", "master_port": port, "job_id": uuid.uuid4().hex, "token": "test"}
+
+
+def environment(options, rank, world_size):
+    return {
+        **os.environ,
+        "RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "MASTER_ADDR": options["master_addr"],
+        "MASTER_PORT": str(options["master_port"]),
+        "TENSORCALL_JOB_ID": options["job_id"],
+        "TENSORCALL_TOKEN": options["token"],
+    }
+
+
+def together(*functions):
+    with ThreadPoolExecutor(len(functions)) as pool:
+        return [future.result() for future in [pool.submit(function) for function in functions]]
+
+
+@contextlib.contextmanager
+def group(size=2, **options):
+    """Joined agents that each serve `echo`."""
+    options = {**meeting(), **options}
+    agents = [tc.ProcessGroupAgent(rank=rank, world_size=size, **options) for rank in range(size)]
+    try:
+        for agent in agents:
+            agent.serve(lambda value: value, name="echo")
+        together(*(agent.join for agent in agents))
+        yield agents
+    finally:
+        for agent in agents:
+            agent.close()
+
+
+@contextlib.contextmanager
+def program(source, options=None, rank=0, world_size=1):
+    """A Python process with pipes for all three streams."""
+    with subprocess.Popen(
+        [sys.executable, "-u", "-c", textwrap.dedent(source)],
+        env=environment(options or meeting(), rank, world_size),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def output_of(process, status=0):
+    """Requires that exit status, and nothing on standard error."""
+    out, errors = process.communicate(timeout=PATIENCE)
+    assert (process.returncode, errors) == (status, ""), f"{process.returncode}: {errors}"
+    return out
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.002)
