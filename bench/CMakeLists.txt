@@ -25,3 +25,4 @@ tensorcall_benchmark(agent_bench
           ../cli/bench_tensor_echo.cpp
   LINKS bench_harness tensorcall::tensorcall)
 tensorcall_benchmark(codec_bench SOURCES codec_bench.cpp LINKS tensorcall_serde benchmark::benchmark)
+tensorcall_benchmark(mobilenet_layout SOURCES mobilenet_layout.cpp LINKS tensorcall_core)

@@ -8,16 +8,21 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from driver.programs import PYTHON_SECTIONS
 from driver.units import parse_size
 
-SECTIONS = ("echo", "state_dict", "pinned", "idle", "memory", "codec")
+ROOT = Path(__file__).parents[2]
+SECTIONS = ("echo", "state_dict", "pinned", "idle", "memory", "codec", *PYTHON_SECTIONS)
 DEFAULT_SIZES = "8,512,4K,32K,256K,1M,8M,64M"
+DEFAULT_PYTHON_SIZES = "8,1M,64M"
 
 EXAMPLES = """examples:
   --only shm/tensorcall --bytes 8,1M --rounds 1   two figures, in a second
   --only 'tcp/tensorcall,thrift' --bytes 8        one target
   --only 'shm/*' --bytes 64M                      all that use shared memory
   --sections pinned,idle,memory                   the targets that are not about speed
+  --sections python                               the comparison between Python processes
+  --sections python_echo --only tensorcall        three figures of it
 """
 
 T = TypeVar("T")
@@ -28,9 +33,11 @@ class Arguments:
     sections: list[str]
     only: list[str]
     sizes: list[int]
+    python_sizes: list[int]
     rounds: int
     seconds: float
     bin: Path
+    python: Path
     output: Path
 
 
@@ -59,10 +66,12 @@ def positive(number: Callable[[str], float]) -> Callable[[str], float]:
     return explained(parse)
 
 
-def section(name: str) -> str:
+def section(name: str) -> tuple[str, ...]:
+    if name == "python":
+        return PYTHON_SECTIONS
     if name not in SECTIONS:
-        raise ValueError(f"{name!r} is not one of {', '.join(SECTIONS)}")
-    return name
+        raise ValueError(f"{name!r} is not one of {', '.join(SECTIONS)}, python")
+    return (name,)
 
 
 def parse_arguments() -> Arguments:
@@ -76,27 +85,37 @@ def parse_arguments() -> Arguments:
     add(
         "--sections",
         type=list_of(section),
-        help=f"any of {','.join(SECTIONS)} (default: all, or echo alone with --only or --bytes)",
+        help=f"any of {', '.join(SECTIONS)}, or python for the last two "
+        "(default: all, or echo alone with --only or --bytes)",
     )
     add(
         "--only",
         type=list_of(str),
         help="patterns for CONTENDER or TRANSPORT/CONTENDER, with * as a wildcard",
     )
-    add("--bytes", type=list_of(parse_size), help=f"the echo's sizes (default: {DEFAULT_SIZES})")
+    add(
+        "--bytes",
+        type=list_of(parse_size),
+        help=f"the echo's sizes (default: {DEFAULT_SIZES}, and in Python {DEFAULT_PYTHON_SIZES})",
+    )
     add("--rounds", type=positive(int), default=5, help="rounds to take medians over (default: %(default)s)")
     add("--seconds", type=positive(float), default=0.1, help="sampling time a case (default: %(default)s)")
     add("--bin", type=Path, help="the folder with the programs (default: build/bin)")
+    add("--python", type=Path, help="the interpreter of the Python sections (default: .venv/bin/python)")
     add("--output", type=Path, help="the JSON lines to write (default: bench.jsonl, beside that folder)")
     given = parser.parse_args()
 
-    programs = (given.bin or Path(__file__).parents[2] / "build/bin").resolve()
+    programs = (given.bin or ROOT / "build/bin").resolve()
+    sections = [name for group in given.sections or [] for name in group]
     return Arguments(
-        sections=given.sections or (["echo"] if given.only or given.bytes else list(SECTIONS)),
+        sections=sections or (["echo"] if given.only or given.bytes else list(SECTIONS)),
         only=given.only or ["*"],
         sizes=given.bytes or list_of(parse_size)(DEFAULT_SIZES),
+        python_sizes=given.bytes or list_of(parse_size)(DEFAULT_PYTHON_SIZES),
         rounds=given.rounds,
         seconds=given.seconds,
         bin=programs,
+        # Not resolved, since a virtual environment's interpreter is a link to one outside it.
+        python=(given.python or ROOT / ".venv/bin/python").absolute(),
         output=given.output or programs.parent / "bench.jsonl",
     )

@@ -11,7 +11,8 @@ from pathlib import Path
 
 from driver.arguments import Arguments, parse_arguments
 from driver.codec import Cost, measure_codecs, print_codecs
-from driver.programs import BUILD_IT, PROGRAMS, Benchmark, ProgramError, list_benchmarks
+from driver.programs import BUILD_IT, PROGRAMS, PYTHON_SECTIONS, Benchmark, ProgramError, list_benchmarks
+from driver.python import Interpreter, python_benchmarks
 from driver.rounds import Progress, Results, measure, schedule
 from driver.tables import print_results, print_verdicts
 from driver.targets import Verdict, verdicts
@@ -26,7 +27,17 @@ def is_built(program: Path, remedy: str) -> bool:
     return program.exists()
 
 
-def offered(arguments: Arguments) -> Iterator[Benchmark]:
+def offered(arguments: Arguments, interpreter: Interpreter) -> Iterator[Benchmark]:
+    if set(arguments.sections) - set(PYTHON_SECTIONS):
+        yield from offered_by_programs(arguments)
+    if set(arguments.sections) & set(PYTHON_SECTIONS) and is_built(interpreter.python, "run ./dev bench"):
+        layout = arguments.bin / "mobilenet_layout"
+        yield from python_benchmarks(
+            interpreter, arguments.python_sizes, layout if is_built(layout, BUILD_IT) else None
+        )
+
+
+def offered_by_programs(arguments: Arguments) -> Iterator[Benchmark]:
     for name, remedy in PROGRAMS.items():
         program = arguments.bin / name
         if not is_built(program, remedy):
@@ -59,13 +70,13 @@ def records(
         yield {"section": "failure", "name": name, "error": error}
 
 
-def run(arguments: Arguments) -> int:
-    benchmarks = list(offered(arguments))
+def run(arguments: Arguments, interpreter: Interpreter) -> int:
+    benchmarks = list(offered(arguments, interpreter))
     steps = schedule([each for each in benchmarks if wanted(each, arguments)], arguments.rounds)
     codec_bench = arguments.bin / "codec_bench"
     with_codecs = "codec" in arguments.sections and is_built(codec_bench, BUILD_IT)
     if not steps and not with_codecs:
-        known = sorted({f"{each.case.transport}/{each.case.contender}" for each in benchmarks})
+        known = sorted({f"{each.result.transport}/{each.result.contender}" for each in benchmarks})
         print(f"Nothing to measure. The contenders are: {', '.join(known) or 'none'}", file=sys.stderr)
         return 2
 
@@ -96,8 +107,10 @@ def run(arguments: Arguments) -> int:
 
 
 def main() -> int:
+    arguments = parse_arguments()
     try:
-        return run(parse_arguments())
+        with Interpreter(arguments.python) as interpreter:
+            return run(arguments, interpreter)
     except (ProgramError, OSError) as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1

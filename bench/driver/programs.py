@@ -6,7 +6,10 @@ import subprocess
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
+
+# In these sections a case's transport is one of several settings, of which a contender's best counts.
+PYTHON_SECTIONS = ("python_echo", "python_state_dict")
 
 BUILD_IT = "build the target `benchmarks`, as ./dev bench does"
 
@@ -46,17 +49,24 @@ class Case:
         return f"{self.section}/{self.transport}/{self.contender}/{self.bytes}"
 
 
-@dataclass(frozen=True)
-class Benchmark:
+class Benchmark(Protocol):
     """How to measure a case."""
 
+    @property
+    def result(self) -> Case:
+        """The case that its figures are reported as."""
+
+    def run(self, seconds: float) -> Counters: ...
+
+
+@dataclass(frozen=True)
+class ProgramBenchmark:
     program: Path
     case: Case
     pinned: bool = False
 
     @property
     def result(self) -> Case:
-        """The case that its figures are reported as."""
         case = self.case
         return Case("pinned", case.transport, case.contender, case.bytes) if self.pinned else case
 
@@ -66,13 +76,11 @@ class Benchmark:
         return counters_of(run)
 
 
-def list_benchmarks(program: Path, sizes: Sequence[int]) -> Iterator[Benchmark]:
-    listing = execute([str(program), "--benchmark_list_tests", f"--bytes={','.join(map(str, sizes))}"])
-    if listing.returncode != 0:
-        raise ProgramError(describe_failure(listing))
-    for name in listing.stdout.split():
+def list_benchmarks(program: Path, sizes: Sequence[int]) -> Iterator[ProgramBenchmark]:
+    listing = output_of([str(program), "--benchmark_list_tests", f"--bytes={','.join(map(str, sizes))}"])
+    for name in listing.split():
         section, transport, contender, size = name.split("/")[:4]
-        yield Benchmark(program, Case(section, transport, contender, int(size)))
+        yield ProgramBenchmark(program, Case(section, transport, contender, int(size)))
 
 
 def run_benchmarks(
@@ -94,6 +102,13 @@ def counters_of(run: dict[str, Any]) -> Counters:
     return {
         name: value for name, value in run.items() if isinstance(value, float) and name not in BOOKKEEPING
     }
+
+
+def output_of(command: Sequence[str]) -> str:
+    done = execute(command)
+    if done.returncode != 0:
+        raise ProgramError(describe_failure(done))
+    return done.stdout
 
 
 def execute(

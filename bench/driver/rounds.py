@@ -6,10 +6,14 @@ import time
 from collections import defaultdict
 from collections.abc import Sequence
 
-from driver.programs import Benchmark, Case, Counters, ProgramError
+from driver.programs import PYTHON_SECTIONS, Benchmark, Case, Counters, ProgramError
 
 # These take seconds each and measure no times, so a second round would tell nothing new.
 SINGLE_ROUND = {"idle", "memory"}
+# Its processes take many seconds to start, and no target depends on it.
+SINGLE_ROUND_CONTENDERS = {"ray"}
+# After the first round, only so many of a contender's settings are measured: the fastest so far.
+FINALISTS = 2
 
 
 class Results:
@@ -23,6 +27,15 @@ class Results:
     def median(self, case: Case, counter: str) -> float | None:
         rounds = self.rounds.get(case)
         return statistics.median(each[counter] for each in rounds) if rounds else None
+
+    def ranked(self, section: str, contender: str, size: int) -> list[Case]:
+        """A contender's case with each setting that has figures, the fastest first."""
+        cases = [case for case in self.cases(section) if (case.contender, case.bytes) == (contender, size)]
+        return sorted(cases, key=lambda case: self.median(case, "p50_us") or 0)
+
+    def outpaced(self, case: Case) -> bool:
+        ranked = self.ranked(case.section, case.contender, case.bytes)
+        return case.section in PYTHON_SECTIONS and case in ranked[FINALISTS:]
 
 
 class Progress:
@@ -49,12 +62,20 @@ class Progress:
             print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
+def is_repeated(case: Case) -> bool:
+    return case.section not in SINGLE_ROUND and case.contender not in SINGLE_ROUND_CONTENDERS
+
+
+def place(case: Case) -> tuple[str, int, str]:
+    return case.section, case.bytes, "" if case.section in PYTHON_SECTIONS else case.transport
+
+
 def schedule(benchmarks: Sequence[Benchmark], rounds: int) -> list[Benchmark]:
     """Puts the cases that are compared next to each other, and reverses their order every other round."""
-    ordered = sorted(benchmarks, key=lambda each: (each.result.section, each.case.bytes, each.case.transport))
-    timed = [each for each in ordered if each.case.section not in SINGLE_ROUND]
+    ordered = sorted(benchmarks, key=lambda each: place(each.result))
+    timed = [each for each in ordered if is_repeated(each.result)]
     steps = [each for number in range(rounds) for each in (reversed(timed) if number % 2 else timed)]
-    return steps + [each for each in ordered if each.case.section in SINGLE_ROUND]
+    return steps + [each for each in ordered if not is_repeated(each.result)]
 
 
 def measure(steps: Sequence[Benchmark], seconds: float, results: Results, progress: Progress) -> None:
@@ -62,7 +83,7 @@ def measure(steps: Sequence[Benchmark], seconds: float, results: Results, progre
     for benchmark in steps:
         case = benchmark.result
         progress.advance(str(case))
-        if str(case) in results.failures:
+        if str(case) in results.failures or results.outpaced(case):
             continue
         try:
             counters = benchmark.run(seconds)

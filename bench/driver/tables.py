@@ -1,10 +1,13 @@
 """Prints a run's figures as Markdown tables."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
-from driver.programs import Case
+from python_echo.contenders import CONTENDERS
+
+from driver.programs import PYTHON_SECTIONS, Case
 from driver.rounds import Results
-from driver.targets import Verdict
+from driver.targets import Verdict, payload_name
 from driver.units import format_size, format_time
 
 Column = tuple[str, str, Callable[[float], str]]
@@ -64,6 +67,23 @@ def print_echoes(results: Results) -> None:
             print_table(f"Echo over {transport}, {column[0]}", ["", *map(format_size, sizes)], rows)
 
 
+def print_python_echoes(results: Results) -> None:
+    cases = [case for section in PYTHON_SECTIONS for case in results.cases(section)]
+    payloads = sorted({(case.section, case.bytes) for case in cases})
+    heading = ["", *(payload_name(section, size) for section, size in payloads)]
+
+    def row(name: str, show: Callable[[Case], str]) -> list[str]:
+        rankings = (results.ranked(section, name, size) for section, size in payloads)
+        return [name, *(show(ranked[0]) if ranked else "" for ranked in rankings)]
+
+    names = [name for name in CONTENDERS if any(case.contender == name for case in cases)]
+    for column in LATENCY:
+        rows = [row(name, partial(cell, results, column=column)) for name in names]
+        print_table(f"Echo in Python, {column[0]}", heading, rows)
+    rows = [row(name, lambda case: case.transport) for name in names if len(CONTENDERS[name].settings) > 1]
+    print_table("Echo in Python, the setting that was fastest", heading, rows)
+
+
 def print_results(results: Results) -> None:
     print_echoes(results)
     for section, (title, columns) in LISTS.items():
@@ -73,6 +93,7 @@ def print_results(results: Results) -> None:
             for case in results.cases(section)
         ]
         print_table(title, ["transport", "", "size", *(column[0] for column in columns)], rows, labels=2)
+    print_python_echoes(results)
 
 
 def print_verdicts(verdicts: Sequence[Verdict]) -> None:

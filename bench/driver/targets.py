@@ -18,6 +18,9 @@ SPEEDUPS = (
     ("tcp", 8, "Thrift", 1.5),
     ("tcp", MIB, "TensorPipe", 1.0),
 )
+# How many times faster than torch RPC: for a tensor of each size, and for the state dict.
+PYTHON_SPEEDUPS = {8: 20.0, MIB: 5.0, 64 * MIB: 4.0}
+PYTHON_STATE_DICT_SPEEDUP = 3.0
 MOST_PINNED_SLOWDOWN = 2.0
 IDLE_PERCENT_BOUND = 1.0
 MOST_MEMORY_PERCENT = 10.0
@@ -35,7 +38,16 @@ class Verdict:
 
 def verdicts(results: Results) -> list[Verdict]:
     """Leaves out a target whose figures this run does not have."""
-    return [*speedups(results), *pinned(results), *idle(results), *memory(results)]
+    return [*speedups(results), *pinned(results), *idle(results), *memory(results), *python_speedups(results)]
+
+
+def payload_name(section: str, size: int) -> str:
+    return "state dict" if section == "python_state_dict" else format_size(size)
+
+
+def speedup(target: str, ours: float, theirs: float, goal: float) -> Verdict:
+    basis = f"{format_time(ours)} against {format_time(theirs)}"
+    return Verdict(target, f"at least {goal:g}x", theirs / ours, "x", basis, theirs / ours >= goal)
 
 
 def speedups(results: Results) -> Iterator[Verdict]:
@@ -44,9 +56,19 @@ def speedups(results: Results) -> Iterator[Verdict]:
         ways = [results.median(Case("echo", transport, way, size), "p50_us") for way in PEERS[peer]]
         theirs = min(filter(None, ways), default=None)
         if ours and theirs:
-            target = f"{transport}, {format_size(size)}: speed against {peer}"
-            basis = f"{format_time(ours)} against {format_time(theirs)}"
-            yield Verdict(target, f"at least {goal:g}x", theirs / ours, "x", basis, theirs / ours >= goal)
+            yield speedup(f"{transport}, {format_size(size)}: speed against {peer}", ours, theirs, goal)
+
+
+def python_speedups(results: Results) -> Iterator[Verdict]:
+    goals = [(case, PYTHON_SPEEDUPS.get(case.bytes)) for case in results.cases("python_echo")]
+    goals += [(case, PYTHON_STATE_DICT_SPEEDUP) for case in results.cases("python_state_dict")]
+    for case, goal in goals:
+        ours = results.median(case, "p50_us")
+        ranked = results.ranked(case.section, "torch_rpc", case.bytes)
+        theirs = results.median(ranked[0], "p50_us") if ranked else None
+        if case.contender == "tensorcall" and goal and ours and theirs:
+            target = f"Python, {payload_name(case.section, case.bytes)}: speed against torch RPC"
+            yield speedup(target, ours, theirs, goal)
 
 
 def pinned(results: Results) -> Iterator[Verdict]:

@@ -1,0 +1,102 @@
+"""Offers the cases of the Python echo, and has python_echo measure them."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, cast
+
+from python_echo.contenders import CONTENDERS
+
+from driver.programs import TIMEOUT_S, Case, Counters, ProgramError, output_of
+
+# Each tensor's name, dtype and shape. A lone tensor has an empty name.
+Layout = list[tuple[str, str, list[int]]]
+
+FIND_MODULES = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
+PACKAGES = {"grpc": "grpcio"}
+
+
+class Interpreter(ExitStack):
+    """One process of python_echo, from the first trial to the end of the `with` block."""
+
+    def __init__(self, python: Path) -> None:
+        super().__init__()
+        self.python = python
+
+    @cached_property
+    def process(self) -> subprocess.Popen[str]:
+        process = subprocess.Popen(
+            [self.python, "-m", "python_echo", str(os.getpid())],
+            cwd=Path(__file__).parents[1],
+            # torch's intra-op threads would speed up the floor, and spin on the cores of everyone else.
+            env=os.environ | {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            # Ctrl-C is for the driver alone, which then ends the others.
+            start_new_session=True,
+        )
+        self.callback(process.communicate)
+        self.callback(process.terminate)
+        return process
+
+    def measure(self, **trial: object) -> Counters:
+        with suppress(BrokenPipeError):
+            print(json.dumps(trial), file=self.process.stdin, flush=True)
+        line = cast(IO[str], self.process.stdout).readline()
+        if not line:
+            raise ProgramError(f"python_echo ended with status {self.process.wait()}")
+        answer = json.loads(line)
+        if "error" in answer:
+            raise ProgramError(answer["error"])
+        return cast(Counters, answer["counters"])
+
+
+@dataclass(frozen=True)
+class PythonBenchmark:
+    """Its case has the contender's setting as the transport."""
+
+    interpreter: Interpreter
+    result: Case
+    layout: Layout
+
+    def run(self, seconds: float) -> Counters:
+        return self.interpreter.measure(
+            contender=self.result.contender,
+            setting=self.result.transport,
+            layout=self.layout,
+            seconds=seconds,
+            timeout_s=TIMEOUT_S + 2 * seconds,
+        )
+
+
+def installed_contenders(python: Path) -> Iterator[str]:
+    needs = {name: {"torch", "numpy", contender.needs} for name, contender in CONTENDERS.items()}
+    found = set(output_of([str(python), "-c", FIND_MODULES, *set.union(*needs.values())]).split())
+    for name, modules in needs.items():
+        if missing := sorted(PACKAGES.get(module, module) for module in modules - found):
+            print(f"Skipping {name} in Python: install {', '.join(missing)} for {python}.", file=sys.stderr)
+        else:
+            yield name
+
+
+def python_benchmarks(
+    interpreter: Interpreter, sizes: Sequence[int], layout_program: Path | None
+) -> Iterator[PythonBenchmark]:
+    payloads: list[tuple[str, int, Layout]] = [
+        ("python_echo", size, [("", "uint8", [size])]) for size in sizes
+    ]
+    if layout_program:
+        rows = [line.split() for line in output_of([str(layout_program)]).splitlines()]
+        layout = [(name, dtype, list(map(int, shape))) for name, dtype, _, *shape in rows]
+        payloads.append(("python_state_dict", sum(int(row[2]) for row in rows), layout))
+    for name in installed_contenders(interpreter.python):
+        for setting in CONTENDERS[name].settings:
+            for section, size, layout in payloads:
+                yield PythonBenchmark(interpreter, Case(section, setting, name, size), layout)

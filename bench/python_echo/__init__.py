@@ -1,0 +1,1 @@
+"""The echo of torch tensors between two Python processes. driver/python.py runs it."""

@@ -1,0 +1,74 @@
+"""Imports torch once, then runs a trial in fresh processes for each line of JSON on its standard input.
+
+Each answer is a line of JSON with either `counters` or `error`. Its argument is the driver's process id.
+"""
+
+import gc
+import importlib
+import json
+import os
+import signal
+import sys
+import tempfile
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+from python_echo.contenders import CONTENDERS
+from python_echo.echo import Layout, measure
+from python_echo.processes import Tell, die_with, forked, keep_freed_memory, leaving_no_process
+
+
+@dataclass(frozen=True)
+class Trial:
+    contender: str
+    setting: str
+    layout: Layout
+    seconds: float
+    timeout_s: float
+
+    def run(self, folder: Path) -> dict[str, object]:
+        log = folder / "log"
+        log.touch()
+        with leaving_no_process(), forked(lambda tell: self.client(folder, log, tell)) as client:
+            try:
+                if client.poll(self.timeout_s):
+                    return {"counters": client.recv()}
+                problem = f"it did not end within {self.timeout_s:.0f} s"
+            except EOFError:
+                problem = "it ended without a result"
+        return {"error": f"{problem}\n{log.read_text(errors='replace')}".strip()}
+
+    def client(self, folder: Path, log: Path, tell: Tell) -> None:
+        with log.open("a") as output:
+            os.dup2(output.fileno(), sys.stdout.fileno())
+            os.dup2(output.fileno(), sys.stderr.fileno())
+        contender = CONTENDERS[self.contender]
+        if contender.keeps_freed_memory:
+            keep_freed_memory()
+        try:
+            # Only here, so that no contender's processes hold another's libraries or threads.
+            module = importlib.import_module(f"python_echo.{contender.module}")
+            with module.pair(self.setting, folder) as remote:
+                counters = measure(remote, self.layout, self.seconds)
+        except Exception:
+            traceback.print_exc()
+            # An ordinary exit would wait for threads that the failed contender has left.
+            os._exit(1)
+        tell(counters)
+
+
+def main(driver: int) -> None:
+    # As an exception, so that a trial's processes and files go too.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    die_with(driver, signal.SIGTERM)
+    # Otherwise a collection in a child would copy every page of torch's objects, in the middle of a call.
+    gc.freeze()
+    for line in sys.stdin:
+        with tempfile.TemporaryDirectory() as folder:
+            answer = Trial(**json.loads(line)).run(Path(folder))
+        print(json.dumps(answer), flush=True)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,27 @@
+"""Who takes part, and with which settings. The driver imports this too, so it needs no package."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Contender:
+    # The module of this package that has its `pair`.
+    module: str
+    # What it imports, besides torch and numpy.
+    needs: str
+    # The candidates for its best. The module says what they mean.
+    settings: tuple[str, ...]
+    keeps_freed_memory: bool = False
+
+
+TENSORPIPE = ("shm+cma", "shm+basic", "uv+cma", "uv+basic")
+
+CONTENDERS = {
+    "tensorcall": Contender("with_tensorcall", "tensorcall", ("shm",)),
+    "tensorcall_tcp": Contender("with_tensorcall", "tensorcall", ("tcp",)),
+    "torch_rpc": Contender("with_torch_rpc", "torch", ("default", *TENSORPIPE, "uv+mpt_uv")),
+    "torch_rpc_malloc": Contender("with_torch_rpc", "torch", TENSORPIPE, keeps_freed_memory=True),
+    "grpc": Contender("with_grpc", "grpc", ("unix", "tcp"), keeps_freed_memory=True),
+    "ray": Contender("with_ray", "ray", ("zero_copy",)),
+    "floor_copy": Contender("floor", "torch", ("none",)),
+}

@@ -1,0 +1,37 @@
+"""What two copies cost: there and back with `copy_`, into warm memory, in one process."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import torch
+
+from python_echo.echo import Handler, Payload, Remote, named, payload_of
+
+
+class Copier:
+    """Copies payloads of one layout into the same tensors every time."""
+
+    def __init__(self) -> None:
+        self.tensors: OrderedDict[str, torch.Tensor] = OrderedDict()
+
+    def __call__(self, payload: Payload) -> Payload:
+        if isinstance(payload, torch.Tensor) and self.tensors:
+            return self.tensors[""].copy_(payload)
+        sources = named(payload)
+        if not self.tensors:
+            self.tensors.update((name, torch.empty_like(source)) for name, source in sources.items())
+        for target, source in zip(self.tensors.values(), sources.values(), strict=True):
+            target.copy_(source)
+        return payload_of(self.tensors)
+
+
+@contextmanager
+def pair(setting: str, folder: Path) -> Iterator[Remote]:
+    there, back = Copier(), Copier()
+
+    def remote(handler: Handler) -> Handler:
+        return lambda payload: back(handler(there(payload)))
+
+    yield remote

@@ -1,0 +1,77 @@
+"""The Python sections of ./dev bench, and the checks that keep them honest."""
+
+import json
+import subprocess
+import sys
+from collections import OrderedDict
+from pathlib import Path
+
+import pytest
+
+BENCH = Path(__file__).parents[2] / "bench"
+sys.path.insert(0, str(BENCH))
+
+from driver.programs import Case  # noqa: E402
+from driver.rounds import Progress, Results, measure, schedule  # noqa: E402
+from driver.targets import verdicts  # noqa: E402
+from python_echo import echo  # noqa: E402
+
+LAYOUT = [("weight", "float32", [3, 2]), ("steps", "int64", [])]
+
+
+def test_a_run_compares_tensorcall_with_torch_rpc(tmp_path):
+    flags = "--sections python --only tensorcall*,uv+basic/torch_rpc --bytes 8 --rounds 1 --seconds 0.01"
+    command = [sys.executable, BENCH / "run", *flags.split(), "--python", sys.executable]
+    done = subprocess.run([*command, "--bin", tmp_path / "bin"], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    *cases, target = map(json.loads, (tmp_path / "bench.jsonl").read_text().splitlines())
+    p50 = {case["contender"]: case["p50_us"] for case in cases}
+    assert list(p50) == ["tensorcall", "tensorcall_tcp", "torch_rpc"]
+    assert target["value"] == p50["torch_rpc"] / p50["tensorcall"]
+
+
+class Scripted:
+    def __init__(self, contender, setting, times):
+        self.result = Case("python_echo", setting, contender, 8)
+        self.times = times
+
+    def run(self, seconds):
+        return {"p50_us": self.times.pop(0)}
+
+
+def test_a_target_counts_the_peers_best_setting_and_slow_ones_drop_out():
+    benchmarks = [
+        Scripted("tensorcall", "shm", [10, 10, 10]),
+        Scripted("torch_rpc", "slow", [900]),
+        Scripted("torch_rpc", "lucky_once", [100, 400, 400]),
+        Scripted("torch_rpc", "best", [300, 190, 190]),
+    ]
+    steps, results = schedule(benchmarks, rounds=3), Results()
+    measure(steps, 0, results, Progress(len(steps)))
+    assert not any(each.times for each in benchmarks)
+    assert [(each.value, each.met) for each in verdicts(results)] == [(19, False)]
+
+
+def test_an_echo_samples_several_calls_however_little_time_it_has():
+    assert echo.measure(lambda handler: handler, LAYOUT, seconds=0)["calls"] == echo.MIN_CALLS
+
+
+def test_an_echo_that_never_runs_the_handler_is_refused():
+    with pytest.raises(RuntimeError, match="weight in the reply"):
+        echo.measure(lambda handler: lambda payload: payload, LAYOUT, seconds=0)
+
+
+@pytest.mark.parametrize(
+    "spoil",
+    [
+        dict,
+        lambda reply: OrderedDict(reversed(reply.items())),
+        lambda reply: OrderedDict(reply, weight=reply["weight"].numpy()),
+        lambda reply: OrderedDict(reply, weight=reply["weight"].view(2, 3)),
+        lambda reply: OrderedDict(reply, steps=reply["steps"] ^ 1),
+    ],
+    ids=["dict", "order", "array", "shape", "bit"],
+)
+def test_a_wrong_timed_reply_is_refused(spoil):
+    with pytest.raises(RuntimeError, match="reply"):
+        echo.measure(lambda handler: spoil if handler is echo.echo else handler, LAYOUT, seconds=0)
