@@ -22,8 +22,7 @@ const char* class_name(const Error& error) noexcept {
 }
 
 void raise(const Error& error) {
-  // Exit fails the calls of daemon threads. They should end as quietly as they do without this library.
-  if (exiting() && !Signals::reach_this_thread()) return PyErr_SetNone(PyExc_SystemExit);
+  if (must_end_quietly()) return PyErr_SetNone(PyExc_SystemExit);
   PyErr_SetObject(error_class(class_name(error)).ptr(), to_message(error.what()).ptr());
 }
 

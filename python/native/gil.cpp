@@ -18,13 +18,14 @@ constexpr Duration kExitGrace = 1s;
 
 std::atomic<unsigned long> main_thread{0};
 
-// Sequentially consistent: either a thread that enters sees `is_exiting`, or exit sees that thread.
 std::atomic<bool> is_exiting{false};
+// Sequentially consistent: either a thread that enters sees `is_barred`, or exit sees that thread.
+std::atomic<bool> is_barred{false};
 std::atomic<int> threads_inside{0};
 
 bool enter() noexcept {
   ++threads_inside;
-  if (!is_exiting) return true;
+  if (!is_barred) return true;
   --threads_inside;
   return false;
 }
@@ -102,8 +103,9 @@ class PythonStorage final : public detail::Storage {
   const Held owner_;
 };
 
-// Raises SystemExit in the handlers that are running, and gives them a moment to end.
+// Once every agent has left: raises SystemExit in the handlers that still run, and gives them a moment to end.
 void end_handlers() {
+  is_barred = true;
   for (const unsigned long id : residents()) PyThreadState_SetAsyncExc(id, PyExc_SystemExit);
   const Unlocked unlocked;
   const core::Time deadline = core::after(kExitGrace);
@@ -183,7 +185,7 @@ nb::object call_user(nb::handle function, nb::handle args, nb::handle kwargs) {
   return nb::steal(result);
 }
 
-bool exiting() noexcept { return is_exiting; }
+bool must_end_quietly() noexcept { return is_exiting && !Signals::reach_this_thread(); }
 
 void bind_gil(nb::module_& module) {
   main_thread =

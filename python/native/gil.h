@@ -97,8 +97,9 @@ void interruptibly(Work&& work, const std::atomic<bool>* abandon = nullptr) {
 // Calls a user's function from one of the agent's threads.
 nb::object call_user(nb::handle function, nb::handle args, nb::handle kwargs = {});
 
-// Whether the interpreter is exiting.
-bool exiting() noexcept;
+// Whether the interpreter is exiting, and this is not its main thread. Exit fails the calls of such threads,
+// which should end as quietly as they do without this library.
+bool must_end_quietly() noexcept;
 
 void bind_gil(nb::module_& module);
 

@@ -138,7 +138,6 @@ class PythonHandler final : public detail::Handler {
     try {
       result = call_user(function_.get(), arguments.args, arguments.kwargs);
     } catch (const nb::python_error& error) {
-      if (exiting()) return;
       served_.get().attr("on_error")(Answer(invocation, scheduler_), error.value(), arguments.args,
                                      arguments.kwargs ? arguments.kwargs : nb::dict());
       return;

@@ -21,7 +21,7 @@ void call_back(const Held& function) noexcept {
   try {
     call_user(function.get(), nb::tuple());
   } catch (nb::python_error& error) {
-    if (!exiting()) error.discard_as_unraisable(function.get());
+    if (!must_end_quietly()) error.discard_as_unraisable(function.get());
   }
 }
 
@@ -38,6 +38,7 @@ void Outcome::take(detail::Ref<detail::Pending> call) {
 
 nb::object Outcome::deliver(const Receiver& receiver) const {
   if (error_) {
+    if (must_end_quietly()) throw *error_;
     const nb::object exception =
         receiver.classes.attr("exception")(to_message(error_->what()), to_message(error_->type_name()),
                                            to_message(error_->text()), to_message(error_->traceback()));

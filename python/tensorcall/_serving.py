@@ -83,9 +83,12 @@ class Served:
         try:
             spawn(self._loop(), partial(_await, answer, awaitable), ended)
         except RuntimeError as error:  # The loop has closed.
-            return _fail(answer, error)
-        if ended:
-            ended.wait()
+            _fail(answer, error)
+            if inspect.iscoroutine(awaitable):
+                awaitable.close()
+        else:
+            if ended:
+                ended.wait()
 
     def _accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:

@@ -14,3 +14,6 @@ endforeach()
 set_tests_properties(python_install PROPERTIES TIMEOUT 1200 COST 1000)
 # ccache tells compilers apart by name, and pip would pick g++ where CMake picks c++.
 set_property(TEST python_install APPEND PROPERTY ENVIRONMENT CXX=${CMAKE_CXX_COMPILER})
+
+add_executable(cpp_peer cpp_peer.cpp)
+target_link_libraries(cpp_peer PRIVATE tensorcall::tensorcall)

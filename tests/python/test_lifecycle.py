@@ -157,7 +157,7 @@ HANDLERS = {
     "sleeping": "def busy(): started.set(); time.sleep(1000)",
     "computing": "def busy(): started.set(); any(False for _ in itertools.count())",
     "nested": "def busy(): started.set(); agent.call(0, 'sleep', 0.01); agent.call(0, 'busy')",
-    "stubborn": "def busy():\n started.set()\n while True:\n  try: time.sleep(0.001)\n  except BaseException: pass",
+    "stubborn": "def busy():\n started.set()\n while 1:\n  try: time.sleep(0.001)\n  except: pass",
     "coroutine": "async def busy(): started.set(); await asyncio.sleep(1000)",
 }
 
