@@ -103,7 +103,8 @@ class PythonStorage final : public detail::Storage {
   const Held owner_;
 };
 
-// Once every agent has left: raises SystemExit in the handlers that still run, and gives them a moment to end.
+// Once every agent has left: raises SystemExit in the handlers that still run, and gives them a moment to
+// end.
 void end_handlers() {
   is_barred = true;
   for (const unsigned long id : residents()) PyThreadState_SetAsyncExc(id, PyExc_SystemExit);

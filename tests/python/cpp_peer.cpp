@@ -28,7 +28,9 @@ int main() {
     return std::map<std::string, tc::Tensor>{{"ones", tc::Tensor::from(std::vector(2, 1.0F), {2})}};
   });
 
-  agent.serve("relay", [&](const std::string& function, const tc::Value& value) { return agent.call(0, function, value); });
+  agent.serve("relay", [&](const std::string& function, const tc::Value& value) {
+    return agent.call(0, function, value);
+  });
   agent.serve("call_scale", [&] {
     const float elements[] = {1, 2};
     return agent.call<tc::Tensor>(0, "scale", tc::Tensor::view(elements, {2}), 3.0).data<float>()[1];

@@ -11,8 +11,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import tensorcall as tc
 from support import PATIENCE, eventually, group, meeting, output_of, program, together
+
+import tensorcall as tc
 
 
 def test_threads_call_in_both_directions_beside_one_that_computes(pair):
