@@ -92,8 +92,12 @@ void Agent::close() {
   group_->disconnect();
   std::packaged_task<void(std::shared_ptr<detail::Group>)> leave([](const auto& group) { group->leave(); });
   const std::future<void> left = leave.get_future();
-  std::thread(std::move(leave), group_).detach();
-  left.wait_for(kLeavePatience);
+  try {
+    std::thread(std::move(leave), group_).detach();
+    left.wait_for(kLeavePatience);
+  } catch (const std::system_error&) {
+    group_->leave();
+  }
 }
 
 int Agent::rank_of(nb::handle peer) const { return group().rank_of(to_peer(peer)); }

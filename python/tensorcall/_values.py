@@ -5,6 +5,7 @@ import importlib
 import sys
 from collections import Counter
 from collections.abc import Callable
+from functools import cache
 from typing import Any
 
 from ._errors import SerializationError
@@ -71,6 +72,7 @@ def put_together(tag: str, items: tuple[Any, ...], numpy_only: bool) -> object:
     return items[0] if tag in ("torch_dtype", "torch_device") else items
 
 
+@cache
 def _adapter(library: str) -> Any:
     return importlib.import_module(f"tensorcall._{library}")
 

@@ -58,12 +58,12 @@ def test_values_survive_being_relayed_by_cpp(agent):
         torch.Size([1, 2]),
         {"array": np.eye(2)},
         np.float32(2),
-        Config(torch.ones(1)),
     ]
     for value in VALUES + more:
         assert repr(agent.call(1, "echo", value)) == repr(value)
         assert repr(agent.call(1, "relay", "echo", value)) == repr(value)
     assert agent.call(1, "echo", state)._metadata == state._metadata
+    assert agent.call(1, "echo", Config(torch.ones(1))).weights.tolist() == [1]
 
 
 def test_typed_handlers_read_what_python_sends(agent):

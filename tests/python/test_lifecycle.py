@@ -51,8 +51,9 @@ BLOCKED_IN = {
 def test_ctrl_c_ends_a_wait_that_has_no_deadline(wait, rank):
     statement = BLOCKED_IN[wait].replace("(1, ", f"({1 - rank}, ")
     source = f"""
-        import os, signal, threading
+        import logging, os, signal, threading
         import tensorcall as tc
+        logging.disable()  # Exit warns of the sends that it drops.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         agent = tc.ProcessGroupAgent(join_timeout=None, call_timeout=None)
         if {wait != "join"}:
@@ -200,7 +201,7 @@ def test_exit_is_clean_while_a_handler_is_inside_pytorch():
                 except SystemExit:
                     pass
         agent.join()
-        agent.send(0, "busy", torch.ones(200, 200))
+        agent.call_async(0, "busy", torch.ones(200, 200))
         started.wait()
     """
     with program(source) as process:
