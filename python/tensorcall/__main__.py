@@ -14,7 +14,7 @@ def main() -> NoReturn:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
     # An editable install keeps what is compiled apart from the sources.
-    program = Path(_native.__file__).parent / "bin" / "tensorcall"
+    program = str(Path(_native.__file__).parent / "bin" / "tensorcall")
     os.execv(program, [program, *sys.argv[1:]])
 
 
