@@ -45,7 +45,8 @@ std::string rendezvous_host(const Options& options) {
 Ports call_ports(const Options& options) {
   Ports ports = ports_of(options.port_range);
   if (options.rendezvous_port != 0) std::erase(ports, options.rendezvous_port);
-  if (!ports.empty()) std::ranges::rotate(ports, ports.begin() + options.rank % std::ssize(ports));
+  if (!ports.empty())
+    std::rotate(ports.begin(), ports.begin() + options.rank % std::ssize(ports), ports.end());
   return ports;
 }
 

@@ -2,6 +2,7 @@
 
 #include <condition_variable>
 #include <map>
+#include <tuple>
 
 #include <fmt/format.h>
 
@@ -64,7 +65,9 @@ class Search : public std::enable_shared_from_this<Search> {
     std::string host;
     std::uint16_t port = 0;
 
-    auto operator<=>(const Door&) const = default;
+    bool operator<(const Door& other) const {
+      return std::tie(nonce, host, port) < std::tie(other.nonce, other.host, other.port);
+    }
   };
 
   struct Knock {
