@@ -6,6 +6,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/calling.cpp
   native/dlpack.cpp
   native/errors.cpp
+  native/files.cpp
   native/from_python.cpp
   native/gil.cpp
   native/handler.cpp

@@ -20,9 +20,7 @@ constexpr std::size_t kOtherRecords = 6;
 
 Value dense_tensor(Buffer record, DType dtype, const Shape& shape, const Shape& strides,
                    std::uint8_t traits) {
-  Value tensor = detail::ValueAccess::make(
-      Value::Kind::tensor,
-      detail::make_ref<const detail::TensorBody>(std::move(record), dtype, shape, strides, traits));
+  Value tensor = make_tensor(std::move(record), dtype, shape, strides, traits);
   // With a stride of zero, a few bytes could pose as a tensor of any size.
   if (detail::ValueAccess::tensor(tensor).layout == detail::Layout::scattered) {
     refuse("the archive has a tensor that is not dense");

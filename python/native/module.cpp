@@ -8,6 +8,7 @@
 
 #include "python/native/agent.h"
 #include "python/native/errors.h"
+#include "python/native/files.h"
 #include "python/native/handler.h"
 #include "python/native/numpy.h"
 #include "python/native/options.h"
@@ -78,4 +79,5 @@ NB_MODULE(_native, module) {
   bind_pending(module);
   bind_handler(module);
   bind_agent(module);
+  bind_files(module);
 }

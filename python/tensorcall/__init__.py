@@ -14,6 +14,7 @@ from ._errors import (
     UsageError,
     WrongArgumentsError,
 )
+from ._files import load, save
 from ._future import Future
 from ._native import Encoded
 from ._native import __version__ as __version__
@@ -37,6 +38,8 @@ __all__ = [
     "UnknownFunctionError",
     "UsageError",
     "WrongArgumentsError",
+    "load",
+    "save",
 ]
 
 # Tracebacks, pickles and peers see the public names.

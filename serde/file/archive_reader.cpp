@@ -104,7 +104,7 @@ void ArchiveReader::find_checkpoint() {
     if (record.entry.path.starts_with(*folder)) by_name_[record.entry.path.substr(folder->size())] = &record;
   }
   if (find("constants.pkl") != nullptr)
-    refuse("it is a TorchScript archive, which holds code: open it with torch.jit.load");
+    refuse("it is a TorchScript archive, which holds code: save the model's state_dict() instead");
 }
 
 // Tensors of zeros compress as well as any bomb does, so only what cannot be loaded at all is refused.

@@ -24,7 +24,7 @@ void save(const Value& value, const std::filesystem::path& path) {
   output.commit();
 }
 
-Value load(const std::filesystem::path& path, bool map) {
+Loaded load(const std::filesystem::path& path, bool map) {
   const file::Input input(path);
   file::ArchiveReader archive(input, map);
   const std::optional<Buffer> order = archive.metadata("byteorder");
@@ -53,7 +53,7 @@ void save_file(const Value& value, const std::filesystem::path& path) {
   }
 }
 
-Value load_file(const std::filesystem::path& path, bool map) {
+Loaded load_file(const std::filesystem::path& path, bool map) {
   // Tensors and Values check what they are given, and here it comes from the file.
   try {
     return load(path, map);

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <filesystem>
+#include <vector>
 
 #include <tensorcall/value.h>
 
@@ -13,7 +14,14 @@ namespace tensorcall::serde {
 // If it throws, the file system is as it was.
 void save_file(const Value& value, const std::filesystem::path& path);
 
+struct Loaded {
+  Value value;
+  // A Value has no room for the attributes of a Python tensor. These are (tensor, dict), for those that had
+  // any.
+  std::vector<Value> attributes;
+};
+
 // With `map`, tensors lie in a private mapping of the file wherever their records allow it.
-Value load_file(const std::filesystem::path& path, bool map);
+Loaded load_file(const std::filesystem::path& path, bool map);
 
 }  // namespace tensorcall::serde

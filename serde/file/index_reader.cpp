@@ -125,6 +125,8 @@ class IndexReader final : public PickleReader {
     for (const auto& [key, type] : types) types_[key.as<std::uint32_t>()] = type.items();
   }
 
+  Loaded read() { return {load(), rebuilder_.take_attributes()}; }
+
  private:
   Symbol find_global(std::string_view module, std::string_view name) override {
     for (const Global& global : kGlobals) {
@@ -215,17 +217,17 @@ class IndexReader final : public PickleReader {
   std::unordered_map<std::uint32_t, std::span<const Value>> types_;
 };
 
-Value read_pickle(const Buffer& pickle, ArchiveReader& archive, std::span<const Value::Entry> types) {
+Loaded read_pickle(const Buffer& pickle, ArchiveReader& archive, std::span<const Value::Entry> types) {
   const std::uint64_t most = kMostRepeated + 16 * pickle.size();
   const Limits limits{.max_metadata_bytes = most, .max_values = most, .max_depth = kMaxDepth};
-  return IndexReader(pickle.bytes(), limits, archive, types).load();
+  return IndexReader(pickle.bytes(), limits, archive, types).read();
 }
 
 }  // namespace
 
-Value read_index(ArchiveReader& archive) {
+Loaded read_index(ArchiveReader& archive) {
   const std::optional<Buffer> record = archive.metadata(".tensorcall/types");
-  const Value types = record ? read_pickle(*record, archive, {}) : Value::dict({});
+  const Value types = record ? read_pickle(*record, archive, {}).value : Value::dict({});
   return read_pickle(*archive.metadata("data.pkl"), archive, types.entries());
 }
 

@@ -3,9 +3,8 @@
 
 #include <cstdint>
 
-#include <tensorcall/value.h>
-
 #include "serde/file/archive_reader.h"
+#include "serde/file/file.h"
 
 namespace tensorcall::serde::file {
 
@@ -14,6 +13,6 @@ namespace tensorcall::serde::file {
 inline constexpr std::uint64_t kMostRepeated = std::uint64_t{1} << 30;
 
 // Throws SerializationError, or UsageError or TypeError for something that is wrongly described.
-Value read_index(ArchiveReader& archive);
+Loaded read_index(ArchiveReader& archive);
 
 }  // namespace tensorcall::serde::file

@@ -1,5 +1,6 @@
 #include "serde/file/index_writer.h"
 
+#include <map>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -25,13 +26,6 @@ constexpr std::uint32_t kDeepest = 500;
 
 // weights_only lacks the opcode LONG4.
 constexpr std::size_t kLongestInteger = 255;
-
-// What tells a value from an equal one, if the pickle is to keep that.
-const void* identity_of(const Value& value) {
-  if (value.kind() == Kind::tensor) return &Access::tensor(value);
-  if (value.kind() < Kind::list || !Access::container(value).aliased) return nullptr;
-  return &Access::container(value);
-}
 
 // A frozenset is written as a set, which Python cannot hash.
 void check_key(const Value& key) {
@@ -89,6 +83,17 @@ class IndexWriter final : public TorchWriter {
     put(out(), Op::long_binput, key);
     if (identity != nullptr) written_[identity] = {key, out().size() + repeated_ - start};
     if (!type.is_none()) types_.emplace_back(key, std::move(type));
+  }
+
+  // What tells a value from an equal one, if the pickle is to keep that. As in a message, tied tensors of one
+  // kind become one object, so that a shared parameter gathers one gradient.
+  const void* identity_of(const Value& value) {
+    if (value.kind() == Kind::tensor) {
+      const TensorBody& tensor = Access::tensor(value);
+      return first_tied_.try_emplace({ties_.add(tensor), tensor.traits}, &tensor).first->second;
+    }
+    if (value.kind() < Kind::list || !Access::container(value).aliased) return nullptr;
+    return &Access::container(value);
   }
 
   // Returns None, or if torch.load will find another type, what restores this one.
@@ -194,21 +199,35 @@ class IndexWriter final : public TorchWriter {
     });
   }
 
+  // Makes a leaf of the tensor that `write_data` writes, if its traits ask for one.
   template <class Write>
-  void write_parameter(std::uint8_t traits, Write write_data) {
-    call("torch._utils", "_rebuild_parameter", [&] {
+  void write_leaf(const TensorBody& tensor, Write write_data) {
+    const bool requires_grad = (tensor.traits & detail::kRequiresGrad) != 0;
+    if ((tensor.traits & detail::kParameter) != 0) {
+      call("torch._utils", "_rebuild_parameter", [&] {
+        write_data();
+        put(out(), requires_grad ? Op::newtrue : Op::newfalse);
+        write_no_hooks();
+      });
+    } else if (requires_grad) {
+      call("torch._utils", "_rebuild_device_tensor_from_cpu_tensor", [&] {
+        write_data();
+        write_global("torch", to_string(tensor.dtype));
+        write_text("cpu");
+        put(out(), Op::newtrue);
+      });
+    } else {
       write_data();
-      put(out(), (traits & detail::kRequiresGrad) != 0 ? Op::newtrue : Op::newfalse);
-      write_no_hooks();
-    });
+    }
   }
 
   Value write_array_or_tensor(const TensorBody& tensor) {
     if (is_quantized(tensor.dtype)) refuse("a quantized tensor needs its scale and zero point");
     if ((tensor.traits & detail::kScalar) != 0 && !numpy::descr_of(tensor.dtype).empty())
       return write_scalar(numpy::descr_of(tensor.dtype), tensor);
-    if ((tensor.traits & detail::kParameter) != 0) {
-      write_parameter(tensor.traits, [&] { write_dense(tensor, tensor.traits & ~detail::kRequiresGrad); });
+    // PyTorch's function for the dtypes without a storage class fails if it is asked for a gradient.
+    if ((tensor.traits & detail::kParameter) != 0 || storage_class(tensor.dtype).empty()) {
+      write_leaf(tensor, [&] { write_dense(tensor, tensor.traits & ~detail::kRequiresGrad); });
     } else {
       write_dense(tensor, tensor.traits);
     }
@@ -235,21 +254,19 @@ class IndexWriter final : public TorchWriter {
   void write_sparse(std::span<const Value> parts, std::uint32_t depth) {
     const TensorBody& values = tensor_in(parts[2]);
     const bool is_coo = parts[0].text() == "sparse_coo";
-    const auto write_data = [&] {
+    write_leaf(values, [&] {
       call("torch._utils", "_rebuild_sparse_tensor", [&] {
         call("torch.serialization", "_get_layout",
              [&] { write_text(fmt::format("torch.{}", parts[0].text())); });
         put(out(), Op::mark);
         write_dense(tensor_in(parts[3]), 0);
         if (!is_coo) write_dense(tensor_in(parts[4]), 0);
-        write_dense(values, values.traits);
+        write_dense(values, values.traits & ~detail::kRequiresGrad);
         write_size(parts[1], depth);
         if (is_coo) write(parts[4], depth);
         put(out(), Op::tuple);
       });
-    };
-    if ((values.traits & detail::kParameter) != 0) return write_parameter(values.traits, write_data);
-    write_data();
+    });
   }
 
   // (integers, scale, zero point) or (integers, scales, zero points, axis)
@@ -270,6 +287,8 @@ class IndexWriter final : public TorchWriter {
   static constexpr std::uint64_t kValuesPerCheck = 4096;
 
   std::unordered_map<const void*, Written> written_;
+  Ties ties_;
+  std::map<std::pair<std::size_t, std::uint8_t>, const TensorBody*> first_tied_;
   std::uint64_t repeated_ = 0;
   std::uint64_t count_ = 0;
   std::vector<Value::Entry> types_;

@@ -117,8 +117,9 @@ Shape strides_of(const Shape& shape, const Shape& axes, std::int64_t step) {
 }
 
 Value tagged(const Value& descr, const Shape& shape, const Buffer& bytes, bool is_scalar) {
-  return Access::tagged(detail::Tag::numpy_array, {descr, Value::tuple({shape.begin(), shape.end()}),
-                                                   Tensor(bytes, DType::uint8, {bytes.size()}), is_scalar});
+  return Access::tagged(detail::Tag::numpy_array,
+                        {descr, Value::tuple({shape.begin(), shape.end()}),
+                         make_tensor(bytes, DType::uint8, {bytes.size()}, {}, detail::kNumpy), is_scalar});
 }
 
 Value make(const Value& descr, const Shape& shape, const Shape& axes, ByteSpan data, bool is_scalar) {
@@ -141,8 +142,7 @@ Value make(const Value& descr, const Shape& shape, const Shape& axes, ByteSpan d
       std::ranges::reverse(copy.bytes().subspan(at, number));
   }
   const std::uint8_t traits = detail::kNumpy | (is_scalar ? detail::kScalar : 0);
-  return Access::make(Kind::tensor, detail::make_ref<const detail::TensorBody>(
-                                        std::move(copy), *dtype, shape, strides_of(shape, axes, 1), traits));
+  return make_tensor(std::move(copy), *dtype, shape, strides_of(shape, axes, 1), traits);
 }
 
 double from_half(std::uint16_t bits) {
@@ -164,6 +164,8 @@ std::string from_utf32(ByteSpan data) {
   }
   return text;
 }
+
+std::string_view unpadded(std::string_view text) { return text.substr(0, text.find_last_not_of('\0') + 1); }
 
 }  // namespace
 
@@ -204,8 +206,8 @@ Value opaque_array(const Value& descr, const Shape& shape, const Value& bytes) {
 
 std::optional<Value> plain(const Value& descr, ByteSpan data) {
   if (descr.kind() != Kind::text) return std::nullopt;
-  if (descr.text().starts_with("<U")) return from_utf32(data);
-  if (descr.text().starts_with("|S")) return Bytes(data);
+  if (descr.text().starts_with("<U")) return unpadded(from_utf32(data));
+  if (descr.text().starts_with("|S")) return Bytes(unpadded(chars_of(data)));
   Cursor input(data);
   // clang-format off
   switch (dtype_of_descr(descr).value_or(DType::bits8)) {

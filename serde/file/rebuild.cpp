@@ -22,11 +22,6 @@ void expect(bool as_pytorch_writes_it) {
   if (!as_pytorch_writes_it) refuse("it rebuilds a tensor from unknown arguments");
 }
 
-Value make_tensor(Buffer memory, DType dtype, const Shape& shape, const Shape& strides, std::uint8_t traits) {
-  return Access::make(Kind::tensor, detail::make_ref<const detail::TensorBody>(std::move(memory), dtype,
-                                                                               shape, strides, traits));
-}
-
 Value& tensor_in(Slot& slot) {
   expect(slot.data().kind() == Kind::tensor);
   return slot.value;
@@ -90,10 +85,12 @@ Value Rebuilder::call(Symbol function, std::span<Slot> arguments) {
       return quantized(arguments);
     case Name::rebuild_sparse_tensor:
       return sparse(arguments);
-    case Name::rebuild_parameter:  // (tensor, requires_grad, hooks), and any attributes
+    case Name::rebuild_parameter: {  // (tensor, requires_grad, hooks), and any attributes
       expect(count == 3 || count == 4);
-      return with_traits(arguments[0].data(), detail::kRequiresGrad,
-                         detail::kParameter | gradient_trait(arguments[1]));
+      Value parameter = with_traits(arguments[0].data(), detail::kRequiresGrad,
+                                    detail::kParameter | gradient_trait(arguments[1]));
+      return count == 3 ? parameter : with_attributes(parameter, arguments[3]);
+    }
     case Name::rebuild_device_tensor:  // (tensor, dtype, device, requires_grad)
       expect(count == 4);
       return with_traits(arguments[0].data(), detail::kRequiresGrad, gradient_trait(arguments[3]));
@@ -102,9 +99,16 @@ Value Rebuilder::call(Symbol function, std::span<Slot> arguments) {
              arguments[0].symbol.name != Name::rebuild_from_type &&
              arguments[1].symbol.name == Name::tensor_class);
       std::vector<Slot> inner = unpack(arguments[2]);
-      return call(arguments[0].symbol, inner);
+      return with_attributes(call(arguments[0].symbol, inner), arguments[3]);
     }
   }
+}
+
+Value Rebuilder::with_attributes(Value tensor, Slot& state) {
+  expect(state.data().kind() == Kind::dict);
+  if (tensor.kind() == Kind::tuple) Access::container(tensor).aliased = true;
+  attributes_.push_back(Value::tuple({tensor, state.value}));
+  return tensor;
 }
 
 Slot Rebuilder::hold(std::span<Slot> items) {

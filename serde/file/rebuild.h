@@ -23,7 +23,11 @@ class Rebuilder {
   // Keeps a tuple of arguments that has symbols in it, and returns the symbol that stands for it.
   Slot hold(std::span<Slot> items);
 
+  // As in Loaded.
+  std::vector<Value> take_attributes() noexcept { return std::move(attributes_); }
+
  private:
+  Value with_attributes(Value tensor, Slot& state);
   // The items of a tuple, whether held or not.
   std::vector<Slot> unpack(Slot& tuple) const;
 
@@ -33,6 +37,7 @@ class Rebuilder {
   Buffer negated(const Buffer& storage, DType dtype);
 
   std::vector<std::vector<Slot>> held_;
+  std::vector<Value> attributes_;
   std::map<std::pair<const std::byte*, DType>, Buffer> negated_;
 };
 

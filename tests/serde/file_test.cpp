@@ -8,6 +8,7 @@
 
 #include "core/interruption.h"
 #include "core/system.h"
+#include "serde/torch_symbols.h"
 #include "serde/zip_writer.h"
 #include "tests/serde/samples.h"
 
@@ -19,9 +20,7 @@ using namespace std::string_literals;
 using Access = detail::ValueAccess;
 
 Value with_traits(const Tensor& tensor, std::uint8_t traits) {
-  return Access::make(Value::Kind::tensor,
-                      detail::make_ref<const detail::TensorBody>(Buffer(tensor.buffer()), tensor.dtype(),
-                                                                 tensor.shape(), tensor.strides(), traits));
+  return make_tensor(tensor.buffer(), tensor.dtype(), tensor.shape(), tensor.strides(), traits);
 }
 
 Value shared(Value container) {
@@ -65,7 +64,7 @@ class File : public testing::Test {
     // Some file systems flush a file that is truncated and written again.
     fs::remove(path);
     std::ofstream(path, std::ios::binary) << bytes;
-    return load_file(path, false);
+    return load_file(path, false).value;
   }
 
   Value load_pickle(const std::string& opcodes) const {
@@ -83,8 +82,8 @@ class File : public testing::Test {
 TEST_F(File, GivesBackWhatWasSavedWhetherReadOrMapped) {
   for (const Value& value : {assortment(), state_dict(), Value(), Value(counting({3, 100'000}))}) {
     save_file(value, path);
-    EXPECT_EQ(load_file(path, false), value);
-    EXPECT_EQ(load_file(path, true), value);
+    EXPECT_EQ(load_file(path, false).value, value);
+    EXPECT_EQ(load_file(path, true).value, value);
   }
 }
 
@@ -95,7 +94,7 @@ TEST_F(File, HoldsMoreRecordsThanAPlainZipCounts) {
     each.emplace_back(Tensor::view(all.data<std::uint8_t>() + i, {1}));
   const Value list = Value::list(std::move(each));
   save_file(list, path);
-  EXPECT_TRUE(load_file(path, false) == list);
+  EXPECT_TRUE(load_file(path, false).value == list);
 }
 
 TEST_F(File, RefusesEveryTruncation) {
@@ -162,7 +161,7 @@ TEST_F(File, LoadsTheDeepestValueThatItSaves) {
   Value value = assortment();
   for (int depth = 0; depth != 495; ++depth) value = Value::list({value});
   save_file(value, path);
-  EXPECT_TRUE(load_file(path, false) == value);
+  EXPECT_TRUE(load_file(path, false).value == value);
   for (int depth = 0; depth != 5; ++depth) value = Value::list({value});
   EXPECT_THAT([&] { save_file(value, path); }, refuses("500 deep"));
 }
@@ -183,7 +182,7 @@ TEST_F(File, AnInterruptedSaveLeavesTheOldFileAndNothingElse) {
   } catch (const std::system_error& error) {
     EXPECT_EQ(error.code(), std::errc::interrupted);
   }
-  EXPECT_EQ(load_file(path, false), "old");
+  EXPECT_EQ(load_file(path, false).value, "old");
   EXPECT_EQ(std::distance(fs::directory_iterator(folder), {}), 1);
 }
 
