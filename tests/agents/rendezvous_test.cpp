@@ -28,16 +28,16 @@ std::atomic<bool> late_name_exists{false};
 }  // namespace
 
 // The name server of these tests. It replaces the C library's for the whole program.
-extern "C" int getaddrinfo(const char* name, const char* service, const addrinfo* hints, addrinfo** found) {
+extern "C" int getaddrinfo(const char* name, const char* service, const addrinfo* req, addrinfo** pai) {
   const auto real = reinterpret_cast<decltype(&getaddrinfo)>(::dlsym(RTLD_NEXT, "getaddrinfo"));
   const std::string_view host = name;
-  if (!host.ends_with(".test")) return real(name, service, hints, found);
+  if (!host.ends_with(".test")) return real(name, service, req, pai);
   if (host == "silent.test") {
     ++silent_lookups;
     while (true) ::pause();
   }
   const bool exists = host == "debian.test" || (host == "late.test" && late_name_exists.exchange(true));
-  return exists ? real("127.0.1.1", service, hints, found) : EAI_NONAME;
+  return exists ? real("127.0.1.1", service, req, pai) : EAI_NONAME;
 }
 
 namespace tensorcall::test {
@@ -268,7 +268,7 @@ TEST_F(FileRendezvous, SurvivesTheFileOfAnotherJobThatFailed) {
 }
 
 TEST_F(FileRendezvous, TakesAnEmptyFileAUrlAndALink) {
-  std::ofstream{file_};
+  std::ofstream(file_).close();
   const fs::path link = directory_ / "link";
   fs::create_symlink("meet", link);
   in_parallel(2, [&](int rank) {
