@@ -14,7 +14,8 @@ const pid_t first_process = ::getpid();
 }
 
 // In a child, whatever the parent's other threads owned looks like a leak.
-extern "C" int __lsan_is_turned_off() {  // NOLINT(bugprone-reserved-identifier,readability-identifier-naming)
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" [[gnu::visibility("default")]] int __lsan_is_turned_off() {
   return ::getpid() != first_process ? 1 : 0;
 }
 
