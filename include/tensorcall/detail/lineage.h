@@ -16,6 +16,8 @@ TENSORCALL_API extern constinit std::atomic<std::uint32_t> fork_depth;
 
 class TENSORCALL_API Lineage {
  public:
+  Lineage() noexcept : depth_(fork_depth.load(std::memory_order_relaxed)) {}
+
   // Whether this process was forked after the construction.
   bool forked() const noexcept { return fork_depth.load(std::memory_order_relaxed) != depth_; }
   // Throws UsageError if it was.
@@ -24,7 +26,7 @@ class TENSORCALL_API Lineage {
   }
 
  private:
-  std::uint32_t depth_ = fork_depth.load(std::memory_order_relaxed);
+  std::uint32_t depth_;
 };
 
 }  // namespace tensorcall::detail
