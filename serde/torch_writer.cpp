@@ -23,7 +23,8 @@ void TorchWriter::write_fetch(std::uint32_t key) {
 
 template <class Write>
 void TorchWriter::once(Memo& memo, Write write_in_full) {
-  if (memo != 0) return write_fetch(memo - 1);
+  if (memo != 0) [[likely]]
+    return write_fetch(memo - 1);
   write_in_full();
   const std::uint32_t key = new_key();
   memo = key + 1;
@@ -35,7 +36,8 @@ void TorchWriter::global(Memo& memo, std::string_view module, std::string_view n
   once(memo, [&] { write_global(module, name); });
 }
 
-void TorchWriter::write_dense(const detail::TensorBody& tensor, std::uint8_t traits) {
+// Flattened, because a message runs this for every tensor of a state dict.
+[[gnu::flatten]] void TorchWriter::write_dense(const detail::TensorBody& tensor, std::uint8_t traits) {
   const std::string_view typed = storage_class(tensor.dtype);
   if (typed.empty()) {
     global(rebuild_v3_, "torch._utils", "_rebuild_tensor_v3");
