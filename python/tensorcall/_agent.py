@@ -166,7 +166,8 @@ class ProcessGroupAgent(Caller):
 
     def allow(self, cls: Class, /, *more: type) -> Class:
         """Lets instances of these classes arrive here. Works as a decorator."""
-        for each in cls, *more:
+        self._classes.add(cls)
+        for each in more:
             self._classes.add(each)
         return cls
 

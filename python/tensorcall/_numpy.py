@@ -27,7 +27,8 @@ def dtype_named(name: str) -> numpy.dtype[Any]:
             import ml_dtypes
         except ImportError:
             raise SerializationError(f"a tensor of {name} needs PyTorch or ml_dtypes: install one") from None
-        return numpy.dtype(getattr(ml_dtypes, name))
+        scalar: type[numpy.generic] = getattr(ml_dtypes, name)
+        return numpy.dtype(scalar)
     if not isinstance(vars(numpy).get(name := _QUANTIZED.get(name, name)), type) and name != "bool":
         raise SerializationError(f"a tensor of {name} needs PyTorch, since NumPy has no such dtype")
     return numpy.dtype(name)
