@@ -1,10 +1,18 @@
+#include <tuple>
+
 #include <tensorcall/agent.h>
 
 #include "agents/group.h"
 
 namespace tensorcall {
 
+detail::Group& Caller::group() const {
+  lineage_.require_own_process();
+  return *group_;
+}
+
 Caller Caller::with_options(const CallOptions& options) const {
+  lineage_.require_own_process();
   if (options.timeout && *options.timeout <= Duration::zero()) {
     throw UsageError("a call's timeout must be positive; tc::kNoTimeout means none");
   }
@@ -16,7 +24,8 @@ Caller Caller::with_options(const CallOptions& options) const {
 
 detail::Ref<detail::Pending> Caller::start(detail::CallStyle style, Peer peer, std::string_view function,
                                            std::span<const Value> arguments) const {
-  return group_->engine().call(group_->link_to(peer), style, function, arguments, options_);
+  detail::Group& own = group();
+  return own.engine().call(own.link_to(peer), style, function, arguments, options_);
 }
 
 ProcessGroupAgent::ProcessGroupAgent(Options options)
@@ -25,29 +34,36 @@ ProcessGroupAgent::ProcessGroupAgent(Options options)
 ProcessGroupAgent::ProcessGroupAgent(std::unique_ptr<detail::Group> group)
     : Caller(group.get()), owned_(std::move(group)) {}
 
-// Handlers that are still running may use the agent, so it leaves before any part of it is destroyed.
-ProcessGroupAgent::~ProcessGroupAgent() { group_->leave(); }
+ProcessGroupAgent::~ProcessGroupAgent() {
+  if (lineage_.forked()) {
+    // The parent's threads may have left any part locked or half changed, so a child keeps all of it.
+    std::ignore = owned_.release();
+    return;
+  }
+  // Handlers that are still running may use the agent, so it leaves before any part of it is destroyed.
+  group_->leave();
+}
 
 void ProcessGroupAgent::add_handler(std::string_view name, std::unique_ptr<detail::Handler> handler,
                                     const ServeOptions& options) {
-  if (group_->engine().closing())
+  if (group().engine().closing())
     throw UsageError("this agent has left its group, and can serve nothing more");
-  group_->engine().registry().add(name, std::move(handler), options);
+  group().engine().registry().add(name, std::move(handler), options);
 }
 
-void ProcessGroupAgent::join() { group_->join(); }
-void ProcessGroupAgent::shutdown(Duration timeout) { group_->shutdown(timeout); }
+void ProcessGroupAgent::join() { group().join(); }
+void ProcessGroupAgent::shutdown(Duration timeout) { group().shutdown(timeout); }
 
 Tensor ProcessGroupAgent::allocate(const Shape& shape, DType dtype) {
-  return {group_->allocate(detail::byte_size(shape, dtype)), dtype, shape};
+  return {group().allocate(detail::byte_size(shape, dtype)), dtype, shape};
 }
 
 int ProcessGroupAgent::rank() const noexcept { return group_->options().rank; }
 int ProcessGroupAgent::world_size() const noexcept { return group_->options().world_size; }
 const std::string& ProcessGroupAgent::name() const noexcept { return group_->options().name; }
 
-int ProcessGroupAgent::rank_of(Peer peer) const { return group_->rank_of(peer); }
-std::string ProcessGroupAgent::name_of(Peer peer) const { return group_->peers().name_of(rank_of(peer)); }
-PeerStats ProcessGroupAgent::stats(Peer peer) const { return group_->peers().stats(rank_of(peer)); }
+int ProcessGroupAgent::rank_of(Peer peer) const { return group().rank_of(peer); }
+std::string ProcessGroupAgent::name_of(Peer peer) const { return group().peers().name_of(rank_of(peer)); }
+PeerStats ProcessGroupAgent::stats(Peer peer) const { return group().peers().stats(rank_of(peer)); }
 
 }  // namespace tensorcall

@@ -14,9 +14,12 @@ bool Call::wait(Duration patience) {
   return link->wait(*this, patience);
 }
 
-void Call::abandon() noexcept { link->end_borrow(*this); }
+void Call::abandon() noexcept {
+  if (!lineage().forked()) link->end_borrow(*this);
+}
 
 void Call::execute(std::unique_ptr<detail::Task> task) noexcept {
+  if (lineage().forked()) return task->run();
   link->engine().scheduler().post(std::move(task));
 }
 

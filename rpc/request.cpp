@@ -50,7 +50,7 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
   Link& link() const noexcept { return *link_; }
 
   void reply(const Value& result) noexcept override {
-    if (swap(answered_, true) || one_way_) return;
+    if (!claim() || one_way_) return;
     try {
       serde::Preamble preamble{.kind = serde::Kind::reply, .id = id_};
       Frame frame;
@@ -68,7 +68,7 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
   void fail(const std::exception_ptr& error) noexcept override { refuse(Failure::from(error)); }
 
   void refuse(const Failure& failure) noexcept {
-    if (!swap(answered_, true)) send(failure);
+    if (claim()) send(failure);
   }
 
   void on_wait() noexcept override { link_->free_credit(take_credit(), false); }
@@ -87,6 +87,9 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
     word.store(value, std::memory_order_relaxed);
     return old;
   }
+
+  // Whether this is the answer that counts.
+  bool claim() noexcept { return !lineage().forked() && !swap(answered_, true); }
 
   std::uint64_t take_credit() noexcept { return swap(credit_, 0); }
 
@@ -140,6 +143,7 @@ void Request::run() noexcept {
   } catch (...) {
     answer->fail(std::current_exception());
   }
+  if (answer->lineage().forked()) return;
   Scheduler::observe_wait(nullptr);
   answer->on_handler_end();
   if (function_ != nullptr && function_->options.serial)

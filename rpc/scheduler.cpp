@@ -1,11 +1,14 @@
 #include "rpc/scheduler.h"
 
 #include <pthread.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <system_error>
 
 #include <tensorcall/error.h>
+
+#include "core/fork.h"
 
 namespace tensorcall::rpc {
 namespace {
@@ -25,16 +28,22 @@ struct Worker {
   bool counted = false;
   int wait_depth = 0;
   Scheduler::WaitObserver* observer = nullptr;
+  core::Lineage lineage;
 };
 
 namespace {
 
 thread_local constinit Worker* current_worker = nullptr;
 
+// A task that forks leaves a copy of its thread in the child, where it works for no scheduler.
+Worker* own_worker() noexcept {
+  return current_worker != nullptr && !current_worker->lineage.forked() ? current_worker : nullptr;
+}
+
 }  // namespace
 
 Scheduler::Waiting::Waiting() noexcept {
-  Worker* self = current_worker;
+  Worker* self = own_worker();
   if (self == nullptr || self->wait_depth++ != 0 || !self->counted) return;
   if (self->observer != nullptr) std::exchange(self->observer, nullptr)->on_wait();
   Scheduler& scheduler = self->scheduler;
@@ -50,7 +59,7 @@ Scheduler::Waiting::Waiting() noexcept {
 
 // Resuming never waits for the cap: the task may hold something that the running ones need.
 Scheduler::Waiting::~Waiting() {
-  Worker* self = current_worker;
+  Worker* self = own_worker();
   if (self == nullptr || --self->wait_depth != 0 || !self->counted) return;
   const Lock lock(self->scheduler.mutex_);
   ++self->scheduler.running_;
@@ -186,6 +195,8 @@ bool Scheduler::run_one(Worker& self, Lock& lock) {
   running_ += self.counted ? 1 : 0;
   lock.unlock();
   task->run();
+  // The task forked, and this is the child, which has nothing to come back to.
+  if (self.lineage.forked()) ::_exit(0);
   task.reset();
   lock.lock();
   running_ -= std::exchange(self.counted, false) ? 1 : 0;

@@ -1,5 +1,6 @@
 // A member of a process group: serves functions, and calls those of its peers.
 // Every method may be called from any thread. All but `join` and `shutdown` may be called from handlers.
+// In a forked child, all but `rank`, `world_size`, `name` and the destructor throw UsageError.
 #pragma once
 
 #include <array>
@@ -14,6 +15,7 @@
 #include <tensorcall/convert.h>
 #include <tensorcall/detail/export.h>
 #include <tensorcall/detail/handler.h>
+#include <tensorcall/detail/lineage.h>
 #include <tensorcall/future.h>
 #include <tensorcall/options.h>
 #include <tensorcall/stats.h>
@@ -84,10 +86,13 @@ class TENSORCALL_API Caller {
     return {detail::to_value(std::forward<Args>(args))...};
   }
 
+  // Throws UsageError in a forked child.
+  detail::Group& group() const;
   detail::Ref<detail::Pending> start(detail::CallStyle style, Peer peer, std::string_view function,
                                      std::span<const Value> arguments) const;
 
   detail::Group* group_;
+  detail::Lineage lineage_;
   CallOptions options_;
 };
 

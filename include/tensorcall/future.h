@@ -133,6 +133,7 @@ class Future {
 
   detail::Pending& pending() const {
     if (!pending_) throw UsageError("this future is empty: get, then and co_await each consume a future");
+    if (pending_->lineage().forked() && !pending_->ready()) detail::throw_forked();
     return *pending_;
   }
 

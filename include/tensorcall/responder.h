@@ -8,6 +8,7 @@
 
 #include <tensorcall/convert.h>
 #include <tensorcall/detail/export.h>
+#include <tensorcall/detail/lineage.h>
 #include <tensorcall/detail/ref.h>
 #include <tensorcall/error.h>
 #include <tensorcall/value.h>
@@ -16,11 +17,16 @@ namespace tensorcall {
 namespace detail {
 
 // A call that is being served. The first answer counts. If the last reference goes without one, the caller
-// gets an error.
+// gets an error. In a forked child, none of that does anything.
 class TENSORCALL_API Invocation : public Counted {
  public:
   virtual void reply(const Value& result) noexcept = 0;
   virtual void fail(const std::exception_ptr& error) noexcept = 0;
+
+  const Lineage& lineage() const noexcept { return lineage_; }
+
+ private:
+  const Lineage lineage_;
 };
 
 }  // namespace detail
@@ -50,6 +56,7 @@ class Responder {
  private:
   detail::Ref<detail::Invocation> take() {
     if (!invocation_) throw UsageError("this responder is empty: it has answered already or was moved from");
+    invocation_->lineage().require_own_process();
     return std::move(invocation_);
   }
 

@@ -27,6 +27,14 @@ RUN_ON_EACH_TRANSPORT(Forks);
 
 constexpr Int kSize = 1 << 16;
 
+#ifdef __SANITIZE_THREAD__
+constexpr bool kChildrenMayStartThreads = false;
+#else
+constexpr bool kChildrenMayStartThreads = true;
+#endif
+constexpr const char* kWhyNoThreads =
+    "ThreadSanitizer cannot start a thread in the child of a process that has several";
+
 // By the third time, shared memory uses a slab.
 Tensor receive(Agent& agent, int seed) {
   for (int i = 0; i < 2; ++i) agent.call(1, "echo", pattern(kSize, seed));
@@ -156,9 +164,7 @@ TEST_P(Forks, AChildExitsNormallyAfterItsParentLookedUpAName) {
 }
 
 TEST_P(Forks, AChildFormsAGroupOfItsOwn) {
-#ifdef __SANITIZE_THREAD__
-  GTEST_SKIP() << "ThreadSanitizer cannot start a thread in the child of a process that has several";
-#endif
+  if (!kChildrenMayStartThreads) GTEST_SKIP() << kWhyNoThreads;
   const auto by_name = [](Options& options) { options.master_addr = "localhost"; };
   Cluster cluster(2, GetParam(), by_name);
   const Tensor inherited = receive(cluster[0], 3);
@@ -169,6 +175,104 @@ TEST_P(Forks, AChildFormsAGroupOfItsOwn) {
   });
   EXPECT_TRUE(child.wait());
   exchange_tensors(cluster[0]);
+}
+
+constexpr const char* kForked = "cannot be used in a forked child";
+
+TEST_P(Forks, AChildIsToldThatTheAgentIsItsParents) {
+  Cluster cluster(2, GetParam());
+  Agent& agent = cluster[0];
+  const Caller caller = agent.with_options({.timeout = kNoTimeout});
+  const std::string name = agent.name();
+  Child child([&](Child&) {
+    EXPECT_FAILS(UsageError, kForked, agent.call(1, "echo", 1));
+    EXPECT_FAILS(UsageError, kForked, agent.call_async(0, "echo", 1));
+    EXPECT_FAILS(UsageError, kForked, caller.send(1, "echo", 1));
+    EXPECT_FAILS(UsageError, kForked, agent.with_options({}));
+    EXPECT_FAILS(UsageError, kForked, agent.serve("new", [] {}));
+    EXPECT_FAILS(UsageError, kForked, agent.allocate({kSize}, DType::float32));
+    EXPECT_FAILS(UsageError, kForked, agent.rank_of(name));
+    EXPECT_FAILS(UsageError, kForked, agent.name_of(1));
+    EXPECT_FAILS(UsageError, kForked, agent.stats(1));
+    EXPECT_FAILS(UsageError, kForked, agent.shutdown());
+    EXPECT_EQ(std::tuple(agent.rank(), agent.world_size(), agent.name()), std::tuple(0, 2, name));
+    for (const int rank : {0, 1}) cluster.destroy(rank);
+  });
+  EXPECT_TRUE(child.wait());
+  exchange_tensors(agent);
+}
+
+TEST(Fork, AnAgentThatHasNotJoinedIsTheParentsToo) {
+  const Port port;
+  auto agent = std::make_unique<Agent>(options_for(0, 1, port));
+  Child child([&](Child&) {
+    EXPECT_FAILS(UsageError, kForked, agent->join());
+    agent.reset();
+  });
+  EXPECT_TRUE(child.wait());
+  agent->join();
+  agent->shutdown();
+}
+
+Future<Int> await_later(Agent& agent) { co_return co_await agent.call_async<Int>(1, "later"); }
+
+TEST_P(Forks, AChildCanNeitherAwaitNorAnswerItsParentsCalls) {
+  std::vector<Responder<Int>> responders;
+  std::atomic<int> arrivals{0};
+  Cluster cluster(2, GetParam());
+  const auto later = [&](Responder<Int> responder) {
+    responders.push_back(std::move(responder));
+    ++arrivals;
+  };
+  cluster[1].serve("later", later, {.serial = true});
+  std::array futures{cluster[0].call_async<Int>(1, "later"),
+                     cluster[0].call_async<Int>(1, "later").then([](Int value) { return value; }),
+                     await_later(cluster[0])};
+  ASSERT_TRUE(eventually([&] { return arrivals == 3; }));
+  Future<Int> finished = cluster[0].call_async<Int>(1, "echo", 5);
+  finished.wait();
+  Child child([&](Child&) {
+    for (Future<Int>& future : futures) {
+      EXPECT_FAILS(UsageError, kForked, future.ready());
+      EXPECT_FAILS(UsageError, kForked, future.get());
+      EXPECT_FAILS(UsageError, kForked, future.then([](Int) {}));
+      future = {};
+    }
+    EXPECT_EQ(finished.then([](Int value) { return value + 1; }).get(), 6);
+    EXPECT_FAILS(UsageError, kForked, responders[0].reply(1));
+    responders.clear();
+  });
+  EXPECT_TRUE(child.wait());
+  for (Responder<Int>& responder : responders) responder.reply(2);
+  for (Future<Int>& future : futures) EXPECT_EQ(future.get(), 2);
+}
+
+TEST_P(Forks, AChildThatReturnsFromAHandlerEndsWithoutAnswering) {
+  Cluster cluster(2, GetParam());
+  cluster[1].serve("fork", [] {
+    const pid_t child = ::fork();
+    int status = -1;
+    if (child == 0) {
+      ::alarm(30);
+    } else {
+      ::waitpid(child, &status, 0);
+    }
+    return status;
+  });
+  EXPECT_EQ(cluster[0].call<int>(1, "fork"), 0);
+  exchange_tensors(cluster[0]);
+}
+
+TEST_P(Forks, AHandlersChildFormsAGroupOfItsOwn) {
+  if (!kChildrenMayStartThreads) GTEST_SKIP() << kWhyNoThreads;
+  Cluster cluster(2, GetParam());
+  cluster[1].serve("fork", [] {
+    return static_cast<bool>(Child([](Child&) {
+                               Cluster own(2, GetParam());
+                               exchange_tensors(own[0]);
+                             }).wait());
+  });
+  EXPECT_TRUE(cluster[0].call<bool>(1, "fork"));
 }
 
 }  // namespace

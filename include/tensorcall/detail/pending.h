@@ -11,6 +11,7 @@
 #include <variant>
 
 #include <tensorcall/detail/export.h>
+#include <tensorcall/detail/lineage.h>
 #include <tensorcall/detail/ref.h>
 #include <tensorcall/options.h>
 #include <tensorcall/value.h>
@@ -40,6 +41,9 @@ class TENSORCALL_API Pending : public Counted {
  public:
   // Acquire: whoever sees the result as ready also sees the result.
   bool ready() const noexcept { return (state_.load(std::memory_order_acquire) & kReady) != 0; }
+
+  // A forked child never gets a result that was not ready at the fork.
+  const Lineage& lineage() const noexcept { return lineage_; }
 
   // Returns whether the result is ready.
   virtual bool wait(Duration timeout);
@@ -72,6 +76,7 @@ class TENSORCALL_API Pending : public Counted {
   static constexpr std::uint32_t kTask = 4;
 
   std::atomic<std::uint32_t> state_{0};
+  const Lineage lineage_;
   std::unique_ptr<Task> task_;
   std::exception_ptr error_;
 };
