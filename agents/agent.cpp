@@ -46,9 +46,7 @@ ProcessGroupAgent::~ProcessGroupAgent() {
 
 void ProcessGroupAgent::add_handler(std::string_view name, std::unique_ptr<detail::Handler> handler,
                                     const ServeOptions& options) {
-  if (group().engine().closing())
-    throw UsageError("this agent has left its group, and can serve nothing more");
-  group().engine().registry().add(name, std::move(handler), options);
+  group().serve(name, std::move(handler), options);
 }
 
 void ProcessGroupAgent::join() { group().join(); }

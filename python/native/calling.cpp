@@ -47,7 +47,7 @@ nb::object Agent::call(const Request& request) const {
 Pending Agent::call_async(const Request& request) const {
   CallRef started;
   start(CallStyle::async, request, [&](CallRef call) { started = std::move(call); });
-  return {std::move(started), receiver_, lineage_};
+  return {std::move(started), receiver_};
 }
 
 void Agent::send(const Request& request) const {

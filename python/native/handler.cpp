@@ -2,7 +2,6 @@
 
 #include <optional>
 
-#include "core/fork.h"
 #include "python/native/encoded.h"
 #include "python/native/errors.h"
 #include "rpc/failure.h"
@@ -75,7 +74,7 @@ class Answer {
   void refuse_arguments(nb::handle text) { send({Failure::Kind::wrong_arguments, from_message(text)}); }
 
  private:
-  bool is_open() const noexcept { return invocation_ && !lineage_.forked(); }
+  bool is_open() const noexcept { return invocation_ && !invocation_->lineage().forked(); }
 
   void send(Failure failure) {
     if (is_open()) python::fail(*invocation_, std::move(failure));
@@ -94,7 +93,6 @@ class Answer {
 
   detail::Ref<Invocation> invocation_;
   std::unique_ptr<rpc::Scheduler::Unfinished> unfinished_;
-  core::Lineage lineage_;
 };
 
 bool is_awaitable(nb::handle object) noexcept {

@@ -52,18 +52,15 @@ nb::object Outcome::deliver(const Receiver& receiver) const {
   }
 }
 
-Pending::Pending(detail::Ref<detail::Pending> state, const Receiver& receiver, const core::Lineage& lineage)
-    : state_(std::move(state)),
-      receiver_(receiver),
-      classes_(nb::borrow(receiver.classes)),
-      lineage_(lineage) {}
+Pending::Pending(detail::Ref<detail::Pending> state, const Receiver& receiver)
+    : state_(std::move(state)), receiver_(receiver), classes_(nb::borrow(receiver.classes)) {}
 
 Pending::~Pending() {
-  if (lineage_.forked()) std::ignore = std::pair(state_.leak(), relay_.leak());
+  if (state_ && state_->lineage().forked()) std::ignore = std::pair(state_.leak(), relay_.leak());
 }
 
 bool Pending::wait(Duration timeout) {
-  lineage_.require_own_process();
+  state_->lineage().require_own_process();
   if (!state_->ready() && timeout > Duration::zero()) interruptibly([&] { state_->wait(timeout); });
   return state_->ready();
 }
@@ -79,7 +76,7 @@ nb::object Pending::take() {
 }
 
 void Pending::on_ready(nb::object function) {
-  lineage_.require_own_process();
+  state_->lineage().require_own_process();
   const auto next = step_after(*state_);
   const auto last = std::exchange(relay_, next);
   auto task = detail::make_task([next, function = Held(std::move(function))] {
@@ -90,7 +87,7 @@ void Pending::on_ready(nb::object function) {
   (last ? last : state_)->on_ready(std::move(task));
 }
 
-Pending Pending::next_step() const { return {step_after(*state_), receiver_, lineage_}; }
+Pending Pending::next_step() const { return {step_after(*state_), receiver_}; }
 
 void Pending::finish() {
   const Unlocked unlocked;

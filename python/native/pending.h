@@ -6,7 +6,6 @@
 #include <tensorcall/detail/pending.h>
 #include <tensorcall/error.h>
 
-#include "core/fork.h"
 #include "python/native/values.h"
 
 namespace tensorcall::python {
@@ -28,7 +27,7 @@ class Outcome {
 // Needs the GIL.
 class Pending {
  public:
-  Pending(detail::Ref<detail::Pending> state, const Receiver& receiver, const core::Lineage& lineage);
+  Pending(detail::Ref<detail::Pending> state, const Receiver& receiver);
   Pending(Pending&&) noexcept = default;
   Pending& operator=(Pending&&) = delete;
   ~Pending();
@@ -50,7 +49,6 @@ class Pending {
   std::optional<Outcome> outcome_;
   Receiver receiver_;
   nb::object classes_;
-  core::Lineage lineage_;
 };
 
 void bind_pending(nb::module_& module);
