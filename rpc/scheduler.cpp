@@ -18,6 +18,9 @@ using namespace std::chrono_literals;
 constexpr Duration kTick = 1ms;
 // At a tick, a leader that has been away from the poller for this long is replaced.
 constexpr Duration kTooLong = 200us;
+// Unless tasks share a lock and this many have ended since the last tick. Then it may be away for longer.
+constexpr std::uint64_t kBrisk = 8;
+constexpr Duration kTooLongIfBrisk = 20ms;
 constexpr Duration kThreadIdleLife = 10s;
 
 }  // namespace
@@ -200,6 +203,7 @@ bool Scheduler::run_one(Worker& self, Lock& lock) {
   task.reset();
   lock.lock();
   running_ -= std::exchange(self.counted, false) ? 1 : 0;
+  ++ended_since_tick_;
   return true;
 }
 
@@ -245,7 +249,8 @@ void Scheduler::check_leader() {
     return;
   }
   const Duration away = core::Clock::now() - busy_since_;
-  if (leader_busy_ && away >= kTooLong) {
+  const bool brisk = std::exchange(ended_since_tick_, 0) >= kBrisk && tasks_share_a_lock_;
+  if (leader_busy_ && away >= (brisk ? kTooLongIfBrisk : kTooLong)) {
     // What is queued behind a slow task is likely slow too, so the running threads double with each tick.
     const int helpers = std::clamp(max_running_ - running_ - 1, 0, running_);
     replace_leader(std::min(tasks_.size(), static_cast<std::size_t>(helpers)));

@@ -63,6 +63,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   Scheduler(std::shared_ptr<Poller> poller, int max_running);
 
+  // For tasks that take turns at one lock, such as Python's. While those end quickly, more threads would only
+  // slow them. Before `start`.
+  void expect_shared_lock() noexcept { tasks_share_a_lock_ = true; }
   void start(core::EventLoop& loop);
   // Runs what is queued, and waits for the threads. After this, a task runs on the thread that posts it.
   void stop();
@@ -95,6 +98,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   const std::shared_ptr<Poller> poller_;
   const int max_running_;
+  bool tasks_share_a_lock_ = false;
 
   std::mutex mutex_;
   TaskQueue tasks_;
@@ -111,6 +115,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Ticks only while tasks keep coming.
   std::optional<core::Timer> watchdog_;
   bool ticking_ = false;
+  std::uint64_t ended_since_tick_ = 0;
 
   std::list<std::thread> threads_;
   std::list<std::thread> exited_;

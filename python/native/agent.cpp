@@ -31,6 +31,7 @@ Agent::Agent(Options options, nb::object classes, nb::handle tensors)
   };
   const Unlocked unlocked;
   group_ = std::make_shared<detail::Group>(std::move(options));
+  group_->engine().scheduler().expect_shared_lock();
   *scheduler = group_->engine().scheduler().weak_from_this();
 }
 

@@ -13,46 +13,7 @@
 namespace tensorcall::python {
 namespace {
 
-// DLPack's ABI, version 1. Distributions still ship a header without the versioned capsule.
-
-struct ElementType {
-  std::uint8_t code;
-  std::uint8_t bits;
-  std::uint16_t lanes = 1;
-
-  bool operator==(const ElementType&) const = default;
-};
-
-struct Description {
-  std::byte* data;
-  std::int32_t device_type;
-  std::int32_t device_index;
-  std::int32_t rank;
-  ElementType type;
-  const std::int64_t* shape;
-  const std::int64_t* strides;
-  std::uint64_t byte_offset;
-};
-
-struct Managed {
-  Description tensor;
-  void* context;
-  void (*deleter)(Managed*);
-};
-
-struct Versioned {
-  std::uint32_t major;
-  std::uint32_t minor;
-  void* context;
-  void (*deleter)(Versioned*);
-  std::uint64_t flags;
-  Description tensor;
-};
-
-constexpr std::int32_t kCpu = 1;
-constexpr std::int32_t kCudaPinnedHost = 3;
-constexpr std::int32_t kRocmPinnedHost = 11;
-
+using namespace dlpack;
 using Known = std::pair<DType, ElementType>;
 
 constexpr std::size_t kBasicCount = 12;
@@ -103,16 +64,43 @@ const Description& open(nb::handle capsule) {
     return static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->tensor;
   const auto* versioned = static_cast<Versioned*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor_versioned"));
   if (versioned == nullptr) throw nb::python_error();
-  if (versioned->major != 1)
+  if (versioned->major != kMajor)
     throw SerializationError(fmt::format("a tensor speaks DLPack {}, and only 1 is known", versioned->major));
   return versioned->tensor;
 }
 
-// The consumer may delete it on any thread, with or without the GIL.
-struct Export final : detail::Recycled {
-  Managed managed;
-  Value tensor;
-};
+Value read(const Description& tensor, nb::object owner, std::uint8_t traits, std::optional<DType> dtype) {
+  if (tensor.device_type != kCpu && tensor.device_type != kCudaPinnedHost &&
+      tensor.device_type != kRocmPinnedHost)
+    throw SerializationError("only CPU tensors can be sent: copy the tensor to host memory first");
+  const auto rank = static_cast<std::size_t>(tensor.rank);
+  return borrow_tensor(std::move(owner), tensor.data + tensor.byte_offset,
+                       dtype ? *dtype : dtype_for(tensor.type), std::span(tensor.shape, rank),
+                       std::span(tensor.strides, tensor.strides != nullptr ? rank : 0), traits);
+}
+
+// `Wrapper` is Managed or Versioned. Its consumer may delete it on any thread, with or without the GIL.
+template <class Wrapper>
+Wrapper* export_tensor(const Value& tensor) {
+  struct Export final : detail::Recycled {
+    Wrapper wrapper{};
+    Value tensor;
+  };
+  const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
+  const ElementType* basic = basic_type(body.dtype);
+  const ElementType integer{0, static_cast<std::uint8_t>(8 * element_size(body.dtype))};
+  auto* exported = new Export{.tensor = tensor};
+  Wrapper& wrapper = exported->wrapper;
+  wrapper.tensor = {.data = body.data,
+                    .device_type = kCpu,
+                    .rank = static_cast<std::int32_t>(body.shape.size()),
+                    .type = basic != nullptr ? *basic : integer,
+                    .shape = body.shape.data(),
+                    .strides = body.strides.data()};
+  wrapper.context = exported;
+  wrapper.deleter = [](Wrapper* self) { delete static_cast<Export*>(self->context); };
+  return &wrapper;
+}
 
 }  // namespace
 
@@ -127,37 +115,41 @@ Value borrow_tensor(nb::object owner, const void* data, DType dtype, const Shape
 }
 
 Value from_dlpack(nb::handle capsule, nb::object owner, std::uint8_t traits, std::optional<DType> dtype) {
-  const Description& tensor = open(capsule);
-  if (tensor.device_type != kCpu && tensor.device_type != kCudaPinnedHost &&
-      tensor.device_type != kRocmPinnedHost)
-    throw SerializationError("only CPU tensors can be sent: copy the tensor to host memory first");
-  const auto rank = static_cast<std::size_t>(tensor.rank);
-  return borrow_tensor(std::move(owner), tensor.data + tensor.byte_offset,
-                       dtype ? *dtype : dtype_for(tensor.type), std::span(tensor.shape, rank),
-                       std::span(tensor.strides, tensor.strides != nullptr ? rank : 0), traits);
+  return read(open(capsule), std::move(owner), traits, dtype);
 }
 
 bool is_basic(DType dtype) noexcept { return basic_type(dtype) != nullptr; }
 
 nb::object to_dlpack(const Value& tensor) {
-  const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
-  const ElementType* basic = basic_type(body.dtype);
-  const ElementType type =
-      basic != nullptr ? *basic : ElementType{0, static_cast<std::uint8_t>(8 * element_size(body.dtype))};
-  auto exported = std::make_unique<Export>();
-  exported->tensor = tensor;
-  exported->managed = {{body.data, kCpu, 0, static_cast<std::int32_t>(body.shape.size()), type,
-                        body.shape.data(), body.strides.data(), 0},
-                       exported.get(),
-                       [](Managed* self) { delete static_cast<Export*>(self->context); }};
   // A consumer renames the capsule, and calls the deleter itself.
-  nb::object capsule = checked(PyCapsule_New(&exported->managed, "dltensor", [](PyObject* self) {
+  return checked(PyCapsule_New(export_tensor<Managed>(tensor), "dltensor", [](PyObject* self) {
     if (PyCapsule_IsValid(self, "dltensor") == 0) return;
     auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(self, "dltensor"));
     managed->deleter(managed);
   }));
-  std::ignore = exported.release();
-  return capsule;
+}
+
+std::optional<Exchange> Exchange::of(nb::handle type) {
+  const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
+  if (PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") == 0) return std::nullopt;
+  const auto* table =
+      static_cast<const ExchangeTable*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  if (table->major != kMajor || table->describe == nullptr) return std::nullopt;
+  return Exchange(table);
+}
+
+Value Exchange::read(nb::handle object, nb::object owner, std::uint8_t traits, DType dtype) const {
+  Description description{};
+  if (table_->describe(object.ptr(), &description) != 0) throw nb::python_error();
+  return python::read(description, std::move(owner), traits, dtype);
+}
+
+nb::object Exchange::make(const Value& tensor) const {
+  auto* versioned = export_tensor<Versioned>(tensor);
+  versioned->major = kMajor;
+  void* object = nullptr;
+  if (table_->import_owning(versioned, &object) != 0) throw nb::python_error();
+  return nb::steal(static_cast<PyObject*>(object));
 }
 
 }  // namespace tensorcall::python

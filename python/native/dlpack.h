@@ -1,4 +1,4 @@
-// Tensors from and to DLPack capsules, with no copy. Needs the GIL.
+// Tensors from and to DLPack, with no copy. Needs the GIL.
 #pragma once
 
 #include <cstdint>
@@ -6,6 +6,7 @@
 
 #include <tensorcall/value.h>
 
+#include "python/native/dlpack_abi.h"
 #include "python/native/gil.h"
 
 namespace tensorcall::python {
@@ -22,5 +23,22 @@ bool is_basic(DType dtype) noexcept;
 
 // Any other dtype becomes the integer of its size.
 nb::object to_dlpack(const Value& tensor);
+
+// DLPack's table of C functions for one class. It does what capsules do, in half the time.
+class Exchange {
+ public:
+  // Nothing if the class has no table that is known here.
+  static std::optional<Exchange> of(nb::handle type);
+
+  // As `from_dlpack`.
+  Value read(nb::handle object, nb::object owner, std::uint8_t traits, DType dtype) const;
+  // As `to_dlpack`.
+  nb::object make(const Value& tensor) const;
+
+ private:
+  explicit Exchange(const dlpack::ExchangeTable* table) noexcept : table_(table) {}
+
+  const dlpack::ExchangeTable* table_;
+};
 
 }  // namespace tensorcall::python

@@ -52,6 +52,7 @@ Torch::Torch(nb::handle adapter)
       strided_(adapter.attr("torch").attr("strided")),
       to_dlpack_(adapter.attr("torch").attr("_C").attr("_to_dlpack")),
       from_dlpack_(adapter.attr("torch").attr("_C").attr("_from_dlpack")),
+      exchange_(Exchange::of(tensor_)),
       dtype_(interned("dtype")),
       layout_(interned("layout")),
       requires_grad_(interned("requires_grad")),
@@ -82,12 +83,14 @@ std::optional<Value> Torch::read(nb::handle object) const {
   if (is_true(call_method(plain, is_neg_))) plain = adapter_.attr("without_neg_bit")(plain);
   if (!is_basic(dtype)) plain = adapter_.attr("as_integers")(plain);
   // The storage and not the tensor, which lets go of its memory when `.data` is assigned.
-  return from_dlpack(to_dlpack_(plain), call_method(plain, untyped_storage_), traits, dtype);
+  nb::object owner = call_method(plain, untyped_storage_);
+  return exchange_ ? exchange_->read(plain, std::move(owner), traits, dtype)
+                   : from_dlpack(to_dlpack_(plain), std::move(owner), traits, dtype);
 }
 
 nb::object Torch::make(const Value& tensor) const {
   const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
-  nb::object made = from_dlpack_(to_dlpack(tensor));
+  nb::object made = exchange_ ? exchange_->make(tensor) : from_dlpack_(to_dlpack(tensor));
   if (!is_basic(body.dtype)) made = adapter_.attr("from_integers")(made, to_message(to_string(body.dtype)));
   if ((body.traits & detail::kConjugate) != 0) made = made.attr("conj")();
   const bool requires_grad = (body.traits & detail::kRequiresGrad) != 0;

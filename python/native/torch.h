@@ -6,7 +6,7 @@
 
 #include <tensorcall/value.h>
 
-#include "python/native/gil.h"
+#include "python/native/dlpack.h"
 
 namespace tensorcall::python {
 
@@ -27,6 +27,8 @@ class Torch {
   // The module tensorcall._torch, and what is needed of it for every tensor.
   const nb::object adapter_;
   const nb::object tensor_, parameter_, strided_, to_dlpack_, from_dlpack_;
+  // Older releases have only capsules.
+  const std::optional<Exchange> exchange_;
   std::array<nb::object, detail::kDTypeCount> dtypes_;
   const nb::object dtype_, layout_, requires_grad_, is_conj_, is_neg_, untyped_storage_;
 };
