@@ -3,6 +3,7 @@ tensorcall_layer(core
     buffer.cpp
     buffer_pool.cpp
     copy.cpp
+    copy_crew.cpp
     dtype.cpp
     event_loop.cpp
     fork.cpp

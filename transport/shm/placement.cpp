@@ -1,6 +1,7 @@
 #include "transport/shm/placement.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 #include "core/copy.h"
@@ -61,13 +62,17 @@ void Placement::place_copies(const Frame& frame, std::size_t bytes, SlabPool& po
   });
 }
 
-std::size_t Placement::copy(std::size_t most) noexcept {
+std::size_t Placement::copy(std::size_t most, core::CopyCrew& crew) noexcept {
+  std::array<Copy, 256> pieces;
+  std::size_t count = 0;
   std::size_t copied = 0;
   while (!done() && copied < most) {
     Copy& next = copies_[next_];
-    const std::size_t size = std::min(next.size, most - copied);
+    const std::size_t size =
+        std::min({next.size, most - copied, bypass_cache_ ? core::CopyCrew::kPiece : most});
     if (bypass_cache_) {
-      core::copy_around_cache(next.to, next.from, size);
+      pieces[count++] = {next.from, next.to, size};
+      if (count == pieces.size()) crew.run({pieces.data(), std::exchange(count, 0)});
     } else {
       std::memcpy(next.to, next.from, size);
     }
@@ -75,6 +80,7 @@ std::size_t Placement::copy(std::size_t most) noexcept {
     copied += size;
     if (next.size == 0) ++next_;
   }
+  if (count != 0) crew.run({pieces.data(), count});
   return copied;
 }
 

@@ -7,6 +7,7 @@
 
 #include <tensorcall/frame.h>
 
+#include "core/copy_crew.h"
 #include "transport/shm/slab_directory.h"
 #include "transport/shm/slab_pool.h"
 
@@ -21,18 +22,14 @@ class Placement {
   Placement(const Frame& frame, SlabPool& pool, SlabDirectory& directory);
 
   // Returns how many bytes it copied.
-  std::size_t copy(std::size_t most) noexcept;
+  std::size_t copy(std::size_t most, core::CopyCrew& crew) noexcept;
   bool done() const noexcept { return next_ == copies_.size(); }
 
   // Adds the holds that the receiver will own, and returns the location of each buffer.
   std::span<const Location> commit() noexcept;
 
  private:
-  struct Copy {
-    const std::byte* from;
-    std::byte* to;
-    std::size_t size;
-  };
+  using Copy = core::Copy;
 
   void place_copies(const Frame& frame, std::size_t bytes, SlabPool& pool, SlabDirectory& directory);
 

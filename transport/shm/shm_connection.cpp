@@ -51,7 +51,7 @@ ShmConnection::ShmConnection(SideChannel channel, core::Mapping rings, int side,
 bool ShmConnection::send(Frame& frame, bool /*more*/) {
   if (!Placement::applies_to(frame)) return writer_.send(frame, false);
   Placement placement(frame, pools_->copies, directory_);
-  bytes_copied_ += placement.copy(kCopyStep);
+  bytes_copied_ += placement.copy(kCopyStep, pools_->crew);
   if (placement.done()) return writer_.send(frame, false, placement.commit());
   copying_.push_back({std::move(frame), std::move(placement)});
   return false;
@@ -61,7 +61,7 @@ bool ShmConnection::flush(std::vector<Frame>& finished) {
   for (; !detached_.empty(); detached_.pop_back()) finished.push_back(std::move(detached_.back()));
   if (copying_.empty()) return !writer_.idle() && writer_.flush(finished);
   Placement& placement = copying_.front().placement;
-  bytes_copied_ += placement.copy(kCopyStep);
+  bytes_copied_ += placement.copy(kCopyStep, pools_->crew);
   if (placement.done()) send_copied(copying_.begin(), finished);
   writer_.flush(finished);
   return true;
@@ -80,7 +80,7 @@ Connection::Step ShmConnection::receive(Frame& frame, const Intake& intake) {
 
 void ShmConnection::detach(std::uint64_t ticket) {
   if (const auto copying = find(ticket); copying != copying_.end()) {
-    bytes_copied_ += copying->placement.copy(std::numeric_limits<std::size_t>::max());
+    bytes_copied_ += copying->placement.copy(std::numeric_limits<std::size_t>::max(), pools_->crew);
     send_copied(copying, detached_);
   }
   writer_.detach(ticket);

@@ -11,6 +11,7 @@
 
 #include <tensorcall/detail/ref.h>
 
+#include "core/copy_crew.h"
 #include "transport/shm/slab.h"
 
 namespace tensorcall::transport {
@@ -59,6 +60,7 @@ struct SlabPools {
   DescriptorQuota quota;
   SlabPool copies{SlabPool::Growth::on_repeat, quota};
   SlabPool gifts{SlabPool::Growth::eager, quota};
+  core::CopyCrew crew;
 };
 
 }  // namespace tensorcall::transport
