@@ -1,15 +1,12 @@
 #include "core/event_loop.h"
 
-#include <netdb.h>
 #include <pthread.h>
 
-#include <cstring>
 #include <future>
-#include <list>
 #include <mutex>
-#include <system_error>
 #include <thread>
 #include <unordered_map>
+#include <vector>
 
 #include <uv.h>
 
@@ -36,35 +33,9 @@ struct Handle {
   }
 };
 
-struct Lookup {
-  Lookup(const std::string& host, std::uint16_t port, int flags) {
-    const addrinfo hints{.ai_flags = flags | AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-    addrinfo* found = nullptr;
-    if (const int status = ::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &hints, &found);
-        status != 0) {
-      reason = status == EAI_SYSTEM ? error_text(errno) : ::gai_strerror(status);
-      return;
-    }
-    for (const addrinfo* each = found; each != nullptr; each = each->ai_next) {
-      SocketAddress& address = addresses.emplace_back();
-      address.size = each->ai_addrlen;
-      std::memcpy(&address.storage, each->ai_addr, each->ai_addrlen);
-    }
-    ::freeaddrinfo(found);
-  }
-
-  std::vector<SocketAddress> addresses;
-  std::string reason;
-};
-
 }  // namespace
 
 struct EventLoop::State {
-  struct RunningLookup {
-    std::function<void(std::vector<SocketAddress>, std::string)> callback;
-    std::jthread thread;
-  };
-
   uv_loop_t loop{};
   uv_async_t wakeup{};
   std::thread thread;
@@ -76,7 +47,6 @@ struct EventLoop::State {
   // The loop thread's own.
   std::unordered_map<Id, Handle*> handles;
   Id last_id = 0;
-  std::list<RunningLookup> lookups;
 
   Id keep(std::unique_ptr<Handle> handle) {
     handle->uv.handle.data = handle.get();
@@ -91,7 +61,6 @@ struct EventLoop::State {
     lock.unlock();
     for (const Callback& callback : batch) callback();
     if (!last) return;
-    lookups.clear();
     for (const auto& [id, handle] : std::exchange(handles, {})) handle->close();
     uv_close(reinterpret_cast<uv_handle_t*>(&wakeup), nullptr);
   }
@@ -172,27 +141,6 @@ void EventLoop::await(int descriptor, Event event, Duration timeout, std::functi
 
 void EventLoop::cancel(Id id) {
   if (const auto node = state_->handles.extract(id)) node.mapped()->close();
-}
-
-void EventLoop::resolve(const std::string& host, std::uint16_t port,
-                        std::function<void(std::vector<SocketAddress>, std::string)> callback) {
-  if (Lookup literal(host, port, AI_NUMERICHOST); !literal.addresses.empty()) {
-    return callback(std::move(literal.addresses), {});
-  }
-  // Not uv_getaddrinfo: at exit libuv waits for its pool's threads, even in a forked child, which has none.
-  const auto lookup = state_->lookups.insert(state_->lookups.end(), {.callback = std::move(callback)});
-  const auto finish = [this, lookup](std::vector<SocketAddress> addresses, std::string reason) {
-    const auto done = std::move(lookup->callback);
-    state_->lookups.erase(lookup);
-    done(std::move(addresses), std::move(reason));
-  };
-  try {
-    lookup->thread = std::jthread([this, host, port, finish] {
-      post([finish, found = Lookup(host, port, 0)] { finish(found.addresses, found.reason); });
-    });
-  } catch (const std::system_error& error) {
-    finish({}, std::string("cannot start a thread to look the name up: ") + error.what());
-  }
 }
 
 }  // namespace tensorcall::core

@@ -1,5 +1,5 @@
-// A libuv loop on a thread of its own, for all that is not on a call's path: listening, connecting, name
-// lookup and timers. Callbacks run on that thread, and neither block nor throw.
+// A libuv loop on a thread of its own, for all that is not on a call's path: listening, connecting and
+// timers. Callbacks run on that thread, and neither block nor throw.
 #pragma once
 
 #include <sys/socket.h>
@@ -7,8 +7,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <string>
-#include <vector>
 
 #include <tensorcall/options.h>
 
@@ -46,9 +44,6 @@ class EventLoop {
   // Calls back once, with false if the descriptor was not ready in time.
   void await(int descriptor, Event event, Duration timeout, std::function<void(bool)> callback);
   void cancel(Id id);
-  // Calls back with the host's addresses, or with none and the reason.
-  void resolve(const std::string& host, std::uint16_t port,
-               std::function<void(std::vector<SocketAddress>, std::string)> callback);
 
  private:
   struct State;

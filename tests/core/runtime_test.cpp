@@ -11,6 +11,7 @@
 
 #include "core/buffer_pool.h"
 #include "core/copy.h"
+#include "core/copy_crew.h"
 #include "core/event_loop.h"
 #include "core/timer.h"
 
@@ -128,15 +129,24 @@ TEST(EventLoop, AwaitTellsReadinessFromATimeout) {
   }
 }
 
-TEST(EventLoop, ResolvesAddressesAndNames) {
-  for (const char* host : {"127.0.0.1", "::1", "localhost"}) {
-    std::promise<std::vector<SocketAddress>> answer;
-    EventLoop loop;
-    loop.post([&] { loop.resolve(host, 1234, [&](auto found, const auto&) { answer.set_value(found); }); });
-    const std::vector<SocketAddress> found = answer.get_future().get();
-    ASSERT_FALSE(found.empty()) << host;
-    EXPECT_EQ(ntohs(reinterpret_cast<const sockaddr_in*>(found[0].get())->sin_port), 1234);
-  }
+TEST(CopyCrew, CopiesEveryPieceForCallersThatOverlapOrPause) {
+  constexpr std::size_t kPieces = 24;
+  constexpr std::size_t kSize = CopyCrew::kPiece - 3;
+  CopyCrew crew;
+  const auto copy_often = [&] {
+    std::vector<std::byte> from(kPieces * kSize);
+    std::vector<std::byte> to(from.size());
+    std::vector<Copy> pieces;
+    for (std::size_t at = 0; at != from.size(); at += kSize) pieces.push_back({&from[at], &to[at], kSize});
+    for (int round = 1; round != 100; ++round) {
+      std::memset(from.data(), round, from.size());
+      crew.run(pieces);
+      ASSERT_EQ(std::memcmp(from.data(), to.data(), from.size()), 0) << round;
+      if (round % 10 == 0) std::this_thread::sleep_for(1ms);
+    }
+  };
+  const std::jthread other(copy_often);
+  copy_often();
 }
 
 TEST(Timer, ASettingReplacesTheOneBefore) {

@@ -41,7 +41,6 @@ Subject tcp(const char* listen_host, const char* dial_host, std::function<std::s
 
 INSTANTIATE_TEST_SUITE_P(TcpIpv4, Conformance, Values(tcp("127.0.0.1", "127.0.0.1")));
 INSTANTIATE_TEST_SUITE_P(TcpIpv6, Conformance, Values(tcp("::1", "::1", without_ipv6)));
-INSTANTIATE_TEST_SUITE_P(TcpByName, Conformance, Values(tcp("127.0.0.1", "localhost")));
 INSTANTIATE_TEST_SUITE_P(Shm, Conformance,
                          Values(Subject{.make = with_loop<ShmTransport>, .overtakes = true}));
 INSTANTIATE_TEST_SUITE_P(Memory, Conformance,

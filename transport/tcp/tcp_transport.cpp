@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 using core::Descriptor;
 using core::SocketAddress;
 
-// Long enough for four lost SYNs, short enough to reach a host's next address within a call's deadline.
+// Long enough for four lost SYNs, short enough to try the next transport within a call's deadline.
 constexpr Duration kConnectTimeout = 20s;
 
 Descriptor open_socket(int family) { return Descriptor::socket(family, SOCK_STREAM); }
@@ -27,13 +27,9 @@ void set_option(const Descriptor& socket, int level, int option, int value) {
   core::check(::setsockopt(socket.get(), level, option, &value, sizeof value), "cannot set a socket option");
 }
 
-SocketAddress parse_address(const std::string& host, std::uint16_t port) {
-  SocketAddress address;
-  if (uv_ip4_addr(host.c_str(), port, reinterpret_cast<sockaddr_in*>(address.get())) != 0 &&
-      uv_ip6_addr(host.c_str(), port, reinterpret_cast<sockaddr_in6*>(address.get())) != 0) {
-    throw UsageError(fmt::format("cannot listen on '{}', which is not an IP address", host));
-  }
-  return address;
+bool parse(const std::string& host, std::uint16_t port, SocketAddress& address) noexcept {
+  return uv_ip4_addr(host.c_str(), port, reinterpret_cast<sockaddr_in*>(address.get())) == 0 ||
+         uv_ip6_addr(host.c_str(), port, reinterpret_cast<sockaddr_in6*>(address.get())) == 0;
 }
 
 // Dialling a free local port can pick that same port as the source, which connects a socket to itself.
@@ -51,24 +47,18 @@ struct Dial : std::enable_shared_from_this<Dial> {
       : loop(loop), where(std::move(where)), on_connect(std::move(on_connect)) {}
 
   void start() {
-    loop.resolve(where.host, where.port, [self = shared_from_this()](auto found, const std::string& reason) {
-      self->addresses = std::move(found);
-      self->try_next(reason);
-    });
-  }
-
-  void try_next(const std::string& last_reason) {
-    if (next == addresses.size()) {
-      return on_connect(nullptr,
-                        fmt::format("cannot connect to {} port {}: {}", where.host, where.port, last_reason));
-    }
-    const SocketAddress& address = addresses[next++];
+    SocketAddress address;
+    if (!parse(where.host, where.port, address)) return fail("that is not an IP address");
     socket = open_socket(address.storage.ss_family);
     if (!socket || (::connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS)) {
-      return try_next(core::error_text(errno));
+      return fail(core::error_text(errno));
     }
     loop.await(socket.get(), core::EventLoop::Event::writable, kConnectTimeout,
                [self = shared_from_this()](bool ready) { self->finish(ready); });
+  }
+
+  void fail(const std::string& reason) const {
+    on_connect(nullptr, fmt::format("cannot connect to {} port {}: {}", where.host, where.port, reason));
   }
 
   void finish(bool ready) {
@@ -76,12 +66,12 @@ struct Dial : std::enable_shared_from_this<Dial> {
     socklen_t size = sizeof error;
     if (ready) ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
     if (error == 0 && is_connected_to_itself(socket)) error = ECONNREFUSED;
-    if (error != 0) return try_next(core::error_text(error));
+    if (error != 0) return fail(core::error_text(error));
     std::unique_ptr<Connection> connection;
     try {
       connection = std::make_unique<TcpConnection>(std::move(socket));
     } catch (const std::exception& failure) {
-      return try_next(failure.what());
+      return fail(failure.what());
     }
     on_connect(std::move(connection), {});
   }
@@ -89,8 +79,6 @@ struct Dial : std::enable_shared_from_this<Dial> {
   core::EventLoop& loop;
   Endpoint where;
   Transport::OnConnect on_connect;
-  std::vector<SocketAddress> addresses;
-  std::size_t next = 0;
   Descriptor socket;
 };
 
@@ -99,7 +87,9 @@ struct Dial : std::enable_shared_from_this<Dial> {
 std::unique_ptr<Listener> TcpTransport::listen(const Endpoint& where, OnAccept on_accept) {
   // Where the kernel has IPv6, its wildcard takes IPv4 connections too.
   const std::string host = !where.host.empty() ? where.host : open_socket(AF_INET6) ? "::" : "0.0.0.0";
-  SocketAddress address = parse_address(host, where.port);
+  SocketAddress address;
+  if (!parse(host, where.port, address))
+    throw UsageError(fmt::format("cannot listen on '{}', which is not an IP address", host));
   const std::string action = fmt::format("cannot listen on {} port {}", host, where.port);
   Descriptor socket = open_socket(address.storage.ss_family);
   core::check(socket.get(), action);

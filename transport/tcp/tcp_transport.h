@@ -1,4 +1,4 @@
-// Listens and connects over IPv4 and IPv6, by address or host name. Thread-safe.
+// Listens and connects over IPv4 and IPv6. Hosts are literal addresses. Thread-safe.
 #pragma once
 
 #include <tensorcall/transport.h>
@@ -12,9 +12,8 @@ class TcpTransport final : public Transport {
   explicit TcpTransport(core::EventLoop& loop) : loop_(loop) {}
 
   std::string name() const override { return "tcp"; }
-  // The host is a literal address, or empty for every address of both families.
+  // An empty host means every address of both families.
   std::unique_ptr<Listener> listen(const Endpoint& where, OnAccept on_accept) override;
-  // Tries each of the host's addresses in turn.
   void connect(const Endpoint& where, OnConnect on_connect) override;
 
  private:
