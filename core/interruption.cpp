@@ -3,23 +3,28 @@
 #include <utility>
 
 namespace tensorcall::core {
+namespace {
 
-thread_local constinit Interruption* Interruption::current_ = nullptr;
+thread_local constinit Interruption* current = nullptr;
 
-Interruption::Interruption() noexcept : outer_(std::exchange(current_, this)) {}
-Interruption::~Interruption() { current_ = outer_; }
+}  // namespace
+
+bool Interruption::in_scope() noexcept { return current != nullptr; }
+
+Interruption::Interruption() noexcept : outer_(std::exchange(current, this)) {}
+Interruption::~Interruption() { current = outer_; }
 
 bool Interruption::requested() noexcept {
-  Interruption* self = current_;
+  Interruption* self = current;
   if (self == nullptr) return false;
   if (self->requested_) return true;
   const Time now = Clock::now();
   if (now < self->next_question_) return false;
   if (std::exchange(self->next_question_, now + kAskEvery) == Time()) return false;
   // Whatever runs in there may wait too, and must not ask again.
-  current_ = nullptr;
+  current = nullptr;
   self->requested_ = self->ask();
-  current_ = self;
+  current = self;
   return self->requested_;
 }
 

@@ -22,7 +22,7 @@ class Interruption {
   // An interruption looks like the deadline passing.
   template <class Sleep>
   static bool wait(Time deadline, Sleep sleep_until) {
-    if (current_ == nullptr) return sleep_until(deadline);
+    if (!in_scope()) return sleep_until(deadline);
     while (!requested()) {
       const Time until = std::min(deadline, after(kAskEvery));
       if (sleep_until(until)) return true;
@@ -39,7 +39,7 @@ class Interruption {
   virtual bool ask() noexcept = 0;
 
  private:
-  static thread_local constinit Interruption* current_;
+  static bool in_scope() noexcept;
 
   Interruption* const outer_;
   // Unset until the first wait, so that a short call never reads the clock.

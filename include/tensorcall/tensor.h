@@ -38,17 +38,16 @@ enum class Layout : std::uint8_t {
   scattered,   // has gaps, repeats or negative strides
 };
 
-// What a tensor is in Python, beyond its elements. C++ passes these on with the tensor, and a clone has none.
-enum Trait : std::uint8_t {
-  kTorch = 1,
-  kNumpy = 2,
-  kRequiresGrad = 4,
-  kParameter = 8,
-  // The memory holds the conjugates of the elements. Only a Value has this: `as<Tensor>` resolves it.
-  kConjugate = 16,
-  // A NumPy scalar, such as numpy.float32(1).
-  kScalar = 32,
-};
+// Traits: what a tensor is in Python, beyond its elements. C++ passes these on with the tensor, and a clone
+// has none.
+inline constexpr std::uint8_t kTorch = 1;
+inline constexpr std::uint8_t kNumpy = 2;
+inline constexpr std::uint8_t kRequiresGrad = 4;
+inline constexpr std::uint8_t kParameter = 8;
+// The memory holds the conjugates of the elements. Only a Value has this: `as<Tensor>` resolves it.
+inline constexpr std::uint8_t kConjugate = 16;
+// A NumPy scalar, such as numpy.float32(1).
+inline constexpr std::uint8_t kScalar = 32;
 inline constexpr std::uint8_t kAllTraits = 63;
 
 // What a Tensor refers to. Never changed once it is made.

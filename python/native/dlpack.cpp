@@ -59,6 +59,14 @@ DType dtype_for(ElementType type) {
                   type.bits, type.lanes));
 }
 
+bool is_row_major(const Shape& shape, const Shape& strides) noexcept {
+  std::uint64_t expected = 1;
+  for (std::size_t i = strides.size(); i-- != 0; expected *= shape[i]) {
+    if (static_cast<std::uint64_t>(strides[i]) != expected) return false;
+  }
+  return true;
+}
+
 const Description& open(nb::handle capsule) {
   if (PyCapsule_IsValid(capsule.ptr(), "dltensor") != 0)
     return static_cast<Managed*>(PyCapsule_GetPointer(capsule.ptr(), "dltensor"))->tensor;
@@ -106,11 +114,15 @@ Wrapper* export_tensor(const Value& tensor) {
 
 Value borrow_tensor(nb::object owner, const void* data, DType dtype, const Shape& shape, const Shape& strides,
                     std::uint8_t traits) {
-  Value tensor = Tensor::view(data, dtype, shape, strides);
+  const bool row_major = is_row_major(shape, strides);
+  Value tensor = row_major ? Tensor::view(data, dtype, shape) : Tensor::view(data, dtype, shape, strides);
   // Nothing else has seen the body yet.
   auto& body = const_cast<detail::TensorBody&>(detail::ValueAccess::tensor(tensor));
   body.buffer = Buffer(body.buffer.data(), body.buffer.size(), owned_by(std::move(owner)));
   body.traits = traits;
+  // Only its strides tell that an image with one channel, or a 1x1 kernel, is channels-last. So they travel.
+  if (!row_major && body.layout == detail::Layout::contiguous && shape.size() >= 4)
+    body.layout = detail::Layout::permuted;
   return tensor;
 }
 

@@ -26,7 +26,9 @@ def dtype_named(name: str) -> numpy.dtype[Any]:
         try:
             import ml_dtypes
         except ImportError:
-            raise SerializationError(f"a tensor of {name} needs PyTorch or ml_dtypes: install one") from None
+            raise SerializationError(
+                f"a tensor of {name} can be an array only if ml_dtypes is installed"
+            ) from None
         scalar: type[numpy.generic] = getattr(ml_dtypes, name)
         return numpy.dtype(scalar)
     if not isinstance(vars(numpy).get(name := _QUANTIZED.get(name, name)), type) and name != "bool":

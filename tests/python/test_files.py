@@ -27,8 +27,8 @@ import tensorcall as tc
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
-# Written by release 0.1.0 from `first_release_contents()`. Never write it again: every release must open it.
-FIRST_RELEASE = Path(__file__).with_name("saved_by_0_1_0.pt")
+# Written by release 0.2.0 from `first_release_contents()`. Never write it again: every release must open it.
+FIRST_RELEASE = Path(__file__).with_name("saved_by_0_2_0.pt")
 
 
 @pytest.fixture

@@ -5,10 +5,11 @@ import weakref
 from collections import OrderedDict
 
 import pytest
-import tensorcall as tc
 import torch
 from support import PATIENCE, eventually, group
 from torch import nn
+
+import tensorcall as tc
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -70,8 +71,9 @@ def test_a_tensor_arrives_as_it_was_alone_and_in_containers(echo, name):
 
 
 def test_dense_layouts_keep_their_strides(echo):
-    image = torch.rand(2, 3, 4, 5).to(memory_format=torch.channels_last)
-    assert echo(image).stride() == echo([image])[0].stride() == image.stride()
+    for shape in (2, 3, 4, 5), (2, 1, 4, 5), (2, 3, 1, 1):
+        image = torch.empty(shape, memory_format=torch.channels_last)
+        assert echo(image).stride() == echo([image])[0].stride() == image.stride()
     assert echo(MATRIX.T).stride() == (1, 6)
 
 
