@@ -6,8 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-import tensorcall as tc
 from support import group
+
+import tensorcall as tc
 
 
 @dataclass

@@ -5,8 +5,9 @@ import threading
 import traceback
 
 import pytest
-import tensorcall as tc
 from support import PATIENCE, group
+
+import tensorcall as tc
 
 
 class ShardError(Exception):

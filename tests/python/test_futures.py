@@ -4,8 +4,9 @@ import threading
 from functools import partial
 
 import pytest
-import tensorcall as tc
 from support import PATIENCE, eventually, group, together
+
+import tensorcall as tc
 
 
 @pytest.fixture

@@ -5,8 +5,9 @@ import weakref
 import ml_dtypes
 import numpy as np
 import pytest
-import tensorcall as tc
 from support import eventually, group, output_of, program
+
+import tensorcall as tc
 
 MATRIX = np.arange(24.0).reshape(4, 6)
 RECORDS = np.array([(1, 2.5, "ab"), (3, 4.5, "c")], dtype=[("a", "u1"), ("b", ">f8"), ("c", "U2")])

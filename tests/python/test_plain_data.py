@@ -2,8 +2,9 @@ import math
 from collections import Counter, OrderedDict
 
 import pytest
-import tensorcall as tc
 from support import group
+
+import tensorcall as tc
 
 VALUES = [
     None,

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-import tensorcall as tc
 from support import eventually, group
+
+import tensorcall as tc
 
 
 def test_a_result_is_stored_in_the_destination_by_the_time_the_future_is_done(pair):
