@@ -94,13 +94,13 @@ void read_torchrun(Options& options) {
   if (nodes == 1) add_to_job_id("TORCHELASTIC_RESTART_COUNT", options);
 }
 
-// No MPI launcher names rank 0's host. Leaving it empty is not yet an error: the program may still set it.
+// No MPI launcher names rank 0's host. That is not yet an error: the program may still set it.
 void read_mpi(const char* rank, const char* size, const char* local_size, Options& options) {
   read(rank, options.rank);
   read(size, options.world_size);
   int ranks_here = options.world_size;
   read(local_size, ranks_here);
-  if (ranks_here < options.world_size) options.master_addr.clear();
+  if (ranks_here < options.world_size) options.launcher_hints.master_addr = "";
 }
 
 void read_slurm(Options& options) {
@@ -117,7 +117,7 @@ void read_slurm(Options& options) {
                     "MASTER_ADDR to rank 0's host",
                     nodes));
   }
-  options.master_addr = *host;
+  options.launcher_hints.master_addr = host;
 }
 
 // `srun --mpi=pmi2` sets PMI's variables too, and its own tell more. MPICH's launcher, which may itself be a
@@ -132,7 +132,7 @@ void read_launcher(Options& options) {
   if (is_set("RANK")) return read_torchrun(options);
   if (is_set("OMPI_COMM_WORLD_RANK")) {
     read_mpi("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", options);
-    return add_to_job_id("PMIX_NAMESPACE", options);
+    return read("PMIX_NAMESPACE", options.launcher_hints.job_id);
   }
   if (is_set("PMI_RANK") && !pmi_is_from_srun())
     return read_mpi("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS", options);
@@ -146,6 +146,8 @@ void read_launcher(Options& options) {
 Options Options::from_env() {
   Options options;
   read_launcher(options);
+  options.launcher_hints.world_size = options.world_size;
+  if (is_set("MASTER_ADDR")) options.launcher_hints.master_addr.reset();
   read("MASTER_ADDR", options.master_addr);
   read("MASTER_PORT", options.master_port);
   read("TENSORCALL_RENDEZVOUS_PORT", options.rendezvous_port);

@@ -91,8 +91,9 @@ class StoreLocator final : public Locator {
   std::string describe_failure(const std::string& refusal) const override {
     if (location_.hosts.empty()) {
       return fmt::format(
-          "through {}, which has no address under '{}'. Rank 0 has not started, does not share it, or has "
-          "another MASTER_PORT or job id",
+          "through {}, which has no address under '{}'. Rank 0 has not started, does not share it, or, with "
+          "a "
+          "store, has another MASTER_PORT or job id",
           name_, key_);
     }
     return fmt::format(

@@ -58,6 +58,16 @@ std::string checked_host(std::string_view host) {
   return std::string(host);
 }
 
+// Hints fill in only what was left at its default.
+void apply_hints(Options& options) {
+  const Options defaults;
+  const detail::LauncherHints& hints = options.launcher_hints;
+  if (options.world_size != hints.world_size) return;
+  if (hints.master_addr && options.master_addr == defaults.master_addr)
+    options.master_addr = *hints.master_addr;
+  if (options.job_id.empty() && options.master_port == defaults.master_port) options.job_id = hints.job_id;
+}
+
 }  // namespace
 
 Options checked(Options options) {
@@ -81,7 +91,13 @@ Options checked(Options options) {
     throw UsageError("join_timeout and call_timeout must be positive; tc::kNoTimeout means none");
   }
   require_valid(options.port_range);
+  apply_hints(options);
   options.rendezvous_file = checked_path(trimmed(options.rendezvous_file));
+  // The file alone names the group, so that its members can come from different launches.
+  if (!options.store && !options.rendezvous_file.empty()) {
+    options.master_port = Options().master_port;
+    options.job_id.clear();
+  }
   if (!meets_through_store(options)) options.master_addr = checked_host(trimmed(options.master_addr));
   options.network_interface = std::string(trimmed(options.network_interface));
   if (!options.network_interface.empty()) address_of_interface(options.network_interface);

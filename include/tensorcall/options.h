@@ -32,6 +32,19 @@ struct PortRange {
   int last = 0;
 };
 
+namespace detail {
+
+// What `from_env` has inferred about the launcher's own group. A program that forms another group, by setting
+// another world size, is not held to it.
+struct LauncherHints {
+  int world_size = -1;
+  // Empty if rank 0 is on an unknown machine.
+  std::optional<std::string> master_addr;
+  std::string job_id;
+};
+
+}  // namespace detail
+
 struct TENSORCALL_API Options {
   // Reads the variables that docs/configuration.md lists. Throws UsageError for a malformed one.
   static Options from_env();
@@ -83,6 +96,8 @@ struct TENSORCALL_API Options {
   std::string network_interface;
   // The TCP ports for calls, and with a file or a store for the rendezvous too. Zeros mean any.
   PortRange port_range;
+
+  detail::LauncherHints launcher_hints;
 };
 
 struct CallOptions {

@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include "agents/settings.h"
 #include "tests/agents/support.h"
 
 namespace tensorcall::test {
@@ -16,6 +17,11 @@ Options from_env(Variables variables, const Variables& others = {}) {
   }
   const ScopedVariables scoped(variables);
   return Options::from_env();
+}
+
+// What an agent works with.
+Options settled(Variables variables, const Variables& others = {}) {
+  return agents::checked(from_env(std::move(variables), others));
 }
 
 const Variables kStep{{"SLURM_PROCID", "3"},
@@ -44,49 +50,67 @@ TEST(Slurm, RankZeroIsOnTheFirstNodeOfTheStep) {
                                             {"login,n[1-2]", "login"},
                                             {"rack[2-3]-n[08-16].site_a", "rack2-n08.site_a"},
                                             {" gpu-[5] \n", "gpu-5"}}) {
-    EXPECT_EQ(from_env({{"SLURM_STEP_NODELIST", list}}, kStep).master_addr, host) << list;
+    EXPECT_EQ(settled({{"SLURM_STEP_NODELIST", list}}, kStep).master_addr, host) << list;
   }
 }
 
 TEST(Slurm, AMalformedNodeListIsExplainedUnlessMasterAddrIsSet) {
   for (const char* list :
        {"dev[7-10", "dev7]", "dev[]", "dev[a-c]", "dev[7-]", "dev[1,]", "d[[1]]", ",n1", "(null)"}) {
-    EXPECT_FAILS(UsageError, "SLURM_STEP_NODELIST", from_env({{"SLURM_STEP_NODELIST", list}}, kStep)) << list;
-    EXPECT_EQ(from_env({{"SLURM_STEP_NODELIST", list}, {"MASTER_ADDR", "head"}}, kStep).master_addr, "head");
+    EXPECT_FAILS(UsageError, "SLURM_STEP_NODELIST", settled({{"SLURM_STEP_NODELIST", list}}, kStep)) << list;
+    EXPECT_EQ(settled({{"SLURM_STEP_NODELIST", list}, {"MASTER_ADDR", "head"}}, kStep).master_addr, "head");
   }
 }
 
 TEST(Slurm, AStepOnOneNodeStaysOnLoopback) {
-  EXPECT_EQ(from_env({{"SLURM_STEP_NODELIST", "dev7"}, {"SLURM_STEP_NUM_NODES", "1"}}, kStep).master_addr,
+  EXPECT_EQ(settled({{"SLURM_STEP_NODELIST", "dev7"}, {"SLURM_STEP_NUM_NODES", "1"}}, kStep).master_addr,
             "127.0.0.1");
 }
 
 TEST(Slurm, JobsAndStepsHaveIdsOfTheirOwn) {
-  EXPECT_EQ(from_env({{"SLURM_PROCID", "0"}}, kStep).job_id, from_env(kStep).job_id);
-  EXPECT_NE(from_env({{"SLURM_JOB_ID", "78"}}, kStep).job_id, from_env(kStep).job_id);
-  EXPECT_NE(from_env({{"SLURM_STEP_ID", "1"}}, kStep).job_id, from_env(kStep).job_id);
-  EXPECT_NE(from_env({{"SLURM_JOB_ID", "7"}, {"SLURM_STEP_ID", "70"}}, kStep).job_id, from_env(kStep).job_id);
+  EXPECT_EQ(settled({{"SLURM_PROCID", "0"}}, kStep).job_id, settled(kStep).job_id);
+  EXPECT_NE(settled({{"SLURM_JOB_ID", "78"}}, kStep).job_id, settled(kStep).job_id);
+  EXPECT_NE(settled({{"SLURM_STEP_ID", "1"}}, kStep).job_id, settled(kStep).job_id);
+  EXPECT_NE(settled({{"SLURM_JOB_ID", "7"}, {"SLURM_STEP_ID", "70"}}, kStep).job_id, settled(kStep).job_id);
 }
 
 TEST(Slurm, SrunIsRecognisedBehindItsPmiVariables) {
-  const Options options = from_env({{"PMI_RANK", "3"}, {"PMI_SIZE", "8"}}, kStep);
+  const Options options = settled({{"PMI_RANK", "3"}, {"PMI_SIZE", "8"}}, kStep);
   EXPECT_EQ(options.master_addr, "dev7");
-  EXPECT_EQ(options.job_id, from_env(kStep).job_id);
+  EXPECT_EQ(options.job_id, settled(kStep).job_id);
 }
 
 // Ranks on mpirun's own node are outside the step that its daemons run in, so nothing of a step may count.
 TEST(Slurm, LeavesNoTraceUnderAnInnerLauncher) {
   for (const Variables& inner : {kMpirun, Variables{{"RANK", "1"}, {"WORLD_SIZE", "4"}},
                                  Variables{{"PMI_RANK", "1"}, {"PMI_SIZE", "8"}, {"MPI_LOCALNRANKS", "8"}}}) {
-    const Options nested = from_env(inner, kStep);
-    const Options alone = from_env(inner);
+    const Options nested = settled(inner, kStep);
+    const Options alone = settled(inner);
     EXPECT_EQ(std::tie(nested.rank, nested.world_size, nested.master_addr, nested.job_id),
               std::tie(alone.rank, alone.world_size, alone.master_addr, alone.job_id));
   }
 }
 
 TEST(Mpi, JobsHaveIdsOfTheirOwn) {
-  EXPECT_NE(from_env({{"PMIX_NAMESPACE", "861798402"}}, kMpirun).job_id, from_env(kMpirun).job_id);
+  EXPECT_NE(settled({{"PMIX_NAMESPACE", "861798402"}}, kMpirun).job_id, settled(kMpirun).job_id);
+}
+
+TEST(Launchers, AGroupOfAnotherSizeIsLeftAlone) {
+  for (Options options : {from_env(kStep), from_env({{"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}}, kMpirun)}) {
+    options.rank = 0;
+    options.world_size = 2;
+    EXPECT_EQ(agents::checked(options).master_addr, "127.0.0.1");
+    EXPECT_EQ(agents::checked(options).job_id, options.job_id);
+  }
+  EXPECT_EQ(settled({{"MASTER_PORT", "5000"}}, kMpirun).job_id, "");
+}
+
+TEST(Launchers, AFileJoinsRanksOfDifferentJobs) {
+  const Variables file{
+      {"TENSORCALL_RENDEZVOUS_FILE", "meet"}, {"SLURM_JOB_ID", "78"}, {"MASTER_PORT", "5000"}};
+  const Options one = settled(file, kStep);
+  const Options other = settled({{"TENSORCALL_RENDEZVOUS_FILE", "meet"}}, kMpirun);
+  EXPECT_EQ(std::tie(one.master_port, one.job_id), std::tie(other.master_port, other.job_id));
 }
 
 TEST(Mpi, AcrossMachinesItSaysWhatToSet) {
