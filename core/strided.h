@@ -35,7 +35,7 @@ class Runs {
     }
   }
 
-  // Copies the elements to `out`, one after another.
+  // Copies the elements to `out`, one after another. Throws Error on an Interruption.
   void gather(std::byte* out) const;
 
  private:

@@ -19,7 +19,7 @@ void Call::abandon() noexcept {
 }
 
 void Call::execute(std::unique_ptr<detail::Task> task) noexcept {
-  if (lineage().forked()) return task->run();
+  if (lineage().forked() || task->only_posts_others()) return task->run();
   link->engine().scheduler().post(std::move(task));
 }
 

@@ -81,7 +81,8 @@ struct Slot {
   // Throws SerializationError for a symbol.
   Value& data() {
     if (symbol.name != Symbol::Name::none)
-      refuse("the pickle uses a class, a function or a storage as a value");
+      refuse(
+          "the pickle uses a class, a function or a storage as a value, or a torch.qscheme or torch.layout");
     return value;
   }
 

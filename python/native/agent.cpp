@@ -37,7 +37,7 @@ Agent::Agent(Options options, nb::object classes, nb::handle tensors)
 
 Agent::~Agent() {
   if (lineage_.forked()) {
-    std::ignore = new auto(std::move(group_));
+    std::ignore = new (std::nothrow) auto(std::move(group_));
     return;
   }
   close();
@@ -47,7 +47,7 @@ Agent::~Agent() {
 
 void Agent::serve(std::string_view name, nb::object served, bool serial, nb::handle mode) {
   const ServeOptions options{serial, to_mode(mode)};
-  auto handler = make_handler(std::move(served), receiver_, group().engine().scheduler());
+  auto handler = make_handler(std::move(served), serial, receiver_, group().engine().scheduler());
   const Unlocked unlocked;
   group_->serve(name, std::move(handler), options);
 }

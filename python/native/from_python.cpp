@@ -68,6 +68,7 @@ class Reader {
   const nb::object& foreign() const noexcept { return foreign_; }
 
   Value read(nb::handle object, std::uint32_t depth = 0) {
+    if (foreign_) return {};
     PyObject* raw = object.ptr();
     const PyTypeObject* type = Py_TYPE(raw);
     if (type == &PyUnicode_Type) return read_text(object);
@@ -82,13 +83,13 @@ class Reader {
       return std::complex(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
     if (type == &PyList_Type || type == &PyTuple_Type || type == &PyDict_Type || type == &PyODict_Type ||
         type == &PySet_Type || type == &PyFrozenSet_Type) {
-      return read_once(object, depth + 1);
+      return read_once(object, depth + 1, &Reader::read_container);
     }
     if (std::optional<Value> array = read_array(object)) return std::move(*array);
     if (const Torch* torch = Torch::if_imported()) {
       if (std::optional<Value> tensor = torch->read(object)) return std::move(*tensor);
     }
-    return read_rare(object, depth + 1);
+    return read_once(object, depth + 1, &Reader::read_rare);
   }
 
  private:
@@ -98,16 +99,17 @@ class Reader {
     Value value;
   };
 
-  Value read_once(nb::handle container, std::uint32_t depth) {
+  Value read_once(nb::handle object, std::uint32_t depth,
+                  Value (Reader::*read_new)(nb::handle, std::uint32_t)) {
     // The container around it holds one reference, and this reader another.
-    if (Py_REFCNT(container.ptr()) <= 2 && depth > 1) return read_container(container, depth);
-    const auto [entry, is_new] = seen_.try_emplace(container.ptr(), Seen{nb::borrow(container)});
+    if (Py_REFCNT(object.ptr()) <= 2 && depth > 1) return (this->*read_new)(object, depth);
+    const auto [entry, is_new] = seen_.try_emplace(object.ptr(), Seen{nb::borrow(object)});
     Value& value = entry->second.value;
     if (is_new) {
-      value = read_container(container, depth);
+      value = (this->*read_new)(object, depth);
     } else if (value.is_none()) {
-      foreign_ = nb::borrow(container);
-    } else {
+      foreign_ = nb::borrow(object);
+    } else if (value.kind() >= Value::Kind::list) {
       ValueAccess::container(value).aliased = true;
     }
     return value;

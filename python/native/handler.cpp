@@ -62,6 +62,9 @@ class Answer {
   Answer& operator=(Answer&&) = delete;
   ~Answer() { end(); }
 
+  // Becomes ready when the call is answered or dropped.
+  const detail::Ref<detail::Pending>& ended() const noexcept { return ended_; }
+
   void reply(nb::handle result) {
     if (is_open()) python::reply(*invocation_, result);
     end();
@@ -89,10 +92,12 @@ class Answer {
     const Unlocked unlocked;
     invocation_ = {};
     unfinished_.reset();
+    ended_->finish();
   }
 
   detail::Ref<Invocation> invocation_;
   std::unique_ptr<rpc::Scheduler::Unfinished> unfinished_;
+  detail::Ref<detail::Pending> ended_ = detail::make_ref<detail::Pending>();
 };
 
 bool is_awaitable(nb::handle object) noexcept {
@@ -102,12 +107,13 @@ bool is_awaitable(nb::handle object) noexcept {
 
 class PythonHandler final : public detail::Handler {
  public:
-  PythonHandler(nb::object served, const Receiver& receiver, rpc::Scheduler& scheduler)
+  PythonHandler(nb::object served, bool serial, const Receiver& receiver, rpc::Scheduler& scheduler)
       : function_(served.attr("function")),
         served_(std::move(served)),
         classes_(nb::borrow(receiver.classes)),
         receiver_(receiver),
-        scheduler_(scheduler) {}
+        scheduler_(scheduler),
+        serial_(serial) {}
 
   bool is_python() const noexcept override { return true; }
 
@@ -141,7 +147,12 @@ class PythonHandler final : public detail::Handler {
       return;
     }
     if (!is_awaitable(result)) return reply(invocation, result);
-    call_user(served_.get().attr("on_awaitable"), nb::make_tuple(Answer(invocation, scheduler_), result));
+    Answer answer(invocation, scheduler_);
+    const auto ended = answer.ended();
+    call_user(served_.get().attr("on_awaitable"), nb::make_tuple(std::move(answer), result));
+    if (!serial_) return;
+    const Unlocked unlocked;
+    ended->sleep(kNoTimeout);
   }
 
   const Held function_;
@@ -149,13 +160,14 @@ class PythonHandler final : public detail::Handler {
   const Held classes_;
   const Receiver receiver_;
   rpc::Scheduler& scheduler_;
+  const bool serial_;
 };
 
 }  // namespace
 
-std::unique_ptr<detail::Handler> make_handler(nb::object served, const Receiver& receiver,
+std::unique_ptr<detail::Handler> make_handler(nb::object served, bool serial, const Receiver& receiver,
                                               rpc::Scheduler& scheduler) {
-  return std::make_unique<PythonHandler>(std::move(served), receiver, scheduler);
+  return std::make_unique<PythonHandler>(std::move(served), serial, receiver, scheduler);
 }
 
 void bind_handler(nb::module_& module) {

@@ -11,7 +11,7 @@
 namespace tensorcall::python {
 
 // `served` is a tensorcall._serving.Served.
-std::unique_ptr<detail::Handler> make_handler(nb::object served, const Receiver& receiver,
+std::unique_ptr<detail::Handler> make_handler(nb::object served, bool serial, const Receiver& receiver,
                                               rpc::Scheduler& scheduler);
 
 void bind_handler(nb::module_& module);

@@ -2,18 +2,18 @@
 
 #include <nanobind/stl/optional.h>
 
+#include <mutex>
+#include <vector>
+
 #include "python/native/errors.h"
 #include "python/native/options.h"
 #include "rpc/call.h"
+#include "rpc/engine.h"
 
 namespace tensorcall::python {
 namespace {
 
 using namespace nb::literals;
-
-detail::Ref<detail::Pending> step_after(detail::Pending& state) {
-  return detail::make_ref<detail::PendingResult<void>>(detail::Ref<detail::Pending>::to(state.origin()));
-}
 
 void call_back(const Held& function) noexcept {
   const Locked locked;
@@ -27,6 +27,43 @@ void call_back(const Held& function) noexcept {
 
 }  // namespace
 
+// A state takes one task. This is that task's list. Thread-safe, without the GIL.
+class Pending::Callbacks {
+ public:
+  struct Trigger final : detail::Task {
+    explicit Trigger(std::shared_ptr<Callbacks> list) noexcept : callbacks(std::move(list)) {}
+    void run() noexcept override { callbacks->post_all(); }
+    bool only_posts_others() const noexcept override { return true; }
+
+    const std::shared_ptr<Callbacks> callbacks;
+  };
+
+  explicit Callbacks(rpc::Scheduler& scheduler) : scheduler_(scheduler.shared_from_this()) {}
+
+  void add(std::unique_ptr<detail::Task> task, bool urgent) {
+    std::unique_lock lock(mutex_);
+    waiting_.emplace_back(std::move(task), urgent);
+    if (!is_due_) return;
+    lock.unlock();
+    post_all();
+  }
+
+ private:
+  void post_all() noexcept {
+    std::unique_lock lock(mutex_);
+    is_due_ = true;
+    auto due = std::exchange(waiting_, {});
+    lock.unlock();
+    for (auto& [task, urgent] : due)
+      urgent ? scheduler_->post_urgent(std::move(task)) : scheduler_->post(std::move(task));
+  }
+
+  const std::shared_ptr<rpc::Scheduler> scheduler_;
+  std::mutex mutex_;
+  std::vector<std::pair<std::unique_ptr<detail::Task>, bool>> waiting_;
+  bool is_due_ = false;
+};
+
 void Outcome::take(detail::Ref<detail::Pending> call) {
   call_ = std::move(call);
   try {
@@ -38,7 +75,7 @@ void Outcome::take(detail::Ref<detail::Pending> call) {
 
 nb::object Outcome::deliver(const Receiver& receiver) const {
   if (error_) {
-    if (must_end_quietly()) throw *error_;
+    if (must_end_quietly()) throw RemoteError(*error_);
     const nb::object exception =
         receiver.classes.attr("exception")(to_message(error_->what()), to_message(error_->type_name()),
                                            to_message(error_->text()), to_message(error_->traceback()));
@@ -56,7 +93,7 @@ Pending::Pending(detail::Ref<detail::Pending> state, const Receiver& receiver)
     : state_(std::move(state)), receiver_(receiver), classes_(nb::borrow(receiver.classes)) {}
 
 Pending::~Pending() {
-  if (state_ && state_->lineage().forked()) std::ignore = std::pair(state_.leak(), relay_.leak());
+  if (state_ && state_->lineage().forked()) std::ignore = state_.leak();
 }
 
 bool Pending::wait(Duration timeout) {
@@ -75,19 +112,22 @@ nb::object Pending::take() {
   return result;
 }
 
-void Pending::on_ready(nb::object function) {
+void Pending::on_ready(nb::object function, bool urgent) {
   state_->lineage().require_own_process();
-  const auto next = step_after(*state_);
-  const auto last = std::exchange(relay_, next);
-  auto task = detail::make_task([next, function = Held(std::move(function))] {
-    next->finish();
-    call_back(function);
-  });
+  auto task = detail::make_task([function = Held(std::move(function))] { call_back(function); });
+  const bool is_first = !callbacks_;
+  if (is_first)
+    callbacks_ =
+        std::make_shared<Callbacks>(static_cast<rpc::Call&>(state_->origin()).link->engine().scheduler());
   const Unlocked unlocked;
-  (last ? last : state_)->on_ready(std::move(task));
+  callbacks_->add(std::move(task), urgent);
+  if (is_first) state_->on_ready(std::make_unique<Callbacks::Trigger>(callbacks_));
 }
 
-Pending Pending::next_step() const { return {step_after(*state_), receiver_}; }
+Pending Pending::next_step() const {
+  return {detail::make_ref<detail::PendingResult<void>>(detail::Ref<detail::Pending>::to(state_->origin())),
+          receiver_};
+}
 
 void Pending::finish() {
   const Unlocked unlocked;
@@ -101,7 +141,7 @@ void bind_pending(nb::module_& module) {
           [](Pending& self, std::optional<double> seconds) { return self.wait(to_duration(seconds)); },
           "seconds"_a.none())
       .def("take", &Pending::take)
-      .def("on_ready", &Pending::on_ready)
+      .def("on_ready", &Pending::on_ready, "function"_a, "urgent"_a = false)
       .def("next_step", &Pending::next_step)
       .def("finish", &Pending::finish);
 }

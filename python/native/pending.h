@@ -1,6 +1,7 @@
 // What a Python Future waits on: a call's reply, or a step that was chained to one.
 #pragma once
 
+#include <memory>
 #include <optional>
 
 #include <tensorcall/detail/pending.h>
@@ -35,17 +36,19 @@ class Pending {
   bool wait(Duration timeout);
   // For a call that is ready, and one thread at a time. It can be repeated if Ctrl-C ends it.
   nb::object take();
-  // Calls `function` on one of the agent's threads once this is ready. There may be any number.
-  void on_ready(nb::object function);
+  // Calls `function` on one of the agent's threads once this is ready. There may be any number. An urgent
+  // one must be quick, and runs even while the handlers are at their cap.
+  void on_ready(nb::object function, bool urgent);
 
   // A step that belongs to the same agent, and is ready when `finish` is called on it.
   Pending next_step() const;
   void finish();
 
  private:
+  class Callbacks;
+
   detail::Ref<detail::Pending> state_;
-  // A state takes one task. So each task first finishes a new state, which takes the next.
-  detail::Ref<detail::Pending> relay_;
+  std::shared_ptr<Callbacks> callbacks_;
   std::optional<Outcome> outcome_;
   Receiver receiver_;
   nb::object classes_;

@@ -1,3 +1,4 @@
+#include <map>
 #include <unordered_map>
 #include <vector>
 
@@ -111,12 +112,16 @@ class Builder {
     if (ValueAccess::unique(tensor) && storage != nullptr && storage->unique()) return build_tensor(tensor);
     const std::size_t number = ties_.add(body);
     if (number == tensors_.size()) return tensors_.emplace_back(build_tensor(tensor));
-    return ties_[number].traits == body.traits ? tensors_[number] : build_tensor(tensor);
+    if (ties_[number].traits == body.traits) return tensors_[number];
+    nb::object& variant = variants_[{number, body.traits}];
+    if (!variant) variant = build_tensor(tensor);
+    return variant;
   }
 
   nb::object build_tensor(const Value& tensor) const {
     const detail::TensorBody& body = ValueAccess::tensor(tensor);
-    const std::uint8_t kind = receiver_.kind != 0 ? receiver_.kind : body.traits;
+    const std::uint8_t kind =
+        receiver_.kind != 0 && (body.traits & detail::kScalar) == 0 ? receiver_.kind : body.traits;
     if ((kind & detail::kNumpy) != 0) return make_array(tensor);
     // A tensor from C++ is of neither kind, and is no reason to import PyTorch if NumPy will do.
     const bool wants_torch = (kind & detail::kTorch) != 0 || !numpy_has(body.dtype);
@@ -128,6 +133,8 @@ class Builder {
   std::unordered_map<const detail::ContainerBody*, nb::object> aliases_;
   serde::Ties ties_;
   std::vector<nb::object> tensors_;
+  // Those with other traits than the first of their tie.
+  std::map<std::pair<std::size_t, std::uint8_t>, nb::object> variants_;
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include <string>
 
 #include <tensorcall/detail/value_access.h>
+#include <tensorcall/error.h>
 
 #include "python/native/dlpack.h"
 #include "python/native/errors.h"
@@ -82,10 +83,19 @@ std::optional<Value> Torch::read(nb::handle object) const {
   nb::object plain = nb::borrow(object);
   if (is_true(call_method(plain, is_neg_))) plain = adapter_.attr("without_neg_bit")(plain);
   if (!is_basic(dtype)) plain = adapter_.attr("as_integers")(plain);
-  // The storage and not the tensor, which lets go of its memory when `.data` is assigned.
-  nb::object owner = call_method(plain, untyped_storage_);
-  return exchange_ ? exchange_->read(plain, std::move(owner), traits, dtype)
-                   : from_dlpack(to_dlpack_(plain), std::move(owner), traits, dtype);
+  try {
+    // The storage and not the tensor, which lets go of its memory when `.data` is assigned.
+    const nb::object storage = call_method(plain, untyped_storage_);
+    Value tensor = exchange_ ? exchange_->read(plain, storage, traits, dtype)
+                             : from_dlpack(to_dlpack_(plain), storage, traits, dtype);
+    if (detail::ValueAccess::tensor(tensor).buffer.size() > nb::len(storage))
+      throw SerializationError(
+          "a tensor's storage has been freed or shrunk, as FSDP does to gathered parameters");
+    return tensor;
+  } catch (const nb::python_error&) {
+    if (adapter_.attr("oddity")(object).is_none()) throw;
+    return std::nullopt;
+  }
 }
 
 nb::object Torch::make(const Value& tensor) const {

@@ -161,7 +161,7 @@ class ProcessGroupAgent(Caller):
         name = getattr(function, "__name__", "<") if name is None else name
         if name.startswith("<"):
             raise UsageError(f"{function!r} has no name of its own: serve it with name='...'")
-        self._agent.serve(name, self._handlers.wrap(function, serial, loop), bool(serial), mode)
+        self._agent.serve(name, self._handlers.wrap(function, loop), bool(serial), mode)
         return function
 
     def allow(self, cls: Class, /, *more: type) -> Class:

@@ -38,6 +38,8 @@ def dump(whole: object, foreign: object) -> tuple[str, bytes, list[object]]:
     """Returns a name for `foreign`, which is why `whole` needs a pickle, that pickle, and its tensors."""
     if type(foreign) in (list, tuple, dict, collections.OrderedDict):
         name = f"{name_of(type(foreign))} that contains itself"
+    elif hasattr(adapter := adapter_for(foreign), "oddity") and (oddity := adapter.oddity(foreign)):
+        name = f"{oddity} tensor"
     else:
         name = name_of(type(foreign))
     stream = io.BytesIO()

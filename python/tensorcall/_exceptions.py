@@ -17,16 +17,24 @@ def rebuild_exception(cls: object, remote: RemoteError) -> BaseException:
     if issubclass(cls, Error | StopIteration | StopAsyncIteration):
         return remote
     try:
-        error = _blank(cls, _Verbatim(remote.text) if issubclass(cls, KeyError) else remote.text)
-        if not _reads(error, remote.text):
-            names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
-            error = _blank(
-                type(cls.__name__, (cls,), {**names, "__str__": BaseException.__str__}), remote.text
-            )
+        error = _with_text(cls, remote.text)
         error.__cause__ = remote
     except Exception:
         return remote
     return error
+
+
+def _with_text(cls: type[Exception], text: str) -> Exception:
+    error = _blank(cls, _Verbatim(text) if issubclass(cls, KeyError) else text)
+    if _reads(error, text):
+        return error
+    members = {
+        "__module__": cls.__module__,
+        "__qualname__": cls.__qualname__,
+        "__str__": BaseException.__str__,
+        "__reduce__": lambda _: (_with_text, (cls, text)),
+    }
+    return _blank(type(cls.__name__, (cls,), members), text)
 
 
 def _blank(cls: type[Exception], text: str) -> Exception:

@@ -82,7 +82,7 @@ class Future(Generic[T]):
                 with contextlib.suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(done.set)
 
-            self._pending.on_ready(wake)
+            self._pending.on_ready(wake, urgent=True)
             yield from done.wait().__await__()
         return self.result()
 

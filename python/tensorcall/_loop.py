@@ -13,19 +13,13 @@ _PATIENCE = 0.05
 _tasks: set[asyncio.Task[None]] = set()
 
 
-def spawn(
-    loop: asyncio.AbstractEventLoop,
-    coroutine: Callable[[], Coroutine[Any, Any, None]],
-    ended: threading.Event | None,
-) -> None:
+def spawn(loop: asyncio.AbstractEventLoop, coroutine: Callable[[], Coroutine[Any, Any, None]]) -> None:
     """From any thread. Raises RuntimeError if the loop has closed."""
 
     def start() -> None:
         task = loop.create_task(coroutine())
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
-        if ended:
-            task.add_done_callback(lambda _: ended.set())
 
     loop.call_soon_threadsafe(start)
 

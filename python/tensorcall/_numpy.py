@@ -7,7 +7,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
 from ._errors import SerializationError
-from ._values import Parts, Splitter
+from ._values import Parts, Splitter, adapter_for
 
 # The dtypes of the ml_dtypes package that PyTorch has under the same name.
 _EXTENSIONS = {
@@ -65,7 +65,10 @@ def is_writable(array: NDArray[Any]) -> bool:
 
 
 def copy(target: NDArray[Any], source: Any) -> None:
-    numpy.copyto(target, source if isinstance(source, numpy.ndarray) else source.numpy(force=True))
+    """The source is an array or a tensor of the same dtype and shape."""
+    if not isinstance(source, numpy.ndarray):
+        source = adapter_for(source).to_array(source, target.dtype.newbyteorder("="))
+    numpy.copyto(target, source)
 
 
 def _split_numbers(value: Any) -> Parts:
@@ -80,7 +83,11 @@ def _split_numbers(value: Any) -> Parts:
 
 
 def _split_as_bytes(value: Any) -> Parts:
-    array = numpy.asarray(value, order="C")
+    array = numpy.asarray(value)
+    # A selection of fields is a view that still has the others' bytes between its own.
+    if array.dtype.names and not array.dtype.isalignedstruct:
+        array = array.astype([(name, array.dtype[name]) for name in array.dtype.names], copy=False)
+    array = numpy.asarray(array, order="C")
     elements = array.reshape(-1).view(numpy.uint8) if array.nbytes else numpy.empty(0, numpy.uint8)
     return "numpy_array", (
         dtype_to_descr(array.dtype),

@@ -72,6 +72,8 @@ def _assign(target: object, name: str, value: Any) -> None:
             value = value.lower().replace(",", " ").split()
         setattr(target, name, value)
     except TypeError:
+        if name == "port_range":
+            raise UsageError(f"port_range is {value!r}, but must be a pair such as (40000, 40100)") from None
         shown = f"a {type(value).__name__}" if name == "token" else repr(value)
         raise UsageError(
             f"{name} cannot be {shown}: the type is wrong, or the number is out of range"

@@ -27,10 +27,8 @@ class Handlers:
         self._loop: HandlerLoop | None = None
         self._stopped = False
 
-    def wrap(
-        self, function: Callable[..., object], serial: bool, loop: asyncio.AbstractEventLoop | None
-    ) -> Served:
-        return Served(function, serial, (lambda: loop) if loop else self._own_loop)
+    def wrap(self, function: Callable[..., object], loop: asyncio.AbstractEventLoop | None) -> Served:
+        return Served(function, (lambda: loop) if loop else self._own_loop)
 
     def run_on(self, thread: threading.Thread) -> bool:
         return self._loop is not None and self._loop.thread is thread
@@ -55,10 +53,9 @@ class Served:
     """One served function. The extension module calls it, and turns to these methods for the rest."""
 
     def __init__(
-        self, function: Callable[..., object], serial: bool, loop: Callable[[], asyncio.AbstractEventLoop]
+        self, function: Callable[..., object], loop: Callable[[], asyncio.AbstractEventLoop]
     ) -> None:
         self.function = function
-        self._serial = serial
         self._loop = loop
 
     def on_error(
@@ -72,23 +69,16 @@ class Served:
 
     def on_awaitable(self, answer: _native.Answer, awaitable: Awaitable[object]) -> None:
         if isinstance(awaitable, Future):
-            if self._serial:
-                _answer_with(answer, awaitable)
-            else:
-                awaitable.add_done_callback(partial(_answer_with, answer))
+            awaitable.add_done_callback(partial(_answer_with, answer))
             return
         from ._loop import spawn
 
-        ended = threading.Event() if self._serial else None
         try:
-            spawn(self._loop(), partial(_await, answer, awaitable), ended)
+            spawn(self._loop(), partial(_await, answer, awaitable))
         except RuntimeError as error:  # The loop has closed.
             _fail(answer, error)
             if inspect.iscoroutine(awaitable):
                 awaitable.close()
-        else:
-            if ended:
-                ended.wait()
 
     def _accepts(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         try:
@@ -108,6 +98,8 @@ def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
 async def _await(answer: _native.Answer, awaitable: Awaitable[object]) -> None:
     try:
         result = await awaitable
+        if isinstance(result, Future):
+            result = await result
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
         _fail(answer, error)
     else:

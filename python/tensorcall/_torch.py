@@ -1,6 +1,7 @@
 """All that the package does with PyTorch. It is imported only once PyTorch is."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch as torch
@@ -29,9 +30,16 @@ def without_neg_bit(tensor: Tensor) -> Tensor:
     return tensor.detach().resolve_neg()
 
 
+def oddity(tensor: Tensor) -> str | None:
+    """What makes it a tensor that only a pickle can hold."""
+    return "meta" if tensor.is_meta else "nested" if tensor.is_nested else None
+
+
 def splitter_for(value: Any) -> Splitter | None:
     if type(value) not in (Tensor, Parameter):
         return _SMALL_TYPES.get(type(value))
+    if oddity(value):
+        return None
     if value.layout != torch.strided:
         return _split_sparse if _name(value.layout).startswith("sparse") else None
     if value.is_quantized:
@@ -68,8 +76,17 @@ def is_writable(tensor: Tensor) -> bool:
 
 
 def copy(target: Tensor, source: Any) -> None:
-    with torch.no_grad():
-        target.copy_(torch.as_tensor(source))
+    """The source is a tensor or an array of the same dtype and shape."""
+    if not isinstance(source, Tensor):
+        bits = source.view(f"i{source.itemsize}") if source.itemsize in _INTEGERS else source
+        source = torch.from_numpy(bits).view(target.dtype)
+    with torch.inference_mode(target.is_inference()), torch.no_grad():
+        target.copy_(source)
+
+
+def to_array(tensor: Tensor, dtype: Any) -> Any:
+    tensor = tensor.detach().resolve_conj()
+    return (as_integers(tensor) if tensor.element_size() in _INTEGERS else tensor).numpy().view(dtype)
 
 
 def _name(constant: object) -> str:
@@ -114,10 +131,33 @@ def _build_sparse(layout: str, size: tuple[int, ...], values: Tensor, indices: T
             indices, values.detach(), size, is_coalesced=last, check_invariants=True
         )
     else:
-        plain = torch.sparse_compressed_tensor(
-            indices, last, values.detach(), size, layout=vars(torch)[layout], check_invariants=True
-        )
+        plain = _build_compressed(layout, size, values.detach(), indices, last)
     return _like(values, plain)
+
+
+def _build_compressed(
+    layout: str, size: tuple[int, ...], values: Tensor, offsets: Tensor, indices: Tensor
+) -> Tensor:
+    build = partial(
+        torch.sparse_compressed_tensor, offsets, indices, values, size, layout=vars(torch)[layout]
+    )
+    try:
+        return build(check_invariants=True)
+    except RuntimeError as error:
+        # PyTorch's own products break this one rule. It is checked after the shapes, so only bounds are left.
+        if "sorted and distinct" not in str(error):
+            raise
+    batch = offsets.dim() - 1
+    axis = 1 if layout in ("sparse_csr", "sparse_bsr") else 0
+    block = values.shape[batch + 1 + axis] if layout in ("sparse_bsr", "sparse_bsc") else 1
+    if (
+        offsets[..., 0].any()
+        or (offsets[..., 1:] < offsets[..., :-1]).any()
+        or (offsets[..., -1] != indices.shape[-1]).any()
+        or ((indices < 0) | (indices >= size[batch + axis] // block)).any()
+    ):
+        raise SerializationError(f"a {layout} tensor has indices out of range")
+    return build(check_invariants=False)
 
 
 def _split_quantized(tensor: Tensor) -> Parts:

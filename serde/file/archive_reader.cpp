@@ -162,8 +162,9 @@ std::uint64_t ArchiveReader::data_offset(const Record& record) const {
   const zip::Entry& entry = record.entry;
   if (entry.encrypted) refuse("it is an encrypted zip archive: pack it again without a password");
   if (entry.method != zip::kStored && entry.method != zip::kDeflated) {
-    refuse("it is compressed with zip method {}, such as bzip2 or LZMA: pack it again with deflate",
-           entry.method);
+    refuse(
+        "it is compressed with zip method {}, such as Deflate64, bzip2 or LZMA: pack it again with deflate",
+        entry.method);
   }
   const auto header =
       zip::header_at<zip::LocalHeader>(input_.read(entry.header_offset, sizeof(zip::LocalHeader)).bytes(), 0);

@@ -127,3 +127,10 @@ def test_only_classes_and_a_real_flag_are_taken(pair):
         pair[0].allow("Batch")
     with pytest.raises(tc.UsageError, match="True or False"):
         tc.ProcessGroupAgent(rank=0, world_size=1, allow_pickle="false")
+
+
+def test_rare_values_may_follow_an_object():
+    with group(allow=[Batch, Split]) as (caller, callee):
+        callee.serve(lambda *args, **kwargs: (args, kwargs), name="all")
+        back = caller.call(1, "all", Batch(1), {Split.TRAIN: np.float32(2)}, lr=np.float64(3))
+    assert back == ((Batch(1), {Split.TRAIN: 2}), {"lr": 3})

@@ -46,7 +46,7 @@ def test_a_built_in_exception_keeps_its_type_text_and_traceback(pair, error):
     caught = raised_by(pair, error)
     assert isinstance(caught, type(error))
     assert not isinstance(caught, tc.Error)
-    assert str(caught) == str(error)
+    assert str(caught) == str(pickle.loads(pickle.dumps(caught))) == str(error)
     shown = "".join(traceback.format_exception(caught))
     assert "in failing_handler" in shown
     assert "rank 1" in shown

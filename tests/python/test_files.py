@@ -528,7 +528,7 @@ def cycle():
         (cycle(), "at obj[0][0]: this list contains itself"),
         ({"a": (1, 2**3000)}, "at obj['a'][1]: torch.load cannot read an integer"),
         ([{(frozenset(),): 1}], "at obj[0]: torch.load cannot read a frozenset as a key"),
-        ([torch.empty(1, device="meta")], "cannot save"),
+        ([torch.empty(1, device="meta")], "at obj[0]"),
     ],
     ids=[
         "class",

@@ -178,3 +178,26 @@ def test_blocking_calls_nest_past_the_cap_on_handlers():
         for agent in agents:
             agent.serve(lambda n, me=agent: n and 1 + me.call(1 - me.rank, "down", n - 1), name="down")
         assert agents[0].call(1, "down", 200) == 200
+
+
+def test_awaiting_needs_no_free_handler():
+    with group(max_running_handlers=1) as (first, second):
+        started, gate = threading.Event(), threading.Event()
+        first.serve(lambda: started.set() or gate.wait(PATIENCE), name="block")
+        blocked = second.call_async(0, "block")
+        started.wait(PATIENCE)
+
+        async def main():
+            future = first.call_async(1, "echo", 1)
+            future.add_done_callback(str)
+            return await future
+
+        assert asyncio.run(main()) == 1
+        gate.set()
+        assert blocked.result()
+
+        @second.serve(serial=True)
+        async def forward():
+            return second.call_async(1, "echo", 2)
+
+        assert first.call(1, "forward") == 2

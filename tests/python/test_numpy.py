@@ -141,3 +141,8 @@ def test_nothing_is_imported_before_data_needs_it():
     """
     with program(source) as process:
         assert output_of(process) == "set()\nFalse\n"
+
+
+def test_a_selection_of_fields_sends_only_those(echo):
+    back = echo(RECORDS[["b", "a"]])
+    assert (back.tolist(), back.itemsize) == ([(2.5, 1), (4.5, 3)], 9)

@@ -4,6 +4,8 @@ import warnings
 import weakref
 from collections import OrderedDict
 
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 from support import PATIENCE, eventually, group
@@ -102,9 +104,30 @@ def test_sizes_dtypes_and_devices_are_plain_data(echo):
     assert repr(echo(sent)) == repr(sent)
 
 
-def test_a_tensor_without_memory_is_refused(echo):
-    with pytest.raises(tc.SerializationError, match=r"'echo' on rank 1.*meta"):
-        echo(torch.empty(2, device="meta"))
+def test_unsorted_columns_pass_unless_one_is_out_of_range(echo):
+    def row(*columns):
+        return torch.sparse_csr_tensor([0, 3], columns, [1.0, 2.0, 3.0], (1, 3), check_invariants=False)
+
+    assert echo(row(2, 1, 0)).to_dense().tolist() == [[3, 2, 1]]
+    with pytest.raises(tc.SerializationError, match=r"out of range|ncols"):
+        echo(row(1, 3, 0))
+
+
+def test_meta_and_nested_tensors_need_the_opt_in(echo):
+    odd = {"meta": torch.empty(2, device="meta"), "nested": torch.nested.nested_tensor([MATRIX, MATRIX[:1]])}
+    with group(allow_pickle=True) as (caller, _):
+        for name, sent in odd.items():
+            with pytest.raises(tc.SerializationError, match=f"a {name} tensor.*allow_pickle"):
+                echo(sent)
+            assert repr(caller.call(1, "echo", sent)) == repr(sent)
+
+
+def test_a_tensor_whose_storage_was_freed_is_refused(echo):
+    whole = torch.ones(1000)
+    view = whole[10:]
+    whole.untyped_storage().resize_(0)
+    with pytest.raises(tc.SerializationError, match="freed"):
+        echo(view)
 
 
 def tied_model():
@@ -130,6 +153,9 @@ def test_a_tied_parameter_stays_one_object_beside_its_data(echo):
     weight = nn.Parameter(MATRIX)
     first, data, second = echo((weight, weight.data, weight))
     assert first is second
+    assert len(set(map(id, echo([weight.data, weight, weight])))) == 2
+    sparse = nn.Parameter(MATRIX.to_sparse())
+    assert len(set(map(id, echo([sparse, sparse])))) == 1
     assert (type(data), data.requires_grad, data.data_ptr()) == (torch.Tensor, False, first.data_ptr())
 
 
@@ -183,6 +209,7 @@ def test_every_tensor_can_be_made_to_arrive_as_one_kind():
     with group(tensors="torch") as (caller, _), warnings.catch_warnings():
         warnings.simplefilter("error")
         assert_same(caller.call(1, "echo", MATRIX.numpy()), MATRIX)
+        assert 3 in caller.call(1, "echo", {np.int64(3): "a scalar stays one"})
 
 
 def test_a_result_is_received_into_a_models_own_tensors(pair):
@@ -198,6 +225,15 @@ def test_tensors_and_arrays_are_received_into_each_other(pair):
     tensor, array = torch.zeros(6, 4).T, torch.zeros(4, 6).numpy()
     pair[0].with_options(into=[tensor, array]).call(1, "echo", [MATRIX.numpy(), nn.Parameter(MATRIX)])
     assert tensor.tolist() == array.tolist() == MATRIX.tolist()
+
+
+def test_bfloat16_and_inference_tensors_are_received_into(pair):
+    array = np.zeros(2, ml_dtypes.bfloat16)
+    with torch.inference_mode():
+        tensor = torch.zeros(2, dtype=torch.bfloat16)
+    sent = [np.ones(2, ml_dtypes.bfloat16), torch.ones(2, dtype=torch.bfloat16)]
+    pair[0].with_options(into=[tensor, array]).call_async(1, "echo", sent).result()
+    assert tensor.tolist() == array.tolist() == [1, 1]
 
 
 class Image(torch.Tensor):

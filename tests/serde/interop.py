@@ -176,7 +176,7 @@ def load_pickle(folder: Path) -> object:
 
 
 def load_zip(folder: Path) -> object:
-    def rebuild(storage: tuple[str, bytes], offset: int, *rest: Any) -> Tensor:  # noqa: ANN401
+    def rebuild(storage: tuple[str, bytes], offset: int, *rest: Any) -> Tensor:
         shape, strides, requires_grad, hooks, *dtype = rest
         assert (offset, requires_grad, hooks) == (0, False, OrderedDict())
         typed = (name for name, (_, _, each) in DTYPES.items() if each == storage[0])
@@ -205,7 +205,7 @@ def load_zip(folder: Path) -> object:
 class SparseFile(io.FileIO):
     """Leaves a hole where it is asked to write 4 GiB at once."""
 
-    def write(self, data: Any) -> int:  # noqa: ANN401
+    def write(self, data: Any) -> int:
         if len(data) < 2**32:
             return super().write(data)
         self.seek(len(data), io.SEEK_CUR)

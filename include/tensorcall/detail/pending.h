@@ -23,6 +23,8 @@ class TENSORCALL_API Task : public Recycled {
  public:
   virtual ~Task() = default;
   virtual void run() noexcept = 0;
+  // Such a task runs wherever its result is finished, which may be under a lock.
+  virtual bool only_posts_others() const noexcept { return false; }
 
   Task* next = nullptr;
 };
