@@ -34,8 +34,9 @@ class Results:
         return sorted(cases, key=lambda case: self.median(case, "p50_us") or 0)
 
     def outpaced(self, case: Case) -> bool:
-        ranked = self.ranked(case.section, case.contender, case.bytes)
-        return case.section in PYTHON_SECTIONS and case in ranked[FINALISTS:]
+        if case.section not in PYTHON_SECTIONS:
+            return False
+        return case in self.ranked(case.section, case.contender, case.bytes)[FINALISTS:]
 
 
 class Progress:
