@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <system_error>
 
 #include "core/copy.h"
@@ -15,8 +16,10 @@ using namespace std::chrono_literals;
 
 // Longer than a piece takes, and than the gap between two steps of a transfer.
 constexpr Duration kSpin = 40us;
-// A piece that takes this long was held up by a thread that wants the core. The caller then does without.
+// A piece that takes this long was held up by a thread that wants the core. The caller then does without for
+// a multiple of the time that it lost, which bounds the share of such losses.
 constexpr Duration kHeldUp = 500us;
+constexpr int kWithoutPerLoss = 10;
 constexpr Duration kWithout = 100ms;
 constexpr Duration kIdleLife = 2s;
 
@@ -28,9 +31,12 @@ bool spin_until(Condition condition) noexcept {
   return true;
 }
 
-bool has_second_core() noexcept {
-  cpu_set_t cores;
-  return ::sched_getaffinity(0, sizeof cores, &cores) != 0 || CPU_COUNT(&cores) > 1;
+// Those that the current thread may use, but is not on.
+cpu_set_t other_cores() noexcept {
+  cpu_set_t cores{};
+  ::sched_getaffinity(0, sizeof cores, &cores);
+  CPU_CLR(::sched_getcpu(), &cores);
+  return cores;
 }
 
 }  // namespace
@@ -58,20 +64,26 @@ void CopyCrew::run(std::span<const Copy> pieces) noexcept {
   for (const Copy& piece : pieces) copy_around_cache(piece.to, piece.from, piece.size);
 }
 
+// The kernel would often wake the thread on this core, since the peer spins on the next one.
 void CopyCrew::summon() noexcept {
   if (state_ == awake) return;
+  const cpu_set_t cores = other_cores();
   const std::uint32_t before = state_.exchange(awake);
-  if (before == asleep) futex_wake(state_, 1);
-  if (before != absent) return;
-  if (thread_.joinable()) thread_.join();
-  try {
-    if (has_second_core()) thread_ = std::thread([this] { help(); });
-  } catch (const std::system_error&) {
-    // The caller copies alone.
+  if (before == absent) {
+    if (thread_.joinable()) thread_.join();
+    try {
+      if (CPU_COUNT(&cores) != 0) thread_ = std::thread([this] { help(); });
+    } catch (const std::system_error&) {
+      // The caller copies alone.
+    }
   }
-  if (thread_.joinable()) return;
-  state_ = absent;
-  alone_until_ = after(kWithout);
+  if (!thread_.joinable()) {
+    state_ = absent;
+    alone_until_ = after(kWithout);
+    return;
+  }
+  ::pthread_setaffinity_np(thread_.native_handle(), sizeof cores, &cores);
+  futex_wake(state_, 1);
 }
 
 // A claimed piece keeps its `run` from returning, so `pieces_` is that run's.
@@ -92,7 +104,8 @@ void CopyCrew::await_pieces() noexcept {
   awaited_ = true;
   for (std::uint32_t left = unfinished_; left != 0; left = unfinished_) futex_wait(unfinished_, left);
   awaited_ = false;
-  if (Clock::now() - start > kHeldUp) alone_until_ = after(kWithout);
+  const Duration lost = Clock::now() - start;
+  if (lost > kHeldUp) alone_until_ = after(std::min(kWithoutPerLoss * lost, kWithout));
 }
 
 void CopyCrew::help() noexcept {
