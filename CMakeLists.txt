@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(tensorcall VERSION 0.2.0 LANGUAGES CXX)
+project(tensorcall VERSION 0.3.0 LANGUAGES CXX)
 
 option(TENSORCALL_BUILD_CLI "Build the tensorcall command and the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TENSORCALL_INSTALL "Add the rules for cmake --install" ${PROJECT_IS_TOP_LEVEL})

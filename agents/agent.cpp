@@ -53,7 +53,11 @@ void ProcessGroupAgent::join() { group().join(); }
 void ProcessGroupAgent::shutdown(Duration timeout) { group().shutdown(timeout); }
 
 Tensor ProcessGroupAgent::allocate(const Shape& shape, DType dtype) {
-  return {group().allocate(detail::byte_size(shape, dtype)), dtype, shape};
+  return allocate(shape, dtype, Device::cpu());
+}
+
+Tensor ProcessGroupAgent::allocate(const Shape& shape, DType dtype, Device device) {
+  return {group().allocate(detail::byte_size(shape, dtype), device), dtype, shape};
 }
 
 int ProcessGroupAgent::rank() const noexcept { return group_->options().rank; }

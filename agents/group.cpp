@@ -62,7 +62,10 @@ void Group::shutdown(Duration timeout) {
   leave();
 }
 
-Buffer Group::allocate(std::size_t size) {
+void Group::find_streams_with(std::function<void*(int)> /*find*/) {}
+
+Buffer Group::allocate(std::size_t size, Device device) {
+  if (!device.is_cpu()) throw DeviceError("this build cannot allocate on a GPU");
   const bool can_share = std::find(transports_.begin(), transports_.end(), shm_) != transports_.end();
   std::optional<Buffer> shared = can_share ? shm_->allocate(size) : std::nullopt;
   return shared ? std::move(*shared) : engine_->pool().allocate(size);
@@ -106,12 +109,14 @@ std::vector<std::shared_ptr<Transport>> Group::choose_transports() const {
                                     [&](const auto& each) { return each->name() == name; });
     if (found != available.end()) {
       if (std::find(chosen.begin(), chosen.end(), *found) == chosen.end()) chosen.push_back(*found);
-    } else if (name == "cuda_ipc" || name == "tensorpipe") {
+    } else if (name == "cuda_ipc") {
+      continue;
+    } else if (name == "tensorpipe") {
       engine_->logger().log(LogLevel::warning, "skipping the transport '{}', which this build does not have",
                             name);
     } else {
       throw UsageError(fmt::format(
-          "transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm and tcp", name));
+          "transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp and cuda_ipc", name));
     }
   }
   if (chosen.empty())

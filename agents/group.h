@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <vector>
@@ -29,7 +30,10 @@ class Group {
   void disconnect() noexcept;
   // That, and then waits for the running handlers. It must come before the destructor.
   void leave() noexcept;
-  Buffer allocate(std::size_t size);
+  Buffer allocate(std::size_t size, Device device);
+  // Replaces CudaStreamScope. `find` gets a GPU's index, and runs without locks on the thread that sends,
+  // receives or allocates. Before anything else is called.
+  void find_streams_with(std::function<void*(int)> find);
 
   // These throw UsageError before `join`, and the last also after leaving.
   agents::Peers& peers() const;

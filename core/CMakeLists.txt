@@ -4,6 +4,7 @@ tensorcall_layer(core
     buffer_pool.cpp
     copy.cpp
     copy_crew.cpp
+    cuda_stream.cpp
     dtype.cpp
     event_loop.cpp
     fork.cpp

@@ -96,6 +96,18 @@ detail::Layout layout_of(Dims shape, Dims strides) {
   return reach.total;
 }
 
+class SharedStorage final : public detail::Storage {
+ public:
+  explicit SharedStorage(Storage& original) : original_(detail::Ref<Storage>::to(original)) {}
+
+  bool can_be_given() const noexcept override { return false; }
+  Storage* shared() const noexcept override { return original_.get(); }
+  bool is_read_only() const noexcept override { return original_->is_read_only(); }
+
+ private:
+  const detail::Ref<Storage> original_;
+};
+
 }  // namespace
 
 namespace detail {
@@ -138,10 +150,14 @@ Tensor Tensor::empty(const Shape& shape, DType dtype) {
 }
 
 Tensor Tensor::view(const void* data, DType dtype, const Shape& shape, const Shape& strides) {
+  return view(Device::cpu(), data, dtype, shape, strides);
+}
+
+Tensor Tensor::view(Device device, const void* data, DType dtype, const Shape& shape, const Shape& strides) {
   const Reach reach =
       strides.empty() ? Reach{0, detail::byte_size(shape, dtype)} : reach_of(shape, strides, dtype);
   if (data == nullptr && reach.total != 0) refuse(shape, "cannot view a null pointer");
-  return {Buffer::view(static_cast<const std::byte*>(data) - reach.before, reach.total), dtype, shape,
+  return {Buffer::view(static_cast<const std::byte*>(data) - reach.before, reach.total, device), dtype, shape,
           strides};
 }
 
@@ -164,6 +180,23 @@ Tensor give(Tensor&& tensor) noexcept {
     storage->offer();
   }
   return std::move(tensor);
+}
+
+Tensor share(const Tensor& tensor) {
+  const detail::TensorBody& body = tensor.body();
+  const Buffer& memory = body.buffer;
+  if (memory.storage() == nullptr || memory.is_shared() || body.layout == detail::Layout::scattered)
+    return tensor;
+  // What is given must not be seen by anyone else.
+  memory.storage()->take_offer();
+  auto shared = detail::make_ref<detail::TensorBody>(
+      Buffer(memory.data(), memory.size(), detail::make_ref<SharedStorage>(*memory.storage()),
+             memory.device()),
+      body.dtype, body.shape, body.strides, body.traits);
+  shared->layout = body.layout;
+  Tensor result;
+  result.body_ = std::move(shared);
+  return result;
 }
 
 }  // namespace tensorcall

@@ -20,9 +20,10 @@ constexpr std::uint64_t kCopyRatherThanWait = std::uint64_t{256} << 10;
 constexpr std::size_t kMaxOneWayNames = 1024;
 
 // The caller of a one-way send cannot tell when it has left, so even memory that the message owns must not
-// be read after the send returns.
+// be read after the send returns, unless it is given or shared. What is on a GPU has been staged.
 bool is_borrowed(const Buffer& buffer, const Call& call) noexcept {
-  return buffer.is_view() || (call.is_one_way() && buffer.size() != 0 && !buffer.storage()->offered());
+  return buffer.is_view() || (call.is_one_way() && buffer.size() != 0 && buffer.device().is_cpu() &&
+                              !buffer.storage()->offered() && !buffer.is_shared());
 }
 
 std::string lost(const Call& call, const std::string& reason) {

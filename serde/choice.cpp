@@ -45,7 +45,8 @@ bool torch_loads(std::span<const Value::Entry> entries, std::uint32_t depth) {
 struct ZipFit {
   // Why a tensor zip cannot hold the value, or null.
   const char* obstacle = nullptr;
-  // Pickle would copy less: it can send a view with gaps from where it lies, and hand over offered memory.
+  // Pickle would copy less: it can send a view with gaps from where it lies, and let memory be given or
+  // shared.
   bool costly = false;
   bool empty = true;
   // Those that all the tensors have.
@@ -61,7 +62,8 @@ struct ZipFit {
       return reject("the archive would lose a tensor's kind or flags, such as NumPy or requires_grad");
     traits = tensor.traits;
     const detail::Storage* storage = tensor.buffer.storage();
-    costly |= tensor.layout == detail::Layout::scattered || (storage != nullptr && storage->offered());
+    costly |= tensor.layout == detail::Layout::scattered || (storage != nullptr && storage->offered()) ||
+              tensor.buffer.is_shared();
     empty = false;
     return true;
   }

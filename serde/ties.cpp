@@ -9,7 +9,8 @@ namespace {
 using detail::TensorBody;
 
 bool tied(const TensorBody& a, const TensorBody& b) {
-  return a.data == b.data && a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides;
+  return a.data == b.data && a.dtype == b.dtype && a.shape == b.shape && a.strides == b.strides &&
+         a.buffer.is_shared() == b.buffer.is_shared();
 }
 
 // Covers more than the address, since any number of different views may start at one.

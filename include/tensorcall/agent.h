@@ -120,8 +120,10 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
   // takes longer than `timeout`, or rank 0 is lost, it leaves and throws TimeoutError or PeerLostError.
   void shutdown(Duration timeout = kNoTimeout);
 
-  // An uninitialised tensor that `give` can hand to a peer on this machine without a copy.
+  // An uninitialised tensor that `give` and `share` can hand to a peer on this machine without a copy.
   Tensor allocate(const Shape& shape, DType dtype);
+  // The same on any device. Throws DeviceError if that is missing or full.
+  Tensor allocate(const Shape& shape, DType dtype, Device device);
 
   int rank() const noexcept;
   int world_size() const noexcept;

@@ -19,6 +19,12 @@ struct Device {
   Type type = Type::cpu;
   std::int16_t index = 0;
 
+  static constexpr Device cpu() noexcept { return {}; }
+  // The index counts the GPUs that this process sees.
+  static constexpr Device cuda(int index = 0) noexcept {
+    return {Type::cuda, static_cast<std::int16_t>(index)};
+  }
+
   bool is_cpu() const noexcept { return type == Type::cpu; }
   bool operator==(const Device&) const = default;
 };
@@ -30,6 +36,10 @@ class TENSORCALL_API Storage : public Counted {
  public:
   // False if something outside the library may still reach the bytes.
   virtual bool can_be_given() const noexcept { return true; }
+  // Null unless this is the storage of what `share` returned: then that of the tensor that is shared.
+  virtual Storage* shared() const noexcept { return nullptr; }
+  // True if the bytes came by `share`, and writing to them is a fault.
+  virtual bool is_read_only() const noexcept { return false; }
 
   // `give` offers the bytes. The one transport that takes the offer may hand them over without a copy.
   // Relaxed: the flag guards no other data, and only has to be taken once.
@@ -72,6 +82,8 @@ class TENSORCALL_API Buffer {
   std::span<std::byte> bytes() const noexcept { return {data_, size_}; }
   Device device() const noexcept { return device_; }
   bool is_view() const noexcept { return !storage_ && size_ != 0; }
+  // Whether `share` made this, so that a transport may let the receiver map it.
+  bool is_shared() const noexcept { return storage_ && storage_->shared() != nullptr; }
   detail::Storage* storage() const noexcept { return storage_.get(); }
   detail::Ref<detail::Storage> take_storage() && noexcept { return std::move(storage_); }
 

@@ -79,6 +79,12 @@ class TENSORCALL_API SerializationError : public Error {
   using Error::Error;
 };
 
+// A GPU, here or on the peer, is missing, is out of memory or has failed. Only this call is affected.
+class TENSORCALL_API DeviceError : public Error {
+ public:
+  using Error::Error;
+};
+
 // The group could not be formed: a wrong token, ranks that disagree, or no port to listen on.
 class TENSORCALL_API JoinError : public Error {
  public:

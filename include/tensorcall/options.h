@@ -4,12 +4,14 @@
 #include <chrono>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include <tensorcall/buffer.h>
 #include <tensorcall/detail/export.h>
 #include <tensorcall/limits.h>
 #include <tensorcall/mode.h>
@@ -66,8 +68,8 @@ struct TENSORCALL_API Options {
   // The group's secret. Empty means the user's token file, which is made on first use.
   std::string token;
 
-  // The transports that calls may use, best first.
-  std::vector<std::string> transports = {"shm", "tcp"};
+  // The transports that calls may use, best first. "cuda_ipc" carries CUDA tensors beside any of the others.
+  std::vector<std::string> transports = {"shm", "tcp", "cuda_ipc"};
   // Transports of your own. List their names in `transports` too.
   std::vector<std::shared_ptr<Transport>> custom_transports;
 
@@ -98,6 +100,12 @@ struct TENSORCALL_API Options {
   PortRange port_range;
 
   detail::LauncherHints launcher_hints;
+
+  // The one device on which all CUDA tensors arrive here. It may be the CPU. It wins over any device map.
+  std::optional<Device> receive_cuda_on;
+  // By a peer's name: for a GPU here, the index of the peer's GPU on which its tensors arrive. The peer's
+  // tensors come back the opposite way, unless it has a map of its own.
+  std::map<std::string, std::map<int, int>> device_maps;
 };
 
 struct CallOptions {

@@ -92,6 +92,9 @@ class TENSORCALL_API Tensor {
 
   // Borrows host memory that the caller keeps alive. `data` points to the element at index zero.
   static Tensor view(const void* data, DType dtype, const Shape& shape, const Shape& strides = {});
+  // The same for memory on any device.
+  static Tensor view(Device device, const void* data, DType dtype, const Shape& shape,
+                     const Shape& strides = {});
   template <class T>
   static Tensor view(const T* data, const Shape& shape, const Shape& strides = {}) {
     return view(static_cast<const void*>(data), dtype_of<T>, shape, strides);
@@ -132,6 +135,7 @@ class TENSORCALL_API Tensor {
  private:
   friend class Value;
   friend TENSORCALL_API Tensor give(Tensor&& tensor) noexcept;
+  friend TENSORCALL_API Tensor share(const Tensor& tensor);
 
   static Tensor filling(Buffer buffer, DType dtype, const Shape& shape);
 
@@ -144,5 +148,11 @@ class TENSORCALL_API Tensor {
 // needs memory from `ProcessGroupAgent::allocate`, no other handle to it, and a peer that can map it.
 // Otherwise the tensor is copied as usual. Do not touch the elements once the result is sent.
 TENSORCALL_API Tensor give(Tensor&& tensor) noexcept;
+
+// Lets every message that holds the result map its memory into the receiver, read-only, instead of copying
+// it. The receiver then sees later changes. That needs memory from `ProcessGroupAgent::allocate`, no gaps
+// between the elements, and a peer that can map it. Otherwise it is copied, at any time until the message has
+// left.
+TENSORCALL_API Tensor share(const Tensor& tensor);
 
 }  // namespace tensorcall

@@ -3,6 +3,7 @@
 
 #include <tensorcall/agent.h>
 #include <tensorcall/convert.h>
+#include <tensorcall/cuda_stream.h>
 #include <tensorcall/error.h>
 #include <tensorcall/future.h>
 #include <tensorcall/message.h>

@@ -1,0 +1,31 @@
+// Which CUDA stream a thread's tensors are ordered on. docs/cuda.md has the rules.
+#pragma once
+
+#include <tensorcall/detail/export.h>
+
+namespace tensorcall {
+
+// While this lives, `stream` is this thread's current stream on one GPU. Without a scope that is the default
+// stream. Scopes nest, so a coroutine must not suspend within one.
+//
+// A CUDA tensor is sent after the work that is queued on the current stream. One that is received or
+// allocated is ready on it, and its memory is reused after the work that is queued there when it is dropped.
+// So a stream must outlive those tensors.
+class TENSORCALL_API CudaStreamScope {
+ public:
+  // `stream` is a cudaStream_t or a CUstream of the primary context of cuda:`index`.
+  CudaStreamScope(int index, void* stream) noexcept;
+  CudaStreamScope(const CudaStreamScope&) = delete;
+  CudaStreamScope& operator=(const CudaStreamScope&) = delete;
+  ~CudaStreamScope();
+
+  // Null is the default stream.
+  static void* current(int index) noexcept;
+
+ private:
+  const CudaStreamScope* const outer_;
+  const int index_;
+  void* const stream_;
+};
+
+}  // namespace tensorcall
