@@ -8,6 +8,7 @@ option(TENSORCALL_BUILD_TESTS "Build the test suites" OFF)
 option(TENSORCALL_BUILD_BENCH "Build the benchmarks and the peers they compare with" OFF)
 
 include(cmake/settings.cmake)
+include(cmake/cuda.cmake)
 include(cmake/library.cmake)
 
 if(TENSORCALL_BUILD_CLI)
