@@ -1,5 +1,11 @@
 tensorcall_python_test(exports ENVIRONMENT LIBRARY=$<TARGET_FILE:tensorcall> NM=${CMAKE_NM})
 
+set(binaries $<TARGET_FILE:tensorcall>:$<TARGET_FILE:tensorcall_cli>)
+if(TENSORCALL_BUILD_PYTHON)
+  string(APPEND binaries :$<TARGET_FILE:_native>)
+endif()
+tensorcall_python_test(cuda_build ENVIRONMENT BINARIES=${binaries} CMAKE=${CMAKE_COMMAND} NM=${CMAKE_NM})
+
 tensorcall_python_test(package ENVIRONMENT
   BUILD_DIR=${PROJECT_BINARY_DIR}
   CMAKE=${CMAKE_COMMAND}

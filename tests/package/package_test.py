@@ -61,7 +61,8 @@ class OutsideProject(unittest.TestCase):
             configure_consumer(build, f"-DSOURCE_DIR={source}")
             self.assertEqual(imposed_flags(build), [f"-I{source}/include"])
 
-            configure_consumer(build, "-DCMAKE_BUILD_TYPE=Release")
+            # Also the one build without cuda.h, which the other tests always have.
+            configure_consumer(build, "-DCMAKE_BUILD_TYPE=Release", "-DTENSORCALL_CUDA=OFF")
             build_and_run(build, os.environ["TENSORCALL"])
 
 
