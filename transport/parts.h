@@ -27,4 +27,9 @@ inline bool is_gift(std::span<const Frame::Part> parts) noexcept {
          reinterpret_cast<std::uintptr_t>(buffer.data()) % Buffer::kAlignment == 0;
 }
 
+// Whether `share` made this buffer, and it is all that arrives.
+inline bool is_shared(std::span<const Frame::Part> parts) noexcept {
+  return parts.size() == 1 && parts.front().buffer.is_shared();
+}
+
 }  // namespace tensorcall::transport

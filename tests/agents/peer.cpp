@@ -2,6 +2,7 @@
 
 #include <sys/prctl.h>
 
+#include <algorithm>
 #include <csignal>
 #include <cstdint>
 #include <vector>
@@ -40,6 +41,15 @@ int main() {
   });
   agent.serve("pass on", [&](tc::Tensor tensor, int rank) {
     return tc::give(agent.call<tc::Tensor>(rank, "increment", tc::give(std::move(tensor))));
+  });
+  agent.serve("share on",
+              [&](const tc::Tensor& tensor, int rank) { agent.call(rank, "note", tc::share(tensor)); });
+  agent.serve("share", [](const tc::Tensor& tensor) { return tc::share(tensor); });
+  agent.serve("give", [](tc::Tensor tensor) { return tc::give(std::move(tensor)); });
+  agent.serve("share new", [&](const tc::Tensor& source) {
+    const tc::Tensor tensor = agent.allocate(source.shape(), source.dtype());
+    std::copy_n(source.buffer().data(), source.nbytes(), tensor.buffer().data());
+    return tc::share(tensor);
   });
   agent.serve("wire bytes", [&](int rank) {
     const tc::PeerStats stats = agent.stats(rank);

@@ -253,6 +253,26 @@ TEST(SlabPool, MakesNoSlabBeyondTheDescriptorQuota) {
   EXPECT_NE(quota.take(), nullptr);
 }
 
+TEST(SlabAllocator, PacksSmallTensorsAndReusesTheirSlabOnceAllAreGone) {
+  SlabPool pool(SlabPool::Growth::eager, {});
+  SlabAllocator allocator(pool);
+  std::vector<Frame> frames;
+  for (int i = 0; i < 100; ++i) frames.push_back({.parts = {{allocator.allocate(1000).value()}}});
+  for (std::size_t i = 1; i < frames.size(); ++i)
+    EXPECT_EQ(frames[i].parts[0].buffer.data(), frames[i - 1].parts[0].buffer.data() + kKiB);
+
+  const std::byte* first = frames[0].parts[0].buffer.data();
+  const auto comes_again = [&] {
+    int times = 0;
+    for (int i = 0; i < 1000; ++i) times += allocator.allocate(1000)->data() == first ? 1 : 0;
+    return times != 0;
+  };
+  frames.resize(1);
+  EXPECT_FALSE(comes_again());
+  frames.clear();
+  EXPECT_TRUE(comes_again());
+}
+
 // A directory whose peer is the test.
 class Directory : public testing::Test {
  protected:
@@ -296,8 +316,18 @@ TEST_F(Directory, RefusesLocationsOutsideItsSlabs) {
   EXPECT_THROW(directory.locate(2 * start, 1), SerializationError);
 }
 
+TEST_F(Directory, LocatesSharedViewsBeyondFourGiB) {
+  const Slab slab(6144 * kMiB, nullptr);
+  std::byte* view = slab.data() + 5120 * kMiB + 2;
+  *view = std::byte{7};
+  SlabDirectory senders(peer, {});
+  EXPECT_EQ(senders.announce(slab, Note::Type::shared_slab, view + 1), kInStream);
+  EXPECT_EQ(*directory.locate(senders.announce(slab, Note::Type::shared_slab, view), 1).data(), *view);
+}
+
 TEST_F(Directory, RefusesUnexpectedNotes) {
-  for (const Note::Type type : {Note::Type::rings, Note::Type::copy_slab, Note::Type{99}}) {
+  for (const Note::Type type :
+       {Note::Type::rings, Note::Type::copy_slab, Note::Type::shared_slab, Note::Type{99}}) {
     peer.send({type, 1});
     EXPECT_THROW(directory.read_notes(), SerializationError);
   }

@@ -15,26 +15,39 @@ constexpr std::size_t kSmallestInSlab = std::size_t{4} << 10;
 
 }  // namespace
 
-bool Placement::applies_to(const Frame& frame) noexcept { return frame.size() >= SlabPool::kSmallest; }
+bool Placement::applies_to(const Frame& frame) noexcept {
+  return frame.size() >= SlabPool::kSmallest ||
+         std::any_of(frame.parts.begin(), frame.parts.end(),
+                     [](const Frame::Part& part) { return part.buffer.is_shared(); });
+}
 
 Placement::Placement(const Frame& frame, SlabPool& pool, SlabDirectory& directory) {
   std::size_t to_copy = 0;
   for_each_buffer(frame, [&](std::span<const Frame::Part> parts, std::size_t size) {
-    const Buffer& buffer = parts.front().buffer;
-    auto* hold = is_gift(parts) ? dynamic_cast<SlabHold*>(buffer.storage()) : nullptr;
-    // A slab without its descriptor is a peer's copy slab, or one that the quota had no room for.
-    const bool given = hold != nullptr && hold->slab()->file() && !hold->forked() && hold->take_offer();
-    Location location = given ? directory.announce(*hold->slab(), Note::Type::gift_slab) : kInStream;
-    if (location != kInStream) {
-      location =
-          SlabDirectory::advance(location, static_cast<std::size_t>(buffer.data() - hold->slab()->data()));
-      slabs_.push_back(hold->slab().get());
-    } else if (size >= kSmallestInSlab) {
-      to_copy += core::round_up(size, Buffer::kAlignment);
-    }
+    const Location location = leave_in_place(parts, directory);
+    if (location == kInStream && size >= kSmallestInSlab) to_copy += core::round_up(size, Buffer::kAlignment);
     locations_.push_back(location);
   });
   if (to_copy >= SlabPool::kSmallest) place_copies(frame, to_copy, pool, directory);
+}
+
+Location Placement::leave_in_place(std::span<const Frame::Part> parts, SlabDirectory& directory) {
+  const Buffer& buffer = parts.front().buffer;
+  const bool shared = is_shared(parts);
+  // A small gift would keep its neighbours' slab alive, and is faster through the ring.
+  if (!shared && (!is_gift(parts) || buffer.size() < SlabPool::kSmallest)) return kInStream;
+  auto* hold = dynamic_cast<SlabHold*>(shared ? buffer.storage()->shared() : buffer.storage());
+  // A slab without its descriptor is a peer's copy slab, or one that the quota had no room for.
+  if (hold == nullptr || !hold->slab()->file()) return kInStream;
+  if (shared) {
+    hold->mark_lent();
+  } else if (hold->forked() || !hold->can_be_given() || !hold->take_offer()) {
+    return kInStream;
+  }
+  const Location location = directory.announce(
+      *hold->slab(), shared ? Note::Type::shared_slab : Note::Type::gift_slab, buffer.data());
+  if (location != kInStream) slabs_.push_back(hold->slab().get());
+  return location;
 }
 
 void Placement::place_copies(const Frame& frame, std::size_t bytes, SlabPool& pool,
@@ -42,7 +55,7 @@ void Placement::place_copies(const Frame& frame, std::size_t bytes, SlabPool& po
   hold_ = pool.acquire(bytes);
   if (!hold_) return;
   Slab& slab = *hold_->slab();
-  const Location start = directory.announce(slab, Note::Type::copy_slab);
+  const Location start = directory.announce(slab, Note::Type::copy_slab, slab.data());
   if (start == kInStream) return;
   bypass_cache_ = bytes >= core::kLargerThanCache;
   std::size_t offset = 0;

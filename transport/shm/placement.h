@@ -1,5 +1,5 @@
-// Takes one frame's large buffers out of the stream: gifts stay where they are, and the rest are copied, step
-// by step, into one slab. Whatever cannot be placed stays in the stream.
+// Takes one frame's large buffers out of the stream: those that are given or shared stay where they are, and
+// the rest are copied, step by step, into one slab. Whatever cannot be placed stays in the stream.
 #pragma once
 
 #include <cstddef>
@@ -31,10 +31,12 @@ class Placement {
  private:
   using Copy = core::Copy;
 
+  // Returns kInStream unless the buffer is given or shared, and the peer can map it where it lies.
+  Location leave_in_place(std::span<const Frame::Part> parts, SlabDirectory& directory);
   void place_copies(const Frame& frame, std::size_t bytes, SlabPool& pool, SlabDirectory& directory);
 
   detail::SmallVector<Location, 4> locations_;
-  // The slab of each placed buffer. The frame keeps those of gifts alive.
+  // The slab of each placed buffer. The frame keeps alive those that were not copied into.
   detail::SmallVector<Slab*, 4> slabs_;
   detail::Ref<SlabHold> hold_;
   detail::SmallVector<Copy, 4> copies_;

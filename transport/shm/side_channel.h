@@ -20,6 +20,8 @@ struct Note {
     gift_slab = 4,
     // No frame after those now in the ring refers to `number`.
     forget = 5,
+    // Like gift_slab, but the receiver may only read it.
+    shared_slab = 6,
   };
 
   Type type = Type::doorbell;

@@ -1,5 +1,6 @@
 #include "transport/shm/slab.h"
 
+#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -15,10 +16,11 @@ namespace {
 
 constexpr std::size_t kTrailerBytes = core::Mapping::kPage;
 
-// A peer finds the trailer at the end of its mapping, which is whole pages of the kernel's own size.
-std::size_t file_size(std::size_t capacity) {
-  return core::round_up(capacity + kTrailerBytes, static_cast<std::size_t>(::getpagesize()));
-}
+std::size_t page_size() { return static_cast<std::size_t>(::getpagesize()); }
+
+// A peer finds the trailer at the end of its mapping, which is whole pages of the kernel's own size. The last
+// one holds no tensor, since it stays writable in a read-only slab.
+std::size_t file_size(std::size_t capacity) { return core::round_up(capacity, page_size()) + page_size(); }
 
 }  // namespace
 
@@ -43,11 +45,13 @@ Slab::Slab(std::size_t capacity, std::shared_ptr<void> share)
   trailer().id = id_;
 }
 
-Slab::Slab(core::Descriptor file, std::shared_ptr<void> share)
-    : share_(std::move(share)), mapping_(map_shared_file(file)) {
+Slab::Slab(core::Descriptor file, std::shared_ptr<void> share, bool read_only)
+    : share_(std::move(share)), mapping_(map_shared_file(file)), read_only_(read_only) {
   if (mapping_.size() <= kTrailerBytes) throw SerializationError("the peer sent a slab that is too small");
   capacity_ = mapping_.size() - kTrailerBytes;
   id_ = trailer().id;
+  if (read_only)
+    core::check(::mprotect(data(), mapping_.size() - page_size(), PROT_READ), "cannot protect shared memory");
   if (share_) file_ = std::move(file);
 }
 

@@ -1,6 +1,9 @@
 #include "transport/shm/slab_directory.h"
 
+#include <sys/socket.h>
+
 #include <algorithm>
+#include <bit>
 #include <limits>
 
 namespace tensorcall::transport {
@@ -11,24 +14,45 @@ constexpr std::size_t kMaxAnnounced = 512;
 constexpr std::size_t kMaxKnown = 2 * kMaxAnnounced;
 constexpr int kIdleTrims = 10;
 
-// A location is a slab's number, then an offset in units of the alignment.
+// A location is a slab's number, then an offset.
 constexpr int kOffsetBits = 32;
 constexpr std::uint64_t kLargestSlab = (std::uint64_t{1} << kOffsetBits) * Buffer::kAlignment;
 
+// What an offset counts. A shared view cannot be moved to an aligned place, so its unit is as fine as can be.
+std::size_t offset_unit(const Slab& slab, Note::Type type) noexcept {
+  return type == Note::Type::shared_slab ? std::bit_ceil((slab.capacity() >> kOffsetBits) + 1)
+                                         : Buffer::kAlignment;
+}
+
+bool passes_a_slab(Note::Type type) noexcept {
+  return type == Note::Type::copy_slab || type == Note::Type::gift_slab || type == Note::Type::shared_slab;
+}
+
 }  // namespace
 
-Location SlabDirectory::announce(const Slab& slab, Note::Type type) {
-  auto entry = announced_.find(slab.id());
+SlabDirectory::SlabDirectory(SideChannel& channel, DescriptorQuota quota)
+    : channel_(channel), quota_(std::move(quota)) {
+  // A shared model announces all its slabs at once. The kernel charges a note less than 1 KiB.
+  const int room = kMaxAnnounced << 10;
+  ::setsockopt(channel.descriptor(), SOL_SOCKET, SO_SNDBUF, &room, sizeof room);
+}
+
+Location SlabDirectory::announce(const Slab& slab, Note::Type type, const std::byte* data) {
+  const auto offset = static_cast<std::size_t>(data - slab.data());
+  const std::size_t unit = offset_unit(slab, type);
+  if (offset % unit != 0) return kInStream;
+  const std::pair key(slab.id(), type);
+  auto entry = announced_.find(key);
   if (entry == announced_.end()) {
     if (!slab.file() || slab.capacity() >= kLargestSlab || announced_.size() == kMaxAnnounced ||
         last_number_ == std::numeric_limits<std::uint32_t>::max() ||
         !channel_.send({type, last_number_ + 1}, slab.file())) {
       return kInStream;
     }
-    entry = announced_.emplace(slab.id(), Announced{++last_number_}).first;
+    entry = announced_.emplace(key, Announced{++last_number_}).first;
   }
   entry->second.idle_trims = 0;
-  return Location{entry->second.number} << kOffsetBits;
+  return Location{entry->second.number} << kOffsetBits | offset / unit;
 }
 
 void SlabDirectory::trim() {
@@ -46,11 +70,10 @@ void SlabDirectory::read_notes() {
     const auto note = channel_.receive(file);
     if (!note) return;
     if (note->type == Note::Type::doorbell) continue;
-    const bool gift = note->type == Note::Type::gift_slab;
     if (note->type == Note::Type::forget && forgotten_.size() < kMaxKnown) {
       forgotten_.push_back(note->number);
-    } else if ((gift || note->type == Note::Type::copy_slab) && file && known_.size() < kMaxKnown) {
-      known_[note->number] = {.file = std::move(file), .gift = gift};
+    } else if (passes_a_slab(note->type) && file && known_.size() < kMaxKnown) {
+      known_[note->number] = {.file = std::move(file), .type = note->type};
     } else {
       throw SerializationError("the peer sent an unexpected note");
     }
@@ -59,7 +82,6 @@ void SlabDirectory::read_notes() {
 
 Buffer SlabDirectory::locate(Location location, std::size_t size) {
   const auto number = static_cast<std::uint32_t>(location >> kOffsetBits);
-  const std::size_t offset = std::size_t{static_cast<std::uint32_t>(location)} * Buffer::kAlignment;
   auto entry = known_.find(number);
   if (entry == known_.end()) {
     // The note was sent before the frame, so it is in the socket.
@@ -68,12 +90,16 @@ Buffer SlabDirectory::locate(Location location, std::size_t size) {
     if (entry == known_.end()) throw SerializationError("the peer referred to a slab that it never sent");
   }
   Known& known = entry->second;
-  if (!known.slab)
-    known.slab = std::make_shared<Slab>(std::move(known.file), known.gift ? quota_.take() : nullptr);
+  const bool copied = known.type == Note::Type::copy_slab;
+  if (!known.slab) {
+    known.slab = std::make_shared<Slab>(std::move(known.file), copied ? nullptr : quota_.take(),
+                                        known.type == Note::Type::shared_slab);
+  }
+  const std::size_t offset = static_cast<std::uint32_t>(location) * offset_unit(*known.slab, known.type);
   if (offset > known.slab->capacity() || size > known.slab->capacity() - offset) {
     throw SerializationError("the peer referred to bytes beyond the end of a slab");
   }
-  if (!known.gift) bytes_received_ += size;
+  if (copied) bytes_received_ += size;
   return {known.slab->data() + offset, size, detail::make_ref<SlabHold>(known.slab)};
 }
 

@@ -3,8 +3,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "transport/shm/side_channel.h"
@@ -15,10 +17,12 @@ namespace tensorcall::transport {
 
 class SlabDirectory {
  public:
-  SlabDirectory(SideChannel& channel, DescriptorQuota quota) : channel_(channel), quota_(std::move(quota)) {}
+  SlabDirectory(SideChannel& channel, DescriptorQuota quota);
 
-  // Returns the location of the slab's first byte, or kInStream if the slab cannot be passed.
-  Location announce(const Slab& slab, Note::Type type);
+  // Returns the location of one of the slab's bytes, or kInStream if the slab cannot be passed or no location
+  // names that byte.
+  Location announce(const Slab& slab, Note::Type type, const std::byte* data);
+  // Within a slab of copies.
   static Location advance(Location start, std::size_t bytes) noexcept {
     return start + bytes / Buffer::kAlignment;
   }
@@ -44,13 +48,14 @@ class SlabDirectory {
     // Mapped on first use, which only an authenticated peer can bring about.
     core::Descriptor file;
     std::shared_ptr<Slab> slab;
-    bool gift = false;
+    Note::Type type{};
   };
 
   SideChannel& channel_;
   const DescriptorQuota quota_;
 
-  std::unordered_map<std::uint64_t, Announced> announced_;
+  // By a slab's id, and how the peer maps it.
+  std::map<std::pair<std::uint64_t, Note::Type>, Announced> announced_;
   std::uint32_t last_number_ = 0;
 
   std::unordered_map<std::uint32_t, Known> known_;

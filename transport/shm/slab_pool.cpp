@@ -13,6 +13,8 @@ constexpr std::size_t kCopyBudget = std::size_t{2} << 30;
 constexpr std::size_t kSlabsPerClass = 256;
 // A training step may take a few seconds, and its slabs should still be there for the next one.
 constexpr int kIdleTrims = 10;
+// Each costs a descriptor, but one small tensor keeps all of it alive.
+constexpr std::size_t kPackedSlab = std::size_t{256} << 10;
 
 }  // namespace
 
@@ -69,6 +71,28 @@ void SlabPool::trim() {
     std::erase_if(size_class.entries, [](const Entry& entry) { return !entry.slab; });
     if (size_class.entries.empty() && ++size_class.idle_trims > kIdleTrims) size_class = {};
   }
+}
+
+std::optional<Buffer> SlabAllocator::allocate(std::size_t size) {
+  if (size == 0) return std::nullopt;
+  if (size >= SlabPool::kSmallest) {
+    auto hold = pool_.acquire(size);
+    if (!hold) return std::nullopt;
+    const std::byte* data = hold->slab()->data();
+    return Buffer(data, size, std::move(hold));
+  }
+  const std::lock_guard lock(mutex_);
+  if (!open_ || size > kPackedSlab - used_) {
+    // Dropped first, so that the pool can hand the same slab back if its tensors are gone.
+    open_ = {};
+    open_ = pool_.acquire(kPackedSlab);
+    used_ = 0;
+    if (!open_) return std::nullopt;
+  }
+  const std::shared_ptr<Slab>& slab = open_->slab();
+  const std::size_t offset = std::exchange(used_, used_ + core::round_up(size, Buffer::kAlignment));
+  slab->add_holds(1);
+  return Buffer(slab->data() + offset, size, detail::make_ref<SlabHold>(slab));
 }
 
 }  // namespace tensorcall::transport

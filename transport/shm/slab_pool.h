@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <vector>
 
@@ -55,11 +56,28 @@ class SlabPool {
   std::size_t bytes_ = 0;
 };
 
+// Memory that can be given or shared. Small tensors, such as a model's biases, are packed into common slabs.
+class SlabAllocator {
+ public:
+  explicit SlabAllocator(SlabPool& pool) : pool_(pool) {}
+
+  // Nothing if the size is zero or no slab can be had.
+  std::optional<Buffer> allocate(std::size_t size);
+
+ private:
+  SlabPool& pool_;
+  std::mutex mutex_;
+  // The slab that small tensors go into. It is never idle, so that no two of them get the same bytes.
+  detail::Ref<SlabHold> open_;
+  std::size_t used_ = 0;
+};
+
 // What all of an agent's shared-memory connections have in common.
 struct SlabPools {
   DescriptorQuota quota;
   SlabPool copies{SlabPool::Growth::on_repeat, quota};
   SlabPool gifts{SlabPool::Growth::eager, quota};
+  SlabAllocator allocator{gifts};
   core::CopyCrew crew;
 };
 
