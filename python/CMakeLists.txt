@@ -3,11 +3,13 @@
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/agent.cpp
+  native/allocations.cpp
   native/calling.cpp
   native/dlpack.cpp
   native/errors.cpp
   native/files.cpp
   native/from_python.cpp
+  native/gift.cpp
   native/gil.cpp
   native/handler.cpp
   native/log.cpp
@@ -15,6 +17,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/numpy.cpp
   native/options.cpp
   native/pending.cpp
+  native/streams.cpp
   native/to_python.cpp
   native/torch.cpp)
 target_link_libraries(_native PRIVATE tensorcall_agents)

@@ -6,10 +6,12 @@
 
 #include <fmt/core.h>
 
+#include "python/native/allocations.h"
 #include "python/native/errors.h"
 #include "python/native/handler.h"
 #include "python/native/log.h"
 #include "python/native/options.h"
+#include "python/native/streams.h"
 
 namespace tensorcall::python {
 namespace {
@@ -29,8 +31,10 @@ Agent::Agent(Options options, nb::object classes, nb::handle tensors)
   options.log = [scheduler](LogLevel level, std::string_view line) {
     log_line(scheduler->lock(), level, line);
   };
+  if (receiver_.kind == detail::kNumpy && !options.receive_cuda_on) options.receive_cuda_on = Device::cpu();
   const Unlocked unlocked;
   group_ = std::make_shared<detail::Group>(std::move(options));
+  group_->find_streams_with(&current_stream);
   group_->engine().scheduler().expect_shared_lock();
   *scheduler = group_->engine().scheduler().weak_from_this();
 }
@@ -99,6 +103,15 @@ void Agent::close() {
   } catch (const std::system_error&) {
     group_->leave();
   }
+}
+
+nb::object Agent::allocate(const Shape& shape, DType dtype, Device device, nb::handle kind) const {
+  Buffer memory;
+  {
+    const Unlocked unlocked;
+    memory = register_allocation(group().allocate(detail::byte_size(shape, dtype), device));
+  }
+  return to_python(Tensor(std::move(memory), dtype, shape), {.kind = tensor_kind(kind)});
 }
 
 int Agent::rank_of(nb::handle peer) const { return group().rank_of(to_peer(peer)); }

@@ -31,6 +31,9 @@ class Agent {
   void close();
   bool has_left() const noexcept { return group_->engine().closing(); }
 
+  // `kind` is as for `tensor_kind`.
+  nb::object allocate(const Shape& shape, DType dtype, Device device, nb::handle kind) const;
+
   int rank_of(nb::handle peer) const;
   std::string name_of(nb::handle peer) const;
   PeerStats stats(nb::handle peer) const;

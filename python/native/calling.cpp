@@ -25,7 +25,7 @@ void Agent::start(CallStyle style, const Request& request, Then then) const {
       request.args.size() == 1 && request.kwargs.empty() ? Encoded::in(request.args[0]) : nullptr;
   detail::Values values;
   try {
-    if (encoded == nullptr) to_values(request.args, request.kwargs, values);
+    if (encoded == nullptr) to_values(request.args, request.kwargs, Use::send, values);
   } catch (...) {
     rethrow_in(
         fmt::format("cannot encode the call of '{}' on rank {} ({})", function, rank, name_of(request.peer)));
@@ -58,7 +58,7 @@ Encoded Agent::encode(const CallOptions& options, const nb::tuple& args, const n
   const rpc::Engine& engine = group().engine();
   Encoded encoded;
   try {
-    to_values(args, kwargs, encoded.values);
+    to_values(args, kwargs, Use::encode, encoded.values);
     const Unlocked unlocked;
     encoded.message = engine.encode(encoded.values, options);
   } catch (...) {

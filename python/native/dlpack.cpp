@@ -77,14 +77,23 @@ const Description& open(nb::handle capsule) {
   return versioned->tensor;
 }
 
+// Managed memory is refused with the rest, since DLPack does not say on which GPU it is in use.
+Device device_of(const Description& tensor) {
+  const std::int32_t type = tensor.device_type;
+  if (type == kCpu || type == kCudaPinnedHost || type == kRocmPinnedHost) return Device::cpu();
+  if (type == kCuda) return Device::cuda(tensor.device_index);
+  throw SerializationError(fmt::format(
+      "a tensor is on DLPack's device type {}, and only those in host memory or in a CUDA GPU's own "
+      "can be sent: copy it to one of them first",
+      type));
+}
+
 Value read(const Description& tensor, nb::object owner, std::uint8_t traits, std::optional<DType> dtype) {
-  if (tensor.device_type != kCpu && tensor.device_type != kCudaPinnedHost &&
-      tensor.device_type != kRocmPinnedHost)
-    throw SerializationError("only CPU tensors can be sent: copy the tensor to host memory first");
   const auto rank = static_cast<std::size_t>(tensor.rank);
   return borrow_tensor(std::move(owner), tensor.data + tensor.byte_offset,
                        dtype ? *dtype : dtype_for(tensor.type), std::span(tensor.shape, rank),
-                       std::span(tensor.strides, tensor.strides != nullptr ? rank : 0), traits);
+                       std::span(tensor.strides, tensor.strides != nullptr ? rank : 0), traits,
+                       device_of(tensor));
 }
 
 // `Wrapper` is Managed or Versioned. Its consumer may delete it on any thread, with or without the GIL.
@@ -100,7 +109,8 @@ Wrapper* export_tensor(const Value& tensor) {
   auto* exported = new Export{.tensor = tensor};
   Wrapper& wrapper = exported->wrapper;
   wrapper.tensor = {.data = body.data,
-                    .device_type = kCpu,
+                    .device_type = body.buffer.device().is_cpu() ? kCpu : kCuda,
+                    .device_index = body.buffer.device().index,
                     .rank = static_cast<std::int32_t>(body.shape.size()),
                     .type = basic != nullptr ? *basic : integer,
                     .shape = body.shape.data(),
@@ -113,12 +123,13 @@ Wrapper* export_tensor(const Value& tensor) {
 }  // namespace
 
 Value borrow_tensor(nb::object owner, const void* data, DType dtype, const Shape& shape, const Shape& strides,
-                    std::uint8_t traits) {
+                    std::uint8_t traits, Device device) {
   const bool row_major = is_row_major(shape, strides);
-  Value tensor = row_major ? Tensor::view(data, dtype, shape) : Tensor::view(data, dtype, shape, strides);
+  Value tensor = row_major ? Tensor::view(device, data, dtype, shape)
+                           : Tensor::view(device, data, dtype, shape, strides);
   // Nothing else has seen the body yet.
   auto& body = const_cast<detail::TensorBody&>(detail::ValueAccess::tensor(tensor));
-  body.buffer = Buffer(body.buffer.data(), body.buffer.size(), owned_by(std::move(owner)));
+  body.buffer = Buffer(body.buffer.data(), body.buffer.size(), owned_by(std::move(owner)), device);
   body.traits = traits;
   // Only its strides tell that an image with one channel, or a 1x1 kernel, is channels-last. So they travel.
   if (!row_major && body.layout == detail::Layout::contiguous && shape.size() >= 4)
@@ -162,6 +173,12 @@ nb::object Exchange::make(const Value& tensor) const {
   void* object = nullptr;
   if (table_->import_owning(versioned, &object) != 0) throw nb::python_error();
   return nb::steal(static_cast<PyObject*>(object));
+}
+
+void* Exchange::current_stream(int index) const noexcept {
+  void* stream = nullptr;
+  table_->current_stream(kCuda, index, &stream);
+  return stream;
 }
 
 }  // namespace tensorcall::python

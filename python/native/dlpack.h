@@ -13,7 +13,7 @@ namespace tensorcall::python {
 
 // A tensor of memory that `owner` keeps alive. `data` points to the element at index zero.
 Value borrow_tensor(nb::object owner, const void* data, DType dtype, const Shape& shape, const Shape& strides,
-                    std::uint8_t traits);
+                    std::uint8_t traits, Device device = {});
 
 // The capsule stays unused, so it owns the memory for as long as it lives. `dtype` replaces the capsule's.
 Value from_dlpack(nb::handle capsule, nb::object owner, std::uint8_t traits, std::optional<DType> dtype = {});
@@ -34,6 +34,8 @@ class Exchange {
   Value read(nb::handle object, nb::object owner, std::uint8_t traits, DType dtype) const;
   // As `to_dlpack`.
   nb::object make(const Value& tensor) const;
+  // This thread's, on a GPU for which the library has one. Needs no GIL.
+  void* current_stream(int index) const noexcept;
 
  private:
   explicit Exchange(const dlpack::ExchangeTable* table) noexcept : table_(table) {}

@@ -9,6 +9,7 @@ namespace tensorcall::python::dlpack {
 inline constexpr std::uint32_t kMajor = 1;
 
 inline constexpr std::int32_t kCpu = 1;
+inline constexpr std::int32_t kCuda = 2;
 inline constexpr std::int32_t kCudaPinnedHost = 3;
 inline constexpr std::int32_t kRocmPinnedHost = 11;
 
@@ -60,6 +61,7 @@ struct ExchangeTable {
   int (*import_owning)(Versioned* tensor, void** object);
   // The description is valid until Python runs again. May be null.
   int (*describe)(void* object, Description* description);
+  int (*current_stream)(std::int32_t device_type, std::int32_t device_index, void** stream);
 };
 
 }  // namespace tensorcall::python::dlpack

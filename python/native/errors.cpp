@@ -16,6 +16,7 @@ const char* class_name(const Error& error) noexcept {
   if (dynamic_cast<const WrongArgumentsError*>(&error) != nullptr) return "WrongArgumentsError";
   if (dynamic_cast<const OverloadedError*>(&error) != nullptr) return "OverloadedError";
   if (dynamic_cast<const SerializationError*>(&error) != nullptr) return "SerializationError";
+  if (dynamic_cast<const DeviceError*>(&error) != nullptr) return "DeviceError";
   if (dynamic_cast<const JoinError*>(&error) != nullptr) return "JoinError";
   if (dynamic_cast<const UsageError*>(&error) != nullptr) return "UsageError";
   return "Error";
@@ -53,6 +54,8 @@ void rethrow_in(std::string_view context) {
     throw;
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
+    if (error.matches(error_class("DeviceError")))
+      throw DeviceError(fmt::format("{}: {}", context, from_message(error.value())));
     const nb::object type = error_class("SerializationError");
     const bool ours = error.matches(type);
     const std::string reason = from_message(ours ? error.value() : nb::repr(error.value()));
@@ -61,6 +64,8 @@ void rethrow_in(std::string_view context) {
         ours ? nb::object(error.value().attr("__cause__")) : nb::borrow(error.value());
     PyErr_SetObject(type.ptr(), wrapped.ptr());
     throw nb::python_error();
+  } catch (const DeviceError& error) {
+    throw DeviceError(fmt::format("{}: {}", context, error.what()));
   } catch (const Error& error) {
     throw SerializationError(fmt::format("{}: {}", context, error.what()));
   }

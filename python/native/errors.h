@@ -21,7 +21,7 @@ nb::str to_message(std::string_view text);
 std::string from_message(nb::handle object);
 
 // Rethrows the error that is being handled as a SerializationError that starts with `context`.
-// KeyboardInterrupt and its like pass unchanged.
+// A DeviceError stays one, and KeyboardInterrupt and its like pass unchanged.
 [[noreturn]] void rethrow_in(std::string_view context);
 
 }  // namespace tensorcall::python

@@ -37,7 +37,7 @@ void save(nb::handle object, nb::handle path) {
   const std::filesystem::path target = to_path(path);
   Value value;
   try {
-    value = to_value(object);
+    value = to_value(object, Use::save);
   } catch (...) {
     rethrow_in(fmt::format("cannot save '{}'", target.native()));
   }

@@ -8,8 +8,10 @@
 #include <tensorcall/error.h>
 
 #include "core/tags.h"
+#include "python/native/allocations.h"
 #include "python/native/dlpack.h"
 #include "python/native/errors.h"
+#include "python/native/gift.h"
 #include "python/native/numpy.h"
 #include "python/native/torch.h"
 #include "python/native/values.h"
@@ -52,18 +54,23 @@ Value read_bytearray(nb::handle object) {
 // The same memory as another dtype of that size.
 Value retyped(const Value& tensor, std::string_view name, bool is_scalar) {
   const detail::TensorBody& body = ValueAccess::tensor(tensor);
-  std::size_t index = 0;
-  while (index != detail::kDTypeCount && to_string(static_cast<DType>(index)) != name) ++index;
   return ValueAccess::make(Value::Kind::tensor,
                            detail::make_ref<const detail::TensorBody>(
-                               Buffer(body.buffer), static_cast<DType>(index), body.shape, body.strides,
+                               Buffer(body.buffer), dtype_named(name), body.shape, body.strides,
                                body.traits | (is_scalar ? detail::kScalar : 0)));
+}
+
+Value shared(Value tensor) {
+  std::optional<Value> own = tensor.kind() == Value::Kind::tensor ? on_own_memory(tensor) : std::nullopt;
+  return own ? Value(share(ValueAccess::take_tensor(*own))) : std::move(tensor);
 }
 
 // Reads the objects of one message. Any call into Python lets other threads change them, so every item is
 // held while it is read.
 class Reader {
  public:
+  explicit Reader(Use use) noexcept : use_(use), copies_{.to_host = use == Use::save} {}
+
   // The first object that only a pickle can hold. What was read is of no use once there is one.
   const nb::object& foreign() const noexcept { return foreign_; }
 
@@ -87,9 +94,14 @@ class Reader {
     }
     if (std::optional<Value> array = read_array(object)) return std::move(*array);
     if (const Torch* torch = Torch::if_imported()) {
-      if (std::optional<Value> tensor = torch->read(object)) return std::move(*tensor);
+      if (std::optional<Value> tensor = torch->read(object, copies_)) return std::move(*tensor);
     }
     return read_once(object, depth + 1, &Reader::read_rare);
+  }
+
+  // Once nothing is left that could fail, or make it read again.
+  void take_gifts() {
+    for (const nb::object& gift : gifts_) nb::inst_ptr<Gift>(gift)->hand_over(use_ == Use::send);
   }
 
  private:
@@ -169,34 +181,49 @@ class Reader {
     const auto name = nb::cast<std::string_view>(form);
     if (name == "same") return read(nb::object(items[0]), depth);
     if (name == "dlpack") return from_dlpack(nb::object(items[0]), items[0], 0);
+    if (name == "gift") return nb::inst_ptr<Gift>(gifts_.emplace_back(items[0]))->tensor();
     std::vector<Value> values = read_items(items, depth);
+    if (name == "shared") return shared(std::move(values.at(0)));
     if (name == "retyped") return retyped(values.at(0), values.at(1).text(), values.at(2) == true);
     return ValueAccess::tagged(core::find_tag(name), std::move(values));
   }
 
+  const Use use_;
+  Torch::Copies copies_;
+  std::vector<nb::object> gifts_;
   std::unordered_map<PyObject*, Seen> seen_;
   nb::object foreign_;
 };
 
-Value pickled(Tag tag, nb::handle whole, nb::handle foreign) {
+Value pickled(Tag tag, nb::handle whole, nb::handle foreign, Use use) {
   std::vector<Value> items;
-  Reader reader;
+  Reader reader(use);
   for (const nb::handle part : nb::module_::import_("tensorcall._classes").attr("dump")(whole, foreign))
     items.push_back(reader.read(part));
+  reader.take_gifts();
   return ValueAccess::tagged(tag, std::move(items));
 }
 
 }  // namespace
 
-Value to_value(nb::handle object) {
-  Reader reader;
-  Value value = reader.read(object);
-  return reader.foreign() ? pickled(Tag::pickled, object, reader.foreign()) : value;
+DType dtype_named(std::string_view name) {
+  for (std::size_t index = 0; index != detail::kDTypeCount; ++index) {
+    if (to_string(static_cast<DType>(index)) == name) return static_cast<DType>(index);
+  }
+  throw UsageError(fmt::format("this release does not know the dtype {}", name));
 }
 
-void to_values(const nb::tuple& args, const nb::dict& kwargs, detail::Values& values) {
-  if (args.size() == 1 && kwargs.empty()) return values.push_back(to_value(args[0]));
-  Reader reader;
+Value to_value(nb::handle object, Use use) {
+  Reader reader(use);
+  Value value = reader.read(object);
+  if (reader.foreign()) return pickled(Tag::pickled, object, reader.foreign(), use);
+  reader.take_gifts();
+  return value;
+}
+
+void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values) {
+  if (args.size() == 1 && kwargs.empty()) return values.push_back(to_value(args[0], use));
+  Reader reader(use);
   for (const nb::handle argument : args) values.push_back(reader.read(argument));
   if (!kwargs.empty()) {
     std::vector<Value> items;
@@ -206,9 +233,9 @@ void to_values(const nb::tuple& args, const nb::dict& kwargs, detail::Values& va
     }
     values.push_back(ValueAccess::tagged(Tag::keywords, std::move(items)));
   }
-  if (!reader.foreign()) return;
+  if (!reader.foreign()) return reader.take_gifts();
   values.clear();
-  values.push_back(pickled(Tag::pickled_arguments, nb::make_tuple(args, kwargs), reader.foreign()));
+  values.push_back(pickled(Tag::pickled_arguments, nb::make_tuple(args, kwargs), reader.foreign(), use));
 }
 
 }  // namespace tensorcall::python

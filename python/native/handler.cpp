@@ -31,7 +31,7 @@ Failure unreadable(std::string_view context) {
 
 Value result_of(nb::handle object) {
   const Encoded* encoded = Encoded::in(object);
-  if (encoded == nullptr) return to_value(object);
+  if (encoded == nullptr) return to_value(object, Use::send);
   const detail::Tag tag =
       encoded->values.size() == 1 ? detail::ValueAccess::tag(encoded->values[0]) : detail::Tag::keywords;
   if (tag == detail::Tag::keywords || tag == detail::Tag::pickled_arguments)

@@ -5,10 +5,12 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
+#include <nanobind/stl/vector.h>
 
 #include "python/native/agent.h"
 #include "python/native/errors.h"
 #include "python/native/files.h"
+#include "python/native/gift.h"
 #include "python/native/handler.h"
 #include "python/native/numpy.h"
 #include "python/native/options.h"
@@ -31,7 +33,7 @@ void def_call(nb::class_<Agent>& type, const char* name) {
 
 nb::tuple to_tuple(const PeerStats& stats) {
   const auto direction = [](const PeerStats::Direction& each) {
-    return nb::make_tuple(each.wire_bytes, each.messages_by_mode);
+    return nb::make_tuple(each.wire_bytes, each.messages_by_mode, each.cuda_tensors_by_path);
   };
   return nb::make_tuple(stats.transport, stats.refusals, direction(stats.sent), direction(stats.received),
                         stats.failed_sends);
@@ -53,6 +55,9 @@ void bind_agent(nb::module_& module) {
           "shutdown", [](Agent& self, std::optional<double> seconds) { self.shutdown(to_duration(seconds)); },
           "seconds"_a.none())
       .def("close", &Agent::close)
+      .def("allocate",
+           [](const Agent& self, const std::vector<std::int64_t>& shape, std::string_view dtype, int device,
+              nb::handle kind) { return self.allocate(shape, dtype_named(dtype), to_device(device), kind); })
       .def("rank_of", &Agent::rank_of, "peer"_a.none())
       .def("name_of", &Agent::name_of, "peer"_a.none())
       .def(
@@ -78,6 +83,7 @@ NB_MODULE(_native, module) {
   bind_options(module);
   bind_pending(module);
   bind_handler(module);
+  bind_gift(module);
   bind_agent(module);
   bind_files(module);
 }

@@ -22,7 +22,9 @@ int expose(PyObject* self, Py_buffer* view, int flags) {
   const Buffer& buffer = nb::inst_ptr<Memory>(self)->buffer;
   // NumPy takes a null pointer to mean that it should allocate.
   void* data = buffer.data() != nullptr ? static_cast<void*>(buffer.data()) : self;
-  return PyBuffer_FillInfo(view, self, data, static_cast<Py_ssize_t>(buffer.size()), 0, flags);
+  const bool read_only = buffer.storage() != nullptr && buffer.storage()->is_read_only();
+  return PyBuffer_FillInfo(view, self, data, static_cast<Py_ssize_t>(buffer.size()), read_only ? 1 : 0,
+                           flags);
 }
 
 // Guarded by the GIL, and never released.

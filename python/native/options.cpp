@@ -1,5 +1,6 @@
 #include "python/native/options.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -71,6 +72,7 @@ void bind_agent_options(nb::module_& module) {
       .def_rw("credit_bytes", &Options::credit_bytes)
       .def_rw("backlog_bytes", &Options::backlog_bytes)
       .def_rw("checksums", &Options::checksums)
+      .def_rw("device_maps", &Options::device_maps)
       .def_ro("limits", &Options::limits);
   def_setter(options, "join_timeout",
              [](Options& self, Seconds time) { self.join_timeout = to_duration(time); });
@@ -79,6 +81,8 @@ void bind_agent_options(nb::module_& module) {
   def_setter(options, "port_range", [](Options& self, std::pair<int, int> ports) {
     self.port_range = {ports.first, ports.second};
   });
+  def_setter(options, "receive_cuda_on",
+             [](Options& self, int index) { self.receive_cuda_on = to_device(index); });
   def_setter(options, "store", [](Options& self, nb::object store) {
     self.store = std::make_shared<PythonStore>(std::move(store));
   });

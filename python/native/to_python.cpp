@@ -120,6 +120,7 @@ class Builder {
 
   nb::object build_tensor(const Value& tensor) const {
     const detail::TensorBody& body = ValueAccess::tensor(tensor);
+    if (!body.buffer.device().is_cpu()) return build_cuda_tensor(tensor);
     const std::uint8_t kind =
         receiver_.kind != 0 && (body.traits & detail::kScalar) == 0 ? receiver_.kind : body.traits;
     if ((kind & detail::kNumpy) != 0) return make_array(tensor);
@@ -127,6 +128,13 @@ class Builder {
     const bool wants_torch = (kind & detail::kTorch) != 0 || !numpy_has(body.dtype);
     const Torch* torch = wants_torch ? Torch::if_installed() : Torch::if_imported();
     return torch != nullptr ? torch->make(tensor) : make_array(tensor);
+  }
+
+  static nb::object build_cuda_tensor(const Value& tensor) {
+    if (const Torch* torch = Torch::if_installed()) return torch->make(tensor);
+    throw DeviceError(
+        "a CUDA tensor needs PyTorch, which the receiver lacks: install it there, or get arrays with "
+        "ProcessGroupAgent(receive_cuda_on=\"cpu\")");
   }
 
   const Receiver& receiver_;

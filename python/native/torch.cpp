@@ -23,6 +23,8 @@ nb::object call_method(nb::handle object, nb::handle name) {
   return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
 }
 
+nb::object cuda_adapter() { return nb::module_::import_("tensorcall._torch_cuda"); }
+
 bool is_true(const nb::object& flag) noexcept { return flag.ptr() == Py_True; }
 
 bool is_complex(DType dtype) noexcept {
@@ -66,7 +68,7 @@ Torch::Torch(nb::handle adapter)
   }
 }
 
-std::optional<Value> Torch::read(nb::handle object) const {
+std::optional<Value> Torch::read(nb::handle object, Copies& copies) const {
   const bool is_parameter = object.type().is(parameter_);
   if (!is_parameter && !object.type().is(tensor_)) return std::nullopt;
   const nb::object type = nb::getattr(object, dtype_);
@@ -82,24 +84,37 @@ std::optional<Value> Torch::read(nb::handle object) const {
   if (is_complex(dtype) && is_true(call_method(object, is_conj_))) traits |= detail::kConjugate;
   nb::object plain = nb::borrow(object);
   if (is_true(call_method(plain, is_neg_))) plain = adapter_.attr("without_neg_bit")(plain);
-  if (!is_basic(dtype)) plain = adapter_.attr("as_integers")(plain);
+  Value tensor;
   try {
-    // The storage and not the tensor, which lets go of its memory when `.data` is assigned.
-    const nb::object storage = call_method(plain, untyped_storage_);
-    Value tensor = exchange_ ? exchange_->read(plain, storage, traits, dtype)
-                             : from_dlpack(to_dlpack_(plain), storage, traits, dtype);
-    if (detail::ValueAccess::tensor(tensor).buffer.size() > nb::len(storage))
-      throw SerializationError(
-          "a tensor's storage has been freed or shrunk, as FSDP does to gathered parameters");
-    return tensor;
+    tensor = borrow(plain, dtype, traits);
   } catch (const nb::python_error&) {
     if (adapter_.attr("oddity")(object).is_none()) throw;
     return std::nullopt;
   }
+  const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
+  if (body.buffer.device().is_cpu()) return tensor;
+  if (!copies.to_host && body.layout != detail::Layout::scattered && (traits & detail::kConjugate) == 0)
+    return tensor;
+  if (!copies.made) copies.made = nb::dict();
+  return borrow(cuda_adapter().attr("prepare")(plain, copies.to_host, copies.made), dtype,
+                traits & ~detail::kConjugate);
+}
+
+Value Torch::borrow(nb::handle tensor, DType dtype, std::uint8_t traits) const {
+  const nb::object plain = is_basic(dtype) ? nb::borrow(tensor) : adapter_.attr("as_integers")(tensor);
+  // The storage and not the tensor, which lets go of its memory when `.data` is assigned.
+  const nb::object storage = call_method(plain, untyped_storage_);
+  Value value = exchange_ ? exchange_->read(plain, storage, traits, dtype)
+                          : from_dlpack(to_dlpack_(plain), storage, traits, dtype);
+  if (detail::ValueAccess::tensor(value).buffer.size() > nb::len(storage))
+    throw SerializationError(
+        "a tensor's storage has been freed or shrunk, as FSDP does to gathered parameters");
+  return value;
 }
 
 nb::object Torch::make(const Value& tensor) const {
   const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
+  if (!body.buffer.device().is_cpu()) cuda_adapter().attr("receive_on")(body.buffer.device().index);
   nb::object made = exchange_ ? exchange_->make(tensor) : from_dlpack_(to_dlpack(tensor));
   if (!is_basic(body.dtype)) made = adapter_.attr("from_integers")(made, to_message(to_string(body.dtype)));
   if ((body.traits & detail::kConjugate) != 0) made = made.attr("conj")();

@@ -17,12 +17,24 @@ class Torch {
   // Imports it. Null if it is not installed.
   static const Torch* if_installed();
 
+  // The CUDA tensors of one message or file that PyTorch has to copy first.
+  struct Copies {
+    bool to_host = false;
+    // A dict, so that tied tensors have one copy. Null until the first.
+    nb::object made;
+  };
+
   // Nothing unless it is a dense Tensor or Parameter.
-  std::optional<Value> read(nb::handle object) const;
+  std::optional<Value> read(nb::handle object, Copies& copies) const;
+  // Throws DeviceError for a CUDA tensor if this PyTorch cannot have one.
   nb::object make(const Value& tensor) const;
+  // Null if this release has none.
+  const Exchange* exchange() const noexcept { return exchange_ ? &*exchange_ : nullptr; }
 
  private:
   explicit Torch(nb::handle adapter);
+
+  Value borrow(nb::handle tensor, DType dtype, std::uint8_t traits) const;
 
   // The module tensorcall._torch, and what is needed of it for every tensor.
   const nb::object adapter_;

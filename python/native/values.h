@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 #include <tensorcall/value.h>
 
@@ -10,11 +11,18 @@
 
 namespace tensorcall::python {
 
+// What values are made for.
+enum class Use : std::uint8_t {
+  send,    // one message, which may hand over the memory of gifts
+  encode,  // any number of messages
+  save,    // a file, for which CUDA tensors are copied to the host
+};
+
 // If it holds anything but plain data and tensors, all of it is pickled, so that the pickle sees every
 // reference.
-Value to_value(nb::handle object);
+Value to_value(nb::handle object, Use use);
 // The values of a call.
-void to_values(const nb::tuple& args, const nb::dict& kwargs, detail::Values& values);
+void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values);
 
 // How values become objects.
 struct Receiver {
@@ -26,6 +34,9 @@ struct Receiver {
 
 // The kind that `tensors=` names. Throws UsageError.
 std::uint8_t tensor_kind(nb::handle name);
+
+// Throws UsageError.
+DType dtype_named(std::string_view name);
 
 nb::object to_python(const Value& value, const Receiver& receiver);
 

@@ -3,6 +3,7 @@
 from ._agent import ProcessGroupAgent
 from ._caller import Caller
 from ._errors import (
+    DeviceError,
     Error,
     JoinError,
     OverloadedError,
@@ -16,6 +17,7 @@ from ._errors import (
 )
 from ._files import load, save
 from ._future import Future
+from ._memory import give, share
 from ._native import Encoded
 from ._native import __version__ as __version__
 from ._options import Limits
@@ -23,6 +25,7 @@ from ._stats import PeerStats
 
 __all__ = [
     "Caller",
+    "DeviceError",
     "Encoded",
     "Error",
     "Future",
@@ -38,8 +41,10 @@ __all__ = [
     "UnknownFunctionError",
     "UsageError",
     "WrongArgumentsError",
+    "give",
     "load",
     "save",
+    "share",
 ]
 
 # Tracebacks, pickles and peers see the public names.

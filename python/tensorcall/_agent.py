@@ -5,13 +5,14 @@ from __future__ import annotations
 import atexit
 import os
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import TracebackType
-from typing import TYPE_CHECKING, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from . import _log, _native
+from . import _log, _memory, _native
 from ._caller import Caller, Peer
 from ._classes import Classes
+from ._devices import Device
 from ._errors import UsageError
 from ._options import Limits, Mode, Store, TensorKind, native_options
 from ._serving import Handlers
@@ -57,6 +58,8 @@ class ProcessGroupAgent(Caller):
         backlog_bytes: int | None = None,
         limits: Limits | None = None,
         checksums: bool = False,
+        receive_cuda_on: Device | None = None,
+        device_maps: Mapping[str, Mapping[Any, Device]] | None = None,
         allow: Iterable[type] = (),
         allow_pickle: bool = False,
         tensors: TensorKind | None = None,
@@ -65,6 +68,8 @@ class ProcessGroupAgent(Caller):
 
         Args:
             join_timeout: Seconds, or None for no deadline. So is `call_timeout`.
+            receive_cuda_on: The one device on which all CUDA tensors arrive here. It may be "cpu".
+            device_maps: By a peer's name: for a GPU here, the peer's GPU on which its tensors arrive.
             allow: Classes whose instances may arrive here.
             allow_pickle: Lets any picklable object arrive, and so lets every peer run any code here.
             tensors: Makes every tensor arrive as this kind, instead of the kind that was sent.
@@ -87,6 +92,8 @@ class ProcessGroupAgent(Caller):
             "credit_bytes": credit_bytes,
             "backlog_bytes": backlog_bytes,
             "checksums": checksums,
+            "receive_cuda_on": receive_cuda_on,
+            "device_maps": device_maps,
         }
         options = native_options(given, limits, join_timeout, call_timeout)
         _log.apply_environment()
@@ -194,6 +201,11 @@ class ProcessGroupAgent(Caller):
         self._agent.close()
         self._handlers.stop()
         _members.discard(self)
+
+    def allocate(self, shape: int | Sequence[int], dtype: Any, device: Device = "cpu") -> Any:
+        """Uninitialised memory that `give` and `share` can hand to a peer on this machine without a copy. It
+        is a tensor for a dtype of PyTorch's, and otherwise an array."""
+        return _memory.allocate(self._agent, shape, dtype, device)
 
     def rank_of(self, peer: Peer) -> int:
         return self._agent.rank_of(peer)

@@ -41,6 +41,10 @@ class SerializationError(Error):
     """A value or file cannot be written or read, exceeds a limit, or is not allowed."""
 
 
+class DeviceError(Error):
+    """A GPU, here or on the peer, is missing, is out of memory or has failed. Only this call is affected."""
+
+
 class JoinError(Error):
     """The group could not be formed: a wrong token, ranks that disagree, or no port to listen on."""
 

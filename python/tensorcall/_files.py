@@ -16,7 +16,7 @@ _CONTAINERS = {list, tuple, set, frozenset, dict, OrderedDict, Counter}
 def save(obj: object, path: str | os.PathLike[str]) -> None:
     """Writes plain data, tensors and arrays to a file that `load` and `torch.load` open.
 
-    The file is replaced all at once, and stays as it was if this fails.
+    The file is replaced all at once, and stays as it was if this fails. CUDA tensors load on the CPU.
 
     Raises:
         SerializationError: `obj` holds something that could only be loaded by running code.

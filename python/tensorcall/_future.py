@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar, cast, overload
 from . import _native
 from ._errors import TimeoutError
 from ._log import logger
+from ._streams import Streams, arrived_on, current_streams, on_current_streams, wait_for
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -22,13 +23,15 @@ class Future(Generic[T]):
     Dropping it does not cancel its call.
     """
 
-    __slots__ = ("__weakref__", "_lock", "_outcome", "_pending")
+    __slots__ = ("__weakref__", "_lock", "_outcome", "_pending", "_streams")
 
     def __init__(self, pending: _native.Pending) -> None:
         self._pending = pending
         self._lock = threading.Lock()
         # The result and the error. A reply is decoded by the first thread that wants it.
         self._outcome: tuple[object, BaseException | None] | None = None
+        # Those on which the result's CUDA tensors are ready. None if it cannot have any.
+        self._streams: Streams | None = None
 
     def done(self) -> bool:
         return self._pending.wait(0.0)
@@ -38,11 +41,14 @@ class Future(Generic[T]):
         return self._pending.wait(timeout)
 
     def result(self, timeout: float | None = None) -> T:
-        """Waits, then returns the result or raises the call's error."""
+        """Waits, then returns the result or raises the call's error. CUDA tensors are ready on the current
+        stream."""
         value, error = self._await_outcome(timeout)
-        if error is None:
-            return cast(T, value)
-        raise error
+        if error is not None:
+            raise error
+        if self._streams is not None:
+            wait_for(self._streams)
+        return cast(T, value)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Waits, then returns the call's error, if it has one."""
@@ -53,14 +59,15 @@ class Future(Generic[T]):
     @overload
     def then(self, function: Callable[[T], U]) -> Future[U]: ...
     def then(self, function: Callable[[T], Any]) -> Future[Any]:
-        """Calls `function` with the result, on one of the agent's threads. Returns a future of what it
-        returns, or of that future's result. An error skips the function, and passes on."""
+        """Calls `function` with the result, on one of the agent's threads and on the CUDA streams that are
+        current now. Returns a future of what it returns, or of that future's result. An error skips the
+        function, and passes on."""
         step: Future[Any] = Future(self._pending.next_step())
-        self._pending.on_ready(partial(step._finish_with, lambda: function(self.result())))
+        self._when_done(partial(step._finish_with, lambda: function(self.result())))
         return step
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
-        """Calls `callback` with this future once it is done, on one of the agent's threads."""
+        """Calls `callback` with this future once it is done, where `then` would."""
 
         def run() -> None:
             try:
@@ -68,7 +75,7 @@ class Future(Generic[T]):
             except Exception:
                 logger.exception("a future's callback raised an exception")
 
-        self._pending.on_ready(run)
+        self._when_done(run)
 
     def __await__(self) -> Generator[Any, None, T]:
         # Importing it takes longer than importing all the rest.
@@ -86,23 +93,29 @@ class Future(Generic[T]):
             yield from done.wait().__await__()
         return self.result()
 
+    def _when_done(self, function: Callable[[], object]) -> None:
+        self._pending.on_ready(on_current_streams(function))
+
     def _await_outcome(self, timeout: float | None) -> tuple[object, BaseException | None]:
         if not self._pending.wait(timeout):
             raise TimeoutError(f"the result was not ready after {timeout:g} s, and the call goes on")
         with self._lock:
-            try:
-                self._outcome = self._outcome or (self._pending.take(), None)
-            except Exception as error:
-                self._outcome = None, error
+            if self._outcome is None:
+                try:
+                    self._outcome = self._pending.take(), None
+                    self._streams = current_streams() if arrived_on else None
+                except Exception as error:
+                    self._outcome = None, error
             return self._outcome
 
     def _finish_with(self, produce: Callable[[], object]) -> None:
         try:
             value = produce()
             if isinstance(value, Future):
-                value._pending.on_ready(partial(self._finish_with, value.result))
+                value._when_done(partial(self._finish_with, value.result))
                 return
             self._outcome = value, None
+            self._streams = current_streams() if arrived_on else None
         except BaseException as error:
             self._outcome = None, error
         self._pending.finish()

@@ -6,8 +6,10 @@ import numpy as numpy
 from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
-from ._errors import SerializationError
+from ._errors import SerializationError, UsageError
 from ._values import Parts, Splitter, adapter_for
+
+KIND = "numpy"
 
 # The dtypes of the ml_dtypes package that PyTorch has under the same name.
 _EXTENSIONS = {
@@ -40,9 +42,7 @@ def splitter_for(value: Any) -> Splitter | None:
     if type(value) not in (numpy.ndarray, numpy.memmap) and not isinstance(value, numpy.generic):
         return None
     dtype = value.dtype
-    if dtype.name in _EXTENSIONS or (
-        dtype.kind in "biufc" and dtype.char not in "gG" and dtype.isbuiltin != 2
-    ):
+    if _is_number(dtype):
         return _split_numbers
     # Only a pickle can name the package that any other added dtype comes from.
     return None if dtype.hasobject or dtype.isbuiltin == 2 else _split_as_bytes
@@ -60,6 +60,24 @@ def dtype_name(array: NDArray[Any]) -> str:
     return array.dtype.name
 
 
+def name_to_allocate(given: Any) -> str:
+    try:
+        dtype = numpy.dtype("" if given is None else given)  # NumPy would take None for float64.
+    except TypeError:
+        raise UsageError(f"dtype is {given!r}, but must be one of PyTorch's or NumPy's") from None
+    if not _is_number(dtype) or not dtype.isnative:
+        raise UsageError(f"only numbers in native byte order can be allocated, and not {dtype}")
+    return str(dtype.name)
+
+
+def is_dense(array: NDArray[Any]) -> bool:
+    return _is_number(array.dtype)
+
+
+def make_empty(array: NDArray[Any]) -> None:
+    """Nothing can part an array from its memory, since its views rely on it for that."""
+
+
 def is_writable(array: NDArray[Any]) -> bool:
     return array.flags.writeable
 
@@ -69,6 +87,12 @@ def copy(target: NDArray[Any], source: Any) -> None:
     if not isinstance(source, numpy.ndarray):
         source = adapter_for(source).to_array(source, target.dtype.newbyteorder("="))
     numpy.copyto(target, source)
+
+
+def _is_number(dtype: numpy.dtype[Any]) -> bool:
+    return dtype.name in _EXTENSIONS or (
+        dtype.kind in "biufc" and dtype.char not in "gG" and dtype.isbuiltin != 2
+    )
 
 
 def _split_numbers(value: Any) -> Parts:

@@ -5,6 +5,7 @@ from dataclasses import asdict, dataclass
 from typing import Any, Literal, Protocol
 
 from . import _native
+from ._devices import index_maps, index_of
 from ._errors import UsageError
 
 Mode = Literal["payload_only", "tensor_zip", "pickle"]
@@ -70,6 +71,10 @@ def _assign(target: object, name: str, value: Any) -> None:
             value = os.fspath(value)
         elif name == "transports" and isinstance(value, str):
             value = value.lower().replace(",", " ").split()
+        elif name == "receive_cuda_on":
+            value = index_of(value, name)
+        elif name == "device_maps":
+            value = index_maps(value)
         setattr(target, name, value)
     except TypeError:
         if name == "port_range":

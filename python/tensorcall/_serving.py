@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from . import _native
 from ._classes import name_of
 from ._future import Future
+from ._streams import Streams, arrived_on, current_streams, wait_for
 
 if TYPE_CHECKING:
     import asyncio
@@ -73,8 +74,9 @@ class Served:
             return
         from ._loop import spawn
 
+        streams = current_streams() if arrived_on else None
         try:
-            spawn(self._loop(), partial(_await, answer, awaitable))
+            spawn(self._loop(), partial(_await, answer, awaitable, streams))
         except RuntimeError as error:  # The loop has closed.
             _fail(answer, error)
             if inspect.iscoroutine(awaitable):
@@ -95,8 +97,10 @@ def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
     answer.reply(future.result()) if error is None else _fail(answer, error)
 
 
-async def _await(answer: _native.Answer, awaitable: Awaitable[object]) -> None:
+async def _await(answer: _native.Answer, awaitable: Awaitable[object], streams: Streams | None) -> None:
     try:
+        if streams is not None:  # The arguments arrived on another thread's.
+            wait_for(streams)
         result = await awaitable
         if isinstance(result, Future):
             result = await result

@@ -1,4 +1,4 @@
-"""All that the package does with PyTorch. It is imported only once PyTorch is."""
+"""All that the package does with PyTorch, on any device. It is imported only once PyTorch is."""
 
 from collections.abc import Callable
 from functools import partial
@@ -8,8 +8,10 @@ import torch as torch
 from torch import Tensor
 from torch.nn import Parameter as Parameter
 
-from ._errors import SerializationError
+from ._errors import SerializationError, UsageError
 from ._values import Parts, Splitter
+
+KIND = "torch"
 
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _QUANTIZED = {"qint8": torch.int8, "quint8": torch.uint8, "qint32": torch.int32}
@@ -69,6 +71,21 @@ def dtype_name(tensor: Tensor) -> str:
     return _name(tensor.dtype) if tensor.layout == torch.strided else _name(tensor.layout)
 
 
+def name_to_allocate(dtype: torch.dtype) -> str:
+    if _name(dtype).startswith("q"):
+        raise UsageError(f"a tensor of {dtype} needs a scale, and cannot be allocated: use an integer dtype")
+    return _name(dtype)
+
+
+def is_dense(tensor: Tensor) -> bool:
+    return tensor.layout == torch.strided and not tensor.is_quantized
+
+
+def make_empty(tensor: Tensor) -> None:
+    with torch.inference_mode(tensor.is_inference()):
+        tensor.data = tensor.new_empty(0)
+
+
 def is_writable(tensor: Tensor) -> bool:
     return tensor.layout == torch.strided and not any(
         stride == 0 and extent > 1 for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
@@ -78,6 +95,8 @@ def is_writable(tensor: Tensor) -> bool:
 def copy(target: Tensor, source: Any) -> None:
     """The source is a tensor or an array of the same dtype and shape."""
     if not isinstance(source, Tensor):
+        # PyTorch warns of an array that is read-only.
+        source = source if source.flags.writeable else source.copy()
         bits = source.view(f"i{source.itemsize}") if source.itemsize in _INTEGERS else source
         source = torch.from_numpy(bits).view(target.dtype)
     with torch.inference_mode(target.is_inference()), torch.no_grad():
@@ -85,7 +104,7 @@ def copy(target: Tensor, source: Any) -> None:
 
 
 def to_array(tensor: Tensor, dtype: Any) -> Any:
-    tensor = tensor.detach().resolve_conj()
+    tensor = tensor.detach().cpu().resolve_conj()
     return (as_integers(tensor) if tensor.element_size() in _INTEGERS else tensor).numpy().view(dtype)
 
 
@@ -128,7 +147,7 @@ def _like(model: Tensor, plain: Tensor) -> Tensor:
 def _build_sparse(layout: str, size: tuple[int, ...], values: Tensor, indices: Tensor, last: Any) -> Tensor:
     if layout == "sparse_coo":
         plain = torch.sparse_coo_tensor(
-            indices, values.detach(), size, is_coalesced=last, check_invariants=True
+            indices, values.detach(), size, device=values.device, is_coalesced=last, check_invariants=True
         )
     else:
         plain = _build_compressed(layout, size, values.detach(), indices, last)
@@ -139,7 +158,13 @@ def _build_compressed(
     layout: str, size: tuple[int, ...], values: Tensor, offsets: Tensor, indices: Tensor
 ) -> Tensor:
     build = partial(
-        torch.sparse_compressed_tensor, offsets, indices, values, size, layout=vars(torch)[layout]
+        torch.sparse_compressed_tensor,
+        offsets,
+        indices,
+        values,
+        size,
+        layout=vars(torch)[layout],
+        device=values.device,
     )
     try:
         return build(check_invariants=True)

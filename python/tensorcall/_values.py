@@ -9,14 +9,28 @@ from functools import cache
 from typing import Any
 
 from ._errors import SerializationError
-from ._native import Encoded
+from ._native import Encoded, Gift
+from ._streams import current_handle
 
 # A tag and the items of its tuple, or one of these, which arrive as a single value:
 #   "same": a value to send instead.
 #   "retyped": a tensor, the name of another dtype of that size, and whether it is a NumPy scalar.
 #   "dlpack": a capsule.
+#   "gift": a Gift.
+#   "shared": a tensor.
 Parts = tuple[str, tuple[Any, ...]]
 Splitter = Callable[[Any], Parts]
+
+_DLPACK_CUDA = 2
+
+
+class Shared:
+    """What `share` returns."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: object) -> None:
+        self.tensor = tensor
 
 
 def torch_adapter() -> Any:
@@ -36,8 +50,16 @@ def adapter_for(value: object) -> Any:
     return None
 
 
+def adapter_for_dtype(dtype: object) -> Any:
+    return _adapter("torch" if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())) else "numpy")
+
+
 def splitter_for(value: object) -> Splitter | None:
     """None unless it is a tensor, or one of the small types that go with tensors."""
+    if type(value) is Gift:
+        return lambda gift: ("gift", (gift,))
+    if type(value) is Shared:
+        return lambda shared: ("shared", (shared.tensor,))
     for library in "torch", "numpy":
         if sys.modules.get(library) and (splitter := _adapter(library).splitter_for(value)):
             return splitter  # type: ignore[no-any-return]
@@ -85,8 +107,11 @@ def _split_buffer(value: Any) -> Parts:
 
 
 def _split_dlpack(value: Any) -> Parts:
+    kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, 0)
+    # The producer orders its work before the stream that will copy it. DLPack calls the default one 1.
+    order = {"stream": current_handle(index) or 1} if kind == _DLPACK_CUDA else {}
     try:
         # Only a versioned capsule can describe read-only memory.
-        return "dlpack", (value.__dlpack__(max_version=(1, 0)),)
+        return "dlpack", (value.__dlpack__(max_version=(1, 0), **order),)
     except TypeError:  # The standard's way to find a producer that predates versions.
-        return "dlpack", (value.__dlpack__(),)
+        return "dlpack", (value.__dlpack__(**order),)

@@ -1,0 +1,31 @@
+#include "python/native/streams.h"
+
+#include <array>
+#include <atomic>
+
+#include "python/native/torch.h"
+
+namespace tensorcall::python {
+namespace {
+
+// By GPU, once Python has given an answer for it. The table is asked without the GIL, which spares a wait for
+// any thread that computes. It needs the GIL only to fail, and only a first answer can.
+// Release and acquire: the Exchange.
+std::array<std::atomic<const Exchange*>, 128> shortcuts;
+
+}  // namespace
+
+void* current_stream(int index) {
+  const auto slot = static_cast<std::size_t>(index);
+  if (slot >= shortcuts.size()) return nullptr;  // PyTorch cannot name it.
+  if (const Exchange* exchange = shortcuts[slot].load(std::memory_order_acquire))
+    return exchange->current_stream(index);
+  const Locked locked;
+  if (!locked) return nullptr;
+  const nb::object handle = nb::module_::import_("tensorcall._streams").attr("current_handle")(index);
+  if (handle.is_none()) return nullptr;
+  shortcuts[slot].store(Torch::if_imported()->exchange(), std::memory_order_release);
+  return PyLong_AsVoidPtr(handle.ptr());
+}
+
+}  // namespace tensorcall::python
