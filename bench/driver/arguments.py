@@ -12,7 +12,7 @@ from driver.programs import PYTHON_SECTIONS
 from driver.units import parse_size
 
 ROOT = Path(__file__).parents[2]
-SECTIONS = ("echo", "state_dict", "pinned", "idle", "memory", "codec", *PYTHON_SECTIONS)
+SECTIONS = ("echo", "state_dict", "pinned", "idle", "memory", "codec", *PYTHON_SECTIONS, "gpu")
 DEFAULT_SIZES = "8,512,4K,32K,256K,1M,8M,64M"
 DEFAULT_PYTHON_SIZES = "8,1M,64M"
 
@@ -23,6 +23,7 @@ EXAMPLES = """examples:
   --sections pinned,idle,memory                   the targets that are not about speed
   --sections python                               the comparison between Python processes
   --sections python_echo --only tensorcall        three figures of it
+  --sections gpu                                  CUDA tensors between Python processes
 """
 
 T = TypeVar("T")
@@ -39,6 +40,8 @@ class Arguments:
     bin: Path
     python: Path
     output: Path
+    # For gpu_transfer, which has defaults of its own.
+    gpu_options: list[str]
 
 
 def explained(parse: Callable[[str], T]) -> Callable[[str], T]:
@@ -85,7 +88,7 @@ def parse_arguments() -> Arguments:
     add(
         "--sections",
         type=list_of(section),
-        help=f"any of {', '.join(SECTIONS)}, or python for the last two "
+        help=f"any of {', '.join(SECTIONS)}, or python for both that begin so "
         "(default: all, or echo alone with --only or --bytes)",
     )
     add(
@@ -98,7 +101,7 @@ def parse_arguments() -> Arguments:
         type=list_of(parse_size),
         help=f"the echo's sizes (default: {DEFAULT_SIZES}, and in Python {DEFAULT_PYTHON_SIZES})",
     )
-    add("--rounds", type=positive(int), default=5, help="rounds to take medians over (default: %(default)s)")
+    add("--rounds", type=positive(int), help="rounds to take medians over (default: 5, and on a GPU 3)")
     add("--seconds", type=positive(float), default=0.1, help="sampling time a case (default: %(default)s)")
     add("--bin", type=Path, help="the folder with the programs (default: build/bin)")
     add("--python", type=Path, help="the interpreter of the Python sections (default: .venv/bin/python)")
@@ -107,15 +110,24 @@ def parse_arguments() -> Arguments:
 
     programs = (given.bin or ROOT / "build/bin").resolve()
     sections = [name for group in given.sections or [] for name in group]
+    output = given.output or programs.parent / "bench.jsonl"
+    for_gpu = {
+        "only": ",".join(given.only or []),
+        "bytes": ",".join(map(str, given.bytes or [])),
+        "rounds": given.rounds,
+        "seconds": given.seconds,
+        "output": output.absolute().with_stem(f"{output.stem}-gpu"),
+    }
     return Arguments(
         sections=sections or (["echo"] if given.only or given.bytes else list(SECTIONS)),
         only=given.only or ["*"],
         sizes=given.bytes or list_of(parse_size)(DEFAULT_SIZES),
         python_sizes=given.bytes or list_of(parse_size)(DEFAULT_PYTHON_SIZES),
-        rounds=given.rounds,
+        rounds=given.rounds or 5,
         seconds=given.seconds,
         bin=programs,
         # Not resolved, since a virtual environment's interpreter is a link to one outside it.
         python=(given.python or ROOT / ".venv/bin/python").absolute(),
-        output=given.output or programs.parent / "bench.jsonl",
+        output=output,
+        gpu_options=[f"--{name}={value}" for name, value in for_gpu.items() if value],
     )

@@ -3,11 +3,14 @@
 import json
 import os
 import platform
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
+
+from gpu_transfer.gpu import NoGpuError, find_gpu
 
 from driver.arguments import Arguments, parse_arguments
 from driver.codec import Cost, measure_codecs, print_codecs
@@ -28,7 +31,7 @@ def is_built(program: Path, remedy: str) -> bool:
 
 
 def offered(arguments: Arguments, interpreter: Interpreter) -> Iterator[Benchmark]:
-    if set(arguments.sections) - set(PYTHON_SECTIONS):
+    if set(arguments.sections) - {*PYTHON_SECTIONS, "gpu"}:
         yield from offered_by_programs(arguments)
     if set(arguments.sections) & set(PYTHON_SECTIONS) and is_built(interpreter.python, "run ./dev bench"):
         layout = arguments.bin / "mobilenet_layout"
@@ -106,11 +109,34 @@ def run(arguments: Arguments, interpreter: Interpreter) -> int:
     return 1 if results.failures else 0
 
 
+def run_on_gpu(arguments: Arguments) -> int | None:
+    """Returns None if the section is skipped."""
+    try:
+        find_gpu()
+    except NoGpuError as error:
+        print(f"Skipping the gpu section, because {error}.", file=sys.stderr)
+        return None
+    if not is_built(arguments.python, "run ./dev bench"):
+        return None
+    command = [str(arguments.python), "-m", "gpu_transfer", *arguments.gpu_options]
+    return subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
+
+
+def run_sections(arguments: Arguments) -> int:
+    statuses = []
+    if set(arguments.sections) != {"gpu"}:
+        with Interpreter(arguments.python) as interpreter:
+            statuses.append(run(arguments, interpreter))
+    if "gpu" in arguments.sections and (status := run_on_gpu(arguments)) is not None:
+        statuses.append(status)
+    # 2 says that there was nothing to measure, which is no failure if another section had something.
+    return max((abs(status) for status in statuses if status != 2), default=2)
+
+
 def main() -> int:
     arguments = parse_arguments()
     try:
-        with Interpreter(arguments.python) as interpreter:
-            return run(arguments, interpreter)
+        return run_sections(arguments)
     except (ProgramError, OSError) as error:
         print(f"bench: {error}", file=sys.stderr)
         return 1

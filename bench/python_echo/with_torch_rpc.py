@@ -5,6 +5,7 @@ import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from torch.distributed import rpc
 
@@ -14,19 +15,20 @@ from python_echo.processes import Tell, forked
 SERVER, CLIENT = 0, 1
 
 
-def join(rank: int, setting: str, folder: Path) -> None:
+def join(rank: int, setting: str, folder: Path, **extra: Any) -> None:
     # A file, since the default store listens on every interface.
     rendezvous = f"file://{folder}/store"
     if setting == "default":
-        options = rpc.TensorPipeRpcBackendOptions(init_method=rendezvous)
+        options = rpc.TensorPipeRpcBackendOptions(init_method=rendezvous, **extra)
     else:
-        transport, channel = setting.split("+")
+        transport, *channels = setting.split("+")
         options = rpc.TensorPipeRpcBackendOptions(
             init_method=rendezvous,
             num_worker_threads=1,
             # A pipe always begins on uv, and then moves to the first transport that works.
             _transports=list(dict.fromkeys([transport, "uv"])),
-            _channels=[channel],
+            _channels=channels,
+            **extra,
         )
     rpc.init_rpc(  # type: ignore[no-untyped-call]
         f"rank{rank}", rank=rank, world_size=2, rpc_backend_options=options
