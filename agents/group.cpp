@@ -13,7 +13,8 @@ namespace tensorcall::detail {
 
 Group::Group(Options options)
     : options_(agents::checked(std::move(options))),
-      engine_(std::make_shared<rpc::Engine>(options_)),
+      cuda_(std::make_shared<transport::CudaTransport>(options_)),
+      engine_(std::make_shared<rpc::Engine>(options_, [cuda = cuda_](Frame& frame) { cuda->stage(frame); })),
       tcp_(std::make_shared<transport::TcpTransport>(loop_)),
       shm_(std::make_shared<transport::ShmTransport>(loop_)),
       transports_(choose_transports()) {}
@@ -30,14 +31,22 @@ void Group::join() {
   const core::Time deadline = core::after(options_.join_timeout);
   try {
     const std::string token = options_.token.empty() ? agents::user_token() : options_.token;
-    engine_->start(loop_, [shm = shm_.get()] { shm->trim(); });
+    engine_->start(loop_, [this] {
+      shm_->trim();
+      cuda_->trim();
+    });
     const auto for_calls = make_authenticator(token, "calls");
-    peers_ = std::make_shared<agents::Peers>(engine_, for_calls, transports_, options_);
+    peers_ = std::make_shared<agents::Peers>(engine_, for_calls, transports_, cuda_, options_);
     agents::Meeting meeting{options_, engine_, tcp_, [this, token](const std::string& nonce) {
                               return make_authenticator(token, "rendezvous" + nonce);
                             }};
     membership_ = (options_.rank == 0 ? agents::make_coordinator : agents::make_follower)(std::move(meeting));
     peers_->set_roster(membership_->join(listen(*for_calls), deadline));
+    for (const auto& [name, map] : options_.device_maps) {
+      if (peers_->rank_of(name) < 0)
+        throw UsageError(
+            fmt::format("device_maps names '{}', but no member of the group has that name", name));
+    }
   } catch (...) {
     leave();
     throw;
@@ -62,10 +71,10 @@ void Group::shutdown(Duration timeout) {
   leave();
 }
 
-void Group::find_streams_with(std::function<void*(int)> /*find*/) {}
+void Group::find_streams_with(std::function<void*(int)> find) { cuda_->find_streams_with(std::move(find)); }
 
 Buffer Group::allocate(std::size_t size, Device device) {
-  if (!device.is_cpu()) throw DeviceError("this build cannot allocate on a GPU");
+  if (!device.is_cpu()) return cuda_->allocate(size, device.index);
   const bool can_share = std::find(transports_.begin(), transports_.end(), shm_) != transports_.end();
   std::optional<Buffer> shared = can_share ? shm_->allocate(size) : std::nullopt;
   return shared ? std::move(*shared) : engine_->pool().allocate(size);
@@ -109,12 +118,10 @@ std::vector<std::shared_ptr<Transport>> Group::choose_transports() const {
                                     [&](const auto& each) { return each->name() == name; });
     if (found != available.end()) {
       if (std::find(chosen.begin(), chosen.end(), *found) == chosen.end()) chosen.push_back(*found);
-    } else if (name == "cuda_ipc") {
-      continue;
     } else if (name == "tensorpipe") {
       engine_->logger().log(LogLevel::warning, "skipping the transport '{}', which this build does not have",
                             name);
-    } else {
+    } else if (name != transport::CudaTransport::kName) {
       throw UsageError(fmt::format(
           "transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp and cuda_ipc", name));
     }
@@ -169,6 +176,7 @@ void Group::leave() noexcept {
   disconnect();
   engine_->stop();
   loop_.stop();
+  cuda_->close();
 }
 
 }  // namespace tensorcall::detail

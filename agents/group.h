@@ -12,6 +12,7 @@
 
 #include "agents/membership.h"
 #include "agents/peers.h"
+#include "transport/cuda/cuda_transport.h"
 #include "transport/shm/shm_transport.h"
 
 namespace tensorcall::detail {
@@ -48,6 +49,7 @@ class Group {
 
   const Options options_;
   core::EventLoop loop_;
+  const std::shared_ptr<transport::CudaTransport> cuda_;
   const std::shared_ptr<rpc::Engine> engine_;
   const std::shared_ptr<Transport> tcp_;
   const std::shared_ptr<transport::ShmTransport> shm_;

@@ -7,10 +7,12 @@
 namespace tensorcall::agents {
 
 Peers::Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<Authenticator> authenticator,
-             std::vector<std::shared_ptr<Transport>> transports, const Options& options)
+             std::vector<std::shared_ptr<Transport>> transports,
+             std::shared_ptr<const transport::CudaTransport> cuda, const Options& options)
     : engine_(std::move(engine)),
       authenticator_(std::move(authenticator)),
       transports_(std::move(transports)),
+      cuda_(std::move(cuda)),
       own_rank_(options.rank),
       own_terms_{options.credit_bytes, options.limits} {}
 
@@ -27,7 +29,7 @@ void Peers::admit(const std::string& transport, Admission admission) {
     entry.stats.transport = transport;
   }
   lock.unlock();
-  link->attach(std::move(admission.connection), admission.terms);
+  attach(admission.rank, *link, std::move(admission.connection), admission.terms);
 }
 
 void Peers::set_roster(Roster roster) {
@@ -60,7 +62,7 @@ std::shared_ptr<rpc::Link> Peers::link_to(int rank) {
   if (rank == own_rank_) entry.stats.transport = "self";
   lock.unlock();
   if (rank == own_rank_) {
-    link->attach(std::make_unique<transport::SelfConnection>(engine_->pool()), own_terms_);
+    attach(rank, *link, std::make_unique<transport::SelfConnection>(engine_->pool()), own_terms_);
   } else {
     dial(rank, link, 0);
   }
@@ -72,6 +74,7 @@ PeerStats Peers::stats(int rank) {
   const std::lock_guard lock(entry.mutex);
   PeerStats stats = entry.stats;
   for (const auto& link : entry.links) link->add_stats(stats);
+  entry.cuda_tally->add_to(stats);
   return stats;
 }
 
@@ -86,11 +89,25 @@ std::shared_ptr<rpc::Link> Peers::add_link(int rank) {
   return entry.links.emplace_back(engine_->add_link(fmt::format("rank {} ({})", rank, entry.member.name)));
 }
 
+void Peers::attach(int rank, rpc::Link& link, std::unique_ptr<Connection> connection,
+                   const rpc::Terms& terms) {
+  // A received tensor may be kept for long, and must not keep the agent's threads and descriptors.
+  auto run_elsewhere = [weak = engine_->scheduler().weak_from_this()](std::function<void()> work) {
+    if (const auto scheduler = weak.lock()) scheduler->post_urgent(detail::make_task(std::move(work)));
+  };
+  const Entry& entry = entries_[rank];
+  link.attach(
+      cuda_->wrap(std::move(connection), entry.member.name, entry.cuda_tally, std::move(run_elsewhere)),
+      terms);
+}
+
 void Peers::dial(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice) {
   Entry& entry = entries_[rank];
   if (choice == transports_.size()) {
     std::string reasons;
-    for (const auto& [name, reason] : stats(rank).refusals) reasons += fmt::format("; {}: {}", name, reason);
+    for (const auto& [name, reason] : stats(rank).refusals) {
+      if (name != transport::CudaTransport::kName) reasons += fmt::format("; {}: {}", name, reason);
+    }
     return link->close("no transport reaches the peer" + reasons);
   }
   const std::string name = transports_[choice]->name();
@@ -124,7 +141,7 @@ void Peers::on_dialled(int rank, const std::shared_ptr<rpc::Link>& link, std::si
     entries_[rank].stats.transport = name;
   }
   engine_->logger().log(LogLevel::info, "connected to {} over {}", link->peer(), name);
-  link->attach(std::move(admission.connection), admission.terms);
+  attach(admission.rank, *link, std::move(admission.connection), admission.terms);
 }
 
 void Peers::refuse(int rank, const std::string& transport, const std::string& reason) {

@@ -11,6 +11,7 @@
 
 #include "agents/authenticator.h"
 #include "agents/roster.h"
+#include "transport/cuda/cuda_transport.h"
 
 namespace tensorcall::agents {
 
@@ -18,7 +19,8 @@ class Peers : public std::enable_shared_from_this<Peers> {
  public:
   // `transports` are in order of preference.
   Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<Authenticator> authenticator,
-        std::vector<std::shared_ptr<Transport>> transports, const Options& options);
+        std::vector<std::shared_ptr<Transport>> transports,
+        std::shared_ptr<const transport::CudaTransport> cuda, const Options& options);
 
   // Takes a connection that a peer opened. Its calls wait until `serve`.
   void admit(const std::string& transport, Admission admission);
@@ -42,9 +44,11 @@ class Peers : public std::enable_shared_from_this<Peers> {
     std::vector<std::shared_ptr<rpc::Link>> links;
     // With the counts of the links that are no longer listed.
     PeerStats stats;
+    std::shared_ptr<transport::cuda::Tally> cuda_tally = std::make_shared<transport::cuda::Tally>();
   };
 
   std::shared_ptr<rpc::Link> add_link(int rank);
+  void attach(int rank, rpc::Link& link, std::unique_ptr<Connection> connection, const rpc::Terms& terms);
   void dial(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice);
   void on_dialled(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice, Admission admission);
   void refuse(int rank, const std::string& transport, const std::string& reason);
@@ -52,6 +56,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   const std::shared_ptr<rpc::Engine> engine_;
   const std::shared_ptr<Authenticator> authenticator_;
   const std::vector<std::shared_ptr<Transport>> transports_;
+  const std::shared_ptr<const transport::CudaTransport> cuda_;
   const int own_rank_;
   const rpc::Terms own_terms_;
 

@@ -1,6 +1,8 @@
 #include "agents/settings.h"
 
 #include <algorithm>
+#include <limits>
+#include <set>
 
 #include <fmt/core.h>
 
@@ -33,6 +35,21 @@ void require_valid(PortRange range) {
   throw UsageError(fmt::format(
       "port_range (TENSORCALL_PORT_RANGE) is {}-{}, but must be ports from 1 to 65535, the lower one first",
       range.first, range.last));
+}
+
+void require_valid(const std::string& peer, const std::map<int, int>& device_map) {
+  constexpr int kLastIndex = std::numeric_limits<decltype(Device::index)>::max();
+  std::set<int> targets;
+  for (const auto& [here, there] : device_map) {
+    for (const int index : {here, there})
+      require_range(fmt::format("a GPU's index in device_maps['{}']", peer), index, 0, kLastIndex);
+    if (!targets.insert(there).second) {
+      throw UsageError(
+          fmt::format("device_maps['{}'] sends two GPUs to cuda:{}, so tensors from there could "
+                      "not come back. To gather them on one GPU, have that peer set receive_cuda_on",
+                      peer, there));
+    }
+  }
 }
 
 // PyTorch's users write the path as a URL.
@@ -91,6 +108,10 @@ Options checked(Options options) {
     throw UsageError("join_timeout and call_timeout must be positive; tc::kNoTimeout means none");
   }
   require_valid(options.port_range);
+  for (const auto& [peer, device_map] : options.device_maps) require_valid(peer, device_map);
+  if (options.receive_cuda_on && options.receive_cuda_on->index < 0)
+    throw UsageError(fmt::format("receive_cuda_on has the index {}, but GPUs count from 0",
+                                 options.receive_cuda_on->index));
   apply_hints(options);
   options.rendezvous_file = checked_path(trimmed(options.rendezvous_file));
   // The file alone names the group, so that its members can come from different launches.

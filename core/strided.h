@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 #include <tensorcall/detail/small_vector.h>
 #include <tensorcall/tensor.h>
@@ -11,11 +12,18 @@ namespace tensorcall::core {
 
 class Runs {
  public:
+  struct Axis {
+    std::int64_t extent;
+    std::int64_t step;  // in bytes
+  };
+
   // The tensor must have elements, and outlive this.
   explicit Runs(const detail::TensorBody& tensor);
 
   // Every run has this length.
   std::size_t run_bytes() const noexcept { return run_bytes_; }
+  // From run to run, innermost first, with neighbours merged where they step as one. Never empty.
+  std::span<const Axis> axes() const noexcept { return axes_; }
 
   // Calls `visit(const std::byte* run)`.
   template <class Visit>
@@ -39,14 +47,8 @@ class Runs {
   void gather(std::byte* out) const;
 
  private:
-  struct Axis {
-    std::int64_t extent;
-    std::int64_t step;  // in bytes
-  };
-
   const std::byte* first_;
   std::size_t run_bytes_;
-  // Innermost first, with neighbours merged where they step as one. Never empty.
   detail::SmallVector<Axis, 6> axes_;
 };
 

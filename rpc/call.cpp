@@ -31,6 +31,8 @@ Value Call::take() {
     serde::decode(preamble, frame, link->engine().intake().limits, values);
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot read the result of the {}: {}", describe(), error.what()));
+  } catch (const DeviceError& error) {
+    throw DeviceError(fmt::format("the {} ran, but its result cannot arrive: {}", describe(), error.what()));
   }
   frame.parts.clear();
   return values.empty() ? Value() : std::move(values[0]);

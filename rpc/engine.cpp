@@ -10,11 +10,12 @@ namespace tensorcall::rpc {
 using namespace std::chrono_literals;
 using detail::CallStyle;
 
-Engine::Engine(const Options& options)
+Engine::Engine(const Options& options, std::function<void(Frame&)> stage)
     : logger_(options),
       call_timeout_(options.call_timeout),
       backlog_bytes_(options.backlog_bytes),
       checksums_(options.checksums),
+      stage_(std::move(stage)),
       intake_{options.limits,
               [this](std::size_t size, Device device) {
                 return device.is_cpu() ? pool_.allocate(size) : Intake::allocate_on_host(size, device);
@@ -95,6 +96,11 @@ detail::Ref<detail::Pending> Engine::call(std::shared_ptr<Link> link, CallStyle 
 }
 
 void Engine::submit(Call& call, CallStyle style, const CallOptions& options) const {
+  try {
+    stage(call.frame);
+  } catch (const DeviceError& error) {
+    throw DeviceError(fmt::format("the {} was not sent: {}", call.describe(), error.what()));
+  }
   call.preamble.kind = style == CallStyle::one_way ? serde::Kind::one_way : serde::Kind::request;
   call.preamble.function = serde::function_id(call.function);
   const Duration timeout = options.timeout.value_or(call_timeout_);

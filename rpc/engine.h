@@ -13,6 +13,7 @@
 #include <tensorcall/agent.h>
 
 #include "core/buffer_pool.h"
+#include "core/device_parts.h"
 #include "core/logger.h"
 #include "core/timer.h"
 #include "rpc/link.h"
@@ -29,7 +30,8 @@ struct Encoded {
 
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
-  explicit Engine(const Options& options);
+  // `stage` readies a frame's device buffers for the links' connections.
+  Engine(const Options& options, std::function<void(Frame&)> stage);
 
   // Starts the threads. `trim` is called about once a second, until `close`.
   void start(core::EventLoop& loop, std::function<void()> trim);
@@ -51,6 +53,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   detail::Ref<detail::Pending> call(std::shared_ptr<Link> link, detail::CallStyle style,
                                     std::string_view function, const Encoded& arguments,
                                     const CallOptions& options);
+
+  // For an encoded frame, on the thread whose streams its tensors are on. Throws DeviceError.
+  void stage(Frame& frame) const {
+    if (core::has_device_parts(frame)) stage_(frame);
+  }
 
   // If nothing is in flight, queued or running: a number that changes whenever something has been.
   std::optional<std::uint64_t> activity_if_idle();
@@ -83,6 +90,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const Duration call_timeout_;
   const std::uint64_t backlog_bytes_;
   const bool checksums_;
+  const std::function<void(Frame&)> stage_;
   core::BufferPool pool_;
   const Intake intake_;
   const Intake control_intake_;

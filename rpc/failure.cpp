@@ -33,7 +33,7 @@ namespace {
 constexpr std::size_t kMaxTypeName = 256;
 constexpr std::uint64_t kMaxText = std::uint64_t{1} << 20;
 
-static_assert(static_cast<int>(Failure::Kind::expired) == wire::FailureKind::EXPIRED);
+static_assert(static_cast<int>(Failure::Kind::device) == wire::FailureKind::DEVICE);
 
 std::string name_of(const std::type_info& type) {
   const std::unique_ptr<char, decltype(&std::free)> name(
@@ -91,6 +91,8 @@ void throw_failure(const Frame& frame, const std::string& call) {
       throw SerializationError(fmt::format("the {} failed: {}", call, failure.text));
     case wire::FailureKind::EXPIRED:
       throw TimeoutError(fmt::format("the {} timed out in the peer's queue, and did not run", call));
+    case wire::FailureKind::DEVICE:
+      throw DeviceError(fmt::format("the {} failed: {}", call, failure.text));
     default:
       throw RemoteError(fmt::format("the {} threw {}: {}{}{}", call, failure.type_name, failure.text,
                                     failure.traceback.empty() ? "" : "\n\n", failure.traceback),

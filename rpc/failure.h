@@ -14,7 +14,14 @@ namespace tensorcall::rpc {
 
 struct Failure {
   // The numbers are those of FailureKind in control.thrift.
-  enum class Kind : std::uint8_t { exception, unknown_function, wrong_arguments, serialization, expired };
+  enum class Kind : std::uint8_t {
+    exception,
+    unknown_function,
+    wrong_arguments,
+    serialization,
+    expired,
+    device
+  };
 
   // For what a handler threw, which may be a Failure.
   static Failure from(const std::exception_ptr& error);

@@ -8,6 +8,7 @@
 #include "rpc/engine.h"
 #include "rpc/failure.h"
 #include "rpc/link.h"
+#include "transport/outgoing.h"
 
 namespace tensorcall::rpc {
 namespace {
@@ -24,6 +25,12 @@ constexpr std::size_t kMaxOneWayNames = 1024;
 bool is_borrowed(const Buffer& buffer, const Call& call) noexcept {
   return buffer.is_view() || (call.is_one_way() && buffer.size() != 0 && buffer.device().is_cpu() &&
                               !buffer.storage()->offered() && !buffer.is_shared());
+}
+
+std::uint64_t bytes_on_host(const Frame& frame) noexcept {
+  std::uint64_t total = frame.head.size();
+  for (const Frame::Part& part : frame.parts) total += core::is_on_device(part) ? 0 : part.buffer.size();
+  return total;
 }
 
 std::string lost(const Call& call, const std::string& reason) {
@@ -78,7 +85,7 @@ void Link::call_async(Call& call) noexcept {
 
 void Link::send(Call& call, Duration patience) noexcept {
   core::Time give_up = core::after(patience);
-  const bool large = call.frame.size() > kCopyRatherThanWait;
+  const bool large = bytes_on_host(call.frame) > kCopyRatherThanWait;
   for (Ref<detail::Pending> room;;) {
     locked([&] {
       room = {};
@@ -199,7 +206,7 @@ void Link::submit(Call& call) {
 // Ids are given out here, so that the peer sees no gap for a call that never left the backlog.
 void Link::dispatch(Call& call, Duration remaining) {
   try {
-    peer_intake_.check(call.frame.head.size(), call.frame.buffer_count(), call.frame.size());
+    transport::check_outgoing(call.frame, peer_intake_);
   } catch (const SerializationError& error) {
     return fail<SerializationError>(Ref<Call>::to(call), fmt::format("was not sent: {}", error.what()));
   }

@@ -8,6 +8,7 @@
 #include "rpc/failure.h"
 #include "rpc/gifts.h"
 #include "serde/codec.h"
+#include "transport/outgoing.h"
 
 namespace tensorcall::rpc {
 namespace {
@@ -57,10 +58,12 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
       const serde::EncodeOptions options{function_->options.mode, link_->engine().checksums()};
       serde::encode({&result, result.is_none() ? 0U : 1U}, options, preamble, frame);
       keep_shared_gifts({&result, 1}, frame);
-      link_->peer_intake().check(frame.head.size(), frame.buffer_count(), frame.size());
+      transport::check_outgoing(frame, link_->peer_intake());
+      link_->engine().stage(frame);
       link_->answer(preamble, frame, take_credit());
     } catch (const std::exception& error) {
-      send({Failure::Kind::serialization,
+      const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
+      send({on_device ? Failure::Kind::device : Failure::Kind::serialization,
             fmt::format("it ran, but its result cannot be sent: {}", error.what())});
     }
   }
@@ -140,6 +143,8 @@ void Request::run() noexcept {
   } catch (const SerializationError& error) {
     answer->refuse(
         {Failure::Kind::serialization, fmt::format("the peer cannot read its arguments: {}", error.what())});
+  } catch (const DeviceError& error) {
+    answer->refuse({Failure::Kind::device, fmt::format("it did not run: {}", error.what())});
   } catch (...) {
     answer->fail(std::current_exception());
   }

@@ -2,6 +2,7 @@
 
 #include <tensorcall/detail/value_access.h>
 
+#include "core/device_parts.h"
 #include "serde/byte_io.h"
 #include "serde/checksum.h"
 #include "serde/choice.h"
@@ -14,7 +15,9 @@ namespace {
 // A zip's records carry their own checksums. The other bodies get one in a trailer, which ends the head.
 std::uint32_t checksum(ByteSpan stream, const Frame& frame) {
   std::uint32_t crc = crc32(stream);
-  for (const Frame::Part& part : frame.parts) crc = crc32(part.buffer.bytes(), crc);
+  for (const Frame::Part& part : frame.parts) {
+    if (!core::is_on_device(part)) crc = crc32(part.buffer.bytes(), crc);
+  }
   return crc;
 }
 
@@ -29,10 +32,18 @@ ByteSpan verify_trailer(ByteSpan head, const Frame& frame) {
   return stream;
 }
 
+void land(Frame& frame) {
+  const Buffer& first = std::find_if(frame.parts.begin(), frame.parts.end(), core::is_on_device)->buffer;
+  // The reference outlasts the buffers that it replaces.
+  if (auto* arriving = dynamic_cast<core::Arriving*>(first.storage()))
+    detail::Ref<core::Arriving>::to(*arriving)->land(frame);
+}
+
 void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values) {
   const bool checksums = (preamble.flags & Preamble::kChecksums) != 0;
   ByteSpan stream = ByteSpan(frame.head).subspan(sizeof preamble + preamble.extension_bytes);
   if (checksums && preamble.mode != Mode::tensor_zip) stream = verify_trailer(stream, frame);
+  if (core::has_device_parts(frame)) land(frame);
 
   switch (preamble.mode) {
     case Mode::payload_only:

@@ -25,7 +25,7 @@ struct EncodeOptions {
 void encode(std::span<const Value> values, const EncodeOptions& options, Preamble& preamble, Frame& frame);
 
 // Appends a received frame's values, which take over its parts. `preamble` comes from `read_preamble`.
-// Throws SerializationError.
+// Throws SerializationError, or DeviceError.
 void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values);
 
 }  // namespace tensorcall::serde

@@ -34,6 +34,7 @@ enum FailureKind {
   WRONG_ARGUMENTS = 2
   SERIALIZATION = 3
   EXPIRED = 4
+  DEVICE = 5
 }
 
 struct Failure {

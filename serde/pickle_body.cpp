@@ -4,6 +4,7 @@
 
 #include <tensorcall/detail/value_access.h>
 
+#include "core/device_parts.h"
 #include "core/strided.h"
 #include "serde/descriptor.h"
 #include "serde/pickle_reader.h"
@@ -26,8 +27,12 @@ constexpr std::size_t kLargeView = std::size_t{1} << 20;
 constexpr std::size_t kLongRun = 1024;
 
 void add_visible_elements(const TensorBody& tensor, Frame& frame) {
-  const core::Runs runs(tensor);
   const Buffer& memory = tensor.buffer;
+  if (!memory.device().is_cpu()) {
+    return frame.parts.push_back(
+        {Buffer(tensor.data, tensor.nbytes, detail::make_ref<core::Ungathered>(tensor), memory.device())});
+  }
+  const core::Runs runs(tensor);
   // A transport could take offered memory as a whole, gaps included.
   const bool offered = memory.storage() != nullptr && memory.storage()->offered();
   if (tensor.nbytes < kLargeView || runs.run_bytes() < kLongRun || offered) {
@@ -115,10 +120,7 @@ bool write_lone_tensor(std::span<const Value> values, Frame& frame) {
   constexpr std::size_t kMostDimensions = 6;
   if (values.size() != 1 || values[0].kind() != Value::Kind::tensor) return false;
   const TensorBody& tensor = detail::ValueAccess::tensor(values[0]);
-  if (tensor.layout != detail::Layout::contiguous || tensor.shape.size() > kMostDimensions ||
-      !tensor.buffer.device().is_cpu()) {
-    return false;
-  }
+  if (tensor.layout != detail::Layout::contiguous || tensor.shape.size() > kMostDimensions) return false;
   std::byte* stream = extend(frame.head, kAroundLoneTensor + 5 + kMostDimensions * kMaxVarintBytes);
   std::byte* id = stream + sizeof kBeforeLoneTensor + 1;
   std::byte* end = descriptor::write(id, tensor, 0);

@@ -26,8 +26,6 @@ void put_counted(ByteVector& out, ByteSpan bytes, Op one_byte, Op four_bytes, Op
 }
 
 const detail::TensorBody& checked(const detail::TensorBody& tensor) {
-  if (!tensor.buffer.device().is_cpu())
-    refuse("only CPU tensors can be sent: copy the tensor to host memory first");
   if (tensor.shape.size() > kMaxRank) {
     refuse("a tensor of {} dimensions cannot be sent: the most is {}", tensor.shape.size(), kMaxRank);
   }

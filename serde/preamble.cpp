@@ -1,5 +1,6 @@
 #include "serde/preamble.h"
 
+#include "core/device_parts.h"
 #include "serde/byte_io.h"
 
 namespace tensorcall::serde {
@@ -16,6 +17,8 @@ Preamble read_preamble(const Frame& frame) {
     refuse("the message has the unknown mode {}", static_cast<int>(preamble.mode));
   if ((preamble.flags & ~Preamble::kChecksums) != 0)
     refuse("the message has unknown flags: {:#x}", preamble.flags);
+  if (core::has_device_parts(frame) && (preamble.kind > Kind::reply || preamble.mode != Mode::pickle))
+    refuse("the message has buffers on a GPU, which only a pickle of arguments or of a result can have");
   head.need(preamble.extension_bytes);
   const std::uint64_t body_bytes = frame.size() - sizeof preamble - preamble.extension_bytes;
   if (preamble.body_bytes != body_bytes) {

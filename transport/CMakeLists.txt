@@ -1,7 +1,27 @@
 tensorcall_layer(transport
   SOURCES
     intake.cpp
+    local_socket.cpp
     socket_listener.cpp
+    cuda/arrival.cpp
+    cuda/borrower.cpp
+    cuda/cuda_connection.cpp
+    cuda/cuda_transport.cpp
+    cuda/downloader.cpp
+    cuda/fence.cpp
+    cuda/gather.cpp
+    cuda/gpu.cpp
+    cuda/hatch.cpp
+    cuda/lender.cpp
+    cuda/mailbox.cpp
+    cuda/pinned.cpp
+    cuda/pool.cpp
+    cuda/receiver.cpp
+    cuda/route.cpp
+    cuda/sender.cpp
+    cuda/staged.cpp
+    cuda/watcher.cpp
+    cuda/wire.cpp
     self/self_connection.cpp
     shm/placement.cpp
     shm/ring.cpp
@@ -16,4 +36,12 @@ tensorcall_layer(transport
     stream/frame_writer.cpp
     tcp/tcp_connection.cpp
     tcp/tcp_transport.cpp
-  LINKS tensorcall_core)
+  LINKS tensorcall_core PkgConfig::tensorcall_deflate ${CMAKE_DL_LIBS})
+
+if(TENSORCALL_CUDA_INCLUDE_DIR)
+  set(driver cuda/driver/api.cpp cuda/driver/blocks.cpp cuda/driver/driver_gpu.cpp)
+  set_source_files_properties(${driver} PROPERTIES COMPILE_OPTIONS "-isystem;${TENSORCALL_CUDA_INCLUDE_DIR}")
+  target_sources(tensorcall_transport_objects PRIVATE ${driver})
+else()
+  target_sources(tensorcall_transport_objects PRIVATE cuda/no_driver.cpp)
+endif()

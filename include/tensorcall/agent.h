@@ -48,8 +48,9 @@ class Peer {
 
 // Makes calls with one set of options. It must not outlive its agent.
 //
-// These throw UsageError for an unknown peer or an agent that is not joined, and SerializationError for
-// arguments that cannot be encoded. Every other error belongs to the call's result.
+// These throw UsageError for an unknown peer or an agent that is not joined, SerializationError for
+// arguments that cannot be encoded, and DeviceError if a GPU here cannot copy them. Every other error belongs
+// to the call's result.
 class TENSORCALL_API Caller {
  public:
   // Calls a function and waits for its result.

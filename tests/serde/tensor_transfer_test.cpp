@@ -121,10 +121,19 @@ TEST_P(TensorTransfer, AStateDictKeepsItsOrderAndMetadata) {
   EXPECT_EQ(round_trip({state_dict()}, {GetParam()}), Arguments{state_dict()});
 }
 
-TEST_P(TensorTransfer, DeviceTensorsAreRefused) {
-  const Tensor on_device(Buffer::view(base_.data(), 4, {Device::Type::cuda}), DType::float32, {1});
-  EXPECT_THAT([&] { frame_for({on_device}); }, refuses("CPU"));
-  EXPECT_THAT([&] { encoded({on_device}); }, refuses("CPU"));
+TEST(DeviceTensors, ArePickledAndNeverRead) {
+  const auto* unreadable = reinterpret_cast<const std::byte*>(std::uintptr_t{4096});
+  const Tensor dense = Tensor::view(Device::cuda(1), unreadable, DType::float32, {8});
+  const Tensor with_gaps = Tensor::view(Device::cuda(1), unreadable, DType::float32, {3}, {2});
+  const Value list = Value::list({dense, with_gaps});
+  Preamble preamble;
+  Frame frame;
+  encode({&list, 1}, {.checksums = true}, preamble, frame);
+  EXPECT_EQ(preamble.mode, Mode::pickle);
+  ASSERT_EQ(frame.parts.size(), 2U);
+  EXPECT_EQ(frame.parts[0].buffer.device(), Device::cuda(1));
+  EXPECT_EQ(frame.parts[1].buffer.size(), with_gaps.nbytes());
+  EXPECT_THAT([&] { encode({&list, 1}, {Mode::tensor_zip}, preamble, frame); }, refuses("CPU"));
 }
 
 TEST_P(TensorTransfer, DistinctTensorsAreLimited) {

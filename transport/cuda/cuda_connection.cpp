@@ -1,0 +1,61 @@
+#include "transport/cuda/cuda_connection.h"
+
+#include "core/device_parts.h"
+
+namespace tensorcall::transport::cuda {
+
+CudaConnection::~CudaConnection() {
+  if (halves_) halves_->mailbox->close();
+}
+
+bool CudaConnection::send(Frame& frame, bool more) {
+  if (!core::has_device_parts(frame)) return wire_->send(frame, more);
+  halves().sender.send(frame);
+  return false;
+}
+
+bool CudaConnection::flush(std::vector<Frame>& finished) {
+  if (!halves_) return wire_->flush(finished);
+  halves_->mailbox->run_posted();
+  halves_->receiver.flush();
+  const bool moved = wire_.flush(finished);
+  return halves_->sender.flush(finished) || moved;
+}
+
+Connection::Step CudaConnection::receive(Frame& frame, const Intake& intake) {
+  const Step step = halves_ ? halves_->receiver.read(frame, intake) : wire_->receive(frame, intake);
+  return step == Step::frame && is_note(frame) ? on_note(frame, intake) : step;
+}
+
+void CudaConnection::detach(std::uint64_t ticket) {
+  halves_ && halves_->sender.holds(ticket) ? halves_->sender.detach(ticket) : wire_->detach(ticket);
+}
+
+bool CudaConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
+  return halves_ && halves_->sender.holds(ticket) ? halves_->sender.cancel(ticket, finished)
+                                                  : wire_->cancel(ticket, finished);
+}
+
+Connection::Wakeup CudaConnection::arm(const Waker& waker) {
+  Wakeup wakeup = wire_->arm(waker);
+  if (!halves_) return wakeup;
+  wakeup.now |= halves_->mailbox->arm(waker);
+  wakeup.now |= halves_->sender.arm(waker);
+  return wakeup;
+}
+
+CudaConnection::Halves& CudaConnection::halves() {
+  if (!halves_) halves_ = std::make_unique<Halves>(wire_, pairing_);
+  return *halves_;
+}
+
+Connection::Step CudaConnection::on_note(Frame& frame, const Intake& intake) {
+  NoteReader reader(frame);
+  if (reader.type() < NoteType::door)
+    return halves().receiver.on_note(frame, intake) ? Step::frame : Step::progress;
+  halves().sender.on_note(reader);
+  frame = {};
+  return Step::progress;
+}
+
+}  // namespace tensorcall::transport::cuda

@@ -1,0 +1,50 @@
+// Lets any connection carry frames with device buffers. Other frames pass straight through, and until the
+// first device buffer comes by, neither end does anything else.
+#pragma once
+
+#include <memory>
+
+#include "transport/cuda/receiver.h"
+#include "transport/cuda/sender.h"
+
+namespace tensorcall::transport::cuda {
+
+// A frame's head must not start with kNoteMark, and its device buffers must be staged.
+class CudaConnection final : public Connection {
+ public:
+  CudaConnection(std::unique_ptr<Connection> connection, std::shared_ptr<const Pairing> pairing) noexcept
+      : pairing_(std::move(pairing)), wire_(std::move(connection)) {}
+  ~CudaConnection() override;
+
+  bool send(Frame& frame, bool more) override;
+  bool flush(std::vector<Frame>& finished) override;
+  Step receive(Frame& frame, const Intake& intake) override;
+  void detach(std::uint64_t ticket) override;
+  bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
+  Wakeup arm(const Waker& waker) override;
+  Wakeup disarm() override { return wire_->disarm(); }
+  void on_ready() override { wire_->on_ready(); }
+  void trim() override { wire_->trim(); }
+  Traffic traffic() const override { return wire_->traffic(); }
+  std::string local_host() const override { return wire_->local_host(); }
+
+ private:
+  struct Halves {
+    Halves(Wire& wire, const std::shared_ptr<const Pairing>& pairing)
+        : sender(wire, mailbox, *pairing), receiver(wire, mailbox, pairing) {}
+
+    const std::shared_ptr<Mailbox> mailbox = std::make_shared<Mailbox>();
+    Sender sender;
+    Receiver receiver;
+  };
+
+  Halves& halves();
+  Step on_note(Frame& frame, const Intake& intake);
+
+  const std::shared_ptr<const Pairing> pairing_;
+  // Outlives the wire, whose notes may refer to the memory of the frames here.
+  std::unique_ptr<Halves> halves_;
+  Wire wire_;
+};
+
+}  // namespace tensorcall::transport::cuda

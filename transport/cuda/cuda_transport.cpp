@@ -1,0 +1,44 @@
+#include "transport/cuda/cuda_transport.h"
+
+#include <algorithm>
+
+#include <tensorcall/cuda_stream.h>
+
+#include "transport/cuda/cuda_connection.h"
+#include "transport/cuda/memory.h"
+
+namespace tensorcall::transport {
+
+CudaTransport::CudaTransport(const Options& options)
+    : own_name_(options.name),
+      device_maps_(options.device_maps),
+      common_{.allows_ipc = std::count(options.transports.begin(), options.transports.end(), kName) != 0,
+              .checksums = options.checksums,
+              .receive_on = options.receive_cuda_on,
+              .pool = std::make_shared<cuda::Pool>(),
+              .find_stream = CudaStreamScope::current} {}
+
+Buffer CudaTransport::allocate(std::size_t size, int index) {
+  cuda::Gpu& gpu = cuda::gpu_at(index);
+  cuda::Stream stream = cuda::CurrentStreams(common_.find_stream).on(gpu);
+  const cuda::Pool::Wanted wanted{&gpu, size};
+  const auto range =
+      common_.pool->allocate(cuda::Purpose::lending, {&wanted, 1}, cuda::Pool::kPatience).front();
+  return cuda::Memory::buffer(range->data(), size,
+                              {.lease = range, .gpu = gpu, .stream = stream, .lendable = range.get()});
+}
+
+void CudaTransport::stage(Frame& frame) const { cuda::stage(frame, *common_.pool, common_.find_stream); }
+
+std::unique_ptr<Connection> CudaTransport::wrap(std::unique_ptr<Connection> connection,
+                                                const std::string& peer, std::shared_ptr<cuda::Tally> tally,
+                                                RunElsewhere run_elsewhere) const {
+  auto pairing = std::make_shared<cuda::Pairing>(common_);
+  pairing->allows_ipc |= peer == own_name_;
+  if (device_maps_.contains(peer)) pairing->device_map = device_maps_.at(peer);
+  pairing->tally = std::move(tally);
+  pairing->run_elsewhere = std::move(run_elsewhere);
+  return std::make_unique<cuda::CudaConnection>(std::move(connection), std::move(pairing));
+}
+
+}  // namespace tensorcall::transport

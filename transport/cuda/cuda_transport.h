@@ -1,0 +1,46 @@
+// An agent's CUDA tensors. This is no Transport of its own: it works beside each of them. Nothing here
+// touches the driver before it meets a CUDA tensor. Thread-safe.
+#pragma once
+
+#include <functional>
+#include <memory>
+
+#include <tensorcall/options.h>
+#include <tensorcall/transport.h>
+
+#include "transport/cuda/pairing.h"
+
+namespace tensorcall::transport {
+
+class CudaTransport {
+ public:
+  static constexpr const char* kName = "cuda_ipc";
+
+  using RunElsewhere = decltype(cuda::Pairing::run_elsewhere);
+
+  explicit CudaTransport(const Options& options);
+
+  // Replaces CudaStreamScope. Before anything else is called.
+  void find_streams_with(cuda::FindStream find) { common_.find_stream = std::move(find); }
+
+  // Memory that can be given or shared without a copy. Throws DeviceError.
+  Buffer allocate(std::size_t size, int index);
+  // Readies a frame's device buffers for a connection from `wrap`, on the thread whose streams they are on.
+  // Throws DeviceError.
+  void stage(Frame& frame) const;
+
+  // A connection to the member of that name, which can carry staged frames.
+  std::unique_ptr<Connection> wrap(std::unique_ptr<Connection> connection, const std::string& peer,
+                                   std::shared_ptr<cuda::Tally> tally, RunElsewhere run_elsewhere) const;
+
+  void trim() { common_.pool->trim(); }
+  // Frees what no tensor uses, now and from here on.
+  void close() { common_.pool->close(); }
+
+ private:
+  const std::string own_name_;
+  const decltype(Options::device_maps) device_maps_;
+  cuda::Pairing common_;
+};
+
+}  // namespace tensorcall::transport

@@ -1,0 +1,71 @@
+// A Gpu on the real driver.
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "transport/cuda/driver/api.h"
+#include "transport/cuda/gpu.h"
+
+namespace tensorcall::transport::cuda {
+
+class DriverGpu final : public Gpu {
+ public:
+  // Makes the GPU's context current, and leaves the thread as it was. Meanwhile the thread's calls cannot
+  // spoil a graph that another stream is capturing.
+  class Current {
+   public:
+    explicit Current(Gpu& gpu);
+    Current(const Current&) = delete;
+    Current& operator=(const Current&) = delete;
+    ~Current();
+
+    const Api* operator->() const noexcept { return &api_; }
+
+   private:
+    const Api& api_ = api();
+    CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
+  };
+
+  explicit DriverGpu(int index);
+
+  int index() const noexcept override { return index_; }
+  const Uuid& uuid() const noexcept override { return uuid_; }
+  bool has_context() const override;
+
+  std::shared_ptr<Block> allocate(std::size_t size) override;
+  std::byte* allocate_pinned(std::size_t size) override;
+
+  Stream downloads() override { return own_stream(downloads_); }
+  Stream uploads() override { return own_stream(uploads_); }
+  bool is_capturing(Stream stream) override;
+
+  void copy(std::byte* to, const std::byte* from, std::size_t size, Stream stream) override;
+  void copy_rows(Rows to, Rows from, std::size_t width, std::size_t count, Stream stream) override;
+  void download(std::byte* to, const std::byte* from, std::size_t size) override;
+  void upload(std::byte* to, const std::byte* from, std::size_t size) override;
+
+  Event record(Stream stream) override;
+  bool has_passed(Event event) override;
+  void make_wait(Stream stream, Event event) override;
+  void recycle(Event event) noexcept override;
+
+ private:
+  bool supports(CUdevice_attribute feature) const;
+  CUcontext context();
+  CUstream own_stream(CUstream& stream);
+
+  const int index_;
+  CUdevice device_ = 0;
+  Uuid uuid_{};
+  // Relaxed: the driver orders what the handle stands for.
+  std::atomic<CUcontext> context_{nullptr};
+
+  std::mutex mutex_;
+  CUstream downloads_ = nullptr;
+  CUstream uploads_ = nullptr;
+  std::vector<Event> spare_events_;
+};
+
+}  // namespace tensorcall::transport::cuda

@@ -1,0 +1,101 @@
+#include "transport/cuda/fence.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include <tensorcall/detail/small_vector.h>
+
+#include "transport/cuda/watcher.h"
+
+namespace tensorcall::transport::cuda {
+
+// Once all are recorded nothing changes, so that several threads can ask.
+class Fence::Points {
+ public:
+  ~Points() {
+    for (const Point& point : points_) {
+      if (point.event != nullptr) point.gpu->recycle(point.event);
+    }
+  }
+
+  void add(Gpu& gpu, Stream stream) {
+    if (find(gpu) == nullptr) points_.push_back({&gpu, stream});
+  }
+
+  void record() {
+    for (Point& point : points_) point.event = point.gpu->record(point.stream);
+  }
+
+  Event event_on(const Gpu& gpu) const noexcept {
+    const Point* point = find(gpu);
+    return point != nullptr ? point->event : nullptr;
+  }
+
+  bool have_passed() const {
+    return std::all_of(points_.begin(), points_.end(),
+                       [](const Point& point) { return point.gpu->has_passed(point.event); });
+  }
+
+  // Records what is not, unless the event would become part of a graph. An error ends all of a GPU's work.
+  bool have_ended() noexcept {
+    bool ended = true;
+    for (Point& point : points_) {
+      try {
+        if (point.event == nullptr && !point.gpu->is_capturing(point.stream))
+          point.event = point.gpu->record(point.stream);
+        ended = ended && point.event != nullptr && point.gpu->has_passed(point.event);
+      } catch (const DeviceError&) {
+      }
+    }
+    return ended;
+  }
+
+ private:
+  struct Point {
+    Gpu* gpu;
+    Stream stream;
+    Event event = nullptr;
+  };
+
+  const Point* find(const Gpu& gpu) const noexcept {
+    const Point* found =
+        std::find_if(points_.begin(), points_.end(), [&](const Point& point) { return point.gpu == &gpu; });
+    return found != points_.end() ? found : nullptr;
+  }
+
+  detail::SmallVector<Point, 1> points_;
+};
+
+Fence::Fence() : points_(std::make_shared<Points>()) {}
+
+Fence::~Fence() {
+  if (lineage_.forked()) {
+    // The parent's threads may have held the locks that letting go would take.
+    std::ignore = new (std::nothrow) auto(std::pair(std::move(points_), std::move(kept_)));
+  } else if (!kept_.empty() && !points_->have_ended()) {
+    watch([points = std::move(points_), kept = std::move(kept_)] { return points->have_ended(); });
+  }
+}
+
+void Fence::cover(Gpu& gpu, Stream stream) { points_->add(gpu, stream); }
+
+void Fence::record() { points_->record(); }
+
+bool Fence::has_passed() const { return points_->have_passed(); }
+
+bool Fence::ended_or_wake(const std::function<void()>& wake) {
+  if (points_->have_ended()) return true;
+  if (std::exchange(is_watched_, true)) return false;
+  watch([points = points_, wake] {
+    if (!points->have_ended()) return false;
+    wake();
+    return true;
+  });
+  return false;
+}
+
+void Fence::precede(Gpu& gpu, Stream stream) const {
+  if (Event event = points_->event_on(gpu)) gpu.make_wait(stream, event);
+}
+
+}  // namespace tensorcall::transport::cuda

@@ -1,0 +1,61 @@
+// Lets a connection's receiver map ranges, and keeps each from other uses until it comes back. It finds out
+// what the receiver can map by having it try, once for each GPU. Calls must not overlap.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <set>
+#include <unordered_map>
+
+#include "transport/cuda/hatch.h"
+#include "transport/cuda/mailbox.h"
+#include "transport/cuda/notes.h"
+#include "transport/cuda/pairing.h"
+#include "transport/cuda/staged.h"
+#include "transport/cuda/wire.h"
+
+namespace tensorcall::transport::cuda {
+
+class Lender {
+ public:
+  Lender(Wire& wire, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing);
+  Lender(const Lender&) = delete;
+  Lender& operator=(const Lender&) = delete;
+  ~Lender();
+
+  // Returns false if the item must wait for a note from the receiver. Ask again after each.
+  bool prepare(const Staged::Item& item);
+  // For a prepared item. Unless its path is the host, it is lent from here on.
+  Entry lend(const Staged::Item& item);
+
+  void on_door(const std::string& name);
+  void on_no_door(std::string reason);
+  void on_verdict(const Verdict& verdict, std::string reason);
+  void on_collected() noexcept;
+  void on_release(std::uint64_t loan);
+
+ private:
+  enum class Door : std::uint8_t { unknown, knocked, known };
+
+  void probe(const Staged::Item& item);
+  bool pass(Segment& segment);
+
+  Wire& wire_;
+  const std::shared_ptr<Mailbox> mailbox_;
+  const Pairing& pairing_;
+
+  Door door_ = Door::unknown;
+  std::optional<Outlet> outlet_;
+  // By the index of a GPU here. Reach::none while its probe is under way.
+  std::map<int, Reach> reach_;
+
+  // The segments that the receiver has.
+  std::set<std::uint64_t> passed_;
+  std::size_t uncollected_ = 0;
+  bool collecting_ = false;
+
+  std::unordered_map<std::uint64_t, std::shared_ptr<const Range>> loans_;
+  std::uint64_t last_loan_ = 0;
+};
+
+}  // namespace tensorcall::transport::cuda

@@ -1,0 +1,173 @@
+#include "transport/cuda/pool.h"
+
+#include <algorithm>
+#include <atomic>
+#include <thread>
+
+#include <fmt/core.h>
+
+namespace tensorcall::transport::cuda {
+namespace {
+
+using namespace std::chrono_literals;
+
+// What PyTorch's kernels are used to.
+constexpr std::size_t kAlignment = 512;
+// The least that the driver allocates.
+constexpr std::size_t kSmallSegment = std::size_t{2} << 20;
+// Smaller tensors, such as a loss that the receiver files away, must not keep a large segment alive.
+constexpr std::size_t kLargeRange = std::size_t{1} << 20;
+// A training step may take a few seconds, and its memory should still be there for the next one.
+constexpr Duration kIdleTime = 10s;
+
+// Even an empty tensor gets an address, and so needs no case of its own.
+std::size_t padded(std::size_t size) noexcept {
+  return core::round_up(std::max<std::size_t>(size, 1), kAlignment);
+}
+
+std::uint64_t next_id() noexcept {
+  static std::atomic<std::uint64_t> last{0};
+  return ++last;
+}
+
+}  // namespace
+
+Segment::Segment(Kind kind, std::shared_ptr<Block> block)
+    : kind_(std::move(kind)),
+      id_(next_id()),
+      block_(std::move(block)),
+      data_(block_->address(gpu(), Access::write)) {}
+
+Segment::~Segment() {
+  for (const auto& callback : on_free_) callback();
+}
+
+void Segment::when_freed(std::function<void()> callback) {
+  const std::lock_guard lock(mutex_);
+  on_free_.push_back(std::move(callback));
+}
+
+Range::~Range() { pool_->release(*segment_, offset_, size_); }
+
+void Range::forsake() const noexcept {
+  pool_->retire_if([&](const Segment& segment) { return &segment == segment_.get(); });
+}
+
+// A new segment has room for the rest of the message too, so that a peer has few to map.
+std::vector<std::shared_ptr<Range>> Pool::allocate(Purpose purpose, std::span<const Wanted> wanted,
+                                                   Duration patience) {
+  std::map<Gpu*, std::size_t> large_to_come;
+  for (const auto& [gpu, size] : wanted) large_to_come[gpu] += size >= kLargeRange ? padded(size) : 0;
+  const core::Time give_up = core::after(patience);
+  std::vector<std::shared_ptr<Range>> ranges;
+  ranges.reserve(wanted.size());
+  for (const auto& [gpu, size] : wanted) {
+    const bool large = size >= kLargeRange;
+    std::size_t& to_come = large_to_come[gpu];
+    ranges.push_back(
+        allocate_one({gpu, purpose, large}, padded(size), large ? to_come : kSmallSegment, give_up));
+    to_come -= large ? padded(size) : 0;
+  }
+  return ranges;
+}
+
+void Pool::trim() {
+  const core::Time long_ago = core::Clock::now() - kIdleTime;
+  retire_if([&](const Segment& segment) { return is_idle(segment) && segment.last_freed_ < long_ago; });
+}
+
+void Pool::close() {
+  {
+    const std::lock_guard lock(mutex_);
+    closed_ = true;
+  }
+  retire_if([](const Segment&) { return true; });
+}
+
+std::shared_ptr<Range> Pool::allocate_one(Segment::Kind kind, std::size_t size, std::size_t segment_size,
+                                          core::Time give_up) {
+  if (auto range = reuse(kind, size)) return range;
+  // These are all too small, and the new one can do their work. Tensors that grow would pile them up.
+  retire_if([&](const Segment& segment) { return segment.kind_ == kind && is_idle(segment); });
+  if (auto range = grow(kind, size, segment_size)) return range;
+  const Gpu& gpu = *std::get<Gpu*>(kind);
+  while (true) {
+    retire_if([&](const Segment& segment) { return &segment.gpu() == &gpu && is_idle(segment); });
+    if (auto range = grow(kind, size, size)) return range;
+    if (core::Clock::now() >= give_up) break;
+    std::this_thread::sleep_for(1ms);
+    if (auto range = reuse(kind, size)) return range;
+  }
+  throw DeviceError(
+      fmt::format("cuda:{} is out of memory: {} more bytes are needed. Free some there, as "
+                  "torch.cuda.empty_cache() does, or send less at a time",
+                  gpu.index(), size));
+}
+
+std::shared_ptr<Range> Pool::reuse(Segment::Kind kind, std::size_t size) {
+  const std::lock_guard lock(mutex_);
+  const auto best = gaps_.lower_bound({kind, size, nullptr, 0});
+  if (best == gaps_.end() || std::get<Segment::Kind>(*best) != kind) return nullptr;
+  const auto [same_kind, room, segment, offset] = *best;
+  remove_gap(*segment, offset);
+  if (room != size) add_gap(*segment, offset + size, room - size);
+  return std::make_shared<Range>(shared_from_this(), segments_.at(segment), offset, size);
+}
+
+std::shared_ptr<Range> Pool::grow(Segment::Kind kind, std::size_t size, std::size_t segment_size) {
+  std::shared_ptr<Block> block = std::get<Gpu*>(kind)->allocate(segment_size);
+  if (!block) return nullptr;
+  const std::size_t room = block->size();
+  const auto segment = std::make_shared<Segment>(kind, std::move(block));
+  if (const std::lock_guard lock(mutex_); !closed_) {
+    segments_.emplace(segment.get(), segment);
+    if (room != size) add_gap(*segment, size, room - size);
+  }
+  return std::make_shared<Range>(shared_from_this(), segment, 0, size);
+}
+
+void Pool::release(Segment& segment, std::size_t offset, std::size_t size) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (!segments_.contains(&segment)) return;
+  if (const auto after = segment.free_.find(offset + size); after != segment.free_.end()) {
+    size += after->second;
+    remove_gap(segment, after->first);
+  }
+  if (auto before = segment.free_.lower_bound(offset); before != segment.free_.begin()) {
+    if (const auto [start, room] = *--before; start + room == offset) {
+      remove_gap(segment, start);
+      offset = start;
+      size += room;
+    }
+  }
+  add_gap(segment, offset, size);
+  segment.last_freed_ = core::coarse_now();
+}
+
+// Unmapping may wait for the GPU, so the last references go after the lock.
+void Pool::retire_if(const std::function<bool(const Segment&)>& is_due) {
+  std::vector<std::shared_ptr<Segment>> retired;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [address, segment] : segments_) {
+    if (is_due(*segment)) retired.push_back(segment);
+  }
+  for (const auto& segment : retired) {
+    while (!segment->free_.empty()) remove_gap(*segment, segment->free_.begin()->first);
+    segments_.erase(segment.get());
+  }
+}
+
+bool Pool::is_idle(const Segment& segment) noexcept {
+  return !segment.free_.empty() && segment.free_.begin()->second == segment.block_->size();
+}
+
+void Pool::add_gap(Segment& segment, std::size_t offset, std::size_t size) {
+  segment.free_.emplace(offset, size);
+  gaps_.emplace(segment.kind_, size, &segment, offset);
+}
+
+void Pool::remove_gap(Segment& segment, std::size_t offset) {
+  gaps_.erase({segment.kind_, segment.free_.extract(offset).mapped(), &segment, offset});
+}
+
+}  // namespace tensorcall::transport::cuda

@@ -1,0 +1,130 @@
+// An agent's GPU memory. Making and mapping a block takes far longer than copying into it, so blocks are kept
+// and cut into ranges. No stream uses a range that is free. Thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <span>
+#include <tuple>
+#include <vector>
+
+#include "core/clock.h"
+#include "transport/cuda/gpu.h"
+
+namespace tensorcall::transport::cuda {
+
+class Pool;
+
+// A peer maps whole blocks, so what it is not meant to see lies in others.
+enum class Purpose : std::uint8_t {
+  staging,  // copies of tensors that are sent
+  lending,  // tensors from `allocate`
+  arrival,  // received tensors that were copied here; never exported
+};
+
+// A block of the pool's.
+class Segment {
+ public:
+  // Ranges are only ever cut from a segment of their own GPU, purpose and class of size.
+  using Kind = std::tuple<Gpu*, Purpose, bool>;
+
+  Segment(Kind kind, std::shared_ptr<Block> block);
+  ~Segment();
+
+  // Unique in the process, and not zero.
+  std::uint64_t id() const noexcept { return id_; }
+  Gpu& gpu() const noexcept { return *std::get<Gpu*>(kind_); }
+  const std::shared_ptr<Block>& block() const noexcept { return block_; }
+  std::byte* data() const noexcept { return data_; }
+
+  // The destructor calls it, on any thread.
+  void when_freed(std::function<void()> callback);
+
+ private:
+  friend class Pool;
+
+  const Kind kind_;
+  const std::uint64_t id_;
+  const std::shared_ptr<Block> block_;
+  std::byte* const data_;
+
+  std::mutex mutex_;
+  std::vector<std::function<void()>> on_free_;
+
+  // Under the pool's lock. Sizes by offset.
+  std::map<std::size_t, std::size_t> free_;
+  core::Time last_freed_;
+};
+
+// Goes back to the pool when it is destroyed.
+class Range {
+ public:
+  Range(std::shared_ptr<Pool> pool, std::shared_ptr<Segment> segment, std::size_t offset,
+        std::size_t size) noexcept
+      : pool_(std::move(pool)), segment_(std::move(segment)), offset_(offset), size_(size) {}
+  Range(const Range&) = delete;
+  Range& operator=(const Range&) = delete;
+  ~Range();
+
+  Segment& segment() const noexcept { return *segment_; }
+  std::byte* data() const noexcept { return segment_->data() + offset_; }
+
+  // A peer may use it for ever, and can no longer say when it is done. So its segment is never used again.
+  void forsake() const noexcept;
+
+ private:
+  const std::shared_ptr<Pool> pool_;
+  const std::shared_ptr<Segment> segment_;
+  const std::size_t offset_;
+  const std::size_t size_;
+};
+
+class Pool : public std::enable_shared_from_this<Pool> {
+ public:
+  struct Wanted {
+    Gpu* gpu;
+    std::size_t size;
+  };
+
+  // For a thread that holds no lock.
+  static constexpr Duration kPatience = std::chrono::milliseconds(100);
+
+  // A range for each, or a DeviceError. If a GPU is full, memory may be on its way back from a stream or a
+  // peer, so this keeps trying for `patience`.
+  std::vector<std::shared_ptr<Range>> allocate(Purpose purpose, std::span<const Wanted> wanted,
+                                               Duration patience);
+
+  // Frees the segments that have lain idle for some seconds.
+  void trim();
+  // From here on, a segment is freed with its last range.
+  void close();
+
+ private:
+  friend class Range;
+
+  // Ordered so that the first at or after a size is the best fit.
+  using Gap = std::tuple<Segment::Kind, std::size_t, Segment*, std::size_t>;
+
+  std::shared_ptr<Range> allocate_one(Segment::Kind kind, std::size_t size, std::size_t segment_size,
+                                      core::Time give_up);
+  std::shared_ptr<Range> reuse(Segment::Kind kind, std::size_t size);
+  std::shared_ptr<Range> grow(Segment::Kind kind, std::size_t size, std::size_t segment_size);
+  void release(Segment& segment, std::size_t offset, std::size_t size) noexcept;
+  void retire_if(const std::function<bool(const Segment&)>& is_due);
+
+  static bool is_idle(const Segment& segment) noexcept;
+  void add_gap(Segment& segment, std::size_t offset, std::size_t size);
+  void remove_gap(Segment& segment, std::size_t offset);
+
+  std::mutex mutex_;
+  // Those that ranges may still be cut from.
+  std::map<const Segment*, std::shared_ptr<Segment>> segments_;
+  std::set<Gap> gaps_;
+  bool closed_ = false;
+};
+
+}  // namespace tensorcall::transport::cuda

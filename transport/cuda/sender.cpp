@@ -1,0 +1,156 @@
+#include "transport/cuda/sender.h"
+
+#include <algorithm>
+
+#include "core/device_parts.h"
+
+namespace tensorcall::transport::cuda {
+
+Sender::Sender(Wire& wire, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing)
+    : wire_(wire), lender_(wire, std::move(mailbox), pairing), downloader_(wire, pairing.checksums) {}
+
+void Sender::send(Frame& frame) {
+  Outgoing& outgoing = outgoing_[frame.ticket];
+  outgoing.frame = std::move(frame);
+  outgoing.staged = &Staged::in(outgoing.frame);
+  for (const Frame::Part& part : outgoing.frame.parts) {
+    if (!core::is_on_device(part)) outgoing.host_parts.push_back(part);
+  }
+  Lane& lane = lanes_[outgoing.staged->lane];
+  outgoing.place = lane.insert(lane.end(), &outgoing);
+  advance();
+}
+
+bool Sender::flush(std::vector<Frame>& finished) {
+  const bool dispatched = advance();
+  const bool downloaded = downloader_.advance();
+  for (const std::uint64_t ticket : std::exchange(sent_, {}))
+    finished.push_back(std::move(outgoing_.extract(ticket).mapped().frame));
+  return dispatched || downloaded;
+}
+
+// One that is not yet prepared waits for a note, and those wake the connection by themselves.
+bool Sender::arm(const Connection::Waker& waker) {
+  bool has_work = downloader_.arm(waker) || !sent_.empty();
+  for (const auto& [stream, lane] : lanes_) {
+    const Outgoing& first = *lane.front();
+    has_work |= first.prepared == first.staged->items.size() && first.staged->written.ended_or_wake(waker);
+  }
+  return has_work;
+}
+
+void Sender::detach(std::uint64_t ticket) {
+  Outgoing& outgoing = outgoing_.at(ticket);
+  if (!outgoing.place) return wire_->detach(outgoing.note);
+  for (auto& [buffer, continues] : outgoing.host_parts) {
+    const bool is_lent = buffer.is_shared() || (buffer.storage() != nullptr && buffer.storage()->offered());
+    if (!is_lent) buffer = Buffer::copy_of(buffer.bytes());
+  }
+}
+
+// Once it has begun to leave it arrives, so that no loan or chunk is left without its message.
+bool Sender::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
+  Outgoing& outgoing = outgoing_.at(ticket);
+  if (!outgoing.place) {
+    detach(ticket);
+    return false;
+  }
+  lanes_.at(outgoing.staged->lane).erase(*outgoing.place);
+  finished.push_back(std::move(outgoing.frame));
+  outgoing_.erase(ticket);
+  advance();
+  return true;
+}
+
+void Sender::on_note(NoteReader& note) {
+  switch (note.type()) {
+    case NoteType::door:
+      lender_.on_door(note.text());
+      break;
+    case NoteType::no_door:
+      lender_.on_no_door(note.text());
+      break;
+    case NoteType::verdict: {
+      const auto verdict = note.read<Verdict>();
+      on_verdict(verdict, note.text());
+      break;
+    }
+    case NoteType::collected:
+      lender_.on_collected();
+      break;
+    default:
+      expect(note.type() == NoteType::release);
+      while (!note.rest().empty()) lender_.on_release(note.read<std::uint64_t>());
+      return;
+  }
+  advance();
+}
+
+bool Sender::advance() {
+  bool moved = false;
+  for (auto each = lanes_.begin(); each != lanes_.end();) {
+    Lane& lane = each->second;
+    for (; !lane.empty() && is_ready(*lane.front()); lane.pop_front()) {
+      dispatch(*lane.front());
+      moved = true;
+    }
+    each = lane.empty() ? lanes_.erase(each) : std::next(each);
+  }
+  return moved;
+}
+
+bool Sender::is_ready(Outgoing& outgoing) {
+  if (!outgoing.error.empty()) return true;
+  const Staged& staged = *outgoing.staged;
+  for (; outgoing.prepared != staged.items.size(); ++outgoing.prepared) {
+    if (!lender_.prepare(staged.items[outgoing.prepared])) return false;
+  }
+  try {
+    return staged.written.has_passed();
+  } catch (const DeviceError& error) {
+    outgoing.error = std::string("the sender ") + error.what();
+    return true;
+  }
+}
+
+void Sender::dispatch(Outgoing& outgoing) {
+  outgoing.place.reset();
+  const std::uint64_t ticket = outgoing.frame.ticket;
+  const std::string_view error = std::string_view(outgoing.error).substr(0, kLongestText);
+  Frame note =
+      make_note(NoteType::message, Message{ticket, static_cast<std::uint32_t>(outgoing.staged->items.size()),
+                                           static_cast<std::uint32_t>(error.size())});
+  std::deque<Staged::Item> through_host;
+  auto item = outgoing.staged->items.begin();
+  std::uint32_t index = 0;
+  for (const Frame::Part& part : outgoing.frame.parts) {
+    if (core::is_on_device(part)) {
+      Entry entry = error.empty() ? lender_.lend(*item) : Entry{.size = item->size};
+      entry.index = index;
+      append(note, entry);
+      if (error.empty() && entry.path == CudaPath::host) through_host.push_back(*item);
+      ++item;
+    }
+    index += part.continues ? 0 : 1;
+  }
+  append_text(note, error);
+  note.head.append(outgoing.frame.head);
+  note.parts = std::move(outgoing.host_parts);
+  // The chunks follow the note, so that the receiver has somewhere to put them.
+  outgoing.note = wire_.post(std::move(note), [this, ticket, items = std::move(through_host)]() mutable {
+    downloader_.add(ticket, std::move(items), [this, ticket] { sent_.push_back(ticket); });
+  });
+}
+
+void Sender::on_verdict(const Verdict& verdict, const std::string& reason) {
+  lender_.on_verdict(verdict, reason);
+  if (verdict.reach != Reach::none) return;
+  expect(!reason.empty());
+  const auto is_refused = [&](const Staged::Item& item) { return item.gpu().index() == verdict.source; };
+  for (auto& [ticket, outgoing] : outgoing_) {
+    if (std::any_of(outgoing.staged->items.begin(), outgoing.staged->items.end(), is_refused))
+      outgoing.error = reason;
+  }
+}
+
+}  // namespace tensorcall::transport::cuda

@@ -1,0 +1,76 @@
+#include "transport/cuda/watcher.h"
+
+#include <pthread.h>
+#include <sys/prctl.h>
+
+#include <algorithm>
+#include <condition_variable>
+#include <list>
+#include <mutex>
+#include <thread>
+
+#include "core/clock.h"
+
+namespace tensorcall::transport::cuda {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr Duration kShortestPause = 20us;
+constexpr Duration kLongestPause = 1ms;
+constexpr Duration kLinger = 1s;
+
+class Watcher {
+ public:
+  void add(std::function<bool()> is_done) {
+    const std::lock_guard lock(mutex_);
+    added_.push_back(std::move(is_done));
+    if (running_) return has_added_.notify_one();
+    try {
+      // Tensors outlive every agent, so nobody could join it.
+      std::thread([this] { run(); }).detach();
+      running_ = true;
+    } catch (const std::system_error&) {
+      // The next one tries again.
+    }
+  }
+
+ private:
+  void run() {
+    ::pthread_setname_np(::pthread_self(), "tc-cuda");
+    // The default would add 50 µs to each pause.
+    ::prctl(PR_SET_TIMERSLACK, 1000UL);
+    std::list<std::function<bool()>> watched;
+    core::Time newest;
+    std::unique_lock lock(mutex_);
+    while (!watched.empty() || !added_.empty()) {
+      const core::Time start = core::Clock::now();
+      if (!added_.empty()) newest = start;
+      watched.splice(watched.end(), added_);
+      lock.unlock();
+      watched.remove_if([](const auto& is_done) { return is_done(); });
+      // The delay stays a small part of the wait, and asking a small part of this thread's time.
+      const Duration pause =
+          std::max(std::clamp<Duration>((start - newest) / 8, kShortestPause, kLongestPause),
+                   2 * (core::Clock::now() - start));
+      lock.lock();
+      has_added_.wait_for(lock, watched.empty() ? kLinger : pause, [&] { return !added_.empty(); });
+    }
+    running_ = false;
+  }
+
+  std::mutex mutex_;
+  std::condition_variable has_added_;
+  std::list<std::function<bool()>> added_;
+  bool running_ = false;
+};
+
+}  // namespace
+
+void watch(std::function<bool()> is_done) noexcept {
+  // Never destroyed, since its thread may run while the process exits.
+  static auto* const kWatcher = new Watcher;
+  kWatcher->add(std::move(is_done));
+}
+
+}  // namespace tensorcall::transport::cuda

@@ -1,0 +1,35 @@
+// The connection underneath, which notes share with other frames. Calls must not overlap.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <vector>
+
+#include <tensorcall/transport.h>
+
+namespace tensorcall::transport::cuda {
+
+class Wire {
+ public:
+  explicit Wire(std::unique_ptr<Connection> connection) noexcept : connection_(std::move(connection)) {}
+
+  Connection* operator->() const noexcept { return connection_.get(); }
+
+  // Calls `on_written`, now or from `flush`, once the note's memory is no longer needed. Returns its ticket.
+  std::uint64_t post(Frame note, std::function<void()> on_written = {});
+  // Connection::flush, without the notes.
+  bool flush(std::vector<Frame>& finished) {
+    return held_.empty() ? connection_->flush(finished) : flush_with_notes(finished);
+  }
+
+ private:
+  bool flush_with_notes(std::vector<Frame>& finished);
+
+  std::unique_ptr<Connection> connection_;
+  std::map<std::uint64_t, std::function<void()>> held_;
+  // Far from the tickets of other frames, which count up from 0 and from 2^63.
+  std::uint64_t last_ticket_ = std::uint64_t{1} << 62;
+};
+
+}  // namespace tensorcall::transport::cuda

@@ -1,0 +1,33 @@
+// Unix sockets that carry packets and descriptors between one user's processes. Their names are abstract: in
+// no file system, reachable only from the same machine and network namespace, and gone with their socket. All
+// are non-blocking. What fails throws Error.
+#pragma once
+
+#include <cstddef>
+#include <span>
+#include <string>
+
+#include "core/system.h"
+
+namespace tensorcall::transport {
+
+struct BoundSocket {
+  core::Descriptor socket;
+  // Random.
+  std::string name;
+};
+
+BoundSocket bind_local();
+core::Descriptor connect_local(const std::string& name);
+// Abstract sockets have no permissions, so each end must ask. `connect_local` does.
+bool is_same_user(const core::Descriptor& socket);
+
+// Returns false, with errno set, if the packet was not sent. `file` may be empty.
+bool send_packet(const core::Descriptor& socket, std::span<const std::byte> packet,
+                 const core::Descriptor& file) noexcept;
+
+enum class Received : std::uint8_t { packet, nothing, end };
+// The packet must fill `packet` exactly. Sets `file` if one came with it.
+Received receive_packet(const core::Descriptor& socket, std::span<std::byte> packet, core::Descriptor& file);
+
+}  // namespace tensorcall::transport
