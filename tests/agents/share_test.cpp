@@ -61,6 +61,15 @@ TEST(Share, AViewStaysInStepWhateverItsSizeAndAlignment) {
   EXPECT_TRUE(Value(back) == Value(view));
 }
 
+TEST(Share, ThousandsOfSmallTensorsStayInStep) {
+  Job job(2, "shm");
+  std::vector<Tensor> shared;
+  for (Int size = 0; size < 2000; ++size) shared.push_back(share(allocate(job.agent, 0, size)));
+  job.agent.call(1, "note", shared);
+  for (const Tensor& tensor : shared) fill(tensor, 1);
+  EXPECT_TRUE(job.agent.call(1, "note", Value()).items()[0] == Value::from(shared));
+}
+
 TEST(Share, AWriteByTheReceiverFaults) {
   Job job(2, "shm");
   const Tensor weights = allocate(job.agent, 0);
