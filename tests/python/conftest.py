@@ -3,6 +3,8 @@ from functools import partial
 import pytest
 from support import group
 
+pytest.register_assert_rewrite("checkpoints")
+
 
 @pytest.fixture
 def pair():
