@@ -24,6 +24,8 @@ Failure unreadable(std::string_view context) {
     rethrow_in(context);
   } catch (const nb::python_error& error) {
     return {Failure::Kind::serialization, from_message(error.value())};
+  } catch (const DeviceError& error) {
+    return {Failure::Kind::device, error.what()};
   } catch (const std::exception& error) {
     return {Failure::Kind::serialization, error.what()};
   }

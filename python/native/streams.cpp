@@ -3,6 +3,11 @@
 #include <array>
 #include <atomic>
 
+#include <fmt/core.h>
+
+#include <tensorcall/error.h>
+
+#include "python/native/errors.h"
 #include "python/native/torch.h"
 
 namespace tensorcall::python {
@@ -22,10 +27,17 @@ void* current_stream(int index) {
     return exchange->current_stream(index);
   const Locked locked;
   if (!locked) return nullptr;
-  const nb::object handle = nb::module_::import_("tensorcall._streams").attr("current_handle")(index);
-  if (handle.is_none()) return nullptr;
-  shortcuts[slot].store(Torch::if_imported()->exchange(), std::memory_order_release);
-  return PyLong_AsVoidPtr(handle.ptr());
+  try {
+    const nb::object handle = nb::module_::import_("tensorcall._streams").attr("current_handle")(index);
+    if (handle.is_none()) return nullptr;
+    shortcuts[slot].store(Torch::if_imported()->exchange(), std::memory_order_release);
+    return PyLong_AsVoidPtr(handle.ptr());
+  } catch (const nb::python_error& error) {
+    // It must not outlive the GIL, so Ctrl-C is raised again once the core has returned.
+    if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
+    throw DeviceError(fmt::format("PyTorch cannot name its current stream on cuda:{}: {}", index,
+                                  from_message(nb::repr(error.value()))));
+  }
 }
 
 }  // namespace tensorcall::python

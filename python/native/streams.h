@@ -4,6 +4,7 @@
 namespace tensorcall::python {
 
 // On any thread, without the GIL. Null is the default stream, as it is until PyTorch has started CUDA.
+// Throws DeviceError.
 void* current_stream(int index);
 
 }  // namespace tensorcall::python

@@ -11,7 +11,7 @@ from typing import Any, Generic, TypeVar, cast, overload
 from . import _native
 from ._errors import TimeoutError
 from ._log import logger
-from ._streams import Streams, arrived_on, current_streams, on_current_streams, wait_for
+from ._streams import Streams, arrival_streams, on_current_streams, wait_for
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -30,8 +30,8 @@ class Future(Generic[T]):
         self._lock = threading.Lock()
         # The result and the error. A reply is decoded by the first thread that wants it.
         self._outcome: tuple[object, BaseException | None] | None = None
-        # Those on which the result's CUDA tensors are ready. None if it cannot have any.
-        self._streams: Streams | None = None
+        # Those on which the result's CUDA tensors are ready.
+        self._streams: Streams = {}
 
     def done(self) -> bool:
         return self._pending.wait(0.0)
@@ -46,7 +46,7 @@ class Future(Generic[T]):
         value, error = self._await_outcome(timeout)
         if error is not None:
             raise error
-        if self._streams is not None:
+        if self._streams:
             wait_for(self._streams)
         return cast(T, value)
 
@@ -103,7 +103,7 @@ class Future(Generic[T]):
             if self._outcome is None:
                 try:
                     self._outcome = self._pending.take(), None
-                    self._streams = current_streams() if arrived_on else None
+                    self._streams = arrival_streams()
                 except Exception as error:
                     self._outcome = None, error
             return self._outcome
@@ -115,7 +115,7 @@ class Future(Generic[T]):
                 value._when_done(partial(self._finish_with, value.result))
                 return
             self._outcome = value, None
-            self._streams = current_streams() if arrived_on else None
+            self._streams = arrival_streams()
         except BaseException as error:
             self._outcome = None, error
         self._pending.finish()

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from . import _native
 from ._classes import name_of
 from ._future import Future
-from ._streams import Streams, arrived_on, current_streams, wait_for
+from ._streams import Streams, arrival_streams, wait_for
 
 if TYPE_CHECKING:
     import asyncio
@@ -74,9 +74,8 @@ class Served:
             return
         from ._loop import spawn
 
-        streams = current_streams() if arrived_on else None
         try:
-            spawn(self._loop(), partial(_await, answer, awaitable, streams))
+            spawn(self._loop(), partial(_await, answer, awaitable, arrival_streams()))
         except RuntimeError as error:  # The loop has closed.
             _fail(answer, error)
             if inspect.iscoroutine(awaitable):
@@ -97,10 +96,9 @@ def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
     answer.reply(future.result()) if error is None else _fail(answer, error)
 
 
-async def _await(answer: _native.Answer, awaitable: Awaitable[object], streams: Streams | None) -> None:
+async def _await(answer: _native.Answer, awaitable: Awaitable[object], streams: Streams) -> None:
     try:
-        if streams is not None:  # The arguments arrived on another thread's.
-            wait_for(streams)
+        wait_for(streams)  # The arguments arrived on another thread's.
         result = await awaitable
         if isinstance(result, Future):
             result = await result

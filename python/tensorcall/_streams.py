@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-# A thread's current streams, by GPU. The default ones are left out.
+# By GPU: a torch.cuda.Stream, or None for the default one.
 Streams = dict[int, Any]
 
 # The GPUs on which a tensor has arrived. While there are none, no result has a stream to mind.
@@ -23,30 +23,29 @@ def current_handle(index: int) -> int | None:
     return handle
 
 
-def current_streams() -> Streams:
-    torch = torch_with_cuda()
-    if torch is None:
-        return {}
-    # Asking for a GPU's stream may make a context, and without a context it has only the default one.
-    in_use = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
-    return {index: torch.cuda.current_stream(index) for index in in_use if current_handle(index)}
-
-
 def on_current_streams(function: Callable[[], object]) -> Callable[[], object]:
     """The function, on the streams that are current now, whichever thread calls it."""
-    streams = current_streams()
+    torch = torch_with_cuda()
+    if torch is None:
+        return function
+    # Asking for a GPU's stream may make a context, and without a context it has only the default one.
+    in_use = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
+    streams = [stream for stream in map(_side_stream, in_use) if stream is not None]
     return partial(_run_on, streams, function) if streams else function
 
 
+def arrival_streams() -> Streams:
+    """Those on which the tensors that this thread has received are ready."""
+    return {index: _side_stream(index) for index in arrived_on} if arrived_on else {}
+
+
 def wait_for(streams: Streams) -> None:
-    """Makes tensors that have arrived on those streams ready on the current ones. The host does not wait."""
-    torch = torch_with_cuda()
-    for index in arrived_on if torch else ():
-        theirs = streams.get(index)
-        if current_handle(index) != (0 if theirs is None else theirs.cuda_stream):
-            torch.cuda.current_stream(index).wait_stream(
-                torch.cuda.default_stream(index) if theirs is None else theirs
-            )
+    """Makes what is ready on those streams ready on the current ones. The host does not wait."""
+    for index, theirs in streams.items():
+        # None is for a forked child.
+        if current_handle(index) not in (None, 0 if theirs is None else theirs.cuda_stream):
+            cuda = sys.modules["torch.cuda"]
+            cuda.current_stream(index).wait_stream(cuda.default_stream(index) if theirs is None else theirs)
 
 
 def torch_with_cuda() -> Any:
@@ -63,11 +62,15 @@ def _set_up(torch: Any, index: int) -> None:
         torch.cuda.current_stream()
 
 
-def _run_on(streams: Streams, function: Callable[[], object]) -> None:
+def _side_stream(index: int) -> Any:
+    return sys.modules["torch.cuda"].current_stream(index) if current_handle(index) else None
+
+
+def _run_on(streams: list[Any], function: Callable[[], object]) -> None:
     cuda = sys.modules["torch.cuda"]
     with contextlib.ExitStack() as stack:
-        for index, stream in streams.items():
+        for stream in streams:
             # Without this, leaving the stream would make a context on cuda:0.
-            stack.enter_context(cuda.device(index))
+            stack.enter_context(cuda.device(stream.device))
             stack.enter_context(cuda.stream(stream))
         function()

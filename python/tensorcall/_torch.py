@@ -1,7 +1,6 @@
 """All that the package does with PyTorch, on any device. It is imported only once PyTorch is."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch as torch
@@ -143,35 +142,36 @@ def _like(model: Tensor, plain: Tensor) -> Tensor:
     return plain.requires_grad_(model.requires_grad)
 
 
-# Indices out of range would make later operations write outside the tensor.
 def _build_sparse(layout: str, size: tuple[int, ...], values: Tensor, indices: Tensor, last: Any) -> Tensor:
-    if layout == "sparse_coo":
-        plain = torch.sparse_coo_tensor(
-            indices, values.detach(), size, device=values.device, is_coalesced=last, check_invariants=True
-        )
-    else:
-        plain = _build_compressed(layout, size, values.detach(), indices, last)
-    return _like(values, plain)
+    # Indices out of range would make later operations write outside the tensor. They are checked on the host,
+    # since on a GPU PyTorch's check is an assertion, after which the process cannot use CUDA.
+    on_host = torch.empty_like(values, device="cpu") if values.is_cuda else values.detach()
+    _check_sparse(layout, size, on_host, indices.cpu(), last.cpu() if isinstance(last, Tensor) else last)
+    return _like(values, _sparse(layout, size, values.detach(), indices, last, check=False))
 
 
-def _build_compressed(
-    layout: str, size: tuple[int, ...], values: Tensor, offsets: Tensor, indices: Tensor
+def _sparse(
+    layout: str, size: tuple[int, ...], values: Tensor, indices: Tensor, last: Any, *, check: bool
 ) -> Tensor:
-    build = partial(
-        torch.sparse_compressed_tensor,
-        offsets,
-        indices,
-        values,
-        size,
-        layout=vars(torch)[layout],
-        device=values.device,
-    )
+    options: dict[str, Any] = {"device": values.device, "check_invariants": check}
+    if layout == "sparse_coo":
+        return torch.sparse_coo_tensor(indices, values, size, is_coalesced=last, **options)
+    return torch.sparse_compressed_tensor(indices, last, values, size, layout=vars(torch)[layout], **options)
+
+
+def _check_sparse(layout: str, size: tuple[int, ...], values: Tensor, indices: Tensor, last: Any) -> None:
     try:
-        return build(check_invariants=True)
+        _sparse(layout, size, values, indices, last, check=True)
     except RuntimeError as error:
         # PyTorch's own products break this one rule. It is checked after the shapes, so only bounds are left.
         if "sorted and distinct" not in str(error):
             raise
+        _check_bounds(layout, size, values, indices, last)
+
+
+def _check_bounds(
+    layout: str, size: tuple[int, ...], values: Tensor, offsets: Tensor, indices: Tensor
+) -> None:
     batch = offsets.dim() - 1
     axis = 1 if layout in ("sparse_csr", "sparse_bsr") else 0
     block = values.shape[batch + 1 + axis] if layout in ("sparse_bsr", "sparse_bsc") else 1
@@ -182,7 +182,6 @@ def _build_compressed(
         or ((indices < 0) | (indices >= size[batch + axis] // block)).any()
     ):
         raise SerializationError(f"a {layout} tensor has indices out of range")
-    return build(check_invariants=False)
 
 
 def _split_quantized(tensor: Tensor) -> Parts:
