@@ -3,12 +3,24 @@
 file(GLOB files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS test_*.py)
 foreach(file IN LISTS files)
   string(REGEX REPLACE "^test_(.*)\\.py$" "python_\\1" name ${file})
-  add_test(NAME ${name} COMMAND Python::Interpreter -m pytest --quiet -p no:cacheprovider tests/python/${file}
-           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+  set(pytest ${Python_EXECUTABLE} -m pytest --quiet -p no:cacheprovider tests/python/${file})
+  if(name STREQUAL python_cuda)
+    if(NOT TENSORCALL_CUDA_INCLUDE_DIR)
+      continue()
+    endif()
+    list(PREPEND pytest ${Python_EXECUTABLE} tests/cuda/stand_in/with_driver --runtime $<TARGET_FILE_DIR:cuda_stand_in>)
+  endif()
+  add_test(NAME ${name} COMMAND ${pytest} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
   set_tests_properties(${name} PROPERTIES
     TIMEOUT 600
     ENVIRONMENT "PYTHONPATH=${PROJECT_BINARY_DIR}/python;BUILD_DIR=${PROJECT_BINARY_DIR}")
 endforeach()
+
+if(TEST python_cuda)
+  set_tests_properties(python_cuda PROPERTIES LABELS cuda)
+  # So that CTest does not show it as passed where PyTorch can use neither a GPU nor the stand-in.
+  set_tests_properties(python_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PyTorch finds no GPU")
+endif()
 
 # It compiles the extension again, and without ccache the whole library. The longest test starts first.
 set_tests_properties(python_install PROPERTIES TIMEOUT 1200 COST 1000)

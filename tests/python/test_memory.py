@@ -9,7 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import group
+from support import group, meeting, output_of, program
 from torch import nn
 
 import tensorcall as tc
@@ -239,6 +239,14 @@ def test_what_a_peer_still_shares_is_not_given_away(link):
 def test_without_shared_memory_both_are_copies(mark):
     with group(transports=["tcp"]) as (caller, _):
         assert is_counting(caller.call(1, "echo", mark(counting(caller))))
+
+
+def test_the_example_keeps_weights_in_sync(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    source, options = (Path(__file__).parents[2] / "examples" / "weight_sync.py").read_text(), meeting()
+    with program(source, options, 0, 2) as trainer, program(source, options, 1, 2) as inference:
+        assert output_of(trainer).count("in sync: True") == 3
+        assert output_of(inference) == ""
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
