@@ -106,6 +106,10 @@ TEST(StandInMemory, MappingKeepsToGranularityReservationsAndAccess) {
     EXPECT_EQ(cuMemAddressFree(block, kBlock), CUDA_ERROR_INVALID_VALUE);
     EXPECT_OK(cuMemsetD32Async(block, 7, 1, nullptr));
     EXPECT_EQ(read_word(map_block(handle, CU_MEM_ACCESS_FLAGS_PROT_READ)), 7U);
+    const CUmemLocation other{CU_MEM_LOCATION_TYPE_DEVICE, 1};
+    unsigned long long access = CU_MEM_ACCESS_FLAGS_PROT_READ;
+    EXPECT_OK(cuMemGetAccess(&access, &other, block + 1));
+    EXPECT_EQ(access, CU_MEM_ACCESS_FLAGS_PROT_NONE);
     use_device(1);
     EXPECT_EQ(cuMemsetD32Async(block, 7, 1, nullptr), CUDA_ERROR_INVALID_VALUE);
   });

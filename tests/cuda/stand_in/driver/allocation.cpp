@@ -68,12 +68,12 @@ CUresult cuMemFree(CUdeviceptr pointer) {
   return enter([&] { release(Region::Kind::allocated, pointer); });
 }
 
-CUresult cuMemHostAlloc(void** pointer, std::size_t size, unsigned flags) {
+CUresult cuMemHostAlloc(void** pp, std::size_t size, unsigned flags) {
   return enter([&] {
     constexpr unsigned kKnown =
         CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP | CU_MEMHOSTALLOC_WRITECOMBINED;
     require((flags & ~kKnown) == 0, CUDA_ERROR_INVALID_VALUE, "unknown flags");
-    *pointer = reinterpret_cast<void*>(allocate(Region::Kind::pinned, size));
+    *pp = reinterpret_cast<void*>(allocate(Region::Kind::pinned, size));
   });
 }
 
@@ -88,11 +88,11 @@ CUresult cuMemGetInfo(std::size_t* free, std::size_t* total) {
   });
 }
 
-CUresult cuPointerGetAttribute(void* value, CUpointer_attribute attribute, CUdeviceptr pointer) {
+CUresult cuPointerGetAttribute(void* data, CUpointer_attribute attribute, CUdeviceptr ptr) {
   return enter([&] {
-    const Region* region = region_at(pointer);
+    const Region* region = region_at(ptr);
     require(region != nullptr, CUDA_ERROR_INVALID_VALUE);
-    const auto answer = [&](auto result) { std::memcpy(value, &result, sizeof(decltype(result))); };
+    const auto answer = [&](auto result) { *static_cast<decltype(result)*>(data) = result; };
     switch (attribute) {
       case CU_POINTER_ATTRIBUTE_MEMORY_TYPE:
         return answer(region->kind == Region::Kind::pinned ? CU_MEMORYTYPE_HOST : CU_MEMORYTYPE_DEVICE);

@@ -95,10 +95,10 @@ CUresult cuStreamBeginCapture(CUstream handle, CUstreamCaptureMode mode) {
   });
 }
 
-CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
+CUresult cuStreamEndCapture(CUstream hstream, CUgraph* graph) {
   return enter([&] {
     *graph = nullptr;
-    const auto ended = immortal<Captures>().extract(stream_of(handle).get());
+    const auto ended = immortal<Captures>().extract(stream_of(hstream).get());
     require(!ended.empty(), CUDA_ERROR_ILLEGAL_STATE, "the stream is not capturing");
     const Capture& capture = ended.mapped();
     require(capture.mode == CU_STREAM_CAPTURE_MODE_RELAXED || capture.thread == std::this_thread::get_id(),
@@ -108,9 +108,9 @@ CUresult cuStreamEndCapture(CUstream handle, CUgraph* graph) {
   });
 }
 
-CUresult cuStreamIsCapturing(CUstream handle, CUstreamCaptureStatus* status) {
+CUresult cuStreamIsCapturing(CUstream hstream, CUstreamCaptureStatus* status) {
   return enter([&] {
-    const auto stream = stream_of(handle);
+    const auto stream = stream_of(hstream);
     *status = CU_STREAM_CAPTURE_STATUS_NONE;
     for (const auto& [other, capture] : immortal<Captures>()) {
       require(!implicitly_follows(*stream, *other), CUDA_ERROR_STREAM_CAPTURE_IMPLICIT);

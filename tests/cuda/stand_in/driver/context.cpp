@@ -49,7 +49,7 @@ void synchronize(Context& context) {
 
 extern "C" {
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* handle, CUdevice device) {
+CUresult cuDevicePrimaryCtxRetain(CUcontext* ctx, CUdevice device) {
   return enter([&] {
     Context& context = immortal<Contexts>()[gpu_of(device)];
     if (!context.legacy) {
@@ -58,7 +58,7 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* handle, CUdevice device) {
       context.legacy = std::make_shared<Stream>(context, Stream::Kind::legacy);
       ++counts.contexts;
     }
-    *handle = handle_of(context);
+    *ctx = handle_of(context);
   });
 }
 
@@ -81,15 +81,15 @@ CUresult cuCtxPopCurrent(CUcontext* handle) {
   });
 }
 
-CUresult cuCtxSetCurrent(CUcontext handle) {
+CUresult cuCtxSetCurrent(CUcontext ctx) {
   return enter([&] {
     if (stack.depth > 0) --stack.depth;
-    if (handle) push(handle);
+    if (ctx) push(ctx);
   });
 }
 
-CUresult cuCtxGetCurrent(CUcontext* handle) {
-  return enter([&] { *handle = stack.depth > 0 ? handle_of(current_context()) : nullptr; });
+CUresult cuCtxGetCurrent(CUcontext* ctx) {
+  return enter([&] { *ctx = stack.depth > 0 ? handle_of(current_context()) : nullptr; });
 }
 
 CUresult cuCtxGetDevice(CUdevice* device) {

@@ -147,54 +147,54 @@ void fill(CUdeviceptr address, Element value, std::size_t count, CUstream handle
 
 extern "C" {
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
-  return enter([&] { copy(unified(to), unified(from), {size}, stream); });
+CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, std::size_t count, CUstream stream) {
+  return enter([&] { copy(unified(dst), unified(src), {count}, stream); });
 }
 
-CUresult cuMemcpyDtoDAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
-  return enter([&] { copy(device(to), device(from), {size}, stream); });
+CUresult cuMemcpyDtoDAsync(CUdeviceptr dst, CUdeviceptr src, std::size_t count, CUstream stream) {
+  return enter([&] { copy(device(dst), device(src), {count}, stream); });
 }
 
-CUresult cuMemcpyDtoHAsync(void* to, CUdeviceptr from, std::size_t size, CUstream stream) {
-  return enter([&] { copy(host(to), device(from), {size}, stream); });
+CUresult cuMemcpyDtoHAsync(void* dst, CUdeviceptr src, std::size_t count, CUstream stream) {
+  return enter([&] { copy(host(dst), device(src), {count}, stream); });
 }
 
-CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, std::size_t size, CUstream stream) {
-  return enter([&] { copy(device(to), host(from), {size}, stream); });
+CUresult cuMemcpyHtoDAsync(CUdeviceptr dst, const void* src, std::size_t count, CUstream stream) {
+  return enter([&] { copy(device(dst), host(src), {count}, stream); });
 }
 
-CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
-  return enter([&] { copy(unified(to), unified(from), {size}, CU_STREAM_LEGACY, Call::synchronous); });
+CUresult cuMemcpy(CUdeviceptr dst, CUdeviceptr src, std::size_t count) {
+  return enter([&] { copy(unified(dst), unified(src), {count}, CU_STREAM_LEGACY, Call::synchronous); });
 }
 
-CUresult cuMemcpyDtoD(CUdeviceptr to, CUdeviceptr from, std::size_t size) {
-  return enter([&] { copy(device(to), device(from), {size}, CU_STREAM_LEGACY, Call::synchronous); });
+CUresult cuMemcpyDtoD(CUdeviceptr dst, CUdeviceptr src, std::size_t count) {
+  return enter([&] { copy(device(dst), device(src), {count}, CU_STREAM_LEGACY, Call::synchronous); });
 }
 
-CUresult cuMemcpyDtoH(void* to, CUdeviceptr from, std::size_t size) {
-  return enter([&] { copy(host(to), device(from), {size}, CU_STREAM_LEGACY, Call::synchronous); });
+CUresult cuMemcpyDtoH(void* dst, CUdeviceptr src, std::size_t count) {
+  return enter([&] { copy(host(dst), device(src), {count}, CU_STREAM_LEGACY, Call::synchronous); });
 }
 
-CUresult cuMemcpyHtoD(CUdeviceptr to, const void* from, std::size_t size) {
-  return enter([&] { copy(device(to), host(from), {size}, CU_STREAM_LEGACY, Call::synchronous); });
+CUresult cuMemcpyHtoD(CUdeviceptr dst, const void* src, std::size_t count) {
+  return enter([&] { copy(device(dst), host(src), {count}, CU_STREAM_LEGACY, Call::synchronous); });
 }
 
 CUresult cuMemcpy2DAsync(const CUDA_MEMCPY2D* plan, CUstream stream) {
   return enter([&] {
-    const End to = end_of_2d(plan->dstMemoryType, plan->dstHost, plan->dstDevice, plan->dstXInBytes,
-                             plan->dstY, plan->dstPitch, plan->WidthInBytes);
-    const End from = end_of_2d(plan->srcMemoryType, plan->srcHost, plan->srcDevice, plan->srcXInBytes,
-                               plan->srcY, plan->srcPitch, plan->WidthInBytes);
-    copy(to, from, {plan->WidthInBytes, plan->Height}, stream);
+    const End dst = end_of_2d(plan->dstMemoryType, plan->dstHost, plan->dstDevice, plan->dstXInBytes,
+                              plan->dstY, plan->dstPitch, plan->WidthInBytes);
+    const End src = end_of_2d(plan->srcMemoryType, plan->srcHost, plan->srcDevice, plan->srcXInBytes,
+                              plan->srcY, plan->srcPitch, plan->WidthInBytes);
+    copy(dst, src, {plan->WidthInBytes, plan->Height}, stream);
   });
 }
 
-CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, std::size_t count, CUstream stream) {
-  return enter([&] { fill(to, value, count, stream); });
+CUresult cuMemsetD8Async(CUdeviceptr dst, unsigned char uc, std::size_t n, CUstream stream) {
+  return enter([&] { fill(dst, uc, n, stream); });
 }
 
-CUresult cuMemsetD32Async(CUdeviceptr to, unsigned value, std::size_t count, CUstream stream) {
-  return enter([&] { fill(to, value, count, stream); });
+CUresult cuMemsetD32Async(CUdeviceptr dst, unsigned ui, std::size_t n, CUstream stream) {
+  return enter([&] { fill(dst, ui, n, stream); });
 }
 
 }  // extern "C"

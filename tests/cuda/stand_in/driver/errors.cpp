@@ -46,10 +46,10 @@ CUresult look_up(CUresult code, const char* ErrorText::*part, const char** text)
 
 extern "C" {
 
-CUresult cuGetErrorName(CUresult code, const char** text) { return look_up(code, &ErrorText::name, text); }
+CUresult cuGetErrorName(CUresult error, const char** str) { return look_up(error, &ErrorText::name, str); }
 
-CUresult cuGetErrorString(CUresult code, const char** text) {
-  return look_up(code, &ErrorText::description, text);
+CUresult cuGetErrorString(CUresult error, const char** str) {
+  return look_up(error, &ErrorText::description, str);
 }
 
 }  // extern "C"

@@ -36,11 +36,11 @@ Point point_for_host(CUevent handle) {
 
 extern "C" {
 
-CUresult cuEventCreate(CUevent* handle, unsigned flags) {
+CUresult cuEventCreate(CUevent* hevent, unsigned flags) {
   return enter([&] {
     require((flags & ~(CU_EVENT_BLOCKING_SYNC | CU_EVENT_DISABLE_TIMING)) == 0, CUDA_ERROR_INVALID_VALUE,
             "the stand-in does not know these flags");
-    *handle = immortal<Events>().add({&current_context(), (flags & CU_EVENT_DISABLE_TIMING) == 0});
+    *hevent = immortal<Events>().add({&current_context(), (flags & CU_EVENT_DISABLE_TIMING) == 0});
     ++counts.events;
   });
 }
@@ -52,11 +52,11 @@ CUresult cuEventDestroy(CUevent handle) {
   });
 }
 
-CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
+CUresult cuEventRecord(CUevent hevent, CUstream hstream) {
   return enter([&] {
     current_context();
-    Event& event = immortal<Events>()[handle];
-    const auto stream = stream_of(stream_handle);
+    Event& event = immortal<Events>()[hevent];
+    const auto stream = stream_of(hstream);
     require(event.context == &stream->context, CUDA_ERROR_INVALID_HANDLE,
             "the event and the stream belong to different contexts");
     const auto time = event.timed ? std::make_shared<Time>() : nullptr;
@@ -68,17 +68,17 @@ CUresult cuEventRecord(CUevent handle, CUstream stream_handle) {
   });
 }
 
-CUresult cuEventQuery(CUevent handle) {
+CUresult cuEventQuery(CUevent hevent) {
   bool done = true;
   const CUresult result =
-      enter([&] { done = point_for_host(handle).reached() || machine().ignores_event_queries; });
+      enter([&] { done = point_for_host(hevent).reached() || machine().ignores_event_queries; });
   return done ? result : CUDA_ERROR_NOT_READY;
 }
 
-CUresult cuEventSynchronize(CUevent handle) {
+CUresult cuEventSynchronize(CUevent hevent) {
   return enter([&] {
     ++counts.stream_syncs;
-    point_for_host(handle).wait();
+    point_for_host(hevent).wait();
   });
 }
 
@@ -92,12 +92,12 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent start, CUevent end) {
   });
 }
 
-CUresult cuStreamWaitEvent(CUstream stream_handle, CUevent handle, unsigned flags) {
+CUresult cuStreamWaitEvent(CUstream hstream, CUevent hevent, unsigned flags) {
   return enter([&] {
     current_context();
     require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the stand-in does not know these flags");
-    const Event& event = immortal<Events>()[handle];
-    const auto stream = stream_of(stream_handle);
+    const Event& event = immortal<Events>()[hevent];
+    const auto stream = stream_of(hstream);
     require(!event.captured_by || event.captured_by == stream, CUDA_ERROR_NOT_SUPPORTED,
             "this would draw the stream into another's capture, which the stand-in does not model");
     if (is_capturing(*stream) && event.point.stream) {

@@ -119,8 +119,8 @@ CUresult cuDeviceGet(CUdevice* device, int ordinal) {
   });
 }
 
-CUresult cuDeviceGetName(char* name, int size, CUdevice device) {
-  return enter([&] { std::snprintf(name, size, "Stand-in GPU %d", gpu_of(device)); });
+CUresult cuDeviceGetName(char* name, int len, CUdevice device) {
+  return enter([&] { std::snprintf(name, len, "Stand-in GPU %d", gpu_of(device)); });
 }
 
 CUresult cuDeviceGetUuid(CUuuid* uuid, CUdevice device) {
@@ -139,10 +139,10 @@ CUresult cuDeviceTotalMem(std::size_t* bytes, CUdevice device) {
   });
 }
 
-CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice device) {
+CUresult cuDeviceGetAttribute(int* pi, CUdevice_attribute attribute, CUdevice device) {
   return enter([&] {
     gpu_of(device);
-    *value = attribute_of(attribute);
+    *pi = attribute_of(attribute);
   });
 }
 

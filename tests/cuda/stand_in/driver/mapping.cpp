@@ -56,55 +56,55 @@ std::vector<Region*> whole_mappings(CUdeviceptr start, std::size_t size) {
 
 extern "C" {
 
-CUresult cuMemAddressReserve(CUdeviceptr* pointer, std::size_t size, std::size_t alignment, CUdeviceptr hint,
+CUresult cuMemAddressReserve(CUdeviceptr* ptr, std::size_t size, std::size_t alignment, CUdeviceptr addr,
                              unsigned long long flags) {
   return enter([&] {
     begin_vmm_call();
     require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags must be 0");
     require((alignment & (alignment - 1)) == 0, CUDA_ERROR_INVALID_VALUE, "the alignment is no power of two");
-    require(size > 0 && size % kGranularity == 0 && hint % ::getpagesize() == 0, CUDA_ERROR_INVALID_VALUE,
+    require(size > 0 && size % kGranularity == 0 && addr % ::getpagesize() == 0, CUDA_ERROR_INVALID_VALUE,
             "the size or the address is not aligned");
     alignment = std::max(alignment, kGranularity);
     auto reservation = std::make_unique<Reservation>(size, alignment);
-    *pointer = (reservation->addresses.address() + alignment - 1) / alignment * alignment;
-    immortal<Reservations>().emplace(*pointer, std::move(reservation));
+    *ptr = (reservation->addresses.address() + alignment - 1) / alignment * alignment;
+    immortal<Reservations>().emplace(*ptr, std::move(reservation));
   });
 }
 
-CUresult cuMemAddressFree(CUdeviceptr pointer, std::size_t size) {
+CUresult cuMemAddressFree(CUdeviceptr ptr, std::size_t size) {
   return enter([&] {
     begin_vmm_call();
-    const auto found = immortal<Reservations>().find(pointer);
+    const auto found = immortal<Reservations>().find(ptr);
     require(found != immortal<Reservations>().end() && found->second->size == size, CUDA_ERROR_INVALID_VALUE,
             "the range is not a whole reservation");
-    require(!any_region_in(pointer, size), CUDA_ERROR_INVALID_VALUE, "the range is still mapped");
+    require(!any_region_in(ptr, size), CUDA_ERROR_INVALID_VALUE, "the range is still mapped");
     immortal<Reservations>().erase(found);
   });
 }
 
-CUresult cuMemMap(CUdeviceptr pointer, std::size_t size, std::size_t offset,
-                  CUmemGenericAllocationHandle handle, unsigned long long flags) {
+CUresult cuMemMap(CUdeviceptr ptr, std::size_t size, std::size_t offset, CUmemGenericAllocationHandle handle,
+                  unsigned long long flags) {
   return enter([&] {
     begin_vmm_call();
     const Physical& memory = physical_of(handle);
     require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags must be 0");
-    require(size > 0 && size % kGranularity == 0 && pointer % kGranularity == 0, CUDA_ERROR_INVALID_VALUE,
+    require(size > 0 && size % kGranularity == 0 && ptr % kGranularity == 0, CUDA_ERROR_INVALID_VALUE,
             "the size or the address is not a multiple of the granularity");
     require(size <= memory.charge->size, CUDA_ERROR_INVALID_VALUE, "the memory is smaller than the range");
     require(offset == 0 && size == memory.charge->size, CUDA_ERROR_NOT_SUPPORTED,
             "memory can only be mapped whole");
-    std::byte* bytes = storage_for(pointer, size);
+    std::byte* bytes = storage_for(ptr, size);
     require(bytes != nullptr, CUDA_ERROR_INVALID_VALUE, "the range is not inside a reservation");
-    require(!any_region_in(pointer, size), CUDA_ERROR_INVALID_VALUE, "the range is already mapped");
+    require(!any_region_in(ptr, size), CUDA_ERROR_INVALID_VALUE, "the range is already mapped");
     remap(bytes, size, PROT_READ | PROT_WRITE, MAP_SHARED, memory.file);
-    add_region({Region::Kind::mapped, pointer, size, bytes, {}, nullptr, memory.charge});
+    add_region({Region::Kind::mapped, ptr, size, bytes, {}, nullptr, memory.charge});
   });
 }
 
-CUresult cuMemUnmap(CUdeviceptr pointer, std::size_t size) {
+CUresult cuMemUnmap(CUdeviceptr ptr, std::size_t size) {
   return enter([&] {
     begin_vmm_call();
-    for (const Region* region : whole_mappings(pointer, size)) {
+    for (const Region* region : whole_mappings(ptr, size)) {
       std::byte* const bytes = region->bytes;
       const std::size_t length = region->size;
       remove_region(region->start);
@@ -113,12 +113,12 @@ CUresult cuMemUnmap(CUdeviceptr pointer, std::size_t size) {
   });
 }
 
-CUresult cuMemSetAccess(CUdeviceptr pointer, std::size_t size, const CUmemAccessDesc* descriptions,
+CUresult cuMemSetAccess(CUdeviceptr ptr, std::size_t size, const CUmemAccessDesc* descriptions,
                         std::size_t count) {
   return enter([&] {
     begin_vmm_call();
     require(count > 0, CUDA_ERROR_INVALID_VALUE, "there is no description");
-    for (Region* region : whole_mappings(pointer, size)) {
+    for (Region* region : whole_mappings(ptr, size)) {
       for (const auto& [location, access] : std::span(descriptions, count)) {
         require(location.type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_INVALID_VALUE,
                 "the location is not a device");
@@ -129,6 +129,17 @@ CUresult cuMemSetAccess(CUdeviceptr pointer, std::size_t size, const CUmemAccess
         region->access[gpu] = access;
       }
     }
+  });
+}
+
+CUresult cuMemGetAccess(unsigned long long* flags, const CUmemLocation* location, CUdeviceptr ptr) {
+  return enter([&] {
+    const Region* region = region_at(ptr);
+    require(region && region->kind == Region::Kind::mapped, CUDA_ERROR_INVALID_VALUE,
+            "the address is not mapped");
+    require(location->type == CU_MEM_LOCATION_TYPE_DEVICE, CUDA_ERROR_INVALID_VALUE,
+            "the location is not a device");
+    *flags = region->access[gpu_of(location->id)];
   });
 }
 

@@ -109,7 +109,7 @@ CUresult cuMemRelease(CUmemGenericAllocationHandle handle) {
   });
 }
 
-CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHandle handle,
+CUresult cuMemExportToShareableHandle(void* shareable, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType type, unsigned long long flags) {
   return enter([&] {
     begin_vmm_call();
@@ -119,19 +119,19 @@ CUresult cuMemExportToShareableHandle(void* descriptor, CUmemGenericAllocationHa
     require(memory.exportable, CUDA_ERROR_INVALID_VALUE, "the memory was not created here as exportable");
     const int file = ::fcntl(memory.file, F_DUPFD_CLOEXEC, 0);
     require(file >= 0, CUDA_ERROR_OPERATING_SYSTEM);
-    *static_cast<int*>(descriptor) = file;
+    *static_cast<int*>(shareable) = file;
     ++counts.exports;
   });
 }
 
-// The descriptor is passed in place of the pointer, and stays the caller's.
-CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* descriptor,
+// The descriptor is passed in place of the pointer `os`, and stays the caller's.
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* os,
                                         CUmemAllocationHandleType type) {
   return enter([&] {
     begin_vmm_call();
     require_descriptors(type);
     require(machine().has_import, CUDA_ERROR_NOT_SUPPORTED);
-    const auto file = static_cast<int>(reinterpret_cast<std::intptr_t>(descriptor));
+    const auto file = static_cast<int>(reinterpret_cast<std::intptr_t>(os));
     auto charge = join_exported(file);
     auto memory = std::make_unique<Physical>(::fcntl(file, F_DUPFD_CLOEXEC, 0));
     memory->charge = std::move(charge);

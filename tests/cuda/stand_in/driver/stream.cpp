@@ -78,8 +78,10 @@ void Stream::serve() {
   while (arrival_.wait_for(lock, kThreadLingers, [&] { return !waiting_.empty(); })) {
     const Work& work = waiting_.front();
     for (const Point& point : work.after) point.wait();
+    // Copies and fills take their time one after another, so that a long queue loses to a short one.
+    const auto due = work.uses.empty() ? work.due : std::chrono::steady_clock::now() + next_delay();
     lock.unlock();
-    std::this_thread::sleep_until(work.due);
+    std::this_thread::sleep_until(due);
     if (work.run) work.run();
     lock.lock();
     waiting_.pop_front();
@@ -97,11 +99,11 @@ std::shared_ptr<Stream> stream_of(CUstream handle) {
 
 extern "C" {
 
-CUresult cuStreamCreate(CUstream* handle, unsigned flags) {
+CUresult cuStreamCreate(CUstream* hstream, unsigned flags) {
   return enter([&] {
     require(flags <= CU_STREAM_NON_BLOCKING, CUDA_ERROR_INVALID_VALUE, "unknown flags");
     const auto kind = flags == CU_STREAM_NON_BLOCKING ? Stream::Kind::non_blocking : Stream::Kind::blocking;
-    *handle = immortal<Streams>().add(std::make_shared<Stream>(current_context(), kind));
+    *hstream = immortal<Streams>().add(std::make_shared<Stream>(current_context(), kind));
   });
 }
 
@@ -112,14 +114,14 @@ CUresult cuStreamDestroy(CUstream handle) {
   });
 }
 
-CUresult cuStreamSynchronize(CUstream handle) {
-  return enter([&] { stream_of(handle)->synchronize(); });
+CUresult cuStreamSynchronize(CUstream hstream) {
+  return enter([&] { stream_of(hstream)->synchronize(); });
 }
 
-CUresult cuStreamQuery(CUstream handle) {
+CUresult cuStreamQuery(CUstream hstream) {
   bool done = true;
   const CUresult result = enter([&] {
-    const auto stream = stream_of(handle);
+    const auto stream = stream_of(hstream);
     refuse_if_capturing(*stream);
     refuse_if_unsafe();
     done = stream->end().reached();
@@ -127,13 +129,13 @@ CUresult cuStreamQuery(CUstream handle) {
   return done ? result : CUDA_ERROR_NOT_READY;
 }
 
-CUresult cuLaunchHostFunc(CUstream handle, CUhostFn function, void* argument) {
+CUresult cuLaunchHostFunc(CUstream hstream, CUhostFn fn, void* data) {
   return enter([&] {
     current_context();
-    const auto stream = stream_of(handle);
-    stream->queue({.run = [&turn = stream->context.host_function_turn, function, argument] {
+    const auto stream = stream_of(hstream);
+    stream->queue({.run = [&turn = stream->context.host_function_turn, fn, data] {
       const std::lock_guard lock(turn);
-      run_host_function(function, argument);
+      run_host_function(fn, data);
     }});
   });
 }

@@ -39,13 +39,12 @@ cudaError_t __cudaLaunchKernel(cudaKernel_t handle, dim3, dim3, void** arguments
 }
 // NOLINTEND(readability-identifier-naming)
 
-cudaError_t cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t, cudaStream_t stream) {
-  return launch(kernel, arguments, stream);
+cudaError_t cudaLaunchKernel(const void* func, dim3, dim3, void** args, size_t, cudaStream_t stream) {
+  return launch(func, args, stream);
 }
 
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* configuration, const void* kernel,
-                                void** arguments) {
-  return launch(kernel, arguments, configuration->stream);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* configuration, const void* func, void** args) {
+  return launch(func, args, configuration->stream);
 }
 
 }  // extern "C"

@@ -18,31 +18,31 @@ CUresult synchronize_owner(const void* pointer) {
 
 extern "C" {
 
-cudaError_t cudaMalloc(void** pointer, size_t size) {
+cudaError_t cudaMalloc(void** ptr, size_t size) {
   return with_context([&] {
     CUdeviceptr address = 0;
     const CUresult result = size == 0 ? CUDA_SUCCESS : cuMemAlloc(&address, size);
-    *pointer = reinterpret_cast<void*>(address);
+    *ptr = reinterpret_cast<void*>(address);
     return result;
   });
 }
 
-cudaError_t cudaFree(void* pointer) {
+cudaError_t cudaFree(void* ptr) {
   return with_context([&] {
-    synchronize_owner(pointer);
-    return cuMemFree(address_of(pointer));
+    synchronize_owner(ptr);
+    return cuMemFree(address_of(ptr));
   });
 }
 
-cudaError_t cudaHostAlloc(void** pointer, size_t size, unsigned flags) {
-  *pointer = nullptr;
-  return with_context([&] { return size == 0 ? CUDA_SUCCESS : cuMemHostAlloc(pointer, size, flags); });
+cudaError_t cudaHostAlloc(void** host, size_t size, unsigned flags) {
+  *host = nullptr;
+  return with_context([&] { return size == 0 ? CUDA_SUCCESS : cuMemHostAlloc(host, size, flags); });
 }
 
-cudaError_t cudaFreeHost(void* pointer) {
+cudaError_t cudaFreeHost(void* ptr) {
   return with_context([&] {
-    synchronize_owner(pointer);
-    return cuMemFreeHost(pointer);
+    synchronize_owner(ptr);
+    return cuMemFreeHost(ptr);
   });
 }
 
@@ -50,48 +50,47 @@ cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return with_context([&] { return cuMemGetInfo(free, total); });
 }
 
-cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* pointer) {
+cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* attributes, const void* ptr) {
   *attributes = {.type = cudaMemoryTypeUnregistered, .device = cudaInvalidDeviceId};
   return with_driver([&] {
     CUmemorytype type{};
-    if (cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address_of(pointer)) != CUDA_SUCCESS) {
+    if (cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, address_of(ptr)) != CUDA_SUCCESS) {
       return CUDA_SUCCESS;
     }
     attributes->type = type == CU_MEMORYTYPE_HOST ? cudaMemoryTypeHost : cudaMemoryTypeDevice;
-    attributes->devicePointer = const_cast<void*>(pointer);
+    attributes->devicePointer = const_cast<void*>(ptr);
     if (type == CU_MEMORYTYPE_HOST) attributes->hostPointer = attributes->devicePointer;
-    return cuPointerGetAttribute(&attributes->device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL,
-                                 address_of(pointer));
+    return cuPointerGetAttribute(&attributes->device, CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address_of(ptr));
   });
 }
 
-cudaError_t cudaMemcpy(void* to, const void* from, size_t size, cudaMemcpyKind /*kind*/) {
-  return with_context([&] { return cuMemcpy(address_of(to), address_of(from), size); });
+cudaError_t cudaMemcpy(void* dst, const void* src, size_t count, cudaMemcpyKind /*kind*/) {
+  return with_context([&] { return cuMemcpy(address_of(dst), address_of(src), count); });
 }
 
-cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t size, cudaMemcpyKind kind,
+cudaError_t cudaMemcpyAsync(void* dst, const void* src, size_t count, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   return with_context([&] {
     switch (kind) {
       case cudaMemcpyHostToDevice:
-        return cuMemcpyHtoDAsync(address_of(to), from, size, stream);
+        return cuMemcpyHtoDAsync(address_of(dst), src, count, stream);
       case cudaMemcpyDeviceToHost:
-        return cuMemcpyDtoHAsync(to, address_of(from), size, stream);
+        return cuMemcpyDtoHAsync(dst, address_of(src), count, stream);
       case cudaMemcpyDeviceToDevice:
-        return cuMemcpyDtoDAsync(address_of(to), address_of(from), size, stream);
+        return cuMemcpyDtoDAsync(address_of(dst), address_of(src), count, stream);
       default:
-        return cuMemcpyAsync(address_of(to), address_of(from), size, stream);
+        return cuMemcpyAsync(address_of(dst), address_of(src), count, stream);
     }
   });
 }
 
-cudaError_t cudaMemcpyPeerAsync(void* to, int /*to_device*/, const void* from, int /*from_device*/,
-                                size_t size, cudaStream_t stream) {
-  return cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, stream);
+cudaError_t cudaMemcpyPeerAsync(void* dst, int /*to_device*/, const void* src, int /*from_device*/,
+                                size_t count, cudaStream_t stream) {
+  return cudaMemcpyAsync(dst, src, count, cudaMemcpyDeviceToDevice, stream);
 }
 
-cudaError_t cudaMemsetAsync(void* to, int value, size_t size, cudaStream_t stream) {
-  return with_context([&] { return cuMemsetD8Async(address_of(to), value, size, stream); });
+cudaError_t cudaMemsetAsync(void* ptr, int value, size_t count, cudaStream_t stream) {
+  return with_context([&] { return cuMemsetD8Async(address_of(ptr), value, count, stream); });
 }
 
 }  // extern "C"

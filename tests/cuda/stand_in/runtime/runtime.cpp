@@ -57,12 +57,12 @@ const char* cudaGetErrorString(cudaError_t error) {
 cudaError_t cudaDriverGetVersion(int* version) { return report(cuDriverGetVersion(version)); }
 
 // PyTorch asks for many functions at once, and insists on getting even those that it will not call.
-cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, unsigned /*version*/,
+cudaError_t cudaGetDriverEntryPointByVersion(const char* symbol, void** func, unsigned /*version*/,
                                              unsigned long long /*flags*/,
                                              cudaDriverEntryPointQueryResult* status) {
-  *function = ::dlsym(RTLD_DEFAULT, (std::string(name) + "_v2").c_str());
-  if (!*function) *function = ::dlsym(RTLD_DEFAULT, name);
-  if (!*function) *function = reinterpret_cast<void*>(&not_supported);
+  *func = ::dlsym(RTLD_DEFAULT, (std::string(symbol) + "_v2").c_str());
+  if (!*func) *func = ::dlsym(RTLD_DEFAULT, symbol);
+  if (!*func) *func = reinterpret_cast<void*>(&not_supported);
   if (status) *status = cudaDriverEntryPointSuccess;
   return cudaSuccess;
 }

@@ -35,8 +35,8 @@ cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned
   return with_context([&] { return cuStreamWaitEvent(stream, event, flags); });
 }
 
-cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void* argument) {
-  return with_context([&] { return cuLaunchHostFunc(stream, function, argument); });
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t fn, void* data) {
+  return with_context([&] { return cuLaunchHostFunc(stream, fn, data); });
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* status) {
@@ -49,11 +49,11 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, cudaStreamCaptureStatus* 
 }
 
 // Seeding a generator asks this. Outside a capture, the status is all that there is to say.
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status_out,
                                      unsigned long long*, cudaGraph_t*, const cudaGraphNode_t**,
                                      const cudaGraphEdgeData**, size_t*) {
-  const cudaError_t error = cudaStreamIsCapturing(stream, status);
-  return *status == cudaStreamCaptureStatusNone ? error : report(CUDA_ERROR_NOT_SUPPORTED);
+  const cudaError_t error = cudaStreamIsCapturing(stream, status_out);
+  return *status_out == cudaStreamCaptureStatusNone ? error : report(CUDA_ERROR_NOT_SUPPORTED);
 }
 
 cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
@@ -89,8 +89,8 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   return with_driver([&] { return cuEventSynchronize(event); });
 }
 
-cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
-  return with_driver([&] { return cuEventElapsedTime(milliseconds, start, end); });
+cudaError_t cudaEventElapsedTime(float* ms, cudaEvent_t start, cudaEvent_t end) {
+  return with_driver([&] { return cuEventElapsedTime(ms, start, end); });
 }
 
 }  // extern "C"
