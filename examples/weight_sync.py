@@ -32,12 +32,10 @@ def train() -> None:
         parameter.data = agent.allocate(parameter.shape, parameter.dtype, device).copy_(parameter.data)
     agent.call(1, "load", {name: tc.share(weight) for name, weight in model.named_parameters()})
 
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
     x = torch.ones(256, device=device)
     for step in range(3):
-        optimizer.zero_grad()
-        model(x).square().mean().div(2).backward()
-        optimizer.step()
+        (gradient,) = torch.autograd.grad(model(x).square().mean(), model.weight)
+        model.weight.data -= 0.25 * gradient  # in place, as optimizers do
         # On a GPU, x leaves after the step has ended, and the answer comes before the next one starts.
         served = agent.call(1, "predict", x)
         print(f"step {step}: in sync: {torch.allclose(served, model(x), atol=1e-5)}")

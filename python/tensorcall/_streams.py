@@ -42,8 +42,7 @@ def arrival_streams() -> Streams:
 def wait_for(streams: Streams) -> None:
     """Makes what is ready on those streams ready on the current ones. The host does not wait."""
     for index, theirs in streams.items():
-        # None is for a forked child.
-        if current_handle(index) not in (None, 0 if theirs is None else theirs.cuda_stream):
+        if current_handle(index) != (0 if theirs is None else theirs.cuda_stream):
             cuda = sys.modules["torch.cuda"]
             cuda.current_stream(index).wait_stream(cuda.default_stream(index) if theirs is None else theirs)
 
