@@ -52,8 +52,11 @@ def rates(results: Results) -> Iterator[Verdict]:
         met = percent >= LEAST_PERCENT_OF_COPY
         yield Verdict(f"{prefix}: share of a plain copy's rate", goal, percent, "%", basis, met)
     for contender, (name, least) in SPEEDUPS.items():
-        if theirs := p50(results, contender, TARGET_SIZE):
-            yield speedup(f"{prefix}: speed against {name}", ours, theirs, least)
+        case = fastest(results, contender, TARGET_SIZE)
+        if case and (theirs := results.median(case, "p50_us")):
+            # A win says little if only the peer's slowest setting worked.
+            setting = f" ({case.transport})" if CONTENDERS[contender].is_peer else ""
+            yield speedup(f"{prefix}: speed against {name}{setting}", ours, theirs, least)
 
 
 def hand_overs(results: Results) -> Iterator[Verdict]:

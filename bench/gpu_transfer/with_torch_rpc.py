@@ -5,6 +5,7 @@ A setting is `default`, or TensorPipe's TRANSPORT+CHANNEL with one worker thread
 
 import os
 import signal
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -19,6 +20,8 @@ from gpu_transfer.transfer import Sender, create_context
 @contextmanager
 def pair(setting: str, folder: Path) -> Iterator[Sender]:
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
+    # Its notices of deprecation would bury the cause of a failure.
+    warnings.simplefilter("ignore")
     # The agent also needs a channel for CPU tensors.
     if setting != "default":
         setting += "+basic"

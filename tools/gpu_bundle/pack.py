@@ -16,6 +16,7 @@ SOURCES = (
     "bench/driver/*.py",
     "bench/gpu_transfer/*.py",
     "bench/python_echo/*.py",
+    "examples/weight_sync.py",
     "tests/cuda/stand_in/with_driver",
     "tests/python/conftest.py",
     "tests/python/support.py",
@@ -60,7 +61,7 @@ def pack(build: Path, wheels: Path, python_version: str, bundle: Path) -> None:
             copy(source, bundle / source.relative_to(ROOT))
     for wheel in matching(wheels, "*.whl"):
         copy(wheel, bundle / "wheels" / wheel.name)
-    copy_binaries(matching(build, "tests/bin/cuda*"), bundle / "bin")
+    copy_binaries(matching(build, "tests/bin/cuda_test"), bundle / "bin")
     copy_binaries(matching(build, "tests/cuda/stand_in/lib/*.so*"), bundle / "stand_in")
 
 

@@ -16,11 +16,13 @@ from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parent
 # Each step's share of the time. What one leaves goes to the next.
-SHARES = {"gpu": 20, "versions": 40, "cpp": 100, "python": 145, "benchmark": 165}
+SHARES = {"gpu": 30, "versions": 30, "cpp": 100, "python": 145, "benchmark": 165}
 PARTS = ("cpp", "python", "benchmark")
 # The benchmark's own limit leaves out importing torch and reporting.
 BENCHMARK_OVERHEAD_S = 15
-TAIL_LINES = 30
+# How long a step that is out of time has to report.
+GRACE_S = 3
+TAIL_LINES, FAILED_TAIL_LINES = 5, 30
 
 SHOW_GPU = """
 import sys
@@ -61,21 +63,21 @@ class Steps:
     def left(self, name: str) -> float:
         return self.deadlines[name] - time.monotonic()
 
-    def run(self, name: str, *commands: list[str], show_all: bool = False) -> bool:
+    def run(self, name: str, command: list[str], *, show_all: bool = False) -> bool:
         print(f"\n=== {name}, for at most {self.left(name):.0f} s", flush=True)
         began, log = time.monotonic(), self.output / f"{name}.log"
-        log.write_text("")
-        problems = [problem for command in commands if (problem := self.execute(name, command, log))]
-        outcome = f"FAILED: {', '.join(problems)}" if problems else "passed"
+        problem = self.execute(name, command, log)
+        outcome = f"FAILED: {problem}" if problem else "passed"
         self.outcomes[name] = outcome, round(time.monotonic() - began, 1)
         lines = log.read_text(errors="replace").splitlines()
-        print(*(lines if show_all else lines[-TAIL_LINES:]), sep="\n", flush=True)
-        return not problems
+        tail = FAILED_TAIL_LINES if problem else TAIL_LINES
+        print(*(lines if show_all else lines[-tail:]), sep="\n", flush=True)
+        return not problem
 
     def execute(self, name: str, command: list[str], log: Path) -> str | None:
         """Returns what went wrong. Its descendants end with it, so that none holds the GPU."""
         try:
-            with log.open("a") as output:
+            with log.open("w") as output:
                 process = subprocess.Popen(
                     command,
                     cwd=BUNDLE,
@@ -90,6 +92,10 @@ class Steps:
         try:
             status = process.wait(self.left(name))
         except subprocess.TimeoutExpired:
+            # pytest then prints the failures so far, and where it was.
+            process.send_signal(signal.SIGINT)
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(GRACE_S)
             return "out of time"
         finally:
             with suppress(ProcessLookupError):
@@ -141,15 +147,15 @@ def environment(packages: Path, stand_in: bool) -> dict[str, str]:
 
 
 def run_steps(steps: Steps, stand_in: bool) -> None:
-    with_driver = [sys.executable, "tests/cuda/stand_in/with_driver", "--runtime", "stand_in"]
-    start = with_driver if stand_in else []
-    python = [*start, sys.executable]
+    with_driver = [sys.executable, "tests/cuda/stand_in/with_driver"]
+    # Only PyTorch gets the runtime. It loads the driver, and the C++ suite checks when that happens.
+    python = [*with_driver, "--runtime", "stand_in", sys.executable] if stand_in else [sys.executable]
+    suite = [*with_driver, "stand_in", "bin/cuda_test"] if stand_in else ["bin/cuda_test"]
     if not steps.run("gpu", [*python, "-c", SHOW_GPU, str(stand_in)]):
         return
     steps.run("versions", [*python, "-c", SHOW_VERSIONS])
     if "cpp" in steps.deadlines:
-        programs = sorted(BUNDLE.glob("bin/*_test")) or [BUNDLE / "bin/cuda_test"]
-        steps.run("cpp", *([*start, str(program)] for program in programs))
+        steps.run("cpp", suite)
     if "python" in steps.deadlines:
         steps.run("python", [*python, "-m", "pytest", "--verbose", "-p", "no:cacheprovider", "tests/python"])
     if "benchmark" in steps.deadlines:
