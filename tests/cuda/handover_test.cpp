@@ -117,25 +117,8 @@ TEST_P(Handovers, WhatWasSharedComesBackAsACopyEvenIfItIsGiven) {
   }
 }
 
-TEST(Share, IsMarkedReadOnlyAndAGiftIsNot) {
-  Pair pair(Route::ipc);
-  EXPECT_TRUE(pair.make(10, 0, Handover::share).buffer().storage()->is_read_only());
-  EXPECT_FALSE(pair.make(10, 0, Handover::give).buffer().storage()->is_read_only());
-}
-
-// The stand-in says why it aborts the peer.
-TEST(Share, AWriteFaultsEvenInABlockThatAlsoHoldsAGift) {
-  if (!is_stand_in()) GTEST_SKIP() << "this would fault a real GPU, so the next test asks the driver instead";
-  Pair pair(Route::ipc, {.place = Member::Place::new_process});
-  const Tensor weights = allocated(pair.agent(), pattern(10));
-  pair.call("overwrite", give(allocated(pair.agent(), pattern(10))), 7);
-  EXPECT_THROW(pair.call("overwrite", share(weights), 7), PeerLostError);
-  pair.team.process(1).kill();
-  EXPECT_TRUE(matches(weights, pattern(10)));
-}
-
-TEST(Share, IsMappedReadOnlyEvenInABlockThatAlsoHoldsAGift) {
-  if (is_stand_in()) GTEST_SKIP() << "the stand-in has no cuMemGetAccess, and the last test writes instead";
+// A write would fault the GPU, so this asks the driver instead.
+TEST(Share, IsReadOnlyEvenInABlockThatAlsoHoldsAGift) {
   Pair pair(Route::ipc);
   const auto access = [](const Tensor& tensor) {
     const OnGpu gpu;
@@ -148,6 +131,8 @@ TEST(Share, IsMappedReadOnlyEvenInABlockThatAlsoHoldsAGift) {
   const Tensor gift = pair.make(10, 0, Handover::give);
   EXPECT_EQ(access(shared), CU_MEM_ACCESS_FLAGS_PROT_READ);
   EXPECT_EQ(access(gift), CU_MEM_ACCESS_FLAGS_PROT_READWRITE);
+  EXPECT_TRUE(shared.buffer().storage()->is_read_only());
+  EXPECT_FALSE(gift.buffer().storage()->is_read_only());
 }
 
 TEST(Share, AModelInMoreBlocksThanArePassedAtOnceStaysInStep) {

@@ -128,6 +128,14 @@ TEST_P(Ordering, AFuturesResultIsReadyOnTheStreamOfWhoeverTakesIt) {
   }
 }
 
+// Runs `work` on another thread, and ends the stall after it. A real driver may hold it up until then.
+void end_after(Stall& stall, const std::function<void()>& work) {
+  auto done = std::async(std::launch::async, work);
+  done.wait_for(is_stand_in() ? kPatience / 2 : 1s);
+  stall.end();
+  done.get();
+}
+
 // Drops `tensor` while a stalled stream has yet to read it, and returns what that stream reads.
 Tensor read_after_dropping(Pair& pair, Tensor tensor, const std::function<void()>& use_more_memory) {
   const Tensor copy = pair.memory.upload(filled(tensor.numel(), 0));
@@ -135,11 +143,7 @@ Tensor read_after_dropping(Pair& pair, Tensor tensor, const std::function<void()
   Stall stall;
   queue_copy(tensor, copy);
   tensor = {};
-  auto others = std::async(std::launch::async, use_more_memory);
-  // A real driver may hold that up until the stall ends.
-  others.wait_for(is_stand_in() ? kPatience / 2 : 1s);
-  stall.end();
-  others.get();
+  end_after(stall, use_more_memory);
   return download(copy);
 }
 
@@ -169,6 +173,22 @@ TEST(Allocate, MemoryIsNotReusedWhileItsStreamStillReadsIt) {
     for (int i = 0; i < 10; ++i) allocated(pair.agent(), pattern(kSome, 2));
   });
   EXPECT_TRUE(matches(read, pattern(kSome, 1)));
+}
+
+TEST(TwoGpus, TheSendersBlockIsNotReusedUntilTheReceiversStreamHasCopiedFromIt) {
+  REQUIRE_TWO_GPUS();
+  Pair pair(Route::ipc, {{.receive_cuda_on = Device::cuda(1)}}, {.receive_cuda_on = Device::cuda(0)});
+  const Tensor other = pair.memory.upload(pattern(kSome, 2));
+  pair.warm_up(other);
+  Future<> call = pair.start("echo", pair.memory.upload(pattern(kSome, 1)));
+  call.wait();
+  const OnStream scope(Stream::side);
+  Stall stall;
+  const auto result = call.get().as<Tensor>();
+  end_after(stall, [&] {
+    for (int i = 0; i < 10; ++i) download(pair.echo(other));
+  });
+  EXPECT_TRUE(matches(result, pattern(kSome, 1)));
 }
 
 TEST_P(Ordering, ATensorThatOwnsItsMemoryIsKeptUntilItHasBeenCopied) {
