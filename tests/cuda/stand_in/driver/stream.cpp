@@ -78,10 +78,8 @@ void Stream::serve() {
   while (arrival_.wait_for(lock, kThreadLingers, [&] { return !waiting_.empty(); })) {
     const Work& work = waiting_.front();
     for (const Point& point : work.after) point.wait();
-    // Copies and fills take their time one after another, so that a long queue loses to a short one.
-    const auto due = work.uses.empty() ? work.due : std::chrono::steady_clock::now() + next_delay();
     lock.unlock();
-    std::this_thread::sleep_until(due);
+    std::this_thread::sleep_until(work.due);
     if (work.run) work.run();
     lock.lock();
     waiting_.pop_front();
