@@ -12,7 +12,11 @@ add_dependencies(cuda_test cuda_stand_in)
 
 set(run Python3::Interpreter ${CMAKE_CURRENT_SOURCE_DIR}/stand_in/with_driver $<TARGET_FILE_DIR:cuda_stand_in>
         $<TARGET_FILE:cuda_test> --gtest_brief=1)
-add_test(NAME cuda COMMAND ${run})
+# Under a sanitizer, the tests that measure memory take longer than all the rest, and reach no other code.
+if(TENSORCALL_SANITIZE)
+  set(filter --gtest_filter=-*TenThousand*:*BoundedPinnedMemory*)
+endif()
+add_test(NAME cuda COMMAND ${run} ${filter})
 set_tests_properties(cuda PROPERTIES LABELS cuda TIMEOUT 600)
 
 # Shows that TEST would notice a missing wait: on a stand-in that ignores such events, it must get wrong data.
@@ -27,6 +31,10 @@ function(cuda_test_needs events test)
     PASS_REGULAR_EXPRESSION "wrong data.*FAILED  . ${test}")
 endfunction()
 
+# These race on purpose, and a sanitizer would stop them before they compare.
+if(TENSORCALL_SANITIZE)
+  return()
+endif()
 cuda_test_needs(event_waits Ordering.AnArgumentIsReadyOnTheHandlersStream/host)
 cuda_test_needs(event_waits Ordering.AResultIsReadyOnTheCallersStream/host)
 cuda_test_needs(event_waits Ordering.AFuturesResultIsReadyOnTheStreamOfWhoeverTakesIt/host)

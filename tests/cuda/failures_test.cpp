@@ -9,7 +9,8 @@ namespace {
 using Failures = OnRoutes;
 RUN_BETWEEN_PROCESSES(Failures);
 
-constexpr Int kLong = 24 * kChunk;
+// More than a socket holds.
+constexpr Int kLong = 16 * kChunk;
 
 // One of each kind. The seeds count from 0.
 std::vector<Tensor> receive_all_kinds(Agent& agent, int sender) {

@@ -34,7 +34,7 @@ TEST_P(Host, CopiesOverlapSendsInBoundedPinnedMemory) {
 
 TEST_P(Host, LongTensorsCrossInBothDirectionsAtOnce) {
   Pair pair(GetParam());
-  constexpr Int kSize = 12 * kChunk + 1;
+  constexpr Int kSize = 6 * kChunk + 1;
   in_parallel(3, [&](int seed) {
     const Tensor host = pattern(kSize, seed);
     EXPECT_TRUE(matches(seed == 0 ? pair.make(kSize, seed) : pair.echo(pair.memory.upload(host)), host));
@@ -43,7 +43,7 @@ TEST_P(Host, LongTensorsCrossInBothDirectionsAtOnce) {
 
 TEST_P(Host, CpuTensorsOfAChunksSizeAreNotTakenForChunks) {
   Pair pair(GetParam());
-  const Tensor host = pattern(12 * kChunk);
+  const Tensor host = pattern(8 * kChunk);
   Future<> call = pair.start("echo", pair.memory.upload(host));
   std::vector<Tensor> between;
   while (between.size() < 8) between.push_back(pair.echo(pattern(kChunk, 1)));

@@ -4,6 +4,15 @@
 
 #include "tests/cuda/team.h"
 
+// NOLINTBEGIN(readability-identifier-naming)
+// ThreadSanitizer would keep each peer for a second at its exit.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_options() { return "atexit_sleep_ms=0"; }
+// It does not see the lock under which glibc frees a loaded driver's variables for a thread that has ended.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:_dl_deallocate_tls\n";
+}
+// NOLINTEND(readability-identifier-naming)
+
 namespace tensorcall::test {
 namespace {
 

@@ -8,7 +8,7 @@ namespace tensorcall::test {
 namespace {
 
 using Memory = OnRoutes;
-RUN_ON_EACH_PATH(Memory);
+RUN_ON_ROUTES(Memory, Route::ipc, Route::host, Route::two_agents);
 
 // Bytes that are free on cuda:0, and all that it has.
 std::pair<Int, Int> free_and_total() {

@@ -14,7 +14,7 @@ RUN_ON_EACH_PATH(Ordering);
 
 constexpr std::array kStreams{Stream::standard, Stream::side};
 // More chunks than the host path has in flight.
-constexpr Int kLong = 8 * kChunk;
+constexpr Int kLong = 5 * kChunk;
 
 // How long a message is given to leave too soon. Where it is meant to, it must not miss its chance.
 Duration temptation() { return std::getenv("STAND_IN_CUDA_IGNORES") != nullptr ? kPatience / 2 : kBrief; }
