@@ -35,6 +35,7 @@ class Group {
   // Replaces CudaStreamScope. `find` gets a GPU's index, and runs without locks on the thread that sends,
   // receives or allocates. Before anything else is called.
   void find_streams_with(std::function<void*(int)> find);
+  static constexpr auto kHandOverTo = transport::CudaTransport::hand_over_to;
 
   // These throw UsageError before `join`, and the last also after leaving.
   agents::Peers& peers() const;

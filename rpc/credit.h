@@ -14,17 +14,21 @@ namespace tensorcall::rpc {
 // A request costs its bytes, and about what its bookkeeping takes.
 inline std::uint64_t charge_for(const Frame& frame) noexcept { return frame.size() + 1024; }
 
+// What it takes of a window. However large, it leaves a quarter to others, so that it neither waits for small
+// calls nor holds them up. Two such never fit at once.
+inline std::uint64_t share_of(std::uint64_t window, std::uint64_t charge) noexcept {
+  return std::min(charge, window - window / 4);
+}
+
 // The caller's end.
 class CreditAccount {
  public:
   explicit CreditAccount(std::uint64_t window = 0) : window_(window) {}
 
-  // A request that is larger than the window goes alone.
-  bool admits(std::uint64_t charge) const noexcept {
-    return settled() || charged_ - returned_ + charge <= window_;
-  }
+  std::uint64_t share(std::uint64_t charge) const noexcept { return share_of(window_, charge); }
+  bool admits(std::uint64_t charge) const noexcept { return charged_ - returned_ + share(charge) <= window_; }
   bool settled() const noexcept { return charged_ == returned_; }
-  void spend(std::uint64_t charge) noexcept { charged_ += charge; }
+  void spend(std::uint64_t charge) noexcept { charged_ += share(charge); }
 
   // Returns whether that was news.
   bool on_returned(std::uint64_t total) noexcept {
@@ -37,13 +41,16 @@ class CreditAccount {
   // total to ask for so that `charge` fits, or nothing if an answer is due already. It asks for half the
   // window at least, which makes asking rare.
   std::optional<std::uint64_t> ask_for(std::uint64_t charge) noexcept {
-    const std::uint64_t may_remain = std::min(window_ / 2, window_ - std::min(charge, window_));
+    return ask_to_leave(std::min(window_ / 2, window_ - share(charge)));
+  }
+  std::optional<std::uint64_t> ask_for_all() noexcept { return ask_to_leave(0); }
+
+ private:
+  std::optional<std::uint64_t> ask_to_leave(std::uint64_t may_remain) noexcept {
     if (asked_ > returned_ || charged_ - returned_ <= may_remain) return std::nullopt;
     return asked_ = charged_ - may_remain;
   }
-  std::optional<std::uint64_t> ask_for_all() noexcept { return ask_for(window_); }
 
- private:
   std::uint64_t window_;
   std::uint64_t charged_ = 0;
   std::uint64_t returned_ = 0;

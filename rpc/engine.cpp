@@ -14,6 +14,7 @@ Engine::Engine(const Options& options, std::function<void(Frame&)> stage)
     : logger_(options),
       call_timeout_(options.call_timeout),
       backlog_bytes_(options.backlog_bytes),
+      credit_bytes_(options.credit_bytes),
       checksums_(options.checksums),
       stage_(std::move(stage)),
       intake_{options.limits,

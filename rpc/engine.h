@@ -76,6 +76,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const Intake& intake() const noexcept { return intake_; }
   // The user's limits are for calls, and must not keep a group from forming.
   const Intake& control_intake() const noexcept { return control_intake_; }
+  std::uint64_t credit_bytes() const noexcept { return credit_bytes_; }
   std::uint64_t backlog_bytes() const noexcept { return backlog_bytes_; }
   bool checksums() const noexcept { return checksums_; }
 
@@ -89,6 +90,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const core::Logger logger_;
   const Duration call_timeout_;
   const std::uint64_t backlog_bytes_;
+  const std::uint64_t credit_bytes_;
   const bool checksums_;
   const std::function<void(Frame&)> stage_;
   core::BufferPool pool_;

@@ -272,7 +272,7 @@ void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& fram
 
 void Link::time_out(Call& call) {
   const bool withdrawn = call.held && (*channel_)->cancel(call.id, written_);
-  if (withdrawn) notify(Kind::withdrawal, call.id, call.charge);
+  if (withdrawn) notify(Kind::withdrawal, call.id, account_.share(call.charge));
   Ref<Call> taken = calls_.take(call.id);
   retire_written();
   if (call.is_one_way()) {

@@ -41,7 +41,7 @@ class Request::Answer final : public detail::Invocation, public Scheduler::WaitO
         id_(request.preamble_.id),
         function_id_(request.preamble_.function),
         one_way_(request.preamble_.kind == serde::Kind::one_way),
-        credit_(charge_for(request.frame_)) {}
+        credit_(share_of(link_->engine().credit_bytes(), charge_for(request.frame_))) {}
 
   ~Answer() override {
     if (one_way_ || answered_.load(std::memory_order_relaxed)) return;

@@ -14,6 +14,7 @@ tensorcall_layer(transport
     cuda/hatch.cpp
     cuda/lender.cpp
     cuda/mailbox.cpp
+    cuda/memory.cpp
     cuda/pinned.cpp
     cuda/pool.cpp
     cuda/receiver.cpp

@@ -98,11 +98,8 @@ Received receive_packet(const Descriptor& socket, std::span<std::byte> packet, D
     std::memcpy(&fd, CMSG_DATA(header), sizeof fd);
     file = Descriptor(fd);
   }
-  if ((envelope.message.msg_flags & MSG_CTRUNC) != 0) {
-    throw Error("cannot take the peer's shared memory: this process is out of descriptors (see ulimit -n)");
-  }
   if (size != std::ssize(packet)) throw SerializationError("the peer sent a malformed note");
-  return Received::packet;
+  return (envelope.message.msg_flags & MSG_CTRUNC) != 0 ? Received::packet_without_file : Received::packet;
 }
 
 }  // namespace tensorcall::transport

@@ -26,7 +26,15 @@ bool is_same_user(const core::Descriptor& socket);
 bool send_packet(const core::Descriptor& socket, std::span<const std::byte> packet,
                  const core::Descriptor& file) noexcept;
 
-enum class Received : std::uint8_t { packet, nothing, end };
+enum class Received : std::uint8_t {
+  packet,
+  // A packet whose descriptor was lost, because this process has no room for it.
+  packet_without_file,
+  nothing,
+  end,
+};
+inline constexpr const char* kOutOfDescriptors = "the process is out of descriptors (see ulimit -n)";
+
 // The packet must fill `packet` exactly. Sets `file` if one came with it.
 Received receive_packet(const core::Descriptor& socket, std::span<std::byte> packet, core::Descriptor& file);
 

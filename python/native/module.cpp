@@ -86,4 +86,7 @@ NB_MODULE(_native, module) {
   bind_gift(module);
   bind_agent(module);
   bind_files(module);
+  module.def("hand_over_to", [](int index, std::uintptr_t stream) {
+    tensorcall::detail::Group::kHandOverTo(index, reinterpret_cast<void*>(stream));
+  });
 }

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+from . import _native
+
 # By GPU: a torch.cuda.Stream, or None for the default one.
 Streams = dict[int, Any]
 
@@ -40,9 +42,12 @@ def arrival_streams() -> Streams:
 
 
 def wait_for(streams: Streams) -> None:
-    """Makes what is ready on those streams ready on the current ones. The host does not wait."""
+    """Makes what is ready on those streams ready on the current ones, and keeps its memory for their work too.
+    The host does not wait."""
     for index, theirs in streams.items():
-        if current_handle(index) != (0 if theirs is None else theirs.cuda_stream):
+        own = current_handle(index)
+        if own is not None and own != (0 if theirs is None else theirs.cuda_stream):
+            _native.hand_over_to(index, own)
             cuda = sys.modules["torch.cuda"]
             cuda.current_stream(index).wait_stream(cuda.default_stream(index) if theirs is None else theirs)
 

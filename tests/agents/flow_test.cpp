@@ -145,19 +145,20 @@ TEST_P(Flow, CreditBoundsWhatIsSentAndTheBacklogWhatWaits) {
   EXPECT_EQ(gate.arrivals(), 4);
 }
 
-TEST_P(Flow, AnOversizedRequestGoesAlone) {
+TEST_P(Flow, OversizedRequestsGoOneAtATimeBesideSmallOnes) {
   Gate small;
   Gate large;
   Cluster group(2, GetParam(), [](Options& options) { options.credit_bytes = 100000; });
   group[1].serve("block", [&](const Tensor& tensor) { (tensor.numel() == 1 ? small : large).pass(); });
   std::vector<Future<>> futures;
-  for (const Int floats : {Int{1}, 100 * kUnit, Int{1}}) start(futures, 1, group[0], "block", floats);
-  EXPECT_TRUE(small.await_arrivals(1));
-  EXPECT_EQ(messages(group[0].stats(1).sent), 1);
-  small.open();
+  for (const Int floats : {Int{1}, 100 * kUnit, Int{1}, 100 * kUnit})
+    start(futures, 1, group[0], "block", floats);
+  EXPECT_TRUE(small.await_arrivals(2));
   EXPECT_TRUE(large.await_arrivals(1));
-  EXPECT_EQ(messages(group[0].stats(1).sent), 2);
+  EXPECT_EQ(messages(group[0].stats(1).sent), 3);
   large.open();
+  EXPECT_TRUE(large.await_arrivals(2));
+  small.open();
   finish(futures);
 }
 

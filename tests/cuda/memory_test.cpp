@@ -80,6 +80,21 @@ TEST_P(Memory, SmallTensorsThatAreKeptShareBlocks) {
   for (int i = 0; i < kCount; ++i) ASSERT_TRUE(matches(kept[i], filled(4, static_cast<float>(i)))) << i;
 }
 
+TEST_P(Memory, ATensorThatIsKeptDoesNotTakeAMuchLargerIdleBlock) {
+  REQUIRE_STAND_IN();
+  Pair pair(GetParam());
+  const Tensor large = pair.memory.upload(pattern(16 * kChunk));
+  const Tensor kept = pair.memory.upload(pattern(kChunk));
+  pair.warm_up(large);
+  const Int before = bytes_in_use(pair);
+  for (int i = 0; i < 12; ++i) {
+    pair.keep(kept);
+    pair.call("drop", large);
+  }
+  // Both ends map a block, and a few large ones may be on their way back.
+  EXPECT_LE(bytes_in_use(pair) - before, 2 * (12 * 2 + 3 * 16) * kMiB);
+}
+
 TEST_P(Memory, AllOfItGoesWithTheAgentAndItsLastTensor) {
   REQUIRE_STAND_IN();
   const Int before = stand_in_count("mapped_bytes");

@@ -325,6 +325,28 @@ def test_a_coroutine_takes_over_from_the_stream_on_which_its_call_arrived(pair):
         assert asyncio.run(main())
 
 
+def test_memory_outlasts_the_work_of_a_stream_that_took_it_over(pair):
+    caller, callee = pair
+    copies = [filled(0) for _ in range(4)]
+    sources = [filled(value) for value in range(1, 5)]
+
+    async def store(tensor, index):
+        hold_back()
+        copies[index].copy_(tensor)
+
+    def call_each():
+        for index, source in enumerate(sources):
+            caller.call(1, "store", source, index)
+
+    async def main():
+        callee.serve(store, loop=asyncio.get_running_loop())
+        await asyncio.to_thread(call_each)
+
+    with side_stream():
+        asyncio.run(main())
+        assert [is_filled(copy, value) for value, copy in enumerate(copies, start=1)] == [True] * 4
+
+
 class Producer:
     """Like CuPy and JAX, it has a stream of its own, and orders that before the consumer's."""
 

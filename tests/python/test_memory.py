@@ -256,3 +256,14 @@ def test_a_child_can_free_an_allocated_array(pair):
         del array
         os._exit(0)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_model_of_more_tensors_than_there_are_slabs_stays_in_step():
+    with group() as (trainer, follower):
+        kept = []
+        follower.serve(kept.extend, name="load")
+        weights = [trainer.allocate(8192, np.float32) for _ in range(1500)]
+        trainer.call(1, "load", [tc.share(each) for each in weights])
+        for index, each in enumerate(weights):
+            each[:] = index
+        assert [(each[0], each[-1]) for each in kept] == [(index, index) for index in range(1500)]

@@ -18,7 +18,7 @@ namespace {
 using detail::make_task;
 using testing::ElementsAre;
 
-TEST(Credit, AdmitsUpToTheWindowAndAnOversizedRequestAlone) {
+TEST(Credit, AdmitsUpToTheWindowOfWhichOneRequestTakesThreeQuartersAtMost) {
   CreditAccount account(100);
   EXPECT_TRUE(account.admits(1000));
   account.spend(60);
@@ -26,7 +26,8 @@ TEST(Credit, AdmitsUpToTheWindowAndAnOversizedRequestAlone) {
   EXPECT_FALSE(account.admits(41));
   account.on_returned(60);
   account.spend(1000);
-  EXPECT_FALSE(account.admits(1));
+  EXPECT_TRUE(account.admits(25));
+  EXPECT_FALSE(account.admits(26));
 }
 
 TEST(Credit, StaleAndExcessiveTotalsAreHarmless) {
@@ -37,8 +38,8 @@ TEST(Credit, StaleAndExcessiveTotalsAreHarmless) {
   EXPECT_FALSE(account.on_returned(10));
   account.on_returned(5000);
   EXPECT_TRUE(account.settled());
-  account.spend(100);
-  EXPECT_FALSE(account.admits(1));
+  account.spend(50);
+  EXPECT_FALSE(account.admits(51));
 }
 
 TEST(Credit, AsksOnceForHalfTheWindowAtLeast) {

@@ -27,26 +27,36 @@ void Arrival::unless_failed(Work work) {
   }
 }
 
-std::uint64_t Arrival::allocate(const Intake& intake) {
-  unless_failed([&] {
-    std::vector<Pool::Wanted> wanted;
-    for (const Streamed& buffer : streamed_) {
-      if (buffer.target != nullptr) wanted.push_back({buffer.target, buffer.size});
-    }
-    auto ranges = pairing_->pool->allocate(Purpose::arrival, wanted, Duration::zero());
-    auto range = ranges.begin();
-    for (Streamed& buffer : streamed_) {
-      if (buffer.target == nullptr) {
-        buffer.on_host = intake.allocate(buffer.size, Device::cpu());
-        continue;
-      }
-      upload_target_ = buffer.target;
-      buffer.range = std::move(*range++);
-      uploaded_.cover(*buffer.target, buffer.target->uploads());
-      uploaded_.keep(buffer.range);
-    }
-  });
-  return streamed_bytes_;
+bool Arrival::allocate_at_once(const Intake& intake) {
+  for (Streamed& buffer : streamed_) {
+    if (buffer.target == nullptr) buffer.on_host = intake.allocate(buffer.size, Device::cpu());
+  }
+  auto ranges = pairing_->pool->reuse(Purpose::arrival, wanted());
+  if (ranges) unless_failed([&] { occupy(std::move(*ranges)); });
+  return ranges.has_value();
+}
+
+void Arrival::allocate_slowly() {
+  unless_failed([&] { occupy(pairing_->pool->allocate(Purpose::arrival, wanted())); });
+}
+
+std::vector<Pool::Wanted> Arrival::wanted() const {
+  std::vector<Pool::Wanted> on_gpus;
+  for (const Streamed& buffer : streamed_) {
+    if (buffer.target != nullptr) on_gpus.push_back({buffer.target, buffer.size});
+  }
+  return on_gpus;
+}
+
+void Arrival::occupy(std::vector<std::shared_ptr<Range>> ranges) {
+  auto range = ranges.begin();
+  for (Streamed& buffer : streamed_) {
+    if (buffer.target == nullptr) continue;
+    upload_target_ = buffer.target;
+    buffer.range = std::move(*range++);
+    uploaded_.cover(*buffer.target, buffer.target->uploads());
+    uploaded_.keep(buffer.range);
+  }
 }
 
 void Arrival::fill(std::uint64_t offset, const Buffer& bytes, std::shared_ptr<const void> token) {
@@ -98,7 +108,7 @@ void Arrival::land_lent(CurrentStreams& streams, Landed& landed) const {
   for (const Lent& buffer : lent_) {
     if (!buffer.in_place) wanted.push_back({buffer.target, buffer.entry.size});
   }
-  auto ranges = pairing_->pool->allocate(Purpose::arrival, wanted, Pool::kPatience);
+  auto ranges = pairing_->pool->allocate(Purpose::arrival, wanted);
   auto range = ranges.begin();
   Fence copied;
   for (const auto& [entry, target, in_place, block, loan] : lent_) {

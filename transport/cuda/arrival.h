@@ -23,8 +23,11 @@ class Arrival final : public core::Arriving {
                 std::shared_ptr<const void> loan);
   // A buffer whose bytes come through `fill`.
   void add_streamed(const Entry& entry, const Route& route);
-  // After the last of those. Returns how many bytes are to come.
-  std::uint64_t allocate(const Intake& intake);
+  std::uint64_t streamed_bytes() const noexcept { return streamed_bytes_; }
+  // After the last of those. Returns false if the pool must grow, which may wait for the GPU. Then call
+  // `allocate_slowly`, on any thread.
+  bool allocate_at_once(const Intake& intake);
+  void allocate_slowly();
   // Any GPU that they go to, or null.
   Gpu* upload_target() const noexcept { return upload_target_; }
 
@@ -62,6 +65,8 @@ class Arrival final : public core::Arriving {
 
   template <class Work>
   void unless_failed(Work work);
+  std::vector<Pool::Wanted> wanted() const;
+  void occupy(std::vector<std::shared_ptr<Range>> ranges);
   void land_lent(CurrentStreams& streams, Landed& landed) const;
   void land_streamed(CurrentStreams& streams, Landed& landed) const;
 

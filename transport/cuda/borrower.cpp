@@ -6,6 +6,12 @@
 
 namespace tensorcall::transport::cuda {
 
+namespace {
+
+constexpr const char* kCannotTake = "the receiver has no descriptor to spare for GPU memory (see ulimit -n)";
+
+}  // namespace
+
 // May outlive the borrower. The mailbox is closed by then.
 struct Borrower::Loan {
   Loan(Borrower& owner, std::uint64_t loan, std::shared_ptr<Block> memory)
@@ -32,10 +38,12 @@ const Route& Borrower::route_from(int source) const {
 
 void Borrower::borrow(const Entry& entry, Arrival& arrival) {
   const Route& route = route_from(entry.source);
-  const std::shared_ptr<Block>& block = block_numbered(entry.block);
+  const std::shared_ptr<Block> block = block_numbered(entry.block);
+  auto loan = std::make_shared<const Loan>(*this, entry.loan, block);
+  if (!block) return arrival.fail(std::make_exception_ptr(DeviceError(kCannotTake)));
   expect(route.reach > Reach::host && entry.offset <= block->size() &&
          entry.size <= block->size() - entry.offset);
-  arrival.add_lent(entry, route, block, std::make_shared<const Loan>(*this, entry.loan, block));
+  arrival.add_lent(entry, route, block, std::move(loan));
 }
 
 void Borrower::flush() {
@@ -65,6 +73,8 @@ void Borrower::on_probe(const Probe& probe) {
   expect(probe.access <= Access::read);
   collect();
   std::shared_ptr<Block> block = probe.block != 0 ? block_numbered(probe.block) : nullptr;
+  if (probe.block != 0 && !blocks_.contains(probe.block))
+    return answer(probe.source, {.reason = kCannotTake});
   pairing_->run_elsewhere([this, probe, block = std::move(block), pairing = pairing_, mailbox = mailbox_] {
     mailbox->post([this, source = probe.source, route = find_route(probe, block.get(), *pairing)] {
       answer(source, route);
@@ -92,8 +102,8 @@ void Borrower::on_collect() {
 
 // Unmapping may wait for the GPU.
 void Borrower::on_forget(std::uint64_t number) {
-  block_numbered(number);
-  pairing_->run_elsewhere([block = std::move(blocks_.extract(number).mapped())] {});
+  collect();
+  if (auto known = blocks_.extract(number)) pairing_->run_elsewhere([block = std::move(known.mapped())] {});
 }
 
 void Borrower::collect() {
@@ -104,11 +114,12 @@ void Borrower::collect() {
   }
 }
 
-// A block is passed before any note names it.
-const std::shared_ptr<Block>& Borrower::block_numbered(std::uint64_t number) {
+// A block is passed before any note names it. If it is not there all the same, the sender must pass it again.
+std::shared_ptr<Block> Borrower::block_numbered(std::uint64_t number) {
   if (!blocks_.contains(number)) collect();
-  expect(blocks_.contains(number));
-  return blocks_.at(number);
+  if (blocks_.contains(number)) return blocks_.at(number);
+  wire_.post(make_note(NoteType::missed, number));
+  return nullptr;
 }
 
 void Borrower::answer(std::int16_t source, const Route& route) {

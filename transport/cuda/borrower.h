@@ -33,7 +33,7 @@ class Borrower {
   struct Loan;
 
   void collect();
-  const std::shared_ptr<Block>& block_numbered(std::uint64_t number);
+  std::shared_ptr<Block> block_numbered(std::uint64_t number);
   void answer(std::int16_t source, const Route& route);
 
   Wire& wire_;

@@ -23,6 +23,10 @@ bool CudaConnection::flush(std::vector<Frame>& finished) {
 }
 
 Connection::Step CudaConnection::receive(Frame& frame, const Intake& intake) {
+  if (halves_ && halves_->receiver.has_frame()) {
+    frame = halves_->receiver.take_frame();
+    return Step::frame;
+  }
   const Step step = halves_ ? halves_->receiver.read(frame, intake) : wire_->receive(frame, intake);
   return step == Step::frame && is_note(frame) ? on_note(frame, intake) : step;
 }
@@ -39,7 +43,7 @@ bool CudaConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) 
 Connection::Wakeup CudaConnection::arm(const Waker& waker) {
   Wakeup wakeup = wire_->arm(waker);
   if (!halves_) return wakeup;
-  wakeup.now |= halves_->mailbox->arm(waker);
+  wakeup.now |= halves_->mailbox->arm(waker) || halves_->receiver.has_frame();
   wakeup.now |= halves_->sender.arm(waker);
   return wakeup;
 }
@@ -50,12 +54,13 @@ CudaConnection::Halves& CudaConnection::halves() {
 }
 
 Connection::Step CudaConnection::on_note(Frame& frame, const Intake& intake) {
-  NoteReader reader(frame);
-  if (reader.type() < NoteType::door)
-    return halves().receiver.on_note(frame, intake) ? Step::frame : Step::progress;
-  halves().sender.on_note(reader);
-  frame = {};
-  return Step::progress;
+  Frame note = std::exchange(frame, {});
+  if (NoteReader reader(note); reader.type() >= NoteType::door) {
+    halves().sender.on_note(reader);
+  } else {
+    halves().receiver.on_note(std::move(note), intake);
+  }
+  return halves_->receiver.has_frame() ? receive(frame, intake) : Step::progress;
 }
 
 }  // namespace tensorcall::transport::cuda

@@ -18,12 +18,13 @@ CudaTransport::CudaTransport(const Options& options)
               .pool = std::make_shared<cuda::Pool>(),
               .find_stream = CudaStreamScope::current} {}
 
+void CudaTransport::hand_over_to(int index, void* stream) { cuda::Memory::hand_over_to(index, stream); }
+
 Buffer CudaTransport::allocate(std::size_t size, int index) {
   cuda::Gpu& gpu = cuda::gpu_at(index);
   cuda::Stream stream = cuda::CurrentStreams(common_.find_stream).on(gpu);
   const cuda::Pool::Wanted wanted{&gpu, size};
-  const auto range =
-      common_.pool->allocate(cuda::Purpose::lending, {&wanted, 1}, cuda::Pool::kPatience).front();
+  const auto range = common_.pool->allocate(cuda::Purpose::lending, {&wanted, 1}).front();
   return cuda::Memory::buffer(range->data(), size,
                               {.lease = range, .gpu = gpu, .stream = stream, .lendable = range.get()});
 }

@@ -23,6 +23,10 @@ class CudaTransport {
   // Replaces CudaStreamScope. Before anything else is called.
   void find_streams_with(cuda::FindStream find) { common_.find_stream = std::move(find); }
 
+  // For when a stream takes over tensors that arrived on another, and it is not known which. All that the
+  // process has on that GPU now will wait for this stream too before their memory is reused.
+  static void hand_over_to(int index, void* stream);
+
   // Memory that can be given or shared without a copy. Throws DeviceError.
   Buffer allocate(std::size_t size, int index);
   // Readies a frame's device buffers for a connection from `wrap`, on the thread whose streams they are on.

@@ -4,8 +4,6 @@
 
 #include <libdeflate.h>
 
-#include "transport/cuda/pinned.h"
-
 namespace tensorcall::transport::cuda {
 namespace {
 
@@ -32,21 +30,25 @@ bool Downloader::arm(const Connection::Waker& waker) {
 }
 
 bool Downloader::can_start() const noexcept {
-  return !transfers_.empty() && copying_.size() + writing_ < kChunksUnderWay;
+  return !transfers_.empty() && !pinned_.is_waiting() && copying_.size() + writing_ < kChunksUnderWay;
 }
 
 void Downloader::start() {
-  Transfer transfer = std::move(transfers_.front());
-  transfers_.pop_front();
-  const std::uint64_t left = transfer.end - transfer.offset;
-  Copying& copying = copying_.emplace_back();
-  copying.chunk = {transfer.message, transfer.offset, std::min<std::uint64_t>(left, kChunkBytes)};
+  Transfer& first = transfers_.front();
+  const std::uint64_t left = first.end - first.offset;
+  Copying next{.chunk = {first.message, first.offset, std::min<std::uint64_t>(left, kChunkBytes)}};
   try {
-    copy(transfer, copying);
+    std::optional<Buffer> room = pinned_.take(first.items.front().gpu(), next.chunk.size);
+    if (!room) return;
+    next.bytes = std::move(*room);
+    copy(first, next);
   } catch (const DeviceError& error) {
-    copying.error = error.what();
-    copying.chunk.size = left;
+    next.error = error.what();
+    next.chunk.size = left;
   }
+  Copying& copying = copying_.emplace_back(std::move(next));
+  Transfer transfer = std::move(first);
+  transfers_.pop_front();
   transfer.offset += copying.chunk.size;
   if (transfer.offset == transfer.end) {
     copying.on_sent = std::move(transfer.on_sent);
@@ -56,7 +58,6 @@ void Downloader::start() {
 }
 
 void Downloader::copy(Transfer& transfer, Copying& copying) {
-  copying.bytes = allocate_pinned(transfer.items.front().gpu(), copying.chunk.size);
   copying.copied.keep(std::make_shared<const Buffer>(copying.bytes));
   for (std::span<std::byte> room = copying.bytes.bytes(); !room.empty();) {
     Staged::Item& item = transfer.items.front();

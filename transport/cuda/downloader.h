@@ -7,6 +7,7 @@
 #include <string>
 
 #include "transport/cuda/notes.h"
+#include "transport/cuda/pinned.h"
 #include "transport/cuda/staged.h"
 #include "transport/cuda/wire.h"
 
@@ -14,7 +15,8 @@ namespace tensorcall::transport::cuda {
 
 class Downloader {
  public:
-  Downloader(Wire& wire, bool checksums) noexcept : wire_(wire), checksums_(checksums) {}
+  Downloader(Wire& wire, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing) noexcept
+      : wire_(wire), pinned_(std::move(mailbox), pairing), checksums_(pairing.checksums) {}
 
   // The items must be written already. Calls `on_sent`, now or later, once their bytes have all left.
   void add(std::uint64_t message, std::deque<Staged::Item> items, std::function<void()> on_sent);
@@ -50,6 +52,7 @@ class Downloader {
   bool send_first();
 
   Wire& wire_;
+  PinnedSupply pinned_;
   const bool checksums_;
   std::deque<Transfer> transfers_;
   std::deque<Copying> copying_;

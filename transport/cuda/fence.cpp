@@ -19,16 +19,18 @@ class Fence::Points {
   }
 
   void add(Gpu& gpu, Stream stream) {
-    if (find(gpu) == nullptr) points_.push_back({&gpu, stream});
+    const auto is_it = [&](const Point& point) { return point.gpu == &gpu && point.stream == stream; };
+    if (std::none_of(points_.begin(), points_.end(), is_it)) points_.push_back({&gpu, stream});
   }
 
   void record() {
     for (Point& point : points_) point.event = point.gpu->record(point.stream);
   }
 
-  Event event_on(const Gpu& gpu) const noexcept {
-    const Point* point = find(gpu);
-    return point != nullptr ? point->event : nullptr;
+  void precede(Gpu& gpu, Stream stream) const {
+    for (const Point& point : points_) {
+      if (point.gpu == &gpu) gpu.make_wait(stream, point.event);
+    }
   }
 
   bool have_passed() const {
@@ -57,12 +59,6 @@ class Fence::Points {
     Event event = nullptr;
   };
 
-  const Point* find(const Gpu& gpu) const noexcept {
-    const Point* found =
-        std::find_if(points_.begin(), points_.end(), [&](const Point& point) { return point.gpu == &gpu; });
-    return found != points_.end() ? found : nullptr;
-  }
-
   detail::SmallVector<Point, 1> points_;
 };
 
@@ -73,7 +69,7 @@ Fence::~Fence() {
     // The parent's threads may have held the locks that letting go would take.
     std::ignore = new (std::nothrow) auto(std::pair(std::move(points_), std::move(kept_)));
   } else if (!kept_.empty() && !points_->have_ended()) {
-    watch([points = std::move(points_), kept = std::move(kept_)] { return points->have_ended(); });
+    watch_and_free([points = std::move(points_), kept = std::move(kept_)] { return points->have_ended(); });
   }
 }
 
@@ -94,8 +90,6 @@ bool Fence::ended_or_wake(const std::function<void()>& wake) {
   return false;
 }
 
-void Fence::precede(Gpu& gpu, Stream stream) const {
-  if (Event event = points_->event_on(gpu)) gpu.make_wait(stream, event);
-}
+void Fence::precede(Gpu& gpu, Stream stream) const { points_->precede(gpu, stream); }
 
 }  // namespace tensorcall::transport::cuda

@@ -18,7 +18,7 @@ class Fence {
   // Records if that was not done. What it keeps goes now, or later on the watcher's thread.
   ~Fence();
 
-  // Before `record`. A GPU has one stream.
+  // Before `record`.
   void cover(Gpu& gpu, Stream stream);
   void keep(std::shared_ptr<const void> memory) { kept_.push_back(std::move(memory)); }
 

@@ -25,6 +25,12 @@ using Uuid = std::array<std::uint8_t, 16>;
 
 enum class Access : std::uint8_t { write, read };
 
+// It may pass.
+class OutOfMemory : public DeviceError {
+ public:
+  using DeviceError::DeviceError;
+};
+
 class Gpu;
 
 // One allocation, made by this process or another. The memory lasts until no process has it any more.

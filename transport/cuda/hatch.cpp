@@ -53,15 +53,18 @@ Inlet::~Inlet() {
 Blocks Inlet::collect() {
   while (listener_.socket) {
     socket_ = core::Descriptor::accept(listener_.socket);
-    if (!socket_ && errno != EAGAIN) core::throw_system_error("cannot take the peer's GPU memory");
+    if (!socket_ && errno != EAGAIN) break;
     if (!socket_ || is_same_user(socket_)) listener_.socket = {};
   }
   const std::lock_guard lock(shelf_->mutex);
   Label label;
   core::Descriptor file;
-  while (socket_ &&
-         receive_packet(socket_, std::as_writable_bytes(std::span(&label, 1)), file) == Received::packet)
-    shelf_->blocks.emplace_back(label.number, import_block(std::move(file), label.size));
+  while (socket_) {
+    const Received received = receive_packet(socket_, std::as_writable_bytes(std::span(&label, 1)), file);
+    if (received == Received::nothing || received == Received::end) break;
+    if (received == Received::packet)
+      shelf_->blocks.emplace_back(label.number, import_block(std::move(file), label.size));
+  }
   return std::exchange(shelf_->blocks, {});
 }
 

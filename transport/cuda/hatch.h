@@ -27,7 +27,8 @@ class Inlet {
   ~Inlet();
 
   const std::string& name() const noexcept { return listener_.name; }
-  // What has been passed since the last call. The first ends the listening.
+  // What has been passed since the last call. Blocks are missing if the process is short of descriptors.
+  // The first ends the listening.
   Blocks collect();
 
  private:

@@ -4,7 +4,7 @@ namespace tensorcall::transport::cuda {
 namespace {
 
 // A model's weights may lie in more blocks than a socket holds, or a process may have descriptors.
-constexpr std::size_t kMostUncollected = 64;
+constexpr std::size_t kMostUncollected = 16;
 
 CudaPath path_of(Staged::Grant grant, Reach reach, bool in_process) noexcept {
   if (reach == Reach::same_gpu && grant == Staged::Grant::gift) return CudaPath::given;
@@ -113,8 +113,7 @@ bool Lender::pass(Segment& segment) {
   ++uncollected_;
   segment.when_freed([this, mailbox = mailbox_, id = segment.id()] {
     mailbox->post([this, id] {
-      passed_.erase(id);
-      wire_.post(make_note(NoteType::forget, id));
+      if (passed_.erase(id) != 0) wire_.post(make_note(NoteType::forget, id));
     });
   });
   return true;

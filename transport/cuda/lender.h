@@ -32,6 +32,7 @@ class Lender {
   void on_no_door(std::string reason);
   void on_verdict(const Verdict& verdict, std::string reason);
   void on_collected() noexcept;
+  void on_missed(std::uint64_t block) { passed_.erase(block); }
   void on_release(std::uint64_t loan);
 
  private:

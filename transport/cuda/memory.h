@@ -29,10 +29,11 @@ class Memory final : public detail::Storage {
     return {data, size, detail::make_ref<Memory>(std::move(tenancy)), device};
   }
 
-  explicit Memory(Tenancy tenancy) : tenancy_(std::move(tenancy)) {
-    last_use_.cover(tenancy_.gpu, tenancy_.stream);
-    last_use_.keep(tenancy_.lease);
-  }
+  // Any tensor that exists now on that GPU may be used on this stream too.
+  static void hand_over_to(int index, Stream stream);
+
+  explicit Memory(Tenancy tenancy);
+  ~Memory() override;
 
   bool is_read_only() const noexcept override { return tenancy_.access == Access::read; }
 
@@ -48,6 +49,8 @@ class Memory final : public detail::Storage {
   // Destroyed last, so that it is the fence which ends the lease.
   Fence last_use_;
   const Tenancy tenancy_;
+  const std::uint64_t hand_overs_before_;
+  const core::Lineage lineage_;
   // Relaxed: `give` reads it only after the last other reference was dropped.
   std::atomic<bool> was_shared_{false};
 };

@@ -35,6 +35,7 @@ enum class NoteType : std::uint8_t {
   verdict = 9,  // Verdict, and why it is no better
   collected = 10,
   release = 11,  // the numbers of loans that have ended
+  missed = 12,   // the number of a block that did not come through the hatch
 };
 
 // Asks where and how the buffers of one GPU can arrive.

@@ -29,14 +29,27 @@ struct PinnedChunk final : detail::Storage {
 
 }  // namespace
 
-Buffer allocate_pinned(Gpu& gpu, std::size_t size) {
-  std::byte* data = nullptr;
+std::optional<Buffer> PinnedSupply::take(Gpu& gpu, std::size_t size) {
   if (const std::lock_guard lock(spares().mutex); !spares().chunks.empty()) {
-    data = spares().chunks.back();
+    std::byte* data = spares().chunks.back();
     spares().chunks.pop_back();
+    return Buffer(data, size, detail::make_ref<PinnedChunk>(data));
   }
-  if (data == nullptr) data = gpu.allocate_pinned(kChunkBytes);
-  return {data, size, detail::make_ref<PinnedChunk>(data)};
+  if (!failure_.empty()) throw DeviceError(std::exchange(failure_, {}));
+  if (std::exchange(is_waiting_, true)) return std::nullopt;
+  pairing_.run_elsewhere([this, &gpu, mailbox = mailbox_] {
+    std::string failure;
+    try {
+      const PinnedChunk becomes_spare(gpu.allocate_pinned(kChunkBytes));
+    } catch (const DeviceError& error) {
+      failure = error.what();
+    }
+    mailbox->post([this, failure = std::move(failure)] {
+      is_waiting_ = false;
+      failure_ = failure;
+    });
+  });
+  return std::nullopt;
 }
 
 bool is_pinned(const Buffer& buffer) noexcept {

@@ -19,6 +19,10 @@ constexpr std::size_t kSmallSegment = std::size_t{2} << 20;
 constexpr std::size_t kLargeRange = std::size_t{1} << 20;
 // A training step may take a few seconds, and its memory should still be there for the next one.
 constexpr Duration kIdleTime = 10s;
+constexpr Duration kPatienceWhenFull = 100ms;
+// A tensor that is kept keeps its segment, so an idle one serves only messages of at least this part of its
+// size.
+constexpr std::size_t kMostOversize = 4;
 
 // Even an empty tensor gets an address, and so needs no case of its own.
 std::size_t padded(std::size_t size) noexcept {
@@ -53,20 +57,17 @@ void Range::forsake() const noexcept {
   pool_->retire_if([&](const Segment& segment) { return &segment == segment_.get(); });
 }
 
-// A new segment has room for the rest of the message too, so that a peer has few to map.
-std::vector<std::shared_ptr<Range>> Pool::allocate(Purpose purpose, std::span<const Wanted> wanted,
-                                                   Duration patience) {
-  std::map<Gpu*, std::size_t> large_to_come;
-  for (const auto& [gpu, size] : wanted) large_to_come[gpu] += size >= kLargeRange ? padded(size) : 0;
-  const core::Time give_up = core::after(patience);
+std::vector<std::shared_ptr<Range>> Pool::allocate(Purpose purpose, std::span<const Wanted> wanted) {
   std::vector<std::shared_ptr<Range>> ranges;
-  ranges.reserve(wanted.size());
-  for (const auto& [gpu, size] : wanted) {
-    const bool large = size >= kLargeRange;
-    std::size_t& to_come = large_to_come[gpu];
-    ranges.push_back(
-        allocate_one({gpu, purpose, large}, padded(size), large ? to_come : kSmallSegment, give_up));
-    to_come -= large ? padded(size) : 0;
+  for (const Need& need : needs_of(purpose, wanted)) ranges.push_back(allocate_one(need));
+  return ranges;
+}
+
+std::optional<std::vector<std::shared_ptr<Range>>> Pool::reuse(Purpose purpose,
+                                                               std::span<const Wanted> wanted) {
+  std::vector<std::shared_ptr<Range>> ranges;
+  for (const Need& need : needs_of(purpose, wanted)) {
+    if (!ranges.emplace_back(cut(need, false))) return std::nullopt;
   }
   return ranges;
 }
@@ -84,46 +85,62 @@ void Pool::close() {
   retire_if([](const Segment&) { return true; });
 }
 
-std::shared_ptr<Range> Pool::allocate_one(Segment::Kind kind, std::size_t size, std::size_t segment_size,
-                                          core::Time give_up) {
-  if (auto range = reuse(kind, size)) return range;
-  // These are all too small, and the new one can do their work. Tensors that grow would pile them up.
-  retire_if([&](const Segment& segment) { return segment.kind_ == kind && is_idle(segment); });
-  if (auto range = grow(kind, size, segment_size)) return range;
-  const Gpu& gpu = *std::get<Gpu*>(kind);
-  while (true) {
+std::vector<Pool::Need> Pool::needs_of(Purpose purpose, std::span<const Wanted> wanted) {
+  std::vector<Need> needs(wanted.size());
+  std::map<Gpu*, std::size_t> large_from_here;
+  for (std::size_t i = wanted.size(); i-- != 0;) {
+    const auto [gpu, size] = wanted[i];
+    const bool large = size >= kLargeRange;
+    needs[i] = {
+        {gpu, purpose, large}, padded(size), large ? large_from_here[gpu] += padded(size) : kSmallSegment};
+  }
+  return needs;
+}
+
+std::shared_ptr<Range> Pool::allocate_one(Need need) {
+  if (auto range = cut(need, false)) return range;
+  // The new one can do the work of those that are a little too small. Tensors that grow would pile them up.
+  retire_if([&](const Segment& segment) {
+    const std::size_t size = segment.block_->size();
+    return segment.kind_ == need.kind && is_idle(segment) && size < need.size &&
+           size * kMostOversize >= need.segment_size;
+  });
+  if (auto range = grow(need)) return range;
+  const Gpu& gpu = *std::get<Gpu*>(need.kind);
+  need.segment_size = need.size;
+  for (const core::Time give_up = core::after(kPatienceWhenFull); core::Clock::now() < give_up;) {
+    if (auto range = cut(need, true)) return range;
     retire_if([&](const Segment& segment) { return &segment.gpu() == &gpu && is_idle(segment); });
-    if (auto range = grow(kind, size, size)) return range;
-    if (core::Clock::now() >= give_up) break;
+    if (auto range = grow(need)) return range;
     std::this_thread::sleep_for(1ms);
-    if (auto range = reuse(kind, size)) return range;
   }
   throw DeviceError(
       fmt::format("cuda:{} is out of memory: {} more bytes are needed. Free some there, as "
                   "torch.cuda.empty_cache() does, or send less at a time",
-                  gpu.index(), size));
+                  gpu.index(), need.size));
 }
 
-std::shared_ptr<Range> Pool::reuse(Segment::Kind kind, std::size_t size) {
+std::shared_ptr<Range> Pool::cut(const Need& need, bool at_any_price) {
   const std::lock_guard lock(mutex_);
-  const auto best = gaps_.lower_bound({kind, size, nullptr, 0});
-  if (best == gaps_.end() || std::get<Segment::Kind>(*best) != kind) return nullptr;
-  const auto [same_kind, room, segment, offset] = *best;
+  const auto best = gaps_.lower_bound({need.kind, need.size, nullptr, 0});
+  if (best == gaps_.end() || std::get<Segment::Kind>(*best) != need.kind) return nullptr;
+  const auto [kind, room, segment, offset] = *best;
+  if (!at_any_price && is_idle(*segment) && room > kMostOversize * need.segment_size) return nullptr;
   remove_gap(*segment, offset);
-  if (room != size) add_gap(*segment, offset + size, room - size);
-  return std::make_shared<Range>(shared_from_this(), segments_.at(segment), offset, size);
+  if (room != need.size) add_gap(*segment, offset + need.size, room - need.size);
+  return std::make_shared<Range>(shared_from_this(), segments_.at(segment), offset, need.size);
 }
 
-std::shared_ptr<Range> Pool::grow(Segment::Kind kind, std::size_t size, std::size_t segment_size) {
-  std::shared_ptr<Block> block = std::get<Gpu*>(kind)->allocate(segment_size);
+std::shared_ptr<Range> Pool::grow(const Need& need) {
+  std::shared_ptr<Block> block = std::get<Gpu*>(need.kind)->allocate(need.segment_size);
   if (!block) return nullptr;
   const std::size_t room = block->size();
-  const auto segment = std::make_shared<Segment>(kind, std::move(block));
+  const auto segment = std::make_shared<Segment>(need.kind, std::move(block));
   if (const std::lock_guard lock(mutex_); !closed_) {
     segments_.emplace(segment.get(), segment);
-    if (room != size) add_gap(*segment, size, room - size);
+    if (room != need.size) add_gap(*segment, need.size, room - need.size);
   }
-  return std::make_shared<Range>(shared_from_this(), segment, 0, size);
+  return std::make_shared<Range>(shared_from_this(), segment, 0, need.size);
 }
 
 void Pool::release(Segment& segment, std::size_t offset, std::size_t size) noexcept {

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <set>
 #include <span>
 #include <tuple>
@@ -90,13 +91,11 @@ class Pool : public std::enable_shared_from_this<Pool> {
     std::size_t size;
   };
 
-  // For a thread that holds no lock.
-  static constexpr Duration kPatience = std::chrono::milliseconds(100);
-
-  // A range for each, or a DeviceError. If a GPU is full, memory may be on its way back from a stream or a
-  // peer, so this keeps trying for `patience`.
-  std::vector<std::shared_ptr<Range>> allocate(Purpose purpose, std::span<const Wanted> wanted,
-                                               Duration patience);
+  // A range for each, or a DeviceError. It may wait for the GPU. If that is full, it also waits a little for
+  // memory that is on its way back from a stream or a peer.
+  std::vector<std::shared_ptr<Range>> allocate(Purpose purpose, std::span<const Wanted> wanted);
+  // The same from the segments that there are, or nothing. It never waits.
+  std::optional<std::vector<std::shared_ptr<Range>>> reuse(Purpose purpose, std::span<const Wanted> wanted);
 
   // Frees the segments that have lain idle for some seconds.
   void trim();
@@ -109,10 +108,18 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // Ordered so that the first at or after a size is the best fit.
   using Gap = std::tuple<Segment::Kind, std::size_t, Segment*, std::size_t>;
 
-  std::shared_ptr<Range> allocate_one(Segment::Kind kind, std::size_t size, std::size_t segment_size,
-                                      core::Time give_up);
-  std::shared_ptr<Range> reuse(Segment::Kind kind, std::size_t size);
-  std::shared_ptr<Range> grow(Segment::Kind kind, std::size_t size, std::size_t segment_size);
+  // One tensor of a message.
+  struct Need {
+    Segment::Kind kind;
+    std::size_t size;
+    // A new segment has room for the rest of the message too, so that a peer has few to map.
+    std::size_t segment_size;
+  };
+
+  static std::vector<Need> needs_of(Purpose purpose, std::span<const Wanted> wanted);
+  std::shared_ptr<Range> allocate_one(Need need);
+  std::shared_ptr<Range> cut(const Need& need, bool at_any_price);
+  std::shared_ptr<Range> grow(const Need& need);
   void release(Segment& segment, std::size_t offset, std::size_t size) noexcept;
   void retire_if(const std::function<bool(const Segment&)>& is_due);
 

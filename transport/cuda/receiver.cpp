@@ -2,8 +2,6 @@
 
 #include <libdeflate.h>
 
-#include "transport/cuda/pinned.h"
-
 namespace tensorcall::transport::cuda {
 namespace {
 
@@ -20,19 +18,19 @@ Buffer copy_into(Buffer room, const Buffer& bytes) {
 }  // namespace
 
 Receiver::Receiver(Wire& wire, std::shared_ptr<Mailbox> mailbox, std::shared_ptr<const Pairing> pairing)
-    : wire_(wire), pairing_(std::move(pairing)), borrower_(wire, std::move(mailbox), pairing_) {}
+    : wire_(wire),
+      pairing_(std::move(pairing)),
+      mailbox_(std::move(mailbox)),
+      borrower_(wire, mailbox_, pairing_),
+      pinned_(mailbox_, *pairing_) {}
 
 // A buffer gets its memory before its frame's head is known, so a chunk can only be told by its size.
 Connection::Step Receiver::read(Frame& frame, const Intake& intake) {
   if (upload_target_ == nullptr) return wire_->receive(frame, intake);
   const auto allocate = [this, &intake](std::size_t size, Device device) {
-    try {
-      if (size == kChunkBytes && !incoming_.empty() && may_pin())
-        return allocate_pinned(*upload_target_, size);
-    } catch (const DeviceError&) {
-      // Any memory will do, more slowly.
-    }
-    return intake.allocate(size, device);
+    std::optional<Buffer> pinned =
+        size == kChunkBytes && !incoming_.empty() ? take_pinned(size) : std::nullopt;
+    return pinned ? std::move(*pinned) : intake.allocate(size, device);
   };
   const Connection::Step step = wire_->receive(frame, {intake.limits, allocate});
   if (step != Connection::Step::frame || is_chunk(frame)) return step;
@@ -43,41 +41,39 @@ Connection::Step Receiver::read(Frame& frame, const Intake& intake) {
   return step;
 }
 
-bool Receiver::on_note(Frame& frame, const Intake& intake) {
-  Frame note = std::exchange(frame, {});
+void Receiver::on_note(Frame note, const Intake& intake) {
   NoteReader reader(note);
   switch (reader.type()) {
-    case NoteType::message: {
-      const auto message = reader.read<Message>();
-      on_message(message, reader, note, intake);
-      return finish(message.id, frame);
-    }
+    case NoteType::message:
+      return on_message(reader.read<Message>(), reader, note, intake);
     case NoteType::chunk: {
       const std::uint64_t message = reader.read<Chunk>().message;
       on_chunk(note, incoming_[message]);
-      return finish(message, frame);
+      return finish(message);
     }
     case NoteType::knock:
-      borrower_.on_knock();
-      return false;
+      return borrower_.on_knock();
     case NoteType::probe:
-      borrower_.on_probe(reader.read<Probe>());
-      return false;
+      return borrower_.on_probe(reader.read<Probe>());
     case NoteType::collect:
-      borrower_.on_collect();
-      return false;
+      return borrower_.on_collect();
     default:
       expect(reader.type() == NoteType::forget);
-      borrower_.on_forget(reader.read<std::uint64_t>());
-      return false;
+      return borrower_.on_forget(reader.read<std::uint64_t>());
   }
+}
+
+Frame Receiver::take_frame() {
+  Frame frame = std::move(whole_.front());
+  whole_.pop_front();
+  return frame;
 }
 
 void Receiver::on_message(const Message& message, NoteReader& reader, Frame& note, const Intake& intake) {
   Incoming& incoming = incoming_[message.id];
-  expect(!incoming.arrival && message.entries != 0);
-  incoming.arrival = detail::make_ref<Arrival>(pairing_);
-  Arrival& arrival = *incoming.arrival;
+  expect(incoming.frame.parts.empty() && message.entries != 0);
+  const auto shared = detail::make_ref<Arrival>(pairing_);
+  Arrival& arrival = *shared;
 
   Frame::Parts& parts = incoming.frame.parts;
   Frame::Part* host_part = note.parts.begin();
@@ -88,7 +84,7 @@ void Receiver::on_message(const Message& message, NoteReader& reader, Frame& not
       parts.push_back(std::move(*host_part++));
     expect(parts.size() == entry.index && entry.path <= CudaPath::host &&
            !__builtin_add_overflow(size, entry.size, &size));
-    parts.push_back({Buffer(nullptr, entry.size, incoming.arrival, Device::cuda(entry.source))});
+    parts.push_back({Buffer(nullptr, entry.size, shared, Device::cuda(entry.source))});
     if (message.error_bytes != 0) continue;
     if (entry.path == CudaPath::host) {
       arrival.add_streamed(entry, borrower_.route_from(entry.source));
@@ -103,9 +99,20 @@ void Receiver::on_message(const Message& message, NoteReader& reader, Frame& not
   incoming.frame.head.append(reader.rest());
 
   intake.check(note.head.size(), parts.size(), size);
-  incoming.bytes_to_come = arrival.allocate(intake);
-  if (arrival.upload_target() != nullptr) upload_target_ = arrival.upload_target();
+  if (arrival.allocate_at_once(intake)) return on_allocated(message.id, shared);
+  pairing_->run_elsewhere([this, id = message.id, shared, mailbox = mailbox_] {
+    shared->allocate_slowly();
+    mailbox->post([this, id, shared] { on_allocated(id, shared); });
+  });
+}
+
+void Receiver::on_allocated(std::uint64_t message, detail::Ref<Arrival> arrival) {
+  Incoming& incoming = incoming_.at(message);
+  incoming.bytes_to_come = arrival->streamed_bytes();
+  if (arrival->upload_target() != nullptr) upload_target_ = arrival->upload_target();
+  incoming.arrival = std::move(arrival);
   for (Frame& chunk : std::exchange(incoming.early_chunks, {})) on_chunk(chunk, incoming);
+  finish(message);
 }
 
 void Receiver::on_chunk(Frame& note, Incoming& incoming) {
@@ -124,24 +131,28 @@ void Receiver::on_chunk(Frame& note, Incoming& incoming) {
     return arrival.fail(std::make_exception_ptr(
         SerializationError("a CUDA tensor was corrupted on its way: it does not match its checksum")));
   }
-  try {
-    if (arrival.upload_target() != nullptr && !is_pinned(bytes) && may_pin())
-      bytes = copy_into(allocate_pinned(*arrival.upload_target(), bytes.size()), bytes);
-  } catch (const DeviceError&) {
-    // Any memory will do, more slowly.
+  if (arrival.upload_target() != nullptr && !is_pinned(bytes)) {
+    if (std::optional<Buffer> pinned = take_pinned(bytes.size()))
+      bytes = copy_into(std::move(*pinned), bytes);
   }
   arrival.fill(chunk.offset, bytes, uploading_);
 }
 
-bool Receiver::finish(std::uint64_t message, Frame& frame) {
+void Receiver::finish(std::uint64_t message) {
   Incoming& incoming = incoming_.at(message);
-  if (!incoming.arrival || incoming.bytes_to_come != 0) return false;
+  if (!incoming.arrival || incoming.bytes_to_come != 0) return;
   incoming.arrival->seal();
-  frame = std::move(incoming.frame);
+  whole_.push_back(std::move(incoming.frame));
   incoming_.erase(message);
-  return true;
 }
 
-bool Receiver::may_pin() const noexcept { return uploading_.use_count() <= kMostPinnedChunks; }
+// Without it, any memory will do, more slowly.
+std::optional<Buffer> Receiver::take_pinned(std::size_t size) {
+  try {
+    return uploading_.use_count() <= kMostPinnedChunks ? pinned_.take(*upload_target_, size) : std::nullopt;
+  } catch (const DeviceError&) {
+    return std::nullopt;
+  }
+}
 
 }  // namespace tensorcall::transport::cuda

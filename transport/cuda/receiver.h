@@ -1,11 +1,13 @@
 // The half of a CudaConnection that turns a sender's notes back into frames. Calls must not overlap.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <vector>
 
 #include "transport/cuda/borrower.h"
+#include "transport/cuda/pinned.h"
 
 namespace tensorcall::transport::cuda {
 
@@ -15,13 +17,16 @@ class Receiver {
 
   // Connection::receive on the wire, except that chunks are read straight into pinned memory.
   Connection::Step read(Frame& frame, const Intake& intake);
-  // Takes a sender's note out of `frame`. Returns true if it has put a whole frame there instead.
-  bool on_note(Frame& frame, const Intake& intake);
+  // For the notes of a sender.
+  void on_note(Frame note, const Intake& intake);
+  // Whether notes have made a frame whole.
+  bool has_frame() const noexcept { return !whole_.empty(); }
+  Frame take_frame();
   void flush() { borrower_.flush(); }
 
  private:
   struct Incoming {
-    // Null until its message is here, which its chunks may overtake.
+    // Null until its message is here, which its chunks may overtake, and has its memory.
     detail::Ref<Arrival> arrival;
     std::vector<Frame> early_chunks;
     Frame frame;
@@ -30,13 +35,17 @@ class Receiver {
 
   void on_message(const Message& message, NoteReader& reader, Frame& note, const Intake& intake);
   void on_chunk(Frame& note, Incoming& incoming);
-  bool finish(std::uint64_t message, Frame& frame);
-  bool may_pin() const noexcept;
+  void on_allocated(std::uint64_t message, detail::Ref<Arrival> arrival);
+  void finish(std::uint64_t message);
+  std::optional<Buffer> take_pinned(std::size_t size);
 
   Wire& wire_;
   const std::shared_ptr<const Pairing> pairing_;
+  const std::shared_ptr<Mailbox> mailbox_;
   Borrower borrower_;
+  PinnedSupply pinned_;
   std::map<std::uint64_t, Incoming> incoming_;
+  std::deque<Frame> whole_;
   // Any GPU that chunks have gone to.
   Gpu* upload_target_ = nullptr;
   // Each chunk that is being uploaded holds a reference.

@@ -44,6 +44,8 @@ Route find_route(const Probe& probe, Block* block, const Pairing& pairing) {
   try {
     block->address(*route.target, probe.access);
     route.reach = route.target->uuid() == probe.uuid ? Reach::same_gpu : Reach::other_gpu;
+  } catch (const OutOfMemory& error) {
+    return {.reason = fmt::format("the receiver {}", error.what())};
   } catch (const DeviceError& error) {
     route.reason = fmt::format("the peer {}", error.what());
   }

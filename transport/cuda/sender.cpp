@@ -7,7 +7,7 @@
 namespace tensorcall::transport::cuda {
 
 Sender::Sender(Wire& wire, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing)
-    : wire_(wire), lender_(wire, std::move(mailbox), pairing), downloader_(wire, pairing.checksums) {}
+    : wire_(wire), lender_(wire, mailbox, pairing), downloader_(wire, std::move(mailbox), pairing) {}
 
 void Sender::send(Frame& frame) {
   Outgoing& outgoing = outgoing_[frame.ticket];
@@ -75,6 +75,8 @@ void Sender::on_note(NoteReader& note) {
       on_verdict(verdict, note.text());
       break;
     }
+    case NoteType::missed:
+      return lender_.on_missed(note.read<std::uint64_t>());
     case NoteType::collected:
       lender_.on_collected();
       break;

@@ -60,7 +60,7 @@ void stage(Frame& frame, Pool& pool, const FindStream& find_stream) {
     if (!staged->items.emplace_back(lend(part)).range) wanted.push_back({&gpu, part.buffer.size()});
   }
 
-  auto ranges = pool.allocate(Purpose::staging, wanted, Pool::kPatience);
+  auto ranges = pool.allocate(Purpose::staging, wanted);
   auto range = ranges.begin();
   auto item = staged->items.begin();
   for (Frame::Part& part : frame.parts) {

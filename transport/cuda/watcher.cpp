@@ -48,11 +48,15 @@ class Watcher {
       if (!added_.empty()) newest = start;
       watched.splice(watched.end(), added_);
       lock.unlock();
-      watched.remove_if([](const auto& is_done) { return is_done(); });
+      std::list<std::function<bool()>> done;
+      for (auto each = watched.begin(); each != watched.end();) {
+        if (const auto it = each++; (*it)()) done.splice(done.end(), watched, it);
+      }
       // The delay stays a small part of the wait, and asking a small part of this thread's time.
       const Duration pause =
           std::max(std::clamp<Duration>((start - newest) / 8, kShortestPause, kLongestPause),
                    2 * (core::Clock::now() - start));
+      done.clear();
       lock.lock();
       has_added_.wait_for(lock, watched.empty() ? kLinger : pause, [&] { return !added_.empty(); });
     }
@@ -67,8 +71,13 @@ class Watcher {
 
 }  // namespace
 
+// Neither watcher is destroyed, since its thread may run while the process exits.
 void watch(std::function<bool()> is_done) noexcept {
-  // Never destroyed, since its thread may run while the process exits.
+  static auto* const kWatcher = new Watcher;
+  kWatcher->add(std::move(is_done));
+}
+
+void watch_and_free(std::function<bool()> is_done) noexcept {
   static auto* const kWatcher = new Watcher;
   kWatcher->add(std::move(is_done));
 }

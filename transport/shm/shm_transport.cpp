@@ -50,6 +50,7 @@ std::optional<Buffer> ShmTransport::allocate(std::size_t size) { return pools_->
 
 void ShmTransport::trim() {
   pools_->copies.trim();
+  pools_->allocator.trim();
   pools_->gifts.trim();
 }
 

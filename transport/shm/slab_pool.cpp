@@ -1,5 +1,7 @@
 #include "transport/shm/slab_pool.h"
 
+#include <algorithm>
+#include <bit>
 #include <exception>
 #include <iterator>
 
@@ -15,6 +17,8 @@ constexpr std::size_t kSlabsPerClass = 256;
 constexpr int kIdleTrims = 10;
 // Each costs a descriptor, but one small tensor keeps all of it alive.
 constexpr std::size_t kPackedSlab = std::size_t{256} << 10;
+// Larger tensors have a slab each, which is reused the soonest, while there are fewer than this.
+constexpr std::size_t kMostAlone = 32;
 
 }  // namespace
 
@@ -75,22 +79,49 @@ void SlabPool::trim() {
 
 std::optional<Buffer> SlabAllocator::allocate(std::size_t size) {
   if (size == 0) return std::nullopt;
-  if (size >= SlabPool::kSmallest) {
-    auto hold = pool_.acquire(size);
-    if (!hold) return std::nullopt;
-    const std::byte* data = hold->slab()->data();
-    return Buffer(data, size, std::move(hold));
-  }
   const std::lock_guard lock(mutex_);
-  if (!open_ || size > kPackedSlab - used_) {
-    // Dropped first, so that the pool can hand the same slab back if its tensors are gone.
-    open_ = {};
-    open_ = pool_.acquire(kPackedSlab);
-    used_ = 0;
-    if (!open_) return std::nullopt;
+  if (size < SlabPool::kSmallest) return pack(small_, size, kPackedSlab);
+  std::erase_if(in_use_, [](const std::weak_ptr<Slab>& each) {
+    const auto slab = each.lock();
+    return !slab || slab->idle();
+  });
+  if (in_use_.size() < kMostAlone) {
+    large_ = {};
+    return acquire_alone(size);
   }
-  const std::shared_ptr<Slab>& slab = open_->slab();
-  const std::size_t offset = std::exchange(used_, used_ + core::round_up(size, Buffer::kAlignment));
+  // Each adds a good part of all that there is, so that any model needs few. Untouched pages cost nothing.
+  std::size_t bytes = 0;
+  for (const std::weak_ptr<Slab>& each : in_use_) {
+    if (const auto slab = each.lock()) bytes += slab->capacity();
+  }
+  return pack(large_, size, std::bit_ceil(std::max(size, bytes / 8)));
+}
+
+void SlabAllocator::trim() {
+  const std::lock_guard lock(mutex_);
+  for (Packing* packing : {&small_, &large_}) {
+    if (packing->open && packing->open->slab()->holds() == 1) *packing = {};
+  }
+}
+
+std::optional<Buffer> SlabAllocator::acquire_alone(std::size_t size) {
+  auto hold = pool_.acquire(size);
+  if (!hold) return std::nullopt;
+  const std::byte* data = in_use_.emplace_back(hold->slab()).lock()->data();
+  return Buffer(data, size, std::move(hold));
+}
+
+std::optional<Buffer> SlabAllocator::pack(Packing& packing, std::size_t size, std::size_t slab_size) {
+  if (!packing.open || packing.used + size > packing.open->slab()->capacity()) {
+    // Dropped first, so that the pool can hand the same slab back if its tensors are gone.
+    packing = {};
+    packing.open = pool_.acquire(slab_size);
+    if (!packing.open) return std::nullopt;
+    if (&packing == &large_) in_use_.push_back(packing.open->slab());
+  }
+  const std::shared_ptr<Slab>& slab = packing.open->slab();
+  const std::size_t offset =
+      std::exchange(packing.used, packing.used + core::round_up(size, Buffer::kAlignment));
   slab->add_holds(1);
   return Buffer(slab->data() + offset, size, detail::make_ref<SlabHold>(slab));
 }

@@ -56,7 +56,8 @@ class SlabPool {
   std::size_t bytes_ = 0;
 };
 
-// Memory that can be given or shared. Small tensors, such as a model's biases, are packed into common slabs.
+// Memory that can be given or shared. Slabs cost descriptors, so small tensors, such as a model's biases, are
+// packed into common ones. So are large tensors once there are many.
 class SlabAllocator {
  public:
   explicit SlabAllocator(SlabPool& pool) : pool_(pool) {}
@@ -64,12 +65,25 @@ class SlabAllocator {
   // Nothing if the size is zero or no slab can be had.
   std::optional<Buffer> allocate(std::size_t size);
 
+  // Lets go of the open slabs that hold no tensor.
+  void trim();
+
  private:
+  struct Packing {
+    // It is never idle, so that no two tensors get the same bytes.
+    detail::Ref<SlabHold> open;
+    std::size_t used = 0;
+  };
+
+  std::optional<Buffer> acquire_alone(std::size_t size);
+  std::optional<Buffer> pack(Packing& packing, std::size_t size, std::size_t slab_size);
+
   SlabPool& pool_;
   std::mutex mutex_;
-  // The slab that small tensors go into. It is never idle, so that no two of them get the same bytes.
-  detail::Ref<SlabHold> open_;
-  std::size_t used_ = 0;
+  Packing small_;
+  Packing large_;
+  // The slabs of large tensors.
+  std::vector<std::weak_ptr<Slab>> in_use_;
 };
 
 // What all of an agent's shared-memory connections have in common.

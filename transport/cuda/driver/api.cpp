@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-#include <tensorcall/error.h>
+#include "transport/cuda/gpu.h"
 
 namespace tensorcall::transport::cuda {
 namespace {
@@ -16,7 +16,9 @@ namespace {
       loaded.cuGetErrorString(result, &text) != CUDA_SUCCESS) {
     throw DeviceError(fmt::format("cannot {}: CUDA error {}", action, static_cast<int>(result)));
   }
-  throw DeviceError(fmt::format("cannot {}: {} ({})", action, text, name));
+  const std::string message = fmt::format("cannot {}: {} ({})", action, text, name);
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory(message);
+  throw DeviceError(message);
 }
 
 void* find(void* library, const char* name) {
