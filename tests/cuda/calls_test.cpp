@@ -48,9 +48,9 @@ TEST_P(Calls, TransfersOnOtherStreamsLeaveACaptureSound) {
 TEST_P(Calls, TensorsThatAreKeptOrExceedTheCreditBlockNobody) {
   const Settings tight{.credit_bytes = kMiB};
   Pair pair(GetParam(), {tight}, tight);
-  std::vector<Future<>> calls;
+  std::array<Future<>, 6> calls;
   for (int i = 0; i < 6; ++i)
-    calls.push_back(pair.start("keep", list_of(pair.memory.upload(pattern(i * kChunk / 2, i)))));
+    calls.at(i) = pair.start("keep", list_of(pair.memory.upload(pattern(i * kChunk / 2, i))));
   const std::vector<Tensor> kept = pair.kept();
   ASSERT_EQ(kept.size(), calls.size());
   for (int i = 0; i < 6; ++i) EXPECT_TRUE(matches(kept[i], pattern(i * kChunk / 2, i)));

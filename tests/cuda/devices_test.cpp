@@ -167,8 +167,7 @@ TEST_P(Devices, AReceiverWithNoGpuFailsThatCallAndNamesTheRemedy) {
 TEST(Arrival, ACallerWithNoGpuGetsAnErrorForACudaResult) {
   Team team({seeing({})});
   UserMemory memory;
-  const Tensor result = memory.upload(pattern(kSome));
-  team.agent().serve("upload", [&](const Tensor&) { return result; });
+  team.agent().serve("upload", [&](const Tensor& host) { return memory.upload(host); });
   EXPECT_FAILS(RemoteError, "DeviceError", team.agent().call(1, "forward", pattern(1), 0, "upload"));
   EXPECT_TRUE(matches(team.agent().call<Tensor>(1, "forward", pattern(1), 0, "echo"), pattern(1)));
 }
