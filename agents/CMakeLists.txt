@@ -4,18 +4,25 @@ tensorcall_layer(agents
     agent.cpp
     authenticator.cpp
     coordinator.cpp
+    dialler.cpp
     environment.cpp
     file_store.cpp
     follower.cpp
+    founding.cpp
     group.cpp
     handshake.cpp
     host_list.cpp
+    joining.cpp
     listening.cpp
     locator.cpp
     mailbox.cpp
     membership.cpp
     peers.cpp
+    pursuit.cpp
+    reception.cpp
     rendezvous.cpp
+    roster.cpp
+    rounds.cpp
     settings.cpp
     token.cpp
   LINKS tensorcall_rpc OpenSSL::Crypto)

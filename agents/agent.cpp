@@ -16,7 +16,9 @@ Caller Caller::with_options(const CallOptions& options) const {
   if (options.timeout && *options.timeout <= Duration::zero()) {
     throw UsageError("a call's timeout must be positive; tc::kNoTimeout means none");
   }
+  if (options.retry) agents::require_valid(*options.retry);
   Caller caller = *this;
+  if (options.retry) caller.options_.retry = options.retry;
   if (options.timeout) caller.options_.timeout = options.timeout;
   if (options.mode) caller.options_.mode = options.mode;
   return caller;
@@ -25,7 +27,7 @@ Caller Caller::with_options(const CallOptions& options) const {
 detail::Ref<detail::Pending> Caller::start(detail::CallStyle style, Peer peer, std::string_view function,
                                            std::span<const Value> arguments) const {
   detail::Group& own = group();
-  return own.engine().call(own.link_to(peer), style, function, arguments, options_);
+  return own.engine().call(own.callee(peer, options_), style, function, arguments, options_);
 }
 
 ProcessGroupAgent::ProcessGroupAgent(Options options)
@@ -49,6 +51,11 @@ void ProcessGroupAgent::add_handler(std::string_view name, std::unique_ptr<detai
   group().serve(name, std::move(handler), options);
 }
 
+void ProcessGroupAgent::watch_members(std::function<void(const MemberChange&)> callback) {
+  if (!callback) throw UsageError("watch_members needs a callback");
+  group().roster().watch(std::move(callback));
+}
+
 void ProcessGroupAgent::join() { group().join(); }
 void ProcessGroupAgent::shutdown(Duration timeout) { group().shutdown(timeout); }
 
@@ -60,12 +67,16 @@ Tensor ProcessGroupAgent::allocate(const Shape& shape, DType dtype, Device devic
   return {group().allocate(detail::byte_size(shape, dtype), device), dtype, shape};
 }
 
-int ProcessGroupAgent::rank() const noexcept { return group_->options().rank; }
-int ProcessGroupAgent::world_size() const noexcept { return group_->options().world_size; }
+int ProcessGroupAgent::rank() const noexcept { return group_->rank(); }
+int ProcessGroupAgent::world_size() const noexcept {
+  // In a forked child, the roster's lock may be held for good.
+  return lineage_.forked() ? group_->options().world_size : group_->world_size();
+}
 const std::string& ProcessGroupAgent::name() const noexcept { return group_->options().name; }
 
 int ProcessGroupAgent::rank_of(Peer peer) const { return group().rank_of(peer); }
-std::string ProcessGroupAgent::name_of(Peer peer) const { return group().peers().name_of(rank_of(peer)); }
+std::string ProcessGroupAgent::name_of(Peer peer) const { return group().name_of(peer); }
+std::vector<Member> ProcessGroupAgent::members() const { return group().members(); }
 PeerStats ProcessGroupAgent::stats(Peer peer) const { return group().peers().stats(rank_of(peer)); }
 
 }  // namespace tensorcall

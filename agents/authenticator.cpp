@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "rpc/channel.h"
+#include "transport/tcp/tcp_transport.h"
 
 namespace tensorcall::agents {
 namespace {
@@ -18,8 +19,10 @@ constexpr Limits kHandshakeLimits{.max_message_bytes = 4096, .max_metadata_bytes
 // Runs one handshake on the leading thread.
 class Authenticator::Attempt final : public rpc::Source, public std::enable_shared_from_this<Attempt> {
  public:
-  Attempt(const std::shared_ptr<Authenticator>& owner, Role role, OnAdmission on_admission)
-      : owner_(owner), handshake_(role, owner->credentials_), on_admission_(std::move(on_admission)) {}
+  Attempt(const std::shared_ptr<Authenticator>& owner, Role role, Purpose purpose, OnAdmission on_admission)
+      : owner_(owner),
+        handshake_(role, owner->credentials_, purpose),
+        on_admission_(std::move(on_admission)) {}
 
   void start(const std::shared_ptr<rpc::Poller>& poller, std::unique_ptr<Connection> connection) {
     std::unique_lock lock(mutex_);
@@ -35,9 +38,12 @@ class Authenticator::Attempt final : public rpc::Source, public std::enable_shar
     Admission admission;
     try {
       if (!advance(cause == Cause::descriptor_ready)) return Duration::zero();
-      admission = {channel_->release(), handshake_.peer_rank(), handshake_.peer_terms()};
+      admission = {channel_->release(), handshake_.peer_rank(), handshake_.peer_terms(),
+                   handshake_.peer_incarnation(), handshake_.peer_purpose()};
     } catch (const Handshake::Mismatch& mismatch) {
       admission = {.refusal = mismatch.what(), .final = true};
+    } catch (const Handshake::Stranger& stranger) {
+      admission = {.refusal = std::string("the handshake failed: ") + stranger.what(), .is_absent = true};
     } catch (const std::exception& error) {
       admission.refusal = std::string("the handshake failed: ") + error.what();
     }
@@ -116,18 +122,20 @@ std::unique_ptr<Listener> Authenticator::listen(Transport& transport, const Endp
   };
   return transport.listen(where,
                           [self = shared_from_this(), if_admitted](std::unique_ptr<Connection> connection) {
-                            self->begin(std::move(connection), Role::acceptor, if_admitted);
+                            self->begin(std::move(connection), Role::acceptor, Purpose::calls, if_admitted);
                           });
 }
 
-void Authenticator::connect(Transport& transport, const Endpoint& where, OnAdmission on_admission) {
+void Authenticator::connect(Transport& transport, const Endpoint& where, Purpose purpose,
+                            OnAdmission on_admission) {
   if (const std::lock_guard lock(mutex_); closed_) return;
-  transport.connect(where, [weak = weak_from_this(), on_admission = std::move(on_admission)](
+  transport.connect(where, [weak = weak_from_this(), purpose, on_admission = std::move(on_admission)](
                                std::unique_ptr<Connection> connection, std::string refusal) {
     const auto self = weak.lock();
     if (!self) return;
-    if (!connection) return on_admission({.refusal = std::move(refusal)});
-    self->begin(std::move(connection), Role::dialer, on_admission);
+    const bool is_absent = transport::TcpTransport::found_port_closed(refusal);
+    if (!connection) return on_admission({.refusal = std::move(refusal), .is_absent = is_absent});
+    self->begin(std::move(connection), Role::dialer, purpose, on_admission);
   });
 }
 
@@ -138,8 +146,9 @@ void Authenticator::close() {
   lock.unlock();
 }
 
-void Authenticator::begin(std::unique_ptr<Connection> connection, Role role, OnAdmission on_admission) {
-  const auto attempt = std::make_shared<Attempt>(shared_from_this(), role, std::move(on_admission));
+void Authenticator::begin(std::unique_ptr<Connection> connection, Role role, Purpose purpose,
+                          OnAdmission on_admission) {
+  const auto attempt = std::make_shared<Attempt>(shared_from_this(), role, purpose, std::move(on_admission));
   {
     const std::lock_guard lock(mutex_);
     if (closed_) return;

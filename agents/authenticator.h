@@ -21,10 +21,14 @@ struct Admission {
   std::unique_ptr<Connection> connection;
   int rank = -1;
   rpc::Terms terms;
+  std::uint64_t incarnation = 0;
+  Purpose purpose = Purpose::calls;
 
   std::string refusal;
   // Trying again is of no use.
   bool final = false;
+  // The machine answered, and nobody of this group listens there.
+  bool is_absent = false;
 };
 
 class Authenticator : public std::enable_shared_from_this<Authenticator> {
@@ -37,14 +41,14 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
   // Calls back for each connection that passes.
   std::unique_ptr<Listener> listen(Transport& transport, const Endpoint& where, OnAdmission on_admission);
   // Calls back once, unless `close` comes first.
-  void connect(Transport& transport, const Endpoint& where, OnAdmission on_admission);
+  void connect(Transport& transport, const Endpoint& where, Purpose purpose, OnAdmission on_admission);
   // Drops the attempts that are under way, and makes no more.
   void close();
 
  private:
   class Attempt;
 
-  void begin(std::unique_ptr<Connection> connection, Role role, OnAdmission on_admission);
+  void begin(std::unique_ptr<Connection> connection, Role role, Purpose purpose, OnAdmission on_admission);
   void forget(const std::shared_ptr<Attempt>& attempt);
 
   const std::shared_ptr<rpc::Engine> engine_;

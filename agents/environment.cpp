@@ -79,6 +79,29 @@ void read(const char* name, LogLevel& option) {
   option = static_cast<LogLevel>(level - kLevels.begin());
 }
 
+void read(const char* name, bool& option) {
+  const std::string text = lower_case_of(name);
+  if (text.empty()) return;
+  option = text == "1" || text == "true" || text == "yes" || text == "on";
+  if (!option && text != "0" && text != "false" && text != "no" && text != "off")
+    throw UsageError(fmt::format("{} is '{}', but must be 1 or 0", name, text));
+}
+
+std::optional<Duration> timeout_in(const char* name) {
+  const std::string text = lower_case_of(name);
+  if (text.empty()) return std::nullopt;
+  if (text == "none") return kNoTimeout;
+  double seconds = 0;
+  const char* last = text.data() + text.size();
+  const auto [end, error] = std::from_chars(text.data(), last, seconds);
+  const std::string_view unit = agents::trimmed({end, last});
+  if (error != std::errc() || !(seconds > 0) || (!unit.empty() && unit != "s"))
+    throw UsageError(
+        fmt::format("{} is '{}', but must be a positive number of seconds, or none", name, text));
+  const std::chrono::duration<double> time(seconds);
+  return time < kNoTimeout / 2 ? std::chrono::ceil<Duration>(time) : kNoTimeout;
+}
+
 void add_to_job_id(const char* name, Options& options) {
   if (is_set(name)) options.job_id += text_of(name) + ";";
 }
@@ -157,6 +180,11 @@ Options Options::from_env() {
   read("TENSORCALL_JOB_ID", options.job_id);
   read("TENSORCALL_TOKEN", options.token);
   read("TENSORCALL_TRANSPORTS", options.transports);
+  read("TENSORCALL_ELASTIC", options.elastic);
+  read("TENSORCALL_DIAL_ONLY", options.dial_only);
+  read("TENSORCALL_TLS", options.tls);
+  options.heartbeat_timeout = timeout_in("TENSORCALL_HEARTBEAT_TIMEOUT").value_or(options.heartbeat_timeout);
+  options.eviction_timeout = timeout_in("TENSORCALL_EVICTION_TIMEOUT");
   read("TENSORCALL_LOG", options.log_level);
   return options;
 }

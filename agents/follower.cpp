@@ -1,83 +1,138 @@
-// Joining and shutting down, for every rank but 0.
+#include "agents/follower.h"
 
-#include <fmt/core.h>
+#include <pthread.h>
 
-#include "agents/addresses.h"
-#include "agents/mailbox.h"
-#include "agents/membership.h"
+#include <thread>
+
+#include "core/interruption.h"
 
 namespace tensorcall::agents {
-namespace {
 
-class Follower final : public Membership {
+using namespace std::chrono_literals;
+
+// Looks for rank 0 as a newcomer would. It has a thread, because a store may be slow to answer.
+class Follower::Search {
  public:
-  explicit Follower(Meeting meeting) : meeting_(std::move(meeting)) {}
-
-  Roster join(Member self, core::Time deadline) override {
-    auto [admission, rank_zero_host] = find_rank_zero(meeting_, deadline);
-    // The address that routes to rank 0 is the best guess at one that the others can reach. On rank 0's own
-    // machine that may be loopback or a private bridge, and the others know better: they reached rank 0.
-    if (!is_on_this_machine(rank_zero_host)) fill_empty_hosts(self, admission.connection->local_host());
-    coordinator_ = mailbox_->open(*meeting_.engine, std::move(admission));
-    wire::Join join;
-    join.member = to_wire(meeting_.options.rank, self);
-    join.world_size = meeting_.options.world_size;
-    wire::Control control;
-    control.__set_join(join);
-    send(*coordinator_, control);
-    Roster roster = await_roster(deadline);
-    for (Member& member : roster) fill_empty_hosts(member, rank_zero_host);
-    return roster;
-  }
-
-  void shutdown(core::Time deadline) override {
-    wire::Control arrived;
-    arrived.__set_arrived({});
-    send(*coordinator_, arrived);
-    while (true) {
-      const std::optional<Letter> letter = mailbox_->take(deadline);
-      if (!letter)
-        throw TimeoutError("shutdown timed out: other ranks have not called it, or have calls in flight");
-      if (letter->closed)
-        throw PeerLostError("rank 0 left before the group had shut down: " + *letter->closed);
-      if (letter->message.__isset.finished) return;
-      if (!letter->message.__isset.round) continue;
-      wire::Quiet quiet;
-      quiet.activity = await_idle(*meeting_.engine, deadline);
-      wire::Control control;
-      control.__set_quiet(quiet);
-      send(*coordinator_, control);
-    }
-  }
+  Search(const Seat& seat, std::function<void(Contact)> on_contact)
+      : thread_([&seat, on_contact = std::move(on_contact)](const std::stop_token& stop) {
+          ::pthread_setname_np(::pthread_self(), "tc-search");
+          const UntilStopped interruption(stop);
+          while (!stop.stop_requested()) {
+            try {
+              auto contact = std::make_shared<Contact>(find_rank_zero(seat.meeting, core::kNever));
+              return seat.mailbox->post([on_contact, contact] { on_contact(std::move(*contact)); });
+            } catch (const std::exception& error) {
+              if (stop.stop_requested()) return;
+              seat.logger().log(LogLevel::info, "while looking for rank 0: {}", error.what());
+            }
+            core::Interruption::wait(core::after(500ms), [](core::Time until) {
+              std::this_thread::sleep_until(until);
+              return false;
+            });
+          }
+        }) {}
 
  private:
-  Roster await_roster(core::Time deadline) {
-    while (const std::optional<Letter> letter = mailbox_->take(deadline)) {
-      if (letter->closed) throw JoinError("rank 0 left before the group was complete: " + *letter->closed);
-      const wire::Control& message = letter->message;
-      if (message.__isset.refusal && message.refusal.timed_out) throw TimeoutError(message.refusal.reason);
-      if (message.__isset.refusal) throw JoinError(message.refusal.reason);
-      if (!message.__isset.roster) continue;
-      if (std::ssize(message.roster.members) != meeting_.options.world_size) {
-        throw JoinError("rank 0 sent a roster of the wrong size");
-      }
-      Roster roster;
-      for (const wire::Member& member : message.roster.members) roster.push_back(from_wire(member));
-      return roster;
-    }
-    throw TimeoutError(fmt::format("join timed out after {:g} s: rank 0 is still waiting for other ranks",
-                                   core::seconds(meeting_.options.join_timeout)));
-  }
+  struct UntilStopped final : core::Interruption {
+    explicit UntilStopped(std::stop_token token) noexcept : stop(std::move(token)) {}
+    bool ask() noexcept override { return stop.stop_requested(); }
 
-  const Meeting meeting_;
-  const std::shared_ptr<Mailbox> mailbox_ = std::make_shared<Mailbox>();
-  std::shared_ptr<rpc::Link> coordinator_;
+    const std::stop_token stop;
+  };
+
+  std::jthread thread_;
 };
 
-}  // namespace
+Follower::Follower(const Seat& seat) : seat_(seat) {}
+Follower::~Follower() = default;
 
-std::unique_ptr<Membership> make_follower(Meeting meeting) {
-  return std::make_unique<Follower>(std::move(meeting));
+bool Follower::is_most_senior() const {
+  return !link_ && std::ranges::none_of(seat_.roster.all(), [&](const auto& each) {
+    return each.second.is_present() && is_senior(each.second, seat_.self());
+  });
+}
+
+// Lost ones stay wanted. If a partition has left each side with a coordinator, that is how they find
+// together.
+std::vector<const Listing*> Follower::wanted() const {
+  const Listing* best = link_ ? &leader_ : &seat_.self();
+  for (const auto& [rank, listing] : seat_.roster.all()) {
+    if (!link_ && listing.is_present() && is_senior(listing, *best)) best = &listing;
+  }
+  std::vector<const Listing*> seniors;
+  if (!link_ && best->rank != seat_.rank) seniors.push_back(best);
+  for (const auto& [rank, listing] : seat_.roster.all()) {
+    if (listing.standing != Standing::left && is_senior(listing, *best)) seniors.push_back(&listing);
+  }
+  return seniors;
+}
+
+void Follower::step() {
+  if (!seat_.options().elastic || seat_.rank == 0 || (link_ && leader_.rank == 0)) return search_.reset();
+  try {
+    if (!search_)
+      search_ = std::make_unique<Search>(seat_, [this](Contact found) { on_rank_zero(std::move(found)); });
+  } catch (const std::system_error& error) {
+    seat_.logger().log(LogLevel::warning, "cannot start a thread to look for rank 0: {}", error.what());
+  }
+}
+
+void Follower::follow_founder(LinkPtr link) {
+  link_ = std::move(link);
+  leader_ = *seat_.roster.at(0);
+}
+
+// A second link to the same one replaces the first, which may have failed without a sign at this end.
+bool Follower::offer(const LinkPtr& link, const Listing& senior) {
+  if (link_ && (is_senior(leader_, senior) ||
+                (leader_.rank == senior.rank && leader_.incarnation != senior.incarnation)))
+    return false;
+  Listing alive = senior;
+  alive.standing = Standing::present;
+  seat_.list(alive);
+  follow(link, alive);
+  return true;
+}
+
+void Follower::arrive() {
+  has_arrived_ = true;
+  if (link_) send(*link_, control(&wire::Control::__set_arrived));
+}
+
+void Follower::on_roster(const wire::Roster& roster) {
+  for (const wire::Member& member : roster.members) {
+    const Listing listing = from_wire(member);
+    if (listing.rank == seat_.rank) continue;
+    seat_.list(listing);
+    if (link_ && listing.incarnation == leader_.incarnation && !listing.is_present())
+      std::exchange(link_, {})->close("the coordinator has left");
+  }
+}
+
+void Follower::on_closed(const LinkPtr& link) {
+  if (link == link_) link_ = {};
+}
+
+void Follower::follow(const LinkPtr& link, const Listing& senior) {
+  if (link_) link_->close("a newer link has taken its place");
+  link_ = link;
+  leader_ = senior;
+  wire::Resume resume;
+  resume.member = to_wire(seat_.self());
+  resume.arrived = has_arrived_;
+  for (const auto& [rank, listing] : seat_.roster.all()) {
+    if (seat_.options().elastic) resume.known.push_back(to_wire(listing));
+  }
+  send(*link_, control(&wire::Control::__set_resume, resume));
+}
+
+// Its listing comes with its roster.
+void Follower::on_rank_zero(Contact contact) {
+  search_.reset();
+  if (link_ && leader_.rank == 0) return;
+  const Listing founder{{.rank = 0, .incarnation = contact.admission.incarnation}};
+  if (meets_through_store(seat_.options())) seat_.roster.set_home(contact.host);
+  follow(seat_.mailbox->open(*seat_.meeting.engine, std::move(contact.admission)), founder);
 }
 
 }  // namespace tensorcall::agents

@@ -1,23 +1,35 @@
 #include "agents/group.h"
 
 #include <algorithm>
+#include <thread>
 
 #include <fmt/core.h>
 
 #include "agents/listening.h"
+#include "agents/membership.h"
 #include "agents/settings.h"
 #include "agents/token.h"
+#include "core/interruption.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace tensorcall::detail {
 
 Group::Group(Options options)
     : options_(agents::checked(std::move(options))),
+      incarnation_(std::stoull(core::random_hex(7), nullptr, 16) + 1),
       cuda_(std::make_shared<transport::CudaTransport>(options_)),
       engine_(std::make_shared<rpc::Engine>(options_, [cuda = cuda_](Frame& frame) { cuda->stage(frame); })),
       tcp_(std::make_shared<transport::TcpTransport>(loop_)),
       shm_(std::make_shared<transport::ShmTransport>(loop_)),
-      transports_(choose_transports()) {}
+      transports_(choose_transports()),
+      roster_(std::make_shared<agents::Roster>(engine_->scheduler(), engine_->logger())),
+      rank_(options_.rank) {}
+
+Group::~Group() = default;
+
+int Group::world_size() const noexcept {
+  return options_.elastic ? static_cast<int>(roster_->present().size()) : options_.world_size;
+}
 
 void Group::serve(std::string_view name, std::unique_ptr<Handler> handler, const ServeOptions& options) {
   if (engine_->closing()) throw UsageError("this agent has left its group, and can serve nothing more");
@@ -28,31 +40,12 @@ void Group::join() {
   if (engine_->scheduler().owns_current_thread()) throw UsageError("a handler cannot call join");
   const std::lock_guard lock(mutex_);
   if (peers_ || engine_->closing()) throw UsageError("an agent joins once: make a new one to join again");
-  const core::Time deadline = core::after(options_.join_timeout);
   try {
-    const std::string token = options_.token.empty() ? agents::user_token() : options_.token;
-    engine_->start(loop_, [this] {
-      shm_->trim();
-      cuda_->trim();
-    });
-    const auto for_calls = make_authenticator(token, "calls");
-    peers_ = std::make_shared<agents::Peers>(engine_, for_calls, transports_, cuda_, options_);
-    agents::Meeting meeting{options_, engine_, tcp_, [this, token](const std::string& nonce) {
-                              return make_authenticator(token, "rendezvous" + nonce);
-                            }};
-    membership_ = (options_.rank == 0 ? agents::make_coordinator : agents::make_follower)(std::move(meeting));
-    peers_->set_roster(membership_->join(listen(*for_calls), deadline));
-    for (const auto& [name, map] : options_.device_maps) {
-      if (peers_->rank_of(name) < 0)
-        throw UsageError(
-            fmt::format("device_maps names '{}', but no member of the group has that name", name));
-    }
+    enter(core::after(options_.join_timeout));
   } catch (...) {
     leave();
     throw;
   }
-  joined_.store(true, std::memory_order_release);
-  peers_->serve();
 }
 
 void Group::shutdown(Duration timeout) {
@@ -60,9 +53,14 @@ void Group::shutdown(Duration timeout) {
     throw UsageError("a handler or continuation cannot call shutdown, which would wait for it");
   }
   const std::lock_guard lock(mutex_);
-  if (engine_->closing()) return;
+  if (!membership_ && engine_->closing()) return;
   try {
-    if (membership_) membership_->shutdown(core::after(timeout));
+    // One that was put out of its group has nothing to wait for, and learns that here.
+    if (membership_ && (!options_.elastic || engine_->closing())) {
+      membership_->shutdown(core::after(timeout));
+    } else if (membership_) {
+      drain(core::after(timeout));
+    }
   } catch (...) {
     // A handler that is stuck may be the very cause, so only the destructor waits for handlers.
     disconnect();
@@ -86,27 +84,37 @@ agents::Peers& Group::peers() const {
   return *peers_;
 }
 
+std::vector<Member> Group::members() const {
+  peers();
+  return roster_->present();
+}
+
 int Group::rank_of(Peer peer) const {
   const agents::Peers& known = peers();
   if (peer.named_) {
-    const int rank = known.rank_of(peer.name_);
-    if (rank < 0) throw UsageError(fmt::format("no member of the group is named '{}'", peer.name_));
-    return rank;
+    const std::optional<int> rank = roster_->rank_named(peer.name_);
+    if (rank && known.knows(*rank)) return *rank;
+    throw UsageError(fmt::format("no member of the group is named '{}'", peer.name_));
   }
-  if (peer.rank_ < 0 || peer.rank_ >= options_.world_size) {
-    throw UsageError(
-        fmt::format("there is no rank {}: the group has ranks 0 to {}", peer.rank_, options_.world_size - 1));
-  }
-  return static_cast<int>(peer.rank_);
+  if (known.knows(peer.rank_)) return static_cast<int>(peer.rank_);
+  throw UsageError(options_.elastic
+                       ? fmt::format("there is no rank {}: no member has had it so far", peer.rank_)
+                       : fmt::format("there is no rank {}: the group has ranks 0 to {}", peer.rank_,
+                                     options_.world_size - 1));
 }
 
-std::shared_ptr<rpc::Link> Group::link_to(Peer peer) const {
+rpc::Engine::Callee Group::callee(Peer peer, const CallOptions& options) const {
   const int rank = rank_of(peer);
   if (engine_->closing()) throw UsageError("this agent has left its group, and can make no more calls");
-  return peers_->link_to(rank);
+  if (!options.retry) return {peers_->link_to(rank)};
+  const auto link = peers_->link_to(rank);
+  return {link, [weak = std::weak_ptr(peers_), rank, link] {
+            const auto peers = weak.lock();
+            return peers ? peers->link_to(rank) : link;
+          }};
 }
 
-std::vector<std::shared_ptr<Transport>> Group::choose_transports() const {
+Group::Transports Group::choose_transports() const {
   std::vector<std::shared_ptr<Transport>> available = options_.custom_transports;
   if (std::find(available.begin(), available.end(), nullptr) != available.end()) {
     throw UsageError("custom_transports holds a null pointer");
@@ -137,14 +145,59 @@ std::shared_ptr<agents::Authenticator> Group::make_authenticator(const std::stri
   agents::Credentials credentials{token,
                                   fmt::format("{} {} {}", purpose, options_.master_port, options_.job_id),
                                   options_.rank,
-                                  {options_.credit_bytes, options_.limits}};
-  return authenticators_.emplace_back(
-      std::make_shared<agents::Authenticator>(engine_, loop_, std::move(credentials)));
+                                  {options_.credit_bytes, options_.limits, options_.heartbeat_timeout},
+                                  incarnation_};
+  auto authenticator = std::make_shared<agents::Authenticator>(engine_, loop_, std::move(credentials));
+  const std::lock_guard lock(authenticators_mutex_);
+  std::erase_if(authenticators_, [](const auto& each) { return each.expired(); });
+  authenticators_.push_back(authenticator);
+  return authenticator;
 }
 
-agents::Member Group::listen(agents::Authenticator& authenticator) {
-  agents::Member self{options_.name};
-  if (options_.world_size == 1) return self;
+void Group::enter(core::Time deadline) {
+  using agents::Purpose;
+  const std::string token = options_.token.empty() ? agents::user_token() : options_.token;
+  const auto for_members = make_authenticator(token, "calls");
+  peers_ = std::make_shared<agents::Peers>(
+      engine_, roster_, agents::Dialler(engine_, for_members, transports_, Purpose::calls), cuda_, options_);
+  engine_->start(loop_, [this] {
+    shm_->trim();
+    cuda_->trim();
+    peers_->trim();
+  });
+  // Control links carry little, and only TCP can tell a member that has exited from one that is cut off.
+  Transports for_control = {tcp_};
+  std::ranges::copy_if(transports_, std::back_inserter(for_control),
+                       [&](const auto& each) { return each != tcp_; });
+  const auto for_rendezvous = [this, token](const std::string& nonce) {
+    return make_authenticator(token, "rendezvous" + nonce);
+  };
+  agents::Seat seat{{options_, engine_, tcp_, for_rendezvous},
+                    std::make_shared<agents::Mailbox>(),
+                    *roster_,
+                    *peers_,
+                    {engine_, for_members, std::move(for_control), Purpose::control}};
+
+  const agents::Listing self = listen(*for_members, seat.mailbox);
+  agents::Joined joined = options_.rank == 0
+                              ? agents::found_group(seat.meeting, seat.mailbox, self, deadline)
+                              : agents::enter_group(seat.meeting, *seat.mailbox, self, deadline);
+  rank_ = seat.rank = std::ranges::find(joined.listings, incarnation_, &Member::incarnation)->rank;
+  membership_ = std::make_unique<agents::Membership>(std::move(seat), std::move(joined));
+  for (const auto& [name, map] : options_.device_maps) {
+    if (!options_.elastic && !roster_->rank_named(name))
+      throw UsageError(fmt::format("device_maps names '{}', but no member of the group has that name", name));
+  }
+  membership_->start();
+  joined_.store(true, std::memory_order_release);
+  peers_->serve();
+  roster_->begin_announcing();
+}
+
+agents::Listing Group::listen(agents::Authenticator& authenticator,
+                              const std::shared_ptr<agents::Mailbox>& mailbox) {
+  agents::Listing self{{options_.rank, options_.name, incarnation_}};
+  if (options_.world_size == 1 || options_.dial_only) return self;
   const std::string host = agents::call_host(options_);
   for (const auto& transport : transports_) {
     const std::string name = transport->name();
@@ -152,7 +205,10 @@ agents::Member Group::listen(agents::Authenticator& authenticator) {
     try {
       auto listener = agents::listen_on_first_free(
           authenticator, *transport, host, in_range ? agents::call_ports(options_) : agents::Ports{0},
-          [peers = peers_, name](agents::Admission admission) { peers->admit(name, std::move(admission)); });
+          [peers = peers_, engine = engine_, mailbox, name](agents::Admission admission) {
+            if (admission.purpose == agents::Purpose::calls) return peers->admit(name, std::move(admission));
+            mailbox->open(*engine, std::move(admission));
+          });
       if (!listener) continue;
       self.endpoints[name] = listener->endpoint();
       listeners_.push_back(std::move(listener));
@@ -165,11 +221,32 @@ agents::Member Group::listen(agents::Authenticator& authenticator) {
   return self;
 }
 
+// An elastic group waits for nobody, so this member only sees its own calls out. Two looks with the same
+// activity prove that it was idle between them.
+void Group::drain(core::Time deadline) {
+  using namespace std::chrono_literals;
+  listeners_.clear();
+  std::optional<std::uint64_t> before;
+  for (Duration pause = 100us;; pause = std::min<Duration>(2 * pause, 20ms)) {
+    const auto activity = peers_->drain() ? engine_->activity_if_idle() : std::nullopt;
+    if (activity && activity == before) return;
+    before = activity;
+    if (core::Clock::now() >= deadline || core::Interruption::requested())
+      throw TimeoutError("shutdown timed out: this rank still has calls in flight");
+    std::this_thread::sleep_for(pause);
+  }
+}
+
 void Group::disconnect() noexcept {
   listeners_.clear();
-  for (const auto& authenticator : authenticators_) authenticator->close();
-  engine_->close("this agent has left its group");
   membership_.reset();
+  std::unique_lock lock(authenticators_mutex_);
+  const auto authenticators = std::exchange(authenticators_, {});
+  lock.unlock();
+  for (const auto& each : authenticators) {
+    if (const auto authenticator = each.lock()) authenticator->close();
+  }
+  engine_->close("this agent has left its group");
 }
 
 void Group::leave() noexcept {

@@ -10,19 +10,31 @@
 
 #include <tensorcall/agent.h>
 
-#include "agents/membership.h"
 #include "agents/peers.h"
 #include "transport/cuda/cuda_transport.h"
 #include "transport/shm/shm_transport.h"
 
-namespace tensorcall::detail {
+namespace tensorcall {
+namespace agents {
+
+class Mailbox;
+class Membership;
+
+}  // namespace agents
+
+namespace detail {
 
 class Group {
  public:
   explicit Group(Options options);
+  ~Group();
 
   const Options& options() const noexcept { return options_; }
   rpc::Engine& engine() const noexcept { return *engine_; }
+  agents::Roster& roster() const noexcept { return *roster_; }
+  // In an elastic group, -1 until it is given one.
+  int rank() const noexcept { return rank_.load(std::memory_order_relaxed); }
+  int world_size() const noexcept;
 
   void serve(std::string_view name, std::unique_ptr<Handler> handler, const ServeOptions& options);
   void join();
@@ -39,31 +51,44 @@ class Group {
 
   // These throw UsageError before `join`, and the last also after leaving.
   agents::Peers& peers() const;
+  std::vector<Member> members() const;
   int rank_of(Peer peer) const;
-  std::shared_ptr<rpc::Link> link_to(Peer peer) const;
+  std::string name_of(Peer peer) const { return roster_->find(rank_of(peer))->name; }
+  rpc::Engine::Callee callee(Peer peer, const CallOptions& options) const;
 
  private:
-  std::vector<std::shared_ptr<Transport>> choose_transports() const;
+  using Transports = std::vector<std::shared_ptr<Transport>>;
+
+  Transports choose_transports() const;
   std::shared_ptr<agents::Authenticator> make_authenticator(const std::string& token,
                                                             std::string_view purpose);
-  agents::Member listen(agents::Authenticator& authenticator);
+  void enter(core::Time deadline);
+  agents::Listing listen(agents::Authenticator& authenticator,
+                         const std::shared_ptr<agents::Mailbox>& mailbox);
+  void drain(core::Time deadline);
 
   const Options options_;
+  const std::uint64_t incarnation_;
   core::EventLoop loop_;
   const std::shared_ptr<transport::CudaTransport> cuda_;
   const std::shared_ptr<rpc::Engine> engine_;
   const std::shared_ptr<Transport> tcp_;
   const std::shared_ptr<transport::ShmTransport> shm_;
-  const std::vector<std::shared_ptr<Transport>> transports_;
+  const Transports transports_;
+  const std::shared_ptr<agents::Roster> roster_;
+  std::atomic<int> rank_;
+
+  std::mutex authenticators_mutex_;
+  std::vector<std::weak_ptr<agents::Authenticator>> authenticators_;
 
   // Held through `join` and `shutdown`.
   std::mutex mutex_;
-  std::vector<std::shared_ptr<agents::Authenticator>> authenticators_;
   std::vector<std::unique_ptr<Listener>> listeners_;
-  std::unique_ptr<agents::Membership> membership_;
   std::shared_ptr<agents::Peers> peers_;
-  // Release and acquire: it publishes the roster.
+  std::unique_ptr<agents::Membership> membership_;
+  // Release and acquire: it publishes the peers.
   std::atomic<bool> joined_{false};
 };
 
-}  // namespace tensorcall::detail
+}  // namespace detail
+}  // namespace tensorcall

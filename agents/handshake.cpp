@@ -45,7 +45,7 @@ std::string greeting(const std::string& hello, const std::string& proof, bool re
 }  // namespace
 
 // The acceptor speaks first, so a dialer that is looking for rank 0 never writes to another program's port.
-Handshake::Handshake(Role role, const Credentials& credentials)
+Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose)
     : role_(role), token_(credentials.token), group_(hmac("tensorcall group", credentials.group_id)) {
   const Limits& limits = credentials.terms.limits;
   wire::Hello hello;
@@ -57,6 +57,9 @@ Handshake::Handshake(Role role, const Credentials& credentials)
   hello.max_message_bytes = static_cast<std::int64_t>(limits.max_message_bytes);
   hello.max_metadata_bytes = static_cast<std::int64_t>(limits.max_metadata_bytes);
   hello.max_tensors = static_cast<std::int64_t>(limits.max_tensors);
+  hello.incarnation = static_cast<std::int64_t>(credentials.incarnation);
+  hello.heartbeat_timeout_ns = credentials.terms.heartbeat_timeout.count();
+  hello.control = purpose == Purpose::control;
   own_hello_ = serde::to_thrift(hello);
   if (role_ == Role::acceptor) outgoing_ = greeting(own_hello_, {});
 }
@@ -84,7 +87,8 @@ void Handshake::receive(std::string_view message) {
 void Handshake::take_hello(const std::string& hello) {
   const auto offer = parse<wire::Hello>(hello);
   if (offer.group != group_) {
-    throw Error("another group listens there; if it should be this one, its MASTER_PORT or job id differs");
+    throw Stranger(
+        "another group listens there; if it should be this one, its MASTER_PORT or job id differs");
   }
   if (offer.wire_version != serde::kWireVersion) {
     throw Mismatch(
@@ -93,10 +97,13 @@ void Handshake::take_hello(const std::string& hello) {
   }
   peer_hello_ = hello;
   peer_rank_ = offer.rank;
+  peer_incarnation_ = static_cast<std::uint64_t>(offer.incarnation);
+  peer_purpose_ = offer.control ? Purpose::control : Purpose::calls;
   peer_terms_ = {static_cast<std::uint64_t>(offer.credit_bytes),
                  {.max_message_bytes = static_cast<std::uint64_t>(offer.max_message_bytes),
                   .max_metadata_bytes = static_cast<std::uint64_t>(offer.max_metadata_bytes),
-                  .max_tensors = static_cast<std::uint64_t>(offer.max_tensors)}};
+                  .max_tensors = static_cast<std::uint64_t>(offer.max_tensors)},
+                 Duration(offer.heartbeat_timeout_ns)};
 }
 
 // The nonces keep a proof from being replayed, and the role from being reflected.

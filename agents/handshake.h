@@ -15,12 +15,16 @@ namespace tensorcall::agents {
 
 enum class Role : std::uint8_t { acceptor, dialer };
 
+// What a connection is for. The dialer says.
+enum class Purpose : std::uint8_t { calls, control };
+
 struct Credentials {
   std::string token;
   // Agents with different ids ignore each other.
   std::string group_id;
   int rank = 0;
   rpc::Terms terms;
+  std::uint64_t incarnation = 0;
 };
 
 class Handshake {
@@ -31,7 +35,13 @@ class Handshake {
     using Error::Error;
   };
 
-  Handshake(Role role, const Credentials& credentials);
+  // The peer is in another group.
+  class Stranger : public Error {
+   public:
+    using Error::Error;
+  };
+
+  Handshake(Role role, const Credentials& credentials, Purpose purpose = Purpose::calls);
 
   // Takes the peer's next message. Throws if the handshake has failed.
   void receive(std::string_view message);
@@ -41,6 +51,8 @@ class Handshake {
   bool done() const noexcept { return done_; }
   // These are proved once it is done.
   int peer_rank() const noexcept { return peer_rank_; }
+  std::uint64_t peer_incarnation() const noexcept { return peer_incarnation_; }
+  Purpose peer_purpose() const noexcept { return peer_purpose_; }
   const rpc::Terms& peer_terms() const noexcept { return peer_terms_; }
 
  private:
@@ -55,6 +67,8 @@ class Handshake {
   std::string peer_hello_;
   std::optional<std::string> outgoing_;
   int peer_rank_ = -1;
+  std::uint64_t peer_incarnation_ = 0;
+  Purpose peer_purpose_ = Purpose::calls;
   rpc::Terms peer_terms_;
   bool done_ = false;
 };

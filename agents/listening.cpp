@@ -46,7 +46,7 @@ Ports call_ports(const Options& options) {
   Ports ports = ports_of(options.port_range);
   if (options.rendezvous_port != 0) std::erase(ports, options.rendezvous_port);
   if (!ports.empty())
-    std::rotate(ports.begin(), ports.begin() + options.rank % std::ssize(ports), ports.end());
+    std::rotate(ports.begin(), ports.begin() + std::max(options.rank, 0) % std::ssize(ports), ports.end());
   return ports;
 }
 

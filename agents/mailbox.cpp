@@ -1,63 +1,123 @@
 #include "agents/mailbox.h"
 
+#include <algorithm>
+
 #include <fmt/core.h>
 
+#include "agents/settings.h"
 #include "core/interruption.h"
 #include "serde/control.h"
 
 namespace tensorcall::agents {
+namespace {
 
-std::shared_ptr<rpc::Link> Mailbox::open(rpc::Engine& engine, Admission admission) {
-  const auto deliver = [weak = weak_from_this()](bool closed) {
-    return [weak, closed](rpc::Link& link, std::string text) {
-      const auto self = weak.lock();
-      if (!self) return;
-      const std::lock_guard lock(self->mutex_);
-      self->letters_.push_back({link.shared_from_this(), closed, std::move(text)});
-      self->delivered_.notify_one();
-    };
+using namespace std::chrono_literals;
+
+constexpr Duration kFarewell = 2s;
+
+}  // namespace
+
+// A malformed message throws, which closes its link.
+LinkPtr Mailbox::open(rpc::Engine& engine, Admission admission) {
+  const auto deliver = [weak = weak_from_this()](Letter letter) {
+    if (const auto self = weak.lock()) self->put(std::move(letter));
   };
-  auto link = engine.add_link(fmt::format("rank {}", admission.rank), {deliver(false), deliver(true)});
+  const auto on_message = [deliver](rpc::Link& link, const std::string& bytes) {
+    deliver({.from = link.shared_from_this(),
+             .message = serde::from_thrift<wire::Control>(std::as_bytes(std::span(bytes)))});
+  };
+  const auto on_close = [deliver](rpc::Link& link, std::string reason) {
+    deliver({.from = link.shared_from_this(), .closed = std::move(reason)});
+  };
+  auto link = engine.add_link(fmt::format("rank {}", admission.rank), admission.rank, {on_message, on_close});
+  put({.from = link, .opened = Correspondent{admission.incarnation, admission.connection->remote_host()}});
   link->attach(std::move(admission.connection), admission.terms);
   return link;
 }
 
-std::optional<Letter> Mailbox::take(core::Time deadline) {
-  const bool delivered = core::Interruption::wait(deadline, [&](core::Time until) {
-    std::unique_lock lock(mutex_);
-    return delivered_.wait_until(lock, until, [&] { return !letters_.empty(); });
-  });
-  if (!delivered) return std::nullopt;
+void Mailbox::post(std::function<void()> errand) { put({.errand = std::move(errand)}); }
+
+void Mailbox::close() {
   std::unique_lock lock(mutex_);
-  Sealed sealed = std::move(letters_.front());
-  letters_.pop_front();
+  closed_ = true;
+  const auto dropped = std::exchange(letters_, {});
   lock.unlock();
-  if (sealed.closed) return Letter{std::move(sealed.from), std::move(sealed.text)};
-  return Letter{
-      std::move(sealed.from), {}, serde::from_thrift<wire::Control>(std::as_bytes(std::span(sealed.text)))};
+}
+
+std::optional<Letter> Mailbox::take(core::Time deadline, const LinkPtr& only) {
+  std::optional<Letter> letter;
+  core::Interruption::wait(deadline, [&](core::Time until) {
+    std::unique_lock lock(mutex_);
+    return delivered_.wait_until(lock, until, [&] {
+      const auto found = std::find_if(letters_.begin(), letters_.end(),
+                                      [&](const Letter& each) { return !only || each.from == only; });
+      if (found == letters_.end()) return false;
+      letter = std::move(*found);
+      letters_.erase(found);
+      return true;
+    });
+  });
+  return letter;
+}
+
+// One that comes meanwhile is told the same.
+void Mailbox::dismiss(std::set<LinkPtr> links, const wire::Control& message) {
+  for (const LinkPtr& link : links) send(*link, message);
+  const core::Time deadline = core::after(kFarewell);
+  while (!links.empty()) {
+    const std::optional<Letter> letter = take(deadline);
+    if (!letter) return;
+    if (letter->closed) {
+      links.erase(letter->from);
+    } else if (letter->message.__isset.join && links.insert(letter->from).second) {
+      send(*letter->from, message);
+    }
+  }
+}
+
+void Mailbox::put(Letter letter) {
+  const std::lock_guard lock(mutex_);
+  if (closed_) return;
+  letters_.push_back(std::move(letter));
+  delivered_.notify_one();
 }
 
 void send(rpc::Link& link, const wire::Control& message) { link.send_control(serde::to_thrift(message)); }
 
-wire::Member to_wire(int rank, const Member& member) {
-  wire::Member result;
-  result.rank = rank;
-  result.name = member.name;
-  for (const auto& [transport, endpoint] : member.endpoints) {
-    wire::Address& address = result.addresses.emplace_back();
+wire::Control refusal(const std::string& reason, bool timed_out) {
+  wire::Refusal body;
+  body.reason = reason;
+  body.timed_out = timed_out;
+  return control(&wire::Control::__set_refusal, body);
+}
+
+wire::Member to_wire(const Listing& listing) {
+  wire::Member member;
+  member.rank = listing.rank;
+  member.name = listing.name;
+  member.incarnation = static_cast<std::int64_t>(listing.incarnation);
+  member.standing = static_cast<wire::Standing::type>(listing.standing);
+  member.behind_nat = listing.behind_nat;
+  for (const auto& [transport, endpoint] : listing.endpoints) {
+    wire::Address& address = member.addresses.emplace_back();
     address.transport = transport;
     address.host = endpoint.host;
     address.port = endpoint.port;
   }
-  return result;
+  return member;
 }
 
-Member from_wire(const wire::Member& member) {
-  Member result{member.name};
-  for (const wire::Address& address : member.addresses) {
-    result.endpoints[address.transport] = {address.host, static_cast<std::uint16_t>(address.port)};
-  }
-  return result;
+Listing from_wire(const wire::Member& member) {
+  if (member.rank < 0 || member.rank >= kMaxWorldSize)
+    throw SerializationError(fmt::format("the peer speaks of a member with rank {}", member.rank));
+  Listing listing{{member.rank, member.name, static_cast<std::uint64_t>(member.incarnation)}};
+  listing.standing = member.standing == wire::Standing::PRESENT ? Standing::present
+                     : member.standing == wire::Standing::LEFT  ? Standing::left
+                                                                : Standing::lost;
+  listing.behind_nat = member.behind_nat;
+  for (const wire::Address& address : member.addresses)
+    listing.endpoints[address.transport] = {address.host, static_cast<std::uint16_t>(address.port)};
+  return listing;
 }
 
 }  // namespace tensorcall::agents

@@ -1,29 +1,64 @@
-// Forming a group and ending it. Rank 0 coordinates, and every other rank keeps one control link to it.
-// One thread at a time.
+// Keeps a member in its group, from the end of `join` until it leaves. Each member has one control link, to
+// the most senior one that it can reach, which coordinates. Calls depend on none of this.
+//
+// It has a thread, on which all its parts run. One other thread at a time may call it.
 #pragma once
 
-#include <cstdint>
-#include <memory>
+#include <future>
+#include <thread>
 
-#include "agents/rendezvous.h"
-#include "agents/roster.h"
+#include "agents/joining.h"
+#include "agents/pursuit.h"
+#include "agents/reception.h"
+#include "agents/rounds.h"
 
 namespace tensorcall::agents {
 
 class Membership {
  public:
-  virtual ~Membership() = default;
+  // Fills the roster.
+  Membership(Seat seat, Joined joined);
+  Membership(const Membership&) = delete;
+  Membership& operator=(const Membership&) = delete;
+  // Says that this member leaves.
+  ~Membership();
 
-  // No host in the result is empty.
-  virtual Roster join(Member self, core::Time deadline) = 0;
-  // Returns once every live rank is here and the whole group is idle.
-  virtual void shutdown(core::Time deadline) = 0;
+  // Starts the thread. Throws Error if there is none to be had.
+  void start();
+  // For a group with a fixed size. Returns once every member is here and all are idle. Throws TimeoutError,
+  // or PeerLostError if this member has been replaced.
+  void shutdown(core::Time deadline);
+
+ private:
+  void run();
+  void stop();
+  core::Time step();
+  void finish();
+  void say_goodbye();
+
+  void on_letter(const Letter& letter);
+  void on_opened(const LinkPtr& link, const Correspondent& correspondent);
+  void on_leaders_message(const wire::Control& message);
+  void on_followers_message(const LinkPtr& link, const wire::Control& message);
+  void on_lost(Listing member, const std::string& reason);
+  void relay(wire::DialBack request);
+
+  const Seat seat_;
+  std::unique_ptr<Listener> listener_;
+  // All that are open.
+  std::map<LinkPtr, Correspondent> links_;
+  Coordinator coordinator_{seat_};
+  Follower follower_{seat_};
+  Reception reception_{seat_, coordinator_};
+  Rounds rounds_{seat_, coordinator_, follower_};
+  Pursuit pursuit_{seat_,
+                   [this](const Listing& member, const std::string& reason) { on_lost(member, reason); }};
+
+  bool is_stopping_ = false;
+  // Set if the group has shut down, or has no place for this member any more.
+  std::optional<std::promise<void>> end_{std::in_place};
+  std::future<void> ended_ = end_->get_future();
+  std::thread thread_;
 };
-
-std::unique_ptr<Membership> make_coordinator(Meeting meeting);
-std::unique_ptr<Membership> make_follower(Meeting meeting);
-
-// Returns the engine's activity once it is idle. Throws TimeoutError.
-std::int64_t await_idle(rpc::Engine& engine, core::Time deadline);
 
 }  // namespace tensorcall::agents

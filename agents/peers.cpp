@@ -5,149 +5,225 @@
 #include "transport/self/self_connection.h"
 
 namespace tensorcall::agents {
+namespace {
 
-Peers::Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<Authenticator> authenticator,
-             std::vector<std::shared_ptr<Transport>> transports,
+using namespace std::chrono_literals;
+
+// For news of a member to come, after its connection has.
+constexpr Duration kPatienceWithStrangers = 30s;
+// A closed port most likely means that the peer has exited, and its calls must fail promptly even if the
+// coordinator is stuck.
+constexpr Duration kPatienceIfAbsent = 700ms;
+
+}  // namespace
+
+Peers::Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
              std::shared_ptr<const transport::CudaTransport> cuda, const Options& options)
     : engine_(std::move(engine)),
-      authenticator_(std::move(authenticator)),
-      transports_(std::move(transports)),
+      roster_(std::move(roster)),
+      dialler_(std::move(dialler)),
       cuda_(std::move(cuda)),
-      own_rank_(options.rank),
       own_terms_{options.credit_bytes, options.limits} {}
 
 // A peer may learn the roster first, and call at once. Its handler here may need the roster too.
 void Peers::admit(const std::string& transport, Admission admission) {
-  if (const std::lock_guard lock(mutex_); !serving_)
-    return void(early_.emplace_back(transport, std::move(admission)));
-  if (admission.rank < 0 || admission.rank >= std::ssize(entries_)) return;
-  Entry& entry = entries_[admission.rank];
-  std::unique_lock lock(entry.mutex);
-  const auto link = add_link(admission.rank);
-  if (!entry.outbound || entry.outbound->closed()) {
-    entry.outbound = link;
-    entry.stats.transport = transport;
+  std::unique_lock lock(mutex_);
+  const std::optional<int> rank =
+      serving_ ? roster_->rank_of_incarnation(admission.incarnation) : std::nullopt;
+  if (rank && knows(*rank)) {
+    lock.unlock();
+    return adopt(*rank, transport, std::move(admission));
   }
-  lock.unlock();
-  attach(admission.rank, *link, std::move(admission.connection), admission.terms);
+  early_.push_back({transport, std::move(admission), core::after(kPatienceWithStrangers)});
 }
 
-void Peers::set_roster(Roster roster) {
-  entries_ = std::vector<Entry>(roster.size());
-  for (int rank = 0; rank < std::ssize(roster); ++rank) {
-    ranks_.emplace(roster[rank].name, rank);
-    entries_[rank].member = std::move(roster[rank]);
+// The links of one that has left may still hold what it sent. They end by themselves.
+void Peers::on_listing(const Listing& listing) {
+  std::vector<std::shared_ptr<rpc::Link>> of_predecessor;
+  const bool is_new = !knows(listing.rank);
+  Entry& entry = entries_.add(listing.rank);
+  {
+    const Lock lock(entry.mutex);
+    if (entry.member.incarnation != listing.incarnation) {
+      of_predecessor = entry.links;
+      entry.opening = {};
+      entry.outbound = {};
+    }
+    if (entry.member.standing == Standing::left) entry.outbound = {};
+    entry.member = listing;
   }
+  for (const auto& link : of_predecessor) link->close("the peer has been restarted");
+  if (const std::lock_guard lock(mutex_); is_new) ranks_.push_back(listing.rank);
+  admit_early();
+}
+
+void Peers::introduce(int own_rank, AskToDialBack ask) {
+  own_rank_ = own_rank;
+  ask_to_dial_back_ = std::move(ask);
 }
 
 void Peers::serve() {
-  std::unique_lock lock(mutex_);
-  serving_ = true;
-  auto early = std::exchange(early_, {});
-  lock.unlock();
-  for (auto& [transport, admission] : early) admit(transport, std::move(admission));
-}
-
-int Peers::rank_of(std::string_view name) const {
-  const auto found = ranks_.find(name);
-  return found != ranks_.end() ? found->second : -1;
+  if (const std::lock_guard lock(mutex_); !serving_) serving_ = true;
+  admit_early();
 }
 
 std::shared_ptr<rpc::Link> Peers::link_to(int rank) {
-  Entry& entry = entries_[rank];
-  std::unique_lock lock(entry.mutex);
-  if (entry.outbound && !entry.outbound->closed()) return entry.outbound;
-  auto link = entry.outbound = add_link(rank);
-  entry.stats.refusals.clear();
-  if (rank == own_rank_) entry.stats.transport = "self";
-  lock.unlock();
-  if (rank == own_rank_) {
-    attach(rank, *link, std::make_unique<transport::SelfConnection>(engine_->pool()), own_terms_);
-  } else {
-    dial(rank, link, 0);
-  }
-  return link;
+  Entry& entry = *entries_.find(rank);
+  Lock lock(entry.mutex);
+  if (entry.outbound && (!entry.outbound->closed() || entry.member.standing == Standing::left))
+    return entry.outbound;
+  return open(entry, lock);
 }
 
 PeerStats Peers::stats(int rank) {
-  Entry& entry = entries_[rank];
-  const std::lock_guard lock(entry.mutex);
+  Entry& entry = *entries_.find(rank);
+  const Lock lock(entry.mutex);
   PeerStats stats = entry.stats;
   for (const auto& link : entry.links) link->add_stats(stats);
   entry.cuda_tally->add_to(stats);
   return stats;
 }
 
+void Peers::dial_back(int rank, std::function<void(std::string)> on_refusal) {
+  const std::optional<Listing> member = roster_->find(rank);
+  if (!member) return on_refusal("it does not know this member yet");
+  dialler_.dial(*member,
+                [weak = weak_from_this(), rank, on_refusal = std::move(on_refusal)](Dialled dialled) {
+                  if (!dialled.admission.connection) return on_refusal(describe(dialled.refusals));
+                  if (const auto self = weak.lock())
+                    self->adopt(rank, dialled.transport, std::move(dialled.admission));
+                });
+}
+
+void Peers::on_no_dial_back(int rank, const std::string& reason) {
+  Entry& entry = *entries_.find(rank);
+  Lock lock(entry.mutex);
+  if (!entry.opening.has_asked) return;
+  entry.opening.peers_refusal = reason;
+  close_if_refused(entry, lock, false);
+}
+
+bool Peers::drain() {
+  std::unique_lock lock(mutex_);
+  const std::vector<int> ranks = ranks_;
+  lock.unlock();
+  std::vector<std::shared_ptr<rpc::Link>> links;
+  for (const int rank : ranks) {
+    Entry& entry = *entries_.find(rank);
+    if (const Lock held(entry.mutex); rank != own_rank_)
+      links.insert(links.end(), entry.links.begin(), entry.links.end());
+  }
+  bool is_drained = true;
+  for (const auto& link : links) is_drained = link->drain() && is_drained;
+  return is_drained;
+}
+
+void Peers::trim() {
+  const std::lock_guard lock(mutex_);
+  if (serving_)
+    std::erase_if(early_, [now = core::Clock::now()](const Early& each) { return each.until < now; });
+}
+
+std::shared_ptr<rpc::Link> Peers::open(Entry& entry, Lock& lock) {
+  auto link = entry.outbound = add_link(entry);
+  const Listing member = entry.member;
+  const bool asks_at_once = !member.can_be_dialled();
+  entry.stats.refusals.clear();
+  entry.opening = {.link = link, .has_asked = asks_at_once};
+  lock.unlock();
+  if (member.standing == Standing::left) {
+    link->close("the peer has left the group");
+  } else if (member.rank == own_rank_) {
+    adopt(member.rank, "self",
+          {std::make_unique<transport::SelfConnection>(engine_->pool()), member.rank, own_terms_,
+           member.incarnation});
+  } else {
+    if (asks_at_once) ask_to_dial_back_(member.rank);
+    dialler_.dial(member, [weak = weak_from_this(), member, link](Dialled dialled) {
+      if (const auto self = weak.lock()) self->on_dialled(member, link, std::move(dialled));
+    });
+  }
+  return link;
+}
+
 // Under the entry's lock.
-std::shared_ptr<rpc::Link> Peers::add_link(int rank) {
-  Entry& entry = entries_[rank];
+std::shared_ptr<rpc::Link> Peers::add_link(Entry& entry) {
   std::erase_if(entry.links, [&](const auto& link) {
     const bool over = link->closed() && link.use_count() == 1;
     if (over) link->add_stats(entry.stats);
     return over;
   });
-  return entry.links.emplace_back(engine_->add_link(fmt::format("rank {} ({})", rank, entry.member.name)));
+  const Member& member = entry.member;
+  return entry.links.emplace_back(
+      engine_->add_link(fmt::format("rank {} ({})", member.rank, member.name), member.rank));
 }
 
-void Peers::attach(int rank, rpc::Link& link, std::unique_ptr<Connection> connection,
-                   const rpc::Terms& terms) {
+// Whichever connection comes first serves the calls that wait.
+void Peers::adopt(int rank, const std::string& transport, Admission admission) {
+  Entry& entry = *entries_.find(rank);
+  Lock lock(entry.mutex);
+  if (admission.incarnation != entry.member.incarnation) return;
+  std::shared_ptr<rpc::Link> link = std::exchange(entry.opening, {}).link;
+  if (!link || link->closed()) link = add_link(entry);
+  if (!entry.outbound || entry.outbound->closed()) entry.outbound = link;
+  if (entry.outbound == link) entry.stats.transport = transport;
+  const std::string name = entry.member.name;
+  lock.unlock();
   // A received tensor may be kept for long, and must not keep the agent's threads and descriptors.
   auto run_elsewhere = [weak = engine_->scheduler().weak_from_this()](std::function<void()> work) {
     if (const auto scheduler = weak.lock()) scheduler->post_urgent(detail::make_task(std::move(work)));
   };
-  const Entry& entry = entries_[rank];
-  link.attach(
-      cuda_->wrap(std::move(connection), entry.member.name, entry.cuda_tally, std::move(run_elsewhere)),
-      terms);
+  link->attach(cuda_->wrap(std::move(admission.connection), name, entry.cuda_tally, std::move(run_elsewhere)),
+               admission.terms);
 }
 
-void Peers::dial(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice) {
-  Entry& entry = entries_[rank];
-  if (choice == transports_.size()) {
-    std::string reasons;
-    for (const auto& [name, reason] : stats(rank).refusals) {
-      if (name != transport::CudaTransport::kName) reasons += fmt::format("; {}: {}", name, reason);
-    }
-    return link->close("no transport reaches the peer" + reasons);
-  }
-  const std::string name = transports_[choice]->name();
-  // The outcome may come on the event loop, which must neither write calls nor free their arguments.
-  const auto on_admission = [weak = weak_from_this(), rank, link, choice](Admission admission) {
-    link->engine().scheduler().post_urgent(
-        detail::make_task([weak, rank, link, choice, admission = std::move(admission)]() mutable {
-          if (const auto self = weak.lock()) self->on_dialled(rank, link, choice, std::move(admission));
-        }));
-  };
-  const auto offered = entry.member.endpoints.find(name);
-  if (offered == entry.member.endpoints.end())
-    return on_admission({.refusal = "the peer does not listen on it"});
-  try {
-    authenticator_->connect(*transports_[choice], offered->second, on_admission);
-  } catch (const std::exception& error) {
-    on_admission({.refusal = error.what()});
-  }
-}
-
-void Peers::on_dialled(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice,
-                       Admission admission) {
+void Peers::on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled) {
   if (link->closed()) return;
-  const std::string name = transports_[choice]->name();
-  if (!admission.connection || admission.rank != rank) {
-    refuse(rank, name, admission.connection ? "another rank answered at that address" : admission.refusal);
-    return dial(rank, link, choice + 1);
+  for (const auto& [transport, reason] : dialled.refusals)
+    engine_->logger().log(LogLevel::info, "cannot use {} to reach rank {}: {}", transport, member.rank,
+                          reason);
+  Entry& entry = *entries_.find(member.rank);
+  Lock lock(entry.mutex);
+  entry.stats.refusals = dialled.refusals;
+  if (dialled.admission.connection) {
+    lock.unlock();
+    engine_->logger().log(LogLevel::info, "connected to {} over {}", link->peer(), dialled.transport);
+    return adopt(member.rank, dialled.transport, std::move(dialled.admission));
   }
-  {
-    const std::lock_guard lock(entries_[rank].mutex);
-    entries_[rank].stats.transport = name;
-  }
-  engine_->logger().log(LogLevel::info, "connected to {} over {}", link->peer(), name);
-  attach(admission.rank, *link, std::move(admission.connection), admission.terms);
+  if (entry.opening.link != link) return;
+  entry.opening.own_refusal = describe(dialled.refusals);
+  if (std::exchange(entry.opening.has_asked, true)) return close_if_refused(entry, lock, false);
+  lock.unlock();
+  ask_to_dial_back_(member.rank);
+  if (!dialled.is_absent) return;
+  engine_->run_at(core::after(kPatienceIfAbsent),
+                  detail::make_task([weak = weak_from_this(), &entry, weak_link = std::weak_ptr(link)] {
+                    const auto self = weak.lock();
+                    if (!self) return;
+                    Lock held(entry.mutex);
+                    if (entry.opening.link == weak_link.lock()) close_if_refused(entry, held, true);
+                  }));
 }
 
-void Peers::refuse(int rank, const std::string& transport, const std::string& reason) {
-  engine_->logger().log(LogLevel::info, "cannot use {} to reach rank {}: {}", transport, rank, reason);
-  const std::lock_guard lock(entries_[rank].mutex);
-  entries_[rank].stats.refusals[transport] = reason;
+void Peers::close_if_refused(Entry& entry, Lock& lock, bool waited_enough) {
+  if (!entry.opening.own_refusal || !(entry.opening.peers_refusal || waited_enough)) return;
+  const Opening opening = std::exchange(entry.opening, {});
+  lock.unlock();
+  opening.link->close(fmt::format("no transport reaches the peer; {}; nor can it dial back: {}",
+                                  *opening.own_refusal, opening.peers_refusal.value_or("no answer")));
+}
+
+void Peers::admit_early() {
+  std::vector<std::pair<int, Early>> due;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!serving_) return;
+    for (Early& each : std::exchange(early_, {})) {
+      const std::optional<int> rank = roster_->rank_of_incarnation(each.admission.incarnation);
+      rank ? void(due.emplace_back(*rank, std::move(each))) : early_.push_back(std::move(each));
+    }
+  }
+  for (auto& [rank, each] : due) adopt(rank, each.transport, std::move(each.admission));
 }
 
 }  // namespace tensorcall::agents

@@ -1,71 +1,99 @@
 // The links to the other members. One opens on first use, over the best transport that works, and again after
-// it was lost. If two members dial each other at once they keep both links, each calling over its own.
-// Thread-safe.
+// it was lost. If a member cannot be dialled, it is asked to dial back. If two dial each other at once they
+// keep both links. Thread-safe.
 #pragma once
 
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
-#include <string_view>
 #include <vector>
 
-#include "agents/authenticator.h"
-#include "agents/roster.h"
+#include "agents/dialler.h"
+#include "agents/rank_table.h"
 #include "transport/cuda/cuda_transport.h"
 
 namespace tensorcall::agents {
 
 class Peers : public std::enable_shared_from_this<Peers> {
  public:
-  // `transports` are in order of preference.
-  Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<Authenticator> authenticator,
-        std::vector<std::shared_ptr<Transport>> transports,
+  // It gets a rank, from any thread. The answer is a connection, or `on_no_dial_back`.
+  using AskToDialBack = std::function<void(int)>;
+
+  Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
         std::shared_ptr<const transport::CudaTransport> cuda, const Options& options);
 
-  // Takes a connection that a peer opened. Its calls wait until `serve`.
+  // Takes a connection that a peer opened. It waits until `serve`, and until the roster has that peer.
   void admit(const std::string& transport, Admission admission);
-
-  // Called once each, in this order. The functions below need the first.
-  void set_roster(Roster roster);
+  // For the roster's writer, after each change.
+  void on_listing(const Listing& listing);
+  // Once, before any link is asked for.
+  void introduce(int own_rank, AskToDialBack ask);
   void serve();
 
-  // -1 if no member has that name.
-  int rank_of(std::string_view name) const;
-  const std::string& name_of(int rank) const { return entries_[rank].member.name; }
+  // Whether the rank has ever had a member. The functions below need that.
+  bool knows(std::int64_t rank) const noexcept { return entries_.find(rank) != nullptr; }
   std::shared_ptr<rpc::Link> link_to(int rank);
   PeerStats stats(int rank);
+  // For a peer that has asked.
+  void dial_back(int rank, std::function<void(std::string)> on_refusal);
+  void on_no_dial_back(int rank, const std::string& reason);
+
+  // Has every peer start no more calls here. Call it until it returns true.
+  bool drain();
+  // About once a second.
+  void trim();
 
  private:
+  // A link that waits for a connection, from either side.
+  struct Opening {
+    std::shared_ptr<rpc::Link> link;
+    bool has_asked = false;
+    // Why each side's dialling failed.
+    std::optional<std::string> own_refusal;
+    std::optional<std::string> peers_refusal;
+  };
+
   struct Entry {
-    Member member;
     rpc::PoliteMutex mutex;
+    Listing member;
     // The one that this agent's calls use.
     std::shared_ptr<rpc::Link> outbound;
+    Opening opening;
     std::vector<std::shared_ptr<rpc::Link>> links;
     // With the counts of the links that are no longer listed.
     PeerStats stats;
-    std::shared_ptr<transport::cuda::Tally> cuda_tally = std::make_shared<transport::cuda::Tally>();
+    const std::shared_ptr<transport::cuda::Tally> cuda_tally = std::make_shared<transport::cuda::Tally>();
   };
 
-  std::shared_ptr<rpc::Link> add_link(int rank);
-  void attach(int rank, rpc::Link& link, std::unique_ptr<Connection> connection, const rpc::Terms& terms);
-  void dial(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice);
-  void on_dialled(int rank, const std::shared_ptr<rpc::Link>& link, std::size_t choice, Admission admission);
-  void refuse(int rank, const std::string& transport, const std::string& reason);
+  struct Early {
+    std::string transport;
+    Admission admission;
+    core::Time until;
+  };
+
+  using Lock = std::unique_lock<rpc::PoliteMutex>;
+
+  std::shared_ptr<rpc::Link> open(Entry& entry, Lock& lock);
+  std::shared_ptr<rpc::Link> add_link(Entry& entry);
+  void adopt(int rank, const std::string& transport, Admission admission);
+  void on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled);
+  static void close_if_refused(Entry& entry, Lock& lock, bool waited_enough);
+  void admit_early();
 
   const std::shared_ptr<rpc::Engine> engine_;
-  const std::shared_ptr<Authenticator> authenticator_;
-  const std::vector<std::shared_ptr<Transport>> transports_;
+  const std::shared_ptr<const Roster> roster_;
+  const Dialler dialler_;
   const std::shared_ptr<const transport::CudaTransport> cuda_;
-  const int own_rank_;
   const rpc::Terms own_terms_;
-
-  std::vector<Entry> entries_;
-  std::map<std::string, int, std::less<>> ranks_;
+  int own_rank_ = -1;
+  AskToDialBack ask_to_dial_back_;
+  RankTable<Entry> entries_;
 
   std::mutex mutex_;
+  std::vector<int> ranks_;
   bool serving_ = false;
-  std::vector<std::pair<std::string, Admission>> early_;
+  std::vector<Early> early_;
 };
 
 }  // namespace tensorcall::agents

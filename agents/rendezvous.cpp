@@ -79,7 +79,7 @@ class Search : public std::enable_shared_from_this<Search> {
     if (const std::lock_guard lock(mutex_); std::exchange(knocks_[door].pending, true)) return;
     std::shared_ptr<Authenticator>& authenticator = authenticators_[door.nonce];
     if (!authenticator) authenticator = meeting_.make_authenticator(door.nonce);
-    authenticator->connect(*meeting_.transport, {door.host, door.port},
+    authenticator->connect(*meeting_.transport, {door.host, door.port}, Purpose::control,
                            [weak = weak_from_this(), door](Admission admission) {
                              if (const auto self = weak.lock()) self->on_answer(door, std::move(admission));
                            });
@@ -112,6 +112,23 @@ class Search : public std::enable_shared_from_this<Search> {
   std::optional<Contact> contact_;
 };
 
+// It would get the next port, or replace the first one's address in the store, and the others would be split.
+void refuse_a_second_rank_zero(const Meeting& meeting) {
+  const Options& options = meeting.options;
+  const std::string host = rendezvous_host(options);
+  const auto search = std::make_shared<Search>(meeting, core::after(1s));
+  search->knock_around(meets_through_store(options)
+                           ? make_locator(options)->poll()
+                           : Location{{host.empty() ? kLoopback : host}, rendezvous_ports(options)});
+  if (const std::optional<Contact> contact = search->take_contact();
+      contact && contact->admission.connection) {
+    throw JoinError(fmt::format(
+        "two processes claim rank 0: another is waiting on {}. If that is another job, give each its own {}",
+        contact->host,
+        options.rendezvous_file.empty() ? "MASTER_PORT or TENSORCALL_JOB_ID" : "rendezvous file"));
+  }
+}
+
 std::string describe_no_port(const Options& options, std::string_view reason) {
   if (meets_through_store(options) && options.rendezvous_port == 0 && options.port_range.first != 0) {
     return describe_full_range(options, reason);
@@ -126,6 +143,7 @@ std::string describe_no_port(const Options& options, std::string_view reason) {
 
 std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
                                       const Authenticator::OnAdmission& on_admission) {
+  refuse_a_second_rank_zero(meeting);
   const Options& options = meeting.options;
   const std::string host = rendezvous_host(options);
   const std::string nonce = meets_through_store(options) ? core::random_hex(8) : std::string();

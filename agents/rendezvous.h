@@ -26,7 +26,7 @@ struct Contact {
   std::string host;
 };
 
-// For rank 0. Throws JoinError if every port is taken.
+// For rank 0. Throws JoinError if every port is taken, or another rank 0 is waiting.
 std::unique_ptr<Listener> await_ranks(const Meeting& meeting, const Authenticator::OnAdmission& on_admission);
 
 // For the others. Blocks until rank 0 is found. Throws JoinError or TimeoutError.

@@ -1,27 +1,88 @@
-// Who is in the group, and where each of them listens.
+// Who is or was in the group, and where each of them listens. Thread-safe, with one writer.
 #pragma once
 
+#include <functional>
 #include <map>
+#include <mutex>
+#include <optional>
 #include <string>
+#include <string_view>
+#include <unordered_map>
 #include <vector>
 
+#include <tensorcall/member.h>
 #include <tensorcall/transport.h>
+
+#include "core/logger.h"
+#include "rpc/registry.h"
 
 namespace tensorcall::agents {
 
-struct Member {
-  std::string name;
+// As in control.thrift.
+enum class Standing : std::uint8_t { present, lost, left };
+
+struct Listing : Member {
+  bool is_present() const noexcept { return standing == Standing::present; }
+  bool can_be_dialled() const noexcept { return !endpoints.empty() && !behind_nat; }
+  // The same with `host` for each that is empty.
+  Listing with_hosts(const std::string& host) const;
+
   // By transport. An empty host means rank 0's machine, for which each member has an address of its own.
   std::map<std::string, Endpoint> endpoints;
+  Standing standing = Standing::present;
+  bool behind_nat = false;
 };
 
-// Indexed by rank.
-using Roster = std::vector<Member>;
+class Roster {
+ public:
+  using Watcher = std::function<void(const MemberChange&)>;
 
-inline void fill_empty_hosts(Member& member, const std::string& host) {
-  for (auto& [transport, endpoint] : member.endpoints) {
-    if (endpoint.host.empty()) endpoint.host = host;
-  }
-}
+  Roster(rpc::Scheduler& scheduler, const core::Logger& logger) : scheduler_(scheduler), logger_(logger) {}
+
+  // For the writer, which needs no lock to read.
+
+  const std::map<int, Listing>& all() const noexcept { return listings_; }
+  // Both are null if there is none.
+  const Listing* at(int rank) const noexcept;
+  const Listing* with_incarnation(std::uint64_t incarnation) const noexcept;
+  // Replaces the listing of its rank, and takes its name from any other.
+  void set(Listing listing);
+  // This member's address for rank 0's machine. Listings that meant another machine go on meaning that.
+  void set_home(const std::string& host);
+  // Watchers hear nothing before this.
+  void begin_announcing();
+
+  // For any thread.
+
+  // With no host empty.
+  std::optional<Listing> find(int rank) const;
+  std::optional<int> rank_named(std::string_view name) const;
+  std::optional<int> rank_of_incarnation(std::uint64_t incarnation) const;
+  std::vector<Member> present() const;
+  // It hears that those who are present have joined, and then of each change. Watchers run as handlers do,
+  // but one at a time and in order.
+  void watch(Watcher watcher);
+
+ private:
+  using Watchers = std::vector<std::shared_ptr<const Watcher>>;
+
+  void announce(const Watchers& watchers, MemberChange::Kind kind, const Member& member);
+  void announce_present(const Watchers& watchers);
+
+  rpc::Scheduler& scheduler_;
+  const core::Logger& logger_;
+
+  mutable std::mutex mutex_;
+  std::map<int, Listing> listings_;
+  std::map<std::string, int, std::less<>> by_name_;
+  std::unordered_map<std::uint64_t, int> by_incarnation_;
+  std::string home_;
+
+  // Held around each change. Once the agent has stopped, a watcher runs under it.
+  std::recursive_mutex announcing_mutex_;
+  bool is_announcing_ = false;
+  Watchers watchers_;
+  const std::shared_ptr<rpc::Strand> strand_ = std::make_shared<rpc::Strand>();
+};
 
 }  // namespace tensorcall::agents

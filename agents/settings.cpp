@@ -9,11 +9,13 @@
 #include <tensorcall/error.h>
 
 #include "agents/addresses.h"
+#include "core/clock.h"
+#include "core/system.h"
 
 namespace tensorcall::agents {
 namespace {
 
-constexpr std::int64_t kMaxWorldSize = 65536;
+constexpr Duration kShortestHeartbeat = std::chrono::milliseconds(50);
 constexpr std::size_t kMaxName = 255;
 // An error reply must always fit.
 constexpr std::uint64_t kMinMessageBytes = 1024;
@@ -75,11 +77,42 @@ std::string checked_host(std::string_view host) {
   return std::string(host);
 }
 
+void require_place(Options& options) {
+  if (options.elastic) {
+    require_range("rank (RANK)", options.rank, -1, kMaxWorldSize - 1);
+    options.world_size = -1;
+    if (options.name.empty() && options.rank == -1) options.name = "worker-" + core::random_hex(4);
+    return;
+  }
+  if (options.rank == -1 || options.world_size == -1) {
+    throw UsageError(fmt::format(
+        "the {} is not set: start the program with `tensorcall run -n N PROGRAM` or another "
+        "launcher, set RANK and WORLD_SIZE, or fill in the options. A group of no fixed size is elastic",
+        options.rank == -1 ? "rank" : "world size"));
+  }
+  require_range("world_size (WORLD_SIZE)", options.world_size, 1, kMaxWorldSize);
+  require_range("rank (RANK)", options.rank, 0, options.world_size - 1);
+}
+
+void settle_timeouts(Options& options) {
+  const Duration heartbeat = options.heartbeat_timeout;
+  if (heartbeat < kShortestHeartbeat) {
+    throw UsageError(
+        fmt::format("heartbeat_timeout (TENSORCALL_HEARTBEAT_TIMEOUT) is {:g} s, but must be at least {:g} s",
+                    core::seconds(heartbeat), core::seconds(kShortestHeartbeat)));
+  }
+  if (!options.eviction_timeout)
+    options.eviction_timeout = heartbeat > kNoTimeout / 4 ? kNoTimeout : 4 * heartbeat;
+  if (*options.eviction_timeout <= Duration::zero())
+    throw UsageError(
+        "eviction_timeout (TENSORCALL_EVICTION_TIMEOUT) must be positive; tc::kNoTimeout means none");
+}
+
 // Hints fill in only what was left at its default.
 void apply_hints(Options& options) {
   const Options defaults;
   const detail::LauncherHints& hints = options.launcher_hints;
-  if (options.world_size != hints.world_size) return;
+  if (options.world_size != hints.world_size && !options.elastic) return;
   if (hints.master_addr && options.master_addr == defaults.master_addr)
     options.master_addr = *hints.master_addr;
   if (options.job_id.empty() && options.master_port == defaults.master_port) options.job_id = hints.job_id;
@@ -87,15 +120,16 @@ void apply_hints(Options& options) {
 
 }  // namespace
 
+void require_valid(const Retry& retry) {
+  if (retry.attempts < 1)
+    throw UsageError(fmt::format("a retry has {} attempts, but must have at least 1", retry.attempts));
+  if (retry.backoff < Duration::zero() || retry.max_backoff < retry.backoff)
+    throw UsageError("a retry's backoff must be from zero to its max_backoff");
+}
+
 Options checked(Options options) {
-  if (options.rank == -1 || options.world_size == -1) {
-    throw UsageError(
-        fmt::format("the {} is not set: start the program with `tensorcall run -n N PROGRAM` or another "
-                    "launcher, set RANK and WORLD_SIZE, or fill in the options",
-                    options.rank == -1 ? "rank" : "world size"));
-  }
-  require_range("world_size (WORLD_SIZE)", options.world_size, 1, kMaxWorldSize);
-  require_range("rank (RANK)", options.rank, 0, options.world_size - 1);
+  require_place(options);
+  settle_timeouts(options);
   require_range("master_port (MASTER_PORT)", options.master_port, 1, 65535);
   require_range("rendezvous_port (TENSORCALL_RENDEZVOUS_PORT)", options.rendezvous_port, 0, 65535);
   require_range("max_running_handlers", options.max_running_handlers, 1, 1 << 20);

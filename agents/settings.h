@@ -8,8 +8,12 @@
 
 namespace tensorcall::agents {
 
+inline constexpr int kMaxWorldSize = 65536;
+
 // Throws a UsageError that names the option and what it may be.
 Options checked(Options options);
+// Throws UsageError.
+void require_valid(const Retry& retry);
 
 // Whether rank 0 publishes where it is, in a file or in the caller's store. If not, it is at master_addr.
 inline bool meets_through_store(const Options& options) {

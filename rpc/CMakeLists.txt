@@ -1,5 +1,6 @@
 tensorcall_layer(rpc
   SOURCES
+    answer.cpp
     call.cpp
     channel.cpp
     engine.cpp
@@ -8,10 +9,12 @@ tensorcall_layer(rpc
     link.cpp
     link_calling.cpp
     link_serving.cpp
+    link_watching.cpp
     pending.cpp
     poller.cpp
     registry.cpp
     request.cpp
+    retried_call.cpp
     scheduler.cpp
     spinner.cpp
   LINKS tensorcall_serde tensorcall_transport)

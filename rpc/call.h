@@ -17,11 +17,12 @@ namespace tensorcall::rpc {
 
 class Link;
 
-struct Call final : detail::PendingReply {
+struct Call : detail::PendingReply {
   Call(std::shared_ptr<Link> link, std::string_view function) : link(std::move(link)), function(function) {}
 
   bool wait(Duration patience) override;
   void abandon() noexcept override;
+  bool cancel() noexcept override;
   void execute(std::unique_ptr<detail::Task> task) noexcept override;
   Value take() override;
   [[noreturn]] void reject(const std::exception& mismatch) const override;

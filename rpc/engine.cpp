@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "rpc/gifts.h"
+#include "rpc/retried_call.h"
 #include "serde/codec.h"
 
 namespace tensorcall::rpc {
@@ -13,6 +14,7 @@ using detail::CallStyle;
 Engine::Engine(const Options& options, std::function<void(Frame&)> stage)
     : logger_(options),
       call_timeout_(options.call_timeout),
+      heartbeat_timeout_(options.heartbeat_timeout),
       backlog_bytes_(options.backlog_bytes),
       credit_bytes_(options.credit_bytes),
       checksums_(options.checksums),
@@ -32,7 +34,10 @@ void Engine::start(core::EventLoop& loop, std::function<void()> trim) {
       loop, [this] { scheduler_->post_urgent(detail::make_task([this] { expire(); })); });
   maintenance_timer_ = std::make_unique<core::Timer>(
       loop, [this] { scheduler_->post_urgent(detail::make_task([this] { maintain(); })); });
+  heartbeat_timer_ = std::make_unique<core::Timer>(
+      loop, [this] { scheduler_->post_urgent(detail::make_task([this] { beat(); })); });
   scheduler_->start(loop);
+  beat_for(heartbeat_timeout_);
   maintenance_timer_->fire_every(1s);
 }
 
@@ -41,10 +46,14 @@ void Engine::close(const std::string& reason) {
   if (closing_.exchange(true)) return;
   const auto links = std::exchange(links_, {});
   auto expiry_timer = std::move(expiry_timer_);
+  auto heartbeat_timer = std::move(heartbeat_timer_);
+  auto timed_tasks = std::exchange(timed_tasks_, {});
   lock.unlock();
   expiry_timer.reset();
+  heartbeat_timer.reset();
   maintenance_timer_.reset();
   for (const auto& link : links) link->close(reason);
+  for (auto& [time, task] : timed_tasks) scheduler_->post_urgent(std::move(task));
 }
 
 void Engine::stop() {
@@ -54,8 +63,8 @@ void Engine::stop() {
   pool_.close();
 }
 
-std::shared_ptr<Link> Engine::add_link(std::string peer, Link::Control control) {
-  auto link = std::make_shared<Link>(shared_from_this(), std::move(peer), std::move(control));
+std::shared_ptr<Link> Engine::add_link(std::string peer, int peer_rank, Link::Control control) {
+  auto link = std::make_shared<Link>(shared_from_this(), std::move(peer), peer_rank, std::move(control));
   std::unique_lock lock(mutex_);
   if (closing()) {
     lock.unlock();
@@ -66,18 +75,16 @@ std::shared_ptr<Link> Engine::add_link(std::string peer, Link::Control control) 
   return link;
 }
 
-detail::Ref<detail::Pending> Engine::call(std::shared_ptr<Link> link, CallStyle style,
-                                          std::string_view function, std::span<const Value> arguments,
-                                          const CallOptions& options) {
-  auto call = detail::make_ref<Call>(std::move(link), function);
+detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::string_view function,
+                                          std::span<const Value> arguments, const CallOptions& options) {
+  auto call = detail::make_ref<Call>(std::move(callee.link), function);
   try {
     serde::encode(arguments, {options.mode, checksums_}, call->preamble, call->frame);
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
   }
   keep_shared_gifts(arguments, call->frame);
-  submit(*call, style, options);
-  return call;
+  return submit(std::move(call), callee.find_again, style, options);
 }
 
 Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& options) const {
@@ -86,35 +93,45 @@ Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& opti
   return encoded;
 }
 
-detail::Ref<detail::Pending> Engine::call(std::shared_ptr<Link> link, CallStyle style,
-                                          std::string_view function, const Encoded& arguments,
-                                          const CallOptions& options) {
-  auto call = detail::make_ref<Call>(std::move(link), function);
+detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::string_view function,
+                                          const Encoded& arguments, const CallOptions& options) {
+  auto call = detail::make_ref<Call>(std::move(callee.link), function);
   call->preamble = arguments.preamble;
   call->frame = arguments.frame;
-  submit(*call, style, options);
-  return call;
+  return submit(std::move(call), callee.find_again, style, options);
 }
 
-void Engine::submit(Call& call, CallStyle style, const CallOptions& options) const {
+detail::Ref<Call> Engine::submit(detail::Ref<Call> call, FindLink& find_again, CallStyle style,
+                                 const CallOptions& options) const {
   try {
-    stage(call.frame);
+    stage(call->frame);
   } catch (const DeviceError& error) {
-    throw DeviceError(fmt::format("the {} was not sent: {}", call.describe(), error.what()));
+    throw DeviceError(fmt::format("the {} was not sent: {}", call->describe(), error.what()));
   }
-  call.preamble.kind = style == CallStyle::one_way ? serde::Kind::one_way : serde::Kind::request;
-  call.preamble.function = serde::function_id(call.function);
+  call->preamble.function = serde::function_id(call->function);
   const Duration timeout = options.timeout.value_or(call_timeout_);
-  // Nobody waits for a one-way call, so once it is accepted it expires only if its sender asked for that.
-  if (style != CallStyle::one_way || options.timeout) call.timeout = timeout;
-
-  if (style == CallStyle::blocking) {
-    call.link->call(call);
-  } else if (style == CallStyle::async) {
-    call.link->call_async(call);
-  } else {
-    call.link->send(call, timeout);
+  if (style == CallStyle::one_way) {
+    call->preamble.kind = serde::Kind::one_way;
+    // Nobody waits for it, so once it is accepted it expires only if its sender asked for that.
+    if (options.timeout) call->timeout = timeout;
+    call->link->send(*call, timeout);
+    return call;
   }
+
+  call->timeout = timeout;
+  if (style == CallStyle::blocking) {
+    call->nested = scheduler_->owns_current_thread();
+    if (options.timeout != kNoTimeout) call->timeout = std::min(timeout, Answer::time_left_on_this_thread());
+  }
+  if (options.retry) {
+    call = RetriedCall::start(*call, *options.retry, std::move(find_again));
+    if (style == CallStyle::blocking) call->wait(kNoTimeout);
+  } else if (style == CallStyle::blocking) {
+    call->link->call(*call);
+  } else {
+    call->link->call_async(*call);
+  }
+  return call;
 }
 
 // Work moves from links to the scheduler and back while this looks. That shows in the number, so two equal
@@ -126,6 +143,21 @@ std::optional<std::uint64_t> Engine::activity_if_idle() {
     total = total && activity ? std::optional(*total + *activity) : std::nullopt;
   }
   return total;
+}
+
+void Engine::run_at(core::Time time, std::unique_ptr<Task> task) {
+  if (const std::lock_guard lock(mutex_); !closing()) timed_tasks_.emplace(time, std::move(task));
+  if (task) return scheduler_->post_urgent(std::move(task));
+  advance_expiry(time);
+}
+
+// Three heartbeats in a row may be late.
+void Engine::beat_for(Duration heartbeat_timeout) noexcept {
+  const Duration period = std::max<Duration>(heartbeat_timeout / 4, 1ms);
+  const std::lock_guard lock(mutex_);
+  if (!heartbeat_timer_ || heartbeat_timeout == kNoTimeout || period >= heartbeat_period_) return;
+  heartbeat_period_ = period;
+  heartbeat_timer_->fire_every(period);
 }
 
 std::vector<std::shared_ptr<Link>> Engine::open_links() {
@@ -142,16 +174,28 @@ void Engine::advance_expiry(core::Time deadline) noexcept {
 }
 
 void Engine::expire() {
-  {
-    const std::lock_guard lock(mutex_);
-    next_expiry_.store(core::kNever, std::memory_order_relaxed);
-  }
   const core::Time start = core::Clock::now();
-  core::Time next = core::kNever;
+  std::vector<std::unique_ptr<Task>> due;
+  std::unique_lock lock(mutex_);
+  next_expiry_.store(core::kNever, std::memory_order_relaxed);
+  while (!timed_tasks_.empty() && timed_tasks_.begin()->first <= start)
+    due.push_back(std::move(timed_tasks_.extract(timed_tasks_.begin()).mapped()));
+  core::Time next = timed_tasks_.empty() ? core::kNever : timed_tasks_.begin()->first;
+  lock.unlock();
+  for (auto& task : due) scheduler_->post_urgent(std::move(task));
   for (const auto& link : open_links()) next = std::min(next, link->expire(start));
   // A check looks at every call. Pausing for a multiple of its own time bounds its share of a core.
   const core::Time end = core::Clock::now();
   advance_expiry(std::max(next, end + 4 * (end - start)));
+}
+
+// Time for which this process was itself stopped is not held against its peers.
+void Engine::beat() {
+  std::unique_lock lock(mutex_);
+  const core::Time now = core::Clock::now();
+  const Duration elapsed = std::min(now - std::exchange(last_beat_, now), 2 * heartbeat_period_);
+  lock.unlock();
+  for (const auto& link : open_links()) link->beat(elapsed, heartbeat_timeout_);
 }
 
 void Engine::maintain() {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -30,6 +31,9 @@ struct Encoded {
 
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
+  // Returns the link that leads to a call's peer now. Any thread may call it until `stop`.
+  using FindLink = std::function<std::shared_ptr<Link>()>;
+
   // `stage` readies a frame's device buffers for the links' connections.
   Engine(const Options& options, std::function<void(Frame&)> stage);
 
@@ -42,17 +46,21 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool closing() const noexcept { return closing_.load(std::memory_order_relaxed); }
 
   // After `close`, the new link is closed too.
-  std::shared_ptr<Link> add_link(std::string peer, Link::Control control = {});
+  std::shared_ptr<Link> add_link(std::string peer, int peer_rank, Link::Control control = {});
+
+  // Where a call goes. Only retries use `find_again`.
+  struct Callee {
+    std::shared_ptr<Link> link;
+    FindLink find_again;
+  };
 
   // Encodes a call and starts it.
-  detail::Ref<detail::Pending> call(std::shared_ptr<Link> link, detail::CallStyle style,
-                                    std::string_view function, std::span<const Value> arguments,
-                                    const CallOptions& options);
+  detail::Ref<detail::Pending> call(Callee callee, detail::CallStyle style, std::string_view function,
+                                    std::span<const Value> arguments, const CallOptions& options);
   // The same in two steps, so that many calls can share the first.
   Encoded encode(std::span<const Value> arguments, const CallOptions& options) const;
-  detail::Ref<detail::Pending> call(std::shared_ptr<Link> link, detail::CallStyle style,
-                                    std::string_view function, const Encoded& arguments,
-                                    const CallOptions& options);
+  detail::Ref<detail::Pending> call(Callee callee, detail::CallStyle style, std::string_view function,
+                                    const Encoded& arguments, const CallOptions& options);
 
   // For an encoded frame, on the thread whose streams its tensors are on. Throws DeviceError.
   void stage(Frame& frame) const {
@@ -68,6 +76,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
     if (deadline < next_expiry_.load(std::memory_order_relaxed)) advance_expiry(deadline);
   }
 
+  // Posts an urgent task at that time, or at `close`.
+  void run_at(core::Time time, std::unique_ptr<Task> task);
+  // Makes heartbeats frequent enough for an agent with that timeout.
+  void beat_for(Duration heartbeat_timeout) noexcept;
+
   const std::shared_ptr<Poller>& poller() const noexcept { return poller_; }
   Scheduler& scheduler() const noexcept { return *scheduler_; }
   Registry& registry() noexcept { return registry_; }
@@ -81,14 +94,17 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool checksums() const noexcept { return checksums_; }
 
  private:
-  void submit(Call& call, detail::CallStyle style, const CallOptions& options) const;
+  detail::Ref<Call> submit(detail::Ref<Call> call, FindLink& find_again, detail::CallStyle style,
+                           const CallOptions& options) const;
   std::vector<std::shared_ptr<Link>> open_links();
   void advance_expiry(core::Time deadline) noexcept;
   void expire();
+  void beat();
   void maintain();
 
   const core::Logger logger_;
   const Duration call_timeout_;
+  const Duration heartbeat_timeout_;
   const std::uint64_t backlog_bytes_;
   const std::uint64_t credit_bytes_;
   const bool checksums_;
@@ -106,6 +122,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Deadlines mostly come in rising order, so one timer serves them all and is rarely set.
   std::atomic<core::Time> next_expiry_{core::kNever};
   std::unique_ptr<core::Timer> expiry_timer_;
+  std::multimap<core::Time, std::unique_ptr<Task>> timed_tasks_;
+  std::unique_ptr<core::Timer> heartbeat_timer_;
+  Duration heartbeat_period_ = kNoTimeout;
+  core::Time last_beat_;
   std::unique_ptr<core::Timer> maintenance_timer_;
   std::function<void()> trim_;
   std::atomic<unsigned> maintenance_count_{0};

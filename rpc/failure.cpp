@@ -33,7 +33,7 @@ namespace {
 constexpr std::size_t kMaxTypeName = 256;
 constexpr std::uint64_t kMaxText = std::uint64_t{1} << 20;
 
-static_assert(static_cast<int>(Failure::Kind::device) == wire::FailureKind::DEVICE);
+static_assert(static_cast<int>(Failure::Kind::overloaded) == wire::FailureKind::OVERLOADED);
 
 std::string name_of(const std::type_info& type) {
   const std::unique_ptr<char, decltype(&std::free)> name(
@@ -71,6 +71,7 @@ void encode_failure(const Failure& failure, std::uint64_t max_bytes, serde::Prea
                     Frame& frame) {
   wire::Failure message;
   message.kind = static_cast<wire::FailureKind::type>(failure.kind);
+  message.ran = failure.ran;
   message.type_name = failure.type_name.substr(0, kMaxTypeName);
   const std::uint64_t room = (max_bytes - 2 * kMaxTypeName) / (failure.traceback.empty() ? 1 : 2);
   message.text = failure.text.substr(0, std::min(kMaxText, room));
@@ -88,11 +89,13 @@ void throw_failure(const Frame& frame, const std::string& call) {
     case wire::FailureKind::WRONG_ARGUMENTS:
       throw WrongArgumentsError(fmt::format("the {} has wrong arguments: {}", call, failure.text));
     case wire::FailureKind::SERIALIZATION:
-      throw SerializationError(fmt::format("the {} failed: {}", call, failure.text));
+      throw SerializationError(fmt::format("the {} failed: {}", call, failure.text), failure.ran);
     case wire::FailureKind::EXPIRED:
       throw TimeoutError(fmt::format("the {} timed out in the peer's queue, and did not run", call));
     case wire::FailureKind::DEVICE:
-      throw DeviceError(fmt::format("the {} failed: {}", call, failure.text));
+      throw DeviceError(fmt::format("the {} failed: {}", call, failure.text), failure.ran);
+    case wire::FailureKind::OVERLOADED:
+      throw OverloadedError(fmt::format("the {} did not run: {}", call, failure.text));
     default:
       throw RemoteError(fmt::format("the {} threw {}: {}{}{}", call, failure.type_name, failure.text,
                                     failure.traceback.empty() ? "" : "\n\n", failure.traceback),

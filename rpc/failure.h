@@ -20,7 +20,8 @@ struct Failure {
     wrong_arguments,
     serialization,
     expired,
-    device
+    device,
+    overloaded
   };
 
   // For what a handler threw, which may be a Failure.
@@ -30,6 +31,8 @@ struct Failure {
   std::string text;
   std::string type_name;
   std::string traceback;
+  // An exception implies it.
+  bool ran = false;
 };
 
 // Fills an empty frame with a payload-only body.

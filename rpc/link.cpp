@@ -35,13 +35,18 @@ void accumulate(PeerStats::Direction& total, const PeerStats::Direction& part,
 
 }  // namespace
 
-Link::Link(std::shared_ptr<Engine> engine, std::string peer, Control control)
-    : engine_(std::move(engine)), peer_(std::move(peer)), control_(std::move(control)) {}
+Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control)
+    : engine_(std::move(engine)),
+      peer_(std::move(peer)),
+      peer_rank_(peer_rank),
+      control_(std::move(control)) {}
 
 void Link::attach(std::unique_ptr<Connection> connection, const Terms& terms) noexcept {
   locked([&] {
     if (closed()) return;
     peer_intake_.limits = terms.limits;
+    heard_ = true;
+    engine_->beat_for(terms.heartbeat_timeout);
     account_ = CreditAccount(terms.credit_bytes);
     channel_.emplace(engine_->poller(), weak_from_this(), std::move(connection));
     if (watchers_ != 0) channel_->disarm();
@@ -73,6 +78,8 @@ void Link::maintain() noexcept {
     if (!channel_) return;
     if (credit_.has_news() || one_ways_reported_ != one_ways_finished_) return_credit();
     (*channel_)->trim();
+    calls_.trim();
+    unanswered_.trim();
   });
 }
 
@@ -201,6 +208,7 @@ Link::Activity Link::pump() {
     Frame frame;
     const Connection::Step step = (*channel_)->receive(frame, intake);
     if (step == Connection::Step::idle) break;
+    heard_ = true;
     if (step == Connection::Step::progress) return Activity::bulk;
     const serde::Preamble preamble = serde::read_preamble(frame);
     activity = std::max(activity, preamble.kind <= Kind::one_way ? Activity::requests : Activity::replies);
@@ -248,6 +256,17 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
       break;
     case Kind::control:
       if (control_.on_message) control_.on_message(*this, std::string(bytes_of(frame)));
+      break;
+    case Kind::heartbeat:
+      break;
+    case Kind::cancellation:
+      if (Answer* answer = unanswered_.find(preamble.id)) answer->cancel();
+      break;
+    case Kind::leaving:
+      on_leaving();
+      break;
+    case Kind::drained:
+      peer_is_drained_ = true;
       break;
   }
   if (account_.on_returned(preamble.credit) && !backlog_.empty()) drain_backlog();

@@ -20,9 +20,10 @@
 #include <tensorcall/transport.h>
 
 #include "rpc/arrival_order.h"
-#include "rpc/call_table.h"
+#include "rpc/call.h"
 #include "rpc/channel.h"
 #include "rpc/credit.h"
+#include "rpc/id_table.h"
 #include "rpc/polite_mutex.h"
 #include "rpc/request.h"
 
@@ -34,6 +35,7 @@ class Engine;
 struct Terms {
   std::uint64_t credit_bytes = 0;
   Limits limits;
+  Duration heartbeat_timeout = kNoTimeout;
 };
 
 class Link final : public Source, public std::enable_shared_from_this<Link> {
@@ -45,10 +47,11 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   };
 
   // `peer` names the peer in messages.
-  Link(std::shared_ptr<Engine> engine, std::string peer, Control control);
+  Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control);
 
   Engine& engine() const noexcept { return *engine_; }
   const std::string& peer() const noexcept { return peer_; }
+  int peer_rank() const noexcept { return peer_rank_; }
   bool closed() const noexcept { return closed_.load(std::memory_order_relaxed); }
 
   // link.cpp: the connection.
@@ -71,6 +74,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Returns when the caller's memory is no longer needed. Waits for room in the backlog for `patience`.
   void send(Call& call, Duration patience) noexcept;
   void end_borrow(Call& call) noexcept;
+  // Returns false if the call has ended already.
+  bool cancel(Call& call) noexcept;
   // Fails the calls whose deadline has passed, and returns the next deadline.
   core::Time expire(core::Time now) noexcept;
   // If every call has ended, and its request has been dealt with by the peer: how many there have been.
@@ -82,6 +87,15 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Sends a reply or a failure, and returns when its memory is no longer needed.
   void answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit) noexcept;
   void free_credit(std::uint64_t credit, bool one_way_finished) noexcept;
+  void leave_unanswered(std::uint64_t id) noexcept;
+
+  // link_watching.cpp: whether the peer is there.
+
+  // Sends a heartbeat, or closes the link if the peer's silence adds up to `timeout`.
+  void beat(Duration elapsed, Duration timeout) noexcept;
+  // Has the peer start no more calls. Call it until it returns true, which it does once those it made have
+  // ended.
+  bool drain() noexcept;
 
  private:
   // What must wait until the lock is released.
@@ -91,6 +105,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
     std::unique_ptr<Connection> connection;
     std::map<std::uint64_t, std::unique_ptr<Request>> requests;
   };
+
+  static constexpr const char* kLeaving = "the peer is leaving the group";
 
   enum class Activity : std::uint8_t { none, replies, requests, bulk };
 
@@ -139,11 +155,16 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void on_request_written(std::uint64_t id);
   void on_reply(const serde::Preamble& preamble, Frame& frame);
   void on_one_way_failure(const serde::Preamble& preamble, const Frame& frame);
+  bool is_idle();
+  detail::Ref<Call> take_call(std::uint64_t id) noexcept { return detail::Ref<Call>::adopt(calls_.take(id)); }
+  bool withdraw(Call& call);
   void time_out(Call& call);
   void finish(detail::Ref<Call> call) noexcept;
   template <class ErrorType>
-  void fail(detail::Ref<Call> call, const std::string& what);
+  void fail(detail::Ref<Call> call, const std::string& what, bool may_have_run = false);
+  void fail_as_lost(detail::Ref<Call> call, const std::string& reason);
   void count_failed_sends(std::uint64_t count, std::string warning);
+  void fail_backlog(const std::string& reason);
   void fail_all(const std::string& reason);
 
   void on_request(const serde::Preamble& preamble, Frame& frame);
@@ -151,8 +172,11 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void release_parked();
   void return_credit();
 
+  void on_leaving();
+
   const std::shared_ptr<Engine> engine_;
   const std::string peer_;
+  const int peer_rank_;
   const Control control_;
 
   PoliteMutex mutex_;
@@ -173,8 +197,15 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   std::atomic<int> waiters_{0};
   std::atomic<std::uint64_t> last_bytes_sent_{0};
 
+  // Whether anything has come since the last beat. A new link gets the benefit of the doubt.
+  bool heard_ = true;
+  Duration silence_{};
+  bool peer_is_leaving_ = false;
+  bool peer_is_drained_ = false;
+
   CreditAccount account_;
-  CallTable calls_;
+  // Holds a reference to each.
+  IdTable<Call> calls_;
   std::uint64_t last_id_ = 0;
   std::deque<detail::Ref<Call>> backlog_;
   std::uint64_t backlog_bytes_ = 0;
@@ -187,6 +218,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   CreditReturn credit_;
   ArrivalOrder arrivals_;
+  IdTable<Answer> unanswered_;
   // Calls of serial functions that overtook an earlier request.
   std::map<std::uint64_t, std::unique_ptr<Request>> parked_;
   // Answers that the connection holds, by ticket. A request's ticket is its id; these have the top bit set.

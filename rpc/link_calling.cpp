@@ -33,24 +33,27 @@ std::uint64_t bytes_on_host(const Frame& frame) noexcept {
   return total;
 }
 
-std::string lost(const Call& call, const std::string& reason) {
-  return fmt::format("failed, and {}: {}", call.id == 0 ? "was not sent" : "may have run", reason);
-}
-
 }  // namespace
 
 // `what` continues a sentence that begins with the call's description.
 template <class ErrorType>
-void Link::fail(Ref<Call> call, const std::string& what) {
+void Link::fail(Ref<Call> call, const std::string& what, bool may_have_run) {
   const std::string message =
       fmt::format("the {}{} {}", call->is_one_way() ? "one-way " : "", call->describe(), what);
   if (call->is_one_way()) count_failed_sends(1, message);
   aftermath().frames.push_back(std::move(call->frame));
   // On its own line, so that no temporary shares the text once another thread can see it.
-  std::exception_ptr error = std::make_exception_ptr(ErrorType(message));
+  std::exception_ptr error = std::make_exception_ptr(ErrorType(message, may_have_run));
   call->fail(std::move(error));
   call->next = finished_;
   finished_ = call.leak();
+}
+
+void Link::fail_as_lost(Ref<Call> call, const std::string& reason) {
+  const bool was_sent = call->id != 0;
+  fail<PeerLostError>(std::move(call),
+                      fmt::format("failed, and {}: {}", was_sent ? "may have run" : "was not sent", reason),
+                      was_sent);
 }
 
 // Under the lock, so that a continuation is queued before the link can look idle. The call itself may hold
@@ -63,7 +66,6 @@ void Link::finish(Ref<Call> call) noexcept {
 
 // A blocking call is never refused: its thread bounds how many there can be.
 void Link::call(Call& call) noexcept {
-  call.nested = engine_->scheduler().owns_current_thread();
   const Scheduler::Waiting waiting;
   locked([&] {
     begin_wait();
@@ -131,6 +133,29 @@ void Link::end_borrow(Call& call) noexcept {
   });
 }
 
+bool Link::cancel(Call& call) noexcept {
+  bool was_open = false;
+  locked([&] {
+    was_open = !call.ready();
+    if (!was_open) return;
+    if (call.id == 0) {
+      fail<CancelledError>(Ref<Call>::to(call), "was cancelled, and was not sent");
+      // A task may be cancelling many, from either end.
+      const auto is_it = [&](const Ref<Call>& each) { return each.get() == &call; };
+      backlog_.erase(is_it(backlog_.back()) ? backlog_.end() - 1
+                                            : std::find_if(backlog_.begin(), backlog_.end(), is_it));
+      backlog_bytes_ -= call.charge;
+      return drain_backlog();
+    }
+    const bool withdrawn = withdraw(call);
+    fail<CancelledError>(
+        take_call(call.id),
+        withdrawn ? "was cancelled, and was not fully sent" : "was cancelled, and may have run", !withdrawn);
+    if (!withdrawn) notify(Kind::cancellation, call.id);
+  });
+  return was_open;
+}
+
 core::Time Link::expire(core::Time now) noexcept {
   core::Time next = core::kNever;
   const auto has_expired = [&](const Call& call) {
@@ -158,14 +183,17 @@ core::Time Link::expire(core::Time now) noexcept {
 std::optional<std::uint64_t> Link::activity_if_idle() noexcept {
   std::optional<std::uint64_t> activity;
   locked([&] {
-    if (!calls_.empty() || !backlog_.empty()) return;
-    if (closed() || account_.settled()) {
-      activity = last_id_;
-    } else if (const auto total = account_.ask_for_all()) {
-      notify(Kind::credit_wanted, *total);
-    }
+    if (is_idle()) activity = last_id_;
   });
   return activity;
+}
+
+// If only credit is missing, this asks for it.
+bool Link::is_idle() {
+  if (!calls_.empty() || !backlog_.empty()) return false;
+  if (closed() || account_.settled()) return true;
+  if (const auto total = account_.ask_for_all()) notify(Kind::credit_wanted, *total);
+  return false;
 }
 
 bool Link::has_room_for(const Call& call) const noexcept {
@@ -184,7 +212,11 @@ bool Link::may_go_now(const Call& call) const noexcept {
 }
 
 void Link::submit(Call& call) {
-  if (closed()) return fail<PeerLostError>(Ref<Call>::to(call), lost(call, close_reason_));
+  if (closed() || peer_is_leaving_)
+    return fail_as_lost(Ref<Call>::to(call), closed() ? close_reason_ : kLeaving);
+  if (call.timeout <= Duration::zero())
+    return fail<TimeoutError>(Ref<Call>::to(call),
+                              "was not sent: the call that is being served has timed out");
   call.charge = charge_for(call.frame);
   call.borrows = std::any_of(call.frame.parts.begin(), call.frame.parts.end(),
                              [&](const Frame::Part& part) { return is_borrowed(part.buffer, call); });
@@ -216,6 +248,7 @@ void Link::dispatch(Call& call, Duration remaining) {
     call.preamble.remaining_us = static_cast<std::uint64_t>(std::max<std::int64_t>(microseconds, 1));
   }
   calls_.insert(call);
+  call.retain();
   account_.spend(call.charge);
   if (call.is_one_way()) {
     ++one_ways_sent_;
@@ -246,7 +279,7 @@ void Link::on_request_written(std::uint64_t id) {
   Call* call = calls_.find(id);
   if (call == nullptr) return;
   call->held = call->borrows = false;
-  if (call->is_one_way()) finish(calls_.take(id));
+  if (call->is_one_way()) finish(take_call(id));
 }
 
 // The call is unknown if it has timed out.
@@ -256,7 +289,7 @@ void Link::on_reply(const serde::Preamble& preamble, Frame& frame) {
   if (call->held) (*channel_)->detach(call->id);
   call->preamble = preamble;
   call->frame = std::move(frame);
-  finish(calls_.take(call->id));
+  finish(take_call(call->id));
 }
 
 void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& frame) {
@@ -270,11 +303,18 @@ void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& fram
   }
 }
 
+// Returns whether the request will never arrive. Either way, its memory is not read again.
+bool Link::withdraw(Call& call) {
+  if (!call.held) return false;
+  std::vector<Frame>& dropped = aftermath().frames;
+  if (!(*channel_)->cancel(call.id, dropped)) return false;
+  notify(Kind::withdrawal, call.id, account_.share(call.charge));
+  return true;
+}
+
 void Link::time_out(Call& call) {
-  const bool withdrawn = call.held && (*channel_)->cancel(call.id, written_);
-  if (withdrawn) notify(Kind::withdrawal, call.id, account_.share(call.charge));
-  Ref<Call> taken = calls_.take(call.id);
-  retire_written();
+  const bool withdrawn = withdraw(call);
+  Ref<Call> taken = take_call(call.id);
   if (call.is_one_way()) {
     // It will arrive, and the peer reports what becomes of it.
     if (!withdrawn) return finish(std::move(taken));
@@ -282,7 +322,8 @@ void Link::time_out(Call& call) {
   }
   fail<TimeoutError>(std::move(taken),
                      fmt::format("timed out after {:g} s, and {}", core::seconds(call.timeout),
-                                 withdrawn ? "was not fully sent" : "may have run"));
+                                 withdrawn ? "was not fully sent" : "may have run"),
+                     !withdrawn);
 }
 
 void Link::count_failed_sends(std::uint64_t count, std::string warning) {
@@ -290,14 +331,18 @@ void Link::count_failed_sends(std::uint64_t count, std::string warning) {
   aftermath().warnings.push_back(std::move(warning));
 }
 
+void Link::fail_backlog(const std::string& reason) {
+  for (Ref<Call>& call : std::exchange(backlog_, {})) fail_as_lost(std::move(call), reason);
+  backlog_bytes_ = 0;
+  if (room_) std::exchange(room_, {})->finish();
+}
+
 void Link::fail_all(const std::string& reason) {
   for (Call* call : calls_.list()) {
     if (call->is_one_way()) --one_ways_sent_;
-    fail<PeerLostError>(calls_.take(call->id), lost(*call, reason));
+    fail_as_lost(take_call(call->id), reason);
   }
-  for (Ref<Call>& call : std::exchange(backlog_, {})) fail<PeerLostError>(call, lost(*call, reason));
-  backlog_bytes_ = 0;
-  if (room_) std::exchange(room_, {})->finish();
+  fail_backlog(reason);
   if (!account_.settled() && one_ways_sent_ > one_ways_confirmed_) {
     const std::uint64_t count = one_ways_sent_ - one_ways_confirmed_;
     count_failed_sends(count,

@@ -10,6 +10,7 @@ void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit)
   std::uint64_t ticket = 0;
   const bool more = engine_->scheduler().has_queued();
   locked([&] {
+    unanswered_.take(preamble.id);
     if (!channel_) return;
     credit_.free(credit);
     frame.ticket = ticket = ++last_answer_ticket_;
@@ -36,11 +37,16 @@ void Link::free_credit(std::uint64_t credit, bool one_way_finished) noexcept {
   });
 }
 
+void Link::leave_unanswered(std::uint64_t id) noexcept {
+  locked([&] { unanswered_.take(id); });
+}
+
 // Requests are scheduled under the lock, which keeps their order when several threads take turns at polling.
 void Link::on_request(const serde::Preamble& preamble, Frame& frame) {
   arrivals_.record(preamble.id);
   Function* function = engine_->registry().find(preamble.function);
   auto request = std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame));
+  if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
   if (function != nullptr && function->options.serial && arrivals_.has_gap_before(preamble.id)) {
     parked_.emplace(preamble.id, std::move(request));
   } else {

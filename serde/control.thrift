@@ -16,6 +16,10 @@ struct Hello {
   6: i64 max_message_bytes
   7: i64 max_metadata_bytes
   8: i64 max_tensors
+  9: i64 incarnation
+  10: i64 heartbeat_timeout_ns
+  // From a dialer: the connection is for membership, and not for calls.
+  11: bool control
 }
 
 struct Greeting {
@@ -35,6 +39,7 @@ enum FailureKind {
   SERIALIZATION = 3
   EXPIRED = 4
   DEVICE = 5
+  OVERLOADED = 6
 }
 
 struct Failure {
@@ -43,6 +48,8 @@ struct Failure {
   3: binary text
   // From a Python handler.
   4: optional binary traceback
+  // The handler ran. For an exception that goes without saying.
+  5: bool ran
 }
 
 // Membership
@@ -54,17 +61,33 @@ struct Address {
   3: i32 port
 }
 
+enum Standing {
+  PRESENT = 0
+  // It seems to have exited, or was unreachable for too long. It may come back.
+  LOST = 1
+  // It said that it leaves, or another has taken its name.
+  LEFT = 2
+}
+
 struct Member {
+  // In a Join, -1 asks for one.
   1: i32 rank
   2: string name
   3: list<Address> addresses
+  4: i64 incarnation
+  5: Standing standing
+  6: bool behind_nat
 }
 
 struct Join {
   1: Member member
+  // -1 for an elastic group.
   2: i32 world_size
+  // The address from which it believes to be connecting, unless that is loopback.
+  3: string local_host
 }
 
+// Replaces the entries of these ranks. The first on a connection has them all.
 struct Roster {
   1: list<Member> members
 }
@@ -74,17 +97,46 @@ struct Refusal {
   2: bool timed_out
 }
 
+// A member whose join is timing out asks for a Refusal that says who is missing.
+struct Impatient {}
+
+// A member goes on with this connection as its link to the coordinator.
+struct Resume {
+  1: Member member
+  // It has called shutdown.
+  2: bool arrived
+  // In an elastic group, its roster. The coordinator may know less.
+  3: list<Member> known
+}
+
+struct Leave {}
+
+// Asks a member for a Pong, because another claims its name or rank.
+struct Ping {}
+
+struct Pong {}
+
+// Asks the member `to_rank` to dial `from_rank`. With a refusal, says why `from_rank` cannot dial `to_rank`.
+struct DialBack {
+  1: i32 from_rank
+  2: i32 to_rank
+  3: string refusal
+}
+
 // Shutdown
 
 // The member has called shutdown.
 struct Arrived {}
 
 // Asks a member to answer with Quiet once it has nothing in flight.
-struct Round {}
+struct Round {
+  1: i64 number
+}
 
 struct Quiet {
   // Changes whenever the member has made or served a call.
   1: i64 activity
+  2: i64 round
 }
 
 struct Finished {}
@@ -97,4 +149,10 @@ union Control {
   5: Round round
   6: Quiet quiet
   7: Finished finished
+  8: Impatient impatient
+  9: Resume resume
+  10: Leave leave
+  11: Ping ping
+  12: Pong pong
+  13: DialBack dial_back
 }

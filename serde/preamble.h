@@ -32,6 +32,14 @@ enum class Kind : std::uint8_t {
   credit_wanted = 7,
   // The body is a Thrift Control.
   control = 8,
+  // Says only that the sender is alive.
+  heartbeat = 9,
+  // Nobody waits for the answer to the request `id` any more.
+  cancellation = 10,
+  // The sender takes no new requests, and asks for `drained`.
+  leaving = 11,
+  // The sender has no request under way, and makes no more.
+  drained = 12,
 };
 
 struct Preamble {

@@ -6,17 +6,20 @@
 #include <array>
 #include <concepts>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include <tensorcall/convert.h>
 #include <tensorcall/detail/export.h>
 #include <tensorcall/detail/handler.h>
 #include <tensorcall/detail/lineage.h>
 #include <tensorcall/future.h>
+#include <tensorcall/member.h>
 #include <tensorcall/options.h>
 #include <tensorcall/stats.h>
 #include <tensorcall/tensor.h>
@@ -114,11 +117,17 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
     add_handler(name, detail::make_handler(std::move(function)), options);
   }
 
-  // Waits until every rank has joined. Throws TimeoutError or JoinError.
+  // Calls back once for each member that is present, this one included, and then for each change. Callbacks
+  // run on the agent's threads, one at a time and in order, and may make calls. Before or after `join`.
+  void watch_members(std::function<void(const MemberChange&)> callback);
+
+  // Waits until every rank has joined or, in an elastic group, until rank 0 has taken this one in. Throws
+  // TimeoutError or JoinError.
   void join();
 
-  // Serves until every live rank has called it and no call is in flight anywhere, then leaves. If that
-  // takes longer than `timeout`, or rank 0 is lost, it leaves and throws TimeoutError or PeerLostError.
+  // Serves until every live rank has called it and no call is in flight anywhere, then leaves. In an elastic
+  // group it takes no new calls, and waits only for those that it has made or taken. If that takes longer
+  // than `timeout`, it leaves and throws TimeoutError.
   void shutdown(Duration timeout = kNoTimeout);
 
   // An uninitialised tensor that `give` and `share` can hand to a peer on this machine without a copy.
@@ -126,7 +135,9 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
   // The same on any device. Throws DeviceError if that is missing or full.
   Tensor allocate(const Shape& shape, DType dtype, Device device);
 
+  // In an elastic group, -1 until `join` has given it one.
   int rank() const noexcept;
+  // In an elastic group, how many members are present.
   int world_size() const noexcept;
   const std::string& name() const noexcept;
 
@@ -134,6 +145,8 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
   int rank_of(Peer peer) const;
   std::string name_of(Peer peer) const;
   PeerStats stats(Peer peer) const;
+  // Those that are present, by rank.
+  std::vector<Member> members() const;
 
  private:
   explicit ProcessGroupAgent(std::unique_ptr<detail::Group> group);

@@ -12,16 +12,30 @@ namespace tensorcall {
 class TENSORCALL_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
+  Error(const std::string& message, bool may_have_run)
+      : runtime_error(message), may_have_run_(may_have_run) {}
+
+  // False if the call's handler has not run and never will, so that calling again cannot run it twice.
+  bool may_have_run() const noexcept { return may_have_run_; }
+
+ private:
+  bool may_have_run_ = false;
 };
 
-// The deadline passed. The handler may have run.
+// The deadline passed.
 class TENSORCALL_API TimeoutError : public Error {
  public:
   using Error::Error;
 };
 
-// The peer could not be reached, or the connection to it ended. The handler may have run.
+// The peer could not be reached, fell silent, or the connection to it ended.
 class TENSORCALL_API PeerLostError : public Error {
+ public:
+  using Error::Error;
+};
+
+// The call's future was cancelled.
+class TENSORCALL_API CancelledError : public Error {
  public:
   using Error::Error;
 };
@@ -43,7 +57,7 @@ class TENSORCALL_API WrongArgumentsError : public Error {
 class TENSORCALL_API RemoteError : public Error {
  public:
   RemoteError(const std::string& message, std::string type_name, std::string text, std::string traceback = {})
-      : Error(message),
+      : Error(message, true),
         type_name_(std::move(type_name)),
         text_(std::move(text)),
         traceback_(std::move(traceback)) {}
@@ -61,7 +75,8 @@ class TENSORCALL_API RemoteError : public Error {
   std::string traceback_;
 };
 
-// Too much is already waiting to go to that peer. Nothing was sent: wait for earlier calls, then retry.
+// Too much is already waiting to go to that peer, or it has no thread for the call. The handler did not run:
+// wait for earlier calls, then retry.
 class TENSORCALL_API OverloadedError : public Error {
  public:
   using Error::Error;

@@ -87,6 +87,11 @@ class Future {
   // Returns whether the result is ready. The call goes on either way.
   bool wait(Duration timeout = kNoTimeout) const { return ready() || pending_->wait(timeout); }
 
+  // Ends the call with a CancelledError, unless it has ended. Returns whether it did. The handler does not
+  // start if it hears of that in time, and otherwise can see it. After `then`, this cancels the call at the
+  // start of the chain. A coroutine cannot be cancelled.
+  bool cancel() const { return !ready() && pending_->cancel(); }
+
   // Waits, then returns the result or throws its error.
   T get() {
     wait();

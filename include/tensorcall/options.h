@@ -106,13 +106,41 @@ struct TENSORCALL_API Options {
   // By a peer's name: for a GPU here, the index of the peer's GPU on which its tensors arrive. The peer's
   // tensors come back the opposite way, unless it has a map of its own.
   std::map<std::string, std::map<int, int>> device_maps;
+
+  // A group of no fixed size, which members join and leave at any time. Rank 0 founds it. The others may
+  // leave their rank unset, and world_size is ignored.
+  bool elastic = false;
+  // A peer from which no byte comes for this long is unreachable: its calls fail, and later ones try again.
+  Duration heartbeat_timeout = std::chrono::seconds(30);
+  // A member that stays unreachable for this much longer counts as having left, until it is heard from again.
+  // Unset means four times heartbeat_timeout.
+  std::optional<Duration> eviction_timeout;
+  // Listens for no connections. A peer that wants to call has this agent dial it.
+  bool dial_only = false;
+  // Encrypts TCP with TLS 1.3, keyed by the token. All members must agree on it.
+  bool tls = false;
+};
+
+// When a call is made again after a PeerLostError or an OverloadedError. Its deadline covers all attempts.
+struct Retry {
+  // In all, with the first.
+  int attempts = 5;
+  // The longest pause before the second attempt. It doubles with each, and the shortest is half of it.
+  Duration backoff = std::chrono::milliseconds(100);
+  Duration max_backoff = std::chrono::seconds(5);
+  // Declares that running the handler twice does no harm. Otherwise a call that may have run is not made
+  // again.
+  bool idempotent = false;
 };
 
 struct CallOptions {
-  // Unset means Options::call_timeout.
+  // Unset means Options::call_timeout. A blocking call from a handler ends by the deadline of the call that
+  // is being served, unless this is kNoTimeout.
   std::optional<Duration> timeout;
   // The request's mode. Unset means the one that suits its arguments.
   std::optional<Mode> mode;
+  // Unset means one attempt. One-way sends are never made again.
+  std::optional<Retry> retry;
 };
 
 struct ServeOptions {

@@ -7,29 +7,12 @@
 #include <utility>
 
 #include <tensorcall/convert.h>
-#include <tensorcall/detail/export.h>
-#include <tensorcall/detail/lineage.h>
 #include <tensorcall/detail/ref.h>
 #include <tensorcall/error.h>
+#include <tensorcall/served_call.h>
 #include <tensorcall/value.h>
 
 namespace tensorcall {
-namespace detail {
-
-// A call that is being served. The first answer counts. If the last reference goes without one, the caller
-// gets an error. In a forked child, none of that does anything.
-class TENSORCALL_API Invocation : public Counted {
- public:
-  virtual void reply(const Value& result) noexcept = 0;
-  virtual void fail(const std::exception_ptr& error) noexcept = 0;
-
-  const Lineage& lineage() const noexcept { return lineage_; }
-
- private:
-  const Lineage lineage_;
-};
-
-}  // namespace detail
 
 template <class T = Value>
 class Responder {

@@ -6,8 +6,10 @@
 #include <tensorcall/cuda_stream.h>
 #include <tensorcall/error.h>
 #include <tensorcall/future.h>
+#include <tensorcall/member.h>
 #include <tensorcall/message.h>
 #include <tensorcall/options.h>
 #include <tensorcall/responder.h>
+#include <tensorcall/served_call.h>
 #include <tensorcall/tensor.h>
 #include <tensorcall/value.h>

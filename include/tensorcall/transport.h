@@ -96,6 +96,8 @@ class TENSORCALL_API Connection {
   virtual Traffic traffic() const = 0;
   // This end's address as the other end sees it, if that would mean anything on another machine.
   virtual std::string local_host() const { return {}; }
+  // Likewise the other end's address as this end sees it.
+  virtual std::string remote_host() const { return {}; }
 };
 
 // Accepts connections until it is destroyed. No callback runs after that.

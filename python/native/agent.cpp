@@ -116,7 +116,7 @@ nb::object Agent::allocate(const Shape& shape, DType dtype, Device device, nb::h
 
 int Agent::rank_of(nb::handle peer) const { return group().rank_of(to_peer(peer)); }
 
-std::string Agent::name_of(nb::handle peer) const { return group().peers().name_of(rank_of(peer)); }
+std::string Agent::name_of(nb::handle peer) const { return group().name_of(to_peer(peer)); }
 
 PeerStats Agent::stats(nb::handle peer) const {
   const int rank = rank_of(peer);

@@ -33,8 +33,9 @@ void Agent::start(CallStyle style, const Request& request, Then then) const {
   interruptibly([&] {
     rpc::Engine& engine = group_->engine();
     then(encoded != nullptr
-             ? engine.call(group_->link_to(rank), style, function, encoded->message, request.options)
-             : engine.call(group_->link_to(rank), style, function, values, request.options));
+             ? engine.call(group_->callee(rank, request.options), style, function, encoded->message,
+                           request.options)
+             : engine.call(group_->callee(rank, request.options), style, function, values, request.options));
   });
 }
 

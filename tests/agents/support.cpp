@@ -32,6 +32,11 @@ void set(const std::string& name, const std::string& value) {
   value.empty() ? ::unsetenv(name.c_str()) : ::setenv(name.c_str(), value.c_str(), 1);
 }
 
+Options adjusted(Options options, const std::function<void(Options&)>& adjust) {
+  if (adjust) adjust(options);
+  return options;
+}
+
 }  // namespace
 
 bool eventually(const std::function<bool()>& condition) {
@@ -172,7 +177,15 @@ std::string Cluster::log() {
   return log_;
 }
 
-Process::Process(const Variables& variables) {
+Variables variables_for(int rank, int world_size, const Port& port, const std::string& transport) {
+  return {{"RANK", std::to_string(rank)},
+          {"WORLD_SIZE", std::to_string(world_size)},
+          {"TENSORCALL_RENDEZVOUS_PORT", std::to_string(port.number())},
+          {"TENSORCALL_TOKEN", kToken},
+          {"TENSORCALL_TRANSPORTS", transport}};
+}
+
+Process::Process(const Variables& variables, const std::string& name) {
   std::vector<std::string> entries;
   for (const auto& [name, value] : variables) entries.emplace_back(name).append("=").append(value);
   for (char** entry = environ; *entry != nullptr; ++entry) {
@@ -181,7 +194,7 @@ Process::Process(const Variables& variables) {
   }
   std::vector<char*> environment(entries.size() + 1);
   std::transform(entries.begin(), entries.end(), environment.begin(), [](auto& each) { return each.data(); });
-  std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename("agents_peer");
+  std::string program = std::filesystem::read_symlink("/proc/self/exe").replace_filename(name);
   const std::array<char*, 2> arguments{program.data(), nullptr};
   if (::posix_spawn(&id_, program.c_str(), nullptr, nullptr, arguments.data(), environment.data()) != 0) {
     throw std::runtime_error("cannot start " + program);
@@ -209,14 +222,13 @@ int Process::wait() {
   return status;
 }
 
-Job::Job(int size, const std::string& transport) : agent(options_for(0, size, port_, transport)) {
+Job::Job(int size, const std::string& transport, const std::function<void(Options&)>& adjust,
+         const Variables& variables, const std::string& program)
+    : agent(adjusted(options_for(0, size, port_, transport), adjust)) {
   for (int rank = 1; rank < size; ++rank) {
-    processes_.push_back(
-        std::make_unique<Process>(Variables{{"RANK", std::to_string(rank)},
-                                            {"WORLD_SIZE", std::to_string(size)},
-                                            {"TENSORCALL_RENDEZVOUS_PORT", std::to_string(port_.number())},
-                                            {"TENSORCALL_TOKEN", kToken},
-                                            {"TENSORCALL_TRANSPORTS", transport}}));
+    Variables all = variables;
+    all.merge(variables_for(rank, size, port_, transport));
+    processes_.push_back(std::make_unique<Process>(all, program));
   }
   agent.join();
 }

@@ -119,10 +119,13 @@ class Cluster {
   std::vector<std::unique_ptr<Agent>> agents_;
 };
 
-// A run of peer.cpp, which sees only these variables of a launcher's.
+// What `options_for` sets, for a Process.
+Variables variables_for(int rank, int world_size, const Port& port, const std::string& transport = "tcp");
+
+// A run of a program beside this one, by default peer.cpp. It sees only these variables of a launcher's.
 class Process {
  public:
-  explicit Process(const Variables& variables);
+  explicit Process(const Variables& variables, const std::string& name = "agents_peer");
   Process(const Process&) = delete;
   Process& operator=(const Process&) = delete;
   ~Process() { kill(); }
@@ -144,7 +147,9 @@ class Job {
   std::vector<std::unique_ptr<Process>> processes_;
 
  public:
-  Job(int size, const std::string& transport);
+  // `adjust` is for rank 0, and `variables` are for the others.
+  Job(int size, const std::string& transport, const std::function<void(Options&)>& adjust = {},
+      const Variables& variables = {}, const std::string& program = "agents_peer");
   Job(const Job&) = delete;
   Job& operator=(const Job&) = delete;
   ~Job() { shutdown(); }

@@ -22,8 +22,8 @@ TEST(Control, RoundTrips) {
 
 TEST(Control, SkipsFieldsOfALaterVersion) {
   wire::Refusal later;
-  later.reason = "a field that Round lacks";
-  EXPECT_NO_THROW(from_thrift<wire::Round>(bytes_of(to_thrift(later))));
+  later.reason = "a field that Arrived lacks";
+  EXPECT_NO_THROW(from_thrift<wire::Arrived>(bytes_of(to_thrift(later))));
 }
 
 TEST(Control, RefusesEveryTruncation) {

@@ -27,6 +27,7 @@ class CudaConnection final : public Connection {
   void trim() override { wire_->trim(); }
   Traffic traffic() const override { return wire_->traffic(); }
   std::string local_host() const override { return wire_->local_host(); }
+  std::string remote_host() const override { return wire_->remote_host(); }
 
  private:
   struct Halves {

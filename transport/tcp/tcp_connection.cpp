@@ -24,6 +24,20 @@ std::size_t moved(ssize_t result) {
   throw PeerLostError(core::error_text(errno));
 }
 
+// `ask` is getsockname or getpeername.
+std::string host_of(const core::Descriptor& socket, decltype(::getsockname)* ask) {
+  core::SocketAddress address;
+  std::array<char, NI_MAXHOST> text{};
+  if (ask(socket.get(), address.get(), &address.size) != 0 ||
+      ::getnameinfo(address.get(), address.size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
+    return {};
+  }
+  std::string host = text.data();
+  // A socket that listens on both families shows its IPv4 addresses in this form.
+  if (host.starts_with("::ffff:") && host.find('.') != std::string::npos) host.erase(0, host.rfind(':') + 1);
+  return host.starts_with("127.") || host == "::1" ? std::string() : host;
+}
+
 }  // namespace
 
 TcpConnection::TcpConnection(core::Descriptor socket) : socket_(std::move(socket)) {
@@ -38,18 +52,8 @@ Connection::Wakeup TcpConnection::arm(const Waker& /*waker*/) {
       .now = reader_.has_work(), .descriptor = socket_.get(), .readable = true, .writable = !writer_.idle()};
 }
 
-std::string TcpConnection::local_host() const {
-  core::SocketAddress address;
-  std::array<char, NI_MAXHOST> text{};
-  if (::getsockname(socket_.get(), address.get(), &address.size) != 0 ||
-      ::getnameinfo(address.get(), address.size, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST) != 0) {
-    return {};
-  }
-  std::string host = text.data();
-  // A socket that listens on both families shows its IPv4 addresses in this form.
-  if (host.starts_with("::ffff:") && host.find('.') != std::string::npos) host.erase(0, host.rfind(':') + 1);
-  return host.starts_with("127.") || host == "::1" ? std::string() : host;
-}
+std::string TcpConnection::local_host() const { return host_of(socket_, ::getsockname); }
+std::string TcpConnection::remote_host() const { return host_of(socket_, ::getpeername); }
 
 std::size_t TcpConnection::write(std::span<const iovec> spans) {
   const msghdr message = message_of(spans);

@@ -25,6 +25,7 @@ class TcpConnection final : public Connection, private ByteStream {
   void trim() override { writer_.trim(); }
   Traffic traffic() const override { return {writer_.bytes_written(), reader_.bytes_read()}; }
   std::string local_host() const override;
+  std::string remote_host() const override;
 
  private:
   std::size_t write(std::span<const iovec> spans) override;

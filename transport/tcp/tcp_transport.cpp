@@ -105,6 +105,10 @@ std::unique_ptr<Listener> TcpTransport::listen(const Endpoint& where, OnAccept o
                                           });
 }
 
+bool TcpTransport::found_port_closed(std::string_view refusal) {
+  return refusal.ends_with(core::error_text(ECONNREFUSED));
+}
+
 void TcpTransport::connect(const Endpoint& where, OnConnect on_connect) {
   loop_.post([dial = std::make_shared<Dial>(loop_, where, std::move(on_connect))] { dial->start(); });
 }

@@ -25,6 +25,8 @@ class TENSORCALL_API Task : public Recycled {
   virtual void run() noexcept = 0;
   // Such a task runs wherever its result is finished, which may be under a lock.
   virtual bool only_posts_others() const noexcept { return false; }
+  // In place of `run`, if no thread can be spared for it. Returns false if it must run all the same.
+  virtual bool shed() noexcept { return false; }
 
   Task* next = nullptr;
 };
@@ -51,6 +53,8 @@ class TENSORCALL_API Pending : public Counted {
   virtual bool wait(Duration timeout);
   // Nobody will wait for the result: views that were passed to the call must not be read again.
   virtual void abandon() noexcept {}
+  // Returns whether that has ended a call.
+  virtual bool cancel() noexcept { return false; }
   // Runs a task on the threads of the agent that this result comes from; without one, at once.
   virtual void execute(std::unique_ptr<Task> task) noexcept { task->run(); }
   // The start of the chain of continuations that leads to this result.
@@ -67,6 +71,8 @@ class TENSORCALL_API Pending : public Counted {
     error_ = std::move(error);
     finish();
   }
+  // Once it is ready.
+  const std::exception_ptr& error() const noexcept { return error_; }
   // Lets go of the error, so that the thread that catches it is also the one that frees it.
   void rethrow() {
     if (error_) std::rethrow_exception(std::exchange(error_, nullptr));
@@ -101,6 +107,7 @@ class PendingResult final : public Pending {
   void abandon() noexcept override {
     if (source_) source_->abandon();
   }
+  bool cancel() noexcept override { return source_ && source_->cancel(); }
   void execute(std::unique_ptr<Task> task) noexcept override {
     source_ ? source_->execute(std::move(task)) : task->run();
   }

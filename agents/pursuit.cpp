@@ -1,0 +1,66 @@
+#include "agents/pursuit.h"
+
+#include <fmt/core.h>
+
+namespace tensorcall::agents {
+
+using namespace std::chrono_literals;
+
+core::Time Pursuit::step(const std::vector<const Listing*>& wanted, const std::set<std::uint64_t>& linked) {
+  const Options& options = seat_.options();
+  const core::Time now = core::Clock::now();
+  core::Time next = core::kNever;
+  std::map<std::uint64_t, Quarry> before = std::exchange(quarries_, {});
+  std::vector<std::pair<Listing, std::string>> lost;
+  for (const Listing* member : wanted) {
+    auto known = before.extract(member->incarnation);
+    Quarry& quarry = quarries_[member->incarnation] =
+        known ? std::move(known.mapped()) : Quarry{now, now, 10ms};
+    const std::optional<std::string> absence = std::exchange(quarry.absence, {});
+    // One that cannot be dialled comes by itself at once, if it is alive.
+    const Duration patience = member->can_be_dialled()
+                                  ? *options.eviction_timeout
+                                  : std::min(*options.eviction_timeout, options.heartbeat_timeout);
+    const core::Time give_up = member->is_present() ? core::after(patience, quarry.since) : core::kNever;
+    const bool has_link = linked.contains(member->incarnation);
+    if (member->is_present() && absence && !has_link) {
+      lost.emplace_back(*member, *absence);
+    } else if (now >= give_up) {
+      lost.emplace_back(*member, fmt::format("it has been unreachable for {:g} s", core::seconds(patience)));
+    }
+    next = std::min(next, give_up);
+    if (has_link || member->endpoints.empty()) continue;
+    if (now >= quarry.next_dial) dial(*member, quarry, now);
+    next = std::min(next, quarry.next_dial);
+  }
+  for (const auto& [member, reason] : lost) on_lost_(member, reason);
+  return lost.empty() ? next : now;
+}
+
+// The next does not wait for this one to end, which takes long if its first packets were lost.
+void Pursuit::dial(const Listing& member, Quarry& quarry, core::Time now) {
+  quarry.next_dial = now + longest_pause();
+  seat_.dialler.dial(*seat_.roster.find(member.rank), [this, mailbox = seat_.mailbox,
+                                                       engine = seat_.meeting.engine,
+                                                       incarnation = member.incarnation](Dialled dialled) {
+    if (dialled.admission.connection) return void(mailbox->open(*engine, std::move(dialled.admission)));
+    auto absence =
+        dialled.is_absent ? std::optional("it has exited; " + describe(dialled.refusals)) : std::nullopt;
+    mailbox->post([this, incarnation, absence = std::move(absence)] { on_refusal(incarnation, absence); });
+  });
+}
+
+void Pursuit::on_refusal(std::uint64_t incarnation, std::optional<std::string> absence) {
+  const auto found = quarries_.find(incarnation);
+  if (found == quarries_.end()) return;
+  Quarry& quarry = found->second;
+  quarry.absence = std::move(absence);
+  quarry.next_dial = std::min(quarry.next_dial, core::after(quarry.pause));
+  quarry.pause = std::min(2 * quarry.pause, longest_pause());
+}
+
+Duration Pursuit::longest_pause() const noexcept {
+  return std::min<Duration>(seat_.options().heartbeat_timeout / 2, 5s);
+}
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,58 @@
+// What a handler can learn about the call that it serves.
+#pragma once
+
+#include <exception>
+#include <utility>
+
+#include <tensorcall/detail/export.h>
+#include <tensorcall/detail/lineage.h>
+#include <tensorcall/detail/ref.h>
+#include <tensorcall/options.h>
+#include <tensorcall/value.h>
+
+namespace tensorcall {
+namespace detail {
+
+// A call that is being served. The first answer counts. If the last reference goes without one, the caller
+// gets an error. In a forked child, none of that does anything.
+class TENSORCALL_API Invocation : public Counted {
+ public:
+  virtual void reply(const Value& result) noexcept = 0;
+  virtual void fail(const std::exception_ptr& error) noexcept = 0;
+
+  virtual bool cancelled() const noexcept = 0;
+  virtual Duration remaining() const noexcept = 0;
+  virtual int caller() const noexcept = 0;
+
+  const Lineage& lineage() const noexcept { return lineage_; }
+
+ private:
+  const Lineage lineage_;
+};
+
+}  // namespace detail
+
+// Any thread may use it, also after the handler has returned. While one is kept, a Responder that was dropped
+// without an answer goes unnoticed.
+class TENSORCALL_API ServedCall {
+ public:
+  // The call whose handler runs on this thread. A coroutine must ask before it first suspends. Throws
+  // UsageError if there is none.
+  static ServedCall current();
+
+  // True once nobody will take the result: the call was cancelled, its deadline has passed, its connection is
+  // lost, or this agent is leaving. A handler is never stopped, so one that runs long should ask.
+  bool cancelled() const noexcept { return invocation_->cancelled(); }
+  // Until the deadline, to within 20 ms. Zero after it, and kNoTimeout without one.
+  Duration remaining() const noexcept { return invocation_->remaining(); }
+  // The rank that made the call.
+  int caller() const noexcept { return invocation_->caller(); }
+
+ private:
+  explicit ServedCall(detail::Ref<detail::Invocation> invocation) noexcept
+      : invocation_(std::move(invocation)) {}
+
+  detail::Ref<detail::Invocation> invocation_;
+};
+
+}  // namespace tensorcall

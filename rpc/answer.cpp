@@ -1,0 +1,129 @@
+#include "rpc/answer.h"
+
+#include <fmt/core.h>
+
+#include "rpc/engine.h"
+#include "rpc/gifts.h"
+#include "serde/codec.h"
+#include "transport/outgoing.h"
+
+namespace tensorcall {
+namespace rpc {
+namespace {
+
+thread_local constinit Answer* being_served = nullptr;
+
+// The caller keeps the exact deadline. This one may be late, so that the caller is the first to see it pass.
+core::Time deadline_of(const serde::Preamble& preamble) noexcept {
+  constexpr std::uint64_t kLongest =
+      std::chrono::duration_cast<std::chrono::microseconds>(kNoTimeout).count();
+  if (preamble.remaining_us == 0 || preamble.remaining_us >= kLongest) return core::kNever;
+  return core::after(std::chrono::microseconds(preamble.remaining_us), core::coarse_now() + core::kCoarseLag);
+}
+
+}  // namespace
+
+Answer::Serving::Serving(Answer& answer) noexcept { being_served = &answer; }
+Answer::Serving::~Serving() { being_served = nullptr; }
+
+Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde::Preamble& preamble,
+               std::uint64_t charge) noexcept
+    : id(preamble.id),
+      link_(std::move(link)),
+      function_(function),
+      function_id_(preamble.function),
+      deadline_(deadline_of(preamble)),
+      one_way_(preamble.kind == serde::Kind::one_way),
+      credit_(share_of(link_->engine().credit_bytes(), charge)) {}
+
+Answer::~Answer() {
+  if (one_way_ || answered_.load(std::memory_order_relaxed)) return;
+  fail(std::make_exception_ptr(UsageError("the handler dropped its Responder without answering")));
+}
+
+// Nobody waits for a one-way call, or for one that is answered already.
+Duration Answer::time_left_on_this_thread() noexcept {
+  const Answer* answer = being_served;
+  if (answer == nullptr || answer->one_way_ || answer->answered_.load(std::memory_order_relaxed) ||
+      answer->lineage().forked()) {
+    return kNoTimeout;
+  }
+  return answer->remaining();
+}
+
+void Answer::reply(const Value& result) noexcept {
+  if (!claim() || one_way_) return;
+  if (cancelled_.load(std::memory_order_relaxed)) return send({.kind = Failure::Kind::expired, .ran = true});
+  try {
+    serde::Preamble preamble{.kind = serde::Kind::reply, .id = id};
+    Frame frame;
+    const serde::EncodeOptions options{function_->options.mode, link_->engine().checksums()};
+    serde::encode({&result, result.is_none() ? 0U : 1U}, options, preamble, frame);
+    keep_shared_gifts({&result, 1}, frame);
+    transport::check_outgoing(frame, link_->peer_intake());
+    link_->engine().stage(frame);
+    link_->answer(preamble, frame, swap(credit_, 0));
+  } catch (const std::exception& error) {
+    const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
+    send({.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
+          .text = fmt::format("it ran, but its result cannot be sent: {}", error.what()),
+          .ran = true});
+  }
+}
+
+void Answer::refuse(const Failure& failure) noexcept {
+  if (claim()) send(failure);
+}
+
+// The sender of a one-way call may have left on purpose.
+bool Answer::cancelled() const noexcept {
+  return cancelled_.load(std::memory_order_relaxed) || (link_->closed() && !one_way_) ||
+         link_->engine().closing() || core::coarse_now() > deadline_;
+}
+
+Duration Answer::remaining() const noexcept {
+  return deadline_ == core::kNever ? kNoTimeout : std::max(deadline_ - core::Clock::now(), Duration::zero());
+}
+
+int Answer::caller() const noexcept { return link_->peer_rank(); }
+
+void Answer::on_wait() noexcept { link_->free_credit(swap(credit_, 0), false); }
+
+void Answer::on_handler_end() noexcept {
+  if (one_way_ || credit_.load(std::memory_order_relaxed) != 0)
+    link_->free_credit(swap(credit_, 0), one_way_);
+}
+
+// Relaxed: one thread gets the old value, which stands for no other data. Unless a Responder is about, there
+// is only one thread, and no need for a locked instruction.
+template <class T>
+T Answer::swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
+  if (!unique()) return word.exchange(value, std::memory_order_relaxed);
+  const T old = word.load(std::memory_order_relaxed);
+  word.store(value, std::memory_order_relaxed);
+  return old;
+}
+
+// Whether this is the answer that counts.
+bool Answer::claim() noexcept { return !lineage().forked() && !swap(answered_, true); }
+
+void Answer::send(const Failure& failure) noexcept {
+  // Leaving is what makes calls fail now. The link is about to close, which tells the caller just that.
+  if (link_->engine().closing()) return link_->leave_unanswered(id);
+  serde::Preamble preamble{.kind = one_way_ ? serde::Kind::one_way_failure : serde::Kind::failure,
+                           .id = id,
+                           .function = function_id_};
+  Frame frame;
+  encode_failure(failure, link_->peer_intake().limits.max_message_bytes, preamble, frame);
+  link_->answer(preamble, frame, swap(credit_, 0));
+}
+
+}  // namespace rpc
+
+ServedCall ServedCall::current() {
+  if (rpc::being_served == nullptr)
+    throw UsageError("no call is being served on this thread: ask in the handler, and pass the result on");
+  return ServedCall(detail::Ref<detail::Invocation>::to(*rpc::being_served));
+}
+
+}  // namespace tensorcall

@@ -1,0 +1,73 @@
+// The part of an incoming call that lasts until it is answered, which may be after its handler has returned.
+// Thread-safe. The last reference must not go under the link's lock.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include <tensorcall/served_call.h>
+
+#include "core/clock.h"
+#include "rpc/failure.h"
+#include "rpc/registry.h"
+
+namespace tensorcall::rpc {
+
+class Link;
+
+class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
+ public:
+  // Makes an answer the current thread's, for as long as its handler runs.
+  class Serving {
+   public:
+    explicit Serving(Answer& answer) noexcept;
+    Serving(const Serving&) = delete;
+    Serving& operator=(const Serving&) = delete;
+    ~Serving();
+  };
+
+  // `function` is null if none has the preamble's id.
+  Answer(std::shared_ptr<Link> link, const Function* function, const serde::Preamble& preamble,
+         std::uint64_t charge) noexcept;
+  ~Answer() override;
+
+  // For a blocking call that the current thread makes: how long its own caller will still wait.
+  static Duration time_left_on_this_thread() noexcept;
+
+  Link& link() const noexcept { return *link_; }
+  bool is_one_way() const noexcept { return one_way_; }
+
+  void reply(const Value& result) noexcept override;
+  void fail(const std::exception_ptr& error) noexcept override { refuse(Failure::from(error)); }
+  void refuse(const Failure& failure) noexcept;
+
+  bool cancelled() const noexcept override;
+  Duration remaining() const noexcept override;
+  int caller() const noexcept override;
+  // Relaxed: it stands for no other data.
+  void cancel() noexcept { cancelled_.store(true, std::memory_order_relaxed); }
+
+  void on_wait() noexcept override;
+  void on_handler_end() noexcept;
+
+  // For the link's table, which lists it until it is answered, unless it is one-way.
+  const std::uint64_t id;
+  Answer* next = nullptr;
+
+ private:
+  template <class T>
+  T swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept;
+  bool claim() noexcept;
+  void send(const Failure& failure) noexcept;
+
+  const std::shared_ptr<Link> link_;
+  const Function* const function_;
+  const std::uint64_t function_id_;
+  const core::Time deadline_;
+  const bool one_way_;
+  std::atomic<std::uint64_t> credit_;
+  std::atomic<bool> answered_{false};
+  std::atomic<bool> cancelled_{false};
+};
+
+}  // namespace tensorcall::rpc
