@@ -10,6 +10,7 @@ tensorcall_test(agents
   SOURCES calls_test.cpp flow_test.cpp futures_test.cpp joining_test.cpp processes_test.cpp share_test.cpp
           shutdown_test.cpp
   LINKS agents_support)
+tensorcall_test(faults SOURCES elastic_test.cpp endings_test.cpp faults_test.cpp LINKS agents_support)
 tensorcall_test(handshake SOURCES handshake_test.cpp LINKS tensorcall_agents)
 tensorcall_test(huge SOURCES huge_test.cpp LINKS agents_support)
 # It needs private names, so it cannot share agents_support, which links the shared library.

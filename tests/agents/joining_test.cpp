@@ -74,7 +74,14 @@ TEST(Environment, IsReadAsUsersTypeIt) {
                                     {"MASTER_PORT", " "},
                                     {"TENSORCALL_TOKEN", "Secret\r\n"},
                                     {"TENSORCALL_TRANSPORTS", "TCP, shm,"},
+                                    {"TENSORCALL_ELASTIC", "True "},
+                                    {"TENSORCALL_DIAL_ONLY", "off"},
+                                    {"TENSORCALL_HEARTBEAT_TIMEOUT", "2.5s"},
+                                    {"TENSORCALL_EVICTION_TIMEOUT", "None"},
                                     {"TENSORCALL_LOG", "Debug"}});
+  EXPECT_TRUE(options.elastic && !options.dial_only);
+  EXPECT_EQ(options.heartbeat_timeout, 2500ms);
+  EXPECT_EQ(options.eviction_timeout, kNoTimeout);
   EXPECT_EQ(options.rank, 2);
   EXPECT_EQ(options.world_size, 4);
   EXPECT_EQ(options.master_addr, "localhost");
@@ -113,6 +120,10 @@ TEST(Environment, MistakesNameTheVariable) {
                               {"MASTER_ADDR", "tcp://localhost"},
                               {"TENSORCALL_TRANSPORTS", "smh"},
                               {"TENSORCALL_TRANSPORTS", ","},
+                              {"TENSORCALL_TLS", "maybe"},
+                              {"TENSORCALL_HEARTBEAT_TIMEOUT", "0.001"},
+                              {"TENSORCALL_HEARTBEAT_TIMEOUT", "500ms"},
+                              {"TENSORCALL_EVICTION_TIMEOUT", "0"},
                               {"TENSORCALL_LOG", "loud"}}) {
     Variables variables{{"RANK", "0"}, {"WORLD_SIZE", "2"}};
     variables[mistake.first] = mistake.second;
@@ -152,7 +163,7 @@ TEST(Joining, RepeatsOnOnePortWithoutLeakingDescriptors) {
   take_part(options_for(0, 1, port));
   const auto before = descriptors();
   in_parallel(3, [&](int rank) {
-    for (int round = 0; round < 10; ++round) {
+    for (int round = 0; round < 100; ++round) {
       take_part(options_for(rank, 3, port, round % 2 == 0 ? "shm" : "tcp"), round);
     }
   });

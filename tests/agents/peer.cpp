@@ -1,10 +1,15 @@
-// A rank in a process of its own. It takes its options from the environment, and serves until shutdown.
+// A rank in a process of its own. It takes its options from the environment, and serves until shutdown or, in
+// an elastic group, until it is told to leave.
 
 #include <sys/prctl.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <csignal>
 #include <cstdint>
+#include <cstdlib>
+#include <semaphore>
+#include <string>
 #include <vector>
 
 #include <tensorcall/tensorcall.h>
@@ -16,7 +21,10 @@ int main() {
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
   std::vector<tc::Value> notes;
   std::vector<tc::Responder<>> unanswered;
-  tc::ProcessGroupAgent agent;
+  std::binary_semaphore may_leave(0);
+  tc::Options options = tc::Options::from_env();
+  if (const char* name = std::getenv("NAME")) options.name = name;
+  tc::ProcessGroupAgent agent(options);
 
   agent.serve("echo", [](tc::Value value) { return value; });
   agent.serve("ignore", [&](tc::Responder<> responder) { unanswered.push_back(std::move(responder)); },
@@ -55,7 +63,18 @@ int main() {
     const tc::PeerStats stats = agent.stats(rank);
     return stats.sent.wire_bytes + stats.received.wire_bytes;
   });
+  agent.serve("pid", [] { return ::getpid(); });
+  agent.serve("forward", [&](const std::string& name, const std::string& function) {
+    return agent.call(name, function);
+  });
+  agent.serve("members", [&] {
+    std::vector<std::string> names;
+    for (const tc::Member& member : agent.members()) names.push_back(member.name);
+    return names;
+  });
+  agent.serve("leave", [&] { may_leave.release(); });
 
   agent.join();
+  if (options.elastic) may_leave.acquire();
   agent.shutdown();
 }

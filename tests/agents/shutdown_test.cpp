@@ -101,7 +101,7 @@ TEST_P(Shutdown, WaitsForAOneWayHandlerAContinuationAndAResponder) {
 TEST_P(Shutdown, TimesOutAndSaysWhoIsMissing) {
   Cluster group(2, GetParam());
   EXPECT_FAILS(TimeoutError, "rank 1 did not call shutdown", group[0].shutdown(kBrief));
-  EXPECT_FAILS(PeerLostError, "rank 0 left", group[1].shutdown());
+  group[1].shutdown(kPatience);
 }
 
 TEST_P(Shutdown, TimesOutThoughAHandlerIsStuck) {
@@ -115,11 +115,15 @@ TEST_P(Shutdown, TimesOutThoughAHandlerIsStuck) {
   gate.open();
 }
 
-TEST_P(Shutdown, ThrowsWithoutRankZeroThoughCallsGoOn) {
+TEST_P(Shutdown, GoesOnWithoutRankZero) {
   Cluster group(3, GetParam());
   group.destroy(0);
   EXPECT_EQ(group[1].call<int>(2, "echo", 1), 1);
-  for (const int rank : {1, 2}) EXPECT_FAILS(PeerLostError, "rank 0 left", group[rank].shutdown());
+  auto first = begin_shutdown(group[1]);
+  EXPECT_TRUE(is_waiting(first));
+  EXPECT_EQ(group[2].call<int>(1, "echo", 1), 1);
+  group[2].shutdown(kPatience);
+  first.get();
 }
 
 TEST_P(Shutdown, GoesOnWithoutARankThatTimedOutOrWasDestroyed) {

@@ -68,6 +68,26 @@ testing::AssertionResult fails(const std::type_info& type, const std::string& te
   return testing::AssertionFailure() << "it threw nothing";
 }
 
+testing::AssertionResult fails(const std::type_info& type, const std::string& text, bool may_have_run,
+                               const std::function<void()>& action) {
+  return fails(type, text, [&] {
+    try {
+      action();
+    } catch (const Error& error) {
+      if (error.may_have_run() == may_have_run) throw;
+      throw std::logic_error(std::string("may_have_run is wrong for: ") + error.what());
+    }
+  });
+}
+
+void reset_connections() {
+  for (int fd = STDERR_FILENO + 1; fd < 1024; ++fd) {
+    sockaddr_storage address{};
+    socklen_t size = sizeof address;
+    if (::getpeername(fd, reinterpret_cast<sockaddr*>(&address), &size) == 0) ::shutdown(fd, SHUT_RDWR);
+  }
+}
+
 Tensor pattern(Int size, int seed) {
   Tensor tensor = Tensor::empty({size}, DType::float32);
   fill(tensor, seed);

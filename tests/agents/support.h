@@ -42,6 +42,16 @@ testing::AssertionResult fails(const std::type_info& type, const std::string& te
 // The statement must throw exactly `Type`, with `text` in the message.
 #define EXPECT_FAILS(Type, text, ...) EXPECT_TRUE(fails(typeid(Type), text, [&] { __VA_ARGS__; }))
 
+// The same, and the error must say so about the handler.
+testing::AssertionResult fails(const std::type_info& type, const std::string& text, bool may_have_run,
+                               const std::function<void()>& action);
+#define EXPECT_NOT_RUN(Type, text, ...) EXPECT_TRUE(fails(typeid(Type), text, false, [&] { __VA_ARGS__; }))
+#define EXPECT_MAY_HAVE_RUN(Type, text, ...) \
+  EXPECT_TRUE(fails(typeid(Type), text, true, [&] { __VA_ARGS__; }))
+
+// Ends every connection of this process behind its owner's back, as a network can.
+void reset_connections();
+
 // Floats whose values depend on their index and on `seed`.
 Tensor pattern(Int size, int seed = 0);
 void fill(const Tensor& tensor, int seed);

@@ -1,0 +1,177 @@
+// Members of a group with a fixed size that die, freeze or lose their connections.
+
+#include <future>
+#include <thread>
+
+#include "tests/agents/support.h"
+
+namespace tensorcall::test {
+namespace {
+
+using Faults = OnEachTransport;
+RUN_ON_EACH_TRANSPORT(Faults);
+
+// Short enough to wait for. A busy machine may miss it, so the tests take a peer that is lost for a moment.
+constexpr Duration kHeartbeat = 300ms;
+
+// Rank 0 and all but the last rank in processes, so that the test can outlive them.
+class Survivor {
+  Port port_;
+  std::vector<std::unique_ptr<Process>> processes_;
+
+ public:
+  Survivor(int size, const std::string& transport, const Variables& variables = {})
+      : agent(options_with(variables, options_for(size - 1, size, port_, transport))) {
+    for (int rank = 0; rank < size - 1; ++rank) {
+      Variables all = variables;
+      all.merge(variables_for(rank, size, port_, transport));
+      processes_.push_back(std::make_unique<Process>(all));
+    }
+    agent.join();
+  }
+
+  Process& process(int rank) { return *processes_.at(rank); }
+  bool shrinks_to(std::size_t size) const {
+    return eventually([&] { return agent.members().size() == size; });
+  }
+
+  Agent agent;
+
+ private:
+  static Options options_with(const Variables& variables, Options options) {
+    if (!variables.empty()) options.heartbeat_timeout = options.eviction_timeout.emplace(kHeartbeat);
+    return options;
+  }
+};
+
+const Variables kQuickToEvict = {{"TENSORCALL_HEARTBEAT_TIMEOUT", "0.3"},
+                                 {"TENSORCALL_EVICTION_TIMEOUT", "0.3"}};
+
+// Nothing but the fault can end its calls before the test gives up.
+void without_timers(Options& options) { options.call_timeout = options.heartbeat_timeout = kNoTimeout; }
+
+void quick_to_notice(Options& options) {
+  options.heartbeat_timeout = kHeartbeat;
+  options.eviction_timeout = kNoTimeout;
+}
+
+Caller persistent(const Agent& agent) {
+  return agent.with_options({.retry = Retry{1 << 30, 1ms, 20ms, true}});
+}
+
+TEST_P(Faults, AKilledPeerFailsCallsWithoutTheHelpOfATimeout) {
+  Job job(4, GetParam(), without_timers);
+  auto sent = job.agent.call_async(1, "ignore");
+  job.agent.call(1, "echo", 0);
+  job.process(2).stop();
+  auto connecting = job.agent.call_async(2, "echo", 0);
+  for (const int rank : {1, 2, 3}) job.process(rank).kill();
+  auto first = job.agent.call_async(3, "echo", 0);
+  ASSERT_TRUE(sent.wait(kPatience) && connecting.wait(kPatience) && first.wait(kPatience));
+  EXPECT_MAY_HAVE_RUN(PeerLostError, "rank 1", sent.get());
+  EXPECT_NOT_RUN(PeerLostError, "rank 2", connecting.get());
+  EXPECT_NOT_RUN(PeerLostError, "rank 3", first.get());
+}
+
+TEST_P(Faults, CallsToAKilledPeerFailThoughTheCoordinatorIsFrozen) {
+  Survivor group(3, GetParam());
+  group.process(0).stop();
+  group.process(1).kill();
+  EXPECT_NOT_RUN(PeerLostError, "no transport reaches", group.agent.call(1, "echo", 0));
+}
+
+TEST_P(Faults, TheOthersCarryOnAndShutDownAsOneCoordinatorAfterAnotherIsKilled) {
+  Survivor group(5, GetParam());
+  for (const int rank : {0, 1}) {
+    group.process(rank).kill();
+    EXPECT_TRUE(group.shrinks_to(4 - rank));
+    EXPECT_EQ(group.agent.call<int>(2, "forward", "worker3", "pid"), group.process(3).id());
+  }
+  group.agent.shutdown(kPatience);
+  for (const int rank : {2, 3}) EXPECT_EQ(group.process(rank).wait(), 0);
+}
+
+TEST_P(Faults, ShutdownEndsWhenTheLastRanksThatItWaitsForAreKilled) {
+  Survivor group(4, GetParam());
+  for (const int rank : {0, 1}) group.process(rank).stop();
+  auto shutdown = std::async(std::launch::async, [&] { group.agent.shutdown(kPatience); });
+  EXPECT_EQ(shutdown.wait_for(kBrief), std::future_status::timeout);
+  for (const int rank : {1, 0}) group.process(rank).kill();
+  shutdown.get();
+  EXPECT_EQ(group.process(2).wait(), 0);
+}
+
+TEST_P(Faults, AFrozenPeerIsFoundByHeartbeatsAndWorksAgainWhenItResumes) {
+  Job job(3, GetParam(), quick_to_notice);
+  persistent(job.agent).call(1, "echo", 0);
+  for (const int rank : {1, 2}) job.process(rank).stop();
+  const Caller patient = job.agent.with_options({.timeout = kNoTimeout});
+  EXPECT_FAILS(PeerLostError, "heartbeat_timeout", patient.call(1, "echo", pattern(kLarge)));
+  for (const int rank : {1, 2})
+    EXPECT_NOT_RUN(PeerLostError, "frozen or cut off", patient.call(rank, "echo", 0));
+  for (const int rank : {1, 2}) {
+    job.process(rank).resume();
+    EXPECT_TRUE(has_pattern(persistent(job.agent).call<Tensor>(rank, "echo", pattern(1000)), 1000));
+  }
+  EXPECT_EQ(job.agent.members().size(), 3);
+}
+
+TEST_P(Faults, BusyHandlersAndIdleConnectionsAreNotDeaths) {
+  Gate gate;
+  // Only one side is strict, and the other must learn that from the handshake.
+  Cluster group(2, GetParam(), [](Options& options) {
+    options.max_running_handlers = 1;
+    if (options.rank == 0) options.heartbeat_timeout = 1s;
+  });
+  group[1].serve("block", [&] { gate.pass(); });
+  auto future = group[0].call_async(1, "block");
+  EXPECT_FALSE(future.wait(2500ms));
+  gate.open();
+  EXPECT_NO_THROW(future.get());
+}
+
+TEST_P(Faults, ShutdownGoesOnWithoutAFrozenCoordinatorWhichEndsTooWhenItResumes) {
+  Survivor group(2, GetParam(), kQuickToEvict);
+  group.process(0).stop();
+  group.agent.shutdown(kPatience);
+  group.process(0).resume();
+  EXPECT_EQ(group.process(0).wait(), 0);
+}
+
+TEST_P(Faults, ShutdownGoesOnWithoutAFrozenFollower) {
+  Job job(2, GetParam(),
+          [](Options& options) { options.heartbeat_timeout = options.eviction_timeout.emplace(kHeartbeat); });
+  job.process(1).stop();
+  job.agent.shutdown(kPatience);
+  EXPECT_EQ(job.agent.members().size(), 1);
+}
+
+TEST_P(Faults, ConnectionsThatWereResetOpenAgainAndNobodyHasLeft) {
+  std::atomic<int> changes{0};
+  Cluster group(3, GetParam());
+  for (int rank = 0; rank < 3; ++rank) group[rank].watch_members([&](const MemberChange&) { ++changes; });
+  for (int round = 0; round < 10; ++round) {
+    for (int pair = 0; pair < 9; ++pair)
+      EXPECT_EQ(persistent(group[pair / 3]).call<int>(pair % 3, "echo", 1), 1);
+    reset_connections();
+  }
+  group.shutdown();
+  EXPECT_EQ(changes, 9);
+}
+
+TEST_P(Faults, AMemberThatOnlyDialsOutCanBeCalledEvenAfterAReset) {
+  Cluster group(4, GetParam(), [](Options& options) { options.dial_only = options.rank >= 2; });
+  for (int round = 0; round < 2; ++round) {
+    for (const int rank : {0, 1}) {
+      const Caller caller = round == 0 ? Caller(group[rank]) : persistent(group[rank]);
+      EXPECT_TRUE(has_pattern(caller.call<Tensor>(2, "echo", pattern(100000)), 100000));
+    }
+    if (round == 0) {
+      EXPECT_NOT_RUN(PeerLostError, "nor can it dial back", group[3].call(2, "echo", 0));
+      reset_connections();
+    }
+  }
+}
+
+}  // namespace
+}  // namespace tensorcall::test
