@@ -20,6 +20,11 @@ struct Hello {
   10: i64 heartbeat_timeout_ns
   // From a dialer: the connection is for membership, and not for calls.
   11: bool control
+  // TLS begins after this message. Such a Hello has only this, the version and the group.
+  12: bool tls
+  // From a dialer: where it believes the acceptor to listen.
+  13: string dialled_host
+  14: i32 dialled_port
 }
 
 struct Greeting {
@@ -28,6 +33,8 @@ struct Greeting {
   2: binary proof
   // The other side's proof was wrong.
   3: bool refused
+  // The dialer's proof was right, but it dialled some other place, from which it was relayed.
+  4: bool misdirected
 }
 
 // Calls
