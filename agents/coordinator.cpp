@@ -81,7 +81,7 @@ std::vector<Listing> Coordinator::rivals_of(const Listing& member) const {
 }
 
 void Coordinator::on_resume(const LinkPtr& link, const wire::Resume& resume) {
-  if (!followers_.contains(link)) followers_[link] = {from_wire(resume.member), resume.arrived, resume};
+  followers_.try_emplace(link, Follower{from_wire(resume.member), resume.arrived, resume, resume.number});
 }
 
 void Coordinator::on_arrived(const LinkPtr& link) {
@@ -119,10 +119,12 @@ bool Coordinator::admit(const LinkPtr& link, Follower& follower) {
     rival.standing = Standing::left;
     decide(rival);
   }
-  // Its earlier link has failed at its end.
-  if (const LinkPtr stale = link_to(member.rank)) {
-    stale->close("the member has connected again");
-    followers_.erase(stale);
+  // Its earlier link has failed at its end, or both ends have dialled at once.
+  if (const LinkPtr other = link_to(member.rank)) {
+    const bool is_stale = follower.resume_number < followers_.at(other).resume_number;
+    (is_stale ? link : other)->close("the member has connected again");
+    if (is_stale) return false;
+    followers_.erase(other);
   }
   by_rank_[member.rank] = link;
   ++generation_;

@@ -19,6 +19,7 @@ class Coordinator {
     bool arrived = false;
     // Until it has been admitted and sent the roster.
     std::optional<wire::Resume> resume;
+    std::int64_t resume_number = 0;
   };
 
   explicit Coordinator(const Seat& seat) noexcept : seat_(seat) {}

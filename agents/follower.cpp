@@ -120,6 +120,7 @@ void Follower::follow(const LinkPtr& link, const Listing& senior) {
   wire::Resume resume;
   resume.member = to_wire(seat_.self());
   resume.arrived = has_arrived_;
+  resume.number = ++resumes_;
   for (const auto& [rank, listing] : seat_.roster.all()) {
     if (seat_.options().elastic) resume.known.push_back(to_wire(listing));
   }

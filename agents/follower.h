@@ -42,6 +42,7 @@ class Follower {
   LinkPtr link_;
   Listing leader_;
   bool has_arrived_ = false;
+  std::int64_t resumes_ = 0;
   std::unique_ptr<Search> search_;
 };
 

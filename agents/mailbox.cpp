@@ -96,7 +96,7 @@ wire::Member to_wire(const Listing& listing) {
   member.rank = listing.rank;
   member.name = listing.name;
   member.incarnation = static_cast<std::int64_t>(listing.incarnation);
-  member.standing = static_cast<wire::Standing::type>(listing.standing);
+  member.standing = static_cast<std::int32_t>(listing.standing);
   member.behind_nat = listing.behind_nat;
   for (const auto& [transport, endpoint] : listing.endpoints) {
     wire::Address& address = member.addresses.emplace_back();

@@ -43,14 +43,15 @@ void Pursuit::dial(const Listing& member, Quarry& quarry, core::Time now) {
   seat_.dialler.dial(*seat_.roster.find(member.rank), [this, mailbox = seat_.mailbox,
                                                        engine = seat_.meeting.engine,
                                                        incarnation = member.incarnation](Dialled dialled) {
-    if (dialled.admission.connection) return void(mailbox->open(*engine, std::move(dialled.admission)));
+    if (dialled.admission.connection) mailbox->open(*engine, std::move(dialled.admission));
     auto absence =
         dialled.is_absent ? std::optional("it has exited; " + describe(dialled.refusals)) : std::nullopt;
-    mailbox->post([this, incarnation, absence = std::move(absence)] { on_refusal(incarnation, absence); });
+    mailbox->post([this, incarnation, absence = std::move(absence)] { on_dialled(incarnation, absence); });
   });
 }
 
-void Pursuit::on_refusal(std::uint64_t incarnation, std::optional<std::string> absence) {
+// A link that has opened may be turned down at once, by a member that has yet to hear the news.
+void Pursuit::on_dialled(std::uint64_t incarnation, std::optional<std::string> absence) {
   const auto found = quarries_.find(incarnation);
   if (found == quarries_.end()) return;
   Quarry& quarry = found->second;

@@ -31,7 +31,7 @@ class Pursuit {
   };
 
   void dial(const Listing& member, Quarry& quarry, core::Time now);
-  void on_refusal(std::uint64_t incarnation, std::optional<std::string> absence);
+  void on_dialled(std::uint64_t incarnation, std::optional<std::string> absence);
   Duration longest_pause() const noexcept;
 
   const Seat& seat_;

@@ -46,9 +46,21 @@ bool same_tensor(const Tensor& a, const Tensor& b) {
   return same_bytes(row_major(a).buffer().bytes(), row_major(b).buffer().bytes());
 }
 
+// std::is_permutation compares some pairs twice, which takes exponential time for nested sets.
 template <class T>
 bool same_in_any_order(const std::vector<T>& a, const std::vector<T>& b) {
-  return std::is_permutation(a.begin(), a.end(), b.begin(), b.end());
+  if (a.size() != b.size()) return false;
+  std::vector<const T*> others(b.size());
+  std::transform(b.begin(), b.end(), others.begin(), [](const T& each) { return &each; });
+  // Those before `unmatched` have their partner.
+  auto unmatched = others.begin();
+  for (const T& item : a) {
+    const auto partner =
+        std::find_if(unmatched, others.end(), [&](const T* other) { return *other == item; });
+    if (partner == others.end()) return false;
+    std::iter_swap(partner, unmatched++);
+  }
+  return true;
 }
 
 }  // namespace

@@ -70,7 +70,7 @@ std::string_view bytes_of(const Frame& frame) {
 void encode_failure(const Failure& failure, std::uint64_t max_bytes, serde::Preamble& preamble,
                     Frame& frame) {
   wire::Failure message;
-  message.kind = static_cast<wire::FailureKind::type>(failure.kind);
+  message.kind = static_cast<std::int32_t>(failure.kind);
   message.ran = failure.ran;
   message.type_name = failure.type_name.substr(0, kMaxTypeName);
   const std::uint64_t room = (max_bytes - 2 * kMaxTypeName) / (failure.traceback.empty() ? 1 : 2);

@@ -49,8 +49,10 @@ enum FailureKind {
   OVERLOADED = 6
 }
 
+// Thrift would cast a later release's number to the enum, which is undefined behaviour. So the fields are i32.
 struct Failure {
-  1: FailureKind kind
+  // A FailureKind.
+  1: i32 kind
   2: binary type_name
   3: binary text
   // From a Python handler.
@@ -82,7 +84,8 @@ struct Member {
   2: string name
   3: list<Address> addresses
   4: i64 incarnation
-  5: Standing standing
+  // A Standing.
+  5: i32 standing
   6: bool behind_nat
 }
 
@@ -114,6 +117,8 @@ struct Resume {
   2: bool arrived
   // In an elastic group, its roster. The coordinator may know less.
   3: list<Member> known
+  // Counts the member's Resumes. If two connections have one, the later replaces the earlier.
+  4: i64 number
 }
 
 struct Leave {}

@@ -102,7 +102,9 @@ TEST_P(Elastic, MembersJoinAndLeaveAtAnyTimeAndEachChangeIsTold) {
 TEST_P(Elastic, ACallbackThatComesLateHearsWhoIsThereAndMayMakeCalls) {
   std::promise<int> answer;
   const auto hub = join(options("hub", 0));
-  const auto a = join(options("a", 5));
+  Options quiet = options("a", 5);
+  quiet.log = [](LogLevel, std::string_view) {};
+  const auto a = join(quiet);
   changes_.watch(*a);
   a->watch_members([](const MemberChange&) { throw std::runtime_error("this must not stop the others"); });
   a->watch_members([&](const MemberChange& change) {

@@ -14,6 +14,10 @@ RUN_ON_EACH_TRANSPORT(Faults);
 // Short enough to wait for. A busy machine may miss it, so the tests take a peer that is lost for a moment.
 constexpr Duration kHeartbeat = 300ms;
 
+Caller persistent(const Agent& agent) {
+  return agent.with_options({.retry = Retry{1 << 30, 1ms, 20ms, true}});
+}
+
 // Rank 0 and all but the last rank in processes, so that the test can outlive them.
 class Survivor {
   Port port_;
@@ -28,6 +32,8 @@ class Survivor {
       processes_.push_back(std::make_unique<Process>(all));
     }
     agent.join();
+    // Rank 0 must not fail before it has told every rank.
+    for (int rank = 1; rank < size - 1; ++rank) persistent(agent).call(rank, "pid");
   }
 
   Process& process(int rank) { return *processes_.at(rank); }
@@ -55,10 +61,6 @@ void quick_to_notice(Options& options) {
   options.eviction_timeout = kNoTimeout;
 }
 
-Caller persistent(const Agent& agent) {
-  return agent.with_options({.retry = Retry{1 << 30, 1ms, 20ms, true}});
-}
-
 TEST_P(Faults, AKilledPeerFailsCallsWithoutTheHelpOfATimeout) {
   Job job(4, GetParam(), without_timers);
   auto sent = job.agent.call_async(1, "ignore");
@@ -77,6 +79,7 @@ TEST_P(Faults, CallsToAKilledPeerFailThoughTheCoordinatorIsFrozen) {
   Survivor group(3, GetParam());
   group.process(0).stop();
   group.process(1).kill();
+  EXPECT_FAILS(PeerLostError, "rank 1", group.agent.call(1, "echo", 0));
   EXPECT_NOT_RUN(PeerLostError, "no transport reaches", group.agent.call(1, "echo", 0));
 }
 

@@ -170,15 +170,15 @@ TEST_P(Shutdown, ACallThatMeetsTheDestructorIsLostRatherThanAnswered) {
   EXPECT_FAILS(PeerLostError, "rank 1", future.get());
 }
 
-TEST_P(Shutdown, CallsToAPeerThatLeftAreNotFreedOnTheEventLoop) {
+TEST_P(Shutdown, CallsToAKilledPeerAreNotFreedOnTheEventLoop) {
   std::promise<std::string> freed_on;
-  Cluster group(2, GetParam());
-  group.destroy(1);
-  auto future = group[0].call_async(1, "echo", on_release([&] {
-                                      std::array<char, 16> name{};
-                                      ::pthread_getname_np(::pthread_self(), name.data(), name.size());
-                                      freed_on.set_value(name.data());
-                                    }));
+  Job job(2, GetParam());
+  job.process(1).kill();
+  auto future = job.agent.call_async(1, "echo", on_release([&] {
+                                       std::array<char, 16> name{};
+                                       ::pthread_getname_np(::pthread_self(), name.data(), name.size());
+                                       freed_on.set_value(name.data());
+                                     }));
   EXPECT_FAILS(PeerLostError, "no transport reaches the peer; " + GetParam(), future.get());
   EXPECT_NE(freed_on.get_future().get(), "tc-loop");
 }
