@@ -6,6 +6,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/allocations.cpp
   native/calling.cpp
   native/dlpack.cpp
+  native/errands.cpp
   native/errors.cpp
   native/files.cpp
   native/from_python.cpp
@@ -17,6 +18,8 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/numpy.cpp
   native/options.cpp
   native/pending.cpp
+  native/pickle_check.cpp
+  native/served_call.cpp
   native/streams.cpp
   native/to_python.cpp
   native/torch.cpp)

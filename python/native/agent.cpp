@@ -21,22 +21,26 @@ using namespace std::chrono_literals;
 // Long enough for an agent without running handlers to have no threads left when `close` returns.
 constexpr Duration kLeavePatience = 50ms;
 
+nb::tuple to_tuple(const Member& member) {
+  return nb::make_tuple(member.rank, to_message(member.name), member.incarnation);
+}
+
 }  // namespace
 
 Agent::Agent(Options options, nb::object classes, nb::handle tensors)
-    : classes_(std::move(classes)), receiver_{tensor_kind(tensors), classes_} {
-  const auto scheduler = std::make_shared<std::weak_ptr<rpc::Scheduler>>();
+    : classes_(std::move(classes)), receiver_{tensor_kind(tensors), classes_, options.limits.max_values} {
+  const auto lines = std::make_shared<Errands>();
   // Lines are rare, so `logging` is left to choose among them.
   options.log_level = LogLevel::debug;
-  options.log = [scheduler](LogLevel level, std::string_view line) {
-    log_line(scheduler->lock(), level, line);
-  };
+  options.log = [lines](LogLevel level, std::string_view line) { log_line(*lines, level, line); };
   if (receiver_.kind == detail::kNumpy && !options.receive_cuda_on) options.receive_cuda_on = Device::cpu();
   const Unlocked unlocked;
   group_ = std::make_shared<detail::Group>(std::move(options));
   group_->find_streams_with(&current_stream);
-  group_->engine().scheduler().expect_shared_lock();
-  *scheduler = group_->engine().scheduler().weak_from_this();
+  rpc::Scheduler& scheduler = group_->engine().scheduler();
+  scheduler.expect_shared_lock();
+  lines->run_on(scheduler);
+  wakeups_->run_on(scheduler);
 }
 
 Agent::~Agent() {
@@ -49,11 +53,29 @@ Agent::~Agent() {
   group_.reset();
 }
 
+// In a forked child, the roster's lock may be held for good.
+int Agent::world_size() const noexcept {
+  if (lineage_.forked() || !options().elastic) return options().world_size;
+  const Unlocked unlocked;
+  return group_->world_size();
+}
+
 void Agent::serve(std::string_view name, nb::object served, bool serial, nb::handle mode) {
   const ServeOptions options{serial, to_mode(mode)};
   auto handler = make_handler(std::move(served), serial, receiver_, group().engine().scheduler());
   const Unlocked unlocked;
   group_->serve(name, std::move(handler), options);
+}
+
+void Agent::watch_members(nb::object callback) {
+  auto tell = [held = std::make_shared<const Held>(std::move(callback))](const MemberChange& change) {
+    call_back(*held, [&] {
+      return nb::make_tuple(change.kind == MemberChange::Kind::joined, to_tuple(change.member));
+    });
+  };
+  agents::Roster& roster = group().roster();
+  const Unlocked unlocked;
+  roster.watch(std::move(tell));
 }
 
 template <class Step>
@@ -122,6 +144,17 @@ PeerStats Agent::stats(nb::handle peer) const {
   const int rank = rank_of(peer);
   const Unlocked unlocked;
   return group_->peers().stats(rank);
+}
+
+nb::list Agent::members() const {
+  std::vector<Member> present;
+  {
+    const Unlocked unlocked;
+    present = group().members();
+  }
+  nb::list members;
+  for (const Member& member : present) members.append(to_tuple(member));
+  return members;
 }
 
 Peer Agent::to_peer(nb::handle peer) {

@@ -24,7 +24,11 @@ class Agent {
   // agent.cpp
 
   const Options& options() const noexcept { return group_->options(); }
+  int rank() const noexcept { return group_->rank(); }
+  int world_size() const noexcept;
   void serve(std::string_view name, nb::object served, bool serial, nb::handle mode);
+  // `callback` gets whether the member has joined, and that member as `members` has it.
+  void watch_members(nb::object callback);
   void join();
   void shutdown(Duration timeout);
   // Leaves without waiting for peers or for handlers, and ends a `join` or `shutdown` on another thread.
@@ -37,6 +41,8 @@ class Agent {
   int rank_of(nb::handle peer) const;
   std::string name_of(nb::handle peer) const;
   PeerStats stats(nb::handle peer) const;
+  // Each as its rank, name and incarnation.
+  nb::list members() const;
 
   // calling.cpp
 
@@ -70,6 +76,8 @@ class Agent {
   const core::Lineage lineage_;
   const nb::object classes_;
   const Receiver receiver_;
+  // For coroutines that await a result. Apart from the log's, whose handlers may be slow.
+  const std::shared_ptr<Errands> wakeups_ = std::make_shared<Errands>();
   std::shared_ptr<detail::Group> group_;
 
   // Held, without the GIL, through `join`, `shutdown` and `close`.

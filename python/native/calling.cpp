@@ -6,6 +6,7 @@
 
 #include "python/native/agent.h"
 #include "python/native/errors.h"
+#include "python/native/served_call.h"
 
 namespace tensorcall::python {
 
@@ -41,14 +42,19 @@ void Agent::start(CallStyle style, const Request& request, Then then) const {
 
 nb::object Agent::call(const Request& request) const {
   Outcome outcome;
-  start(CallStyle::blocking, request, [&](CallRef call) { outcome.take(std::move(call)); });
+  const ServedCall::Nesting nesting;
+  start(CallStyle::blocking, request, [&](CallRef call) {
+    // Ctrl-C has ended the wait, and nobody else can take the result.
+    if (!call->ready()) call->cancel();
+    outcome.take(std::move(call));
+  });
   return outcome.deliver(receiver_);
 }
 
 Pending Agent::call_async(const Request& request) const {
   CallRef started;
   start(CallStyle::async, request, [&](CallRef call) { started = std::move(call); });
-  return {std::move(started), receiver_};
+  return {std::move(started), receiver_, wakeups_};
 }
 
 void Agent::send(const Request& request) const {

@@ -12,6 +12,7 @@ nb::object error_class(const char* name) { return nb::module_::import_("tensorca
 const char* class_name(const Error& error) noexcept {
   if (dynamic_cast<const TimeoutError*>(&error) != nullptr) return "TimeoutError";
   if (dynamic_cast<const PeerLostError*>(&error) != nullptr) return "PeerLostError";
+  if (dynamic_cast<const CancelledError*>(&error) != nullptr) return "CancelledError";
   if (dynamic_cast<const UnknownFunctionError*>(&error) != nullptr) return "UnknownFunctionError";
   if (dynamic_cast<const WrongArgumentsError*>(&error) != nullptr) return "WrongArgumentsError";
   if (dynamic_cast<const OverloadedError*>(&error) != nullptr) return "OverloadedError";
@@ -22,9 +23,14 @@ const char* class_name(const Error& error) noexcept {
   return "Error";
 }
 
+nb::object make_error(nb::handle type, std::string_view message, bool may_have_run) {
+  return type(to_message(message), nb::arg("may_have_run") = may_have_run);
+}
+
 void raise(const Error& error) {
   if (must_end_quietly()) return PyErr_SetNone(PyExc_SystemExit);
-  PyErr_SetObject(error_class(class_name(error)).ptr(), to_message(error.what()).ptr());
+  const nb::object type = error_class(class_name(error));
+  PyErr_SetObject(type.ptr(), make_error(type, error.what(), error.may_have_run()).ptr());
 }
 
 }  // namespace
@@ -49,25 +55,25 @@ std::string from_message(nb::handle object) {
   return {bytes.c_str(), bytes.size()};
 }
 
-void rethrow_in(std::string_view context) {
+void rethrow_in(std::string_view context, bool may_have_run) {
   try {
     throw;
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     if (error.matches(error_class("DeviceError")))
-      throw DeviceError(fmt::format("{}: {}", context, from_message(error.value())));
+      throw DeviceError(fmt::format("{}: {}", context, from_message(error.value())), may_have_run);
     const nb::object type = error_class("SerializationError");
     const bool ours = error.matches(type);
     const std::string reason = from_message(ours ? error.value() : nb::repr(error.value()));
-    const nb::object wrapped = type(to_message(fmt::format("{}: {}", context, reason)));
+    const nb::object wrapped = make_error(type, fmt::format("{}: {}", context, reason), may_have_run);
     wrapped.attr("__cause__") =
         ours ? nb::object(error.value().attr("__cause__")) : nb::borrow(error.value());
     PyErr_SetObject(type.ptr(), wrapped.ptr());
     throw nb::python_error();
   } catch (const DeviceError& error) {
-    throw DeviceError(fmt::format("{}: {}", context, error.what()));
+    throw DeviceError(fmt::format("{}: {}", context, error.what()), may_have_run);
   } catch (const Error& error) {
-    throw SerializationError(fmt::format("{}: {}", context, error.what()));
+    throw SerializationError(fmt::format("{}: {}", context, error.what()), may_have_run);
   }
 }
 

@@ -22,6 +22,6 @@ std::string from_message(nb::handle object);
 
 // Rethrows the error that is being handled as a SerializationError that starts with `context`.
 // A DeviceError stays one, and KeyboardInterrupt and its like pass unchanged.
-[[noreturn]] void rethrow_in(std::string_view context);
+[[noreturn]] void rethrow_in(std::string_view context, bool may_have_run = false);
 
 }  // namespace tensorcall::python

@@ -101,6 +101,18 @@ nb::object call_user(nb::handle function, nb::handle args, nb::handle kwargs = {
 // which should end as quietly as they do without this library.
 bool must_end_quietly() noexcept;
 
+// Calls a callback from a thread without the GIL. `make_args` returns its arguments.
+template <class MakeArgs>
+void call_back(const Held& function, MakeArgs make_args) noexcept {
+  const Locked locked;
+  if (!locked) return;
+  try {
+    call_user(function.get(), make_args());
+  } catch (nb::python_error& error) {
+    if (!must_end_quietly()) error.discard_as_unraisable(function.get());
+  }
+}
+
 void bind_gil(nb::module_& module);
 
 }  // namespace tensorcall::python

@@ -4,6 +4,7 @@
 
 #include "python/native/encoded.h"
 #include "python/native/errors.h"
+#include "python/native/served_call.h"
 #include "rpc/failure.h"
 
 namespace tensorcall::python {
@@ -19,15 +20,15 @@ void fail(Invocation& invocation, Failure failure) {
 }
 
 // For the error that is being handled.
-Failure unreadable(std::string_view context) {
+Failure unreadable(std::string_view context, bool ran) {
   try {
     rethrow_in(context);
   } catch (const nb::python_error& error) {
-    return {Failure::Kind::serialization, from_message(error.value())};
+    return {.kind = Failure::Kind::serialization, .text = from_message(error.value()), .ran = ran};
   } catch (const DeviceError& error) {
-    return {Failure::Kind::device, error.what()};
+    return {.kind = Failure::Kind::device, .text = error.what(), .ran = ran};
   } catch (const std::exception& error) {
-    return {Failure::Kind::serialization, error.what()};
+    return {.kind = Failure::Kind::serialization, .text = error.what(), .ran = ran};
   }
 }
 
@@ -46,7 +47,7 @@ void reply(Invocation& invocation, nb::handle result) {
   try {
     value = result_of(result);
   } catch (...) {
-    return fail(invocation, unreadable("it ran, but its result cannot be sent"));
+    return fail(invocation, unreadable("it ran, but its result cannot be sent", true));
   }
   const Unlocked unlocked;
   invocation.reply(value);
@@ -62,7 +63,10 @@ class Answer {
   }
   Answer(Answer&&) noexcept = default;
   Answer& operator=(Answer&&) = delete;
-  ~Answer() { end(); }
+  // A ServedCall may keep the invocation, so the core would not notice that nothing can answer it any more.
+  ~Answer() {
+    send({.text = "the handler was dropped before it answered", .type_name = "tensorcall.UsageError"});
+  }
 
   // Becomes ready when the call is answered or dropped.
   const detail::Ref<detail::Pending>& ended() const noexcept { return ended_; }
@@ -122,6 +126,9 @@ class PythonHandler final : public detail::Handler {
   void invoke(detail::Values& values, Invocation& invocation) override {
     const Locked locked;
     if (!locked) return;
+    // The wait for the GIL may have been long.
+    if (invocation.cancelled()) return fail(invocation, {Failure::Kind::expired});
+    const ServedCall::OnThread served(invocation);
     try {
       run(values, invocation);
     } catch (const nb::python_error& error) {
@@ -136,7 +143,7 @@ class PythonHandler final : public detail::Handler {
     try {
       arguments = to_arguments(values, receiver_);
     } catch (...) {
-      return fail(invocation, unreadable("the peer cannot read its arguments"));
+      return fail(invocation, unreadable("the peer cannot read its arguments", false));
     }
     values.clear();
 

@@ -22,11 +22,10 @@ void write(LogLevel level, std::string_view line) noexcept {
 
 }  // namespace
 
-void log_line(const std::shared_ptr<rpc::Scheduler>& scheduler, LogLevel level, std::string_view line) {
-  const bool is_users_thread =
-      PyGILState_GetThisThreadState() != nullptr && !(scheduler && scheduler->owns_current_thread());
-  if (is_users_thread || !scheduler) return write(level, line);
-  scheduler->post_urgent(detail::make_task([level, line = std::string(line)] { write(level, line); }));
+void log_line(Errands& errands, LogLevel level, std::string_view line) {
+  const bool is_users_thread = PyGILState_GetThisThreadState() != nullptr && !errands.run_on_current_thread();
+  if (is_users_thread) return write(level, line);
+  errands.post(detail::make_task([level, line = std::string(line)] { write(level, line); }));
 }
 
 }  // namespace tensorcall::python

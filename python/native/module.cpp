@@ -14,6 +14,7 @@
 #include "python/native/handler.h"
 #include "python/native/numpy.h"
 #include "python/native/options.h"
+#include "python/native/served_call.h"
 
 namespace tensorcall::python {
 namespace {
@@ -45,11 +46,14 @@ void bind_agent(nb::module_& module) {
 
   nb::class_<Agent> agent(module, "Agent");
   agent.def(nb::init<Options, nb::object, nb::handle>(), "options"_a, "classes"_a, "tensors"_a.none())
-      .def_prop_ro("rank", [](const Agent& self) { return self.options().rank; })
-      .def_prop_ro("world_size", [](const Agent& self) { return self.options().world_size; })
+      .def_prop_ro("rank", &Agent::rank)
+      .def_prop_ro("world_size", &Agent::world_size)
       .def_prop_ro("name", [](const Agent& self) { return self.options().name; })
+      .def_prop_ro("is_elastic", [](const Agent& self) { return self.options().elastic; })
       .def_prop_ro("has_left", &Agent::has_left)
       .def("serve", &Agent::serve, "name"_a, "served"_a, "serial"_a, "mode"_a.none())
+      .def("watch_members", &Agent::watch_members)
+      .def("members", &Agent::members)
       .def("join", &Agent::join)
       .def(
           "shutdown", [](Agent& self, std::optional<double> seconds) { self.shutdown(to_duration(seconds)); },
@@ -82,6 +86,7 @@ NB_MODULE(_native, module) {
   bind_numpy(module);
   bind_options(module);
   bind_pending(module);
+  bind_served_call(module);
   bind_handler(module);
   bind_gift(module);
   bind_agent(module);

@@ -73,11 +73,18 @@ void bind_agent_options(nb::module_& module) {
       .def_rw("backlog_bytes", &Options::backlog_bytes)
       .def_rw("checksums", &Options::checksums)
       .def_rw("device_maps", &Options::device_maps)
+      .def_rw("elastic", &Options::elastic)
+      .def_rw("dial_only", &Options::dial_only)
+      .def_rw("tls", &Options::tls)
       .def_ro("limits", &Options::limits);
   def_setter(options, "join_timeout",
              [](Options& self, Seconds time) { self.join_timeout = to_duration(time); });
   def_setter(options, "call_timeout",
              [](Options& self, Seconds time) { self.call_timeout = to_duration(time); });
+  def_setter(options, "heartbeat_timeout",
+             [](Options& self, Seconds time) { self.heartbeat_timeout = to_duration(time); });
+  def_setter(options, "eviction_timeout",
+             [](Options& self, Seconds time) { self.eviction_timeout = to_duration(time); });
   def_setter(options, "port_range", [](Options& self, std::pair<int, int> ports) {
     self.port_range = {ports.first, ports.second};
   });
@@ -97,6 +104,17 @@ CallOptions with_timeout(CallOptions options, Seconds seconds) {
 
 CallOptions with_mode(CallOptions options, nb::handle name) {
   options.mode = to_mode(name);
+  return options;
+}
+
+// From a tensorcall.Retry, or None.
+CallOptions with_retry(CallOptions options, nb::handle retry) {
+  options.retry.reset();
+  if (retry.is_none()) return options;
+  options.retry = Retry{.attempts = nb::cast<int>(retry.attr("attempts")),
+                        .backoff = to_duration(nb::cast<double>(retry.attr("backoff"))),
+                        .max_backoff = to_duration(nb::cast<double>(retry.attr("max_backoff"))),
+                        .idempotent = nb::cast<bool>(retry.attr("idempotent"))};
   return options;
 }
 
@@ -122,7 +140,8 @@ void bind_options(nb::module_& module) {
   nb::class_<CallOptions>(module, "CallOptions")
       .def(nb::init<>())
       .def("with_timeout", &with_timeout, "seconds"_a.none())
-      .def("with_mode", &with_mode, "name"_a.none());
+      .def("with_mode", &with_mode, "name"_a.none())
+      .def("with_retry", &with_retry, "retry"_a.none());
 }
 
 }  // namespace tensorcall::python

@@ -11,21 +11,8 @@
 #include "rpc/engine.h"
 
 namespace tensorcall::python {
-namespace {
 
 using namespace nb::literals;
-
-void call_back(const Held& function) noexcept {
-  const Locked locked;
-  if (!locked) return;
-  try {
-    call_user(function.get(), nb::tuple());
-  } catch (nb::python_error& error) {
-    if (!must_end_quietly()) error.discard_as_unraisable(function.get());
-  }
-}
-
-}  // namespace
 
 // A state takes one task. This is that task's list. Thread-safe, without the GIL.
 class Pending::Callbacks {
@@ -38,7 +25,8 @@ class Pending::Callbacks {
     const std::shared_ptr<Callbacks> callbacks;
   };
 
-  explicit Callbacks(rpc::Scheduler& scheduler) : scheduler_(scheduler.shared_from_this()) {}
+  Callbacks(rpc::Scheduler& scheduler, std::shared_ptr<Errands> urgent)
+      : scheduler_(scheduler.shared_from_this()), urgent_(std::move(urgent)) {}
 
   void add(std::unique_ptr<detail::Task> task, bool urgent) {
     std::unique_lock lock(mutex_);
@@ -55,10 +43,11 @@ class Pending::Callbacks {
     auto due = std::exchange(waiting_, {});
     lock.unlock();
     for (auto& [task, urgent] : due)
-      urgent ? scheduler_->post_urgent(std::move(task)) : scheduler_->post(std::move(task));
+      urgent ? urgent_->post(std::move(task)) : scheduler_->post(std::move(task));
   }
 
   const std::shared_ptr<rpc::Scheduler> scheduler_;
+  const std::shared_ptr<Errands> urgent_;
   std::mutex mutex_;
   std::vector<std::pair<std::unique_ptr<detail::Task>, bool>> waiting_;
   bool is_due_ = false;
@@ -85,19 +74,35 @@ nb::object Outcome::deliver(const Receiver& receiver) const {
   try {
     return to_python(result_, receiver);
   } catch (...) {
-    rethrow_in("cannot read the result of the " + static_cast<const rpc::Call&>(*call_).describe());
+    rethrow_in("cannot read the result of the " + static_cast<const rpc::Call&>(*call_).describe(), true);
   }
 }
 
-Pending::Pending(detail::Ref<detail::Pending> state, const Receiver& receiver)
-    : state_(std::move(state)), receiver_(receiver), classes_(nb::borrow(receiver.classes)) {}
+Pending::Pending(detail::Ref<detail::Pending> state, const Receiver& receiver,
+                 std::shared_ptr<Errands> urgent)
+    : state_(std::move(state)),
+      urgent_(std::move(urgent)),
+      receiver_(receiver),
+      classes_(nb::borrow(receiver.classes)) {}
 
 Pending::~Pending() {
   if (state_ && state_->lineage().forked()) std::ignore = state_.leak();
+  if (!state_ || !cancels_when_dropped_ || state_->ready()) return;
+  const Unlocked unlocked;
+  state_->cancel();
+}
+
+// The call goes on in the parent.
+void Pending::require_own_process() const {
+  try {
+    state_->lineage().require_own_process();
+  } catch (const UsageError& error) {
+    throw UsageError(error.what(), true);
+  }
 }
 
 bool Pending::wait(Duration timeout) {
-  state_->lineage().require_own_process();
+  require_own_process();
   if (!state_->ready() && timeout > Duration::zero()) interruptibly([&] { state_->wait(timeout); });
   return state_->ready();
 }
@@ -113,20 +118,27 @@ nb::object Pending::take() {
 }
 
 void Pending::on_ready(nb::object function, bool urgent) {
-  state_->lineage().require_own_process();
-  auto task = detail::make_task([function = Held(std::move(function))] { call_back(function); });
+  require_own_process();
+  auto task = detail::make_task(
+      [function = Held(std::move(function))] { call_back(function, [] { return nb::tuple(); }); });
   const bool is_first = !callbacks_;
   if (is_first)
-    callbacks_ =
-        std::make_shared<Callbacks>(static_cast<rpc::Call&>(state_->origin()).link->engine().scheduler());
+    callbacks_ = std::make_shared<Callbacks>(
+        static_cast<rpc::Call&>(state_->origin()).link->engine().scheduler(), urgent_);
   const Unlocked unlocked;
   callbacks_->add(std::move(task), urgent);
   if (is_first) state_->on_ready(std::make_unique<Callbacks::Trigger>(callbacks_));
 }
 
+bool Pending::cancel() {
+  require_own_process();
+  const Unlocked unlocked;
+  return !state_->ready() && state_->cancel();
+}
+
 Pending Pending::next_step() const {
   return {detail::make_ref<detail::PendingResult<void>>(detail::Ref<detail::Pending>::to(state_->origin())),
-          receiver_};
+          receiver_, urgent_};
 }
 
 void Pending::finish() {
@@ -142,6 +154,8 @@ void bind_pending(nb::module_& module) {
           "seconds"_a.none())
       .def("take", &Pending::take)
       .def("on_ready", &Pending::on_ready, "function"_a, "urgent"_a = false)
+      .def("cancel", &Pending::cancel)
+      .def("cancel_when_dropped", &Pending::cancel_when_dropped)
       .def("next_step", &Pending::next_step)
       .def("finish", &Pending::finish);
 }

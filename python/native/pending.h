@@ -7,6 +7,7 @@
 #include <tensorcall/detail/pending.h>
 #include <tensorcall/error.h>
 
+#include "python/native/errands.h"
 #include "python/native/values.h"
 
 namespace tensorcall::python {
@@ -28,7 +29,7 @@ class Outcome {
 // Needs the GIL.
 class Pending {
  public:
-  Pending(detail::Ref<detail::Pending> state, const Receiver& receiver);
+  Pending(detail::Ref<detail::Pending> state, const Receiver& receiver, std::shared_ptr<Errands> urgent);
   Pending(Pending&&) noexcept = default;
   Pending& operator=(Pending&&) = delete;
   ~Pending();
@@ -40,6 +41,10 @@ class Pending {
   // one must be quick, and runs even while the handlers are at their cap.
   void on_ready(nb::object function, bool urgent);
 
+  // Returns whether that has ended the call.
+  bool cancel();
+  void cancel_when_dropped() noexcept { cancels_when_dropped_ = true; }
+
   // A step that belongs to the same agent, and is ready when `finish` is called on it.
   Pending next_step() const;
   void finish();
@@ -47,11 +52,15 @@ class Pending {
  private:
   class Callbacks;
 
+  void require_own_process() const;
+
   detail::Ref<detail::Pending> state_;
+  std::shared_ptr<Errands> urgent_;
   std::shared_ptr<Callbacks> callbacks_;
   std::optional<Outcome> outcome_;
   Receiver receiver_;
   nb::object classes_;
+  bool cancels_when_dropped_ = false;
 };
 
 void bind_pending(nb::module_& module);

@@ -1,4 +1,5 @@
 #include <map>
+#include <tuple>
 #include <unordered_map>
 #include <vector>
 
@@ -10,6 +11,7 @@
 #include "core/tags.h"
 #include "python/native/errors.h"
 #include "python/native/numpy.h"
+#include "python/native/pickle_check.h"
 #include "python/native/torch.h"
 #include "python/native/values.h"
 #include "serde/ties.h"
@@ -22,6 +24,11 @@ using detail::Tag;
 using detail::ValueAccess;
 using Kind = Value::Kind;
 
+// From this size on, a string that a message refers to twice is built once.
+constexpr std::size_t kLongString = 128;
+// NumPy makes several objects of each field of a dtype.
+constexpr std::uint64_t kValuesPerDescription = 64;
+
 void check(int status) {
   if (status != 0) throw nb::python_error();
 }
@@ -29,11 +36,10 @@ void check(int status) {
 // Builds the objects of one message, which must outlive it.
 class Builder {
  public:
-  explicit Builder(const Receiver& receiver) noexcept : receiver_(receiver) {}
+  explicit Builder(const Receiver& receiver) noexcept
+      : receiver_(receiver), allowance_(receiver.max_values) {}
 
   nb::object build(const Value& value) {
-    const auto bytes = [&] { return reinterpret_cast<const char*>(ValueAccess::bytes(value).data()); };
-    const auto size = [&] { return std::ssize(ValueAccess::bytes(value)); };
     switch (value.kind()) {
       case Kind::none:
         return nb::none();
@@ -41,20 +47,17 @@ class Builder {
         return nb::bool_(ValueAccess::integer(value) != 0);
       case Kind::integer:
         return nb::int_(ValueAccess::integer(value));
-      case Kind::big_integer:
-        return nb::handle(&PyLong_Type)
-            .attr("from_bytes")(nb::bytes(bytes(), size()), "little", "signed"_a = true);
       case Kind::real:
         return nb::float_(ValueAccess::number(value).real());
       case Kind::complex:
         return checked(
             PyComplex_FromDoubles(ValueAccess::number(value).real(), ValueAccess::number(value).imag()));
+      case Kind::big_integer:
       case Kind::text:
-        return checked(PyUnicode_DecodeUTF8(bytes(), size(), "surrogatepass"));
       case Kind::bytes:
-        return checked(PyBytes_FromStringAndSize(bytes(), size()));
       case Kind::bytearray:
-        return checked(PyByteArray_FromStringAndSize(bytes(), size()));
+        return ValueAccess::bytes(value).size() < kLongString ? build_string(value)
+                                                              : build_long_string(value);
       case Kind::tensor:
         return build_tied(value);
       default:
@@ -74,11 +77,41 @@ class Builder {
 
   nb::object unpickle(const Value& value) {
     if (!receiver_.classes) throw SerializationError("it holds a pickled object");
-    return checked(
-        PyObject_CallObject(receiver_.classes.attr("load").ptr(), build_tuple(value.items()).ptr()));
+    const nb::object parts = build_tuple(value.items());
+    const nb::object reader = receiver_.classes.attr("reader")(*parts);
+    // Python's copy, which a peer that shares memory with this process cannot change.
+    const nb::bytes stream = parts[1];
+    check_pickle(std::as_bytes(std::span(stream.c_str(), stream.size())), value.items()[2], reader,
+                 allowance_);
+    return reader.attr("load")();
   }
 
  private:
+  static nb::object build_string(const Value& value) {
+    const auto* bytes = reinterpret_cast<const char*>(ValueAccess::bytes(value).data());
+    const auto size = std::ssize(ValueAccess::bytes(value));
+    if (value.kind() == Kind::text) return checked(PyUnicode_DecodeUTF8(bytes, size, "surrogatepass"));
+    if (value.kind() == Kind::bytes) return checked(PyBytes_FromStringAndSize(bytes, size));
+    if (value.kind() == Kind::bytearray) return checked(PyByteArray_FromStringAndSize(bytes, size));
+    return nb::handle(&PyLong_Type).attr("from_bytes")(nb::bytes(bytes, size), "little", "signed"_a = true);
+  }
+
+  nb::object build_long_string(const Value& value) {
+    const std::span<const std::byte> bytes = ValueAccess::bytes(value);
+    nb::object& known = strings_[{bytes.data(), bytes.size(), value.kind()}];
+    if (!known) known = build_string(value);
+    return known;
+  }
+
+  // For a value that Python will walk, as it does to hash it, however often that repeats a shared part. A
+  // file may repeat more than a message may.
+  void pay_for_walk(const Value& value, std::uint64_t price = 1, bool is_shared = false) {
+    if (is_shared) allowance_.spend(price);
+    if (value.kind() < Kind::list || value.kind() >= Kind::dict) return;
+    for (const Value& item : value.items())
+      pay_for_walk(item, price, is_shared || ValueAccess::container(value).aliased);
+  }
+
   nb::object build_container(const Value& value) {
     if (value.kind() == Kind::dict) return fill(nb::dict(), value.entries());
     if (value.kind() == Kind::ordered_dict) {
@@ -88,6 +121,11 @@ class Builder {
     }
     const Tag tag = ValueAccess::tag(value);
     if (tag == Tag::pickled) return unpickle(value);
+    if (tag == Tag::numpy_array && !value.items().empty())
+      pay_for_walk(value.items()[0], kValuesPerDescription);
+    if (value.kind() == Kind::set || value.kind() == Kind::frozenset) {
+      for (const Value& item : value.items()) pay_for_walk(item);
+    }
     nb::object items = build_tuple(value.items());
     if (value.kind() == Kind::list) return checked(PySequence_List(items.ptr()));
     if (value.kind() == Kind::set) return checked(PySet_New(items.ptr()));
@@ -99,6 +137,7 @@ class Builder {
 
   nb::object fill(nb::object dict, std::span<const Value::Entry> entries) {
     for (const auto& [key, item] : entries) {
+      pay_for_walk(key);
       const nb::object name = build(key);
       check(PyObject_SetItem(dict.ptr(), name.ptr(), build(item).ptr()));
     }
@@ -138,6 +177,8 @@ class Builder {
   }
 
   const Receiver& receiver_;
+  Allowance allowance_;
+  std::map<std::tuple<const std::byte*, std::size_t, Kind>, nb::object> strings_;
   std::unordered_map<const detail::ContainerBody*, nb::object> aliases_;
   serde::Ties ties_;
   std::vector<nb::object> tensors_;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <string_view>
 
+#include <tensorcall/limits.h>
 #include <tensorcall/value.h>
 
 #include "python/native/gil.h"
@@ -30,6 +31,8 @@ struct Receiver {
   std::uint8_t kind = 0;
   // The agent's tensorcall._classes.Classes. Without it, pickled objects are refused.
   nb::handle classes;
+  // Bounds the work that shared references may cause.
+  std::uint64_t max_values = Limits().max_values;
 };
 
 // The kind that `tensors=` names. Throws UsageError.

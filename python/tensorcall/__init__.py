@@ -3,6 +3,7 @@
 from ._agent import ProcessGroupAgent
 from ._caller import Caller
 from ._errors import (
+    CancelledError,
     DeviceError,
     Error,
     JoinError,
@@ -17,30 +18,38 @@ from ._errors import (
 )
 from ._files import load, save
 from ._future import Future
+from ._members import Member, MemberChange
 from ._memory import give, share
-from ._native import Encoded
+from ._native import Encoded, ServedCall
 from ._native import __version__ as __version__
-from ._options import Limits
+from ._options import Limits, Retry
+from ._serving import current_call
 from ._stats import PeerStats
 
 __all__ = [
     "Caller",
+    "CancelledError",
     "DeviceError",
     "Encoded",
     "Error",
     "Future",
     "JoinError",
     "Limits",
+    "Member",
+    "MemberChange",
     "OverloadedError",
     "PeerLostError",
     "PeerStats",
     "ProcessGroupAgent",
     "RemoteError",
+    "Retry",
     "SerializationError",
+    "ServedCall",
     "TimeoutError",
     "UnknownFunctionError",
     "UsageError",
     "WrongArgumentsError",
+    "current_call",
     "give",
     "load",
     "save",

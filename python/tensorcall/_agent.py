@@ -6,7 +6,7 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from types import TracebackType
+from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from . import _log, _memory, _native
@@ -14,6 +14,7 @@ from ._caller import Caller, Peer
 from ._classes import Classes
 from ._devices import Device
 from ._errors import UsageError
+from ._members import Member, MemberChange, Watcher, member
 from ._options import Limits, Mode, Store, TensorKind, native_options
 from ._serving import Handlers
 from ._stats import PeerStats, direction
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     import asyncio
 
 Handler = TypeVar("Handler", bound=Callable[..., object])
+Callback = TypeVar("Callback", bound=Callable[[MemberChange], object])
 Class = TypeVar("Class", bound=type)
 Agent = TypeVar("Agent", bound="ProcessGroupAgent")
 
@@ -41,6 +43,7 @@ class ProcessGroupAgent(Caller):
         name: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
+        elastic: bool | None = None,
         master_addr: str | None = None,
         master_port: int | None = None,
         rendezvous_port: int | None = None,
@@ -48,11 +51,15 @@ class ProcessGroupAgent(Caller):
         store: Store | None = None,
         network_interface: str | None = None,
         port_range: tuple[int, int] | None = None,
+        dial_only: bool | None = None,
         job_id: str | None = None,
         token: str | None = None,
+        tls: bool | None = None,
         transports: Sequence[str] | None = None,
         join_timeout: float | None = 300.0,
         call_timeout: float | None = 60.0,
+        heartbeat_timeout: float | EllipsisType | None = ...,
+        eviction_timeout: float | EllipsisType | None = ...,
         max_running_handlers: int | None = None,
         credit_bytes: int | None = None,
         backlog_bytes: int | None = None,
@@ -67,7 +74,12 @@ class ProcessGroupAgent(Caller):
         """Keywords override the environment. Nothing listens before `join`.
 
         Args:
-            join_timeout: Seconds, or None for no deadline. So is `call_timeout`.
+            elastic: A group of no fixed size, which members join and leave at any time. Rank 0 founds it.
+            dial_only: Listens for no connections. A peer that wants to call has this agent dial it.
+            tls: Encrypts TCP with TLS 1.3, keyed by the token. All members must agree on it.
+            join_timeout: Seconds, or None for no deadline. So are the other timeouts.
+            heartbeat_timeout: A peer that is silent for this long is unreachable, and its calls fail.
+            eviction_timeout: A member that stays unreachable for this much longer counts as having left.
             receive_cuda_on: The one device on which all CUDA tensors arrive here. It may be "cpu".
             device_maps: By a peer's name: for a GPU here, the peer's GPU on which its tensors arrive.
             allow: Classes whose instances may arrive here.
@@ -78,6 +90,7 @@ class ProcessGroupAgent(Caller):
             "name": name,
             "rank": rank,
             "world_size": world_size,
+            "elastic": elastic,
             "master_addr": master_addr,
             "master_port": master_port,
             "rendezvous_port": rendezvous_port,
@@ -85,8 +98,10 @@ class ProcessGroupAgent(Caller):
             "store": store,
             "network_interface": network_interface,
             "port_range": port_range,
+            "dial_only": dial_only,
             "job_id": job_id,
             "token": token,
+            "tls": tls,
             "transports": transports,
             "max_running_handlers": max_running_handlers,
             "credit_bytes": credit_bytes,
@@ -95,7 +110,13 @@ class ProcessGroupAgent(Caller):
             "receive_cuda_on": receive_cuda_on,
             "device_maps": device_maps,
         }
-        options = native_options(given, limits, join_timeout, call_timeout)
+        timeouts = {
+            "join_timeout": join_timeout,
+            "call_timeout": call_timeout,
+            "heartbeat_timeout": heartbeat_timeout,
+            "eviction_timeout": eviction_timeout,
+        }
+        options = native_options(given, limits, timeouts)
         _log.apply_environment()
         if not isinstance(allow_pickle, bool):
             raise UsageError(f"allow_pickle is {allow_pickle!r}, but must be True or False")
@@ -103,14 +124,17 @@ class ProcessGroupAgent(Caller):
         for cls in [allow] if isinstance(allow, type) else allow:
             self._classes.add(cls)
         self._handlers = Handlers()
+        self._watchers: list[Watcher] = []
         super().__init__(_native.Agent(options, self._classes, tensors), _native.CallOptions())
 
     @property
     def rank(self) -> int:
+        """In an elastic group, -1 until `join` has given it one."""
         return self._agent.rank
 
     @property
     def world_size(self) -> int:
+        """In an elastic group, how many members are present."""
         return self._agent.world_size
 
     @property
@@ -178,8 +202,19 @@ class ProcessGroupAgent(Caller):
             self._classes.add(each)
         return cls
 
+    def watch_members(self, callback: Callback, /) -> Callback:
+        """Calls back once for each member that is present, this one included, and then for each change. Works
+        as a decorator, before or after `join`.
+
+        Callbacks run on the agent's threads, one at a time and in order, and may make calls.
+        """
+        watcher = Watcher(callback)
+        self._watchers.append(watcher)
+        self._agent.watch_members(watcher.weakly())
+        return callback
+
     def join(self) -> None:
-        """Waits until every rank has joined."""
+        """Waits until every rank has joined or, in an elastic group, until rank 0 has taken this one in."""
         _members.add(self)
         try:
             self._agent.join()
@@ -187,8 +222,9 @@ class ProcessGroupAgent(Caller):
             self._tidy_if_left()
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Serves until every live rank has called it and no call is in flight anywhere, then leaves. If that
-        takes longer than `timeout`, or rank 0 is lost, it leaves and raises TimeoutError or PeerLostError."""
+        """Serves until every live rank has called it and no call is in flight anywhere, then leaves. In an
+        elastic group it takes no new calls, and waits only for those that it has made or taken. If that takes
+        longer than `timeout`, it leaves and raises TimeoutError."""
         if self._handlers.run_on(threading.current_thread()):
             raise UsageError("a handler or callback cannot call shutdown, which would wait for it")
         try:
@@ -206,6 +242,10 @@ class ProcessGroupAgent(Caller):
         """Uninitialised memory that `give` and `share` can hand to a peer on this machine without a copy. It
         is a tensor for a dtype of PyTorch's, and otherwise an array."""
         return _memory.allocate(self._agent, shape, dtype, device)
+
+    def members(self) -> list[Member]:
+        """Those that are present, by rank."""
+        return [member(*each) for each in self._agent.members()]
 
     def rank_of(self, peer: Peer) -> int:
         return self._agent.rank_of(peer)
@@ -236,7 +276,8 @@ class ProcessGroupAgent(Caller):
             self.close()
 
     def __repr__(self) -> str:
-        return f"<tensorcall.ProcessGroupAgent {self.name!r}, rank {self.rank} of {self.world_size}>"
+        group = "an elastic group" if self._agent.is_elastic else self.world_size
+        return f"<tensorcall.ProcessGroupAgent {self.name!r}, rank {self.rank} of {group}>"
 
     def _tidy_if_left(self) -> None:
         if self._agent.has_left:

@@ -7,9 +7,10 @@ from types import EllipsisType
 from typing import Any
 
 from . import _native
+from ._errors import UsageError
 from ._future import Future
 from ._into import check_destination, receive_into
-from ._options import Mode
+from ._options import Mode, Retry
 
 Peer = int | str
 
@@ -23,7 +24,7 @@ class Caller:
         self._into = into
 
     def call(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a function and waits for its result."""
+        """Calls a function and waits for its result. Ctrl-C cancels the call."""
         result = self._agent.call(self._options, peer, function, args, kwargs)
         return result if self._into is None else receive_into(self._into, result)
 
@@ -46,6 +47,7 @@ class Caller:
         *,
         timeout: float | EllipsisType | None = ...,
         mode: Mode | EllipsisType | None = ...,
+        retry: Retry | EllipsisType | None = ...,
         into: object = ...,
     ) -> Caller:
         """A caller like this one, with the given options replaced.
@@ -53,6 +55,7 @@ class Caller:
         Args:
             timeout: Seconds until each call's deadline, or None for no deadline.
             mode: How requests are written, or None for the mode that suits the arguments.
+            retry: When a call is made again, or None for one attempt.
             into: A tensor or array, or lists, tuples and dicts of them, that each result is stored in.
         """
         options = self._options
@@ -60,6 +63,10 @@ class Caller:
             options = options.with_timeout(timeout)
         if mode is not ...:
             options = options.with_mode(mode)
+        if retry is not ...:
+            if not isinstance(retry, Retry | None):
+                raise UsageError(f"retry is {retry!r}, but must be a tc.Retry or None")
+            options = options.with_retry(retry)
         if into is not ...:
             check_destination(into)
         return Caller(self._agent, options, self._into if into is ... else into)

@@ -2,6 +2,7 @@
 
 import builtins
 import collections
+import copyreg
 import enum
 import importlib
 import io
@@ -11,6 +12,7 @@ from typing import Any, NoReturn
 
 from ._errors import RemoteError, SerializationError, UsageError
 from ._exceptions import rebuild_exception
+from ._roles import Description, Role, describe
 from ._values import adapter_for, splitter_for
 
 # What pickles of plain data name, and what a defaultdict is usually made with.
@@ -65,11 +67,11 @@ class Classes:
             raise UsageError(f"only classes can be allowed, and {cls!r} is not one")
         self._listed[name_of(cls)] = cls
 
-    def load(self, name: str, stream: bytes, leaves: list[object]) -> object:
+    def reader(self, name: str, stream: bytes, leaves: list[object]) -> "Reader":
         # So by default no byte from a peer reaches Python's unpickler.
         if not self._allow_pickle and not self._listed:
             _refuse(name)
-        return _Unpickler(io.BytesIO(stream), leaves, self._listed, self._allow_pickle).load()
+        return Reader(io.BytesIO(stream), leaves, self._listed, self._allow_pickle)
 
     def exception(self, message: str, type_name: str, text: str, traceback: str) -> BaseException:
         """What to raise for an exception that a handler raised."""
@@ -143,7 +145,9 @@ class _Pickler(pickle.Pickler):
         return _leaf, (len(self.leaves) - 1,)
 
 
-class _Unpickler(pickle.Unpickler):
+class Reader(pickle.Unpickler):
+    """Before it calls `load`, the extension module checks the stream, and has what that names described."""
+
     def __init__(
         self, stream: io.BytesIO, leaves: list[object], listed: dict[str, type], allow_any: bool
     ) -> None:
@@ -164,6 +168,24 @@ class _Unpickler(pickle.Unpickler):
         if not self._allow_any:
             _refuse(name)
         return super().find_class(module.replace("__mp_main__", "__main__"), qualname)
+
+    def describe(self, module: str, qualname: str) -> Description:
+        found = self.find_class(module, qualname)
+        if found is self._leaf or found is _tensor_subclass:
+            return Role.TENSOR, False
+        if (module, qualname) == (__name__, "_local_class"):
+            return Role.CLASS_FINDER, False
+        return describe(found)
+
+    def describe_local(self, name: str) -> Description:
+        return describe(self._listed.get(name) or _refuse_local(name))
+
+    def describe_extension(self, code: int) -> Description:
+        if (names := vars(copyreg)["_inverted_registry"].get(code)) is None:
+            raise SerializationError(
+                f"it names a class by the extension code {code}, which is not registered"
+            )
+        return self.describe(*names)
 
 
 def _refuse_local(name: str) -> NoReturn:

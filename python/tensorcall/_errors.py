@@ -1,18 +1,30 @@
 """Every error that tensorcall raises. Each kind calls for a different next step."""
 
 import builtins
+import concurrent.futures
 
 
 class Error(RuntimeError):
     """The base of all of them."""
 
+    may_have_run: bool = False
+    """False if the call's handler has not run and never will, so that calling again cannot run it twice."""
+
+    def __init__(self, *args: object, may_have_run: bool = False) -> None:
+        super().__init__(*args)
+        self.may_have_run = may_have_run
+
 
 class TimeoutError(Error, builtins.TimeoutError):
-    """The deadline passed. The handler may have run."""
+    """The deadline passed."""
 
 
 class PeerLostError(Error):
-    """The peer could not be reached, or the connection to it ended. The handler may have run."""
+    """The peer could not be reached, fell silent, or the connection to it ended."""
+
+
+class CancelledError(Error, concurrent.futures.CancelledError):
+    """The call's future was cancelled."""
 
 
 class UnknownFunctionError(Error):
@@ -27,14 +39,14 @@ class RemoteError(Error):
     """The handler raised an exception. If that can be rebuilt here, this is its `__cause__`."""
 
     def __init__(self, message: str, type_name: str = "", text: str = "", traceback: str = "") -> None:
-        super().__init__(message)
+        super().__init__(message, may_have_run=True)
         self.type_name = type_name
         self.text = text
         self.traceback = traceback
 
 
 class OverloadedError(Error):
-    """Too much is already waiting to go to that peer. Nothing was sent."""
+    """Too much is already waiting to go to that peer, or it has no thread for the call."""
 
 
 class SerializationError(Error):

@@ -40,6 +40,7 @@ def _with_text(cls: type[Exception], text: str) -> Exception:
 def _blank(cls: type[Exception], text: str) -> Exception:
     error = cls.__new__(cls)
     error.args = (text,) if text else ()
+    vars(error)["may_have_run"] = True
     return error
 
 

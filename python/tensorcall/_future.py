@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, Generic, TypeVar, cast, overload
 
 from . import _native
-from ._errors import TimeoutError
+from ._errors import CancelledError, TimeoutError
 from ._log import logger
 from ._streams import Streams, arrival_streams, on_current_streams, wait_for
 
@@ -20,10 +21,10 @@ U = TypeVar("U")
 class Future(Generic[T]):
     """Block for it, chain a function to it, or await it, from any threads and any number of times.
 
-    Dropping it does not cancel its call.
+    Dropping it does not cancel its call, unless a task was cancelled while awaiting it.
     """
 
-    __slots__ = ("__weakref__", "_lock", "_outcome", "_pending", "_streams")
+    __slots__ = ("__weakref__", "_lock", "_outcome", "_pending", "_source", "_streams")
 
     def __init__(self, pending: _native.Pending) -> None:
         self._pending = pending
@@ -32,9 +33,30 @@ class Future(Generic[T]):
         self._outcome: tuple[object, BaseException | None] | None = None
         # Those on which the result's CUDA tensors are ready.
         self._streams: Streams = {}
+        # For a step of `then`, the future that it waits for. That one's callback keeps it until then.
+        self._source: weakref.ref[Future[Any]] | None = None
 
     def done(self) -> bool:
         return self._pending.wait(0.0)
+
+    def cancel(self) -> bool:
+        """Ends the call with a CancelledError, unless it has ended, and returns whether it did. The handler
+        does not start if it hears of that in time, and otherwise can see it. After `then`, this cancels the
+        call that the chain is waiting for."""
+        steps = []
+        call: Future[Any] | None = self
+        while call and call._source:
+            steps.append(call)
+            call = call._source()
+        if not (call and call._pending.cancel()):
+            return False
+        # Their callbacks would pass the error on too, but not by the time this returns.
+        for step in steps:
+            step._finish(*call._await_outcome(None))
+        return self.wait()
+
+    def cancelled(self) -> bool:
+        return self.done() and isinstance(self._await_outcome(None)[1], CancelledError)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Returns whether the result is ready. The call goes on either way."""
@@ -51,8 +73,12 @@ class Future(Generic[T]):
         return cast(T, value)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        """Waits, then returns the call's error, if it has one."""
-        return self._await_outcome(timeout)[1]
+        """Waits, then returns the call's error, if it has one. As with Python's futures, a CancelledError is
+        raised instead."""
+        error = self._await_outcome(timeout)[1]
+        if isinstance(error, CancelledError):
+            raise error
+        return error
 
     @overload
     def then(self, function: Callable[[T], Future[U]]) -> Future[U]: ...
@@ -63,7 +89,7 @@ class Future(Generic[T]):
         current now. Returns a future of what it returns, or of that future's result. An error skips the
         function, and passes on."""
         step: Future[Any] = Future(self._pending.next_step())
-        self._when_done(partial(step._finish_with, lambda: function(self.result())))
+        step._follow(self, lambda: function(self.result()))
         return step
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
@@ -90,7 +116,13 @@ class Future(Generic[T]):
                     loop.call_soon_threadsafe(done.set)
 
             self._pending.on_ready(wake, urgent=True)
-            yield from done.wait().__await__()
+            try:
+                yield from done.wait().__await__()
+            except asyncio.CancelledError:
+                # A program that keeps the future may wait for it again.
+                self._pending.cancel_when_dropped()
+                del self  # The exception's traceback would keep it.
+                raise
         return self.result()
 
     def _when_done(self, function: Callable[[], object]) -> None:
@@ -98,7 +130,9 @@ class Future(Generic[T]):
 
     def _await_outcome(self, timeout: float | None) -> tuple[object, BaseException | None]:
         if not self._pending.wait(timeout):
-            raise TimeoutError(f"the result was not ready after {timeout:g} s, and the call goes on")
+            raise TimeoutError(
+                f"the result was not ready after {timeout:g} s, and the call goes on", may_have_run=True
+            )
         with self._lock:
             if self._outcome is None:
                 try:
@@ -108,14 +142,24 @@ class Future(Generic[T]):
                     self._outcome = None, error
             return self._outcome
 
+    def _follow(self, source: Future[Any], produce: Callable[[], object]) -> None:
+        self._source = weakref.ref(source)
+        source._when_done(partial(self._finish_with, produce))
+
     def _finish_with(self, produce: Callable[[], object]) -> None:
         try:
             value = produce()
             if isinstance(value, Future):
-                value._when_done(partial(self._finish_with, value.result))
-                return
-            self._outcome = value, None
+                return self._follow(value, value.result)
             self._streams = arrival_streams()
         except BaseException as error:
-            self._outcome = None, error
+            self._finish(None, error)
+        else:
+            self._finish(value, None)
+
+    def _finish(self, value: object, error: BaseException | None) -> None:
+        with self._lock:
+            if self._outcome is not None:
+                return
+            self._outcome = value, error
         self._pending.finish()

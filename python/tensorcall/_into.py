@@ -28,7 +28,9 @@ def receive_into(destination: Any, result: Any) -> Any:
 
 def _pairs(destination: Any, result: Any, path: str) -> Iterator[tuple[Any, Any]]:
     def mismatch(found: str) -> SerializationError:
-        return SerializationError(f"the call ran, but its result does not fit {path}: {found}")
+        return SerializationError(
+            f"the call ran, but its result does not fit {path}: {found}", may_have_run=True
+        )
 
     if isinstance(destination, Mapping):
         if not isinstance(result, Mapping):

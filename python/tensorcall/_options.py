@@ -1,7 +1,9 @@
 """An agent's keywords, on top of the environment."""
 
+import numbers
 import os
 from dataclasses import asdict, dataclass
+from types import EllipsisType
 from typing import Any, Literal, Protocol
 
 from . import _native
@@ -21,6 +23,32 @@ class Limits:
     max_tensors: int | None = None
     max_values: int | None = None
     max_depth: int | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Retry:
+    """When a call is made again after a PeerLostError or an OverloadedError. One deadline covers all."""
+
+    attempts: int = 5
+    """In all, with the first."""
+    backoff: float = 0.1
+    """The longest first pause, in seconds. It doubles each time, and each pause is half to all of it."""
+    max_backoff: float = 5.0
+    idempotent: bool = False
+    """Running the handler twice does no harm. Otherwise a call that may have run is not made again."""
+
+    def __post_init__(self) -> None:
+        if not (_is_a(numbers.Integral, self.attempts) and 1 <= self.attempts < 2**31):
+            raise UsageError(
+                f"attempts is {self.attempts!r}, but must be a whole number from 1 to 2147483647"
+            )
+        for name, seconds in ("backoff", self.backoff), ("max_backoff", self.max_backoff):
+            if not (_is_a(numbers.Real, seconds) and seconds >= 0):
+                raise UsageError(f"{name} is {seconds!r}, but must be a number of seconds from 0 up")
+        if self.backoff > self.max_backoff:
+            raise UsageError(f"backoff is {self.backoff!r}, but max_backoff is only {self.max_backoff!r}")
+        if not isinstance(self.idempotent, bool):
+            raise UsageError(f"idempotent is {self.idempotent!r}, but must be True or False")
 
 
 class Store(Protocol):
@@ -48,9 +76,9 @@ class _PolledStore:
 
 
 def native_options(
-    given: dict[str, Any], limits: Limits | None, join_timeout: float | None, call_timeout: float | None
+    given: dict[str, Any], limits: Limits | None, timeouts: dict[str, float | EllipsisType | None]
 ) -> _native.Options:
-    """A value of None in `given` leaves the environment's, or the default."""
+    """A value of None in `given` leaves the environment's, or the default. In `timeouts`, `...` does."""
     options = _native.Options.from_env()
     for name, value in given.items():
         if value is not None:
@@ -58,9 +86,17 @@ def native_options(
     for name, value in asdict(limits or Limits()).items():
         if value is not None:
             _assign(options.limits, name, value)
-    _assign(options, "join_timeout", join_timeout)
-    _assign(options, "call_timeout", call_timeout)
+    for name, seconds in timeouts.items():
+        if seconds is ...:
+            continue
+        if isinstance(seconds, int | float) and not seconds > 0:
+            raise UsageError(f"{name} is {seconds!r}, but must be a positive number of seconds, or None")
+        _assign(options, name, seconds)
     return options
+
+
+def _is_a(kind: type, number: object) -> bool:
+    return isinstance(number, kind) and not isinstance(number, bool)
 
 
 def _assign(target: object, name: str, value: Any) -> None:
@@ -79,6 +115,8 @@ def _assign(target: object, name: str, value: Any) -> None:
     except TypeError:
         if name == "port_range":
             raise UsageError(f"port_range is {value!r}, but must be a pair such as (40000, 40100)") from None
+        if name in ("checksums", "elastic", "dial_only", "tls"):
+            raise UsageError(f"{name} is {value!r}, but must be True or False") from None
         shown = f"a {type(value).__name__}" if name == "token" else repr(value)
         raise UsageError(
             f"{name} cannot be {shown}: the type is wrong, or the number is out of range"

@@ -20,6 +20,12 @@ if TYPE_CHECKING:
     from ._loop import HandlerLoop
 
 
+def current_call() -> _native.ServedCall:
+    """The call whose handler runs here. A coroutine's is also that of the tasks that it starts, and of
+    `asyncio.to_thread`. Raises UsageError if there is none."""
+    return _native.current_call()
+
+
 class Handlers:
     """The event loop of one agent's handlers, which starts when the first coroutine needs it."""
 
@@ -75,7 +81,7 @@ class Served:
         from ._loop import spawn
 
         try:
-            spawn(self._loop(), partial(_await, answer, awaitable, arrival_streams()))
+            spawn(self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
         except RuntimeError as error:  # The loop has closed.
             _fail(answer, error)
             if inspect.iscoroutine(awaitable):
@@ -92,11 +98,18 @@ class Served:
 
 
 def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
-    error = future.exception()
-    answer.reply(future.result()) if error is None else _fail(answer, error)
+    try:
+        result = future.result()
+    except BaseException as error:
+        _fail(answer, error)
+    else:
+        answer.reply(result)
 
 
-async def _await(answer: _native.Answer, awaitable: Awaitable[object], streams: Streams) -> None:
+async def _await(
+    answer: _native.Answer, awaitable: Awaitable[object], call: _native.ServedCall, streams: Streams
+) -> None:
+    _native.served_call.set(call)
     try:
         wait_for(streams)  # The arguments arrived on another thread's.
         result = await awaitable

@@ -42,8 +42,8 @@ def arrival_streams() -> Streams:
 
 
 def wait_for(streams: Streams) -> None:
-    """Makes what is ready on those streams ready on the current ones, and keeps its memory for their work too.
-    The host does not wait."""
+    """Makes what is ready on those streams ready on the current ones, and keeps its memory for their work
+    too. The host does not wait."""
     for index, theirs in streams.items():
         own = current_handle(index)
         if own is not None and own != (0 if theirs is None else theirs.cuda_stream):

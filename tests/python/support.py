@@ -85,3 +85,33 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+_WORKER = """
+import os, sys, threading
+import tensorcall as tc
+agent, stop = tc.ProcessGroupAgent(**{keywords!r}), threading.Event()
+agent.serve(lambda value: value, name="echo")
+agent.serve(lambda: print("blocked") or threading.Event().wait(), name="block")
+agent.serve(os.getpid)
+agent.serve(stop.set, name="stop")
+{source}
+with agent:
+    stop.wait()
+"""
+
+
+def worker(options, source="", **keywords):
+    """A process whose agent serves a few functions, and shuts down once one of them, `stop`, is called."""
+    return program(_WORKER.format(keywords=keywords, source=textwrap.dedent(source)), options)
+
+
+@contextlib.contextmanager
+def joined(options, **keywords):
+    """An agent in this process, which is closed afterwards."""
+    agent = tc.ProcessGroupAgent(**{"join_timeout": PATIENCE, **options, **keywords})
+    try:
+        agent.join()
+        yield agent
+    finally:
+        agent.close()

@@ -130,6 +130,7 @@ def test_a_child_is_refused_its_parents_agent_and_exits_without_harm(server):
             agent.join,
             agent.shutdown,
             unfinished.done,
+            unfinished.cancel,
             unfinished.result,
             lambda: unfinished.then(print),
             lambda: asyncio.run(await_it()),

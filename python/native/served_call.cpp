@@ -1,0 +1,63 @@
+#include "python/native/served_call.h"
+
+#include <nanobind/stl/optional.h>
+
+#include <tensorcall/error.h>
+
+#include "python/native/errors.h"
+
+namespace tensorcall::python {
+namespace {
+
+thread_local constinit detail::Invocation* on_this_thread = nullptr;
+// A contextvars.ContextVar, which is never destroyed.
+nb::handle variable;
+
+// Null if there is none.
+nb::object in_context() {
+  PyObject* call = nullptr;
+  if (PyContextVar_Get(variable.ptr(), nullptr, &call) != 0) throw nb::python_error();
+  return nb::steal(call);
+}
+
+}  // namespace
+
+ServedCall::OnThread::OnThread(detail::Invocation& invocation) noexcept { on_this_thread = &invocation; }
+ServedCall::OnThread::~OnThread() { on_this_thread = nullptr; }
+
+ServedCall::Nesting::Nesting() : call_(in_context()) {
+  if (call_ && on_this_thread == nullptr)
+    serving_.emplace(static_cast<rpc::Answer&>(*nb::cast<const ServedCall&>(call_).invocation_));
+}
+
+nb::object ServedCall::current() {
+  if (on_this_thread != nullptr) return nb::cast(ServedCall(*on_this_thread));
+  if (nb::object call = in_context()) return call;
+  throw UsageError("no call is being served here: ask in the handler, and pass the result on");
+}
+
+ServedCall::~ServedCall() {
+  if (!invocation_ || invocation_->lineage().forked()) {
+    std::ignore = invocation_.leak();
+    return;
+  }
+  const Unlocked unlocked;
+  invocation_ = {};
+}
+
+std::optional<double> ServedCall::remaining() const noexcept {
+  const Duration left = invocation_->remaining();
+  return left == kNoTimeout ? std::nullopt : std::optional(core::seconds(left));
+}
+
+void bind_served_call(nb::module_& module) {
+  variable = checked(PyContextVar_New("tensorcall.served_call", nullptr)).release();
+  module.attr("served_call") = variable;
+  module.def("current_call", &ServedCall::current);
+  nb::class_<ServedCall>(module, "ServedCall", "The call that a handler serves. Any thread may use it.")
+      .def_prop_ro("cancelled", &ServedCall::cancelled, "True once nobody will take the result.")
+      .def_prop_ro("remaining", &ServedCall::remaining, "Seconds until the deadline, or None without one.")
+      .def_prop_ro("caller", &ServedCall::caller, "The rank that made the call.");
+}
+
+}  // namespace tensorcall::python
