@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include "transport/local_socket.h"
+
 namespace tensorcall::agents {
 
 using namespace std::chrono_literals;
@@ -50,11 +52,16 @@ class Dialler::Attempt : public std::enable_shared_from_this<Attempt> {
     refusals_[name] = admission.refusal;
     is_absent_ = is_absent_ || admission.is_absent;
     if (choice + 1 != means->transports.size()) return try_transport(*means, choice + 1);
-    // Only TCP can tell a closed port from a silent network. Of the others, a quick refusal must do.
-    const bool has_no_tcp = !member_.endpoints.empty() && !member_.endpoints.contains("tcp");
-    on_dialled_(
-        {.refusals = std::move(refusals_),
-         .is_absent = !member_.behind_nat && (is_absent_ || (has_no_tcp && core::Clock::now() < soon_))});
+    on_dialled_({.refusals = refusals_, .is_absent = member_.can_be_dialled() && found_nobody()});
+  }
+
+  // TCP tells a closed port from a silent network. A member without it can only be on this machine, unless it
+  // has a transport of the user's, of which a quick refusal must do.
+  bool found_nobody() {
+    if (is_absent_ || member_.endpoints.contains("tcp")) return is_absent_;
+    if (member_.endpoints.size() == 1 && member_.endpoints.contains("shm"))
+      return refusals_["shm"] == transport::kNobodyListensLocally;
+    return core::Clock::now() < soon_;
   }
 
   const std::weak_ptr<const Means> means_;

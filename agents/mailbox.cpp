@@ -22,6 +22,10 @@ LinkPtr Mailbox::open(rpc::Engine& engine, Admission admission) {
   const auto deliver = [weak = weak_from_this()](Letter letter) {
     if (const auto self = weak.lock()) self->put(std::move(letter));
   };
+  const Correspondent correspondent{admission.incarnation, admission.connection->remote_host()};
+  const auto on_open = [deliver, correspondent](rpc::Link& link) {
+    deliver({.from = link.shared_from_this(), .opened = correspondent});
+  };
   const auto on_message = [deliver](rpc::Link& link, const std::string& bytes) {
     deliver({.from = link.shared_from_this(),
              .message = serde::from_thrift<wire::Control>(std::as_bytes(std::span(bytes)))});
@@ -29,8 +33,8 @@ LinkPtr Mailbox::open(rpc::Engine& engine, Admission admission) {
   const auto on_close = [deliver](rpc::Link& link, std::string reason) {
     deliver({.from = link.shared_from_this(), .closed = std::move(reason)});
   };
-  auto link = engine.add_link(fmt::format("rank {}", admission.rank), admission.rank, {on_message, on_close});
-  put({.from = link, .opened = Correspondent{admission.incarnation, admission.connection->remote_host()}});
+  auto link = engine.add_link(fmt::format("rank {}", admission.rank), admission.rank,
+                              {on_open, on_message, on_close});
   link->attach(std::move(admission.connection), admission.terms);
   return link;
 }

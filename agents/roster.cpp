@@ -22,7 +22,7 @@ const Listing* Roster::with_incarnation(std::uint64_t incarnation) const noexcep
   return found != by_incarnation_.end() ? at(found->second) : nullptr;
 }
 
-void Roster::set(Listing listing) {
+void Roster::set(Listing listing, const std::function<void()>& prepare) {
   const std::lock_guard announcing(announcing_mutex_);
   std::optional<Listing> old;
   {
@@ -39,6 +39,7 @@ void Roster::set(Listing listing) {
     by_incarnation_[listing.incarnation] = listing.rank;
     listings_[listing.rank] = listing;
   }
+  prepare();
   const bool was_present = old && old->is_present();
   if (!is_announcing_ || (was_present && listing.is_present() && old->incarnation == listing.incarnation))
     return;
@@ -78,6 +79,7 @@ std::optional<int> Roster::rank_of_incarnation(std::uint64_t incarnation) const 
 }
 
 std::vector<Member> Roster::present() const {
+  const std::lock_guard announcing(announcing_mutex_);
   const std::lock_guard lock(mutex_);
   std::vector<Member> members;
   for (const auto& [rank, listing] : listings_) {

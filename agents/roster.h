@@ -45,8 +45,9 @@ class Roster {
   // Both are null if there is none.
   const Listing* at(int rank) const noexcept;
   const Listing* with_incarnation(std::uint64_t incarnation) const noexcept;
-  // Replaces the listing of its rank, and takes its name from any other.
-  void set(Listing listing);
+  // Replaces the listing of its rank, and takes its name from any other. Neither watchers nor `present` show
+  // that until `prepare` has returned, since whoever sees a member may call it.
+  void set(Listing listing, const std::function<void()>& prepare);
   // This member's address for rank 0's machine. Listings that meant another machine go on meaning that.
   void set_home(const std::string& host);
   // Watchers hear nothing before this.
@@ -79,7 +80,7 @@ class Roster {
   std::string home_;
 
   // Held around each change. Once the agent has stopped, a watcher runs under it.
-  std::recursive_mutex announcing_mutex_;
+  mutable std::recursive_mutex announcing_mutex_;
   bool is_announcing_ = false;
   Watchers watchers_;
   const std::shared_ptr<rpc::Strand> strand_ = std::make_shared<rpc::Strand>();

@@ -17,8 +17,7 @@ struct Seat {
   // Changes the roster, and tells those who use it.
   void list(const Listing& listing) const {
     const int changed = listing.rank;
-    roster.set(listing);
-    peers.on_listing(*roster.find(changed));
+    roster.set(listing, [&] { peers.on_listing(*roster.find(changed)); });
   }
 
   Meeting meeting;

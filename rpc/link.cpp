@@ -50,6 +50,7 @@ void Link::attach(std::unique_ptr<Connection> connection, const Terms& terms) no
     account_ = CreditAccount(terms.credit_bytes);
     channel_.emplace(engine_->poller(), weak_from_this(), std::move(connection));
     if (watchers_ != 0) channel_->disarm();
+    if (control_.on_open) control_.on_open(*this);
     drain_backlog();
   });
 }

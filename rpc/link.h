@@ -40,8 +40,9 @@ struct Terms {
 
 class Link final : public Source, public std::enable_shared_from_this<Link> {
  public:
-  // For a link that carries membership messages. Both run under the link's lock.
+  // For a link that carries membership messages. All run under the link's lock.
   struct Control {
+    std::function<void(Link&)> on_open;
     std::function<void(Link&, std::string)> on_message;
     std::function<void(Link&, std::string)> on_close;
   };

@@ -17,6 +17,10 @@ struct BoundSocket {
   std::string name;
 };
 
+// What `connect_local` throws if no socket has that name.
+inline constexpr const char* kNobodyListensLocally =
+    "the peer is on another machine or in another network namespace, or has exited";
+
 BoundSocket bind_local();
 core::Descriptor connect_local(const std::string& name);
 // Abstract sockets have no permissions, so each end must ask. `connect_local` does.

@@ -203,6 +203,8 @@ TEST_P(Elastic, MembersKeepWorkingWhenRankZeroDiesAndFindItsSuccessor) {
   const auto b = start("b", 2);
   const auto c = start("c", 3);
   ASSERT_TRUE(comes_to_know(*a, {"hub", "a", "b", "c"}));
+  // They must have heard from rank 0 too.
+  for (const char* name : {"b", "c"}) a->call(name, "pid");
   hub->kill();
   const auto agree_on = [&](const Names& names) {
     return comes_to_know(*a, names) && eventually([&] { return a->call<Names>("b", "members") == names; });
