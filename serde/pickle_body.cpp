@@ -1,5 +1,6 @@
 #include "serde/pickle_body.h"
 
+#include <algorithm>
 #include <array>
 
 #include <tensorcall/detail/value_access.h>
@@ -109,6 +110,14 @@ class BodyReader final : public PickleReader {
   Frame& frame_;
 };
 
+// Buffers are not metadata, but what references make of them is, past a few times their size.
+Limits with_room_for_buffers(Limits limits, const Frame& frame) {
+  constexpr std::uint64_t kFreeRepeats = 16;
+  const std::uint64_t room = kFreeRepeats * (frame.size() - frame.head.size());
+  limits.max_metadata_bytes += std::min(room, ~limits.max_metadata_bytes);
+  return limits;
+}
+
 // The commonest message is one row-major tensor. Its stream is these bytes around a counted descriptor, so it
 // is written and read without setting up a pickler.
 constexpr std::array kBeforeLoneTensor = {Op::proto, Op{kProtocol}, Op::short_binbytes};
@@ -152,7 +161,7 @@ void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::
   check_limit(stream.size(), limits.max_metadata_bytes, "max_metadata_bytes");
   check_limit(frame.parts.size(), limits.max_tensors, "max_tensors");
   const ByteSpan id = lone_descriptor(stream);
-  if (id.empty()) return BodyReader(stream, frame, limits).load_tuple(values);
+  if (id.empty()) return BodyReader(stream, frame, with_room_for_buffers(limits, frame)).load_tuple(values);
   check_limit(1, limits.max_values, "max_values");
   values.emplace_back(descriptor::read(id, frame));
 }

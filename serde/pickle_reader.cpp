@@ -163,10 +163,23 @@ void PickleReader::push_text(ByteSpan text) {
 void PickleReader::push_bytes(ByteSpan bytes) {
   // A persistent id is parsed where it lies.
   if (input_.skip(Op::binpersid)) {
-    stack_.push(load_persistent_bytes(bytes));
+    push_persistent(bytes);
   } else {
     stack_.push_string(Bytes(bytes), bytes.size());
   }
+}
+
+// Python copies a byte string for each reference to it, and C++ a conjugate view. So both count as strings.
+void PickleReader::push_persistent(ByteSpan id) {
+  using Access = detail::ValueAccess;
+  Value value = load_persistent_bytes(id);
+  std::size_t copied = 0;
+  if (value.kind() != Value::Kind::tensor) {
+    copied = Access::bytes(value).size();
+  } else if ((Access::tensor(value).traits & detail::kConjugate) != 0) {
+    copied = Access::tensor(value).nbytes;
+  }
+  stack_.push_string(std::move(value), copied);
 }
 
 void PickleReader::push_bytearray(ByteSpan bytes) {
@@ -194,7 +207,7 @@ void PickleReader::load_persistent() {
   const Value id = std::move(stack_.top(1)[0].data());
   if (id.kind() != Value::Kind::bytes) refuse("the pickle has an unknown persistent id");
   stack_.pop(1);
-  stack_.push(load_persistent_bytes(id.bytes()));
+  push_persistent(id.bytes());
 }
 
 std::string_view PickleReader::read_line() {

@@ -69,6 +69,7 @@ class PickleReader {
   void push_digits(ByteSpan digits);
   void push_text(ByteSpan text);
   void push_bytes(ByteSpan bytes);
+  void push_persistent(ByteSpan id);
   void push_bytearray(ByteSpan bytes);
   void fetch(std::uint8_t key);
   void load_build();

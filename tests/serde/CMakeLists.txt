@@ -4,3 +4,4 @@ tensorcall_test(serde
     support.cpp tensor_transfer_test.cpp zip_test.cpp
   LINKS tensorcall_serde)
 target_compile_definitions(serde_test PRIVATE TENSORCALL_INTEROP="${CMAKE_CURRENT_SOURCE_DIR}/interop.py")
+tensorcall_test(bombs SOURCES bombs_test.cpp support.cpp LINKS tensorcall_serde tensorcall_transport)

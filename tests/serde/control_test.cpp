@@ -26,6 +26,12 @@ TEST(Control, SkipsFieldsOfALaterVersion) {
   EXPECT_NO_THROW(from_thrift<wire::Arrived>(bytes_of(to_thrift(later))));
 }
 
+// Thrift's own enums cannot hold numbers beyond their range, which UBSan would report here.
+TEST(Control, KeepsEnumeratorsOfALaterVersion) {
+  EXPECT_EQ(from_thrift<wire::Failure>(bytes_of({"\x15\x7e", 3})).kind, 63);
+  EXPECT_EQ(from_thrift<wire::Member>(bytes_of({"\x55\x7e", 3})).standing, 63);
+}
+
 TEST(Control, RefusesEveryTruncation) {
   const std::string whole = to_thrift(roster_of_two());
   for (std::size_t size = 0; size != whole.size(); ++size) {
