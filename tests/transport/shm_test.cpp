@@ -1,9 +1,11 @@
 // The parts of the shared-memory transport: rings, slabs, and the notes that pass them.
+#include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <cstring>
+#include <filesystem>
 #include <random>
 
 #include <gmock/gmock.h>
@@ -11,6 +13,7 @@
 #include "tests/transport/conformance.h"
 #include "transport/shm/ring.h"
 #include "transport/shm/shared_file.h"
+#include "transport/shm/shm_connection.h"
 #include "transport/shm/shm_transport.h"
 #include "transport/shm/slab_directory.h"
 
@@ -281,6 +284,11 @@ class Directory : public testing::Test {
     core::check(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends.data()), "no socket pair");
     return ends;
   }
+  static core::Descriptor memory_file(int seals) {
+    core::Descriptor file(::memfd_create("test", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+    EXPECT_TRUE(::ftruncate(file.get(), kMiB) == 0 && ::fcntl(file.get(), F_ADD_SEALS, seals) == 0);
+    return file;
+  }
   Location offer(const core::Descriptor& file) {
     EXPECT_TRUE(peer.send({Note::Type::copy_slab, ++number}, file));
     return Location{number} << 32;
@@ -298,6 +306,60 @@ TEST_F(Directory, RefusesAFileThatCouldShrink) {
   ASSERT_EQ(::ftruncate(file.get(), kMiB), 0);
   const Location start = offer(file);
   EXPECT_THAT([&] { directory.locate(start, 1); }, ThrowsMessage<Error>(HasSubstr("not sealed")));
+}
+
+TEST_F(Directory, RefusesDescriptorsThatAreNotSharedMemory) {
+  const std::array<int, 2> ends = socket_pair();
+  const std::string temporary = std::filesystem::temp_directory_path();
+  const core::Descriptor ordinary(::open(temporary.c_str(), O_TMPFILE | O_RDWR, 0600));
+  ASSERT_EQ(::ftruncate(ordinary.get(), kMiB), 0);
+  for (const int fd : {ends[0], ends[1], ::dup(ordinary.get()), ::open("/dev/zero", O_RDWR),
+                       ::open(temporary.c_str(), O_RDONLY)}) {
+    const Location start = offer(core::Descriptor(fd));
+    EXPECT_THAT([&] { directory.locate(start, 1); }, ThrowsMessage<Error>(HasSubstr("not sealed"))) << fd;
+  }
+}
+
+TEST_F(Directory, RefusesAFileInHugePages) {
+  const core::Descriptor file(::memfd_create("huge", MFD_CLOEXEC | MFD_ALLOW_SEALING | MFD_HUGETLB));
+  if (!file) GTEST_SKIP() << "this kernel has no hugetlbfs";
+  ASSERT_EQ(::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK), 0);
+  const Location start = offer(file);
+  EXPECT_THAT([&] { directory.locate(start, 1); }, ThrowsMessage<Error>(HasSubstr("ordinary pages")));
+}
+
+TEST_F(Directory, RefusesAFileWhoseTrailerCannotBeWritten) {
+  const core::Descriptor file = memory_file(F_SEAL_SHRINK | F_SEAL_WRITE);
+  const Location start = offer(file);
+  EXPECT_THAT([&] { directory.locate(start, 1); }, ThrowsMessage<Error>(HasSubstr("cannot map")));
+}
+
+// The second file has only the seal that the receiver asks for, so its owner may still set others.
+TEST_F(Directory, APeerCannotTakeAwayThePagesOfASlabThatIsMapped) {
+  for (const core::Descriptor& file : {create_shared_file("slab", kMiB), memory_file(F_SEAL_SHRINK)}) {
+    const Buffer buffer = directory.locate(offer(file), kTensor);
+    std::memset(buffer.data(), 1, kTensor);
+    ::fcntl(file.get(), F_ADD_SEALS, 0);
+    EXPECT_NE(::ftruncate(file.get(), 0), 0);
+    EXPECT_LT(::open(("/proc/self/fd/" + std::to_string(file.get())).c_str(), O_RDWR | O_TRUNC), 0);
+    // No seal that leaves a file writable forbids this, and the holes read as zeros.
+    EXPECT_EQ(::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, kMiB), 0);
+    EXPECT_EQ(std::count(buffer.data(), buffer.data() + kTensor, std::byte{0}), kTensor);
+  }
+}
+
+TEST_F(Directory, ADialerRefusesRingsThatCouldShrinkOrAreTooSmall) {
+  const auto dialling = [](const core::Descriptor& file) {
+    const std::array<int, 2> ends = socket_pair();
+    SideChannel(core::Descriptor(ends[0])).send({Note::Type::rings}, file);
+    ShmConnection::dial(SideChannel(core::Descriptor(ends[1])), std::make_shared<SlabPools>());
+  };
+  EXPECT_NO_THROW(dialling(memory_file(F_SEAL_SHRINK)));
+  EXPECT_THAT([&] { dialling(memory_file(F_SEAL_GROW)); }, ThrowsMessage<Error>(HasSubstr("not sealed")));
+  EXPECT_THAT([&] { dialling(core::Descriptor::socket(AF_UNIX, SOCK_STREAM)); },
+              ThrowsMessage<Error>(HasSubstr("not sealed")));
+  EXPECT_THAT([&] { dialling(create_shared_file("one ring", sizeof(Ring))); },
+              ThrowsMessage<Error>(HasSubstr("too small")));
 }
 
 TEST_F(Directory, RefusesAFileWithNoPlaceForItsTrailer) {
