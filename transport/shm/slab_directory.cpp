@@ -12,7 +12,7 @@ namespace {
 constexpr std::size_t kMaxAnnounced = 512;
 // The sender counts a slab as gone a little before the receiver may drop it.
 constexpr std::size_t kMaxKnown = 2 * kMaxAnnounced;
-constexpr int kIdleTrims = 10;
+constexpr int kTrimsUntilForgotten = 10;
 
 // A location is a slab's number, then an offset.
 constexpr int kOffsetBits = 32;
@@ -58,7 +58,7 @@ Location SlabDirectory::announce(const Slab& slab, Note::Type type, const std::b
 void SlabDirectory::trim() {
   for (auto entry = announced_.begin(); entry != announced_.end();) {
     auto& [number, idle_trims] = entry->second;
-    const bool forgotten = ++idle_trims > kIdleTrims && channel_.send({Note::Type::forget, number});
+    const bool forgotten = ++idle_trims > kTrimsUntilForgotten && channel_.send({Note::Type::forget, number});
     entry = forgotten ? announced_.erase(entry) : std::next(entry);
   }
 }

@@ -1,0 +1,116 @@
+// The Thrift messages: membership, failures, and the handshake, which strangers can reach. An input is a Form
+// and then the message.
+#include "serde/control.h"
+
+#include "agents/handshake.h"
+#include "rpc/failure.h"
+#include "serde/control_types.h"
+#include "tests/fuzz/support.h"
+
+namespace tensorcall::fuzz {
+namespace {
+
+using agents::Handshake;
+using agents::Role;
+
+enum class Form : std::uint8_t { control, failure, hello, greeting };
+
+Handshake handshake(Role role) {
+  return {role, {.token = "the fuzzer does not know this", .group_id = "fuzz"}};
+}
+
+template <class Message>
+void check_round_trip(ByteSpan bytes) {
+  Message message;
+  try {
+    message = serde::from_thrift<Message>(bytes);
+  } catch (const SerializationError&) {
+    return;
+  }
+  require(serde::from_thrift<Message>(serde::bytes_of(serde::to_thrift(message))) == message,
+          "a message is equal after being encoded again");
+}
+
+// Every Failure is an error, and anything but an Error is a finding.
+void report(ByteSpan failure) {
+  try {
+    rpc::throw_failure({.parts = {{Buffer::view(failure.data(), failure.size())}}}, "call");
+  } catch (const Error&) {
+  }
+}
+
+// A dialer takes two messages.
+void greet(Role role, std::string_view greeting) {
+  Handshake side = handshake(role);
+  try {
+    side.receive(greeting);
+    side.receive(greeting);
+  } catch (const Error&) {
+  }
+  require(!side.done(), "no handshake succeeds without the token");
+}
+
+std::string greeting_with(ByteSpan hello) {
+  wire::Greeting greeting;
+  greeting.hello = serde::chars_of(hello);
+  return serde::to_thrift(greeting);
+}
+
+wire::Control every_control() {
+  wire::Member member;
+  member.name = "trainer";
+  member.addresses.emplace_back().transport = "tcp";
+  wire::Control control;
+  control.join.member = control.resume.member = member;
+  control.roster.members = control.resume.known = {member, member};
+  control.refusal.reason = "no";
+  return control;
+}
+
+}  // namespace
+
+std::vector<std::string> seeds() {
+  std::vector<std::string> inputs;
+  // Only the first 15 fields of a struct have a header of one byte.
+  constexpr int kCompactStruct = 12;
+  for (int field = 1; field <= 15; ++field)
+    inputs.push_back(packed(Form::control, static_cast<char>(field << 4 | kCompactStruct), '\0', '\0'));
+  wire::Control control = every_control();
+  control.__isset.join = control.__isset.roster = control.__isset.refusal = control.__isset.resume = true;
+  inputs.push_back(packed(Form::control) + serde::to_thrift(control));
+
+  Frame frame;
+  serde::Preamble preamble;
+  rpc::encode_failure({.text = "text", .type_name = "ValueError", .traceback = "line 1"}, 4096, preamble,
+                      frame);
+  inputs.push_back(packed(Form::failure).append(rpc::bytes_of(frame)));
+
+  Handshake dialer = handshake(Role::dialer);
+  const std::string first = *handshake(Role::acceptor).take_message();
+  dialer.receive(first);
+  inputs.push_back(packed(Form::hello) + serde::from_thrift<wire::Greeting>(serde::bytes_of(first)).hello);
+  inputs.push_back(packed(Form::greeting) + first);
+  inputs.push_back(packed(Form::greeting) + *dialer.take_message());
+  return inputs;
+}
+
+void test_one(ByteSpan input) {
+  if (input.empty()) return;
+  const ByteSpan message = input.subspan(1);
+  switch (static_cast<Form>(input[0])) {
+    case Form::control:
+      return check_round_trip<wire::Control>(message);
+    case Form::failure:
+      check_round_trip<wire::Failure>(message);
+      return report(message);
+    case Form::hello:
+      check_round_trip<wire::Hello>(message);
+      return greet(Role::dialer, greeting_with(message));
+    case Form::greeting:
+      check_round_trip<wire::Greeting>(message);
+      greet(Role::acceptor, serde::chars_of(message));
+      return greet(Role::dialer, serde::chars_of(message));
+  }
+}
+
+}  // namespace tensorcall::fuzz
