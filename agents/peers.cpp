@@ -14,6 +14,7 @@ constexpr Duration kPatienceWithStrangers = 30s;
 // A closed port most likely means that the peer has exited, and its calls must fail promptly even if the
 // coordinator is stuck.
 constexpr Duration kPatienceIfAbsent = 700ms;
+constexpr Duration kLongestPauseInAsking = 2s;
 
 }  // namespace
 
@@ -87,11 +88,15 @@ PeerStats Peers::stats(int rank) {
 void Peers::dial_back(int rank, std::function<void(std::string)> on_refusal) {
   const std::optional<Listing> member = roster_->find(rank);
   if (!member) return on_refusal("it does not know this member yet");
+  Entry& entry = *entries_.find(rank);
+  if (entry.dialling_back.exchange(member->incarnation) == member->incarnation) return;
   dialler_.dial(*member,
-                [weak = weak_from_this(), rank, on_refusal = std::move(on_refusal)](Dialled dialled) {
+                [weak = weak_from_this(), &entry, rank, on_refusal = std::move(on_refusal)](Dialled dialled) {
+                  const auto self = weak.lock();
+                  if (!self) return;
+                  entry.dialling_back = 0;
                   if (!dialled.admission.connection) return on_refusal(describe(dialled.refusals));
-                  if (const auto self = weak.lock())
-                    self->adopt(rank, dialled.transport, std::move(dialled.admission));
+                  self->adopt(rank, dialled.transport, std::move(dialled.admission));
                 });
 }
 
@@ -138,7 +143,7 @@ std::shared_ptr<rpc::Link> Peers::open(Entry& entry, Lock& lock) {
           {std::make_unique<transport::SelfConnection>(engine_->pool()), member.rank, own_terms_,
            member.incarnation});
   } else {
-    if (asks_at_once) ask_to_dial_back_(member.rank);
+    if (asks_at_once) keep_asking(link);
     dialler_.dial(member, [weak = weak_from_this(), member, link](Dialled dialled) {
       if (const auto self = weak.lock()) self->on_dialled(member, link, std::move(dialled));
     });
@@ -194,7 +199,7 @@ void Peers::on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& 
   entry.opening.own_refusal = describe(dialled.refusals);
   if (std::exchange(entry.opening.has_asked, true)) return close_if_refused(entry, lock, false);
   lock.unlock();
-  ask_to_dial_back_(member.rank);
+  keep_asking(link);
   if (!dialled.is_absent) return;
   engine_->run_at(core::after(kPatienceIfAbsent),
                   detail::make_task([weak = weak_from_this(), &entry, weak_link = std::weak_ptr(link)] {
@@ -202,6 +207,18 @@ void Peers::on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& 
                     if (!self) return;
                     Lock held(entry.mutex);
                     if (entry.opening.link == weak_link.lock()) close_if_refused(entry, held, true);
+                  }));
+}
+
+// The request is lost or refused if a control link on its way is down, as it is when a reset has hit them
+// all.
+void Peers::keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause) {
+  Entry& entry = *entries_.find(link->peer_rank());
+  if (const Lock lock(entry.mutex); entry.opening.link != link || link->closed()) return;
+  ask_to_dial_back_(link->peer_rank());
+  engine_->run_at(core::after(pause), detail::make_task([weak = weak_from_this(), link, pause] {
+                    if (const auto self = weak.lock())
+                      self->keep_asking(link, std::min(2 * pause, kLongestPauseInAsking));
                   }));
 }
 

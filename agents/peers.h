@@ -3,6 +3,7 @@
 // keep both links. Thread-safe.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -60,6 +61,8 @@ class Peers : public std::enable_shared_from_this<Peers> {
     // The one that this agent's calls use.
     std::shared_ptr<rpc::Link> outbound;
     Opening opening;
+    // The incarnation that is being dialled because it has asked, which it may do several times.
+    std::atomic<std::uint64_t> dialling_back = 0;
     std::vector<std::shared_ptr<rpc::Link>> links;
     // With the counts of the links that are no longer listed.
     PeerStats stats;
@@ -78,6 +81,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   std::shared_ptr<rpc::Link> add_link(Entry& entry);
   void adopt(int rank, const std::string& transport, Admission admission);
   void on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled);
+  void keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause = std::chrono::milliseconds(200));
   static void close_if_refused(Entry& entry, Lock& lock, bool waited_enough);
   void admit_early();
 
