@@ -1,0 +1,110 @@
+"""One fault at a time, with real processes on hosts in network namespaces. CHAOS_RANK names the program."""
+
+import tempfile
+import time
+import unittest
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+
+import sandbox
+from check import History
+from group import PATIENCE, Group, Rank, eventually
+from network import Host, Network
+
+
+def changes_of(rank: Rank, kind: str) -> int:
+    return rank.journal.read_text().count(f" {kind} member=")
+
+
+class NetworksTest(unittest.TestCase):
+    @contextmanager
+    def group(
+        self,
+        hosts: list[Host],
+        elastic: bool = False,
+        last: dict[str, object] | None = None,
+        violation: str | None = None,
+        **settings: object,
+    ) -> Iterator[list[Rank]]:
+        """Yields ranks that have joined and made no call. In the end they must be whole, and shut down."""
+        with tempfile.TemporaryDirectory() as folder:
+            group = Group(hosts, Path(folder), elastic=elastic, **settings)
+            group.own_settings[len(hosts) - 1] = last or {}
+            try:
+                eventually(group.disagreement)
+                yield group.present()
+                group.settle()
+                group.shut_down()
+                eventually(group.straggler)
+            except Exception:
+                for rank in group.started:
+                    print(f"--- {rank.life}\n{rank.journal.read_text()[-3000:]}")
+                raise
+            finally:
+                lives = group.bury()
+        found = "\n".join(History(lives).violations(slack=PATIENCE))
+        self.assertIn(violation, found) if violation else self.assertEqual(found, "")
+
+    def test_a_silent_partition_is_found_by_heartbeats_and_heals_by_itself(self) -> None:
+        network = Network(2)
+        with self.group(network.hosts, heartbeat_timeout=0.5, eviction_timeout=0.5) as (one, other):
+            eventually(lambda: one.call(other))
+            heal = network.drop(network.hosts[:1], network.hosts[1:])
+            self.assertRegex(one.call(other), r"PeerLostError .* \(heartbeat_timeout\)")
+            eventually(
+                lambda: None if changes_of(one, "left") and changes_of(other, "left") else "no eviction"
+            )
+            heal()
+
+    def test_a_connection_that_was_reset_works_again_by_itself(self) -> None:
+        network = Network(2)
+        with self.group(network.hosts) as ranks:
+            for host in network.hosts:
+                eventually(lambda: ranks[0].call(ranks[1]) or ranks[1].call(ranks[0]))
+                self.assertGreater(host.reset_connections(), 0)
+            eventually(lambda: ranks[0].call(ranks[1]))
+            self.assertEqual([changes_of(rank, "left") for rank in ranks], [0, 0])
+
+    def test_a_transfer_that_outlasts_the_heartbeat_timeout_is_no_death(self) -> None:
+        network, rate, heartbeat = Network(2), 500_000, 1
+        network.throttle(rate)
+        size = 3 * heartbeat * rate
+        with self.group(network.hosts, heartbeat_timeout=heartbeat, eviction_timeout=0.1) as (one, other):
+            for request, reply in [(size, 0), (0, size)]:
+                began = time.monotonic()
+                self.assertIsNone(other.call(one, request, reply))
+                self.assertGreater(time.monotonic() - began, 2 * heartbeat, "the link is not slow")
+            self.assertEqual([changes_of(rank, "left") for rank in (one, other)], [0, 0])
+
+    def test_a_member_behind_nat_can_be_called_also_after_a_reset(self) -> None:
+        network = Network(2)
+        hosts = [*network.hosts, network.add_host_behind_nat()]
+        for elastic, dial_only in product([False, True], repeat=2):
+            with (
+                self.subTest(elastic=elastic, dial_only=dial_only),
+                self.group(hosts, elastic, last={"dial_only": dial_only}) as (founder, caller, hidden),
+            ):
+                for host in [hosts[2], hosts[1], hosts[0], None]:
+                    for rank in (caller, founder):
+                        eventually(lambda rank=rank, hidden=hidden: rank.call(hidden, 100_000, 100_000))
+                    if host:
+                        self.assertGreater(host.reset_connections(), 0)
+                self.assertEqual([changes_of(rank, "left") for rank in (founder, caller, hidden)], [0, 0, 0])
+
+    def test_ranks_on_one_host_share_memory_and_the_others_do_not(self) -> None:
+        first, second = Network(2).hosts
+        with self.group([first, first, second]) as (one, near, far):
+            for peer, transport in [(near, "shm"), (far, "tcp")]:
+                self.assertIsNone(one.call(peer))
+                self.assertEqual(one.ask("transport", peer.name), transport)
+
+    def test_one_wrong_bit_fails_the_check(self) -> None:
+        with self.group(Network(1).hosts, violation="request with a wrong byte") as (rank,):
+            self.assertIn("RemoteError", rank.ask("garble", rank.name, 1 << 20, 0, PATIENCE))
+
+
+if __name__ == "__main__":
+    sandbox.enter()
+    unittest.main()
