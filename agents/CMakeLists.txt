@@ -2,6 +2,7 @@ tensorcall_layer(agents
   SOURCES
     addresses.cpp
     agent.cpp
+    attempt.cpp
     authenticator.cpp
     coordinator.cpp
     dialler.cpp
@@ -14,6 +15,7 @@ tensorcall_layer(agents
     host_list.cpp
     joining.cpp
     listening.cpp
+    lobby.cpp
     locator.cpp
     mailbox.cpp
     membership.cpp

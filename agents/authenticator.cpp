@@ -1,8 +1,12 @@
 #include "agents/authenticator.h"
 
-#include <optional>
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <limits>
 
-#include "rpc/channel.h"
+#include "transport/socket_listener.h"
+#include "transport/tcp/tcp_connection.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace tensorcall::agents {
@@ -10,133 +14,99 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kHandshakeTimeout = 20s;
-// All that a stranger can make this process allocate.
-constexpr Limits kHandshakeLimits{.max_message_bytes = 4096, .max_metadata_bytes = 4096, .max_tensors = 0};
+// A member that needs longer is starved or frozen, and dials again.
+constexpr Duration kPatienceWithDialers = 5s;
+// An agent's own dials are few, and the peer may have a queue.
+constexpr Duration kPatienceWithAcceptors = 20s;
+constexpr int kMostDials = 32;
+constexpr Duration kLongestPause = 500ms;
 
-}  // namespace
-
-// Runs one handshake on the leading thread.
-class Authenticator::Attempt final : public rpc::Source, public std::enable_shared_from_this<Attempt> {
+// Strangers decide how many refusals there are, so only a few a minute are logged.
+class RefusalLog {
  public:
-  Attempt(const std::shared_ptr<Authenticator>& owner, Role role, Purpose purpose, OnAdmission on_admission)
-      : owner_(owner),
-        handshake_(role, owner->credentials_, purpose),
-        on_admission_(std::move(on_admission)) {}
+  explicit RefusalLog(std::shared_ptr<rpc::Engine> engine) : engine_(std::move(engine)) {}
 
-  void start(const std::shared_ptr<rpc::Poller>& poller, std::unique_ptr<Connection> connection) {
-    std::unique_lock lock(mutex_);
-    if (ended_) return;
-    channel_.emplace(poller, weak_from_this(), std::move(connection));
-    lock.unlock();
-    poll(Cause::woken);
-  }
-
-  Duration poll(Cause cause) noexcept override {
-    std::unique_lock lock(mutex_);
-    if (!channel_) return Duration::zero();
-    Admission admission;
-    try {
-      if (!advance(cause == Cause::descriptor_ready)) return Duration::zero();
-      admission = {channel_->release(), handshake_.peer_rank(), handshake_.peer_terms(),
-                   handshake_.peer_incarnation(), handshake_.peer_purpose()};
-    } catch (const Handshake::Mismatch& mismatch) {
-      admission = {.refusal = mismatch.what(), .final = true};
-    } catch (const Handshake::Stranger& stranger) {
-      admission = {.refusal = std::string("the handshake failed: ") + stranger.what(), .is_absent = true};
-    } catch (const std::exception& error) {
-      admission.refusal = std::string("the handshake failed: ") + error.what();
-    }
-    end(lock, std::move(admission));
-    return Duration::zero();
-  }
-
-  void give_up(const char* reason) {
-    std::unique_lock lock(mutex_);
-    if (!ended_) end(lock, {.refusal = reason});
+  // Ranks of other groups knock and leave as they look for their own rank 0, which is no cause for a warning.
+  void write(const std::string& host, const Admission& admission) {
+    const bool matters = admission.final || admission.was_relayed;
+    const int count = count_in(minutes_.at(matters ? 1 : 0));
+    if (count > kMostLines) return;
+    engine_->logger().log(matters ? LogLevel::warning : LogLevel::debug, "refused a connection{}{}: {}{}",
+                          host.empty() ? "" : " from ", host, admission.refusal,
+                          count == kMostLines ? " (further refusals in this minute are not logged)" : "");
   }
 
  private:
-  // Returns whether the handshake is done. What the peer sends after it stays in the connection.
-  bool advance(bool ready) {
-    rpc::Channel& channel = *channel_;
-    if (ready) channel->on_ready();
-    std::vector<Frame> written;
-    channel->flush(written);
-    send_next();
-    while (!handshake_.done()) {
-      Frame frame;
-      if (channel->receive(frame, {kHandshakeLimits}) != Connection::Step::frame) {
-        channel.arm();
-        return false;
-      }
-      try {
-        handshake_.receive({reinterpret_cast<const char*>(frame.head.data()), frame.head.size()});
-      } catch (const Handshake::Mismatch&) {
-        send_next();
-        throw;
-      }
-      send_next();
-    }
-    return true;
+  static constexpr int kMostLines = 8;
+
+  struct Minute {
+    core::Time end;
+    int count = 0;
+  };
+
+  int count_in(Minute& minute) {
+    const std::lock_guard lock(mutex_);
+    if (const core::Time now = core::Clock::now(); now >= minute.end) minute = {now + 1min};
+    return ++minute.count;
   }
 
-  void send_next() {
-    const auto message = handshake_.take_message();
-    if (!message) return;
-    Frame frame;
-    frame.head.append(std::as_bytes(std::span(*message)));
-    (*channel_)->send(frame, false);
-  }
-
-  void end(std::unique_lock<std::mutex>& lock, Admission admission) {
-    ended_ = true;
-    channel_.reset();
-    lock.unlock();
-    if (const auto owner = owner_.lock()) {
-      on_admission_(std::move(admission));
-      owner->forget(shared_from_this());
-    }
-  }
-
-  const std::weak_ptr<Authenticator> owner_;
+  const std::shared_ptr<rpc::Engine> engine_;
   std::mutex mutex_;
-  Handshake handshake_;
-  const OnAdmission on_admission_;
-  std::optional<rpc::Channel> channel_;
-  bool ended_ = false;
+  std::array<Minute, 2> minutes_;
+};
+
+}  // namespace
+
+// One `connect`, through all its tries.
+struct Authenticator::Dial {
+  Transport& transport;
+  const Purpose purpose;
+  const Approach approach;
+  const OnAdmission on_admission;
+  int tries = 0;
+  Duration pause = 2ms;
 };
 
 Authenticator::Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoop& loop,
-                             Credentials credentials)
-    : engine_(std::move(engine)), loop_(loop), credentials_(std::move(credentials)) {}
+                             Credentials credentials, std::shared_ptr<const transport::TlsKey> tls_key)
+    : engine_(std::move(engine)),
+      loop_(loop),
+      credentials_(std::move(credentials)),
+      tls_key_(std::move(tls_key)),
+      dialled_(
+          std::make_shared<Lobby>(loop, kPatienceWithAcceptors, std::numeric_limits<std::size_t>::max())) {}
+
+void Authenticator::refuse_relays(std::vector<std::string> hosts) {
+  if (!tls_key_) own_hosts_ = std::move(hosts);
+}
 
 std::unique_ptr<Listener> Authenticator::listen(Transport& transport, const Endpoint& where,
                                                 OnAdmission on_admission) {
-  const OnAdmission if_admitted = [engine = engine_,
-                                   on_admission = std::move(on_admission)](Admission admission) {
-    if (admission.connection) return on_admission(std::move(admission));
-    // Ranks of other groups knock and leave as they look for their own rank 0.
-    engine->logger().log(admission.final ? LogLevel::warning : LogLevel::debug, "refused a connection: {}",
-                         admission.refusal);
-  };
-  return transport.listen(where,
-                          [self = shared_from_this(), if_admitted](std::unique_ptr<Connection> connection) {
-                            self->begin(std::move(connection), Role::acceptor, Purpose::calls, if_admitted);
-                          });
+  const auto port = std::make_shared<std::atomic<std::uint16_t>>(where.port);
+  Approach approach;
+  if (own_hosts_) {
+    approach.listens_at = [hosts = *own_hosts_, port](const Endpoint& dialled) {
+      return dialled.port == *port && (hosts.empty() || std::ranges::count(hosts, dialled.host) != 0);
+    };
+  }
+  auto listener = transport.listen(
+      where,
+      [self = shared_from_this(), approach, on_admission = std::move(on_admission),
+       lobby = std::make_shared<Lobby>(loop_, kPatienceWithDialers, transport::most_unproved_connections()),
+       log = std::make_shared<RefusalLog>(engine_)](std::unique_ptr<Connection> connection) {
+        const auto if_admitted = [on_admission, log, host = connection->remote_host()](Admission admission) {
+          admission.connection ? on_admission(std::move(admission)) : log->write(host, admission);
+        };
+        self->begin(std::move(connection), *lobby, Role::acceptor, Purpose::calls, approach, if_admitted);
+      });
+  if (listener) *port = listener->endpoint().port;
+  return listener;
 }
 
 void Authenticator::connect(Transport& transport, const Endpoint& where, Purpose purpose,
-                            OnAdmission on_admission) {
-  if (const std::lock_guard lock(mutex_); closed_) return;
-  transport.connect(where, [weak = weak_from_this(), purpose, on_admission = std::move(on_admission)](
-                               std::unique_ptr<Connection> connection, std::string refusal) {
-    const auto self = weak.lock();
-    if (!self) return;
-    const bool is_absent = transport::TcpTransport::found_port_closed(refusal);
-    if (!connection) return on_admission({.refusal = std::move(refusal), .is_absent = is_absent});
-    self->begin(std::move(connection), Role::dialer, purpose, on_admission);
-  });
+                            OnAdmission on_admission, std::uint64_t incarnation) {
+  dial(std::make_shared<Dial>(
+      Dial{transport, purpose, {.dialled = where, .incarnation = incarnation}, std::move(on_admission)}));
 }
 
 void Authenticator::close() {
@@ -146,20 +116,59 @@ void Authenticator::close() {
   lock.unlock();
 }
 
-void Authenticator::begin(std::unique_ptr<Connection> connection, Role role, Purpose purpose,
-                          OnAdmission on_admission) {
-  const auto attempt = std::make_shared<Attempt>(shared_from_this(), role, purpose, std::move(on_admission));
-  {
-    const std::lock_guard lock(mutex_);
-    if (closed_) return;
-    attempts_.insert(attempt);
-    loop_.post([&loop = loop_, weak = std::weak_ptr(attempt)] {
-      loop.after(kHandshakeTimeout, [weak] {
-        if (const auto late = weak.lock()) late->give_up("the peer did not finish the handshake");
+void Authenticator::dial(const std::shared_ptr<Dial>& order) {
+  if (const std::lock_guard lock(mutex_); closed_) return;
+  const auto on_outcome = [weak = weak_from_this(), order](Admission admission) {
+    if (!admission.was_dropped || ++order->tries == kMostDials)
+      return order->on_admission(std::move(admission));
+    if (const auto self = weak.lock()) self->dial_again(order);
+  };
+  order->transport.connect(order->approach.dialled,
+                           [weak = weak_from_this(), order, on_outcome](
+                               std::unique_ptr<Connection> connection, std::string refusal) {
+                             const auto self = weak.lock();
+                             if (!self) return;
+                             const bool is_absent = transport::TcpTransport::found_port_closed(refusal);
+                             if (!connection)
+                               return on_outcome({.refusal = std::move(refusal), .is_absent = is_absent});
+                             self->begin(std::move(connection), *self->dialled_, Role::dialer, order->purpose,
+                                         order->approach, on_outcome);
+                           });
+}
+
+void Authenticator::dial_again(const std::shared_ptr<Dial>& order) {
+  const Duration pause = std::exchange(order->pause, std::min(2 * order->pause, kLongestPause));
+  const auto again = [weak = weak_from_this(), order] {
+    try {
+      if (const auto self = weak.lock()) self->dial(order);
+    } catch (const std::exception& error) {
+      order->on_admission({.refusal = error.what()});
+    }
+  };
+  if (const std::lock_guard lock(mutex_); !closed_)
+    loop_.post([&loop = loop_, pause, again] { loop.after(pause, again); });
+}
+
+void Authenticator::begin(std::unique_ptr<Connection> connection, Lobby& lobby, Role role, Purpose purpose,
+                          Approach approach, OnAdmission on_admission) {
+  approach.tls = tls_key_ && dynamic_cast<transport::TcpConnection*>(connection.get()) != nullptr;
+  const auto attempt = std::make_shared<Attempt>(
+      engine_->poller(), Handshake(role, credentials_, purpose, std::move(approach)), tls_key_,
+      [weak = weak_from_this(), on_admission = std::move(on_admission)](const auto& ended,
+                                                                        Admission admission) {
+        const auto self = weak.lock();
+        if (!self) return;
+        self->forget(ended);
+        on_admission(std::move(admission));
       });
-    });
-  }
-  attempt->start(engine_->poller(), std::move(connection));
+  std::string host = connection->remote_host();
+  std::unique_lock lock(mutex_);
+  if (closed_) return;
+  attempts_.insert(attempt);
+  const std::shared_ptr<Lobby::Guest> crowded_out = lobby.enter(attempt, std::move(host));
+  lock.unlock();
+  if (crowded_out) crowded_out->turn_away("too many connections have yet to finish the handshake");
+  attempt->start(std::move(connection));
 }
 
 void Authenticator::forget(const std::shared_ptr<Attempt>& attempt) {

@@ -140,14 +140,15 @@ Group::Transports Group::choose_transports() const {
 }
 
 // The purpose keeps a rank that is looking for rank 0 from mistaking another listener of the group for it.
-std::shared_ptr<agents::Authenticator> Group::make_authenticator(const std::string& token,
+std::shared_ptr<agents::Authenticator> Group::make_authenticator(const agents::Secret& secret,
                                                                  std::string_view purpose) {
-  agents::Credentials credentials{token,
+  agents::Credentials credentials{secret.token,
                                   fmt::format("{} {} {}", purpose, options_.master_port, options_.job_id),
                                   options_.rank,
                                   {options_.credit_bytes, options_.limits, options_.heartbeat_timeout},
                                   incarnation_};
-  auto authenticator = std::make_shared<agents::Authenticator>(engine_, loop_, std::move(credentials));
+  auto authenticator =
+      std::make_shared<agents::Authenticator>(engine_, loop_, std::move(credentials), secret.tls_key);
   const std::lock_guard lock(authenticators_mutex_);
   std::erase_if(authenticators_, [](const auto& each) { return each.expired(); });
   authenticators_.push_back(authenticator);
@@ -156,8 +157,8 @@ std::shared_ptr<agents::Authenticator> Group::make_authenticator(const std::stri
 
 void Group::enter(core::Time deadline) {
   using agents::Purpose;
-  const std::string token = options_.token.empty() ? agents::user_token() : options_.token;
-  const auto for_members = make_authenticator(token, "calls");
+  const agents::Secret secret = agents::secret_of(options_);
+  const auto for_members = make_authenticator(secret, "calls");
   peers_ = std::make_shared<agents::Peers>(
       engine_, roster_, agents::Dialler(engine_, for_members, transports_, Purpose::calls), cuda_, options_);
   engine_->start(loop_, [this] {
@@ -169,8 +170,8 @@ void Group::enter(core::Time deadline) {
   Transports for_control = {tcp_};
   std::ranges::copy_if(transports_, std::back_inserter(for_control),
                        [&](const auto& each) { return each != tcp_; });
-  const auto for_rendezvous = [this, token](const std::string& nonce) {
-    return make_authenticator(token, "rendezvous" + nonce);
+  const auto for_rendezvous = [this, secret](const std::string& nonce) {
+    return make_authenticator(secret, "rendezvous" + nonce);
   };
   agents::Seat seat{{options_, engine_, tcp_, for_rendezvous},
                     std::make_shared<agents::Mailbox>(),

@@ -19,6 +19,7 @@ namespace agents {
 
 class Mailbox;
 class Membership;
+struct Secret;
 
 }  // namespace agents
 
@@ -60,7 +61,7 @@ class Group {
   using Transports = std::vector<std::shared_ptr<Transport>>;
 
   Transports choose_transports() const;
-  std::shared_ptr<agents::Authenticator> make_authenticator(const std::string& token,
+  std::shared_ptr<agents::Authenticator> make_authenticator(const agents::Secret& secret,
                                                             std::string_view purpose);
   void enter(core::Time deadline);
   agents::Listing listen(agents::Authenticator& authenticator,

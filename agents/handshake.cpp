@@ -14,9 +14,6 @@ namespace tensorcall::agents {
 namespace {
 
 constexpr std::size_t kNonceBytes = 32;
-constexpr const char* kWrongToken =
-    "the peer has a different token. Set TENSORCALL_TOKEN to the same secret on every rank; without it, each "
-    "user on each machine has a token file of their own";
 
 std::string hmac(std::string_view key, std::string_view message) {
   std::array<unsigned char, EVP_MAX_MD_SIZE> digest{};
@@ -34,19 +31,28 @@ T parse(std::string_view bytes) {
   return serde::from_thrift<T>(std::as_bytes(std::span(bytes)));
 }
 
-std::string greeting(const std::string& hello, const std::string& proof, bool refused = false) {
+std::string greeting(const std::string& hello, const std::string& proof = {}) {
   wire::Greeting message;
   message.hello = hello;
   message.proof = proof;
-  message.refused = refused;
+  return serde::to_thrift(message);
+}
+
+std::string refusal(bool wire::Greeting::*reason) {
+  wire::Greeting message;
+  message.*reason = true;
   return serde::to_thrift(message);
 }
 
 }  // namespace
 
 // The acceptor speaks first, so a dialer that is looking for rank 0 never writes to another program's port.
-Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose)
-    : role_(role), token_(credentials.token), group_(hmac("tensorcall group", credentials.group_id)) {
+Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose, Approach approach)
+    : role_(role),
+      token_(credentials.token),
+      group_(hmac("tensorcall group", credentials.group_id)),
+      incarnation_(credentials.incarnation),
+      approach_(std::move(approach)) {
   const Limits& limits = credentials.terms.limits;
   wire::Hello hello;
   hello.wire_version = serde::kWireVersion;
@@ -60,41 +66,85 @@ Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose)
   hello.incarnation = static_cast<std::int64_t>(credentials.incarnation);
   hello.heartbeat_timeout_ns = credentials.terms.heartbeat_timeout.count();
   hello.control = purpose == Purpose::control;
+  hello.dialled_host = approach_.dialled.host;
+  hello.dialled_port = approach_.dialled.port;
   own_hello_ = serde::to_thrift(hello);
-  if (role_ == Role::acceptor) outgoing_ = greeting(own_hello_, {});
+  if (role_ == Role::acceptor) outgoing_ = greeting(approach_.tls ? card() : own_hello_);
 }
 
 void Handshake::receive(std::string_view message) {
   const auto received = parse<wire::Greeting>(message);
-  if (role_ == Role::acceptor) {
-    peer_hello_ = received.hello;
-    if (!is_peers_proof(received.proof)) {
-      outgoing_ = greeting({}, {}, true);
-      throw Mismatch(kWrongToken);
-    }
-    take_hello(received.hello);
-    outgoing_ = greeting({}, proof_by(role_));
-    done_ = true;
+  if (approach_.tls) {
+    check(parse<wire::Hello>(received.hello));
+    if (role_ == Role::dialer) outgoing_ = greeting(card());
+    approach_.tls = false;
+    is_tls_due_ = true;
+  } else if (role_ == Role::acceptor) {
+    accept(received);
   } else if (peer_hello_.empty()) {
-    take_hello(received.hello);
-    outgoing_ = greeting(own_hello_, proof_by(role_));
+    answer(received);
   } else {
+    if (received.misdirected) throw Relayed("rank 0 listens elsewhere, and takes no relayed connection");
     if (received.refused || !is_peers_proof(received.proof)) throw Mismatch(kWrongToken);
     done_ = true;
   }
 }
 
-void Handshake::take_hello(const std::string& hello) {
-  const auto offer = parse<wire::Hello>(hello);
+bool Handshake::begin_tls() {
+  if (!std::exchange(is_tls_due_, false)) return false;
+  if (role_ == Role::acceptor) outgoing_ = greeting(own_hello_);
+  return true;
+}
+
+void Handshake::accept(const wire::Greeting& received) {
+  const auto offer = parse<wire::Hello>(received.hello);
+  check(offer);
+  take_hello(received.hello, offer);
+  if (!is_peers_proof(received.proof)) {
+    outgoing_ = refusal(&wire::Greeting::refused);
+    throw Mismatch(kWrongToken);
+  }
+  const Endpoint dialled{offer.dialled_host, static_cast<std::uint16_t>(offer.dialled_port)};
+  if (approach_.listens_at && !approach_.listens_at(dialled)) {
+    outgoing_ = refusal(&wire::Greeting::misdirected);
+    throw Relayed(fmt::format("a rank dialled {} port {}, and something there passed its handshake on",
+                              dialled.host, dialled.port));
+  }
+  outgoing_ = greeting({}, proof_by(role_));
+  done_ = true;
+}
+
+// Whoever has taken a dead member's port gets no proof to pass on to a live one.
+void Handshake::answer(const wire::Greeting& received) {
+  const auto offer = parse<wire::Hello>(received.hello);
+  check(offer);
+  take_hello(received.hello, offer);
+  if (approach_.incarnation != 0 && peer_incarnation_ != approach_.incarnation)
+    throw Stranger("another agent answered at that address");
+  outgoing_ = greeting(own_hello_, proof_by(role_));
+}
+
+// Nothing in the offer is proved yet, so it can only end the handshake.
+void Handshake::check(const wire::Hello& offer) {
   if (offer.group != group_) {
     throw Stranger(
         "another group listens there; if it should be this one, its MASTER_PORT or job id differs");
   }
+  if (offer.wire_version == serde::kWireVersion && offer.tls == approach_.tls) return;
+  if (role_ == Role::dialer) outgoing_ = greeting(card());
   if (offer.wire_version != serde::kWireVersion) {
     throw Mismatch(
         fmt::format("the peer speaks wire version {}, and this agent {}: install the same release on both",
                     offer.wire_version, serde::kWireVersion));
   }
+  throw Mismatch(
+      fmt::format("the peer {}: set tls (TENSORCALL_TLS) on every member or on none",
+                  offer.tls ? "uses TLS, and this agent does not" : "does not use TLS, and this agent does"));
+}
+
+void Handshake::take_hello(const std::string& hello, const wire::Hello& offer) {
+  if (incarnation_ != 0 && static_cast<std::uint64_t>(offer.incarnation) == incarnation_)
+    throw Stranger("the connection leads back to this agent");
   peer_hello_ = hello;
   peer_rank_ = offer.rank;
   peer_incarnation_ = static_cast<std::uint64_t>(offer.incarnation);
@@ -104,6 +154,15 @@ void Handshake::take_hello(const std::string& hello) {
                   .max_metadata_bytes = static_cast<std::uint64_t>(offer.max_metadata_bytes),
                   .max_tensors = static_cast<std::uint64_t>(offer.max_tensors)},
                  Duration(offer.heartbeat_timeout_ns)};
+}
+
+// As much of a Hello as tells whether two agents can talk at all.
+std::string Handshake::card() const {
+  wire::Hello hello;
+  hello.wire_version = serde::kWireVersion;
+  hello.group = group_;
+  hello.tls = approach_.tls;
+  return serde::to_thrift(hello);
 }
 
 // The nonces keep a proof from being replayed, and the role from being reflected.

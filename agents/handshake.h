@@ -3,15 +3,26 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
 
 #include <tensorcall/error.h>
+#include <tensorcall/transport.h>
 
 #include "rpc/link.h"
 
+namespace tensorcall::wire {
+class Greeting;
+class Hello;
+}  // namespace tensorcall::wire
+
 namespace tensorcall::agents {
+
+inline constexpr const char* kWrongToken =
+    "the peer has a different token. Set TENSORCALL_TOKEN to the same secret on every rank; without it, each "
+    "user on each machine has a token file of their own";
 
 enum class Role : std::uint8_t { acceptor, dialer };
 
@@ -27,6 +38,17 @@ struct Credentials {
   std::uint64_t incarnation = 0;
 };
 
+// What one side knows of its connection beforehand.
+struct Approach {
+  // It is to go over to TLS before anything is proved.
+  bool tls = false;
+  // For a dialer: where it has dialled, and whom, unless that is 0.
+  Endpoint dialled;
+  std::uint64_t incarnation = 0;
+  // For an acceptor: whether it listens where a dialer has dialled. Unset means that a relay is welcome.
+  std::function<bool(const Endpoint&)> listens_at;
+};
+
 class Handshake {
  public:
   // The peer is in the same group and cannot be admitted, so trying again is of no use.
@@ -35,19 +57,30 @@ class Handshake {
     using Error::Error;
   };
 
-  // The peer is in another group.
+  // The peer is in another group, or is not the member that was dialled.
   class Stranger : public Error {
    public:
     using Error::Error;
   };
 
-  Handshake(Role role, const Credentials& credentials, Purpose purpose = Purpose::calls);
+  // The dialer has the token, but something else has passed its messages on.
+  class Relayed : public Error {
+   public:
+    using Error::Error;
+  };
+
+  Handshake(Role role, const Credentials& credentials, Purpose purpose = Purpose::calls,
+            Approach approach = {});
 
   // Takes the peer's next message. Throws if the handshake has failed.
   void receive(std::string_view message);
   // What to send next. There may be something even after a failure: the reason, for the peer.
   std::optional<std::string> take_message() { return std::exchange(outgoing_, {}); }
 
+  // True once, when the connection must go over to TLS. The messages that were taken before go in the clear.
+  bool begin_tls();
+
+  Role role() const noexcept { return role_; }
   bool done() const noexcept { return done_; }
   // These are proved once it is done.
   int peer_rank() const noexcept { return peer_rank_; }
@@ -56,13 +89,19 @@ class Handshake {
   const rpc::Terms& peer_terms() const noexcept { return peer_terms_; }
 
  private:
-  void take_hello(const std::string& hello);
+  void accept(const wire::Greeting& received);
+  void answer(const wire::Greeting& received);
+  void check(const wire::Hello& offer);
+  void take_hello(const std::string& hello, const wire::Hello& offer);
+  std::string card() const;
   std::string proof_by(Role role) const;
   bool is_peers_proof(const std::string& proof) const;
 
   const Role role_;
   const std::string token_;
   const std::string group_;
+  const std::uint64_t incarnation_;
+  Approach approach_;
   std::string own_hello_;
   std::string peer_hello_;
   std::optional<std::string> outgoing_;
@@ -70,6 +109,7 @@ class Handshake {
   std::uint64_t peer_incarnation_ = 0;
   Purpose peer_purpose_ = Purpose::calls;
   rpc::Terms peer_terms_;
+  bool is_tls_due_ = false;
   bool done_ = false;
 };
 

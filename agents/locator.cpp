@@ -18,6 +18,8 @@ using namespace std::chrono_literals;
 
 // A container's name may appear, or move, only once rank 0 has started.
 constexpr Duration kLookUpEvery = 1s;
+// Each address gets a knock, so a forged value must not list thousands.
+constexpr std::size_t kMostAddresses = 64;
 
 class MasterLocator final : public Locator {
  public:
@@ -75,7 +77,8 @@ Location parse(const std::string& value) {
   std::istringstream words(value);
   Location location{.ports = {0}};
   words >> location.nonce >> location.ports.front();
-  for (std::string word; words >> word && is_address(word);) location.hosts.push_back(word);
+  for (std::string word; location.hosts.size() < kMostAddresses && words >> word && is_address(word);)
+    location.hosts.push_back(word);
   return location;
 }
 

@@ -29,6 +29,7 @@ class Search : public std::enable_shared_from_this<Search> {
   Search(const Meeting& meeting, core::Time deadline) : meeting_(meeting), deadline_(deadline) {}
 
   void knock_around(const Location& location) {
+    if (!location.hosts.empty() && (!authenticator_ || location.nonce != nonce_)) start_over(location.nonce);
     for (const std::uint16_t port : location.ports) {
       for (const std::string& host : location.hosts) {
         if (over()) return;
@@ -75,14 +76,20 @@ class Search : public std::enable_shared_from_this<Search> {
     std::string refusal = "no answer";
   };
 
+  // Forgets the last rank 0, so that a store which keeps changing uses nothing up.
+  void start_over(const std::string& nonce) {
+    nonce_ = nonce;
+    authenticator_ = meeting_.make_authenticator(nonce);
+    const std::lock_guard lock(mutex_);
+    knocks_.clear();
+  }
+
   void knock(const Door& door) {
     if (const std::lock_guard lock(mutex_); std::exchange(knocks_[door].pending, true)) return;
-    std::shared_ptr<Authenticator>& authenticator = authenticators_[door.nonce];
-    if (!authenticator) authenticator = meeting_.make_authenticator(door.nonce);
-    authenticator->connect(*meeting_.transport, {door.host, door.port}, Purpose::control,
-                           [weak = weak_from_this(), door](Admission admission) {
-                             if (const auto self = weak.lock()) self->on_answer(door, std::move(admission));
-                           });
+    authenticator_->connect(*meeting_.transport, {door.host, door.port}, Purpose::control,
+                            [weak = weak_from_this(), door](Admission admission) {
+                              if (const auto self = weak.lock()) self->on_answer(door, std::move(admission));
+                            });
     wait(kHeadStart, [&] { return !knocks_[door].pending; });
   }
 
@@ -104,7 +111,8 @@ class Search : public std::enable_shared_from_this<Search> {
   // For the thread that is in `join`.
   const Meeting& meeting_;
   const core::Time deadline_;
-  std::map<std::string, std::shared_ptr<Authenticator>> authenticators_;
+  std::string nonce_;
+  std::shared_ptr<Authenticator> authenticator_;
 
   std::mutex mutex_;
   std::condition_variable answered_;
@@ -147,17 +155,20 @@ std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
   const Options& options = meeting.options;
   const std::string host = rendezvous_host(options);
   const std::string nonce = meets_through_store(options) ? core::random_hex(8) : std::string();
+  const std::shared_ptr<Authenticator> authenticator = meeting.make_authenticator(nonce);
+  std::vector<std::string> published;
+  if (meets_through_store(options)) published = host.empty() ? outward_addresses() : std::vector{host};
+  // Whoever can write to the store, or holds an earlier port of the sequence, can have a rank dial them, and
+  // must not get its connection by passing the handshake on. A single port may well be forwarded on purpose.
+  if (meets_through_store(options) || options.rendezvous_port == 0) authenticator->refuse_relays(published);
   std::unique_ptr<Listener> listener;
   try {
-    listener = listen_on_first_free(*meeting.make_authenticator(nonce), *meeting.transport, host,
-                                    rendezvous_ports(options), on_admission);
+    listener = listen_on_first_free(*authenticator, *meeting.transport, host, rendezvous_ports(options),
+                                    on_admission);
   } catch (const Error& error) {
     throw JoinError(describe_no_port(options, error.what()));
   }
-  if (meets_through_store(options)) {
-    publish(options,
-            {host.empty() ? outward_addresses() : std::vector{host}, {listener->endpoint().port}, nonce});
-  }
+  if (meets_through_store(options)) publish(options, {published, {listener->endpoint().port}, nonce});
   return listener;
 }
 

@@ -65,8 +65,6 @@ std::string read(const fs::path& path) {
   return std::string(token);
 }
 
-}  // namespace
-
 std::string user_token() {
   try {
     const fs::path path = token_path();
@@ -76,6 +74,14 @@ std::string user_token() {
     throw JoinError(
         fmt::format("no token for the group: {}. Fix that, or set TENSORCALL_TOKEN", error.what()));
   }
+}
+
+}  // namespace
+
+Secret secret_of(const Options& options) {
+  Secret secret{options.token.empty() ? user_token() : options.token};
+  if (options.tls) secret.tls_key = std::make_shared<transport::TlsKey>(secret.token);
+  return secret;
 }
 
 }  // namespace tensorcall::agents

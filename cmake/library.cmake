@@ -3,7 +3,7 @@
 
 find_package(Threads REQUIRED)
 find_package(fmt REQUIRED)
-find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto SSL)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(tensorcall_uv REQUIRED IMPORTED_TARGET libuv)
 pkg_check_modules(tensorcall_thrift REQUIRED IMPORTED_TARGET thrift)

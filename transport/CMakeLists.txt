@@ -35,9 +35,12 @@ tensorcall_layer(transport
     shm/slab_pool.cpp
     stream/frame_reader.cpp
     stream/frame_writer.cpp
-    tcp/tcp_connection.cpp
+    tcp/tcp_socket.cpp
     tcp/tcp_transport.cpp
-  LINKS tensorcall_core PkgConfig::tensorcall_deflate ${CMAKE_DL_LIBS})
+    tcp/tls_connection.cpp
+    tcp/tls_key.cpp
+    tcp/tls_stream.cpp
+  LINKS tensorcall_core OpenSSL::SSL PkgConfig::tensorcall_deflate ${CMAKE_DL_LIBS})
 
 if(TENSORCALL_CUDA_INCLUDE_DIR)
   set(driver cuda/driver/api.cpp cuda/driver/blocks.cpp cuda/driver/driver_gpu.cpp)

@@ -1,14 +1,20 @@
 // Accepts sockets on the event loop. Any thread may create and destroy it.
 #pragma once
 
+#include <cstddef>
 #include <functional>
 
 #include <tensorcall/transport.h>
 
+#include "core/clock.h"
 #include "core/event_loop.h"
 #include "core/system.h"
 
 namespace tensorcall::transport {
+
+// How many of one listener's connections may be open before they have proved anything. A SocketListener
+// takes 20 ms or more to accept that many, so that no crowd pushes one out before it can answer.
+std::size_t most_unproved_connections() noexcept;
 
 class SocketListener final : public Listener {
  public:
@@ -23,6 +29,7 @@ class SocketListener final : public Listener {
 
  private:
   void watch();
+  void pause(Duration duration);
   void accept();
 
   core::EventLoop& loop_;
@@ -30,6 +37,8 @@ class SocketListener final : public Listener {
   Endpoint endpoint_;
   OnSocket on_socket_;
   core::EventLoop::Id waiting_ = 0;
+  core::Time burst_ends_;
+  std::size_t left_in_burst_ = 0;
 };
 
 }  // namespace tensorcall::transport

@@ -70,6 +70,18 @@ TEST(Handshake, RefusesItsOwnMessages) {
   EXPECT_THROW(pair.dialer.receive(pair.dialer.take_message().value()), Handshake::Mismatch);
 }
 
+TEST(Handshake, ProvesNothingToItselfOrToAnotherMemberThanWasDialled) {
+  Credentials first = credentials(0);
+  first.incarnation = 7;
+  for (const Handshake& dialer :
+       {Handshake(Role::dialer, first),
+        Handshake(Role::dialer, credentials(1), Purpose::calls, {.incarnation = 8})}) {
+    Pair pair{{Role::acceptor, first}, dialer};
+    EXPECT_THROW(pair.advance(1), Handshake::Stranger);
+    EXPECT_FALSE(pair.dialer.take_message());
+  }
+}
+
 TEST(Handshake, NeverAcceptsAnOfferThatWasChangedOnItsWay) {
   const std::size_t size = Pair().advance(1).size();
   for (std::size_t i = 0; i < size; ++i) {

@@ -9,6 +9,7 @@
 #include "transport/self/self_connection.h"
 #include "transport/shm/shm_transport.h"
 #include "transport/tcp/tcp_transport.h"
+#include "transport/tcp/tls_connection.h"
 
 namespace tensorcall::conformance {
 namespace {
@@ -39,8 +40,52 @@ Subject tcp(const char* listen_host, const char* dial_host, std::function<std::s
   return {with_loop<TcpTransport>, listen_host, dial_host, true, std::move(obstacle)};
 }
 
+// An agent takes a TCP connection over to TLS within its own handshake. This does it for both ends at once.
+class TlsTransport final : public Transport {
+ public:
+  std::string name() const override { return "tls"; }
+
+  std::unique_ptr<Listener> listen(const Endpoint& /*where*/, OnAccept on_accept) override {
+    auto listener = std::make_unique<Door>(std::move(on_accept));
+    on_accept_ = listener->on_accept;
+    return listener;
+  }
+
+  void connect(const Endpoint& /*where*/, OnConnect on_connect) override {
+    const auto on_accept = on_accept_.lock();
+    if (!on_accept) return on_connect(nullptr, "nothing listens");
+    const Pair pair(*tcp_, *tcp_, tcp("127.0.0.1", "127.0.0.1"));
+    secure(*pair.a, transport::TlsRole::client);
+    const transport::TlsConnection& server = secure(*pair.b, transport::TlsRole::server);
+    pair.run([&] { return server.is_established(); });
+    (*on_accept)(std::move(pair.b->connection));
+    on_connect(std::move(pair.a->connection), {});
+  }
+
+ private:
+  struct Door final : Listener {
+    explicit Door(OnAccept callback) : on_accept(std::make_shared<OnAccept>(std::move(callback))) {}
+    Endpoint endpoint() const override { return {}; }
+
+    const std::shared_ptr<OnAccept> on_accept;
+  };
+
+  const transport::TlsConnection& secure(End& end, transport::TlsRole role) const {
+    auto& plain = dynamic_cast<transport::TcpConnection&>(*end.connection);
+    end.connection = std::make_unique<transport::TlsConnection>(std::move(plain), key_, role);
+    return dynamic_cast<transport::TlsConnection&>(*end.connection);
+  }
+
+  const std::shared_ptr<Transport> tcp_ = with_loop<TcpTransport>();
+  const std::shared_ptr<transport::TlsKey> key_ = std::make_shared<transport::TlsKey>("secret");
+  std::weak_ptr<OnAccept> on_accept_;
+};
+
 INSTANTIATE_TEST_SUITE_P(TcpIpv4, Conformance, Values(tcp("127.0.0.1", "127.0.0.1")));
 INSTANTIATE_TEST_SUITE_P(TcpIpv6, Conformance, Values(tcp("::1", "::1", without_ipv6)));
+INSTANTIATE_TEST_SUITE_P(Tls, Conformance,
+                         Values(Subject{.make = [] { return std::make_shared<TlsTransport>(); },
+                                        .overtakes = true}));
 INSTANTIATE_TEST_SUITE_P(Shm, Conformance,
                          Values(Subject{.make = with_loop<ShmTransport>, .overtakes = true}));
 INSTANTIATE_TEST_SUITE_P(Memory, Conformance,

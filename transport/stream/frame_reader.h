@@ -22,6 +22,8 @@ class FrameReader {
 
   // `receive` may have something to do even if the stream has nothing new.
   bool has_work() const noexcept { return has_work_; }
+  // Between two frames: what has been read beyond the last.
+  std::span<const std::byte> unparsed() const noexcept { return {staging_.data() + begin_, staged()}; }
   std::uint64_t bytes_read() const noexcept { return bytes_read_; }
 
  private:

@@ -3,16 +3,16 @@
 
 #include <tensorcall/transport.h>
 
-#include "core/system.h"
 #include "transport/stream/frame_reader.h"
 #include "transport/stream/frame_writer.h"
+#include "transport/tcp/tcp_socket.h"
 
 namespace tensorcall::transport {
 
-class TcpConnection final : public Connection, private ByteStream {
+class TcpConnection final : public Connection {
  public:
   // `socket` is non-blocking.
-  explicit TcpConnection(core::Descriptor socket);
+  explicit TcpConnection(core::Descriptor socket) : socket_(std::move(socket)) {}
 
   bool send(Frame& frame, bool more) override { return writer_.send(frame, more); }
   bool flush(std::vector<Frame>& finished) override { return writer_.flush(finished); }
@@ -21,19 +21,24 @@ class TcpConnection final : public Connection, private ByteStream {
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override {
     return writer_.cancel(ticket, finished);
   }
-  Wakeup arm(const Waker& waker) override;
+  Wakeup arm(const Waker& /*waker*/) override {
+    return {.now = reader_.has_work(),
+            .descriptor = socket_.descriptor(),
+            .readable = true,
+            .writable = !writer_.idle()};
+  }
   void trim() override { writer_.trim(); }
   Traffic traffic() const override { return {writer_.bytes_written(), reader_.bytes_read()}; }
-  std::string local_host() const override;
-  std::string remote_host() const override;
+  std::string local_host() const override { return socket_.local_host(); }
+  std::string remote_host() const override { return socket_.remote_host(); }
 
  private:
-  std::size_t write(std::span<const iovec> spans) override;
-  std::size_t read(std::span<const iovec> spans) override;
+  // It takes the socket over.
+  friend class TlsConnection;
 
-  core::Descriptor socket_;
-  FrameWriter writer_{*this};
-  FrameReader reader_{*this};
+  TcpSocket socket_;
+  FrameWriter writer_{socket_};
+  FrameReader reader_{socket_};
 };
 
 }  // namespace tensorcall::transport

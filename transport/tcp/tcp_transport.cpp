@@ -32,6 +32,11 @@ bool parse(const std::string& host, std::uint16_t port, SocketAddress& address) 
          uv_ip6_addr(host.c_str(), port, reinterpret_cast<sockaddr_in6*>(address.get())) == 0;
 }
 
+bool is_connected(const Descriptor& socket) {
+  SocketAddress remote;
+  return ::getpeername(socket.get(), remote.get(), &remote.size) == 0;
+}
+
 // Dialling a free local port can pick that same port as the source, which connects a socket to itself.
 bool is_connected_to_itself(const Descriptor& socket) {
   SocketAddress local;
@@ -64,7 +69,8 @@ struct Dial : std::enable_shared_from_this<Dial> {
   void finish(bool ready) {
     int error = ETIMEDOUT;
     socklen_t size = sizeof error;
-    if (ready) ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+    // A process that was frozen finds its time up before it looks at the socket.
+    if (ready || is_connected(socket)) ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
     if (error == 0 && is_connected_to_itself(socket)) error = ECONNREFUSED;
     if (error != 0) return fail(core::error_text(error));
     std::unique_ptr<Connection> connection;

@@ -1,4 +1,4 @@
-#include "transport/tcp/tcp_connection.h"
+#include "transport/tcp/tcp_socket.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -40,27 +40,22 @@ std::string host_of(const core::Descriptor& socket, decltype(::getsockname)* ask
 
 }  // namespace
 
-TcpConnection::TcpConnection(core::Descriptor socket) : socket_(std::move(socket)) {
+TcpSocket::TcpSocket(core::Descriptor socket) : socket_(std::move(socket)) {
   // The writer coalesces by itself, and knows when nothing more is coming.
   const int on = 1;
   core::check(::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on),
               "cannot set TCP_NODELAY");
 }
 
-Connection::Wakeup TcpConnection::arm(const Waker& /*waker*/) {
-  return {
-      .now = reader_.has_work(), .descriptor = socket_.get(), .readable = true, .writable = !writer_.idle()};
-}
+std::string TcpSocket::local_host() const { return host_of(socket_, ::getsockname); }
+std::string TcpSocket::remote_host() const { return host_of(socket_, ::getpeername); }
 
-std::string TcpConnection::local_host() const { return host_of(socket_, ::getsockname); }
-std::string TcpConnection::remote_host() const { return host_of(socket_, ::getpeername); }
-
-std::size_t TcpConnection::write(std::span<const iovec> spans) {
+std::size_t TcpSocket::write(std::span<const iovec> spans) {
   const msghdr message = message_of(spans);
   return moved(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL));
 }
 
-std::size_t TcpConnection::read(std::span<const iovec> spans) {
+std::size_t TcpSocket::read(std::span<const iovec> spans) {
   msghdr message = message_of(spans);
   // Polling makes this call over and over, and the plain form is the cheaper one.
   const ssize_t result = spans.size() == 1 ? ::recv(socket_.get(), spans[0].iov_base, spans[0].iov_len, 0)

@@ -1,0 +1,29 @@
+// A connected TCP socket as a stream of bytes. Calls must not overlap.
+#pragma once
+
+#include <string>
+
+#include "core/system.h"
+#include "transport/stream/byte_stream.h"
+
+namespace tensorcall::transport {
+
+class TcpSocket final : public ByteStream {
+ public:
+  // `socket` is non-blocking.
+  explicit TcpSocket(core::Descriptor socket);
+  TcpSocket(TcpSocket&&) noexcept = default;
+
+  std::size_t write(std::span<const iovec> spans) override;
+  std::size_t read(std::span<const iovec> spans) override;
+
+  int descriptor() const noexcept { return socket_.get(); }
+  // Empty for a loopback address.
+  std::string local_host() const;
+  std::string remote_host() const;
+
+ private:
+  core::Descriptor socket_;
+};
+
+}  // namespace tensorcall::transport
