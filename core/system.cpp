@@ -14,7 +14,10 @@
 
 namespace tensorcall::core {
 
-std::string error_text(int error) { return std::generic_category().message(error); }
+std::string error_text(int error) {
+  const bool is_descriptor_limit = error == EMFILE || error == ETOOMANYREFS;
+  return std::generic_category().message(error) + (is_descriptor_limit ? " (see ulimit -n)" : "");
+}
 
 void throw_system_error(std::string_view action, int error) {
   throw Error(fmt::format("{}: {}", action, error_text(error)));

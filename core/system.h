@@ -12,7 +12,9 @@
 
 namespace tensorcall::core {
 
+// For a limit that the user can raise, it says which.
 std::string error_text(int error);
+inline constexpr const char* kOutOfThreads = "cannot start a thread for the agent (see ulimit -u)";
 
 // Throws an Error that reads "<action>: <reason>".
 [[noreturn]] void throw_system_error(std::string_view action, int error = errno);

@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <system_error>
+#include <exception>
 
 #include <tensorcall/error.h>
 
@@ -22,6 +22,13 @@ constexpr Duration kTooLong = 200us;
 constexpr std::uint64_t kBrisk = 8;
 constexpr Duration kTooLongIfBrisk = 20ms;
 constexpr Duration kThreadIdleLife = 10s;
+// The other threads that must be free before a task may start. The header says why.
+constexpr std::size_t kSparesForHandler = 2;
+constexpr std::size_t kSparesForContinuation = 1;
+// These never exit, so that one handler at a time can run in any shortage.
+constexpr std::size_t kFewestThreads = kSparesForHandler + 1;
+// For a thread to come free, before requests are refused.
+constexpr Duration kPatienceWithoutThreads = 500ms;
 
 }  // namespace
 
@@ -88,32 +95,34 @@ Scheduler::Unfinished::~Unfinished() {
   --scheduler_->waiting_;
 }
 
-Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running)
-    : poller_(std::move(poller)), max_running_(max_running) {}
+Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running, std::size_t max_waiting)
+    : poller_(std::move(poller)),
+      max_running_(max_running),
+      max_threads_(max_running + max_waiting + kSparesForHandler) {}
 
 void Scheduler::start(core::EventLoop& loop) {
   watchdog_.emplace(loop, [this] { check_leader(); });
   const Lock lock(mutex_);
+  if (!can_spare(kSparesForHandler)) throw Error(core::kOutOfThreads);
   recruit();
-  if (threads_.empty()) throw Error("cannot start a thread for the agent (see ulimit -u)");
 }
 
 void Scheduler::stop() {
   Lock lock(mutex_);
   if (std::exchange(stopping_, true)) return;
   poller_->interrupt();
-  recruited_.notify_all();
+  for (Thread& thread : resting_) thread.summons.notify_one();
   // A task may drop the last reference to its own agent. Its thread cannot wait for itself.
   const std::size_t own = owns_current_thread() ? 1 : 0;
   if (own != 0) replace_leader(1);
-  thread_exited_.wait(lock, [&] { return threads_.size() == own; });
+  thread_exited_.wait(lock, [&] { return thread_count() == own; });
   stopped_ = true;
-  for (std::thread& thread : threads_) thread.detach();
-  std::list<std::thread> exited = std::exchange(exited_, {});
+  for (Thread& thread : active_) thread.handle.detach();
+  Threads exited = std::exchange(exited_, {});
   for (Worker self{*this}; !tasks_.empty() && run_one(self, lock);) {
   }
   lock.unlock();
-  for (std::thread& thread : exited) thread.join();
+  for (Thread& thread : exited) thread.handle.join();
   watchdog_.reset();
   poller_->unwatch_all();
 }
@@ -152,71 +161,118 @@ void Scheduler::observe_wait(WaitObserver* observer) noexcept {
   if (current_worker != nullptr) current_worker->observer = observer;
 }
 
-void Scheduler::work(std::list<std::thread>::iterator thread) {
+void Scheduler::work(Threads::iterator thread) {
   ::pthread_setname_np(::pthread_self(), "tc-worker");
   Worker self{*this};
   current_worker = &self;
   Lock lock(mutex_);
-  while (true) {
-    if (leader_ == nullptr && !stopping_) {
-      lead(self, lock);
-    } else if (!run_one(self, lock) && !rest(lock)) {
-      break;
-    }
+  while (await_summons(thread, lock)) {
+    do {
+      if (leader_ == nullptr && !stopping_) lead(self, lock);
+    } while ((leader_ == nullptr && !stopping_) || run_one(self, lock));
+    thread->is_resting = true;
+    resting_.splice(resting_.begin(), active_, thread);
   }
   current_worker = nullptr;
   // Each exiting thread joins the one before it, so that at most one is ever left over.
-  std::list<std::thread> earlier = std::exchange(exited_, {});
-  exited_.splice(exited_.end(), threads_, thread);
+  Threads earlier = std::exchange(exited_, {});
+  exited_.splice(exited_.end(), resting_, thread);
   thread_exited_.notify_all();
   lock.unlock();
-  for (std::thread& exited : earlier) exited.join();
+  for (Thread& exited : earlier) exited.handle.join();
 }
 
 void Scheduler::lead(Worker& self, Lock& lock) {
   leader_ = &self;
   while (leader_ == &self && !stopping_) {
     leader_busy_ = false;
-    if (!urgent_.empty() || (!tasks_.empty() && running_ < max_running_)) poller_->interrupt();
+    if (!urgent_.empty() || (!tasks_.empty() && running_ < max_running_ && !short_of_threads_))
+      poller_->interrupt();
     lock.unlock();
     poller_->run();
     lock.lock();
     leader_busy_ = true;
     busy_since_ = poller_->last_time();
-    if (!std::exchange(ticking_, true)) watchdog_->fire_every(kTick);
+    keep_ticking();
     while (leader_ == &self && run_one(self, lock)) {
     }
   }
   if (leader_ == &self) leader_ = nullptr;
 }
 
+// Returns false if there is nothing that this thread may run.
 bool Scheduler::run_one(Worker& self, Lock& lock) {
-  self.counted = urgent_.empty();
-  if (self.counted && (tasks_.empty() || (running_ >= max_running_ && !stopping_))) return false;
-  std::unique_ptr<Task> task = (self.counted ? tasks_ : urgent_).pop();
+  if (!urgent_.empty()) {
+    run(urgent_.pop(), self, lock);
+    return true;
+  }
+  if (tasks_.empty()) return false;
+  if (!stopping_) {
+    if (running_ >= max_running_) return false;
+    if (!can_spare(kSparesForHandler)) [[unlikely]] {
+      return make_do(self, lock);
+    }
+  }
+  starved_since_.reset();
+  self.counted = true;
+  run(tasks_.pop(), self, lock);
+  return true;
+}
+
+void Scheduler::run(std::unique_ptr<Task> task, Worker& self, Lock& lock) {
+  const int count = self.counted ? 1 : 0;
   queued_.store(!tasks_.empty(), std::memory_order_relaxed);
-  running_ += self.counted ? 1 : 0;
+  running_ += count;
+  occupied_ += count;
   lock.unlock();
   task->run();
   // The task forked, and this is the child, which has nothing to come back to.
   if (self.lineage.forked()) ::_exit(0);
   task.reset();
   lock.lock();
-  running_ -= std::exchange(self.counted, false) ? 1 : 0;
+  self.counted = false;
+  running_ -= count;
+  occupied_ -= count;
   ++ended_since_tick_;
+}
+
+// `run_one` for when no thread is to be had for a handler. Each tick brings the leader back here.
+bool Scheduler::make_do(Worker& self, Lock& lock) {
+  const core::Time now = core::Clock::now();
+  if (!starved_since_) starved_since_ = now;
+  if (now - *starved_since_ < kPatienceWithoutThreads) return false;
+  std::unique_ptr<Task> task = tasks_.pop();
+  queued_.store(!tasks_.empty(), std::memory_order_relaxed);
+  ++waiting_;
+  lock.unlock();
+  if (task->shed()) task.reset();
+  lock.lock();
+  --waiting_;
+  if (!task) return true;
+  if (!stopping_ && !can_spare(kSparesForContinuation)) {
+    tasks_.push(std::move(task));
+    return false;
+  }
+  self.counted = true;
+  run(std::move(task), self, lock);
   return true;
 }
 
 // Returns false if the thread should exit.
-bool Scheduler::rest(Lock& lock) {
-  ++resting_;
-  recruited_.wait_for(lock, kThreadIdleLife, [&] { return summoned_ != 0 || stopping_; });
-  if (summoned_ != 0) {
-    --summoned_;
-    return true;
+bool Scheduler::await_summons(Threads::iterator thread, Lock& lock) {
+  const auto is_wanted = [&] { return !thread->is_resting || stopping_; };
+  while (!thread->summons.wait_for(lock, kThreadIdleLife, is_wanted) &&
+         thread_count() - occupied_ <= kFewestThreads) {
   }
-  --resting_;
-  return false;
+  return !thread->is_resting;
+}
+
+// Whether that many threads are free, or can be started, beside the one that is to run a task.
+bool Scheduler::can_spare(std::size_t others) noexcept {
+  while (thread_count() - occupied_ <= others) {
+    if (!start_thread()) return false;
+  }
+  return true;
 }
 
 void Scheduler::replace_leader(std::size_t helpers) noexcept {
@@ -224,30 +280,42 @@ void Scheduler::replace_leader(std::size_t helpers) noexcept {
   for (std::size_t i = 0; i <= helpers; ++i) recruit();
 }
 
-// If no thread can be had, the next one to finish a task takes the lead, or the next tick tries again.
+// If none can be had, a spare is on its way already, and takes the lead if that is vacant.
 void Scheduler::recruit() noexcept {
-  if (stopped_) return;
-  if (resting_ != 0) {
-    --resting_;
-    ++summoned_;
-    return recruited_.notify_one();
-  }
-  const auto thread = threads_.emplace(threads_.end());
+  if (stopped_ || (resting_.empty() && !start_thread())) return;
+  active_.splice(active_.end(), resting_, resting_.begin());
+  active_.back().is_resting = false;
+  active_.back().summons.notify_one();
+}
+
+// It begins by resting.
+bool Scheduler::start_thread() noexcept {
   try {
-    *thread = std::thread([self = shared_from_this(), thread] { self->work(thread); });
-  } catch (const std::system_error&) {
-    threads_.erase(thread);
-    short_of_threads_ = true;
+    if (thread_count() < max_threads_) {
+      Threads one(1);
+      one.front().handle =
+          std::thread([self = shared_from_this(), thread = one.begin()] { self->work(thread); });
+      resting_.splice(resting_.end(), one);
+      return true;
+    }
+  } catch (const std::exception&) {
+    // The system's limit is met like this scheduler's own.
   }
+  short_of_threads_ = true;
+  if (!stopping_) keep_ticking();
+  return false;
+}
+
+void Scheduler::keep_ticking() noexcept {
+  if (!std::exchange(ticking_, true)) watchdog_->fire_every(kTick);
 }
 
 void Scheduler::check_leader() {
   const Lock lock(mutex_);
   if (stopping_) return;
-  if (leader_ == nullptr) {
-    if (std::exchange(short_of_threads_, false)) recruit();
-    return;
-  }
+  const bool tries_again = std::exchange(short_of_threads_, false);
+  if (leader_ == nullptr) return tries_again ? recruit() : void();
+  if (tries_again && !leader_busy_) return poller_->interrupt();
   const Duration away = core::Clock::now() - busy_since_;
   const bool brisk = std::exchange(ended_since_tick_, 0) >= kBrisk && tasks_share_a_lock_;
   if (leader_busy_ && away >= (brisk ? kTooLongIfBrisk : kTooLong)) {

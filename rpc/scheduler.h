@@ -1,6 +1,10 @@
 // The agent's threads. One of them, the leader, polls the connections and then runs what it received, so that
 // a call crosses no thread. Another takes over as soon as the leader waits in the library, and within about a
 // millisecond if it is merely slow. Thread-safe.
+//
+// Any handler or continuation may block, and a new thread may not be had. So neither gets the last free
+// thread, which keeps replies, deadlines and heartbeats going, and a handler does not get the last but one,
+// since handlers may be waiting for continuations.
 #pragma once
 
 #include <atomic>
@@ -61,11 +65,13 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     const std::shared_ptr<Scheduler> scheduler_;
   };
 
-  Scheduler(std::shared_ptr<Poller> poller, int max_running);
+  // Tasks that wait in the library have a thread each, and only `max_waiting` bounds those.
+  Scheduler(std::shared_ptr<Poller> poller, int max_running, std::size_t max_waiting = 4096);
 
   // For tasks that take turns at one lock, such as Python's. While those end quickly, more threads would only
   // slow them. Before `start`.
   void expect_shared_lock() noexcept { tasks_share_a_lock_ = true; }
+  // Throws Error if the first threads cannot start.
   void start(core::EventLoop& loop);
   // Runs what is queued, and waits for the threads. After this, a task runs on the thread that posts it.
   void stop();
@@ -87,17 +93,31 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
  private:
   using Lock = std::unique_lock<std::mutex>;
 
+  struct Thread {
+    std::thread handle;
+    std::condition_variable summons;
+    bool is_resting = true;
+  };
+  using Threads = std::list<Thread>;
+
   void enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept;
-  void work(std::list<std::thread>::iterator thread);
+  void work(Threads::iterator thread);
   void lead(Worker& self, Lock& lock);
   bool run_one(Worker& self, Lock& lock);
-  bool rest(Lock& lock);
+  void run(std::unique_ptr<Task> task, Worker& self, Lock& lock);
+  bool make_do(Worker& self, Lock& lock);
+  bool await_summons(Threads::iterator thread, Lock& lock);
+  std::size_t thread_count() const noexcept { return active_.size() + resting_.size(); }
+  bool can_spare(std::size_t others) noexcept;
   void replace_leader(std::size_t helpers) noexcept;
   void recruit() noexcept;
+  bool start_thread() noexcept;
+  void keep_ticking() noexcept;
   void check_leader();
 
   const std::shared_ptr<Poller> poller_;
   const int max_running_;
+  const std::size_t max_threads_;
   bool tasks_share_a_lock_ = false;
 
   std::mutex mutex_;
@@ -117,13 +137,17 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool ticking_ = false;
   std::uint64_t ended_since_tick_ = 0;
 
-  std::list<std::thread> threads_;
-  std::list<std::thread> exited_;
-  std::condition_variable recruited_;
+  Threads active_;
+  // The last to rest is the first to be summoned, so that light work does not keep a burst's threads alive.
+  Threads resting_;
+  Threads exited_;
   std::condition_variable thread_exited_;
-  int resting_ = 0;
-  int summoned_ = 0;
+  // Threads that are inside a handler or a continuation.
+  std::size_t occupied_ = 0;
+  // A thread could not start since the last tick.
   bool short_of_threads_ = false;
+  // Since when the queue has stood still for that reason.
+  std::optional<core::Time> starved_since_;
   bool stopping_ = false;
   bool stopped_ = false;
 };
