@@ -1,23 +1,37 @@
 #include "core/event_loop.h"
 
 #include <pthread.h>
+#include <sys/eventfd.h>
 
+#include <array>
 #include <future>
 #include <mutex>
+#include <system_error>
 #include <thread>
 #include <unordered_map>
 #include <vector>
 
 #include <uv.h>
 
+#include <tensorcall/error.h>
+
 #include "core/system.h"
 
 namespace tensorcall::core {
 namespace {
 
+constexpr const char* kStarting = "cannot start the event loop";
+
 // libuv's error codes are negated errno values.
 void check_uv(int result) {
-  if (result < 0) throw_system_error("cannot start the event loop", -result);
+  if (result < 0) throw_system_error(kStarting, -result);
+}
+
+// A loop takes an epoll set, a pipe and an eventfd, newer ones an io_uring, and a process's first another
+// pipe. libuv aborts if it cannot have that last one, so the room for all is tried first.
+void require_descriptors() {
+  std::array<Descriptor, 7> trial;
+  for (Descriptor& each : trial) each = Descriptor(check(::eventfd(0, EFD_CLOEXEC), kStarting));
 }
 
 // libuv needs a handle's memory until its close callback, which therefore frees it.
@@ -67,14 +81,23 @@ struct EventLoop::State {
 };
 
 EventLoop::EventLoop() : state_(std::make_unique<State>()) {
+  require_descriptors();
   check_uv(uv_loop_init(&state_->loop));
   check_uv(uv_async_init(&state_->loop, &state_->wakeup,
                          [](uv_async_t* wakeup) { static_cast<State*>(wakeup->data)->drain(); }));
   state_->wakeup.data = state_.get();
-  state_->thread = std::thread([loop = &state_->loop] {
-    ::pthread_setname_np(::pthread_self(), "tc-loop");
-    uv_run(loop, UV_RUN_DEFAULT);
-  });
+  try {
+    state_->thread = std::thread([loop = &state_->loop] {
+      ::pthread_setname_np(::pthread_self(), "tc-loop");
+      uv_run(loop, UV_RUN_DEFAULT);
+    });
+  } catch (const std::system_error&) {
+    // A loop must run for its handles to close, and only then gives its descriptors back.
+    uv_close(reinterpret_cast<uv_handle_t*>(&state_->wakeup), nullptr);
+    uv_run(&state_->loop, UV_RUN_DEFAULT);
+    uv_loop_close(&state_->loop);
+    throw Error(kOutOfThreads);
+  }
 }
 
 EventLoop::~EventLoop() { stop(); }

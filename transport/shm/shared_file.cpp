@@ -3,6 +3,7 @@
 #include <fcntl.h>
 #include <linux/magic.h>
 #include <sys/mman.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <sys/vfs.h>
 #include <unistd.h>
@@ -10,11 +11,33 @@
 #include <tensorcall/error.h>
 
 namespace tensorcall::transport {
+namespace {
+
+// Growing a file past this limit raises SIGXFSZ, even if the file is only memory.
+bool is_within_file_limit(std::size_t size) noexcept {
+  rlimit limit{};
+  return ::getrlimit(RLIMIT_FSIZE, &limit) != 0 || size <= limit.rlim_cur;
+}
+
+// A memfd's pages are charged as they are first touched. Only with strict accounting can that be refused,
+// which raises SIGBUS. Elsewhere, reserving them would only fill pages that may never be used.
+bool must_reserve_pages() noexcept {
+  const core::Descriptor setting(::open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC));
+  char mode = 0;
+  return setting && ::read(setting.get(), &mode, 1) == 1 && mode == '2';
+}
+
+}  // namespace
 
 core::Descriptor create_shared_file(const char* label, std::size_t size) {
   constexpr const char* kAction = "cannot create shared memory";
+  if (!is_within_file_limit(size))
+    throw Error(std::string(kAction) + ": it is larger than a file may be (see ulimit -f)");
+  const bool reserves = must_reserve_pages();
   core::Descriptor file(core::check(::memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING), kAction));
   core::check(::ftruncate(file.get(), static_cast<off_t>(size)), kAction);
+  if (reserves)
+    core::check(TEMP_FAILURE_RETRY(::fallocate(file.get(), 0, 0, static_cast<off_t>(size))), kAction);
   core::check(::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), kAction);
   return file;
 }

@@ -7,7 +7,7 @@
 
 namespace tensorcall::transport {
 
-// A memfd whose size is sealed.
+// A memfd whose size is sealed. Throws Error rather than return one whose use could raise a signal.
 core::Descriptor create_shared_file(const char* label, std::size_t size);
 
 // Maps all of a peer's file. Throws unless it is sealed: touching pages beyond a file that was shrunk
