@@ -1,5 +1,8 @@
 #include "core/buffer_pool.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <atomic>
 #include <bit>
@@ -22,6 +25,13 @@ Buffer new_block(std::size_t size) {
   if (size < Mapping::kHugePage) return Buffer::allocate(size);
   const auto mapping = std::make_shared<Mapping>(Mapping::anonymous(size));
   return Buffer::adopt(mapping->data(), size, mapping);
+}
+
+// The allocator would keep the pages of a freed block for as long as any block above it is in use.
+void return_pages(const Buffer& block) noexcept {
+  const auto page = static_cast<std::size_t>(::getpagesize());
+  const std::size_t lead = -reinterpret_cast<std::uintptr_t>(block.data()) % page;
+  if (lead < block.size()) ::madvise(block.data() + lead, (block.size() - lead) / page * page, MADV_DONTNEED);
 }
 
 }  // namespace
@@ -123,7 +133,7 @@ Buffer BufferPool::allocate(std::size_t size) {
 
 void BufferPool::trim() {
   std::vector<std::unique_ptr<Shelf::Block>> freed;
-  const std::lock_guard lock(shelf_->mutex);
+  std::unique_lock lock(shelf_->mutex);
   shelf_->collect();
   for (auto& [size, blocks] : shelf_->by_size) {
     for (auto& block : blocks) {
@@ -133,6 +143,8 @@ void BufferPool::trim() {
     }
     std::erase(blocks, nullptr);
   }
+  lock.unlock();
+  for (const auto& block : freed) return_pages(block->memory);
 }
 
 std::size_t BufferPool::idle_bytes() const { return shelf_->idle_bytes; }
