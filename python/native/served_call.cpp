@@ -10,13 +10,13 @@ namespace tensorcall::python {
 namespace {
 
 thread_local constinit detail::Invocation* on_this_thread = nullptr;
-// A contextvars.ContextVar, which is never destroyed.
+// A contextvars.ContextVar, which the first coroutine makes. It is never destroyed.
 nb::handle variable;
 
 // Null if there is none.
 nb::object in_context() {
   PyObject* call = nullptr;
-  if (PyContextVar_Get(variable.ptr(), nullptr, &call) != 0) throw nb::python_error();
+  if (variable && PyContextVar_Get(variable.ptr(), nullptr, &call) != 0) throw nb::python_error();
   return nb::steal(call);
 }
 
@@ -36,6 +36,11 @@ nb::object ServedCall::current() {
   throw UsageError("no call is being served here: ask in the handler, and pass the result on");
 }
 
+void ServedCall::enter_context(nb::handle call) {
+  if (!variable) variable = checked(PyContextVar_New("tensorcall.served_call", nullptr)).release();
+  checked(PyContextVar_Set(variable.ptr(), call.ptr()));
+}
+
 ServedCall::~ServedCall() {
   if (!invocation_ || invocation_->lineage().forked()) {
     std::ignore = invocation_.leak();
@@ -51,8 +56,7 @@ std::optional<double> ServedCall::remaining() const noexcept {
 }
 
 void bind_served_call(nb::module_& module) {
-  variable = checked(PyContextVar_New("tensorcall.served_call", nullptr)).release();
-  module.attr("served_call") = variable;
+  module.def("enter_context", &ServedCall::enter_context);
   module.def("current_call", &ServedCall::current);
   nb::class_<ServedCall>(module, "ServedCall", "The call that a handler serves. Any thread may use it.")
       .def_prop_ro("cancelled", &ServedCall::cancelled, "True once nobody will take the result.")

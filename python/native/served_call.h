@@ -40,6 +40,9 @@ class ServedCall {
   ServedCall& operator=(ServedCall&&) = delete;
   ~ServedCall();
 
+  // Makes it the call of the current context.
+  static void enter_context(nb::handle call);
+
   bool cancelled() const noexcept { return invocation_->cancelled(); }
   std::optional<double> remaining() const noexcept;
   int caller() const noexcept { return invocation_->caller(); }

@@ -1,4 +1,5 @@
 #include <map>
+#include <optional>
 #include <tuple>
 #include <unordered_map>
 #include <vector>
@@ -62,7 +63,7 @@ class Builder {
         return build_tied(value);
       default:
         if (!ValueAccess::container(value).aliased) return build_container(value);
-        nb::object& known = aliases_[&ValueAccess::container(value)];
+        nb::object& known = built().aliases[&ValueAccess::container(value)];
         if (!known) known = build_container(value);
         return known;
     }
@@ -79,14 +80,27 @@ class Builder {
     if (!receiver_.classes) throw SerializationError("it holds a pickled object");
     const nb::object parts = build_tuple(value.items());
     const nb::object reader = receiver_.classes.attr("reader")(*parts);
+    if (value.items()[1].kind() != Kind::bytes) throw SerializationError("its pickle is not bytes");
     // Python's copy, which a peer that shares memory with this process cannot change.
-    const nb::bytes stream = parts[1];
+    const auto stream = nb::borrow<nb::bytes>(parts[1]);
     check_pickle(std::as_bytes(std::span(stream.c_str(), stream.size())), value.items()[2], reader,
                  allowance_);
     return reader.attr("load")();
   }
 
  private:
+  // What the message may refer to again. Most small ones have nothing of the kind.
+  struct Built {
+    std::unordered_map<const detail::ContainerBody*, nb::object> aliases;
+    std::map<std::tuple<const std::byte*, std::size_t, Kind>, nb::object> strings;
+    serde::Ties ties;
+    std::vector<nb::object> tensors;
+    // Those with other traits than the first of their tie.
+    std::map<std::pair<std::size_t, std::uint8_t>, nb::object> variants;
+  };
+
+  Built& built() { return built_ ? *built_ : built_.emplace(Built()); }
+
   static nb::object build_string(const Value& value) {
     const auto* bytes = reinterpret_cast<const char*>(ValueAccess::bytes(value).data());
     const auto size = std::ssize(ValueAccess::bytes(value));
@@ -98,7 +112,7 @@ class Builder {
 
   nb::object build_long_string(const Value& value) {
     const std::span<const std::byte> bytes = ValueAccess::bytes(value);
-    nb::object& known = strings_[{bytes.data(), bytes.size(), value.kind()}];
+    nb::object& known = built().strings[{bytes.data(), bytes.size(), value.kind()}];
     if (!known) known = build_string(value);
     return known;
   }
@@ -149,10 +163,11 @@ class Builder {
     const detail::TensorBody& body = ValueAccess::tensor(tensor);
     const detail::Storage* storage = body.buffer.storage();
     if (ValueAccess::unique(tensor) && storage != nullptr && storage->unique()) return build_tensor(tensor);
-    const std::size_t number = ties_.add(body);
-    if (number == tensors_.size()) return tensors_.emplace_back(build_tensor(tensor));
-    if (ties_[number].traits == body.traits) return tensors_[number];
-    nb::object& variant = variants_[{number, body.traits}];
+    Built& known = built();
+    const std::size_t number = known.ties.add(body);
+    if (number == known.tensors.size()) return known.tensors.emplace_back(build_tensor(tensor));
+    if (known.ties[number].traits == body.traits) return known.tensors[number];
+    nb::object& variant = known.variants[{number, body.traits}];
     if (!variant) variant = build_tensor(tensor);
     return variant;
   }
@@ -178,12 +193,7 @@ class Builder {
 
   const Receiver& receiver_;
   Allowance allowance_;
-  std::map<std::tuple<const std::byte*, std::size_t, Kind>, nb::object> strings_;
-  std::unordered_map<const detail::ContainerBody*, nb::object> aliases_;
-  serde::Ties ties_;
-  std::vector<nb::object> tensors_;
-  // Those with other traits than the first of their tie.
-  std::map<std::pair<std::size_t, std::uint8_t>, nb::object> variants_;
+  std::optional<Built> built_;
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator
@@ -121,7 +122,10 @@ class Future(Generic[T]):
             except asyncio.CancelledError:
                 # A program that keeps the future may wait for it again.
                 self._pending.cancel_when_dropped()
-                del self  # The exception's traceback would keep it.
+                # The exception's traceback must not: it has this frame, and for `gather` one of asyncio's.
+                del self
+                if (awaiter := sys._getframe().f_back) and awaiter.f_code.co_name == "_wrap_awaitable":
+                    loop.call_soon(awaiter.clear)
                 raise
         return self.result()
 

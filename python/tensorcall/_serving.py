@@ -109,7 +109,7 @@ def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
 async def _await(
     answer: _native.Answer, awaitable: Awaitable[object], call: _native.ServedCall, streams: Streams
 ) -> None:
-    _native.served_call.set(call)
+    _native.enter_context(call)
     try:
         wait_for(streams)  # The arguments arrived on another thread's.
         result = await awaitable

@@ -9,6 +9,7 @@ import queue
 import signal
 import threading
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -94,23 +95,25 @@ def test_a_cancelled_call_leaves_its_destination_alone(pair, gate):
     assert not destination.any()
 
 
-def test_cancelling_the_task_that_awaits_a_call_cancels_the_call(pair, calls):
+@pytest.mark.parametrize("how", ["await", "ensure_future", "gather"])
+def test_cancelling_the_task_that_awaits_a_call_cancels_the_call(pair, calls, how):
+    start = partial(pair[0].with_options(timeout=None).call_async, 1, "wait")
+
     async def wait():
-        await pair[0].call_async(1, "wait")
+        await (asyncio.gather(start()) if how == "gather" else start())
 
     async def main():
-        task = asyncio.create_task(wait())
+        task = asyncio.ensure_future(start() if how == "ensure_future" else wait())
         served = await asyncio.to_thread(calls)
         task.cancel()
-        await asyncio.to_thread(eventually, lambda: served.cancelled)
-        assert task.cancelled()
+        await asyncio.to_thread(eventually, lambda: served.cancelled and task.cancelled())
 
     asyncio.run(main())
 
 
 def test_wait_for_cancels_a_call_once_nothing_keeps_its_future(pair, calls):
     async def main():
-        futures = [pair[0].call_async(1, "wait")]
+        futures = [pair[0].with_options(timeout=None).call_async(1, "wait")]
         served = await asyncio.to_thread(calls)
         with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(futures[0], 0.01)

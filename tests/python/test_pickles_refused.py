@@ -147,6 +147,21 @@ def test_a_peers_pickle_is_refused_under_a_memory_cap(sender, monkeypatch, name)
     assert sender.call(1, "echo", 1) == 1
 
 
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        (("Forged", bytearray(b"N."), []), "not bytes"),
+        (("Forged", b"N.", [{}]), "not a tensor"),
+        (("Forged", b"N.", None), "cannot read its arguments"),
+        (("Forged",), "cannot read its arguments"),
+    ],
+)
+def test_a_pickle_with_the_wrong_parts_is_refused(sender, monkeypatch, parts, cause):
+    monkeypatch.setattr(_classes, "dump", lambda *_: parts)
+    with pytest.raises(tc.SerializationError, match=cause):
+        sender.call(1, "take", object())
+
+
 def test_a_files_pickle_is_refused_or_loaded_under_a_memory_cap(tmp_path):
     repeated = pickle.BINUNICODE + struct.pack("<I", 1 << 20) + b"x" * (1 << 20) + b"\x94" + get(0) * 1000
     streams = {
