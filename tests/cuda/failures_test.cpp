@@ -1,5 +1,7 @@
 // Peers that leave or die, and forks.
 
+#include <sys/resource.h>
+
 #include "tests/core/child.h"
 #include "tests/cuda/team.h"
 
@@ -98,6 +100,22 @@ TEST_P(Failures, ACallThatTimesOutMidTransferLeavesTheConnectionSound) {
   pair.team.process(1).resume();
   write(pattern(kLong, 1), source);
   EXPECT_TRUE(matches(pair.seen(source), pattern(kLong, 1)));
+}
+
+TEST(Descriptors, AReceiverThatHasNoneLeftFailsOnlyThatCall) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "UndefinedBehaviorSanitizer needs a pipe to check an object's type";
+#endif
+  Pair pair(Route::ipc, {.place = Member::Place::new_process});
+  const Tensor earlier = pair.make(kSome);
+  rlimit limit{};
+  ::getrlimit(RLIMIT_NOFILE, &limit);
+  const rlimit none{0, limit.rlim_max};
+  ::setrlimit(RLIMIT_NOFILE, &none);
+  EXPECT_FAILS(DeviceError, "ulimit -n", pair.make(kLong));
+  ::setrlimit(RLIMIT_NOFILE, &limit);
+  EXPECT_TRUE(matches(pair.make(kLong, 1), pattern(kLong, 1)));
+  EXPECT_TRUE(matches(earlier, pattern(kSome)));
 }
 
 TEST_P(Failures, AForkedChildDropsTensorsWithoutHarm) {
