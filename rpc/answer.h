@@ -36,6 +36,7 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
 
   Link& link() const noexcept { return *link_; }
   bool is_one_way() const noexcept { return one_way_; }
+  std::uint64_t function_id() const noexcept { return function_id_; }
 
   void reply(const Value& result) noexcept override;
   void fail(const std::exception_ptr& error) noexcept override { refuse(Failure::from(error)); }

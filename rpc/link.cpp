@@ -39,7 +39,8 @@ Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Cont
     : engine_(std::move(engine)),
       peer_(std::move(peer)),
       peer_rank_(peer_rank),
-      control_(std::move(control)) {}
+      control_(std::move(control)),
+      replies_(engine_->credit_bytes()) {}
 
 void Link::attach(std::unique_ptr<Connection> connection, const Terms& terms) noexcept {
   locked([&] {
@@ -48,6 +49,7 @@ void Link::attach(std::unique_ptr<Connection> connection, const Terms& terms) no
     heard_ = true;
     engine_->beat_for(terms.heartbeat_timeout);
     account_ = CreditAccount(terms.credit_bytes);
+    receipts_ = ReplyReceipts(terms.credit_bytes);
     channel_.emplace(engine_->poller(), weak_from_this(), std::move(connection));
     if (watchers_ != 0) channel_->disarm();
     if (control_.on_open) control_.on_open(*this);
@@ -240,6 +242,7 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
     case Kind::reply:
     case Kind::failure:
       on_reply(preamble, frame);
+      if (const auto total = receipts_.on_read(preamble.body_bytes)) notify(Kind::receipt, *total);
       break;
     case Kind::one_way_failure:
       on_one_way_failure(preamble, frame);
@@ -268,6 +271,9 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
       break;
     case Kind::drained:
       peer_is_drained_ = true;
+      break;
+    case Kind::receipt:
+      if (replies_.on_receipt(preamble.id)) resume_paused();
       break;
   }
   if (account_.on_returned(preamble.credit) && !backlog_.empty()) drain_backlog();
@@ -306,6 +312,7 @@ void Link::shut(const std::string& reason) noexcept {
   fail_all(reason);
   for (const auto& [ticket, written] : std::exchange(answers_held_, {})) written->finish();
   aftermath().requests = std::exchange(parked_, {});
+  resume_paused();
   if (control_.on_close) control_.on_close(*this, reason);
 }
 

@@ -25,6 +25,7 @@
 #include "rpc/credit.h"
 #include "rpc/id_table.h"
 #include "rpc/polite_mutex.h"
+#include "rpc/reply_window.h"
 #include "rpc/request.h"
 
 namespace tensorcall::rpc {
@@ -89,6 +90,10 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit) noexcept;
   void free_credit(std::uint64_t credit, bool one_way_finished) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
+  // Moves from the request and returns true if it must wait until the peer has read earlier replies.
+  bool pauses(Request& request) noexcept {
+    return has_paused_.load(std::memory_order_relaxed) && pause(request);
+  }
 
   // link_watching.cpp: whether the peer is there.
 
@@ -172,6 +177,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void on_withdrawal(const serde::Preamble& preamble);
   void release_parked();
   void return_credit();
+  bool pause(Request& request) noexcept;
+  void resume_paused() noexcept;
 
   void on_leaving();
 
@@ -195,6 +202,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   // Written under the lock, and read without it as hints.
   std::atomic<bool> closed_{false};
+  std::atomic<bool> has_paused_{false};
   std::atomic<int> waiters_{0};
   std::atomic<std::uint64_t> last_bytes_sent_{0};
 
@@ -205,6 +213,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   bool peer_is_drained_ = false;
 
   CreditAccount account_;
+  ReplyReceipts receipts_;
   // Holds a reference to each.
   IdTable<Call> calls_;
   std::uint64_t last_id_ = 0;
@@ -218,6 +227,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   std::unordered_map<std::uint64_t, std::string> one_way_names_;
 
   CreditReturn credit_;
+  ReplyWindow replies_;
+  TaskQueue paused_;
   ArrivalOrder arrivals_;
   IdTable<Answer> unanswered_;
   // Calls of serial functions that overtook an earlier request.

@@ -10,8 +10,12 @@ void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit)
   std::uint64_t ticket = 0;
   const bool more = engine_->scheduler().has_queued();
   locked([&] {
-    unanswered_.take(preamble.id);
+    const Answer* awaited = unanswered_.take(preamble.id);
     if (!channel_) return;
+    if (awaited != nullptr) {
+      replies_.on_sent(awaited->function_id(), preamble.body_bytes);
+      has_paused_.store(replies_.has_paused(), std::memory_order_relaxed);
+    }
     credit_.free(credit);
     frame.ticket = ticket = ++last_answer_ticket_;
     if (transmit(preamble, frame, more)) return;
@@ -66,6 +70,23 @@ void Link::release_parked() {
   while (!parked_.empty() && !arrivals_.has_gap_before(parked_.begin()->first)) {
     Request::schedule(std::move(parked_.extract(parked_.begin()).mapped()));
   }
+}
+
+// A serial function's turn stays with the request, which keeps its order.
+bool Link::pause(Request& request) noexcept {
+  bool is_paused = false;
+  locked([&] {
+    if (closed() || request.answer().is_one_way() || !replies_.is_paused(request.answer().function_id()))
+      return;
+    paused_.push(std::make_unique<Request>(std::move(request)));
+    is_paused = true;
+  });
+  return is_paused;
+}
+
+void Link::resume_paused() noexcept {
+  has_paused_.store(false, std::memory_order_relaxed);
+  while (!paused_.empty()) engine_->scheduler().post(paused_.pop());
 }
 
 void Link::return_credit() {

@@ -36,6 +36,7 @@ void Request::schedule(std::unique_ptr<Request> request) {
 }
 
 void Request::run() noexcept {
+  if (answer_->link().pauses(*this)) return;
   Scheduler::observe_wait(answer_.get());
   try {
     serve();

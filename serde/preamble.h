@@ -40,6 +40,8 @@ enum class Kind : std::uint8_t {
   leaving = 11,
   // The sender has no request under way, and makes no more.
   drained = 12,
+  // The sender has read `id` bytes of replies and failures so far.
+  receipt = 13,
 };
 
 struct Preamble {
