@@ -9,6 +9,7 @@
 #include <array>
 #include <memory>
 #include <set>
+#include <system_error>
 #include <thread>
 
 #include <fmt/format.h>
@@ -114,7 +115,11 @@ std::string address_of_interface(const std::string& name) {
 std::future<Lookup> look_up(const std::string& host) {
   std::packaged_task<Lookup()> task([host] { return resolve(host); });
   auto answer = task.get_future();
-  std::thread(std::move(task)).detach();
+  try {
+    std::thread(std::move(task)).detach();
+  } catch (const std::system_error&) {
+    throw Error(core::kOutOfThreads);
+  }
   return answer;
 }
 

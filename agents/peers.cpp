@@ -124,6 +124,7 @@ bool Peers::drain() {
 }
 
 void Peers::trim() {
+  dials_.on_tick();
   const std::lock_guard lock(mutex_);
   if (serving_)
     std::erase_if(early_, [now = core::Clock::now()](const Early& each) { return each.until < now; });
@@ -144,11 +145,21 @@ std::shared_ptr<rpc::Link> Peers::open(Entry& entry, Lock& lock) {
            member.incarnation});
   } else {
     if (asks_at_once) keep_asking(link);
-    dialler_.dial(member, [weak = weak_from_this(), member, link](Dialled dialled) {
-      if (const auto self = weak.lock()) self->on_dialled(member, link, std::move(dialled));
-    });
+    dials_.add(own_rank_, member.rank, [this, member, link] { return dial_if_wanted(member, link); });
   }
   return link;
+}
+
+bool Peers::dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Link>& link) {
+  Entry& entry = *entries_.find(member.rank);
+  if (const Lock lock(entry.mutex); entry.opening.link != link || link->closed()) return false;
+  dialler_.dial(member, [weak = weak_from_this(), member, link](Dialled dialled) {
+    const auto self = weak.lock();
+    if (!self) return;
+    self->on_dialled(member, link, std::move(dialled));
+    self->dials_.on_end();
+  });
+  return true;
 }
 
 // Under the entry's lock.

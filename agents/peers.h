@@ -10,6 +10,7 @@
 #include <string>
 #include <vector>
 
+#include "agents/dial_queue.h"
 #include "agents/dialler.h"
 #include "agents/rank_table.h"
 #include "transport/cuda/cuda_transport.h"
@@ -80,6 +81,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   std::shared_ptr<rpc::Link> open(Entry& entry, Lock& lock);
   std::shared_ptr<rpc::Link> add_link(Entry& entry);
   void adopt(int rank, const std::string& transport, Admission admission);
+  bool dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Link>& link);
   void on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled);
   void keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause = std::chrono::milliseconds(200));
   static void close_if_refused(Entry& entry, Lock& lock, bool waited_enough);
@@ -93,6 +95,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   int own_rank_ = -1;
   AskToDialBack ask_to_dial_back_;
   RankTable<Entry> entries_;
+  DialQueue dials_;
 
   std::mutex mutex_;
   std::vector<int> ranks_;

@@ -18,14 +18,17 @@ Ring& ring_of(const core::Mapping& rings, int side) { return reinterpret_cast<Ri
 
 }  // namespace
 
-std::unique_ptr<Connection> ShmConnection::accept(SideChannel channel, std::shared_ptr<SlabPools> pools) {
+std::unique_ptr<Connection> ShmConnection::accept(SideChannel&& channel, std::shared_ptr<SlabPools> pools) {
   const core::Descriptor file = create_shared_file("tensorcall-rings", kRingsBytes);
   core::Mapping rings = core::Mapping::shared(file, kRingsBytes);
   for (const int side : {0, 1}) {
     std::uint64_t& salt = ring_of(rings, side).salt;
     std::memcpy(&salt, core::random_bytes(sizeof salt).data(), sizeof salt);
   }
-  if (!channel.send({Note::Type::rings}, file)) core::throw_system_error("cannot pass shared memory");
+  if (!channel.send({Note::Type::rings}, file)) {
+    if (errno == ETOOMANYREFS) return nullptr;
+    core::throw_system_error("cannot pass shared memory");
+  }
   return std::make_unique<ShmConnection>(std::move(channel), std::move(rings), 0, std::move(pools));
 }
 

@@ -15,8 +15,9 @@ namespace tensorcall::transport {
 
 class ShmConnection final : public Connection, private ByteStream {
  public:
-  // Makes the rings and sends them to the dialer.
-  static std::unique_ptr<Connection> accept(SideChannel channel, std::shared_ptr<SlabPools> pools);
+  // Makes the rings and sends them to the dialer. Returns null, and leaves the channel, if the user has too
+  // many descriptors on their way between processes just now.
+  static std::unique_ptr<Connection> accept(SideChannel&& channel, std::shared_ptr<SlabPools> pools);
   // Takes the rings, which must be waiting in the channel.
   static std::unique_ptr<Connection> dial(SideChannel channel, std::shared_ptr<SlabPools> pools);
 

@@ -1,5 +1,7 @@
 #include "transport/shm/shm_transport.h"
 
+#include <deque>
+
 #include "transport/local_socket.h"
 #include "transport/shm/shm_connection.h"
 #include "transport/socket_listener.h"
@@ -11,17 +13,65 @@ using namespace std::chrono_literals;
 using core::Descriptor;
 
 constexpr Duration kConnectTimeout = 20s;
+constexpr Duration kPatienceWithPassing = kConnectTimeout / 2;
+
+// All of a user's processes together may have only `ulimit -n` descriptors sent and not yet received. A large
+// group that connects at once has more rings than that, so dialers may have to wait for theirs.
+class ShmListener final : public Listener {
+ public:
+  ShmListener(core::EventLoop& loop, BoundSocket bound, std::shared_ptr<SlabPools> pools,
+              Transport::OnAccept on_accept)
+      : loop_(loop), pools_(std::move(pools)), on_accept_(std::move(on_accept)) {
+    socket_.emplace(loop, std::move(bound.socket), Endpoint{bound.name}, [this](Descriptor accepted) {
+      // Memory is shared before the token is proved.
+      if (!is_same_user(accepted)) return;
+      dialers_.push_back({SideChannel(std::move(accepted)), core::after(kPatienceWithPassing)});
+      if (dialers_.size() == 1) serve();
+    });
+  }
+
+  ~ShmListener() override {
+    socket_.reset();
+    loop_.post_and_wait([this] { loop_.cancel(retry_); });
+  }
+
+  Endpoint endpoint() const override { return socket_->endpoint(); }
+
+ private:
+  struct Dialer {
+    SideChannel channel;
+    core::Time give_up;
+  };
+
+  // A dialer that is dropped sees its socket close, and tries its next transport.
+  void serve() {
+    for (; !dialers_.empty(); dialers_.pop_front()) {
+      try {
+        if (auto connection = ShmConnection::accept(std::move(dialers_.front().channel), pools_)) {
+          on_accept_(std::move(connection));
+        } else if (core::Clock::now() < dialers_.front().give_up) {
+          retry_ = loop_.after(10ms, [this] { serve(); });
+          return;
+        }
+      } catch (const std::exception&) {
+        // There is no shared memory to be had.
+      }
+    }
+  }
+
+  core::EventLoop& loop_;
+  const std::shared_ptr<SlabPools> pools_;
+  const Transport::OnAccept on_accept_;
+  // These two are the loop thread's.
+  std::deque<Dialer> dialers_;
+  core::EventLoop::Id retry_ = 0;
+  std::optional<SocketListener> socket_;
+};
 
 }  // namespace
 
 std::unique_ptr<Listener> ShmTransport::listen(const Endpoint& /*where*/, OnAccept on_accept) {
-  auto [socket, name] = bind_local();
-  return std::make_unique<SocketListener>(
-      loop_, std::move(socket), Endpoint{name},
-      [pools = pools_, on_accept = std::move(on_accept)](Descriptor accepted) {
-        // Memory is shared before the token is proved.
-        if (is_same_user(accepted)) on_accept(ShmConnection::accept(SideChannel(std::move(accepted)), pools));
-      });
+  return std::make_unique<ShmListener>(loop_, bind_local(), pools_, std::move(on_accept));
 }
 
 void ShmTransport::connect(const Endpoint& where, OnConnect on_connect) {
