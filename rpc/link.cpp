@@ -64,7 +64,7 @@ void Link::close(const std::string& reason) noexcept {
 void Link::send_control(std::string_view message) noexcept {
   locked([&] {
     if (!channel_) return;
-    serde::Preamble preamble{.kind = Kind::control};
+    serde::Preamble preamble{.kind = Kind::control, .id = ++controls_sent_};
     Frame frame;
     encode_bytes(message, preamble, frame);
     transmit(preamble, frame, false);
@@ -259,7 +259,7 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
       if (credit_.is_due()) return_credit();
       break;
     case Kind::control:
-      if (control_.on_message) control_.on_message(*this, std::string(bytes_of(frame)));
+      if (control_.on_message) on_control(preamble.id, frame);
       break;
     case Kind::heartbeat:
       break;
@@ -277,6 +277,15 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
       break;
   }
   if (account_.on_returned(preamble.credit) && !backlog_.empty()) drain_backlog();
+}
+
+// News would overtake the roster of a large group, which it amends.
+void Link::on_control(std::uint64_t id, const Frame& frame) {
+  early_controls_.emplace(id, bytes_of(frame));
+  while (auto next = early_controls_.extract(controls_received_ + 1)) {
+    ++controls_received_;
+    control_.on_message(*this, std::move(next.mapped()));
+  }
 }
 
 // Returns whether the connection is done with the frame.

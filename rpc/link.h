@@ -61,6 +61,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void attach(std::unique_ptr<Connection> connection, const Terms& terms) noexcept;
   // Fails every call with a PeerLostError that gives the reason.
   void close(const std::string& reason) noexcept;
+  // These arrive in order.
   void send_control(std::string_view message) noexcept;
   // Polls the connection on this thread for a while, then sleeps. Returns whether the result is ready.
   bool wait(detail::Pending& result, Duration timeout) noexcept;
@@ -147,6 +148,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   Activity pump();
   void retire_written();
   void receive(const serde::Preamble& preamble, Frame& frame);
+  void on_control(std::uint64_t id, const Frame& frame);
   bool transmit(serde::Preamble& preamble, Frame& frame, bool more);
   void notify(serde::Kind kind, std::uint64_t id, std::uint64_t function = 0);
   void shut(const std::string& reason) noexcept;
@@ -211,6 +213,10 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   Duration silence_{};
   bool peer_is_leaving_ = false;
   bool peer_is_drained_ = false;
+
+  std::uint64_t controls_sent_ = 0;
+  std::uint64_t controls_received_ = 0;
+  std::map<std::uint64_t, std::string> early_controls_;
 
   CreditAccount account_;
   ReplyReceipts receipts_;

@@ -44,7 +44,7 @@ TEST(Credit, StaleAndExcessiveTotalsAreHarmless) {
 
 TEST(Credit, AsksOnceForHalfTheWindowAtLeast) {
   CreditAccount account(100);
-  account.spend(100);
+  for (int i = 0; i < 2; ++i) account.spend(50);
   EXPECT_EQ(account.ask_for(1), 50);
   EXPECT_EQ(account.ask_for(1), std::nullopt);
   account.on_returned(50);
@@ -69,7 +69,8 @@ TEST(Credit, ABlockedCallerIsAlwaysAnswered) {
       callee.mark_told();
       EXPECT_FALSE(callee.has_news());
     }
-    account.spend(running.emplace_back(charge));
+    account.spend(charge);
+    running.push_back(account.share(charge));
   }
 }
 
