@@ -35,7 +35,8 @@ class Dialler::Attempt : public std::enable_shared_from_this<Attempt> {
     if (offered == member_.endpoints.end())
       return on_admission({.refusal = "the peer does not listen on it"});
     try {
-      means.authenticator->connect(transport, offered->second, means.purpose, on_admission);
+      means.authenticator->connect(transport, offered->second, means.purpose, on_admission,
+                                   member_.incarnation);
     } catch (const std::exception& error) {
       on_admission({.refusal = error.what()});
     }
@@ -46,8 +47,6 @@ class Dialler::Attempt : public std::enable_shared_from_this<Attempt> {
     const auto means = means_.lock();
     if (!means) return;
     const std::string name = means->transports[choice]->name();
-    if (admission.connection && admission.incarnation != member_.incarnation)
-      admission = {.refusal = "another agent answered at that address", .is_absent = true};
     if (admission.connection) return on_dialled_({std::move(admission), name, std::move(refusals_)});
     refusals_[name] = admission.refusal;
     is_absent_ = is_absent_ || admission.is_absent;
