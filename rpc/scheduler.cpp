@@ -320,7 +320,9 @@ void Scheduler::check_leader() {
   const bool brisk = std::exchange(ended_since_tick_, 0) >= kBrisk && tasks_share_a_lock_;
   if (leader_busy_ && away >= (brisk ? kTooLongIfBrisk : kTooLong)) {
     // What is queued behind a slow task is likely slow too, so the running threads double with each tick.
-    const int helpers = std::clamp(max_running_ - running_ - 1, 0, running_);
+    // On a busy machine, those that earlier ticks have summoned may not have got a core yet.
+    const int coming = static_cast<int>(active_.size()) - static_cast<int>(occupied_);
+    const int helpers = std::clamp(max_running_ - running_ - std::max(coming, 0) - 1, 0, running_);
     replace_leader(std::min(tasks_.size(), static_cast<std::size_t>(helpers)));
   } else if (!leader_busy_ && away >= kTick) {
     ticking_ = false;
