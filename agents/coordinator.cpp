@@ -81,7 +81,9 @@ std::vector<Listing> Coordinator::rivals_of(const Listing& member) const {
 }
 
 void Coordinator::on_resume(const LinkPtr& link, const wire::Resume& resume) {
-  followers_.try_emplace(link, Follower{from_wire(resume.member), resume.arrived, resume, resume.number});
+  const core::Time joined_at = core::Clock::now() - std::max(Duration(resume.age_ns), Duration::zero());
+  followers_.try_emplace(
+      link, Follower{from_wire(resume.member), resume.arrived, resume, resume.number, joined_at});
 }
 
 void Coordinator::on_arrived(const LinkPtr& link) {
@@ -103,19 +105,27 @@ void Coordinator::on_closed(const LinkPtr& link) {
   ++generation_;
 }
 
-// Of two with one name or rank, the one that is connected keeps it.
+// Of two with one name, the one that is connected keeps it. Of two with one rank and different names, the
+// older member does: a rank 0 that is restarted out of reach of its members gives their ranks to newcomers.
 bool Coordinator::admit(const LinkPtr& link, Follower& follower) {
   const wire::Resume resume = *std::exchange(follower.resume, {});
   Listing member = follower.member;
   member.standing = Standing::present;
   std::vector<Listing> rivals = rivals_of(member);
   for (const Listing& rival : rivals) {
-    if (rival.rank != seat_.rank && !link_to(rival.rank)) continue;
+    const LinkPtr rivals_link = link_to(rival.rank);
+    if (rival.rank != seat_.rank && !rivals_link) continue;
+    if (rivals_link && rival.name != member.name && follower.joined_at < followers_.at(rivals_link).joined_at)
+      continue;
     send(*link,
          refusal(fmt::format("another process has become rank {} ({}) meanwhile", rival.rank, rival.name)));
     return false;
   }
   for (Listing& rival : rivals) {
+    if (const LinkPtr rivals_link = link_to(rival.rank)) {
+      send(*rivals_link, refusal(fmt::format("'{}' has had rank {} for longer", member.name, rival.rank)));
+      on_closed(rivals_link);
+    }
     rival.standing = Standing::left;
     decide(rival);
   }
@@ -137,9 +147,11 @@ bool Coordinator::admit(const LinkPtr& link, Follower& follower) {
 // A coordinator that is new to its post, or to the group, may have missed some members.
 void Coordinator::learn(const std::vector<wire::Member>& known) {
   for (const wire::Member& member : known) {
-    if (member.rank < 0 || member.rank >= kMaxWorldSize) continue;
-    if (seat_.roster.at(member.rank) == nullptr && !seat_.roster.rank_named(member.name))
-      decide(from_wire(member));
+    if (member.rank < 0 || member.rank >= kMaxWorldSize || seat_.roster.at(member.rank) != nullptr) continue;
+    Listing listing = from_wire(member);
+    // Its successor has been given another rank. Nobody else would tell the follower that it has gone.
+    if (!rivals_of(listing).empty()) listing.standing = Standing::left;
+    decide(listing);
   }
 }
 

@@ -20,6 +20,7 @@ class Coordinator {
     // Until it has been admitted and sent the roster.
     std::optional<wire::Resume> resume;
     std::int64_t resume_number = 0;
+    core::Time joined_at;
   };
 
   explicit Coordinator(const Seat& seat) noexcept : seat_(seat) {}

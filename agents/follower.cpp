@@ -121,6 +121,7 @@ void Follower::follow(const LinkPtr& link, const Listing& senior) {
   resume.member = to_wire(seat_.self());
   resume.arrived = has_arrived_;
   resume.number = ++resumes_;
+  resume.age_ns = Duration(core::Clock::now() - joined_at_).count();
   for (const auto& [rank, listing] : seat_.roster.all()) {
     if (seat_.options().elastic) resume.known.push_back(to_wire(listing));
   }

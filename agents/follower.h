@@ -43,6 +43,7 @@ class Follower {
   Listing leader_;
   bool has_arrived_ = false;
   std::int64_t resumes_ = 0;
+  const core::Time joined_at_ = core::Clock::now();
   std::unique_ptr<Search> search_;
 };
 

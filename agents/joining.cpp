@@ -15,8 +15,9 @@ using namespace std::chrono_literals;
 // For rank 0 to say who is missing.
 constexpr Duration kLastWord = 1s;
 
-std::vector<Listing> await_roster(const Options& options, Mailbox& mailbox, const LinkPtr& link,
-                                  core::Time deadline) {
+// Nothing if the link ends and the group is elastic, where rank 0 may come back and has nothing to undo.
+std::optional<std::vector<Listing>> await_roster(const Options& options, Mailbox& mailbox,
+                                                 const LinkPtr& link, core::Time deadline) {
   const std::string timed_out =
       fmt::format("join timed out after {:g} s: ", core::seconds(options.join_timeout));
   for (bool has_asked = false;;) {
@@ -28,6 +29,7 @@ std::vector<Listing> await_roster(const Options& options, Mailbox& mailbox, cons
       deadline = core::after(kLastWord);
       continue;
     }
+    if (letter->closed && options.elastic) return std::nullopt;
     if (letter->closed) throw JoinError("rank 0 left before the group was complete: " + *letter->closed);
     const wire::Control& message = letter->message;
     if (message.__isset.refusal && !message.refusal.timed_out) throw JoinError(message.refusal.reason);
@@ -41,9 +43,8 @@ std::vector<Listing> await_roster(const Options& options, Mailbox& mailbox, cons
   }
 }
 
-}  // namespace
-
-Joined enter_group(const Meeting& meeting, Mailbox& mailbox, Listing self, core::Time deadline) {
+std::optional<Joined> try_to_enter(const Meeting& meeting, Mailbox& mailbox, const Listing& self,
+                                   core::Time deadline) {
   const Options& options = meeting.options;
   auto [admission, home] = find_rank_zero(meeting, deadline);
   wire::Join join;
@@ -55,11 +56,22 @@ Joined enter_group(const Meeting& meeting, Mailbox& mailbox, Listing self, core:
   const LinkPtr link = mailbox.open(*meeting.engine, std::move(admission));
   send(*link, control(&wire::Control::__set_join, join));
 
-  Joined joined{await_roster(options, mailbox, link, deadline), home, {{link, 0}}};
+  std::optional<std::vector<Listing>> listings = await_roster(options, mailbox, link, deadline);
+  if (!listings) return std::nullopt;
+  Joined joined{std::move(*listings), home, {{link, 0}}};
   const auto is_self = [&](const Listing& each) { return each.incarnation == self.incarnation; };
   if (std::ranges::none_of(joined.listings, is_self))
     throw JoinError("rank 0 sent a roster without this member");
   return joined;
+}
+
+}  // namespace
+
+Joined enter_group(const Meeting& meeting, Mailbox& mailbox, Listing self, core::Time deadline) {
+  while (true) {
+    if (std::optional<Joined> joined = try_to_enter(meeting, mailbox, self, deadline))
+      return std::move(*joined);
+  }
 }
 
 }  // namespace tensorcall::agents

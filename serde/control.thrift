@@ -119,6 +119,8 @@ struct Resume {
   3: list<Member> known
   // Counts the member's Resumes. If two connections have one, the later replaces the earlier.
   4: i64 number
+  // For how long it has been a member.
+  5: i64 age_ns
 }
 
 struct Leave {}
