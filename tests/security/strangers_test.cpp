@@ -153,6 +153,9 @@ TEST_P(Besieged, MembersJoinAndCallThroughACrowdOnEveryPort) {
 }
 
 TEST_P(Besieged, AListenerWithoutDescriptorsRestsAndThenGoesOn) {
+#ifdef __SANITIZE_ADDRESS__
+  GTEST_SKIP() << "the sanitizers open a pipe to check an object's type, and report an error if they cannot";
+#endif
   start_rank_zero(2);
   limit_descriptors(first_->id(), 3);
   const Socket waiting = Socket::dial(rendezvous_.number());
