@@ -15,8 +15,8 @@ using agents::Role;
 
 enum class Form : std::uint8_t { control, failure, hello, greeting };
 
-Handshake handshake(Role role) {
-  return {role, {.token = "the fuzzer does not know this", .group_id = "fuzz"}};
+Handshake handshake(Role role, const char* token, bool tls = false) {
+  return {role, {.token = token, .group_id = "fuzz"}, agents::Purpose::calls, {.tls = tls}};
 }
 
 template <class Message>
@@ -39,15 +39,19 @@ void report(ByteSpan failure) {
   }
 }
 
-// A dialer takes two messages.
+// No side takes more than three messages.
 void greet(Role role, std::string_view greeting) {
-  Handshake side = handshake(role);
-  try {
-    side.receive(greeting);
-    side.receive(greeting);
-  } catch (const Error&) {
+  for (const bool tls : {false, true}) {
+    Handshake side = handshake(role, "a token that no seed was made with", tls);
+    try {
+      for (int i = 0; i != 3; ++i) {
+        side.receive(greeting);
+        side.begin_tls();
+      }
+    } catch (const Error&) {
+    }
+    require(!side.done(), "no handshake succeeds without the token");
   }
-  require(!side.done(), "no handshake succeeds without the token");
 }
 
 std::string greeting_with(ByteSpan hello) {
@@ -85,12 +89,13 @@ std::vector<std::string> seeds() {
                       frame);
   inputs.push_back(packed(Form::failure).append(rpc::bytes_of(frame)));
 
-  Handshake dialer = handshake(Role::dialer);
-  const std::string first = *handshake(Role::acceptor).take_message();
+  Handshake dialer = handshake(Role::dialer, "seed");
+  const std::string first = *handshake(Role::acceptor, "seed").take_message();
   dialer.receive(first);
   inputs.push_back(packed(Form::hello) + serde::from_thrift<wire::Greeting>(serde::bytes_of(first)).hello);
   inputs.push_back(packed(Form::greeting) + first);
   inputs.push_back(packed(Form::greeting) + *dialer.take_message());
+  inputs.push_back(packed(Form::greeting) + *handshake(Role::acceptor, "seed", true).take_message());
   return inputs;
 }
 

@@ -7,6 +7,7 @@
 #include <fstream>
 #include <map>
 #include <new>
+#include <random>
 
 #include <tensorcall/convert.h>
 
@@ -165,6 +166,13 @@ Frame delivered(const Frame& sent) {
 }
 
 }  // namespace tensorcall::fuzz
+
+// In place of the kernel's, so that nonces and slab ids do not keep a run from being repeated.
+extern "C" int getentropy(void* buffer, std::size_t length) {
+  static std::minstd_rand random;
+  std::generate_n(static_cast<std::uint8_t*>(buffer), length, std::ref(random));
+  return 0;
+}
 
 // NOLINTBEGIN(readability-identifier-naming)
 
