@@ -160,10 +160,15 @@ def test_a_nested_call_ends_by_the_deadline_of_the_outer_one():
         assert output_of(process).endswith("timed out\n")
 
 
-def test_calls_and_large_arguments_pass_through_tls():
-    with with_workers(transports=["tcp"], tls=True) as (agent, _):
-        data = os.urandom(1 << 20)
-        assert agent.call(1, "echo", data) == data
+def test_a_group_with_tls_carries_calls_and_takes_no_member_without_it():
+    options, keywords, data = meeting(), {"elastic": True, "transports": ["tcp"]}, os.urandom(1 << 20)
+    with (
+        worker(options, rank=0, tls=True, **keywords),
+        joined(options, rank=1, tls=True, **keywords) as agent,
+    ):
+        assert agent.call(0, "echo", data) == data
+        with pytest.raises(tc.JoinError, match="uses TLS"), joined(options, rank=2, **keywords):
+            pass
 
 
 def test_a_member_that_only_dials_out_can_be_called():
