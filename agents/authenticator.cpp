@@ -19,7 +19,7 @@ constexpr Duration kPatienceWithDialers = 5s;
 // An agent's own dials are few, and the peer may have a queue.
 constexpr Duration kPatienceWithAcceptors = 20s;
 constexpr int kMostDials = 32;
-constexpr Duration kLongestPause = 500ms;
+constexpr Duration kLongestPauseInDialling = 500ms;
 
 // Strangers decide how many refusals there are, so only a few a minute are logged.
 class RefusalLog {
@@ -137,7 +137,7 @@ void Authenticator::dial(const std::shared_ptr<Dial>& order) {
 }
 
 void Authenticator::dial_again(const std::shared_ptr<Dial>& order) {
-  const Duration pause = std::exchange(order->pause, std::min(2 * order->pause, kLongestPause));
+  const Duration pause = std::exchange(order->pause, std::min(2 * order->pause, kLongestPauseInDialling));
   const auto again = [weak = weak_from_this(), order] {
     try {
       if (const auto self = weak.lock()) self->dial(order);

@@ -18,10 +18,10 @@ namespace fs = std::filesystem;
 
 // The file is three lines: this, the key and the value.
 constexpr std::string_view kHeading = "tensorcall rendezvous\n";
-constexpr std::size_t kMostBytes = 64 << 10;
+constexpr std::size_t kMostFileBytes = 64 << 10;
 
 // Empty if there is no file yet, or just the empty one that mktemp leaves.
-std::string read(const fs::path& path) {
+std::string read_record(const fs::path& path) {
   // Opening the directory also makes an NFS client look again, instead of trusting its cache of names.
   const core::Descriptor directory(
       core::check(::open(path.parent_path().c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC),
@@ -30,7 +30,7 @@ std::string read(const fs::path& path) {
   if (::lstat(path.c_str(), &status) == 0 && !S_ISREG(status.st_mode)) {
     throw Error("it is not a regular file. Choose another path");
   }
-  std::string text(kMostBytes, '\0');
+  std::string text(kMostFileBytes, '\0');
   const core::Descriptor file(::open(path.c_str(), O_RDONLY | O_CLOEXEC));
   const ssize_t size = file ? ::read(file.get(), text.data(), text.size()) : -1;
   // On NFS, a file that another machine has just replaced is stale.
@@ -67,14 +67,14 @@ fs::path target_of(const fs::path& path) { return fs::weakly_canonical(fs::absol
 
 void FileStore::set(const std::string& key, const std::string& value) try {
   const fs::path target = target_of(path_);
-  read(target);  // It throws unless the file is ours to replace.
+  read_record(target);  // It throws unless the file is ours to replace.
   replace(target, fmt::format("{}{}\n{}\n", kHeading, key, value));
 } catch (const std::exception& error) {
   fail(path_, error);
 }
 
 std::optional<std::string> FileStore::get(const std::string& key) try {
-  const std::string text = read(target_of(path_));
+  const std::string text = read_record(target_of(path_));
   const std::string start = fmt::format("{}{}\n", kHeading, key);
   if (!text.starts_with(start)) return std::nullopt;
   return std::string(trimmed(std::string_view(text).substr(start.size())));

@@ -34,20 +34,20 @@ void require_descriptors() {
   for (Descriptor& each : trial) each = Descriptor(check(::eventfd(0, EFD_CLOEXEC), kStarting));
 }
 
+}  // namespace
+
 // libuv needs a handle's memory until its close callback, which therefore frees it.
-struct Handle {
+struct LoopHandle {
   uv_any_handle uv{};
   EventLoop::Callback callback;
 
   static void fire(void* handle) {
-    static_cast<Handle*>(static_cast<uv_handle_t*>(handle)->data)->callback();
+    static_cast<LoopHandle*>(static_cast<uv_handle_t*>(handle)->data)->callback();
   }
   void close() {
-    uv_close(&uv.handle, [](uv_handle_t* closed) { delete static_cast<Handle*>(closed->data); });
+    uv_close(&uv.handle, [](uv_handle_t* closed) { delete static_cast<LoopHandle*>(closed->data); });
   }
 };
-
-}  // namespace
 
 struct EventLoop::State {
   uv_loop_t loop{};
@@ -59,10 +59,10 @@ struct EventLoop::State {
   bool stopping = false;
 
   // The loop thread's own.
-  std::unordered_map<Id, Handle*> handles;
+  std::unordered_map<Id, LoopHandle*> handles;
   Id last_id = 0;
 
-  Id keep(std::unique_ptr<Handle> handle) {
+  Id keep(std::unique_ptr<LoopHandle> handle) {
     handle->uv.handle.data = handle.get();
     handles.emplace(++last_id, handle.release());
     return last_id;
@@ -129,7 +129,7 @@ void EventLoop::post_and_wait(const Callback& callback) {
 }
 
 EventLoop::Id EventLoop::after(Duration delay, Callback callback) {
-  auto handle = std::make_unique<Handle>();
+  auto handle = std::make_unique<LoopHandle>();
   handle->callback = [this, id = state_->last_id + 1, callback = std::move(callback)] {
     cancel(id);
     callback();
@@ -137,17 +137,17 @@ EventLoop::Id EventLoop::after(Duration delay, Callback callback) {
   uv_timer_init(&state_->loop, &handle->uv.timer);
   const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(std::max(delay, Duration::zero()));
   uv_timer_start(
-      &handle->uv.timer, [](uv_timer_t* timer) { Handle::fire(timer); },
+      &handle->uv.timer, [](uv_timer_t* timer) { LoopHandle::fire(timer); },
       static_cast<std::uint64_t>(milliseconds.count()), 0);
   return state_->keep(std::move(handle));
 }
 
 EventLoop::Id EventLoop::watch(int descriptor, Event event, Callback callback) {
-  auto handle = std::make_unique<Handle>();
+  auto handle = std::make_unique<LoopHandle>();
   handle->callback = std::move(callback);
   if (uv_poll_init(&state_->loop, &handle->uv.poll, descriptor) < 0) return 0;
   uv_poll_start(&handle->uv.poll, event == Event::readable ? UV_READABLE : UV_WRITABLE,
-                [](uv_poll_t* poll, int /*status*/, int /*events*/) { Handle::fire(poll); });
+                [](uv_poll_t* poll, int /*status*/, int /*events*/) { LoopHandle::fire(poll); });
   return state_->keep(std::move(handle));
 }
 

@@ -4,7 +4,8 @@ Usage: tidy.py BUILD_DIR SOURCE...
 
 clang-tidy spends most of its time in system headers, which it walks again for every file. So the files of
 a folder are checked as one translation unit. Those that cannot share one, because their private names
-clash, move to another. BUILD_DIR must be configured with Ninja and without precompiled headers.
+clash, move to another. BUILD_DIR must be configured with Ninja, and without precompiled headers or a unity
+build.
 """
 
 import json

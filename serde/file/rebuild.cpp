@@ -18,12 +18,12 @@ using Name = Symbol::Name;
 // No function here takes more.
 constexpr std::size_t kMostArguments = 8;
 
-void expect(bool as_pytorch_writes_it) {
+void expect_torch(bool as_pytorch_writes_it) {
   if (!as_pytorch_writes_it) refuse("it rebuilds a tensor from unknown arguments");
 }
 
 Value& tensor_in(Slot& slot) {
-  expect(slot.data().kind() == Kind::tensor);
+  expect_torch(slot.data().kind() == Kind::tensor);
   return slot.value;
 }
 
@@ -57,7 +57,7 @@ Value with_traits(const Value& tensor, std::uint8_t mask, std::uint8_t traits) {
     values = with_traits(values, mask, traits);
     return Access::tagged(tag, std::move(parts));
   }
-  expect(tensor.kind() == Kind::tensor);
+  expect_torch(tensor.kind() == Kind::tensor);
   const detail::TensorBody& body = Access::tensor(tensor);
   return make_tensor(body.buffer, body.dtype, body.shape, body.strides, (body.traits & ~mask) | traits);
 }
@@ -71,13 +71,13 @@ Value Rebuilder::call(Symbol function, std::span<Slot> arguments) {
   const std::size_t count = arguments.size();
   switch (function.name) {
     case Name::rebuild_tensor:  // (storage, offset, shape, strides)
-      expect(count == 4);
+      expect_torch(count == 4);
       return dense(arguments, arguments[0].symbol.dtype, 0, {});
     case Name::rebuild_tensor_v2:  // those, requires_grad, hooks, and any metadata
-      expect(count == 6 || count == 7);
+      expect_torch(count == 6 || count == 7);
       return dense(arguments, arguments[0].symbol.dtype, gradient_trait(arguments[4]), arguments.subspan(6));
     case Name::rebuild_tensor_v3: {  // with the dtype before the metadata
-      expect((count == 7 || count == 8) && Access::tag(arguments[6].data()) == Tag::torch_dtype);
+      expect_torch((count == 7 || count == 8) && Access::tag(arguments[6].data()) == Tag::torch_dtype);
       const DType dtype = *find_dtype(arguments[6].value.items()[0].text());
       return dense(arguments, dtype, gradient_trait(arguments[4]), arguments.subspan(7));
     }
@@ -86,18 +86,18 @@ Value Rebuilder::call(Symbol function, std::span<Slot> arguments) {
     case Name::rebuild_sparse_tensor:
       return sparse(arguments);
     case Name::rebuild_parameter: {  // (tensor, requires_grad, hooks), and any attributes
-      expect(count == 3 || count == 4);
+      expect_torch(count == 3 || count == 4);
       Value parameter = with_traits(arguments[0].data(), detail::kRequiresGrad,
                                     detail::kParameter | gradient_trait(arguments[1]));
       return count == 3 ? parameter : with_attributes(parameter, arguments[3]);
     }
     case Name::rebuild_device_tensor:  // (tensor, dtype, device, requires_grad)
-      expect(count == 4);
+      expect_torch(count == 4);
       return with_traits(arguments[0].data(), detail::kRequiresGrad, gradient_trait(arguments[3]));
     default: {  // (function, class, arguments, attributes)
-      expect(count == 4 && knows(arguments[0].symbol) &&
-             arguments[0].symbol.name != Name::rebuild_from_type &&
-             arguments[1].symbol.name == Name::tensor_class);
+      expect_torch(count == 4 && knows(arguments[0].symbol) &&
+                   arguments[0].symbol.name != Name::rebuild_from_type &&
+                   arguments[1].symbol.name == Name::tensor_class);
       std::vector<Slot> inner = unpack(arguments[2]);
       return with_attributes(call(arguments[0].symbol, inner), arguments[3]);
     }
@@ -105,7 +105,7 @@ Value Rebuilder::call(Symbol function, std::span<Slot> arguments) {
 }
 
 Value Rebuilder::with_attributes(Value tensor, Slot& state) {
-  expect(state.data().kind() == Kind::dict);
+  expect_torch(state.data().kind() == Kind::dict);
   if (tensor.kind() == Kind::tuple) Access::container(tensor).aliased = true;
   attributes_.push_back(Value::tuple({tensor, state.value}));
   return tensor;
@@ -119,10 +119,10 @@ Slot Rebuilder::hold(std::span<Slot> items) {
 std::vector<Slot> Rebuilder::unpack(Slot& tuple) const {
   if (tuple.symbol.name == Name::arguments) {
     const std::vector<Slot>& items = held_[Access::integer(tuple.value)];
-    expect(items.size() <= kMostArguments);
+    expect_torch(items.size() <= kMostArguments);
     return items;
   }
-  expect(tuple.data().items().size() <= kMostArguments);
+  expect_torch(tuple.data().items().size() <= kMostArguments);
   std::vector<Slot> items;
   for (const Value& item : tuple.value.items()) items.emplace_back(Value(item));
   return items;
@@ -130,17 +130,18 @@ std::vector<Slot> Rebuilder::unpack(Slot& tuple) const {
 
 // `view` starts with (storage, offset, shape, strides). `metadata` is empty, or a dict of the lazy bits.
 Value Rebuilder::dense(std::span<Slot> view, DType dtype, std::uint8_t traits, std::span<Slot> metadata) {
-  expect(view[0].symbol.name == Name::storage);
+  expect_torch(view[0].symbol.name == Name::storage);
   Buffer storage = Access::buffer(view[0].value);
   if (!metadata.empty() && !metadata[0].data().is_none()) {
-    expect(metadata[0].value.entries().size() <= kMostArguments);
+    expect_torch(metadata[0].value.entries().size() <= kMostArguments);
     // As in PyTorch, a bit is set if its name is there at all.
     if (metadata[0].value.find("conj") != nullptr && is_complex(dtype)) traits |= detail::kConjugate;
     if (metadata[0].value.find("neg") != nullptr) storage = negated(storage, dtype);
   }
   const Shape shape = dims_of(view[2].data());
   const Shape strides = dims_of(view[3].data());
-  expect(strides.size() == shape.size() && std::ranges::all_of(strides, [](auto each) { return each >= 0; }));
+  expect_torch(strides.size() == shape.size() &&
+               std::ranges::all_of(strides, [](auto each) { return each >= 0; }));
   const auto offset = view[1].data().as<std::int64_t>();
   // A view without elements may start anywhere.
   const std::size_t start = detail::byte_size(shape, dtype) == 0 ? 0 : detail::byte_size({&offset, 1}, dtype);
@@ -152,9 +153,9 @@ Value Rebuilder::dense(std::span<Slot> view, DType dtype, std::uint8_t traits, s
 // (storage, offset, shape, strides, (scheme, scale, zero point, and per channel the axis), requires_grad,
 // hooks)
 Value Rebuilder::quantized(std::span<Slot> arguments) {
-  expect(arguments.size() == 7 && is_quantized(arguments[0].symbol.dtype));
+  expect_torch(arguments.size() == 7 && is_quantized(arguments[0].symbol.dtype));
   std::vector<Slot> scheme = unpack(arguments[4]);
-  expect((scheme.size() == 3 || scheme.size() == 4) && scheme[0].symbol.name == Name::qscheme);
+  expect_torch((scheme.size() == 3 || scheme.size() == 4) && scheme[0].symbol.name == Name::qscheme);
   Value integers = dense(arguments, arguments[0].symbol.dtype, 0, {});
   if (scheme.size() == 3) {
     return Access::tagged(Tag::quantized,
@@ -167,7 +168,7 @@ Value Rebuilder::quantized(std::span<Slot> arguments) {
 // (layout, (indices, values, size, is_coalesced)), where older files lack the last, or
 // (layout, (compressed indices, plain indices, values, size))
 Value Rebuilder::sparse(std::span<Slot> arguments) {
-  expect(arguments.size() == 2 && arguments[0].symbol.name == Name::layout);
+  expect_torch(arguments.size() == 2 && arguments[0].symbol.name == Name::layout);
   const Value& layout = arguments[0].value;
   std::vector<Slot> parts = unpack(arguments[1]);
   const auto size = [&](std::size_t at) {
@@ -175,12 +176,12 @@ Value Rebuilder::sparse(std::span<Slot> arguments) {
     return Value::tuple({shape.begin(), shape.end()});
   };
   if (layout.text() == "sparse_coo") {
-    expect(parts.size() == 3 || parts.size() == 4);
+    expect_torch(parts.size() == 3 || parts.size() == 4);
     const bool coalesced = parts.size() == 4 && !parts[3].data().is_none() && parts[3].value.as<bool>();
     return Access::tagged(Tag::sparse,
                           {layout, size(2), tensor_in(parts[1]), tensor_in(parts[0]), coalesced});
   }
-  expect(parts.size() == 4);
+  expect_torch(parts.size() == 4);
   return Access::tagged(Tag::sparse,
                         {layout, size(3), tensor_in(parts[2]), tensor_in(parts[0]), tensor_in(parts[1])});
 }

@@ -9,13 +9,13 @@ namespace {
 using Host = OnRoutes;
 RUN_ON_ROUTES(Host, Route::host, Route::host_beside_shm);
 
-constexpr Int kLongBytes = 64 * kMiB;
-constexpr Int kLong = kLongBytes / sizeof(float);
+constexpr Int kHugeBytes = 64 * kMiB;
+constexpr Int kHuge = kHugeBytes / sizeof(float);
 
 TEST_P(Host, CopiesOverlapSendsInBoundedPinnedMemory) {
   REQUIRE_STAND_IN();
   Pair pair(GetParam(), {.place = Member::Place::new_process});
-  const Tensor host = pattern(kLong);
+  const Tensor host = pattern(kHuge);
   const Tensor source = pair.memory.upload(host);
   pair.call("drop", pair.memory.upload(pattern(1)));
   const Int downloaded = stand_in_count("host_bytes");
@@ -24,12 +24,12 @@ TEST_P(Host, CopiesOverlapSendsInBoundedPinnedMemory) {
   pair.team.process(1).stop();
   Future<> call = pair.start("download", source);
   ASSERT_TRUE(eventually([&] { return pair.stats().sent.wire_bytes > sent + kMiB / 16; }));
-  EXPECT_LT(stand_in_count("host_bytes") - downloaded, kLongBytes);
+  EXPECT_LT(stand_in_count("host_bytes") - downloaded, kHugeBytes);
   pair.team.process(1).resume();
 
   EXPECT_TRUE(matches(call.get().as<Tensor>(), host));
-  EXPECT_LE(stand_in_count("pinned_bytes"), kLongBytes / 2);
-  EXPECT_LE(pair.peer_count("pinned_bytes"), kLongBytes / 2);
+  EXPECT_LE(stand_in_count("pinned_bytes"), kHugeBytes / 2);
+  EXPECT_LE(pair.peer_count("pinned_bytes"), kHugeBytes / 2);
 }
 
 TEST_P(Host, LongTensorsCrossInBothDirectionsAtOnce) {

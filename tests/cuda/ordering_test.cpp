@@ -14,7 +14,7 @@ RUN_ON_EACH_PATH(Ordering);
 
 constexpr std::array kStreams{Stream::standard, Stream::side};
 // More chunks than the host path has in flight.
-constexpr Int kLong = 5 * kChunk;
+constexpr Int kManyChunks = 5 * kChunk;
 
 // How long a message is given to leave too soon. Where it is meant to, it must not miss its chance.
 Duration temptation() { return std::getenv("STAND_IN_CUDA_IGNORES") != nullptr ? kPatience / 2 : kBrief; }
@@ -37,14 +37,14 @@ TEST_P(Ordering, ARequestFollowsTheCallersStream) {
 TEST_P(Ordering, TheSourceMayBeOverwrittenAsSoonAsACallHasStarted) {
   Pair pair(GetParam());
   const OnStream scope(Stream::side);
-  const Tensor source = pair.memory.upload(filled(kLong, 0));
+  const Tensor source = pair.memory.upload(filled(kManyChunks, 0));
   std::array<Future<>, 3> calls;
   for (const int i : {0, 1, 2}) {
     calls.at(i) = pair.start("download", source);
     queue_fill(source, static_cast<float>(i + 1));
   }
   for (const int i : {0, 1, 2})
-    EXPECT_TRUE(matches(calls.at(i).get().as<Tensor>(), filled(kLong, static_cast<float>(i))));
+    EXPECT_TRUE(matches(calls.at(i).get().as<Tensor>(), filled(kManyChunks, static_cast<float>(i))));
 }
 
 TEST_P(Ordering, AOneWaySendFollowsTheStreamAndDoesNotWaitForIt) {
@@ -101,7 +101,7 @@ constexpr int kRaces = 20;
 TEST_P(Ordering, AnArgumentIsReadyOnTheHandlersStream) {
   Pair pair(GetParam(), is_stand_in() ? Member{.variables = {{"STAND_IN_CUDA_DELAY_US", "4000"}}} : Member());
   for (int seed = 0; seed < kRaces; ++seed) {
-    const Tensor host = pattern(seed == 0 ? kLong : kSome, seed);
+    const Tensor host = pattern(seed == 0 ? kManyChunks : kSome, seed);
     ASSERT_TRUE(matches(pair.seen(pair.memory.upload(host)), host));
   }
 }
@@ -110,7 +110,7 @@ TEST_P(Ordering, AResultIsReadyOnTheCallersStream) {
   Pair pair(GetParam());
   for (int seed = 0; seed < 2 * kRaces; ++seed) {
     const OnStream scope(kStreams.at(seed % 2));
-    const Tensor host = pattern(seed < 2 ? kLong : kSome, seed);
+    const Tensor host = pattern(seed < 2 ? kManyChunks : kSome, seed);
     ASSERT_TRUE(matches(pair.make(host.numel(), seed), host));
   }
 }

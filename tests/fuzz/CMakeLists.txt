@@ -29,14 +29,5 @@ set(parsers
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 target_sources(fuzz_support PRIVATE ${parsers})
 
-# Headers are half of the compiler's work, and this shares them. Name a file here if its private names clash.
-set_target_properties(tensorcall_core_objects tensorcall_serde_objects fuzz_support PROPERTIES
-  UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 18)
-set_source_files_properties(${PROJECT_SOURCE_DIR}/serde/file/rebuild.cpp TARGET_DIRECTORY tensorcall_serde_objects
-  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
-# Optimising what Thrift generates would take a tenth of the build.
-set_property(SOURCE ${PROJECT_BINARY_DIR}/generated/serde/control_types.cpp TARGET_DIRECTORY tensorcall_serde_objects
-  APPEND PROPERTY COMPILE_OPTIONS -O0)
-
 list(TRANSFORM targets PREPEND fuzz_)
 set_property(TARGET ${targets} APPEND PROPERTY LINK_OPTIONS -fsanitize=fuzzer)

@@ -8,7 +8,7 @@ namespace {
 using detail::Tag;
 using detail::ValueAccess;
 
-Value with_traits(const Tensor& tensor, std::uint8_t traits) {
+Value marked(const Tensor& tensor, std::uint8_t traits) {
   return ValueAccess::make(Value::Kind::tensor,
                            detail::make_ref<const detail::TensorBody>(Buffer(tensor.buffer()), tensor.dtype(),
                                                                       tensor.shape(), Shape(), traits));
@@ -18,7 +18,7 @@ std::uint8_t traits_of(const Value& tensor) { return ValueAccess::tensor(tensor)
 
 TEST(Traits, SurviveEveryModeThatIsChosen) {
   for (std::uint8_t traits = 0; traits <= detail::kAllTraits; ++traits) {
-    const Value tensor = with_traits(counting({2}, DType::complex64), traits);
+    const Value tensor = marked(counting({2}, DType::complex64), traits);
     EXPECT_EQ(traits_of(round_trip({tensor})[0]), traits);
     EXPECT_EQ(traits_of(round_trip({Value::list({tensor})})[0].items()[0]), traits);
   }
@@ -26,7 +26,7 @@ TEST(Traits, SurviveEveryModeThatIsChosen) {
 
 TEST(Traits, MayDifferAmongTiedTensors) {
   const Tensor memory = counting({4});
-  const Value list = Value::list({with_traits(memory, detail::kTorch | detail::kParameter), memory});
+  const Value list = Value::list({marked(memory, detail::kTorch | detail::kParameter), memory});
   const Value back = round_trip({list})[0];
   EXPECT_EQ(traits_of(back.items()[0]), detail::kTorch | detail::kParameter);
   EXPECT_EQ(traits_of(back.items()[1]), 0);
@@ -36,7 +36,7 @@ TEST(Traits, MayDifferAmongTiedTensors) {
 
 TEST(Traits, AConjugateViewIsResolvedInACopy) {
   const Tensor memory = Tensor::from(std::vector<std::complex<double>>{{1, 2}, {3, -4}}, {2});
-  const auto resolved = with_traits(memory, detail::kConjugate).as<Tensor>();
+  const auto resolved = marked(memory, detail::kConjugate).as<Tensor>();
   EXPECT_EQ(resolved.data<std::complex<double>>()[1], std::complex<double>(3, 4));
   EXPECT_EQ(memory.data<std::complex<double>>()[1], std::complex<double>(3, -4));
   EXPECT_EQ(traits_of(resolved), 0);

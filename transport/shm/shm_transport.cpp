@@ -12,8 +12,8 @@ namespace {
 using namespace std::chrono_literals;
 using core::Descriptor;
 
-constexpr Duration kConnectTimeout = 20s;
-constexpr Duration kPatienceWithPassing = kConnectTimeout / 2;
+constexpr Duration kPatienceWithRings = 20s;
+constexpr Duration kPatienceWithPassing = kPatienceWithRings / 2;
 
 // All of a user's processes together may have only `ulimit -n` descriptors sent and not yet received. A large
 // group that connects at once has more rings than that, so dialers may have to wait for theirs.
@@ -82,7 +82,7 @@ void ShmTransport::connect(const Endpoint& where, OnConnect on_connect) {
     } catch (const std::exception& refusal) {
       return on_connect(nullptr, refusal.what());
     }
-    loop.await(channel->descriptor(), core::EventLoop::Event::readable, kConnectTimeout,
+    loop.await(channel->descriptor(), core::EventLoop::Event::readable, kPatienceWithRings,
                [channel, pools, on_connect](bool ready) {
                  if (!ready) return on_connect(nullptr, "the peer did not answer on its Unix socket");
                  std::unique_ptr<Connection> connection;
