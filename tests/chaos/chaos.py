@@ -14,7 +14,7 @@ from pathlib import Path
 from random import SystemRandom
 
 import sandbox
-from check import JOIN_FAILED, Call, History
+from check import NO_MEMBER, Call, History
 from group import Group, StuckError, eventually
 from network import Heal, Network
 from schedule import EVICTION_TIMEOUT, HEARTBEAT_TIMEOUT, RANKS, Fault, Schedule
@@ -122,9 +122,9 @@ def summarise(run: Run, history: History) -> None:
     calls = history.calls.values()
     answered = [call.start for call in calls if call.outcome == "result"]
     checked = sum(int(start["bytes"]) + int(start["reply_bytes"]) for start in answered)
-    refused = sum(life.status == JOIN_FAILED for life in history.lives)
+    outside = sum(life.status == NO_MEMBER for life in history.lives)
     print(f"{run.faults.total()} faults: {tally(run.faults.elements())}")
-    print(f"{len(history.lives)} processes, of which {refused} failed to join")
+    print(f"{len(history.lives)} processes, of which {outside} lost their place")
     print(f"{len(calls):,} calls: {tally(call.outcome for call in calls)}")
     print(f"errors: {tally(fate_of(call) for call in calls if call.outcome.endswith('Error'))}")
     print(f"results: {checked / 2**30:.2f} GiB checked; {tally(start['style'] for start in answered)}")

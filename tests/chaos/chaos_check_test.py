@@ -108,6 +108,17 @@ class CheckTest(unittest.TestCase):
         self.caller.killed_at = 9
         self.assert_finds("5.000 s past")
 
+    def test_only_a_newcomer_with_an_older_members_rank_may_be_put_out(self) -> None:
+        self.callee.status = 3
+        for member, problems in [
+            ("1.500000 member rank=0", []),
+            ("1.500000 member rank=1", ["put out for no reason"]),
+            ("0.500000 member rank=0", ["put out for no reason"]),
+            ("1.500000 refused", ["could not join", "put out for no reason"]),
+        ]:
+            self.journals[1] = f"{member}\n{CALLEE}7.000000 expelled\n"
+            self.assert_finds(*problems)
+
     def test_a_line_that_the_kill_cut_short_is_no_crash(self) -> None:
         self.journals[1] += "7.4"
         self.assert_finds()

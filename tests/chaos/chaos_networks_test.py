@@ -30,7 +30,7 @@ class NetworksTest(unittest.TestCase):
     ) -> Iterator[list[Rank]]:
         """Yields ranks that have joined and made no call. In the end they must be whole, and shut down."""
         with tempfile.TemporaryDirectory() as folder:
-            group = Group(hosts, Path(folder), elastic=elastic, **settings)
+            group = self.latest = Group(hosts, Path(folder), elastic=elastic, **settings)
             group.own_settings[len(hosts) - 1] = last or {}
             try:
                 eventually(group.disagreement)
@@ -47,6 +47,16 @@ class NetworksTest(unittest.TestCase):
         found = "\n".join(History(lives).violations(slack=PATIENCE))
         self.assertIn(violation, found) if violation else self.assertEqual(found, "")
 
+    def assert_recovers(self, caller: Rank, callee: Rank) -> None:
+        """A call may meet the end of a connection. None may wait until a dial is given up, after 20 s."""
+
+        def attempt() -> str | None:
+            problem = caller.call(callee, 100_000, 100_000, timeout=15)
+            self.assertNotIn("TimeoutError", problem or "")
+            return problem
+
+        eventually(attempt)
+
     def test_a_silent_partition_is_found_by_heartbeats_and_heals_by_itself(self) -> None:
         network = Network(2)
         with self.group(network.hosts, heartbeat_timeout=0.5, eviction_timeout=0.5) as (one, other):
@@ -62,9 +72,10 @@ class NetworksTest(unittest.TestCase):
         network = Network(2)
         with self.group(network.hosts) as ranks:
             for host in network.hosts:
-                eventually(lambda: ranks[0].call(ranks[1]) or ranks[1].call(ranks[0]))
+                self.assert_recovers(*ranks)
+                self.assert_recovers(*reversed(ranks))
                 self.assertGreater(host.reset_connections(), 0)
-            eventually(lambda: ranks[0].call(ranks[1]))
+            self.assert_recovers(*ranks)
             self.assertEqual([changes_of(rank, "left") for rank in ranks], [0, 0])
 
     def test_a_transfer_that_outlasts_the_heartbeat_timeout_is_no_death(self) -> None:
@@ -87,11 +98,26 @@ class NetworksTest(unittest.TestCase):
                 self.group(hosts, elastic, last={"dial_only": dial_only}) as (founder, caller, hidden),
             ):
                 for host in [hosts[2], hosts[1], hosts[0], None]:
-                    for rank in (caller, founder):
-                        eventually(lambda rank=rank, hidden=hidden: rank.call(hidden, 100_000, 100_000))
+                    self.assert_recovers(caller, hidden)
+                    self.assert_recovers(founder, hidden)
                     if host:
                         self.assertGreater(host.reset_connections(), 0)
                 self.assertEqual([changes_of(rank, "left") for rank in (founder, caller, hidden)], [0, 0, 0])
+
+    def test_members_keep_their_ranks_if_rank_0_restarts_out_of_their_reach(self) -> None:
+        network = Network(2)
+        home, far = network.hosts
+        with self.group([home, far], elastic=True, heartbeat_timeout=1) as (founder, member):
+            heal = network.drop([home], [far])
+            founder.kill()
+            self.latest.add_seat(home)
+            self.latest.tend()
+            newcomer = self.latest.ranks[2]
+            eventually(lambda: None if newcomer.has_joined() else "the newcomer has not joined")
+            self.assertEqual(newcomer.member.split(":")[1], member.member.split(":")[1])
+            heal()
+            self.latest.settle()
+            self.assertEqual([member.is_running(), newcomer.is_running()], [True, False])
 
     def test_ranks_on_one_host_share_memory_and_the_others_do_not(self) -> None:
         first, second = Network(2).hosts

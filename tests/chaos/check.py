@@ -8,7 +8,8 @@ from dataclasses import dataclass, field
 from journal import Event, Life
 
 # As in rank.cpp.
-JOIN_FAILED = 3
+NO_MEMBER = 3
+STATUS_AFTER = {"shutdown": 0, "refused": NO_MEMBER, "expelled": NO_MEMBER}
 # A UsageError is for a name that the caller has not heard of.
 ERRORS_OF_ANY_CALL = {"TimeoutError", "PeerLostError", "OverloadedError", "UsageError"}
 
@@ -60,11 +61,27 @@ class History:
                 yield from (f"{life} {problem}" for problem in check(life))
         for life, event in self.events("garbled"):
             yield f"{life} got a request with a wrong byte: {event}"
+        for life, event in self.events("refused"):
+            yield f"{life} could not join: {event}"
+        for life, event in self.events("expelled"):
+            if not self.has_taken_rank(life):
+                yield f"{life} was put out for no reason: {event}"
         for life, event in self.strays:
             yield f"{life} knows of a call that nobody made: {event}"
         for call in self.calls.values():
             problems = [*check_end(call, slack), *self.check_runs(call), *check_outcome(call)]
             yield from (f"a call {problem}:{call}" for problem in problems)
+
+    def has_taken_rank(self, life: Life) -> bool:
+        """A rank 0 that is restarted out of reach of its members may give one's rank to a newcomer."""
+        joins = {each.number: event.time for each, event in self.events("member")}
+        joined = joins.get(life.number, life.events[-1].time)
+        return any(
+            other.name != life.name
+            and self.ranks.get(other.number, "none") == self.ranks.get(life.number)
+            and joins[other.number] < joined < (other.killed_at or other.events[-1].time)
+            for other in self.lives
+        )
 
     def check_runs(self, call: Call) -> Iterator[str]:
         if len(call.runs) > 1:
@@ -98,7 +115,7 @@ class History:
 
 def check_exit(life: Life) -> Iterator[str]:
     expected = {-signal.SIGKILL} if life.killed_at else set()
-    expected |= {{"shutdown": 0, "refused": JOIN_FAILED}.get(event.kind) for event in life.events} - {None}
+    expected |= {STATUS_AFTER[event.kind] for event in life.events if event.kind in STATUS_AFTER}
     if life.noise or life.status not in expected:
         yield "\n    ".join([f"crashed, with status {life.status}", *life.noise[:40]])
 

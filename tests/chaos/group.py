@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from check import JOIN_FAILED
+from check import NO_MEMBER
 from journal import Life
 from network import Host
 
@@ -112,13 +112,17 @@ class Group:
         self.vacant: set[int] = set()
         self.started: list[Rank] = []
 
+    def add_seat(self, host: Host) -> None:
+        self.hosts.append(host)
+        self.names.append(f"w{len(self.names)}")
+
     def tend(self) -> None:
         """Starts those that are missing, as a job's supervisor would. Raises StuckError after a crash."""
         for seat in range(len(self.hosts)):
             if rank := self.ranks.get(seat):
                 if rank.is_running():
                     continue
-                if not rank.life.killed_at and rank.process.returncode not in (0, JOIN_FAILED):
+                if not rank.life.killed_at and rank.process.returncode not in (0, NO_MEMBER):
                     raise StuckError(f"{rank.life} has exited")
             if seat not in self.vacant:
                 self.start(seat)

@@ -12,6 +12,7 @@
 //
 // At the end of its input it shuts down, with whatever calls are under way.
 
+#include <atomic>
 #include <iostream>
 #include <set>
 #include <sstream>
@@ -27,8 +28,10 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// As in check.py.
-constexpr int kJoinFailed = 3;
+// The exit status of one that could not join or was put out, as in check.py.
+constexpr int kNoMember = 3;
+
+std::atomic<bool> has_noted_rank = false;
 
 std::string describe(const tc::Member& member) {
   return fmt::format("{}:{}:{}", member.name, member.rank, member.incarnation);
@@ -46,12 +49,14 @@ class Rank {
       agent_.join();
     } catch (const tc::Error& error) {
       note("refused | {}", error.what());
-      return kJoinFailed;
+      return kNoMember;
     }
     const std::vector<tc::Member> members = agent_.members();
     const tc::Member& self =
         members.at(std::ranges::find(members, agent_.rank(), &tc::Member::rank) - members.begin());
     note("member rank={} incarnation={}", self.rank, self.incarnation);
+    has_noted_rank = true;
+    has_noted_rank.notify_all();
     std::cout << describe(self) << std::endl;
     {
       std::vector<std::jthread> callers;
@@ -127,7 +132,13 @@ int main(int argc, char** argv) {
   tc::Options options = tc::Options::from_env();
   options.name = words.at(0);
   options.log_level = tc::LogLevel::info;
-  options.log = [](tc::LogLevel, std::string_view text) { chaos::note("log | {}", text); };
+  options.log = [](tc::LogLevel, std::string_view text) {
+    const bool is_put_out = text.starts_with("this agent has been put out of its group");
+    chaos::note("{} | {}", is_put_out ? "expelled" : "log", text);
+    if (!is_put_out) return;
+    chaos::has_noted_rank.wait(false);
+    std::_Exit(chaos::kNoMember);
+  };
   // Little enough for large calls to wait in the backlog.
   options.credit_bytes = chaos::kMaxBody;
   const double rate = std::stod(words.at(3));
