@@ -194,7 +194,8 @@ void Peers::adopt(int rank, const std::string& transport, Admission admission) {
 }
 
 void Peers::on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled) {
-  if (link->closed()) return;
+  // If handshakes take longer than the heartbeat timeout, dropping the late ones would leave none at all.
+  if (link->closed() && !(dialled.admission.connection && lacks_connection(member.rank))) return;
   for (const auto& [transport, reason] : dialled.refusals)
     engine_->logger().log(LogLevel::info, "cannot use {} to reach rank {}: {}", transport, member.rank,
                           reason);
@@ -231,6 +232,12 @@ void Peers::keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause) 
                     if (const auto self = weak.lock())
                       self->keep_asking(link, std::min(2 * pause, kLongestPauseInAsking));
                   }));
+}
+
+bool Peers::lacks_connection(int rank) {
+  Entry& entry = *entries_.find(rank);
+  const Lock lock(entry.mutex);
+  return entry.opening.link || !entry.outbound || entry.outbound->closed();
 }
 
 void Peers::close_if_refused(Entry& entry, Lock& lock, bool waited_enough) {

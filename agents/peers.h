@@ -84,6 +84,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   bool dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Link>& link);
   void on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled);
   void keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause = std::chrono::milliseconds(200));
+  bool lacks_connection(int rank);
   static void close_if_refused(Entry& entry, Lock& lock, bool waited_enough);
   void admit_early();
 

@@ -37,9 +37,10 @@ core::Time Pursuit::step(const std::vector<const Listing*>& wanted, const std::s
   return lost.empty() ? next : now;
 }
 
-// The next does not wait for this one to end, which takes long if its first packets were lost.
+// The next does not wait for this one to end, which takes long if its first packets were lost. But it may be
+// the very handshakes that keep the member from answering, so each that is under way lengthens the pause.
 void Pursuit::dial(const Listing& member, Quarry& quarry, core::Time now) {
-  quarry.next_dial = now + longest_pause();
+  quarry.next_dial = now + longest_pause() * (1 << std::min(quarry.dials_under_way++, 3));
   seat_.dialler.dial(*seat_.roster.find(member.rank), [this, mailbox = seat_.mailbox,
                                                        engine = seat_.meeting.engine,
                                                        incarnation = member.incarnation](Dialled dialled) {
@@ -55,6 +56,7 @@ void Pursuit::on_dialled(std::uint64_t incarnation, std::optional<std::string> a
   const auto found = quarries_.find(incarnation);
   if (found == quarries_.end()) return;
   Quarry& quarry = found->second;
+  quarry.dials_under_way = std::max(quarry.dials_under_way - 1, 0);
   quarry.absence = std::move(absence);
   quarry.next_dial = std::min(quarry.next_dial, core::after(quarry.pause));
   quarry.pause = std::min(2 * quarry.pause, longest_pause());

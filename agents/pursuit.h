@@ -28,6 +28,7 @@ class Pursuit {
     core::Time next_dial;
     Duration pause;
     std::optional<std::string> absence;
+    int dials_under_way = 0;
   };
 
   void dial(const Listing& member, Quarry& quarry, core::Time now);
