@@ -23,14 +23,14 @@ std::vector<std::string> seeds() {
   return inputs;
 }
 
-void test_one(ByteSpan bytes) {
+void test_one(ByteSpan input) {
   detail::Values values;
   try {
-    Cursor input(bytes);
+    Cursor cursor(input);
     Frame frame;
-    for (int count = input.read<std::uint8_t>() % 8; count != 0; --count)
-      frame.parts.push_back({exact_buffer(input.read<std::uint16_t>() % 8192)});
-    serde::decode_pickle(input.rest(), frame, kLimits, values);
+    for (int count = cursor.read<std::uint8_t>() % 8; count != 0; --count)
+      frame.parts.push_back({exact_buffer(cursor.read<std::uint16_t>() % 8192)});
+    serde::decode_pickle(cursor.rest(), frame, kLimits, values);
   } catch (const Error&) {
     return;
   }

@@ -230,11 +230,11 @@ std::vector<std::string> seeds() {
   return inputs;
 }
 
-void test_one(ByteSpan bytes) {
+void test_one(ByteSpan input) {
   Session session;
   try {
-    Cursor input(bytes);
-    for (std::size_t steps = 0; steps != kMostSteps && !input.at_end(); ++steps) session.take(input);
+    Cursor cursor(input);
+    for (std::size_t steps = 0; steps != kMostSteps && !cursor.at_end(); ++steps) session.take(cursor);
     session.poll();
   } catch (const Error&) {
   }

@@ -28,8 +28,9 @@ TEST(Control, SkipsFieldsOfALaterVersion) {
 
 // Thrift's own enums cannot hold numbers beyond their range, which UBSan would report here.
 TEST(Control, KeepsEnumeratorsOfALaterVersion) {
-  EXPECT_EQ(from_thrift<wire::Failure>(bytes_of({"\x15\x7e", 3})).kind, 63);
-  EXPECT_EQ(from_thrift<wire::Member>(bytes_of({"\x55\x7e", 3})).standing, 63);
+  using namespace std::string_view_literals;
+  EXPECT_EQ(from_thrift<wire::Failure>(bytes_of("\x15\x7e\0"sv)).kind, 63);
+  EXPECT_EQ(from_thrift<wire::Member>(bytes_of("\x55\x7e\0"sv)).standing, 63);
 }
 
 TEST(Control, RefusesEveryTruncation) {

@@ -259,8 +259,8 @@ TEST(SlabPool, MakesNoSlabBeyondTheDescriptorQuota) {
 TEST(SlabAllocator, PacksSmallTensorsAndReusesTheirSlabOnceAllAreGone) {
   SlabPool pool(SlabPool::Growth::eager, {});
   SlabAllocator allocator(pool);
-  std::vector<Frame> frames;
-  for (int i = 0; i < 100; ++i) frames.push_back({.parts = {{allocator.allocate(1000).value()}}});
+  std::vector<Frame> frames(100);
+  for (Frame& frame : frames) frame.parts.push_back({allocator.allocate(1000).value()});
   for (std::size_t i = 1; i < frames.size(); ++i)
     EXPECT_EQ(frames[i].parts[0].buffer.data(), frames[i - 1].parts[0].buffer.data() + kKiB);
 
