@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <limits>
+#include <random>
 
 #include "transport/socket_listener.h"
 #include "transport/tcp/tcp_connection.h"
@@ -16,10 +16,13 @@ using namespace std::chrono_literals;
 
 // A member that needs longer is starved or frozen, and dials again.
 constexpr Duration kPatienceWithDialers = 5s;
-// An agent's own dials are few, and the peer may have a queue.
-constexpr Duration kPatienceWithAcceptors = 20s;
-constexpr int kMostDials = 32;
-constexpr Duration kLongestPauseInDialling = 500ms;
+// An agent's own dials are few, and one that has been greeted may be in a long queue.
+constexpr Lobby::Rules kRulesForAcceptors{.patience_with_silent = 20s, .patience = 60s};
+constexpr int kMostDials = 20;
+// Starved members that dial one listener push each other out. They get through once their pauses have grown
+// so long that fewer come in the time of a handshake than it has room for.
+constexpr Duration kFirstPause = 10ms;
+constexpr Duration kLongestPauseInDialling = 5s;
 
 // Strangers decide how many refusals there are, so only a few a minute are logged.
 class RefusalLog {
@@ -64,7 +67,7 @@ struct Authenticator::Dial {
   const Approach approach;
   const OnAdmission on_admission;
   int tries = 0;
-  Duration pause = 2ms;
+  Duration pause = kFirstPause;
 };
 
 Authenticator::Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoop& loop,
@@ -73,8 +76,7 @@ Authenticator::Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoo
       loop_(loop),
       credentials_(std::move(credentials)),
       tls_key_(std::move(tls_key)),
-      dialled_(
-          std::make_shared<Lobby>(loop, kPatienceWithAcceptors, std::numeric_limits<std::size_t>::max())) {}
+      dialled_(std::make_shared<Lobby>(loop, engine_->poller(), kRulesForAcceptors)) {}
 
 void Authenticator::refuse_relays(std::vector<std::string> hosts) {
   if (!tls_key_) own_hosts_ = std::move(hosts);
@@ -89,12 +91,15 @@ std::unique_ptr<Listener> Authenticator::listen(Transport& transport, const Endp
       return dialled.port == *port && (hosts.empty() || std::ranges::count(hosts, dialled.host) != 0);
     };
   }
+  const auto lobby = std::make_shared<Lobby>(
+      loop_, engine_->poller(),
+      Lobby::Rules{kPatienceWithDialers, kPatienceWithDialers, transport::most_unproved_connections()});
   auto listener = transport.listen(
-      where,
-      [self = shared_from_this(), approach, on_admission = std::move(on_admission),
-       lobby = std::make_shared<Lobby>(loop_, kPatienceWithDialers, transport::most_unproved_connections()),
-       log = std::make_shared<RefusalLog>(engine_)](std::unique_ptr<Connection> connection) {
-        const auto if_admitted = [on_admission, log, host = connection->remote_host()](Admission admission) {
+      where, [self = shared_from_this(), approach, lobby, on_admission = std::move(on_admission),
+              log = std::make_shared<RefusalLog>(engine_)](std::unique_ptr<Connection> connection) {
+        // The lobby must outlive the listener while it has guests.
+        const auto if_admitted = [on_admission, lobby, log,
+                                  host = connection->remote_host()](Admission admission) {
           admission.connection ? on_admission(std::move(admission)) : log->write(host, admission);
         };
         self->begin(std::move(connection), *lobby, Role::acceptor, Purpose::calls, approach, if_admitted);
@@ -137,7 +142,9 @@ void Authenticator::dial(const std::shared_ptr<Dial>& order) {
 }
 
 void Authenticator::dial_again(const std::shared_ptr<Dial>& order) {
-  const Duration pause = std::exchange(order->pause, std::min(2 * order->pause, kLongestPauseInDialling));
+  const Duration longest = std::exchange(order->pause, std::min(2 * order->pause, kLongestPauseInDialling));
+  std::mt19937_64 random(credentials_.incarnation + order->tries);
+  const Duration pause(std::uniform_int_distribution(longest.count() / 2, longest.count())(random));
   const auto again = [weak = weak_from_this(), order] {
     try {
       if (const auto self = weak.lock()) self->dial(order);

@@ -14,15 +14,19 @@ constexpr Duration kTick = 500ms;
 
 }  // namespace
 
-Lobby::Lobby(core::EventLoop& loop, Duration patience, std::size_t capacity)
-    : loop_(loop), patience_(patience), capacity_(capacity) {}
+Lobby::Lobby(core::EventLoop& loop, std::shared_ptr<rpc::Poller> poller, Rules rules)
+    : loop_(loop), poller_(std::move(poller)), rules_(rules) {}
 
 std::shared_ptr<Lobby::Guest> Lobby::enter(std::weak_ptr<Guest> guest, std::string host) {
   const std::lock_guard lock(mutex_);
   stays_.push_back({std::move(guest), std::move(host)});
-  if (!std::exchange(is_ticking_, true)) loop_.post([self = shared_from_this()] { self->tick_soon(); });
-  if (stays_.size() > capacity_) std::erase_if(stays_, [](const Stay& each) { return each.guest.expired(); });
-  return stays_.size() > capacity_ ? make_room() : nullptr;
+  if (token_ == 0) {
+    token_ = poller_->add(weak_from_this());
+    tick_soon();
+  }
+  if (stays_.size() > rules_.capacity)
+    std::erase_if(stays_, [](const Stay& each) { return each.guest.expired(); });
+  return stays_.size() > rules_.capacity ? make_room() : nullptr;
 }
 
 // The oldest of the largest crowd, so that one machine cannot push out another's, nor idle connections one
@@ -42,23 +46,28 @@ std::shared_ptr<Lobby::Guest> Lobby::make_room() {
   return guest;
 }
 
+// A tick waits its turn with the leading thread, behind the answers that have come. Otherwise a starved agent
+// would blame its guests for its own delay, and they would all begin again, for ever.
 void Lobby::tick_soon() {
-  loop_.after(kTick, [self = shared_from_this()] { self->tick(); });
+  loop_.post([&loop = loop_, poller = poller_, token = token_] {
+    loop.after(kTick, [poller, token] { poller->wake(token); });
+  });
 }
 
-void Lobby::tick() {
-  std::vector<std::weak_ptr<Guest>> late;
+Duration Lobby::poll(Cause /*cause*/) noexcept {
+  std::vector<std::shared_ptr<Guest>> late;
   std::unique_lock lock(mutex_);
-  for (Stay& stay : stays_) {
-    if ((stay.waited += kTick) >= patience_) late.push_back(std::move(stay.guest));
-  }
   std::erase_if(stays_, [](const Stay& each) { return each.guest.expired(); });
-  is_ticking_ = !stays_.empty();
-  if (is_ticking_) tick_soon();
-  lock.unlock();
-  for (const auto& each : late) {
-    if (const auto guest = each.lock()) guest->turn_away("the peer did not finish the handshake");
+  for (Stay& stay : stays_) {
+    auto guest = stay.guest.lock();
+    stay.waited += kTick;
+    if (guest && stay.waited >= (guest->has_spoken() ? rules_.patience : rules_.patience_with_silent))
+      late.push_back(std::move(guest));
   }
+  stays_.empty() ? poller_->remove(std::exchange(token_, 0)) : tick_soon();
+  lock.unlock();
+  for (const auto& guest : late) guest->turn_away("the peer did not finish the handshake");
+  return Duration::zero();
 }
 
 }  // namespace tensorcall::agents

@@ -3,15 +3,17 @@
 
 #include <cstddef>
 #include <deque>
+#include <limits>
 #include <memory>
 #include <mutex>
 #include <string>
 
 #include "core/event_loop.h"
+#include "rpc/poller.h"
 
 namespace tensorcall::agents {
 
-class Lobby : public std::enable_shared_from_this<Lobby> {
+class Lobby final : public rpc::Source, public std::enable_shared_from_this<Lobby> {
  public:
   // It leaves by being destroyed.
   class Guest {
@@ -22,11 +24,19 @@ class Lobby : public std::enable_shared_from_this<Lobby> {
     virtual void turn_away(const char* reason) = 0;
   };
 
-  // Time in which this process is frozen does not count against `patience`.
-  Lobby(core::EventLoop& loop, Duration patience, std::size_t capacity);
+  // Time in which this process is frozen, or is behind with its connections, does not count.
+  struct Rules {
+    Duration patience_with_silent;
+    Duration patience;
+    std::size_t capacity = std::numeric_limits<std::size_t>::max();
+  };
+
+  Lobby(core::EventLoop& loop, std::shared_ptr<rpc::Poller> poller, Rules rules);
+  ~Lobby() override { poller_->remove(token_); }
 
   // Returns the guest that must make room, if any, for the caller to turn away.
   std::shared_ptr<Guest> enter(std::weak_ptr<Guest> guest, std::string host);
+  Duration poll(Cause cause) noexcept override;
 
  private:
   struct Stay {
@@ -37,16 +47,16 @@ class Lobby : public std::enable_shared_from_this<Lobby> {
 
   std::shared_ptr<Guest> make_room();
   void tick_soon();
-  void tick();
 
   core::EventLoop& loop_;
-  const Duration patience_;
-  const std::size_t capacity_;
+  const std::shared_ptr<rpc::Poller> poller_;
+  const Rules rules_;
 
   std::mutex mutex_;
   // Oldest first.
   std::deque<Stay> stays_;
-  bool is_ticking_ = false;
+  // Not 0 while the clock runs.
+  rpc::Poller::Token token_ = 0;
 };
 
 }  // namespace tensorcall::agents

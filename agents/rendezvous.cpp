@@ -1,5 +1,6 @@
 #include "agents/rendezvous.h"
 
+#include <algorithm>
 #include <condition_variable>
 #include <map>
 #include <tuple>
@@ -20,6 +21,8 @@ using namespace std::chrono_literals;
 // How long a better address has to answer before the next is tried as well.
 constexpr Duration kHeadStart = 100ms;
 constexpr Duration kLongestPause = 500ms;
+// While a knock is unanswered. It may well be rank 0 that is busy, and needs the processor more.
+constexpr Duration kLongestPauseWhilePending = 2s;
 
 // Knocks on one door after another, so that all ranks settle on the best address that works. A knock that
 // gets no answer stays pending, and later rounds pass that door by: a stranger that stays silent delays
@@ -40,6 +43,13 @@ class Search : public std::enable_shared_from_this<Search> {
 
   void pause(Duration duration) {
     wait(duration, [] { return false; });
+  }
+
+  Duration longest_pause() {
+    const std::lock_guard lock(mutex_);
+    const bool is_pending =
+        std::ranges::any_of(knocks_, [](const auto& each) { return each.second.pending; });
+    return is_pending ? kLongestPauseWhilePending : kLongestPause;
   }
 
   bool over() {
@@ -176,7 +186,7 @@ Contact find_rank_zero(const Meeting& meeting, core::Time deadline) {
   const std::unique_ptr<Locator> locator = make_locator(meeting.options);
   const auto search = std::make_shared<Search>(meeting, deadline);
   Location location;
-  for (Duration pause = 2ms; !search->over(); pause = std::min(pause * 3 / 2, kLongestPause)) {
+  for (Duration pause = 2ms; !search->over(); pause = std::min(pause * 3 / 2, search->longest_pause())) {
     location = locator->poll();
     search->knock_around(location);
     search->pause(pause);

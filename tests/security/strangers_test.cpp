@@ -237,7 +237,8 @@ TEST(Lobby, MakesRoomAtTheCostOfTheOldestInTheLargestCrowd) {
     bool spoke = false;
   };
   core::EventLoop loop;
-  const auto lobby = std::make_shared<agents::Lobby>(loop, kPatience, 3);
+  const auto lobby = std::make_shared<agents::Lobby>(loop, std::make_shared<rpc::Poller>(),
+                                                     agents::Lobby::Rules{kPatience, kPatience, 3});
   std::array<std::shared_ptr<Guest>, 7> guests;
   std::ranges::generate(guests, [] { return std::make_shared<Guest>(); });
   EXPECT_EQ(lobby->enter(guests[0], "member"), nullptr);
