@@ -21,8 +21,8 @@ endfunction()
 add_subdirectory(peers)
 
 tensorcall_benchmark(agent_bench
-  SOURCES agent/echo.cpp agent/idle.cpp agent/main.cpp agent/memory.cpp agent/state_dict.cpp
-          ../cli/bench_tensor_echo.cpp
+  SOURCES agent/echo.cpp agent/idle.cpp agent/main.cpp agent/memory.cpp agent/overtaking.cpp
+          agent/state_dict.cpp ../cli/bench_tensor_echo.cpp
   LINKS bench_harness tensorcall::tensorcall)
 tensorcall_benchmark(codec_bench SOURCES codec_bench.cpp LINKS tensorcall_serde benchmark::benchmark)
 tensorcall_benchmark(mobilenet_layout SOURCES mobilenet_layout.cpp LINKS tensorcall_core)

@@ -46,8 +46,8 @@ Scenario over(const std::string& transport, const AgentScenario& scenario) {
 int main(int argc, char** argv) {
   using namespace tensorcall::bench;
   std::vector<Scenario> scenarios;
-  for (const auto& section :
-       {echo_scenarios(), idle_scenarios(), memory_scenarios(), state_dict_scenarios()}) {
+  for (const auto& section : {echo_scenarios(), idle_scenarios(), memory_scenarios(), overtaking_scenarios(),
+                              state_dict_scenarios()}) {
     for (const char* transport : {"shm", "tcp"}) {
       for (const AgentScenario& scenario : section) scenarios.push_back(over(transport, scenario));
     }

@@ -27,6 +27,7 @@ struct AgentScenario {
 std::vector<AgentScenario> echo_scenarios();
 std::vector<AgentScenario> idle_scenarios();
 std::vector<AgentScenario> memory_scenarios();
+std::vector<AgentScenario> overtaking_scenarios();
 std::vector<AgentScenario> state_dict_scenarios();
 
 }  // namespace tensorcall::bench

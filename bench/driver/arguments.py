@@ -12,7 +12,7 @@ from driver.programs import PYTHON_SECTIONS
 from driver.units import parse_size
 
 ROOT = Path(__file__).parents[2]
-SECTIONS = ("echo", "state_dict", "pinned", "idle", "memory", "codec", *PYTHON_SECTIONS, "gpu")
+SECTIONS = ("echo", "state_dict", "pinned", "overtaking", "idle", "memory", "codec", *PYTHON_SECTIONS, "gpu")
 DEFAULT_SIZES = "8,512,4K,32K,256K,1M,8M,64M"
 DEFAULT_PYTHON_SIZES = "8,1M,64M"
 
@@ -21,6 +21,7 @@ EXAMPLES = """examples:
   --only 'tcp/tensorcall,thrift' --bytes 8        one target
   --only 'shm/*' --bytes 64M                      all that use shared memory
   --sections pinned,idle,memory                   the targets that are not about speed
+  --sections overtaking                           small calls beside large transfers
   --sections python                               the comparison between Python processes
   --sections python_echo --only tensorcall        three figures of it
   --sections gpu                                  CUDA tensors between Python processes

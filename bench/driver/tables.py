@@ -19,6 +19,10 @@ PERCENT = "{:.2f}%".format
 LISTS: dict[str, tuple[str, list[Column]]] = {
     "state_dict": ("Echo of a state dict", LATENCY),
     "pinned": ("Echo with both processes on one core", LATENCY),
+    "overtaking": (
+        "A small call beside large transfers",
+        [*LATENCY, ("one transfer alone", "transfer_us", format_time)],
+    ),
     "idle": (
         "Idle CPU, as a share of one core",
         [("client", "client_percent", PERCENT), ("server", "server_percent", PERCENT)],

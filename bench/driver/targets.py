@@ -22,6 +22,8 @@ SPEEDUPS = (
 PYTHON_SPEEDUPS = {8: 20.0, MIB: 5.0, 64 * MIB: 4.0}
 PYTHON_STATE_DICT_SPEEDUP = 3.0
 MOST_PINNED_SLOWDOWN = 2.0
+# A small call's p99, as a share of the time of the large transfers that it runs beside.
+OVERTAKING_PERCENT_BOUND = 20.0
 IDLE_PERCENT_BOUND = 1.0
 MOST_MEMORY_PERCENT = 10.0
 
@@ -38,7 +40,8 @@ class Verdict:
 
 def verdicts(results: Results) -> list[Verdict]:
     """Leaves out a target whose figures this run does not have."""
-    return [*speedups(results), *pinned(results), *idle(results), *memory(results), *python_speedups(results)]
+    judges = speedups, pinned, overtaking, idle, memory, python_speedups
+    return [verdict for judge in judges for verdict in judge(results)]
 
 
 def payload_name(section: str, size: int) -> str:
@@ -80,6 +83,16 @@ def pinned(results: Results) -> Iterator[Verdict]:
             basis = f"{format_time(ours)} against {format_time(floor)}"
             goal = MOST_PINNED_SLOWDOWN
             yield Verdict(target, f"at most {goal:g}x", ours / floor, "x", basis, ours / floor <= goal)
+
+
+def overtaking(results: Results) -> Iterator[Verdict]:
+    for case in results.cases("overtaking"):
+        small, large = results.median(case, "p99_us"), results.median(case, "transfer_us")
+        if small and large:
+            target = f"{case.transport}, beside each {format_size(case.bytes)} {direction(case)}: small p99"
+            basis = f"{format_time(small)} against {format_time(large)}"
+            share, goal = 100 * small / large, OVERTAKING_PERCENT_BOUND
+            yield Verdict(target, f"under {goal:g}%", share, "%", basis, share < goal)
 
 
 def idle(results: Results) -> Iterator[Verdict]:
