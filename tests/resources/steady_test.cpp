@@ -1,0 +1,213 @@
+// What an agent uses stays level under any load, and falls when the load ends. Rank 1 loads rank 2.
+
+#include <iostream>
+#include <thread>
+
+#include "tests/resources/support.h"
+
+namespace tensorcall::test {
+namespace {
+
+using Steady = OnEachTransport;
+RUN_ON_EACH_TRANSPORT(Steady);
+
+constexpr int kSource = 1;
+constexpr int kTarget = 2;
+constexpr Int kWindow = 2 * kMiB;
+
+Variables narrow() { return {{"WINDOW", std::to_string(kWindow)}, {"HANDLERS", "16"}}; }
+
+struct Pair : Job {
+  explicit Pair(const std::string& transport, const Variables& variables = {})
+      : Job(3, transport, {}, variables, kRank) {
+    agent.call(kSource, "relay", kTarget, "echo");
+    agent.call(kTarget, "echo", 0);
+  }
+
+  Usage usage(int rank) { return Usage::of(process(rank)); }
+  Int served() { return agent.call<Int>(kTarget, "served"); }
+
+  // The loads are of 128 MiB at least.
+  void expect_low_peak(int rank, const Usage& before) {
+    EXPECT_TRUE(kSanitized || usage(rank).peak_memory - before.peak_memory < 20 * kWindow)
+        << "rank " << rank << " grew by " << usage(rank).peak_memory - before.peak_memory;
+  }
+};
+
+TEST_P(Steady, AFloodOfCallsToASlowPeerFillsNeitherSide) {
+  Pair pair(GetParam(), narrow());
+  const Usage source = pair.usage(kSource);
+  const Usage target = pair.usage(kTarget);
+  EXPECT_GT(pair.agent.call<int>(kSource, "flood with calls", kTarget, 2048, 60'000), 0);
+  pair.agent.call(kSource, "flood with calls", kTarget, 256, 500'000);
+  EXPECT_EQ(pair.served(), 2048 + 256);
+  pair.expect_low_peak(kSource, source);
+  pair.expect_low_peak(kTarget, target);
+}
+
+TEST_P(Steady, AFloodOfSendsToASlowPeerFillsNeitherSideAndLosesNone) {
+  Pair pair(GetParam(), narrow());
+  const Usage source = pair.usage(kSource);
+  const Usage target = pair.usage(kTarget);
+  pair.agent.call(kSource, "flood with sends", kTarget, 2048, 60'000);
+  pair.agent.call(kSource, "flood with sends", kTarget, 256, 500'000);
+  EXPECT_TRUE(eventually([&] { return pair.served() == 2048 + 256; }));
+  pair.expect_low_peak(kSource, source);
+  pair.expect_low_peak(kTarget, target);
+}
+
+// A connection copies a reply of the first size at once, and holds on to one of the second.
+TEST_P(Steady, RepliesToACallerThatDoesNotReadAreNotMadeUntilItDoes) {
+  constexpr int kCount = 500;
+  for (const Int size : {60'000, 300'000}) {
+    Pair pair(GetParam(), narrow());
+    const Usage before = pair.usage(kTarget);
+    pair.process(kTarget).stop();
+    pair.agent.call(kSource, "start fetching", kTarget, kCount, size);
+    pair.process(kSource).stop();
+    pair.process(kTarget).resume();
+    Int made = 0;
+    EXPECT_TRUE(eventually([&] {
+      std::this_thread::sleep_for(kBrief);
+      const Int earlier = std::exchange(made, pair.served());
+      return made == earlier && made * size >= kWindow;
+    }));
+    // Handlers that have started by the time the window is full still reply.
+    EXPECT_LE(made, kWindow / size + 1 + 16);
+    // The same caller's other functions go on, and so do this function's other callers.
+    EXPECT_TRUE(eventually([&] { return pair.agent.call<bool>(kTarget, "was greeted"); }));
+    EXPECT_EQ(pair.agent.call<Tensor>(kTarget, "make", size).numel(), size);
+
+    pair.process(kSource).resume();
+    EXPECT_EQ(pair.agent.call<Int>(kSource, "finish fetching"), kCount * size);
+    pair.expect_low_peak(kTarget, before);
+  }
+}
+
+// Ten million over shared memory, unless the machine is too busy for that. SOAK_CALLS insists on a count.
+TEST_P(Steady, MillionsOfCallsLeaveNothingBehind) {
+  using Clock = std::chrono::steady_clock;
+  constexpr Int kStep = kSanitized ? 10'000 : 100'000;
+  const char* asked = std::getenv("SOAK_CALLS");
+  const Int count = asked != nullptr                     ? std::stoll(asked)
+                    : !kSanitized && GetParam() == "shm" ? 10'000'000
+                                                         : 2 * kStep;
+  const auto enough = asked != nullptr ? Clock::time_point::max() : Clock::now() + 15s;
+  // On a busy machine, calls that overlap may each get a thread, and its stack would hide a small leak.
+  Pair pair(GetParam(), {{"HANDLERS", "8"}});
+  pair.agent.call(kSource, "mix", kTarget, kStep);
+  const Usage source = pair.usage(kSource);
+  const Usage target = pair.usage(kTarget);
+  Int made = 0;
+  do {
+    pair.agent.call(kSource, "mix", kTarget, kStep);
+  } while ((made += kStep) < count && Clock::now() < enough);
+  std::cout << "after " << made << " calls, the caller has grown by "
+            << pair.usage(kSource).memory - source.memory << " bytes and the callee by "
+            << pair.usage(kTarget).memory - target.memory << '\n';
+  const Usage slack{.memory = 4 * kMiB, .threads = 10, .descriptors = 2};
+  EXPECT_TRUE(is_within(slack, source, pair.usage(kSource)));
+  EXPECT_TRUE(is_within(slack, target, pair.usage(kTarget)));
+}
+
+// Runs `cycle` a few times and then many, after which the rank must be about as it was. Closed connections
+// are swept once a second, so it is the heap in use that tells a leak, and not the pages that it has touched.
+void expect_level(const Process& process, const Caller& caller, int rank,
+                  const std::function<void(int)>& cycle, Int bytes_per_cycle = 0) {
+  constexpr int kWarmUp = 5;
+  constexpr int kCycles = kSanitized ? 20 : 200;
+  const auto usage = [&] {
+    Usage now = Usage::of(process);
+    if (!kSanitized) now.memory = caller.call<Int>(rank, "heap in use");
+    return now;
+  };
+  for (int i = 0; i < kWarmUp; ++i) cycle(i);
+  const Usage before = usage();
+  for (int i = 0; i < kCycles; ++i) cycle(kWarmUp + i);
+  const Usage slack{.memory = 100'000 + kCycles * bytes_per_cycle, .threads = 4, .descriptors = 4};
+  eventually([&] { return bool(is_within(slack, before, usage())); });
+  EXPECT_TRUE(is_within(slack, before, usage()));
+}
+
+TEST_P(Steady, ReconnectionsLeaveNothingBehind) {
+  // Only TCP can tell a peer that has exited from one whose connections keep failing.
+  const auto with_tcp = [](Options& options) { options.transports.emplace_back("tcp"); };
+  Job job(2, GetParam(), with_tcp, {{"TENSORCALL_TRANSPORTS", GetParam() + ",tcp"}}, kRank);
+  const Caller persistent =
+      job.agent.with_options({.retry = Retry{.attempts = 100, .backoff = 1ms, .idempotent = true}});
+  expect_level(job.process(1), persistent, 1, [&](int i) {
+    try {
+      job.agent.call(1, "reset");
+    } catch (const PeerLostError&) {
+      // Only over shared memory can the reply still come.
+    }
+    EXPECT_EQ(persistent.call<int>(1, "echo", i), i);
+  });
+}
+
+// Members take turns at `ranks` ranks, and every other one leaves without shutdown.
+void expect_level_as_members_come_and_go(const std::string& transport, int ranks, Int bytes_per_member) {
+  const Port port;
+  Variables variables = variables_for(0, 1, port, transport);
+  variables["TENSORCALL_ELASTIC"] = "1";
+  const Process founder(variables, kRank);
+  const auto join_as = [&](int rank) {
+    Options options = options_for(rank, -1, port, transport);
+    options.elastic = true;
+    auto member = std::make_unique<Agent>(options);
+    member->join();
+    return member;
+  };
+  const auto come_and_go = [&](int i) {
+    const auto member = join_as(2 + i % ranks);
+    EXPECT_EQ(member->call<int>(0, "echo", i), i);
+    if (i % 2 == 0) member->shutdown(kPatience);
+  };
+  expect_level(founder, *join_as(1), 0, come_and_go, bytes_per_member);
+}
+
+TEST_P(Steady, MembersThatComeBackLeaveNothingBehind) {
+  expect_level_as_members_come_and_go(GetParam(), 3, 0);
+}
+
+TEST(Members, ThatNeverComeBackLeaveOnlyTheirNames) {
+  expect_level_as_members_come_and_go("shm", 1000, 1000);
+}
+
+// Both transports at once, since it takes a dozen seconds of doing nothing.
+TEST(Pools, AndThreadsShrinkWhenIdle) {
+  in_parallel(2, [](int choice) {
+    Pair pair(choice == 0 ? "shm" : "tcp");
+    const Usage source = pair.usage(kSource);
+    const Usage target = pair.usage(kTarget);
+    pair.agent.call(kSource, "burst", kTarget);
+    EXPECT_GT(pair.usage(kTarget).threads, target.threads + 10);
+    EXPECT_GT(pair.usage(kTarget).memory, target.memory + 20 * kMiB);
+
+    const Usage slack{.memory = 8 * kMiB, .threads = 1};
+    eventually([&] {
+      std::this_thread::sleep_for(100ms);
+      return is_within(slack, source, pair.usage(kSource)) && is_within(slack, target, pair.usage(kTarget));
+    });
+    EXPECT_TRUE(is_within(slack, source, pair.usage(kSource)));
+    EXPECT_TRUE(is_within(slack, target, pair.usage(kTarget)));
+  });
+}
+
+// A stopped peer takes only what fits in its ring or socket, so the large call cannot end before the small
+// ones.
+TEST_P(Steady, SmallCallsOvertakeALargeOne) {
+  Pair pair(GetParam());
+  const Mapping large(64 * kMiB / sizeof(float));
+  pair.process(kTarget).stop();
+  Future<> transfer = pair.agent.call_async(kTarget, "slowly", large.view());
+  std::vector<Future<Int>> small(10);
+  for (Future<Int>& each : small) each = pair.agent.call_async<Int>(kTarget, "served");
+  pair.process(kTarget).resume();
+  for (Future<Int>& each : small) EXPECT_EQ(each.get(), 0);
+  transfer.get();
+  EXPECT_EQ(pair.served(), 1);
+}
+
+}  // namespace
+}  // namespace tensorcall::test
