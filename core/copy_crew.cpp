@@ -110,8 +110,14 @@ void CopyCrew::await_pieces() noexcept {
 
 void CopyCrew::help() noexcept {
   ::pthread_setname_np(::pthread_self(), "tc-copy");
+  // Between two steps it holds no piece, so it can let a thread that has just woken go first.
+  const auto copy_or_yield = [&] {
+    if (copy_one()) return true;
+    ::sched_yield();
+    return false;
+  };
   do {
-    while (spin_until([&] { return copy_one(); })) {
+    while (spin_until(copy_or_yield)) {
     }
   } while (rest());
 }

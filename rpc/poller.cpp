@@ -83,7 +83,8 @@ void Poller::run() {
     }
     now_ = core::Clock::now();
     if (sleep && interrupted_) break;
-    if (sleep || busy) spinner.restart(now_);
+    if (sleep) spinner = Spinner(now_);
+    if (busy) spinner.restart(now_);
   }
   // Relaxed: the caller next takes the lock under which interrupts are made.
   interrupted_.store(false, std::memory_order_relaxed);

@@ -37,6 +37,8 @@ struct Worker {
   // Whether the current task counts towards the cap.
   bool counted = false;
   int wait_depth = 0;
+  // It is within a StillRunning. Under the scheduler's lock.
+  bool is_held_up = false;
   Scheduler::WaitObserver* observer = nullptr;
   core::Lineage lineage;
 };
@@ -77,11 +79,20 @@ Scheduler::Waiting::~Waiting() {
 }
 
 Scheduler::StillRunning::StillRunning() noexcept {
-  if (current_worker != nullptr) ++current_worker->wait_depth;
+  Worker* self = own_worker();
+  if (self == nullptr) return;
+  ++self->wait_depth;
+  const Lock lock(self->scheduler.mutex_);
+  self->is_held_up = true;
+  self->scheduler.relieve_leader();
 }
 
 Scheduler::StillRunning::~StillRunning() {
-  if (current_worker != nullptr) --current_worker->wait_depth;
+  Worker* self = own_worker();
+  if (self == nullptr) return;
+  --self->wait_depth;
+  const Lock lock(self->scheduler.mutex_);
+  self->is_held_up = false;
 }
 
 Scheduler::Unfinished::Unfinished(std::shared_ptr<Scheduler> scheduler) noexcept
@@ -144,6 +155,8 @@ void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
     recruit();
   } else if (!leader_busy_) {
     leader_ != nullptr&& leader_ == current_worker ? poller_->interrupt_self() : poller_->interrupt();
+  } else {
+    relieve_leader();
   }
 }
 
@@ -278,6 +291,12 @@ bool Scheduler::can_spare(std::size_t others) noexcept {
 void Scheduler::replace_leader(std::size_t helpers) noexcept {
   leader_ = nullptr;
   for (std::size_t i = 0; i <= helpers; ++i) recruit();
+}
+
+// A small call that comes while the leader writes a large reply should not have to wait for a tick.
+void Scheduler::relieve_leader() noexcept {
+  if (leader_ != nullptr && leader_->is_held_up && !tasks_.empty() && running_ < max_running_)
+    replace_leader(0);
 }
 
 // If none can be had, a spare is on its way already, and takes the lead if that is vacant.

@@ -44,7 +44,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     ~Waiting();
   };
 
-  // Within this scope, the current task counts as running even while it waits.
+  // Within this scope, the current task counts as running even while it waits. A leader gives up the lead as
+  // soon as another task is due.
   class StillRunning {
    public:
     StillRunning() noexcept;
@@ -110,6 +111,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::size_t thread_count() const noexcept { return active_.size() + resting_.size(); }
   bool can_spare(std::size_t others) noexcept;
   void replace_leader(std::size_t helpers) noexcept;
+  void relieve_leader() noexcept;
   void recruit() noexcept;
   bool start_thread() noexcept;
   void keep_ticking() noexcept;

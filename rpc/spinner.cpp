@@ -11,6 +11,8 @@ using namespace std::chrono_literals;
 constexpr Duration kSwitched = 1500ns;
 // One that takes longer than this met a thread that uses its whole time slice.
 constexpr Duration kStarved = 1ms;
+// For a thread that keeps finding work.
+constexpr Duration kLongestTurn = 50us;
 
 // What this thread has learnt about its core.
 struct Core {
@@ -27,6 +29,11 @@ thread_local constinit Core this_core;
 
 int Spinner::polls_per_pause() noexcept { return this_core.shared ? 1 : 8; }
 
+void Spinner::restart(core::Time now) noexcept {
+  next_yield_ = now + kYieldEvery;
+  if (now - last_offer_ >= kLongestTurn && now >= this_core.sleep_until) offer_core(now);
+}
+
 bool Spinner::pause(core::Time now) noexcept {
   Core& state = this_core;
   if (now < state.sleep_until) return false;
@@ -34,6 +41,12 @@ bool Spinner::pause(core::Time now) noexcept {
     relax_cpu();
     return true;
   }
+  offer_core(now);
+  return true;
+}
+
+void Spinner::offer_core(core::Time now) noexcept {
+  Core& state = this_core;
   ::sched_yield();
   const core::Time back = core::Clock::now();
   const Duration away = back - now;
@@ -44,8 +57,7 @@ bool Spinner::pause(core::Time now) noexcept {
       away > kStarved ? std::min(state.starved_yields + 4, 16) : std::max(state.starved_yields - 1, 0);
   if (away > kStarved && state.starved_yields > 4)
     state.sleep_until = back + std::min<Duration>(32 * away, 200ms);
-  restart(back);
-  return true;
+  *this = Spinner(back);
 }
 
 }  // namespace tensorcall::rpc

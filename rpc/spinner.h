@@ -17,10 +17,11 @@ inline void relax_cpu() noexcept {
 // Covers one wait on one thread.
 class Spinner {
  public:
-  explicit Spinner(core::Time now) noexcept { restart(now); }
+  explicit Spinner(core::Time now) noexcept : last_offer_(now), next_yield_(now + kYieldEvery) {}
 
-  // After a poll that found something.
-  void restart(core::Time now) noexcept { next_yield_ = now + kYieldEvery; }
+  // After a poll that found something. A long transfer offers its core too, since a thread that has woken for
+  // a small call would otherwise wait out a whole time slice.
+  void restart(core::Time now) noexcept;
   // How often to poll between two pauses. A pause and a look at the clock cost several polls, and a message
   // that arrives during them waits.
   static int polls_per_pause() noexcept;
@@ -30,6 +31,9 @@ class Spinner {
  private:
   static constexpr Duration kYieldEvery = std::chrono::microseconds(20);
 
+  void offer_core(core::Time now) noexcept;
+
+  core::Time last_offer_;
   core::Time next_yield_;
 };
 

@@ -45,6 +45,10 @@ TcpSocket::TcpSocket(core::Descriptor socket) : socket_(std::move(socket)) {
   const int on = 1;
   core::check(::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on),
               "cannot set TCP_NODELAY");
+  // A small frame overtakes only what the socket has not taken yet. Bytes in flight do not count here, so a
+  // long, fast path stays full. A whole chunk still goes in one write.
+  const int most_unsent = (1024 + 128) << 10;
+  ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most_unsent, sizeof most_unsent);
 }
 
 std::string TcpSocket::local_host() const { return host_of(socket_, ::getsockname); }
