@@ -86,6 +86,7 @@ PeerStats Peers::stats(int rank) {
 }
 
 void Peers::dial_back(int rank, std::function<void(std::string)> on_refusal) {
+  if (is_leaving_) return on_refusal("it is leaving the group");
   const std::optional<Listing> member = roster_->find(rank);
   if (!member) return on_refusal("it does not know this member yet");
   Entry& entry = *entries_.find(rank);
@@ -109,6 +110,7 @@ void Peers::on_no_dial_back(int rank, const std::string& reason) {
 }
 
 bool Peers::drain() {
+  is_leaving_ = true;
   std::unique_lock lock(mutex_);
   const std::vector<int> ranks = ranks_;
   lock.unlock();
@@ -226,7 +228,15 @@ void Peers::on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& 
 // all.
 void Peers::keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause) {
   Entry& entry = *entries_.find(link->peer_rank());
-  if (const Lock lock(entry.mutex); entry.opening.link != link || link->closed()) return;
+  Lock lock(entry.mutex);
+  if (entry.opening.link != link || link->closed()) return;
+  // A dial into NAT gets no answer, whether or not the member is alive.
+  if (pause >= kPatienceIfAbsent && entry.member.behind_nat && entry.opening.peers_refusal) {
+    entry.opening.own_refusal = "it is behind NAT";
+    return close_if_refused(entry, lock, true);
+  }
+  entry.opening.peers_refusal.reset();
+  lock.unlock();
   ask_to_dial_back_(link->peer_rank());
   engine_->run_at(core::after(pause), detail::make_task([weak = weak_from_this(), link, pause] {
                     if (const auto self = weak.lock())

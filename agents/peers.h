@@ -97,6 +97,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   AskToDialBack ask_to_dial_back_;
   RankTable<Entry> entries_;
   DialQueue dials_;
+  std::atomic<bool> is_leaving_{false};
 
   std::mutex mutex_;
   std::vector<int> ranks_;

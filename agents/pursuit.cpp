@@ -6,6 +6,8 @@ namespace tensorcall::agents {
 
 using namespace std::chrono_literals;
 
+constexpr Duration kLongestWaitForADial = 30s;
+
 core::Time Pursuit::step(const std::vector<const Listing*>& wanted, const std::set<std::uint64_t>& linked) {
   const Options& options = seat_.options();
   const core::Time now = core::Clock::now();
@@ -18,9 +20,10 @@ core::Time Pursuit::step(const std::vector<const Listing*>& wanted, const std::s
         known ? std::move(known.mapped()) : Quarry{now, now, 10ms};
     const std::optional<std::string> absence = std::exchange(quarry.absence, {});
     // One that cannot be dialled comes by itself at once, if it is alive.
-    const Duration patience = member->can_be_dialled()
-                                  ? *options.eviction_timeout
-                                  : std::min(*options.eviction_timeout, options.heartbeat_timeout);
+    const Duration patience =
+        member->can_be_dialled()
+            ? *options.eviction_timeout
+            : std::min({*options.eviction_timeout, options.heartbeat_timeout, kLongestWaitForADial});
     const core::Time give_up = member->is_present() ? core::after(patience, quarry.since) : core::kNever;
     const bool has_link = linked.contains(member->incarnation);
     if (member->is_present() && absence && !has_link) {

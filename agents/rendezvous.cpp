@@ -131,13 +131,10 @@ class Search : public std::enable_shared_from_this<Search> {
 };
 
 // It would get the next port, or replace the first one's address in the store, and the others would be split.
-void refuse_a_second_rank_zero(const Meeting& meeting) {
+void refuse_a_second_rank_zero(const Meeting& meeting, const Location& where) {
   const Options& options = meeting.options;
-  const std::string host = rendezvous_host(options);
   const auto search = std::make_shared<Search>(meeting, core::after(1s));
-  search->knock_around(meets_through_store(options)
-                           ? make_locator(options)->poll()
-                           : Location{{host.empty() ? kLoopback : host}, rendezvous_ports(options)});
+  search->knock_around(where);
   if (const std::optional<Contact> contact = search->take_contact();
       contact && contact->admission.connection) {
     throw JoinError(fmt::format(
@@ -161,9 +158,12 @@ std::string describe_no_port(const Options& options, std::string_view reason) {
 
 std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
                                       const Authenticator::OnAdmission& on_admission) {
-  refuse_a_second_rank_zero(meeting);
   const Options& options = meeting.options;
   const std::string host = rendezvous_host(options);
+  Location rivals = meets_through_store(options)
+                        ? make_locator(options)->poll()
+                        : Location{{host.empty() ? kLoopback : host}, rendezvous_ports(options)};
+  refuse_a_second_rank_zero(meeting, rivals);
   const std::string nonce = meets_through_store(options) ? core::random_hex(8) : std::string();
   const std::shared_ptr<Authenticator> authenticator = meeting.make_authenticator(nonce);
   std::vector<std::string> published;
@@ -178,7 +178,14 @@ std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
   } catch (const Error& error) {
     throw JoinError(describe_no_port(options, error.what()));
   }
-  if (meets_through_store(options)) publish(options, {published, {listener->endpoint().port}, nonce});
+  const std::uint16_t port = listener->endpoint().port;
+  if (meets_through_store(options)) {
+    publish(options, {published, {port}, nonce});
+  } else if (port != rivals.ports.front()) {
+    // One that started at the same moment may have taken an earlier port since.
+    rivals.ports.erase(std::ranges::find(rivals.ports, port), rivals.ports.end());
+    refuse_a_second_rank_zero(meeting, rivals);
+  }
   return listener;
 }
 

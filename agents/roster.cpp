@@ -104,6 +104,8 @@ void Roster::announce(const Watchers& watchers, Kind kind, const Member& member)
         (*watcher)(change);
       } catch (const std::exception& error) {
         logger.log(LogLevel::error, "a callback of watch_members threw: {}", error.what());
+      } catch (...) {
+        logger.log(LogLevel::error, "a callback of watch_members threw what is no std::exception");
       }
     }
     if (!lineage.forked()) strand->next(scheduler);

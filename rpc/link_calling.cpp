@@ -314,7 +314,8 @@ bool Link::withdraw(Call& call) {
 
 void Link::time_out(Call& call) {
   const bool withdrawn = withdraw(call);
-  Ref<Call> taken = take_call(call.id);
+  const std::uint64_t id = call.id;
+  Ref<Call> taken = take_call(id);
   if (call.is_one_way()) {
     // It will arrive, and the peer reports what becomes of it.
     if (!withdrawn) return finish(std::move(taken));
@@ -324,6 +325,8 @@ void Link::time_out(Call& call) {
                      fmt::format("timed out after {:g} s, and {}", core::seconds(call.timeout),
                                  withdrawn ? "was not fully sent" : "may have run"),
                      !withdrawn);
+  // The peer's own deadline is later by the time that the request took to reach it.
+  if (!withdrawn) notify(Kind::cancellation, id);
 }
 
 void Link::count_failed_sends(std::uint64_t count, std::string warning) {

@@ -5,6 +5,8 @@
 
 #include <fmt/core.h>
 
+#include "rpc/failure.h"
+
 namespace tensorcall::rpc {
 namespace {
 
@@ -20,6 +22,17 @@ bool hands_memory_over(const Frame& frame) noexcept {
 Retry suited_to(const Frame& frame, Retry retry) noexcept {
   retry.idempotent = retry.idempotent && !hands_memory_over(frame);
   return retry;
+}
+
+// Null if it has its result.
+std::exception_ptr error_of(const Call& attempt) noexcept {
+  try {
+    if (!attempt.error() && attempt.preamble.kind == serde::Kind::failure)
+      throw_failure(attempt.frame, attempt.describe());
+    return attempt.error();
+  } catch (const Error&) {
+    return std::current_exception();
+  }
 }
 
 // So that callers who lost one peer at the same moment do not all come back at the same moment.
@@ -75,8 +88,8 @@ void RetriedCall::abandon() noexcept {
 bool RetriedCall::cancel() noexcept {
   Lock lock(mutex_);
   if (!unfinished_) return false;
-  if (attempt_ && !attempt_->cancel() && !attempt_->error()) return false;
-  if (attempt_) may_retry(attempt_->error());
+  if (attempt_ && !attempt_->cancel() && !error_of(*attempt_)) return false;
+  if (attempt_) may_retry(error_of(*attempt_));
   const std::string text = fmt::format("the {} was cancelled, and {}", describe(),
                                        may_have_run_ ? "may have run" : "was not sent");
   end(lock, std::make_exception_ptr(CancelledError(text, may_have_run_)));
@@ -103,13 +116,15 @@ void RetriedCall::on_attempt_end() {
   Lock lock(mutex_);
   if (!unfinished_) return;
   const Ref<Call> last = std::exchange(attempt_, {});
-  if (!last->error()) {
+  std::exception_ptr error = error_of(*last);
+  if (!error) {
     preamble = last->preamble;
     frame = std::move(last->frame);
     return end(lock, nullptr);
   }
   const core::Time next = core::after(jittered(backoff_));
-  if (!may_retry(last->error()) || attempts_ >= retry_.attempts || next >= deadline) return end(lock, error_);
+  const bool may_pass = may_retry(std::exchange(error, nullptr));
+  if (!may_pass || attempts_ >= retry_.attempts || next >= deadline) return end(lock, error_);
   backoff_ = backoff_ > retry_.max_backoff / 2 ? retry_.max_backoff : 2 * backoff_;
   lock.unlock();
   link->engine().run_at(next, detail::make_task([self = Ref<RetriedCall>::to(*this)] { self->attempt(); }));

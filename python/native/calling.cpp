@@ -43,11 +43,7 @@ void Agent::start(CallStyle style, const Request& request, Then then) const {
 nb::object Agent::call(const Request& request) const {
   Outcome outcome;
   const ServedCall::Nesting nesting;
-  start(CallStyle::blocking, request, [&](CallRef call) {
-    // Ctrl-C has ended the wait, and nobody else can take the result.
-    if (!call->ready()) call->cancel();
-    outcome.take(std::move(call));
-  });
+  start(CallStyle::blocking, request, [&](CallRef call) { outcome.take(std::move(call)); });
   return outcome.deliver(receiver_);
 }
 

@@ -87,9 +87,6 @@ Pending::Pending(detail::Ref<detail::Pending> state, const Receiver& receiver,
 
 Pending::~Pending() {
   if (state_ && state_->lineage().forked()) std::ignore = state_.leak();
-  if (!state_ || !cancels_when_dropped_ || state_->ready()) return;
-  const Unlocked unlocked;
-  state_->cancel();
 }
 
 // The call goes on in the parent.
@@ -155,7 +152,6 @@ void bind_pending(nb::module_& module) {
       .def("take", &Pending::take)
       .def("on_ready", &Pending::on_ready, "function"_a, "urgent"_a = false)
       .def("cancel", &Pending::cancel)
-      .def("cancel_when_dropped", &Pending::cancel_when_dropped)
       .def("next_step", &Pending::next_step)
       .def("finish", &Pending::finish);
 }

@@ -43,7 +43,6 @@ class Pending {
 
   // Returns whether that has ended the call.
   bool cancel();
-  void cancel_when_dropped() noexcept { cancels_when_dropped_ = true; }
 
   // A step that belongs to the same agent, and is ready when `finish` is called on it.
   Pending next_step() const;
@@ -60,7 +59,6 @@ class Pending {
   std::optional<Outcome> outcome_;
   Receiver receiver_;
   nb::object classes_;
-  bool cancels_when_dropped_ = false;
 };
 
 void bind_pending(nb::module_& module);

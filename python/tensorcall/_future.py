@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import threading
 import weakref
 from collections.abc import Callable, Generator
@@ -22,7 +21,7 @@ U = TypeVar("U")
 class Future(Generic[T]):
     """Block for it, chain a function to it, or await it, from any threads and any number of times.
 
-    Dropping it does not cancel its call, unless a task was cancelled while awaiting it.
+    Dropping it does not cancel its call, nor does cancelling a task that awaits it.
     """
 
     __slots__ = ("__weakref__", "_lock", "_outcome", "_pending", "_source", "_streams")
@@ -117,16 +116,7 @@ class Future(Generic[T]):
                     loop.call_soon_threadsafe(done.set)
 
             self._pending.on_ready(wake, urgent=True)
-            try:
-                yield from done.wait().__await__()
-            except asyncio.CancelledError:
-                # A program that keeps the future may wait for it again.
-                self._pending.cancel_when_dropped()
-                # The exception's traceback must not: it has this frame, and for `gather` one of asyncio's.
-                del self
-                if (awaiter := sys._getframe().f_back) and awaiter.f_code.co_name == "_wrap_awaitable":
-                    loop.call_soon(awaiter.clear)
-                raise
+            yield from done.wait().__await__()
         return self.result()
 
     def _when_done(self, function: Callable[[], object]) -> None:

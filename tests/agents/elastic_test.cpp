@@ -145,12 +145,14 @@ TEST_P(Elastic, LeavingFinishesTheCallsThatWereTakenAndRefusesNewOnes) {
   Gate gate;
   const auto hub = join(options("hub", 0));
   const auto a = join(options("a", 1));
+  const auto unconnected = join(options("b", 2));
   a->serve("block", [&] { gate.pass(); });
   auto taken = hub->call_async("a", "block");
   ASSERT_TRUE(gate.await_arrivals(1));
   auto shutdown = std::async(std::launch::async, [&] { a->shutdown(kPatience); });
   EXPECT_TRUE(eventually(
       [&] { return fails(typeid(PeerLostError), "is leaving", false, [&] { hub->call("a", "echo", 1); }); }));
+  EXPECT_NOT_RUN(PeerLostError, "is leaving", unconnected->call("a", "echo", 1));
   gate.open();
   EXPECT_NO_THROW(taken.get());
   shutdown.get();

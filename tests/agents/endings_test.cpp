@@ -253,6 +253,38 @@ TEST_P(Endings, ACallThatMayHaveRunIsRetriedOnlyIfItIsIdempotent) {
   }
 }
 
+TEST_P(Endings, ARefusalOfALaterAttemptDoesNotHideThatAnEarlierOneMayHaveRun) {
+  Gate gate;
+  const Port port;
+  const auto member = [&](int rank) {
+    Options options = options_for(rank, -1, port, GetParam());
+    options.elastic = true;
+    auto agent = std::make_unique<Agent>(options);
+    agent->join();
+    return agent;
+  };
+  const auto caller = member(0);
+  auto server = member(1);
+  server->serve("block", [&] { gate.pass(); });
+  auto future = caller->with_options({.retry = Retry{1 << 30, 1ms, 20ms, true}}).call_async(1, "block");
+  ASSERT_TRUE(gate.await_arrivals(1));
+  EXPECT_THROW(server->shutdown(1ms), TimeoutError);
+  const auto successor = member(1);
+  EXPECT_MAY_HAVE_RUN(PeerLostError, "may have run", future.get());
+  gate.open();
+}
+
+TEST_P(Endings, ACallThatTimesOutOnItsWayToAFrozenPeerDoesNotRun) {
+  Job job(2, GetParam());
+  job.agent.call(1, "echo", 0);
+  job.process(1).stop();
+  EXPECT_FAILS(TimeoutError, "timed out", job.agent.with_options({.timeout = 300ms}).call(1, "note", 1));
+  // This takes the link's lock, under which the peer was told.
+  job.agent.stats(1);
+  job.process(1).resume();
+  EXPECT_THAT(job.agent.call<std::vector<int>>(1, "note", Value()), testing::IsEmpty());
+}
+
 TEST_P(Endings, AHandlersOwnErrorIsNotRetried) {
   std::atomic<int> runs{0};
   Cluster group(2, GetParam());

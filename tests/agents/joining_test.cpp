@@ -213,6 +213,21 @@ TEST(Joining, FailsOnEveryRankIfTheyDisagree) {
   expect_refusal(3, "claim rank 1", [](Options& options) { options.rank = std::min(options.rank, 1); });
 }
 
+TEST(Joining, RefusesASecondRankZeroEvenIfBothStartAtOnce) {
+  const Sequence sequence;
+  std::atomic<int> refused{0};
+  in_parallel(2, [&](int) {
+    try {
+      take_part(sequence.options(0, 2));
+    } catch (const JoinError& error) {
+      EXPECT_THAT(error.what(), HasSubstr("two processes claim rank 0"));
+      ++refused;
+      take_part(sequence.options(1, 2));
+    }
+  });
+  EXPECT_EQ(refused, 1);
+}
+
 TEST(Joining, TimesOutAndSaysWhoIsMissing) {
   const Port port;
   Options options = options_for(0, 3, port);

@@ -95,46 +95,18 @@ def test_a_cancelled_call_leaves_its_destination_alone(pair, gate):
     assert not destination.any()
 
 
-@pytest.mark.parametrize("how", ["await", "ensure_future", "gather"])
-def test_cancelling_the_task_that_awaits_a_call_cancels_the_call(pair, calls, how):
-    start = partial(pair[0].with_options(timeout=None).call_async, 1, "wait")
-
-    async def wait():
-        await (asyncio.gather(start()) if how == "gather" else start())
-
+def test_cancelling_a_waiter_leaves_the_call_to_its_future(pair, calls):
     async def main():
-        task = asyncio.ensure_future(start() if how == "ensure_future" else wait())
-        served = await asyncio.to_thread(calls)
-        task.cancel()
-        await asyncio.to_thread(eventually, lambda: served.cancelled and task.cancelled())
-
-    asyncio.run(main())
-
-
-def test_wait_for_cancels_a_call_once_nothing_keeps_its_future(pair, calls):
-    async def main():
-        futures = [pair[0].with_options(timeout=None).call_async(1, "wait")]
+        future = pair[0].with_options(timeout=None).call_async(1, "wait")
         served = await asyncio.to_thread(calls)
         with pytest.raises(asyncio.TimeoutError):
-            await asyncio.wait_for(futures[0], 0.01)
+            await asyncio.wait_for(future, 0.01)
         assert await pair[0].call_async(1, "echo", 1) == 1
-        assert (futures[0].done(), served.cancelled) == (False, False)
-        futures.clear()
+        assert (future.done(), served.cancelled) == (False, False)
+        assert future.cancel()
         await asyncio.to_thread(eventually, lambda: served.cancelled)
 
     asyncio.run(main())
-
-
-def test_ctrl_c_cancels_a_blocking_call(pair, calls):
-    served = []
-    threading.Thread(target=lambda: served.append(calls()) or os.kill(os.getpid(), signal.SIGUSR1)).start()
-    before = signal.signal(signal.SIGUSR1, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            pair[0].with_options(timeout=None).call(1, "wait")
-    finally:
-        signal.signal(signal.SIGUSR1, before)
-    eventually(lambda: served[0].cancelled)
 
 
 def test_a_handler_knows_its_caller_and_its_deadline(pair):
