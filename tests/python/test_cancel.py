@@ -3,13 +3,10 @@
 import asyncio
 import concurrent.futures
 import copy
-import os
 import pickle
 import queue
-import signal
 import threading
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pytest
