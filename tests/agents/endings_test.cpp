@@ -195,7 +195,7 @@ TEST_P(Endings, ANestedCallIsNotSentOnceItsCallersDeadlineHasPassed) {
   Cluster group(2, GetParam());
   group[1].serve("nest", [&] {
     const ServedCall call = ServedCall::current();
-    EXPECT_TRUE(eventually([&] { return call.cancelled(); }));
+    EXPECT_TRUE(eventually([&] { return call.remaining() == Duration::zero(); }));
     EXPECT_NOT_RUN(TimeoutError, "is being served has timed out", group[1].call(0, "echo", 1));
     checked = true;
   });

@@ -185,7 +185,8 @@ TEST(Squatter, OnAnEarlierRendezvousPortDoesNotGetBetweenARankAndRankZero) {
   };
   const Socket listener = Socket::listen(ports.front().number());
   auto first = start(options(0));
-  listener.accept();  // Rank 0 looks for a rival first.
+  // Rank 0 looks for a rival before it listens, and after. It would dial again if these were closed.
+  const std::array looks{listener.accept(), listener.accept()};
   Socket to_rank_zero = Socket::dial(ports.front().number() + 101);
   auto second = start(options(1));
   const Relay relay(listener.accept(), std::move(to_rank_zero));
