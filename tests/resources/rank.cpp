@@ -124,7 +124,7 @@ class Rank {
       for (Int made = 0; made < count;) made += mix(peer);
     });
     agent_.serve("burst", [this](int peer) {
-      for (Int size = 20'000; size < 8'000'000; size *= 4) echo_tensors(agent_, agent_, peer, size);
+      for (Int size = 20'000; size < 30'000'000; size *= 4) echo_tensors(agent_, agent_, peer, size);
       std::vector<Future<>> naps(100);
       for (Future<>& each : naps) each = agent_.call_async(peer, "nap", bytes_of(500'000));
       for (Future<>& each : naps) each.get();
