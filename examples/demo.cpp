@@ -109,6 +109,7 @@ int main() try {
                 "round trip");
   }
   for (const std::string& transport : environment.transports) {
+    if (transport == "cuda_ipc") continue;  // These tensors are on the CPU.
     tc::Options options = environment;
     options.transports = {transport};
     run_group(options, weights);
