@@ -134,6 +134,9 @@ Group::Transports Group::choose_transports() const {
           "transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp and cuda_ipc", name));
     }
   }
+  // It carries no calls itself.
+  if (chosen.empty() && std::ranges::count(options_.transports, transport::CudaTransport::kName) != 0)
+    chosen = {shm_, tcp_};
   if (chosen.empty())
     throw UsageError("transports (TENSORCALL_TRANSPORTS) names none that can be used: add shm or tcp");
   return chosen;

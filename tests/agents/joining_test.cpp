@@ -302,6 +302,11 @@ class Refusing final : public Transport {
   }
 };
 
+TEST(Transports, EachOfTheDefaultsWorksAlone) {
+  for (const std::string& transport : Options().transports)
+    EXPECT_EQ(Cluster(2, transport)[0].call<int>(1, "echo", 1), 1) << transport;
+}
+
 TEST(Transports, FallBackAndKeepTheReasons) {
   Cluster group(3, "tcp", [](Options& options) {
     options.custom_transports = {std::make_shared<Refusing>()};
