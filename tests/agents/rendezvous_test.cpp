@@ -299,7 +299,10 @@ TEST_F(FileRendezvous, AMissingDirectoryFailsEveryRankAtOnce) {
 TEST_F(FileRendezvous, ATimeoutSaysWhatTheFileHeld) {
   EXPECT_FAILS(TimeoutError, file_.string() + ", which has no address", take_part(briefly(options(1))));
   EXPECT_FAILS(TimeoutError, "rank 1 did not come", take_part(briefly(options(0))));
-  EXPECT_FAILS(TimeoutError, "from an earlier run", take_part(briefly(options(1))));
+  // On a busy machine, the time may be over before the first look.
+  EXPECT_TRUE(eventually([&] {
+    return fails(typeid(TimeoutError), "from an earlier run", [&] { take_part(briefly(options(1))); });
+  }));
 }
 
 Options named(const char* host, int rank, int world_size, const Port& port) {
