@@ -4,6 +4,7 @@
 #include <sys/prctl.h>
 
 #include <algorithm>
+#include <array>
 #include <condition_variable>
 #include <list>
 #include <mutex>
@@ -69,17 +70,16 @@ class Watcher {
   bool running_ = false;
 };
 
+// They are never destroyed, since their threads may run while the process exits.
+std::array<Watcher, 2>& watchers() {
+  static auto* const kWatchers = new std::array<Watcher, 2>;
+  return *kWatchers;
+}
+
 }  // namespace
 
-// Neither watcher is destroyed, since its thread may run while the process exits.
-void watch(std::function<bool()> is_done) noexcept {
-  static auto* const kWatcher = new Watcher;
-  kWatcher->add(std::move(is_done));
-}
+void watch(std::function<bool()> is_done) noexcept { watchers()[0].add(std::move(is_done)); }
 
-void watch_and_free(std::function<bool()> is_done) noexcept {
-  static auto* const kWatcher = new Watcher;
-  kWatcher->add(std::move(is_done));
-}
+void watch_and_free(std::function<bool()> is_done) noexcept { watchers()[1].add(std::move(is_done)); }
 
 }  // namespace tensorcall::transport::cuda
