@@ -113,8 +113,10 @@ void Follower::on_closed(const LinkPtr& link) {
   if (link == link_) link_ = {};
 }
 
+// In a shutdown the old link may be bringing the news that it is over, so the coordinator closes that one.
 void Follower::follow(const LinkPtr& link, const Listing& senior) {
-  if (link_) link_->close("a newer link has taken its place");
+  if (link_ && !(has_arrived_ && leader_.incarnation == senior.incarnation))
+    link_->close("a newer link has taken its place");
   link_ = link;
   leader_ = senior;
   wire::Resume resume;

@@ -124,7 +124,7 @@ void Membership::on_letter(const Letter& letter) {
     links_.erase(link);
     follower_.on_closed(link);
     coordinator_.on_closed(link);
-  } else if (link == follower_.link()) {
+  } else if (link == follower_.link() || letter.message.__isset.finished) {
     on_leaders_message(letter.message);
   } else if (links_.contains(link)) {
     on_followers_message(link, letter.message);

@@ -159,7 +159,7 @@ TEST_P(Faults, ConnectionsThatWereResetOpenAgainAndNobodyHasLeft) {
     reset_connections();
   }
   group.shutdown();
-  EXPECT_EQ(changes, 9);
+  EXPECT_EQ(changes, 9) << group.log();
 }
 
 TEST_P(Faults, AMemberThatOnlyDialsOutCanBeCalledEvenAfterAReset) {
