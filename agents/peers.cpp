@@ -111,11 +111,8 @@ void Peers::on_no_dial_back(int rank, const std::string& reason) {
 
 bool Peers::drain() {
   is_leaving_ = true;
-  std::unique_lock lock(mutex_);
-  const std::vector<int> ranks = ranks_;
-  lock.unlock();
   std::vector<std::shared_ptr<rpc::Link>> links;
-  for (const int rank : ranks) {
+  for (const int rank : known_ranks()) {
     Entry& entry = *entries_.find(rank);
     if (const Lock held(entry.mutex); rank != own_rank_)
       links.insert(links.end(), entry.links.begin(), entry.links.end());
@@ -127,6 +124,11 @@ bool Peers::drain() {
 
 void Peers::trim() {
   dials_.on_tick();
+  for (const int rank : known_ranks()) {
+    Entry& entry = *entries_.find(rank);
+    const Lock lock(entry.mutex);
+    forget_closed_links(entry);
+  }
   const std::lock_guard lock(mutex_);
   if (serving_)
     std::erase_if(early_, [now = core::Clock::now()](const Early& each) { return each.until < now; });
@@ -164,13 +166,22 @@ bool Peers::dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Lin
   return true;
 }
 
-// Under the entry's lock.
-std::shared_ptr<rpc::Link> Peers::add_link(Entry& entry) {
+std::vector<int> Peers::known_ranks() {
+  const std::lock_guard lock(mutex_);
+  return ranks_;
+}
+
+// This and the next are under the entry's lock.
+void Peers::forget_closed_links(Entry& entry) {
   std::erase_if(entry.links, [&](const auto& link) {
     const bool over = link->closed() && link.use_count() == 1;
     if (over) link->add_stats(entry.stats);
     return over;
   });
+}
+
+std::shared_ptr<rpc::Link> Peers::add_link(Entry& entry) {
+  forget_closed_links(entry);
   const Member& member = entry.member;
   return entry.links.emplace_back(
       engine_->add_link(fmt::format("rank {} ({})", member.rank, member.name), member.rank));

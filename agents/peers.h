@@ -79,6 +79,8 @@ class Peers : public std::enable_shared_from_this<Peers> {
   using Lock = std::unique_lock<rpc::PoliteMutex>;
 
   std::shared_ptr<rpc::Link> open(Entry& entry, Lock& lock);
+  std::vector<int> known_ranks();
+  static void forget_closed_links(Entry& entry);
   std::shared_ptr<rpc::Link> add_link(Entry& entry);
   void adopt(int rank, const std::string& transport, Admission admission);
   bool dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Link>& link);

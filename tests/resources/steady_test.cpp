@@ -125,11 +125,9 @@ void expect_level(const Process& process, const Caller& caller, int rank,
   const Usage before = usage();
   for (int i = 0; i < kCycles; ++i) cycle(kWarmUp + i);
   const Usage slack{.memory = 100'000 + kCycles * bytes_per_cycle, .threads = 4, .descriptors = 4};
-  // A peer's old links go when it gets a new one.
   testing::AssertionResult level = testing::AssertionFailure();
   eventually([&] {
     std::this_thread::sleep_for(200ms);
-    cycle(0);
     return bool(level = is_within(slack, before, usage()));
   });
   EXPECT_TRUE(level);
