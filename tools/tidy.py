@@ -2,10 +2,9 @@
 
 Usage: tidy.py BUILD_DIR SOURCE...
 
-clang-tidy spends most of its time in system headers, which it walks again for every file. So the files of
-a folder are checked as one translation unit. Those that cannot share one, because their private names
-clash, move to another. BUILD_DIR must be configured with Ninja, and without precompiled headers or a unity
-build.
+clang-tidy spends half a minute in system headers, and walks them again for every translation unit. So all
+files are checked in a few units, within each of which their private names must differ. BUILD_DIR must be
+configured with Ninja, and without precompiled headers or a unity build.
 """
 
 import json
@@ -15,14 +14,21 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-COMPILE_ERROR = re.compile(r"^(?:(.+?):\d+:\d+: )?error: .*\[clang-diagnostic-error\]$", re.MULTILINE)
-# clang-tidy refuses to run with no check, so this names a cheap one.
-PARSE_ONLY = "--checks=-*,readability-duplicate-include"
+# The folders of each unit, with the slowest first. The first unit has whatever the others do not.
+UNITS = (
+    (),
+    ("tests/agents", "tests/cli", "tests/security"),
+    ("tests/core", "tests/rpc", "tests/serde", "tests/transport"),
+    ("bench", "cli", "examples"),
+    ("tests/chaos", "tests/fuzz", "tests/main.cpp", "tests/python", "tests/resources"),
+    ("tests/cuda",),
+)
+# Every program, and every fuzz target, defines these.
+ENTRY_POINTS = ("main", "seeds", "test_one")
 
 
 def generate_headers(build: Path) -> None:
@@ -42,33 +48,33 @@ def preprocessor_flags(build: Path) -> dict[Path, list[str]]:
     return flags
 
 
+def unit_of(source: Path) -> int:
+    inside = source.relative_to(ROOT).is_relative_to
+    return next((number for number, folders in enumerate(UNITS) if any(map(inside, folders))), 0)
+
+
+def inclusion(source: Path, number: int) -> str:
+    text = source.read_text()
+    names = [name for name in ENTRY_POINTS if re.search(rf"^\w\S* {name}\(.*{{", text, re.MULTILINE)]
+    lines = [f"#define {name} {name}_{number}  // NOLINT" for name in names]
+    return "\n".join([*lines, f'#include "{source}"', *(f"#undef {name}" for name in names), ""])
+
+
 class Tidy:
     def __init__(self, flags: dict[Path, list[str]]) -> None:
         self.flags = flags
         folders = (path for path in ROOT.iterdir() if not path.name.startswith((".", "build")))
         self.header_filter = "|".join(f"^{re.escape(str(folder))}/" for folder in folders)
 
-    def run(self, batch: list[Path], *options: str) -> subprocess.CompletedProcess[str]:
+    def run(self, batch: list[Path]) -> subprocess.CompletedProcess[str]:
         flags = dict.fromkeys(flag for source in batch for flag in self.flags[source])
         with tempfile.NamedTemporaryFile("w", suffix=".cpp") as unit:
-            unit.writelines(f'#include "{source}"\n' for source in batch)
+            unit.writelines(inclusion(source, number) for number, source in enumerate(batch))
             unit.flush()
-            command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}", *options]
+            command = ["clang-tidy", "--quiet", f"--config-file={ROOT / '.clang-tidy'}"]
             command += [f"--header-filter={self.header_filter}", unit.name]
             command += ["--", "-std=c++20", "-ferror-limit=0", *flags]
             return subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
-
-    def split(self, sources: list[Path]) -> list[list[Path]]:
-        """Divides the sources into batches that compile, or that hold a single file."""
-        if len(sources) == 1:
-            return [sources]
-        blamed = set(COMPILE_ERROR.findall(self.run(sources, PARSE_ONLY).stdout))
-        if not blamed:
-            return [sources]
-        moved = [source for source in sources if str(source) in blamed]
-        if len(moved) in (0, len(sources)):
-            moved = sources[::2]
-        return self.split([source for source in sources if source not in moved]) + self.split(moved)
 
 
 def main() -> int:
@@ -76,17 +82,15 @@ def main() -> int:
     generate_headers(build)
     tidy = Tidy(preprocessor_flags(build))
 
-    by_folder = defaultdict(list)
+    units: list[list[Path]] = [[] for _ in UNITS]
     for source in sorted(sources):
         if source in tidy.flags:
-            by_folder[source.relative_to(ROOT).parts[0]].append(source)
+            units[unit_of(source)].append(source)
         else:
             print(f"skipping {source.relative_to(ROOT)}, which is not built on this machine")
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        batches = [batch for split in pool.map(tidy.split, by_folder.values()) for batch in split]
-        # The longest first, so that the cores finish together.
-        results = pool.map(tidy.run, sorted(batches, key=len, reverse=True))
+        results = pool.map(tidy.run, filter(None, units))
         findings = [result.stdout for result in results if result.returncode != 0]
     print(*findings, sep="", end="")
     return 1 if findings else 0

@@ -62,7 +62,7 @@ class Announcer : public thrift::server::TServerEventHandler {
   std::shared_ptr<TServerSocket> socket_;
 };
 
-void serve(std::size_t bytes) {
+void serve_thrift(std::size_t bytes) {
   const auto socket = std::make_shared<TServerSocket>("127.0.0.1", 0);
   // Saves a poll before every read.
   socket->setInterruptableChildren(false);
@@ -74,7 +74,7 @@ void serve(std::size_t bytes) {
   server.serve();
 }
 
-Counters measure(const Trial& trial) {
+Counters measure_thrift(const Trial& trial) {
   const auto transport =
       buffered(std::make_shared<thrift::transport::TSocket>("127.0.0.1", std::stoi(trial.address)));
   transport->open();
@@ -95,5 +95,5 @@ Counters measure(const Trial& trial) {
 int main(int argc, char** argv) {
   using namespace tensorcall::bench;
   keep_freed_memory();
-  return run_program(argc, argv, {{"echo/tcp/thrift", serve, measure}});
+  return run_program(argc, argv, {{"echo/tcp/thrift", serve_thrift, measure_thrift}});
 }

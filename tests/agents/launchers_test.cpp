@@ -9,7 +9,7 @@ namespace tensorcall::test {
 namespace {
 
 // As if these were the only variables.
-Options from_env(Variables variables, const Variables& others = {}) {
+Options launched_with(Variables variables, const Variables& others = {}) {
   variables.insert(others.begin(), others.end());
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
@@ -21,7 +21,7 @@ Options from_env(Variables variables, const Variables& others = {}) {
 
 // What an agent works with.
 Options settled(Variables variables, const Variables& others = {}) {
-  return agents::checked(from_env(std::move(variables), others));
+  return agents::checked(launched_with(std::move(variables), others));
 }
 
 const Variables kStep{{"SLURM_PROCID", "3"},
@@ -38,8 +38,8 @@ const Variables kMpirun{{"OMPI_COMM_WORLD_RANK", "1"},
                         {"PMIX_NAMESPACE", "861798401"}};
 
 TEST(Slurm, TheStepGivesTheWorldSize) {
-  EXPECT_EQ(from_env(kStep).rank, 3);
-  EXPECT_EQ(from_env(kStep).world_size, 8);
+  EXPECT_EQ(launched_with(kStep).rank, 3);
+  EXPECT_EQ(launched_with(kStep).world_size, 8);
 }
 
 TEST(Slurm, RankZeroIsOnTheFirstNodeOfTheStep) {
@@ -96,7 +96,8 @@ TEST(Mpi, JobsHaveIdsOfTheirOwn) {
 }
 
 TEST(Launchers, AGroupOfAnotherSizeIsLeftAlone) {
-  for (Options options : {from_env(kStep), from_env({{"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}}, kMpirun)}) {
+  for (Options options :
+       {launched_with(kStep), launched_with({{"OMPI_COMM_WORLD_LOCAL_SIZE", "2"}}, kMpirun)}) {
     options.rank = 0;
     options.world_size = 2;
     EXPECT_EQ(agents::checked(options).master_addr, "127.0.0.1");
@@ -114,42 +115,42 @@ TEST(Launchers, AFileJoinsRanksOfDifferentJobs) {
 }
 
 TEST(Mpi, AcrossMachinesItSaysWhatToSet) {
-  EXPECT_NO_THROW(Agent agent(from_env(kMpirun)));
+  EXPECT_NO_THROW(Agent agent(launched_with(kMpirun)));
   Variables spread = kMpirun;
   spread["OMPI_COMM_WORLD_LOCAL_SIZE"] = "2";
   for (const Variables& job : {spread, {{"PMI_RANK", "1"}, {"PMI_SIZE", "4"}, {"MPI_LOCALNRANKS", "2"}}}) {
-    EXPECT_FAILS(UsageError, "Set MASTER_ADDR", Agent agent(from_env(job)));
-    EXPECT_NO_THROW(Agent agent(from_env({{"MASTER_ADDR", "node0"}}, job)));
-    EXPECT_NO_THROW(Agent agent(from_env({{"TENSORCALL_RENDEZVOUS_FILE", "meet"}}, job)));
+    EXPECT_FAILS(UsageError, "Set MASTER_ADDR", Agent agent(launched_with(job)));
+    EXPECT_NO_THROW(Agent agent(launched_with({{"MASTER_ADDR", "node0"}}, job)));
+    EXPECT_NO_THROW(Agent agent(launched_with({{"TENSORCALL_RENDEZVOUS_FILE", "meet"}}, job)));
   }
 }
 
 TEST(Torchrun, NodesThatCountedDifferentRestartsShareAJobId) {
   const Variables job{{"RANK", "0"}, {"GROUP_WORLD_SIZE", "2"}, {"TORCHELASTIC_RUN_ID", "a"}};
-  EXPECT_EQ(from_env({{"TORCHELASTIC_RESTART_COUNT", "0"}}, job).job_id,
-            from_env({{"TORCHELASTIC_RESTART_COUNT", "1"}}, job).job_id);
-  EXPECT_NE(from_env({{"TORCHELASTIC_RUN_ID", "b"}}, job).job_id, from_env(job).job_id);
+  EXPECT_EQ(launched_with({{"TORCHELASTIC_RESTART_COUNT", "0"}}, job).job_id,
+            launched_with({{"TORCHELASTIC_RESTART_COUNT", "1"}}, job).job_id);
+  EXPECT_NE(launched_with({{"TORCHELASTIC_RUN_ID", "b"}}, job).job_id, launched_with(job).job_id);
 }
 
 TEST(NetworkVariables, AreReadAsUsersTypeThem) {
-  const Options options = from_env({{"TENSORCALL_PORT_RANGE", " 40000 - 40100\n"},
-                                    {"TENSORCALL_NETWORK_INTERFACE", "lo "},
-                                    {"TENSORCALL_RENDEZVOUS_FILE", " /shared/My Job\n"}});
+  const Options options = launched_with({{"TENSORCALL_PORT_RANGE", " 40000 - 40100\n"},
+                                         {"TENSORCALL_NETWORK_INTERFACE", "lo "},
+                                         {"TENSORCALL_RENDEZVOUS_FILE", " /shared/My Job\n"}});
   EXPECT_EQ(options.port_range.first, 40000);
   EXPECT_EQ(options.port_range.last, 40100);
   EXPECT_EQ(options.network_interface, "lo");
   EXPECT_EQ(options.rendezvous_file, "/shared/My Job");
-  EXPECT_EQ(from_env({{"TENSORCALL_PORT_RANGE", "40000"}}).port_range.last, 40000);
+  EXPECT_EQ(launched_with({{"TENSORCALL_PORT_RANGE", "40000"}}).port_range.last, 40000);
 }
 
 TEST(NetworkVariables, MistakesNameTheVariable) {
   for (const char* range :
        {"40100-40000", "0-10", "1-65536", "40000-", "-5", "1-2-3", "40000:40100", "any"}) {
     EXPECT_FAILS(UsageError, "TENSORCALL_PORT_RANGE",
-                 Agent agent(from_env({{"TENSORCALL_PORT_RANGE", range}}, kMpirun)))
+                 Agent agent(launched_with({{"TENSORCALL_PORT_RANGE", range}}, kMpirun)))
         << range;
   }
-  const Options options = from_env({{"TENSORCALL_NETWORK_INTERFACE", "eht0"}}, kMpirun);
+  const Options options = launched_with({{"TENSORCALL_NETWORK_INTERFACE", "eht0"}}, kMpirun);
   EXPECT_THAT([&] { Agent agent(options); }, testing::ThrowsMessage<UsageError>(testing::ContainsRegex(
                                                  "TENSORCALL_NETWORK_INTERFACE.*'eht0'.*are:.* lo")));
 }

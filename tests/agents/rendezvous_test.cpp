@@ -47,7 +47,7 @@ namespace fs = std::filesystem;
 using testing::HasSubstr;
 
 // Joins, checks that every rank is of the same group, and shuts down.
-void take_part(const Options& options, int group = 0) {
+void join_and_call(const Options& options, int group = 0) {
   Agent agent(options);
   agent.serve("group", [group] { return group; });
   agent.join();
@@ -56,7 +56,7 @@ void take_part(const Options& options, int group = 0) {
 }
 
 std::future<void> start(const Options& options, int group = 0) {
-  return std::async(std::launch::async, take_part, options, group);
+  return std::async(std::launch::async, join_and_call, options, group);
 }
 
 Options briefly(Options options) {
@@ -139,7 +139,7 @@ TEST_F(StoreRendezvous, NeedsNoMasterAddrAndWinsOverAFile) {
     Options own = options(rank, 3);
     own.master_addr = "";
     own.rendezvous_file = "/no such directory/file";
-    take_part(own);
+    join_and_call(own);
   });
 }
 
@@ -147,7 +147,7 @@ TEST_F(StoreRendezvous, JobsThatShareAStoreStayApart) {
   in_parallel(6, [&](int i) {
     Options own = options(i % 2);
     own.job_id = fmt::format("j\u00f6b\n{}", i / 2);
-    take_part(own, i / 2);
+    join_and_call(own, i / 2);
   });
   for (const auto& [key, value] : store_->values()) EXPECT_THAT(key + value, testing::MatchesRegex("[ -~]+"));
 }
@@ -164,7 +164,7 @@ TEST_F(StoreRendezvous, AddressesThatRefuseOrStaySilentArePassedOver) {
     Options own = options(rank, 3);
     own.network_interface = "lo";
     own.rendezvous_port = port.number();
-    take_part(own);
+    join_and_call(own);
   });
 }
 
@@ -173,26 +173,26 @@ TEST_F(StoreRendezvous, AStaleKeyNeverLeadsIntoTheGroupThatNowHasItsPort) {
   const auto other_store = std::make_shared<MemoryStore>();
   Options first = options(0);
   first.rendezvous_port = port.number();
-  EXPECT_FAILS(TimeoutError, "rank 1 did not come", take_part(briefly(first)));
+  EXPECT_FAILS(TimeoutError, "rank 1 did not come", join_and_call(briefly(first)));
   first.store = other_store;
   auto other_first = start(first, 1);
   ASSERT_TRUE(eventually([&] { return !other_store->values().empty(); }));
 
   auto second = start(options(1));
   ASSERT_TRUE(eventually([&] { return store_->reads >= 3; }));
-  take_part(options(0));
+  join_and_call(options(0));
   second.get();
 
   Options other_second = options(1);
   other_second.store = other_store;
-  take_part(other_second, 1);
+  join_and_call(other_second, 1);
   other_first.get();
 }
 
 TEST_F(StoreRendezvous, AValueThatMakesNoSenseIsWaitedOut) {
   for (const char* junk : {"", "nonce", "nonce 99999 127.0.0.1", "nonce 1 no-address"}) {
     store_->set("tensorcall/29500/", junk);
-    EXPECT_FAILS(TimeoutError, "the store, which has no address", take_part(briefly(options(1)))) << junk;
+    EXPECT_FAILS(TimeoutError, "the store, which has no address", join_and_call(briefly(options(1)))) << junk;
   }
 }
 
@@ -200,8 +200,8 @@ TEST_F(StoreRendezvous, AWrongTokenIsExplained) {
   auto first = start(options(0));
   Options stranger = options(1);
   stranger.token = "another";
-  EXPECT_FAILS(JoinError, "TENSORCALL_TOKEN", take_part(stranger));
-  take_part(options(1));
+  EXPECT_FAILS(JoinError, "TENSORCALL_TOKEN", join_and_call(stranger));
+  join_and_call(options(1));
   first.get();
 }
 
@@ -217,7 +217,7 @@ TEST_F(StoreRendezvous, WhatTheStoreThrowsOnTheJoiningThreadComesOutOfJoin) {
   for (const int rank : {0, 1}) {
     Options own = options(rank);
     own.store = std::make_shared<Broken>();
-    EXPECT_FAILS(std::out_of_range, "the store is down", take_part(own));
+    EXPECT_FAILS(std::out_of_range, "the store is down", join_and_call(own));
   }
 }
 
@@ -233,7 +233,7 @@ class FileRendezvous : public testing::Test {
   }
   std::string content() const { return (std::ostringstream() << std::ifstream(file_).rdbuf()).str(); }
   void expect_refusal(const std::string& text) const {
-    for (const int rank : {0, 1}) EXPECT_FAILS(JoinError, text, take_part(options(rank)));
+    for (const int rank : {0, 1}) EXPECT_FAILS(JoinError, text, join_and_call(options(rank)));
   }
 
   // What stale files point at, so that no test knocks on another program's port.
@@ -246,7 +246,7 @@ TEST_F(FileRendezvous, WorksInAnyOrderAndLeavesOneFileWithoutTheToken) {
   for (int last = 0; last < 3; ++last) {
     std::array early{start(options((last + 1) % 3, 3)), start(options((last + 2) % 3, 3))};
     EXPECT_EQ(early[0].wait_for(kBrief), std::future_status::timeout);
-    take_part(options(last, 3));
+    join_and_call(options(last, 3));
     for (auto& rank : early) rank.get();
   }
   EXPECT_EQ(std::distance(fs::directory_iterator(directory_), {}), 1);
@@ -256,15 +256,15 @@ TEST_F(FileRendezvous, WorksInAnyOrderAndLeavesOneFileWithoutTheToken) {
 
 TEST_F(FileRendezvous, ServesOneGroupAfterAnother) {
   in_parallel(3, [&](int rank) {
-    for (int round = 0; round < 10; ++round) take_part(options(rank, 3), round);
+    for (int round = 0; round < 10; ++round) join_and_call(options(rank, 3), round);
   });
 }
 
 TEST_F(FileRendezvous, SurvivesTheFileOfAnotherJobThatFailed) {
   Options failed = briefly(options(0));
   failed.job_id = "yesterday";
-  EXPECT_FAILS(TimeoutError, "did not come", take_part(failed));
-  in_parallel(2, [&](int rank) { take_part(options(rank)); });
+  EXPECT_FAILS(TimeoutError, "did not come", join_and_call(failed));
+  in_parallel(2, [&](int rank) { join_and_call(options(rank)); });
 }
 
 TEST_F(FileRendezvous, TakesAnEmptyFileAUrlAndALink) {
@@ -274,7 +274,7 @@ TEST_F(FileRendezvous, TakesAnEmptyFileAUrlAndALink) {
   in_parallel(2, [&](int rank) {
     Options own = options(rank);
     own.rendezvous_file = rank == 0 ? link.string() : "file://" + file_.string();
-    take_part(own);
+    join_and_call(own);
   });
   EXPECT_TRUE(fs::is_symlink(link));
 }
@@ -297,11 +297,11 @@ TEST_F(FileRendezvous, AMissingDirectoryFailsEveryRankAtOnce) {
 }
 
 TEST_F(FileRendezvous, ATimeoutSaysWhatTheFileHeld) {
-  EXPECT_FAILS(TimeoutError, file_.string() + ", which has no address", take_part(briefly(options(1))));
-  EXPECT_FAILS(TimeoutError, "rank 1 did not come", take_part(briefly(options(0))));
+  EXPECT_FAILS(TimeoutError, file_.string() + ", which has no address", join_and_call(briefly(options(1))));
+  EXPECT_FAILS(TimeoutError, "rank 1 did not come", join_and_call(briefly(options(0))));
   // On a busy machine, the time may be over before the first look.
   EXPECT_TRUE(eventually([&] {
-    return fails(typeid(TimeoutError), "from an earlier run", [&] { take_part(briefly(options(1))); });
+    return fails(typeid(TimeoutError), "from an earlier run", [&] { join_and_call(briefly(options(1))); });
   }));
 }
 
@@ -321,21 +321,21 @@ TEST(HostName, ThatMapsToLoopbackHereStillLetsOtherMachinesIn) {
 TEST(HostName, MayAppearLate) {
   const Port port;
   late_name_exists = false;
-  in_parallel(2, [&](int rank) { take_part(named("late.test", rank, 2, port)); });
+  in_parallel(2, [&](int rank) { join_and_call(named("late.test", rank, 2, port)); });
 }
 
 TEST(HostName, ThatIsUnknownIsBlamedForTheTimeout) {
   const Port port;
   EXPECT_TRUE(eventually([&] {
     return fails(typeid(TimeoutError), "cannot look up unknown.test",
-                 [&] { take_part(briefly(named("unknown.test", 1, 2, port))); });
+                 [&] { join_and_call(briefly(named("unknown.test", 1, 2, port))); });
   }));
 }
 
 TEST(HostName, LoopbackIsPointedOutInATimeout) {
   const Port port;
   for (const int rank : {0, 1}) {
-    EXPECT_FAILS(TimeoutError, "MASTER_ADDR", take_part(briefly(options_for(rank, 2, port))));
+    EXPECT_FAILS(TimeoutError, "MASTER_ADDR", join_and_call(briefly(options_for(rank, 2, port))));
   }
 }
 
@@ -354,7 +354,7 @@ void expect_to_be_interrupted(
     Options options, const std::function<bool()>& when = [] { return true; }) {
   options.join_timeout = kNoTimeout;
   const InterruptWhen interruption(when);
-  EXPECT_THROW(take_part(options), Error);
+  EXPECT_THROW(join_and_call(options), Error);
 }
 
 TEST(Interrupting, EndsAJoinWhoseLookupHangs) {
@@ -395,7 +395,7 @@ TEST_F(StoreRendezvous, EveryListenerIsOnTheInterfaceAndInTheRange) {
   EXPECT_THAT(listening(),
               testing::Each(testing::Pair("127.0.0.1", testing::AllOf(testing::Ge(range.get().first),
                                                                       testing::Le(range.get().last)))));
-  take_part(confined(2));
+  join_and_call(confined(2));
   for (auto& rank : early) rank.get();
 }
 
@@ -419,10 +419,10 @@ TEST_F(StoreRendezvous, ARangeThatIsUsedUpFailsJoin) {
   const Range range(1);
   Options own = options(0);
   own.port_range = range.get();
-  EXPECT_FAILS(JoinError, "rank 0 finds no free port", take_part(own));
+  EXPECT_FAILS(JoinError, "rank 0 finds no free port", join_and_call(own));
   range.ports.front().occupy();
   own.rank = 1;
-  EXPECT_FAILS(JoinError, "Widen port_range (TENSORCALL_PORT_RANGE)", take_part(own));
+  EXPECT_FAILS(JoinError, "Widen port_range (TENSORCALL_PORT_RANGE)", join_and_call(own));
 }
 
 }  // namespace

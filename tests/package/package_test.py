@@ -62,7 +62,7 @@ class OutsideProject(unittest.TestCase):
             self.assertEqual(imposed_flags(build), [f"-I{source}/include"])
 
             # Also the one build without cuda.h, which the other tests always have.
-            configure_consumer(build, "-DCMAKE_BUILD_TYPE=Release", "-DTENSORCALL_CUDA=OFF")
+            configure_consumer(build, "-DTENSORCALL_CUDA=OFF")
             build_and_run(build, os.environ["TENSORCALL"])
 
 
