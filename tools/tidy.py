@@ -83,7 +83,8 @@ def main() -> int:
     tidy = Tidy(preprocessor_flags(build))
 
     units: list[list[Path]] = [[] for _ in UNITS]
-    for source in sorted(sources):
+    # A header that declares an entry point must be read before that is renamed.
+    for source in sorted(sources, key=lambda source: (source.name != "support.cpp", source)):
         if source in tidy.flags:
             units[unit_of(source)].append(source)
         else:

@@ -24,10 +24,10 @@ Seconds cpu_time(pid_t process) {
   return std::chrono::seconds(time.tv_sec) + std::chrono::nanoseconds(time.tv_nsec);
 }
 
-void serve(ProcessGroupAgent& agent, std::size_t /*bytes*/) { serve_tensor_echo(agent); }
+void serve_idly(ProcessGroupAgent& agent, std::size_t /*bytes*/) { serve_tensor_echo(agent); }
 
 // The window opens at the last reply, so whatever spinning follows a call counts.
-Counters measure(ProcessGroupAgent& agent, const Trial& trial) {
+Counters measure_idle(ProcessGroupAgent& agent, const Trial& trial) {
   measure_tensor_echo(agent, kServer, trial.bytes, trial.duration);
   const Seconds client = cpu_time(::getpid());
   const Seconds server = cpu_time(trial.server);
@@ -38,6 +38,6 @@ Counters measure(ProcessGroupAgent& agent, const Trial& trial) {
 
 }  // namespace
 
-std::vector<AgentScenario> idle_scenarios() { return {{"idle", "tensorcall", serve, measure, {8}}}; }
+std::vector<AgentScenario> idle_scenarios() { return {{"idle", "tensorcall", serve_idly, measure_idle, {8}}}; }
 
 }  // namespace tensorcall::bench

@@ -21,7 +21,7 @@ namespace fs = std::filesystem;
 using testing::HasSubstr;
 
 // Joins, checks that the next rank is of the same group, and shuts down.
-void take_part(const Options& options, int group = 0) {
+void attend(const Options& options, int group = 0) {
   Agent agent(options);
   agent.serve("group", [group] { return group; });
   agent.join();
@@ -150,21 +150,21 @@ TEST(Joining, WorksInAnyOrder) {
   const Port port;
   for (int last = 0; last < 3; ++last) {
     auto early = std::async(std::launch::async, [&] {
-      in_parallel(2, [&](int i) { take_part(options_for((last + 1 + i) % 3, 3, port)); });
+      in_parallel(2, [&](int i) { attend(options_for((last + 1 + i) % 3, 3, port)); });
     });
     EXPECT_EQ(early.wait_for(kBrief), std::future_status::timeout);
-    take_part(options_for(last, 3, port));
+    attend(options_for(last, 3, port));
   }
 }
 
 TEST(Joining, RepeatsOnOnePortWithoutLeakingDescriptors) {
   const auto descriptors = [] { return std::distance(fs::directory_iterator("/proc/self/fd"), {}); };
   const Port port;
-  take_part(options_for(0, 1, port));
+  attend(options_for(0, 1, port));
   const auto before = descriptors();
   in_parallel(3, [&](int rank) {
     for (int round = 0; round < 100; ++round) {
-      take_part(options_for(rank, 3, port, round % 2 == 0 ? "shm" : "tcp"), round);
+      attend(options_for(rank, 3, port, round % 2 == 0 ? "shm" : "tcp"), round);
     }
   });
   EXPECT_EQ(descriptors(), before);
@@ -173,10 +173,10 @@ TEST(Joining, RepeatsOnOnePortWithoutLeakingDescriptors) {
 TEST(Joining, SkipsPortsWithSilentListenersUntilNoneIsLeft) {
   const Sequence sequence;
   sequence.occupy(4);
-  in_parallel(2, [&](int rank) { take_part(sequence.options(rank, 2)); });
+  in_parallel(2, [&](int rank) { attend(sequence.options(rank, 2)); });
   const Sequence full;
   full.occupy(9);
-  EXPECT_FAILS(JoinError, "TENSORCALL_RENDEZVOUS_PORT", take_part(full.options(0, 2)));
+  EXPECT_FAILS(JoinError, "TENSORCALL_RENDEZVOUS_PORT", attend(full.options(0, 2)));
 }
 
 TEST(Joining, KeepsJobsWithOneMasterPortApart) {
@@ -184,7 +184,7 @@ TEST(Joining, KeepsJobsWithOneMasterPortApart) {
   in_parallel(6, [&](int i) {
     Options options = sequence.options(i % 2, 2);
     options.job_id = std::to_string(i / 2);
-    take_part(options, i / 2);
+    attend(options, i / 2);
   });
 }
 
@@ -205,7 +205,7 @@ TEST(Joining, FailsOnEveryRankIfTheyDisagree) {
     in_parallel(count, [&](int rank) {
       Options options = options_for(rank, count, port);
       adjust(options);
-      EXPECT_FAILS(JoinError, text, take_part(options));
+      EXPECT_FAILS(JoinError, text, attend(options));
     });
   };
   expect_refusal(2, "has world size 3", [](Options& options) { options.world_size += options.rank; });
@@ -218,11 +218,11 @@ TEST(Joining, RefusesASecondRankZeroEvenIfBothStartAtOnce) {
   std::atomic<int> refused{0};
   in_parallel(2, [&](int) {
     try {
-      take_part(sequence.options(0, 2));
+      attend(sequence.options(0, 2));
     } catch (const JoinError& error) {
       EXPECT_THAT(error.what(), HasSubstr("two processes claim rank 0"));
       ++refused;
-      take_part(sequence.options(1, 2));
+      attend(sequence.options(1, 2));
     }
   });
   EXPECT_EQ(refused, 1);
@@ -232,23 +232,23 @@ TEST(Joining, TimesOutAndSaysWhoIsMissing) {
   const Port port;
   Options options = options_for(0, 3, port);
   options.join_timeout = kBrief;
-  EXPECT_FAILS(TimeoutError, "ranks 1, 2 did not come", take_part(options));
+  EXPECT_FAILS(TimeoutError, "ranks 1, 2 did not come", attend(options));
   options.rank = 1;
-  EXPECT_FAILS(TimeoutError, "rank 0 was not found on 127.0.0.1", take_part(options));
+  EXPECT_FAILS(TimeoutError, "rank 0 was not found on 127.0.0.1", attend(options));
 }
 
 TEST(Trust, AWrongTokenIsExplainedAndDoesNotDisturbTheGroup) {
   const Port port;
-  const std::jthread first([&] { take_part(options_for(0, 2, port)); });
+  const std::jthread first([&] { attend(options_for(0, 2, port)); });
   Options stranger = options_for(1, 2, port);
   stranger.token = "another";
-  EXPECT_FAILS(JoinError, "TENSORCALL_TOKEN", take_part(stranger));
-  take_part(options_for(1, 2, port));
+  EXPECT_FAILS(JoinError, "TENSORCALL_TOKEN", attend(stranger));
+  attend(options_for(1, 2, port));
 }
 
 TEST(Trust, GarbageOnTheAgentsPortIsHungUpOn) {
   const Port port;
-  const std::jthread first([&] { take_part(options_for(0, 2, port)); });
+  const std::jthread first([&] { attend(options_for(0, 2, port)); });
   const sockaddr_in address{
       .sin_family = AF_INET, .sin_port = htons(port.number()), .sin_addr = {htonl(INADDR_LOOPBACK)}};
   std::mt19937 random(1);
@@ -269,7 +269,7 @@ TEST(Trust, GarbageOnTheAgentsPortIsHungUpOn) {
     }
     ::close(socket);
   }
-  take_part(options_for(1, 2, port));
+  attend(options_for(1, 2, port));
 }
 
 TEST(Trust, RanksThatRaceToMakeTheTokenFileAgreeOnAPrivateOne) {
@@ -280,11 +280,11 @@ TEST(Trust, RanksThatRaceToMakeTheTokenFileAgreeOnAPrivateOne) {
     options.token.clear();
     return options;
   };
-  in_parallel(6, [&](int rank) { take_part(without_token(rank, 6)); });
+  in_parallel(6, [&](int rank) { attend(without_token(rank, 6)); });
   EXPECT_EQ(fs::status(home.token).permissions(), fs::perms::owner_read | fs::perms::owner_write);
   EXPECT_EQ(std::distance(fs::directory_iterator(home.token.parent_path()), {}), 1);
   fs::permissions(home.token, fs::perms::others_read, fs::perm_options::add);
-  EXPECT_FAILS(JoinError, "needs mode 600", take_part(without_token(0, 1)));
+  EXPECT_FAILS(JoinError, "needs mode 600", attend(without_token(0, 1)));
 }
 
 // Listens, but never connects.

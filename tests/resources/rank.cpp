@@ -126,7 +126,9 @@ class Rank {
     agent_.serve("burst", [this](int peer) {
       for (Int size = 20'000; size < 30'000'000; size *= 4) echo_tensors(agent_, agent_, peer, size);
       std::vector<Future<>> naps(100);
-      for (Future<>& each : naps) each = agent_.call_async(peer, "nap", bytes_of(500'000));
+      // One for all: malloc may keep what a hundred have taken, and that is none of the agent's doing.
+      const Tensor load = bytes_of(500'000);
+      for (Future<>& each : naps) each = agent_.call_async(peer, "nap", load);
       for (Future<>& each : naps) each.get();
     });
   }
