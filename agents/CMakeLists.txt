@@ -22,6 +22,7 @@ tensorcall_layer(agents
     peers.cpp
     pursuit.cpp
     reception.cpp
+    referencing.cpp
     rendezvous.cpp
     roster.cpp
     rounds.cpp

@@ -30,6 +30,11 @@ detail::Ref<detail::Pending> Caller::start(detail::CallStyle style, Peer peer, s
   return own.engine().call(own.callee(peer, options_), style, function, arguments, options_);
 }
 
+Reference Caller::start_remote(Peer peer, std::string_view function, std::span<const Value> arguments) const {
+  detail::Group& own = group();
+  return own.engine().remote(own.callee(peer, options_), function, arguments, options_).as<Reference>();
+}
+
 ProcessGroupAgent::ProcessGroupAgent(Options options)
     : ProcessGroupAgent(std::make_unique<detail::Group>(std::move(options))) {}
 
@@ -65,6 +70,12 @@ Tensor ProcessGroupAgent::allocate(const Shape& shape, DType dtype) {
 
 Tensor ProcessGroupAgent::allocate(const Shape& shape, DType dtype, Device device) {
   return {group().allocate(detail::byte_size(shape, dtype), device), dtype, shape};
+}
+
+Reference ProcessGroupAgent::keep_value(const Value& value) { return group().keep(value).as<Reference>(); }
+
+Value ProcessGroupAgent::local_value(const Reference& reference) const {
+  return group().local(reference, group().options().call_timeout);
 }
 
 int ProcessGroupAgent::rank() const noexcept { return group_->rank(); }

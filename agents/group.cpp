@@ -7,9 +7,11 @@
 
 #include "agents/listening.h"
 #include "agents/membership.h"
+#include "agents/referencing.h"
 #include "agents/settings.h"
 #include "agents/token.h"
 #include "core/interruption.h"
+#include "core/views.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace tensorcall::detail {
@@ -106,12 +108,30 @@ int Group::rank_of(Peer peer) const {
 rpc::Engine::Callee Group::callee(Peer peer, const CallOptions& options) const {
   const int rank = rank_of(peer);
   if (engine_->closing()) throw UsageError("this agent has left its group, and can make no more calls");
-  if (!options.retry) return {peers_->link_to(rank)};
+  if (!options.retry) return {peers_->link_to(rank), {}, peer.subject_};
   const auto link = peers_->link_to(rank);
   return {link, [weak = std::weak_ptr(peers_), rank, link] {
             const auto peers = weak.lock();
             return peers ? peers->link_to(rank) : link;
-          }};
+          }, peer.subject_};
+}
+
+Value Group::keep(const Value& value) const {
+  peers();
+  return engine_->references().keep(rank(), core::without_views(value));
+}
+
+Value Group::local(const Value& reference, Duration timeout) const {
+  peers();
+  rpc::References& references = engine_->references();
+  const ReferenceBody& body = references.require_own(reference);
+  if (body.id.owner != incarnation_)
+    throw UsageError(fmt::format("the reference belongs to rank {}, and not to this agent: fetch its value", body.owner_rank));
+  const std::optional<rpc::Outcome> outcome = references.await(body.id, timeout);
+  if (!outcome)
+    throw TimeoutError(fmt::format("the reference had no value after {:g} s", core::seconds(timeout)));
+  if (outcome->failure) outcome->failure->raise("use of a reference");
+  return outcome->value;
 }
 
 Group::Transports Group::choose_transports() const {
@@ -164,6 +184,7 @@ void Group::enter(core::Time deadline) {
   const auto for_members = make_authenticator(secret, "calls");
   peers_ = std::make_shared<agents::Peers>(
       engine_, roster_, agents::Dialler(engine_, for_members, transports_, Purpose::calls), cuda_, options_);
+  agents::enable_references(engine_, peers_, roster_, incarnation_, options_);
   engine_->start(loop_, [this] {
     shm_->trim();
     cuda_->trim();

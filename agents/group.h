@@ -50,12 +50,14 @@ class Group {
   void find_streams_with(std::function<void*(int)> find);
   static constexpr auto kHandOverTo = transport::CudaTransport::hand_over_to;
 
-  // These throw UsageError before `join`, and the last also after leaving.
+  // These throw UsageError before `join`, and `callee` and `keep` also after leaving.
   agents::Peers& peers() const;
   std::vector<Member> members() const;
   int rank_of(Peer peer) const;
   std::string name_of(Peer peer) const { return roster_->find(rank_of(peer))->name; }
   rpc::Engine::Callee callee(Peer peer, const CallOptions& options) const;
+  Value keep(const Value& value) const;
+  Value local(const Value& reference, Duration timeout) const;
 
  private:
   using Transports = std::vector<std::shared_ptr<Transport>>;

@@ -78,6 +78,12 @@ std::optional<int> Roster::rank_of_incarnation(std::uint64_t incarnation) const 
   return listing != nullptr ? std::optional(listing->rank) : std::nullopt;
 }
 
+std::optional<Standing> Roster::standing_of(std::uint64_t incarnation) const {
+  const std::lock_guard lock(mutex_);
+  const Listing* listing = with_incarnation(incarnation);
+  return listing != nullptr ? std::optional(listing->standing) : std::nullopt;
+}
+
 std::vector<Member> Roster::present() const {
   const std::lock_guard announcing(announcing_mutex_);
   const std::lock_guard lock(mutex_);

@@ -59,6 +59,7 @@ class Roster {
   std::optional<Listing> find(int rank) const;
   std::optional<int> rank_named(std::string_view name) const;
   std::optional<int> rank_of_incarnation(std::uint64_t incarnation) const;
+  std::optional<Standing> standing_of(std::uint64_t incarnation) const;
   std::vector<Member> present() const;
   // It hears that those who are present have joined, and then of each change. Watchers run as handlers do,
   // but one at a time and in order.

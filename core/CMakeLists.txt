@@ -11,9 +11,11 @@ tensorcall_layer(core
     interruption.cpp
     logger.cpp
     recycled.cpp
+    reference.cpp
     system.cpp
     tensor.cpp
     timer.cpp
     value.cpp
+    views.cpp
   LINKS fmt::fmt Threads::Threads PkgConfig::tensorcall_uv)
 include(values.cmake)

@@ -63,6 +63,8 @@ std::string describe(const Value& value) {
     case Kind::set:
     case Kind::frozenset:
       return fmt::format("a {} of length {}", to_string(value.kind()), value.items().size());
+    case Kind::object:
+      return "an object";
     case Kind::ordered_dict:
       return "an OrderedDict";
     default:

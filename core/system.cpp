@@ -1,11 +1,13 @@
 #include "core/system.h"
 
+#include <cxxabi.h>
 #include <sys/mman.h>
 #include <sys/random.h>
 #include <sys/socket.h>
 #include <unistd.h>
 
 #include <cstdint>
+#include <cstdlib>
 #include <system_error>
 
 #include <fmt/core.h>
@@ -21,6 +23,12 @@ std::string error_text(int error) {
 
 void throw_system_error(std::string_view action, int error) {
   throw Error(fmt::format("{}: {}", action, error_text(error)));
+}
+
+std::string name_of(const std::type_info& type) {
+  const std::unique_ptr<char, decltype(&std::free)> name(
+      abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), &std::free);
+  return name ? name.get() : type.name();
 }
 
 std::string random_bytes(std::size_t count) {

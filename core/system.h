@@ -6,6 +6,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <typeinfo>
 #include <utility>
 
 #include "core/fork.h"
@@ -25,6 +26,9 @@ Result check(Result result, std::string_view action) {
   if (result < 0) throw_system_error(action);
   return result;
 }
+
+// As the source spells it.
+std::string name_of(const std::type_info& type);
 
 // Bytes from the kernel's generator, fit for secrets.
 std::string random_bytes(std::size_t count);

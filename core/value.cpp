@@ -5,6 +5,7 @@
 #include <tensorcall/convert.h>
 #include <tensorcall/detail/value_access.h>
 #include <tensorcall/error.h>
+#include <tensorcall/reference.h>
 #include <tensorcall/value.h>
 
 namespace tensorcall {
@@ -160,6 +161,10 @@ bool operator==(const Value& a, const Value& b) {
       return same_bytes(Access::bytes(a), Access::bytes(b));
     case Kind::tensor:
       return same_tensor(a.as<Tensor>(), b.as<Tensor>());
+    case Kind::reference:
+      return detail::ReferenceBody::in(a).id == detail::ReferenceBody::in(b).id;
+    case Kind::object:
+      return &Access::body<detail::Counted>(a) == &Access::body<detail::Counted>(b);
     case Kind::list:
     case Kind::tuple:
       return Access::sequence(a).items == Access::sequence(b).items;
@@ -176,9 +181,9 @@ bool operator==(const Value& a, const Value& b) {
 }
 
 std::string_view to_string(Kind kind) noexcept {
-  static constexpr std::array<std::string_view, 16> kNames = {
+  static constexpr std::array<std::string_view, 18> kNames = {
       "None",      "bool",   "int",  "int",   "float", "complex",   "str",  "bytes",
-      "bytearray", "Tensor", "list", "tuple", "set",   "frozenset", "dict", "OrderedDict"};
+      "bytearray", "Tensor", "Reference", "object", "list", "tuple", "set",   "frozenset", "dict", "OrderedDict"};
   return kNames[static_cast<std::size_t>(kind)];
 }
 

@@ -19,6 +19,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/options.cpp
   native/pending.cpp
   native/pickle_check.cpp
+  native/references.cpp
   native/served_call.cpp
   native/streams.cpp
   native/to_python.cpp

@@ -8,10 +8,16 @@ tensorcall_layer(rpc
     gifts.cpp
     link.cpp
     link_calling.cpp
+    link_references.cpp
     link_serving.cpp
     link_watching.cpp
     pending.cpp
     poller.cpp
+    references/cargo.cpp
+    references/claims.cpp
+    references/estate.cpp
+    references/holdings.cpp
+    references/references.cpp
     registry.cpp
     request.cpp
     retried_call.cpp

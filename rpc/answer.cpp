@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/views.h"
 #include "rpc/engine.h"
 #include "rpc/gifts.h"
 #include "serde/codec.h"
@@ -53,19 +54,13 @@ Duration Answer::time_left_on_this_thread() noexcept {
 
 void Answer::reply(const Value& result) noexcept {
   if (!claim() || one_way_) return;
-  if (cancelled_.load(std::memory_order_relaxed)) return send({.kind = Failure::Kind::expired, .ran = true});
+  if (cancelled_.load(std::memory_order_relaxed)) return send(Failure{.kind = Failure::Kind::expired, .ran = true});
   try {
-    serde::Preamble preamble{.kind = serde::Kind::reply, .id = id};
-    Frame frame;
-    const serde::EncodeOptions options{function_->options.mode, link_->engine().checksums()};
-    serde::encode({&result, result.is_none() ? 0U : 1U}, options, preamble, frame);
-    keep_shared_gifts({&result, 1}, frame);
-    transport::check_outgoing(frame, link_->peer_intake());
-    link_->engine().stage(frame);
-    link_->answer(preamble, frame, swap(credit_, 0));
+    if (maker) maker->keep(core::without_views(result));
+    maker ? send(Value(), std::nullopt) : send(result, function_->options.mode);
   } catch (const std::exception& error) {
     const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
-    send({.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
+    send(Failure{.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
           .text = fmt::format("it ran, but its result cannot be sent: {}", error.what()),
           .ran = true});
   }
@@ -107,7 +102,23 @@ T Answer::swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
 // Whether this is the answer that counts.
 bool Answer::claim() noexcept { return !lineage().forked() && !swap(answered_, true); }
 
+void Answer::send(const Value& result, std::optional<Mode> mode) {
+  Engine& engine = link_->engine();
+  serde::Preamble preamble{.kind = serde::Kind::reply, .id = id};
+  Frame frame;
+  Cargo cargo;
+  serde::encode({&result, result.is_none() ? 0U : 1U}, {mode, engine.checksums(), &cargo.listed}, preamble, frame);
+  if (!cargo.listed.empty()) cargo.load(engine.references(), nullptr, {}, preamble, frame);
+  keep_shared_gifts({&result, 1}, frame);
+  transport::check_outgoing(frame, link_->peer_intake());
+  engine.stage(frame);
+  link_->answer(preamble, frame, swap(credit_, 0), &cargo);
+}
+
 void Answer::send(const Failure& failure) noexcept {
+  // After these two the creator may call again, and it says so if it does not.
+  if (maker && failure.kind != Failure::Kind::expired && failure.kind != Failure::Kind::overloaded)
+    maker->fail(failure);
   // Leaving is what makes calls fail now. The link is about to close, which tells the caller just that.
   if (link_->engine().closing()) return link_->leave_unanswered(id);
   serde::Preamble preamble{.kind = one_way_ ? serde::Kind::one_way_failure : serde::Kind::failure,
@@ -115,7 +126,7 @@ void Answer::send(const Failure& failure) noexcept {
                            .function = function_id_};
   Frame frame;
   encode_failure(failure, link_->peer_intake().limits.max_message_bytes, preamble, frame);
-  link_->answer(preamble, frame, swap(credit_, 0));
+  link_->answer(preamble, frame, swap(credit_, 0), nullptr);
 }
 
 }  // namespace rpc

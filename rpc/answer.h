@@ -9,6 +9,7 @@
 
 #include "core/clock.h"
 #include "rpc/failure.h"
+#include "rpc/references/references.h"
 #include "rpc/registry.h"
 
 namespace tensorcall::rpc {
@@ -54,11 +55,14 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   // For the link's table, which lists it until it is answered, unless it is one-way.
   const std::uint64_t id;
   Answer* next = nullptr;
+  // Null unless the result stays here, as the value of a reference. Set before the handler runs.
+  std::unique_ptr<const References::Maker> maker;
 
  private:
   template <class T>
   T swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept;
   bool claim() noexcept;
+  void send(const Value& result, std::optional<Mode> mode);
   void send(const Failure& failure) noexcept;
 
   const std::shared_ptr<Link> link_;

@@ -27,10 +27,10 @@ void Call::execute(std::unique_ptr<detail::Task> task) noexcept {
 
 Value Call::take() {
   rethrow();
-  if (preamble.kind == serde::Kind::failure) throw_failure(frame, describe());
+  if (preamble.kind == serde::Kind::failure) decode_failure(frame).raise(describe());
   detail::Values values;
   try {
-    serde::decode(preamble, frame, link->engine().intake().limits, values);
+    serde::decode(preamble, frame, link->engine().intake().limits, values, cargo ? cargo->listed : std::span<const Value>());
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot read the result of the {}: {}", describe(), error.what()),
                              true);
@@ -39,6 +39,7 @@ Value Call::take() {
                       true);
   }
   frame.parts.clear();
+  cargo = {};
   return values.empty() ? Value() : std::move(values[0]);
 }
 
@@ -46,6 +47,31 @@ void Call::reject(const std::exception& mismatch) const {
   throw TypeError(fmt::format("the {} has a result of another type: {}", describe(), mismatch.what()), true);
 }
 
-std::string Call::describe() const { return fmt::format("call of '{}' on {}", function, link->peer()); }
+// A call ends under its link's lock, and the task must not wait for a handler's place.
+void Call::on_end(std::unique_ptr<Task> task) noexcept {
+  struct Trigger final : Task {
+    Trigger(Scheduler& scheduler, std::unique_ptr<Task> task) : scheduler(scheduler), task(std::move(task)) {}
+    bool only_posts_others() const noexcept override { return true; }
+    void run() noexcept override { scheduler.post_urgent(std::move(task)); }
+
+    Scheduler& scheduler;
+    std::unique_ptr<Task> task;
+  };
+  on_ready(std::make_unique<Trigger>(link->engine().scheduler(), std::move(task)));
+}
+
+std::exception_ptr Call::find_error() const noexcept {
+  try {
+    if (!error() && preamble.kind == serde::Kind::failure) decode_failure(frame).raise(describe());
+    return error();
+  } catch (const Error&) {
+    return std::current_exception();
+  }
+}
+
+std::string Call::describe() const {
+  if (function == detail::kFetch) return fmt::format("fetch from {}", link->peer());
+  return fmt::format("call of '{}' on {}", function, link->peer());
+}
 
 }  // namespace tensorcall::rpc

@@ -11,6 +11,7 @@
 #include <tensorcall/frame.h>
 
 #include "core/clock.h"
+#include "rpc/references/cargo.h"
 #include "serde/preamble.h"
 
 namespace tensorcall::rpc {
@@ -27,6 +28,11 @@ struct Call : detail::PendingReply {
   Value take() override;
   [[noreturn]] void reject(const std::exception& mismatch) const override;
 
+  // Posts an urgent task once the call has ended, in the place of a continuation.
+  void on_end(std::unique_ptr<Task> task) noexcept;
+  // After that. Null if it has its result.
+  std::exception_ptr find_error() const noexcept;
+
   bool is_one_way() const noexcept { return preamble.kind == serde::Kind::one_way; }
   // Such as "call of 'add' on rank 1 (worker1)".
   std::string describe() const;
@@ -39,6 +45,8 @@ struct Call : detail::PendingReply {
   // The request until it goes to the connection, and later the reply.
   serde::Preamble preamble;
   Frame frame;
+  // Null unless that has references.
+  detail::Ref<Cargo> cargo;
 
   // 0 while the call is in the backlog.
   std::uint64_t id = 0;

@@ -53,6 +53,7 @@ void Engine::close(const std::string& reason) {
   heartbeat_timer.reset();
   maintenance_timer_.reset();
   for (const auto& link : links) link->close(reason);
+  if (references_) references_->close();
   for (auto& [time, task] : timed_tasks) scheduler_->post_urgent(std::move(task));
 }
 
@@ -63,8 +64,8 @@ void Engine::stop() {
   pool_.close();
 }
 
-std::shared_ptr<Link> Engine::add_link(std::string peer, int peer_rank, Link::Control control) {
-  auto link = std::make_shared<Link>(shared_from_this(), std::move(peer), peer_rank, std::move(control));
+std::shared_ptr<Link> Engine::add_link(std::string peer, int peer_rank, Link::Control control, std::uint64_t peer_incarnation) {
+  auto link = std::make_shared<Link>(shared_from_this(), std::move(peer), peer_rank, std::move(control), peer_incarnation);
   std::unique_lock lock(mutex_);
   if (closing()) {
     lock.unlock();
@@ -78,18 +79,19 @@ std::shared_ptr<Link> Engine::add_link(std::string peer, int peer_rank, Link::Co
 detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::string_view function,
                                           std::span<const Value> arguments, const CallOptions& options) {
   auto call = detail::make_ref<Call>(std::move(callee.link), function);
+  std::vector<Value> references;
   try {
-    serde::encode(arguments, {options.mode, checksums_}, call->preamble, call->frame);
+    serde::encode(arguments, {options.mode, checksums_, &references}, call->preamble, call->frame);
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
   }
   keep_shared_gifts(arguments, call->frame);
-  return submit(std::move(call), callee.find_again, style, options);
+  return submit(std::move(call), callee, std::move(references), style, options);
 }
 
 Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& options) const {
   Encoded encoded;
-  serde::encode(arguments, {options.mode, checksums_}, encoded.preamble, encoded.frame);
+  serde::encode(arguments, {options.mode, checksums_, &encoded.references}, encoded.preamble, encoded.frame);
   return encoded;
 }
 
@@ -98,11 +100,19 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
   auto call = detail::make_ref<Call>(std::move(callee.link), function);
   call->preamble = arguments.preamble;
   call->frame = arguments.frame;
-  return submit(std::move(call), callee.find_again, style, options);
+  return submit(std::move(call), callee, std::vector(arguments.references), style, options);
 }
 
-detail::Ref<Call> Engine::submit(detail::Ref<Call> call, FindLink& find_again, CallStyle style,
+detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references, CallStyle style,
                                  const CallOptions& options) const {
+  if (!references.empty() || callee.subject != nullptr || callee.result != nullptr) {
+    call->cargo = detail::make_ref<Cargo>();
+    call->cargo->listed = std::move(references);
+    if (callee.subject != nullptr) call->cargo->subject = *callee.subject;
+    // Nobody waits for the call, so its subject has to be held as an argument is.
+    if (callee.subject != nullptr && style == CallStyle::one_way) call->cargo->listed.push_back(*callee.subject);
+    call->cargo->load(*references_, callee.result, call->function, call->preamble, call->frame);
+  }
   try {
     stage(call->frame);
   } catch (const DeviceError& error) {
@@ -124,7 +134,7 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, FindLink& find_again, C
     if (options.timeout != kNoTimeout) call->timeout = std::min(timeout, Answer::time_left_on_this_thread());
   }
   if (options.retry) {
-    call = RetriedCall::start(*call, *options.retry, std::move(find_again));
+    call = RetriedCall::start(*call, *options.retry, std::move(callee.find_again));
     if (style == CallStyle::blocking) call->wait(kNoTimeout);
   } else if (style == CallStyle::blocking) {
     call->link->call(*call);
@@ -132,6 +142,28 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, FindLink& find_again, C
     call->link->call_async(*call);
   }
   return call;
+}
+
+// The owner may never have seen the call, and everyone who holds the reference is to get the same error.
+void Engine::follow(Call& call, Value result) const {
+  if (!call.ready()) call.abandon();
+  call.on_end(detail::make_task([call = detail::Ref<Call>::to(call), result = std::move(result), references = references_] {
+    const auto report = [&](Failure::Kind kind, const Error& error) {
+      references->report(detail::ReferenceBody::in(result).id,
+                         {.kind = kind, .text = fmt::format("the reference has no value, since {}", error.what())});
+    };
+    try {
+      if (const std::exception_ptr error = call->find_error()) std::rethrow_exception(error);
+    } catch (const TimeoutError& error) {
+      report(Failure::Kind::timed_out, error);
+    } catch (const SerializationError& error) {
+      report(Failure::Kind::serialization, error);
+    } catch (const OverloadedError& error) {
+      report(Failure::Kind::overloaded, error);
+    } catch (const Error& error) {
+      report(Failure::Kind::lost, error);
+    }
+  }));
 }
 
 // Work moves from links to the scheduler and back while this looks. That shows in the number, so two equal
@@ -202,6 +234,7 @@ void Engine::maintain() {
   for (const auto& link : open_links()) link->maintain();
   // A training step may take a few seconds, and its buffers should still be there for the next one.
   if (++maintenance_count_ % 5 == 0) pool_.trim();
+  if (references_) references_->tick();
   trim_();
 }
 

@@ -27,6 +27,7 @@ namespace tensorcall::rpc {
 struct Encoded {
   serde::Preamble preamble;
   Frame frame;
+  std::vector<Value> references;
 };
 
 class Engine : public std::enable_shared_from_this<Engine> {
@@ -37,6 +38,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // `stage` readies a frame's device buffers for the links' connections.
   Engine(const Options& options, std::function<void(Frame&)> stage);
 
+  // Before `start`, if references are to be counted.
+  void count_with(std::shared_ptr<References> references) noexcept { references_ = std::move(references); }
   // Starts the threads. `trim` is called about once a second, until `close`.
   void start(core::EventLoop& loop, std::function<void()> trim);
   // Fails every call, and starts no more handlers.
@@ -46,12 +49,15 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool closing() const noexcept { return closing_.load(std::memory_order_relaxed); }
 
   // After `close`, the new link is closed too.
-  std::shared_ptr<Link> add_link(std::string peer, int peer_rank, Link::Control control = {});
+  std::shared_ptr<Link> add_link(std::string peer, int peer_rank, Link::Control control = {}, std::uint64_t peer_incarnation = 0);
 
   // Where a call goes. Only retries use `find_again`.
   struct Callee {
     std::shared_ptr<Link> link;
     FindLink find_again;
+    // The reference through which the call is made, and the one whose value it makes. Either may be null.
+    const Value* subject = nullptr;
+    const Value* result = nullptr;
   };
 
   // Encodes a call and starts it.
@@ -61,6 +67,15 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Encoded encode(std::span<const Value> arguments, const CallOptions& options) const;
   detail::Ref<detail::Pending> call(Callee callee, detail::CallStyle style, std::string_view function,
                                     const Encoded& arguments, const CallOptions& options);
+
+  // Starts a call whose result stays on the callee, and returns the reference to that.
+  template <class Arguments>
+  Value remote(Callee callee, std::string_view function, const Arguments& arguments, const CallOptions& options) {
+    Value result = references_->create(callee.link->peer_rank(), callee.link->peer_incarnation());
+    callee.result = &result;
+    follow(static_cast<Call&>(*call(std::move(callee), detail::CallStyle::async, function, arguments, options)), result);
+    return result;
+  }
 
   // For an encoded frame, on the thread whose streams its tensors are on. Throws DeviceError.
   void stage(Frame& frame) const {
@@ -83,6 +98,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   const std::shared_ptr<Poller>& poller() const noexcept { return poller_; }
   Scheduler& scheduler() const noexcept { return *scheduler_; }
+  References& references() const noexcept { return *references_; }
   Registry& registry() noexcept { return registry_; }
   core::BufferPool& pool() noexcept { return pool_; }
   const core::Logger& logger() const noexcept { return logger_; }
@@ -94,8 +110,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool checksums() const noexcept { return checksums_; }
 
  private:
-  detail::Ref<Call> submit(detail::Ref<Call> call, FindLink& find_again, detail::CallStyle style,
-                           const CallOptions& options) const;
+  detail::Ref<Call> submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references,
+                           detail::CallStyle style, const CallOptions& options) const;
+  void follow(Call& call, Value result) const;
   std::vector<std::shared_ptr<Link>> open_links();
   void advance_expiry(core::Time deadline) noexcept;
   void expire();
@@ -113,6 +130,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const Intake intake_;
   const Intake control_intake_;
   Registry registry_;
+  std::shared_ptr<References> references_;
   const std::shared_ptr<Poller> poller_;
   const std::shared_ptr<Scheduler> scheduler_;
 

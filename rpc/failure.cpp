@@ -3,8 +3,6 @@
 #include <cxxabi.h>
 
 #include <algorithm>
-#include <cstdlib>
-#include <memory>
 #include <typeinfo>
 
 #include <fmt/core.h>
@@ -12,6 +10,7 @@
 #include <tensorcall/detail/handler.h>
 #include <tensorcall/error.h>
 
+#include "core/system.h"
 #include "serde/codec.h"
 #include "serde/control.h"
 #include "serde/control_types.h"
@@ -33,13 +32,7 @@ namespace {
 constexpr std::size_t kMaxTypeName = 256;
 constexpr std::uint64_t kMaxText = std::uint64_t{1} << 20;
 
-static_assert(static_cast<int>(Failure::Kind::overloaded) == wire::FailureKind::OVERLOADED);
-
-std::string name_of(const std::type_info& type) {
-  const std::unique_ptr<char, decltype(&std::free)> name(
-      abi::__cxa_demangle(type.name(), nullptr, nullptr, nullptr), &std::free);
-  return name ? name.get() : type.name();
-}
+static_assert(static_cast<int>(Failure::Kind::timed_out) == wire::FailureKind::TIMED_OUT);
 
 }  // namespace
 
@@ -50,9 +43,55 @@ Failure Failure::from(const std::exception_ptr& error) {
   } catch (const Failure& failure) {
     return failure;
   } catch (const std::exception& exception) {
-    return {.text = exception.what(), .type_name = name_of(typeid(exception))};
+    return {.text = exception.what(), .type_name = core::name_of(typeid(exception))};
   } catch (...) {
-    return {.text = "not a std::exception", .type_name = name_of(*abi::__cxa_current_exception_type())};
+    return {.text = "not a std::exception", .type_name = core::name_of(*abi::__cxa_current_exception_type())};
+  }
+}
+
+// A kind from a later release counts as an exception.
+Failure Failure::from(const wire::Failure& message) {
+  const bool is_known = message.kind >= 0 && message.kind <= wire::FailureKind::TIMED_OUT;
+  return {is_known ? static_cast<Kind>(message.kind) : Kind::exception, message.text, message.type_name,
+          message.traceback, message.ran, message.maker};
+}
+
+wire::Failure Failure::to_wire(std::uint64_t max_bytes) const {
+  wire::Failure message;
+  message.kind = static_cast<std::int32_t>(kind);
+  message.ran = ran;
+  message.type_name = type_name.substr(0, kMaxTypeName);
+  if (!maker.empty()) message.__set_maker(maker.substr(0, kMaxTypeName / 2));
+  const std::uint64_t room = std::min(kMaxText, (max_bytes - 2 * kMaxTypeName) / (traceback.empty() ? 1 : 2));
+  message.text = text.substr(0, room);
+  if (!traceback.empty()) message.__set_traceback(traceback.substr(0, room));
+  return message;
+}
+
+void Failure::raise(const std::string& call) const {
+  const std::string what =
+      maker.empty() ? "the " + call : fmt::format("the {} has no value to go on: the call of '{}'", call, maker);
+  switch (kind) {
+    case Kind::unknown_function:
+      throw UnknownFunctionError(fmt::format("{} failed: no such function is served there. {}", what, text));
+    case Kind::wrong_arguments:
+      throw WrongArgumentsError(fmt::format("{} has wrong arguments: {}", what, text));
+    case Kind::serialization:
+      throw SerializationError(fmt::format("{} failed: {}", what, text), ran);
+    case Kind::expired:
+      throw TimeoutError(fmt::format("{} timed out in the peer's queue, and did not run", what));
+    case Kind::device:
+      throw DeviceError(fmt::format("{} failed: {}", what, text), ran);
+    case Kind::overloaded:
+      throw OverloadedError(fmt::format("{} did not run: {}", what, text));
+    case Kind::lost:
+      throw PeerLostError(fmt::format("{} failed: {}", what, text));
+    case Kind::timed_out:
+      throw TimeoutError(fmt::format("{} failed: {}", what, text));
+    default:
+      throw RemoteError(
+          fmt::format("{} threw {}: {}{}{}", what, type_name, text, traceback.empty() ? "" : "\n\n", traceback),
+          type_name, text, traceback);
   }
 }
 
@@ -69,38 +108,11 @@ std::string_view bytes_of(const Frame& frame) {
 
 void encode_failure(const Failure& failure, std::uint64_t max_bytes, serde::Preamble& preamble,
                     Frame& frame) {
-  wire::Failure message;
-  message.kind = static_cast<std::int32_t>(failure.kind);
-  message.ran = failure.ran;
-  message.type_name = failure.type_name.substr(0, kMaxTypeName);
-  const std::uint64_t room = (max_bytes - 2 * kMaxTypeName) / (failure.traceback.empty() ? 1 : 2);
-  message.text = failure.text.substr(0, std::min(kMaxText, room));
-  if (!failure.traceback.empty())
-    message.__set_traceback(failure.traceback.substr(0, std::min(kMaxText, room)));
-  encode_bytes(serde::to_thrift(message), preamble, frame);
+  encode_bytes(serde::to_thrift(failure.to_wire(max_bytes)), preamble, frame);
 }
 
-void throw_failure(const Frame& frame, const std::string& call) {
-  const auto failure = serde::from_thrift<wire::Failure>(std::as_bytes(std::span(bytes_of(frame))));
-  switch (failure.kind) {
-    case wire::FailureKind::UNKNOWN_FUNCTION:
-      throw UnknownFunctionError(
-          fmt::format("the {} failed: no such function is served there. {}", call, failure.text));
-    case wire::FailureKind::WRONG_ARGUMENTS:
-      throw WrongArgumentsError(fmt::format("the {} has wrong arguments: {}", call, failure.text));
-    case wire::FailureKind::SERIALIZATION:
-      throw SerializationError(fmt::format("the {} failed: {}", call, failure.text), failure.ran);
-    case wire::FailureKind::EXPIRED:
-      throw TimeoutError(fmt::format("the {} timed out in the peer's queue, and did not run", call));
-    case wire::FailureKind::DEVICE:
-      throw DeviceError(fmt::format("the {} failed: {}", call, failure.text), failure.ran);
-    case wire::FailureKind::OVERLOADED:
-      throw OverloadedError(fmt::format("the {} did not run: {}", call, failure.text));
-    default:
-      throw RemoteError(fmt::format("the {} threw {}: {}{}{}", call, failure.type_name, failure.text,
-                                    failure.traceback.empty() ? "" : "\n\n", failure.traceback),
-                        failure.type_name, failure.text, failure.traceback);
-  }
+Failure decode_failure(const Frame& frame) {
+  return Failure::from(serde::from_thrift<wire::Failure>(std::as_bytes(std::span(bytes_of(frame)))));
 }
 
 }  // namespace rpc

@@ -10,6 +10,10 @@
 
 #include "serde/preamble.h"
 
+namespace tensorcall::wire {
+class Failure;
+}  // namespace tensorcall::wire
+
 namespace tensorcall::rpc {
 
 struct Failure {
@@ -21,11 +25,19 @@ struct Failure {
     serialization,
     expired,
     device,
-    overloaded
+    overloaded,
+    lost,
+    timed_out
   };
 
   // For what a handler threw, which may be a Failure.
   static Failure from(const std::exception_ptr& error);
+  static Failure from(const wire::Failure& message);
+  // Shortens the texts so that the message stays within `max_bytes`.
+  wire::Failure to_wire(std::uint64_t max_bytes) const;
+
+  // Throws the error that it stands for. `call` describes what failed.
+  [[noreturn]] void raise(const std::string& call) const;
 
   Kind kind = Kind::exception;
   std::string text;
@@ -33,6 +45,8 @@ struct Failure {
   std::string traceback;
   // An exception implies it.
   bool ran = false;
+  // The function that failed to make the value of a reference, if that is the cause.
+  std::string maker;
 };
 
 // Fills an empty frame with a payload-only body.
@@ -40,9 +54,9 @@ void encode_bytes(std::string_view bytes, serde::Preamble& preamble, Frame& fram
 // The body of such a frame. Throws SerializationError if it has none.
 std::string_view bytes_of(const Frame& frame);
 
-// Shortens the text and the traceback so that the frame stays within `max_bytes`.
+// The frame stays within `max_bytes`.
 void encode_failure(const Failure& failure, std::uint64_t max_bytes, serde::Preamble& preamble, Frame& frame);
-// Throws the error that a received failure stands for. `call` describes what failed.
-[[noreturn]] void throw_failure(const Frame& frame, const std::string& call);
+// Throws SerializationError.
+Failure decode_failure(const Frame& frame);
 
 }  // namespace tensorcall::rpc

@@ -35,10 +35,11 @@ void accumulate(PeerStats::Direction& total, const PeerStats::Direction& part,
 
 }  // namespace
 
-Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control)
+Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control, std::uint64_t peer_incarnation)
     : engine_(std::move(engine)),
       peer_(std::move(peer)),
       peer_rank_(peer_rank),
+      peer_incarnation_(peer_incarnation),
       control_(std::move(control)),
       replies_(engine_->credit_bytes()) {}
 
@@ -275,6 +276,10 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
     case Kind::receipt:
       if (replies_.on_receipt(preamble.id)) resume_paused();
       break;
+    case Kind::request_references_held:
+    case Kind::reply_references_held:
+      unacknowledged_.erase({preamble.kind, preamble.id});
+      break;
   }
   if (account_.on_returned(preamble.credit) && !backlog_.empty()) drain_backlog();
 }
@@ -318,6 +323,7 @@ void Link::shut(const std::string& reason) noexcept {
     aftermath().connection = channel_->release();
     channel_.reset();
   }
+  hand_over_unacknowledged();
   fail_all(reason);
   for (const auto& [ticket, written] : std::exchange(answers_held_, {})) written->finish();
   aftermath().requests = std::exchange(parked_, {});

@@ -49,11 +49,12 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   };
 
   // `peer` names the peer in messages.
-  Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control);
+  Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control, std::uint64_t peer_incarnation);
 
   Engine& engine() const noexcept { return *engine_; }
   const std::string& peer() const noexcept { return peer_; }
   int peer_rank() const noexcept { return peer_rank_; }
+  std::uint64_t peer_incarnation() const noexcept { return peer_incarnation_; }
   bool closed() const noexcept { return closed_.load(std::memory_order_relaxed); }
 
   // link.cpp: the connection.
@@ -87,8 +88,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // link_serving.cpp: the peer's calls.
 
   const Intake& peer_intake() const noexcept { return peer_intake_; }
-  // Sends a reply or a failure, and returns when its memory is no longer needed.
-  void answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit) noexcept;
+  // Sends a reply or a failure, and returns when its memory is no longer needed. The cargo may be null.
+  void answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit, const Cargo* cargo) noexcept;
   void free_credit(std::uint64_t credit, bool one_way_finished) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
   // Moves from the request and returns true if it must wait until the peer has read earlier replies.
@@ -103,6 +104,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Has the peer start no more calls. Call it until it returns true, which it does once those it made have
   // ended.
   bool drain() noexcept;
+  // Whether the peer has asked that of this agent.
+  bool peer_is_leaving() noexcept;
 
  private:
   // What must wait until the lock is released.
@@ -184,9 +187,15 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   void on_leaving();
 
+  // link_references.cpp
+  void hold_until_acknowledged(serde::Kind acknowledgement, std::uint64_t id, const Cargo& cargo);
+  detail::Ref<Cargo> unload(serde::Kind acknowledgement, const serde::Preamble& preamble, const Frame& frame);
+  void hand_over_unacknowledged();
+
   const std::shared_ptr<Engine> engine_;
   const std::string peer_;
   const int peer_rank_;
+  const std::uint64_t peer_incarnation_;
   const Control control_;
 
   PoliteMutex mutex_;
@@ -217,6 +226,9 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   std::uint64_t controls_sent_ = 0;
   std::uint64_t controls_received_ = 0;
   std::map<std::uint64_t, std::string> early_controls_;
+
+  // The references that were sent, by the message that will say that the peer holds them.
+  std::map<std::pair<serde::Kind, std::uint64_t>, std::vector<Value>> unacknowledged_;
 
   CreditAccount account_;
   ReplyReceipts receipts_;

@@ -42,6 +42,7 @@ void Link::fail(Ref<Call> call, const std::string& what, bool may_have_run) {
       fmt::format("the {}{} {}", call->is_one_way() ? "one-way " : "", call->describe(), what);
   if (call->is_one_way()) count_failed_sends(1, message);
   aftermath().frames.push_back(std::move(call->frame));
+  call->cargo = {};
   // On its own line, so that no temporary shares the text once another thread can see it.
   std::exception_ptr error = std::make_exception_ptr(ErrorType(message, may_have_run));
   call->fail(std::move(error));
@@ -190,7 +191,7 @@ std::optional<std::uint64_t> Link::activity_if_idle() noexcept {
 
 // If only credit is missing, this asks for it.
 bool Link::is_idle() {
-  if (!calls_.empty() || !backlog_.empty()) return false;
+  if (!calls_.empty() || !backlog_.empty() || !unacknowledged_.empty()) return false;
   if (closed() || account_.settled()) return true;
   if (const auto total = account_.ask_for_all()) notify(Kind::credit_wanted, *total);
   return false;
@@ -255,6 +256,7 @@ void Link::dispatch(Call& call, Duration remaining) {
     if (one_way_names_.size() < kMaxOneWayNames)
       one_way_names_.try_emplace(call.preamble.function, call.function);
   }
+  if (call.cargo) hold_until_acknowledged(Kind::request_references_held, call.id, *call.cargo);
   call.held = true;
   if (transmit(call.preamble, call.frame, false)) on_request_written(call.id);
 }
@@ -284,11 +286,14 @@ void Link::on_request_written(std::uint64_t id) {
 
 // The call is unknown if it has timed out.
 void Link::on_reply(const serde::Preamble& preamble, Frame& frame) {
+  Ref<Cargo> cargo;
+  if (preamble.extension_bytes != 0) cargo = unload(Kind::reply_references_held, preamble, frame);
   Call* call = calls_.find(preamble.id);
   if (call == nullptr) return aftermath().frames.push_back(std::move(frame));
   if (call->held) (*channel_)->detach(call->id);
   call->preamble = preamble;
   call->frame = std::move(frame);
+  call->cargo = std::move(cargo);
   finish(take_call(call->id));
 }
 
@@ -297,7 +302,7 @@ void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& fram
   const std::string function =
       name != one_way_names_.end() ? name->second : fmt::format("#{:x}", preamble.function);
   try {
-    throw_failure(frame, fmt::format("one-way call of '{}' on {}", function, peer_));
+    decode_failure(frame).raise(fmt::format("one-way call of '{}' on {}", function, peer_));
   } catch (const Error& error) {
     count_failed_sends(1, error.what());
   }
@@ -308,6 +313,7 @@ bool Link::withdraw(Call& call) {
   if (!call.held) return false;
   std::vector<Frame>& dropped = aftermath().frames;
   if (!(*channel_)->cancel(call.id, dropped)) return false;
+  unacknowledged_.erase({Kind::request_references_held, call.id});
   notify(Kind::withdrawal, call.id, account_.share(call.charge));
   return true;
 }

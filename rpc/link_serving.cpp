@@ -5,7 +5,7 @@
 
 namespace tensorcall::rpc {
 
-void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit) noexcept {
+void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit, const Cargo* cargo) noexcept {
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;
   const bool more = engine_->scheduler().has_queued();
@@ -16,6 +16,7 @@ void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit)
       replies_.on_sent(awaited->function_id(), preamble.body_bytes);
       has_paused_.store(replies_.has_paused(), std::memory_order_relaxed);
     }
+    if (cargo != nullptr) hold_until_acknowledged(serde::Kind::reply_references_held, preamble.id, *cargo);
     credit_.free(credit);
     frame.ticket = ticket = ++last_answer_ticket_;
     if (transmit(preamble, frame, more)) return;
@@ -49,7 +50,9 @@ void Link::leave_unanswered(std::uint64_t id) noexcept {
 void Link::on_request(const serde::Preamble& preamble, Frame& frame) {
   arrivals_.record(preamble.id);
   Function* function = engine_->registry().find(preamble.function);
-  auto request = std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame));
+  detail::Ref<Cargo> cargo;
+  if (preamble.extension_bytes != 0) cargo = unload(serde::Kind::request_references_held, preamble, frame);
+  auto request = std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame), std::move(cargo));
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
   if (function != nullptr && function->options.serial && arrivals_.has_gap_before(preamble.id)) {
     parked_.emplace(preamble.id, std::move(request));

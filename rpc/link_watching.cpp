@@ -34,6 +34,12 @@ bool Link::drain() noexcept {
   return is_drained;
 }
 
+bool Link::peer_is_leaving() noexcept {
+  bool is_leaving = false;
+  locked([&] { is_leaving = peer_is_leaving_; });
+  return is_leaving;
+}
+
 void Link::on_leaving() {
   peer_is_leaving_ = true;
   fail_backlog(kLeaving);

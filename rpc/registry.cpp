@@ -45,12 +45,14 @@ void Registry::add(std::string_view name, std::unique_ptr<detail::Handler> handl
 std::string Registry::describe() const {
   constexpr std::size_t kMostListed = 20;
   const std::lock_guard lock(mutex_);
-  if (functions_.empty()) return "It serves nothing yet: call serve before join.";
   std::string text = "It serves";
-  for (std::size_t i = 0; i < std::min(functions_.size(), kMostListed); ++i) {
-    text += fmt::format("{} '{}'", i == 0 ? "" : ",", functions_[i]->name);
+  std::size_t count = 0;
+  for (const auto& function : functions_) {
+    if (!function->name.starts_with("tensorcall:") && count++ < kMostListed)
+      text += fmt::format("{} '{}'", count == 1 ? "" : ",", function->name);
   }
-  if (functions_.size() > kMostListed) text += fmt::format(" and {} more", functions_.size() - kMostListed);
+  if (count == 0) return "It serves nothing yet: call serve before join.";
+  if (count > kMostListed) text += fmt::format(" and {} more", count - kMostListed);
   return text + ".";
 }
 

@@ -52,7 +52,7 @@ class Registry {
     return function;
   }
 
-  // A sentence for the caller of an unknown function.
+  // A sentence for the caller of an unknown function. It leaves out those of the library.
   std::string describe() const;
   // Destroys the handlers, and with them what they captured. None may run any more.
   void drop_handlers();

@@ -20,11 +20,14 @@ void require_positional(const detail::Values& arguments, const detail::Handler& 
 }  // namespace
 
 Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble,
-                 Frame&& frame)
+                 Frame&& frame, detail::Ref<Cargo> cargo)
     : answer_(detail::make_ref<Answer>(std::move(link), function, preamble, charge_for(frame))),
       function_(function),
       preamble_(preamble),
-      frame_(std::move(frame)) {}
+      frame_(std::move(frame)),
+      cargo_(std::move(cargo)) {
+  if (cargo_) answer_->maker = std::move(cargo_->maker);
+}
 
 void Request::schedule(std::unique_ptr<Request> request) {
   Scheduler& scheduler = request->answer_->link().engine().scheduler();
@@ -36,7 +39,7 @@ void Request::schedule(std::unique_ptr<Request> request) {
 }
 
 void Request::run() noexcept {
-  if (answer_->link().pauses(*this)) return;
+  if (answer_->link().pauses(*this) || (cargo_ && awaits_subject())) return;
   Scheduler::observe_wait(answer_.get());
   try {
     serve();
@@ -61,6 +64,16 @@ bool Request::shed() noexcept {
   return true;
 }
 
+// Moves from the request and returns true if its subject has no value yet. Waiting takes no thread.
+bool Request::awaits_subject() {
+  if (cargo_->subject.is_none()) return false;
+  References& references = answer_->link().engine().references();
+  const ReferenceId id = detail::ReferenceBody::in(cargo_->subject).id;
+  if (references.outcome(id)) return false;
+  references.when_settled(id, std::make_unique<Request>(std::move(*this)));
+  return true;
+}
+
 void Request::serve() {
   Engine& engine = answer_->link().engine();
   if (engine.closing()) return;
@@ -68,7 +81,16 @@ void Request::serve() {
     return answer_->refuse({Failure::Kind::unknown_function, engine.registry().describe()});
   if (answer_->cancelled()) return answer_->refuse({Failure::Kind::expired});
   detail::Values arguments;
-  serde::decode(preamble_, frame_, engine.intake().limits, arguments);
+  const detail::Ref<Cargo> cargo = std::move(cargo_);
+  if (cargo && cargo->is_misdirected)
+    return answer_->refuse({Failure::Kind::lost, "the owner has been restarted, and its values are gone"});
+  if (cargo && !cargo->subject.is_none()) {
+    Outcome subject = *engine.references().outcome(detail::ReferenceBody::in(cargo->subject).id);
+    if (subject.failure) return answer_->refuse(*subject.failure);
+    arguments.push_back(std::move(subject.value));
+  }
+  serde::decode(preamble_, frame_, engine.intake().limits, arguments, cargo ? cargo->listed : std::span<const Value>());
+  if (cargo) cargo->listed.clear();
   frame_.parts.clear();
   require_positional(arguments, *function_->handler);
   const Answer::Serving serving(*answer_);

@@ -12,8 +12,8 @@ namespace tensorcall::rpc {
 
 class Request final : public Task {
  public:
-  // `function` is null if none has the preamble's id.
-  Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble, Frame&& frame);
+  // `function` is null if none has the preamble's id, and `cargo` if there are no references.
+  Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble, Frame&& frame, detail::Ref<Cargo> cargo);
 
   Answer& answer() const noexcept { return *answer_; }
 
@@ -24,6 +24,7 @@ class Request final : public Task {
   bool shed() noexcept override;
 
  private:
+  bool awaits_subject();
   void serve();
   void end() noexcept;
 
@@ -31,6 +32,7 @@ class Request final : public Task {
   Function* const function_;
   const serde::Preamble preamble_;
   Frame frame_;
+  detail::Ref<Cargo> cargo_;
 };
 
 }  // namespace tensorcall::rpc

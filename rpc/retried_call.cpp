@@ -5,8 +5,6 @@
 
 #include <fmt/core.h>
 
-#include "rpc/failure.h"
-
 namespace tensorcall::rpc {
 namespace {
 
@@ -24,17 +22,6 @@ Retry suited_to(const Frame& frame, Retry retry) noexcept {
   return retry;
 }
 
-// Null if it has its result.
-std::exception_ptr error_of(const Call& attempt) noexcept {
-  try {
-    if (!attempt.error() && attempt.preamble.kind == serde::Kind::failure)
-      throw_failure(attempt.frame, attempt.describe());
-    return attempt.error();
-  } catch (const Error&) {
-    return std::current_exception();
-  }
-}
-
 // So that callers who lost one peer at the same moment do not all come back at the same moment.
 Duration jittered(Duration backoff) {
   thread_local std::minstd_rand generator(std::random_device{}());
@@ -42,21 +29,6 @@ Duration jittered(Duration backoff) {
 }
 
 }  // namespace
-
-// An attempt ends under its link's lock, and the deadline must not wait for a handler's place.
-class RetriedCall::Trigger final : public detail::Task {
- public:
-  explicit Trigger(RetriedCall& call) noexcept : call_(Ref<RetriedCall>::to(call)) {}
-
-  bool only_posts_others() const noexcept override { return true; }
-  void run() noexcept override {
-    Scheduler& scheduler = call_->link->engine().scheduler();
-    scheduler.post_urgent(detail::make_task([call = std::move(call_)] { call->on_attempt_end(); }));
-  }
-
- private:
-  Ref<RetriedCall> call_;
-};
 
 Ref<RetriedCall> RetriedCall::start(Call& encoded, const Retry& retry, Engine::FindLink find_link) {
   auto call = detail::make_ref<RetriedCall>(encoded, retry, std::move(find_link));
@@ -71,6 +43,7 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
       request_{encoded.preamble, std::move(encoded.frame)},
       backoff_(retry.backoff),
       unfinished_(link->engine().scheduler().shared_from_this()) {
+  cargo = std::move(encoded.cargo);
   timeout = encoded.timeout;
   deadline = core::after(timeout);
   nested = encoded.nested;
@@ -88,8 +61,8 @@ void RetriedCall::abandon() noexcept {
 bool RetriedCall::cancel() noexcept {
   Lock lock(mutex_);
   if (!unfinished_) return false;
-  if (attempt_ && !attempt_->cancel() && !error_of(*attempt_)) return false;
-  if (attempt_) may_retry(error_of(*attempt_));
+  if (attempt_ && !attempt_->cancel() && !attempt_->find_error()) return false;
+  if (attempt_) may_retry(attempt_->find_error());
   const std::string text = fmt::format("the {} was cancelled, and {}", describe(),
                                        may_have_run_ ? "may have run" : "was not sent");
   end(lock, std::make_exception_ptr(CancelledError(text, may_have_run_)));
@@ -105,21 +78,23 @@ void RetriedCall::attempt() {
   const auto next = attempt_ = detail::make_ref<Call>(is_first ? link : find_link_(), function);
   next->preamble = request_.preamble;
   next->frame = request_.frame;
+  next->cargo = cargo;
   next->timeout = is_first ? timeout : left;
   next->nested = nested;
   next->link->call_async(*next);
   lock.unlock();
-  next->on_ready(std::make_unique<Trigger>(*this));
+  next->on_end(detail::make_task([self = Ref<RetriedCall>::to(*this)] { self->on_attempt_end(); }));
 }
 
 void RetriedCall::on_attempt_end() {
   Lock lock(mutex_);
   if (!unfinished_) return;
   const Ref<Call> last = std::exchange(attempt_, {});
-  std::exception_ptr error = error_of(*last);
+  std::exception_ptr error = last->find_error();
   if (!error) {
     preamble = last->preamble;
     frame = std::move(last->frame);
+    cargo = std::move(last->cargo);
     return end(lock, nullptr);
   }
   const core::Time next = core::after(jittered(backoff_));
@@ -148,6 +123,7 @@ void RetriedCall::end(Lock& lock, std::exception_ptr error) noexcept {
   const Scheduler::Unfinished until_finished(link->engine().scheduler().shared_from_this());
   unfinished_.reset();
   error_ = nullptr;
+  if (error) cargo = {};
   {
     const auto dropped = std::pair(std::move(request_.frame), std::move(attempt_));
     lock.unlock();

@@ -21,7 +21,6 @@ class RetriedCall final : public Call {
 
  private:
   using Lock = std::unique_lock<std::mutex>;
-  class Trigger;
 
   void attempt();
   void on_attempt_end();

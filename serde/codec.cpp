@@ -1,5 +1,7 @@
 #include "serde/codec.h"
 
+#include <algorithm>
+
 #include <tensorcall/detail/value_access.h>
 
 #include "core/device_parts.h"
@@ -39,7 +41,7 @@ void land(Frame& frame) {
     detail::Ref<core::Arriving>::to(*arriving)->land(frame);
 }
 
-void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values) {
+void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values, std::span<const Value> references) {
   const bool checksums = (preamble.flags & Preamble::kChecksums) != 0;
   ByteSpan stream = ByteSpan(frame.head).subspan(sizeof preamble + preamble.extension_bytes);
   if (checksums && preamble.mode != Mode::tensor_zip) stream = verify_trailer(stream, frame);
@@ -55,7 +57,7 @@ void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, d
       if (!stream.empty() || frame.parts.size() != 1) refuse("a tensor zip message is not one archive");
       return values.push_back(decode_tensor_zip(std::exchange(frame.parts[0].buffer, {}), checksums, limits));
     case Mode::pickle:
-      return decode_pickle(stream, frame, limits, values);
+      return decode_pickle(stream, frame, limits, values, references);
   }
 }
 
@@ -73,7 +75,7 @@ void encode(std::span<const Value> values, const EncodeOptions& options, Preambl
       encode_tensor_zip(values[0], options.checksums, frame);
       break;
     case Mode::pickle:
-      encode_pickle(values, frame);
+      encode_pickle(values, frame, options.references);
       break;
   }
   if (options.checksums && mode != Mode::tensor_zip) {
@@ -85,12 +87,18 @@ void encode(std::span<const Value> values, const EncodeOptions& options, Preambl
   preamble.body_bytes = frame.size() - sizeof preamble;
 }
 
-void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values) {
+void add_extension(ByteSpan extension, Preamble& preamble, Frame& frame) {
+  frame.head.append(extension);
+  std::rotate(frame.head.begin() + sizeof preamble, frame.head.end() - extension.size(), frame.head.end());
+  preamble.extension_bytes = static_cast<std::uint32_t>(extension.size());
+}
+
+void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values, std::span<const Value> references) {
   check_limit(sizeof preamble + preamble.extension_bytes + preamble.body_bytes, limits.max_message_bytes,
               "max_message_bytes");
   // Tensors and Values check what they are given, and here it comes from the message.
   try {
-    decode_body(preamble, frame, limits, values);
+    decode_body(preamble, frame, limits, values, references);
   } catch (const UsageError& error) {
     refuse("the message is malformed: {}", error.what());
   } catch (const TypeError& error) {

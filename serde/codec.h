@@ -4,6 +4,7 @@
 
 #include <optional>
 #include <span>
+#include <vector>
 
 #include <tensorcall/frame.h>
 #include <tensorcall/limits.h>
@@ -18,14 +19,20 @@ struct EncodeOptions {
   // Unset means the mode that suits the values.
   std::optional<Mode> mode;
   bool checksums = false;
+  // Gets the references among the values, to which the body refers by index. Without it they are refused.
+  std::vector<Value>* references = nullptr;
 };
 
 // Fills an empty frame, leaving room for the preamble, and sets the preamble's mode, flags and lengths. The
 // parts refer to the values' own memory. Throws SerializationError.
 void encode(std::span<const Value> values, const EncodeOptions& options, Preamble& preamble, Frame& frame);
 
+// For an encoded frame that has none.
+void add_extension(std::span<const std::byte> extension, Preamble& preamble, Frame& frame);
+
 // Appends a received frame's values, which take over its parts. `preamble` comes from `read_preamble`.
 // Throws SerializationError, or DeviceError.
-void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values);
+void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values,
+            std::span<const Value> references = {});
 
 }  // namespace tensorcall::serde

@@ -1,5 +1,6 @@
 #include "serde/control.h"
 
+#include <algorithm>
 #include <cstdint>
 #include <limits>
 #include <memory>
@@ -29,7 +30,7 @@ std::string write_thrift(const apache::thrift::TBase& message) {
   return buffer->getBufferAsString();
 }
 
-void read_thrift(ByteSpan bytes, apache::thrift::TBase& message) {
+void read_thrift(ByteSpan bytes, std::uint64_t longest_list, apache::thrift::TBase& message) {
   // Thrift takes a limit of zero to mean none.
   if (bytes.empty() || bytes.size() > std::numeric_limits<std::int32_t>::max()) {
     refuse("a control message cannot have {} bytes", bytes.size());
@@ -40,7 +41,7 @@ void read_thrift(ByteSpan bytes, apache::thrift::TBase& message) {
   const auto buffer = std::make_shared<TMemoryBuffer>(
       data, size, TMemoryBuffer::COPY, std::make_shared<TConfiguration>(size, size, kMaxStructDepth));
   // The message's size alone does not bound what Thrift allocates: it needs the limits on strings and lists.
-  Protocol protocol(buffer, size, size);
+  Protocol protocol(buffer, size, static_cast<std::int32_t>(std::min<std::uint64_t>(size, longest_list)));
   try {
     message.read(&protocol);
   } catch (const apache::thrift::TException& error) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <span>
 #include <string>
 
@@ -12,7 +13,7 @@ class TBase;
 namespace tensorcall::serde {
 
 std::string write_thrift(const apache::thrift::TBase& message);
-void read_thrift(std::span<const std::byte> bytes, apache::thrift::TBase& message);
+void read_thrift(std::span<const std::byte> bytes, std::uint64_t longest_list, apache::thrift::TBase& message);
 
 template <class T>
 std::string to_thrift(const T& message) {
@@ -21,9 +22,9 @@ std::string to_thrift(const T& message) {
 
 // Throws SerializationError. No string or list is allocated with more elements than the input has bytes.
 template <class T>
-T from_thrift(std::span<const std::byte> bytes) {
+T from_thrift(std::span<const std::byte> bytes, std::uint64_t longest_list = UINT64_MAX) {
   T message;
-  read_thrift(bytes, message);
+  read_thrift(bytes, longest_list, message);
   return message;
 }
 

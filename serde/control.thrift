@@ -47,6 +47,9 @@ enum FailureKind {
   EXPIRED = 4
   DEVICE = 5
   OVERLOADED = 6
+  // Only for the value of a reference.
+  LOST = 7
+  TIMED_OUT = 8
 }
 
 // Thrift would cast a later release's number to the enum, which is undefined behaviour. So the fields are i32.
@@ -59,6 +62,47 @@ struct Failure {
   4: optional binary traceback
   // The handler ran. For an exception that goes without saying.
   5: bool ran
+  // The call went through a reference, and this is the failure of the function that was to make its value.
+  6: optional binary maker
+}
+
+// References
+
+struct Reference {
+  // Incarnations.
+  1: i64 owner
+  2: i64 creator
+  3: i64 number
+  4: i32 owner_rank
+}
+
+// Between a message's preamble and its body.
+struct Extension {
+  // The body refers to them by index. If there are any, the receiver acknowledges the message.
+  1: list<Reference> references
+  // Its value is the first argument.
+  2: optional Reference subject
+  // The callee keeps the result as its value, and replies with nothing.
+  3: optional Reference result
+  // With a result, the name of the function.
+  4: optional binary function
+}
+
+struct Claim {
+  1: i64 creator
+  2: i64 number
+  3: bool held
+  // From the creator, whose call has failed.
+  4: optional Failure failure
+}
+
+// The argument of "tensorcall:claim".
+struct Claims {
+  1: i64 holder
+  2: i64 owner
+  // An owner ignores a batch whose number is not the highest so far from that holder.
+  3: i64 sequence
+  4: list<Claim> claims
 }
 
 // Membership

@@ -44,10 +44,14 @@ void check_size(std::uint64_t described, std::uint64_t found) {
 
 }  // namespace
 
-Value read(ByteSpan descriptor, Frame& frame) {
+Value read(ByteSpan descriptor, Frame& frame, std::span<const Value> references) {
   Cursor input(descriptor);
   const std::uint64_t flags = input.varint();
   const std::uint64_t index = input.varint();
+  if (flags == kReference) [[unlikely]] {
+    if (index >= references.size() || !input.at_end()) refuse("the pickle has a reference that is not listed");
+    return references[index];
+  }
   if (index >= frame.parts.size()) refuse("the pickle refers to buffer {} of {}", index, frame.parts.size());
   // Taking the buffer leaves the tensor as its only owner, so that it can be given away again.
   Buffer& part = frame.parts[index].buffer;

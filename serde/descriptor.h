@@ -1,5 +1,5 @@
-// The persistent id by which a pickle body refers to one of the frame's buffers. docs/serialization.md has
-// the layout.
+// The persistent id by which a pickle body refers to one of the frame's buffers or references.
+// docs/serialization.md has the layout.
 #pragma once
 
 #include <cstddef>
@@ -20,6 +20,7 @@ inline constexpr std::uint8_t kStrides = 1;
 inline constexpr std::uint8_t kTied = 2;
 inline constexpr std::uint8_t kBytes = 4;
 inline constexpr std::uint8_t kBytearray = 8;
+inline constexpr std::uint8_t kReference = kBytes | kBytearray;
 // The bits from here on are the tensor's traits.
 inline constexpr int kTraitsShift = 4;
 
@@ -44,8 +45,15 @@ inline std::byte* write(std::byte* out, const Value& bytes, std::size_t buffer) 
   return write_varint(out, bytes.bytes().size());
 }
 
-// Returns the tensor or bytes that it describes, which take their buffer out of the frame unless it is tied.
+// Stands for one of the references that the extension lists.
+struct Listed {};
+
+inline std::byte* write(std::byte* out, Listed /*reference*/, std::size_t index) noexcept {
+  return write_varint(write_varint(out, kReference), index);
+}
+
+// Returns what it describes. A tensor or bytes take their buffer out of the frame unless it is tied.
 // Throws SerializationError, or UsageError for an impossible shape.
-Value read(ByteSpan descriptor, Frame& frame);
+Value read(ByteSpan descriptor, Frame& frame, std::span<const Value> references);
 
 }  // namespace tensorcall::serde::descriptor

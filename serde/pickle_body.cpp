@@ -54,7 +54,7 @@ void add_buffer(const TensorBody& tensor, Frame& frame) {
 
 class BodyWriter final : public PickleWriter {
  public:
-  explicit BodyWriter(Frame& frame) : PickleWriter(frame.head, kProtocol), frame_(frame) {}
+  BodyWriter(Frame& frame, std::vector<Value>* references) : PickleWriter(frame.head, kProtocol), frame_(frame), references_(references) {}
 
  private:
   // Where a tensor was first written.
@@ -83,6 +83,12 @@ class BodyWriter final : public PickleWriter {
     return true;
   }
 
+  void write_reference(const Value& reference) override {
+    if (references_ == nullptr) return PickleWriter::write_reference(reference);
+    write_descriptor(descriptor::Listed(), references_->size());
+    references_->push_back(reference);
+  }
+
   // Returns where in the head its flags lie.
   template <class Described>
   std::size_t write_descriptor(const Described& described, std::size_t buffer) {
@@ -94,6 +100,7 @@ class BodyWriter final : public PickleWriter {
   }
 
   Frame& frame_;
+  std::vector<Value>* const references_;
   std::size_t buffers_ = 0;
   Ties ties_;
   detail::SmallVector<Written, 8> written_;
@@ -101,13 +108,14 @@ class BodyWriter final : public PickleWriter {
 
 class BodyReader final : public PickleReader {
  public:
-  BodyReader(ByteSpan stream, Frame& frame, const Limits& limits)
-      : PickleReader(stream, limits), frame_(frame) {}
+  BodyReader(ByteSpan stream, Frame& frame, const Limits& limits, std::span<const Value> references)
+      : PickleReader(stream, limits), frame_(frame), references_(references) {}
 
  private:
-  Value load_persistent_bytes(ByteSpan id) override { return descriptor::read(id, frame_); }
+  Value load_persistent_bytes(ByteSpan id) override { return descriptor::read(id, frame_, references_); }
 
   Frame& frame_;
+  const std::span<const Value> references_;
 };
 
 // Buffers are not metadata, but what references make of them is, past a few times their size.
@@ -153,17 +161,17 @@ ByteSpan lone_descriptor(ByteSpan stream) {
 
 }  // namespace
 
-void encode_pickle(std::span<const Value> values, Frame& frame) {
-  if (!write_lone_tensor(values, frame)) BodyWriter(frame).dump_tuple(values);
+void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references) {
+  if (!write_lone_tensor(values, frame)) BodyWriter(frame, references).dump_tuple(values);
 }
 
-void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values) {
+void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values, std::span<const Value> references) {
   check_limit(stream.size(), limits.max_metadata_bytes, "max_metadata_bytes");
   check_limit(frame.parts.size(), limits.max_tensors, "max_tensors");
   const ByteSpan id = lone_descriptor(stream);
-  if (id.empty()) return BodyReader(stream, frame, with_room_for_buffers(limits, frame)).load_tuple(values);
+  if (id.empty()) return BodyReader(stream, frame, with_room_for_buffers(limits, frame), references).load_tuple(values);
   check_limit(1, limits.max_values, "max_values");
-  values.emplace_back(descriptor::read(id, frame));
+  values.emplace_back(descriptor::read(id, frame, references));
 }
 
 }  // namespace tensorcall::serde

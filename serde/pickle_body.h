@@ -3,6 +3,7 @@
 #pragma once
 
 #include <span>
+#include <vector>
 
 #include <tensorcall/frame.h>
 #include <tensorcall/limits.h>
@@ -12,10 +13,10 @@
 
 namespace tensorcall::serde {
 
-// Appends to the frame.
-void encode_pickle(std::span<const Value> values, Frame& frame);
+// Appends to the frame, and to the references unless that is null.
+void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references = nullptr);
 
 // The values take over the frame's parts.
-void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values);
+void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values, std::span<const Value> references = {});
 
 }  // namespace tensorcall::serde

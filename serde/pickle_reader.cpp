@@ -174,9 +174,9 @@ void PickleReader::push_persistent(ByteSpan id) {
   using Access = detail::ValueAccess;
   Value value = load_persistent_bytes(id);
   std::size_t copied = 0;
-  if (value.kind() != Value::Kind::tensor) {
+  if (value.kind() < Value::Kind::tensor) {
     copied = Access::bytes(value).size();
-  } else if ((Access::tensor(value).traits & detail::kConjugate) != 0) {
+  } else if (value.kind() == Value::Kind::tensor && (Access::tensor(value).traits & detail::kConjugate) != 0) {
     copied = Access::tensor(value).nbytes;
   }
   stack_.push_string(std::move(value), copied);

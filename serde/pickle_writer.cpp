@@ -75,10 +75,18 @@ void PickleWriter::write(const Value& value, std::uint32_t depth) {
       return put_bytes(out_, Access::bytes(value));
     case tensor:
       return write_tensor(checked(Access::tensor(value)));
+    case reference:
+      return write_reference(value);
+    case object:
+      refuse("a tc::Object stays where it is: make it with remote or keep, and send the reference");
     default:
       if (protocol_ >= 4 && Access::container(value).aliased) return write_aliased(value, depth + 1);
       return write_container(value, depth + 1);
   }
+}
+
+void PickleWriter::write_reference(const Value& /*reference*/) {
+  refuse("a reference means nothing outside its group, and cannot be stored: fetch its value");
 }
 
 void PickleWriter::write_aliased(const Value& container, std::uint32_t depth) {

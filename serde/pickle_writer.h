@@ -32,6 +32,7 @@ class PickleWriter {
   virtual void write_tensor(const detail::TensorBody& tensor) = 0;
   // May write bytes or a bytearray in its own way, and returns whether it did.
   virtual bool write_out_of_band(const Value& /*bytes*/) { return false; }
+  virtual void write_reference(const Value& reference);
 
   // `depth` counts the containers around the value. A subclass that overrides this sees every value.
   virtual void write(const Value& value, std::uint32_t depth);

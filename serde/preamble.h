@@ -42,6 +42,9 @@ enum class Kind : std::uint8_t {
   drained = 12,
   // The sender has read `id` bytes of replies and failures so far.
   receipt = 13,
+  // The owners know that the sender holds the references in the request `id`, or in the reply to it.
+  request_references_held = 14,
+  reply_references_held = 15,
 };
 
 struct Preamble {

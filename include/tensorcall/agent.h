@@ -21,6 +21,7 @@
 #include <tensorcall/future.h>
 #include <tensorcall/member.h>
 #include <tensorcall/options.h>
+#include <tensorcall/reference.h>
 #include <tensorcall/stats.h>
 #include <tensorcall/tensor.h>
 
@@ -33,13 +34,15 @@ enum class CallStyle : std::uint8_t { blocking, async, one_way };
 
 }  // namespace detail
 
-// A rank or a name, as an argument. It does not own the name.
+// A rank, a name or a reference, as an argument. It does not own the name or the reference.
 class Peer {
  public:
   template <std::integral Rank>
   Peer(Rank rank) noexcept : rank_(static_cast<std::int64_t>(rank)) {}
   template <std::convertible_to<std::string_view> Name>
   Peer(const Name& name) noexcept : name_(name), named_(true) {}
+  // Its owner, where the function gets the value as its first argument, once that exists.
+  Peer(const Reference& reference) : rank_(reference.owner()), subject_(&reference.value_) {}
 
  private:
   friend class detail::Group;
@@ -47,6 +50,7 @@ class Peer {
   std::int64_t rank_ = 0;
   std::string_view name_;
   bool named_ = false;
+  const Value* subject_ = nullptr;
 };
 
 // Makes calls with one set of options. It must not outlive its agent.
@@ -77,6 +81,23 @@ class TENSORCALL_API Caller {
     start(detail::CallStyle::one_way, peer, function, pack(std::forward<Args>(args)...));
   }
 
+  // Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every use of the
+  // reference. Views among the arguments are written or copied by the time this returns.
+  template <class... Args>
+  Reference remote(Peer peer, std::string_view function, Args&&... args) const {
+    return start_remote(peer, function, pack(std::forward<Args>(args)...));
+  }
+
+  // A copy of the value, once it exists. Throws PeerLostError if the owner has died.
+  template <class Result = Value>
+  Result fetch(const Reference& reference) const {
+    return call<Result>(reference, detail::kFetch);
+  }
+  template <class Result = Value>
+  Future<Result> fetch_async(const Reference& reference) const {
+    return call_async<Result>(reference, detail::kFetch);
+  }
+
   // A caller like this one, with those options replaced that `options` sets.
   Caller with_options(const CallOptions& options) const;
 
@@ -94,6 +115,7 @@ class TENSORCALL_API Caller {
   detail::Group& group() const;
   detail::Ref<detail::Pending> start(detail::CallStyle style, Peer peer, std::string_view function,
                                      std::span<const Value> arguments) const;
+  Reference start_remote(Peer peer, std::string_view function, std::span<const Value> arguments) const;
 
   detail::Group* group_;
   detail::Lineage lineage_;
@@ -135,6 +157,17 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
   // The same on any device. Throws DeviceError if that is missing or full.
   Tensor allocate(const Shape& shape, DType dtype, Device device);
 
+  // A reference to a value that this agent owns. Views in it are copied.
+  template <class T>
+  Reference keep(T&& value) {
+    return keep_value(detail::to_value(std::forward<T>(value)));
+  }
+  // On its owner, the value itself. Waits for it for up to `call_timeout`.
+  template <class Result = Value>
+  Result local(const Reference& reference) const {
+    return local_value(reference).template as<Result>();
+  }
+
   // In an elastic group, -1 until `join` has given it one.
   int rank() const noexcept;
   // In an elastic group, how many members are present.
@@ -153,6 +186,8 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
 
   void add_handler(std::string_view name, std::unique_ptr<detail::Handler> handler,
                    const ServeOptions& options);
+  Reference keep_value(const Value& value);
+  Value local_value(const Reference& reference) const;
 
   std::unique_ptr<detail::Group> owned_;
 };

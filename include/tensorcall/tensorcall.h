@@ -9,6 +9,7 @@
 #include <tensorcall/member.h>
 #include <tensorcall/message.h>
 #include <tensorcall/options.h>
+#include <tensorcall/reference.h>
 #include <tensorcall/responder.h>
 #include <tensorcall/served_call.h>
 #include <tensorcall/tensor.h>

@@ -76,6 +76,8 @@ class TENSORCALL_API Value {
     bytes,
     bytearray,
     tensor,
+    reference,  // these two are in <tensorcall/reference.h>
+    object,
     list,
     tuple,
     set,
@@ -170,7 +172,7 @@ class TENSORCALL_API Value {
   const Value* find(const Value& key) const;
 
   // The same kind and contents. Order does not matter in a set or a plain dict. NaN equals NaN, and CPU
-  // tensors are equal if their dtype, shape and elements' bits are.
+  // tensors are equal if their dtype, shape and elements' bits are. An object equals only itself.
   friend TENSORCALL_API bool operator==(const Value& a, const Value& b);
 
  private:

@@ -11,6 +11,7 @@
 #include "python/native/handler.h"
 #include "python/native/log.h"
 #include "python/native/options.h"
+#include "python/native/references.h"
 #include "python/native/streams.h"
 
 namespace tensorcall::python {
@@ -136,6 +137,22 @@ nb::object Agent::allocate(const Shape& shape, DType dtype, Device device, nb::h
   return to_python(Tensor(std::move(memory), dtype, shape), {.kind = tensor_kind(kind)});
 }
 
+Reference Agent::keep(nb::handle object) const {
+  const Value value = kept(object);
+  const Unlocked unlocked;
+  return group().keep(value).as<Reference>();
+}
+
+nb::object Agent::local(const Reference& reference) const {
+  Value value;
+  try {
+    interruptibly([&] { value = group().local(reference, options().call_timeout); });
+  } catch (const RemoteError& error) {
+    raise_rebuilt(error, receiver_);
+  }
+  return to_python(value, receiver_);
+}
+
 int Agent::rank_of(nb::handle peer) const { return group().rank_of(to_peer(peer)); }
 
 std::string Agent::name_of(nb::handle peer) const { return group().name_of(to_peer(peer)); }
@@ -159,8 +176,9 @@ nb::list Agent::members() const {
 
 Peer Agent::to_peer(nb::handle peer) {
   if (nb::isinstance<nb::str>(peer)) return nb::cast<std::string_view>(peer);
+  if (const Reference* reference = reference_in(peer)) return *reference;
   if (PyIndex_Check(peer.ptr()) == 0 || PyBool_Check(peer.ptr()))
-    throw UsageError(fmt::format("a peer is a rank or a name, and not {}", from_message(nb::repr(peer))));
+    throw UsageError(fmt::format("a peer is a rank or a name, or a reference, and not {}", from_message(nb::repr(peer))));
   const Py_ssize_t rank = PyNumber_AsSsize_t(peer.ptr(), nullptr);
   if (rank == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
   return rank;

@@ -38,6 +38,9 @@ class Agent {
   // `kind` is as for `tensor_kind`.
   nb::object allocate(const Shape& shape, DType dtype, Device device, nb::handle kind) const;
 
+  Reference keep(nb::handle object) const;
+  nb::object local(const Reference& reference) const;
+
   int rank_of(nb::handle peer) const;
   std::string name_of(nb::handle peer) const;
   PeerStats stats(nb::handle peer) const;
@@ -56,10 +59,11 @@ class Agent {
   nb::object call(const Request& request) const;
   Pending call_async(const Request& request) const;
   void send(const Request& request) const;
+  Reference remote(const Request& request) const;
   Encoded encode(const CallOptions& options, const nb::tuple& args, const nb::dict& kwargs) const;
 
  private:
-  // The name stays valid as long as the object.
+  // The name or the reference stays valid as long as the object.
   static Peer to_peer(nb::handle peer);
 
   // Throws UsageError in a forked child.
@@ -70,6 +74,8 @@ class Agent {
 
   template <class Step>
   void take_turn(std::string_view name, Step step);
+  template <class Start>
+  void prepare(const Request& request, Start start) const;
   template <class Then>
   void start(detail::CallStyle style, const Request& request, Then then) const;
 

@@ -6,6 +6,7 @@
 
 #include "python/native/agent.h"
 #include "python/native/errors.h"
+#include "python/native/references.h"
 #include "python/native/served_call.h"
 
 namespace tensorcall::python {
@@ -13,9 +14,9 @@ namespace tensorcall::python {
 using detail::CallStyle;
 using CallRef = detail::Ref<detail::Pending>;
 
-// `then` gets the call, without the GIL. The values are dropped here, with it.
-template <class Then>
-void Agent::start(CallStyle style, const Request& request, Then then) const {
+// `start` gets the callee, the function and the arguments, without the GIL. The values are dropped here, with it.
+template <class Start>
+void Agent::prepare(const Request& request, Start start) const {
   if (!nb::isinstance<nb::str>(request.function)) {
     throw UsageError(fmt::format("a function is called by the name that it is served as, and {} is not a str",
                                  from_message(nb::repr(request.function))));
@@ -31,12 +32,18 @@ void Agent::start(CallStyle style, const Request& request, Then then) const {
     rethrow_in(
         fmt::format("cannot encode the call of '{}' on rank {} ({})", function, rank, name_of(request.peer)));
   }
+  const Reference* subject = reference_in(request.peer);
   interruptibly([&] {
-    rpc::Engine& engine = group_->engine();
-    then(encoded != nullptr
-             ? engine.call(group_->callee(rank, request.options), style, function, encoded->message,
-                           request.options)
-             : engine.call(group_->callee(rank, request.options), style, function, values, request.options));
+    auto callee = group_->callee(subject != nullptr ? Peer(*subject) : Peer(rank), request.options);
+    encoded != nullptr ? start(callee, function, encoded->message) : start(callee, function, values);
+  });
+}
+
+// `then` gets the call, without the GIL.
+template <class Then>
+void Agent::start(CallStyle style, const Request& request, Then then) const {
+  prepare(request, [&](auto& callee, std::string_view function, const auto& arguments) {
+    then(group_->engine().call(std::move(callee), style, function, arguments, request.options));
   });
 }
 
@@ -55,6 +62,14 @@ Pending Agent::call_async(const Request& request) const {
 
 void Agent::send(const Request& request) const {
   start(CallStyle::one_way, request, [](const CallRef& /*call*/) {});
+}
+
+Reference Agent::remote(const Request& request) const {
+  Value result;
+  prepare(request, [&](auto& callee, std::string_view function, const auto& arguments) {
+    result = group_->engine().remote(std::move(callee), function, arguments, request.options);
+  });
+  return std::move(result).as<Reference>();
 }
 
 Encoded Agent::encode(const CallOptions& options, const nb::tuple& args, const nb::dict& kwargs) const {

@@ -77,4 +77,17 @@ void rethrow_in(std::string_view context, bool may_have_run) {
   }
 }
 
+rpc::Failure failure_to_convert(std::string_view context, bool ran) {
+  using rpc::Failure;
+  try {
+    rethrow_in(context);
+  } catch (const nb::python_error& error) {
+    return {.kind = Failure::Kind::serialization, .text = from_message(error.value()), .ran = ran};
+  } catch (const DeviceError& error) {
+    return {.kind = Failure::Kind::device, .text = error.what(), .ran = ran};
+  } catch (const std::exception& error) {
+    return {.kind = Failure::Kind::serialization, .text = error.what(), .ran = ran};
+  }
+}
+
 }  // namespace tensorcall::python

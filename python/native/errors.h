@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "python/native/gil.h"
+#include "rpc/failure.h"
 
 namespace tensorcall::python {
 
@@ -23,5 +24,8 @@ std::string from_message(nb::handle object);
 // Rethrows the error that is being handled as a SerializationError that starts with `context`.
 // A DeviceError stays one, and KeyboardInterrupt and its like pass unchanged.
 [[noreturn]] void rethrow_in(std::string_view context, bool may_have_run = false);
+
+// The same for a caller, who is told whether its handler ran.
+rpc::Failure failure_to_convert(std::string_view context, bool ran);
 
 }  // namespace tensorcall::python

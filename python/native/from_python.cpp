@@ -13,6 +13,7 @@
 #include "python/native/errors.h"
 #include "python/native/gift.h"
 #include "python/native/numpy.h"
+#include "python/native/references.h"
 #include "python/native/torch.h"
 #include "python/native/values.h"
 #include "serde/pickle_format.h"
@@ -96,6 +97,7 @@ class Reader {
     if (const Torch* torch = Torch::if_imported()) {
       if (std::optional<Value> tensor = torch->read(object, copies_)) return std::move(*tensor);
     }
+    if (const Reference* reference = reference_in(object)) return *reference;
     return read_once(object, depth + 1, &Reader::read_rare);
   }
 

@@ -122,6 +122,11 @@ void end_handlers() {
 
 }  // namespace
 
+bool holds_gil() noexcept {
+  const PyThreadState* running = _PyThreadState_UncheckedGet();
+  return running != nullptr && running == PyGILState_GetThisThreadState();
+}
+
 Unlocked::~Unlocked() { take_gil(state_); }
 
 Locked::Locked() noexcept {
@@ -143,8 +148,7 @@ Locked::~Locked() {
 
 Held::~Held() {
   if (!object_) return;
-  const PyThreadState* running = _PyThreadState_UncheckedGet();
-  if (running != nullptr && running == PyGILState_GetThisThreadState()) {
+  if (holds_gil()) {
     object_.dec_ref();
     return;
   }

@@ -14,6 +14,8 @@ namespace tensorcall::python {
 
 namespace nb = nanobind;
 
+bool holds_gil() noexcept;
+
 // A scope without the GIL, on a thread that holds it.
 class Unlocked {
  public:

@@ -4,6 +4,7 @@
 
 #include "python/native/encoded.h"
 #include "python/native/errors.h"
+#include "python/native/references.h"
 #include "python/native/served_call.h"
 #include "rpc/failure.h"
 
@@ -19,19 +20,6 @@ void fail(Invocation& invocation, Failure failure) {
   invocation.fail(std::make_exception_ptr(std::move(failure)));
 }
 
-// For the error that is being handled.
-Failure unreadable(std::string_view context, bool ran) {
-  try {
-    rethrow_in(context);
-  } catch (const nb::python_error& error) {
-    return {.kind = Failure::Kind::serialization, .text = from_message(error.value()), .ran = ran};
-  } catch (const DeviceError& error) {
-    return {.kind = Failure::Kind::device, .text = error.what(), .ran = ran};
-  } catch (const std::exception& error) {
-    return {.kind = Failure::Kind::serialization, .text = error.what(), .ran = ran};
-  }
-}
-
 Value result_of(nb::handle object) {
   const Encoded* encoded = Encoded::in(object);
   if (encoded == nullptr) return to_value(object, Use::send);
@@ -45,9 +33,9 @@ Value result_of(nb::handle object) {
 void reply(Invocation& invocation, nb::handle result) {
   Value value;
   try {
-    value = result_of(result);
+    value = static_cast<rpc::Answer&>(invocation).maker ? kept(result) : result_of(result);
   } catch (...) {
-    return fail(invocation, unreadable("it ran, but its result cannot be sent", true));
+    return fail(invocation, failure_to_convert("it ran, but its result cannot be sent", true));
   }
   const Unlocked unlocked;
   invocation.reply(value);
@@ -143,7 +131,7 @@ class PythonHandler final : public detail::Handler {
     try {
       arguments = to_arguments(values, receiver_);
     } catch (...) {
-      return fail(invocation, unreadable("the peer cannot read its arguments", false));
+      return fail(invocation, failure_to_convert("the peer cannot read its arguments", false));
     }
     values.clear();
 

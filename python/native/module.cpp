@@ -14,6 +14,7 @@
 #include "python/native/handler.h"
 #include "python/native/numpy.h"
 #include "python/native/options.h"
+#include "python/native/references.h"
 #include "python/native/served_call.h"
 
 namespace tensorcall::python {
@@ -62,6 +63,8 @@ void bind_agent(nb::module_& module) {
       .def("allocate",
            [](const Agent& self, const std::vector<std::int64_t>& shape, std::string_view dtype, int device,
               nb::handle kind) { return self.allocate(shape, dtype_named(dtype), to_device(device), kind); })
+      .def("keep", &Agent::keep, "value"_a.none())
+      .def("local", &Agent::local)
       .def("rank_of", &Agent::rank_of, "peer"_a.none())
       .def("name_of", &Agent::name_of, "peer"_a.none())
       .def(
@@ -71,6 +74,7 @@ void bind_agent(nb::module_& module) {
   def_call<&Agent::call>(agent, "call");
   def_call<&Agent::call_async>(agent, "call_async");
   def_call<&Agent::send>(agent, "send");
+  def_call<&Agent::remote>(agent, "remote");
 }
 
 }  // namespace
@@ -81,6 +85,7 @@ NB_MODULE(_native, module) {
   // Received arrays and agents may live until the process ends.
   nb::set_leak_warnings(false);
   module.attr("__version__") = TENSORCALL_VERSION;
+  module.attr("FETCH") = tensorcall::detail::kFetch;
   translate_errors();
   bind_gil(module);
   bind_numpy(module);
@@ -89,6 +94,7 @@ NB_MODULE(_native, module) {
   bind_served_call(module);
   bind_handler(module);
   bind_gift(module);
+  bind_references(module);
   bind_agent(module);
   bind_files(module);
   module.def("hand_over_to", [](int index, std::uintptr_t stream) {

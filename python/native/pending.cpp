@@ -62,15 +62,16 @@ void Outcome::take(detail::Ref<detail::Pending> call) {
   }
 }
 
+void raise_rebuilt(const RemoteError& error, const Receiver& receiver) {
+  if (must_end_quietly()) throw RemoteError(error);
+  const nb::object exception = receiver.classes.attr("exception")(to_message(error.what()), to_message(error.type_name()),
+                                           to_message(error.text()), to_message(error.traceback()));
+  PyErr_SetObject(exception.type().ptr(), exception.ptr());
+  throw nb::python_error();
+}
+
 nb::object Outcome::deliver(const Receiver& receiver) const {
-  if (error_) {
-    if (must_end_quietly()) throw RemoteError(*error_);
-    const nb::object exception =
-        receiver.classes.attr("exception")(to_message(error_->what()), to_message(error_->type_name()),
-                                           to_message(error_->text()), to_message(error_->traceback()));
-    PyErr_SetObject(exception.type().ptr(), exception.ptr());
-    throw nb::python_error();
-  }
+  if (error_) raise_rebuilt(*error_, receiver);
   try {
     return to_python(result_, receiver);
   } catch (...) {

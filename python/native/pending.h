@@ -12,6 +12,9 @@
 
 namespace tensorcall::python {
 
+// Raises the handler's own exception, if the receiver can rebuild that.
+[[noreturn]] void raise_rebuilt(const RemoteError& error, const Receiver& receiver);
+
 // How a call ended. It is taken without the GIL, and delivered with it.
 class Outcome {
  public:

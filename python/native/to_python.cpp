@@ -13,6 +13,7 @@
 #include "python/native/errors.h"
 #include "python/native/numpy.h"
 #include "python/native/pickle_check.h"
+#include "python/native/references.h"
 #include "python/native/torch.h"
 #include "python/native/values.h"
 #include "serde/ties.h"
@@ -61,6 +62,10 @@ class Builder {
                                                               : build_long_string(value);
       case Kind::tensor:
         return build_tied(value);
+      case Kind::reference:
+        return nb::cast(value.as<Reference>());
+      case Kind::object:
+        return kept_in(value);
       default:
         if (!ValueAccess::container(value).aliased) return build_container(value);
         nb::object& known = built().aliases[&ValueAccess::container(value)];
@@ -216,7 +221,8 @@ Arguments to_arguments(const detail::Values& values, const Receiver& receiver) {
   const Tag tag = all.empty() ? Tag::none : ValueAccess::tag(all.back());
   if (tag == Tag::pickled_arguments) {
     const nb::object both = builder.unpickle(all.back());
-    return {nb::tuple(both[0]), checked(PyDict_Copy(nb::object(both[1]).ptr()))};
+    // Before them there may be the value of a reference.
+    return {builder.build_tuple(all.first(all.size() - 1)) + nb::tuple(both[0]), checked(PyDict_Copy(nb::object(both[1]).ptr()))};
   }
   if (tag != Tag::keywords) return {builder.build_tuple(all)};
   Arguments arguments{builder.build_tuple(all.first(all.size() - 1)), nb::dict()};

@@ -20,7 +20,7 @@ from ._files import load, save
 from ._future import Future
 from ._members import Member, MemberChange
 from ._memory import give, share
-from ._native import Encoded, ServedCall
+from ._native import Encoded, Reference, ServedCall
 from ._native import __version__ as __version__
 from ._options import Limits, Retry
 from ._serving import current_call
@@ -41,6 +41,7 @@ __all__ = [
     "PeerLostError",
     "PeerStats",
     "ProcessGroupAgent",
+    "Reference",
     "RemoteError",
     "Retry",
     "SerializationError",

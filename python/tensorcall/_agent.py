@@ -10,7 +10,7 @@ from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from . import _log, _memory, _native
-from ._caller import Caller, Peer
+from ._caller import Caller, Peer, require_reference
 from ._classes import Classes
 from ._devices import Device
 from ._errors import UsageError
@@ -242,6 +242,14 @@ class ProcessGroupAgent(Caller):
         """Uninitialised memory that `give` and `share` can hand to a peer on this machine without a copy. It
         is a tensor for a dtype of PyTorch's, and otherwise an array."""
         return _memory.allocate(self._agent, shape, dtype, device)
+
+    def keep(self, value: object, /) -> _native.Reference:
+        """A reference to an object that this agent owns."""
+        return self._agent.keep(value)
+
+    def local(self, reference: _native.Reference, /) -> Any:
+        """On its owner, the object itself. Waits for it for up to `call_timeout`."""
+        return self._agent.local(require_reference(reference))
 
     def members(self) -> list[Member]:
         """Those that are present, by rank."""

@@ -12,11 +12,21 @@ from ._future import Future
 from ._into import check_destination, receive_into
 from ._options import Mode, Retry
 
-Peer = int | str
+Peer = int | str | _native.Reference
+
+
+def require_reference(reference: _native.Reference) -> _native.Reference:
+    if not isinstance(reference, _native.Reference):
+        raise UsageError(f"a reference comes from remote or keep, and {reference!r} is not one")
+    return reference
 
 
 class Caller:
-    """Makes calls with one set of options. Any thread may use it. A peer is a rank or a name."""
+    """Makes calls with one set of options. Any thread may use it.
+
+    A peer is a rank, a name or a reference. Through a reference, the function runs on the owner, with the value
+    as its first argument.
+    """
 
     def __init__(self, agent: _native.Agent, options: _native.CallOptions, into: object = None) -> None:
         self._agent = agent
@@ -36,6 +46,18 @@ class Caller:
     def send(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> None:
         """Calls a function and wants no result. A failure is logged and counted, not raised."""
         self._agent.send(self._options, peer, function, args, kwargs)
+
+    def remote(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> _native.Reference:
+        """Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every use
+        of the reference. Leave the arguments' tensors unchanged until the value exists."""
+        return self._agent.remote(self._options, peer, function, args, kwargs)
+
+    def fetch(self, reference: _native.Reference, /) -> Any:
+        """A copy of the value, once it exists. Raises PeerLostError if the owner has died."""
+        return self.call(require_reference(reference), _native.FETCH)
+
+    def fetch_async(self, reference: _native.Reference, /) -> Future[Any]:
+        return self.call_async(require_reference(reference), _native.FETCH)
 
     def encode(self, /, *args: Any, **kwargs: Any) -> _native.Encoded:
         """Encodes arguments once. Pass the result as the only argument of any number of calls, or return it

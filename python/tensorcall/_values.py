@@ -9,7 +9,7 @@ from functools import cache
 from typing import Any
 
 from ._errors import SerializationError
-from ._native import Encoded, Gift
+from ._native import Encoded, Gift, Reference
 from ._streams import current_handle
 
 # A tag and the items of its tuple, or one of these, which arrive as a single value:
@@ -55,9 +55,11 @@ def adapter_for_dtype(dtype: object) -> Any:
 
 
 def splitter_for(value: object) -> Splitter | None:
-    """None unless it is a tensor, or one of the small types that go with tensors."""
+    """None unless it is a tensor, a reference, or one of the small types that go with tensors."""
     if type(value) is Gift:
         return lambda gift: ("gift", (gift,))
+    if type(value) is Reference:
+        return lambda reference: ("same", (reference,))
     if type(value) is Shared:
         return lambda shared: ("shared", (shared.tensor,))
     for library in "torch", "numpy":

@@ -82,7 +82,6 @@ struct ValueAccess {
   static Buffer buffer(Value value) noexcept { return value.take_buffer(); }
   static Tensor take_tensor(Value& value) noexcept { return value.take_tensor(); }
 
- private:
   template <class Body>
   static Body& body(const Value& value) noexcept {
     return static_cast<Body&>(const_cast<Counted&>(*value.owner_));
