@@ -1,9 +1,10 @@
-// The Thrift messages: membership, failures, and the handshake, which strangers can reach. An input is a Form
-// and then the message.
+// The Thrift messages: membership, failures, references, and the handshake, which strangers can reach. An
+// input is a Form and then the message.
 #include "serde/control.h"
 
 #include "agents/handshake.h"
 #include "rpc/failure.h"
+#include "rpc/references/estate.h"
 #include "serde/control_types.h"
 #include "tests/fuzz/support.h"
 
@@ -13,7 +14,7 @@ namespace {
 using agents::Handshake;
 using agents::Role;
 
-enum class Form : std::uint8_t { control, failure, hello, greeting };
+enum class Form : std::uint8_t { control, failure, hello, greeting, extension, claims };
 
 Handshake handshake(Role role, const char* token, bool tls = false) {
   return {role, {.token = token, .group_id = "fuzz"}, agents::Purpose::calls, {.tls = tls}};
@@ -34,9 +35,22 @@ void check_round_trip(ByteSpan bytes) {
 // Every Failure is an error, and anything but an Error is a finding.
 void report(ByteSpan failure) {
   try {
-    rpc::throw_failure({.parts = {{Buffer::view(failure.data(), failure.size())}}}, "call");
+    rpc::decode_failure({.parts = {{Buffer::view(failure.data(), failure.size())}}}).raise("call");
   } catch (const Error&) {
   }
+}
+
+void claim(ByteSpan bytes) {
+  rpc::Claims claims;
+  try {
+    claims = rpc::Claims::decode(Bytes(bytes));
+  } catch (const SerializationError&) {
+    return;
+  }
+  rpc::Estate estate(claims.owner, 2);
+  estate.apply(claims);
+  for (int i = 0; i != 2; ++i) estate.tick([](std::uint64_t /*incarnation*/) { return rpc::Presence::absent; });
+  require(estate.size() == 0, "nothing is kept for those who have gone");
 }
 
 // No side takes more than three messages.
@@ -89,6 +103,13 @@ std::vector<std::string> seeds() {
                       frame);
   inputs.push_back(packed(Form::failure).append(rpc::bytes_of(frame)));
 
+  wire::Extension extension;
+  extension.references.emplace_back().number = 1;
+  extension.__set_result(extension.references[0]);
+  inputs.push_back(packed(Form::extension) + serde::to_thrift(extension));
+  const rpc::Claims claims{1, 2, 3, {{{2, 1, 1}, {true, std::make_shared<rpc::Failure>()}}, {{2, 4, 1}, {}}}};
+  inputs.push_back(packed(Form::claims).append(serde::chars_of(claims.encode().buffer().bytes())));
+
   Handshake dialer = handshake(Role::dialer, "seed");
   const std::string first = *handshake(Role::acceptor, "seed").take_message();
   dialer.receive(first);
@@ -115,6 +136,10 @@ void test_one(ByteSpan input) {
       check_round_trip<wire::Greeting>(message);
       greet(Role::acceptor, serde::chars_of(message));
       return greet(Role::dialer, serde::chars_of(message));
+    case Form::extension:
+      return check_round_trip<wire::Extension>(message);
+    case Form::claims:
+      return claim(message);
   }
 }
 
