@@ -25,7 +25,8 @@ core::Time deadline_of(const serde::Preamble& preamble) noexcept {
 }  // namespace
 
 Answer::Serving::Serving(Answer& answer) noexcept { being_served = &answer; }
-Answer::Serving::~Serving() { being_served = nullptr; }
+Answer::Serving::~Serving() { end_early(); }
+void Answer::Serving::end_early() noexcept { being_served = nullptr; }
 
 Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde::Preamble& preamble,
                std::uint64_t charge) noexcept

@@ -25,6 +25,8 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
     Serving(const Serving&) = delete;
     Serving& operator=(const Serving&) = delete;
     ~Serving();
+
+    static void end_early() noexcept;
   };
 
   // `function` is null if none has the preamble's id.

@@ -103,6 +103,7 @@ class PythonHandler final : public detail::Handler {
  public:
   PythonHandler(nb::object served, bool serial, const Receiver& receiver, rpc::Scheduler& scheduler)
       : function_(served.attr("function")),
+        passes_deadline_on_(nb::cast<bool>(served.attr("passes_deadline_on"))),
         served_(std::move(served)),
         classes_(nb::borrow(receiver.classes)),
         receiver_(receiver),
@@ -117,6 +118,7 @@ class PythonHandler final : public detail::Handler {
     // The wait for the GIL may have been long.
     if (invocation.cancelled()) return fail(invocation, {Failure::Kind::expired});
     const ServedCall::OnThread served(invocation);
+    if (!passes_deadline_on_) rpc::Answer::Serving::end_early();
     try {
       run(values, invocation);
     } catch (const nb::python_error& error) {
@@ -153,6 +155,7 @@ class PythonHandler final : public detail::Handler {
   }
 
   const Held function_;
+  const bool passes_deadline_on_;
   const Held served_;
   const Held classes_;
   const Receiver receiver_;

@@ -35,18 +35,18 @@ class Handlers:
         self._stopped = False
 
     def wrap(self, function: Callable[..., object], loop: asyncio.AbstractEventLoop | None) -> Served:
-        return Served(function, (lambda: loop) if loop else self._own_loop)
+        return Served(function, (lambda: loop) if loop else self.own_loop)
 
     def run_on(self, thread: threading.Thread) -> bool:
         return self._loop is not None and self._loop.thread is thread
 
     def stop(self) -> None:
-        # Without the lock, which a forked child may have inherited. `_own_loop` looks again instead.
+        # Without the lock, which a forked child may have inherited. `own_loop` looks again instead.
         self._stopped = True
         if self._loop:
             self._loop.stop()
 
-    def _own_loop(self) -> asyncio.AbstractEventLoop:
+    def own_loop(self) -> asyncio.AbstractEventLoop:
         from ._loop import HandlerLoop
 
         with self._lock:
@@ -58,6 +58,9 @@ class Handlers:
 
 class Served:
     """One served function. The extension module calls it, and turns to these methods for the rest."""
+
+    # Whether its blocking calls end by its own deadline.
+    passes_deadline_on = True
 
     def __init__(
         self, function: Callable[..., object], loop: Callable[[], asyncio.AbstractEventLoop]
@@ -72,7 +75,7 @@ class Served:
         if type(error) is TypeError and error.__traceback__ is None and not self._accepts(args, kwargs):
             answer.refuse_arguments(str(error))
         else:
-            _fail(answer, error)
+            fail(answer, error)
 
     def on_awaitable(self, answer: _native.Answer, awaitable: Awaitable[object]) -> None:
         if isinstance(awaitable, Future):
@@ -83,7 +86,7 @@ class Served:
         try:
             spawn(self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
         except RuntimeError as error:  # The loop has closed.
-            _fail(answer, error)
+            fail(answer, error)
             if inspect.iscoroutine(awaitable):
                 awaitable.close()
 
@@ -101,7 +104,7 @@ def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
     try:
         result = future.result()
     except BaseException as error:
-        _fail(answer, error)
+        fail(answer, error)
     else:
         answer.reply(result)
 
@@ -116,12 +119,12 @@ async def _await(
         if isinstance(result, Future):
             result = await result
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
-        _fail(answer, error)
+        fail(answer, error)
     else:
         answer.reply(result)
 
 
-def _fail(answer: _native.Answer, error: BaseException) -> None:
+def fail(answer: _native.Answer, error: BaseException) -> None:
     try:
         text = str(error)
     except Exception:

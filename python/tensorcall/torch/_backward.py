@@ -1,0 +1,107 @@
+"""A backward pass across workers: what the one that starts it does, and what it asks of the others."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+
+from .._errors import Error
+from .._future import Future
+from ._contexts import Context
+from ._passes import Gradients, Message, Pass
+from ._worker import Deferred, Worker
+
+_count = itertools.count()
+_RANKS = 1 << 16
+
+
+class Conductor:
+    """For one pass, on one thread."""
+
+    def __init__(self, worker: Worker, context: Context, retain_graph: bool) -> None:
+        self._worker = worker
+        self._rank = context.rank
+        self._key = context.id, next(_count) * _RANKS + context.rank
+        self._retain_graph = retain_graph
+        self._own = Pass(context, self._key[1], self._ask)
+        self._own.offer = self._start_with
+        self._unstarted: set[int] = set()
+        self._started: list[Future[Any]] = []
+
+    def conduct(self, roots: Sequence[Tensor]) -> None:
+        try:
+            self._find_graph(roots)
+            try:
+                self._own.run(roots, self._retain_graph)
+            finally:
+                self._start_the_rest()
+        except Error:
+            for run in self._started:
+                run.wait()
+            raise
+        finally:
+            # It refers to this object, and a failed one stays in its context.
+            del self._own
+        for error in [run.exception() for run in self._started]:
+            if error:
+                raise error
+
+    def _find_graph(self, roots: Sequence[Tensor]) -> None:
+        reached = {self._rank: self._own.walk(root.grad_fn for root in roots)}
+        while True:
+            senders: defaultdict[int, dict[int, int]] = defaultdict(dict)
+            for receiver, messages in reached.items():
+                for sender, number in messages:
+                    senders[sender][number] = receiver
+            if not senders:
+                return
+            reached = {self._rank: self._own.reach(senders.pop(self._rank, {}))}
+            self._unstarted.update(senders)
+            call = self._worker.caller.call_async
+            replies = {rank: call(rank, "reach", *self._key, receivers) for rank, receivers in senders.items()}
+            reached |= {rank: reply.result() for rank, reply in replies.items()}
+
+    # A worker can do nothing before its first gradients, so they go with the call that starts it.
+    def _start_with(self, rank: int, number: int, gradients: Gradients) -> bool:
+        if rank not in self._unstarted:
+            return False
+        self._start(rank, {number: gradients})
+        return True
+
+    def _start_the_rest(self) -> None:
+        for rank in list(self._unstarted):
+            self._start(rank, {})
+
+    def _start(self, rank: int, at_hand: dict[int, Gradients]) -> None:
+        self._unstarted.remove(rank)
+        self._started.append(self._worker.caller.call_async(rank, "run", *self._key, at_hand, self._retain_graph))
+
+    def _ask(self, receiver: int, number: int) -> Gradients:
+        self._start_the_rest()
+        return _ask(self._worker, *self._key, receiver, number)
+
+
+def serve_passes(worker: Worker) -> None:
+    def reach(context_id: int, pass_id: int, receivers: dict[int, int]) -> list[Message]:
+        context = worker.contexts.find(context_id)
+        share = context.passes.get(pass_id) or Pass(context, pass_id, partial(_ask, worker, context_id, pass_id))
+        return share.reach(receivers)
+
+    def run(context_id: int, pass_id: int, at_hand: dict[int, Gradients], retain_graph: bool) -> None:
+        share = worker.contexts.find(context_id).passes[pass_id]
+        share.at_hand.update(at_hand)
+        share.run((), retain_graph)
+
+    def claim(context_id: int, pass_id: int, message: Message) -> Deferred:
+        return Deferred(partial(worker.contexts.find(context_id).passes[pass_id].claim, message))
+
+    for function in reach, run, claim:
+        worker.offer(function)
+
+
+def _ask(worker: Worker, context_id: int, pass_id: int, receiver: int, number: int) -> Gradients:
+    gradients: Gradients = worker.caller.call(receiver, "claim", context_id, pass_id, (worker.rank, number))
+    return gradients

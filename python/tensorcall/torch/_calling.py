@@ -1,0 +1,76 @@
+"""The caller's side of a call, to a worker or through a reference."""
+
+import pickle
+from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType, ModuleType
+from typing import Any, NoReturn
+
+from .._errors import RemoteError
+from .._future import Future
+from .._native import Reference
+from ._contexts import this_thread
+from ._packing import Packet, pack, unpack
+from ._worker import Worker
+
+# Through a reference, the function gets the value as its first argument, and a str names a method of the value.
+Target = int | Reference
+Function = Callable[..., object] | str
+
+
+def call(worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float) -> Any:
+    request = _request(target, function, args, kwargs)
+    try:
+        reply = worker.caller_with(timeout).call(target, "call" if type(target) is int else "call_on", *request)
+    except Exception as error:
+        raise_as_pytorch_would(error)
+    return unpack(reply)[0]
+
+
+def start(
+    worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float
+) -> Future[Packet]:
+    """Its result is for `finish`."""
+    request = _request(target, function, args, kwargs)
+    return worker.caller_with(timeout).call_async(target, "call" if type(target) is int else "call_on", *request)
+
+
+def finish(started: Future[Packet]) -> Any:
+    try:
+        reply = started.result()
+    except Exception as error:
+        raise_as_pytorch_would(error)
+    return unpack(reply)[0]
+
+
+def make(worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float) -> Reference:
+    request = _request(target, function, args, kwargs)
+    return worker.caller_with(timeout).remote(target, "make" if type(target) is int else "make_on", *request)
+
+
+def raise_as_pytorch_would(error: Exception) -> NoReturn:
+    """The agent rebuilds a remote exception without its constructor, and PyTorch calls that with the text."""
+    if isinstance(remote := error.__cause__, RemoteError):
+        try:
+            vars(error).update(vars(type(error)(remote.text)))
+        except Exception:
+            raise remote from None
+    try:
+        raise error
+    finally:
+        # Its traceback has this frame, and the arguments of the call should not wait for the collector.
+        del error
+
+
+def _request(target: Target, function: object, args: Any, kwargs: Any) -> Packet:
+    context = this_thread.context
+    if context and not context.admits_call_to(target if isinstance(target, int) else target.owner):
+        context = None
+    kind = type(function)
+    # What is only a name gets a pickle of its own, so that plain arguments need none.
+    if kind is FunctionType or kind is type or (kind is BuiltinFunctionType and _is_unbound(function)):
+        function = pickle.dumps(function)
+    return pack((function, kwargs or None, *(() if args is None else args)), context)
+
+
+def _is_unbound(builtin: Any) -> bool:
+    return builtin.__self__ is None or type(builtin.__self__) is ModuleType

@@ -1,0 +1,109 @@
+"""A call's result as a torch Future."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+
+from .._future import Future
+from .._streams import wait_for
+from ._calling import finish
+from ._packing import Packet
+
+
+class _Failing(torch.futures.Future[Any]):
+    error: BaseException | None = None
+
+    def set_exception(self, result: BaseException) -> None:
+        self.error = result.with_traceback(None)
+        self._set_unwrap_func(_raise_a_copy)
+        self.set_result(result)
+
+
+class CallFuture(_Failing):
+    """Its own `wait` can be interrupted, and reads the reply without the help of another thread."""
+
+    def __init__(self, call: Future[Packet]) -> None:
+        super().__init__()
+        self._call = call
+        self._turn = threading.Lock()
+        self._has_callbacks = False
+        call.add_done_callback(self._complete)
+
+    def wait(self) -> Any:
+        if not self.done():
+            self._call.wait()
+            # Callbacks may block, so they are left to one of the agent's threads.
+            if not self._has_callbacks:
+                self._complete(self._call)
+        value = super().wait()
+        wait_for(self._call._streams)
+        return value
+
+    def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future[Any]:
+        self._has_callbacks = True
+        return super().then(callback)
+
+    def add_done_callback(self, callback: Callable[[Any], None]) -> None:
+        self._has_callbacks = True
+        super().add_done_callback(callback)
+
+    def _complete(self, call: Future[Packet]) -> None:
+        if not self._turn.acquire(blocking=False) or self.done():
+            return
+        try:
+            value = finish(call)
+        except BaseException as error:
+            self.set_exception(error)
+        else:
+            self.set_result(value)
+
+
+# The future hides what it holds from the collector, so an exception there must not get a traceback.
+def _raise_a_copy(error: BaseException) -> NoReturn:
+    copy = type(error).__new__(type(error))
+    copy.args = error.args
+    vars(copy).update(vars(error))
+    try:
+        raise copy from error.__cause__
+    finally:
+        del copy
+
+
+_pytorchs_collect_all = torch._C._collect_all
+
+
+def _collect_all(futures: list[Any]) -> Any:
+    collected = _pytorchs_collect_all(futures)
+    calls = [future for future in futures if isinstance(future, CallFuture)]
+    if not calls:
+        return collected
+    result = _Failing()
+    turn = threading.Lock()
+    given = list(futures)
+
+    def fail_with(call: CallFuture) -> None:
+        if call.error and turn.acquire(blocking=False):
+            result.set_exception(call.error)
+
+    def end(done: Any) -> None:
+        if not turn.acquire(blocking=False):
+            return
+        try:
+            done.wait()
+        except Exception as error:
+            result.set_exception(error)
+        else:
+            result.set_result(given)
+
+    for call in calls:
+        call.add_done_callback(fail_with)
+    collected.add_done_callback(end)
+    return result
+
+
+def make_collections_fail_early(early: bool) -> None:
+    """`wait_all` and `collect_all` end at the first failure only if that was set from C++, where its type is
+    lost. So the function behind both is wrapped while RPC is initialized. It treats other futures as before."""
+    torch._C._collect_all = _collect_all if early else _pytorchs_collect_all

@@ -1,0 +1,188 @@
+"""One worker's share of a backward pass.
+
+First the pass finds its graph: each worker walks from the messages that others have reached to those that it
+has received. So a result that is not used is never waited for. Then each worker runs PyTorch's engine once,
+from all of its messages that were reached, and so every node and hook runs once.
+
+A sent message's node blocks until the receiver has its gradients. Such nodes run only when no other is ready,
+and the latest first. That cannot deadlock: the latest of all waits for nothing that was sent before it.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import Error, UsageError
+from .._native import Answer
+from ._contexts import Context, this_thread
+from ._recording import Received
+
+Gradients = Sequence[Tensor | None]
+# Its sender's rank, and its number there.
+Message = tuple[int, int]
+
+_RECEIVED = Received._backward_cls  # type: ignore[attr-defined]
+_ACCUMULATES = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+# The sequence numbers below this one are left to the nodes of sent messages.
+_FIRST_ORDINARY = 1 << 48
+
+
+class Pass:
+    """One thread at a time finds the graph and runs it. Any thread may ask for gradients, or abort."""
+
+    def __init__(self, context: Context, pass_id: int, ask: Callable[[int, int], Gradients]) -> None:
+        """`ask` gets a receiver's rank and a message's number, and waits for the gradients."""
+        self._context = context
+        self._id = pass_id
+        self._ask = ask
+        self._seen: set[Any] = set()
+        self._accumulators: list[Any] = []
+        self._receivers: dict[int, int] = {}
+        self._found: list[tuple[Tensor, Tensor]] = []
+        # Gradients that need not be asked for, by the message's number.
+        self.at_hand: dict[int, Gradients] = {}
+        # Takes the first gradients for a sender, or returns False.
+        self.offer: Callable[[int, int, Gradients], bool] = lambda sender, number, gradients: False
+
+        self._lock = threading.Lock()
+        self._unclaimed: dict[Message, Gradients] = {}
+        self._claims: dict[Message, Answer] = {}
+        self._has_run = False
+        self._failure: str | None = None
+        context.passes[pass_id] = self
+
+    def walk(self, nodes: Iterable[Any]) -> list[Message]:
+        """Returns the received messages that it reaches for the first time."""
+        reached = []
+        stack = list(nodes)
+        while stack:
+            node = stack.pop()
+            if node is None or node in self._seen:
+                continue
+            self._seen.add(node)
+            if type(node) is _ACCUMULATES:
+                self._accumulators.append(node)
+                continue
+            if (sequence := node._sequence_nr()) < _FIRST_ORDINARY:
+                node._set_sequence_nr(sequence + _FIRST_ORDINARY)
+            if type(node) is not _RECEIVED:
+                stack += [following for following, _ in node.next_functions]
+            elif node.record[0] == self._context.id:
+                reached.append(node.record[1:3])
+            else:
+                raise UsageError(
+                    f"the graph has a tensor that came from rank {node.record[1]} in another autograd context: "
+                    "detach what is kept from one context to the next"
+                )
+        return reached
+
+    def reach(self, receivers: Mapping[int, int]) -> list[Message]:
+        """Walks on from sent messages, which are given as each one's number and its receiver."""
+        self._receivers.update(receivers)
+        nodes: list[Any] = [self._context.sent[number].grad_fn for number in receivers]
+        return self.walk(following for node in nodes for following, _ in node.next_functions)
+
+    def run(self, roots: Sequence[Tensor], retain_graph: bool) -> None:
+        ends = [self._context.sent[number] for number in self._receivers]
+        seeds = [*map(torch.ones_like, roots), *map(Tensor.detach, ends)]
+        hooks = [node.register_prehook(partial(self._divert, node.variable)) for node in self._accumulators]
+        outer, this_thread.running = this_thread.running, self
+        try:
+            with torch.autograd.set_multithreading_enabled(False):
+                torch.autograd.backward([*roots, *ends], seeds, retain_graph)
+            self._add_to_context()
+        except BaseException as error:
+            failure = f"backward failed on rank {self._context.rank} with {type(error).__name__}: {error}"
+            self.abort(failure)
+            if isinstance(error, Error) or not isinstance(error, Exception):
+                raise
+            raise Error(failure) from error
+        finally:
+            this_thread.running = outer
+            for hook in hooks:
+                hook.remove()
+            self._seen, self._accumulators, self._found = set(), [], []
+        with self._lock:
+            self._has_run = True
+            self._retire_if_done()
+
+    def collect(self, number: int) -> Gradients:
+        """For the node of a sent message."""
+        gradients = self.at_hand.pop(number, None)
+        return self._ask(self._receivers[number], number) if gradients is None else gradients
+
+    def deliver(self, sender: int, number: int, gradients: Gradients) -> None:
+        """For the node of a received message."""
+        if sender == self._context.rank:
+            self.at_hand[number] = gradients
+        elif not self.offer(sender, number, gradients):
+            with self._lock:
+                if (claim := self._claims.pop((sender, number), None)) is None:
+                    self._unclaimed[sender, number] = gradients
+                    return
+            claim.reply(gradients)
+
+    def claim(self, message: Message, answer: Answer) -> None:
+        """For a sender that asks for its gradients."""
+        with self._lock:
+            gradients = self._unclaimed.pop(message, None)
+            if gradients is None and self._failure is None:
+                self._claims[message] = answer
+                return
+            self._retire_if_done()
+        if gradients is None:
+            answer.fail("tensorcall.Error", self._failure or "", "")
+        else:
+            answer.reply(gradients)
+
+    def abort(self, failure: str) -> None:
+        with self._lock:
+            self._failure = failure
+            claims, self._claims = self._claims, {}
+        for answer in claims.values():
+            answer.fail("tensorcall.Error", failure, "")
+
+    def _retire_if_done(self) -> None:
+        if self._has_run and not self._unclaimed:
+            self._context.passes.pop(self._id, None)
+
+    # Concurrent passes share the node, and each takes its own gradient. Given None, the node leaves `.grad` alone.
+    def _divert(self, leaf: Tensor, gradients: Gradients) -> Gradients | None:
+        if this_thread.running is not self or gradients[0] is None:
+            return None
+        self._found.append((leaf, gradients[0]))
+        return (None,)
+
+    def _add_to_context(self) -> None:
+        addresses = [_address(gradient) for _, gradient in self._found]
+        sharers = Counter(addresses)
+        totals = self._context.gradients
+        with self._context.lock:
+            for (leaf, gradient), address in zip(self._found, addresses, strict=True):
+                if (total := totals.get(leaf)) is not None:
+                    # A sparse tensor can be added to a dense one, but not the other way round.
+                    totals[leaf] = gradient + total if total.is_sparse else total + gradient
+                elif gradient.layout is not torch.strided:
+                    is_own = sharers[address] == 1 and _values(gradient).is_contiguous()
+                    totals[leaf] = gradient if is_own else gradient.clone()
+                elif sharers[address] == 1 and gradient.stride() == leaf.stride():
+                    totals[leaf] = gradient
+                else:
+                    totals[leaf] = torch.empty_like(leaf, requires_grad=False, layout=torch.strided).copy_(gradient)
+
+
+def _values(gradient: Tensor) -> Tensor:
+    if gradient.layout is torch.strided:
+        return gradient
+    return gradient._values() if gradient.is_sparse else gradient.values()
+
+
+def _address(gradient: Tensor) -> int:
+    return _values(gradient).untyped_storage().data_ptr()

@@ -1,0 +1,83 @@
+"""Where a graph leaves one worker and enters another: a node at each end of a message."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._errors import UsageError
+from ._contexts import Context, this_thread
+
+# The context's id, the sender's rank, the message's number, and which of its parts need a gradient.
+Record = tuple[int, int, int, tuple[int, ...]]
+
+_numbers = itertools.count()
+# An output needs a gradient only if an input does. Received tensors cannot be that input, since PyTorch would
+# then take the outputs for views, which must not be changed in place.
+with torch.inference_mode(False):
+    _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+
+
+class Sent(torch.autograd.Function):
+    """Its output only stands for the node, whose gradients come from the receiver."""
+
+    @staticmethod
+    def forward(node: Any, *tensors: Tensor) -> Tensor:
+        node.devices = [tensor.device for tensor in tensors]
+        return _ANCHOR.detach()
+
+    @staticmethod
+    def backward(node: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        assert this_thread.running
+        gradients = zip(this_thread.running.collect(node.number), node.devices, strict=True)
+        return tuple(gradient if gradient is None else gradient.to(device) for gradient, device in gradients)
+
+
+class Received(torch.autograd.Function):
+    @staticmethod
+    def forward(node: Any, _: Tensor, record: Record, tensors: list[Tensor]) -> tuple[Tensor, ...]:
+        node.set_materialize_grads(False)
+        node.record = record
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(node: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
+        _, sender, number, _ = node.record
+        if this_thread.running is None:
+            raise UsageError(
+                f"this graph goes on to rank {sender}: use tensorcall.torch.autograd.backward, or detach what "
+                "came from there"
+            )
+        this_thread.running.deliver(sender, number, gradients)
+        return None, None, None
+
+
+def record_sending(context: Context, parts: Sequence[object]) -> Record:
+    wanting = {i: part for i, part in enumerate(parts) if isinstance(part, Tensor) and part.requires_grad}
+    if not wanting or torch.is_inference_mode_enabled():
+        return context.id, context.rank, 0, ()
+    end = _apply(Sent, *wanting.values())
+    end.grad_fn.number = number = next(_numbers)
+    # Of the nodes that are ready, the engine takes the one with the highest number. See `Pass`.
+    end.grad_fn._set_sequence_nr(number)
+    context.sent[number] = end
+    return context.id, context.rank, number, tuple(wanting)
+
+
+def record_receipt(record: Record, parts: Sequence[Any]) -> Sequence[Any]:
+    """The parts, with those that need a gradient tied to their sender."""
+    if not (indices := record[3]):
+        return parts
+    tied = list(parts)
+    for index, tensor in zip(indices, _apply(Received, _ANCHOR, record, [parts[i] for i in indices]), strict=True):
+        tied[index] = tensor
+    return tied
+
+
+def _apply(function: Any, *inputs: object) -> Any:
+    if torch.is_grad_enabled():
+        return function.apply(*inputs)
+    with torch.enable_grad():
+        return function.apply(*inputs)

@@ -1,0 +1,119 @@
+"""The agent behind `init_rpc`. A process has one at a time."""
+
+import contextlib
+import functools
+import re
+from collections.abc import Awaitable, Callable, Generator
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from .._agent import ProcessGroupAgent
+from .._caller import Caller
+from .._errors import UsageError
+from .._members import MemberChange
+from .._native import Answer
+from .._serving import Served
+from ._contexts import Context, Contexts
+
+UNSET_TIMEOUT = -1.0
+# The attribute that `async_execution` sets. It is PyTorch's, so that its decorator works too.
+ASYNC_MARK = "_wrapped_async_rpc_function"
+# PyTorch has no flow control, so a program may count on a call getting through while earlier ones block.
+_UNLIMITED_BYTES = 1 << 48
+_UNLIMITED_HANDLERS = 1 << 20
+
+
+@dataclass(frozen=True)
+class WorkerInfo:
+    name: str
+    id: int
+    """The rank."""
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[A-Za-z0-9_:-]{1,127}", self.name):
+            raise UsageError(
+                f"a worker cannot be named {self.name!r}: a name has 1 to 127 ASCII letters, digits, '-', '_' and ':'"
+            )
+
+    def __repr__(self) -> str:
+        return f"WorkerInfo(id={self.id}, name={self.name})"
+
+
+class Deferred:
+    """What a handler returns in order to answer later. `take` gets the answer, at once."""
+
+    def __init__(self, take: Callable[[Answer], object]) -> None:
+        self.take = take
+
+    # It is by this method that the agent tells it from a result.
+    def __await__(self) -> Generator[None, None, NoReturn]:
+        raise NotImplementedError
+
+
+class _Served(Served):
+    passes_deadline_on = False
+
+    def on_awaitable(self, answer: Answer, awaitable: Awaitable[object]) -> None:
+        assert isinstance(awaitable, Deferred)
+        awaitable.take(answer)
+
+
+class Worker(ProcessGroupAgent):
+    def __init__(self, info: WorkerInfo, rpc_timeout: float, **options: Any) -> None:
+        super().__init__(
+            name=info.name,
+            rank=info.id,
+            call_timeout=None,
+            allow_pickle=True,
+            max_running_handlers=_UNLIMITED_HANDLERS,
+            credit_bytes=_UNLIMITED_BYTES,
+            backlog_bytes=_UNLIMITED_BYTES,
+            **options,
+        )
+        self.info = info
+        self.rpc_timeout = rpc_timeout
+        self.caller = self.with_options(timeout=rpc_timeout or None)
+        self.contexts = Contexts(info.id)
+        self._gone: set[int] = set()
+        self.offer(self.end_context)
+        self.serve(lambda *references: True, name="greet")
+        self.watch_members(self._on_change)
+
+    def offer(self, function: Callable[..., object]) -> None:
+        """Like `serve`, for a function that may return a Deferred, and whose calls inherit no deadline."""
+        self._agent.serve(function.__name__, _Served(function, self._handlers.own_loop), False, None)
+
+    def caller_with(self, timeout: float) -> Caller:
+        return self.caller if timeout == UNSET_TIMEOUT else self.with_options(timeout=timeout or None)
+
+    def open_context(self) -> Context:
+        return self.contexts.create(self._incarnation)
+
+    def end_context(self, context_id: int) -> None:
+        for rank in self.contexts.end(context_id) - self._gone:
+            with contextlib.suppress(UsageError):  # This worker has left.
+                self.send(rank, "end_context", context_id)
+
+    @functools.cached_property
+    def _incarnation(self) -> int:
+        return next(member.incarnation for member in self.members() if member.rank == self.rank)
+
+    def _on_change(self, change: MemberChange) -> None:
+        if change.kind == "joined":
+            return self._gone.discard(change.member.rank)
+        self._gone.add(change.member.rank)
+        for context_id in self.contexts.created_by(change.member.rank, change.member.incarnation):
+            self.contexts.end(context_id)
+
+
+class _Process:
+    worker: Worker | None = None
+
+
+process = _Process()
+
+
+def current() -> Worker:
+    if (worker := process.worker) is None:
+        raise UsageError("RPC is not initialized: call init_rpc first, and make no calls after shutdown")
+    return worker

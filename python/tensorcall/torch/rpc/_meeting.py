@@ -1,0 +1,100 @@
+"""Where workers meet: what an init method says, as options of the agent."""
+
+import contextlib
+import os
+import time
+from typing import Any
+from urllib.parse import parse_qsl, urlparse
+
+from ..._agent import ProcessGroupAgent
+from ..._errors import Error, JoinError
+from .._worker import Worker
+from ._register import Register
+
+# Seconds that a dynamic worker waits to hear of another that is alive, but may be frozen.
+_PATIENCE = 30
+
+
+class Meeting:
+    """At rank 0's address."""
+
+    def __init__(self, rank: int, world_size: int | None, **place: Any) -> None:
+        self.rank = rank
+        self.is_dynamic = world_size is None
+        self.options = {"world_size": world_size, "elastic": self.is_dynamic, **place}
+
+    def join(self, worker: Worker) -> None:
+        worker.join()
+        self._greet(worker)
+
+    def prepare_to_leave(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    # News of a worker takes a moment to spread, and once `init_rpc` has returned, the others may call it.
+    def _greet(self, worker: Worker) -> None:
+        if self.is_dynamic:
+            for greeting in [worker.caller.call_async(member.rank, "greet") for member in worker.members()]:
+                with contextlib.suppress(Error):
+                    greeting.result()
+
+
+class FileMeeting(Meeting):
+    """Beside a file, which itself is left to `init_process_group`. No rank has to come first."""
+
+    def __init__(self, rank: int, world_size: int | None, path: str) -> None:
+        super().__init__(rank, world_size, rendezvous_file=f"{path}.tensorcall")
+        self._path = path
+        self._register: Register | None = None
+
+    def join(self, worker: Worker) -> None:
+        self._register = register = Register(f"{self._path}.tensorcall-ranks")
+        if not self.is_dynamic:
+            register.sign_as_static()
+            return worker.join()
+        with register.turn(), contextlib.ExitStack() as cleanup:
+            if register.has_static_workers():
+                raise JoinError(f"the group at {self._path} has a world_size, so it takes no dynamic workers")
+            # Only a rank 0 takes workers in, so an agent stands in for it meanwhile.
+            if self.rank != 0 and 0 not in register.ranks():
+                stand_in = ProcessGroupAgent(rank=0, name="stand-in", **self.options)
+                stand_in.serve(lambda: True, name="greet")
+                cleanup.enter_context(stand_in)
+            worker.join()
+            # Those who were without a rank 0 take a moment to find the new one.
+            deadline = time.monotonic() + _PATIENCE
+            while register.ranks() - {member.rank for member in worker.members()} and time.monotonic() < deadline:
+                time.sleep(0.01)
+            self._greet(worker)
+            register.sign(self.rank)
+
+    # Whoever is joining counts on it until then.
+    def prepare_to_leave(self) -> None:
+        if self._register and self.is_dynamic and self.rank == 0:
+            self._register.take_last_turn()
+
+    def close(self) -> None:
+        if self._register:
+            self._register.close()
+
+
+def meeting_at(init_method: str, rank: int, world_size: int | None) -> Meeting:
+    url = urlparse(init_method)
+    query = dict(parse_qsl(url.query))
+    if rank == -1:
+        given = query.get("rank") or (url.scheme == "env" and os.environ.get("RANK", "").strip())
+        if not given:
+            hint = ", or set the environment variable RANK" if url.scheme == "env" else ""
+            raise ValueError(f"the rank is missing: pass it to init_rpc{hint}")
+        rank = int(given)
+    if world_size == -1:
+        world_size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or -1)
+    if url.scheme == "env":
+        return Meeting(rank, world_size)
+    if url.scheme == "tcp" and url.hostname and url.port:
+        return Meeting(rank, world_size, master_addr=url.hostname, master_port=url.port, rendezvous_file="")
+    if url.scheme == "file" and url.path:
+        return FileMeeting(rank, world_size, url.path)
+    raise ValueError(f"init_method is {init_method!r}, but must be env://, tcp://HOST:PORT or file:///PATH")

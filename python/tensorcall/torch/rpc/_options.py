@@ -1,0 +1,76 @@
+"""What `init_rpc` can be told."""
+
+import enum
+import numbers
+from collections.abc import Iterable, Mapping
+
+import torch
+
+Device = int | str | torch.device
+
+
+class BackendType(enum.Enum):
+    """There is one, under the name that programs use. It is tensorcall's agent, and not TensorPipe."""
+
+    TENSORPIPE = enum.auto()
+
+
+class RpcBackendOptions:
+    def __init__(self, rpc_timeout: float = 60.0, init_method: str = "env://") -> None:
+        self.rpc_timeout = rpc_timeout
+        self.init_method = init_method
+
+    @property
+    def rpc_timeout(self) -> float:
+        """Seconds until the deadline of a call that sets none. 0 means that it has none."""
+        return self._rpc_timeout
+
+    @rpc_timeout.setter
+    def rpc_timeout(self, seconds: float) -> None:
+        if not isinstance(seconds, numbers.Real):
+            raise TypeError(f"rpc_timeout is {seconds!r}, but must be a number of seconds")
+        if not seconds >= 0:
+            raise ValueError(f"rpc_timeout is {seconds!r}, but must be from 0 up")
+        self._rpc_timeout = float(seconds)
+
+
+class TensorPipeRpcBackendOptions(RpcBackendOptions):
+    """Only the timeout, the init method and the device maps have an effect. Threads start as they are needed,
+    every GPU may be used, and TENSORCALL_TRANSPORTS chooses the transports."""
+
+    def __init__(
+        self,
+        *,
+        num_worker_threads: int = 16,
+        rpc_timeout: float = 60.0,
+        init_method: str = "env://",
+        device_maps: Mapping[str, Mapping[Device, Device]] | None = None,
+        devices: Iterable[Device] | None = None,
+        _transports: object = None,
+        _channels: object = None,
+    ) -> None:
+        super().__init__(rpc_timeout, init_method)
+        self.num_worker_threads = num_worker_threads
+        self.device_maps: dict[str, dict[torch.device, torch.device]] = {}
+        for to, device_map in (device_maps or {}).items():
+            self.set_device_map(to, device_map)
+        self.set_devices(devices or ())
+
+    def set_device_map(self, to: str, device_map: Mapping[Device, Device]) -> None:
+        """Adds to where tensors from each GPU here arrive on the worker of that name. Results come back the
+        same way."""
+        merged = dict(self.device_maps.get(to, {}))
+        for here, there in ((_gpu(here), _gpu(there)) for here, there in device_map.items()):
+            if merged.setdefault(here, there) != there:
+                raise ValueError(f"the device map for {to} sends {here} to both {merged[here]} and {there}")
+        self.device_maps[to] = merged
+
+    def set_devices(self, devices: Iterable[Device]) -> None:
+        self.devices = [_gpu(device) for device in devices]
+
+
+def _gpu(device: Device) -> torch.device:
+    gpu = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+    if gpu.type != "cuda":
+        raise ValueError(f"{device!r} is not a GPU, and CPU tensors need no device map")
+    return gpu

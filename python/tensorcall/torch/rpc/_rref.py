@@ -1,0 +1,148 @@
+"""A reference to a value on some worker."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any, Generic, NoReturn, TypeVar
+
+from torch import Tensor
+
+from ..._errors import Error, UsageError
+from ..._native import Reference
+from .. import autograd
+from .._calling import call, make, raise_as_pytorch_would, start
+from .._futures import CallFuture
+from .._packing import Travels
+from .._worker import UNSET_TIMEOUT, WorkerInfo, current
+
+T = TypeVar("T")
+
+
+class RRef(Travels, Generic[T]):
+    """Keeps a value alive on its owner, and can be sent in any call. `RRef(value)` is owned by this worker."""
+
+    def __init__(self, value: T, type_hint: object = None) -> None:
+        self._refer(None, (value,))
+
+    def _refer(self, reference: Reference | None, box: tuple[T] | None) -> None:
+        self._worker = current()
+        # Either may be None until it is needed.
+        self._shared = reference
+        self._box = box
+        self._owner = self._worker.rank if reference is None else reference.owner
+        self._is_confirmed = self.is_owner()
+        self._methods: set[str] = set()
+
+    @property
+    def _reference(self) -> Reference:
+        if self._shared is None:
+            self._shared = self._worker.keep(self._box)
+        return self._shared
+
+    def is_owner(self) -> bool:
+        return self._owner == self._worker.info.id
+
+    def owner(self) -> WorkerInfo:
+        return WorkerInfo(self.owner_name(), self._owner)
+
+    def owner_name(self) -> str:
+        return self._worker.name_of(self._owner)
+
+    def confirmed_by_owner(self) -> bool:
+        """Whether the owner knows of this reference. The first time, a user asks it."""
+        try:
+            self._is_confirmed = self._is_confirmed or self._worker.caller.call(self._owner, "greet", self._reference)
+        except Error:
+            return False
+        return self._is_confirmed
+
+    def local_value(self) -> T:
+        """On the owner, the value itself, once it exists."""
+        if not self.is_owner():
+            raise UsageError(f"local_value works only on the owner, which is {self.owner()}: use to_here")
+        if self._box is None:
+            try:
+                self._box = self._worker.local(self._reference)
+            except Exception as error:
+                raise_as_pytorch_would(error)
+        assert self._box is not None
+        return self._box[0]
+
+    def to_here(self, timeout: float = UNSET_TIMEOUT) -> T:
+        """A copy of the value, once it exists. The owner gets the value itself."""
+        if self.is_owner():
+            return self.local_value()
+        value: T = call(self._worker, self._reference, _itself, None, None, timeout)
+        return value
+
+    def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        """A proxy whose methods run those of the value on the owner, and return their results."""
+        return _Proxy(partial(call, self._worker, self._reference), timeout)
+
+    def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        """Such a proxy, whose methods return futures."""
+        return _Proxy(lambda *request: CallFuture(start(self._worker, self._reference, *request)), timeout)
+
+    def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
+        """Such a proxy, whose methods return RRefs. The first use of each waits until the value exists."""
+        return _Proxy(self._make_with, timeout)
+
+    def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
+        """A backward pass from the value, which is a scalar. Without a context it is a local one, on the owner."""
+        if self.is_owner():
+            _backward(self.local_value(), dist_autograd_ctx_id, retain_graph)
+        elif dist_autograd_ctx_id == -1:
+            raise UsageError("on any worker but the owner, backward needs the id of an autograd context")
+        else:
+            call(self._worker, self._reference, _backward, (dist_autograd_ctx_id, retain_graph), None, UNSET_TIMEOUT)
+
+    def __repr__(self) -> str:
+        return f"<{'Owner' if self.is_owner() else 'User'}RRef of a value on rank {self._owner}>"
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError("an RRef can be pickled only as part of a call: store what to_here returns")
+
+    def _reduce_in_call(self) -> tuple[Any, ...]:
+        return adopt, (self._reference,)
+
+    def _make_with(self, method: str, args: Any, kwargs: Any, timeout: float) -> RRef[Any]:
+        if method not in self._methods:
+            call(self._worker, self._reference, _require_method, (method,), None, timeout)
+            self._methods.add(method)
+        return adopt(make(self._worker, self._reference, method, args, kwargs, timeout))
+
+
+def adopt(reference: Reference) -> RRef[Any]:
+    rref: RRef[Any] = RRef.__new__(RRef)
+    rref._refer(reference, None)
+    return rref
+
+
+class _Proxy:
+    # Any other name might be that of a method.
+    __slots__ = ("__invoke", "__timeout")
+
+    def __init__(self, invoke: Callable[[str, Any, Any, float], object], timeout: float) -> None:
+        self.__invoke = invoke
+        self.__timeout = timeout
+
+    def __getattr__(self, method: str) -> Callable[..., Any]:
+        return lambda *args, **kwargs: self.__invoke(method, args, kwargs, self.__timeout)
+
+
+def _itself(value: T) -> T:
+    return value
+
+
+def _require_method(value: object, method: str) -> None:
+    getattr(value, method)
+
+
+def _backward(value: object, context_id: int, retain_graph: bool) -> None:
+    if not isinstance(value, Tensor):
+        raise UsageError(f"backward needs an RRef of a tensor, and this one has a {type(value).__name__}")
+    if context_id == -1:
+        value.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
+    else:
+        autograd.backward(context_id, [value], retain_graph)
