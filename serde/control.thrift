@@ -84,8 +84,8 @@ struct Extension {
   2: optional Reference subject
   // The callee keeps the result as its value, and replies with nothing.
   3: optional Reference result
-  // With a result, the name of the function.
-  4: optional binary function
+  // With a result, the name of the function that makes it.
+  4: optional binary maker
 }
 
 struct Claim {

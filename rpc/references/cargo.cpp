@@ -30,7 +30,7 @@ void Cargo::load(const References& references, const Value* result, std::string_
   if (!subject.is_none()) extension.__set_subject(to_wire(references.require_own(subject)));
   if (result != nullptr) {
     extension.__set_result(to_wire(references.require_own(*result)));
-    extension.__set_function(std::string(function));
+    extension.__set_maker(std::string(function));
   }
   serde::add_extension(serde::bytes_of(serde::to_thrift(extension)), preamble, frame);
 }
@@ -52,7 +52,7 @@ detail::Ref<Cargo> Cargo::unload(References& references, const serde::Preamble& 
     cargo->subject = references.receive(id_of(extension.subject), extension.subject.owner_rank, nullptr);
   if (extension.__isset.result) {
     cargo->maker = std::make_unique<References::Maker>(references.shared_from_this(), id_of(extension.result),
-                                                       extension.function);
+                                                       extension.maker);
   }
   return cargo;
 }
