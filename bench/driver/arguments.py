@@ -89,7 +89,7 @@ def parse_arguments() -> Arguments:
     add(
         "--sections",
         type=list_of(section),
-        help=f"any of {', '.join(SECTIONS)}, or python for both that begin so "
+        help=f"any of {', '.join(SECTIONS)}, or python for all that begin so "
         "(default: all, or echo alone with --only or --bytes)",
     )
     add(

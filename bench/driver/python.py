@@ -68,6 +68,7 @@ class PythonBenchmark:
 
     def run(self, seconds: float) -> Counters:
         return self.interpreter.measure(
+            section=self.result.section,
             contender=self.result.contender,
             setting=self.result.transport,
             layout=self.layout,
@@ -96,7 +97,9 @@ def python_benchmarks(
         rows = [line.split() for line in output_of([str(layout_program)]).splitlines()]
         layout = [(name, dtype, list(map(int, shape))) for name, dtype, _, *shape in rows]
         payloads.append(("python_state_dict", sum(int(row[2]) for row in rows), layout))
+    payloads.append(("python_step", 4 * 16 * 32, [("", "float32", [16, 32])]))
     for name in installed_contenders(interpreter.python):
         for setting in CONTENDERS[name].settings:
             for section, size, layout in payloads:
-                yield PythonBenchmark(interpreter, Case(section, setting, name, size), layout)
+                if section != "python_step" or CONTENDERS[name].steps:
+                    yield PythonBenchmark(interpreter, Case(section, setting, name, size), layout)

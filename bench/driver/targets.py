@@ -21,6 +21,8 @@ SPEEDUPS = (
 # How many times faster than torch RPC: for a tensor of each size, and for the state dict.
 PYTHON_SPEEDUPS = {8: 20.0, MIB: 5.0, 64 * MIB: 4.0}
 PYTHON_STATE_DICT_SPEEDUP = 3.0
+DROP_IN_SPEEDUPS = {8: 12.0}
+DROP_IN_STEP_SPEEDUP = 3.0
 MOST_PINNED_SLOWDOWN = 2.0
 # A small call's p99, as a share of the time of the large transfers that it runs beside.
 OVERTAKING_PERCENT_BOUND = 20.0
@@ -45,7 +47,7 @@ def verdicts(results: Results) -> list[Verdict]:
 
 
 def payload_name(section: str, size: int) -> str:
-    return "state dict" if section == "python_state_dict" else format_size(size)
+    return {"python_state_dict": "state dict", "python_step": "training step"}.get(section, format_size(size))
 
 
 def speedup(target: str, ours: float, theirs: float, goal: float) -> Verdict:
@@ -63,15 +65,20 @@ def speedups(results: Results) -> Iterator[Verdict]:
 
 
 def python_speedups(results: Results) -> Iterator[Verdict]:
-    goals = [(case, PYTHON_SPEEDUPS.get(case.bytes)) for case in results.cases("python_echo")]
-    goals += [(case, PYTHON_STATE_DICT_SPEEDUP) for case in results.cases("python_state_dict")]
-    for case, goal in goals:
-        ours = results.median(case, "p50_us")
-        ranked = results.ranked(case.section, "torch_rpc", case.bytes)
-        theirs = results.median(ranked[0], "p50_us") if ranked else None
-        if case.contender == "tensorcall" and goal and ours and theirs:
-            target = f"Python, {payload_name(case.section, case.bytes)}: speed against torch RPC"
-            yield speedup(target, ours, theirs, goal)
+    goals = {
+        **{("tensorcall", "python_echo", size): goal for size, goal in PYTHON_SPEEDUPS.items()},
+        ("tensorcall", "python_state_dict", None): PYTHON_STATE_DICT_SPEEDUP,
+        **{("drop_in", "python_echo", size): goal for size, goal in DROP_IN_SPEEDUPS.items()},
+        ("drop_in", "python_step", None): DROP_IN_STEP_SPEEDUP,
+    }
+    for (contender, section, size), goal in goals.items():
+        for case in results.cases(section):
+            ours = results.median(case, "p50_us")
+            ranked = results.ranked(section, "torch_rpc", case.bytes)
+            theirs = results.median(ranked[0], "p50_us") if ranked else None
+            if case.contender == contender and size in (None, case.bytes) and ours and theirs:
+                who = "Python" if contender == "tensorcall" else "drop-in"
+                yield speedup(f"{who}, {payload_name(section, case.bytes)}: speed against torch RPC", ours, theirs, goal)
 
 
 def pinned(results: Results) -> Iterator[Verdict]:

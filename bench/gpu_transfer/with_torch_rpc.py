@@ -11,7 +11,8 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from python_echo.processes import Tell, forked
-from python_echo.with_torch_rpc import CLIENT, SERVER, join
+from python_echo.rpc_script import CLIENT, SERVER, join
+from python_echo.with_torch_rpc import options_for
 from torch.distributed import rpc
 
 from gpu_transfer.transfer import Sender, create_context
@@ -28,11 +29,11 @@ def pair(setting: str, folder: Path) -> Iterator[Sender]:
 
     def serve(tell: Tell) -> None:
         create_context()
-        join(SERVER, setting, folder)
+        join(rpc, SERVER, folder, **options_for(setting))
         signal.pause()
 
     with forked(serve):
         create_context()
-        join(CLIENT, setting, folder, device_maps={f"rank{SERVER}": {0: 0}})
+        join(rpc, CLIENT, folder, device_maps={f"rank{SERVER}": {0: 0}}, **options_for(setting))
         receiver = rpc.get_worker_info(f"rank{SERVER}")
         yield Sender(lambda handler, *arguments: rpc.rpc_sync(receiver, handler, arguments))

@@ -17,10 +17,12 @@ from pathlib import Path
 from python_echo.contenders import CONTENDERS
 from python_echo.echo import Layout, measure
 from python_echo.processes import Tell, die_with, forked, keep_freed_memory, leaving_no_process
+from python_echo.step import measure_steps
 
 
 @dataclass(frozen=True)
 class Trial:
+    section: str
     contender: str
     setting: str
     layout: Layout
@@ -49,8 +51,12 @@ class Trial:
         try:
             # Only here, so that no contender's processes hold another's libraries or threads.
             module = importlib.import_module(f"python_echo.{contender.module}")
-            with module.pair(self.setting, folder) as remote:
-                counters = measure(remote, self.layout, self.seconds)
+            if self.section == "python_step":
+                with module.halves(self.setting, folder) as step:
+                    counters = measure_steps(step, list(self.layout[0][2]), self.seconds)
+            else:
+                with module.pair(self.setting, folder) as remote:
+                    counters = measure(remote, self.layout, self.seconds)
         except Exception:
             traceback.print_exc()
             # An ordinary exit would wait for threads that the failed contender has left.

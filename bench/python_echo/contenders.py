@@ -12,6 +12,8 @@ class Contender:
     # The candidates for its best. The module says what they mean.
     settings: tuple[str, ...]
     keeps_freed_memory: bool = False
+    # Whether its module also has `halves`, for the training step.
+    steps: bool = False
 
 
 TENSORPIPE = ("shm+cma", "shm+basic", "uv+cma", "uv+basic")
@@ -19,9 +21,10 @@ TENSORPIPE = ("shm+cma", "shm+basic", "uv+cma", "uv+basic")
 CONTENDERS = {
     "tensorcall": Contender("with_tensorcall", "tensorcall", ("shm",)),
     "tensorcall_tcp": Contender("with_tensorcall", "tensorcall", ("tcp",)),
-    "torch_rpc": Contender("with_torch_rpc", "torch", ("default", *TENSORPIPE, "uv+mpt_uv")),
+    "drop_in": Contender("with_drop_in", "tensorcall", ("default",), steps=True),
+    "torch_rpc": Contender("with_torch_rpc", "torch", ("default", *TENSORPIPE, "uv+mpt_uv"), steps=True),
     "torch_rpc_malloc": Contender("with_torch_rpc", "torch", TENSORPIPE, keeps_freed_memory=True),
     "grpc": Contender("with_grpc", "grpc", ("unix", "tcp"), keeps_freed_memory=True),
     "ray": Contender("with_ray", "ray", ("zero_copy",)),
-    "floor_copy": Contender("floor", "torch", ("none",)),
+    "floor_copy": Contender("floor", "torch", ("none",), steps=True),
 }

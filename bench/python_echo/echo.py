@@ -58,7 +58,11 @@ def measure(remote: Remote, layout: Layout, seconds: float) -> dict[str, float]:
     call = remote(echo)
     scramble(request)
     list(timed(call, request, MIN_WARM_UP_CALLS, seconds / 3))
-    times = sorted(timed(call, request, MIN_CALLS, seconds))
+    return summary(timed(call, request, MIN_CALLS, seconds))
+
+
+def summary(microseconds: Iterator[float]) -> dict[str, float]:
+    times = sorted(microseconds)
     return {"p50_us": percentile(times, 50), "p99_us": percentile(times, 99), "calls": len(times)}
 
 

@@ -1,4 +1,4 @@
-"""What two copies cost: there and back with `copy_`, into warm memory, in one process."""
+"""The work in one process: there and back with `copy_`, into warm memory, and a step with no calls."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from python_echo.echo import Handler, Payload, Remote, named, payload_of
+from python_echo.step import Step, local_step
 
 
 class Copier:
@@ -35,3 +36,8 @@ def pair(setting: str, folder: Path) -> Iterator[Remote]:
         return lambda payload: back(handler(there(payload)))
 
     yield remote
+
+
+@contextmanager
+def halves(setting: str, folder: Path) -> Iterator[Step]:
+    yield local_step

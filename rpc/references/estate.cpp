@@ -3,12 +3,6 @@
 #include <algorithm>
 
 namespace tensorcall::rpc {
-namespace {
-
-// A holder may have passed a reference on just before it died, and the receiver's claim takes a moment.
-constexpr int kTicksOfGrace = 2;
-
-}  // namespace
 
 void Estate::retain(const ReferenceId& id, Use use) {
   const auto found = find_or_add(id);

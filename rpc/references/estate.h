@@ -17,6 +17,9 @@
 
 namespace tensorcall::rpc {
 
+// A holder may have passed a reference on just before it died, and the receiver's claim takes a moment.
+inline constexpr int kTicksOfGrace = 2;
+
 // A value, or why there is none.
 struct Outcome {
   Value value;

@@ -9,7 +9,7 @@ void Holdings::retain(const ReferenceId& id, int owner_rank, const Receipt& rece
   account.rank = owner_rank;
   if (account.handles[id]++ == 0) account.unsent[id].is_held = true;
   if (!receipt || !(account.unsent.contains(id) || account.under_way.contains(id))) return;
-  if (account.receipts.empty() || account.receipts.back() != receipt) account.receipts.push_back(receipt);
+  account.receipts.push_back(receipt);
   make_due(id.owner, account);
 }
 

@@ -136,7 +136,8 @@ void References::tick() {
     holdings_.tick(presence_of);
     for (auto next = in_doubt_.begin(); next != in_doubt_.end();) {
       const auto each = next++;
-      if (++each->ticks > patience_ || presence_of(each->receiver) != Presence::present)
+      if (presence_of(each->receiver) != Presence::present) ++each->ticks_away;
+      if (++each->ticks > patience_ || each->ticks_away == kTicksOfGrace)
         expired.splice(expired.end(), in_doubt_, each);
     }
   });

@@ -86,6 +86,7 @@ class References : public std::enable_shared_from_this<References> {
     std::uint64_t receiver;
     std::vector<Value> references;
     int ticks = 0;
+    int ticks_away = 0;
   };
 
   template <class Change>

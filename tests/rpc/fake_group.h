@@ -54,17 +54,24 @@ class FakeGroup {
     return {reference, value};
   }
 
-  // The sender keeps its copy until the receipt has come back.
+  // The sender keeps its copy until the receipt has come back, or the connection has ended.
   void pass(int sender, const Value& reference, int receiver, const std::function<void(Value)>& on_arrival) {
     at(receiver, [=, this] {
-      const Receipt receipt(this, [=, this](const void* /*receipt*/) { at(sender, [reference] {}); });
+      const Receipt receipt(this, [=, this](const void* /*receipt*/) {
+        if (is_alive(receiver)) return at(sender, [reference] {});
+        members_.at(sender)->hold_for(incarnation_of(receiver), {reference});
+      });
       const detail::ReferenceBody& body = detail::ReferenceBody::in(reference);
       on_arrival(members_.at(receiver)->receive(body.id, body.owner_rank, receipt));
     });
   }
 
   // What it has sent may still arrive, but it does nothing more.
-  void kill(int rank) { presence_.at(rank) = Presence::absent; }
+  void kill(int rank) {
+    evict(rank);
+    members_.at(rank)->close();
+  }
+  void evict(int rank) { presence_.at(rank) = Presence::absent; }
   void revive(int rank) { presence_.at(rank) = Presence::present; }
   void tick() {
     for (std::size_t rank = 0; rank != members_.size(); ++rank) {

@@ -119,7 +119,7 @@ TEST(Counting, OneWhoComesBackFromEvictionGetsAnErrorAndDoesNotWait) {
   FakeGroup group(2);
   const auto [reference, value] = group.remote(kCreator, kOwner);
   group.deliver_all();
-  group.kill(kCreator);
+  group.evict(kCreator);
   group.tick();
   group.tick();
   group.revive(kCreator);

@@ -1,11 +1,12 @@
 """The caller's side of a call, to a worker or through a reference."""
 
 import pickle
+import re
 from collections.abc import Callable
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
-from .._errors import RemoteError
+from .._errors import Error, RemoteError
 from .._future import Future
 from .._native import Reference
 from ._contexts import this_thread
@@ -20,36 +21,44 @@ Function = Callable[..., object] | str
 def call(worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float) -> Any:
     request = _request(target, function, args, kwargs)
     try:
-        reply = worker.caller_with(timeout).call(target, "call" if type(target) is int else "call_on", *request)
+        reply = worker.caller_with(timeout).call(target, "rpc" if type(target) is int else "rpc_on", *request)
     except Exception as error:
-        raise_as_pytorch_would(error)
+        raise_as_pytorch_would(error, _name_of(function))
     return unpack(reply)[0]
 
 
-def start(
-    worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float
-) -> Future[Packet]:
-    """Its result is for `finish`."""
-    request = _request(target, function, args, kwargs)
-    return worker.caller_with(timeout).call_async(target, "call" if type(target) is int else "call_on", *request)
+class Started:
+    """Like `call`, in two steps."""
 
+    def __init__(
+        self, worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float
+    ) -> None:
+        request = _request(target, function, args, kwargs)
+        self._name = _name_of(function)
+        self.future: Future[Packet] = worker.caller_with(timeout).call_async(
+            target, "rpc" if type(target) is int else "rpc_on", *request
+        )
 
-def finish(started: Future[Packet]) -> Any:
-    try:
-        reply = started.result()
-    except Exception as error:
-        raise_as_pytorch_would(error)
-    return unpack(reply)[0]
+    def finish(self) -> Any:
+        try:
+            reply = self.future.result()
+        except Exception as error:
+            raise_as_pytorch_would(error, self._name)
+        return unpack(reply)[0]
 
 
 def make(worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float) -> Reference:
     request = _request(target, function, args, kwargs)
-    return worker.caller_with(timeout).remote(target, "make" if type(target) is int else "make_on", *request)
+    return worker.caller_with(timeout).remote(target, "remote" if type(target) is int else "remote_on", *request)
 
 
-def raise_as_pytorch_would(error: Exception) -> NoReturn:
-    """The agent rebuilds a remote exception without its constructor, and PyTorch calls that with the text."""
-    if isinstance(remote := error.__cause__, RemoteError):
+def raise_as_pytorch_would(error: Exception, function: str) -> NoReturn:
+    """The agent knows a call only by its kind. And it rebuilds a remote exception without the constructor,
+    which PyTorch calls with the text."""
+    remote = error.__cause__ or error
+    if isinstance(remote, Error):
+        remote.args = (re.sub("'rpc(_on)?'", lambda _: repr(function), str(remote), count=1),)
+    if isinstance(remote, RemoteError) and remote is not error:
         try:
             vars(error).update(vars(type(error)(remote.text)))
         except Exception:
@@ -58,7 +67,7 @@ def raise_as_pytorch_would(error: Exception) -> NoReturn:
         raise error
     finally:
         # Its traceback has this frame, and the arguments of the call should not wait for the collector.
-        del error
+        del error, remote
 
 
 def _request(target: Target, function: object, args: Any, kwargs: Any) -> Packet:
@@ -70,6 +79,10 @@ def _request(target: Target, function: object, args: Any, kwargs: Any) -> Packet
     if kind is FunctionType or kind is type or (kind is BuiltinFunctionType and _is_unbound(function)):
         function = pickle.dumps(function)
     return pack((function, kwargs or None, *(() if args is None else args)), context)
+
+
+def _name_of(function: Function) -> str:
+    return function if isinstance(function, str) else getattr(function, "__qualname__", type(function).__name__)
 
 
 def _is_unbound(builtin: Any) -> bool:

@@ -6,10 +6,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from .._future import Future
 from .._streams import wait_for
-from ._calling import finish
-from ._packing import Packet
+from ._calling import Started
 
 
 class _Failing(torch.futures.Future[Any]):
@@ -24,21 +22,21 @@ class _Failing(torch.futures.Future[Any]):
 class CallFuture(_Failing):
     """Its own `wait` can be interrupted, and reads the reply without the help of another thread."""
 
-    def __init__(self, call: Future[Packet]) -> None:
+    def __init__(self, call: Started) -> None:
         super().__init__()
         self._call = call
         self._turn = threading.Lock()
         self._has_callbacks = False
-        call.add_done_callback(self._complete)
+        call.future.add_done_callback(self._complete)
 
     def wait(self) -> Any:
         if not self.done():
-            self._call.wait()
+            self._call.future.wait()
             # Callbacks may block, so they are left to one of the agent's threads.
             if not self._has_callbacks:
-                self._complete(self._call)
+                self._complete()
         value = super().wait()
-        wait_for(self._call._streams)
+        wait_for(self._call.future._streams)
         return value
 
     def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future[Any]:
@@ -49,11 +47,11 @@ class CallFuture(_Failing):
         self._has_callbacks = True
         super().add_done_callback(callback)
 
-    def _complete(self, call: Future[Packet]) -> None:
+    def _complete(self, _: object = None) -> None:
         if not self._turn.acquire(blocking=False) or self.done():
             return
         try:
-            value = finish(call)
+            value = self._call.finish()
         except BaseException as error:
             self.set_exception(error)
         else:

@@ -23,19 +23,19 @@ Wrap = Callable[[Box, Context | None], object]
 
 
 def serve_calls(worker: Worker) -> None:
-    def call(*request: Any) -> object:
+    def rpc(*request: Any) -> object:
         return _serve(worker, request, None, pack)
 
-    def call_on(subject: Box, *request: Any) -> object:
+    def rpc_on(subject: Box, *request: Any) -> object:
         return _serve(worker, request, subject, pack)
 
-    def make(*request: Any) -> object:
+    def remote(*request: Any) -> object:
         return _serve(worker, request, None, _keep)
 
-    def make_on(subject: Box, *request: Any) -> object:
+    def remote_on(subject: Box, *request: Any) -> object:
         return _serve(worker, request, subject, _keep)
 
-    for function in call, call_on, make, make_on:
+    for function in rpc, rpc_on, remote, remote_on:
         worker.offer(function)
 
 

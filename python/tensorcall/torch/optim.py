@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._calling import finish, start
+from ._calling import Started
 from ._contexts import this_thread
 from ._worker import UNSET_TIMEOUT, current
 from .rpc import RRef
@@ -32,8 +32,8 @@ class DistributedOptimizer:
         by_owner = defaultdict(list)
         for parameter in params_rref:
             by_owner[parameter.owner().id].append(parameter)
-        calls = [start(current(), owner, _make, (optimizer_class, each, args, kwargs), None, UNSET_TIMEOUT) for owner, each in by_owner.items()]
-        self.remote_optimizers: list[RRef[_Local]] = [finish(call) for call in calls]
+        calls = [Started(current(), owner, _make, (optimizer_class, each, args, kwargs), None, UNSET_TIMEOUT) for owner, each in by_owner.items()]
+        self.remote_optimizers: list[RRef[_Local]] = [call.finish() for call in calls]
 
     def step(self, context_id: int) -> None:
         """Applies the context's gradients on all owners, and waits for them. On one owner, steps take turns."""
@@ -43,16 +43,16 @@ class DistributedOptimizer:
         try:
             for each in self.remote_optimizers:
                 if not each.is_owner():
-                    calls.append(start(worker, each._reference, "step", None, None, UNSET_TIMEOUT))
+                    calls.append(Started(worker, each._reference, "step", None, None, UNSET_TIMEOUT))
             for each in self.remote_optimizers:
                 if each.is_owner():
                     each.local_value().step()
         finally:
             this_thread.context = outer
             for call in calls:
-                call.wait()
+                call.future.wait()
         for call in calls:
-            finish(call)
+            call.finish()
 
 
 class _Local:

@@ -40,7 +40,9 @@ def run_rank(suite, test, rank, folder):
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
     faulthandler.dump_traceback_later(PATIENCE, exit=True)
-    case = type(suite.__name__, (Fixture, suite, TestCase), {})(test)
+    # Some tests pickle their own class.
+    globals()["Case"] = type("Case", (Fixture, suite, TestCase), {"__module__": __name__})
+    case = globals()["Case"](test)
     case.rank, case.file_name = rank, str(folder / "meeting")
     try:
         getattr(case, test)()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._calling import call, make, start
+from .._calling import Started, call, make
 from .._futures import CallFuture
 from .._worker import UNSET_TIMEOUT, Worker, WorkerInfo, current
 from ._rref import RRef, adopt
@@ -36,7 +36,7 @@ def rpc_async(
 ) -> torch.futures.Future[Any]:
     """Like `rpc_sync`, but returns at once. Leave the arguments' tensors unchanged until the future is done."""
     worker = current()
-    return CallFuture(start(worker, _rank(worker, to, func), func, args, kwargs, timeout))
+    return CallFuture(Started(worker, _rank(worker, to, func), func, args, kwargs, timeout))
 
 
 def remote(

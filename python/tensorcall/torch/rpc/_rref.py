@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._errors import Error, UsageError
 from ..._native import Reference
 from .. import autograd
-from .._calling import call, make, raise_as_pytorch_would, start
+from .._calling import Started, call, make, raise_as_pytorch_would
 from .._futures import CallFuture
 from .._packing import Travels
 from .._worker import UNSET_TIMEOUT, WorkerInfo, current
@@ -65,7 +65,7 @@ class RRef(Travels, Generic[T]):
             try:
                 self._box = self._worker.local(self._reference)
             except Exception as error:
-                raise_as_pytorch_would(error)
+                raise_as_pytorch_would(error, "local_value")
         assert self._box is not None
         return self._box[0]
 
@@ -73,7 +73,7 @@ class RRef(Travels, Generic[T]):
         """A copy of the value, once it exists. The owner gets the value itself."""
         if self.is_owner():
             return self.local_value()
-        value: T = call(self._worker, self._reference, _itself, None, None, timeout)
+        value: T = call(self._worker, self._reference, _to_here, None, None, timeout)
         return value
 
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
@@ -82,7 +82,7 @@ class RRef(Travels, Generic[T]):
 
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """Such a proxy, whose methods return futures."""
-        return _Proxy(lambda *request: CallFuture(start(self._worker, self._reference, *request)), timeout)
+        return _Proxy(lambda *request: CallFuture(Started(self._worker, self._reference, *request)), timeout)
 
     def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """Such a proxy, whose methods return RRefs. The first use of each waits until the value exists."""
@@ -131,7 +131,7 @@ class _Proxy:
         return lambda *args, **kwargs: self.__invoke(method, args, kwargs, self.__timeout)
 
 
-def _itself(value: T) -> T:
+def _to_here(value: T) -> T:
     return value
 
 

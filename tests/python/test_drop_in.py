@@ -1,0 +1,207 @@
+"""What PyTorch's own tests of its RPC do not show."""
+
+import gc
+import operator
+import os
+import subprocess
+import sys
+import threading
+import time
+import weakref
+from pathlib import Path
+
+import pytest
+import torch
+from support import environment, eventually, meeting
+from workers import child, forking, init, on_rank_zero, succeeds
+
+import tensorcall as tc
+from tensorcall.torch import rpc
+
+results = []
+gate = threading.Event()
+
+
+def same(value):
+    return value
+
+
+def test_pytorchs_own_tests_pass():
+    done = subprocess.run(
+        [sys.executable, "-m", "pytorch_suite"], cwd=Path(__file__).parent, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("scheme", ["env", "tcp", "file"])
+def test_each_init_method_works_twice_and_beside_a_process_group(scheme, tmp_path):
+    options = meeting()
+    urls = {"env": "env://", "tcp": f"tcp://127.0.0.1:{options['master_port']}", "file": f"file://{tmp_path}/f"}
+
+    def work(rank):
+        os.environ.update(environment(options, rank, 2), GLOO_SOCKET_IFNAME="lo")
+        for again in False, True:
+            init(urls[scheme], rank, 2)
+            assert rpc.rpc_sync(1 - rank, rpc.get_worker_info) == rpc.WorkerInfo(f"worker{1 - rank}", 1 - rank)
+            if not again:
+                torch.distributed.init_process_group("gloo", urls[scheme], rank=rank, world_size=2)
+            torch.distributed.barrier()
+            rpc.shutdown()
+
+    with child(work, 0) as first, child(work, 1) as second:
+        assert succeeds(first)
+        assert succeeds(second)
+
+
+def test_at_a_file_a_dynamic_group_needs_no_rank_zero(tmp_path):
+    url, joined, may_leave = f"file://{tmp_path}/meeting", forking.Event(), forking.Event()
+
+    def early():
+        init(url, 2)
+        joined.set()
+        may_leave.wait()
+        rpc.shutdown()
+
+    def late(rank):
+        joined.wait()
+        init(url, rank)
+        assert rpc.rpc_sync("worker2", rpc.rpc_sync, (f"worker{rank}", os.getpid)) == os.getpid()
+        rpc.shutdown()
+
+    with child(early) as first:
+        for rank in 1, 0:
+            with child(late, rank) as process:
+                assert succeeds(process)
+        may_leave.set()
+        assert succeeds(first)
+
+
+def test_two_workers_of_one_name_both_fail(tmp_path):
+    def work(rank):
+        with pytest.raises(RuntimeError, match="both named 'twin'"):
+            options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{tmp_path}/meeting")
+            rpc.init_rpc("twin", rank=rank, world_size=2, rpc_backend_options=options)
+
+    with child(work, 0) as first, child(work, 1) as second:
+        assert succeeds(first)
+        assert succeeds(second)
+
+
+@pytest.mark.parametrize("url", ["", "localhost:29500", "tcp://localhost", "tcp://localhost:port", "file://"])
+def test_a_bad_init_method_is_named(url):
+    with pytest.raises(ValueError, match=r"init_method|Port"):
+        init(url, 0, 1)
+
+
+def test_device_maps_add_up_and_stay_one_to_one():
+    options = rpc.TensorPipeRpcBackendOptions(device_maps={"peer": {0: "cuda:1"}}, devices=[0])
+    options.set_device_map("peer", {torch.device("cuda:1"): 0})
+    first, second = torch.device("cuda:0"), torch.device("cuda:1")
+    assert (options.device_maps, options.devices) == ({"peer": {first: second, second: first}}, [first])
+    with pytest.raises(ValueError, match="both cuda:1 and cuda:2"):
+        options.set_device_map("peer", {0: 2})
+
+
+def wait_for_the_gate():
+    return gate.wait()
+
+
+def open_gate():
+    gate.set()
+
+
+def call_back():
+    results.append(rpc.rpc_sync(0, wait_for_the_gate))
+
+
+def get_results():
+    return results
+
+
+@on_rank_zero()
+def test_a_nested_call_inherits_no_deadline():
+    with pytest.raises(tc.TimeoutError, match="'call_back' on rank 1"):
+        rpc.rpc_sync(1, call_back, timeout=0.5)
+    time.sleep(0.2)
+    gate.set()
+    eventually(lambda: rpc.rpc_sync(1, get_results) == [True])
+
+
+@on_rank_zero(rpc_timeout=0.05)
+def test_a_timeout_of_zero_means_none():
+    with pytest.raises(RuntimeError, match="timed out"):
+        rpc.rpc_sync(1, time.sleep, (1,))
+    assert rpc.rpc_sync(1, time.sleep, (0.2,), timeout=0) is None
+    assert rpc.remote(1, time.sleep, (0.2,), timeout=0).to_here(timeout=0) is None
+
+
+@on_rank_zero()
+def test_views_with_gaps_arrive_with_gaps():
+    whole = torch.arange(24.0).view(4, 6)
+    for view in whole[:, 1], whole.t(), whole[:1].expand(3, 6), whole[::2].detach().requires_grad_():
+        back = rpc.rpc_sync(1, same, (view,))
+        assert torch.equal(back, view)
+        assert (back.is_contiguous(), back.is_leaf, back.requires_grad) == (False, True, view.requires_grad)
+
+
+class Detailed(Exception):  # noqa: N818
+    def __init__(self, text):
+        super().__init__(text)
+        self.length = len(text)
+
+
+def raise_detailed():
+    raise Detailed("four")
+
+
+@on_rank_zero()
+def test_every_kind_of_call_raises_the_exceptions_own_type():
+    for wait in rpc.rpc_sync, lambda *call: rpc.rpc_async(*call).wait(), lambda *call: rpc.remote(*call).to_here():
+        for rank in 0, 1:
+            with pytest.raises(Detailed, match="four") as caught:
+                wait(rank, raise_detailed)
+            assert caught.value.length == 4
+            assert "in raise_detailed" in str(caught.value.__cause__)
+
+
+@on_rank_zero()
+def test_collections_fail_at_the_first_error_with_its_type():
+    futures = [rpc.rpc_async(1, wait_for_the_gate), rpc.rpc_async(1, operator.getitem, ({}, "key"))]
+    with pytest.raises(KeyError):
+        torch.futures.wait_all(futures)
+    assert not futures[0].done()
+    rpc.rpc_sync(1, open_gate)
+    assert torch.futures.wait_all(futures[:1]) == [True]
+
+
+def count_kept():
+    gc.collect()
+    return sum(each() is not None for each in results)
+
+
+def make_tracked():
+    tensor = torch.ones(1)
+    results.append(weakref.ref(tensor))
+    return tensor
+
+
+@on_rank_zero()
+def test_neither_a_dropped_rref_nor_a_failed_call_keeps_a_value():
+    def fail_with(rref):
+        future = rpc.rpc_async(1, len, (rref,))
+        with pytest.raises(TypeError):
+            future.wait()
+
+    rref = rpc.remote(1, make_tracked)
+    assert rref.to_here() == 1
+    fail_with(rref)
+    assert rpc.rpc_sync(1, count_kept) == 1
+    del rref
+    eventually(lambda: gc.collect() >= 0 and rpc.rpc_sync(1, count_kept) == 0)
+
+
+@on_rank_zero()
+def test_grad_mode_does_not_pass_from_one_served_function_to_the_next():
+    for _ in range(20):
+        rpc.rpc_sync(1, torch._C._set_grad_enabled, (False,))
+        assert rpc.rpc_sync(1, torch.is_grad_enabled)
