@@ -110,10 +110,12 @@ rpc::Engine::Callee Group::callee(Peer peer, const CallOptions& options) const {
   if (engine_->closing()) throw UsageError("this agent has left its group, and can make no more calls");
   if (!options.retry) return {peers_->link_to(rank), {}, peer.subject_};
   const auto link = peers_->link_to(rank);
-  return {link, [weak = std::weak_ptr(peers_), rank, link] {
+  return {link,
+          [weak = std::weak_ptr(peers_), rank, link] {
             const auto peers = weak.lock();
             return peers ? peers->link_to(rank) : link;
-          }, peer.subject_};
+          },
+          peer.subject_};
 }
 
 Value Group::keep(const Value& value) const {
@@ -126,7 +128,8 @@ Value Group::local(const Value& reference, Duration timeout) const {
   rpc::References& references = engine_->references();
   const ReferenceBody& body = references.require_own(reference);
   if (body.id.owner != incarnation_)
-    throw UsageError(fmt::format("the reference belongs to rank {}, and not to this agent: fetch its value", body.owner_rank));
+    throw UsageError(fmt::format("the reference belongs to rank {}, and not to this agent: fetch its value",
+                                 body.owner_rank));
   const std::optional<rpc::Outcome> outcome = references.await(body.id, timeout);
   if (!outcome)
     throw TimeoutError(fmt::format("the reference had no value after {:g} s", core::seconds(timeout)));

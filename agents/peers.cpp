@@ -183,8 +183,8 @@ void Peers::forget_closed_links(Entry& entry) {
 std::shared_ptr<rpc::Link> Peers::add_link(Entry& entry) {
   forget_closed_links(entry);
   const Member& member = entry.member;
-  return entry.links.emplace_back(
-      engine_->add_link(fmt::format("rank {} ({})", member.rank, member.name), member.rank, {}, member.incarnation));
+  return entry.links.emplace_back(engine_->add_link(fmt::format("rank {} ({})", member.rank, member.name),
+                                                    member.rank, {}, member.incarnation));
 }
 
 // Whichever connection comes first serves the calls that wait.

@@ -17,7 +17,9 @@ class GroupNetwork final : public rpc::References::Network {
   Presence presence_of(std::uint64_t incarnation) override {
     const auto roster = roster_.lock();
     const std::optional<Standing> standing = roster ? roster->standing_of(incarnation) : std::nullopt;
-    return !standing ? Presence::unknown : *standing == Standing::present ? Presence::present : Presence::absent;
+    return !standing                        ? Presence::unknown
+           : *standing == Standing::present ? Presence::present
+                                            : Presence::absent;
   }
 
   // Heartbeats end it if the owner is silent. A deadline would only repeat it while the owner is busy.
@@ -26,9 +28,12 @@ class GroupNetwork final : public rpc::References::Network {
     if (!peers || !peers->knows(batch.owner_rank)) return on_end(Delivery::failed);
     const auto link = peers->link_to(batch.owner_rank);
     const Value claims = batch.claims.encode();
-    const auto started = link->engine().call({link}, detail::CallStyle::async, rpc::kClaim, {&claims, 1}, {.timeout = kNoTimeout});
+    const auto started = link->engine().call({link}, detail::CallStyle::async, rpc::kClaim, {&claims, 1},
+                                             {.timeout = kNoTimeout});
     const auto call = detail::Ref<rpc::Call>::to(static_cast<rpc::Call&>(*started));
-    call->on_end(detail::make_task([call, on_end = std::move(on_end), owner = batch.claims.owner] { on_end(delivery_of(*call, owner)); }));
+    call->on_end(detail::make_task([call, on_end = std::move(on_end), owner = batch.claims.owner] {
+      on_end(delivery_of(*call, owner));
+    }));
   }
 
   void post(std::unique_ptr<rpc::Task> task) noexcept override {
@@ -67,12 +72,16 @@ Value contents_of(Value value) {
 }  // namespace
 
 void enable_references(const std::shared_ptr<rpc::Engine>& engine, const std::shared_ptr<Peers>& peers,
-                       const std::shared_ptr<const Roster>& roster, std::uint64_t incarnation, const Options& options) {
+                       const std::shared_ptr<const Roster>& roster, std::uint64_t incarnation,
+                       const Options& options) {
   const double silence = core::seconds(options.heartbeat_timeout) + core::seconds(*options.eviction_timeout);
-  const auto references = std::make_shared<rpc::References>(
-      incarnation, static_cast<int>(std::clamp(silence, 5.0, 3600.0)), std::make_unique<GroupNetwork>(engine->scheduler(), peers, roster));
+  const auto references =
+      std::make_shared<rpc::References>(incarnation, static_cast<int>(std::clamp(silence, 5.0, 3600.0)),
+                                        std::make_unique<GroupNetwork>(engine->scheduler(), peers, roster));
   engine->count_with(references);
-  const auto claim = [references](const Bytes& claims) { return references->apply(rpc::Claims::decode(claims)); };
+  const auto claim = [references](const Bytes& claims) {
+    return references->apply(rpc::Claims::decode(claims));
+  };
   engine->registry().add(rpc::kClaim, detail::make_handler(claim), {});
   engine->registry().add(detail::kFetch, detail::make_handler(&contents_of), {});
 }

@@ -9,6 +9,7 @@ namespace tensorcall::agents {
 
 // Before the engine starts.
 void enable_references(const std::shared_ptr<rpc::Engine>& engine, const std::shared_ptr<Peers>& peers,
-                       const std::shared_ptr<const Roster>& roster, std::uint64_t incarnation, const Options& options);
+                       const std::shared_ptr<const Roster>& roster, std::uint64_t incarnation,
+                       const Options& options);
 
 }  // namespace tensorcall::agents

@@ -182,8 +182,8 @@ bool operator==(const Value& a, const Value& b) {
 
 std::string_view to_string(Kind kind) noexcept {
   static constexpr std::array<std::string_view, 18> kNames = {
-      "None",      "bool",   "int",  "int",   "float", "complex",   "str",  "bytes",
-      "bytearray", "Tensor", "Reference", "object", "list", "tuple", "set",   "frozenset", "dict", "OrderedDict"};
+      "None",   "bool",      "int",    "int",  "float", "complex", "str",       "bytes", "bytearray",
+      "Tensor", "Reference", "object", "list", "tuple", "set",     "frozenset", "dict",  "OrderedDict"};
   return kNames[static_cast<std::size_t>(kind)];
 }
 

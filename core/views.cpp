@@ -15,7 +15,9 @@ bool has_views(const Value& value) {
   if (value.kind() == bytes || value.kind() == bytearray) return ValueAccess::buffer(value).is_view();
   if (value.kind() < list) return false;
   if (value.kind() < dict) return std::ranges::any_of(value.items(), has_views);
-  const auto in_entry = [](const Value::Entry& entry) { return has_views(entry.first) || has_views(entry.second); };
+  const auto in_entry = [](const Value::Entry& entry) {
+    return has_views(entry.first) || has_views(entry.second);
+  };
   return std::ranges::any_of(value.entries(), in_entry) || std::ranges::any_of(value.attributes(), in_entry);
 }
 
@@ -40,7 +42,8 @@ Value without_views(const Value& value) {
     case dict:
       return Value::dict(entries_without_views(value.entries()));
     case ordered_dict:
-      return Value::ordered_dict(entries_without_views(value.entries()), entries_without_views(value.attributes()));
+      return Value::ordered_dict(entries_without_views(value.entries()),
+                                 entries_without_views(value.attributes()));
     default:
       auto body = detail::make_ref<detail::SequenceBody>(std::vector<Value>());
       body->tag = ValueAccess::tag(value);

@@ -62,6 +62,8 @@ rpc.init_rpc(f"trainer{rank}" if rank else "server", rank=rank, world_size=world
 if rank == 0:
     server = rpc.RRef(Server(world_size - 1))
     runs = [rpc.rpc_async(trainer, train, (server,)) for trainer in range(1, world_size)]
-    for step, loss in enumerate(torch.tensor(torch.futures.wait_all(runs)).mean(dim=0).view(5, -1).mean(dim=1)):
+    for step, loss in enumerate(
+        torch.tensor(torch.futures.wait_all(runs)).mean(dim=0).view(5, -1).mean(dim=1)
+    ):
         print(f"up to step {(step + 1) * STEPS // 5}: loss {loss:.3f}")
 rpc.shutdown()

@@ -55,15 +55,16 @@ Duration Answer::time_left_on_this_thread() noexcept {
 
 void Answer::reply(const Value& result) noexcept {
   if (!claim() || one_way_) return;
-  if (cancelled_.load(std::memory_order_relaxed)) return send(Failure{.kind = Failure::Kind::expired, .ran = true});
+  if (cancelled_.load(std::memory_order_relaxed))
+    return send(Failure{.kind = Failure::Kind::expired, .ran = true});
   try {
     if (maker) maker->keep(core::without_views(result));
     maker ? send(Value(), std::nullopt) : send(result, function_->options.mode);
   } catch (const std::exception& error) {
     const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
     send(Failure{.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
-          .text = fmt::format("it ran, but its result cannot be sent: {}", error.what()),
-          .ran = true});
+                 .text = fmt::format("it ran, but its result cannot be sent: {}", error.what()),
+                 .ran = true});
   }
 }
 
@@ -108,7 +109,8 @@ void Answer::send(const Value& result, std::optional<Mode> mode) {
   serde::Preamble preamble{.kind = serde::Kind::reply, .id = id};
   Frame frame;
   Cargo cargo;
-  serde::encode({&result, result.is_none() ? 0U : 1U}, {mode, engine.checksums(), &cargo.listed}, preamble, frame);
+  serde::encode({&result, result.is_none() ? 0U : 1U}, {mode, engine.checksums(), &cargo.listed}, preamble,
+                frame);
   if (!cargo.listed.empty()) cargo.load(engine.references(), nullptr, {}, preamble, frame);
   keep_shared_gifts({&result, 1}, frame);
   transport::check_outgoing(frame, link_->peer_intake());

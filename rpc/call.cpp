@@ -30,7 +30,8 @@ Value Call::take() {
   if (preamble.kind == serde::Kind::failure) decode_failure(frame).raise(describe());
   detail::Values values;
   try {
-    serde::decode(preamble, frame, link->engine().intake().limits, values, cargo ? cargo->listed : std::span<const Value>());
+    serde::decode(preamble, frame, link->engine().intake().limits, values,
+                  cargo ? cargo->listed : std::span<const Value>());
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot read the result of the {}: {}", describe(), error.what()),
                              true);

@@ -64,8 +64,10 @@ void Engine::stop() {
   pool_.close();
 }
 
-std::shared_ptr<Link> Engine::add_link(std::string peer, int peer_rank, Link::Control control, std::uint64_t peer_incarnation) {
-  auto link = std::make_shared<Link>(shared_from_this(), std::move(peer), peer_rank, std::move(control), peer_incarnation);
+std::shared_ptr<Link> Engine::add_link(std::string peer, int peer_rank, Link::Control control,
+                                       std::uint64_t peer_incarnation) {
+  auto link = std::make_shared<Link>(shared_from_this(), std::move(peer), peer_rank, std::move(control),
+                                     peer_incarnation);
   std::unique_lock lock(mutex_);
   if (closing()) {
     lock.unlock();
@@ -103,14 +105,15 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
   return submit(std::move(call), callee, std::vector(arguments.references), style, options);
 }
 
-detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references, CallStyle style,
-                                 const CallOptions& options) const {
+detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references,
+                                 CallStyle style, const CallOptions& options) const {
   if (!references.empty() || callee.subject != nullptr || callee.result != nullptr) {
     call->cargo = detail::make_ref<Cargo>();
     call->cargo->listed = std::move(references);
     if (callee.subject != nullptr) call->cargo->subject = *callee.subject;
     // Nobody waits for the call, so its subject has to be held as an argument is.
-    if (callee.subject != nullptr && style == CallStyle::one_way) call->cargo->listed.push_back(*callee.subject);
+    if (callee.subject != nullptr && style == CallStyle::one_way)
+      call->cargo->listed.push_back(*callee.subject);
     call->cargo->load(*references_, callee.result, call->function, call->preamble, call->frame);
   }
   try {
@@ -147,23 +150,25 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
 // The owner may never have seen the call, and everyone who holds the reference is to get the same error.
 void Engine::follow(Call& call, Value result) const {
   if (!call.ready()) call.abandon();
-  call.on_end(detail::make_task([call = detail::Ref<Call>::to(call), result = std::move(result), references = references_] {
-    const auto report = [&](Failure::Kind kind, const Error& error) {
-      references->report(detail::ReferenceBody::in(result).id,
-                         {.kind = kind, .text = fmt::format("the reference has no value, since {}", error.what())});
-    };
-    try {
-      if (const std::exception_ptr error = call->find_error()) std::rethrow_exception(error);
-    } catch (const TimeoutError& error) {
-      report(Failure::Kind::timed_out, error);
-    } catch (const SerializationError& error) {
-      report(Failure::Kind::serialization, error);
-    } catch (const OverloadedError& error) {
-      report(Failure::Kind::overloaded, error);
-    } catch (const Error& error) {
-      report(Failure::Kind::lost, error);
-    }
-  }));
+  call.on_end(detail::make_task(
+      [call = detail::Ref<Call>::to(call), result = std::move(result), references = references_] {
+        const auto report = [&](Failure::Kind kind, const Error& error) {
+          references->report(
+              detail::ReferenceBody::in(result).id,
+              {.kind = kind, .text = fmt::format("the reference has no value, since {}", error.what())});
+        };
+        try {
+          if (const std::exception_ptr error = call->find_error()) std::rethrow_exception(error);
+        } catch (const TimeoutError& error) {
+          report(Failure::Kind::timed_out, error);
+        } catch (const SerializationError& error) {
+          report(Failure::Kind::serialization, error);
+        } catch (const OverloadedError& error) {
+          report(Failure::Kind::overloaded, error);
+        } catch (const Error& error) {
+          report(Failure::Kind::lost, error);
+        }
+      }));
 }
 
 // Work moves from links to the scheduler and back while this looks. That shows in the number, so two equal

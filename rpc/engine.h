@@ -49,7 +49,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   bool closing() const noexcept { return closing_.load(std::memory_order_relaxed); }
 
   // After `close`, the new link is closed too.
-  std::shared_ptr<Link> add_link(std::string peer, int peer_rank, Link::Control control = {}, std::uint64_t peer_incarnation = 0);
+  std::shared_ptr<Link> add_link(std::string peer, int peer_rank, Link::Control control = {},
+                                 std::uint64_t peer_incarnation = 0);
 
   // Where a call goes. Only retries use `find_again`.
   struct Callee {
@@ -70,10 +71,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Starts a call whose result stays on the callee, and returns the reference to that.
   template <class Arguments>
-  Value remote(Callee callee, std::string_view function, const Arguments& arguments, const CallOptions& options) {
+  Value remote(Callee callee, std::string_view function, const Arguments& arguments,
+               const CallOptions& options) {
     Value result = references_->create(callee.link->peer_rank(), callee.link->peer_incarnation());
     callee.result = &result;
-    follow(static_cast<Call&>(*call(std::move(callee), detail::CallStyle::async, function, arguments, options)), result);
+    follow(
+        static_cast<Call&>(*call(std::move(callee), detail::CallStyle::async, function, arguments, options)),
+        result);
     return result;
   }
 

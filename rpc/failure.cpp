@@ -52,8 +52,12 @@ Failure Failure::from(const std::exception_ptr& error) {
 // A kind from a later release counts as an exception.
 Failure Failure::from(const wire::Failure& message) {
   const bool is_known = message.kind >= 0 && message.kind <= wire::FailureKind::TIMED_OUT;
-  return {is_known ? static_cast<Kind>(message.kind) : Kind::exception, message.text, message.type_name,
-          message.traceback, message.ran, message.maker};
+  return {is_known ? static_cast<Kind>(message.kind) : Kind::exception,
+          message.text,
+          message.type_name,
+          message.traceback,
+          message.ran,
+          message.maker};
 }
 
 wire::Failure Failure::to_wire(std::uint64_t max_bytes) const {
@@ -69,8 +73,9 @@ wire::Failure Failure::to_wire(std::uint64_t max_bytes) const {
 }
 
 void Failure::raise(const std::string& call) const {
-  const std::string what =
-      maker.empty() ? "the " + call : fmt::format("the {} has no value to go on: the call of '{}'", call, maker);
+  const std::string what = maker.empty()
+                               ? "the " + call
+                               : fmt::format("the {} has no value to go on: the call of '{}'", call, maker);
   switch (kind) {
     case Kind::unknown_function:
       throw UnknownFunctionError(fmt::format("{} failed: no such function is served there. {}", what, text));
@@ -89,9 +94,9 @@ void Failure::raise(const std::string& call) const {
     case Kind::timed_out:
       throw TimeoutError(fmt::format("{} failed: {}", what, text));
     default:
-      throw RemoteError(
-          fmt::format("{} threw {}: {}{}{}", what, type_name, text, traceback.empty() ? "" : "\n\n", traceback),
-          type_name, text, traceback);
+      throw RemoteError(fmt::format("{} threw {}: {}{}{}", what, type_name, text,
+                                    traceback.empty() ? "" : "\n\n", traceback),
+                        type_name, text, traceback);
   }
 }
 

@@ -35,7 +35,8 @@ void accumulate(PeerStats::Direction& total, const PeerStats::Direction& part,
 
 }  // namespace
 
-Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control, std::uint64_t peer_incarnation)
+Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control,
+           std::uint64_t peer_incarnation)
     : engine_(std::move(engine)),
       peer_(std::move(peer)),
       peer_rank_(peer_rank),

@@ -49,7 +49,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   };
 
   // `peer` names the peer in messages.
-  Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control, std::uint64_t peer_incarnation);
+  Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control,
+       std::uint64_t peer_incarnation);
 
   Engine& engine() const noexcept { return *engine_; }
   const std::string& peer() const noexcept { return peer_; }

@@ -10,9 +10,11 @@ void Link::hold_until_acknowledged(serde::Kind acknowledgement, std::uint64_t id
 }
 
 // The last copy of a receipt may go under any link's lock.
-detail::Ref<Cargo> Link::unload(serde::Kind acknowledgement, const serde::Preamble& preamble, const Frame& frame) {
+detail::Ref<Cargo> Link::unload(serde::Kind acknowledgement, const serde::Preamble& preamble,
+                                const Frame& frame) {
   if (control_.on_message) throw SerializationError("the peer sent references on a control connection");
-  const auto acknowledge = [link = shared_from_this(), acknowledgement, id = preamble.id](const void* /*receipt*/) {
+  const auto acknowledge = [link = shared_from_this(), acknowledgement,
+                            id = preamble.id](const void* /*receipt*/) {
     link->engine_->scheduler().post_urgent(detail::make_task([link, acknowledgement, id] {
       link->locked([&] {
         if (link->channel_) link->notify(acknowledgement, id);

@@ -5,7 +5,8 @@
 
 namespace tensorcall::rpc {
 
-void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit, const Cargo* cargo) noexcept {
+void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
+                  const Cargo* cargo) noexcept {
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;
   const bool more = engine_->scheduler().has_queued();
@@ -52,7 +53,8 @@ void Link::on_request(const serde::Preamble& preamble, Frame& frame) {
   Function* function = engine_->registry().find(preamble.function);
   detail::Ref<Cargo> cargo;
   if (preamble.extension_bytes != 0) cargo = unload(serde::Kind::request_references_held, preamble, frame);
-  auto request = std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame), std::move(cargo));
+  auto request =
+      std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame), std::move(cargo));
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
   if (function != nullptr && function->options.serial && arrivals_.has_gap_before(preamble.id)) {
     parked_.emplace(preamble.id, std::move(request));

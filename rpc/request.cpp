@@ -89,7 +89,8 @@ void Request::serve() {
     if (subject.failure) return answer_->refuse(*subject.failure);
     arguments.push_back(std::move(subject.value));
   }
-  serde::decode(preamble_, frame_, engine.intake().limits, arguments, cargo ? cargo->listed : std::span<const Value>());
+  serde::decode(preamble_, frame_, engine.intake().limits, arguments,
+                cargo ? cargo->listed : std::span<const Value>());
   if (cargo) cargo->listed.clear();
   frame_.parts.clear();
   require_positional(arguments, *function_->handler);

@@ -13,7 +13,8 @@ namespace tensorcall::rpc {
 class Request final : public Task {
  public:
   // `function` is null if none has the preamble's id, and `cargo` if there are no references.
-  Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble, Frame&& frame, detail::Ref<Cargo> cargo);
+  Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble, Frame&& frame,
+          detail::Ref<Cargo> cargo);
 
   Answer& answer() const noexcept { return *answer_; }
 

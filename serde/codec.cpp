@@ -41,7 +41,8 @@ void land(Frame& frame) {
     detail::Ref<core::Arriving>::to(*arriving)->land(frame);
 }
 
-void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values, std::span<const Value> references) {
+void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values,
+                 std::span<const Value> references) {
   const bool checksums = (preamble.flags & Preamble::kChecksums) != 0;
   ByteSpan stream = ByteSpan(frame.head).subspan(sizeof preamble + preamble.extension_bytes);
   if (checksums && preamble.mode != Mode::tensor_zip) stream = verify_trailer(stream, frame);
@@ -93,7 +94,8 @@ void add_extension(ByteSpan extension, Preamble& preamble, Frame& frame) {
   preamble.extension_bytes = static_cast<std::uint32_t>(extension.size());
 }
 
-void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values, std::span<const Value> references) {
+void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values,
+            std::span<const Value> references) {
   check_limit(sizeof preamble + preamble.extension_bytes + preamble.body_bytes, limits.max_message_bytes,
               "max_message_bytes");
   // Tensors and Values check what they are given, and here it comes from the message.

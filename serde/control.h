@@ -13,7 +13,8 @@ class TBase;
 namespace tensorcall::serde {
 
 std::string write_thrift(const apache::thrift::TBase& message);
-void read_thrift(std::span<const std::byte> bytes, std::uint64_t longest_list, apache::thrift::TBase& message);
+void read_thrift(std::span<const std::byte> bytes, std::uint64_t longest_list,
+                 apache::thrift::TBase& message);
 
 template <class T>
 std::string to_thrift(const T& message) {

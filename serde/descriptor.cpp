@@ -49,7 +49,8 @@ Value read(ByteSpan descriptor, Frame& frame, std::span<const Value> references)
   const std::uint64_t flags = input.varint();
   const std::uint64_t index = input.varint();
   if (flags == kReference) [[unlikely]] {
-    if (index >= references.size() || !input.at_end()) refuse("the pickle has a reference that is not listed");
+    if (index >= references.size() || !input.at_end())
+      refuse("the pickle has a reference that is not listed");
     return references[index];
   }
   if (index >= frame.parts.size()) refuse("the pickle refers to buffer {} of {}", index, frame.parts.size());

@@ -54,7 +54,8 @@ void add_buffer(const TensorBody& tensor, Frame& frame) {
 
 class BodyWriter final : public PickleWriter {
  public:
-  BodyWriter(Frame& frame, std::vector<Value>* references) : PickleWriter(frame.head, kProtocol), frame_(frame), references_(references) {}
+  BodyWriter(Frame& frame, std::vector<Value>* references)
+      : PickleWriter(frame.head, kProtocol), frame_(frame), references_(references) {}
 
  private:
   // Where a tensor was first written.
@@ -165,11 +166,13 @@ void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Valu
   if (!write_lone_tensor(values, frame)) BodyWriter(frame, references).dump_tuple(values);
 }
 
-void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values, std::span<const Value> references) {
+void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values,
+                   std::span<const Value> references) {
   check_limit(stream.size(), limits.max_metadata_bytes, "max_metadata_bytes");
   check_limit(frame.parts.size(), limits.max_tensors, "max_tensors");
   const ByteSpan id = lone_descriptor(stream);
-  if (id.empty()) return BodyReader(stream, frame, with_room_for_buffers(limits, frame), references).load_tuple(values);
+  if (id.empty())
+    return BodyReader(stream, frame, with_room_for_buffers(limits, frame), references).load_tuple(values);
   check_limit(1, limits.max_values, "max_values");
   values.emplace_back(descriptor::read(id, frame, references));
 }

@@ -17,6 +17,7 @@ namespace tensorcall::serde {
 void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references = nullptr);
 
 // The values take over the frame's parts.
-void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values, std::span<const Value> references = {});
+void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values,
+                   std::span<const Value> references = {});
 
 }  // namespace tensorcall::serde

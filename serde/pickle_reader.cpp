@@ -176,7 +176,8 @@ void PickleReader::push_persistent(ByteSpan id) {
   std::size_t copied = 0;
   if (value.kind() < Value::Kind::tensor) {
     copied = Access::bytes(value).size();
-  } else if (value.kind() == Value::Kind::tensor && (Access::tensor(value).traits & detail::kConjugate) != 0) {
+  } else if (value.kind() == Value::Kind::tensor &&
+             (Access::tensor(value).traits & detail::kConjugate) != 0) {
     copied = Access::tensor(value).nbytes;
   }
   stack_.push_string(std::move(value), copied);

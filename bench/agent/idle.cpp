@@ -38,6 +38,8 @@ Counters measure_idle(ProcessGroupAgent& agent, const Trial& trial) {
 
 }  // namespace
 
-std::vector<AgentScenario> idle_scenarios() { return {{"idle", "tensorcall", serve_idly, measure_idle, {8}}}; }
+std::vector<AgentScenario> idle_scenarios() {
+  return {{"idle", "tensorcall", serve_idly, measure_idle, {8}}};
+}
 
 }  // namespace tensorcall::bench

@@ -78,7 +78,9 @@ def python_speedups(results: Results) -> Iterator[Verdict]:
             theirs = results.median(ranked[0], "p50_us") if ranked else None
             if case.contender == contender and size in (None, case.bytes) and ours and theirs:
                 who = "Python" if contender == "tensorcall" else "drop-in"
-                yield speedup(f"{who}, {payload_name(section, case.bytes)}: speed against torch RPC", ours, theirs, goal)
+                yield speedup(
+                    f"{who}, {payload_name(section, case.bytes)}: speed against torch RPC", ours, theirs, goal
+                )
 
 
 def pinned(results: Results) -> Iterator[Verdict]:

@@ -16,7 +16,11 @@ def options_for(setting: str) -> dict[str, Any]:
         return {}
     transport, *channels = setting.split("+")
     # A pipe always begins on uv, and then moves to the first transport that works.
-    return {"num_worker_threads": 1, "_transports": list(dict.fromkeys([transport, "uv"])), "_channels": channels}
+    return {
+        "num_worker_threads": 1,
+        "_transports": list(dict.fromkeys([transport, "uv"])),
+        "_channels": channels,
+    }
 
 
 def pair(setting: str, folder: Path) -> AbstractContextManager[Remote]:

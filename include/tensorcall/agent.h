@@ -81,8 +81,8 @@ class TENSORCALL_API Caller {
     start(detail::CallStyle::one_way, peer, function, pack(std::forward<Args>(args)...));
   }
 
-  // Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every use of the
-  // reference. Views among the arguments are written or copied by the time this returns.
+  // Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every use of
+  // the reference. Views among the arguments are written or copied by the time this returns.
   template <class... Args>
   Reference remote(Peer peer, std::string_view function, Args&&... args) const {
     return start_remote(peer, function, pack(std::forward<Args>(args)...));

@@ -47,8 +47,9 @@ struct TENSORCALL_API ObjectBody : Counted {
 
 }  // namespace detail
 
-// Keeps a value alive on its owner. It can be an argument or a result, at any depth, and can take the place of
-// a peer: the function then runs on the owner, with the value as its first argument. It may outlive its agent.
+// Keeps a value alive on its owner. It can be an argument or a result, at any depth, and can take the place
+// of a peer: the function then runs on the owner, with the value as its first argument. It may outlive its
+// agent.
 class TENSORCALL_API Reference {
  public:
   // Refers to nothing.
@@ -72,16 +73,16 @@ class TENSORCALL_API Reference {
   Value value_;
 };
 
-// An instance of any class, as the value of a Reference. Return one from a function that is called with `remote`,
-// and take one as the first parameter of its methods. It cannot be sent or fetched. Copies share the instance,
-// and nothing guards that against concurrent calls.
+// An instance of any class, as the value of a Reference. Return one from a function that is called with
+// `remote`, and take one as the first parameter of its methods. It cannot be sent or fetched. Copies share
+// the instance, and nothing guards that against concurrent calls.
 template <class T>
 class Object {
  public:
   template <class... Args>
   static Object make(Args&&... args) {
-    return Object(
-        detail::ValueAccess::make(Value::Kind::object, detail::make_ref<const Body>(std::forward<Args>(args)...)));
+    return Object(detail::ValueAccess::make(Value::Kind::object,
+                                            detail::make_ref<const Body>(std::forward<Args>(args)...)));
   }
 
   T& operator*() const noexcept { return detail::ValueAccess::body<Body>(value_).instance; }

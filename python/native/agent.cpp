@@ -178,7 +178,8 @@ Peer Agent::to_peer(nb::handle peer) {
   if (nb::isinstance<nb::str>(peer)) return nb::cast<std::string_view>(peer);
   if (const Reference* reference = reference_in(peer)) return *reference;
   if (PyIndex_Check(peer.ptr()) == 0 || PyBool_Check(peer.ptr()))
-    throw UsageError(fmt::format("a peer is a rank or a name, or a reference, and not {}", from_message(nb::repr(peer))));
+    throw UsageError(
+        fmt::format("a peer is a rank or a name, or a reference, and not {}", from_message(nb::repr(peer))));
   const Py_ssize_t rank = PyNumber_AsSsize_t(peer.ptr(), nullptr);
   if (rank == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
   return rank;

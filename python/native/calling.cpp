@@ -14,7 +14,8 @@ namespace tensorcall::python {
 using detail::CallStyle;
 using CallRef = detail::Ref<detail::Pending>;
 
-// `start` gets the callee, the function and the arguments, without the GIL. The values are dropped here, with it.
+// `start` gets the callee, the function and the arguments, without the GIL. The values are dropped here, with
+// it.
 template <class Start>
 void Agent::prepare(const Request& request, Start start) const {
   if (!nb::isinstance<nb::str>(request.function)) {

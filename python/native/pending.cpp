@@ -64,8 +64,9 @@ void Outcome::take(detail::Ref<detail::Pending> call) {
 
 void raise_rebuilt(const RemoteError& error, const Receiver& receiver) {
   if (must_end_quietly()) throw RemoteError(error);
-  const nb::object exception = receiver.classes.attr("exception")(to_message(error.what()), to_message(error.type_name()),
-                                           to_message(error.text()), to_message(error.traceback()));
+  const nb::object exception =
+      receiver.classes.attr("exception")(to_message(error.what()), to_message(error.type_name()),
+                                         to_message(error.text()), to_message(error.traceback()));
   PyErr_SetObject(exception.type().ptr(), exception.ptr());
   throw nb::python_error();
 }

@@ -58,18 +58,23 @@ nb::object kept_in(const Value& object) {
 void bind_references(nb::module_& module) {
   const auto same = [](nb::handle self, const nb::args& /*memo*/) { return nb::borrow(self); };
   reference_type =
-      nb::class_<Reference>(module, "Reference", "Keeps a value alive on its owner. Any thread may use it.", nb::is_final())
+      nb::class_<Reference>(module, "Reference", "Keeps a value alive on its owner. Any thread may use it.",
+                            nb::is_final())
           .def_prop_ro("owner", &Reference::owner, "The owner's rank.")
-          .def("__eq__", [](const Reference& self, const Reference& other) { return self == other; }, nb::is_operator())
+          .def(
+              "__eq__", [](const Reference& self, const Reference& other) { return self == other; },
+              nb::is_operator())
           .def("__hash__", [](const Reference& self) { return id_of(self).creator + id_of(self).number; })
           .def("__repr__",
                [](const Reference& self) {
-                 return fmt::format("<tensorcall.Reference {:x}.{} on rank {}>", id_of(self).creator, id_of(self).number, self.owner());
+                 return fmt::format("<tensorcall.Reference {:x}.{} on rank {}>", id_of(self).creator,
+                                    id_of(self).number, self.owner());
                })
           .def("__copy__", same)
           .def("__deepcopy__", same)
           .def("__reduce__", [](const Reference& /*self*/) {
-            throw SerializationError("a reference means nothing outside its group, and cannot be stored: fetch its value");
+            throw SerializationError(
+                "a reference means nothing outside its group, and cannot be stored: fetch its value");
           });
 }
 

@@ -222,7 +222,8 @@ Arguments to_arguments(const detail::Values& values, const Receiver& receiver) {
   if (tag == Tag::pickled_arguments) {
     const nb::object both = builder.unpickle(all.back());
     // Before them there may be the value of a reference.
-    return {builder.build_tuple(all.first(all.size() - 1)) + nb::tuple(both[0]), checked(PyDict_Copy(nb::object(both[1]).ptr()))};
+    return {builder.build_tuple(all.first(all.size() - 1)) + nb::tuple(both[0]),
+            checked(PyDict_Copy(nb::object(both[1]).ptr()))};
   }
   if (tag != Tag::keywords) return {builder.build_tuple(all)};
   Arguments arguments{builder.build_tuple(all.first(all.size() - 1)), nb::dict()};

@@ -44,7 +44,9 @@ detail::Ref<Cargo> Cargo::unload(References& references, const serde::Preamble& 
   for (const wire::Reference& each : extension.references)
     cargo->listed.push_back(references.receive(id_of(each), each.owner_rank, receipt));
 
-  const auto is_foreign = [&](const wire::Reference& each) { return id_of(each).owner != references.incarnation(); };
+  const auto is_foreign = [&](const wire::Reference& each) {
+    return id_of(each).owner != references.incarnation();
+  };
   cargo->is_misdirected = (extension.__isset.subject && is_foreign(extension.subject)) ||
                           (extension.__isset.result && is_foreign(extension.result));
   if (cargo->is_misdirected) return cargo;

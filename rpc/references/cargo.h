@@ -14,10 +14,11 @@ struct Cargo final : detail::Counted {
   // `function`. Throws UsageError.
   void load(const References& references, const Value* result, std::string_view function,
             serde::Preamble& preamble, Frame& frame) const;
-  // Reads the extension of a received frame. `acknowledge` makes the receipt, if the sender waits for one. Throws
-  // SerializationError.
-  static detail::Ref<Cargo> unload(References& references, const serde::Preamble& preamble, const Frame& frame,
-                                   const Limits& limits, const std::function<Receipt()>& acknowledge);
+  // Reads the extension of a received frame. `acknowledge` makes the receipt, if the sender waits for one.
+  // Throws SerializationError.
+  static detail::Ref<Cargo> unload(References& references, const serde::Preamble& preamble,
+                                   const Frame& frame, const Limits& limits,
+                                   const std::function<Receipt()>& acknowledge);
 
   // Those that the sender holds until it has the receipt. The body refers to them by index.
   std::vector<Value> listed;

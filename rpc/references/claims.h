@@ -24,7 +24,8 @@ struct Claim {
   std::shared_ptr<const Failure> failure;
 };
 
-// Each is a state and not a step, so that a batch may be repeated, and a later one may stand for an earlier one.
+// Each is a state and not a step, so that a batch may be repeated, and a later one may stand for an earlier
+// one.
 struct Claims {
   static constexpr std::size_t kMost = 4096;
 

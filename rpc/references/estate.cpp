@@ -102,7 +102,8 @@ void Estate::dispossess(std::uint64_t incarnation, Holder& holder) {
   holder.may_hold = false;
   for (auto next = entries_.begin(); next != entries_.end();) {
     const auto entry = next++;
-    if (entry->first.creator == incarnation) holder.announced = std::max(holder.announced, entry->first.number);
+    if (entry->first.creator == incarnation)
+      holder.announced = std::max(holder.announced, entry->first.number);
     drop(entry, incarnation);
   }
 }

@@ -1,9 +1,9 @@
-// The values that one agent owns, and who holds each. Not thread-safe, and it runs nothing: what follows from a
-// change is left in `effects`.
+// The values that one agent owns, and who holds each. Not thread-safe, and it runs nothing: what follows from
+// a change is left in `effects`.
 //
 // Word of a reference may reach its owner from anyone, in any order, and even after the value is freed. So a
-// creator announces its numbers in rising order, and holds those that it has not announced yet. An id that the
-// owner does not know is then new if it is above that mark, and otherwise freed.
+// creator announces its numbers in rising order, and holds those that it has not announced yet. An id that
+// the owner does not know is then new if it is above that mark, and otherwise freed.
 #pragma once
 
 #include <functional>

@@ -1,5 +1,5 @@
-// The references that one agent holds to the values of others, and what their owners have yet to hear of that.
-// Not thread-safe, and it runs nothing: what follows from a change is left in `effects`.
+// The references that one agent holds to the values of others, and what their owners have yet to hear of
+// that. Not thread-safe, and it runs nothing: what follows from a change is left in `effects`.
 #pragma once
 
 #include <functional>
@@ -39,7 +39,8 @@ class Holdings {
   // `patience` is how many batches in a row may fail before senders stop waiting for them.
   Holdings(std::uint64_t self, int patience) noexcept : self_(self), patience_(patience) {}
 
-  // The receipt is kept until the owner knows of the hold. A creator has none, and holds its id without a word.
+  // The receipt is kept until the owner knows of the hold. A creator has none, and holds its id without a
+  // word.
   void retain(const ReferenceId& id, int owner_rank, const Receipt& receipt);
   void release(const ReferenceId& id);
   // For an id that is retained.

@@ -13,7 +13,8 @@ class References::Handle final : public detail::ReferenceBody {
   const std::shared_ptr<References> references;
 };
 
-// Runs `work` under the lock unless this is closed, and returns whether it did. Then posts what follows from it.
+// Runs `work` under the lock unless this is closed, and returns whether it did. Then posts what follows from
+// it.
 template <class Change>
 bool References::change(Change work) {
   if (lineage_.forked()) return false;
@@ -90,9 +91,7 @@ Value References::receive(const ReferenceId& id, int owner_rank, const Receipt& 
 
 void References::report(const ReferenceId& id, Failure failure) {
   auto shared = std::make_shared<const Failure>(std::move(failure));
-  change([&] {
-    id.owner == self_ ? estate_.settle(id, {.failure = shared}) : holdings_.report(id, shared);
-  });
+  change([&] { id.owner == self_ ? estate_.settle(id, {.failure = shared}) : holdings_.report(id, shared); });
 }
 
 void References::hold_for(std::uint64_t receiver, std::vector<Value> references) {

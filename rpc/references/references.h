@@ -1,7 +1,7 @@
 // One agent's part in the counting of remote references: as an owner, and as a holder.
 //
-// An owner lists who holds each value. A reference in a message stays held by its sender until the receiver has
-// told the owner, so the list is never empty too early, whatever overtakes what.
+// An owner lists who holds each value. A reference in a message stays held by its sender until the receiver
+// has told the owner, so the list is never empty too early, whatever overtakes what.
 //
 // Thread-safe. It takes no lock but its own and posts all that may, so it can be called under a link's lock.
 #pragma once
@@ -55,8 +55,8 @@ class References : public std::enable_shared_from_this<References> {
   // Throws UsageError for a reference that another agent of this process holds.
   const detail::ReferenceBody& require_own(const Value& reference) const;
 
-  // These return a reference. The creator must hold that of `create` until its call has ended, and `report` it if
-  // that has failed.
+  // These return a reference. The creator must hold that of `create` until its call has ended, and `report`
+  // it if that has failed.
   Value keep(int own_rank, Value value);
   Value create(int owner_rank, std::uint64_t owner);
   Value receive(const ReferenceId& id, int owner_rank, const Receipt& receipt);

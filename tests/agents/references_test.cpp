@@ -42,7 +42,8 @@ TEST_P(Referring, MethodsRunOnTheOwnerWhoeverCalls) {
   std::atomic<int> alive{0};
   Cluster cluster(3, GetParam());
   serve_tallies(cluster[1], alive);
-  cluster[2].serve("bump", [&](const std::vector<Reference>& all) { return cluster[2].call(all.at(0), "add", 10); });
+  cluster[2].serve("bump",
+                   [&](const std::vector<Reference>& all) { return cluster[2].call(all.at(0), "add", 10); });
   Reference tally = cluster[0].remote(1, "make");
   EXPECT_EQ(cluster[0].call<Int>(tally, "add", 1), 1);
   EXPECT_EQ(cluster[0].call<Int>(2, "bump", std::vector{tally}), 11);
@@ -99,7 +100,8 @@ TEST_P(Referring, AnOwnerKeepsItsOwnValuesAndCopiesViews) {
     reference = cluster[0].keep(memory.view());
   }
   EXPECT_TRUE(has_pattern(cluster[0].call<Tensor>(1, "fetch", reference), 1000, 3));
-  EXPECT_EQ(cluster[0].local<Tensor>(reference).data<float>(), cluster[0].local<Tensor>(reference).data<float>());
+  EXPECT_EQ(cluster[0].local<Tensor>(reference).data<float>(),
+            cluster[0].local<Tensor>(reference).data<float>());
   EXPECT_EQ(cluster[0].call<Reference>(1, "echo", reference), reference);
   EXPECT_FAILS(RemoteError, "belongs to rank 0", cluster[0].call(1, "local", reference));
   EXPECT_EQ(cluster[0].local<Int>(cluster[0].remote(0, "echo", 4)), 4);
@@ -109,7 +111,8 @@ TEST_P(Referring, AFailureComesOutOfEveryUse) {
   Cluster cluster(2, GetParam());
   cluster[1].serve("throw", [] { throw std::runtime_error("no luck"); });
   const Reference failed = cluster[0].remote(1, "throw");
-  EXPECT_FAILS(RemoteError, "the call of 'throw' threw std::runtime_error: no luck", cluster[0].fetch(failed));
+  EXPECT_FAILS(RemoteError, "the call of 'throw' threw std::runtime_error: no luck",
+               cluster[0].fetch(failed));
   EXPECT_FAILS(RemoteError, "no luck", cluster[0].fetch(cluster[0].remote(failed, "echo")));
   EXPECT_FAILS(UnknownFunctionError, "'absent'", cluster[0].fetch(cluster[0].remote(1, "absent")));
 }
@@ -127,7 +130,8 @@ TEST_P(Referring, OneInAMessageThatIsNeverReadIsFreedToo) {
   std::atomic<int> alive{0};
   Gate gate;
   Cluster cluster(2, GetParam());
-  EXPECT_FAILS(UnknownFunctionError, "", cluster[0].call(1, "absent", cluster[0].keep(Object<Tally>::make(alive))));
+  EXPECT_FAILS(UnknownFunctionError, "",
+               cluster[0].call(1, "absent", cluster[0].keep(Object<Tally>::make(alive))));
   EXPECT_TRUE(eventually([&] { return alive == 0; }));
   cluster[1].serve("late", [&] {
     Reference reference = cluster[1].keep(Object<Tally>::make(alive));

@@ -49,7 +49,8 @@ void claim(ByteSpan bytes) {
   }
   rpc::Estate estate(claims.owner, 2);
   estate.apply(claims);
-  for (int i = 0; i != 2; ++i) estate.tick([](std::uint64_t /*incarnation*/) { return rpc::Presence::absent; });
+  for (int i = 0; i != 2; ++i)
+    estate.tick([](std::uint64_t /*incarnation*/) { return rpc::Presence::absent; });
   require(estate.size() == 0, "nothing is kept for those who have gone");
 }
 

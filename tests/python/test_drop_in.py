@@ -36,13 +36,19 @@ def test_pytorchs_own_tests_pass():
 @pytest.mark.parametrize("scheme", ["env", "tcp", "file"])
 def test_each_init_method_works_twice_and_beside_a_process_group(scheme, tmp_path):
     options = meeting()
-    urls = {"env": "env://", "tcp": f"tcp://127.0.0.1:{options['master_port']}", "file": f"file://{tmp_path}/f"}
+    urls = {
+        "env": "env://",
+        "tcp": f"tcp://127.0.0.1:{options['master_port']}",
+        "file": f"file://{tmp_path}/f",
+    }
 
     def work(rank):
         os.environ.update(environment(options, rank, 2), GLOO_SOCKET_IFNAME="lo")
         for again in False, True:
             init(urls[scheme], rank, 2)
-            assert rpc.rpc_sync(1 - rank, rpc.get_worker_info) == rpc.WorkerInfo(f"worker{1 - rank}", 1 - rank)
+            assert rpc.rpc_sync(1 - rank, rpc.get_worker_info) == rpc.WorkerInfo(
+                f"worker{1 - rank}", 1 - rank
+            )
             if not again:
                 torch.distributed.init_process_group("gloo", urls[scheme], rank=rank, world_size=2)
             torch.distributed.barrier()
@@ -156,7 +162,11 @@ def raise_detailed():
 
 @on_rank_zero()
 def test_every_kind_of_call_raises_the_exceptions_own_type():
-    for wait in rpc.rpc_sync, lambda *call: rpc.rpc_async(*call).wait(), lambda *call: rpc.remote(*call).to_here():
+    for wait in (
+        rpc.rpc_sync,
+        lambda *call: rpc.rpc_async(*call).wait(),
+        lambda *call: rpc.remote(*call).to_here(),
+    ):
         for rank in 0, 1:
             with pytest.raises(Detailed, match="four") as caught:
                 wait(rank, raise_detailed)

@@ -67,7 +67,9 @@ def double_in_place(tensor):
 
 
 def has_leaf_parameters(module):
-    return all(type(each) is nn.Parameter and each.is_leaf and each.requires_grad for each in module.parameters())
+    return all(
+        type(each) is nn.Parameter and each.is_leaf and each.requires_grad for each in module.parameters()
+    )
 
 
 @on_rank_zero()

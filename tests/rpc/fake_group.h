@@ -21,8 +21,8 @@ class FakeGroup {
 
   explicit FakeGroup(int size, int patience = 1000) : presence_(size, Presence::present) {
     for (int rank = 0; rank < size; ++rank) {
-      members_.push_back(
-          std::make_shared<References>(incarnation_of(rank), patience, std::make_unique<Network>(*this, rank)));
+      members_.push_back(std::make_shared<References>(incarnation_of(rank), patience,
+                                                      std::make_unique<Network>(*this, rank)));
     }
   }
   FakeGroup(const FakeGroup&) = delete;

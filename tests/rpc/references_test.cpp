@@ -171,9 +171,8 @@ class Shuffle {
       group.tick();
       settle();
     }
-    return std::ranges::all_of(values_, [&](const auto& each) {
-      return !group.is_alive(each.first) || each.second.expired();
-    });
+    return std::ranges::all_of(
+        values_, [&](const auto& each) { return !group.is_alive(each.first) || each.second.expired(); });
   }
 
   int below(std::size_t bound) { return static_cast<int>(random_() % bound); }
@@ -209,7 +208,9 @@ constexpr int kSteps = 300;
 TEST(Counting, NoOrderOfMessagesFreesAValueEarlyOrKeepsOne) {
   for (unsigned seed = 0; seed != kSeeds; ++seed) {
     Shuffle shuffle(seed);
-    shuffle.group.fate = [&] { return seed % 2 == 0 ? Fate::delivered : static_cast<Fate>(shuffle.below(3)); };
+    shuffle.group.fate = [&] {
+      return seed % 2 == 0 ? Fate::delivered : static_cast<Fate>(shuffle.below(3));
+    };
     for (int step = 0; step != kSteps; ++step) {
       step % 20 == 0 ? shuffle.group.tick() : shuffle.act();
       ASSERT_TRUE(shuffle.keeps_what_is_held()) << "seed " << seed;

@@ -61,7 +61,9 @@ class Conductor:
             reached = {self._rank: self._own.reach(senders.pop(self._rank, {}))}
             self._unstarted.update(senders)
             call = self._worker.caller.call_async
-            replies = {rank: call(rank, "reach", *self._key, receivers) for rank, receivers in senders.items()}
+            replies = {
+                rank: call(rank, "reach", *self._key, receivers) for rank, receivers in senders.items()
+            }
             reached |= {rank: reply.result() for rank, reply in replies.items()}
 
     # A worker can do nothing before its first gradients, so they go with the call that starts it.
@@ -77,7 +79,9 @@ class Conductor:
 
     def _start(self, rank: int, at_hand: dict[int, Gradients]) -> None:
         self._unstarted.remove(rank)
-        self._started.append(self._worker.caller.call_async(rank, "run", *self._key, at_hand, self._retain_graph))
+        self._started.append(
+            self._worker.caller.call_async(rank, "run", *self._key, at_hand, self._retain_graph)
+        )
 
     def _ask(self, receiver: int, number: int) -> Gradients:
         self._start_the_rest()
@@ -87,7 +91,9 @@ class Conductor:
 def serve_passes(worker: Worker) -> None:
     def reach(context_id: int, pass_id: int, receivers: dict[int, int]) -> list[Message]:
         context = worker.contexts.find(context_id)
-        share = context.passes.get(pass_id) or Pass(context, pass_id, partial(_ask, worker, context_id, pass_id))
+        share = context.passes.get(pass_id) or Pass(
+            context, pass_id, partial(_ask, worker, context_id, pass_id)
+        )
         return share.reach(receivers)
 
     def run(context_id: int, pass_id: int, at_hand: dict[int, Gradients], retain_graph: bool) -> None:

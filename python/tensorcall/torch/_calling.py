@@ -47,9 +47,13 @@ class Started:
         return unpack(reply)[0]
 
 
-def make(worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float) -> Reference:
+def make(
+    worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float
+) -> Reference:
     request = _request(target, function, args, kwargs)
-    return worker.caller_with(timeout).remote(target, "remote" if type(target) is int else "remote_on", *request)
+    return worker.caller_with(timeout).remote(
+        target, "remote" if type(target) is int else "remote_on", *request
+    )
 
 
 def raise_as_pytorch_would(error: Exception, function: str) -> NoReturn:
@@ -82,7 +86,9 @@ def _request(target: Target, function: object, args: Any, kwargs: Any) -> Packet
 
 
 def _name_of(function: Function) -> str:
-    return function if isinstance(function, str) else getattr(function, "__qualname__", type(function).__name__)
+    return (
+        function if isinstance(function, str) else getattr(function, "__qualname__", type(function).__name__)
+    )
 
 
 def _is_unbound(builtin: Any) -> bool:

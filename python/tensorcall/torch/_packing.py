@@ -32,7 +32,9 @@ def pack(values: tuple[object, ...], context: Context | None) -> Packet:
     parts: Sequence[object] = values
     for value in values:
         if not (
-            value.layout is strided and value.is_contiguous() if type(value) is Tensor else type(value) in _PLAIN
+            value.layout is strided and value.is_contiguous()
+            if type(value) is Tensor
+            else type(value) in _PLAIN
         ):
             stream, parts = _dump(values, context is not None)
             break
@@ -107,4 +109,8 @@ class _Unpickler(pickle.Unpickler):
         self._parts = parts
 
     def find_class(self, module: str, name: str) -> Any:
-        return self._parts.__getitem__ if name == "_part" and module == __name__ else super().find_class(module, name)
+        return (
+            self._parts.__getitem__
+            if name == "_part" and module == __name__
+            else super().find_class(module, name)
+        )

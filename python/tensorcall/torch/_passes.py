@@ -175,7 +175,9 @@ class Pass:
                 elif sharers[address] == 1 and gradient.stride() == leaf.stride():
                     totals[leaf] = gradient
                 else:
-                    totals[leaf] = torch.empty_like(leaf, requires_grad=False, layout=torch.strided).copy_(gradient)
+                    totals[leaf] = torch.empty_like(leaf, requires_grad=False, layout=torch.strided).copy_(
+                        gradient
+                    )
 
 
 def _values(gradient: Tensor) -> Tensor:

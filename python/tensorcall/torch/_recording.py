@@ -71,7 +71,9 @@ def record_receipt(record: Record, parts: Sequence[Any]) -> Sequence[Any]:
     if not (indices := record[3]):
         return parts
     tied = list(parts)
-    for index, tensor in zip(indices, _apply(Received, _ANCHOR, record, [parts[i] for i in indices]), strict=True):
+    for index, tensor in zip(
+        indices, _apply(Received, _ANCHOR, record, [parts[i] for i in indices]), strict=True
+    ):
         tied[index] = tensor
     return tied
 

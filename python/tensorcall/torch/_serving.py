@@ -66,7 +66,9 @@ def _serve(worker: Worker, request: Packet, subject: Box | None, wrap: Wrap) -> 
         if not hasattr(function, ASYNC_MARK):
             return wrap((result,), context)
         if not isinstance(result, torch._C.Future):
-            raise UsageError(f"an async_execution function must return a torch Future, and not {type(result)}")
+            raise UsageError(
+                f"an async_execution function must return a torch Future, and not {type(result)}"
+            )
         return Deferred(partial(_answer_when_done, worker, result, wrap, context))
     except Exception as error:
         _report(worker, error)
@@ -86,7 +88,9 @@ def _refuse(text: str, answer: Answer) -> None:
     answer.refuse_arguments(text)
 
 
-def _answer_when_done(worker: Worker, future: Any, wrap: Wrap, context: Context | None, answer: Answer) -> None:
+def _answer_when_done(
+    worker: Worker, future: Any, wrap: Wrap, context: Context | None, answer: Answer
+) -> None:
     def on_done(done: Any) -> None:
         try:
             reply = wrap((done.wait(),), context)
@@ -100,4 +104,9 @@ def _answer_when_done(worker: Worker, future: Any, wrap: Wrap, context: Context 
 
 
 def _report(worker: Worker, error: Exception) -> None:
-    print(f"On {worker.info}:\n{''.join(traceback.format_exception(error))}", end="", file=sys.stderr, flush=True)
+    print(
+        f"On {worker.info}:\n{''.join(traceback.format_exception(error))}",
+        end="",
+        file=sys.stderr,
+        flush=True,
+    )

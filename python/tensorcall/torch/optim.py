@@ -32,7 +32,10 @@ class DistributedOptimizer:
         by_owner = defaultdict(list)
         for parameter in params_rref:
             by_owner[parameter.owner().id].append(parameter)
-        calls = [Started(current(), owner, _make, (optimizer_class, each, args, kwargs), None, UNSET_TIMEOUT) for owner, each in by_owner.items()]
+        calls = [
+            Started(current(), owner, _make, (optimizer_class, each, args, kwargs), None, UNSET_TIMEOUT)
+            for owner, each in by_owner.items()
+        ]
         self.remote_optimizers: list[RRef[_Local]] = [call.finish() for call in calls]
 
     def step(self, context_id: int) -> None:

@@ -58,7 +58,9 @@ def main():
             outcome, output, seconds = each.result()
             counts[outcome] += 1
             if outcome != "passed" or arguments.verbose:
-                print(f"{outcome} {suite.__name__}.{test} in {seconds:.1f} s. {KNOWN.get(test, '')}", flush=True)
+                print(
+                    f"{outcome} {suite.__name__}.{test} in {seconds:.1f} s. {KNOWN.get(test, '')}", flush=True
+                )
             if outcome == "failed" and test not in KNOWN:
                 surprises += 1
                 print(output)

@@ -9,7 +9,14 @@ from functools import cache
 PUBLIC = {
     "rpc": {
         *("init_rpc", "shutdown", "rpc_sync", "rpc_async", "remote", "get_worker_info", "get_rpc_timeout"),
-        *("RRef", "WorkerInfo", "functions", "BackendType", "RpcBackendOptions", "TensorPipeRpcBackendOptions"),
+        *(
+            "RRef",
+            "WorkerInfo",
+            "functions",
+            "BackendType",
+            "RpcBackendOptions",
+            "TensorPipeRpcBackendOptions",
+        ),
     },
     "dist_autograd": {"context", "backward", "get_gradients"},
 }

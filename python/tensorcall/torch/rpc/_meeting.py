@@ -65,7 +65,10 @@ class FileMeeting(Meeting):
             worker.join()
             # Those who were without a rank 0 take a moment to find the new one.
             deadline = time.monotonic() + _PATIENCE
-            while register.ranks() - {member.rank for member in worker.members()} and time.monotonic() < deadline:
+            while (
+                register.ranks() - {member.rank for member in worker.members()}
+                and time.monotonic() < deadline
+            ):
                 time.sleep(0.01)
             self._greet(worker)
             register.sign(self.rank)

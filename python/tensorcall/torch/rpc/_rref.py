@@ -52,7 +52,9 @@ class RRef(Travels, Generic[T]):
     def confirmed_by_owner(self) -> bool:
         """Whether the owner knows of this reference. The first time, a user asks it."""
         try:
-            self._is_confirmed = self._is_confirmed or self._worker.caller.call(self._owner, "greet", self._reference)
+            self._is_confirmed = self._is_confirmed or self._worker.caller.call(
+                self._owner, "greet", self._reference
+            )
         except Error:
             return False
         return self._is_confirmed
@@ -95,7 +97,14 @@ class RRef(Travels, Generic[T]):
         elif dist_autograd_ctx_id == -1:
             raise UsageError("on any worker but the owner, backward needs the id of an autograd context")
         else:
-            call(self._worker, self._reference, _backward, (dist_autograd_ctx_id, retain_graph), None, UNSET_TIMEOUT)
+            call(
+                self._worker,
+                self._reference,
+                _backward,
+                (dist_autograd_ctx_id, retain_graph),
+                None,
+                UNSET_TIMEOUT,
+            )
 
     def __repr__(self) -> str:
         return f"<{'Owner' if self.is_owner() else 'User'}RRef of a value on rank {self._owner}>"
