@@ -39,9 +39,8 @@ def train() -> None:
             autograd.backward(context, [loss])
             optimizer.step(context)
         if step % 75 == 0:
-            print(
-                f"step {step}: loss {loss.item():.3f}, {(scores.argmax(dim=1) == labels).float().mean():.0%} right"
-            )
+            right = (scores.argmax(dim=1) == labels).float().mean()
+            print(f"step {step}: loss {loss.item():.3f}, {right:.0%} right")
 
 
 rank = int(os.environ["RANK"])

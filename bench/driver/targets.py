@@ -18,11 +18,15 @@ SPEEDUPS = (
     ("tcp", 8, "Thrift", 1.5),
     ("tcp", MIB, "TensorPipe", 1.0),
 )
-# How many times faster than torch RPC: for a tensor of each size, and for the state dict.
-PYTHON_SPEEDUPS = {8: 20.0, MIB: 5.0, 64 * MIB: 4.0}
-PYTHON_STATE_DICT_SPEEDUP = 3.0
-DROP_IN_SPEEDUPS = {8: 12.0}
-DROP_IN_STEP_SPEEDUP = 3.0
+# Contender, section, size if it matters, and how many times faster than torch RPC.
+PYTHON_SPEEDUPS = (
+    ("tensorcall", "python_echo", 8, 20.0),
+    ("tensorcall", "python_echo", MIB, 5.0),
+    ("tensorcall", "python_echo", 64 * MIB, 4.0),
+    ("tensorcall", "python_state_dict", None, 3.0),
+    ("drop_in", "python_echo", 8, 12.0),
+    ("drop_in", "python_step", None, 3.0),
+)
 MOST_PINNED_SLOWDOWN = 2.0
 # A small call's p99, as a share of the time of the large transfers that it runs beside.
 OVERTAKING_PERCENT_BOUND = 20.0
@@ -65,13 +69,7 @@ def speedups(results: Results) -> Iterator[Verdict]:
 
 
 def python_speedups(results: Results) -> Iterator[Verdict]:
-    goals = {
-        **{("tensorcall", "python_echo", size): goal for size, goal in PYTHON_SPEEDUPS.items()},
-        ("tensorcall", "python_state_dict", None): PYTHON_STATE_DICT_SPEEDUP,
-        **{("drop_in", "python_echo", size): goal for size, goal in DROP_IN_SPEEDUPS.items()},
-        ("drop_in", "python_step", None): DROP_IN_STEP_SPEEDUP,
-    }
-    for (contender, section, size), goal in goals.items():
+    for contender, section, size, goal in PYTHON_SPEEDUPS:
         for case in results.cases(section):
             ours = results.median(case, "p50_us")
             ranked = results.ranked(section, "torch_rpc", case.bytes)

@@ -24,8 +24,8 @@ def require_reference(reference: _native.Reference) -> _native.Reference:
 class Caller:
     """Makes calls with one set of options. Any thread may use it.
 
-    A peer is a rank, a name or a reference. Through a reference, the function runs on the owner, with the value
-    as its first argument.
+    A peer is a rank, a name or a reference. Through a reference, the function runs on the owner, with the
+    value as its first argument.
     """
 
     def __init__(self, agent: _native.Agent, options: _native.CallOptions, into: object = None) -> None:
@@ -48,8 +48,8 @@ class Caller:
         self._agent.send(self._options, peer, function, args, kwargs)
 
     def remote(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> _native.Reference:
-        """Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every use
-        of the reference. Leave the arguments' tensors unchanged until the value exists."""
+        """Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every
+        use of the reference. Leave the arguments' tensors unchanged until the value exists."""
         return self._agent.remote(self._options, peer, function, args, kwargs)
 
     def fetch(self, reference: _native.Reference, /) -> Any:

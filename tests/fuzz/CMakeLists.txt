@@ -22,7 +22,8 @@ endif()
 
 # The layers above serde are mostly not parsers, and would double the time of the build.
 set(parsers
-  agents/handshake.cpp rpc/failure.cpp transport/intake.cpp transport/local_socket.cpp
+  agents/handshake.cpp rpc/failure.cpp rpc/references/claims.cpp rpc/references/estate.cpp
+  transport/intake.cpp transport/local_socket.cpp
   transport/shm/placement.cpp transport/shm/ring.cpp transport/shm/shared_file.cpp transport/shm/shm_connection.cpp
   transport/shm/side_channel.cpp transport/shm/slab.cpp transport/shm/slab_directory.cpp transport/shm/slab_pool.cpp
   transport/stream/frame_reader.cpp transport/stream/frame_writer.cpp)

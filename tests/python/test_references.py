@@ -11,14 +11,14 @@ from support import eventually, group, joined, meeting, worker
 
 import tensorcall as tc
 
+alive = weakref.WeakSet()
+
 
 class Counter:
-    alive = weakref.WeakSet()
-
     def __init__(self, start=0):
         self.count = start
         self.lock = threading.Lock()  # So that it cannot be pickled.
-        self.alive.add(self)
+        alive.add(self)
 
     def add(self, amount=1):
         self.count += amount
@@ -32,7 +32,7 @@ def trio():
             agent.serve(Counter)
             agent.serve(Counter.add)
         yield agents
-    eventually(lambda: not Counter.alive)
+    eventually(lambda: not alive)
 
 
 def test_methods_run_on_the_owner_for_any_holder(trio):
@@ -44,7 +44,7 @@ def test_methods_run_on_the_owner_for_any_holder(trio):
     assert first.call(2, "bump", {"counter": counter}) == 16
     assert first.fetch(first.remote(counter, "add", 4)) == 20
     del counter
-    eventually(lambda: not Counter.alive)
+    eventually(lambda: not alive)
 
 
 def test_a_reference_travels_before_its_value_exists(trio):

@@ -13,7 +13,8 @@ from ._contexts import this_thread
 from ._packing import Packet, pack, unpack
 from ._worker import Worker
 
-# Through a reference, the function gets the value as its first argument, and a str names a method of the value.
+# Through a reference, the function gets the value as its first argument, and a str names a method of the
+# value.
 Target = int | Reference
 Function = Callable[..., object] | str
 

@@ -69,8 +69,8 @@ class Contexts:
     def find(self, context_id: int) -> Context:
         if (context := self._open.get(context_id)) is None:
             raise UsageError(
-                f"rank {self._rank} has no autograd context {context_id!r}: its block has ended, or none of its "
-                "calls came here"
+                f"rank {self._rank} has no autograd context {context_id!r}: its block has ended, or none of "
+                "its calls came here"
             )
         return context
 

@@ -103,5 +103,6 @@ def _collect_all(futures: list[Any]) -> Any:
 
 def make_collections_fail_early(early: bool) -> None:
     """`wait_all` and `collect_all` end at the first failure only if that was set from C++, where its type is
-    lost. So the function behind both is wrapped while RPC is initialized. It treats other futures as before."""
+    lost. So the function behind both is wrapped while RPC is initialized. It treats other futures as
+    before."""
     torch._C._collect_all = _collect_all if early else _pytorchs_collect_all

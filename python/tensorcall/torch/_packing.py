@@ -43,7 +43,7 @@ def pack(values: tuple[object, ...], context: Context | None) -> Packet:
 
 def unpack(packet: Packet) -> Sequence[Any]:
     parts = packet[2:] if packet[0] is None else record_receipt(packet[0], packet[2:])
-    return parts if packet[1] is None else _Unpickler(packet[1], parts).load()  # type: ignore[no-any-return]
+    return parts if packet[1] is None else _Unpickler(packet[1], parts).load()
 
 
 def _dump(values: object, is_recorded: bool) -> tuple[bytes, list[object]]:

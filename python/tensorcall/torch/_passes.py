@@ -28,8 +28,8 @@ Gradients = Sequence[Tensor | None]
 # Its sender's rank, and its number there.
 Message = tuple[int, int]
 
-_RECEIVED = Received._backward_cls  # type: ignore[attr-defined]
-_ACCUMULATES = torch._C._functions.AccumulateGrad  # type: ignore[attr-defined]
+_RECEIVED: Any = Received._backward_cls
+_ACCUMULATES: Any = torch._C._functions.AccumulateGrad
 # The sequence numbers below this one are left to the nodes of sent messages.
 _FIRST_ORDINARY = 1 << 48
 
@@ -67,19 +67,20 @@ class Pass:
             if node is None or node in self._seen:
                 continue
             self._seen.add(node)
-            if type(node) is _ACCUMULATES:
+            kind: Any = type(node)
+            if kind is _ACCUMULATES:
                 self._accumulators.append(node)
                 continue
             if (sequence := node._sequence_nr()) < _FIRST_ORDINARY:
                 node._set_sequence_nr(sequence + _FIRST_ORDINARY)
-            if type(node) is not _RECEIVED:
+            if kind is not _RECEIVED:
                 stack += [following for following, _ in node.next_functions]
             elif node.record[0] == self._context.id:
                 reached.append(node.record[1:3])
             else:
                 raise UsageError(
-                    f"the graph has a tensor that came from rank {node.record[1]} in another autograd context: "
-                    "detach what is kept from one context to the next"
+                    f"the graph has a tensor that came from rank {node.record[1]} in another autograd "
+                    "context: detach what is kept from one context to the next"
                 )
         return reached
 
@@ -153,7 +154,8 @@ class Pass:
         if self._has_run and not self._unclaimed:
             self._context.passes.pop(self._id, None)
 
-    # Concurrent passes share the node, and each takes its own gradient. Given None, the node leaves `.grad` alone.
+    # Concurrent passes share the node, and each takes its own gradient. Given None, the node leaves `.grad`
+    # alone.
     def _divert(self, leaf: Tensor, gradients: Gradients) -> Gradients | None:
         if this_thread.running is not self or gradients[0] is None:
             return None

@@ -47,8 +47,8 @@ class Received(torch.autograd.Function):
         _, sender, number, _ = node.record
         if this_thread.running is None:
             raise UsageError(
-                f"this graph goes on to rank {sender}: use tensorcall.torch.autograd.backward, or detach what "
-                "came from there"
+                f"this graph goes on to rank {sender}: use tensorcall.torch.autograd.backward, or detach "
+                "what came from there"
             )
         this_thread.running.deliver(sender, number, gradients)
         return None, None, None

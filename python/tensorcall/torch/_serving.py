@@ -1,4 +1,5 @@
-"""The callee's side of a call. The value of a reference is a tuple of one, so that the agent never awaits it."""
+"""The callee's side of a call. The value of a reference is a tuple of one, so that the agent never awaits
+it."""
 
 import pickle
 import sys

@@ -32,7 +32,8 @@ class WorkerInfo:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[A-Za-z0-9_:-]{1,127}", self.name):
             raise UsageError(
-                f"a worker cannot be named {self.name!r}: a name has 1 to 127 ASCII letters, digits, '-', '_' and ':'"
+                f"a worker cannot be named {self.name!r}: a name has 1 to 127 ASCII letters, digits, '-', "
+                "'_' and ':'"
             )
 
     def __repr__(self) -> str:
@@ -100,7 +101,8 @@ class Worker(ProcessGroupAgent):
 
     def _on_change(self, change: MemberChange) -> None:
         if change.kind == "joined":
-            return self._gone.discard(change.member.rank)
+            self._gone.discard(change.member.rank)
+            return
         self._gone.add(change.member.rank)
         for context_id in self.contexts.created_by(change.member.rank, change.member.incarnation):
             self.contexts.end(context_id)

@@ -20,7 +20,8 @@ _stepping = threading.Lock()
 
 
 class DistributedOptimizer:
-    """Makes `optimizer_class(parameters, *args, **kwargs)` on each worker that owns some of the parameters."""
+    """Makes `optimizer_class(parameters, *args, **kwargs)` on each worker that owns some of the
+    parameters."""
 
     def __init__(
         self,
@@ -39,7 +40,8 @@ class DistributedOptimizer:
         self.remote_optimizers: list[RRef[_Local]] = [call.finish() for call in calls]
 
     def step(self, context_id: int) -> None:
-        """Applies the context's gradients on all owners, and waits for them. On one owner, steps take turns."""
+        """Applies the context's gradients on all owners, and waits for them. On one owner, steps take
+        turns."""
         worker = current()
         outer, this_thread.context = this_thread.context, worker.contexts.find(context_id)
         calls = []

@@ -1,4 +1,5 @@
-"""In place of `torch.distributed.rpc`. Any worker that has the group's token can run any code on the others."""
+"""In place of `torch.distributed.rpc`. Any worker that has the group's token can run any code on the
+others."""
 
 from .._worker import WorkerInfo
 from . import functions

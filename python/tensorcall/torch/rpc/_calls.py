@@ -21,8 +21,8 @@ def rpc_sync(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> Any:
-    """Runs `func(*args, **kwargs)` on a worker, which is a name, a rank or a WorkerInfo, and returns the result.
-    The timeout is in seconds, 0 means none, and the default is `get_rpc_timeout()`."""
+    """Runs `func(*args, **kwargs)` on a worker, which is a name, a rank or a WorkerInfo, and returns the
+    result. The timeout is in seconds, 0 means none, and the default is `get_rpc_timeout()`."""
     worker = current()
     return call(worker, _rank(worker, to, func), func, args, kwargs, timeout)
 
@@ -34,7 +34,8 @@ def rpc_async(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> torch.futures.Future[Any]:
-    """Like `rpc_sync`, but returns at once. Leave the arguments' tensors unchanged until the future is done."""
+    """Like `rpc_sync`, but returns at once. Leave the arguments' tensors unchanged until the future is
+    done."""
     worker = current()
     return CallFuture(Started(worker, _rank(worker, to, func), func, args, kwargs, timeout))
 
@@ -46,7 +47,8 @@ def remote(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> RRef[Any]:
-    """Like `rpc_async`, but the result stays on that worker. If the call fails, so does every use of the RRef."""
+    """Like `rpc_async`, but the result stays on that worker. If the call fails, so does every use of the
+    RRef."""
     worker = current()
     return adopt(make(worker, _rank(worker, to, func), func, args, kwargs, timeout))
 

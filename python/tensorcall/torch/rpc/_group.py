@@ -56,7 +56,8 @@ def init_rpc(
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     """Serves until every live worker has called it and no call is in flight, or for `timeout` seconds unless
-    that is 0. In a dynamic group it waits only for this worker's calls, and unless `graceful`, for nothing."""
+    that is 0. In a dynamic group it waits only for this worker's calls, and unless `graceful`, for
+    nothing."""
     worker = current()
     try:
         if graceful:

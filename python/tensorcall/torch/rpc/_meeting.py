@@ -51,9 +51,13 @@ class FileMeeting(Meeting):
 
     def join(self, worker: Worker) -> None:
         self._register = register = Register(f"{self._path}.tensorcall-ranks")
-        if not self.is_dynamic:
+        if self.is_dynamic:
+            self._join_in_turn(worker, register)
+        else:
             register.sign_as_static()
-            return worker.join()
+            worker.join()
+
+    def _join_in_turn(self, worker: Worker, register: Register) -> None:
         with register.turn(), contextlib.ExitStack() as cleanup:
             if register.has_static_workers():
                 raise JoinError(f"the group at {self._path} has a world_size, so it takes no dynamic workers")

@@ -16,6 +16,8 @@ class BackendType(enum.Enum):
 
 
 class RpcBackendOptions:
+    _rpc_timeout: float
+
     def __init__(self, rpc_timeout: float = 60.0, init_method: str = "env://") -> None:
         self.rpc_timeout = rpc_timeout
         self.init_method = init_method

@@ -20,7 +20,8 @@ T = TypeVar("T")
 
 
 class RRef(Travels, Generic[T]):
-    """Keeps a value alive on its owner, and can be sent in any call. `RRef(value)` is owned by this worker."""
+    """Keeps a value alive on its owner, and can be sent in any call. `RRef(value)` is owned by this
+    worker."""
 
     def __init__(self, value: T, type_hint: object = None) -> None:
         self._refer(None, (value,))
@@ -91,7 +92,8 @@ class RRef(Travels, Generic[T]):
         return _Proxy(self._make_with, timeout)
 
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
-        """A backward pass from the value, which is a scalar. Without a context it is a local one, on the owner."""
+        """A backward pass from the value, which is a scalar. Without a context it is a local one, on the
+        owner."""
         if self.is_owner():
             _backward(self.local_value(), dist_autograd_ctx_id, retain_graph)
         elif dist_autograd_ctx_id == -1:
