@@ -23,6 +23,7 @@ struct ReferenceId {
   std::uint64_t creator = 0;
   std::uint64_t number = 0;
 
+  // NOLINTNEXTLINE(modernize-use-nullptr): it sees the compiler's own comparisons with 0.
   friend auto operator<=>(const ReferenceId&, const ReferenceId&) = default;
 };
 

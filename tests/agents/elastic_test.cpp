@@ -107,6 +107,7 @@ TEST_P(Elastic, ACallbackThatComesLateHearsWhoIsThereAndMayMakeCalls) {
   const auto a = join(quiet);
   changes_.watch(*a);
   a->watch_members([](const MemberChange&) { throw std::runtime_error("this must not stop the others"); });
+  a->watch_members([](const MemberChange& change) { throw change.kind; });
   a->watch_members([&](const MemberChange& change) {
     if (change.kind == MemberChange::Kind::joined && change.member.name == "b")
       answer.set_value(a->call<int>(change.member.rank, "echo", 7));

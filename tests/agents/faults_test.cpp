@@ -162,6 +162,24 @@ TEST_P(Faults, ConnectionsThatWereResetOpenAgainAndNobodyHasLeft) {
   EXPECT_EQ(changes, 9) << group.log();
 }
 
+TEST_P(Faults, CallsToAKilledMemberThatOnlyDialledOutFailWithoutTheHelpOfATimeout) {
+  const Port port;
+  Variables variables = variables_for(1, 2, port, GetParam());
+  variables["TENSORCALL_DIAL_ONLY"] = "1";
+  Process hidden(variables);
+  Options options = options_for(0, 2, port, GetParam());
+  without_timers(options);
+  Agent agent(options);
+  agent.join();
+  agent.call(1, "echo", 0);
+  hidden.kill();
+  for (int i = 0; i != 2; ++i) {
+    auto call = agent.call_async(1, "echo", 0);
+    ASSERT_TRUE(call.wait(kPatience / 2));
+    EXPECT_FAILS(PeerLostError, "rank 1", call.get());
+  }
+}
+
 TEST_P(Faults, AMemberThatOnlyDialsOutCanBeCalledEvenAfterAReset) {
   Cluster group(4, GetParam(), [](Options& options) { options.dial_only = options.rank >= 2; });
   for (int round = 0; round < 2; ++round) {

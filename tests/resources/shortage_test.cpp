@@ -207,8 +207,12 @@ TEST_P(Occupied, WithNoThreadToBeHadRepliesDeadlinesAndHeartbeatsGoOnAndRequests
     }
   }
   EXPECT_FALSE(occupants.empty());
-  expect_progress(occupants,
-                  [&] { EXPECT_FAILS(OverloadedError, "ulimit -u", job.agent.call(1, "make", 1)); });
+  expect_progress(occupants, [&] {
+    const std::uint64_t before = messages(job.agent.stats(1).sent);
+    const Caller twice = job.agent.with_options({.retry = Retry{.attempts = 2, .backoff = 1ms}});
+    EXPECT_NOT_RUN(OverloadedError, "ulimit -u", twice.call(1, "make", 1));
+    EXPECT_GE(messages(job.agent.stats(1).sent), before + 2);
+  });
   const Caller persistent = job.agent.with_options({.retry = Retry{.attempts = 20, .backoff = 1ms}});
   EXPECT_EQ(persistent.call<Int>(1, "served"), 0);
 }
