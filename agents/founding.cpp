@@ -16,7 +16,7 @@ namespace {
 class Gathering {
  public:
   Gathering(const Options& options, Mailbox& mailbox, const Listing& self)
-      : options_(options), mailbox_(mailbox), members_{{0, self}}, names_{{self.name, 0}} {}
+      : options_(options), mailbox_(mailbox), members_{{0, self}} {}
 
   void gather(core::Time deadline) {
     while (std::ssize(members_) < options_.world_size) {
@@ -29,14 +29,14 @@ class Gathering {
       } else if (letter->closed) {
         correspondents_.erase(link);
         // It may start again while the others are still coming.
-        if (const auto gone = ranks_.extract(link))
-          names_.erase(members_.extract(gone.mapped()).mapped().name);
+        if (const auto gone = ranks_.extract(link)) members_.erase(gone.mapped());
       } else if (letter->message.__isset.join && !ranks_.contains(link)) {
         enrol(link, letter->message.join);
       } else if (letter->message.__isset.impatient) {
         send(*link, refusal(describe_missing(), true));
       }
     }
+    require_distinct_names();
   }
 
   // Each rank gets one message, which is encoded once.
@@ -61,8 +61,15 @@ class Gathering {
     if (const auto objection = objection_to(join, options_)) refuse(*objection);
     if (!members_.emplace(rank, listing_for(join, rank, correspondents_[link])).second)
       refuse(fmt::format("two processes claim rank {}", rank));
-    if (const auto [other, is_new] = names_.emplace(join.member.name, rank); !is_new)
-      refuse(fmt::format("ranks {} and {} are both named '{}'", other->second, rank, other->first));
+  }
+
+  // Only once all have come, since one that came after the refusal would find nobody to tell it.
+  void require_distinct_names() {
+    std::map<std::string_view, int> names;
+    for (const auto& [rank, member] : members_) {
+      if (const auto [other, is_new] = names.emplace(member.name, rank); !is_new)
+        refuse(fmt::format("ranks {} and {} are both named '{}'", other->second, rank, member.name));
+    }
   }
 
   std::string describe_missing() const {
@@ -100,7 +107,6 @@ class Gathering {
   std::map<LinkPtr, Correspondent> correspondents_;
   std::map<LinkPtr, int> ranks_;
   std::map<int, Listing> members_;
-  std::map<std::string, int> names_;
 };
 
 }  // namespace

@@ -209,7 +209,11 @@ TEST(Joining, FailsOnEveryRankIfTheyDisagree) {
     });
   };
   expect_refusal(2, "has world size 3", [](Options& options) { options.world_size += options.rank; });
-  expect_refusal(2, "both named 'twin'", [](Options& options) { options.name = "twin"; });
+  expect_refusal(3, "both named 'twin'", [](Options& options) {
+    if (options.rank != 2) options.name = "twin";
+    // It hears of that though it is late.
+    if (options.rank == 2) std::this_thread::sleep_for(10 * kBrief);
+  });
   expect_refusal(3, "claim rank 1", [](Options& options) { options.rank = std::min(options.rank, 1); });
 }
 

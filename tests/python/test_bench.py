@@ -14,20 +14,27 @@ sys.path.insert(0, str(BENCH))
 from driver.programs import Case  # noqa: E402
 from driver.rounds import Progress, Results, measure, schedule  # noqa: E402
 from driver.targets import verdicts  # noqa: E402
-from python_echo import echo  # noqa: E402
+from python_echo import echo, step  # noqa: E402
 
 LAYOUT = [("weight", "float32", [3, 2]), ("steps", "int64", [])]
 
 
 def test_a_run_compares_tensorcall_with_torch_rpc(tmp_path):
-    flags = "--sections python --only tensorcall*,uv+basic/torch_rpc --bytes 8 --rounds 1 --seconds 0.01"
-    command = [sys.executable, BENCH / "run", *flags.split(), "--python", sys.executable]
+    flags = "--sections python --only tensorcall*,drop_in,uv+basic/torch_rpc --bytes 8 --rounds 1"
+    command = [sys.executable, BENCH / "run", *flags.split(), "--seconds=0.01", "--python", sys.executable]
     done = subprocess.run([*command, "--bin", tmp_path / "bin"], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
-    *cases, target = map(json.loads, (tmp_path / "bench.jsonl").read_text().splitlines())
-    p50 = {case["contender"]: case["p50_us"] for case in cases}
-    assert list(p50) == ["tensorcall", "tensorcall_tcp", "torch_rpc"]
-    assert target["value"] == p50["torch_rpc"] / p50["tensorcall"]
+    records = list(map(json.loads, (tmp_path / "bench.jsonl").read_text().splitlines()))
+    echoes, steps = (
+        {each["contender"]: each["p50_us"] for each in records if each["section"] == section}
+        for section in ("python_echo", "python_step")
+    )
+    assert list(echoes) == ["tensorcall", "tensorcall_tcp", "drop_in", "torch_rpc"]
+    assert [each["value"] for each in records if each["section"] == "target"] == [
+        echoes["torch_rpc"] / echoes["tensorcall"],
+        echoes["torch_rpc"] / echoes["drop_in"],
+        steps["torch_rpc"] / steps["drop_in"],
+    ]
 
 
 class Scripted:
@@ -75,3 +82,8 @@ def test_an_echo_that_never_runs_the_handler_is_refused():
 def test_a_wrong_timed_reply_is_refused(spoil):
     with pytest.raises(RuntimeError, match="reply"):
         echo.measure(lambda handler: spoil if handler is echo.echo else handler, LAYOUT, seconds=0)
+
+
+def test_a_step_with_wrong_gradients_is_refused():
+    with pytest.raises(AssertionError, match="not close"):
+        step.measure_steps(lambda batch, checked: step.local_step(2 * batch, checked), [16, 32], seconds=0)
