@@ -182,6 +182,12 @@ std::optional<std::uint64_t> Engine::activity_if_idle() {
   return total;
 }
 
+std::size_t Engine::awaited_calls() {
+  std::size_t count = 0;
+  for (const auto& link : open_links()) count += link->awaited_calls();
+  return count;
+}
+
 void Engine::run_at(core::Time time, std::unique_ptr<Task> task) {
   if (const std::lock_guard lock(mutex_); !closing()) timed_tasks_.emplace(time, std::move(task));
   if (task) return scheduler_->post_urgent(std::move(task));

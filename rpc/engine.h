@@ -88,6 +88,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // If nothing is in flight, queued or running: a number that changes whenever something has been.
   std::optional<std::uint64_t> activity_if_idle();
+  // Calls, made or taken, whose caller still waits.
+  std::size_t awaited_calls();
 
   // Makes sure that the links are checked for expired calls by then. Called under the lock of the link that
   // has the call, which orders it against the check of that link, so the load can be relaxed.

@@ -85,6 +85,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   core::Time expire(core::Time now) noexcept;
   // If every call has ended, and its request has been dealt with by the peer: how many there have been.
   std::optional<std::uint64_t> activity_if_idle() noexcept;
+  // Calls in either direction whose caller still waits.
+  std::size_t awaited_calls() noexcept;
 
   // link_serving.cpp: the peer's calls.
 

@@ -189,6 +189,15 @@ std::optional<std::uint64_t> Link::activity_if_idle() noexcept {
   return activity;
 }
 
+std::size_t Link::awaited_calls() noexcept {
+  std::size_t count = 0;
+  locked([&] {
+    count = calls_.list().size() + backlog_.size();
+    for (const Answer* answer : unanswered_.list()) count += answer->cancelled() ? 0 : 1;
+  });
+  return count;
+}
+
 // If only credit is missing, this asks for it.
 bool Link::is_idle() {
   if (!calls_.empty() || !backlog_.empty() || !unacknowledged_.empty()) return false;

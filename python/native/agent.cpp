@@ -163,6 +163,11 @@ PeerStats Agent::stats(nb::handle peer) const {
   return group_->peers().stats(rank);
 }
 
+std::size_t Agent::awaited_calls() const {
+  const Unlocked unlocked;
+  return group().engine().awaited_calls();
+}
+
 nb::list Agent::members() const {
   std::vector<Member> present;
   {

@@ -44,6 +44,7 @@ class Agent {
   int rank_of(nb::handle peer) const;
   std::string name_of(nb::handle peer) const;
   PeerStats stats(nb::handle peer) const;
+  std::size_t awaited_calls() const;
   // Each as its rank, name and incarnation.
   nb::list members() const;
 

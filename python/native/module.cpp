@@ -55,6 +55,7 @@ void bind_agent(nb::module_& module) {
       .def("serve", &Agent::serve, "name"_a, "served"_a, "serial"_a, "mode"_a.none())
       .def("watch_members", &Agent::watch_members)
       .def("members", &Agent::members)
+      .def("awaited_calls", &Agent::awaited_calls)
       .def("join", &Agent::join)
       .def(
           "shutdown", [](Agent& self, std::optional<double> seconds) { self.shutdown(to_duration(seconds)); },

@@ -118,8 +118,9 @@ nb::object Pending::take() {
 
 void Pending::on_ready(nb::object function, bool urgent) {
   require_own_process();
-  auto task = detail::make_task(
-      [function = Held(std::move(function))] { call_back(function, [] { return nb::tuple(); }); });
+  auto task = detail::make_task([function = Held(std::move(function))]() mutable {
+    call_back(std::move(function), [] { return nb::tuple(); });
+  });
   const bool is_first = !callbacks_;
   if (is_first)
     callbacks_ = std::make_shared<Callbacks>(

@@ -29,6 +29,7 @@ void Estate::apply(const Claims& claims) {
   if (claims.sequence <= holder.sequence) return;
   holder.sequence = claims.sequence;
   holder.may_hold = holder.was_present = true;
+  reinstate(claims.holder, holder);
   for (const auto& [id, claim] : claims.by_id) {
     const auto found = find_or_add(id);
     if (id.creator == claims.holder) holder.announced = std::max(holder.announced, id.number);
@@ -48,6 +49,7 @@ void Estate::tick(const std::function<Presence(std::uint64_t)>& presence_of) {
     auto& [incarnation, holder] = *current;
     const Presence presence = presence_of(incarnation);
     holder.was_present = holder.was_present || presence != Presence::unknown;
+    if (presence == Presence::present) reinstate(incarnation, holder);
     holder.ticks_away = presence == Presence::present ? 0 : std::min(holder.ticks_away + 1, patience_);
     if (holder.ticks_away < (holder.was_present ? kTicksOfGrace : patience_)) continue;
     if (holder.may_hold) dispossess(incarnation, holder);
@@ -104,7 +106,18 @@ void Estate::dispossess(std::uint64_t incarnation, Holder& holder) {
     const auto entry = next++;
     if (entry->first.creator == incarnation)
       holder.announced = std::max(holder.announced, entry->first.number);
+    if (entry->second.holders.contains(incarnation)) holder.suspended.push_back(entry->first);
     drop(entry, incarnation);
+  }
+  std::erase_if(holder.suspended, [&](const ReferenceId& id) { return !entries_.contains(id); });
+}
+
+// It does not know that it was evicted, and will not claim again what it has claimed.
+void Estate::reinstate(std::uint64_t incarnation, Holder& holder) {
+  for (const ReferenceId& id : std::exchange(holder.suspended, {})) {
+    holder.may_hold = true;
+    if (const auto found = entries_.find(id); found != entries_.end())
+      found->second.holders.insert(incarnation);
   }
 }
 

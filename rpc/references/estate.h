@@ -76,6 +76,8 @@ class Estate {
     bool may_hold = false;
     bool was_present = false;
     int ticks_away = 0;
+    // What it held when it went, and others still did.
+    std::vector<ReferenceId> suspended;
   };
 
   Entries::iterator find_or_add(const ReferenceId& id);
@@ -83,6 +85,7 @@ class Estate {
   void drop(Entries::iterator entry, std::uint64_t holder);
   void review(Entries::iterator entry);
   void dispossess(std::uint64_t incarnation, Holder& holder);
+  void reinstate(std::uint64_t incarnation, Holder& holder);
 
   const std::uint64_t self_;
   const int patience_;

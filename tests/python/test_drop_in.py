@@ -150,6 +150,28 @@ def test_views_with_gaps_arrive_with_gaps():
         assert (back.is_contiguous(), back.is_leaf, back.requires_grad) == (False, True, view.requires_grad)
 
 
+@on_rank_zero()
+def test_a_view_keeps_its_rows_whole_and_an_expanded_one_stays_small():
+    assert rpc.rpc_sync(1, torch.view_as_complex, (torch.ones(3, 4, 2)[:, :2],)).shape == (3, 2)
+    assert (
+        rpc.rpc_sync(1, same, (torch.ones(1, 1000).expand(10**6, 1000),)).untyped_storage().nbytes() == 4000
+    )
+
+
+@on_rank_zero()
+def test_callbacks_run_in_the_modes_of_their_call():
+    def modes(_):
+        return torch.is_grad_enabled(), torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu")
+
+    futures = []
+    for mode in torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu"), torch.enable_grad:
+        with mode():
+            futures.append(rpc.rpc_async(1, wait_for_the_gate).then(same).then(modes))
+    rpc.rpc_sync(1, open_gate)
+    expected = [(False, False, False), (False, True, False), (True, False, True), (True, False, False)]
+    assert torch.futures.wait_all(futures) == expected
+
+
 class Detailed(Exception):  # noqa: N818
     def __init__(self, text):
         super().__init__(text)
@@ -208,6 +230,23 @@ def test_neither_a_dropped_rref_nor_a_failed_call_keeps_a_value():
     assert rpc.rpc_sync(1, count_kept) == 1
     del rref
     eventually(lambda: gc.collect() >= 0 and rpc.rpc_sync(1, count_kept) == 0)
+
+
+def keep_tracked():
+    gate.wait()
+    tensor = torch.ones(1)
+    weakref.finalize(tensor, freed.set)
+    return rpc.RRef(tensor)
+
+
+freed = forking.Event()
+
+
+@on_rank_zero()
+def test_a_result_that_nobody_awaits_is_freed_while_its_caller_sleeps():
+    rpc.rpc_async(1, keep_tracked)
+    rpc.rpc_sync(1, open_gate)
+    assert freed.wait(30)
 
 
 @on_rank_zero()

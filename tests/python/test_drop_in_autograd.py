@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import eventually
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 from workers import on_rank_zero
 
 import tensorcall as tc
@@ -41,13 +42,15 @@ def tangle(seed, depth, is_local, *inputs):
 def test_random_graphs_give_the_local_gradients_and_run_hooks_once():
     for seed in range(40):
         leaves = [torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in range(2)]
-        expected = torch.autograd.grad(sum(tangle(seed, 2, True, *leaves)).sum(), leaves, allow_unused=True)
+        expected = torch.autograd.grad(
+            sum(tangle(seed, 2, True, *leaves)).sum(), leaves, materialize_grads=True
+        )
         hooked = []
         leaves[0].register_hook(hooked.append)
         with autograd.context() as context:
             autograd.backward(context, [sum(tangle(seed, 2, False, *leaves)).sum()])
             found = autograd.get_gradients(context)
-        torch.testing.assert_close([found.get(leaf) for leaf in leaves], list(expected))
+        torch.testing.assert_close([found.get(leaf, 0 * leaf) for leaf in leaves], list(expected))
         assert len(hooked) <= 1
         assert [leaf.grad for leaf in leaves] == [None, None]
 
@@ -66,7 +69,7 @@ def double_in_place(tensor):
     return tensor.mul_(2)
 
 
-def has_leaf_parameters(module):
+def has_leaf_parameters(first, module):
     return all(
         type(each) is nn.Parameter and each.is_leaf and each.requires_grad for each in module.parameters()
     )
@@ -76,7 +79,7 @@ def has_leaf_parameters(module):
 def test_a_parameter_is_recorded_unless_it_is_part_of_a_module():
     layer = nn.Linear(2, 2)
     with autograd.context() as context:
-        assert rpc.rpc_sync(1, has_leaf_parameters, (layer,))
+        assert rpc.rpc_sync(1, has_leaf_parameters, (layer.weight, layer))
         autograd.backward(context, [rpc.rpc_sync(1, double_in_place, (layer.bias,)).sum()])
         assert autograd.get_gradients(context)[layer.bias].tolist() == [2, 2]
 
@@ -89,6 +92,30 @@ def test_a_graph_that_cannot_be_followed_is_explained():
         old.backward()
     with autograd.context() as context, pytest.raises(RuntimeError, match="another autograd context"):
         autograd.backward(context, [2 * old])
+
+
+@on_rank_zero()
+def test_a_checkpoint_works_unless_it_is_reentrant():
+    layer, batch = nn.Linear(1, 1), torch.ones(1, requires_grad=True)
+    with autograd.context() as context:
+        with pytest.raises(RuntimeError, match="use_reentrant=False"):
+            autograd.backward(context, [checkpoint(layer, batch, use_reentrant=True)])
+        autograd.backward(context, [checkpoint(layer, batch, use_reentrant=False)])
+        assert autograd.get_gradients(context)[layer.bias] == 1
+
+
+def first_of(first, second):
+    return first
+
+
+@on_rank_zero()
+def test_the_unused_part_of_a_message_gets_zeros_and_callbacks_record_their_calls():
+    used, unused = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    with autograd.context() as context:
+        future = rpc.rpc_async(1, first_of, (used, unused))
+        result = future.then(lambda done: rpc.rpc_sync(1, torch.mul, (done.wait(), 3))).wait()
+        autograd.backward(context, [result])
+        assert [autograd.get_gradients(context)[each].item() for each in (used, unused)] == [3, 0]
 
 
 def die_in_backward(tensor):

@@ -16,6 +16,7 @@ from workers import child, forking, init, on_rank_zero, succeeds
 
 import tensorcall as tc
 from tensorcall.torch import autograd, rpc
+from tensorcall.torch.rpc import _leaving
 
 gate = threading.Event()
 arrivals = []
@@ -61,6 +62,21 @@ def test_calls_to_a_killed_peer_fail_and_the_others_shut_down():
     for use in blocked.wait, owned.to_here:
         with pytest.raises(tc.PeerLostError, match="worker1"):
             use()
+
+
+@rpc.functions.async_execution
+def never_answer():
+    arrivals.append(future := torch.futures.Future())
+    return future
+
+
+@on_rank_zero(size=3, survivors=(0, 1))
+def test_shutdown_does_not_wait_for_functions_that_wait_for_a_killed_peer():
+    _leaving.QUIET_LOOKS = 2
+    for function in block, never_answer:
+        rpc.rpc_async(2, rpc.rpc_sync, (1, function))
+    eventually(lambda: rpc.rpc_sync(1, count_arrivals) == 2)
+    os.kill(rpc.rpc_sync(2, os.getpid), signal.SIGKILL)
 
 
 @pytest.mark.parametrize(("scheme", "victim"), [("file", 0), ("file", 1), ("tcp", 1)])

@@ -127,6 +127,25 @@ TEST(Counting, OneWhoComesBackFromEvictionGetsAnErrorAndDoesNotWait) {
   EXPECT_TRUE(group[kOwner].outcome(FakeGroup::id_of(subject)).value_or(Outcome()).failure);
 }
 
+TEST(Counting, OneWhoComesBackFromEvictionHoldsWhatHasNotBeenFreed) {
+  FakeGroup group(2);
+  Value received;
+  auto [reference, value] = group.keep(kOwner);
+  group.pass(kOwner, reference, 1, into(received));
+  group.deliver_all();
+  group.evict(1);
+  group.tick();
+  group.tick();
+  group.revive(1);
+  group.tick();
+  reference = {};
+  group.deliver_all();
+  EXPECT_FALSE(value.expired());
+  received = {};
+  group.deliver_all();
+  EXPECT_TRUE(value.expired());
+}
+
 // Members make, pass and drop references at random, and every message may overtake any other.
 class Shuffle {
  public:

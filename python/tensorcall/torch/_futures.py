@@ -2,19 +2,21 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 
 from .._streams import wait_for
 from ._calling import Started
+from ._modes import Modes
 
 
 class _Failing(torch.futures.Future[Any]):
     error: BaseException | None = None
 
     def set_exception(self, result: BaseException) -> None:
-        self.error = result.with_traceback(None)
+        self.error = result
         self._set_unwrap_func(_raise_a_copy)
         self.set_result(result)
 
@@ -25,6 +27,7 @@ class CallFuture(_Failing):
     def __init__(self, call: Started) -> None:
         super().__init__()
         self._call = call
+        self._modes: Modes | None = Modes()
         self._turn = threading.Lock()
         self._has_callbacks = False
         call.future.add_done_callback(self._complete)
@@ -51,11 +54,14 @@ class CallFuture(_Failing):
         if not self._turn.acquire(blocking=False) or self.done():
             return
         try:
-            value = self._call.finish()
+            finish = partial(self.set_result, self._call.finish())
         except BaseException as error:
-            self.set_exception(error)
-        else:
-            self.set_result(value)
+            finish = partial(self.set_exception, error.with_traceback(None))
+        # It holds the autograd context, which the future may long outlive.
+        modes, self._modes = self._modes, None
+        assert modes
+        with modes.restored():
+            finish()
 
 
 # The future hides what it holds from the collector, so an exception there must not get a traceback.

@@ -2,15 +2,17 @@
 
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
-from torch import Tensor, stack, strided
+from torch import Tensor, strided
 from torch.nn import Module, Parameter
+from torch.optim import Optimizer
 
 from .._native import Reference
 from ._contexts import Context
 from ._recording import record_receipt, record_sending
+from ._views import reduce_view
 
 # A record or None, a pickle or None, and the parts. Without a pickle, the parts are the values.
 Packet = tuple[Any, ...]
@@ -47,10 +49,14 @@ def unpack(packet: Packet) -> Sequence[Any]:
 
 
 def _dump(values: object, is_recorded: bool) -> tuple[bytes, list[object]]:
-    stream = io.BytesIO()
-    pickler = _Pickler(stream, is_recorded)
-    pickler.dump(values)
-    return stream.getvalue(), pickler.parts
+    owned: set[int] = set()
+    while True:
+        stream = io.BytesIO()
+        pickler = _Pickler(stream, is_recorded, owned)
+        pickler.dump(values)
+        # A parameter may have come before its module.
+        if not owned or owned.isdisjoint(map(id, pickler.parts)):
+            return stream.getvalue(), pickler.parts
 
 
 # A pickle names it, and its reader supplies what it stands for.
@@ -58,27 +64,22 @@ def _part(index: int) -> NoReturn:
     raise NotImplementedError
 
 
-def _not_contiguous(tensor: Tensor) -> Tensor:
-    """Only the elements of a view travel, and PyTorch's users expect it to arrive with gaps."""
-    if not tensor.is_contiguous():
-        return tensor
-    if tensor.is_leaf and tensor.requires_grad:
-        return _not_contiguous(tensor.detach()).detach().requires_grad_()
-    return stack((tensor, tensor), dim=-1)[..., 0]
-
-
 class _Pickler(pickle.Pickler):
-    def __init__(self, stream: io.BytesIO, is_recorded: bool) -> None:
+    """A module or an optimizer arrives as a copy that trains on its own, so its parameters must be leaves,
+    and are not recorded. `owned` gathers their ids."""
+
+    def __init__(self, stream: io.BytesIO, is_recorded: bool, owned: set[int]) -> None:
         super().__init__(stream, protocol=5)
         self.parts: list[object] = []
         self._is_recorded = is_recorded
-        self._in_modules: set[int] = set()
+        self._owned = owned
 
     def reducer_override(self, value: Any) -> Any:
         if type(value) is Tensor or (type(value) is Parameter and self._records(value)):
-            if value.layout is strided and not value.is_contiguous():
-                return _not_contiguous, (_Part(value),)
-            return self._reduce_to_part(value)
+            if value.layout is not strided or value.is_contiguous():
+                return self._reduce_to_part(value)
+            rebuild, tensor, arguments = reduce_view(value, self._is_recorded)
+            return rebuild, (_Part(tensor), *arguments)
         if type(value) is _Part:
             return self._reduce_to_part(value.tensor)
         if type(value) is Reference:
@@ -86,12 +87,16 @@ class _Pickler(pickle.Pickler):
         if isinstance(value, Travels):
             return value._reduce_in_call()
         if self._is_recorded and isinstance(value, Module):
-            self._in_modules.update(map(id, value._parameters.values()))
+            self._own(value._parameters.values())
+        elif self._is_recorded and isinstance(value, Optimizer):
+            self._own(each for group in value.param_groups for each in group["params"])
         return NotImplemented
 
-    # A module arrives as a copy that can be trained on its own, so its parameters must be leaves.
+    def _own(self, parameters: Iterable[object]) -> None:
+        self._owned.update(id(each) for each in parameters if type(each) is Parameter)
+
     def _records(self, parameter: Parameter) -> bool:
-        return self._is_recorded and parameter.requires_grad and id(parameter) not in self._in_modules
+        return self._is_recorded and parameter.requires_grad and id(parameter) not in self._owned
 
     def _reduce_to_part(self, value: object) -> tuple[Any, ...]:
         self.parts.append(value)

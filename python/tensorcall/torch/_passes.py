@@ -73,6 +73,11 @@ class Pass:
                 continue
             if (sequence := node._sequence_nr()) < _FIRST_ORDINARY:
                 node._set_sequence_nr(sequence + _FIRST_ORDINARY)
+            if kind.__name__ == "CheckpointFunctionBackward":
+                raise UsageError(
+                    "the graph has a checkpoint that hides what is in it from a distributed pass: "
+                    "make it with use_reentrant=False"
+                )
             if kind is not _RECEIVED:
                 stack += [following for following, _ in node.next_functions]
             elif node.record[0] == self._context.id:

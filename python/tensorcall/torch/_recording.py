@@ -25,14 +25,20 @@ class Sent(torch.autograd.Function):
 
     @staticmethod
     def forward(node: Any, *tensors: Tensor) -> Tensor:
-        node.devices = [tensor.device for tensor in tensors]
+        node.forms = [(tensor.shape, tensor.dtype, tensor.layout, tensor.device) for tensor in tensors]
         return _ANCHOR.detach()
 
     @staticmethod
-    def backward(node: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(node: Any, _: Tensor) -> tuple[Tensor, ...]:
         assert this_thread.running
-        gradients = zip(this_thread.running.collect(node.number), node.devices, strict=True)
-        return tuple(gradient if gradient is None else gradient.to(device) for gradient, device in gradients)
+        gradients = zip(this_thread.running.collect(node.number), node.forms, strict=True)
+        # As in PyTorch, what the receiver has not used gets zeros if it has used any of the message.
+        return tuple(
+            torch.zeros(shape, dtype=dtype, layout=layout, device=device)
+            if gradient is None
+            else gradient.to(device)
+            for gradient, (shape, dtype, layout, device) in gradients
+        )
 
 
 class Received(torch.autograd.Function):

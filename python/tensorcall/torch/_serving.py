@@ -45,6 +45,8 @@ def _keep(box: Box, context: Context | None) -> Box:
 
 
 def _serve(worker: Worker, request: Packet, subject: Box | None, wrap: Wrap) -> object:
+    # Whatever ran on this thread before may have left it off.
+    torch._C._set_grad_enabled(True)
     this_thread.context = context = request[0] and worker.contexts.enter(request[0][0])
     try:
         try:
@@ -76,8 +78,6 @@ def _serve(worker: Worker, request: Packet, subject: Box | None, wrap: Wrap) -> 
         raise
     finally:
         this_thread.context = None
-        # The thread goes on to serve others.
-        torch._C._set_grad_enabled(True)
 
 
 def _is_operator(function: object) -> bool:

@@ -75,7 +75,8 @@ class Worker(ProcessGroupAgent):
         self.rpc_timeout = rpc_timeout
         self.caller = self.with_options(timeout=rpc_timeout or None)
         self.contexts = Contexts(info.id)
-        self._gone: set[int] = set()
+        # The ranks of those who have left.
+        self.gone: set[int] = set()
         self.offer(self.end_context)
         self.serve(lambda *references: True, name="greet")
         self.watch_members(self._on_change)
@@ -85,13 +86,17 @@ class Worker(ProcessGroupAgent):
         self._agent.serve(function.__name__, _Served(function, self._handlers.own_loop), False, None)
 
     def caller_with(self, timeout: float) -> Caller:
-        return self.caller if timeout == UNSET_TIMEOUT else self.with_options(timeout=timeout or None)
+        if timeout == UNSET_TIMEOUT:
+            return self.caller
+        if not timeout >= 0:
+            raise UsageError(f"timeout is {timeout!r}, but must be a number of seconds, or 0 for none")
+        return self.with_options(timeout=timeout or None)
 
     def open_context(self) -> Context:
         return self.contexts.create(self._incarnation)
 
     def end_context(self, context_id: int) -> None:
-        for rank in self.contexts.end(context_id) - self._gone:
+        for rank in self.contexts.end(context_id) - self.gone:
             with contextlib.suppress(UsageError):  # This worker has left.
                 self.send(rank, "end_context", context_id)
 
@@ -101,9 +106,9 @@ class Worker(ProcessGroupAgent):
 
     def _on_change(self, change: MemberChange) -> None:
         if change.kind == "joined":
-            self._gone.discard(change.member.rank)
+            self.gone.discard(change.member.rank)
             return
-        self._gone.add(change.member.rank)
+        self.gone.add(change.member.rank)
         for context_id in self.contexts.created_by(change.member.rank, change.member.incarnation):
             self.contexts.end(context_id)
 

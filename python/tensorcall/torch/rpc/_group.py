@@ -8,11 +8,12 @@ from .._backward import serve_passes
 from .._futures import make_collections_fail_early
 from .._serving import serve_calls
 from .._worker import Worker, WorkerInfo, current, process
+from ._leaving import Leaving
 from ._meeting import Meeting, meeting_at
 from ._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
 
 _claiming = threading.Lock()
-_meetings: dict[Worker, Meeting] = {}
+_stays: dict[Worker, tuple[Meeting, Leaving]] = {}
 
 
 def is_available() -> bool:
@@ -43,7 +44,7 @@ def init_rpc(
         worker = Worker(info, options.rpc_timeout, device_maps=options.device_maps, **meeting.options)
         # Its handlers may run before `join` returns.
         process.worker = worker
-    _meetings[worker] = meeting
+    _stays[worker] = meeting, Leaving(worker, meeting.is_dynamic)
     try:
         make_collections_fail_early(True)
         serve_calls(worker)
@@ -59,13 +60,14 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     that is 0. In a dynamic group it waits only for this worker's calls, and unless `graceful`, for
     nothing."""
     worker = current()
+    meeting, leaving = _stays[worker]
     try:
         if graceful:
-            _meetings[worker].prepare_to_leave()
-            worker.shutdown(timeout or None)
+            meeting.prepare_to_leave()
+            leaving.wait(timeout or None)
     finally:
         worker.close()
-        if meeting := _meetings.pop(worker, None):
+        if _stays.pop(worker, None):
             meeting.close()
             make_collections_fail_early(False)
             process.worker = None

@@ -76,7 +76,7 @@ class RRef(Travels, Generic[T]):
         """A copy of the value, once it exists. The owner gets the value itself."""
         if self.is_owner():
             return self.local_value()
-        value: T = call(self._worker, self._reference, _to_here, None, None, timeout)
+        value: T = call(self._worker, self._reference, to_here, None, None, timeout)
         return value
 
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
@@ -142,7 +142,7 @@ class _Proxy:
         return lambda *args, **kwargs: self.__invoke(method, args, kwargs, self.__timeout)
 
 
-def _to_here(value: T) -> T:
+def to_here(value: T) -> T:
     return value
 
 
