@@ -4,7 +4,6 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from torch import Tensor
 
@@ -28,8 +27,11 @@ class Conductor:
         self._retain_graph = retain_graph
         self._own = Pass(context, self._key[1], self._ask)
         self._own.offer = self._start_with
-        self._unstarted: set[int] = set()
-        self._started: list[Future[Any]] = []
+        # By rank, how many of its messages were reached.
+        self._unstarted: dict[int, int] = {}
+        self._started: dict[int, Future[dict[int, Gradients]]] = {}
+        # Those that got all their gradients at the start. They wait for nobody, so they answer with ours.
+        self._answering: set[int] = set()
 
     def conduct(self, roots: Sequence[Tensor]) -> None:
         try:
@@ -39,13 +41,13 @@ class Conductor:
             finally:
                 self._start_the_rest()
         except Error:
-            for run in self._started:
+            for run in self._started.values():
                 run.wait()
             raise
         finally:
             # It refers to this object, and a failed one stays in its context.
             del self._own
-        for error in [run.exception() for run in self._started]:
+        for error in [run.exception() for run in self._started.values()]:
             if error:
                 raise error
 
@@ -58,13 +60,16 @@ class Conductor:
                     senders[sender][number] = receiver
             if not senders:
                 return
-            reached = {self._rank: self._own.reach(senders.pop(self._rank, {}))}
-            self._unstarted.update(senders)
-            call = self._worker.caller.call_async
-            replies = {
-                rank: call(rank, "reach", *self._key, receivers) for rank, receivers in senders.items()
-            }
-            reached |= {rank: reply.result() for rank, reply in replies.items()}
+            reached = {self._rank: self._own.reach(senders.pop(self._rank))} if self._rank in senders else {}
+            replies = {}
+            for rank, receivers in senders.items():
+                self._unstarted[rank] = self._unstarted.get(rank, 0) + len(receivers)
+                if len(senders) == 1:
+                    reached[rank] = self._worker.caller.call(rank, "reach", *self._key, receivers)
+                else:
+                    replies[rank] = self._worker.caller.call_async(rank, "reach", *self._key, receivers)
+            for rank, reply in replies.items():
+                reached[rank] = reply.result()
 
     # A worker can do nothing before its first gradients, so they go with the call that starts it.
     def _start_with(self, rank: int, number: int, gradients: Gradients) -> bool:
@@ -78,13 +83,16 @@ class Conductor:
             self._start(rank, {})
 
     def _start(self, rank: int, at_hand: dict[int, Gradients]) -> None:
-        self._unstarted.remove(rank)
-        self._started.append(
-            self._worker.caller.call_async(rank, "run", *self._key, at_hand, self._retain_graph)
-        )
+        answers = self._unstarted.pop(rank) == len(at_hand)
+        if answers:
+            self._answering.add(rank)
+        request = *self._key, at_hand, self._retain_graph, self._rank if answers else None
+        self._started[rank] = self._worker.caller.call_async(rank, "run", *request)
 
     def _ask(self, receiver: int, number: int) -> Gradients:
         self._start_the_rest()
+        if receiver in self._answering:
+            return self._started[receiver].result().pop(number)
         return _ask(self._worker, *self._key, receiver, number)
 
 
@@ -96,10 +104,24 @@ def serve_passes(worker: Worker) -> None:
         )
         return share.reach(receivers)
 
-    def run(context_id: int, pass_id: int, at_hand: dict[int, Gradients], retain_graph: bool) -> None:
+    def run(
+        context_id: int,
+        pass_id: int,
+        at_hand: dict[int, Gradients],
+        retain_graph: bool,
+        answer_to: int | None,
+    ) -> dict[int, Gradients]:
+        answer = {}
+
+        def add_to_answer(sender: int, number: int, gradients: Gradients) -> bool:
+            if sender == answer_to:
+                answer[number] = gradients
+            return sender == answer_to
+
         share = worker.contexts.find(context_id).passes[pass_id]
-        share.at_hand.update(at_hand)
+        share.at_hand, share.offer = at_hand, add_to_answer
         share.run((), retain_graph)
+        return answer
 
     def claim(context_id: int, pass_id: int, message: Message) -> Deferred:
         return Deferred(partial(worker.contexts.find(context_id).passes[pass_id].claim, message))

@@ -22,7 +22,7 @@ from torch import Tensor
 from .._errors import Error, UsageError
 from .._native import Answer
 from ._contexts import Context, this_thread
-from ._recording import Received
+from ._recording import NOTHING, Received
 
 Gradients = Sequence[Tensor | None]
 # Its sender's rank, and its number there.
@@ -30,6 +30,7 @@ Message = tuple[int, int]
 
 _RECEIVED: Any = Received._backward_cls
 _ACCUMULATES: Any = torch._C._functions.AccumulateGrad
+_ENGINE: Any = torch.autograd.Variable._execution_engine
 # The sequence numbers below this one are left to the nodes of sent messages.
 _FIRST_ORDINARY = 1 << 48
 
@@ -48,7 +49,7 @@ class Pass:
         self._found: list[tuple[Tensor, Tensor]] = []
         # Gradients that need not be asked for, by the message's number.
         self.at_hand: dict[int, Gradients] = {}
-        # Takes the first gradients for a sender, or returns False.
+        # Takes gradients that have a quicker way to their sender than being asked for, or returns False.
         self.offer: Callable[[int, int, Gradients], bool] = lambda sender, number, gradients: False
 
         self._lock = threading.Lock()
@@ -97,12 +98,13 @@ class Pass:
 
     def run(self, roots: Sequence[Tensor], retain_graph: bool) -> None:
         ends = [self._context.sent[number] for number in self._receivers]
-        seeds = [*map(torch.ones_like, roots), *map(Tensor.detach, ends)]
+        seeds = (*map(torch.ones_like, roots), *[NOTHING] * len(ends))
         hooks = [node.register_prehook(partial(self._divert, node.variable)) for node in self._accumulators]
         outer, this_thread.running = this_thread.running, self
         try:
             with torch.autograd.set_multithreading_enabled(False):
-                torch.autograd.backward([*roots, *ends], seeds, retain_graph)
+                # `torch.autograd.backward` would take as long again to check what is known here.
+                _ENGINE.run_backward((*roots, *ends), seeds, retain_graph, False, (), True, True)
             self._add_to_context()
         except BaseException as error:
             failure = f"backward failed on rank {self._context.rank} with {type(error).__name__}: {error}"
@@ -169,7 +171,7 @@ class Pass:
 
     def _add_to_context(self) -> None:
         addresses = [_address(gradient) for _, gradient in self._found]
-        sharers = Counter(addresses)
+        shared = () if len(set(addresses)) == len(addresses) else Counter(addresses) - Counter(set(addresses))
         totals = self._context.gradients
         with self._context.lock:
             for (leaf, gradient), address in zip(self._found, addresses, strict=True):
@@ -177,9 +179,9 @@ class Pass:
                     # A sparse tensor can be added to a dense one, but not the other way round.
                     totals[leaf] = gradient + total if total.is_sparse else total + gradient
                 elif gradient.layout is not torch.strided:
-                    is_own = sharers[address] == 1 and _values(gradient).is_contiguous()
+                    is_own = address not in shared and _values(gradient).is_contiguous()
                     totals[leaf] = gradient if is_own else gradient.clone()
-                elif sharers[address] == 1 and gradient.stride() == leaf.stride():
+                elif address not in shared and gradient.stride() == leaf.stride():
                     totals[leaf] = gradient
                 else:
                     totals[leaf] = torch.empty_like(leaf, requires_grad=False, layout=torch.strided).copy_(

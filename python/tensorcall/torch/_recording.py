@@ -18,6 +18,7 @@ _numbers = itertools.count()
 # then take the outputs for views, which must not be changed in place.
 with torch.inference_mode(False):
     _ANCHOR = torch.empty(0, device="cpu", requires_grad=True)
+    NOTHING = _ANCHOR.detach()
 
 
 class Sent(torch.autograd.Function):
@@ -84,8 +85,10 @@ def record_receipt(record: Record, parts: Sequence[Any]) -> Sequence[Any]:
     return tied
 
 
+# The base's `apply` is the same, less the checks for functorch.
 def _apply(function: Any, *inputs: object) -> Any:
+    apply = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
     if torch.is_grad_enabled():
-        return function.apply(*inputs)
+        return apply(*inputs)
     with torch.enable_grad():
-        return function.apply(*inputs)
+        return apply(*inputs)
