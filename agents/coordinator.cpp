@@ -82,7 +82,7 @@ std::vector<Listing> Coordinator::rivals_of(const Listing& member) const {
 
 void Coordinator::on_resume(const LinkPtr& link, const wire::Resume& resume) {
   const core::Time joined_at = core::Clock::now() - std::max(Duration(resume.age_ns), Duration::zero());
-  followers_.try_emplace(
+  followers_.insert_or_assign(
       link, Follower{from_wire(resume.member), resume.arrived, resume, resume.number, joined_at});
 }
 
@@ -130,7 +130,7 @@ bool Coordinator::admit(const LinkPtr& link, Follower& follower) {
     decide(rival);
   }
   // Its earlier link has failed at its end, or both ends have dialled at once.
-  if (const LinkPtr other = link_to(member.rank)) {
+  if (const LinkPtr other = link_to(member.rank); other && other != link) {
     const bool is_stale = follower.resume_number < followers_.at(other).resume_number;
     (is_stale ? link : other)->close("the member has connected again");
     if (is_stale) return false;

@@ -109,14 +109,22 @@ void Follower::on_roster(const wire::Roster& roster) {
   }
 }
 
+// While an earlier link is open, neither end would dial.
 void Follower::on_closed(const LinkPtr& link) {
-  if (link == link_) link_ = {};
+  earlier_links_.erase(link);
+  if (link != link_) return;
+  link_ = {};
+  if (!earlier_links_.empty())
+    follow(earlier_links_.extract(earlier_links_.begin()).value(), Listing(leader_));
 }
 
 // In a shutdown the old link may be bringing the news that it is over, so the coordinator closes that one.
 void Follower::follow(const LinkPtr& link, const Listing& senior) {
-  if (link_ && !(has_arrived_ && leader_.incarnation == senior.incarnation))
-    link_->close("a newer link has taken its place");
+  if (link_) earlier_links_.insert(link_);
+  if (!has_arrived_ || leader_.incarnation != senior.incarnation) {
+    for (const LinkPtr& earlier : std::exchange(earlier_links_, {}))
+      earlier->close("a newer link has taken its place");
+  }
   link_ = link;
   leader_ = senior;
   wire::Resume resume;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <set>
 #include <vector>
 
 #include "agents/seat.h"
@@ -40,6 +41,8 @@ class Follower {
 
   const Seat& seat_;
   LinkPtr link_;
+  // To the same member, and only in a shutdown.
+  std::set<LinkPtr> earlier_links_;
   Listing leader_;
   bool has_arrived_ = false;
   std::int64_t resumes_ = 0;
