@@ -32,7 +32,9 @@ void Coordinator::step(bool is_in_charge) {
   }
   std::set<LinkPtr> admitted;
   for (const LinkPtr& link : waiting) {
-    admit(link, followers_.at(link)) ? void(admitted.insert(link)) : void(followers_.erase(link));
+    // A later link of the same member may just have taken its place.
+    if (!followers_.contains(link)) continue;
+    admit(link, followers_.at(link)) ? void(admitted.insert(link)) : on_closed(link);
   }
   if (changed_.empty() && admitted.empty()) return;
 

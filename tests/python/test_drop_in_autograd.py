@@ -118,6 +118,17 @@ def test_the_unused_part_of_a_message_gets_zeros_and_callbacks_record_their_call
         assert [autograd.get_gradients(context)[each].item() for each in (used, unused)] == [3, 0]
 
 
+@on_rank_zero()
+def test_a_view_stays_in_its_graph_whatever_the_mode_in_which_it_arrives():
+    leaf = torch.ones(2, 2, requires_grad=True)
+    with autograd.context() as context:
+        with torch.no_grad():
+            future = rpc.rpc_async(1, torch.select, (leaf, 1, 0))
+            column = future.wait()
+        autograd.backward(context, [column.sum()])
+        assert autograd.get_gradients(context)[leaf].tolist() == [[1, 0], [1, 0]]
+
+
 def die_in_backward(tensor):
     result = 2 * tensor
     result.register_hook(lambda _: os.kill(os.getpid(), signal.SIGKILL))

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -16,7 +15,7 @@ class _Failing(torch.futures.Future[Any]):
     error: BaseException | None = None
 
     def set_exception(self, result: BaseException) -> None:
-        self.error = result
+        self.error = result.with_traceback(None)
         self._set_unwrap_func(_raise_a_copy)
         self.set_result(result)
 
@@ -53,15 +52,16 @@ class CallFuture(_Failing):
     def _complete(self, _: object = None) -> None:
         if not self._turn.acquire(blocking=False) or self.done():
             return
-        try:
-            finish = partial(self.set_result, self._call.finish())
-        except BaseException as error:
-            finish = partial(self.set_exception, error.with_traceback(None))
         # It holds the autograd context, which the future may long outlive.
         modes, self._modes = self._modes, None
         assert modes
         with modes.restored():
-            finish()
+            try:
+                value = self._call.finish()
+            except BaseException as error:
+                self.set_exception(error)
+            else:
+                self.set_result(value)
 
 
 # The future hides what it holds from the collector, so an exception there must not get a traceback.

@@ -9,8 +9,11 @@ from torch import Tensor
 
 def reduce_view(view: Tensor, is_recorded: bool) -> tuple[Callable[..., Tensor], Tensor, tuple[Any, ...]]:
     """A function, the tensor to send, and the further arguments with which the first rebuilds the view."""
+    is_expanded = any(
+        stride == 0 and size > 1 for size, stride in zip(view.shape, view.stride(), strict=True)
+    )
     # A recorded one needs a gradient for each of its elements.
-    if 0 in view.stride() and not (is_recorded and view.requires_grad):
+    if is_expanded and not (is_recorded and view.requires_grad):
         distinct = view.detach()[tuple(slice(None if stride else 1) for stride in view.stride())]
         return _expanded, distinct, (tuple(view.shape), view.requires_grad)
     return _with_gaps, view, (view.stride(-1) == 1 and view.numel() > view.size(-1),)
@@ -20,6 +23,8 @@ def _expanded(distinct: Tensor, shape: tuple[int, ...], requires_grad: bool) -> 
     return distinct.expand(shape).requires_grad_(requires_grad)
 
 
+# Whatever the mode of the thread that reads it, a recorded tensor must stay in its graph.
+@torch.enable_grad()  # type: ignore[no-untyped-call]
 def _with_gaps(tensor: Tensor, has_whole_rows: bool) -> Tensor:
     if not tensor.is_contiguous():
         return tensor

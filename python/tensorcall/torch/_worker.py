@@ -75,8 +75,8 @@ class Worker(ProcessGroupAgent):
         self.rpc_timeout = rpc_timeout
         self.caller = self.with_options(timeout=rpc_timeout or None)
         self.contexts = Contexts(info.id)
-        # The ranks of those who have left.
-        self.gone: set[int] = set()
+        self.has_lost_a_peer = False
+        self._gone: set[int] = set()
         self.offer(self.end_context)
         self.serve(lambda *references: True, name="greet")
         self.watch_members(self._on_change)
@@ -96,7 +96,7 @@ class Worker(ProcessGroupAgent):
         return self.contexts.create(self._incarnation)
 
     def end_context(self, context_id: int) -> None:
-        for rank in self.contexts.end(context_id) - self.gone:
+        for rank in self.contexts.end(context_id) - self._gone:
             with contextlib.suppress(UsageError):  # This worker has left.
                 self.send(rank, "end_context", context_id)
 
@@ -106,9 +106,10 @@ class Worker(ProcessGroupAgent):
 
     def _on_change(self, change: MemberChange) -> None:
         if change.kind == "joined":
-            self.gone.discard(change.member.rank)
+            self._gone.discard(change.member.rank)
             return
-        self.gone.add(change.member.rank)
+        self.has_lost_a_peer = True
+        self._gone.add(change.member.rank)
         for context_id in self.contexts.created_by(change.member.rank, change.member.incarnation):
             self.contexts.end(context_id)
 

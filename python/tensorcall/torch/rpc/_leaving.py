@@ -1,6 +1,5 @@
 """A graceful shutdown that does not wait for ever on a function which waits for a worker that has died."""
 
-import contextlib
 import threading
 
 from ..._errors import Error, UsageError
@@ -38,29 +37,30 @@ class Leaving:
     def is_quiet(self, own_calls: int = 1) -> bool:
         return self._has_begun and self._worker._agent.awaited_calls() <= own_calls
 
+    # A handler cannot close the worker, since a shutdown that has just succeeded would wait for it.
     def give_up(self) -> None:
-        logger.warning("%s shuts down without the functions that still run for nobody", self._worker.name)
         self._has_given_up = True
-        self._worker.close()
 
     def _watch(self) -> None:
         looks = 0
-        while looks < QUIET_LOOKS:
-            if self._ended.wait(1):
+        while not self._ended.wait(1):
+            if self._has_given_up:
+                logger.warning("%s shuts down without the functions that run for nobody", self._worker.name)
+                self._worker.close()
                 return
             try:
                 others = self._others()
                 is_quiet = others is not None and self.is_quiet(0) and all(self._ask(others, "is_quiet"))
+                looks = looks + 1 if is_quiet else 0
+                if others is not None and looks >= QUIET_LOOKS:
+                    self.give_up()
+                    self._ask(others, "give_up")
             except Error:
-                is_quiet = False
-            looks = looks + 1 if is_quiet else 0
-        with contextlib.suppress(Error):  # They close without an answer.
-            self._ask(others or [], "give_up")
-        self.give_up()
+                looks = 0
 
     def _others(self) -> list[int] | None:
         """Those that this worker watches too. None if nobody has gone, or another one does the watching."""
-        if not self._worker.gone:
+        if not self._worker.has_lost_a_peer:
             return None
         if self._is_dynamic:
             return []
