@@ -87,7 +87,7 @@ def record_receipt(record: Record, parts: Sequence[Any]) -> Sequence[Any]:
 
 # The base's `apply` is the same, less the checks for functorch.
 def _apply(function: Any, *inputs: object) -> Any:
-    apply = super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    apply = super(torch.autograd.Function, function).apply
     if torch.is_grad_enabled():
         return apply(*inputs)
     with torch.enable_grad():
