@@ -24,7 +24,7 @@ def _expanded(distinct: Tensor, shape: tuple[int, ...], requires_grad: bool) -> 
 
 
 # Whatever the mode of the thread that reads it, a recorded tensor must stay in its graph.
-@torch.enable_grad()  # type: ignore[no-untyped-call]
+@torch.enable_grad()
 def _with_gaps(tensor: Tensor, has_whole_rows: bool) -> Tensor:
     if not tensor.is_contiguous():
         return tensor
