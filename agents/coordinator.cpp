@@ -42,9 +42,12 @@ void Coordinator::step(bool is_in_charge) {
   for (const auto& [rank, listing] : seat_.roster.all()) everyone.push_back(rank);
   const std::string whole = admitted.empty() ? "" : encode_roster(seat_.roster, everyone);
   const std::string news = changed_.empty() ? "" : encode_roster(seat_.roster, std::exchange(changed_, {}));
+  // Newcomers first. If this member dies in between, the others must not know of one that is still joining.
   for (const auto& [link, follower] : followers_) {
-    if (const std::string& bytes = admitted.contains(link) ? whole : news; !bytes.empty())
-      link->send_control(bytes);
+    if (admitted.contains(link)) link->send_control(whole);
+  }
+  for (const auto& [link, follower] : followers_) {
+    if (!admitted.contains(link) && !news.empty()) link->send_control(news);
   }
 }
 

@@ -197,3 +197,12 @@ def test_the_example_finishes_though_an_actor_is_killed(options):
         with program(without_rank, options) as second:
             assert output_of(second) == ""
         assert f"total reward: {sum(n * n for n in range(20))}\n" in output_of(learner)
+
+
+@pytest.mark.parametrize("attempt", range(5))
+def test_a_newcomer_has_joined_even_if_rank_0_dies_as_it_tells_of_it(options, attempt):
+    with actor(options, "founder", rank=0) as founder, joined(options, elastic=True, rank=1) as agent:
+        agent.watch_members(lambda change: change.member.rank == 2 and founder.kill())
+        with actor(options, rank=2) as newcomer:
+            eventually(lambda: [member.rank for member in agent.members()] == [1, 2])
+            assert agent.call(2, "getpid") == newcomer.pid
