@@ -4,6 +4,7 @@ tensorcall_layer(agents
     agent.cpp
     attempt.cpp
     authenticator.cpp
+    collectives.cpp
     coordinator.cpp
     dialler.cpp
     environment.cpp

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <tuple>
 
 #include <tensorcall/agent.h>
@@ -33,6 +34,19 @@ detail::Ref<detail::Pending> Caller::start(detail::CallStyle style, Peer peer, s
 Reference Caller::start_remote(Peer peer, std::string_view function, std::span<const Value> arguments) const {
   detail::Group& own = group();
   return own.engine().remote(own.callee(peer, options_), function, arguments, options_).as<Reference>();
+}
+
+void Caller::barrier(const std::vector<int>& ranks) const {
+  group().collect(*this, "barrier", ranks, ranks.empty() ? 0 : std::ranges::min(ranks), {});
+}
+
+Value Caller::broadcast_value(const Value& value, Peer root, const std::vector<int>& ranks) const {
+  const int rank = group().rank_of(root);
+  return std::move(group().collect(*this, "broadcast from rank " + std::to_string(rank), ranks, rank, value)[0]);
+}
+
+std::vector<Value> Caller::gather_values(const Value& value, const std::vector<int>& ranks) const {
+  return group().collect(*this, "gather", ranks, std::nullopt, value);
 }
 
 ProcessGroupAgent::ProcessGroupAgent(Options options)
@@ -84,6 +98,7 @@ int ProcessGroupAgent::world_size() const noexcept {
   return lineage_.forked() ? group_->options().world_size : group_->world_size();
 }
 const std::string& ProcessGroupAgent::name() const noexcept { return group_->options().name; }
+const Options& ProcessGroupAgent::options() const noexcept { return group_->options(); }
 
 int ProcessGroupAgent::rank_of(Peer peer) const { return group().rank_of(peer); }
 std::string ProcessGroupAgent::name_of(Peer peer) const { return group().name_of(peer); }

@@ -1,10 +1,12 @@
 #include "agents/group.h"
 
 #include <algorithm>
+#include <numeric>
 #include <thread>
 
 #include <fmt/core.h>
 
+#include "agents/collectives.h"
 #include "agents/listening.h"
 #include "agents/membership.h"
 #include "agents/referencing.h"
@@ -25,6 +27,7 @@ Group::Group(Options options)
       shm_(std::make_shared<transport::ShmTransport>(loop_)),
       transports_(choose_transports()),
       roster_(std::make_shared<agents::Roster>(engine_->scheduler(), engine_->logger())),
+      collectives_(std::make_unique<agents::Collectives>(*engine_, *roster_)),
       rank_(options_.rank) {}
 
 Group::~Group() = default;
@@ -135,6 +138,27 @@ Value Group::local(const Value& reference, Duration timeout) const {
     throw TimeoutError(fmt::format("the reference had no value after {:g} s", core::seconds(timeout)));
   if (outcome->failure) outcome->failure->raise("use of a reference");
   return outcome->value;
+}
+
+std::vector<Value> Group::collect(const Caller& caller, std::string what, std::vector<int> ranks,
+                                  std::optional<int> root, const Value& own) const {
+  peers();
+  if (engine_->closing()) throw UsageError("this agent has left its group, and can take no part in a " + what);
+  if (ranks.empty()) {
+    if (options_.elastic) throw UsageError(fmt::format("in an elastic group, a {} must be given its ranks", what));
+    ranks.resize(options_.world_size);
+    std::iota(ranks.begin(), ranks.end(), 0);
+  }
+  std::ranges::sort(ranks);
+  if (const auto twice = std::ranges::adjacent_find(ranks); twice != ranks.end())
+    throw UsageError(fmt::format("the ranks of a {} have rank {} twice", what, *twice));
+  for (const int each : ranks) rank_of(each);
+  for (const int needed : {rank(), root.value_or(rank())}) {
+    if (!std::ranges::binary_search(ranks, needed))
+      throw UsageError(fmt::format("the ranks of a {} lack rank {}, which takes part", what, needed));
+  }
+  const Duration timeout = caller.options_.timeout.value_or(options_.call_timeout);
+  return collectives_->run(caller, {std::move(what), std::move(ranks), rank(), root, timeout}, own);
 }
 
 Group::Transports Group::choose_transports() const {

@@ -17,6 +17,7 @@
 namespace tensorcall {
 namespace agents {
 
+class Collectives;
 class Mailbox;
 class Membership;
 struct Secret;
@@ -29,6 +30,8 @@ class Group {
  public:
   explicit Group(Options options);
   ~Group();
+
+  static Group& of(const ProcessGroupAgent& agent) noexcept { return *agent.owned_; }
 
   const Options& options() const noexcept { return options_; }
   rpc::Engine& engine() const noexcept { return *engine_; }
@@ -58,6 +61,9 @@ class Group {
   rpc::Engine::Callee callee(Peer peer, const CallOptions& options) const;
   Value keep(const Value& value) const;
   Value local(const Value& reference, Duration timeout) const;
+  // The values of `root`, or else of all `ranks`, in rank order.
+  std::vector<Value> collect(const Caller& caller, std::string what, std::vector<int> ranks,
+                             std::optional<int> root, const Value& own) const;
 
  private:
   using Transports = std::vector<std::shared_ptr<Transport>>;
@@ -79,6 +85,7 @@ class Group {
   const std::shared_ptr<transport::ShmTransport> shm_;
   const Transports transports_;
   const std::shared_ptr<agents::Roster> roster_;
+  const std::unique_ptr<agents::Collectives> collectives_;
   std::atomic<int> rank_;
 
   std::mutex authenticators_mutex_;

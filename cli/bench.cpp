@@ -8,8 +8,24 @@
 
 #include "cli/bench_pair.h"
 #include "cli/bench_size.h"
+#include "cli/bench_sparse.h"
 
 namespace tensorcall::cli {
+namespace {
+
+CLI::App* add_sparse_command(CLI::App& bench, const std::shared_ptr<SparsePlan>& plan) {
+  CLI::App* command = bench.add_subcommand("sparse", "Measure an embedding table with a server and two trainers");
+  command->add_option("--rows", plan->rows, "Rows of 8 floats")
+      ->capture_default_str()
+      ->check(CLI::Range(std::int64_t{1}, std::int64_t{2'000'000'000}));
+  command->add_option("--seconds", plan->seconds, "How long to measure")
+      ->capture_default_str()
+      ->check(CLI::Range(0.001, 3600.0));
+  command->add_flag("--json", plan->json, "Print a JSON object");
+  return command;
+}
+
+}  // namespace
 
 void add_bench_command(CLI::App& app, int& status) {
   CLI::App* command = app.add_subcommand("bench", "Measure the round trip of an echo between two ranks");
@@ -32,7 +48,15 @@ void add_bench_command(CLI::App& app, int& status) {
         }
       });
   command->add_flag("--json", plan->json, "Print one JSON object a line");
-  command->callback([plan, &status] { status = run_bench(*plan); });
+
+  const auto sparse_plan = std::make_shared<SparsePlan>();
+  CLI::App* sparse = add_sparse_command(*command, sparse_plan);
+  for (const char* name : {"--transport", "--bytes"}) sparse->excludes(command->get_option(name));
+  command->require_subcommand(0, 1);
+  command->callback([=, &status] {
+    sparse_plan->json |= plan->json;
+    status = sparse->parsed() ? run_sparse_bench(*sparse_plan) : run_bench(*plan);
+  });
 }
 
 }  // namespace tensorcall::cli

@@ -5,6 +5,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/agent.cpp
   native/allocations.cpp
   native/calling.cpp
+  native/collectives.cpp
   native/dlpack.cpp
   native/errands.cpp
   native/errors.cpp
@@ -23,5 +24,9 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/served_call.cpp
   native/streams.cpp
   native/to_python.cpp
-  native/torch.cpp)
-target_link_libraries(_native PRIVATE tensorcall_agents)
+  native/torch.cpp
+  native/training/clients.cpp
+  native/training/embedding.cpp
+  native/training/federated.cpp
+  native/training/tensors.cpp)
+target_link_libraries(_native PRIVATE tensorcall_training)

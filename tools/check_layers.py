@@ -16,11 +16,12 @@ MAY_INCLUDE: dict[str, set[str]] = {
     "serde": {"core"},
     "rpc": {"core", "serde", "transport"},
     "agents": {"core", "serde", "transport", "rpc"},
+    "training": set(),
     "python": LIBRARY,
     "cli": set(),
     "examples": set(),
     "bench": LIBRARY | {"cli", "examples"},
-    "tests": LIBRARY | {"cli", "bench"},
+    "tests": LIBRARY | {"training", "cli", "bench"},
 }
 MAY_NAME_BACK_ENDS = {"agents", "bench", "tests"}
 # Every other folder in transport/ is a back end.

@@ -98,11 +98,27 @@ class TENSORCALL_API Caller {
     return call_async<Result>(reference, detail::kFetch);
   }
 
+  // Collectives. Each of `ranks`, which by default are all of a fixed group, must make the same ones in the
+  // same order. None returns before all have come. They throw PeerLostError if one has left, TimeoutError after
+  // a call's timeout, and UsageError if the ranks make different ones.
+  void barrier(const std::vector<int>& ranks = {}) const;
+  // Returns the root's value, and ignores the others'.
+  template <class T>
+  T broadcast(const T& value, Peer root, const std::vector<int>& ranks = {}) const {
+    return broadcast_value(detail::to_value(value), root, ranks).template as<T>();
+  }
+  // Returns each one's value, in rank order. They may differ in size.
+  template <class T>
+  std::vector<T> all_gather(const T& value, const std::vector<int>& ranks = {}) const {
+    return Value::list(gather_values(detail::to_value(value), ranks)).template as<std::vector<T>>();
+  }
+
   // A caller like this one, with those options replaced that `options` sets.
   Caller with_options(const CallOptions& options) const;
 
  private:
   friend class ProcessGroupAgent;
+  friend class detail::Group;
 
   explicit Caller(detail::Group* group) noexcept : group_(group) {}
 
@@ -116,6 +132,8 @@ class TENSORCALL_API Caller {
   detail::Ref<detail::Pending> start(detail::CallStyle style, Peer peer, std::string_view function,
                                      std::span<const Value> arguments) const;
   Reference start_remote(Peer peer, std::string_view function, std::span<const Value> arguments) const;
+  Value broadcast_value(const Value& value, Peer root, const std::vector<int>& ranks) const;
+  std::vector<Value> gather_values(const Value& value, const std::vector<int>& ranks) const;
 
   detail::Group* group_;
   detail::Lineage lineage_;
@@ -173,6 +191,8 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
   // In an elastic group, how many members are present.
   int world_size() const noexcept;
   const std::string& name() const noexcept;
+  // Those that it was made with.
+  const Options& options() const noexcept;
 
   // These need `join` to have returned, and still work after `shutdown`.
   int rank_of(Peer peer) const;
@@ -182,6 +202,8 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
   std::vector<Member> members() const;
 
  private:
+  friend class detail::Group;
+
   explicit ProcessGroupAgent(std::unique_ptr<detail::Group> group);
 
   void add_handler(std::string_view name, std::unique_ptr<detail::Handler> handler,

@@ -1,4 +1,5 @@
-// All that a program needs to serve and call functions. Transport authors add <tensorcall/transport.h>.
+// All that a program needs to serve and call functions. Files are in <tensorcall/file.h>, the training blocks
+// in <tensorcall/training/>, and what transport authors need in <tensorcall/transport.h>.
 #pragma once
 
 #include <tensorcall/agent.h>

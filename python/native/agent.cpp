@@ -36,7 +36,9 @@ Agent::Agent(Options options, nb::object classes, nb::handle tensors)
   options.log = [lines](LogLevel level, std::string_view line) { log_line(*lines, level, line); };
   if (receiver_.kind == detail::kNumpy && !options.receive_cuda_on) options.receive_cuda_on = Device::cpu();
   const Unlocked unlocked;
-  group_ = std::make_shared<detail::Group>(std::move(options));
+  const auto owner = std::make_shared<ProcessGroupAgent>(std::move(options));
+  owner_ = owner.get();
+  group_ = {owner, &detail::Group::of(*owner)};
   group_->find_streams_with(&current_stream);
   rpc::Scheduler& scheduler = group_->engine().scheduler();
   scheduler.expect_shared_lock();

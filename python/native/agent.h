@@ -26,6 +26,9 @@ class Agent {
   const Options& options() const noexcept { return group_->options(); }
   int rank() const noexcept { return group_->rank(); }
   int world_size() const noexcept;
+  // For what is built on the public interface.
+  ProcessGroupAgent& in_cpp() const noexcept { return *owner_; }
+  const Receiver& receiver() const noexcept { return receiver_; }
   void serve(std::string_view name, nb::object served, bool serial, nb::handle mode);
   // `callback` gets whether the member has joined, and that member as `members` has it.
   void watch_members(nb::object callback);
@@ -63,6 +66,12 @@ class Agent {
   Reference remote(const Request& request) const;
   Encoded encode(const CallOptions& options, const nb::tuple& args, const nb::dict& kwargs) const;
 
+  // collectives.cpp
+
+  void barrier(const CallOptions& options, const std::vector<int>& ranks) const;
+  nb::object broadcast(const CallOptions& options, nb::handle object, int root, const std::vector<int>& ranks) const;
+  nb::list all_gather(const CallOptions& options, nb::handle object, const std::vector<int>& ranks) const;
+
  private:
   // The name or the reference stays valid as long as the object.
   static Peer to_peer(nb::handle peer);
@@ -85,7 +94,9 @@ class Agent {
   const Receiver receiver_;
   // For coroutines that await a result. Apart from the log's, whose handlers may be slow.
   const std::shared_ptr<Errands> wakeups_ = std::make_shared<Errands>();
+  // It keeps its owner alive.
   std::shared_ptr<detail::Group> group_;
+  ProcessGroupAgent* owner_ = nullptr;
 
   // Held, without the GIL, through `join`, `shutdown` and `close`.
   std::timed_mutex turn_;

@@ -1,8 +1,6 @@
 #include "python/native/files.h"
 
-#include <cerrno>
 #include <filesystem>
-#include <system_error>
 
 #include <fmt/core.h>
 
@@ -19,18 +17,6 @@ std::filesystem::path to_path(nb::handle path) {
   PyObject* encoded = nullptr;
   if (PyUnicode_FSConverter(path.ptr(), static_cast<void*>(&encoded)) == 0) throw nb::python_error();
   return nb::steal<nb::bytes>(encoded).c_str();
-}
-
-// Runs `work` without the GIL, and raises what the system refuses as `open` would.
-template <class Work>
-void on_file(nb::handle path, Work work) {
-  try {
-    interruptibly(work);
-  } catch (const std::system_error& error) {
-    errno = error.code().value();
-    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path.ptr());
-    throw nb::python_error();
-  }
 }
 
 void save(nb::handle object, nb::handle path) {

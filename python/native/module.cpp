@@ -16,6 +16,7 @@
 #include "python/native/options.h"
 #include "python/native/references.h"
 #include "python/native/served_call.h"
+#include "python/native/training/bindings.h"
 
 namespace tensorcall::python {
 namespace {
@@ -71,7 +72,10 @@ void bind_agent(nb::module_& module) {
       .def(
           "stats", [](const Agent& self, nb::handle peer) { return to_tuple(self.stats(peer)); },
           "peer"_a.none())
-      .def("encode", &Agent::encode);
+      .def("encode", &Agent::encode)
+      .def("barrier", &Agent::barrier)
+      .def("broadcast", &Agent::broadcast, "options"_a, "value"_a.none(), "root"_a, "ranks"_a)
+      .def("all_gather", &Agent::all_gather, "options"_a, "value"_a.none(), "ranks"_a);
   def_call<&Agent::call>(agent, "call");
   def_call<&Agent::call_async>(agent, "call_async");
   def_call<&Agent::send>(agent, "send");
@@ -98,6 +102,9 @@ NB_MODULE(_native, module) {
   bind_references(module);
   bind_agent(module);
   bind_files(module);
+  bind_embedding(module);
+  bind_federated(module);
+  bind_clients(module);
   module.def("hand_over_to", [](int index, std::uintptr_t stream) {
     tensorcall::detail::Group::kHandOverTo(index, reinterpret_cast<void*>(stream));
   });

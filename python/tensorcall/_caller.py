@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from functools import partial
 from types import EllipsisType
 from typing import Any
@@ -64,6 +65,24 @@ class Caller:
         from a handler. It refers to the tensors' memory, so leave them unchanged while it is in use."""
         return self._agent.encode(self._options, args, kwargs)
 
+    def barrier(self, *, ranks: Iterable[int | str] | None = None) -> None:
+        """Waits for all of `ranks`, which by default are the whole of a fixed group.
+
+        Each of them must make the same collectives in the same order. These raise PeerLostError if one has left,
+        TimeoutError after a call's timeout, and UsageError if the ranks make different ones.
+        """
+        self._agent.barrier(self._options, self._ranks(ranks))
+
+    def broadcast(self, value: Any = None, /, root: int | str = 0, *, ranks: Iterable[int | str] | None = None) -> Any:
+        """A collective that returns the root's value, and ignores the others'."""
+        result = self._agent.broadcast(self._options, value, self._agent.rank_of(root), self._ranks(ranks))
+        return result if self._into is None else receive_into(self._into, result)
+
+    def all_gather(self, value: Any, /, *, ranks: Iterable[int | str] | None = None) -> list[Any]:
+        """A collective that returns each one's value, in rank order. They may differ in size, and be sparse."""
+        values = self._agent.all_gather(self._options, value, self._ranks(ranks))
+        return values if self._into is None else list(receive_into(self._into, values))
+
     def with_options(
         self,
         *,
@@ -92,3 +111,9 @@ class Caller:
         if into is not ...:
             check_destination(into)
         return Caller(self._agent, options, self._into if into is ... else into)
+
+    def _ranks(self, peers: Iterable[int | str] | None) -> list[int]:
+        ranks = [] if peers is None else [self._agent.rank_of(peer) for peer in peers]
+        if peers is not None and not ranks:
+            raise UsageError("ranks is empty, but a collective must have the rank that makes it")
+        return ranks

@@ -2,6 +2,8 @@
 
 #include <string>
 
+#include <tensorcall/file.h>
+
 #include "serde/file/archive_reader.h"
 #include "serde/file/archive_writer.h"
 #include "serde/file/index_reader.h"
@@ -11,7 +13,7 @@
 namespace tensorcall::serde {
 namespace {
 
-void save(const Value& value, const std::filesystem::path& path) {
+void write_archive(const Value& value, const std::filesystem::path& path) {
   const file::Index index = file::write_index(value);
   file::Output output(path);
   file::ArchiveWriter archive(output);
@@ -24,7 +26,7 @@ void save(const Value& value, const std::filesystem::path& path) {
   output.commit();
 }
 
-Loaded load(const std::filesystem::path& path, bool map) {
+Loaded read_archive(const std::filesystem::path& path, bool map) {
   const file::Input input(path);
   file::ArchiveReader archive(input, map);
   const std::optional<Buffer> order = archive.metadata("byteorder");
@@ -47,7 +49,7 @@ std::string for_a_file(std::string reason) {
 
 void save_file(const Value& value, const std::filesystem::path& path) {
   try {
-    save(value, path);
+    write_archive(value, path);
   } catch (const SerializationError& error) {
     refuse("cannot save '{}': {}", path.native(), error.what());
   }
@@ -56,7 +58,7 @@ void save_file(const Value& value, const std::filesystem::path& path) {
 Loaded load_file(const std::filesystem::path& path, bool map) {
   // Tensors and Values check what they are given, and here it comes from the file.
   try {
-    return load(path, map);
+    return read_archive(path, map);
   } catch (const SerializationError& error) {
     refuse("cannot load '{}': {}", path.native(), for_a_file(error.what()));
   } catch (const UsageError& error) {
@@ -67,3 +69,9 @@ Loaded load_file(const std::filesystem::path& path, bool map) {
 }
 
 }  // namespace tensorcall::serde
+
+void tensorcall::save(const Value& value, const std::filesystem::path& path) { serde::save_file(value, path); }
+
+tensorcall::Value tensorcall::load(const std::filesystem::path& path) {
+  return serde::load_file(path, false).value;
+}

@@ -1,0 +1,49 @@
+// The collectives of an Agent. Its own value is never converted back: Python keeps the object.
+
+#include "python/native/agent.h"
+#include "python/native/errors.h"
+
+namespace tensorcall::python {
+namespace {
+
+Value to_offer(nb::handle object) {
+  try {
+    return to_value(object, Use::encode);
+  } catch (...) {
+    rethrow_in("cannot encode the value of a collective");
+  }
+}
+
+nb::object from_offer(const Value& value, const Receiver& receiver) {
+  try {
+    return to_python(value, receiver);
+  } catch (...) {
+    rethrow_in("cannot read the value of a collective");
+  }
+}
+
+}  // namespace
+
+void Agent::barrier(const CallOptions& options, const std::vector<int>& ranks) const {
+  interruptibly([&] { in_cpp().with_options(options).barrier(ranks); });
+}
+
+nb::object Agent::broadcast(const CallOptions& options, nb::handle object, int root,
+                            const std::vector<int>& ranks) const {
+  Value value = root == rank() ? to_offer(object) : Value();
+  interruptibly([&] { value = in_cpp().with_options(options).broadcast(value, root, ranks); });
+  return root == rank() ? nb::borrow(object) : from_offer(value, receiver_);
+}
+
+nb::list Agent::all_gather(const CallOptions& options, nb::handle object, const std::vector<int>& ranks) const {
+  const Value own = to_offer(object);
+  std::vector<Value> values;
+  interruptibly([&] { values = in_cpp().with_options(options).all_gather(own, ranks); });
+  const auto place = ranks.empty() ? rank() : std::ranges::count_if(ranks, [&](int each) { return each < rank(); });
+  nb::list objects;
+  for (const Value& value : values)
+    objects.append(std::cmp_equal(objects.size(), place) ? nb::borrow(object) : from_offer(value, receiver_));
+  return objects;
+}
+
+}  // namespace tensorcall::python

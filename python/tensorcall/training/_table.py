@@ -1,0 +1,124 @@
+"""An embedding table on servers."""
+
+import os
+from collections.abc import Iterable
+from typing import Any, Literal
+
+import numpy
+
+from .. import _native
+from .._agent import ProcessGroupAgent
+from .._errors import UsageError
+from .._values import adapter_for
+from ._arguments import choice, integer, number, optional_number, ranks
+
+
+class EmbeddingTable:
+    """A table of float32 rows that is spread over servers, which also run its optimizer. Only the distinct rows
+    that a step touches travel. Any thread may use it.
+
+    Bad arguments, such as an id out of range, raise UsageError and change nothing.
+    """
+
+    def __init__(
+        self,
+        agent: ProcessGroupAgent,
+        name: str,
+        rows: int,
+        dim: int,
+        *,
+        servers: int | Iterable[int] = 0,
+        trainers: int | Iterable[int] = (),
+        optimizer: Literal["sgd", "adagrad", "adam"] = "sgd",
+        lr: float | None = None,
+        eps: float | None = None,
+        betas: tuple[float, float] = (0.9, 0.999),
+        synchronous: bool = True,
+        average: bool = False,
+        on_loss: Literal["fail", "shrink"] = "fail",
+        init_std: float = 1.0,
+        seed: int = 0,
+    ) -> None:
+        """Make it with the same arguments on every rank that serves or uses it, before or after `join`.
+
+        Args:
+            servers: The ranks that hold the rows.
+            trainers: The ranks that a synchronous step waits for. By default all but the servers, or all if all
+                are servers.
+            optimizer: As PyTorch's SGD, Adagrad and SparseAdam, with their defaults.
+            synchronous: A step takes one push from every trainer. Otherwise each push is a step of its own.
+            average: A synchronous step takes the mean of the trainers' gradients, instead of their sum.
+            on_loss: What a synchronous step does when a trainer has left the group.
+            init_std: Rows start out normally distributed, and alike for any number of servers.
+        """
+        self.name = name
+        self.rows = integer(rows, "rows")
+        self.dim = integer(dim, "dim")
+        beta1, beta2 = (number(each, "a beta") for each in betas)
+        self._table = _native.EmbeddingTable(
+            agent._agent,
+            name,
+            rows=self.rows,
+            dim=self.dim,
+            servers=ranks(servers, "servers"),
+            trainers=ranks(trainers, "trainers"),
+            optimizer=choice(optimizer, "optimizer", ("sgd", "adagrad", "adam")),
+            lr=optional_number(lr, "lr"),
+            eps=optional_number(eps, "eps"),
+            beta1=beta1,
+            beta2=beta2,
+            synchronous=bool(synchronous),
+            average=bool(average),
+            shrinks=bool(choice(on_loss, "on_loss", ("fail", "shrink"))),
+            init_std=number(init_std, "init_std"),
+            seed=integer(seed, "seed", least=0, end=2**64),
+        )
+
+    def pull(self, ids: Any) -> Any:
+        """A row for each id. For a tensor of ids that is a tensor on their device, and otherwise an array."""
+        if _is_torch(ids):
+            return self._table.pull(_as_ids(ids), "torch").to(ids.device)
+        return self._table.pull(_as_ids(ids), "numpy")
+
+    def push(self, ids: Any, gradients: Any, *, lr: float | None = None) -> int:
+        """Takes a gradient for each id, and returns once its step is done. The result is how many trainers took
+        part. `lr` replaces the table's for that step."""
+        return self._table.push(_as_ids(ids), _as_rows(gradients), optional_number(lr, "lr"))
+
+    def leave(self) -> None:
+        """Steps no longer wait for this trainer, until it pushes again."""
+        self._table.leave()
+
+    def assign(self, ids: Any, rows: Any) -> None:
+        """Overwrites rows, and leaves their optimizer state."""
+        self._table.assign(_as_ids(ids), _as_rows(rows))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the rows and the optimizer's state into a folder on this machine, as they are between two steps.
+        It replaces the checkpoint there all at once."""
+        self._table.save(os.fspath(folder))
+
+    def load(self, folder: str | os.PathLike[str]) -> None:
+        """Reads a checkpoint of any number of servers. A damaged one raises SerializationError, and changes
+        nothing."""
+        self._table.load(os.fspath(folder))
+
+    def __repr__(self) -> str:
+        return f"<tensorcall.training.EmbeddingTable {self.name!r}, {self.rows} x {self.dim}>"
+
+
+def _is_torch(value: Any) -> bool:
+    return not isinstance(value, numpy.ndarray) and adapter_for(value) is not None
+
+
+def _as_ids(ids: Any) -> Any:
+    if _is_torch(ids) and ids.is_floating_point():
+        raise UsageError(f"ids must be integers, and not {ids.dtype}")
+    array = numpy.asarray(ids.cpu() if _is_torch(ids) else ids)
+    if array.dtype.kind not in "iu" and array.size:
+        raise UsageError(f"ids must be integers, and not {array.dtype}")
+    return array if array.dtype == numpy.int32 else array.astype(numpy.int64, copy=False)
+
+
+def _as_rows(rows: Any) -> Any:
+    return rows.detach().cpu().float() if _is_torch(rows) else numpy.asarray(rows, dtype=numpy.float32)

@@ -1,0 +1,34 @@
+pkg_check_modules(tensorcall_zstd REQUIRED IMPORTED_TARGET libzstd)
+
+tensorcall_layer(training
+  SOURCES
+    average.cpp
+    clients/assignment.cpp
+    clients/sampling.cpp
+    clients/shard_cache.cpp
+    clients/shared_dataset.cpp
+    condition.cpp
+    embedding/batch.cpp
+    embedding/checkpoint.cpp
+    embedding/hold.cpp
+    embedding/part.cpp
+    embedding/row_index.cpp
+    embedding/rows.cpp
+    embedding/server.cpp
+    embedding/spec.cpp
+    embedding/steps.cpp
+    embedding/table.cpp
+    floats.cpp
+    layout.cpp
+    mean.cpp
+    service.cpp
+    sync/encodings.cpp
+    sync/model_sync.cpp
+    sync/publisher.cpp
+    sync/replica.cpp
+    sync/round.cpp
+    sync/snapshot.cpp
+  LINKS tensorcall_agents PkgConfig::tensorcall_zstd)
+# Otherwise loops with a square root or a comparison are not vectorised. No result depends on them, and no OpenMP
+# runtime is linked.
+target_compile_options(tensorcall_training_objects PRIVATE -fno-math-errno -fno-trapping-math -fopenmp-simd)

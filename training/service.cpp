@@ -1,0 +1,63 @@
+#include "training/service.h"
+
+#include <algorithm>
+
+#include "training/condition.h"
+
+namespace tensorcall::training {
+namespace {
+
+using namespace std::chrono_literals;
+
+constexpr std::string_view kDescribe = "describe";
+
+}  // namespace
+
+Service::Service(ProcessGroupAgent& agent, std::string_view kind, std::string_view name)
+    : agent_(&agent),
+      prefix_(fmt::format("tensorcall:{}/{}/", kind, name)),
+      title_(fmt::format("the {} '{}'", kind, name)) {
+  if (name.empty()) misuse("a {} needs a name", kind);
+}
+
+void Service::serve_description(std::string description) const {
+  serve(kDescribe, [description = std::move(description)] { return description; });
+}
+
+std::string Service::await_description(int rank) const {
+  const Clock::time_point deadline = deadline_after(agent_->options().call_timeout);
+  for (Duration delay = 1ms;; delay = std::min<Duration>(2 * delay, 100ms)) {
+    try {
+      return call<std::string>(rank, kDescribe);
+    } catch (const UnknownFunctionError&) {
+      if (Clock::now() >= deadline)
+        throw TimeoutError(fmt::format("rank {} has not made {}: make it on every rank", rank, title_));
+    }
+    pause(delay);
+  }
+}
+
+std::vector<int> Service::those_that_left(std::vector<int> ranks) const {
+  std::erase_if(ranks, [&](int rank) {
+    try {
+      return agent_->rank_of(rank) != rank;
+    } catch (const UsageError&) {
+      return true;
+    }
+  });
+  // After that, so that one which joins meanwhile is not taken for one that has left.
+  const std::vector<Member> present = agent_->members();
+  std::erase_if(ranks, [&](int rank) { return std::ranges::binary_search(present, rank, {}, &Member::rank); });
+  return ranks;
+}
+
+void Service::rethrow_as_own(const RemoteError& error) {
+  const std::string& type = error.type_name();
+  if (type == "tensorcall::UsageError") throw UsageError(error.text());
+  if (type == "tensorcall::PeerLostError") throw PeerLostError(error.text(), true);
+  if (type == "tensorcall::TimeoutError") throw TimeoutError(error.text(), true);
+  if (type == "tensorcall::SerializationError") throw SerializationError(error.text());
+  throw error;
+}
+
+}  // namespace tensorcall::training

@@ -1,0 +1,130 @@
+#include "training/sync/publisher.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+#include "training/random.h"
+
+namespace tensorcall::training {
+namespace {
+
+// Updates are admitted until this many bytes are on their way, so that memory does not grow with the peers.
+constexpr std::uint64_t kUploadWindow = 32 << 20;
+// One that is slow, or never comes, keeps the others waiting for only this long.
+constexpr Duration kUploadLease = std::chrono::seconds(1);
+
+}  // namespace
+
+std::shared_ptr<Publisher> Publisher::serve(const Service& service, const SyncOptions& options) {
+  auto self = std::make_shared<Publisher>(service, options);
+  service.serve(verb::kGet, [self](Responder<Patch> responder, Stamp held, std::uint64_t after) {
+    self->on_get({std::move(responder), ServedCall::current(), held, after});
+  });
+  service.serve(verb::kOffer, [self](Stamp base, std::uint64_t bytes) {
+    return self->on_offer(ServedCall::current().caller(), base, bytes);
+  });
+  const auto put = [self](Stamp base, const Changes& changes, double weight) {
+    return self->on_put(ServedCall::current().caller(), base, changes, weight);
+  };
+  // So that only one update at a time is expanded.
+  service.serve(verb::kPut, put, {.serial = true});
+  service.agent().watch_members([weak = std::weak_ptr(self)](const MemberChange& /*change*/) {
+    if (const auto alive = weak.lock()) {
+      const std::lock_guard lock(alive->mutex_);
+      alive->changed_.notify_all();
+    }
+  });
+  service.serve_description({});
+  return self;
+}
+
+Publisher::Publisher(Service service, const SyncOptions& options)
+    : service_(std::move(service)), options_(options), latest_(std::make_shared<Published>(unique_number())) {}
+
+std::uint64_t Publisher::publish(const TensorDict& model) {
+  const std::lock_guard turn(publishing_);
+  const auto next = std::make_shared<const Published>(*latest_, model, options_.compress);
+  std::unique_lock lock(mutex_);
+  latest_ = next;
+  round_.emplace(next, options_.integers);
+  changed_.notify_all();
+  answer_getters(std::move(lock));
+  return next->stamp.number;
+}
+
+RoundResult Publisher::collect(const std::vector<int>& ranks, Duration timeout, int minimum) {
+  const Options& group = service_.agent().options();
+  for (const int rank : ranks) {
+    if (rank < 0 || (!group.elastic && rank >= group.world_size)) misuse("the group has no rank {}", rank);
+  }
+  if (minimum < 0 || minimum > std::ssize(ranks))
+    misuse("minimum is {}, but {} updates are expected", minimum, ranks.size());
+
+  const Clock::time_point deadline = deadline_after(timeout);
+  std::unique_lock lock(mutex_);
+  const Stamp stamp = latest_->stamp;
+  std::vector<int> missing;
+  bool in_time = true;
+  while (true) {
+    if (!round_ || latest_->stamp != stamp) misuse("{} has no open round: publish opens one", service_.title());
+    missing = round_->missing(ranks);
+    if (!in_time || service_.those_that_left(missing).size() == missing.size()) break;
+    in_time = changed_.wait(lock, deadline);
+  }
+  if (round_->updates() < minimum) {
+    const std::string what = fmt::format("round {} of {} has {} of the {} updates that it needs, and none from rank {}",
+                                         stamp.number, service_.title(), round_->updates(), minimum,
+                                         fmt::join(missing, ", "));
+    if (in_time) throw PeerLostError(what + ", which left the group");
+    throw TimeoutError(what + " in time");
+  }
+  Round closed = *std::exchange(round_, std::nullopt);
+  changed_.notify_all();
+  lock.unlock();
+  return std::move(closed).finish(ranks);
+}
+
+void Publisher::on_get(Getter getter) {
+  std::unique_lock lock(mutex_);
+  getters_.push_back(std::move(getter));
+  answer_getters(std::move(lock));
+}
+
+void Publisher::answer_getters(std::unique_lock<std::mutex> lock) {
+  const std::shared_ptr<const Published> latest = latest_;
+  const auto must_wait = [&](const Getter& getter) {
+    // The number means nothing if it is from before a restart.
+    const bool is_stale = getter.held.epoch != 0 && getter.held.epoch != latest->stamp.epoch;
+    return latest->stamp.number <= (is_stale ? 0 : getter.after) && !getter.call.cancelled();
+  };
+  const auto first_due = std::partition(getters_.begin(), getters_.end(), must_wait);
+  std::vector<Getter> due(std::make_move_iterator(first_due), std::make_move_iterator(getters_.end()));
+  getters_.erase(first_due, getters_.end());
+  lock.unlock();
+  for (Getter& getter : due) {
+    if (!getter.call.cancelled()) getter.responder.reply(latest->patch_for(getter.held));
+  }
+}
+
+Admission Publisher::on_offer(int rank, Stamp base, std::uint64_t bytes) {
+  const std::lock_guard lock(mutex_);
+  if (!round_ || base != latest_->stamp) return Admission::late;
+  while (!uploads_.empty() && uploads_.front().lapses < Clock::now()) uploads_.pop_front();
+  std::uint64_t admitted = 0;
+  for (const Upload& upload : uploads_) admitted += upload.bytes;
+  if (admitted >= kUploadWindow) return Admission::wait;
+  uploads_.push_back({rank, bytes, Clock::now() + kUploadLease});
+  return Admission::send;
+}
+
+bool Publisher::on_put(int rank, Stamp base, const Changes& changes, double weight) {
+  const std::lock_guard lock(mutex_);
+  if (const auto own = std::ranges::find(uploads_, rank, &Upload::rank); own != uploads_.end()) uploads_.erase(own);
+  if (!round_ || base != latest_->stamp) return false;
+  round_->add(rank, changes, weight);
+  changed_.notify_all();
+  return true;
+}
+
+}  // namespace tensorcall::training

@@ -1,0 +1,57 @@
+// The server's side of a ModelSync: the latest version, and its round. Thread-safe.
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "training/condition.h"
+#include "training/service.h"
+#include "training/sync/round.h"
+
+namespace tensorcall::training {
+
+class Publisher {
+ public:
+  // The agent keeps it until it leaves.
+  static std::shared_ptr<Publisher> serve(const Service& service, const SyncOptions& options);
+  Publisher(Service service, const SyncOptions& options);
+
+  std::uint64_t publish(const TensorDict& model);
+  RoundResult collect(const std::vector<int>& ranks, Duration timeout, int minimum);
+
+ private:
+  // A peer that waits for a later version.
+  struct Getter {
+    Responder<Patch> responder;
+    ServedCall call;
+    Stamp held;
+    std::uint64_t after;
+  };
+  // An update that is on its way.
+  struct Upload {
+    int rank;
+    std::uint64_t bytes;
+    Clock::time_point lapses;
+  };
+
+  void on_get(Getter getter);
+  Admission on_offer(int rank, Stamp base, std::uint64_t bytes);
+  bool on_put(int rank, Stamp base, const Changes& changes, double weight);
+  void answer_getters(std::unique_lock<std::mutex> lock);
+
+  const Service service_;
+  const SyncOptions options_;
+
+  // Held through `publish`, which takes `mutex_` only at its end.
+  std::mutex publishing_;
+  std::mutex mutex_;
+  Condition changed_;
+  std::shared_ptr<const Published> latest_;
+  std::optional<Round> round_;
+  std::vector<Getter> getters_;
+  std::deque<Upload> uploads_;
+};
+
+}  // namespace tensorcall::training
