@@ -12,7 +12,7 @@ from driver.programs import PYTHON_SECTIONS
 from driver.units import parse_size
 
 ROOT = Path(__file__).parents[2]
-SECTIONS = ("echo", "state_dict", "pinned", "overtaking", "idle", "memory", "codec", *PYTHON_SECTIONS, "gpu")
+SECTIONS = ("echo", "state_dict", "pinned", "overtaking", "idle", "memory", "codec", *PYTHON_SECTIONS, "sparse", "gpu")
 DEFAULT_SIZES = "8,512,4K,32K,256K,1M,8M,64M"
 DEFAULT_PYTHON_SIZES = "8,1M,64M"
 
@@ -24,6 +24,7 @@ EXAMPLES = """examples:
   --sections overtaking                           small calls beside large transfers
   --sections python                               the comparison between Python processes
   --sections python_echo --only tensorcall        three figures of it
+  --sections sparse                               an embedding table, against torch RPC and Gloo
   --sections gpu                                  CUDA tensors between Python processes
 """
 
@@ -36,6 +37,7 @@ class Arguments:
     only: list[str]
     sizes: list[int]
     python_sizes: list[int]
+    rows: int
     rounds: int
     seconds: float
     bin: Path
@@ -102,6 +104,7 @@ def parse_arguments() -> Arguments:
         type=list_of(parse_size),
         help=f"the echo's sizes (default: {DEFAULT_SIZES}, and in Python {DEFAULT_PYTHON_SIZES})",
     )
+    add("--rows", type=positive(int), default=30_000_000, help="of the sparse table (default: %(default)s)")
     add("--rounds", type=positive(int), help="rounds to take medians over (default: 5, and on a GPU 3)")
     add("--seconds", type=positive(float), default=0.1, help="sampling time a case (default: %(default)s)")
     add("--bin", type=Path, help="the folder with the programs (default: build/bin)")
@@ -124,6 +127,7 @@ def parse_arguments() -> Arguments:
         only=given.only or ["*"],
         sizes=given.bytes or list_of(parse_size)(DEFAULT_SIZES),
         python_sizes=given.bytes or list_of(parse_size)(DEFAULT_PYTHON_SIZES),
+        rows=given.rows,
         rounds=given.rounds or 5,
         seconds=given.seconds,
         bin=programs,

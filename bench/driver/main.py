@@ -17,6 +17,7 @@ from driver.codec import Cost, measure_codecs, print_codecs
 from driver.programs import BUILD_IT, PROGRAMS, PYTHON_SECTIONS, Benchmark, ProgramError, list_benchmarks
 from driver.python import Interpreter, python_benchmarks
 from driver.rounds import Progress, Results, measure, schedule
+from driver.sparse import sparse_benchmarks
 from driver.tables import print_results, print_verdicts
 from driver.targets import Verdict, verdicts
 
@@ -31,8 +32,10 @@ def is_built(program: Path, remedy: str) -> bool:
 
 
 def offered(arguments: Arguments, interpreter: Interpreter) -> Iterator[Benchmark]:
-    if set(arguments.sections) - {*PYTHON_SECTIONS, "gpu"}:
+    if set(arguments.sections) - {*PYTHON_SECTIONS, "sparse", "gpu"}:
         yield from offered_by_programs(arguments)
+    if "sparse" in arguments.sections and is_built(interpreter.python, "run ./dev bench"):
+        yield from sparse_benchmarks(arguments.bin / "tensorcall", interpreter, arguments.rows)
     if set(arguments.sections) & set(PYTHON_SECTIONS) and is_built(interpreter.python, "run ./dev bench"):
         layout = arguments.bin / "mobilenet_layout"
         yield from python_benchmarks(

@@ -27,6 +27,10 @@ LISTS: dict[str, tuple[str, list[Column]]] = {
         "Idle CPU, as a share of one core",
         [("client", "client_percent", PERCENT), ("server", "server_percent", PERCENT)],
     ),
+    "sparse": (
+        "Steps of an embedding table",
+        [("steps a second", "steps_per_s", "{:.0f}".format), ("server's memory", "server_memory", "{:.3f}x".format)],
+    ),
     "memory": (
         "Peak memory beyond the tensors, as a share of one tensor",
         [
@@ -96,7 +100,8 @@ def print_results(results: Results) -> None:
             + [cell(results, case, column) for column in columns]
             for case in results.cases(section)
         ]
-        print_table(title, ["transport", "", "size", *(column[0] for column in columns)], rows, labels=2)
+        first = "setting" if section == "sparse" else "transport"
+        print_table(title, [first, "", "size", *(column[0] for column in columns)], rows, labels=2)
     print_python_echoes(results)
 
 

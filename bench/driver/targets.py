@@ -27,6 +27,9 @@ PYTHON_SPEEDUPS = (
     ("drop_in", "python_echo", 8, 12.0),
     ("drop_in", "python_step", None, 3.0),
 )
+# Our setting, and how many times the steps of the best peer.
+SPARSE_SPEEDUPS = {"c++": 3.0, "module": 2.0}
+MOST_SERVER_MEMORY = 1.15
 MOST_PINNED_SLOWDOWN = 2.0
 # A small call's p99, as a share of the time of the large transfers that it runs beside.
 OVERTAKING_PERCENT_BOUND = 20.0
@@ -46,7 +49,7 @@ class Verdict:
 
 def verdicts(results: Results) -> list[Verdict]:
     """Leaves out a target whose figures this run does not have."""
-    judges = speedups, pinned, overtaking, idle, memory, python_speedups
+    judges = speedups, pinned, overtaking, idle, memory, python_speedups, sparse
     return [verdict for judge in judges for verdict in judge(results)]
 
 
@@ -79,6 +82,18 @@ def python_speedups(results: Results) -> Iterator[Verdict]:
                 yield speedup(
                     f"{who}, {payload_name(section, case.bytes)}: speed against torch RPC", ours, theirs, goal
                 )
+
+
+def sparse(results: Results) -> Iterator[Verdict]:
+    rates = {case: results.median(case, "steps_per_s") or 0 for case in results.cases("sparse")}
+    theirs = max((rate for case, rate in rates.items() if case.contender != "tensorcall"), default=0)
+    for case, ours in rates.items():
+        if theirs and (goal := SPARSE_SPEEDUPS.get(case.transport)):
+            target = f"sparse, {case.transport}: speed against the best peer"
+            yield speedup(target, 1e6 / ours, 1e6 / theirs, goal)
+        if memory := results.median(case, "server_memory"):
+            most = MOST_SERVER_MEMORY
+            yield Verdict("sparse: server's memory", f"at most {most:g}x", memory, "x", "the table", memory <= most)
 
 
 def pinned(results: Results) -> Iterator[Verdict]:

@@ -17,6 +17,7 @@ from pathlib import Path
 from python_echo.contenders import CONTENDERS
 from python_echo.echo import Layout, measure
 from python_echo.processes import Tell, die_with, forked, keep_freed_memory, leaving_no_process
+from python_echo.sparse import measure_sparse
 from python_echo.step import measure_steps
 
 
@@ -45,23 +46,27 @@ class Trial:
         with log.open("a") as output:
             os.dup2(output.fileno(), sys.stdout.fileno())
             os.dup2(output.fileno(), sys.stderr.fileno())
-        contender = CONTENDERS[self.contender]
-        if contender.keeps_freed_memory:
-            keep_freed_memory()
         try:
-            # Only here, so that no contender's processes hold another's libraries or threads.
-            module = importlib.import_module(f"python_echo.{contender.module}")
-            if self.section == "python_step":
-                with module.halves(self.setting, folder) as step:
-                    counters = measure_steps(step, list(self.layout[0][2]), self.seconds)
-            else:
-                with module.pair(self.setting, folder) as remote:
-                    counters = measure(remote, self.layout, self.seconds)
+            counters = self.measure(folder)
         except Exception:
             traceback.print_exc()
             # An ordinary exit would wait for threads that the failed contender has left.
             os._exit(1)
         tell(counters)
+
+    def measure(self, folder: Path) -> dict[str, float]:
+        if self.section == "sparse":
+            return measure_sparse(self.contender, self.setting, self.layout[0][2][0], folder, self.seconds)
+        contender = CONTENDERS[self.contender]
+        if contender.keeps_freed_memory:
+            keep_freed_memory()
+        # Only here, so that no contender's processes hold another's libraries or threads.
+        module = importlib.import_module(f"python_echo.{contender.module}")
+        if self.section == "python_step":
+            with module.halves(self.setting, folder) as step:
+                return measure_steps(step, list(self.layout[0][2]), self.seconds)
+        with module.pair(self.setting, folder) as remote:
+            return measure(remote, self.layout, self.seconds)
 
 
 def main(driver: int) -> None:
