@@ -42,7 +42,8 @@ void Caller::barrier(const std::vector<int>& ranks) const {
 
 Value Caller::broadcast_value(const Value& value, Peer root, const std::vector<int>& ranks) const {
   const int rank = group().rank_of(root);
-  return std::move(group().collect(*this, "broadcast from rank " + std::to_string(rank), ranks, rank, value)[0]);
+  return std::move(
+      group().collect(*this, "broadcast from rank " + std::to_string(rank), ranks, rank, value)[0]);
 }
 
 std::vector<Value> Caller::gather_values(const Value& value, const std::vector<int>& ranks) const {

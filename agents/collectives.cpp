@@ -29,8 +29,8 @@ Value value_from(Future<>& reply, const Collective& collective) {
   } catch (const WrongArgumentsError& error) {
     throw UsageError(error.what());
   } catch (const TimeoutError& error) {
-    throw TimeoutError(fmt::format("{} timed out, since not every rank has come: {}", collective.what,
-                                   error.what()));
+    throw TimeoutError(
+        fmt::format("{} timed out, since not every rank has come: {}", collective.what, error.what()));
   } catch (const PeerLostError& error) {
     throw PeerLostError(fmt::format("{} failed: {}", collective.what, error.what()));
   }
@@ -40,7 +40,7 @@ Value value_from(Future<>& reply, const Collective& collective) {
 
 Collectives::Collectives(rpc::Engine& engine, const Roster& roster) : engine_(engine), roster_(roster) {
   const auto ask = [this](Responder<> responder, std::uint64_t series, std::uint64_t number,
-                                 std::string what) {
+                          std::string what) {
     on_ask(std::move(responder), series, number, std::move(what));
   };
   engine.registry().add(kAsk, detail::make_handler(ask), {});
@@ -54,12 +54,13 @@ std::vector<Value> Collectives::run(const Caller& caller, const Collective& coll
   Series& series = series_[id];
   const std::uint64_t number = series.begun++;
   if (has_value) series.meetings.try_emplace(number);
-  const auto misdirected = has_value ? decltype(series.meetings)::node_type() : series.meetings.extract(number);
+  const auto misdirected =
+      has_value ? decltype(series.meetings)::node_type() : series.meetings.extract(number);
   lock.unlock();
   if (misdirected) {
     for (auto& [rank, ask] : misdirected.mapped().asks) {
-      ask.responder.fail(for_askers(UsageError(fmt::format(
-          "rank {} is in a {}, and rank {} in a {}", rank, ask.what, collective.own_rank, collective.what))));
+      ask.responder.fail(for_askers(UsageError(fmt::format("rank {} is in a {}, and rank {} in a {}", rank,
+                                                           ask.what, collective.own_rank, collective.what))));
     }
   }
 
@@ -99,15 +100,16 @@ void Collectives::on_ask(Responder<> responder, std::uint64_t series, std::uint6
   if (number < known.begun && !known.meetings.contains(number)) {
     const std::exception_ptr failure = known.last_failure;
     lock.unlock();
-    return responder.fail(failure ? failure
-                                  : for_askers(UsageError("this rank was in another collective than a " + what)));
+    return responder.fail(
+        failure ? failure : for_askers(UsageError("this rank was in another collective than a " + what)));
   }
   Meeting& meeting = known.meetings[number];
   const bool differs = what != meeting.what;
   // One that it replaces is from before a retry, and is dropped outside the lock.
   const auto replaced = meeting.asks.extract(call.caller());
   meeting.asks.emplace(call.caller(), Ask{std::move(responder), call, std::move(what)});
-  const auto bell = differs || meeting.asks.size() >= meeting.awaited ? std::move(meeting.bell) : decltype(meeting.bell)();
+  const auto bell =
+      differs || meeting.asks.size() >= meeting.awaited ? std::move(meeting.bell) : decltype(meeting.bell)();
   lock.unlock();
   if (bell) bell->finish();
 }

@@ -1,7 +1,8 @@
 // barrier, broadcast and all_gather. Thread-safe.
 //
 // All three are one exchange. A rank with a value waits until every other has asked for it, and then answers
-// them all. So whoever waits for a value has a call in flight, which deadlines and heartbeats end as any other.
+// them all. So whoever waits for a value has a call in flight, which deadlines and heartbeats end as any
+// other.
 #pragma once
 
 #include <cstdint>

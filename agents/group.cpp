@@ -143,9 +143,11 @@ Value Group::local(const Value& reference, Duration timeout) const {
 std::vector<Value> Group::collect(const Caller& caller, std::string what, std::vector<int> ranks,
                                   std::optional<int> root, const Value& own) const {
   peers();
-  if (engine_->closing()) throw UsageError("this agent has left its group, and can take no part in a " + what);
+  if (engine_->closing())
+    throw UsageError("this agent has left its group, and can take no part in a " + what);
   if (ranks.empty()) {
-    if (options_.elastic) throw UsageError(fmt::format("in an elastic group, a {} must be given its ranks", what));
+    if (options_.elastic)
+      throw UsageError(fmt::format("in an elastic group, a {} must be given its ranks", what));
     ranks.resize(options_.world_size);
     std::iota(ranks.begin(), ranks.end(), 0);
   }

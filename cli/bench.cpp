@@ -14,7 +14,8 @@ namespace tensorcall::cli {
 namespace {
 
 CLI::App* add_sparse_command(CLI::App& bench, const std::shared_ptr<SparsePlan>& plan) {
-  CLI::App* command = bench.add_subcommand("sparse", "Measure an embedding table with a server and two trainers");
+  CLI::App* command =
+      bench.add_subcommand("sparse", "Measure an embedding table with a server and two trainers");
   command->add_option("--rows", plan->rows, "Rows of 8 floats")
       ->capture_default_str()
       ->check(CLI::Range(std::int64_t{1}, std::int64_t{2'000'000'000}));

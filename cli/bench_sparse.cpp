@@ -37,7 +37,8 @@ std::uint64_t draw_zipf(std::mt19937_64& random) {
   while (true) {
     const double x = std::floor(std::pow(1 - uniform(random), -1 / (kExponent - 1)));
     const double t = std::pow(1 + 1 / x, kExponent - 1);
-    if (x < 0x1p63 && uniform(random) * x * (t - 1) / (bound - 1) <= t / bound) return static_cast<std::uint64_t>(x);
+    if (x < 0x1p63 && uniform(random) * x * (t - 1) / (bound - 1) <= t / bound)
+      return static_cast<std::uint64_t>(x);
   }
 }
 
@@ -99,7 +100,8 @@ void train_and_report(ProcessGroupAgent& agent, training::EmbeddingTable& table,
   const auto steps = agent.broadcast(std::max(kWarmUp, static_cast<std::int64_t>(estimate)), 1, {1, 2});
   const double rate = static_cast<double>(steps) / trainer.time(steps).count();
   const double last_loss = trainer.step();
-  if (!(last_loss < first_loss)) throw std::runtime_error("the loss has not fallen, so the table is not learning");
+  if (!(last_loss < first_loss))
+    throw std::runtime_error("the loss has not fallen, so the table is not learning");
   if (agent.rank() != 1) return;
 
   const auto memory = agent.call<std::int64_t>(0, "peak_memory");
@@ -111,10 +113,10 @@ void train_and_report(ProcessGroupAgent& agent, training::EmbeddingTable& table,
         "\"first_loss\": {:.4f}, \"last_loss\": {:.4f}, \"table_bytes\": {}, \"server_peak_bytes\": {}}}\n",
         plan.rows, kDim, transport, steps, rate, first_loss, last_loss, table_bytes, memory);
   } else {
-    fmt::print("{} x {} table, 1 server, 2 synchronous trainers, {} x {} ids each, over {}\n", plan.rows, kDim,
-               kSamples, kFields, transport);
-    fmt::print("steps_per_s    {:.1f}\nloss           {:.4f} to {:.4f}\nserver memory  {:.3f}x the table\n", rate,
-               first_loss, last_loss, static_cast<double>(memory) / static_cast<double>(table_bytes));
+    fmt::print("{} x {} table, 1 server, 2 synchronous trainers, {} x {} ids each, over {}\n", plan.rows,
+               kDim, kSamples, kFields, transport);
+    fmt::print("steps_per_s    {:.1f}\nloss           {:.4f} to {:.4f}\nserver memory  {:.3f}x the table\n",
+               rate, first_loss, last_loss, static_cast<double>(memory) / static_cast<double>(table_bytes));
   }
 }
 
@@ -132,8 +134,8 @@ int run_sparse_bench(const SparsePlan& plan) {
   if (options.world_size != 3) throw UsageError("bench sparse takes three ranks: a server and two trainers");
 
   ProcessGroupAgent agent(options);
-  training::EmbeddingTable table(agent, "bench",
-                                 {.rows = plan.rows, .dim = kDim, .optimizer = {.lr = kRate}, .init_std = 0.01});
+  training::EmbeddingTable table(
+      agent, "bench", {.rows = plan.rows, .dim = kDim, .optimizer = {.lr = kRate}, .init_std = 0.01});
   agent.serve("peak_memory", &peak_memory);
   agent.join();
   if (agent.rank() != 0) train_and_report(agent, table, plan);

@@ -1,4 +1,5 @@
-// `tensorcall bench sparse`: steps a second of an embedding table with one server and two synchronous trainers.
+// `tensorcall bench sparse`: steps a second of an embedding table with one server and two synchronous
+// trainers.
 #pragma once
 
 #include <cstdint>

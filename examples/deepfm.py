@@ -31,7 +31,10 @@ class DeepFM(nn.Module):
 
 def draw_clicks(random: numpy.random.Generator) -> tuple[Tensor, Tensor]:
     """A few ids of each field are common. Each has a hidden appeal, and the first two fields interact."""
-    ids = torch.from_numpy(random.zipf(1.3, (BATCH, FIELDS)) % IDS_PER_FIELD) + torch.arange(FIELDS) * IDS_PER_FIELD
+    ids = (
+        torch.from_numpy(random.zipf(1.3, (BATCH, FIELDS)) % IDS_PER_FIELD)
+        + torch.arange(FIELDS) * IDS_PER_FIELD
+    )
     appeal = torch.sin(ids.double() * 12.9898).float()
     return ids, torch.bernoulli(torch.sigmoid(appeal.sum(1) / 2 + 2 * appeal[:, 0] * appeal[:, 1]))
 
@@ -57,7 +60,9 @@ def train(agent: tc.ProcessGroupAgent, table: training.EmbeddingTable, steps: in
         losses.append(loss.item())
         if agent.rank == 1 and step % 25 == 0:
             kilobytes = (agent.stats(0).sent.wire_bytes + agent.stats(0).received.wire_bytes) / step / 1e3
-            print(f"step {step:4}: loss {numpy.mean(losses[-25:]):.3f}, {kilobytes:.0f} kB a step", flush=True)
+            print(
+                f"step {step:4}: loss {numpy.mean(losses[-25:]):.3f}, {kilobytes:.0f} kB a step", flush=True
+            )
 
 
 def main() -> None:
@@ -72,7 +77,14 @@ def main() -> None:
     torch.set_num_threads(1)
     torch.manual_seed(agent.rank)
     table = training.EmbeddingTable(
-        agent, "clicks", FIELDS * IDS_PER_FIELD, 1 + DIM, optimizer="adagrad", lr=0.05, average=True, init_std=0.01
+        agent,
+        "clicks",
+        FIELDS * IDS_PER_FIELD,
+        1 + DIM,
+        optimizer="adagrad",
+        lr=0.05,
+        average=True,
+        init_std=0.01,
     )
     with agent:
         if agent.rank != 0:

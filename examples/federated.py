@@ -33,7 +33,9 @@ Curve = list[tuple[float, float]]
 
 def read_dataset(folder: Path, seed: int) -> dict[str, Any]:
     def read(name: str, header: int) -> Any:
-        return numpy.frombuffer(gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes()), numpy.uint8, offset=header)
+        return numpy.frombuffer(
+            gzip.decompress((folder / f"{name}-ubyte.gz").read_bytes()), numpy.uint8, offset=header
+        )
 
     labels = read("train-labels-idx1", 8)
     # Clients differ widely in size, and each has mostly a few classes.
@@ -52,7 +54,9 @@ def read_dataset(folder: Path, seed: int) -> dict[str, Any]:
 
 
 def as_tensors(images: Any, labels: Any) -> tuple[Tensor, Tensor]:
-    return torch.tensor(images, dtype=torch.float32).div_(255).sub_(0.286), torch.tensor(labels, dtype=torch.int64)
+    return torch.tensor(images, dtype=torch.float32).div_(255).sub_(0.286), torch.tensor(
+        labels, dtype=torch.int64
+    )
 
 
 def make_model(seed: int) -> nn.Module:
@@ -60,7 +64,9 @@ def make_model(seed: int) -> nn.Module:
     return nn.Sequential(nn.Linear(784, 200), nn.ReLU(), nn.Linear(200, 10))
 
 
-def serve_training(agent: tc.ProcessGroupAgent, syncs: dict[str, training.ModelSync], data: dict[str, Any]) -> None:
+def serve_training(
+    agent: tc.ProcessGroupAgent, syncs: dict[str, training.ModelSync], data: dict[str, Any]
+) -> None:
     def load(client: int) -> tuple[Tensor, Tensor]:
         own = data["owners"] == client
         return as_tensors(data["images"][own], data["labels"][own])
@@ -68,10 +74,9 @@ def serve_training(agent: tc.ProcessGroupAgent, syncs: dict[str, training.ModelS
     cache = training.ShardCache(load, CACHE_BYTES)
     model = make_model(0)
     optimizer = torch.optim.SGD(model.parameters(), lr=RATE)
-    agent.serve(lambda: cache.held, name="held")
 
     @agent.serve(serial=True)
-    def train(option: str, clients: list[int]) -> None:
+    def train(option: str, clients: list[int]) -> list[int]:
         start = syncs[option].pull()
         for _, (images, labels) in cache.each(clients):
             model.load_state_dict(start)
@@ -80,7 +85,8 @@ def serve_training(agent: tc.ProcessGroupAgent, syncs: dict[str, training.ModelS
                 nn.functional.cross_entropy(model(batch[0]), batch[1]).backward()  # type: ignore[no-untyped-call]
                 optimizer.step()
             if not syncs[option].push(model, weight=len(labels)):
-                return  # The round has gone on without this worker.
+                break  # The round has gone on without this worker.
+        return cache.held
 
 
 def traffic(agent: tc.ProcessGroupAgent) -> Any:
@@ -90,23 +96,32 @@ def traffic(agent: tc.ProcessGroupAgent) -> Any:
 
 
 def run_rounds(
-    agent: tc.ProcessGroupAgent, option: str, sync: training.ModelSync, data: dict[str, Any], rounds: int, seed: int
+    agent: tc.ProcessGroupAgent,
+    option: str,
+    sync: training.ModelSync,
+    data: dict[str, Any],
+    rounds: int,
+    seed: int,
 ) -> Curve:
     model = make_model(seed)
     sizes = numpy.bincount(data["owners"], minlength=CLIENTS)
     test_images, test_labels = as_tensors(data["test_images"], data["test_labels"])
     curve: Curve = []
+    held: dict[int, list[int]] = {}
     start = traffic(agent)
     for number in range(1, rounds + 1):
         before = traffic(agent)
         clients = training.sample_clients(sizes.nonzero()[0], CLIENTS_PER_ROUND, seed=seed, round=number)
-        held = {each.rank: agent.call(each.rank, "held") for each in agent.members() if each.rank != 0}
-        assignment = training.assign_clients({client: sizes[client] for client in clients}, held)
+        workers = {each.rank: held.get(each.rank, []) for each in agent.members() if each.rank != 0}
+        assignment = training.assign_clients({client: sizes[client] for client in clients}, workers)
         sync.publish(model)
-        for worker, own in assignment.items():
-            agent.send(worker, "train", option, own)
+        calls = {worker: agent.call_async(worker, "train", option, own) for worker, own in assignment.items()}
+        # It goes on without the clients of a worker that is late or has died.
         result = sync.collect(assignment, timeout=30)
         model.load_state_dict(result.model)
+        held = {
+            worker: call.result() for worker, call in calls.items() if call.wait(1) and not call.exception()
+        }
 
         with torch.no_grad():
             accuracy = 100 * (model(test_images).argmax(1) == test_labels).float().mean().item()
@@ -119,7 +134,9 @@ def run_rounds(
         )
     up, down = (traffic(agent) - start) / rounds
     last = numpy.mean([accuracy for _, accuracy in curve[-10:]])
-    print(f"{option}: {up:.2f} MB up and {down:.2f} MB down a round, {last:.2f}% over the last 10", flush=True)
+    print(
+        f"{option}: {up:.2f} MB up and {down:.2f} MB down a round, {last:.2f}% over the last 10", flush=True
+    )
     return curve
 
 
@@ -136,9 +153,13 @@ def plot(curves: dict[str, Curve], path: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--sync", nargs="+", choices=SYNC_OPTIONS, default=["plain", "top_k"], help="to compare")
-    parser.add_argument("--rounds", type=int, default=100)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "--sync", nargs="+", choices=SYNC_OPTIONS, default=["plain", "top_k"], help="to compare"
+    )
+    parser.add_argument("--rounds", type=int, default=150)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--data", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
     parser.add_argument("--plot", type=Path, default=Path("federated.png"))
@@ -150,7 +171,9 @@ def main() -> None:
     if agent.world_size < 2 or arguments.rounds < 1:
         parser.error("it needs a server, a worker and a round: start it with tensorcall run -n 3")
     torch.set_num_threads(1)
-    syncs = {name: training.ModelSync(agent, name, **SYNC_OPTIONS[name]) for name in dict.fromkeys(arguments.sync)}
+    syncs = {
+        name: training.ModelSync(agent, name, **SYNC_OPTIONS[name]) for name in dict.fromkeys(arguments.sync)
+    }
     with agent:
         data = training.share_dataset(agent, partial(read_dataset, arguments.data, arguments.seed))
         if agent.rank != 0:

@@ -45,6 +45,7 @@ add_subdirectory(serde)
 add_subdirectory(transport)
 add_subdirectory(rpc)
 add_subdirectory(agents)
+add_subdirectory(training)
 add_subdirectory(security)
 add_subdirectory(fuzz)
 # These measure memory, take descriptors away and hold calls to their deadlines, all of which a sanitizer distorts.

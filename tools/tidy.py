@@ -25,7 +25,7 @@ UNITS = (
     ("tests/core", "tests/rpc", "tests/serde", "tests/transport"),
     ("bench", "cli", "examples"),
     ("tests/chaos", "tests/fuzz", "tests/main.cpp", "tests/python", "tests/resources"),
-    ("tests/cuda",),
+    ("tests/cuda", "tests/training"),
 )
 # Every program, and every fuzz target, defines these.
 ENTRY_POINTS = ("main", "seeds", "test_one")

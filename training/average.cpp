@@ -7,7 +7,7 @@
 
 namespace tensorcall::training {
 
-struct Average::State {
+struct [[gnu::visibility("hidden")]] Average::State {
   explicit State(Integers rule) noexcept : integers(rule) {}
 
   void begin(const TensorDict& first) {

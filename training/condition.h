@@ -1,5 +1,5 @@
-// A condition variable that sleeps on a Future. So a handler that waits here gives up its place, as in a nested
-// call, and Python's Ctrl-C ends the wait. Both methods are called under one mutex.
+// A condition variable that sleeps on a Future. So a handler that waits here gives up its place, as in a
+// nested call, and Python's Ctrl-C ends the wait. Both methods are called under one mutex.
 #pragma once
 
 #include <chrono>

@@ -21,9 +21,10 @@ std::uint16_t to_float16(float value) noexcept {
   const auto bits = std::bit_cast<std::uint32_t>(value);
   const std::uint32_t magnitude = bits & 0x7fffffff;
   // The last place of a float near 0.5 is that of a subnormal half, so the addition does the rounding.
-  const std::uint32_t subnormal = std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5f) & 0x7ff;
+  const std::uint32_t subnormal =
+      std::bit_cast<std::uint32_t>(std::bit_cast<float>(magnitude) + 0.5f) & 0x7ff;
   const std::uint32_t normal = (magnitude - kRebias + 0xfff + ((magnitude >> 13) & 1)) >> 13;
-  const std::uint32_t half = magnitude > 0x7f800000          ? 0x7e00
+  const std::uint32_t half = magnitude > 0x7f800000            ? 0x7e00
                              : magnitude < kRebias + (1 << 23) ? subnormal
                                                                : std::min<std::uint32_t>(normal, 0x7c00);
   return half | (bits >> 31 << 15);

@@ -24,7 +24,9 @@ void set_element(std::byte* elements, std::size_t index, T value) noexcept {
   std::memcpy(elements + index * sizeof(T), &value, sizeof(T));
 }
 
-inline float from_bfloat16(std::uint16_t bits) noexcept { return std::bit_cast<float>(std::uint32_t{bits} << 16); }
+inline float from_bfloat16(std::uint16_t bits) noexcept {
+  return std::bit_cast<float>(std::uint32_t{bits} << 16);
+}
 
 // To the nearest, and ties to even.
 inline std::uint16_t to_bfloat16(float value) noexcept {

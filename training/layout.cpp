@@ -20,7 +20,8 @@ Form form_of(const TensorDict& model, std::size_t index) {
 }
 
 std::string in_words(const Form& form, std::size_t index) {
-  return fmt::format("{}, {} of shape ({})", form.title(index), to_string(form.dtype), fmt::join(form.shape, ", "));
+  return fmt::format("{}, {} of shape ({})", form.title(index), to_string(form.dtype),
+                     fmt::join(form.shape, ", "));
 }
 
 }  // namespace
@@ -54,7 +55,8 @@ void require_layout(const TensorDict& model, const Layout& layout, std::string_v
   for (std::size_t i = 0; i != std::min(layout.size(), model.tensors.size()); ++i) {
     Form form = form_of(model, i);
     form.tied_to = layout[i].tied_to;
-    if (form != layout[i]) misuse("this has {}, where {} has {}", in_words(form, i), of_what, in_words(layout[i], i));
+    if (form != layout[i])
+      misuse("this has {}, where {} has {}", in_words(form, i), of_what, in_words(layout[i], i));
   }
   if (layout.size() != model.tensors.size())
     misuse("this has {} tensors, and {} has {}", model.tensors.size(), of_what, layout.size());

@@ -40,7 +40,8 @@ TensorDict make_tensors(const Layout& layout, Value metadata, Fill fill) {
   TensorDict model{{}, std::move(metadata)};
   model.tensors.reserve(layout.size());
   for (const Form& form : layout) {
-    Tensor tensor = form.tied_to ? model.tensors[*form.tied_to].second : Tensor::empty(form.shape, form.dtype);
+    Tensor tensor =
+        form.tied_to ? model.tensors[*form.tied_to].second : Tensor::empty(form.shape, form.dtype);
     if (!form.tied_to) fill(model.tensors.size(), static_cast<std::byte*>(tensor.data()));
     model.tensors.emplace_back(form.name, std::move(tensor));
   }

@@ -21,7 +21,8 @@ template <class Real>
 Real moved_towards(Real mean, Real value, Real share) noexcept {
   const Real gap = mean - value;
   // Attention masks hold infinities, which have no difference.
-  return std::abs(gap) <= std::numeric_limits<Real>::max() ? mean - share * gap : (1 - share) * mean + share * value;
+  return std::abs(gap) <= std::numeric_limits<Real>::max() ? mean - share * gap
+                                                           : (1 - share) * mean + share * value;
 }
 
 template <class Real>
@@ -51,8 +52,8 @@ bool with_integer(DType dtype, F function) {
     return ((dtype_of<decltype(zeros)> == dtype && (function(zeros), true)) || ...);
   };
   if (dtype == DType::boolean) dtype = DType::uint8;
-  return one_of(std::uint8_t(), std::int8_t(), std::uint16_t(), std::int16_t(), std::uint32_t(), std::int32_t(),
-                std::uint64_t(), std::int64_t());
+  return one_of(std::uint8_t(), std::int8_t(), std::uint16_t(), std::int16_t(), std::uint32_t(),
+                std::int32_t(), std::uint64_t(), std::int64_t());
 }
 
 DType real_part(DType dtype) noexcept {
@@ -63,7 +64,8 @@ DType real_part(DType dtype) noexcept {
 }  // namespace
 
 void require_weight(double weight) {
-  if (!std::isfinite(weight) || weight < 0) misuse("a weight must be finite and not negative, and this is {}", weight);
+  if (!std::isfinite(weight) || weight < 0)
+    misuse("a weight must be finite and not negative, and this is {}", weight);
 }
 
 Mean::Mean(const Form& form, std::size_t index, Integers integers)
@@ -112,7 +114,8 @@ void Mean::write(std::byte* out) const noexcept {
     return;
   }
   with_integer(dtype_, [&]<class T>(T /*zero*/) {
-    for (std::size_t i = 0; i != count_; ++i) set_element(out, i, static_cast<T>(std::rint(values<Wide>()[i])));
+    for (std::size_t i = 0; i != count_; ++i)
+      set_element(out, i, static_cast<T>(std::rint(values<Wide>()[i])));
   });
 }
 

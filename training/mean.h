@@ -1,7 +1,8 @@
 // The running weighted mean of one tensor. One thread at a time.
 //
 // Each addition moves the mean towards the new elements. Unlike a sum that is divided at the end, that cannot
-// overflow, and leaves equal elements as they are: a frozen tensor must not change by a bit, or it would travel.
+// overflow, and leaves equal elements as they are: a frozen tensor must not change by a bit, or it would
+// travel.
 #pragma once
 
 #include <cstddef>
@@ -17,7 +18,8 @@ class Mean {
   // Throws UsageError for a dtype that has no arithmetic.
   Mean(const Form& form, std::size_t index, Integers integers);
 
-  // The elements are row-major, and of the form's dtype or, if that fits one, float32. The weight is positive.
+  // The elements are row-major, and of the form's dtype or, if that fits one, float32. The weight is
+  // positive.
   void add(const std::byte* elements, DType dtype, double weight) noexcept;
   double weight() const noexcept { return weight_; }
   // In the form's dtype.

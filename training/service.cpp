@@ -47,7 +47,8 @@ std::vector<int> Service::those_that_left(std::vector<int> ranks) const {
   });
   // After that, so that one which joins meanwhile is not taken for one that has left.
   const std::vector<Member> present = agent_->members();
-  std::erase_if(ranks, [&](int rank) { return std::ranges::binary_search(present, rank, {}, &Member::rank); });
+  std::erase_if(ranks,
+                [&](int rank) { return std::ranges::binary_search(present, rank, {}, &Member::rank); });
   return ranks;
 }
 

@@ -12,7 +12,18 @@ from driver.programs import PYTHON_SECTIONS
 from driver.units import parse_size
 
 ROOT = Path(__file__).parents[2]
-SECTIONS = ("echo", "state_dict", "pinned", "overtaking", "idle", "memory", "codec", *PYTHON_SECTIONS, "sparse", "gpu")
+SECTIONS = (
+    "echo",
+    "state_dict",
+    "pinned",
+    "overtaking",
+    "idle",
+    "memory",
+    "codec",
+    *PYTHON_SECTIONS,
+    "sparse",
+    "gpu",
+)
 DEFAULT_SIZES = "8,512,4K,32K,256K,1M,8M,64M"
 DEFAULT_PYTHON_SIZES = "8,1M,64M"
 

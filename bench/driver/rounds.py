@@ -26,7 +26,9 @@ class Results:
 
     def median(self, case: Case, counter: str) -> float | None:
         rounds = self.rounds.get(case)
-        return statistics.median(each[counter] for each in rounds) if rounds and counter in rounds[0] else None
+        return (
+            statistics.median(each[counter] for each in rounds) if rounds and counter in rounds[0] else None
+        )
 
     def ranked(self, section: str, contender: str, size: int) -> list[Case]:
         """A contender's case with each setting that has figures, the fastest first."""

@@ -29,7 +29,10 @@ LISTS: dict[str, tuple[str, list[Column]]] = {
     ),
     "sparse": (
         "Steps of an embedding table",
-        [("steps a second", "steps_per_s", "{:.0f}".format), ("server's memory", "server_memory", "{:.3f}x".format)],
+        [
+            ("steps a second", "steps_per_s", "{:.0f}".format),
+            ("server's memory", "server_memory", "{:.3f}x".format),
+        ],
     ),
     "memory": (
         "Peak memory beyond the tensors, as a share of one tensor",

@@ -93,7 +93,9 @@ def sparse(results: Results) -> Iterator[Verdict]:
             yield speedup(target, 1e6 / ours, 1e6 / theirs, goal)
         if memory := results.median(case, "server_memory"):
             most = MOST_SERVER_MEMORY
-            yield Verdict("sparse: server's memory", f"at most {most:g}x", memory, "x", "the table", memory <= most)
+            yield Verdict(
+                "sparse: server's memory", f"at most {most:g}x", memory, "x", "the table", memory <= most
+            )
 
 
 def pinned(results: Results) -> Iterator[Verdict]:

@@ -24,7 +24,10 @@ Step = Callable[[Tensor], float]
 
 def draw_batches(rows: int, trainer: int, count: int) -> list[Tensor]:
     random = numpy.random.default_rng(trainer)
-    return [torch.from_numpy(random.zipf(EXPONENT, (SAMPLES, FIELDS)) % rows * SCATTER % rows) for _ in range(count)]
+    return [
+        torch.from_numpy(random.zipf(EXPONENT, (SAMPLES, FIELDS)) % rows * SCATTER % rows)
+        for _ in range(count)
+    ]
 
 
 def loss_and_gradient(sums: Tensor) -> tuple[float, Tensor]:
@@ -35,7 +38,9 @@ def loss_and_gradient(sums: Tensor) -> tuple[float, Tensor]:
 
 def expected_losses(rows: int) -> list[float]:
     """Those of trainer 0, from one process."""
-    batches = torch.stack([torch.stack(draw_batches(rows, each, CHECKED_STEPS)) for each in range(TRAINERS)], 1)
+    batches = torch.stack(
+        [torch.stack(draw_batches(rows, each, CHECKED_STEPS)) for each in range(TRAINERS)], 1
+    )
     distinct, places = batches.unique(return_inverse=True)
     table = torch.zeros(len(distinct), DIM, requires_grad=True)
     losses = []

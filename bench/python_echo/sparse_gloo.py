@@ -21,7 +21,9 @@ def serve(setting: str, rows: int, folder: Path) -> None:
 def gathered(own: Tensor, counts: list[int]) -> list[Tensor]:
     """Gloo gathers only equal sizes, so each broadcasts its own."""
     rank = distributed.get_rank()
-    parts = [own if each == rank else own.new_empty(count, *own.shape[1:]) for each, count in enumerate(counts)]
+    parts = [
+        own if each == rank else own.new_empty(count, *own.shape[1:]) for each, count in enumerate(counts)
+    ]
     for work in [distributed.broadcast(part, each, async_op=True) for each, part in enumerate(parts)]:
         work.wait()
     return parts

@@ -99,8 +99,8 @@ class TENSORCALL_API Caller {
   }
 
   // Collectives. Each of `ranks`, which by default are all of a fixed group, must make the same ones in the
-  // same order. None returns before all have come. They throw PeerLostError if one has left, TimeoutError after
-  // a call's timeout, and UsageError if the ranks make different ones.
+  // same order. None returns before all have come. They throw PeerLostError if one has left, TimeoutError
+  // after a call's timeout, and UsageError if the ranks make different ones.
   void barrier(const std::vector<int>& ranks = {}) const;
   // Returns the root's value, and ignores the others'.
   template <class T>

@@ -1,6 +1,6 @@
 // Values to files and back, in the format of torch.save. Any thread may call these.
 //
-// Both throw SerializationError, which names the path, and std::system_error for what the system refuses.
+// Both throw SerializationError, and std::filesystem::filesystem_error for what the system refuses.
 #pragma once
 
 #include <filesystem>

@@ -69,7 +69,8 @@ class Agent {
   // collectives.cpp
 
   void barrier(const CallOptions& options, const std::vector<int>& ranks) const;
-  nb::object broadcast(const CallOptions& options, nb::handle object, int root, const std::vector<int>& ranks) const;
+  nb::object broadcast(const CallOptions& options, nb::handle object, int root,
+                       const std::vector<int>& ranks) const;
   nb::list all_gather(const CallOptions& options, nb::handle object, const std::vector<int>& ranks) const;
 
  private:

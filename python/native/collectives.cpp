@@ -35,11 +35,13 @@ nb::object Agent::broadcast(const CallOptions& options, nb::handle object, int r
   return root == rank() ? nb::borrow(object) : from_offer(value, receiver_);
 }
 
-nb::list Agent::all_gather(const CallOptions& options, nb::handle object, const std::vector<int>& ranks) const {
+nb::list Agent::all_gather(const CallOptions& options, nb::handle object,
+                           const std::vector<int>& ranks) const {
   const Value own = to_offer(object);
   std::vector<Value> values;
   interruptibly([&] { values = in_cpp().with_options(options).all_gather(own, ranks); });
-  const auto place = ranks.empty() ? rank() : std::ranges::count_if(ranks, [&](int each) { return each < rank(); });
+  const auto place =
+      ranks.empty() ? rank() : std::ranges::count_if(ranks, [&](int each) { return each < rank(); });
   nb::list objects;
   for (const Value& value : values)
     objects.append(std::cmp_equal(objects.size(), place) ? nb::borrow(object) : from_offer(value, receiver_));

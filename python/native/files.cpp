@@ -27,14 +27,14 @@ void save(nb::handle object, nb::handle path) {
   } catch (...) {
     rethrow_in(fmt::format("cannot save '{}'", target.native()));
   }
-  on_file(path, [&] { serde::save_file(value, target); });
+  on_files([&] { serde::save_file(value, target); });
 }
 
 nb::object load(nb::handle path, bool map, nb::handle tensors) {
   const std::filesystem::path source = to_path(path);
   const Receiver receiver{.kind = tensor_kind(tensors)};
   serde::Loaded loaded;
-  on_file(path, [&] { loaded = serde::load_file(source, map); });
+  on_files([&] { loaded = serde::load_file(source, map); });
   try {
     // In one go, so that a tensor is the same object in both.
     return to_python(Value::tuple({std::move(loaded.value), Value::list(std::move(loaded.attributes))}),

@@ -2,7 +2,7 @@
 #pragma once
 
 #include <cerrno>
-#include <system_error>
+#include <filesystem>
 
 #include "python/native/gil.h"
 
@@ -10,12 +10,12 @@ namespace tensorcall::python {
 
 // Runs `work` without the GIL, and raises what the system refuses as `open` would.
 template <class Work>
-void on_file(nb::handle path, Work work) {
+void on_files(Work work) {
   try {
     interruptibly(work);
-  } catch (const std::system_error& error) {
+  } catch (const std::filesystem::filesystem_error& error) {
     errno = error.code().value();
-    PyErr_SetFromErrnoWithFilenameObject(PyExc_OSError, path.ptr());
+    PyErr_SetFromErrnoWithFilename(PyExc_OSError, error.path1().c_str());
     throw nb::python_error();
   }
 }

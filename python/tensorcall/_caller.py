@@ -73,7 +73,9 @@ class Caller:
         """
         self._agent.barrier(self._options, self._ranks(ranks))
 
-    def broadcast(self, value: Any = None, /, root: int | str = 0, *, ranks: Iterable[int | str] | None = None) -> Any:
+    def broadcast(
+        self, value: Any = None, /, root: int | str = 0, *, ranks: Iterable[int | str] | None = None
+    ) -> Any:
         """A collective that returns the root's value, and ignores the others'."""
         result = self._agent.broadcast(self._options, value, self._agent.rank_of(root), self._ranks(ranks))
         return result if self._into is None else receive_into(self._into, result)

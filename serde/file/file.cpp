@@ -52,6 +52,8 @@ void save_file(const Value& value, const std::filesystem::path& path) {
     write_archive(value, path);
   } catch (const SerializationError& error) {
     refuse("cannot save '{}': {}", path.native(), error.what());
+  } catch (const std::system_error& error) {
+    throw std::filesystem::filesystem_error("cannot save", path, error.code());
   }
 }
 
@@ -65,12 +67,16 @@ Loaded load_file(const std::filesystem::path& path, bool map) {
     refuse("cannot load '{}': it is malformed: {}", path.native(), error.what());
   } catch (const TypeError& error) {
     refuse("cannot load '{}': it is malformed: {}", path.native(), error.what());
+  } catch (const std::system_error& error) {
+    throw std::filesystem::filesystem_error("cannot load", path, error.code());
   }
 }
 
 }  // namespace tensorcall::serde
 
-void tensorcall::save(const Value& value, const std::filesystem::path& path) { serde::save_file(value, path); }
+void tensorcall::save(const Value& value, const std::filesystem::path& path) {
+  serde::save_file(value, path);
+}
 
 tensorcall::Value tensorcall::load(const std::filesystem::path& path) {
   return serde::load_file(path, false).value;

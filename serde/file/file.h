@@ -1,6 +1,6 @@
 // Values to files and back, in the format of torch.save; see docs/files.md. Any thread may call these.
 //
-// Both throw SerializationError, which names the path, and std::system_error for what the system refuses. Its
+// Both throw SerializationError, and std::filesystem::filesystem_error for what the system refuses. Its
 // code is EINTR if a core::Interruption ended the work.
 #pragma once
 

@@ -90,6 +90,16 @@ TEST(BenchCommand, NamesABadValueOnStandardError) {
   }
 }
 
+TEST(BenchCommand, TrainsASparseTable) {
+  const auto [status, output] = shell(kCommand + " bench sparse --rows 100000 --seconds 0.01 --json");
+  ASSERT_EQ(status, 0) << output;
+  const auto report = nlohmann::json::parse(output);
+  EXPECT_EQ(report["table_bytes"], 3'200'000);
+  EXPECT_GT(report["steps_per_s"], 0);
+  EXPECT_LT(report["last_loss"], report["first_loss"]);
+  EXPECT_EQ(shell(kCommand + " bench --bytes 8 sparse 2>&1").status, 2);
+}
+
 TEST(BenchSize, ReadsUnitsAsPowersOf1024) {
   EXPECT_EQ(cli::parse_size("8"), 8U);
   EXPECT_EQ(cli::parse_size("8B"), 8U);

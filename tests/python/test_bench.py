@@ -37,6 +37,16 @@ def test_a_run_compares_tensorcall_with_torch_rpc(tmp_path):
     ]
 
 
+def test_the_sparse_step_learns_alike_with_every_contender(tmp_path):
+    flags = "--sections sparse --only module/*,uv+cma/*,distinct/* --rows 1000 --rounds 1 --seconds 0.001"
+    command = [sys.executable, BENCH / "run", *flags.split(), "--python", sys.executable]
+    done = subprocess.run([*command, "--bin", tmp_path / "bin"], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    *cases, target = map(json.loads, (tmp_path / "bench.jsonl").read_text().splitlines())
+    rates = {each["contender"]: each["steps_per_s"] for each in cases}
+    assert target["value"] == pytest.approx(rates["tensorcall"] / max(rates["gloo"], rates["torch_rpc"]))
+
+
 class Scripted:
     def __init__(self, contender, setting, times):
         self.result = Case("python_echo", setting, contender, 8)

@@ -15,6 +15,7 @@ from support import PATIENCE, eventually, group, meeting, program, together
 from torch import nn
 
 import tensorcall as tc
+from tensorcall import training
 
 if not torch.cuda.is_available():
     pytest.skip("PyTorch finds no GPU, real or stand-in", allow_module_level=True)
@@ -543,3 +544,31 @@ def test_cuda_starts_with_the_first_tensor_on_its_gpu_alone_and_results_outlive_
             peer.process.wait()
     assert is_filled(results[0], 1)
     assert is_filled(results[1], 2)
+
+
+@needs_kernels
+def test_an_average_of_calls_stays_on_the_gpu():
+    with group() as (server, client):
+        client.serve(
+            lambda value: ({"w": late(value).half(), "n": torch.tensor(value).cuda()}, value), name="train"
+        )
+        average = training.Average()
+        with side_stream():
+            assert average.add_results(server.call_async(1, "train", value) for value in (1, 3)) == {}
+        result = average.result()
+        assert "host" not in paths(server.stats(1).received)
+    assert (result["w"].is_cuda, result["w"].dtype, result["n"].item()) == (True, torch.float16, 3)
+    assert is_filled(result["w"], 2.5)
+
+
+def test_a_table_and_a_model_sync_take_cuda_tensors():
+    with group(1) as (agent,):
+        table = training.EmbeddingTable(agent, "items", 4, COUNT, lr=1, init_std=0)
+        ids = torch.tensor(2).cuda()
+        table.push(ids, late(-3))
+        sync = training.ModelSync(agent)
+        sync.publish([table.pull(ids)])
+        destination = filled(0)
+        sync.pull(into=[destination])
+        assert table.pull(ids).is_cuda
+    assert is_filled(destination, 3)

@@ -61,8 +61,9 @@ std::map<int, Clients> assign_clients(const std::map<std::int64_t, double>& size
   }
   // Those that it holds come first, so that the others load meanwhile.
   for (auto& entry : assigned) {
-    std::ranges::stable_partition(
-        entry.second, [&](std::int64_t client) { return std::ranges::count(holders[client], entry.first) != 0; });
+    std::ranges::stable_partition(entry.second, [&](std::int64_t client) {
+      return std::ranges::count(holders[client], entry.first) != 0;
+    });
   }
   return assigned;
 }

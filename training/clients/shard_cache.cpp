@@ -1,3 +1,4 @@
+#include <malloc.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -14,9 +15,10 @@
 
 namespace tensorcall::training {
 
-class ShardCache::State {
+class [[gnu::visibility("hidden")]] ShardCache::State {
  public:
-  State(std::function<Shard(std::int64_t)> load, std::uint64_t budget) : load_(std::move(load)), budget_(budget) {
+  State(std::function<Shard(std::int64_t)> load, std::uint64_t budget)
+      : load_(std::move(load)), budget_(budget) {
     loader_ = std::thread([this] { run(); });
   }
 
@@ -53,7 +55,8 @@ class ShardCache::State {
     changed_.notify_all();
     for (bool in_time = true;; in_time = changed_.wait(lock, deadline)) {
       const auto own = assigned_.find(client);
-      if (own == assigned_.end()) misuse("client {} is not assigned to this cache: call assign first", client);
+      if (own == assigned_.end())
+        misuse("client {} is not assigned to this cache: call assign first", client);
       const auto entry = entries_.find(client);
       if (entry != entries_.end() || own->second.failure) own->second.is_due = false;
       if (own->second.failure) std::rethrow_exception(std::exchange(own->second.failure, nullptr));
@@ -112,8 +115,9 @@ class ShardCache::State {
     return std::nullopt;
   }
 
-  // Frees those that were used longest ago and are not due. For a client that is waited for, it goes on with the one
-  // in use and then those that are due last. If that would not be enough, it frees none and returns false.
+  // Frees those that were used longest ago and are not due. For a client that is waited for, it goes on with
+  // the one in use and then those that are due last. If that would not be enough, it frees none and returns
+  // false.
   bool make_room(std::int64_t client, std::uint64_t needed) {
     Clients victims;
     std::uint64_t left = bytes_;
@@ -145,6 +149,7 @@ class ShardCache::State {
     Entry entry = std::move(entries_.extract(client).mapped());
     by_use_.erase(entry.place);
     bytes_ -= entry.shard.bytes;
+    untrimmed_ += entry.shard.bytes;
     evicted_.push_back(std::move(entry.shard.data));
     if (const auto own = assigned_.find(client); own != assigned_.end()) {
       own->second.bytes = entry.shard.bytes;
@@ -152,19 +157,29 @@ class ShardCache::State {
     }
   }
 
+  // Shards of uneven sizes leave gaps in the heap, which glibc would keep: a third on top of the budget.
+  void free_evicted() {
+    evicted_.clear();
+    if (untrimmed_ <= std::max<std::uint64_t>(budget_ / 32, 1 << 20)) return;
+    untrimmed_ = 0;
+#ifdef __GLIBC__
+    ::malloc_trim(0);
+#endif
+  }
+
   std::exception_ptr too_large(std::int64_t client, std::uint64_t size) const {
     if (size <= budget_) return nullptr;
-    return std::make_exception_ptr(UsageError(
-        fmt::format("the shard of client {} has {} bytes, and the whole budget is {}", client, size, budget_)));
+    return std::make_exception_ptr(UsageError(fmt::format(
+        "the shard of client {} has {} bytes, and the whole budget is {}", client, size, budget_)));
   }
 
   // Returns false if there is no room for it yet. What it frees, it frees without the lock.
-  bool try_to_load(std::int64_t client, std::unique_lock<std::mutex>& lock) {
+  bool try_to_load(std::int64_t client, std::unique_lock<std::mutex> & lock) {
     const std::uint64_t expected = assigned_.at(client).bytes.value_or(largest_);
     std::exception_ptr failure = too_large(client, expected);
     if (!failure && !make_room(client, expected)) return false;
     lock.unlock();
-    evicted_.clear();
+    free_evicted();
     Shard shard;
     try {
       if (!failure) shard = load_(client);
@@ -185,7 +200,7 @@ class ShardCache::State {
     }
     changed_.notify_all();
     lock.unlock();
-    evicted_.clear();
+    free_evicted();
     shard = {};
     failure = nullptr;
     lock.lock();
@@ -222,6 +237,7 @@ class ShardCache::State {
 
   // The loader's alone.
   std::vector<Value> evicted_;
+  std::uint64_t untrimmed_ = 0;
   std::thread loader_;
 };
 

@@ -107,7 +107,8 @@ void remove_pieces(const fs::path& folder, Predicate is_unwanted) {
   std::error_code ignored;
   for (const fs::directory_entry& entry : fs::directory_iterator(folder, ignored)) {
     const std::string name = entry.path().filename();
-    if (name.starts_with(kPiecePrefix) && name.ends_with(".pt") && is_unwanted(name)) fs::remove(entry, ignored);
+    if (name.starts_with(kPiecePrefix) && name.ends_with(".pt") && is_unwanted(name))
+      fs::remove(entry, ignored);
   }
 }
 
@@ -160,7 +161,8 @@ void require_fit(const Record& manifest, const TableSpec& spec) {
     manifest.refuse(fmt::format("it is {} x {}, and the table is {} x {}", rows, dim, spec.rows, spec.dim));
   const auto optimizer = manifest.get<std::string>("optimizer");
   if (optimizer != spec.optimizer_name() && spec.optimizer.kind != Optimizer::Kind::sgd)
-    manifest.refuse(fmt::format("it was trained with {}, and the table has {}", optimizer, spec.optimizer_name()));
+    manifest.refuse(
+        fmt::format("it was trained with {}, and the table has {}", optimizer, spec.optimizer_name()));
   if (manifest.get<std::int64_t>("steps") < 0) manifest.refuse("its count of steps is negative");
 }
 

@@ -1,5 +1,6 @@
-// A table to a folder and back; docs/embeddings.md has the format. The rows pass through the calling rank a few
-// megabytes at a time, so the servers need neither the folder nor room for a copy. Any thread may call these.
+// A table to a folder and back; docs/embeddings.md has the format. The rows pass through the calling rank a
+// few megabytes at a time, so the servers need neither the folder nor room for a copy. Any thread may call
+// these.
 #pragma once
 
 #include <filesystem>

@@ -59,7 +59,9 @@ void initialise(float* weight, const TableSpec& spec, std::int64_t server) {
   }
 }
 
-RowNumbers as_numbers(const Tensor& rows) { return {rows.data<Row>(), static_cast<std::size_t>(rows.numel())}; }
+RowNumbers as_numbers(const Tensor& rows) {
+  return {rows.data<Row>(), static_cast<std::size_t>(rows.numel())};
+}
 
 bool is_matrix(const Tensor& values, std::int64_t rows, std::int64_t dim) {
   return values.dtype() == DType::float32 && values.device().is_cpu() && values.is_contiguous() &&
@@ -113,7 +115,8 @@ void TablePart::step(std::span<const RowValues> gradients, double lr, double sca
   }
   const auto [rows, values] = gradients.size() == 1 ? gradients.front() : merge(gradients);
   const bool is_adam = optimizer_.kind == Optimizer::Kind::adam;
-  if (is_adam) lr *= std::sqrt(1 - std::pow(optimizer_.beta2, count)) / (1 - std::pow(optimizer_.beta1, count));
+  if (is_adam)
+    lr *= std::sqrt(1 - std::pow(optimizer_.beta2, count)) / (1 - std::pow(optimizer_.beta1, count));
   const StepSize size{static_cast<float>(lr), static_cast<float>(*optimizer_.eps), static_cast<float>(scale)};
   if (!is_adam) return adagrad_rows(array(0), array(1), as_numbers(rows), dim_, values.data<float>(), size);
   adam_rows(array(0), array(1), array(2), as_numbers(rows), dim_, values.data<float>(), size,

@@ -25,7 +25,8 @@ std::size_t RowIndex::find_distinct(std::span<const std::int64_t> ids) {
     return (static_cast<std::uint64_t>(id) * 0x9e3779b97f4a7c15) >> (64 - bits);
   };
 
-  // Whether an id is new cannot be predicted, so nothing branches on it: an empty slot leads to the id itself.
+  // Whether an id is new cannot be predicted, so nothing branches on it: an empty slot leads to the id
+  // itself.
   std::uint32_t next = 1;
   for (std::size_t i = 0; i != ids.size(); ++i) {
     const std::int64_t id = ids[i];

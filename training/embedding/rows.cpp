@@ -48,7 +48,8 @@ void for_each_row(RowNumbers rows, std::size_t dim, Visit visit, const Tables*..
   });
 }
 
-void add_row(float* __restrict row, const float* __restrict values, std::size_t width, float factor) noexcept {
+void add_row(float* __restrict row, const float* __restrict values, std::size_t width,
+             float factor) noexcept {
 #pragma omp simd
   for (std::size_t j = 0; j < width; ++j) row[j] += factor * values[j];
 }

@@ -1,5 +1,5 @@
-// The loops over rows of `dim` floats. In a large table nearly every row misses the cache, so they fetch ahead.
-// Row numbers must be in range. They keep no state.
+// The loops over rows of `dim` floats. In a large table nearly every row misses the cache, so they fetch
+// ahead. Row numbers must be in range. They keep no state.
 #pragma once
 
 #include <cstddef>
@@ -20,8 +20,8 @@ void scatter_rows(float* table, RowNumbers rows, std::size_t dim, const float* v
 // table[rows[i]] += factor * values[i * stride]
 void add_rows(float* table, RowNumbers rows, std::size_t dim, const float* values, std::ptrdiff_t stride,
               float factor) noexcept;
-// The same with a factor of 1, for a tensor with a row for each of `rows`. One that is expanded, as the gradient of a
-// sum is, is read where it lies.
+// The same with a factor of 1, for a tensor with a row for each of `rows`. One that is expanded, as the
+// gradient of a sum is, is read where it lies.
 void add_rows(float* table, RowNumbers rows, const Tensor& values);
 
 // For these, `rows` must be distinct.

@@ -125,10 +125,11 @@ void serve_checkpoints(const Service& service, const ServerPtr& self) {
     self->hold.renew(token);
     return self->part.read(first, count);
   });
-  service.serve(verb::kWrite, [self](std::uint64_t token, std::int64_t first, const std::vector<Tensor>& arrays) {
-    self->hold.set_whole(token, false);
-    self->part.write(first, arrays);
-  });
+  service.serve(verb::kWrite,
+                [self](std::uint64_t token, std::int64_t first, const std::vector<Tensor>& arrays) {
+                  self->hold.set_whole(token, false);
+                  self->part.write(first, arrays);
+                });
   service.serve(verb::kWritten, [self](std::uint64_t token, std::int64_t steps) {
     self->hold.renew(token);
     self->part.set_steps(steps);

@@ -51,7 +51,8 @@ TableSpec::TableSpec(const TableOptions& options, const ProcessGroupAgent& agent
   require_ranks(servers, "servers", agent.options());
   require_ranks(trainers, "trainers", agent.options());
   if (synchronous && trainers.empty()) {
-    if (agent.options().elastic) misuse("in an elastic group, a synchronous table must be given its trainers");
+    if (agent.options().elastic)
+      misuse("in an elastic group, a synchronous table must be given its trainers");
     trainers = default_trainers(servers, agent.world_size());
   }
   std::ranges::sort(trainers);
@@ -78,13 +79,14 @@ std::vector<std::string> TableSpec::arrays() const {
 }
 
 std::string TableSpec::describe() const {
-  const std::string steps = synchronous
-                                ? fmt::format("trainers=[{}], average={}, on_loss={}", fmt::join(trainers, ", "),
-                                              average, on_loss == OnLoss::fail ? "fail" : "shrink")
-                                : "asynchronous";
-  return fmt::format("rows={}, dim={}, servers=[{}], {}(lr={}, eps={}, betas=({}, {})), {}, init_std={}, seed={}",
-                     rows, dim, fmt::join(servers, ", "), optimizer_name(), *optimizer.lr, *optimizer.eps,
-                     optimizer.beta1, optimizer.beta2, steps, init_std, seed);
+  const std::string steps =
+      synchronous ? fmt::format("trainers=[{}], average={}, on_loss={}", fmt::join(trainers, ", "), average,
+                                on_loss == OnLoss::fail ? "fail" : "shrink")
+                  : "asynchronous";
+  return fmt::format(
+      "rows={}, dim={}, servers=[{}], {}(lr={}, eps={}, betas=({}, {})), {}, init_std={}, seed={}", rows, dim,
+      fmt::join(servers, ", "), optimizer_name(), *optimizer.lr, *optimizer.eps, optimizer.beta1,
+      optimizer.beta2, steps, init_std, seed);
 }
 
 }  // namespace tensorcall::training

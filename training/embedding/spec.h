@@ -40,8 +40,8 @@ inline constexpr std::string_view kAssign = "assign";
 // An asynchronous step.
 inline constexpr std::string_view kUpdate = "update";
 
-// A synchronous step. A trainer stages its gradients on the other servers, and then pushes to the lead. Once all
-// have, the lead has the others apply them. So all of a trainer's gradients count, or none.
+// A synchronous step. A trainer stages its gradients on the other servers, and then pushes to the lead. Once
+// all have, the lead has the others apply them. So all of a trainer's gradients count, or none.
 inline constexpr std::string_view kStage = "stage";
 inline constexpr std::string_view kPush = "push";
 inline constexpr std::string_view kApply = "apply";

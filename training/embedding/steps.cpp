@@ -60,16 +60,16 @@ void Steps::advance(std::unique_lock<std::mutex> lock) {
   Pushes pushes = std::exchange(pushes_, {});
   const std::set<int> excused = excused_;
   lock.unlock();
-  std::erase_if(pushes, [&](const auto& each) {
-    return excused.contains(each.first) && each.second.call.cancelled();
-  });
+  std::erase_if(
+      pushes, [&](const auto& each) { return excused.contains(each.first) && each.second.call.cancelled(); });
   if (pushes.empty()) return;
   try {
     if (!lost.empty()) {
-      throw PeerLostError(fmt::format(
-          "a step of {} was not taken, since the trainer with rank {} has left the group. To go on without it, "
-          "make the table with on_loss set to shrink",
-          service_.title(), lost.front()));
+      throw PeerLostError(
+          fmt::format("a step of {} was not taken, since the trainer with rank {} has left the group. To go "
+                      "on without it, "
+                      "make the table with on_loss set to shrink",
+                      service_.title(), lost.front()));
     }
     apply_(pushes);
   } catch (const std::exception&) {

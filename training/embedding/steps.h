@@ -1,5 +1,5 @@
-// On a table's lead server: holds each trainer's push until all have come. No thread waits for that, since the
-// push or the loss that completes a step also runs it. Thread-safe.
+// On a table's lead server: holds each trainer's push until all have come. No thread waits for that, since
+// the push or the loss that completes a step also runs it. Thread-safe.
 #pragma once
 
 #include <functional>

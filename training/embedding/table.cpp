@@ -25,9 +25,9 @@ Shape shape_of_rows(const Tensor& ids, std::int64_t dim) {
 
 }  // namespace
 
-class EmbeddingTable::Client {
+class [[gnu::visibility("hidden")]] EmbeddingTable::Client {
  public:
-  Client(ProcessGroupAgent& agent, const std::string& name, const TableOptions& options)
+  Client(ProcessGroupAgent & agent, const std::string& name, const TableOptions& options)
       : service_(agent, "table", name), spec_(options, agent) {
     const auto own = std::ranges::find(spec_.servers, agent.rank());
     if (own != spec_.servers.end()) serve_table(service_, spec_, own - spec_.servers.begin());
@@ -42,8 +42,8 @@ class EmbeddingTable::Client {
     std::vector<std::pair<std::size_t, Future<Tensor>>> replies;
     for (std::size_t server = 0; server != spec_.servers.size(); ++server) {
       if (index.count_of(server) == 0) continue;
-      replies.emplace_back(server,
-                           service_.start<Tensor>(spec_.servers[server], verb::kPull, batch->rows_of(server)));
+      replies.emplace_back(
+          server, service_.start<Tensor>(spec_.servers[server], verb::kPull, batch->rows_of(server)));
     }
     const bool from_one = replies.size() == 1;
     if (!from_one) batch->values.resize(index.rows().size() * spec_.dim);
@@ -159,8 +159,8 @@ class EmbeddingTable::Client {
     const std::uint64_t ticket = ++last_ticket_;
     send_rows(batch, 1, verb::kStage, ticket);
     try {
-      return service_.call<int>(spec_.lead(), verb::kPush, batch.rows_of(0), batch.values_of(0, spec_.dim), lr,
-                                ticket);
+      return service_.call<int>(spec_.lead(), verb::kPush, batch.rows_of(0), batch.values_of(0, spec_.dim),
+                                lr, ticket);
     } catch (const TimeoutError&) {
       const std::vector<int> late = late_trainers();
       if (late.empty()) throw;

@@ -27,8 +27,8 @@ constexpr std::int64_t kLongestExactVector = 2048;
 
 [[noreturn]] void malformed() { throw SerializationError("a tensor of the model arrived malformed"); }
 
-// Compresses the first bytes of all records, then the second bytes, and so on. Their statistics differ widely: the
-// low bytes of a difference are noise, and the high ones nearly all zero.
+// Compresses the first bytes of all records, then the second bytes, and so on. Their statistics differ
+// widely: the low bytes of a difference are noise, and the high ones nearly all zero.
 Bytes pack(Raw records, std::size_t width) {
   const std::size_t count = records.size() / width;
   const Buffer plane = Buffer::allocate(count);
@@ -39,8 +39,8 @@ Bytes pack(Raw records, std::size_t width) {
   for (std::size_t column = 0; column != width; ++column) {
     std::byte* const bytes = plane.data();
     for (std::size_t i = 0; i != count; ++i) bytes[i] = records[i * width + column];
-    const std::size_t added =
-        ZSTD_compressCCtx(context.get(), packed.data() + size, packed.size() - size, bytes, count, kZstdLevel);
+    const std::size_t added = ZSTD_compressCCtx(context.get(), packed.data() + size, packed.size() - size,
+                                                bytes, count, kZstdLevel);
     if (ZSTD_isError(added) != 0) throw Error(fmt::format("zstd failed: {}", ZSTD_getErrorName(added)));
     size += added;
   }
@@ -120,7 +120,8 @@ Bytes round_to_int8(Floats differences) {
     const float scale = std::max(largest / 127, std::numeric_limits<float>::min());
     set_element(steps + differences.size(), first / kBlock, scale);
     for (std::size_t i = 0; i != block.size(); ++i)
-      set_element(steps, first + i, static_cast<std::int8_t>(block[i] / scale + std::copysign(0.5f, block[i])));
+      set_element(steps, first + i,
+                  static_cast<std::int8_t>(block[i] / scale + std::copysign(0.5f, block[i])));
   }
   return pack(body.bytes(), 1);
 }
@@ -198,12 +199,13 @@ std::optional<Encoded> encode_lossy(const Form& form, const Bytes& base, const B
   for (std::size_t i = 0; i != old.size(); ++i) differences[i] -= old[i];
   for (std::size_t i = 0; i != unsent.size(); ++i) differences[i] += unsent[i];
   // Not only infinities: rounding must not make one either.
-  if (!std::ranges::all_of(differences, [](float each) { return std::abs(each) < 1e38f; })) return std::nullopt;
+  if (!std::ranges::all_of(differences, [](float each) { return std::abs(each) < 1e38f; }))
+    return std::nullopt;
 
-  Encoded encoded = options.lossy == Lossy::bfloat16 ? Encoded{Encoding::bfloat16, round_to_bfloat16(differences)}
-                    : options.lossy == Lossy::int8
-                        ? Encoded{Encoding::int8, round_to_int8(differences)}
-                        : Encoded{Encoding::top_k, pick_largest(differences, options.top_k)};
+  Encoded encoded =
+      options.lossy == Lossy::bfloat16 ? Encoded{Encoding::bfloat16, round_to_bfloat16(differences)}
+      : options.lossy == Lossy::int8   ? Encoded{Encoding::int8, round_to_int8(differences)}
+                                       : Encoded{Encoding::top_k, pick_largest(differences, options.top_k)};
   if (encoded.bytes.size() >= changed.size()) return std::nullopt;
   if (options.lossy == Lossy::top_k) unsent = std::move(differences);
   return encoded;

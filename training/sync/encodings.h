@@ -25,8 +25,8 @@ constexpr bool is_lossy(Encoding encoding) noexcept { return encoding > Encoding
 // Nothing if it would be no smaller than `changed`.
 std::optional<Encoded> encode_delta(const Form& form, const Bytes& base, const Bytes& changed);
 
-// Nothing if that, or if the tensor should not be rounded. For top-k, `unsent` is added to the difference if it is
-// not empty, and receives what is left out of it.
+// Nothing if that, or if the tensor should not be rounded. For top-k, `unsent` is added to the difference if
+// it is not empty, and receives what is left out of it.
 std::optional<Encoded> encode_lossy(const Form& form, const Bytes& base, const Bytes& changed,
                                     const SyncOptions& options, std::vector<float>& unsent);
 

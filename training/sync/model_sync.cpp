@@ -5,14 +5,15 @@
 
 namespace tensorcall::training {
 
-struct ModelSync::Parts {
+struct [[gnu::visibility("hidden")]] ModelSync::Parts {
   Parts(const Service& own_service, const SyncOptions& options)
       : service(own_service), server(options.server), replica(service, options) {
     if (service.agent().rank() == server) on_server = Publisher::serve(service, options);
   }
 
   Publisher& publisher() const {
-    if (!on_server) misuse("only rank {}, the server of {}, can publish and collect", server, service.title());
+    if (!on_server)
+      misuse("only rank {}, the server of {}, can publish and collect", server, service.title());
     return *on_server;
   }
 

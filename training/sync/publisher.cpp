@@ -40,7 +40,9 @@ std::shared_ptr<Publisher> Publisher::serve(const Service& service, const SyncOp
 }
 
 Publisher::Publisher(Service service, const SyncOptions& options)
-    : service_(std::move(service)), options_(options), latest_(std::make_shared<Published>(unique_number())) {}
+    : service_(std::move(service)),
+      options_(options),
+      latest_(std::make_shared<Published>(unique_number())) {}
 
 std::uint64_t Publisher::publish(const TensorDict& model) {
   const std::lock_guard turn(publishing_);
@@ -67,15 +69,16 @@ RoundResult Publisher::collect(const std::vector<int>& ranks, Duration timeout, 
   std::vector<int> missing;
   bool in_time = true;
   while (true) {
-    if (!round_ || latest_->stamp != stamp) misuse("{} has no open round: publish opens one", service_.title());
+    if (!round_ || latest_->stamp != stamp)
+      misuse("{} has no open round: publish opens one", service_.title());
     missing = round_->missing(ranks);
     if (!in_time || service_.those_that_left(missing).size() == missing.size()) break;
     in_time = changed_.wait(lock, deadline);
   }
   if (round_->updates() < minimum) {
-    const std::string what = fmt::format("round {} of {} has {} of the {} updates that it needs, and none from rank {}",
-                                         stamp.number, service_.title(), round_->updates(), minimum,
-                                         fmt::join(missing, ", "));
+    const std::string what =
+        fmt::format("round {} of {} has {} of the {} updates that it needs, and none from rank {}",
+                    stamp.number, service_.title(), round_->updates(), minimum, fmt::join(missing, ", "));
     if (in_time) throw PeerLostError(what + ", which left the group");
     throw TimeoutError(what + " in time");
   }
@@ -120,7 +123,8 @@ Admission Publisher::on_offer(int rank, Stamp base, std::uint64_t bytes) {
 
 bool Publisher::on_put(int rank, Stamp base, const Changes& changes, double weight) {
   const std::lock_guard lock(mutex_);
-  if (const auto own = std::ranges::find(uploads_, rank, &Upload::rank); own != uploads_.end()) uploads_.erase(own);
+  if (const auto own = std::ranges::find(uploads_, rank, &Upload::rank); own != uploads_.end())
+    uploads_.erase(own);
   if (!round_ || base != latest_->stamp) return false;
   round_->add(rank, changes, weight);
   changed_.notify_all();

@@ -42,10 +42,12 @@ bool Replica::push(const Version& trained, double weight) {
   require_layout(trained.model, base->layout, service_.title());
 
   Unsent unsent;
-  if (!upload(base->stamp, weight == 0 ? Changes() : encode(*base, trained.model, unsent), weight)) return false;
+  if (!upload(base->stamp, weight == 0 ? Changes() : encode(*base, trained.model, unsent), weight))
+    return false;
   const std::lock_guard lock(mutex_);
   for (auto& [index, rest] : unsent) {
-    if (index < held_->layout.size() && held_->layout[index] == base->layout[index]) unsent_[index] = std::move(rest);
+    if (index < held_->layout.size() && held_->layout[index] == base->layout[index])
+      unsent_[index] = std::move(rest);
   }
   return true;
 }
@@ -64,7 +66,8 @@ Patch Replica::get(Stamp held, std::uint64_t after) const {
       return service_.call<Patch>(options_.server, verb::kGet, held, after);
     }
   } catch (const TimeoutError& error) {
-    throw TimeoutError(fmt::format("no version of {} later than {} came: {}", service_.title(), after, error.what()));
+    throw TimeoutError(
+        fmt::format("no version of {} later than {} came: {}", service_.title(), after, error.what()));
   }
 }
 
@@ -98,7 +101,8 @@ bool Replica::upload(Stamp base, const Changes& changes, double weight) const {
     if (admission == Admission::late) return false;
     if (admission == Admission::send) break;
     if (Clock::now() >= deadline)
-      throw TimeoutError(fmt::format("the server of {} had no room for this update in time", service_.title()));
+      throw TimeoutError(
+          fmt::format("the server of {} had no room for this update in time", service_.title()));
     pause(delay);
   }
   return service_.call<bool>(options_.server, verb::kPut, base, changes, weight);

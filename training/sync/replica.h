@@ -1,4 +1,5 @@
-// A peer's side of a ModelSync: the version that it holds, against which it gets and sends changes. Thread-safe.
+// A peer's side of a ModelSync: the version that it holds, against which it gets and sends changes.
+// Thread-safe.
 #pragma once
 
 #include <map>

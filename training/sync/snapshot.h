@@ -1,5 +1,5 @@
-// One version of a model, and the messages that take a peer from one to another. A snapshot never changes once it
-// is made, and shares unchanged tensors with the one before it, so any thread may read it.
+// One version of a model, and the messages that take a peer from one to another. A snapshot never changes
+// once it is made, and shares unchanged tensors with the one before it, so any thread may read it.
 #pragma once
 
 #include <cstdint>
@@ -45,8 +45,8 @@ struct Snapshot {
   Value metadata;
 };
 
-// A snapshot on the server, which also knows when each part of it changed. So a peer that has missed any number of
-// versions gets what it lacks, though the server keeps only the latest.
+// A snapshot on the server, which also knows when each part of it changed. So a peer that has missed any
+// number of versions gets what it lacks, though the server keeps only the latest.
 class Published : public Snapshot {
  public:
   explicit Published(std::uint64_t epoch) noexcept { stamp.epoch = epoch; }
@@ -104,11 +104,12 @@ template <>
 struct Converter<training::Encoded>
     : TupleOfMembers<training::Encoded, &training::Encoded::encoding, &training::Encoded::bytes> {};
 template <>
-struct Converter<training::Form> : TupleOfMembers<training::Form, &training::Form::name, &training::Form::dtype,
-                                                  &training::Form::shape, &training::Form::tied_to> {};
+struct Converter<training::Form>
+    : TupleOfMembers<training::Form, &training::Form::name, &training::Form::dtype, &training::Form::shape,
+                     &training::Form::tied_to> {};
 template <>
 struct Converter<training::Patch>
-    : TupleOfMembers<training::Patch, &training::Patch::stamp, &training::Patch::count, &training::Patch::changes,
-                     &training::Patch::forms, &training::Patch::metadata> {};
+    : TupleOfMembers<training::Patch, &training::Patch::stamp, &training::Patch::count,
+                     &training::Patch::changes, &training::Patch::forms, &training::Patch::metadata> {};
 
 }  // namespace tensorcall

@@ -18,16 +18,16 @@ namespace tensorcall::training {
 // Client ids.
 using Clients = std::vector<std::int64_t>;
 
-// `count` of the clients 0 to `total` - 1, or all if there are no more, in rising order. The same arguments give
-// the same result on every machine and in every release.
+// `count` of the clients 0 to `total` - 1, or all if there are no more, in rising order. The same arguments
+// give the same result on every machine and in every release.
 TENSORCALL_API Clients sample_clients(std::int64_t total, std::int64_t count, std::uint64_t seed,
                                       std::uint64_t round);
 // The same among those that are available, in whatever order they are given.
 TENSORCALL_API Clients sample_clients(Clients available, std::int64_t count, std::uint64_t seed,
                                       std::uint64_t round);
 
-// Spreads clients, given with their sizes, over workers, given with the clients that they hold. A client goes to
-// a worker that holds it unless that would take the worker a tenth past an even share.
+// Spreads clients, given with their sizes, over workers, given with the clients that they hold. A client goes
+// to a worker that holds it unless that would take the worker a tenth past an even share.
 TENSORCALL_API std::map<int, Clients> assign_clients(const std::map<std::int64_t, double>& sizes,
                                                      const std::map<int, Clients>& workers);
 
@@ -46,11 +46,11 @@ class TENSORCALL_API ShardCache {
   // Waits for a load that is running.
   ~ShardCache();
 
-  // Replaces the clients that `get` may be asked for, in the order in which it will be. Room for a shard is made
-  // before it is loaded: for its entry in `bytes`, or else for the largest so far.
+  // Replaces the clients that `get` may be asked for, in the order in which it will be. Room for a shard is
+  // made before it is loaded: for its entry in `bytes`, or else for the largest so far.
   void assign(const Clients& clients, const std::vector<std::uint64_t>& bytes = {});
-  // Waits for the shard, which counts as in use until the next `get`. Throws what the loader threw, UsageError
-  // for a client that is not assigned or is larger than the budget, or TimeoutError.
+  // Waits for the shard, which counts as in use until the next `get`. Throws what the loader threw,
+  // UsageError for a client that is not assigned or is larger than the budget, or TimeoutError.
   Value get(std::int64_t client, Duration timeout = kNoTimeout);
 
   // The clients whose shards are here, in rising order, and their bytes.

@@ -65,8 +65,8 @@ class TENSORCALL_API EmbeddingTable {
 
   // Returns a row for each id: the ids' shape, followed by `dim`.
   Tensor pull(const Tensor& ids);
-  // Takes a gradient for each id, and returns once its step is done. The result is how many trainers took part.
-  // `lr` replaces the optimizer's for that step.
+  // Takes a gradient for each id, and returns once its step is done. The result is how many trainers took
+  // part. `lr` replaces the optimizer's for that step.
   int push(const Tensor& ids, const Tensor& gradients, std::optional<double> lr = {});
   // Steps no longer wait for this trainer, until it pushes again.
   void leave();
@@ -74,8 +74,8 @@ class TENSORCALL_API EmbeddingTable {
   // Overwrites rows, and leaves their optimizer state. Of equal ids the last counts.
   void assign(const Tensor& ids, const Tensor& rows);
 
-  // Writes the rows and the optimizer's state into a folder on this machine, as they are between two steps. It
-  // replaces the checkpoint there all at once.
+  // Writes the rows and the optimizer's state into a folder on this machine, as they are between two steps.
+  // It replaces the checkpoint there all at once.
   void save(const std::filesystem::path& folder);
   // Reads one that any number of servers had. A damaged one throws SerializationError, and changes nothing.
   void load(const std::filesystem::path& folder);

@@ -53,7 +53,8 @@ struct RoundResult {
 
 class TENSORCALL_API ModelSync {
  public:
-  // Make it on the server and on each peer, before or after `join`. It must not be used after its agent is gone.
+  // Make it on the server and on each peer, before or after `join`. It must not be used after its agent is
+  // gone.
   ModelSync(ProcessGroupAgent& agent, const std::string& name, const SyncOptions& options = {});
   ModelSync(ModelSync&&) noexcept;
   ModelSync& operator=(ModelSync&&) noexcept;
@@ -70,7 +71,8 @@ class TENSORCALL_API ModelSync {
 
   // On any rank.
 
-  // Returns a copy of the latest version. If that is not later than `after`, it waits, for the agent's timeout.
+  // Returns a copy of the latest version. If that is not later than `after`, it waits, for the agent's
+  // timeout.
   Version pull(std::uint64_t after = 0);
   // Sends what has become of that version, to be averaged with `weight`. Returns false if its round is over.
   bool push(const Version& trained, double weight = 1.0);

@@ -100,7 +100,8 @@ nb::object share_dataset(const Agent& agent, nb::handle load, const std::vector<
 void bind_clients(nb::module_& module) {
   using Seed = std::uint64_t;
   const nb::call_guard<Unlocked> unlocked;
-  module.def("sample_below", nb::overload_cast<std::int64_t, std::int64_t, Seed, Seed>(&training::sample_clients));
+  module.def("sample_below",
+             nb::overload_cast<std::int64_t, std::int64_t, Seed, Seed>(&training::sample_clients));
   module.def("sample_among", nb::overload_cast<Clients, std::int64_t, Seed, Seed>(&training::sample_clients));
   module.def("assign_clients", &training::assign_clients);
   module.def("share_dataset", &share_dataset, "agent"_a, "load"_a, "ranks"_a, "seconds"_a.none());

@@ -17,13 +17,20 @@ using training::EmbeddingTable;
 
 void make_table(EmbeddingTable* place, const Agent& agent, const std::string& name, std::int64_t rows,
                 std::int64_t dim, std::vector<int> servers, std::vector<int> trainers, int optimizer,
-                std::optional<double> lr, std::optional<double> eps, double beta1, double beta2, bool synchronous,
-                bool average, bool shrinks, double init_std, std::uint64_t seed) {
+                std::optional<double> lr, std::optional<double> eps, double beta1, double beta2,
+                bool synchronous, bool average, bool shrinks, double init_std, std::uint64_t seed) {
   using enum training::TableOptions::OnLoss;
   const training::TableOptions options{
-      rows,        dim,     std::move(servers),      std::move(trainers),
+      rows,
+      dim,
+      std::move(servers),
+      std::move(trainers),
       {static_cast<training::Optimizer::Kind>(optimizer), lr, eps, beta1, beta2},
-      synchronous, average, shrinks ? shrink : fail, init_std, seed};
+      synchronous,
+      average,
+      shrinks ? shrink : fail,
+      init_std,
+      seed};
   const Unlocked unlocked;
   new (place) EmbeddingTable(agent.in_cpp(), name, options);
 }
@@ -51,7 +58,7 @@ void assign_rows(EmbeddingTable& table, nb::handle ids, nb::handle rows) {
 
 template <auto kMethod>
 void with_folder(EmbeddingTable& table, const std::filesystem::path& folder) {
-  on_file(nb::str(nb::cast(folder)), [&] { (table.*kMethod)(folder); });
+  on_files([&] { (table.*kMethod)(folder); });
 }
 
 }  // namespace

@@ -38,8 +38,8 @@ nb::tuple collect(Sync& sync, const std::vector<int>& ranks, std::optional<doubl
   const Duration timeout = to_duration(seconds);
   training::RoundResult result;
   interruptibly([&] { result = sync.model.collect(ranks, timeout, minimum); });
-  return nb::make_tuple(to_python(std::move(result.model), sync.agent.receiver()), result.updates, result.weight,
-                        result.missing);
+  return nb::make_tuple(to_python(std::move(result.model), sync.agent.receiver()), result.updates,
+                        result.weight, result.missing);
 }
 
 nb::tuple pull_model(Sync& sync, std::uint64_t after) {
@@ -77,7 +77,8 @@ void bind_federated(nb::module_& module) {
       .def("pull", &pull_model)
       .def("push", &push_model);
   nb::class_<Average>(module, "Average")
-      .def("__init__", [](Average* place, int integers) { new (place) Average(static_cast<Integers>(integers)); })
+      .def("__init__",
+           [](Average* place, int integers) { new (place) Average(static_cast<Integers>(integers)); })
       .def("add", &add_model)
       .def("result", &averaged);
 }

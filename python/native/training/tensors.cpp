@@ -9,7 +9,8 @@ namespace tensorcall::python {
 
 Tensor to_tensor(nb::handle object, std::string_view what) {
   Value value = to_value(object, Use::encode);
-  if (value.kind() != Value::Kind::tensor) throw UsageError(fmt::format("{} is not a dense tensor of numbers", what));
+  if (value.kind() != Value::Kind::tensor)
+    throw UsageError(fmt::format("{} is not a dense tensor of numbers", what));
   return std::move(value).as<Tensor>();
 }
 
@@ -25,7 +26,8 @@ training::TensorDict to_tensor_dict(nb::handle parts) {
 
 nb::object to_python(training::TensorDict dict, Receiver receiver) {
   const Value* kind = dict.metadata.kind() == Value::Kind::dict ? dict.metadata.find("kind") : nullptr;
-  if (receiver.kind == 0 && kind != nullptr) receiver.kind = *kind == "torch" ? detail::kTorch : detail::kNumpy;
+  if (receiver.kind == 0 && kind != nullptr)
+    receiver.kind = *kind == "torch" ? detail::kTorch : detail::kNumpy;
   return to_python(Value::tuple({Value::from(std::move(dict.tensors)), std::move(dict.metadata)}), receiver);
 }
 

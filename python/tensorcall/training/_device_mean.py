@@ -49,7 +49,10 @@ class DeviceMean:
         return (mean.round() if self._is_integer and not self._takes_max else mean).to(self._dtype, copy=True)
 
     def _on_current_stream(self) -> Tensor:
-        if self._stream is not None and (current := torch.cuda.current_stream(self._mean.device)) != self._stream:
+        if (
+            self._stream is not None
+            and (current := torch.cuda.current_stream(self._mean.device)) != self._stream
+        ):
             current.wait_stream(self._stream)
             self._mean.record_stream(current)
             self._stream = current

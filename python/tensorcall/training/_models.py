@@ -84,5 +84,7 @@ def _dense(value: Any, title: str) -> Any:
         value = numpy.asarray(value)
     adapter = adapter_for(value)
     if not (adapter and adapter.is_dense(value)):
-        raise UsageError(f"{title} must be a dense tensor or array of numbers, and is a {type(value).__name__}")
+        raise UsageError(
+            f"{title} must be a dense tensor or array of numbers, and is a {type(value).__name__}"
+        )
     return value if isinstance(value, numpy.ndarray) else value.detach()

@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import threading
+import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ._table import EmbeddingTable
+
+# A backward pass has a thread for each device.
+_lock = threading.Lock()
 
 
 class Embedding(nn.Module):
@@ -19,7 +23,7 @@ class Embedding(nn.Module):
     """
 
     def __init__(self, table: EmbeddingTable, *, auto_step: bool = True) -> None:
-        """With `auto_step`, each backward pass that reaches this module ends by calling `step`."""
+        """With `auto_step`, each backward pass that reaches this module ends with a step of the table."""
         super().__init__()
         self.table = table
         self.num_embeddings = table.rows
@@ -27,6 +31,8 @@ class Embedding(nn.Module):
         self.auto_step = auto_step
         self.lr: float | None = None
         self._gradients = _Gradients()
+        # Each pass owns its own, so those of one that fails go with it.
+        self._passes: weakref.WeakValueDictionary[int, _Gradients] = weakref.WeakValueDictionary()
         # Ids cannot require a gradient, and a backward pass goes only where something does.
         self._anchor = torch.empty(0, requires_grad=True)
 
@@ -35,42 +41,37 @@ class Embedding(nn.Module):
         return rows
 
     def step(self) -> int:
-        """Pushes the gradients since the last step, even if there are none. Returns how many trainers took part."""
-        return self.table.push(*self._gradients.take(self.embedding_dim), lr=self.lr)
+        """Pushes the gradients that have not been pushed, even if there are none. Returns how many trainers took
+        part."""
+        gradients, self._gradients = self._gradients, _Gradients()
+        return self._push(gradients)
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.num_embeddings}, {self.embedding_dim}"
 
     def _receive(self, ids: Tensor, gradients: Tensor) -> None:
-        backward_pass = torch._C._current_graph_task_id() if self.auto_step else None
-        if self._gradients.add(ids, gradients, backward_pass) and self.auto_step:
-            torch.autograd.Variable._execution_engine.queue_callback(self.step)
+        if not self.auto_step:
+            # A loader may fill the same tensor again before the step.
+            return self._gradients.append((ids.clone(), gradients))
+        with _lock:
+            fresh = _Gradients()
+            own = self._passes.setdefault(torch._C._current_graph_task_id(), fresh)
+            own.append((ids, gradients))
+        if own is fresh:
+            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._push(own))
+        return None
 
-
-class _Gradients:
-    """Those of one step. A backward pass has a thread for each device."""
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._lookups: list[tuple[Tensor, Tensor]] = []
-        self._pass: int | None = None
-
-    def add(self, ids: Tensor, gradients: Tensor, backward_pass: int | None) -> bool:
-        """Returns whether they are the first of their pass."""
-        with self._lock:
-            is_first = backward_pass != self._pass
-            self._pass = backward_pass
-            self._lookups.append((ids, gradients))
-        return is_first
-
-    def take(self, dim: int) -> tuple[Tensor, Tensor]:
-        with self._lock:
-            lookups, self._lookups = self._lookups, []
+    def _push(self, lookups: _Gradients) -> int:
         if len(lookups) == 1:
-            return lookups[0]
-        all_ids = [torch.empty(0, dtype=torch.int64), *(ids.cpu().reshape(-1) for ids, _ in lookups)]
+            return self.table.push(*lookups[0], lr=self.lr)
+        dim = self.embedding_dim
+        ids = [torch.empty(0, dtype=torch.int64), *(each.cpu().reshape(-1) for each, _ in lookups)]
         gradients = [torch.empty(0, dim), *(each.cpu().reshape(-1, dim) for _, each in lookups)]
-        return torch.cat(all_ids), torch.cat(gradients)
+        return self.table.push(torch.cat(ids), torch.cat(gradients), lr=self.lr)
+
+
+class _Gradients(list[tuple[Tensor, Tensor]]):
+    """The ids and the gradients of each lookup. Unlike a list, it can be referred to weakly."""
 
 
 class _Lookup(torch.autograd.Function):
@@ -83,8 +84,7 @@ class _Lookup(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, gradients: Tensor) -> tuple[None, None, None]:
         (ids,) = context.saved_tensors
-        # A loader may fill the same tensor again before a step that comes later.
-        context.module._receive(ids if context.module.auto_step else ids.clone(), gradients.detach())
+        context.module._receive(ids, gradients.detach())
         return None, None, None
 
 

@@ -77,7 +77,11 @@ class ModelSync:
         return self._sync.publish(on_host(take_apart(model)))
 
     def collect(
-        self, peers: Iterable[int | str] | Mapping[int, Any], *, timeout: float | None = 60.0, minimum: int = 1
+        self,
+        peers: Iterable[int | str] | Mapping[int, Any],
+        *,
+        timeout: float | None = 60.0,
+        minimum: int = 1,
     ) -> RoundResult:
         """On the server: closes the round once each peer has pushed as often as it is listed or has left the group,
         or after `timeout`. With the result of `assign_clients`, it expects a push for each client.
@@ -113,4 +117,6 @@ class ModelSync:
         """Sends what has become of a version, by default `self.version`, to be averaged with `weight`. Returns
         False if its round is over."""
         number = self.version if version is None else checked.integer(version, "version", least=0)
-        return self._sync.push(number, on_host(take_apart(model, self._names)), checked.number(weight, "weight"))
+        return self._sync.push(
+            number, on_host(take_apart(model, self._names)), checked.number(weight, "weight")
+        )

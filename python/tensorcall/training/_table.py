@@ -103,6 +103,10 @@ class EmbeddingTable:
         nothing."""
         self._table.load(os.fspath(folder))
 
+    def __deepcopy__(self, memo: object) -> "EmbeddingTable":
+        """A copy of a model uses the same rows."""
+        return self
+
     def __repr__(self) -> str:
         return f"<tensorcall.training.EmbeddingTable {self.name!r}, {self.rows} x {self.dim}>"
 

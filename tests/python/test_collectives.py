@@ -1,0 +1,75 @@
+"""tests/agents/collectives_test.cpp has the faults."""
+
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from support import group, joined, meeting, output_of, program, together
+
+import tensorcall as tc
+
+
+def on_each(agents, function):
+    return together(*(partial(function, agent) for agent in agents))
+
+
+def test_all_gather_takes_uneven_and_sparse_tensors():
+    def sparse_rows(rank):
+        return torch.sparse_coo_tensor([[rank, 9]], torch.ones(2, 4), (10**7, 4), check_invariants=True)
+
+    with group(3, transports=["tcp"]) as agents:
+        for gathered in on_each(agents, lambda agent: agent.all_gather(np.arange(agent.rank))):
+            assert [each.tolist() for each in gathered] == [[], [0], [0, 1]]
+        for gathered in on_each(agents, lambda agent: agent.all_gather(sparse_rows(agent.rank))):
+            total = (gathered[0] + gathered[1] + gathered[2]).coalesce()
+            assert (total.indices().tolist(), total.values()[:, 0].tolist()) == ([[0, 1, 2, 9]], [1, 1, 1, 3])
+        assert agents[0].stats(1).sent.wire_bytes < 4096
+
+
+def test_broadcast_among_some_ranks_by_name_and_into_tensors():
+    own = {1: torch.zeros(3), 2: torch.ones(3)}
+
+    def run(agent):
+        return agent.with_options(into=own[agent.rank]).broadcast(
+            own[agent.rank], "worker2", ranks=["worker1", 2]
+        )
+
+    with group(3) as agents:
+        assert [each is own[rank] for rank, each in enumerate(on_each(agents[1:], run), 1)] == [True, True]
+        assert own[1].tolist() == [1, 1, 1]
+        assert on_each(agents[1:], lambda agent: agent.all_gather(agent.name, ranks=[2, 1]))[1] == [
+            "worker1",
+            "worker2",
+        ]
+        with pytest.raises(tc.UsageError, match="ranks is empty"):
+            agents[0].barrier(ranks=[])
+        with pytest.raises(tc.TimeoutError, match="without ranks 1, 2"):
+            agents[0].with_options(timeout=0.02).barrier()
+
+
+def test_an_elastic_group_must_name_its_ranks():
+    with joined(meeting(), elastic=True, rank=0) as agent:
+        with pytest.raises(tc.UsageError, match="must be given its ranks"):
+            agent.barrier()
+        assert agent.broadcast("alone", ranks=[0]) == "alone"
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_ctrl_c_ends_a_barrier(rank):
+    source = """
+        import tensorcall as tc
+        agent = tc.ProcessGroupAgent(call_timeout=None)
+        agent.join()
+        try:
+            print("waiting")
+            agent.barrier()
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    options = meeting()
+    with program(source, options, rank, 2) as process, joined(options, rank=1 - rank, world_size=2):
+        assert process.stdout.readline() == "waiting\n"
+        process.send_signal(signal.SIGINT)
+        assert output_of(process) == "interrupted\n"
