@@ -32,24 +32,30 @@ std::uint16_t to_float16(float value) noexcept {
 
 }  // namespace
 
-TENSORCALL_VECTORISED void widen(const std::byte* elements, DType dtype, std::span<float> out) noexcept {
-  if (dtype == DType::float16) {
-    for (std::size_t i = 0; i != out.size(); ++i) out[i] = from_float16(element<std::uint16_t>(elements, i));
-  } else if (dtype == DType::bfloat16) {
-    for (std::size_t i = 0; i != out.size(); ++i) out[i] = from_bfloat16(element<std::uint16_t>(elements, i));
-  } else {
-    std::copy_n(elements, out.size_bytes(), std::as_writable_bytes(out).begin());
-  }
+void widen(const std::byte* elements, DType dtype, std::span<float> out) noexcept {
+  vectorised([=] {
+    if (dtype == DType::float16) {
+      for (std::size_t i = 0; i != out.size(); ++i)
+        out[i] = from_float16(element<std::uint16_t>(elements, i));
+    } else if (dtype == DType::bfloat16) {
+      for (std::size_t i = 0; i != out.size(); ++i)
+        out[i] = from_bfloat16(element<std::uint16_t>(elements, i));
+    } else {
+      std::copy_n(elements, out.size_bytes(), std::as_writable_bytes(out).begin());
+    }
+  });
 }
 
-TENSORCALL_VECTORISED void narrow(std::span<const float> values, DType dtype, std::byte* out) noexcept {
-  if (dtype == DType::float16) {
-    for (std::size_t i = 0; i != values.size(); ++i) set_element(out, i, to_float16(values[i]));
-  } else if (dtype == DType::bfloat16) {
-    for (std::size_t i = 0; i != values.size(); ++i) set_element(out, i, to_bfloat16(values[i]));
-  } else {
-    std::ranges::copy(std::as_bytes(values), out);
-  }
+void narrow(std::span<const float> values, DType dtype, std::byte* out) noexcept {
+  vectorised([=] {
+    if (dtype == DType::float16) {
+      for (std::size_t i = 0; i != values.size(); ++i) set_element(out, i, to_float16(values[i]));
+    } else if (dtype == DType::bfloat16) {
+      for (std::size_t i = 0; i != values.size(); ++i) set_element(out, i, to_bfloat16(values[i]));
+    } else {
+      std::ranges::copy(std::as_bytes(values), out);
+    }
+  });
 }
 
 }  // namespace tensorcall::training

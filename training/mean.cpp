@@ -26,23 +26,16 @@ Real moved_towards(Real mean, Real value, Real share) noexcept {
 }
 
 template <class Real>
-void move_all(Real* __restrict means, const std::byte* elements, std::size_t count, double share) noexcept {
+void move_all(Real* means, const std::byte* elements, std::size_t count, double share) noexcept {
   if (share == 1) {
     std::copy_n(elements, count * sizeof(Real), reinterpret_cast<std::byte*>(means));
     return;
   }
-  for (std::size_t i = 0; i != count; ++i)
-    means[i] = moved_towards(means[i], element<Real>(elements, i), static_cast<Real>(share));
-}
-
-TENSORCALL_VECTORISED void move_floats(float* means, const std::byte* elements, std::size_t count,
-                                       double share) noexcept {
-  move_all(means, elements, count, share);
-}
-
-TENSORCALL_VECTORISED void move_doubles(double* means, const std::byte* elements, std::size_t count,
-                                        double share) noexcept {
-  move_all(means, elements, count, share);
+  vectorised([=] {
+#pragma omp simd
+    for (std::size_t i = 0; i < count; ++i)
+      means[i] = moved_towards(means[i], element<Real>(elements, i), static_cast<Real>(share));
+  });
 }
 
 // Calls `function` with a zero of that type, and returns false if it is no integer.
@@ -84,14 +77,14 @@ void Mean::add(const std::byte* elements, DType dtype, double weight) noexcept {
   weight_ += weight;
   const double share = weight / weight_;
   dtype = real_part(dtype);
-  if (dtype == DType::float32) return move_floats(values<float>(), elements, count_, share);
-  if (dtype == DType::float64) return move_doubles(values<double>(), elements, count_, share);
+  if (dtype == DType::float32) return move_all(values<float>(), elements, count_, share);
+  if (dtype == DType::float64) return move_all(values<double>(), elements, count_, share);
   if (fits_float32(dtype)) {
     std::array<float, kWidenedAtOnce> wide;
     for (std::size_t done = 0; done < count_; done += wide.size()) {
       const std::span<float> some(wide.data(), std::min(wide.size(), count_ - done));
       widen(elements + done * element_size(dtype), dtype, some);
-      move_floats(values<float>() + done, std::as_bytes(some).data(), some.size(), share);
+      move_all(values<float>() + done, std::as_bytes(some).data(), some.size(), share);
     }
     return;
   }

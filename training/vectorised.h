@@ -1,11 +1,22 @@
-// Marks a function whose loops should use the widest vectors that every recent processor has. It is compiled
-// twice, and the loader picks one. Neither fuses operations, so both give the same bits.
+// Runs loops with the widest vectors that every recent processor has. They are compiled twice. Neither form
+// fuses operations, so both give the same bits.
 #pragma once
 
-// The loader's choice runs before a sanitizer is ready for it.
-#if defined(__x86_64__) && !defined(__clang__) && !defined(__SANITIZE_THREAD__) && \
-    !defined(__SANITIZE_ADDRESS__)
-#define TENSORCALL_VECTORISED [[gnu::target_clones("avx2", "default"), gnu::flatten]]
-#else
-#define TENSORCALL_VECTORISED
+namespace tensorcall::training {
+
+#ifdef __x86_64__
+template <class Work>
+[[gnu::target("avx2"), gnu::flatten]] void with_avx2(Work work) noexcept {
+  work();
+}
 #endif
+
+template <class Work>
+void vectorised(Work work) noexcept {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2")) return with_avx2(work);
+#endif
+  work();
+}
+
+}  // namespace tensorcall::training

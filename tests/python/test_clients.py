@@ -117,14 +117,15 @@ def test_10_000_clients_on_4_workers_stay_within_the_budget_and_load_only_their_
             loaded.append(client)
             return numpy.full(size_of(client) // 8, client)
         cache = training.ShardCache(load, {budget}, size_of=size_of)
-        start = memory("VmRSS")
+        start = []
 
         @agent.serve
         def train(clients):
             assert not loaded
+            start.append(memory("VmRSS"))
             assert all(shard[-1] == client for client, shard in cache.each(clients))
             loads = [loaded.pop() for _ in list(loaded)]
-            return loads, cache.held, memory("VmHWM") - start
+            return loads, cache.held, memory("VmHWM") - start[0]
     """
     options = {**meeting(), "world_size": 5}
     with contextlib.ExitStack() as stack:
@@ -140,7 +141,8 @@ def test_10_000_clients_on_4_workers_stay_within_the_budget_and_load_only_their_
                 before = held[rank]
                 loads, held[rank], growth = call.result(PATIENCE)
                 assert sorted(loads) == sorted({*assignment[rank]} - {*before})
-                # The rest is the agent's threads and connection, and a shard that is just being freed.
+                print(growth)
+                # The rest is a shard that is just being freed, and gaps in the heap that are not yet trimmed.
                 assert budget / 2 < growth < budget + (4 << 20)
 
 

@@ -35,16 +35,18 @@ void with_width(std::size_t dim, F function) {
 template <class Visit, class... Tables>
 void for_each_row(RowNumbers rows, std::size_t dim, Visit visit, const Tables*... tables) {
   with_width(dim, [&](auto width) {
-    // The processor follows a longer row by itself.
-    const std::size_t lines = std::min<std::size_t>((width + kFloatsPerLine - 1) / kFloatsPerLine, 4);
-    const std::size_t ahead = kFetchAhead / (lines * sizeof...(tables));
-    for (std::size_t i = 0; i != rows.size(); ++i) {
-      if (i + ahead < rows.size()) {
-        for (std::size_t line = 0; line != lines; ++line)
-          (__builtin_prefetch(tables + rows[i + ahead] * width + line * kFloatsPerLine), ...);
+    vectorised([=] {
+      // The processor follows a longer row by itself.
+      const std::size_t lines = std::min<std::size_t>((width + kFloatsPerLine - 1) / kFloatsPerLine, 4);
+      const std::size_t ahead = kFetchAhead / (lines * sizeof...(tables));
+      for (std::size_t i = 0; i != rows.size(); ++i) {
+        if (i + ahead < rows.size()) {
+          for (std::size_t line = 0; line != lines; ++line)
+            (__builtin_prefetch(tables + rows[i + ahead] * width + line * kFloatsPerLine), ...);
+        }
+        visit(i, rows[i] * width, width);
       }
-      visit(i, rows[i] * width, width);
-    }
+    });
   });
 }
 
@@ -68,8 +70,7 @@ void add_along(float* table, RowNumbers& rows, const Tensor& values, const float
 
 }  // namespace
 
-TENSORCALL_VECTORISED void gather_rows(const float* table, RowNumbers rows, std::size_t dim,
-                                       float* out) noexcept {
+void gather_rows(const float* table, RowNumbers rows, std::size_t dim, float* out) noexcept {
   const auto copy = [=](std::size_t i, std::size_t at, auto width) {
     std::memcpy(out + i * width, table + at, width * sizeof(float));
   };
@@ -80,8 +81,8 @@ void scatter_rows(float* table, RowNumbers rows, std::size_t dim, const float* v
   for (std::size_t i = 0; i != rows.size(); ++i) std::copy_n(values + i * dim, dim, table + rows[i] * dim);
 }
 
-TENSORCALL_VECTORISED void add_rows(float* table, RowNumbers rows, std::size_t dim, const float* values,
-                                    std::ptrdiff_t stride, float factor) noexcept {
+void add_rows(float* table, RowNumbers rows, std::size_t dim, const float* values, std::ptrdiff_t stride,
+              float factor) noexcept {
   const auto add = [=](std::size_t i, std::size_t at, auto width) {
     add_row(table + at, values + static_cast<std::ptrdiff_t>(i) * stride, width, factor);
   };
@@ -95,8 +96,8 @@ void add_rows(float* table, RowNumbers rows, const Tensor& values) {
   add_along(table, rows, values, values.data<float>(), 0);
 }
 
-TENSORCALL_VECTORISED void adagrad_rows(float* weight, float* sum, RowNumbers rows, std::size_t dim,
-                                        const float* gradients, StepSize step) noexcept {
+void adagrad_rows(float* weight, float* sum, RowNumbers rows, std::size_t dim, const float* gradients,
+                  StepSize step) noexcept {
   const auto update = [=](std::size_t i, std::size_t at, std::size_t width) {
 #pragma omp simd
     for (std::size_t j = 0; j < width; ++j) {
@@ -108,9 +109,8 @@ TENSORCALL_VECTORISED void adagrad_rows(float* weight, float* sum, RowNumbers ro
   for_each_row(rows, dim, update, weight, sum);
 }
 
-TENSORCALL_VECTORISED void adam_rows(float* weight, float* mean, float* square, RowNumbers rows,
-                                     std::size_t dim, const float* gradients, StepSize step, float mean_rate,
-                                     float square_rate) noexcept {
+void adam_rows(float* weight, float* mean, float* square, RowNumbers rows, std::size_t dim,
+               const float* gradients, StepSize step, float mean_rate, float square_rate) noexcept {
   const auto update = [=](std::size_t i, std::size_t at, std::size_t width) {
 #pragma omp simd
     for (std::size_t j = 0; j < width; ++j) {
