@@ -141,7 +141,6 @@ def test_10_000_clients_on_4_workers_stay_within_the_budget_and_load_only_their_
                 before = held[rank]
                 loads, held[rank], growth = call.result(PATIENCE)
                 assert sorted(loads) == sorted({*assignment[rank]} - {*before})
-                print(growth)
                 # The rest is a shard that is just being freed, and gaps in the heap that are not yet trimmed.
                 assert budget / 2 < growth < budget + (4 << 20)
 
