@@ -57,7 +57,8 @@ class Dialler::Attempt : public std::enable_shared_from_this<Attempt> {
   // TCP tells a closed port from a silent network. A member without it can only be on this machine, unless it
   // has a transport of the user's, of which a quick refusal must do.
   bool found_nobody() {
-    if (is_absent_ || member_.endpoints.contains("tcp")) return is_absent_;
+    if (is_absent_ || member_.endpoints.contains("tcp") || member_.endpoints.contains("tensorpipe"))
+      return is_absent_;
     if (member_.endpoints.size() == 1 && member_.endpoints.contains("shm"))
       return refusals_["shm"] == transport::kNobodyListensLocally;
     return core::Clock::now() < soon_;

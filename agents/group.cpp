@@ -15,6 +15,7 @@
 #include "core/interruption.h"
 #include "core/views.h"
 #include "transport/tcp/tcp_transport.h"
+#include "transport/tensorpipe/tensorpipe_transport.h"
 
 namespace tensorcall::detail {
 
@@ -26,6 +27,7 @@ Group::Group(Options options)
       tcp_(std::make_shared<transport::TcpTransport>(loop_)),
       shm_(std::make_shared<transport::ShmTransport>(loop_)),
       transports_(choose_transports()),
+      for_rendezvous_(rendezvous_transport()),
       roster_(std::make_shared<agents::Roster>(engine_->scheduler(), engine_->logger())),
       collectives_(std::make_unique<agents::Collectives>(*engine_, *roster_)),
       rank_(options_.rank) {}
@@ -169,18 +171,19 @@ Group::Transports Group::choose_transports() const {
     throw UsageError("custom_transports holds a null pointer");
   }
   available.insert(available.end(), {shm_, tcp_});
+  if (auto pipes = tensorpipe_if_wanted()) available.push_back(std::move(pipes));
   std::vector<std::shared_ptr<Transport>> chosen;
   for (const std::string& name : options_.transports) {
     const auto found = std::find_if(available.begin(), available.end(),
                                     [&](const auto& each) { return each->name() == name; });
     if (found != available.end()) {
       if (std::find(chosen.begin(), chosen.end(), *found) == chosen.end()) chosen.push_back(*found);
-    } else if (name == "tensorpipe") {
-      engine_->logger().log(LogLevel::warning, "skipping the transport '{}', which this build does not have",
-                            name);
+    } else if (name == transport::kTensorPipe) {
+      engine_->logger().log(LogLevel::warning, "skipping the transport '{}', which {}", name,
+                            options_.tls ? "tls cannot encrypt" : "this build does not have");
     } else if (name != transport::CudaTransport::kName) {
       throw UsageError(fmt::format(
-          "transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp and cuda_ipc", name));
+          "transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp, cuda_ipc and tensorpipe", name));
     }
   }
   // It carries no calls itself.
@@ -189,6 +192,27 @@ Group::Transports Group::choose_transports() const {
   if (chosen.empty())
     throw UsageError("transports (TENSORCALL_TRANSPORTS) names none that can be used: add shm or tcp");
   return chosen;
+}
+
+std::shared_ptr<Transport> Group::tensorpipe_if_wanted() const {
+  if (options_.tls || std::ranges::count(options_.transports, transport::kTensorPipe) == 0) return nullptr;
+  return transport::make_tensorpipe_transport(tcp_, [weak = std::weak_ptr(engine_)](LogLevel level, std::string line) {
+    const auto engine = weak.lock();
+    if (!engine) return;
+    engine->scheduler().post_urgent(detail::make_task([weak, level, line = std::move(line)] {
+      if (const auto still = weak.lock()) still->logger().log(level, "{}", line);
+    }));
+  });
+}
+
+std::shared_ptr<Transport> Group::rendezvous_transport() const {
+  const std::string& name = options_.rendezvous_transport;
+  for (const auto& each : options_.custom_transports) {
+    if (name != tcp_->name() && each->name() == name) return each;
+  }
+  if (name == tcp_->name()) return tcp_;
+  throw UsageError(
+      fmt::format("rendezvous_transport is '{}', but must be tcp or the name of one of custom_transports", name));
 }
 
 // The purpose keeps a rank that is looking for rank 0 from mistaking another listener of the group for it.
@@ -226,7 +250,7 @@ void Group::enter(core::Time deadline) {
   const auto for_rendezvous = [this, secret](const std::string& nonce) {
     return make_authenticator(secret, "rendezvous" + nonce);
   };
-  agents::Seat seat{{options_, engine_, tcp_, for_rendezvous},
+  agents::Seat seat{{options_, engine_, for_rendezvous_, for_rendezvous},
                     std::make_shared<agents::Mailbox>(),
                     *roster_,
                     *peers_,
@@ -255,7 +279,7 @@ agents::Listing Group::listen(agents::Authenticator& authenticator,
   const std::string host = agents::call_host(options_);
   for (const auto& transport : transports_) {
     const std::string name = transport->name();
-    const bool in_range = transport == tcp_ && options_.port_range.first != 0;
+    const bool in_range = (transport == tcp_ || name == transport::kTensorPipe) && options_.port_range.first != 0;
     try {
       auto listener = agents::listen_on_first_free(
           authenticator, *transport, host, in_range ? agents::call_ports(options_) : agents::Ports{0},

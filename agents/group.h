@@ -69,6 +69,8 @@ class Group {
   using Transports = std::vector<std::shared_ptr<Transport>>;
 
   Transports choose_transports() const;
+  std::shared_ptr<Transport> tensorpipe_if_wanted() const;
+  std::shared_ptr<Transport> rendezvous_transport() const;
   std::shared_ptr<agents::Authenticator> make_authenticator(const agents::Secret& secret,
                                                             std::string_view purpose);
   void enter(core::Time deadline);
@@ -84,6 +86,7 @@ class Group {
   const std::shared_ptr<Transport> tcp_;
   const std::shared_ptr<transport::ShmTransport> shm_;
   const Transports transports_;
+  const std::shared_ptr<Transport> for_rendezvous_;
   const std::shared_ptr<agents::Roster> roster_;
   const std::unique_ptr<agents::Collectives> collectives_;
   std::atomic<int> rank_;

@@ -24,10 +24,12 @@ constexpr std::size_t kMostAddresses = 64;
 class MasterLocator final : public Locator {
  public:
   explicit MasterLocator(const Options& options)
-      : host_(options.master_addr), location_{.ports = rendezvous_ports(options)} {}
+      : host_(options.master_addr),
+        needs_lookup_(options.rendezvous_transport == "tcp" && !is_address(host_)),
+        location_{.ports = rendezvous_ports(options)} {}
 
   Location poll() override {
-    if (is_address(host_)) {
+    if (!needs_lookup_) {
       location_.hosts = {host_};
     } else if (!lookup_.valid()) {
       if (core::Clock::now() >= next_lookup_) lookup_ = look_up(host_);
@@ -54,6 +56,7 @@ class MasterLocator final : public Locator {
   }
 
   const std::string host_;
+  const bool needs_lookup_;
   Location location_;
   std::future<Lookup> lookup_;
   core::Time next_lookup_;

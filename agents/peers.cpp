@@ -202,6 +202,7 @@ void Peers::adopt(int rank, const std::string& transport, Admission admission) {
   auto run_elsewhere = [weak = engine_->scheduler().weak_from_this()](std::function<void()> work) {
     if (const auto scheduler = weak.lock()) scheduler->post_urgent(detail::make_task(std::move(work)));
   };
+  admission.connection->on_trusted();
   link->attach(cuda_->wrap(std::move(admission.connection), name, entry.cuda_tally, std::move(run_elsewhere)),
                admission.terms);
 }

@@ -16,6 +16,13 @@ if(NOT tensorcall_deflate_FOUND)
   target_link_libraries(PkgConfig::tensorcall_deflate INTERFACE ${TENSORCALL_DEFLATE_LIBRARY})
 endif()
 
+option(TENSORCALL_TENSORPIPE "Build the transport over TensorPipe if that is found" ON)
+set(TENSORCALL_HAS_TENSORPIPE OFF)
+if(TENSORCALL_TENSORPIPE)
+  find_package(Tensorpipe CONFIG QUIET)
+  set(TENSORCALL_HAS_TENSORPIPE ${Tensorpipe_FOUND})
+endif()
+
 add_library(tensorcall SHARED)
 add_library(tensorcall::tensorcall ALIAS tensorcall)
 target_compile_features(tensorcall PUBLIC cxx_std_20)

@@ -313,11 +313,12 @@ void Link::notify(Kind kind, std::uint64_t id, std::uint64_t function) {
   transmit(preamble, frame, false);
 }
 
-// Nothing calls the connection after this, so the memory of the failed calls is not read again.
+// The connection is halted first, so the memory of the failed calls is not read again.
 void Link::shut(const std::string& reason) noexcept {
   if (closed_.exchange(true, std::memory_order_relaxed)) return;
   close_reason_ = reason;
   if (channel_) {
+    (*channel_)->halt();
     const Connection::Traffic traffic = (*channel_)->traffic();
     stats_.sent.wire_bytes = traffic.sent;
     stats_.received.wire_bytes = traffic.received;

@@ -49,3 +49,18 @@ if(TENSORCALL_CUDA_INCLUDE_DIR)
 else()
   target_sources(tensorcall_transport_objects PRIVATE cuda/no_driver.cpp)
 endif()
+
+if(TENSORCALL_HAS_TENSORPIPE)
+  target_sources(tensorcall_transport_objects PRIVATE
+    tensorpipe/back_end.cpp
+    tensorpipe/infiniband.cpp
+    tensorpipe/outbox.cpp
+    tensorpipe/parcels.cpp
+    tensorpipe/pipe.cpp
+    tensorpipe/pipe_connection.cpp
+    tensorpipe/pipe_context.cpp
+    tensorpipe/tensorpipe_transport.cpp)
+  target_link_libraries(tensorcall_transport_objects PUBLIC tensorpipe)
+else()
+  target_sources(tensorcall_transport_objects PRIVATE tensorpipe/no_tensorpipe.cpp)
+endif()

@@ -37,7 +37,7 @@ struct TENSORCALL_API Intake {
 // A two-way channel for frames. Frames arrive whole and once, and may overtake each other.
 //
 // Calls come from any thread but never overlap. None blocks or works for long. Any of them may throw to
-// say that the connection has ended, after which only `traffic` and the destructor are called. The
+// say that the connection has ended, after which only `halt`, `traffic` and the destructor are called. The
 // destructor closes the connection and lets go of every frame.
 class TENSORCALL_API Connection {
  public:
@@ -92,6 +92,10 @@ class TENSORCALL_API Connection {
   virtual void on_ready() {}
   // Called about once a second: gives back what has lain idle.
   virtual void trim() {}
+  // The peer has proved the group's token, and calls will follow. Until then it may be anyone.
+  virtual void on_trusted() noexcept {}
+  // The connection is about to be destroyed. Once this returns, no other thread reads a held frame's memory.
+  virtual void halt() noexcept {}
 
   virtual Traffic traffic() const = 0;
   // This end's address as the other end sees it, if that would mean anything on another machine.

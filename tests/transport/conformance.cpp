@@ -175,6 +175,8 @@ Pair::Pair(Transport& dialer, Transport& acceptor, const Subject& subject) {
   if (!dialled.connection) throw std::runtime_error(dialled.refusal);
   a = std::make_unique<End>(std::move(dialled.connection));
   b = std::make_unique<End>(await(std::move(future), "on_accept"));
+  a->connection->on_trusted();
+  b->connection->on_trusted();
 }
 
 std::vector<Frame> Pair::transfer(const std::vector<Frame>& frames, bool more) const {

@@ -286,6 +286,26 @@ TEST_P(Conformance, ABlockedSenderSeesACloseAndThenLetsGoOfItsFrames) {
   EXPECT_EQ(owner.use_count(), 1);
 }
 
+TEST_P(Conformance, ReadsNoFrameOnceItIsHalted) {
+  for (const int steps : {0, 1, 3}) {
+    const Pair pair = connect();
+    warm_up(pair, frame_of(8, {kShort}));
+    const Borrowed borrowed(frame_of(8, {16 * kMiB}));
+    pair.a->send(borrowed.frame);
+    for (int step = 0; step < steps; ++step) pair.a->step();
+    pair.a->connection->halt();
+    borrowed.take_back();
+    // This makes room, so a thread that was still writing would fault.
+    const auto see_it_close = [&] {
+      while (pair.b->step()) {
+      }
+      pair.a->connection.reset();
+      End::run({pair.b.get()}, [] { return false; });
+    };
+    EXPECT_THROW(see_it_close(), Error);
+  }
+}
+
 TEST_P(Conformance, ADestroyedListenerRefusesWithAReason) {
   auto listener = transport->listen({GetParam().listen_host}, [](auto) { ADD_FAILURE() << "accepted"; });
   const Endpoint where = listener->endpoint();

@@ -141,6 +141,11 @@ class MemoryTransport final : public Transport {
       }
     }
 
+    void halt() noexcept override {
+      const std::lock_guard lock(hub_->mutex);
+      hub_->routes.erase(own_.get());
+    }
+
     Wakeup arm(const Waker& waker) override {
       const std::lock_guard lock(hub_->mutex);
       own_->waker = waker;

@@ -1,0 +1,106 @@
+// Frames over a pipe of TensorPipe's, beside a line: a TCP connection, on which the agents prove their token
+// before TensorPipe reads a byte. The line then sets the pipe up, and stands in while there is none.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include <tensorcall/options.h>
+
+#include "transport/tensorpipe/line.h"
+#include "transport/tensorpipe/outbox.h"
+
+namespace tensorcall::transport::pipes {
+
+// What one transport's connections share.
+struct Means {
+  // Best first.
+  std::vector<std::unique_ptr<BackEnd>> back_ends;
+  // It may be called under a link's lock.
+  std::function<void(LogLevel, std::string)> log;
+};
+
+class PipeConnection final : public Connection {
+ public:
+  PipeConnection(std::unique_ptr<Connection> line, std::shared_ptr<const Means> means, bool is_acceptor) noexcept
+      : line_(std::move(line)), means_(std::move(means)), is_acceptor_(is_acceptor) {}
+  ~PipeConnection() override { halt(); }
+
+  bool send(Frame& frame, bool more) override;
+  bool flush(std::vector<Frame>& finished) override;
+  Step receive(Frame& frame, const Intake& intake) override;
+  void detach(std::uint64_t ticket) override;
+  bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
+  Wakeup arm(const Waker& waker) override;
+  Wakeup disarm() override;
+  void on_ready() override { line_->on_ready(); }
+  void trim() override;
+  void on_trusted() noexcept override { state_ = is_acceptor_ ? State::inviting : State::opening; }
+  void halt() noexcept override;
+  Traffic traffic() const override;
+  std::string local_host() const override { return line_->local_host(); }
+  std::string remote_host() const override { return line_->remote_host(); }
+
+  // The one that frames go over now, or nothing.
+  std::string back_end() const { return state_ == State::open ? pipe_->invitation().back_end : std::string(); }
+
+ private:
+  enum class State : std::uint8_t {
+    untrusted,
+    // The acceptor is about to send an invitation.
+    inviting,
+    opening,
+    open,
+    // This end has closed the pipe, and waits to hear what the other has received from it.
+    ending,
+    // No back end works.
+    without,
+    halted,
+  };
+
+  bool awaits_pipe() const noexcept;
+  bool has_work() const noexcept;
+  void adopt(const Intake& intake);
+  void collect();
+  Step read_line(Frame& frame);
+  void on_note(const Note& note);
+  void advance();
+  void invite();
+  void on_invitation(const std::string& text);
+  void on_open();
+  void end_pipe(const std::string& failure);
+  void on_ended(const Note& note);
+  void give_up_back_end(const std::string& reason);
+  void report_received();
+
+  Line line_;
+  const std::shared_ptr<const Means> means_;
+  const bool is_acceptor_;
+  State state_ = State::untrusted;
+  std::optional<Intake> intake_;
+  // On the acceptor, the index of the back end to try.
+  std::size_t choice_ = 0;
+  int seconds_opening_ = 0;
+  // Empty if this end has closed the pipe on purpose.
+  std::string own_failure_;
+  // Once the peer has closed: how many small frames it had sent by pipe.
+  std::optional<std::uint64_t> last_small_;
+
+  Outbox outbox_;
+  // Frames that waited for a pipe, and that the line has taken at once.
+  std::vector<Frame> diverted_;
+  // After the outbox, whose memory it reads.
+  std::optional<Pipe> pipe_;
+  Traffic of_ended_pipes_;
+  // What `collect` has learnt, and has not been acted on.
+  Pipe::News news_;
+  std::deque<Frame> arrivals_;
+  Counts received_;
+  Counts reported_;
+};
+
+}  // namespace tensorcall::transport::pipes
