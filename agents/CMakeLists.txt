@@ -1,3 +1,18 @@
+set(generated ${PROJECT_BINARY_DIR}/generated/agents/gateway)
+set(gateway_types ${generated}/Gateway.cpp ${generated}/Gateway.h ${generated}/gateway_types.cpp
+                  ${generated}/gateway_types.h)
+add_custom_command(
+  OUTPUT ${gateway_types}
+  COMMAND ${CMAKE_COMMAND} -E make_directory ${generated}
+  COMMAND ${TENSORCALL_THRIFT_COMPILER} --gen cpp:no_skeleton,moveable_types -out ${generated}
+          ${CMAKE_CURRENT_SOURCE_DIR}/gateway/gateway.thrift
+  DEPENDS gateway/gateway.thrift
+  COMMENT "Generating the gateway's messages"
+  VERBATIM)
+set_source_files_properties(${gateway_types} PROPERTIES COMPILE_OPTIONS "-w;-O1")
+set(gateway gateway/exports.cpp gateway/protocol.cpp gateway/server.cpp gateway/session.cpp gateway/stream.cpp
+            gateway/values.cpp)
+
 tensorcall_layer(agents
   SOURCES
     addresses.cpp
@@ -29,4 +44,6 @@ tensorcall_layer(agents
     rounds.cpp
     settings.cpp
     token.cpp
+    ${gateway}
+    ${gateway_types}
   LINKS tensorcall_rpc OpenSSL::Crypto)

@@ -8,6 +8,21 @@ set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tensorcall)
 
 install(TARGETS tensorcall EXPORT tensorcall INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/tensorcall TYPE INCLUDE)
+install(FILES ${PROJECT_SOURCE_DIR}/agents/gateway/gateway.thrift DESTINATION ${CMAKE_INSTALL_DATADIR}/tensorcall)
+
+# As sources, since a program has one GoogleTest, which must be its own.
+set(suite ${CMAKE_INSTALL_DATADIR}/tensorcall/conformance)
+set(suite_sources conformance.cpp conformance_cases.cpp)
+add_library(tensorcall_conformance INTERFACE)
+set_target_properties(tensorcall_conformance PROPERTIES EXPORT_NAME conformance)
+target_link_libraries(tensorcall_conformance INTERFACE tensorcall $<INSTALL_INTERFACE:GTest::gtest>)
+foreach(file IN LISTS suite_sources ITEMS conformance.h)
+  install(FILES ${PROJECT_SOURCE_DIR}/tests/transport/${file} DESTINATION ${suite})
+  target_sources(tensorcall_conformance INTERFACE $<INSTALL_INTERFACE:${suite}/${file}>)
+endforeach()
+install(TARGETS tensorcall_conformance EXPORT tensorcall_conformance INCLUDES DESTINATION ${suite})
+install(EXPORT tensorcall_conformance NAMESPACE tensorcall:: FILE tensorcall-conformance.cmake DESTINATION ${package_dir})
+
 install(EXPORT tensorcall NAMESPACE tensorcall:: FILE tensorcall-targets.cmake DESTINATION ${package_dir})
 
 # A new minor version changes the soname, but sources written for an older one still compile.

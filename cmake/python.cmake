@@ -13,11 +13,14 @@ set_target_properties(_native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${package}
   LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/python.map)
 
+set(idl ${PROJECT_SOURCE_DIR}/agents/gateway/gateway.thrift)
+
 if(SKBUILD)
   # pip is building a wheel. It adds the modules itself.
   find_program(TENSORCALL_PATCHELF patchelf REQUIRED)
   install(TARGETS _native DESTINATION tensorcall)
   install(TARGETS tensorcall_cli DESTINATION tensorcall/bin)
+  install(FILES ${idl} DESTINATION tensorcall)
   install(CODE "
     set(extension [[$<TARGET_FILE:_native>]])
     set(command [[$<TARGET_FILE:tensorcall_cli>]])
@@ -37,6 +40,7 @@ foreach(module IN LISTS modules ITEMS py.typed)
   file(MAKE_DIRECTORY ${package}/${folder})
   file(CREATE_LINK ${sources}/${module} ${package}/${module} SYMBOLIC)
 endforeach()
+file(CREATE_LINK ${idl} ${package}/gateway.thrift SYMBOLIC)
 if(TENSORCALL_BUILD_CLI)
   get_target_property(programs tensorcall_cli RUNTIME_OUTPUT_DIRECTORY)
   file(MAKE_DIRECTORY ${package}/bin)

@@ -11,6 +11,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/errors.cpp
   native/files.cpp
   native/from_python.cpp
+  native/gateway.cpp
   native/gift.cpp
   native/gil.cpp
   native/handler.cpp

@@ -60,7 +60,7 @@ if(TENSORCALL_HAS_TENSORPIPE)
     tensorpipe/pipe_connection.cpp
     tensorpipe/pipe_context.cpp
     tensorpipe/tensorpipe_transport.cpp)
-  target_link_libraries(tensorcall_transport_objects PUBLIC tensorpipe)
+  target_link_libraries(tensorcall_transport_objects PUBLIC tensorcall_tensorpipe)
 else()
   target_sources(tensorcall_transport_objects PRIVATE tensorpipe/no_tensorpipe.cpp)
 endif()

@@ -52,5 +52,6 @@ int main(int argc, char** argv) {
       for (const AgentScenario& scenario : section) scenarios.push_back(over(transport, scenario));
     }
   }
+  scenarios.push_back(over("tensorpipe", echo_scenarios().front()));
   return run_program(argc, argv, scenarios);
 }

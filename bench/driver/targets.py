@@ -31,6 +31,8 @@ PYTHON_SPEEDUPS = (
 SPARSE_SPEEDUPS = {"c++": 3.0, "module": 2.0}
 MOST_SERVER_MEMORY = 1.15
 MOST_PINNED_SLOWDOWN = 2.0
+# The transport "tensorpipe" against the faster bare pipe, from 1 MiB.
+MOST_PIPE_SLOWDOWN = 1.15
 # A small call's p99, as a share of the time of the large transfers that it runs beside.
 OVERTAKING_PERCENT_BOUND = 20.0
 IDLE_PERCENT_BOUND = 1.0
@@ -49,7 +51,7 @@ class Verdict:
 
 def verdicts(results: Results) -> list[Verdict]:
     """Leaves out a target whose figures this run does not have."""
-    judges = speedups, pinned, overtaking, idle, memory, python_speedups, sparse
+    judges = speedups, over_pipes, pinned, overtaking, idle, memory, python_speedups, sparse
     return [verdict for judge in judges for verdict in judge(results)]
 
 
@@ -69,6 +71,19 @@ def speedups(results: Results) -> Iterator[Verdict]:
         theirs = min(filter(None, ways), default=None)
         if ours and theirs:
             yield speedup(f"{transport}, {format_size(size)}: speed against {peer}", ours, theirs, goal)
+
+
+def over_pipes(results: Results) -> Iterator[Verdict]:
+    for case in results.cases("echo"):
+        if (case.transport, case.contender) != ("tensorpipe", "tensorcall") or case.bytes < MIB:
+            continue
+        ours = results.median(case, "p50_us")
+        pipes = [Case("echo", "tensorpipe", way, case.bytes) for way in ("bare_basic", "bare_mpt")]
+        bare = min(filter(None, (results.median(each, "p50_us") for each in pipes)), default=None)
+        if ours and bare:
+            target, goal = f"tensorpipe, {format_size(case.bytes)}: time against a bare pipe", MOST_PIPE_SLOWDOWN
+            basis = f"{format_time(ours)} against {format_time(bare)}"
+            yield Verdict(target, f"at most {goal:g}x", ours / bare, "x", basis, ours / bare <= goal)
 
 
 def python_speedups(results: Results) -> Iterator[Verdict]:

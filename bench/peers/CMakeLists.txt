@@ -24,12 +24,8 @@ tensorcall_generated(bench_thrift_echo
   LINKS PkgConfig::tensorcall_thrift)
 tensorcall_benchmark(thrift_bench SOURCES thrift.cpp LINKS bench_harness bench_thrift_echo)
 
-# Debian's package has no TensorpipeConfig.cmake.
-find_library(TENSORCALL_TENSORPIPE_LIBRARY tensorpipe)
-find_path(TENSORCALL_TENSORPIPE_HEADERS tensorpipe/tensorpipe.h)
-if(TENSORCALL_TENSORPIPE_LIBRARY AND TENSORCALL_TENSORPIPE_HEADERS)
-  tensorcall_benchmark(tensorpipe_bench SOURCES tensorpipe.cpp LINKS bench_harness ${TENSORCALL_TENSORPIPE_LIBRARY})
-  target_include_directories(tensorpipe_bench SYSTEM PRIVATE ${TENSORCALL_TENSORPIPE_HEADERS})
+if(TENSORCALL_HAS_TENSORPIPE)
+  tensorcall_benchmark(tensorpipe_bench SOURCES tensorpipe.cpp LINKS bench_harness tensorcall_tensorpipe)
 else()
   message(STATUS "Not benchmarking TensorPipe: install libtensorpipe-dev")
 endif()

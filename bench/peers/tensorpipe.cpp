@@ -15,8 +15,14 @@ namespace {
 
 namespace tp = tensorpipe;
 
-enum class Link { shm_cma, uv_basic };
+enum class Link { shm_cma, uv_basic, uv_mpt };
 enum class Carrier { tensor, payload };
+
+// As PyTorch sets it up, but with fewer lanes than its 16, which are slower on few cores.
+std::shared_ptr<tp::channel::Context> multiplexed() {
+  const std::vector lanes = {tp::transport::uv::create(), tp::transport::uv::create()};
+  return tp::channel::mpt::create(lanes, {lanes[0]->listen("127.0.0.1"), lanes[1]->listen("127.0.0.1")});
+}
 
 // One end of a pipe, with the memory it sends from and receives into. Once connected, it runs on
 // TensorPipe's threads, one callback at a time.
@@ -29,7 +35,7 @@ class Endpoint {
       context_.registerChannel(0, "cma", tp::channel::cma::create());
     } else {
       context_.registerTransport(0, "uv", tp::transport::uv::create());
-      context_.registerChannel(0, "basic", tp::channel::basic::create());
+      context_.registerChannel(0, "channel", link == Link::uv_mpt ? multiplexed() : tp::channel::basic::create());
     }
   }
   Endpoint(const Endpoint&) = delete;
@@ -148,5 +154,7 @@ int main(int argc, char** argv) {
                      {echo("echo/shm/tensorpipe_tensor", Link::shm_cma, Carrier::tensor),
                       echo("echo/shm/tensorpipe_payload", Link::shm_cma, Carrier::payload),
                       echo("echo/tcp/tensorpipe_tensor", Link::uv_basic, Carrier::tensor),
-                      echo("echo/tcp/tensorpipe_payload", Link::uv_basic, Carrier::payload)});
+                      echo("echo/tcp/tensorpipe_payload", Link::uv_basic, Carrier::payload),
+echo("echo/tensorpipe/bare_basic", Link::uv_basic, Carrier::tensor),
+echo("echo/tensorpipe/bare_mpt", Link::uv_mpt, Carrier::tensor)});
 }

@@ -10,6 +10,7 @@
 #include "python/native/agent.h"
 #include "python/native/errors.h"
 #include "python/native/files.h"
+#include "python/native/gateway.h"
 #include "python/native/gift.h"
 #include "python/native/handler.h"
 #include "python/native/numpy.h"
@@ -102,6 +103,7 @@ NB_MODULE(_native, module) {
   bind_references(module);
   bind_agent(module);
   bind_files(module);
+  bind_gateway(module);
   bind_embedding(module);
   bind_federated(module);
   bind_clients(module);

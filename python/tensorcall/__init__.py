@@ -18,6 +18,7 @@ from ._errors import (
 )
 from ._files import load, save
 from ._future import Future
+from ._gateway import Gateway
 from ._members import Member, MemberChange
 from ._memory import give, share
 from ._native import Encoded, Reference, ServedCall
@@ -33,6 +34,7 @@ __all__ = [
     "Encoded",
     "Error",
     "Future",
+    "Gateway",
     "JoinError",
     "Limits",
     "Member",

@@ -125,6 +125,7 @@ class ProcessGroupAgent(Caller):
             self._classes.add(cls)
         self._handlers = Handlers()
         self._watchers: list[Watcher] = []
+        self._gateways: list[_native.Gateway] = []
         super().__init__(_native.Agent(options, self._classes, tensors), _native.CallOptions())
 
     @property
@@ -235,6 +236,8 @@ class ProcessGroupAgent(Caller):
     def close(self) -> None:
         """Leaves at once. Calls in flight fail, and neither peers nor running handlers are waited for."""
         self._agent.close()
+        for gateway in self._gateways:
+            gateway.close()
         self._handlers.stop()
         _members.discard(self)
 

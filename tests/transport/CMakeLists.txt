@@ -3,3 +3,10 @@ tensorcall_test(transport
   LINKS tensorcall_transport)
 tensorcall_test(custom_transport SOURCES custom_transport_test.cpp LINKS tensorcall)
 tensorcall_test(transport_fork SOURCES fork_test.cpp LINKS tensorcall_transport)
+
+if(TENSORCALL_HAS_TENSORPIPE)
+  target_sources(transport_test PRIVATE tensorpipe_test.cpp)
+  add_library(faulty_verbs SHARED faulty_verbs.cpp)
+  set_target_properties(faulty_verbs PROPERTIES
+    OUTPUT_NAME ibverbs SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/faulty_verbs)
+endif()

@@ -96,6 +96,10 @@ void PipeConnection::trim() {
     news_.failure = fmt::format("no connection came about in {} s", kSecondsToOpen);
 }
 
+void PipeConnection::on_trusted() noexcept {
+  if (state_ == State::untrusted) state_ = is_acceptor_ ? State::inviting : State::opening;
+}
+
 // A write that TensorPipe has been given goes out before the close that follows it.
 void PipeConnection::halt() noexcept {
   const bool was_open = std::exchange(state_, State::halted) == State::open;

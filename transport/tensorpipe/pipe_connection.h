@@ -39,7 +39,7 @@ class PipeConnection final : public Connection {
   Wakeup disarm() override;
   void on_ready() override { line_->on_ready(); }
   void trim() override;
-  void on_trusted() noexcept override { state_ = is_acceptor_ ? State::inviting : State::opening; }
+  void on_trusted() noexcept override;
   void halt() noexcept override;
   Traffic traffic() const override;
   std::string local_host() const override { return line_->local_host(); }

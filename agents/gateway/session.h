@@ -1,0 +1,67 @@
+// One client's connection to a gateway, served on a thread of its own: frames, the login, and its deadlines.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <span>
+#include <string>
+#include <thread>
+
+#include "agents/gateway/Gateway.h"
+#include "agents/gateway/exports.h"
+#include "agents/gateway/protocol.h"
+#include "agents/gateway/stream.h"
+#include "core/clock.h"
+
+namespace tensorcall::agents::gateway {
+
+// What the sessions of one gateway share.
+struct Commons {
+  const GatewayOptions options;
+  const TlsContext tls;
+  Exports exports;
+  std::atomic<std::int32_t> connections{0};
+  std::atomic<std::int64_t> bytes_sent{0};
+  std::atomic<std::int64_t> bytes_received{0};
+};
+
+class Session final : private idl::GatewayIf {
+ public:
+  Session(Commons& commons, core::Descriptor socket);
+  // Hangs up, and waits for the thread. A call that it waits for must have been made to fail.
+  ~Session() override;
+
+  // Any thread may call these.
+  bool has_logged_in() const noexcept { return has_logged_in_; }
+  bool has_ended() const noexcept { return has_ended_; }
+  bool is_overdue() const noexcept { return core::Clock::now() > deadline_.load(); }
+  void hang_up() noexcept;
+
+ private:
+  void login(const std::string& secret) override;
+  void call(idl::Value& result, const std::string& name, const std::vector<idl::Value>& arguments,
+            const std::map<std::string, idl::Value>& keywords, double timeout) override;
+  void list_functions(std::vector<std::string>& names) override;
+  void statistics(idl::Statistics& all) override;
+  void require_login() const;
+
+  void run() noexcept;
+  bool serve_frame();
+  void answer(std::span<std::uint8_t> request);
+  void refuse_large(std::uint32_t size);
+  void refuse(std::span<std::uint8_t> request, const idl::GatewayError& error, bool is_framed = true);
+  void allow(Duration time) noexcept;
+  void read(std::span<std::uint8_t> bytes);
+  void write(MemoryBuffer& reply, bool is_framed);
+
+  Commons& commons_;
+  const core::Descriptor socket_;
+  const Stream stream_;
+  std::atomic<core::Time> deadline_;
+  std::atomic<bool> has_logged_in_{false};
+  std::atomic<bool> has_ended_{false};
+  bool has_wrong_secret_ = false;
+  std::thread thread_;
+};
+
+}  // namespace tensorcall::agents::gateway
