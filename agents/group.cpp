@@ -182,8 +182,10 @@ Group::Transports Group::choose_transports() const {
       engine_->logger().log(LogLevel::warning, "skipping the transport '{}', which {}", name,
                             options_.tls ? "tls cannot encrypt" : "this build does not have");
     } else if (name != transport::CudaTransport::kName) {
-      throw UsageError(fmt::format(
-          "transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp, cuda_ipc and tensorpipe", name));
+      throw UsageError(
+          fmt::format("transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp, cuda_ipc "
+                      "and tensorpipe",
+                      name));
     }
   }
   // It carries no calls itself.
@@ -196,13 +198,14 @@ Group::Transports Group::choose_transports() const {
 
 std::shared_ptr<Transport> Group::tensorpipe_if_wanted() const {
   if (options_.tls || std::ranges::count(options_.transports, transport::kTensorPipe) == 0) return nullptr;
-  return transport::make_tensorpipe_transport(tcp_, [weak = std::weak_ptr(engine_)](LogLevel level, std::string line) {
-    const auto engine = weak.lock();
-    if (!engine) return;
-    engine->scheduler().post_urgent(detail::make_task([weak, level, line = std::move(line)] {
-      if (const auto still = weak.lock()) still->logger().log(level, "{}", line);
-    }));
-  });
+  return transport::make_tensorpipe_transport(
+      tcp_, [weak = std::weak_ptr(engine_)](LogLevel level, std::string line) {
+        const auto engine = weak.lock();
+        if (!engine) return;
+        engine->scheduler().post_urgent(detail::make_task([weak, level, line = std::move(line)] {
+          if (const auto still = weak.lock()) still->logger().log(level, "{}", line);
+        }));
+      });
 }
 
 std::shared_ptr<Transport> Group::rendezvous_transport() const {
@@ -211,8 +214,8 @@ std::shared_ptr<Transport> Group::rendezvous_transport() const {
     if (name != tcp_->name() && each->name() == name) return each;
   }
   if (name == tcp_->name()) return tcp_;
-  throw UsageError(
-      fmt::format("rendezvous_transport is '{}', but must be tcp or the name of one of custom_transports", name));
+  throw UsageError(fmt::format(
+      "rendezvous_transport is '{}', but must be tcp or the name of one of custom_transports", name));
 }
 
 // The purpose keeps a rank that is looking for rank 0 from mistaking another listener of the group for it.
@@ -279,7 +282,8 @@ agents::Listing Group::listen(agents::Authenticator& authenticator,
   const std::string host = agents::call_host(options_);
   for (const auto& transport : transports_) {
     const std::string name = transport->name();
-    const bool in_range = (transport == tcp_ || name == transport::kTensorPipe) && options_.port_range.first != 0;
+    const bool in_range =
+        (transport == tcp_ || name == transport::kTensorPipe) && options_.port_range.first != 0;
     try {
       auto listener = agents::listen_on_first_free(
           authenticator, *transport, host, in_range ? agents::call_ports(options_) : agents::Ports{0},

@@ -17,7 +17,8 @@ std::vector<Value> arguments_from(const std::vector<idl::Value>& arguments,
   for (const idl::Value& argument : arguments) values.push_back(from_idl(argument));
   std::vector<Value> by_turns;
   for (const auto& [name, argument] : keywords) by_turns.insert(by_turns.end(), {name, from_idl(argument)});
-  if (!by_turns.empty()) values.push_back(detail::ValueAccess::tagged(detail::Tag::keywords, std::move(by_turns)));
+  if (!by_turns.empty())
+    values.push_back(detail::ValueAccess::tagged(detail::Tag::keywords, std::move(by_turns)));
   return values;
 }
 
@@ -51,8 +52,9 @@ void Exports::call(const std::string& name, const std::vector<idl::Value>& argum
                    const std::map<std::string, idl::Value>& keywords, double timeout, idl::Value& result) {
   const auto exported = functions_.find(name);
   if (exported == functions_.end() || !is_served(name)) {
-    throw gateway_error(ErrorKind::UNKNOWN_FUNCTION,
-                        fmt::format("no function '{:.200}' is exported here: list_functions has those that are", name));
+    throw gateway_error(
+        ErrorKind::UNKNOWN_FUNCTION,
+        fmt::format("no function '{:.200}' is exported here: list_functions has those that are", name));
   }
   Tally& tally = exported->second;
   ++tally.calls;
@@ -108,7 +110,8 @@ Future<> Exports::start(const std::string& name, const std::vector<Value>& argum
   if (timeout != 0)
     options.timeout = std::chrono::ceil<Duration>(std::chrono::duration<double>(std::min(timeout, kYear)));
   const detail::Group& group = detail::Group::of(agent_);
-  return {group.engine().call(group.callee(group.rank(), options), detail::CallStyle::async, name, arguments, options),
+  return {group.engine().call(group.callee(group.rank(), options), detail::CallStyle::async, name, arguments,
+                              options),
           &detail::take_reply<Value>};
 }
 

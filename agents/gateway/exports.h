@@ -1,5 +1,5 @@
-// What a gateway does for a client that has logged in. Calls go through the agent to itself, so they are served
-// as any peer's are. Thread-safe.
+// What a gateway does for a client that has logged in. Calls go through the agent to itself, so they are
+// served as any peer's are. Thread-safe.
 #pragma once
 
 #include <atomic>

@@ -16,8 +16,8 @@ namespace {
 namespace protocols = apache::thrift::protocol;
 using protocols::TType;
 
-// Generated code resizes a list to the length that it claims, and Thrift's own limit is for each list alone. This
-// one is for all together. An element takes at least a byte, so no more can come than the message has.
+// Generated code resizes a list to the length that it claims, and Thrift's own limit is for each list alone.
+// This one is for all together. An element takes at least a byte, so no more can come than the message has.
 class CountingReader final : public protocols::TProtocolDecorator {
  public:
   CountingReader(const Protocol& protocol, std::uint32_t message_bytes)
@@ -36,15 +36,17 @@ class CountingReader final : public protocols::TProtocolDecorator {
  private:
   std::uint32_t counted(std::uint32_t result, const std::uint32_t& size) {
     if ((count_ += size) <= most_) return result;
-    throw protocols::TProtocolException(
-        most_ == kMostValues ? fmt::format("it has more than {} values", kMostValues) : "it claims more values than it has bytes");
+    throw protocols::TProtocolException(most_ == kMostValues
+                                            ? fmt::format("it has more than {} values", kMostValues)
+                                            : "it claims more values than it has bytes");
   }
 
   const std::uint32_t most_;
   std::uint64_t count_ = 0;
 };
 
-Protocol protocol_over(const std::shared_ptr<MemoryBuffer>& buffer, Dialect dialect, std::int32_t longest_string) {
+Protocol protocol_over(const std::shared_ptr<MemoryBuffer>& buffer, Dialect dialect,
+                       std::int32_t longest_string) {
   if (dialect == Dialect::compact)
     return std::make_shared<protocols::TCompactProtocolT<MemoryBuffer>>(buffer, longest_string, 0);
   return std::make_shared<protocols::TBinaryProtocolT<MemoryBuffer>>(buffer, longest_string, 0, true, true);
@@ -59,7 +61,8 @@ std::shared_ptr<apache::thrift::TConfiguration> unlimited_messages() {
 
 Protocol reader_of(std::span<std::uint8_t> message) {
   const auto size = static_cast<std::int32_t>(message.size());
-  const auto buffer = std::make_shared<MemoryBuffer>(message.data(), size, MemoryBuffer::OBSERVE, unlimited_messages());
+  const auto buffer =
+      std::make_shared<MemoryBuffer>(message.data(), size, MemoryBuffer::OBSERVE, unlimited_messages());
   return std::make_shared<CountingReader>(protocol_over(buffer, Dialect{message.front()}, size), size);
 }
 

@@ -1,5 +1,5 @@
-// A gateway's listener and its sessions. Thrift's own servers would hold a stranger's connection for good, and
-// leave their sockets open in a forked child.
+// A gateway's listener and its sessions. Thrift's own servers would hold a stranger's connection for good,
+// and leave their sockets open in a forked child.
 
 #include <cstdlib>
 #include <list>
@@ -22,25 +22,31 @@ constexpr Duration kSweepEvery = std::chrono::milliseconds(250);
 
 void settle_secret(GatewayOptions& options, const Options& group) {
   const char* variable = std::getenv("TENSORCALL_GATEWAY_SECRET");
-  options.secret = std::string(trimmed(options.secret.empty() && variable != nullptr ? variable : options.secret));
+  options.secret =
+      std::string(trimmed(options.secret.empty() && variable != nullptr ? variable : options.secret));
   if (options.secret.empty() || options.secret.size() > 1024)
-    throw UsageError("the gateway needs a secret of at most 1024 bytes: give one, or set TENSORCALL_GATEWAY_SECRET");
+    throw UsageError(
+        "the gateway needs a secret of at most 1024 bytes: give one, or set TENSORCALL_GATEWAY_SECRET");
   if (options.secret == secret_of(group).token)
-    throw UsageError("the gateway's secret is the group's token, which would let every client join: choose another");
+    throw UsageError(
+        "the gateway's secret is the group's token, which would let every client join: choose another");
 }
 
 GatewayOptions settled(GatewayOptions options, const Options& group) {
   settle_secret(options, group);
-  if (options.functions.empty()) throw UsageError("the gateway has no functions: name those that clients may call");
+  if (options.functions.empty())
+    throw UsageError("the gateway has no functions: name those that clients may call");
   for (const std::string& name : options.functions) {
     if (name.empty() || name.starts_with("tensorcall:"))
-      throw UsageError(fmt::format("'{}' cannot be exported to a gateway, since it is no function of yours", name));
+      throw UsageError(
+          fmt::format("'{}' cannot be exported to a gateway, since it is no function of yours", name));
   }
   std::string_view host = trimmed(options.host);
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
   options.host = std::string(host == "localhost" ? kLoopback : host);
   if (!is_address(options.host))
-    throw UsageError(fmt::format("the gateway's host is '{}', but must be an IP address; 0.0.0.0 means all", options.host));
+    throw UsageError(fmt::format("the gateway's host is '{}', but must be an IP address; 0.0.0.0 means all",
+                                 options.host));
   if (options.port < 0 || options.port > 65535)
     throw UsageError(fmt::format("the gateway's port is {}, but must be from 0 to 65535", options.port));
   constexpr std::uint64_t kLargestFrame = (std::uint64_t{2} << 30) - (32 << 20);
@@ -57,11 +63,13 @@ class Server {
  public:
   Server(ProcessGroupAgent& agent, const GatewayOptions& options)
       : commons_{options, tls_context_for(options), {agent, options}},
-        listener_(transport::listen_for_sockets(loop_, {options.host, static_cast<std::uint16_t>(options.port)},
-                                                [this](core::Descriptor socket) { admit(std::move(socket)); })) {
+        listener_(
+            transport::listen_for_sockets(loop_, {options.host, static_cast<std::uint16_t>(options.port)},
+                                          [this](core::Descriptor socket) { admit(std::move(socket)); })) {
     if (commons_.tls || is_loopback(options.host)) return;
     detail::Group::of(agent).engine().logger().log(
-        LogLevel::warning, "the gateway on {} has no tls_certificate, so whoever reads the network learns its secret",
+        LogLevel::warning,
+        "the gateway on {} has no tls_certificate, so whoever reads the network learns its secret",
         options.host);
   }
   Server(const Server&) = delete;

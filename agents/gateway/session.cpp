@@ -37,8 +37,10 @@ std::shared_ptr<MemoryBuffer> empty_reply() {
 std::string describe_malformed(const thrift::TException& error) {
   using Problem = thrift::protocol::TProtocolException;
   const auto* problem = dynamic_cast<const Problem*>(&error);
-  if (problem == nullptr || problem->getType() == Problem::SIZE_LIMIT) return "it claims more bytes than its frame has";
-  if (problem->getType() == Problem::DEPTH_LIMIT) return fmt::format("values are nested more than {} deep", kDeepestValue);
+  if (problem == nullptr || problem->getType() == Problem::SIZE_LIMIT)
+    return "it claims more bytes than its frame has";
+  if (problem->getType() == Problem::DEPTH_LIMIT)
+    return fmt::format("values are nested more than {} deep", kDeepestValue);
   return error.what();
 }
 
@@ -86,7 +88,8 @@ void Session::statistics(idl::Statistics& all) {
 }
 
 void Session::require_login() const {
-  if (!has_logged_in_) throw gateway_error(ErrorKind::UNAUTHENTICATED, "call login first, with the gateway's secret");
+  if (!has_logged_in_)
+    throw gateway_error(ErrorKind::UNAUTHENTICATED, "call login first, with the gateway's secret");
 }
 
 void Session::run() noexcept {
@@ -116,7 +119,8 @@ bool Session::serve_frame() {
   if (is_dialect(start[0])) {
     allow(kTimeForRefusedPiece);
     const std::size_t size = 4 + stream_->read(start.data() + 4, start.size() - 4);
-    refuse(std::span(start).first(size), gateway_error(ErrorKind::BAD_REQUEST, "use the framed transport"), false);
+    refuse(std::span(start).first(size), gateway_error(ErrorKind::BAD_REQUEST, "use the framed transport"),
+           false);
     return false;
   }
   std::uint32_t size = 0;
@@ -139,16 +143,21 @@ bool Session::serve_frame() {
 void Session::answer(std::span<std::uint8_t> request) {
   const auto reply = empty_reply();
   try {
-    const std::shared_ptr<idl::GatewayIf> handler(std::shared_ptr<void>(), static_cast<idl::GatewayIf*>(this));
-    if (!idl::GatewayProcessor(handler).process(reader_of(request), writer_to(reply, Dialect{request.front()}), nullptr))
+    const std::shared_ptr<idl::GatewayIf> handler(std::shared_ptr<void>(),
+                                                  static_cast<idl::GatewayIf*>(this));
+    if (!idl::GatewayProcessor(handler).process(reader_of(request),
+                                                writer_to(reply, Dialect{request.front()}), nullptr))
       throw Error("that is no call");
   } catch (const thrift::TException& error) {
-    return refuse(request, gateway_error(ErrorKind::BAD_REQUEST, "the request is refused: " + describe_malformed(error)));
+    return refuse(request, gateway_error(ErrorKind::BAD_REQUEST,
+                                         "the request is refused: " + describe_malformed(error)));
   }
   const std::uint64_t most = commons_.options.max_message_bytes;
   if (reply->available_read() - 4 <= most) return write(*reply, true);
-  refuse(request, gateway_error(ErrorKind::BAD_RESULT,
-                                fmt::format("the result is larger than the gateway's max_message_bytes, {}", most), true));
+  refuse(request,
+         gateway_error(ErrorKind::BAD_RESULT,
+                       fmt::format("the result is larger than the gateway's max_message_bytes, {}", most),
+                       true));
 }
 
 // A client reads only once it has written all, so the rest is taken and dropped.
@@ -162,10 +171,11 @@ void Session::refuse_large(std::uint32_t size) {
     return count;
   };
   const idl::GatewayError error =
-      has_logged_in_ ? gateway_error(ErrorKind::BAD_REQUEST,
-                                     fmt::format("the request has {} bytes, and the gateway's max_message_bytes is {}",
-                                                 size, commons_.options.max_message_bytes))
-                     : gateway_error(ErrorKind::UNAUTHENTICATED, "call login first, with the gateway's secret");
+      has_logged_in_
+          ? gateway_error(ErrorKind::BAD_REQUEST,
+                          fmt::format("the request has {} bytes, and the gateway's max_message_bytes is {}",
+                                      size, commons_.options.max_message_bytes))
+          : gateway_error(ErrorKind::UNAUTHENTICATED, "call login first, with the gateway's secret");
   const std::span start(piece.data(), take_some());
   if (!is_dialect(start.front())) throw Error("that is not Thrift");
   refuse(start, error);

@@ -60,7 +60,8 @@ TlsContext tls_context_for(const GatewayOptions& options) {
 
 Stream stream_over(const core::Descriptor& socket, const TlsContext& tls) {
   const auto set = [&](int level, int option, int value) {
-    core::check(::setsockopt(socket.get(), level, option, &value, sizeof value), "cannot set a socket option");
+    core::check(::setsockopt(socket.get(), level, option, &value, sizeof value),
+                "cannot set a socket option");
   };
   set(IPPROTO_TCP, TCP_NODELAY, 1);
   // An idle client may stay for good, but one that has vanished must not keep its thread.
@@ -69,8 +70,8 @@ Stream stream_over(const core::Descriptor& socket, const TlsContext& tls) {
   set(IPPROTO_TCP, TCP_KEEPINTVL, 10);
   if (tls) return std::make_unique<TlsSocket>(tls, socket.get());
   core::check(::fcntl(socket.get(), F_SETFL, 0), "cannot make a socket block");
-  return std::make_unique<transports::TFDTransport>(socket.get(), transports::TFDTransport::NO_CLOSE_ON_DESTROY,
-                                                    unlimited_messages());
+  return std::make_unique<transports::TFDTransport>(
+      socket.get(), transports::TFDTransport::NO_CLOSE_ON_DESTROY, unlimited_messages());
 }
 
 }  // namespace tensorcall::agents::gateway

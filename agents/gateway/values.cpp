@@ -10,13 +10,16 @@
 namespace tensorcall::agents::gateway {
 namespace {
 
-[[noreturn]] void refuse_argument(const std::string& reason) { throw gateway_error(ErrorKind::BAD_REQUEST, reason); }
+[[noreturn]] void refuse_argument(const std::string& reason) {
+  throw gateway_error(ErrorKind::BAD_REQUEST, reason);
+}
 
 DType dtype_named(const std::string& name) {
   for (std::size_t i = 0; i != detail::kDTypeCount; ++i) {
     if (to_string(static_cast<DType>(i)) == name) return static_cast<DType>(i);
   }
-  refuse_argument(fmt::format("a tensor's dtype is '{:.40}', but must be PyTorch's name for one, such as float32", name));
+  refuse_argument(
+      fmt::format("a tensor's dtype is '{:.40}', but must be PyTorch's name for one, such as float32", name));
 }
 
 Tensor tensor_from_idl(const idl::Tensor& tensor) {
@@ -24,8 +27,8 @@ Tensor tensor_from_idl(const idl::Tensor& tensor) {
   try {
     const std::size_t size = detail::byte_size(tensor.shape, dtype);
     if (size == tensor.data.size()) return Tensor::view(tensor.data.data(), dtype, tensor.shape);
-    refuse_argument(
-        fmt::format("a tensor has {} bytes of data, and its dtype and shape need {}", tensor.data.size(), size));
+    refuse_argument(fmt::format("a tensor has {} bytes of data, and its dtype and shape need {}",
+                                tensor.data.size(), size));
   } catch (const UsageError& error) {
     refuse_argument(error.what());
   }
@@ -33,7 +36,9 @@ Tensor tensor_from_idl(const idl::Tensor& tensor) {
 
 Value read_value(const idl::Value& value, int depth) {
   const auto& has = value.__isset;
-  if (has.none + has.flag + has.integer + has.real + has.text + has.data + has.tensor + has.items + has.entries != 1)
+  if (has.none + has.flag + has.integer + has.real + has.text + has.data + has.tensor + has.items +
+          has.entries !=
+      1)
     refuse_argument("a Value must have exactly one of its fields set");
   if (has.flag) return value.flag;
   if (has.integer) return value.integer;
@@ -42,7 +47,8 @@ Value read_value(const idl::Value& value, int depth) {
   if (has.data) return Bytes::view(value.data);
   if (has.tensor) return tensor_from_idl(value.tensor);
   if (has.none) return {};
-  if (depth == kDeepestValue) refuse_argument(fmt::format("values are nested more than {} deep", kDeepestValue));
+  if (depth == kDeepestValue)
+    refuse_argument(fmt::format("values are nested more than {} deep", kDeepestValue));
   std::vector<Value> items;
   std::vector<Value::Entry> entries;
   for (const idl::Value& item : value.items) items.push_back(read_value(item, depth + 1));
@@ -135,7 +141,8 @@ class ResultWriter {
     enter(value.entries().size(), depth);
     out.__isset.entries = true;
     for (const auto& [key, item] : value.entries()) {
-      if (key.kind() != Value::Kind::text) refuse(fmt::format("has a dict with a key of type {}, and not str", to_string(key.kind())));
+      if (key.kind() != Value::Kind::text)
+        refuse(fmt::format("has a dict with a key of type {}, and not str", to_string(key.kind())));
       spend(key.text().size());
       write(item, out.entries[std::string(key.text())] = {}, depth + 1);
     }
@@ -151,7 +158,8 @@ class ResultWriter {
 // Most clients cannot read a string that is not UTF-8, and would lose the error with it.
 idl::GatewayError gateway_error(ErrorKind::type kind, std::string message, bool may_have_run) {
   if (!serde::is_utf8(std::as_bytes(std::span(message))))
-    std::ranges::replace_if(message, [](unsigned char byte) { return byte > 127; }, '?');
+    std::ranges::replace_if(
+        message, [](unsigned char byte) { return byte > 127; }, '?');
   idl::GatewayError error;
   error.kind = kind;
   error.message = std::move(message);

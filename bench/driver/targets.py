@@ -81,7 +81,10 @@ def over_pipes(results: Results) -> Iterator[Verdict]:
         pipes = [Case("echo", "tensorpipe", way, case.bytes) for way in ("bare_basic", "bare_mpt")]
         bare = min(filter(None, (results.median(each, "p50_us") for each in pipes)), default=None)
         if ours and bare:
-            target, goal = f"tensorpipe, {format_size(case.bytes)}: time against a bare pipe", MOST_PIPE_SLOWDOWN
+            target, goal = (
+                f"tensorpipe, {format_size(case.bytes)}: time against a bare pipe",
+                MOST_PIPE_SLOWDOWN,
+            )
             basis = f"{format_time(ours)} against {format_time(bare)}"
             yield Verdict(target, f"at most {goal:g}x", ours / bare, "x", basis, ours / bare <= goal)
 

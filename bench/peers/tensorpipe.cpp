@@ -35,7 +35,8 @@ class Endpoint {
       context_.registerChannel(0, "cma", tp::channel::cma::create());
     } else {
       context_.registerTransport(0, "uv", tp::transport::uv::create());
-      context_.registerChannel(0, "channel", link == Link::uv_mpt ? multiplexed() : tp::channel::basic::create());
+      context_.registerChannel(0, "channel",
+                               link == Link::uv_mpt ? multiplexed() : tp::channel::basic::create());
     }
   }
   Endpoint(const Endpoint&) = delete;
@@ -155,6 +156,6 @@ int main(int argc, char** argv) {
                       echo("echo/shm/tensorpipe_payload", Link::shm_cma, Carrier::payload),
                       echo("echo/tcp/tensorpipe_tensor", Link::uv_basic, Carrier::tensor),
                       echo("echo/tcp/tensorpipe_payload", Link::uv_basic, Carrier::payload),
-echo("echo/tensorpipe/bare_basic", Link::uv_basic, Carrier::tensor),
-echo("echo/tensorpipe/bare_mpt", Link::uv_mpt, Carrier::tensor)});
+                      echo("echo/tensorpipe/bare_basic", Link::uv_basic, Carrier::tensor),
+                      echo("echo/tensorpipe/bare_mpt", Link::uv_mpt, Carrier::tensor)});
 }

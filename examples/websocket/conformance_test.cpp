@@ -1,8 +1,9 @@
-// Joins the transport to tensorcall's conformance suite: directly and, if WEBSOCKET_URL leads to WEBSOCKET_PORT of
-// this machine, through that proxy.
+// Joins the transport to tensorcall's conformance suite: directly and, if WEBSOCKET_URL leads to
+// WEBSOCKET_PORT of this machine, through that proxy.
+#include "conformance.h"
+
 #include <cstdlib>
 
-#include "conformance.h"
 #include "transport.h"
 
 namespace tensorcall::conformance {
@@ -23,7 +24,8 @@ std::string without_proxy() {
 }
 
 INSTANTIATE_TEST_SUITE_P(Direct, Conformance, testing::Values(Subject{.make = make_direct}));
-INSTANTIATE_TEST_SUITE_P(Proxied, Conformance, testing::Values(Subject{.make = make_proxied, .obstacle = without_proxy}));
+INSTANTIATE_TEST_SUITE_P(Proxied, Conformance,
+                         testing::Values(Subject{.make = make_proxied, .obstacle = without_proxy}));
 
 }  // namespace
 }  // namespace tensorcall::conformance

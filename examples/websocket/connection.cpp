@@ -34,7 +34,8 @@ class Ranges {
 };
 
 struct Departure {
-  explicit Departure(tc::Frame held) : frame(std::move(held)), table{frame.head.size(), frame.buffer_count()} {
+  explicit Departure(tc::Frame held)
+      : frame(std::move(held)), table{frame.head.size(), frame.buffer_count()} {
     for (const auto& [buffer, continues] : frame.parts) {
       if (!continues) table.push_back(0);
       table.back() += buffer.size();

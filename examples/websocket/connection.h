@@ -1,5 +1,5 @@
-// Frames over a WebSocket's messages, which it treats as a stream of bytes. A frame is the size of its head, the
-// number of its buffers and the size of each, in 8 bytes apiece, and then the head and the buffers.
+// Frames over a WebSocket's messages, which it treats as a stream of bytes. A frame is the size of its head,
+// the number of its buffers and the size of each, in 8 bytes apiece, and then the head and the buffers.
 #pragma once
 
 #include <memory>

@@ -1,5 +1,5 @@
-// Federated averaging, with clients that reach rank 0 only by WebSocket. Rank 0 listens on PORT, and the others
-// dial URL, through PROXY if that is given:
+// Federated averaging, with clients that reach rank 0 only by WebSocket. Rank 0 listens on PORT, and the
+// others dial URL, through PROXY if that is given:
 //
 //   tensorcall run -n 3 federated 8081 ws://127.0.0.1:8080/tensorcall
 #include <algorithm>

@@ -1,4 +1,5 @@
-// The binary messages of one WebSocket, between the agent's threads and the one that runs the socket. Thread-safe.
+// The binary messages of one WebSocket, between the agent's threads and the one that runs the socket.
+// Thread-safe.
 #pragma once
 
 #include <cstddef>

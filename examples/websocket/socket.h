@@ -1,14 +1,13 @@
-// Moves messages between an open WebSocket and its queues. It runs on the transport's thread, and keeps itself
-// alive until the WebSocket has ended.
+// Moves messages between an open WebSocket and its queues. It runs on the transport's thread, and keeps
+// itself alive until the WebSocket has ended.
 #pragma once
-
-#include <chrono>
-#include <memory>
-#include <utility>
 
 #include <boost/asio/steady_timer.hpp>
 #include <boost/beast/core.hpp>
 #include <boost/beast/websocket.hpp>
+#include <chrono>
+#include <memory>
+#include <utility>
 
 #include "connection.h"
 
@@ -93,10 +92,11 @@ class Socket : public std::enable_shared_from_this<Socket> {
     is_writing_ = true;
     if (!messages_->outgoing.has_room()) wake_connection();
     leaving_ = messages_->outgoing.pop();
-    stream_.async_write(asio::buffer(leaving_), [self = shared_from_this()](beast::error_code error, std::size_t /*size*/) {
-      self->is_writing_ = error.failed();
-      self->advance();
-    });
+    stream_.async_write(asio::buffer(leaving_),
+                        [self = shared_from_this()](beast::error_code error, std::size_t /*size*/) {
+                          self->is_writing_ = error.failed();
+                          self->advance();
+                        });
   }
 
   void end(const std::string& reason) {

@@ -1,14 +1,13 @@
 #include "transport.h"
 
 #include <algorithm>
-#include <future>
-#include <map>
-#include <utility>
-
 #include <boost/asio/co_spawn.hpp>
 #include <boost/asio/detached.hpp>
 #include <boost/asio/redirect_error.hpp>
 #include <boost/asio/use_awaitable.hpp>
+#include <future>
+#include <map>
+#include <utility>
 
 #include <tensorcall/error.h>
 
@@ -27,7 +26,9 @@ constexpr std::chrono::seconds kTimeToOpen{20};
 
 struct Url {
   Url(std::string_view text, const std::string& scheme) {
-    const auto is_odd = [](unsigned char each) { return each <= ' ' || each > '~' || each == '@' || each == '?'; };
+    const auto is_odd = [](unsigned char each) {
+      return each <= ' ' || each > '~' || each == '@' || each == '?';
+    };
     if (!text.starts_with(scheme) || text.size() == scheme.size() || std::ranges::any_of(text, is_odd))
       throw tc::UsageError("'" + std::string(text) + "' is not of the form " + scheme + "HOST[:PORT][/PATH]");
     text.remove_prefix(scheme.size());
@@ -53,10 +54,12 @@ struct Doors {
 
 class Door final : public tc::Listener {
  public:
-  Door(std::shared_ptr<Doors> doors, std::uint16_t number, tc::Transport::OnAccept on_accept) : doors_(std::move(doors)) {
+  Door(std::shared_ptr<Doors> doors, std::uint16_t number, tc::Transport::OnAccept on_accept)
+      : doors_(std::move(doors)) {
     const std::lock_guard lock(doors_->mutex);
     number_ = number != 0 ? number : ++doors_->last_number;
-    if (!doors_->open.emplace(std::to_string(number_), std::move(on_accept)).second) throw tc::Error("that path is taken");
+    if (!doors_->open.emplace(std::to_string(number_), std::move(on_accept)).second)
+      throw tc::Error("that path is taken");
   }
   ~Door() override {
     const std::lock_guard lock(doors_->mutex);
@@ -84,7 +87,8 @@ awaitable<void> greet(Tcp::socket accepted, std::shared_ptr<Doors> doors) {
     return doors->open.contains(name);
   };
   if (!is_open()) {
-    const std::string_view refusal = "HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
+    const std::string_view refusal =
+        "HTTP/1.1 404 Not Found\r\nContent-Length: 0\r\nConnection: close\r\n\r\n";
     co_await asio::async_write(tcp, asio::buffer(refusal.data(), refusal.size()), use_awaitable);
     co_return;
   }
@@ -109,7 +113,8 @@ awaitable<void> accept_all(Tcp::acceptor& acceptor, std::shared_ptr<Doors> doors
 }
 
 void require_status(const http::response_header<>& response, http::status wanted, const std::string& who) {
-  if (response.result() != wanted) throw tc::Error(who + " answers with HTTP " + std::to_string(response.result_int()));
+  if (response.result() != wanted)
+    throw tc::Error(who + " answers with HTTP " + std::to_string(response.result_int()));
 }
 
 awaitable<void> tunnel(beast::tcp_stream& tcp, std::string authority) {
@@ -166,14 +171,15 @@ class WebSocketTransport final : public tc::Transport {
     Url url = *server_;
     url.path += std::to_string(where.port);
     const auto socket = std::make_shared<Socket>(beast::tcp_stream(io_));
-    asio::co_spawn(io_, dial(socket, url, proxy_), [socket, url, on_connect](const std::exception_ptr& failure) {
-      try {
-        if (failure) std::rethrow_exception(failure);
-      } catch (const std::exception& error) {
-        return on_connect(nullptr, "cannot open ws://" + url.authority + url.path + ": " + error.what());
-      }
-      on_connect(socket->start(), {});
-    });
+    asio::co_spawn(
+        io_, dial(socket, url, proxy_), [socket, url, on_connect](const std::exception_ptr& failure) {
+          try {
+            if (failure) std::rethrow_exception(failure);
+          } catch (const std::exception& error) {
+            return on_connect(nullptr, "cannot open ws://" + url.authority + url.path + ": " + error.what());
+          }
+          on_connect(socket->start(), {});
+        });
   }
 
  private:
@@ -183,7 +189,8 @@ class WebSocketTransport final : public tc::Transport {
     } catch (const beast::system_error& error) {
       throw tc::Error("cannot listen on " + host + " port " + std::to_string(port) + ": " + error.what());
     }
-    if (!server_) server_.emplace("ws://" + host + ":" + std::to_string(acceptor_.local_endpoint().port()), "ws://");
+    if (!server_)
+      server_.emplace("ws://" + host + ":" + std::to_string(acceptor_.local_endpoint().port()), "ws://");
     doors_ = std::make_shared<Doors>();
     asio::co_spawn(io_, accept_all(acceptor_, doors_), asio::detached);
   }

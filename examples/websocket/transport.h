@@ -1,7 +1,8 @@
-// A tensorcall transport over binary WebSockets, for clients that reach their server only through an HTTP proxy.
+// A tensorcall transport over binary WebSockets, for clients that reach their server only through an HTTP
+// proxy.
 //
-// The server has one HTTP port. Each of its agent's listeners is a path under it, /NUMBER, so one rule in the proxy
-// serves them all. Clients only dial out. It does not encrypt.
+// The server has one HTTP port. Each of its agent's listeners is a path under it, /NUMBER, so one rule in the
+// proxy serves them all. Clients only dial out. It does not encrypt.
 #pragma once
 
 #include <cstdint>
@@ -23,7 +24,8 @@ struct Settings {
   std::string proxy;
 };
 
-// Its name is "websocket". Throws tensorcall::UsageError for a malformed address, and Error for a port that is taken.
+// Its name is "websocket". Throws tensorcall::UsageError for a malformed address, and Error for a port that
+// is taken.
 std::shared_ptr<tensorcall::Transport> make_transport(const Settings& settings);
 
 }  // namespace websocket

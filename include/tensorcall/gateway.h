@@ -1,5 +1,5 @@
-// A standard Apache Thrift port on an agent, through which programs in any language call the functions that are
-// exported to it. Any thread may use it. See docs/gateway.md, and share/tensorcall/gateway.thrift.
+// A standard Apache Thrift port on an agent, through which programs in any language call the functions that
+// are exported to it. Any thread may use it. See docs/gateway.md, and share/tensorcall/gateway.thrift.
 #pragma once
 
 #include <cstdint>
@@ -33,8 +33,8 @@ struct GatewayOptions {
 
 class TENSORCALL_API Gateway {
  public:
-  // Listens at once, and takes calls from `join` until the agent leaves. It must not outlive the agent. Throws
-  // UsageError for a bad option, and Error if it cannot listen.
+  // Listens at once, and takes calls from `join` until the agent leaves. It must not outlive the agent.
+  // Throws UsageError for a bad option, and Error if it cannot listen.
   Gateway(ProcessGroupAgent& agent, GatewayOptions options);
   Gateway(const Gateway&) = delete;
   Gateway& operator=(const Gateway&) = delete;

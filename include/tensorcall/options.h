@@ -119,7 +119,8 @@ struct TENSORCALL_API Options {
   bool dial_only = false;
   // Encrypts TCP with TLS 1.3, keyed by the token. All members must agree on it.
   bool tls = false;
-  // How the others reach rank 0 to join: "tcp", or one of `custom_transports`, which gets master_addr as it is.
+  // How the others reach rank 0 to join: "tcp", or one of `custom_transports`, which gets master_addr as it
+  // is.
   std::string rendezvous_transport = "tcp";
 };
 

@@ -188,12 +188,13 @@ class Mapping {
 
 using OnEachTransport = testing::TestWithParam<std::string>;
 inline const std::vector<std::string> kTransports = {
-    "shm", "tcp",
+    "shm",
+    "tcp",
 #ifdef TENSORCALL_HAS_TENSORPIPE
     "tensorpipe",
 #endif
 };
-#define RUN_ON_EACH_TRANSPORT(Suite)                               \
+#define RUN_ON_EACH_TRANSPORT(Suite)                                \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(kTransports), \
                            [](const auto& transport) { return transport.param; })
 

@@ -1,4 +1,6 @@
 // A client from Thrift's stock compiler calls a C++ agent. tests/python/test_gateway.py has the rest.
+#include "stock/Gateway.h"
+
 #include <cstring>
 #include <future>
 
@@ -9,7 +11,6 @@
 
 #include <tensorcall/gateway.h>
 
-#include "stock/Gateway.h"
 #include "tests/agents/support.h"
 
 namespace tensorcall::test {
@@ -26,7 +27,8 @@ stock::GatewayClient client_of(const Gateway& gateway, bool is_compact) {
   const auto socket = std::make_shared<thrift::transport::TSocket>("127.0.0.1", gateway.port(), limits);
   const auto framed = std::make_shared<thrift::transport::TFramedTransport>(socket, limits);
   framed->open();
-  std::shared_ptr<thrift::protocol::TProtocol> protocol = std::make_shared<thrift::protocol::TBinaryProtocol>(framed);
+  std::shared_ptr<thrift::protocol::TProtocol> protocol =
+      std::make_shared<thrift::protocol::TBinaryProtocol>(framed);
   if (is_compact) protocol = std::make_shared<thrift::protocol::TCompactProtocol>(framed);
   stock::GatewayClient client(protocol);
   client.login(kSecret);
@@ -42,8 +44,8 @@ stock::Value tensor_of(Int floats) {
   return value;
 }
 
-stock::Value result_of(stock::GatewayClient& client, const std::string& name, const std::vector<stock::Value>& arguments,
-                       double timeout = 0) {
+stock::Value result_of(stock::GatewayClient& client, const std::string& name,
+                       const std::vector<stock::Value>& arguments, double timeout = 0) {
   stock::Value result;
   client.call(result, name, arguments, {}, timeout);
   return result;
@@ -68,7 +70,8 @@ class StockClient : public testing::TestWithParam<bool> {
   Cluster group{1, "tcp"};
 };
 
-INSTANTIATE_TEST_SUITE_P(, StockClient, testing::Bool(), [](const auto& each) { return each.param ? "compact" : "binary"; });
+INSTANTIATE_TEST_SUITE_P(, StockClient, testing::Bool(),
+                         [](const auto& each) { return each.param ? "compact" : "binary"; });
 
 TEST_P(StockClient, EchoesATensorOf64MiB) {
   const Gateway gateway(group[0], exporting({"echo"}));
@@ -90,7 +93,10 @@ TEST_P(StockClient, GetsEachFailureAsTheDeclaredException) {
   EXPECT_EQ(failure.kind, stock::ErrorKind::FUNCTION_FAILED);
   EXPECT_EQ(failure.type_name + ": " + failure.message, "std::out_of_range: no such row ?");
   EXPECT_EQ(error_of([&] { result_of(client, "add", {two}); }).kind, stock::ErrorKind::WRONG_ARGUMENTS);
-  EXPECT_EQ(error_of([&] { client.call(two, "add", {two}, {{"b", two}}, 0); }).kind, stock::ErrorKind::WRONG_ARGUMENTS);
+  EXPECT_EQ(error_of([&] {
+              client.call(two, "add", {two}, {{"b", two}}, 0);
+            }).kind,
+            stock::ErrorKind::WRONG_ARGUMENTS);
   EXPECT_EQ(error_of([&] { result_of(client, "echo", {two}); }).kind, stock::ErrorKind::UNKNOWN_FUNCTION);
   EXPECT_EQ(error_of([&] { result_of(client, "block", {}, 0.03); }).kind, stock::ErrorKind::TIMED_OUT);
   gate.open();

@@ -49,7 +49,10 @@ def is_closed_after(port, data, *, logs_in=True, hangs_up=False):
         (Value, "exactly one of its fields"),
         (lambda: Value(integer=1, text="a"), "exactly one of its fields"),
         (lambda: Value(tensor=idl.Tensor("float", [1], bytes(4))), "dtype is 'float'"),
-        (lambda: Value(tensor=idl.Tensor("int32", [2], bytes(4))), "4 bytes of data, and its dtype and shape need 8"),
+        (
+            lambda: Value(tensor=idl.Tensor("int32", [2], bytes(4))),
+            "4 bytes of data, and its dtype and shape need 8",
+        ),
         (lambda: Value(tensor=idl.Tensor("int32", [-1], b"")), "negative"),
         (lambda: Value(tensor=idl.Tensor("int32", [2**62, 4], b"")), "tensor"),
         (lambda: nested(33), "32 deep"),
@@ -73,7 +76,9 @@ def claim_lists(writer, count, depth):
 
 def claim_string(writer):
     writer.writeFieldBegin("name", TType.STRING, 1)
-    writer.trans.write(b"\x7f\xff\xff\xff" if isinstance(writer, TBinaryProtocol) else b"\xff\xff\xff\xff\x07")
+    writer.trans.write(
+        b"\x7f\xff\xff\xff" if isinstance(writer, TBinaryProtocol) else b"\xff\xff\xff\xff\x07"
+    )
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -121,7 +126,15 @@ def test_text_that_is_not_utf8_and_unknown_methods_are_refused(port):
 
 
 @pytest.mark.parametrize(
-    "data", [bytes(4), b"\xff\xff\xff\xff", b"\x7f\xff\xff\xff", framed(b"\x80"), framed(b"junk"), b"GET / HTTP/1.1\r\n\r\n"]
+    "data",
+    [
+        bytes(4),
+        b"\xff\xff\xff\xff",
+        b"\x7f\xff\xff\xff",
+        framed(b"\x80"),
+        framed(b"junk"),
+        b"GET / HTTP/1.1\r\n\r\n",
+    ],
 )
 def test_what_is_not_thrift_closes_the_connection(port, data):
     assert is_closed_after(port, data)

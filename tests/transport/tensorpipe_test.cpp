@@ -20,7 +20,9 @@ namespace tp = tensorpipe;
 using testing::HasSubstr;
 using BackEndKind = pipes::BackEnd::Kind;
 
-BackEndKind uv_with(int lanes, const std::string& name = "uv") { return {name, &tp::transport::uv::create, lanes}; }
+BackEndKind uv_with(int lanes, const std::string& name = "uv") {
+  return {name, &tp::transport::uv::create, lanes};
+}
 
 class Piped {
  public:
@@ -44,7 +46,9 @@ class Piped {
 
 const Subject kLoopback{.listen_host = "127.0.0.1"};
 
-std::string back_end_of(const End& end) { return dynamic_cast<pipes::PipeConnection&>(*end.connection).back_end(); }
+std::string back_end_of(const End& end) {
+  return dynamic_cast<pipes::PipeConnection&>(*end.connection).back_end();
+}
 
 void open_pipe(const Pair& pair) {
   pair.run([&] { return !back_end_of(*pair.a).empty() && !back_end_of(*pair.b).empty(); });
@@ -94,10 +98,13 @@ std::shared_ptr<Transport> make_unopened() {
   return {piped, piped->transport.get()};
 }
 
-Subject opened_with(int lanes) { return {.make = [lanes] { return std::make_shared<Opened>(lanes); }, .overtakes = true}; }
+Subject opened_with(int lanes) {
+  return {.make = [lanes] { return std::make_shared<Opened>(lanes); }, .overtakes = true};
+}
 
 INSTANTIATE_TEST_SUITE_P(TensorPipe, Conformance,
-                         testing::Values(Subject{.make = make_unopened, .listen_host = "127.0.0.1", .overtakes = true}));
+                         testing::Values(Subject{
+                             .make = make_unopened, .listen_host = "127.0.0.1", .overtakes = true}));
 INSTANTIATE_TEST_SUITE_P(TensorPipeBasic, Conformance, testing::Values(opened_with(0)));
 INSTANTIATE_TEST_SUITE_P(TensorPipeThreeLanes, Conformance, testing::Values(opened_with(3)));
 
@@ -150,7 +157,8 @@ TEST(TensorPipe, RefusesMessagesThatDoNotFitTheirFrame) {
 TEST(TensorPipe, ListensOnlyWhileATrustedPeerOpensItsPipe) {
   const Piped piped({uv_with(2)});
   std::promise<std::unique_ptr<Connection>> accepted;
-  auto listener = piped.transport->listen({"127.0.0.1"}, [&](auto connection) { accepted.set_value(std::move(connection)); });
+  auto listener = piped.transport->listen(
+      {"127.0.0.1"}, [&](auto connection) { accepted.set_value(std::move(connection)); });
   End dialer(dial(*piped.transport, listener->endpoint()).connection);
   End acceptor(accepted.get_future().get());
   listener.reset();
@@ -198,7 +206,10 @@ TEST(TensorPipe, TakingMemoryBackLosesNoFrameEitherWayAndOpensANewPipe) {
       if (&frame == &frames[3]) ticket = own;
     }
     pair.a->connection->detach(ticket);
-    pair.run([&] { return pair.a->held() + pair.b->held() == 0 && pair.a->received.size() >= 40 && pair.b->received.size() >= 40; });
+    pair.run([&] {
+      return pair.a->held() + pair.b->held() == 0 && pair.a->received.size() >= 40 &&
+             pair.b->received.size() >= 40;
+    });
     EXPECT_TRUE(arrived(frames, std::exchange(pair.a->received, {})));
     EXPECT_TRUE(arrived(frames, std::exchange(pair.b->received, {})));
   }
@@ -211,12 +222,15 @@ TEST(TensorPipe, FallsBackFromABackEndThatEitherSideCannotUse) {
   const Piped sound({uv_with(0, "fast"), uv_with(1)});
   const Piped failing({broken, uv_with(1)});
   const Piped lacking({uv_with(1)});
-  for (const auto& [dialer, acceptor] : {std::pair(&sound, &failing), {&failing, &sound}, {&lacking, &sound}}) {
+  for (const auto& [dialer, acceptor] :
+       {std::pair(&sound, &failing), {&failing, &sound}, {&lacking, &sound}}) {
     const Pair pair(*dialer->transport, *acceptor->transport, kLoopback);
     expect_transfers(pair);
     EXPECT_EQ(back_end_of(*pair.a), "uv");
   }
-  EXPECT_THAT(failing.warnings(), HasSubstr("cannot use fast with a peer on this machine, and falls back to uv: its port is down"));
+  EXPECT_THAT(
+      failing.warnings(),
+      HasSubstr("cannot use fast with a peer on this machine, and falls back to uv: its port is down"));
   EXPECT_THAT(sound.warnings(), HasSubstr("falls back to uv: on the other machine, its port is down"));
   EXPECT_THAT(sound.warnings(), HasSubstr("falls back to uv: the other machine does not have it"));
 }

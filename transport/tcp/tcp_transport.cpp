@@ -89,7 +89,8 @@ struct Dial : std::enable_shared_from_this<Dial> {
 
 }  // namespace
 
-std::unique_ptr<Listener> listen_for_sockets(core::EventLoop& loop, const Endpoint& where, SocketListener::OnSocket on_socket) {
+std::unique_ptr<Listener> listen_for_sockets(core::EventLoop& loop, const Endpoint& where,
+                                             SocketListener::OnSocket on_socket) {
   // Where the kernel has IPv6, its wildcard takes IPv4 connections too.
   const std::string host = !where.host.empty() ? where.host : open_socket(AF_INET6) ? "::" : "0.0.0.0";
   SocketAddress address;
@@ -104,14 +105,14 @@ std::unique_ptr<Listener> listen_for_sockets(core::EventLoop& loop, const Endpoi
   core::check(::getsockname(socket.get(), address.get(), &address.size), action);
   // The port lies at the same offset in both families.
   const std::uint16_t port = ntohs(reinterpret_cast<const sockaddr_in*>(address.get())->sin_port);
-  return std::make_unique<SocketListener>(loop, std::move(socket), Endpoint{where.host, port}, std::move(on_socket));
+  return std::make_unique<SocketListener>(loop, std::move(socket), Endpoint{where.host, port},
+                                          std::move(on_socket));
 }
 
 std::unique_ptr<Listener> TcpTransport::listen(const Endpoint& where, OnAccept on_accept) {
-  return listen_for_sockets(loop_, where,
-                                          [on_accept = std::move(on_accept)](Descriptor accepted) {
-                                            on_accept(std::make_unique<TcpConnection>(std::move(accepted)));
-                                          });
+  return listen_for_sockets(loop_, where, [on_accept = std::move(on_accept)](Descriptor accepted) {
+    on_accept(std::make_unique<TcpConnection>(std::move(accepted)));
+  });
 }
 
 bool TcpTransport::found_port_closed(std::string_view refusal) {

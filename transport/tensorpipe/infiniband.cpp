@@ -48,7 +48,8 @@ void require_usable_device() {
   const tensorpipe::IbvMemoryRegion region(
       library.reg_mr(domain.get(), memory.data(), memory.size(), IbvLib::ACCESS_LOCAL_WRITE), {&library});
   if (!region)
-    core::throw_system_error(fmt::format("cannot lock {} MiB for {} (see ulimit -l)", kLockedByPipe >> 20, name));
+    core::throw_system_error(
+        fmt::format("cannot lock {} MiB for {} (see ulimit -l)", kLockedByPipe >> 20, name));
 }
 
 }  // namespace

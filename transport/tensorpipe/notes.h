@@ -40,7 +40,8 @@ struct Note {
       throw SerializationError("the peer sent a malformed note about its pipe");
     Note note{type};
     std::memcpy(&note.counts, head.data(), sizeof(Counts));
-    note.text.assign(reinterpret_cast<const char*>(head.data()) + sizeof(Counts), head.size() - sizeof(Counts));
+    note.text.assign(reinterpret_cast<const char*>(head.data()) + sizeof(Counts),
+                     head.size() - sizeof(Counts));
     return note;
   }
 

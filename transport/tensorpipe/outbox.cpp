@@ -62,7 +62,8 @@ void Outbox::detach(std::uint64_t ticket) {
   Large& held = *find(ticket);
   if (std::exchange(held.is_detached, true)) return;
   for (Frame::Part& part : held.frame.parts) {
-    const auto both = std::make_shared<std::pair<Buffer, Buffer>>(Buffer::copy_of(part.buffer.bytes()), part.buffer);
+    const auto both =
+        std::make_shared<std::pair<Buffer, Buffer>>(Buffer::copy_of(part.buffer.bytes()), part.buffer);
     part.buffer = Buffer::adopt(both->first.data(), both->first.size(), both);
   }
 }

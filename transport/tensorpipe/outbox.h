@@ -1,5 +1,5 @@
-// The frames that go by pipe, each kept until the peer has it. So a pipe can be closed at any moment, which is
-// the only way to take memory back from TensorPipe, and nothing is lost. Not thread-safe.
+// The frames that go by pipe, each kept until the peer has it. So a pipe can be closed at any moment, which
+// is the only way to take memory back from TensorPipe, and nothing is lost. Not thread-safe.
 #pragma once
 
 #include <deque>

@@ -16,7 +16,9 @@ constexpr std::size_t kShortestTensor = 16 << 10;
 
 enum class Parcel : std::uint8_t { small = 0, first = 1, further = 2 };
 
-[[noreturn]] void refuse_parcel() { throw SerializationError("the peer sent a malformed message by TensorPipe"); }
+[[noreturn]] void refuse_parcel() {
+  throw SerializationError("the peer sent a malformed message by TensorPipe");
+}
 
 template <class T>
 void append_to(std::string& bytes, const T& value) {

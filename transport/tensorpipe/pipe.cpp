@@ -40,13 +40,16 @@ Invitation Invitation::parse(const std::string& text) {
   return parsed;
 }
 
-std::string Invitation::to_text() const { return fmt::format("{} {} {} {}", back_end, lanes, address, ticket); }
+std::string Invitation::to_text() const {
+  return fmt::format("{} {} {} {}", back_end, lanes, address, ticket);
+}
 
-// What the callbacks keep alive. They run one at a time, on any thread that is in TensorPipe, even within a call
-// from here. So TensorPipe is never called under the lock.
+// What the callbacks keep alive. They run one at a time, on any thread that is in TensorPipe, even within a
+// call from here. So TensorPipe is never called under the lock.
 class Pipe::Shared : public std::enable_shared_from_this<Shared> {
  public:
-  Shared(const Invitation& invitation, Intake terms) : lanes(invitation.lanes), ticket(invitation.ticket), intake(std::move(terms)) {}
+  Shared(const Invitation& invitation, Intake terms)
+      : lanes(invitation.lanes), ticket(invitation.ticket), intake(std::move(terms)) {}
 
   void await_ticket(const std::shared_ptr<tp::Listener>& own) {
     listener = own;
@@ -171,7 +174,8 @@ class Pipe::Shared : public std::enable_shared_from_this<Shared> {
                    self.traffic.received += size;
                    self.news.has_read = true;
                    self.news.acknowledged = next.acknowledged;
-                   if (next.completes_frame) self.news.arrivals.push_back({std::move(*next.frame), next.is_small});
+                   if (next.completes_frame)
+                     self.news.arrivals.push_back({std::move(*next.frame), next.is_small});
                  });
                }));
     open->readDescriptor(step(&Shared::read_message));

@@ -114,7 +114,8 @@ void PipeConnection::halt() noexcept {
 Connection::Traffic PipeConnection::traffic() const {
   const Traffic line = line_->traffic();
   const Traffic pipe = pipe_ ? pipe_->traffic() : Traffic();
-  return {line.sent + pipe.sent + of_ended_pipes_.sent, line.received + pipe.received + of_ended_pipes_.received};
+  return {line.sent + pipe.sent + of_ended_pipes_.sent,
+          line.received + pipe.received + of_ended_pipes_.received};
 }
 
 bool PipeConnection::awaits_pipe() const noexcept {
@@ -221,13 +222,14 @@ void PipeConnection::on_invitation(const std::string& text) {
     return;
   }
   const Invitation invitation = Invitation::parse(text);
-  const auto back_end =
-      std::ranges::find(means_->back_ends, invitation.back_end, [](const auto& each) { return each->name(); });
+  const auto back_end = std::ranges::find(means_->back_ends, invitation.back_end,
+                                          [](const auto& each) { return each->name(); });
   if (back_end == means_->back_ends.end()) return end_pipe("the other machine does not have it");
   try {
     pipe_.emplace(**back_end, invitation, *intake_);
   } catch (const std::exception& error) {
-    means_->log(LogLevel::warning, fmt::format("TensorPipe cannot use {}: {}", invitation.back_end, error.what()));
+    means_->log(LogLevel::warning,
+                fmt::format("TensorPipe cannot use {}: {}", invitation.back_end, error.what()));
     end_pipe(fmt::format("on the other machine, {}", error.what()));
   }
 }
@@ -235,7 +237,8 @@ void PipeConnection::on_invitation(const std::string& text) {
 void PipeConnection::on_open() {
   state_ = State::open;
   const Invitation& terms = pipe_->invitation();
-  means_->log(LogLevel::debug, fmt::format("opened a pipe over {}, with {} lanes", terms.back_end, terms.lanes));
+  means_->log(LogLevel::debug,
+              fmt::format("opened a pipe over {}, with {} lanes", terms.back_end, terms.lanes));
   outbox_.feed(*pipe_, received_);
 }
 

@@ -26,7 +26,8 @@ struct Means {
 
 class PipeConnection final : public Connection {
  public:
-  PipeConnection(std::unique_ptr<Connection> line, std::shared_ptr<const Means> means, bool is_acceptor) noexcept
+  PipeConnection(std::unique_ptr<Connection> line, std::shared_ptr<const Means> means,
+                 bool is_acceptor) noexcept
       : line_(std::move(line)), means_(std::move(means)), is_acceptor_(is_acceptor) {}
   ~PipeConnection() override { halt(); }
 
@@ -46,7 +47,9 @@ class PipeConnection final : public Connection {
   std::string remote_host() const override { return line_->remote_host(); }
 
   // The one that frames go over now, or nothing.
-  std::string back_end() const { return state_ == State::open ? pipe_->invitation().back_end : std::string(); }
+  std::string back_end() const {
+    return state_ == State::open ? pipe_->invitation().back_end : std::string();
+  }
 
  private:
   enum class State : std::uint8_t {

@@ -57,7 +57,8 @@ PipeContext::PipeContext(BackEnd& back_end, int lanes, const std::string& host) 
   std::vector<std::shared_ptr<wires::Listener>> doors;
   for (int lane = 0; lane != lanes; ++lane) {
     loops.push_back(loop(lane));
-    doors.push_back(std::make_shared<LaneDoor>(host.empty() ? nullptr : loops.back()->listen(any_port_of(host))));
+    doors.push_back(
+        std::make_shared<LaneDoor>(host.empty() ? nullptr : loops.back()->listen(any_port_of(host))));
   }
   context_.registerChannel(0, "mpt", tensorpipe::channel::mpt::create(std::move(loops), std::move(doors)));
 }

@@ -1,6 +1,6 @@
-// TensorPipe's context for one pipe. A context is cheap, since it has no thread, and a shared one would have to
-// listen for good: on ports where a stranger's bytes can crash the process, and a port scan ends every pipe.
-// Calls must not overlap, and must not come from TensorPipe's callbacks.
+// TensorPipe's context for one pipe. A context is cheap, since it has no thread, and a shared one would have
+// to listen for good: on ports where a stranger's bytes can crash the process, and a port scan ends every
+// pipe. Calls must not overlap, and must not come from TensorPipe's callbacks.
 #pragma once
 
 #include <memory>

@@ -32,8 +32,8 @@ class TensorPipeTransport final : public Transport {
 
 }  // namespace
 
-// Not its shared-memory transport, which keeps a core busy, nor its cma channel, which lets every process of the
-// user trace this one. The transport "shm" is faster than both.
+// Not its shared-memory transport, which keeps a core busy, nor its cma channel, which lets every process of
+// the user trace this one. The transport "shm" is faster than both.
 std::shared_ptr<Transport> make_tensorpipe_transport(std::shared_ptr<Transport> tcp,
                                                      std::function<void(LogLevel, std::string)> log) {
   const auto means = std::make_shared<pipes::Means>();

@@ -16,8 +16,8 @@ namespace pipes {
 struct Means;
 }  // namespace pipes
 
-// Null in a build without TensorPipe. Its endpoints are those of `tcp`, and `log` may be called under a link's
-// lock.
+// Null in a build without TensorPipe. Its endpoints are those of `tcp`, and `log` may be called under a
+// link's lock.
 std::shared_ptr<Transport> make_tensorpipe_transport(std::shared_ptr<Transport> tcp,
                                                      std::function<void(LogLevel, std::string)> log);
 // With back ends of the caller's choice.
