@@ -44,10 +44,10 @@ def serving(*functions, agent_options=None, **options):
 
 
 @contextlib.contextmanager
-def client_of(port, protocol=TBinaryProtocol, secret=SECRET, socket=None, framing=TFramedTransport):
+def client_of(port, protocol=TBinaryProtocol, secret=SECRET, socket=None, framing=None):
     socket = socket or TSocket("127.0.0.1", port)
     socket.setTimeout(1000 * PATIENCE)
-    transport = framing(socket)
+    transport = framing(socket) if framing else TFramedTransport(socket, max_frame_size=1 << 29)
     transport.open()
     try:
         client = idl.Client(protocol(transport))

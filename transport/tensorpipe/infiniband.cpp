@@ -36,7 +36,7 @@ void require_usable_device() {
   Verbs verbs;
   const IbvLib& library = verbs.library;
   const std::string name = library.get_device_name(&verbs.devices[0]);
-  const tensorpipe::IbvContext device(library.open_device(&verbs.devices[0]), {&library});
+  tensorpipe::IbvContext device(library.open_device(&verbs.devices[0]), {&library});
   if (!device) core::throw_system_error("cannot open " + name);
 
   IbvLib::port_attr port{};
