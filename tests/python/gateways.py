@@ -16,6 +16,7 @@ from thrift.transport.TTransport import TFramedTransport
 import tensorcall as tc
 
 SECRET = "the gateway's secret"
+LARGEST = 1 << 29
 PROTOCOLS = [TBinaryProtocol, TCompactProtocol]
 
 
@@ -47,10 +48,10 @@ def serving(*functions, agent_options=None, **options):
 def client_of(port, protocol=TBinaryProtocol, secret=SECRET, socket=None, framing=None):
     socket = socket or TSocket("127.0.0.1", port)
     socket.setTimeout(1000 * PATIENCE)
-    transport = framing(socket) if framing else TFramedTransport(socket, max_frame_size=1 << 29)
+    transport = framing(socket) if framing else TFramedTransport(socket, max_frame_size=LARGEST)
     transport.open()
     try:
-        client = idl.Client(protocol(transport))
+        client = idl.Client(protocol(transport, string_length_limit=LARGEST))
         if secret:
             client.login(secret)
         yield client

@@ -54,7 +54,14 @@ void require_usable_device() {
 
 }  // namespace
 
-BackEnd::Kind infiniband() { return {"ibv", &tensorpipe::transport::ibv::create, 0, &require_usable_device}; }
+// If TensorPipe fails to set the device up, it unloads the library before its last call into it.
+BackEnd::Kind infiniband() {
+  const auto create = [] {
+    const Verbs keeps_it_loaded;
+    return tensorpipe::transport::ibv::create();
+  };
+  return {"ibv", create, 0, &require_usable_device};
+}
 
 std::string why_no_infiniband() {
   try {
