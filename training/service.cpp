@@ -15,6 +15,7 @@ constexpr std::string_view kDescribe = "describe";
 
 Service::Service(ProcessGroupAgent& agent, std::string_view kind, std::string_view name)
     : agent_(&agent),
+      name_(name),
       prefix_(fmt::format("tensorcall:{}/{}/", kind, name)),
       title_(fmt::format("the {} '{}'", kind, name)) {
   if (name.empty()) misuse("a {} needs a name", kind);

@@ -24,6 +24,7 @@ class Service {
   Service(ProcessGroupAgent& agent, std::string_view kind, std::string_view name);
 
   ProcessGroupAgent& agent() const noexcept { return *agent_; }
+  const std::string& name() const noexcept { return name_; }
   // Such as "the table 'items'".
   const std::string& title() const noexcept { return title_; }
 
@@ -68,6 +69,7 @@ class Service {
   [[noreturn]] static void rethrow_as_own(const RemoteError& error);
 
   ProcessGroupAgent* agent_;
+  std::string name_;
   std::string prefix_;
   std::string title_;
 };

@@ -6,10 +6,24 @@
 namespace tensorcall::python {
 namespace {
 
-Value to_offer(nb::handle object) {
+// The others have counted this collective, so a rank that cannot take part must too. They get a UsageError.
+void withdraw(const ProcessGroupAgent& agent, const CallOptions& options, const std::vector<int>& ranks) {
+  interruptibly([&] {
+    try {
+      detail::Group::of(agent).collect(agent.with_options(options), "collective whose value it cannot encode",
+                                       ranks, std::nullopt, {});
+    } catch (const Error&) {
+      // That the ranks differ is the point.
+    }
+  });
+}
+
+Value to_offer(nb::handle object, const ProcessGroupAgent& agent, const CallOptions& options,
+               const std::vector<int>& ranks) {
   try {
     return to_value(object, Use::encode);
   } catch (...) {
+    withdraw(agent, options, ranks);
     rethrow_in("cannot encode the value of a collective");
   }
 }
@@ -30,14 +44,14 @@ void Agent::barrier(const CallOptions& options, const std::vector<int>& ranks) c
 
 nb::object Agent::broadcast(const CallOptions& options, nb::handle object, int root,
                             const std::vector<int>& ranks) const {
-  Value value = root == rank() ? to_offer(object) : Value();
+  Value value = root == rank() ? to_offer(object, in_cpp(), options, ranks) : Value();
   interruptibly([&] { value = in_cpp().with_options(options).broadcast(value, root, ranks); });
   return root == rank() ? nb::borrow(object) : from_offer(value, receiver_);
 }
 
 nb::list Agent::all_gather(const CallOptions& options, nb::handle object,
                            const std::vector<int>& ranks) const {
-  const Value own = to_offer(object);
+  const Value own = to_offer(object, in_cpp(), options, ranks);
   std::vector<Value> values;
   interruptibly([&] { values = in_cpp().with_options(options).all_gather(own, ranks); });
   const auto place =

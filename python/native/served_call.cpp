@@ -20,9 +20,14 @@ nb::object in_context() {
   return nb::steal(call);
 }
 
+thread_local std::uint64_t calls_on_this_thread = 0;
+
 }  // namespace
 
-ServedCall::OnThread::OnThread(detail::Invocation& invocation) noexcept { on_this_thread = &invocation; }
+ServedCall::OnThread::OnThread(detail::Invocation& invocation) noexcept {
+  on_this_thread = &invocation;
+  ++calls_on_this_thread;
+}
 ServedCall::OnThread::~OnThread() { on_this_thread = nullptr; }
 
 ServedCall::Nesting::Nesting() : call_(in_context()) {
@@ -57,6 +62,7 @@ std::optional<double> ServedCall::remaining() const noexcept {
 
 void bind_served_call(nb::module_& module) {
   module.def("enter_context", &ServedCall::enter_context);
+  module.def("calls_on_this_thread", [] { return calls_on_this_thread; });
   module.def("current_call", &ServedCall::current);
   nb::class_<ServedCall>(module, "ServedCall", "The call that a handler serves. Any thread may use it.")
       .def_prop_ro("cancelled", &ServedCall::cancelled, "True once nobody will take the result.")

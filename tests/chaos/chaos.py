@@ -33,6 +33,7 @@ class Run:
             seed=options.seed,
             rate=options.rate,
             tls=options.tls,
+            transports=options.transports,
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
             eviction_timeout=EVICTION_TIMEOUT,
         )
@@ -151,6 +152,7 @@ def parse_options() -> argparse.Namespace:
     add("--seed", type=int, help="decides the faults and the calls (default: a random one)")
     add("--faults", type=int, default=200, help="how many (default: %(default)s)")
     add("--fixed", action="store_true", help="a group of fixed size, to which killed ranks do not return")
+    add("--transports", default="shm,tcp", help="as in TENSORCALL_TRANSPORTS")
     add("--tls", action="store_true", help="encrypt TCP")
     add(
         "--hosts",

@@ -1,6 +1,8 @@
 """Sampling, assigning and loading simulated clients."""
 
+import collections
 import contextlib
+import dataclasses
 import re
 import threading
 import weakref
@@ -10,6 +12,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from support import PATIENCE, eventually, group, joined, meeting, output_of, program, together, worker
 
 import tensorcall as tc
@@ -182,3 +185,26 @@ def test_without_shared_memory_each_gets_a_copy_and_a_failure_reaches_all():
         own, other = together(*(partial(outcome, agent, lambda: 1 / 0) for agent in agents))
     assert own == "ZeroDivisionError('division by zero')"
     assert "rank 1 could not load the data set: ZeroDivisionError" in other
+
+
+@dataclasses.dataclass(slots=True)
+class Slotted:
+    data: object
+
+    def __call__(self):
+        return self.data
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        Slotted,
+        lambda data: collections.deque([data]),
+        lambda data: np.array([data, None], object),
+        lambda data: torch.from_numpy(data[: len(data) // 2]).to_sparse(),
+    ],
+)
+def test_a_cache_finds_the_arrays_in_a_shard(wrap):
+    cache = training.ShardCache(lambda client: wrap(np.ones(100_000)), 1e7)
+    list(cache.each([0]))
+    assert 800_000 <= cache.bytes < 801_000

@@ -1,6 +1,7 @@
 """tests/agents/collectives_test.cpp has the faults."""
 
 import signal
+import threading
 from functools import partial
 
 import numpy as np
@@ -73,3 +74,15 @@ def test_ctrl_c_ends_a_barrier(rank):
         assert process.stdout.readline() == "waiting\n"
         process.send_signal(signal.SIGINT)
         assert output_of(process) == "interrupted\n"
+
+
+@pytest.mark.parametrize("kind", ["broadcast", "all_gather"])
+def test_a_value_that_cannot_be_encoded_fails_one_collective_and_not_the_next(kind):
+    def take_part(agent, value, error):
+        with pytest.raises(error, match="cannot encode"):
+            getattr(agent, kind)(value)
+        return agent.all_gather(agent.rank)
+
+    with group() as (first, second):
+        failing = partial(take_part, first, threading.Lock(), tc.SerializationError)
+        assert together(failing, partial(take_part, second, 1, tc.UsageError)) == [[0, 1]] * 2

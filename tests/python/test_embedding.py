@@ -225,3 +225,28 @@ def test_a_dead_server_fails_calls():
         with pytest.raises(tc.PeerLostError):
             table.push([0], [[1]])
         assert table.pull([0]) == before
+
+
+def test_once_all_have_left_the_next_epoch_waits_for_all():
+    def train(agent, table, steps):
+        counts = []
+        for _ in range(3):
+            counts += [table.push([0], [[1]]) for _ in range(steps)]
+            table.leave()
+            agent.barrier()
+        return counts
+
+    with tables(2, 3, 1) as (agents, both):
+        counts = together(partial(train, agents[0], both[0], 1), partial(train, agents[1], both[1], 2))
+        assert counts == [[2] * 3, [2, 1] * 3]
+
+
+def test_modules_of_one_table_take_one_step_follow_the_dtype_and_can_be_frozen():
+    with tables(1, 3, 2, optimizer="adagrad", lr=1, init_std=0) as (_, (table,)):
+        first, second, frozen = (training.Embedding(table).bfloat16() for _ in range(3))
+        frozen.requires_grad_(False)
+        ids = torch.tensor([0])
+        total = first(ids) + second(ids) + frozen(ids + 1)
+        assert total.dtype == torch.bfloat16
+        total.sum().backward()
+        assert contents(table).tolist() == [[-1, -1], [0, 0], [0, 0]]

@@ -1,6 +1,7 @@
 """Checkpoints of embedding tables."""
 
 import shutil
+import time
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +52,7 @@ def test_the_files_are_as_documented_and_replace_the_older_ones(saved):
     assert manifest == {
         "format": "tensorcall.embedding",
         "version": 1,
+        "name": "items",
         "rows": ROWS,
         "dim": DIM,
         "optimizer": "adam",
@@ -139,3 +141,25 @@ def test_a_save_that_fails_leaves_the_old_checkpoint_and_frees_the_table(tmp_pat
         assert is_killed or set(tmp_path.iterdir()) == files
         table.load(tmp_path)
         assert np.array_equal(contents(table), before)
+
+
+def test_a_table_does_not_replace_anothers_checkpoint(tmp_path):
+    with tables(1, 3, 2) as ((agent,), (table,)):
+        table.save(tmp_path)
+        before = sorted(tmp_path.iterdir())
+        with pytest.raises(tc.UsageError, match="has the checkpoint of the table 'items'"):
+            training.EmbeddingTable(agent, "users", 3, 2).save(tmp_path)
+        assert sorted(tmp_path.iterdir()) == before
+
+
+@pytest.mark.parametrize("synchronous", [True, False])
+def test_a_push_that_times_out_during_a_checkpoint_does_not_count(synchronous):
+    options = {"init_std": 0, "lr": 1, "synchronous": synchronous, "agent_options": {"call_timeout": 1}}
+    with tables(1, 3, 1, **options) as ((agent,), (table,)):
+        agent.call(0, "tensorcall:table/items/hold", 7)
+        with pytest.raises(tc.TimeoutError):
+            table.push([0], [[1]])
+        time.sleep(0.05)  # The server's clock for deadlines is coarse.
+        agent.call(0, "tensorcall:table/items/release", 7)
+        table.push([1], [[1]])
+        assert contents(table).tolist() == [[0], [-1], [0]]

@@ -240,3 +240,41 @@ def test_misuse_is_named():
             client.push({"w": np.zeros(3)})
         with pytest.raises(tc.UsageError, match="weight must be finite"):
             client.push({"w": np.zeros(2)}, -1)
+
+
+@pytest.mark.parametrize("form", [dict, lambda model: list(model.values())])
+def test_a_backbone_stays_free_when_it_moves_within_the_model(form):
+    random = np.random.default_rng(0)
+    backbone = {f"layer{number}": random.random(50_000) for number in range(4)}
+    heads = [{"weight": random.random(100), "bias": random.random(10)} for _ in range(3)]
+    del heads[0]["bias"]
+    with group(transports=["tcp"]) as agents:
+        server, peer = (training.ModelSync(agent, compress=True) for agent in agents)
+        server.publish(form({**heads[0], **backbone}))
+        peer.pull()
+        server.publish(form({**heads[1], **backbone}))
+        last = form({**heads[2], "adapter": random.random(7), **backbone})
+        server.publish(last)
+        assert cost(peer.pull) < 3000
+        np.testing.assert_equal(peer.pull(), last)
+
+
+def test_an_update_that_unties_two_tensors_is_refused():
+    with group(1) as (agent,):
+        sync = training.ModelSync(agent)
+        sync.publish([np.zeros(3)] * 2)
+        first, _ = sync.pull()
+        with pytest.raises(tc.UsageError, match="tensor 0 and tensor 1 differ"):
+            sync.push([first + 1, first + 2])
+
+
+def test_a_handlers_thread_does_not_keep_the_version_of_an_earlier_call():
+    with group() as agents:
+        server, peer = (training.ModelSync(agent) for agent in agents)
+        agents[1].serve(peer.pull)
+        agents[1].serve(peer.push)
+        for _ in range(10):
+            server.publish([np.zeros(3)])
+            agents[0].call(1, "pull")
+            server.publish([np.ones(3)])
+            assert agents[0].call(1, "push", peer.pull())

@@ -38,7 +38,7 @@ def log_of(source):
         ("open", "cannot open faulty0: Permission denied"),
         ("port", "port 1 of faulty0 is not active"),
         ("lock", "cannot lock 12 MiB for faulty0 (see ulimit -l)"),
-        ("later", "create_cq"),
+        ("later", "at tensorpipe/common/ibv.h"),
     ],
 )
 def test_an_unusable_infiniband_device_falls_back_with_its_reason(monkeypatch, fault, reason):

@@ -1,5 +1,7 @@
 // What an agent uses stays level under any load, and falls when the load ends. Rank 1 loads rank 2.
 
+#include <filesystem>
+#include <fstream>
 #include <iostream>
 #include <thread>
 
@@ -16,6 +18,15 @@ constexpr int kTarget = 2;
 constexpr Int kWindow = 2 * kMiB;
 
 Variables narrow() { return {{"WINDOW", std::to_string(kWindow)}, {"HANDLERS", "16"}}; }
+
+bool is_asleep(const Process& process) {
+  const std::filesystem::directory_iterator threads("/proc/" + std::to_string(process.id()) + "/task");
+  return std::none_of(begin(threads), end(threads), [](const auto& thread) {
+    std::string status;
+    std::getline(std::ifstream(thread.path() / "stat"), status);
+    return status.find(") R ") != std::string::npos;
+  });
+}
 
 struct Pair : Job {
   explicit Pair(const std::string& transport, const Variables& variables = {})
@@ -64,6 +75,8 @@ TEST_P(Steady, RepliesToACallerThatDoesNotReadAreNotMadeUntilItDoes) {
     const Usage before = pair.usage(kTarget);
     pair.process(kTarget).stop();
     pair.agent.call(kSource, "start fetching", kTarget, kCount, size);
+    // A transport's own thread may still be writing the requests.
+    EXPECT_TRUE(eventually([&] { return is_asleep(pair.process(kSource)); }));
     pair.process(kSource).stop();
     pair.process(kTarget).resume();
     Int made = 0;
@@ -121,6 +134,8 @@ void expect_level(const Process& process, const Caller& caller, int rank,
     if (!kSanitized) now.memory = caller.call<Int>(rank, "heap in use");
     return now;
   };
+  // Its own connection counts from the start.
+  usage();
   for (int i = 0; i < kWarmUp; ++i) cycle(i);
   const Usage before = usage();
   for (int i = 0; i < kCycles; ++i) cycle(kWarmUp + i);

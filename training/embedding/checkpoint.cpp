@@ -166,6 +166,19 @@ void require_fit(const Record& manifest, const TableSpec& spec) {
   if (manifest.get<std::int64_t>("steps") < 0) manifest.refuse("its count of steps is negative");
 }
 
+// A damaged checkpoint may be replaced.
+void require_own_folder(const Service& service, const fs::path& folder) {
+  if (!fs::exists(folder / kManifest)) return;
+  try {
+    const auto owner = Record(folder / kManifest).get<std::string>("name");
+    if (owner != service.name())
+      misuse("'{}' has the checkpoint of the table '{}': give {} a folder of its own", folder.native(), owner,
+             service.title());
+  } catch (const SerializationError&) {
+    return;
+  }
+}
+
 // Calls `visit(first, arrays)` for each piece.
 template <class Visit>
 void read_pieces(const Record& manifest, const TableSpec& spec, const fs::path& folder, Visit visit) {
@@ -193,6 +206,7 @@ void read_pieces(const Record& manifest, const TableSpec& spec, const fs::path& 
 
 void save_table(const Service& service, const TableSpec& spec, const fs::path& folder) {
   fs::create_directories(folder);
+  require_own_folder(service, folder);
   const HeldTable table(service, spec);
   const std::optional<std::int64_t> steps = table.hold();
   if (!steps) misuse("{} is not saved, since a load of it was cut off: load it again", service.title());
@@ -207,6 +221,7 @@ void save_table(const Service& service, const TableSpec& spec, const fs::path& f
   }
   save(Value::dict({{"format", kFormat},
                     {"version", kFormatVersion},
+                    {"name", service.name()},
                     {"rows", spec.rows},
                     {"dim", spec.dim},
                     {"optimizer", spec.optimizer_name()},

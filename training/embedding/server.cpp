@@ -45,6 +45,12 @@ class Staged {
   std::map<int, std::deque<Entry>> by_rank_;
 };
 
+// After a wait for a checkpoint. Its trainer has been told that it failed, and may push again.
+void require_in_time(const ServedCall& call) {
+  if (call.remaining() == Duration::zero())
+    throw TimeoutError("a push has timed out while a checkpoint held the table");
+}
+
 struct TableServer {
   TableServer(const Service& own_service, const TableSpec& own_spec, std::int64_t server)
       : service(own_service),
@@ -62,6 +68,7 @@ struct TableServer {
       gradients.push_back(push.gradients);
     }
     const Hold::Change change(hold);
+    for (const auto& [rank, push] : pushes) require_in_time(push.call);
     std::vector<Future<void>> others;
     for (const int rank : std::span(spec.servers).subspan(1))
       others.push_back(service.start(rank, verb::kApply, tickets, lr, scale));
@@ -91,6 +98,7 @@ void serve_rows(const Service& service, const ServerPtr& self) {
   service.serve(verb::kUpdate, [self](Tensor rows, Tensor values, double lr) {
     const RowValues gradients = self->part.checked(std::move(rows), std::move(values));
     const Hold::Change change(self->hold);
+    require_in_time(ServedCall::current());
     self->part.step({&gradients, 1}, lr, 1.0);
   });
 }

@@ -27,6 +27,11 @@ void Steps::push(Push push) {
 void Steps::excuse(int rank) {
   std::unique_lock lock(mutex_);
   excused_.insert(rank);
+  // All have run out of data, so the next epoch starts with all that are still in the group.
+  if (std::ranges::includes(excused_, trainers_)) {
+    const std::vector<int> gone = service_.those_that_left(trainers_);
+    excused_ = {gone.begin(), gone.end()};
+  }
   advance(std::move(lock));
 }
 
@@ -67,8 +72,7 @@ void Steps::advance(std::unique_lock<std::mutex> lock) {
     if (!lost.empty()) {
       throw PeerLostError(
           fmt::format("a step of {} was not taken, since the trainer with rank {} has left the group. To go "
-                      "on without it, "
-                      "make the table with on_loss set to shrink",
+                      "on without it, make the table with on_loss set to shrink",
                       service_.title(), lost.front()));
     }
     apply_(pushes);

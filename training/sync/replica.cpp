@@ -75,8 +75,12 @@ Changes Replica::encode(const Snapshot& base, const TensorDict& model, Unsent& u
   Changes changes;
   for (std::size_t i = 0; i != base.layout.size(); ++i) {
     const Form& form = base.layout[i];
-    if (form.tied_to) continue;
     const Bytes now = bytes_of(model.tensors[i].second);
+    if (form.tied_to) {
+      if (now == bytes_of(model.tensors[*form.tied_to].second)) continue;
+      misuse("{} and {} differ in this update, but were published as one tensor",
+             base.layout[*form.tied_to].title(*form.tied_to), form.title(i));
+    }
     if (now == base.elements[i]) continue;
 
     std::unique_lock lock(mutex_);

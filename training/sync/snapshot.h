@@ -20,6 +20,9 @@ struct Stamp {
   bool operator==(const Stamp&) const = default;
 };
 
+// Stays with a tensor from version to version, wherever in the model it moves.
+using TensorId = std::uint64_t;
+
 // By the tensors' indices.
 using Changes = std::map<std::size_t, Encoded>;
 
@@ -28,7 +31,8 @@ struct Patch {
   Stamp stamp;
   std::size_t count = 0;
   Changes changes;
-  std::map<std::size_t, Form> forms;
+  // Of the tensors that are new at their index.
+  std::map<std::size_t, std::pair<Form, TensorId>> forms;
   // None or one.
   std::vector<Value> metadata;
 };
@@ -43,6 +47,7 @@ struct Snapshot {
   // Empty for one that is tied.
   std::vector<Bytes> elements;
   Value metadata;
+  std::vector<TensorId> ids;
 };
 
 // A snapshot on the server, which also knows when each part of it changed. So a peer that has missed any
@@ -56,7 +61,8 @@ class Published : public Snapshot {
 
  private:
   struct History {
-    std::uint64_t formed = 0;
+    // When it came to its index.
+    std::uint64_t placed = 0;
     std::uint64_t changed = 0;
     // From the elements that it had from that version until `changed`.
     std::uint64_t delta_from = 0;
@@ -65,6 +71,7 @@ class Published : public Snapshot {
 
   std::vector<History> histories_;
   std::uint64_t metadata_changed_ = 0;
+  TensorId last_id_ = 0;
 };
 
 // The row-major elements. It may be a view.

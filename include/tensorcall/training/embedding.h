@@ -68,7 +68,7 @@ class TENSORCALL_API EmbeddingTable {
   // Takes a gradient for each id, and returns once its step is done. The result is how many trainers took
   // part. `lr` replaces the optimizer's for that step.
   int push(const Tensor& ids, const Tensor& gradients, std::optional<double> lr = {});
-  // Steps no longer wait for this trainer, until it pushes again.
+  // Steps no longer wait for this trainer, until it pushes again or all trainers have left.
   void leave();
 
   // Overwrites rows, and leaves their optimizer state. Of equal ids the last counts.

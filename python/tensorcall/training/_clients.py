@@ -1,6 +1,8 @@
 """Many simulated clients on few workers, each of which loads only the data that it needs."""
 
+import gc
 import sys
+import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
@@ -15,6 +17,8 @@ from . import _arguments as checked
 from ._models import assemble, on_host, take_apart
 
 Shard = TypeVar("Shard")
+# They lead to the whole program, and are no part of a shard.
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType)
 
 
 def sample_clients(clients: int | Iterable[int], count: int, *, seed: int = 0, round: int) -> list[int]:
@@ -142,16 +146,23 @@ def _bytes_in(shard: object) -> int:
     waiting: list[Any] = [shard]
     while waiting:
         value = waiting.pop()
-        if id(value) in seen or callable(value) or type(value) is type(sys):
+        if id(value) in seen or isinstance(value, _CODE):
             continue
         seen.add(id(value))
-        if (adapter := adapter_for(value)) and adapter.is_dense(value):
+        if isinstance(value, numpy.ndarray):
             total += value.nbytes
-        elif isinstance(value, dict):
-            waiting += [*value, *value.values()]
-        elif isinstance(value, list | tuple | set | frozenset):
-            waiting += value
+            waiting += value.flat if value.dtype == object else ()
+        elif adapter_for(value):
+            total += _bytes_in_tensor(value)
         else:
             total += sys.getsizeof(value)
-            waiting += getattr(value, "__dict__", {}).values()
+            waiting += gc.get_referents(value)
     return total
+
+
+def _bytes_in_tensor(tensor: Any) -> int:
+    if tensor.is_sparse:
+        return int(tensor._indices().nbytes + tensor._values().nbytes)
+    if str(tensor.layout).startswith("torch.sparse"):
+        return _bytes_in_tensor(tensor.to_sparse_coo())
+    return int(tensor.nbytes)

@@ -13,6 +13,8 @@ from ._table import EmbeddingTable
 
 # A backward pass has a thread for each device.
 _lock = threading.Lock()
+# By table and pass. Each pass owns its own, so those of one that fails go with it.
+_passes: weakref.WeakValueDictionary[tuple[int, int], _Gradients] = weakref.WeakValueDictionary()
 
 
 class Embedding(nn.Module):
@@ -31,14 +33,20 @@ class Embedding(nn.Module):
         self.auto_step = auto_step
         self.lr: float | None = None
         self._gradients = _Gradients()
-        # Each pass owns its own, so those of one that fails go with it.
-        self._passes: weakref.WeakValueDictionary[int, _Gradients] = weakref.WeakValueDictionary()
+        # It follows the model's dtype.
+        self._like: Tensor
+        self.register_buffer("_like", torch.empty(0), persistent=False)
         # Ids cannot require a gradient, and a backward pass goes only where something does.
         self._anchor = torch.empty(0, requires_grad=True)
 
     def forward(self, ids: Tensor) -> Tensor:
         rows: Tensor = _Lookup.apply(self._anchor, self, ids)  # type: ignore[no-untyped-call]
-        return rows
+        return rows.to(self._like.dtype)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Embedding:
+        """With False, backward passes leave the table alone."""
+        self._anchor.requires_grad_(requires_grad)
+        return self
 
     def step(self) -> int:
         """Pushes the gradients that have not been pushed, even if there are none. Returns how many trainers took
@@ -55,7 +63,7 @@ class Embedding(nn.Module):
             return self._gradients.append((ids.clone(), gradients))
         with _lock:
             fresh = _Gradients()
-            own = self._passes.setdefault(torch._C._current_graph_task_id(), fresh)
+            own = _passes.setdefault((id(self.table), torch._C._current_graph_task_id()), fresh)
             own.append((ids, gradients))
         if own is fresh:
             torch.autograd.Variable._execution_engine.queue_callback(lambda: self._push(own))

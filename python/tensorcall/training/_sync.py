@@ -1,7 +1,7 @@
 """Keeps peers' copies of a model up to date, and averages their updates in rounds."""
 
-import threading
 from collections.abc import Iterable, Mapping
+from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -62,14 +62,16 @@ class ModelSync:
         )
         self._names: list[str] = []
         self._latest = 0
-        # A straggler's handler may still be training when the next round's pulls.
-        self._thread = threading.local()
+        # A straggler's handler may still be training when the next round's pulls. A handler's thread goes on to
+        # other calls, so each version is kept with the count of those.
+        self._pulled_here: ContextVar[tuple[int, int]] = ContextVar(name, default=(-1, 0))
 
     @property
     def version(self) -> int:
-        """The number of the version that this thread, or else any, has pulled last. 0 before the first."""
-        number: int = getattr(self._thread, "version", self._latest)
-        return number
+        """The number of the version that this handler call, task or thread has pulled last or, if it has pulled
+        none, that any has. 0 before the first."""
+        call, number = self._pulled_here.get()
+        return number if call == _native.calls_on_this_thread() else self._latest
 
     def publish(self, model: Any) -> int:
         """On the server: copies what has changed, and opens a round in place of any that is open. Returns the
@@ -110,7 +112,8 @@ class ModelSync:
         number, parts = self._sync.pull(self.version if newer else 0)
         self._names = [name for name, _ in parts[0]]
         model = assemble(parts) if into is None else receive_into(destination, assemble(parts))
-        self._thread.version = self._latest = number
+        self._latest = number
+        self._pulled_here.set((_native.calls_on_this_thread(), number))
         return model
 
     def push(self, model: Any, weight: float = 1.0, *, version: int | None = None) -> bool:

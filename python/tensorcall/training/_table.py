@@ -1,7 +1,7 @@
 """An embedding table on servers."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from typing import Any, Literal
 
 import numpy
@@ -54,6 +54,8 @@ class EmbeddingTable:
         self.name = name
         self.rows = integer(rows, "rows")
         self.dim = integer(dim, "dim")
+        if not isinstance(betas, Sized) or len(betas) != 2:
+            raise UsageError(f"betas is {betas!r}, but must be two numbers")
         beta1, beta2 = (number(each, "a beta") for each in betas)
         self._table = _native.EmbeddingTable(
             agent._agent,
@@ -86,7 +88,7 @@ class EmbeddingTable:
         return self._table.push(_as_ids(ids), _as_rows(gradients), optional_number(lr, "lr"))
 
     def leave(self) -> None:
-        """Steps no longer wait for this trainer, until it pushes again."""
+        """Steps no longer wait for this trainer, until it pushes again or all trainers have left."""
         self._table.leave()
 
     def assign(self, ids: Any, rows: Any) -> None:
