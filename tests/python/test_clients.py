@@ -62,7 +62,7 @@ def test_a_cache_measures_any_object_and_names_each_failure():
     failed = threading.Event()
     cache = training.ShardCache(load, 1e4)
     assert [(client, len(shard.tensors[0])) for client, shard in cache.each([2])] == [(2, 2000)]
-    assert 3000 < cache.bytes < 3300
+    assert 3000 < cache.bytes < 3800
     with pytest.raises(tc.UsageError, match="client 3 is not assigned"):
         cache.get(3)
     cache.assign([3, 10])

@@ -236,7 +236,7 @@ def test_once_all_have_left_the_next_epoch_waits_for_all():
             agent.barrier()
         return counts
 
-    with tables(2, 3, 1) as (agents, both):
+    with tables(2, 3, 1, trainers=[0, 1]) as (agents, both):
         counts = together(partial(train, agents[0], both[0], 1), partial(train, agents[1], both[1], 2))
         assert counts == [[2] * 3, [2, 1] * 3]
 
