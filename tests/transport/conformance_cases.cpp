@@ -155,7 +155,7 @@ TEST_P(Conformance, MovesBothWaysAtOnceUnderBackPressure) {
 TEST_P(Conformance, ASmallFrameOvertakesALargeOne) {
   if (!GetParam().overtakes) GTEST_SKIP() << "the transport does not claim this";
   const Pair pair = connect();
-  const std::vector<Frame> frames = {frame_of(8, {6 * kMiB}), frame_of(8)};
+  const std::vector<Frame> frames = {frame_of(8, {10 * kMiB, 10 * kMiB}), frame_of(8)};
   for (int round = 0; round < 2; ++round) {
     const std::vector<Frame> received = pair.transfer(frames);
     ASSERT_TRUE(arrived(frames, received));

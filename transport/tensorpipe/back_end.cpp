@@ -59,10 +59,11 @@ std::shared_ptr<Loops> BackEnd::acquire() {
   return loops;
 }
 
-// A lane's thread is busy while a tensor moves, and most cores must be left to the program.
+// A lane's thread is busy while a tensor moves, and most cores must be left to the program. Even on two cores, two
+// lanes are a third faster than one.
 BackEnd::Kind multiplexed_tcp() {
   const int cores = static_cast<int>(std::thread::hardware_concurrency());
-  return {"uv", &tensorpipe::transport::uv::create, std::clamp(cores / 4, 1, 4)};
+  return {"uv", &tensorpipe::transport::uv::create, std::clamp(cores / 4, 2, 4)};
 }
 
 }  // namespace tensorcall::transport::pipes

@@ -3,12 +3,6 @@
 #include <algorithm>
 
 namespace tensorcall::transport::pipes {
-namespace {
-
-// One is written while this side hears that the last has been. More would only delay small frames.
-constexpr int kMostLoans = 2;
-
-}  // namespace
 
 void Outbox::send_small(const Frame& frame, Pipe& pipe, Counts received) {
   tp::Message message = Packer(frame).next(received);
@@ -21,7 +15,7 @@ void Outbox::hold_large(Frame frame) { large_.push_back({std::move(frame)}); }
 void Outbox::feed(Pipe& pipe, Counts received) {
   if (written_ == large_.size()) return;
   auto next = std::next(large_.begin(), static_cast<std::ptrdiff_t>(written_));
-  while (next != large_.end() && pipe.loans() < kMostLoans) {
+  while (next != large_.end() && pipe.has_room()) {
     if (!next->packer) next->packer.emplace(next->frame);
     pipe.write(next->packer->next(received));
     if (!next->is_written()) continue;

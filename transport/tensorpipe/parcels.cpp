@@ -9,8 +9,8 @@
 namespace tensorcall::transport::pipes {
 namespace {
 
-// Small frames, and with them heartbeats, pass between two messages.
-constexpr std::size_t kMessageBytes = 2 << 20;
+// Small frames, and with them heartbeats, pass between two messages. Smaller ones lose up to a tenth.
+constexpr std::size_t kMessageBytes = 8 << 20;
 // A tensor costs several system calls on each side, so a shorter range is copied.
 constexpr std::size_t kShortestTensor = 16 << 10;
 

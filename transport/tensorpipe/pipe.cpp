@@ -15,6 +15,10 @@ namespace {
 // The ticket's first share goes as metadata and the rest as a tensor, so each connection carries one.
 constexpr std::size_t kTicketShare = 32;
 
+// Messages with tensors, whose memory TensorPipe may still read. One is written while this side hears that the last
+// has been. More would only delay small frames.
+constexpr int kMostLoans = 2;
+
 // Without the place in TensorPipe's sources.
 std::string reason_of(const tp::Error& error) {
   const std::string text = error.what();
@@ -73,10 +77,11 @@ class Pipe::Shared : public std::enable_shared_from_this<Shared> {
     open->write(std::move(message), [self = shared_from_this(), lent](const tp::Error& error) {
       if (error) self->fail(reason_of(error));
       if (lent == 0) return;
-      self->report([&] {
-        self->news.has_written = true;
-        if (--self->loans == 0) self->returned.notify_all();
-      });
+      std::unique_lock held(self->mutex);
+      if (--self->loans == 0) self->returned.notify_all();
+      if (!std::exchange(self->is_room_wanted, false)) return;
+      held.unlock();
+      self->report([&] { self->news.has_written = true; });
     });
   }
 
@@ -91,6 +96,7 @@ class Pipe::Shared : public std::enable_shared_from_this<Shared> {
   Intake intake;
   News news;
   int loans = 0;
+  bool is_room_wanted = false;
   Connection::Traffic traffic;
   Connection::Waker waker;
   // Relaxed: it only says that the lock is worth taking.
@@ -213,9 +219,10 @@ void Pipe::set_intake(const Intake& intake) {
 void Pipe::start_reading() { shared_->read_next(); }
 void Pipe::write(tp::Message message) { shared_->write(std::move(message)); }
 
-int Pipe::loans() const {
+bool Pipe::has_room() {
   const std::lock_guard lock(shared_->mutex);
-  return shared_->loans;
+  shared_->is_room_wanted = shared_->loans >= kMostLoans;
+  return !shared_->is_room_wanted;
 }
 
 void Pipe::close() noexcept {

@@ -59,9 +59,9 @@ class Pipe {
   // For the end that dialled, once it knows whom it has reached.
   void start_reading();
   void write(tp::Message message);
-  // Messages with tensors, whose memory TensorPipe may still read.
-  int loans() const;
-  // Returns once there are no loans. That waits for TensorPipe's threads, and never for the peer.
+  // For another message with tensors. If not, there is news once there is.
+  bool has_room();
+  // Returns once no tensor's memory is read any more. That waits for TensorPipe's threads, and never for the peer.
   void close() noexcept;
 
   bool has_news() const noexcept;

@@ -20,6 +20,15 @@ bool have_same_limits(const Intake& a, const Intake& b) noexcept {
   return sizes(a.limits) == sizes(b.limits);
 }
 
+// Progress makes the agent poll, which takes a core from the threads that make it. So it is told only often
+// enough for the shortest heartbeat timeout.
+bool is_time_for(core::Time& next_report) noexcept {
+  const core::Time now = core::Clock::now();
+  if (now < next_report) return false;
+  next_report = now + std::chrono::milliseconds(20);
+  return true;
+}
+
 [[noreturn]] void refuse_note() { throw SerializationError("the peer sent a note about a pipe out of turn"); }
 
 }  // namespace
@@ -41,7 +50,7 @@ bool PipeConnection::flush(std::vector<Frame>& finished) {
   if (state_ == State::open) outbox_.feed(*pipe_, received_);
   outbox_.hand_back(finished);
   for (Frame& frame : std::exchange(diverted_, {})) finished.push_back(std::move(frame));
-  const bool has_written = std::exchange(news_.has_written, false);
+  const bool has_written = std::exchange(news_.has_written, false) && is_time_for(next_written_);
   return (!last_small_ && line_->flush(finished)) || has_written;
 }
 
@@ -53,7 +62,7 @@ Connection::Step PipeConnection::receive(Frame& frame, const Intake& intake) {
     if (const Step step = read_line(frame); step != Step::idle) return step;
     advance();
   }
-  if (arrivals_.empty()) return std::exchange(news_.has_read, false) ? Step::progress : Step::idle;
+  if (arrivals_.empty()) return std::exchange(news_.has_read, false) && is_time_for(next_read_) ? Step::progress : Step::idle;
   if (received_.large != reported_.large || received_.small >= reported_.small + kMostUnreported)
     report_received();
   news_.has_read = false;

@@ -11,6 +11,7 @@
 
 #include <tensorcall/options.h>
 
+#include "core/clock.h"
 #include "transport/tensorpipe/line.h"
 #include "transport/tensorpipe/outbox.h"
 
@@ -104,6 +105,8 @@ class PipeConnection final : public Connection {
   std::deque<Frame> arrivals_;
   Counts received_;
   Counts reported_;
+  core::Time next_read_;
+  core::Time next_written_;
 };
 
 }  // namespace tensorcall::transport::pipes
