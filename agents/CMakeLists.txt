@@ -10,6 +10,8 @@ add_custom_command(
   COMMENT "Generating the gateway's messages"
   VERBATIM)
 set_source_files_properties(${gateway_types} PROPERTIES COMPILE_OPTIONS "-w;-O1")
+# So that generating them waits for no other target.
+add_custom_target(tensorcall_gateway_types DEPENDS ${gateway_types})
 set(gateway gateway/exports.cpp gateway/protocol.cpp gateway/server.cpp gateway/session.cpp gateway/stream.cpp
             gateway/values.cpp)
 
@@ -47,3 +49,4 @@ tensorcall_layer(agents
     ${gateway}
     ${gateway_types}
   LINKS tensorcall_rpc OpenSSL::Crypto)
+add_dependencies(tensorcall_agents_objects tensorcall_gateway_types)

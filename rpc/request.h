@@ -6,6 +6,7 @@
 #include <tensorcall/frame.h>
 
 #include "rpc/answer.h"
+#include "rpc/references/cargo.h"
 #include "serde/preamble.h"
 
 namespace tensorcall::rpc {

@@ -18,7 +18,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-# The folders of each unit, with the slowest first. The first unit has whatever the others do not.
+# The folders of each unit, with the slowest first. A file is in the last that has it, or the first.
 UNITS = (
     (),
     ("tests/agents", "tests/cli", "tests/security"),
@@ -26,6 +26,7 @@ UNITS = (
     ("bench", "cli", "examples"),
     ("tests/chaos", "tests/fuzz", "tests/main.cpp", "tests/python", "tests/resources"),
     ("tests/cuda", "tests/training"),
+    ("examples/websocket", "tests/gateway"),
 )
 # Every program, and every fuzz target, defines these.
 ENTRY_POINTS = ("main", "seeds", "test_one")
@@ -50,7 +51,7 @@ def preprocessor_flags(build: Path) -> dict[Path, list[str]]:
 
 def unit_of(source: Path) -> int:
     inside = source.relative_to(ROOT).is_relative_to
-    return next((number for number, folders in enumerate(UNITS) if any(map(inside, folders))), 0)
+    return max((number for number, folders in enumerate(UNITS) if any(map(inside, folders))), default=0)
 
 
 def inclusion(source: Path, number: int) -> str:

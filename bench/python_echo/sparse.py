@@ -1,4 +1,5 @@
-"""The work of `tensorcall bench sparse`, for contenders in Python: two synchronous trainers and a large table."""
+"""The work of `tensorcall bench sparse`, for contenders in Python: two synchronous trainers and a large
+table."""
 
 import importlib
 import signal
@@ -41,7 +42,7 @@ def expected_losses(rows: int) -> list[float]:
     batches = torch.stack(
         [torch.stack(draw_batches(rows, each, CHECKED_STEPS)) for each in range(TRAINERS)], 1
     )
-    distinct, places = batches.unique(return_inverse=True)
+    distinct, places = torch.unique(batches, return_inverse=True)
     table = torch.zeros(len(distinct), DIM, requires_grad=True)
     losses = []
     for ids in places:

@@ -25,7 +25,7 @@ def gathered(own: Tensor, counts: list[int]) -> list[Tensor]:
         own if each == rank else own.new_empty(count, *own.shape[1:]) for each, count in enumerate(counts)
     ]
     for work in [distributed.broadcast(part, each, async_op=True) for each, part in enumerate(parts)]:
-        work.wait()
+        work.wait()  # type: ignore[union-attr]
     return parts
 
 

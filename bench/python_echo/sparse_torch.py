@@ -41,7 +41,7 @@ def push(ids: Tensor, changes: Tensor) -> "torch.futures.Future[None]":
 def join(rank: int, setting: str, folder: Path) -> None:
     os.environ.update(TP_SOCKET_IFNAME="lo", GLOO_SOCKET_IFNAME="lo")
     options = rpc.TensorPipeRpcBackendOptions(init_method=f"file://{folder}/store", **options_for(setting))
-    rpc.init_rpc(f"rank{rank}", rank=rank, world_size=TRAINERS + 1, rpc_backend_options=options)
+    rpc.init_rpc(f"rank{rank}", rank=rank, world_size=TRAINERS + 1, rpc_backend_options=options)  # type: ignore[no-untyped-call]
 
 
 def serve(setting: str, rows: int, folder: Path) -> None:

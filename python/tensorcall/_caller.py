@@ -68,8 +68,8 @@ class Caller:
     def barrier(self, *, ranks: Iterable[int | str] | None = None) -> None:
         """Waits for all of `ranks`, which by default are the whole of a fixed group.
 
-        Each of them must make the same collectives in the same order. These raise PeerLostError if one has left,
-        TimeoutError after a call's timeout, and UsageError if the ranks make different ones.
+        Each of them must make the same collectives in the same order. These raise PeerLostError if one has
+        left, TimeoutError after a call's timeout, and UsageError if the ranks make different ones.
         """
         self._agent.barrier(self._options, self._ranks(ranks))
 
@@ -81,7 +81,8 @@ class Caller:
         return result if self._into is None else receive_into(self._into, result)
 
     def all_gather(self, value: Any, /, *, ranks: Iterable[int | str] | None = None) -> list[Any]:
-        """A collective that returns each one's value, in rank order. They may differ in size, and be sparse."""
+        """A collective that returns each one's value, in rank order. They may differ in size, and be
+        sparse."""
         values = self._agent.all_gather(self._options, value, self._ranks(ranks))
         return values if self._into is None else list(receive_into(self._into, values))
 

@@ -12,3 +12,6 @@ set_source_files_properties(${client} PROPERTIES COMPILE_OPTIONS -w SKIP_PRECOMP
 
 tensorcall_test(gateway SOURCES gateway_test.cpp ${client} LINKS agents_support PkgConfig::tensorcall_thrift)
 target_include_directories(gateway_test SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+# So that generating them waits for no other target.
+add_custom_target(gateway_stock_client DEPENDS ${client})
+add_dependencies(gateway_test gateway_stock_client)

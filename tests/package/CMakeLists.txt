@@ -17,3 +17,11 @@ tensorcall_python_test(websocket ENVIRONMENT ${environment})
 tensorcall_python_test(package ENVIRONMENT ${environment})
 # Without ccache, it compiles the whole library again.
 set_tests_properties(package PROPERTIES TIMEOUT 900)
+
+# Never built here. It gives clang-tidy the flags of the outside project, where Boost 1.74 must be told that this
+# Clang has coroutines.
+file(GLOB websocket ${PROJECT_SOURCE_DIR}/examples/websocket/*.cpp)
+add_library(websocket_for_lint OBJECT EXCLUDE_FROM_ALL ${websocket})
+target_include_directories(websocket_for_lint PRIVATE ${PROJECT_SOURCE_DIR}/tests/transport)
+target_compile_definitions(websocket_for_lint PRIVATE BOOST_ASIO_HAS_CO_AWAIT BOOST_ASIO_HAS_STD_COROUTINE)
+target_link_libraries(websocket_for_lint PRIVATE tensorcall)

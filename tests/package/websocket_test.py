@@ -66,7 +66,8 @@ class Tunnel(socketserver.StreamRequestHandler):
         request = list(iter(self.rfile.readline, b"\r\n"))
         with socket.socket() as far, contextlib.suppress(OSError):
             if request[0] != b"CONNECT server.invalid:80 HTTP/1.1\r\n" or far.connect_ex(self.server.target):
-                return self.wfile.write(b"HTTP/1.1 502 Bad Gateway\r\n\r\n")
+                self.wfile.write(b"HTTP/1.1 502 Bad Gateway\r\n\r\n")
+                return
             self.wfile.write(b"HTTP/1.1 200 OK\r\n\r\n")
             back = threading.Thread(target=self.carry, args=(far, self.request))
             back.start()

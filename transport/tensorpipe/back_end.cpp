@@ -59,8 +59,8 @@ std::shared_ptr<Loops> BackEnd::acquire() {
   return loops;
 }
 
-// A lane's thread is busy while a tensor moves, and most cores must be left to the program. Even on two cores, two
-// lanes are a third faster than one.
+// A lane's thread is busy while a tensor moves, and most cores must be left to the program. Even on two
+// cores, two lanes are a third faster than one.
 BackEnd::Kind multiplexed_tcp() {
   const int cores = static_cast<int>(std::thread::hardware_concurrency());
   return {"uv", &tensorpipe::transport::uv::create, std::clamp(cores / 4, 2, 4)};

@@ -15,8 +15,8 @@ namespace {
 // The ticket's first share goes as metadata and the rest as a tensor, so each connection carries one.
 constexpr std::size_t kTicketShare = 32;
 
-// Messages with tensors, whose memory TensorPipe may still read. One is written while this side hears that the last
-// has been. More would only delay small frames.
+// Messages with tensors, whose memory TensorPipe may still read. One is written while this side hears that
+// the last has been. More would only delay small frames.
 constexpr int kMostLoans = 2;
 
 // Without the place in TensorPipe's sources.

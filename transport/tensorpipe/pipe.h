@@ -61,7 +61,8 @@ class Pipe {
   void write(tp::Message message);
   // For another message with tensors. If not, there is news once there is.
   bool has_room();
-  // Returns once no tensor's memory is read any more. That waits for TensorPipe's threads, and never for the peer.
+  // Returns once no tensor's memory is read any more. That waits for TensorPipe's threads, and never for the
+  // peer.
   void close() noexcept;
 
   bool has_news() const noexcept;

@@ -62,7 +62,8 @@ Connection::Step PipeConnection::receive(Frame& frame, const Intake& intake) {
     if (const Step step = read_line(frame); step != Step::idle) return step;
     advance();
   }
-  if (arrivals_.empty()) return std::exchange(news_.has_read, false) && is_time_for(next_read_) ? Step::progress : Step::idle;
+  if (arrivals_.empty())
+    return std::exchange(news_.has_read, false) && is_time_for(next_read_) ? Step::progress : Step::idle;
   if (received_.large != reported_.large || received_.small >= reported_.small + kMostUnreported)
     report_received();
   news_.has_read = false;

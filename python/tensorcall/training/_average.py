@@ -25,8 +25,10 @@ _ELSEWHERE = numpy.empty(0, numpy.float32)
 class Average:
     """Folds in models as they come, and holds one however many are added. Any thread may use it.
 
-    A model is a module, or a dict or list of tensors or arrays. Each tensor is averaged on the device where the
-    first model has it. Half precision is accumulated in float32. An element on which all agree stays as it is.
+    A model is a module, or a dict or list of tensors or arrays. Each tensor is averaged on the device where
+    the first model has it. Half precision is accumulated in float32. An element on which all agree stays as
+    it
+    is.
     """
 
     def __init__(self, *, integers: Literal["max", "mean"] = "max") -> None:
@@ -50,7 +52,8 @@ class Average:
         return self._weight
 
     def add(self, model: Any, weight: float = 1.0) -> None:
-        """Raises UsageError, and changes nothing, if the names, dtypes or shapes differ from those of the first."""
+        """Raises UsageError, and changes nothing, if the names, dtypes or shapes differ from those of the
+        first."""
         weight = number(weight, "weight")
         with self._lock:
             named, metadata = take_apart(model, self._names or ())
@@ -71,10 +74,11 @@ class Average:
     def add_results(
         self, futures: Iterable[Future[tuple[Any, float]]], *, timeout: float | None = 60.0
     ) -> dict[int, Exception]:
-        """Adds each call's result, a model and its weight, as it arrives. After `timeout` it cancels the rest.
+        """Adds each call's result, a model and its weight, as it arrives. After `timeout` it cancels the
+        rest.
 
-        Returns the error of each call that has not counted, by its place. Pass a generator: a future that you keep
-        also keeps its model.
+        Returns the error of each call that has not counted, by its place. Pass a generator: a future that you
+        keep also keeps its model.
         """
         timeout = optional_number(timeout, "timeout")
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)

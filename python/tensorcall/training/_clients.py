@@ -22,8 +22,8 @@ _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, 
 
 
 def sample_clients(clients: int | Iterable[int], count: int, *, seed: int = 0, round: int) -> list[int]:
-    """`count` clients, or all if there are no more, in rising order. The same arguments give the same result on
-    every machine and in every release.
+    """`count` clients, or all if there are no more, in rising order. The same arguments give the same result
+    on every machine and in every release.
 
     Args:
         clients: How many there are, or those that are available, in any order.
@@ -45,7 +45,8 @@ def assign_clients(
 
     Args:
         sizes: By client, in any unit.
-        workers: Their ranks, or by rank the clients that each holds. A client goes to a worker that holds it unless
+        workers: Their ranks, or by rank the clients that each holds. A client goes to a worker that holds it
+        unless
             that would take the worker a tenth past an even share.
     """
     if not isinstance(sizes, Mapping):
@@ -58,8 +59,8 @@ def assign_clients(
 
 
 class ShardCache(Generic[Shard]):
-    """Loads the shards of assigned clients ahead of need, on a thread of its own, and keeps those that fit. Any
-    thread may use it."""
+    """Loads the shards of assigned clients ahead of need, on a thread of its own, and keeps those that fit.
+    Any thread may use it."""
 
     def __init__(
         self, load: Callable[[int], Shard], budget: int, *, size_of: Callable[[int], int] | None = None
@@ -67,9 +68,10 @@ class ShardCache(Generic[Shard]):
         """
         Args:
             load: Returns a client's shard, which may be any object.
-            budget: The most bytes of shards to hold. A shard counts with all the tensors, arrays and objects in it.
-            size_of: The bytes of a client's shard, for which room is made before it is loaded. Without this, room is
-                made for the largest so far.
+            budget: The most bytes of shards to hold. A shard counts with all the tensors, arrays and objects
+                in it.
+            size_of: The bytes of a client's shard, for which room is made before it is loaded. Without this,
+                room is made for the largest so far.
         """
         if not callable(load):
             raise UsageError(f"load is {load!r}, but must be a function of a client")
@@ -97,7 +99,9 @@ class ShardCache(Generic[Shard]):
 
     def get(self, client: int, *, timeout: float | None = None) -> Shard:
         """Waits for the shard, which counts as in use until the next `get`. Raises what the loader raised."""
-        shard: Shard = self._cache.get(*_ids([client]), checked.optional_number(timeout, "timeout"))
+        shard: Shard = self._cache.get(
+            checked.integer(client, "a client"), checked.optional_number(timeout, "timeout")
+        )
         return shard
 
     def each(self, clients: Iterable[int]) -> Iterator[tuple[int, Shard]]:
@@ -121,8 +125,8 @@ def share_dataset(
     ranks: Iterable[int] = (),
     timeout: float | None = 600.0,
 ) -> Any:
-    """A collective of `ranks`, by default the whole group. The lowest rank on each machine calls `load`, and all
-    ranks there map one read-only copy of the result: a tensor or array, or a dict or list of them."""
+    """A collective of `ranks`, by default the whole group. The lowest rank on each machine calls `load`, and
+    all ranks there map one read-only copy of the result: a tensor or array, or a dict or list of them."""
     named, metadata = _native.share_dataset(
         agent._agent,
         lambda: on_host(take_apart(load())),

@@ -1,4 +1,5 @@
-"""The running mean of one tensor on an accelerator, by PyTorch's operations. None of them waits for the host."""
+"""The running mean of one tensor on an accelerator, by PyTorch's operations. None of them waits for the
+host."""
 
 from typing import Any
 

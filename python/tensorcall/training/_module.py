@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,7 +41,7 @@ class Embedding(nn.Module):
         self._anchor = torch.empty(0, requires_grad=True)
 
     def forward(self, ids: Tensor) -> Tensor:
-        rows: Tensor = _Lookup.apply(self._anchor, self, ids)  # type: ignore[no-untyped-call]
+        rows: Tensor = _Lookup.apply(self._anchor, self, ids)
         return rows.to(self._like.dtype)
 
     def requires_grad_(self, requires_grad: bool = True) -> Embedding:
@@ -49,8 +50,8 @@ class Embedding(nn.Module):
         return self
 
     def step(self) -> int:
-        """Pushes the gradients that have not been pushed, even if there are none. Returns how many trainers took
-        part."""
+        """Pushes the gradients that have not been pushed, even if there are none. Returns how many trainers
+        took part."""
         gradients, self._gradients = self._gradients, _Gradients()
         return self._push(gradients)
 
@@ -66,8 +67,11 @@ class Embedding(nn.Module):
             own = _passes.setdefault((id(self.table), torch._C._current_graph_task_id()), fresh)
             own.append((ids, gradients))
         if own is fresh:
-            torch.autograd.Variable._execution_engine.queue_callback(lambda: self._push(own))
+            torch.autograd.Variable._execution_engine.queue_callback(partial(self._end_pass, own))
         return None
+
+    def _end_pass(self, lookups: _Gradients) -> None:
+        self._push(lookups)
 
     def _push(self, lookups: _Gradients) -> int:
         if len(lookups) == 1:

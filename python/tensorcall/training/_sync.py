@@ -23,8 +23,8 @@ class RoundResult:
 
 
 class ModelSync:
-    """A model that one rank publishes, and others pull and push. Only what has changed travels. Any thread may
-    use it.
+    """A model that one rank publishes, and others pull and push. Only what has changed travels. Any thread
+    may use it.
 
     A model is a module, or a dict or list of tensors or arrays.
     """
@@ -40,14 +40,15 @@ class ModelSync:
         top_k: float = 0.05,
         integers: Literal["max", "mean"] = "max",
     ) -> None:
-        """Make it on the server and on each peer, before or after `join`. Each rank's options apply to what it
-        sends.
+        """Make it on the server and on each peer, before or after `join`. Each rank's options apply to what
+        it sends.
 
         Args:
             server: The rank that publishes.
             compress: Sends a changed tensor as a compressed difference, with no loss, where that is smaller.
             lossy: How an update's difference from the model is rounded.
-            top_k: The share of each tensor's elements that "top_k" sends. The rest is added to the next update.
+            top_k: The share of each tensor's elements that "top_k" sends. The rest is added to the next
+                update.
             integers: What averaging makes of integer and bool tensors.
         """
         self._agent = agent
@@ -62,14 +63,14 @@ class ModelSync:
         )
         self._names: list[str] = []
         self._latest = 0
-        # A straggler's handler may still be training when the next round's pulls. A handler's thread goes on to
-        # other calls, so each version is kept with the count of those.
+        # A straggler's handler may still be training when the next round's pulls. A handler's thread goes on
+        # to other calls, so each version is kept with the count of those.
         self._pulled_here: ContextVar[tuple[int, int]] = ContextVar(name, default=(-1, 0))
 
     @property
     def version(self) -> int:
-        """The number of the version that this handler call, task or thread has pulled last or, if it has pulled
-        none, that any has. 0 before the first."""
+        """The number of the version that this handler call, task or thread has pulled last or, if it has
+        pulled none, that any has. 0 before the first."""
         call, number = self._pulled_here.get()
         return number if call == _native.calls_on_this_thread() else self._latest
 
@@ -85,8 +86,8 @@ class ModelSync:
         timeout: float | None = 60.0,
         minimum: int = 1,
     ) -> RoundResult:
-        """On the server: closes the round once each peer has pushed as often as it is listed or has left the group,
-        or after `timeout`. With the result of `assign_clients`, it expects a push for each client.
+        """On the server: closes the round once each peer has pushed as often as it is listed or has left the
+        group, or after `timeout`. With the result of `assign_clients`, it expects a push for each client.
 
         With fewer than `minimum` updates it raises TimeoutError or PeerLostError, and leaves the round open.
         """
@@ -117,8 +118,8 @@ class ModelSync:
         return model
 
     def push(self, model: Any, weight: float = 1.0, *, version: int | None = None) -> bool:
-        """Sends what has become of a version, by default `self.version`, to be averaged with `weight`. Returns
-        False if its round is over."""
+        """Sends what has become of a version, by default `self.version`, to be averaged with `weight`.
+        Returns False if its round is over."""
         number = self.version if version is None else checked.integer(version, "version", least=0)
         return self._sync.push(
             number, on_host(take_apart(model, self._names)), checked.number(weight, "weight")

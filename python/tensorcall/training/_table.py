@@ -14,8 +14,8 @@ from ._arguments import choice, integer, number, optional_number, ranks
 
 
 class EmbeddingTable:
-    """A table of float32 rows that is spread over servers, which also run its optimizer. Only the distinct rows
-    that a step touches travel. Any thread may use it.
+    """A table of float32 rows that is spread over servers, which also run its optimizer. Only the distinct
+    rows that a step touches travel. Any thread may use it.
 
     Bad arguments, such as an id out of range, raise UsageError and change nothing.
     """
@@ -43,8 +43,8 @@ class EmbeddingTable:
 
         Args:
             servers: The ranks that hold the rows.
-            trainers: The ranks that a synchronous step waits for. By default all but the servers, or all if all
-                are servers.
+            trainers: The ranks that a synchronous step waits for. By default all but the servers, or all if
+                all are servers.
             optimizer: As PyTorch's SGD, Adagrad and SparseAdam, with their defaults.
             synchronous: A step takes one push from every trainer. Otherwise each push is a step of its own.
             average: A synchronous step takes the mean of the trainers' gradients, instead of their sum.
@@ -83,8 +83,8 @@ class EmbeddingTable:
         return self._table.pull(_as_ids(ids), "numpy")
 
     def push(self, ids: Any, gradients: Any, *, lr: float | None = None) -> int:
-        """Takes a gradient for each id, and returns once its step is done. The result is how many trainers took
-        part. `lr` replaces the table's for that step."""
+        """Takes a gradient for each id, and returns once its step is done. The result is how many trainers
+        took part. `lr` replaces the table's for that step."""
         return self._table.push(_as_ids(ids), _as_rows(gradients), optional_number(lr, "lr"))
 
     def leave(self) -> None:
@@ -96,8 +96,8 @@ class EmbeddingTable:
         self._table.assign(_as_ids(ids), _as_rows(rows))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the rows and the optimizer's state into a folder on this machine, as they are between two steps.
-        It replaces the checkpoint there all at once."""
+        """Writes the rows and the optimizer's state into a folder on this machine, as they are between two
+        steps. It replaces the checkpoint there all at once."""
         self._table.save(os.fspath(folder))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
