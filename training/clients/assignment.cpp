@@ -18,7 +18,7 @@ struct Workload {
   std::size_t clients = 0;
   int worker = 0;
 
-  auto operator<=>(const Workload&) const = default;
+  auto operator<=>(const Workload&) const = default;  // NOLINT(modernize-use-nullptr)
 };
 
 }  // namespace
@@ -61,7 +61,7 @@ std::map<int, Clients> assign_clients(const std::map<std::int64_t, double>& size
   }
   // Those that it holds come first, so that the others load meanwhile.
   for (auto& entry : assigned) {
-    std::ranges::stable_partition(entry.second, [&](std::int64_t client) {
+    std::stable_partition(entry.second.begin(), entry.second.end(), [&](std::int64_t client) {
       return std::ranges::count(holders[client], entry.first) != 0;
     });
   }

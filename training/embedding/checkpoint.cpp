@@ -24,9 +24,9 @@ class HeldTable {
   HeldTable(const HeldTable&) = delete;
   HeldTable& operator=(const HeldTable&) = delete;
   ~HeldTable() {
-    for (auto rank = spec_.servers.rbegin(); rank != spec_.servers.rend(); ++rank) {
+    for (std::size_t server = spec_.servers.size(); server-- != 0;) {
       try {
-        service_.start(*rank, verb::kRelease, token_).wait();
+        service_.start(spec_.servers[server], verb::kRelease, token_).wait();
       } catch (const Error&) {
         // The hold lapses.
       }
