@@ -8,7 +8,7 @@
 namespace tensorcall::agents::gateway {
 namespace {
 
-constexpr Duration kLookForCloseEvery = std::chrono::milliseconds(50);
+constexpr Duration kLookAtClientEvery = std::chrono::milliseconds(50);
 
 std::vector<Value> arguments_from(const std::vector<idl::Value>& arguments,
                                   const std::map<std::string, idl::Value>& keywords) {
@@ -48,8 +48,8 @@ Exports::Exports(ProcessGroupAgent& agent, const GatewayOptions& options)
 }
 
 // A client cannot tell a function that is not exported from one that does not exist.
-void Exports::call(const std::string& name, const std::vector<idl::Value>& arguments,
-                   const std::map<std::string, idl::Value>& keywords, double timeout, idl::Value& result) {
+void Exports::call(const Request& request, idl::Value& result) {
+  const std::string& name = request.name;
   const auto exported = functions_.find(name);
   if (exported == functions_.end() || !is_served(name)) {
     throw gateway_error(
@@ -59,7 +59,11 @@ void Exports::call(const std::string& name, const std::vector<idl::Value>& argum
   Tally& tally = exported->second;
   ++tally.calls;
   try {
-    to_idl(finish(start(name, arguments_from(arguments, keywords), timeout)), most_bytes_, result);
+    Future<> reply = start(name, arguments_from(request.positional, request.keywords), request.timeout);
+    while (!reply.wait(kLookAtClientEvery)) {
+      if (request.is_abandoned()) reply.cancel();
+    }
+    to_idl(reply.get(), most_bytes_, result);
   } catch (const Error& error) {
     ++tally.errors;
     throw for_client(error);
@@ -100,7 +104,12 @@ idl::Statistics Exports::statistics() const {
 }
 
 bool Exports::is_served(const std::string& name) const {
-  return detail::Group::of(agent_).engine().registry().find(serde::function_id(name)) != nullptr;
+  auto& engine = detail::Group::of(agent_).engine();
+  if (engine.registry().find(serde::function_id(name)) != nullptr) return true;
+  if (!functions_.at(name).was_missed.exchange(true))
+    engine.logger().log(LogLevel::warning, "the gateway exports '{}', but nothing is served by that name",
+                        name);
+  return false;
 }
 
 Future<> Exports::start(const std::string& name, const std::vector<Value>& arguments, double timeout) const {
@@ -113,13 +122,6 @@ Future<> Exports::start(const std::string& name, const std::vector<Value>& argum
   return {group.engine().call(group.callee(group.rank(), options), detail::CallStyle::async, name, arguments,
                               options),
           &detail::take_reply<Value>};
-}
-
-Value Exports::finish(Future<> reply) const {
-  while (!reply.wait(kLookForCloseEvery)) {
-    if (is_closed_) reply.cancel();
-  }
-  return reply.get();
 }
 
 }  // namespace tensorcall::agents::gateway

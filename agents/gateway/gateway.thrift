@@ -1,4 +1,4 @@
-/**
+/*
  * The interface of a tensorcall agent's gateway. Generate a client with the stock compiler:
  *
  *   thrift --gen py gateway.thrift
@@ -80,7 +80,7 @@ struct MemberStatistics {
 struct Statistics {
   /** Calls through this gateway, for each exported function. */
   1: map<string, FunctionStatistics> functions
-  /** Those that are open now. */
+  /** Those that are logged in now. */
   2: i32 connections
   /** Frames through this gateway. */
   3: i64 bytes_sent
@@ -90,17 +90,17 @@ struct Statistics {
 
 service Gateway {
   /** Once for each connection. After a wrong secret the connection is closed. */
-  void login(1: string secret) throws (1: GatewayError error)
+  void login(1: string secret) throws (1: GatewayError failure)
 
   /**
    * Calls an exported function. Only one in Python takes keywords.
    * The timeout is in seconds, and 0 means the agent's own.
    */
-  Value call(1: string name, 2: list<Value> arguments, 3: map<string, Value> keywords, 4: double timeout)
-      throws (1: GatewayError error)
+  Value call(1: string name, 2: list<Value> positional, 3: map<string, Value> keywords, 4: double timeout)
+      throws (1: GatewayError failure)
 
   /** The names that call takes, sorted. */
-  list<string> list_functions() throws (1: GatewayError error)
+  list<string> list_functions() throws (1: GatewayError failure)
 
-  Statistics statistics() throws (1: GatewayError error)
+  Statistics statistics() throws (1: GatewayError failure)
 }

@@ -17,7 +17,6 @@ namespace tensorcall {
 namespace agents::gateway {
 namespace {
 
-constexpr std::size_t kMostSessions = 256;
 constexpr Duration kSweepEvery = std::chrono::milliseconds(250);
 
 void settle_secret(GatewayOptions& options, const Options& group) {
@@ -77,7 +76,6 @@ class Server {
   ~Server() {
     listener_.reset();
     loop_.stop();
-    commons_.exports.close();
     for (Session& session : sessions_) session.hang_up();
   }
 
@@ -92,8 +90,6 @@ class Server {
     if (strangers >= transport::most_unproved_connections()) {
       const auto oldest = std::ranges::find_if(sessions_, is_stranger);
       if (oldest != sessions_.end()) evict(oldest);
-    } else if (sessions_.size() - strangers >= kMostSessions) {
-      return;
     }
     sessions_.emplace_back(commons_, std::move(socket));
     if (!std::exchange(is_sweeping_, true)) loop_.after(kSweepEvery, [this] { sweep(); });

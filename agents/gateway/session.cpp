@@ -1,6 +1,7 @@
 #include "agents/gateway/session.h"
 
 #include <netinet/in.h>
+#include <poll.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -18,6 +19,7 @@ namespace {
 using namespace std::chrono_literals;
 namespace thrift = apache::thrift;
 
+constexpr std::int32_t kMostConnections = 256;
 // All that a stranger can make the gateway hold, and for how long.
 constexpr std::uint32_t kLargestBeforeLogin = 4096;
 constexpr Duration kTimeToLogIn = 5s;
@@ -60,18 +62,26 @@ Session::~Session() {
 
 void Session::hang_up() noexcept { ::shutdown(socket_.get(), SHUT_RDWR); }
 
+bool Session::has_hung_up() const noexcept {
+  pollfd watched{socket_.get(), POLLRDHUP, 0};
+  return ::poll(&watched, 1, 0) == 1;
+}
+
 void Session::login(const std::string& secret) {
   const std::string_view shown = trimmed(secret);
   const std::string& own = commons_.options.secret;
-  has_wrong_secret_ = shown.size() != own.size() || CRYPTO_memcmp(shown.data(), own.data(), own.size()) != 0;
-  if (has_wrong_secret_) throw gateway_error(ErrorKind::UNAUTHENTICATED, "that is not the gateway's secret");
-  has_logged_in_ = true;
+  is_turned_away_ = shown.size() != own.size() || CRYPTO_memcmp(shown.data(), own.data(), own.size()) != 0;
+  if (is_turned_away_) throw gateway_error(ErrorKind::UNAUTHENTICATED, "that is not the gateway's secret");
+  is_turned_away_ = !has_logged_in_.exchange(true) && ++commons_.connections > kMostConnections;
+  if (is_turned_away_)
+    throw gateway_error(ErrorKind::UNAVAILABLE,
+                        fmt::format("the gateway has its limit of {} connections", kMostConnections));
 }
 
-void Session::call(idl::Value& result, const std::string& name, const std::vector<idl::Value>& arguments,
+void Session::call(idl::Value& result, const std::string& name, const std::vector<idl::Value>& positional,
                    const std::map<std::string, idl::Value>& keywords, double timeout) {
   require_login();
-  commons_.exports.call(name, arguments, keywords, timeout, result);
+  commons_.exports.call({name, positional, keywords, timeout, [this] { return has_hung_up(); }}, result);
 }
 
 void Session::list_functions(std::vector<std::string>& names) {
@@ -97,14 +107,13 @@ void Session::run() noexcept {
   sigset_t all;
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
-  ++commons_.connections;
   try {
-    while (serve_frame() && !has_wrong_secret_) {
+    while (serve_frame() && !is_turned_away_) {
     }
   } catch (const std::exception&) {
     // The client has gone, or has sent what has no name and number to answer to.
   }
-  --commons_.connections;
+  if (has_logged_in_) --commons_.connections;
   hang_up();
   has_ended_ = true;
 }
@@ -190,8 +199,8 @@ void Session::refuse(std::span<std::uint8_t> request, const idl::GatewayError& e
   std::int32_t number = 0;
   reader_of(request)->readMessageBegin(method, type, number);
   idl::Gateway_login_result result;
-  result.error = error;
-  result.__isset.error = true;
+  result.failure = error;
+  result.__isset.failure = true;
   const auto reply = empty_reply();
   const Protocol writer = writer_to(reply, Dialect{request.front()});
   writer->writeMessageBegin(method, thrift::protocol::T_REPLY, number);

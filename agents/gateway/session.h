@@ -28,7 +28,7 @@ struct Commons {
 class Session final : private idl::GatewayIf {
  public:
   Session(Commons& commons, core::Descriptor socket);
-  // Hangs up, and waits for the thread. A call that it waits for must have been made to fail.
+  // Hangs up, and waits for the thread.
   ~Session() override;
 
   // Any thread may call these.
@@ -39,11 +39,13 @@ class Session final : private idl::GatewayIf {
 
  private:
   void login(const std::string& secret) override;
-  void call(idl::Value& result, const std::string& name, const std::vector<idl::Value>& arguments,
+  void call(idl::Value& result, const std::string& name, const std::vector<idl::Value>& positional,
             const std::map<std::string, idl::Value>& keywords, double timeout) override;
   void list_functions(std::vector<std::string>& names) override;
   void statistics(idl::Statistics& all) override;
   void require_login() const;
+  // Either side.
+  bool has_hung_up() const noexcept;
 
   void run() noexcept;
   bool serve_frame();
@@ -60,7 +62,7 @@ class Session final : private idl::GatewayIf {
   std::atomic<core::Time> deadline_;
   std::atomic<bool> has_logged_in_{false};
   std::atomic<bool> has_ended_{false};
-  bool has_wrong_secret_ = false;
+  bool is_turned_away_ = false;
   std::thread thread_;
 };
 

@@ -14,6 +14,15 @@ namespace {
   throw gateway_error(ErrorKind::BAD_REQUEST, reason);
 }
 
+// Most clients fail on a string that is not UTF-8, even for a lone surrogate.
+bool is_readable(std::string_view text) {
+  const auto is_surrogate = [](unsigned char lead, unsigned char next) {
+    return lead == 0xed && next >= 0xa0;
+  };
+  return serde::is_utf8(std::as_bytes(std::span(text))) &&
+         std::ranges::adjacent_find(text, is_surrogate) == text.end();
+}
+
 DType dtype_named(const std::string& name) {
   for (std::size_t i = 0; i != detail::kDTypeCount; ++i) {
     if (to_string(static_cast<DType>(i)) == name) return static_cast<DType>(i);
@@ -74,7 +83,7 @@ class ResultWriter {
         return out.__set_real(value.as<double>());
       case text:
         out.__isset.text = true;
-        return copy(std::as_bytes(std::span(value.text())), out.text);
+        return copy(checked_text(value), out.text);
       case bytes:
       case bytearray:
         out.__isset.data = true;
@@ -100,6 +109,11 @@ class ResultWriter {
  private:
   [[noreturn]] static void refuse(const std::string& reason) {
     throw gateway_error(ErrorKind::BAD_RESULT, "the result " + reason, true);
+  }
+
+  static std::span<const std::byte> checked_text(const Value& value) {
+    if (!is_readable(value.text())) refuse("has text that is not UTF-8: return it as bytes");
+    return std::as_bytes(std::span(value.text()));
   }
 
   void spend(std::size_t size) {
@@ -128,7 +142,8 @@ class ResultWriter {
   void write_items(const Value& value, idl::Value& out, int depth) {
     using detail::Tag;
     const Tag tag = detail::ValueAccess::tag(value);
-    if (tag == Tag::pickled) refuse("has an object that only a pickle could hold");
+    if (tag == Tag::pickled)
+      refuse("has an object that only a pickle could hold, such as a named tuple or a subclass of dict");
     if (tag != Tag::none && tag != Tag::torch_size)
       refuse(fmt::format("has a value of the kind '{}', which no Value can hold", core::name_of(tag)));
     enter(value.items().size(), depth);
@@ -143,7 +158,7 @@ class ResultWriter {
     for (const auto& [key, item] : value.entries()) {
       if (key.kind() != Value::Kind::text)
         refuse(fmt::format("has a dict with a key of type {}, and not str", to_string(key.kind())));
-      spend(key.text().size());
+      spend(checked_text(key).size());
       write(item, out.entries[std::string(key.text())] = {}, depth + 1);
     }
   }
@@ -155,9 +170,8 @@ class ResultWriter {
 
 }  // namespace
 
-// Most clients cannot read a string that is not UTF-8, and would lose the error with it.
 idl::GatewayError gateway_error(ErrorKind::type kind, std::string message, bool may_have_run) {
-  if (!serde::is_utf8(std::as_bytes(std::span(message))))
+  if (!is_readable(message))
     std::ranges::replace_if(
         message, [](unsigned char byte) { return byte > 127; }, '?');
   idl::GatewayError error;

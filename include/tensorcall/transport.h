@@ -1,5 +1,5 @@
 // The interface that a way of moving frames implements. A transport knows nothing of calls, deadlines or
-// authentication: the agent provides those on top of it. docs/transports.md has the full contract.
+// authentication: the agent provides those on top of it. docs/writing-a-transport.md has the contract.
 #pragma once
 
 #include <cstddef>

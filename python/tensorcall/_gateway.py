@@ -38,7 +38,8 @@ class Gateway:
     ) -> None:
         """
         Args:
-            functions: The names that clients may call. A function stands for its `__name__`.
+            functions: The names that clients may call. A function stands for its `__name__`. One that is not
+                served when a client asks logs a warning.
             secret: What clients log in with. By default TENSORCALL_GATEWAY_SECRET. It must differ from the
                 group's token.
             host: An IP address. "0.0.0.0" means every one.

@@ -109,6 +109,8 @@ def test_no_pickle_comes_in_or_goes_out_even_if_the_agent_allows_them():
     results = {
         "only a pickle": Plain(),
         "complex": 1j,
+        "not UTF-8": ["a\ud800"],
+        "return it as bytes": {"a\udcff": 1},
         "64 bits": 2**70,
         "key of type int": {1: 2},
         "32 deep": nested(33, lambda value: [value], 1),
@@ -213,6 +215,22 @@ def test_a_forked_child_holds_no_port_and_an_open_gateway_does_not_hold_up_the_e
             eventually(lambda: probe.connect_ex(("127.0.0.1", port)) != 0)
         print(file=process.stdin, flush=True)
         output_of(process)
+
+
+def test_the_interface_suits_other_languages(tmp_path):
+    command = ["thrift", "--strict", "--gen", "js:node", "--gen", "c_glib", "-out", tmp_path, tc.Gateway.IDL]
+    assert subprocess.check_output(command, stderr=subprocess.STDOUT) == b""
+    subprocess.run(["node", "--check", tmp_path / "Gateway.js"], check=True)
+    (header,) = tmp_path.glob("*gateway.h")
+    assert not re.search(r"\berror, GError \*\*error\b", header.read_text())
+
+
+def test_an_exported_name_that_is_not_served_logs_a_warning(caplog):
+    with group(1) as (agent,):
+        port = tc.Gateway(agent, ["ecko"], secret=SECRET, port=0).port
+        with client_of(port) as client:
+            assert client.list_functions() == []
+        eventually(lambda: "exports 'ecko', but nothing is served" in caplog.text)
 
 
 def test_the_documented_client_works(tmp_path):

@@ -5,10 +5,11 @@ import random
 import resource
 import socket
 import struct
+import threading
 
 import pytest
 from gateways import PROTOCOLS, SECRET, Value, call, client_of, idl, nested, refusal, serving
-from support import PATIENCE
+from support import PATIENCE, eventually
 from thrift.protocol.TBinaryProtocol import TBinaryProtocol
 from thrift.Thrift import TApplicationException, TType
 from thrift.transport.TTransport import TBufferedTransport, TMemoryBuffer, TTransportException
@@ -168,3 +169,19 @@ def test_silent_strangers_keep_nobody_out_and_are_closed(port):
                     chatty.list_functions()
         assert all(each.recv(1) == b"" for each in strangers)
         assert call(early, "echo", ONE) == ONE
+
+
+def test_a_login_past_the_limit_is_refused_and_hanging_up_in_a_call_makes_room():
+    release = threading.Event()
+    with serving(release.wait) as gateway, contextlib.ExitStack() as stack, client_of(gateway.port) as client:
+        stack.callback(release.set)
+        others = [stack.enter_context(client_of(gateway.port)) for _ in range(254)]
+        late = stack.enter_context(client_of(gateway.port, secret=None))
+        stack.enter_context(client_of(gateway.port))
+        refusal("UNAVAILABLE", "limit of 256 connections", late.login, SECRET)
+        for other in others[:5]:
+            other.send_call("wait", [], {}, 3600)
+            other._oprot.trans.close()
+        eventually(lambda: client.statistics().connections == 251)
+        with client_of(gateway.port) as newcomer:
+            assert call(newcomer, "echo", ONE) == ONE

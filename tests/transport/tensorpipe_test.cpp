@@ -216,6 +216,22 @@ TEST(TensorPipe, TakingMemoryBackLosesNoFrameEitherWayAndOpensANewPipe) {
   EXPECT_EQ(piped.warnings(), "");
 }
 
+TEST(TensorPipe, PipesThatKeepEndingDoNotStartAFrameOverForEver) {
+  const Piped piped({uv_with(2)});
+  const Pair pair(*piped.transport, *piped.transport, kLoopback);
+  const std::vector<Frame> bystander = {frame_of(8, {64 * kMiB})};
+  const Frame cancelled = frame_of(8, {kMiB});
+  open_pipe(pair);
+  pair.b->send(bystander.front());
+  for (int round = 0; round != 30; ++round) {
+    pair.a->connection->detach(pair.a->send(cancelled));
+    open_pipe(pair);
+  }
+  pair.run([&] { return pair.b->held() == 0 && !pair.a->received.empty(); });
+  EXPECT_TRUE(arrived(bystander, pair.a->received));
+  EXPECT_LT(pair.b->connection->traffic().sent, 3 * 65 * kMiB);
+}
+
 TEST(TensorPipe, FallsBackFromABackEndThatEitherSideCannotUse) {
   BackEndKind broken = uv_with(0, "fast");
   broken.check = [] { throw Error("its port is down"); };

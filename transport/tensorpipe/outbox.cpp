@@ -73,7 +73,12 @@ bool Outbox::withdraw(std::uint64_t ticket, std::vector<Frame>& finished) {
 std::vector<Frame> Outbox::rewind() {
   std::vector<Frame> lost;
   for (std::string& metadata : std::exchange(small_, {})) lost.push_back(unpack_small(std::move(metadata)));
-  for (Large& held : large_) held.packer.reset();
+  for (auto held = large_.begin(); held != large_.end();) {
+    const bool is_given_up = held->packer && std::exchange(held->has_started_over, true);
+    held->packer.reset();
+    if (is_given_up) lost.push_back(std::move(held->frame));
+    held = is_given_up ? large_.erase(held) : std::next(held);
+  }
   written_ = 0;
   acknowledged_ = {};
   return lost;

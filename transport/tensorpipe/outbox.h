@@ -35,8 +35,9 @@ class Outbox {
   // Returns false, and does nothing, if the frame may arrive.
   bool withdraw(std::uint64_t ticket, std::vector<Frame>& finished);
 
-  // Once a pipe has ended and its last counts are acknowledged. Returns the small frames that it has lost.
-  // The large ones start over.
+  // Once a pipe has ended and its last counts are acknowledged. Returns the frames that must go another
+  // way: the small ones that it has lost, and large ones that would never arrive if pipes go on ending so
+  // soon. The others start over.
   std::vector<Frame> rewind();
   // The large frames, none of which may have begun.
   std::vector<Frame> release();
@@ -46,6 +47,7 @@ class Outbox {
     Frame frame;
     std::optional<Packer> packer;
     bool is_detached = false;
+    bool has_started_over = false;
 
     bool is_written() const noexcept { return packer && packer->done(); }
   };

@@ -207,8 +207,14 @@ void PipeConnection::advance() {
   }
   if (state_ == State::inviting) invite();
   if (state_ == State::open || awaits_pipe()) return;
-  for (Frame& frame : outbox_.release()) {
-    if (line_.send(frame, false)) diverted_.push_back(std::move(frame));
+  divert(outbox_.release());
+}
+
+// A small frame is the outbox's own copy, which nobody waits for.
+void PipeConnection::divert(std::vector<Frame> frames) {
+  for (Frame& frame : frames) {
+    const bool is_held = !is_small(frame);
+    if (line_.send(frame, false) && is_held) diverted_.push_back(std::move(frame));
   }
 }
 
@@ -271,7 +277,7 @@ void PipeConnection::end_pipe(const std::string& failure) {
 void PipeConnection::on_ended(const Note& note) {
   if (state_ != State::ending) end_pipe(note.text);
   outbox_.acknowledge(note.counts);
-  for (Frame& frame : outbox_.rewind()) line_.send(frame, false);
+  divert(outbox_.rewind());
   if (is_acceptor_ && !own_failure_.empty() && !note.text.empty()) give_up_back_end(own_failure_);
   state_ = is_acceptor_ ? State::inviting : State::opening;
   seconds_opening_ = 0;

@@ -73,6 +73,7 @@ class PipeConnection final : public Connection {
   Step read_line(Frame& frame);
   void on_note(const Note& note);
   void advance();
+  void divert(std::vector<Frame> frames);
   void invite();
   void on_invitation(const std::string& text);
   void on_open();
