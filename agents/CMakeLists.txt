@@ -37,6 +37,7 @@ tensorcall_layer(agents
     locator.cpp
     mailbox.cpp
     membership.cpp
+    observer.cpp
     peers.cpp
     pursuit.cpp
     reception.cpp
@@ -45,7 +46,11 @@ tensorcall_layer(agents
     roster.cpp
     rounds.cpp
     settings.cpp
+    stats_value.cpp
+    survey.cpp
     token.cpp
+    trace_span.cpp
+    watched.cpp
     ${gateway}
     ${gateway_types}
   LINKS tensorcall_rpc OpenSSL::Crypto)

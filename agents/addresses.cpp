@@ -16,6 +16,7 @@
 
 #include <tensorcall/error.h>
 
+#include "core/event_loop.h"
 #include "core/system.h"
 
 namespace tensorcall::agents {
@@ -95,6 +96,19 @@ std::vector<std::string> outward_addresses() {
   }
   if (found.empty()) found.emplace_back(kLoopback);
   return found;
+}
+
+// Connecting a datagram socket sends nothing.
+std::string address_towards(const std::string& address) {
+  const addrinfo hints{.ai_flags = AI_NUMERICHOST, .ai_socktype = SOCK_DGRAM};
+  addrinfo* far = nullptr;
+  if (::getaddrinfo(address.c_str(), "9", &hints, &far) != 0) throw Error(address + " is not an IP address");
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(far, ::freeaddrinfo);
+  const core::Descriptor socket = core::Descriptor::socket(far->ai_family, SOCK_DGRAM);
+  core::check(::connect(socket.get(), far->ai_addr, far->ai_addrlen), "there is no route to " + address);
+  core::SocketAddress own;
+  ::getsockname(socket.get(), own.get(), &own.size);
+  return text_of(*own.get());
 }
 
 std::string address_of_interface(const std::string& name) {

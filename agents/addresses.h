@@ -15,6 +15,8 @@ bool is_on_this_machine(const std::string& address);
 
 // Those that another machine might reach. If there are none, loopback.
 std::vector<std::string> outward_addresses();
+// The one of this machine's from which packets to that address would leave. Throws Error if none would.
+std::string address_towards(const std::string& address);
 // Throws a UsageError that lists the interfaces there are.
 std::string address_of_interface(const std::string& name);
 

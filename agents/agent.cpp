@@ -106,4 +106,9 @@ std::string ProcessGroupAgent::name_of(Peer peer) const { return group().name_of
 std::vector<Member> ProcessGroupAgent::members() const { return group().members(); }
 PeerStats ProcessGroupAgent::stats(Peer peer) const { return group().peers().stats(rank_of(peer)); }
 
+AgentStats ProcessGroupAgent::stats() const {
+  group().peers();
+  return group_->stats();
+}
+
 }  // namespace tensorcall

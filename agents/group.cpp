@@ -12,6 +12,7 @@
 #include "agents/referencing.h"
 #include "agents/settings.h"
 #include "agents/token.h"
+#include "agents/watched.h"
 #include "core/interruption.h"
 #include "core/views.h"
 #include "transport/tcp/tcp_transport.h"
@@ -61,7 +62,9 @@ void Group::shutdown(Duration timeout) {
   }
   const std::lock_guard lock(mutex_);
   if (!membership_ && engine_->closing()) return;
+  is_in_shutdown_ = true;
   try {
+    const core::TraceScope waiting(engine_->tracer().get(), core::Category::wait, "shutdown");
     // One that was put out of its group has nothing to wait for, and learns that here.
     if (membership_ && (!options_.elastic || engine_->closing())) {
       membership_->shutdown(core::after(timeout));
@@ -83,6 +86,13 @@ Buffer Group::allocate(std::size_t size, Device device) {
   const bool can_share = std::find(transports_.begin(), transports_.end(), shm_) != transports_.end();
   std::optional<Buffer> shared = can_share ? shm_->allocate(size) : std::nullopt;
   return shared ? std::move(*shared) : engine_->pool().allocate(size);
+}
+
+AgentStats Group::stats() const {
+  AgentStats stats{.host_pool_bytes = engine_->pool().idle_bytes(), .shared_pool_bytes = shm_->pool_bytes(), .cuda_pool_bytes = cuda_->pool_bytes()};
+  engine_->scheduler().add_to(stats);
+  peers_->add_to(stats);
+  return stats;
 }
 
 agents::Peers& Group::peers() const {
@@ -142,7 +152,7 @@ Value Group::local(const Value& reference, Duration timeout) const {
   return outcome->value;
 }
 
-std::vector<Value> Group::collect(const Caller& caller, std::string what, std::vector<int> ranks,
+std::vector<Value> Group::collect(const Caller& caller, const std::string& what, std::vector<int> ranks,
                                   std::optional<int> root, const Value& own) const {
   peers();
   if (engine_->closing())
@@ -162,7 +172,8 @@ std::vector<Value> Group::collect(const Caller& caller, std::string what, std::v
       throw UsageError(fmt::format("the ranks of a {} lack rank {}, which takes part", what, needed));
   }
   const Duration timeout = caller.options_.timeout.value_or(options_.call_timeout);
-  return collectives_->run(caller, {std::move(what), std::move(ranks), rank(), root, timeout}, own);
+  const core::TraceScope waiting(engine_->tracer().get(), core::Category::wait, what);
+  return collectives_->run(caller, {what, std::move(ranks), rank(), root, timeout}, own);
 }
 
 Group::Transports Group::choose_transports() const {
@@ -218,11 +229,10 @@ std::shared_ptr<Transport> Group::rendezvous_transport() const {
       "rendezvous_transport is '{}', but must be tcp or the name of one of custom_transports", name));
 }
 
-// The purpose keeps a rank that is looking for rank 0 from mistaking another listener of the group for it.
 std::shared_ptr<agents::Authenticator> Group::make_authenticator(const agents::Secret& secret,
-                                                                 std::string_view purpose) {
+                                                                 std::string group_id) {
   agents::Credentials credentials{secret.token,
-                                  fmt::format("{} {} {}", purpose, options_.master_port, options_.job_id),
+                                  std::move(group_id),
                                   options_.rank,
                                   {options_.credit_bytes, options_.limits, options_.heartbeat_timeout},
                                   incarnation_};
@@ -237,7 +247,7 @@ std::shared_ptr<agents::Authenticator> Group::make_authenticator(const agents::S
 void Group::enter(core::Time deadline) {
   using agents::Purpose;
   const agents::Secret secret = agents::secret_of(options_);
-  const auto for_members = make_authenticator(secret, "calls");
+  const auto for_members = make_authenticator(secret, agents::group_id("calls", options_));
   peers_ = std::make_shared<agents::Peers>(
       engine_, roster_, agents::Dialler(engine_, for_members, transports_, Purpose::calls), cuda_, options_);
   agents::enable_references(engine_, peers_, roster_, incarnation_, options_);
@@ -251,7 +261,7 @@ void Group::enter(core::Time deadline) {
   std::ranges::copy_if(transports_, std::back_inserter(for_control),
                        [&](const auto& each) { return each != tcp_; });
   const auto for_rendezvous = [this, secret](const std::string& nonce) {
-    return make_authenticator(secret, "rendezvous" + nonce);
+    return make_authenticator(secret, agents::group_id("rendezvous" + nonce, options_));
   };
   agents::Seat seat{{options_, engine_, for_rendezvous_, for_rendezvous},
                     std::make_shared<agents::Mailbox>(),
@@ -269,6 +279,8 @@ void Group::enter(core::Time deadline) {
     if (!options_.elastic && !roster_->rank_named(name))
       throw UsageError(fmt::format("device_maps names '{}', but no member of the group has that name", name));
   }
+  if (const auto& tracer = engine_->tracer()) tracer->start(rank(), options_.name, agents::make_sampler(*tracer));
+  listen_for_observers(secret);
   membership_->start();
   joined_.store(true, std::memory_order_release);
   peers_->serve();
@@ -287,7 +299,8 @@ agents::Listing Group::listen(agents::Authenticator& authenticator,
     try {
       auto listener = agents::listen_on_first_free(
           authenticator, *transport, host, in_range ? agents::call_ports(options_) : agents::Ports{0},
-          [peers = peers_, engine = engine_, mailbox, name](agents::Admission admission) {
+          [this, peers = peers_, engine = engine_, mailbox, name](agents::Admission admission) {
+            if (admission.purpose == agents::Purpose::observing) return agents::answer_observer(*this, std::move(admission));
             if (admission.purpose == agents::Purpose::calls) return peers->admit(name, std::move(admission));
             mailbox->open(*engine, std::move(admission));
           });
@@ -301,6 +314,18 @@ agents::Listing Group::listen(agents::Authenticator& authenticator,
     }
   }
   return self;
+}
+
+// A group runs just as well unobserved.
+void Group::listen_for_observers(const agents::Secret& secret) {
+  if (rank() != 0 || options_.world_size == 1 || options_.dial_only) return;
+  try {
+    listeners_.push_back(agents::listen_on_first_free(
+        *make_authenticator(secret, agents::observers_group_id(options_)), *tcp_, agents::rendezvous_host(options_), agents::observer_ports(options_),
+        [this](agents::Admission admission) { agents::answer_observer(*this, std::move(admission)); }));
+  } catch (const Error& error) {
+    engine_->logger().log(LogLevel::info, "top and doctor cannot attach to this group: {}", error.what());
+  }
 }
 
 // An elastic group waits for nobody, so this member only sees its own calls out. Two looks with the same
@@ -329,6 +354,7 @@ void Group::disconnect() noexcept {
     if (const auto authenticator = each.lock()) authenticator->close();
   }
   engine_->close("this agent has left its group");
+  if (engine_->tracer()) engine_->tracer()->finish();
 }
 
 void Group::leave() noexcept {

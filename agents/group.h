@@ -53,6 +53,10 @@ class Group {
   void find_streams_with(std::function<void*(int)> find);
   static constexpr auto kHandOverTo = transport::CudaTransport::hand_over_to;
 
+  // From when it listens.
+  AgentStats stats() const;
+  bool is_in_shutdown() const noexcept { return is_in_shutdown_; }
+
   // These throw UsageError before `join`, and `callee` and `keep` also after leaving.
   agents::Peers& peers() const;
   std::vector<Member> members() const;
@@ -62,7 +66,7 @@ class Group {
   Value keep(const Value& value) const;
   Value local(const Value& reference, Duration timeout) const;
   // The values of `root`, or else of all `ranks`, in rank order.
-  std::vector<Value> collect(const Caller& caller, std::string what, std::vector<int> ranks,
+  std::vector<Value> collect(const Caller& caller, const std::string& what, std::vector<int> ranks,
                              std::optional<int> root, const Value& own) const;
 
  private:
@@ -72,10 +76,11 @@ class Group {
   std::shared_ptr<Transport> tensorpipe_if_wanted() const;
   std::shared_ptr<Transport> rendezvous_transport() const;
   std::shared_ptr<agents::Authenticator> make_authenticator(const agents::Secret& secret,
-                                                            std::string_view purpose);
+                                                            std::string group_id);
   void enter(core::Time deadline);
   agents::Listing listen(agents::Authenticator& authenticator,
                          const std::shared_ptr<agents::Mailbox>& mailbox);
+  void listen_for_observers(const agents::Secret& secret);
   void drain(core::Time deadline);
 
   const Options options_;
@@ -90,6 +95,7 @@ class Group {
   const std::shared_ptr<agents::Roster> roster_;
   const std::unique_ptr<agents::Collectives> collectives_;
   std::atomic<int> rank_;
+  std::atomic<bool> is_in_shutdown_{false};
 
   std::mutex authenticators_mutex_;
   std::vector<std::weak_ptr<agents::Authenticator>> authenticators_;

@@ -66,6 +66,7 @@ Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose,
   hello.incarnation = static_cast<std::int64_t>(credentials.incarnation);
   hello.heartbeat_timeout_ns = credentials.terms.heartbeat_timeout.count();
   hello.control = purpose == Purpose::control;
+  hello.observer = purpose == Purpose::observing;
   hello.dialled_host = approach_.dialled.host;
   hello.dialled_port = approach_.dialled.port;
   own_hello_ = serde::to_thrift(hello);
@@ -148,12 +149,12 @@ void Handshake::take_hello(const std::string& hello, const wire::Hello& offer) {
   peer_hello_ = hello;
   peer_rank_ = offer.rank;
   peer_incarnation_ = static_cast<std::uint64_t>(offer.incarnation);
-  peer_purpose_ = offer.control ? Purpose::control : Purpose::calls;
+  peer_purpose_ = offer.observer ? Purpose::observing : offer.control ? Purpose::control : Purpose::calls;
   peer_terms_ = {static_cast<std::uint64_t>(offer.credit_bytes),
                  {.max_message_bytes = static_cast<std::uint64_t>(offer.max_message_bytes),
                   .max_metadata_bytes = static_cast<std::uint64_t>(offer.max_metadata_bytes),
                   .max_tensors = static_cast<std::uint64_t>(offer.max_tensors)},
-                 Duration(offer.heartbeat_timeout_ns)};
+                 Duration(offer.heartbeat_timeout_ns), serde::function_id(own_hello_), serde::function_id(peer_hello_)};
 }
 
 // As much of a Hello as tells whether two agents can talk at all.

@@ -28,6 +28,15 @@ Ports ports_of(PortRange range) {
   return ports;
 }
 
+Ports ports_after(int master_port, int skipped) {
+  Ports ports;
+  for (int i = skipped + 1; i <= skipped + kPortCount; ++i) {
+    const int port = master_port + i * kPortStep;
+    ports.push_back(static_cast<std::uint16_t>(port <= 65535 ? port : port - 65536 + kLowestPort));
+  }
+  return ports;
+}
+
 }  // namespace
 
 std::string call_host(const Options& options) {
@@ -52,18 +61,15 @@ Ports call_ports(const Options& options) {
 
 Ports rendezvous_ports(const Options& options) {
   if (options.rendezvous_port != 0) return {static_cast<std::uint16_t>(options.rendezvous_port)};
-  Ports ports;
   if (meets_through_store(options)) {
-    ports = ports_of(options.port_range);
+    Ports ports = ports_of(options.port_range);
     std::ranges::reverse(ports);
     return ports;
   }
-  for (int i = 1; i <= kPortCount; ++i) {
-    const int port = options.master_port + i * kPortStep;
-    ports.push_back(static_cast<std::uint16_t>(port <= 65535 ? port : port - 65536 + kLowestPort));
-  }
-  return ports;
+  return ports_after(options.master_port, 0);
 }
+
+Ports observer_ports(const Options& options) { return ports_after(options.master_port, kPortCount); }
 
 std::unique_ptr<Listener> listen_on_first_free(Authenticator& authenticator, Transport& transport,
                                                const std::string& host, const Ports& ports,

@@ -19,6 +19,8 @@ std::string rendezvous_host(const Options& options);
 // In the order in which to try them. Port 0 lets the system pick.
 Ports call_ports(const Options& options);
 Ports rendezvous_ports(const Options& options);
+// Where rank 0 takes observers. The rendezvous port is freed after `join`, for the next group.
+Ports observer_ports(const Options& options);
 
 // Throws the last port's error if all fail.
 std::unique_ptr<Listener> listen_on_first_free(Authenticator& authenticator, Transport& transport,

@@ -24,7 +24,9 @@ Peers::Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> 
       roster_(std::move(roster)),
       dialler_(std::move(dialler)),
       cuda_(std::move(cuda)),
-      own_terms_{options.credit_bytes, options.limits} {}
+      own_terms_{options.credit_bytes, options.limits} {
+  own_terms_.own_tag = own_terms_.peer_tag = serde::function_id(core::random_bytes(8));
+}
 
 // A peer may learn the roster first, and call at once. Its handler here may need the roster too.
 void Peers::admit(const std::string& transport, Admission admission) {
@@ -77,11 +79,47 @@ std::shared_ptr<rpc::Link> Peers::link_to(int rank) {
 }
 
 PeerStats Peers::stats(int rank) {
+  rpc::Ledger ledger;
+  return stats(rank, ledger);
+}
+
+void Peers::add_to(AgentStats& stats) {
+  rpc::Ledger all;
+  for (const int rank : known_ranks()) {
+    rpc::Ledger ledger;
+    PeerStats own = this->stats(rank, ledger);
+    all.add(ledger);
+    if (!own.functions.empty()) stats.peers[rank] = std::move(own);
+  }
+  stats.functions = all.by_function();
+  for (const auto& [rank, peer] : stats.peers) {
+    for (const auto& [name, function] : peer.functions) {
+      const auto total = stats.functions.find(name);
+      if (total == stats.functions.end() || peer.transport.empty()) continue;
+      std::vector<std::string>& transports = total->second.transports;
+      if (std::ranges::count(transports, peer.transport) == 0) transports.push_back(peer.transport);
+    }
+  }
+}
+
+// `ledger` is empty, and gets the peer's calls.
+PeerStats Peers::stats(int rank, rpc::Ledger& ledger) {
   Entry& entry = *entries_.find(rank);
-  const Lock lock(entry.mutex);
+  Lock lock(entry.mutex);
   PeerStats stats = entry.stats;
-  for (const auto& link : entry.links) link->add_stats(stats);
+  ledger.add(entry.ledger);
+  for (const auto& link : entry.links) link->add_stats(stats, ledger);
+  lock.unlock();
   entry.cuda_tally->add_to(stats);
+  const FunctionStats all = ledger.in_all();
+  stats.made = all.made;
+  stats.served = all.served;
+  stats.sent.payload_bytes = all.made.sent.payload_bytes + all.served.sent.payload_bytes;
+  stats.received.payload_bytes = all.made.received.payload_bytes + all.served.received.payload_bytes;
+  stats.functions = ledger.by_function();
+  for (auto& [name, function] : stats.functions) {
+    if (!stats.transport.empty()) function.transports = {stats.transport};
+  }
   return stats;
 }
 
@@ -175,7 +213,7 @@ std::vector<int> Peers::known_ranks() {
 void Peers::forget_closed_links(Entry& entry) {
   std::erase_if(entry.links, [&](const auto& link) {
     const bool over = link->closed() && link.use_count() == 1;
-    if (over) link->add_stats(entry.stats);
+    if (over) link->add_stats(entry.stats, entry.ledger);
     return over;
   });
 }

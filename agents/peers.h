@@ -37,6 +37,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   bool knows(std::int64_t rank) const noexcept { return entries_.find(rank) != nullptr; }
   std::shared_ptr<rpc::Link> link_to(int rank);
   PeerStats stats(int rank);
+  void add_to(AgentStats& stats);
   // For a peer that has asked.
   void dial_back(int rank, std::function<void(std::string)> on_refusal);
   void on_no_dial_back(int rank, const std::string& reason);
@@ -67,6 +68,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
     std::vector<std::shared_ptr<rpc::Link>> links;
     // With the counts of the links that are no longer listed.
     PeerStats stats;
+    rpc::Ledger ledger;
     const std::shared_ptr<transport::cuda::Tally> cuda_tally = std::make_shared<transport::cuda::Tally>();
   };
 
@@ -79,6 +81,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   using Lock = std::unique_lock<rpc::PoliteMutex>;
 
   std::shared_ptr<rpc::Link> open(Entry& entry, Lock& lock);
+  PeerStats stats(int rank, rpc::Ledger& ledger);
   std::vector<int> known_ranks();
   static void forget_closed_links(Entry& entry);
   std::shared_ptr<rpc::Link> add_link(Entry& entry);
@@ -94,7 +97,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   const std::shared_ptr<const Roster> roster_;
   const Dialler dialler_;
   const std::shared_ptr<const transport::CudaTransport> cuda_;
-  const rpc::Terms own_terms_;
+  rpc::Terms own_terms_;
   int own_rank_ = -1;
   AskToDialBack ask_to_dial_back_;
   RankTable<Entry> entries_;

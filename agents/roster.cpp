@@ -66,6 +66,12 @@ std::optional<Listing> Roster::find(int rank) const {
   return listing != nullptr ? std::optional(listing->with_hosts(home_)) : std::nullopt;
 }
 
+std::optional<Listing> Roster::find_as_listed(int rank) const {
+  const std::lock_guard lock(mutex_);
+  const Listing* listing = at(rank);
+  return listing != nullptr ? std::optional(*listing) : std::nullopt;
+}
+
 std::optional<int> Roster::rank_named(std::string_view name) const {
   const std::lock_guard lock(mutex_);
   const auto found = by_name_.find(name);

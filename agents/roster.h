@@ -57,6 +57,8 @@ class Roster {
 
   // With no host empty.
   std::optional<Listing> find(int rank) const;
+  // With an empty host for rank 0's machine, for one who has another address for that.
+  std::optional<Listing> find_as_listed(int rank) const;
   std::optional<int> rank_named(std::string_view name) const;
   std::optional<int> rank_of_incarnation(std::uint64_t incarnation) const;
   std::optional<Standing> standing_of(std::uint64_t incarnation) const;

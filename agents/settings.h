@@ -20,6 +20,11 @@ inline bool meets_through_store(const Options& options) {
   return options.store || !options.rendezvous_file.empty();
 }
 
+// The purpose keeps a rank that is looking for rank 0 from mistaking another listener of the group for it.
+inline std::string group_id(const std::string& purpose, const Options& options) {
+  return purpose + " " + std::to_string(options.master_port) + " " + options.job_id;
+}
+
 // Without the white space that editors and shells leave around a setting.
 std::string_view trimmed(std::string_view text);
 

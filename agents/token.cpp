@@ -22,16 +22,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-fs::path token_path() {
-  if (const char* config = std::getenv("XDG_CONFIG_HOME"); config != nullptr && *config == '/') {
-    return fs::path(config) / "tensorcall" / "token";
-  }
-  std::array<char, PATH_MAX> home{};
-  std::size_t size = home.size();
-  if (uv_os_homedir(home.data(), &size) != 0 || size == 0) throw Error("this user has no home directory");
-  return fs::path(home.data()) / ".config" / "tensorcall" / "token";
-}
-
 // Ranks race to do this. Linking a finished file into place lets exactly one win, also on NFS.
 void create(const fs::path& path) {
   const std::string action = "cannot create " + path.string();
@@ -77,6 +67,16 @@ std::string user_token() {
 }
 
 }  // namespace
+
+fs::path token_path() {
+  if (const char* config = std::getenv("XDG_CONFIG_HOME"); config != nullptr && *config == '/') {
+    return fs::path(config) / "tensorcall" / "token";
+  }
+  std::array<char, PATH_MAX> home{};
+  std::size_t size = home.size();
+  if (uv_os_homedir(home.data(), &size) != 0 || size == 0) throw Error("this user has no home directory");
+  return fs::path(home.data()) / ".config" / "tensorcall" / "token";
+}
 
 Secret secret_of(const Options& options) {
   Secret secret{options.token.empty() ? user_token() : options.token};

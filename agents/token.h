@@ -1,6 +1,7 @@
 // The secret of a group.
 #pragma once
 
+#include <filesystem>
 #include <memory>
 #include <string>
 
@@ -15,6 +16,9 @@ struct Secret {
   // Null without TLS.
   std::shared_ptr<const transport::TlsKey> tls_key;
 };
+
+// The user's token file. Throws Error without a home directory.
+std::filesystem::path token_path();
 
 // If the options name no token, reads the user's token file, making it first if there is none. Throws
 // JoinError.

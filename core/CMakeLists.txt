@@ -15,7 +15,9 @@ tensorcall_layer(core
     system.cpp
     tensor.cpp
     timer.cpp
+    trace_format.cpp
+    tracer.cpp
     value.cpp
     views.cpp
-  LINKS fmt::fmt Threads::Threads PkgConfig::tensorcall_uv)
+  LINKS fmt::fmt nlohmann_json::nlohmann_json Threads::Threads PkgConfig::tensorcall_uv)
 include(values.cmake)

@@ -23,6 +23,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/pickle_check.cpp
   native/references.cpp
   native/served_call.cpp
+  native/spans.cpp
   native/streams.cpp
   native/to_python.cpp
   native/torch.cpp

@@ -6,8 +6,10 @@ tensorcall_layer(rpc
     engine.cpp
     failure.cpp
     gifts.cpp
+    ledger.cpp
     link.cpp
     link_calling.cpp
+    link_counting.cpp
     link_references.cpp
     link_serving.cpp
     link_watching.cpp

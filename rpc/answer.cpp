@@ -84,11 +84,11 @@ Duration Answer::remaining() const noexcept {
 
 int Answer::caller() const noexcept { return link_->peer_rank(); }
 
-void Answer::on_wait() noexcept { link_->free_credit(swap(credit_, 0), false); }
+void Answer::on_wait() noexcept { link_->free_credit(swap(credit_, 0), nullptr); }
 
 void Answer::on_handler_end() noexcept {
   if (one_way_ || credit_.load(std::memory_order_relaxed) != 0)
-    link_->free_credit(swap(credit_, 0), one_way_);
+    link_->free_credit(swap(credit_, 0), one_way_ ? this : nullptr);
 }
 
 // Relaxed: one thread gets the old value, which stands for no other data. Unless a Responder is about, there
@@ -109,13 +109,16 @@ void Answer::send(const Value& result, std::optional<Mode> mode) {
   serde::Preamble preamble{.kind = serde::Kind::reply, .id = id};
   Frame frame;
   Cargo cargo;
+  {
+  const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
   serde::encode({&result, result.is_none() ? 0U : 1U}, {mode, engine.checksums(), &cargo.listed}, preamble,
                 frame);
+  }
   if (!cargo.listed.empty()) cargo.load(engine.references(), nullptr, {}, preamble, frame);
   keep_shared_gifts({&result, 1}, frame);
   transport::check_outgoing(frame, link_->peer_intake());
   engine.stage(frame);
-  link_->answer(preamble, frame, swap(credit_, 0), &cargo);
+  link_->answer(*this, preamble, frame, swap(credit_, 0), &cargo);
 }
 
 void Answer::send(const Failure& failure) noexcept {
@@ -129,7 +132,7 @@ void Answer::send(const Failure& failure) noexcept {
                            .function = function_id_};
   Frame frame;
   encode_failure(failure, link_->peer_intake().limits.max_message_bytes, preamble, frame);
-  link_->answer(preamble, frame, swap(credit_, 0), nullptr);
+  link_->answer(*this, preamble, frame, swap(credit_, 0), nullptr);
 }
 
 }  // namespace rpc

@@ -9,6 +9,7 @@
 
 #include "core/clock.h"
 #include "rpc/failure.h"
+#include "rpc/ledger.h"
 #include "rpc/references/references.h"
 #include "rpc/registry.h"
 
@@ -57,6 +58,7 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   // For the link's table, which lists it until it is answered, unless it is one-way.
   const std::uint64_t id;
   Answer* next = nullptr;
+  Timing timing;
   // Null unless the result stays here, as the value of a reference. Set before the handler runs.
   std::unique_ptr<const References::Maker> maker;
 

@@ -28,6 +28,7 @@ void Call::execute(std::unique_ptr<detail::Task> task) noexcept {
 Value Call::take() {
   rethrow();
   if (preamble.kind == serde::Kind::failure) decode_failure(frame).raise(describe());
+  const core::TraceScope decoding(link->tracer(), core::Category::decode, function);
   detail::Values values;
   try {
     serde::decode(preamble, frame, link->engine().intake().limits, values,

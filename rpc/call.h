@@ -11,6 +11,7 @@
 #include <tensorcall/frame.h>
 
 #include "core/clock.h"
+#include "rpc/ledger.h"
 #include "rpc/references/cargo.h"
 #include "serde/preamble.h"
 
@@ -48,6 +49,7 @@ struct Call : detail::PendingReply {
   // Null unless that has references.
   detail::Ref<Cargo> cargo;
 
+  Timing timing;
   // 0 while the call is in the backlog.
   std::uint64_t id = 0;
   std::uint64_t charge = 0;

@@ -13,6 +13,7 @@ using detail::CallStyle;
 
 Engine::Engine(const Options& options, std::function<void(Frame&)> stage)
     : logger_(options),
+      tracer_(options.trace.empty() ? nullptr : std::make_shared<core::Tracer>(options.trace, logger_)),
       call_timeout_(options.call_timeout),
       heartbeat_timeout_(options.heartbeat_timeout),
       backlog_bytes_(options.backlog_bytes),
@@ -25,7 +26,9 @@ Engine::Engine(const Options& options, std::function<void(Frame&)> stage)
               }},
       control_intake_{{.max_message_bytes = std::uint64_t{64} << 20, .max_tensors = 1}},
       poller_(std::make_shared<Poller>()),
-      scheduler_(std::make_shared<Scheduler>(poller_, options.max_running_handlers)) {}
+      scheduler_(std::make_shared<Scheduler>(poller_, options.max_running_handlers)) {
+  scheduler_->trace_with(tracer_);
+}
 
 // The timers only post tasks, so that the event loop never takes a link's lock or frees a user's memory.
 void Engine::start(core::EventLoop& loop, std::function<void()> trim) {
@@ -83,6 +86,7 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
   auto call = detail::make_ref<Call>(std::move(callee.link), function);
   std::vector<Value> references;
   try {
+    const core::TraceScope encoding(tracer_.get(), core::Category::encode, function);
     serde::encode(arguments, {options.mode, checksums_, &references}, call->preamble, call->frame);
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
@@ -92,6 +96,7 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
 }
 
 Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& options) const {
+  const core::TraceScope encoding(tracer_.get(), core::Category::encode);
   Encoded encoded;
   serde::encode(arguments, {options.mode, checksums_, &encoded.references}, encoded.preamble, encoded.frame);
   return encoded;

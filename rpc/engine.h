@@ -108,6 +108,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Registry& registry() noexcept { return registry_; }
   core::BufferPool& pool() noexcept { return pool_; }
   const core::Logger& logger() const noexcept { return logger_; }
+  // Null if the agent is not traced.
+  const std::shared_ptr<core::Tracer>& tracer() const noexcept { return tracer_; }
   const Intake& intake() const noexcept { return intake_; }
   // The user's limits are for calls, and must not keep a group from forming.
   const Intake& control_intake() const noexcept { return control_intake_; }
@@ -126,6 +128,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void maintain();
 
   const core::Logger logger_;
+  const std::shared_ptr<core::Tracer> tracer_;
   const Duration call_timeout_;
   const Duration heartbeat_timeout_;
   const std::uint64_t backlog_bytes_;

@@ -26,13 +26,6 @@ void count(PeerStats::Direction& direction, const serde::Preamble& preamble) noe
   if (preamble.kind <= Kind::reply) ++direction.messages_by_mode[static_cast<std::size_t>(preamble.mode)];
 }
 
-void accumulate(PeerStats::Direction& total, const PeerStats::Direction& part,
-                std::uint64_t open_bytes) noexcept {
-  total.wire_bytes += part.wire_bytes + open_bytes;
-  for (std::size_t i = 0; i < part.messages_by_mode.size(); ++i)
-    total.messages_by_mode[i] += part.messages_by_mode[i];
-}
-
 }  // namespace
 
 Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Control control,
@@ -42,12 +35,15 @@ Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Cont
       peer_rank_(peer_rank),
       peer_incarnation_(peer_incarnation),
       control_(std::move(control)),
+      tracer_(control_.on_message ? nullptr : engine_->tracer().get()),
       replies_(engine_->credit_bytes()) {}
 
 void Link::attach(std::unique_ptr<Connection> connection, const Terms& terms) noexcept {
   locked([&] {
     if (closed()) return;
     peer_intake_.limits = terms.limits;
+    own_tag_ = terms.own_tag;
+    peer_tag_ = terms.peer_tag;
     heard_ = true;
     engine_->beat_for(terms.heartbeat_timeout);
     account_ = CreditAccount(terms.credit_bytes);
@@ -85,15 +81,6 @@ void Link::maintain() noexcept {
     (*channel_)->trim();
     calls_.trim();
     unanswered_.trim();
-  });
-}
-
-void Link::add_stats(PeerStats& stats) noexcept {
-  locked([&] {
-    const Connection::Traffic traffic = channel_ ? (*channel_)->traffic() : Connection::Traffic();
-    accumulate(stats.sent, stats_.sent, traffic.sent);
-    accumulate(stats.received, stats_.received, traffic.received);
-    stats.failed_sends += stats_.failed_sends;
   });
 }
 
@@ -153,6 +140,7 @@ void Link::end_wait() noexcept {
 
 // Follows `begin_wait`, and ends that wait.
 bool Link::spin_then_sleep(detail::Pending& result, Duration timeout) noexcept {
+  const core::TraceScope waiting(tracer_, core::Category::wait, {}, peer_rank_);
   core::Time now = core::Clock::now();
   const core::Time deadline = core::after(timeout, now);
   Spinner spinner(now);
@@ -200,7 +188,7 @@ Duration Link::patience() const noexcept {
   return std::min<Duration>(150us + Duration(last_bytes_sent_.load(std::memory_order_relaxed) / 2), 2ms);
 }
 
-Link::Activity Link::pump() {
+Link::Activity Link::move_frames() {
   if (!channel_) return Activity::none;
   Activity activity = Activity::none;
   if ((*channel_)->flush(written_)) {
@@ -236,6 +224,7 @@ void Link::retire_written() {
 
 void Link::receive(const serde::Preamble& preamble, Frame& frame) {
   count(stats_.received, preamble);
+  if (tracer_ != nullptr) tracer_->bytes_received.fetch_add(sizeof preamble + preamble.body_bytes, std::memory_order_relaxed);
   switch (preamble.kind) {
     case Kind::request:
     case Kind::one_way:
@@ -300,7 +289,10 @@ bool Link::transmit(serde::Preamble& preamble, Frame& frame, bool more) {
   serde::write_preamble(preamble, frame);
   count(stats_.sent, preamble);
   if (preamble.kind <= Kind::reply) last_bytes_sent_.store(preamble.body_bytes, std::memory_order_relaxed);
+  const bool is_traced = tracer_ != nullptr && preamble.kind <= Kind::failure;
+  const core::Time start = is_traced ? core::Clock::now() : core::Time();
   const bool done = (*channel_)->send(frame, more);
+  if (is_traced) trace_departure(preamble, start);
   // A frame that is held may be withdrawn, or be slow, so the credit in it does not count as returned.
   if (done) credit_.mark_told();
   return done;

@@ -19,6 +19,7 @@
 #include <tensorcall/stats.h>
 #include <tensorcall/transport.h>
 
+#include "core/tracer.h"
 #include "rpc/arrival_order.h"
 #include "rpc/call.h"
 #include "rpc/channel.h"
@@ -37,6 +38,9 @@ struct Terms {
   std::uint64_t credit_bytes = 0;
   Limits limits;
   Duration heartbeat_timeout = kNoTimeout;
+  // Random numbers that both ends know, by which a trace tells this connection's calls from all others.
+  std::uint64_t own_tag = 0;
+  std::uint64_t peer_tag = 0;
 };
 
 class Link final : public Source, public std::enable_shared_from_this<Link> {
@@ -69,7 +73,14 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   bool wait(detail::Pending& result, Duration timeout) noexcept;
   // About once a second.
   void maintain() noexcept;
-  void add_stats(PeerStats& stats) noexcept;
+
+  // link_counting.cpp: statistics and the trace.
+
+  void add_stats(PeerStats& stats, Ledger& ledger) noexcept;
+  // Null if the agent is not traced.
+  core::Tracer* tracer() const noexcept { return tracer_; }
+  // Within the handler's span.
+  void trace_handler_start(const Answer& answer) const noexcept;
 
   // link_calling.cpp: this agent's calls. Each takes an encoded call.
 
@@ -92,8 +103,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   const Intake& peer_intake() const noexcept { return peer_intake_; }
   // Sends a reply or a failure, and returns when its memory is no longer needed. The cargo may be null.
-  void answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit, const Cargo* cargo) noexcept;
-  void free_credit(std::uint64_t credit, bool one_way_finished) noexcept;
+  void answer(const Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit, const Cargo* cargo) noexcept;
+  void free_credit(std::uint64_t credit, const Answer* finished_one_way) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
   // Moves from the request and returns true if it must wait until the peer has read earlier replies.
   bool pauses(Request& request) noexcept {
@@ -151,7 +162,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   bool spin_then_sleep(detail::Pending& result, Duration timeout) noexcept;
   void wait_while_writing(detail::Pending& written) noexcept;
   Duration patience() const noexcept;
-  Activity pump();
+  Activity pump() { return tracer_ == nullptr ? move_frames() : traced_pump(); }
+  Activity move_frames();
   void retire_written();
   void receive(const serde::Preamble& preamble, Frame& frame);
   void on_control(std::uint64_t id, const Frame& frame);
@@ -190,6 +202,16 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   void on_leaving();
 
+  void trace_departure(const serde::Preamble& preamble, core::Time start) const noexcept;
+  Activity traced_pump();
+  Timing start_timing(Account& account, Tally& tally) const noexcept;
+  void count_call(Call& call);
+  void count_end(Call& call, bool has_failed);
+  void count_reply(const Call& call) noexcept;
+  Timing count_request(const Function* function, const serde::Preamble& preamble, const Frame& frame);
+  static void count_answer(const Answer& answer, const serde::Preamble& preamble, const Frame& frame);
+  static void count_one_way_end(const Answer& answer);
+
   // link_references.cpp
   void hold_until_acknowledged(serde::Kind acknowledgement, std::uint64_t id, const Cargo& cargo);
   detail::Ref<Cargo> unload(serde::Kind acknowledgement, const serde::Preamble& preamble, const Frame& frame);
@@ -200,15 +222,22 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   const int peer_rank_;
   const std::uint64_t peer_incarnation_;
   const Control control_;
+  core::Tracer* const tracer_;
 
   PoliteMutex mutex_;
   std::optional<Channel> channel_;
   // Written once, before any request arrives.
   Intake peer_intake_;
+  std::uint64_t own_tag_ = 0;
+  std::uint64_t peer_tag_ = 0;
   std::string close_reason_;
   // Threads that poll the connection: the leader, and those that wait for a result.
   int watchers_ = 0;
-  PeerStats stats_;
+  struct {
+    PeerStats::Direction sent, received;
+    std::uint64_t failed_sends = 0;
+  } stats_;
+  Ledger ledger_;
   std::uint64_t write_steps_ = 0;
   std::vector<Frame> written_;
   std::unique_ptr<Aftermath> aftermath_;

@@ -41,6 +41,7 @@ void Link::fail(Ref<Call> call, const std::string& what, bool may_have_run) {
   const std::string message =
       fmt::format("the {}{} {}", call->is_one_way() ? "one-way " : "", call->describe(), what);
   if (call->is_one_way()) count_failed_sends(1, message);
+  count_end(*call, true);
   aftermath().frames.push_back(std::move(call->frame));
   call->cargo = {};
   // On its own line, so that no temporary shares the text once another thread can see it.
@@ -60,6 +61,7 @@ void Link::fail_as_lost(Ref<Call> call, const std::string& reason) {
 // Under the lock, so that a continuation is queued before the link can look idle. The call itself may hold
 // the last reference to a result, and is released later.
 void Link::finish(Ref<Call> call) noexcept {
+  count_end(*call, call->preamble.kind == Kind::failure);
   call->finish();
   call->next = finished_;
   finished_ = call.leak();
@@ -69,6 +71,7 @@ void Link::finish(Ref<Call> call) noexcept {
 void Link::call(Call& call) noexcept {
   const Scheduler::Waiting waiting;
   locked([&] {
+    count_call(call);
     begin_wait();
     submit(call);
   });
@@ -77,6 +80,7 @@ void Link::call(Call& call) noexcept {
 
 void Link::call_async(Call& call) noexcept {
   locked([&] {
+    count_call(call);
     if (has_room_for(call)) return submit(call);
     fail<OverloadedError>(
         Ref<Call>::to(call),
@@ -91,7 +95,7 @@ void Link::send(Call& call, Duration patience) noexcept {
   const bool large = bytes_on_host(call.frame) > kCopyRatherThanWait;
   for (Ref<detail::Pending> room;;) {
     locked([&] {
-      room = {};
+      if (!std::exchange(room, {})) count_call(call);
       if (has_room_for(call)) return submit(call);
       if (core::Clock::now() >= give_up)
         return fail<OverloadedError>(Ref<Call>::to(call), "was not sent: the backlog stayed full");
@@ -267,6 +271,7 @@ void Link::dispatch(Call& call, Duration remaining) {
   }
   if (call.cargo) hold_until_acknowledged(Kind::request_references_held, call.id, *call.cargo);
   call.held = true;
+  call.timing.account->made.add_sent(call.preamble, call.frame);
   if (transmit(call.preamble, call.frame, false)) on_request_written(call.id);
 }
 
@@ -280,6 +285,9 @@ void Link::drain_backlog() {
     const Ref<Call> call = std::move(backlog_.front());
     backlog_.pop_front();
     backlog_bytes_ -= call->charge;
+    if (tracer_ != nullptr) {
+      tracer_->record({.type = core::TraceEvent::Type::flight, .category = core::Category::queue, .name = "backlog", .function = call->function, .start = call->timing.start, .end = now, .id = reinterpret_cast<std::uintptr_t>(call.get()), .peer = peer_rank_});
+    }
     dispatch(*call, call->deadline - now);
     if (!call->frame.parts.empty()) aftermath().frames.push_back(std::move(call->frame));
   }
@@ -303,6 +311,7 @@ void Link::on_reply(const serde::Preamble& preamble, Frame& frame) {
   call->preamble = preamble;
   call->frame = std::move(frame);
   call->cargo = std::move(cargo);
+  count_reply(*call);
   finish(take_call(call->id));
 }
 
@@ -310,6 +319,7 @@ void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& fram
   const auto name = one_way_names_.find(preamble.function);
   const std::string function =
       name != one_way_names_.end() ? name->second : fmt::format("#{:x}", preamble.function);
+  ledger_.of(preamble.function, function).made.add_error();
   try {
     decode_failure(frame).raise(fmt::format("one-way call of '{}' on {}", function, peer_));
   } catch (const Error& error) {

@@ -5,13 +5,14 @@
 
 namespace tensorcall::rpc {
 
-void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
+void Link::answer(const Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
                   const Cargo* cargo) noexcept {
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;
   const bool more = engine_->scheduler().has_queued();
   locked([&] {
     const Answer* awaited = unanswered_.take(preamble.id);
+    count_answer(call, preamble, frame);
     if (!channel_) return;
     if (awaited != nullptr) {
       replies_.on_sent(awaited->function_id(), preamble.body_bytes);
@@ -35,10 +36,13 @@ void Link::answer(serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
   });
 }
 
-void Link::free_credit(std::uint64_t credit, bool one_way_finished) noexcept {
+void Link::free_credit(std::uint64_t credit, const Answer* finished_one_way) noexcept {
   locked([&] {
     credit_.free(credit);
-    one_ways_finished_ += one_way_finished ? 1 : 0;
+    if (finished_one_way != nullptr) {
+      ++one_ways_finished_;
+      count_one_way_end(*finished_one_way);
+    }
     if (channel_ && credit_.is_due()) return_credit();
   });
 }
@@ -53,8 +57,10 @@ void Link::on_request(const serde::Preamble& preamble, Frame& frame) {
   Function* function = engine_->registry().find(preamble.function);
   detail::Ref<Cargo> cargo;
   if (preamble.extension_bytes != 0) cargo = unload(serde::Kind::request_references_held, preamble, frame);
+  const Timing timing = count_request(function, preamble, frame);
   auto request =
       std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame), std::move(cargo));
+  request->answer().timing = timing;
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
   if (function != nullptr && function->options.serial && arrivals_.has_gap_before(preamble.id)) {
     parked_.emplace(preamble.id, std::move(request));

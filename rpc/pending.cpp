@@ -25,6 +25,7 @@ void Pending::finish() noexcept {
 bool Pending::sleep(Duration timeout) noexcept {
   if (ready() || timeout <= Duration::zero()) return ready();
   const rpc::Scheduler::Waiting waiting;
+  const core::TraceScope traced(rpc::Scheduler::tracer_of_this_thread(), core::Category::wait);
   return core::Interruption::wait(core::after(timeout), [&](core::Time until) {
     while (true) {
       const std::uint32_t state = state_.fetch_or(kSleeper, std::memory_order_acquire) | kSleeper;

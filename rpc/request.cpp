@@ -89,13 +89,24 @@ void Request::serve() {
     if (subject.failure) return answer_->refuse(*subject.failure);
     arguments.push_back(std::move(subject.value));
   }
+  core::Tracer* const tracer = answer_->link().tracer();
+  if (tracer != nullptr) trace_queue(*tracer);
+  {
+  const core::TraceScope decoding(tracer, core::Category::decode, function_->name);
   serde::decode(preamble_, frame_, engine.intake().limits, arguments,
                 cargo ? cargo->listed : std::span<const Value>());
+  }
   if (cargo) cargo->listed.clear();
   frame_.parts.clear();
   require_positional(arguments, *function_->handler);
   const Answer::Serving serving(*answer_);
+  const core::TraceScope handling(tracer, core::Category::handler, function_->name, answer_->caller());
+  if (tracer != nullptr) answer_->link().trace_handler_start(*answer_);
   function_->handler->invoke(arguments, *answer_);
+}
+
+void Request::trace_queue(core::Tracer& tracer) const noexcept {
+  tracer.record({.type = core::TraceEvent::Type::flight, .category = core::Category::queue, .function = function_->name, .start = answer_->timing.start, .end = core::Clock::now(), .id = reinterpret_cast<std::uintptr_t>(answer_.get()), .peer = answer_->caller()});
 }
 
 void Request::end() noexcept {

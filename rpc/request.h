@@ -5,6 +5,7 @@
 
 #include <tensorcall/frame.h>
 
+#include "core/tracer.h"
 #include "rpc/answer.h"
 #include "rpc/references/cargo.h"
 #include "serde/preamble.h"
@@ -28,6 +29,7 @@ class Request final : public Task {
  private:
   bool awaits_subject();
   void serve();
+  void trace_queue(core::Tracer& tracer) const noexcept;
   void end() noexcept;
 
   const detail::Ref<Answer> answer_;

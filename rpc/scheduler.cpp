@@ -160,6 +160,18 @@ void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
   }
 }
 
+void Scheduler::add_to(AgentStats& stats) {
+  const Lock lock(mutex_);
+  stats.queued_handlers = tasks_.size();
+  stats.running_handlers = running_;
+  stats.waiting_handlers = waiting_;
+}
+
+core::Tracer* Scheduler::tracer_of_this_thread() noexcept {
+  const Worker* self = own_worker();
+  return self != nullptr ? self->scheduler.tracer_.get() : nullptr;
+}
+
 std::optional<std::uint64_t> Scheduler::activity_if_idle() {
   const Lock lock(mutex_);
   if (!tasks_.empty() || running_ != 0 || waiting_ != 0) return std::nullopt;

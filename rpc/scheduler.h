@@ -16,7 +16,10 @@
 #include <optional>
 #include <thread>
 
+#include <tensorcall/stats.h>
+
 #include "core/timer.h"
+#include "core/tracer.h"
 #include "rpc/poller.h"
 #include "rpc/task_queue.h"
 
@@ -72,6 +75,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // For tasks that take turns at one lock, such as Python's. While those end quickly, more threads would only
   // slow them. Before `start`.
   void expect_shared_lock() noexcept { tasks_share_a_lock_ = true; }
+  // Before `start`. It may be null.
+  void trace_with(std::shared_ptr<core::Tracer> tracer) noexcept { tracer_ = std::move(tracer); }
   // Throws Error if the first threads cannot start.
   void start(core::EventLoop& loop);
   // Runs what is queued, and waits for the threads. After this, a task runs on the thread that posts it.
@@ -87,6 +92,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // If no handler or continuation is queued, running or waiting: how many there have been.
   std::optional<std::uint64_t> activity_if_idle();
 
+  void add_to(AgentStats& stats);
+
+  // That of the scheduler whose thread this is, or null.
+  static core::Tracer* tracer_of_this_thread() noexcept;
   bool owns_current_thread() const noexcept;
   // For the task on the current thread. Null ends it.
   static void observe_wait(WaitObserver* observer) noexcept;
@@ -121,6 +130,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   const int max_running_;
   const std::size_t max_threads_;
   bool tasks_share_a_lock_ = false;
+  std::shared_ptr<core::Tracer> tracer_;
 
   std::mutex mutex_;
   TaskQueue tasks_;

@@ -25,6 +25,8 @@ struct Hello {
   // From a dialer: where it believes the acceptor to listen.
   13: string dialled_host
   14: i32 dialled_port
+  // From a dialer: it is no member, and asks only for a Report.
+  15: bool observer
 }
 
 struct Greeting {
@@ -179,6 +181,16 @@ struct DialBack {
   1: i32 from_rank
   2: i32 to_rank
   3: string refusal
+}
+
+// The answer to any message of an observer's.
+struct Report {
+  1: binary job_id
+  2: binary rendezvous_file
+  // Those that are present.
+  3: list<Member> members
+  // A reply's head, with a dict of plain data.
+  4: binary figures
 }
 
 // Shutdown

@@ -1,5 +1,6 @@
 #include "serde/utf8.h"
 
+#include <algorithm>
 #include <bit>
 
 namespace tensorcall::serde {
@@ -43,6 +44,20 @@ bool is_utf8(ByteSpan text) noexcept {
     }
   }
   return true;
+}
+
+bool is_readable(std::string_view text) noexcept {
+  const auto is_surrogate = [](unsigned char lead, unsigned char next) {
+    return lead == 0xed && next >= 0xa0;
+  };
+  return is_utf8(std::as_bytes(std::span(text))) &&
+         std::ranges::adjacent_find(text, is_surrogate) == text.end();
+}
+
+std::string readable(std::string text) {
+  if (is_readable(text)) return text;
+  for (char& byte : text) byte = static_cast<unsigned char>(byte) > 127 ? '?' : byte;
+  return text;
 }
 
 }  // namespace tensorcall::serde

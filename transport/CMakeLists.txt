@@ -15,6 +15,7 @@ tensorcall_layer(transport
     cuda/lender.cpp
     cuda/mailbox.cpp
     cuda/memory.cpp
+    cuda/nvml.cpp
     cuda/pinned.cpp
     cuda/pool.cpp
     cuda/receiver.cpp

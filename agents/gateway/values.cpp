@@ -14,15 +14,6 @@ namespace {
   throw gateway_error(ErrorKind::BAD_REQUEST, reason);
 }
 
-// Most clients fail on a string that is not UTF-8, even for a lone surrogate.
-bool is_readable(std::string_view text) {
-  const auto is_surrogate = [](unsigned char lead, unsigned char next) {
-    return lead == 0xed && next >= 0xa0;
-  };
-  return serde::is_utf8(std::as_bytes(std::span(text))) &&
-         std::ranges::adjacent_find(text, is_surrogate) == text.end();
-}
-
 DType dtype_named(const std::string& name) {
   for (std::size_t i = 0; i != detail::kDTypeCount; ++i) {
     if (to_string(static_cast<DType>(i)) == name) return static_cast<DType>(i);
@@ -112,7 +103,7 @@ class ResultWriter {
   }
 
   static std::span<const std::byte> checked_text(const Value& value) {
-    if (!is_readable(value.text())) refuse("has text that is not UTF-8: return it as bytes");
+    if (!serde::is_readable(value.text())) refuse("has text that is not UTF-8: return it as bytes");
     return std::as_bytes(std::span(value.text()));
   }
 
@@ -171,12 +162,9 @@ class ResultWriter {
 }  // namespace
 
 idl::GatewayError gateway_error(ErrorKind::type kind, std::string message, bool may_have_run) {
-  if (!is_readable(message))
-    std::ranges::replace_if(
-        message, [](unsigned char byte) { return byte > 127; }, '?');
   idl::GatewayError error;
   error.kind = kind;
-  error.message = std::move(message);
+  error.message = serde::readable(std::move(message));
   error.may_have_run = may_have_run;
   return error;
 }

@@ -198,6 +198,7 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
   int rank_of(Peer peer) const;
   std::string name_of(Peer peer) const;
   PeerStats stats(Peer peer) const;
+  AgentStats stats() const;
   // Those that are present, by rank.
   std::vector<Member> members() const;
 

@@ -122,6 +122,8 @@ struct TENSORCALL_API Options {
   // How the others reach rank 0 to join: "tcp", or one of `custom_transports`, which gets master_addr as it
   // is.
   std::string rendezvous_transport = "tcp";
+  // If not empty, the folder in which this agent writes a trace.
+  std::string trace;
 };
 
 // When a call is made again after a PeerLostError or an OverloadedError. Its deadline covers all attempts.

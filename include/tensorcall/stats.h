@@ -1,11 +1,13 @@
-// What an agent has exchanged with one peer.
+// What an agent has counted, from its start. These are snapshots. See docs/observing.md.
 #pragma once
 
 #include <array>
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <map>
 #include <string>
+#include <vector>
 
 #include <tensorcall/mode.h>
 
@@ -20,6 +22,42 @@ enum class CudaPath : std::uint8_t {
   host,          // in chunks through host memory
 };
 
+// Calls that the agent has made, or those that it has served.
+struct CallStats {
+  // Of the calls that have succeeded. Percentiles are good to 7%. Quick calls are sampled.
+  struct Latency {
+    std::chrono::nanoseconds p50{}, p90{}, p99{}, max{};
+  };
+
+  struct Direction {
+    // The encoded arguments or results.
+    std::uint64_t payload_bytes = 0;
+    // With the headers that they take over TCP.
+    std::uint64_t wire_bytes = 0;
+    // Indexed by Mode.
+    std::array<std::uint64_t, 3> messages_by_mode{};
+
+    std::uint64_t messages(Mode mode) const { return messages_by_mode.at(static_cast<std::size_t>(mode)); }
+  };
+
+  std::uint64_t calls = 0;
+  std::uint64_t errors = 0;
+  std::uint64_t in_flight = 0;
+  // The age of the oldest in flight.
+  std::chrono::nanoseconds oldest{};
+  Latency latency;
+  Direction sent;
+  Direction received;
+};
+
+struct FunctionStats {
+  CallStats made;
+  CallStats served;
+  // Those of the peers that it was called on or by.
+  std::vector<std::string> transports;
+};
+
+// What the agent has exchanged with one peer.
 struct PeerStats {
   struct Direction {
     // Everything that the transport moved, framing included.
@@ -28,6 +66,8 @@ struct PeerStats {
     std::array<std::uint64_t, 3> messages_by_mode{};
     // Indexed by CudaPath.
     std::array<std::uint64_t, 5> cuda_tensors_by_path{};
+    // The encoded arguments and results.
+    std::uint64_t payload_bytes = 0;
 
     std::uint64_t messages(Mode mode) const { return messages_by_mode.at(static_cast<std::size_t>(mode)); }
     std::uint64_t cuda_tensors(CudaPath path) const {
@@ -44,6 +84,28 @@ struct PeerStats {
   Direction received;
   // One-way sends that failed, here or on the peer, or were not confirmed before the peer was lost.
   std::uint64_t failed_sends = 0;
+
+  CallStats made;
+  CallStats served;
+  std::map<std::string, FunctionStats> functions;
+  // Those that wait here for a connection or for the peer's credit.
+  std::uint64_t backlog_calls = 0;
+  std::uint64_t backlog_bytes = 0;
+};
+
+struct AgentStats {
+  // By rank, those that it has called or been called by.
+  std::map<int, PeerStats> peers;
+  std::map<std::string, FunctionStats> functions;
+  // These count continuations too. The last wait in the library, as for a nested call.
+  std::uint64_t queued_handlers = 0;
+  std::uint64_t running_handlers = 0;
+  std::uint64_t waiting_handlers = 0;
+  // Memory that is kept for the next tensors to arrive in.
+  std::uint64_t host_pool_bytes = 0;
+  // Memory that this agent has made, in use or not.
+  std::uint64_t shared_pool_bytes = 0;
+  std::uint64_t cuda_pool_bytes = 0;
 };
 
 }  // namespace tensorcall

@@ -14,4 +14,5 @@
 #include <tensorcall/responder.h>
 #include <tensorcall/served_call.h>
 #include <tensorcall/tensor.h>
+#include <tensorcall/trace_span.h>
 #include <tensorcall/value.h>

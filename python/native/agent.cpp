@@ -6,6 +6,7 @@
 
 #include <fmt/core.h>
 
+#include "agents/stats_value.h"
 #include "python/native/allocations.h"
 #include "python/native/errors.h"
 #include "python/native/handler.h"
@@ -159,10 +160,17 @@ int Agent::rank_of(nb::handle peer) const { return group().rank_of(to_peer(peer)
 
 std::string Agent::name_of(nb::handle peer) const { return group().name_of(to_peer(peer)); }
 
-PeerStats Agent::stats(nb::handle peer) const {
+nb::object Agent::stats(nb::handle peer) const {
   const int rank = rank_of(peer);
-  const Unlocked unlocked;
-  return group_->peers().stats(rank);
+  Value plain;
+  interruptibly([&] { plain = agents::as_value(owner_->stats(rank)); });
+  return to_python(plain, {});
+}
+
+nb::object Agent::all_stats() const {
+  Value plain;
+  interruptibly([&] { plain = agents::as_value(owner_->stats()); });
+  return to_python(plain, {});
 }
 
 std::size_t Agent::awaited_calls() const {

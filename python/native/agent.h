@@ -46,7 +46,9 @@ class Agent {
 
   int rank_of(nb::handle peer) const;
   std::string name_of(nb::handle peer) const;
-  PeerStats stats(nb::handle peer) const;
+  // Both are plain data.
+  nb::object stats(nb::handle peer) const;
+  nb::object all_stats() const;
   std::size_t awaited_calls() const;
   // Each as its rank, name and incarnation.
   nb::list members() const;

@@ -28,6 +28,7 @@ void Agent::prepare(const Request& request, Start start) const {
       request.args.size() == 1 && request.kwargs.empty() ? Encoded::in(request.args[0]) : nullptr;
   detail::Values values;
   try {
+    const core::TraceScope encoding(group_->engine().tracer().get(), core::Category::encode, function);
     if (encoded == nullptr) to_values(request.args, request.kwargs, Use::send, values);
   } catch (...) {
     rethrow_in(

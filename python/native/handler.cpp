@@ -7,6 +7,7 @@
 #include "python/native/references.h"
 #include "python/native/served_call.h"
 #include "rpc/failure.h"
+#include "rpc/link.h"
 
 namespace tensorcall::python {
 namespace {
@@ -30,9 +31,12 @@ Value result_of(nb::handle object) {
   return encoded->values[0];
 }
 
+core::Tracer* tracer_of(Invocation& invocation) noexcept { return static_cast<rpc::Answer&>(invocation).link().tracer(); }
+
 void reply(Invocation& invocation, nb::handle result) {
   Value value;
   try {
+    const core::TraceScope encoding(tracer_of(invocation), core::Category::encode);
     value = static_cast<rpc::Answer&>(invocation).maker ? kept(result) : result_of(result);
   } catch (...) {
     return fail(invocation, failure_to_convert("it ran, but its result cannot be sent", true));
@@ -131,6 +135,7 @@ class PythonHandler final : public detail::Handler {
   void run(detail::Values& values, Invocation& invocation) const {
     Arguments arguments;
     try {
+      const core::TraceScope decoding(tracer_of(invocation), core::Category::decode);
       arguments = to_arguments(values, receiver_);
     } catch (...) {
       return fail(invocation, failure_to_convert("the peer cannot read its arguments", false));

@@ -1,7 +1,5 @@
 // The module tensorcall._native. _native.pyi describes it.
 
-#include <nanobind/stl/array.h>
-#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
@@ -17,6 +15,7 @@
 #include "python/native/options.h"
 #include "python/native/references.h"
 #include "python/native/served_call.h"
+#include "python/native/spans.h"
 #include "python/native/training/bindings.h"
 
 namespace tensorcall::python {
@@ -33,14 +32,6 @@ void def_call(nb::class_<Agent>& type, const char* name) {
         return (self.*kMethod)({options, peer, function, args, kwargs});
       },
       "options"_a, "peer"_a.none(), "function"_a.none(), "args"_a, "kwargs"_a);
-}
-
-nb::tuple to_tuple(const PeerStats& stats) {
-  const auto direction = [](const PeerStats::Direction& each) {
-    return nb::make_tuple(each.wire_bytes, each.messages_by_mode, each.cuda_tensors_by_path);
-  };
-  return nb::make_tuple(stats.transport, stats.refusals, direction(stats.sent), direction(stats.received),
-                        stats.failed_sends);
 }
 
 void bind_agent(nb::module_& module) {
@@ -70,9 +61,8 @@ void bind_agent(nb::module_& module) {
       .def("local", &Agent::local)
       .def("rank_of", &Agent::rank_of, "peer"_a.none())
       .def("name_of", &Agent::name_of, "peer"_a.none())
-      .def(
-          "stats", [](const Agent& self, nb::handle peer) { return to_tuple(self.stats(peer)); },
-          "peer"_a.none())
+      .def("stats", &Agent::stats, "peer"_a.none())
+      .def("all_stats", &Agent::all_stats)
       .def("encode", &Agent::encode)
       .def("barrier", &Agent::barrier)
       .def("broadcast", &Agent::broadcast, "options"_a, "value"_a.none(), "root"_a, "ranks"_a)
@@ -104,6 +94,7 @@ NB_MODULE(_native, module) {
   bind_agent(module);
   bind_files(module);
   bind_gateway(module);
+  bind_spans(module);
   bind_embedding(module);
   bind_federated(module);
   bind_clients(module);

@@ -75,6 +75,7 @@ void bind_agent_options(nb::module_& module) {
       .def_rw("device_maps", &Options::device_maps)
       .def_rw("elastic", &Options::elastic)
       .def_rw("dial_only", &Options::dial_only)
+      .def_rw("trace", &Options::trace)
       .def_rw("tls", &Options::tls)
       .def_ro("limits", &Options::limits);
   def_setter(options, "join_timeout",

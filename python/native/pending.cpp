@@ -74,6 +74,8 @@ void raise_rebuilt(const RemoteError& error, const Receiver& receiver) {
 nb::object Outcome::deliver(const Receiver& receiver) const {
   if (error_) raise_rebuilt(*error_, receiver);
   try {
+    const auto& call = static_cast<const rpc::Call&>(*call_);
+    const core::TraceScope decoding(call.link->tracer(), core::Category::decode, call.function);
     return to_python(result_, receiver);
   } catch (...) {
     rethrow_in("cannot read the result of the " + static_cast<const rpc::Call&>(*call_).describe(), true);

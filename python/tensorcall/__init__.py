@@ -25,14 +25,17 @@ from ._native import Encoded, Reference, ServedCall
 from ._native import __version__ as __version__
 from ._options import Limits, Retry
 from ._serving import current_call
-from ._stats import PeerStats
+from ._stats import AgentStats, CallStats, FunctionStats, PeerStats
 
 __all__ = [
+    "AgentStats",
+    "CallStats",
     "Caller",
     "CancelledError",
     "DeviceError",
     "Encoded",
     "Error",
+    "FunctionStats",
     "Future",
     "Gateway",
     "JoinError",

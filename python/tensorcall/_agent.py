@@ -6,8 +6,9 @@ import atexit
 import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from types import EllipsisType, TracebackType
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
 from . import _log, _memory, _native
 from ._caller import Caller, Peer, require_reference
@@ -17,7 +18,7 @@ from ._errors import UsageError
 from ._members import Member, MemberChange, Watcher, member
 from ._options import Limits, Mode, Store, TensorKind, native_options
 from ._serving import Handlers
-from ._stats import PeerStats, direction
+from ._stats import AgentStats, PeerStats, agent_stats, peer_stats
 
 if TYPE_CHECKING:
     import asyncio
@@ -26,6 +27,8 @@ Handler = TypeVar("Handler", bound=Callable[..., object])
 Callback = TypeVar("Callback", bound=Callable[[MemberChange], object])
 Class = TypeVar("Class", bound=type)
 Agent = TypeVar("Agent", bound="ProcessGroupAgent")
+Activity = Literal["computing", "communicating", "waiting"]
+_ACTIVITIES = get_args(Activity)
 
 # An agent serves from `join` until it leaves, whether or not the program still refers to it.
 _members: set[ProcessGroupAgent] = set()
@@ -70,6 +73,7 @@ class ProcessGroupAgent(Caller):
         allow: Iterable[type] = (),
         allow_pickle: bool = False,
         tensors: TensorKind | None = None,
+        trace: str | os.PathLike[str] | None = None,
     ) -> None:
         """Keywords override the environment. Nothing listens before `join`.
 
@@ -85,6 +89,7 @@ class ProcessGroupAgent(Caller):
             allow: Classes whose instances may arrive here.
             allow_pickle: Lets any picklable object arrive, and so lets every peer run any code here.
             tensors: Makes every tensor arrive as this kind, instead of the kind that was sent.
+            trace: The folder in which this agent writes a trace.
         """
         given = {
             "name": name,
@@ -109,6 +114,7 @@ class ProcessGroupAgent(Caller):
             "checksums": checksums,
             "receive_cuda_on": receive_cuda_on,
             "device_maps": device_maps,
+            "trace": trace,
         }
         timeouts = {
             "join_timeout": join_timeout,
@@ -264,15 +270,25 @@ class ProcessGroupAgent(Caller):
     def name_of(self, peer: Peer) -> str:
         return self._agent.name_of(peer)
 
-    def stats(self, peer: Peer) -> PeerStats:
-        transport, refusals, sent, received, failed_sends = self._agent.stats(peer)
-        return PeerStats(
-            transport=transport,
-            refusals=refusals,
-            sent=direction(*sent),
-            received=direction(*received),
-            failed_sends=failed_sends,
-        )
+    @overload
+    def stats(self) -> AgentStats: ...
+    @overload
+    def stats(self, peer: Peer) -> PeerStats: ...
+    def stats(self, peer: Peer | EllipsisType = ...) -> AgentStats | PeerStats:
+        """What this agent has counted: in all, or with one peer."""
+        if isinstance(peer, EllipsisType):
+            return agent_stats(self._agent.all_stats())
+        return peer_stats(self._agent.stats(peer))
+
+    def span(self, name: str, activity: Activity = "computing") -> AbstractContextManager[None]:
+        """Names the time of a `with` block in the trace. Without a trace it does nothing.
+
+        Args:
+            activity: What the time counts as in `tensorcall report`.
+        """
+        if not isinstance(name, str) or activity not in _ACTIVITIES:
+            raise UsageError(f"a span takes a str and one of {_ACTIVITIES}, and not {name!r} and {activity!r}")
+        return _native.Span(self._agent, name, _ACTIVITIES.index(activity))
 
     def __enter__(self: Agent) -> Agent:
         self.join()

@@ -103,7 +103,7 @@ def _assign(target: object, name: str, value: Any) -> None:
     try:
         if name == "store":
             value = _PolledStore(value)
-        elif name == "rendezvous_file":
+        elif name in ("rendezvous_file", "trace"):
             value = os.fspath(value)
         elif name == "transports" and isinstance(value, str):
             value = value.lower().replace(",", " ").split()

@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include <tensorcall/trace_span.h>
+
 #include "training/random.h"
 
 namespace tensorcall::training {
@@ -63,6 +65,7 @@ RoundResult Publisher::collect(const std::vector<int>& ranks, Duration timeout, 
   if (minimum < 0 || minimum > std::ssize(ranks))
     misuse("minimum is {}, but {} updates are expected", minimum, ranks.size());
 
+  const TraceSpan span(service_.agent(), "collect", TraceSpan::Activity::waiting);
   const Clock::time_point deadline = deadline_after(timeout);
   std::unique_lock lock(mutex_);
   const Stamp stamp = latest_->stamp;

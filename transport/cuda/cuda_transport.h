@@ -37,6 +37,7 @@ class CudaTransport {
   std::unique_ptr<Connection> wrap(std::unique_ptr<Connection> connection, const std::string& peer,
                                    std::shared_ptr<cuda::Tally> tally, RunElsewhere run_elsewhere) const;
 
+  std::size_t pool_bytes() const { return common_.pool->bytes(); }
   void trim() { common_.pool->trim(); }
   // Frees what no tensor uses, now and from here on.
   void close() { common_.pool->close(); }

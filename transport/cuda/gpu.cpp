@@ -4,6 +4,11 @@
 
 namespace tensorcall::transport::cuda {
 
+HostCopies& host_copies() noexcept {
+  static constinit HostCopies copies;
+  return copies;
+}
+
 Gpu& gpu_at(int index) {
   const std::span<Gpu* const> all = gpus();
   if (index >= 0 && index < std::ssize(all)) return *all[index];

@@ -6,6 +6,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -91,6 +92,13 @@ class Gpu {
 // Those that this process sees, by index; at least one. The first call loads the driver.
 std::span<Gpu* const> gpus();
 Gpu& gpu_at(int index);
+
+// The bytes that this library has copied between the host and any GPU. Relaxed: they are only sampled.
+struct HostCopies {
+  std::atomic<std::uint64_t> uploaded{0};
+  std::atomic<std::uint64_t> downloaded{0};
+};
+HostCopies& host_copies() noexcept;
 
 // Makes no call to the driver. Null in a build without CUDA.
 std::shared_ptr<Block> import_block(core::Descriptor file, std::size_t size);

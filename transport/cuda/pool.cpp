@@ -72,6 +72,13 @@ std::optional<std::vector<std::shared_ptr<Range>>> Pool::reuse(Purpose purpose,
   return ranges;
 }
 
+std::size_t Pool::bytes() {
+  const std::lock_guard lock(mutex_);
+  std::size_t total = 0;
+  for (const auto& [key, segment] : segments_) total += segment->block()->size();
+  return total;
+}
+
 void Pool::trim() {
   const core::Time long_ago = core::Clock::now() - kIdleTime;
   retire_if([&](const Segment& segment) { return is_idle(segment) && segment.last_freed_ < long_ago; });

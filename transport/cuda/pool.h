@@ -97,6 +97,8 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // The same from the segments that there are, or nothing. It never waits.
   std::optional<std::vector<std::shared_ptr<Range>>> reuse(Purpose purpose, std::span<const Wanted> wanted);
 
+  // Of its segments.
+  std::size_t bytes();
   // Frees the segments that have lain idle for some seconds.
   void trim();
   // From here on, a segment is freed with its last range.

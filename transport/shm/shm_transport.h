@@ -23,6 +23,7 @@ class ShmTransport final : public Transport {
 
   // Memory that can be given to a peer without a copy. Nothing if that would not pay or cannot be had.
   std::optional<Buffer> allocate(std::size_t size);
+  std::size_t pool_bytes() const { return pools_->copies.bytes() + pools_->gifts.bytes(); }
   void trim();
 
  private:

@@ -35,6 +35,10 @@ class SlabPool {
   detail::Ref<SlabHold> acquire(std::size_t size);
   // Forgets the slabs that have gone unused for a few calls of this. Their tensors stay valid.
   void trim();
+  std::size_t bytes() {
+    const std::lock_guard lock(mutex_);
+    return bytes_;
+  }
 
  private:
   struct Entry {

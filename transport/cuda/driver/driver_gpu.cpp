@@ -103,11 +103,13 @@ void DriverGpu::copy_rows(Rows to, Rows from, std::size_t width, std::size_t cou
 void DriverGpu::download(std::byte* to, const std::byte* from, std::size_t size) {
   check(Current(*this)->cuMemcpyDtoHAsync(to, on_device(from), size, own_stream(downloads_)),
         "copy a tensor from the GPU");
+  host_copies().downloaded.fetch_add(size, std::memory_order_relaxed);
 }
 
 void DriverGpu::upload(std::byte* to, const std::byte* from, std::size_t size) {
   check(Current(*this)->cuMemcpyHtoDAsync(on_device(to), from, size, own_stream(uploads_)),
         "copy a tensor to the GPU");
+  host_copies().uploaded.fetch_add(size, std::memory_order_relaxed);
 }
 
 Event DriverGpu::record(Stream stream) {
