@@ -89,7 +89,9 @@ Buffer Group::allocate(std::size_t size, Device device) {
 }
 
 AgentStats Group::stats() const {
-  AgentStats stats{.host_pool_bytes = engine_->pool().idle_bytes(), .shared_pool_bytes = shm_->pool_bytes(), .cuda_pool_bytes = cuda_->pool_bytes()};
+  AgentStats stats{.host_pool_bytes = engine_->pool().idle_bytes(),
+                   .shared_pool_bytes = shm_->pool_bytes(),
+                   .cuda_pool_bytes = cuda_->pool_bytes()};
   engine_->scheduler().add_to(stats);
   peers_->add_to(stats);
   return stats;
@@ -279,7 +281,8 @@ void Group::enter(core::Time deadline) {
     if (!options_.elastic && !roster_->rank_named(name))
       throw UsageError(fmt::format("device_maps names '{}', but no member of the group has that name", name));
   }
-  if (const auto& tracer = engine_->tracer()) tracer->start(rank(), options_.name, agents::make_sampler(*tracer));
+  if (const auto& tracer = engine_->tracer())
+    tracer->start(rank(), options_.name, agents::make_sampler(*tracer));
   listen_for_observers(secret);
   membership_->start();
   joined_.store(true, std::memory_order_release);
@@ -300,7 +303,8 @@ agents::Listing Group::listen(agents::Authenticator& authenticator,
       auto listener = agents::listen_on_first_free(
           authenticator, *transport, host, in_range ? agents::call_ports(options_) : agents::Ports{0},
           [this, peers = peers_, engine = engine_, mailbox, name](agents::Admission admission) {
-            if (admission.purpose == agents::Purpose::observing) return agents::answer_observer(*this, std::move(admission));
+            if (admission.purpose == agents::Purpose::observing)
+              return agents::answer_observer(*this, std::move(admission));
             if (admission.purpose == agents::Purpose::calls) return peers->admit(name, std::move(admission));
             mailbox->open(*engine, std::move(admission));
           });
@@ -321,7 +325,8 @@ void Group::listen_for_observers(const agents::Secret& secret) {
   if (rank() != 0 || options_.world_size == 1 || options_.dial_only) return;
   try {
     listeners_.push_back(agents::listen_on_first_free(
-        *make_authenticator(secret, agents::observers_group_id(options_)), *tcp_, agents::rendezvous_host(options_), agents::observer_ports(options_),
+        *make_authenticator(secret, agents::observers_group_id(options_)), *tcp_,
+        agents::rendezvous_host(options_), agents::observer_ports(options_),
         [this](agents::Admission admission) { agents::answer_observer(*this, std::move(admission)); }));
   } catch (const Error& error) {
     engine_->logger().log(LogLevel::info, "top and doctor cannot attach to this group: {}", error.what());

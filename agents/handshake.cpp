@@ -154,7 +154,9 @@ void Handshake::take_hello(const std::string& hello, const wire::Hello& offer) {
                  {.max_message_bytes = static_cast<std::uint64_t>(offer.max_message_bytes),
                   .max_metadata_bytes = static_cast<std::uint64_t>(offer.max_metadata_bytes),
                   .max_tensors = static_cast<std::uint64_t>(offer.max_tensors)},
-                 Duration(offer.heartbeat_timeout_ns), serde::function_id(own_hello_), serde::function_id(peer_hello_)};
+                 Duration(offer.heartbeat_timeout_ns),
+                 serde::function_id(own_hello_),
+                 serde::function_id(peer_hello_)};
 }
 
 // As much of a Hello as tells whether two agents can talk at all.

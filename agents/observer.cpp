@@ -1,5 +1,5 @@
-// An observer has an engine, and links for membership's kind of message, but no rank. It finds rank 0 at a port that
-// is kept for observers, learns the roster there, and then dials each member as a peer would.
+// An observer has an engine, and links for membership's kind of message, but no rank. It finds rank 0 at a
+// port that is kept for observers, learns the roster there, and then dials each member as a peer would.
 
 #include <condition_variable>
 
@@ -63,7 +63,8 @@ Options for_observing(Options options) {
 
 class [[gnu::visibility("hidden")]] Observer::Eyes {
  public:
-  explicit Eyes(Options options) : options_(for_observing(std::move(options))), secret_(agents::secret_of(options_)) {
+  explicit Eyes(Options options)
+      : options_(for_observing(std::move(options))), secret_(agents::secret_of(options_)) {
     engine_->start(loop_, [] {});
   }
   Eyes(const Eyes&) = delete;
@@ -82,8 +83,9 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
       std::vector<SightPtr> doors;
       for (const std::uint16_t port : agents::observer_ports(options_)) {
         doors.push_back(std::make_shared<Sight>(Sight{.is_dialling = true}));
-        authenticator->connect(*tcp_, {host, port}, agents::Purpose::observing,
-                               [this, door = doors.back()](agents::Admission admission) { open(door, std::move(admission)); });
+        authenticator->connect(
+            *tcp_, {host, port}, agents::Purpose::observing,
+            [this, door = doors.back()](agents::Admission admission) { open(door, std::move(admission)); });
       }
       for (const SightPtr& door : doors) {
         const Sight seen = await({door}, door == doors.front() ? kPatienceWithRankZero : 300ms).front();
@@ -93,9 +95,10 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
         if (seen.has_wrong_terms) refusal = seen.failure;
       }
     }
-    throw JoinError(fmt::format("cannot attach to a group at {} with MASTER_PORT {}, on the ports {}: {}",
-                                agents::meets_through_store(options_) ? options_.rendezvous_file : options_.master_addr,
-                                options_.master_port, fmt::join(agents::observer_ports(options_), ", "), refusal));
+    throw JoinError(
+        fmt::format("cannot attach to a group at {} with MASTER_PORT {}, on the ports {}: {}",
+                    agents::meets_through_store(options_) ? options_.rendezvous_file : options_.master_addr,
+                    options_.master_port, fmt::join(agents::observer_ports(options_), ", "), refusal));
   }
 
   Value look(Duration patience) {
@@ -109,7 +112,9 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
     const std::vector<Sight> seen = await(sights, patience);
     std::vector<Value> rows;
     for (std::size_t i = 0; i != seen.size(); ++i) rows.push_back(row_of(members_[i], seen[i]));
-    if (const auto first = std::ranges::find_if(seen, [](const Sight& each) { return each.report.has_value(); }); first != seen.end())
+    if (const auto first =
+            std::ranges::find_if(seen, [](const Sight& each) { return each.report.has_value(); });
+        first != seen.end())
       take_roster(*first->report);
     return Value::list(std::move(rows));
   }
@@ -123,7 +128,8 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
 
   std::vector<std::string> find_hosts() const {
     const auto locator = agents::make_locator(options_);
-    for (const core::Time end = core::after(kPatienceWithRankZero); core::Clock::now() < end; std::this_thread::sleep_for(5ms)) {
+    for (const core::Time end = core::after(kPatienceWithRankZero); core::Clock::now() < end;
+         std::this_thread::sleep_for(5ms)) {
       if (std::vector<std::string> hosts = locator->poll().hosts; !hosts.empty()) return hosts;
     }
     throw JoinError("rank 0 was not found " + locator->describe_failure({}));
@@ -133,21 +139,27 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
   bool is_wanted(const wire::Report& report) const {
     const auto name_of = [](const std::string& path) { return std::filesystem::path(path).filename(); };
     return (options_.job_id.empty() || options_.job_id == report.job_id) &&
-           (options_.rendezvous_file.empty() || name_of(options_.rendezvous_file) == name_of(report.rendezvous_file));
+           (options_.rendezvous_file.empty() ||
+            name_of(options_.rendezvous_file) == name_of(report.rendezvous_file));
   }
 
   void follow(const wire::Report& report, const std::string& home) {
     home_ = home;
     take_roster(report);
-    std::vector<std::shared_ptr<Transport>> transports = {tcp_, std::make_shared<transport::ShmTransport>(loop_)};
-    if (auto pipes = transport::make_tensorpipe_transport(tcp_, [](LogLevel, const std::string&) {})) transports.push_back(pipes);
-    dialler_.emplace(engine_, make_authenticator(agents::group_id("calls", {.master_port = options_.master_port, .job_id = report.job_id})),
+    std::vector<std::shared_ptr<Transport>> transports = {tcp_,
+                                                          std::make_shared<transport::ShmTransport>(loop_)};
+    if (auto pipes = transport::make_tensorpipe_transport(tcp_, [](LogLevel, const std::string&) {}))
+      transports.push_back(pipes);
+    dialler_.emplace(engine_,
+                     make_authenticator(agents::group_id(
+                         "calls", {.master_port = options_.master_port, .job_id = report.job_id})),
                      std::move(transports), agents::Purpose::observing);
   }
 
   void take_roster(const wire::Report& report) {
     members_.clear();
-    for (const wire::Member& member : report.members) members_.push_back(agents::from_wire(member).with_hosts(home_));
+    for (const wire::Member& member : report.members)
+      members_.push_back(agents::from_wire(member).with_hosts(home_));
   }
 
   // A member that is frozen gets one question, and not one for each look.
@@ -163,7 +175,8 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
     if (link) link->send_control("?");
     if (!dials) return;
     dialler_->dial(member, [this, sight, member](agents::Dialled dialled) {
-      std::erase_if(dialled.refusals, [&](const auto& each) { return !member.endpoints.contains(each.first); });
+      std::erase_if(dialled.refusals,
+                    [&](const auto& each) { return !member.endpoints.contains(each.first); });
       if (!dialled.admission.connection) dialled.admission.refusal = agents::describe(dialled.refusals);
       open(sight, std::move(dialled.admission), dialled.transport);
     });
@@ -171,7 +184,9 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
 
   void open(const SightPtr& sight, agents::Admission admission, const std::string& transport = {}) {
     const auto on_open = [=, this](rpc::Link& link) {
-      change([&] { *sight = {.link = link.shared_from_this(), .transport = transport, .asked = core::Clock::now()}; });
+      change([&] {
+        *sight = {.link = link.shared_from_this(), .transport = transport, .asked = core::Clock::now()};
+      });
     };
     const auto on_message = [=, this](rpc::Link& /*link*/, const std::string& bytes) {
       auto report = serde::from_thrift<wire::Report>(std::as_bytes(std::span(bytes)));
@@ -180,8 +195,11 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
         sight->asked.reset();
       });
     };
-    const auto on_close = [=, this](rpc::Link& /*link*/, const std::string& reason) { change([&] { *sight = {.failure = reason}; }); };
-    if (!admission.connection) return change([&] { *sight = {.failure = admission.refusal, .has_wrong_terms = admission.final}; });
+    const auto on_close = [=, this](rpc::Link& /*link*/, const std::string& reason) {
+      change([&] { *sight = {.failure = reason}; });
+    };
+    if (!admission.connection)
+      return change([&] { *sight = {.failure = admission.refusal, .has_wrong_terms = admission.final}; });
     const auto link = engine_->add_link("a member", admission.rank, {on_open, on_message, on_close});
     link->attach(std::move(admission.connection), admission.terms);
     link->send_control("?");
@@ -210,11 +228,16 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
       row.insert(row.end(), {{"state", "answers"}, {"reached_by", sight.transport}});
       row.insert(row.end(), figures.entries().begin(), figures.entries().end());
     } else if (!member.can_be_dialled()) {
-      row.insert(row.end(), {{"state", "dials_only"}, {"reason", "it only dials out, so it cannot be asked"}});
+      row.insert(row.end(),
+                 {{"state", "dials_only"}, {"reason", "it only dials out, so it cannot be asked"}});
     } else if (sight.is_settled()) {
-      row.insert(row.end(), {{"state", "unreachable"}, {"reason", sight.failure.empty() ? "it listens only on a transport of the program's own" : sight.failure}});
+      row.insert(row.end(),
+                 {{"state", "unreachable"},
+                  {"reason", sight.failure.empty() ? "it listens only on a transport of the program's own"
+                                                   : sight.failure}});
     } else {
-      row.insert(row.end(), {{"state", "silent"}, {"reason", "it does not answer, so it is frozen or cut off"}});
+      row.insert(row.end(),
+                 {{"state", "silent"}, {"reason", "it does not answer, so it is frozen or cut off"}});
     }
     return Value::dict(std::move(row));
   }

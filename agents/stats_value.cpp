@@ -9,13 +9,16 @@ namespace tensorcall::agents {
 namespace {
 
 template <std::size_t kCount>
-Value by_name(const std::array<std::string_view, kCount>& names, const std::array<std::uint64_t, kCount>& counts) {
+Value by_name(const std::array<std::string_view, kCount>& names,
+              const std::array<std::uint64_t, kCount>& counts) {
   std::vector<Value::Entry> entries;
   for (std::size_t i = 0; i != kCount; ++i) entries.emplace_back(names[i], counts[i]);
   return Value::dict(std::move(entries));
 }
 
-Value by_mode(const std::array<std::uint64_t, 3>& counts) { return by_name({"payload_only", "tensor_zip", "pickle"}, counts); }
+Value by_mode(const std::array<std::uint64_t, 3>& counts) {
+  return by_name({"payload_only", "tensor_zip", "pickle"}, counts);
+}
 
 Value as_part(const CallStats::Direction& direction) {
   return Value::dict({{"payload_bytes", direction.payload_bytes},
@@ -42,8 +45,8 @@ Value as_part(const std::map<std::string, FunctionStats>& functions) {
   entries.reserve(functions.size());
   for (const auto& [name, each] : functions) {
     entries.emplace_back(serde::readable(name), Value::dict({{"made", as_part(each.made)},
-                                     {"served", as_part(each.served)},
-                                     {"transports", Value::from(each.transports)}}));
+                                                             {"served", as_part(each.served)},
+                                                             {"transports", Value::from(each.transports)}}));
   }
   return Value::dict(std::move(entries));
 }
@@ -52,7 +55,8 @@ Value as_part(const PeerStats::Direction& direction) {
   return Value::dict({{"wire_bytes", direction.wire_bytes},
                       {"payload_bytes", direction.payload_bytes},
                       {"messages", by_mode(direction.messages_by_mode)},
-                      {"cuda_tensors", by_name({"ipc", "given", "shared", "same_process", "host"}, direction.cuda_tensors_by_path)}});
+                      {"cuda_tensors", by_name({"ipc", "given", "shared", "same_process", "host"},
+                                               direction.cuda_tensors_by_path)}});
 }
 
 }  // namespace

@@ -1,4 +1,5 @@
-// Statistics as plain data, for Python and for observers. Keys are the members' names, and times are in seconds.
+// Statistics as plain data, for Python and for observers. Keys are the members' names, and times are in
+// seconds.
 #pragma once
 
 #include <tensorcall/stats.h>

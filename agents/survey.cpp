@@ -1,6 +1,5 @@
 // What an agent would find on this machine, without making one.
 
-
 #include <tensorcall/detail/inspection.h>
 
 #include "agents/addresses.h"
@@ -30,16 +29,20 @@ void survey_address(Options options, Entries& found) {
   options.elastic = true;
   options = agents::checked(std::move(options));
   if (const std::string own = agents::call_host(options); !own.empty()) {
-    found = {{"address", own}, {"chosen_by", options.network_interface.empty() ? "MASTER_ADDR" : "TENSORCALL_NETWORK_INTERFACE"}};
+    found = {
+        {"address", own},
+        {"chosen_by", options.network_interface.empty() ? "MASTER_ADDR" : "TENSORCALL_NETWORK_INTERFACE"}};
   } else if (agents::meets_through_store(options)) {
-    found = {{"address", agents::outward_addresses().front()}, {"chosen_by", "the first interface that is up"}};
+    found = {{"address", agents::outward_addresses().front()},
+             {"chosen_by", "the first interface that is up"}};
   } else {
     std::future<agents::Lookup> pending = agents::look_up(options.master_addr);
     if (pending.wait_for(std::chrono::seconds(10)) != std::future_status::ready)
       throw Error("the name server has not answered for " + options.master_addr);
     const agents::Lookup master = pending.get();
     if (master.addresses.empty()) throw Error(master.failure);
-    found = {{"address", agents::address_towards(master.addresses.front())}, {"chosen_by", "the route to " + options.master_addr}};
+    found = {{"address", agents::address_towards(master.addresses.front())},
+             {"chosen_by", "the route to " + options.master_addr}};
   }
 }
 
@@ -52,8 +55,10 @@ void survey_token(const Options& options, Entries& found) {
 void survey_gpus(Entries& found) {
   std::vector<Value> all;
   for (const transport::cuda::Gpu* gpu : transport::cuda::gpus()) {
-    const transport::cuda::GpuLoad load = transport::cuda::load_of(gpu->uuid()).value_or(transport::cuda::GpuLoad());
-    all.push_back(Value::dict({{"index", gpu->index()}, {"name", load.name}, {"total_bytes", load.total_bytes}}));
+    const transport::cuda::GpuLoad load =
+        transport::cuda::load_of(gpu->uuid()).value_or(transport::cuda::GpuLoad());
+    all.push_back(
+        Value::dict({{"index", gpu->index()}, {"name", load.name}, {"total_bytes", load.total_bytes}}));
   }
   found.emplace_back("all", Value::list(std::move(all)));
 }

@@ -13,8 +13,10 @@ TraceSpan::TraceSpan(const ProcessGroupAgent& agent, std::string_view name, Acti
 
 TraceSpan::~TraceSpan() {
   if (!tracer_) return;
-  const auto category = static_cast<core::Category>(static_cast<int>(core::Category::computing) + static_cast<int>(activity_));
-  tracer_->record({.category = category, .name = std::move(name_), .start = start_, .end = core::Clock::now()});
+  const auto category =
+      static_cast<core::Category>(static_cast<int>(core::Category::computing) + static_cast<int>(activity_));
+  tracer_->record(
+      {.category = category, .name = std::move(name_), .start = start_, .end = core::Clock::now()});
 }
 
 }  // namespace tensorcall

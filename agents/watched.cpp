@@ -58,7 +58,9 @@ std::string answer_of(const detail::Group& group) {
 // A counter that grows, as a rate.
 class Rate {
  public:
-  double operator()(double total, double seconds) noexcept { return std::max(total - std::exchange(before_, total), 0.0) / seconds; }
+  double operator()(double total, double seconds) noexcept {
+    return std::max(total - std::exchange(before_, total), 0.0) / seconds;
+  }
 
  private:
   double before_ = 0;
@@ -66,7 +68,9 @@ class Rate {
 
 class Sampler {
  public:
-  explicit Sampler(core::Tracer& tracer) : tracer_(tracer) { ::pthread_getcpuclockid(::pthread_self(), &program_clock_); }
+  explicit Sampler(core::Tracer& tracer) : tracer_(tracer) {
+    ::pthread_getcpuclockid(::pthread_self(), &program_clock_);
+  }
 
   void operator()() {
     const core::Time now = core::Clock::now();
@@ -110,7 +114,9 @@ void answer_observer(const detail::Group& group, Admission admission) {
       }
     }));
   };
-  group.engine().add_link("an observer", -1, {.on_message = on_message})->attach(std::move(admission.connection), admission.terms);
+  group.engine()
+      .add_link("an observer", -1, {.on_message = on_message})
+      ->attach(std::move(admission.connection), admission.terms);
 }
 
 std::function<void()> make_sampler(core::Tracer& tracer) { return Sampler(tracer); }

@@ -1,4 +1,5 @@
-// The member's side of being observed, and of being traced. None of it waits for a handler's place or for Python.
+// The member's side of being observed, and of being traced. None of it waits for a handler's place or for
+// Python.
 #pragma once
 
 #include <functional>
@@ -10,7 +11,9 @@
 namespace tensorcall::agents {
 
 // Observers know no job id.
-inline std::string observers_group_id(const Options& options) { return group_id("observe", {.master_port = options.master_port}); }
+inline std::string observers_group_id(const Options& options) {
+  return group_id("observe", {.master_port = options.master_port});
+}
 
 // Answers each message on that connection with a report, as a pickle.
 void answer_observer(const detail::Group& group, Admission admission);

@@ -9,3 +9,4 @@ target_link_libraries(tensorcall_cli PRIVATE tensorcall::tensorcall CLI11::CLI11
 set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
 
 include(bench.cmake)
+include(observe.cmake)

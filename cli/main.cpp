@@ -6,16 +6,18 @@
 #include <fmt/core.h>
 
 #include "cli/bench.h"
+#include "cli/observe.h"
 #include "cli/run.h"
 
 int main(int argc, char** argv) try {
-  CLI::App app("Starts and measures jobs that use tensorcall.", "tensorcall");
+  CLI::App app("Starts, measures and watches jobs that use tensorcall.", "tensorcall");
   app.set_version_flag("--version", "tensorcall " TENSORCALL_VERSION);
   app.require_subcommand(1);
 
   int status = 0;
   tensorcall::cli::RunCommand run(app, status);
   tensorcall::cli::add_bench_command(app, status);
+  tensorcall::cli::add_observing_commands(app, status);
   const auto own = run.take_program_arguments({argv, argv + argc});
   try {
     app.parse(static_cast<int>(own.size()), own.data());

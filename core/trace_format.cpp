@@ -12,7 +12,8 @@ namespace tensorcall::core {
 namespace {
 
 constexpr std::array<std::string_view, 10> kCategoryNames = {
-    "encode", "transfer", "queue", "handler", "decode", "wait", "call", "computing", "communicating", "waiting"};
+    "encode", "transfer", "queue",     "handler",       "decode",
+    "wait",   "call",     "computing", "communicating", "waiting"};
 
 std::string json_string(const std::string& text) {
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
@@ -25,7 +26,9 @@ std::string first_line_of(const std::string& path) {
 }
 
 // Exactly, so that spans that nest here nest in the file.
-std::string in_microseconds(Duration time) { return fmt::format("{}.{:03}", time.count() / 1000, time.count() % 1000); }
+std::string in_microseconds(Duration time) {
+  return fmt::format("{}.{:03}", time.count() / 1000, time.count() % 1000);
+}
 
 std::string arguments_of(const TraceEvent& event) {
   std::string text;
@@ -42,7 +45,8 @@ std::string trace_opening(int rank, const std::string& name) {
   std::error_code without_namespaces;
   const std::string clock = first_line_of("/proc/sys/kernel/random/boot_id") +
                             std::filesystem::read_symlink("/proc/self/ns/time", without_namespaces).native();
-  const auto to_wall_clock = std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch();
+  const auto to_wall_clock =
+      std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch();
   return fmt::format(
       "[\n"
       R"({{"ph":"M","name":"tensorcall","pid":{0},"tid":{1},"args":{{"version":1,"rank":{2},"name":{3},"clock":{4},"wall_offset_us":{5}}}}},)"
@@ -56,21 +60,23 @@ std::string trace_opening(int rank, const std::string& name) {
 void append_thread_name(std::string& text, int thread) {
   const std::string name = first_line_of(fmt::format("/proc/self/task/{}/comm", thread));
   if (name.empty()) return;
-  text += ",\n" + fmt::format(R"({{"ph":"M","name":"thread_name","pid":{},"tid":{},"args":{{"name":{}}}}})", ::getpid(),
-                              thread, json_string(name));
+  text += ",\n" + fmt::format(R"({{"ph":"M","name":"thread_name","pid":{},"tid":{},"args":{{"name":{}}}}})",
+                              ::getpid(), thread, json_string(name));
 }
 
 void append_event(std::string& text, const TraceEvent& event, int process) {
   const std::string_view category = kCategoryNames.at(static_cast<std::size_t>(event.category));
   const std::string name = event.name.empty() ? fmt::format("\"{}\"", category) : json_string(event.name);
   const auto append = [&](char phase, Time time, const std::string& rest) {
-    fmt::format_to(std::back_inserter(text), ",\n{{\"ph\":\"{}\",\"cat\":\"{}\",\"name\":{},\"ts\":{},\"pid\":{},\"tid\":{}{}}}",
-                   phase, phase == 'C' ? "counter" : category, name, in_microseconds(time.time_since_epoch()), process,
-                   event.thread, rest);
+    fmt::format_to(std::back_inserter(text),
+                   ",\n{{\"ph\":\"{}\",\"cat\":\"{}\",\"name\":{},\"ts\":{},\"pid\":{},\"tid\":{}{}}}", phase,
+                   phase == 'C' ? "counter" : category, name, in_microseconds(time.time_since_epoch()),
+                   process, event.thread, rest);
   };
   switch (event.type) {
     case TraceEvent::Type::span:
-      return append('X', event.start, ",\"dur\":" + in_microseconds(event.end - event.start) + arguments_of(event));
+      return append('X', event.start,
+                    ",\"dur\":" + in_microseconds(event.end - event.start) + arguments_of(event));
     case TraceEvent::Type::flight: {
       const std::string id = fmt::format(R"(,"id2":{{"local":"{:#x}"}})", event.id);
       append('b', event.start, id + arguments_of(event));

@@ -27,8 +27,8 @@ Tracer::Tracer(const std::filesystem::path& folder, Logger logger)
   std::error_code error;
   std::filesystem::create_directories(folder_, error);
   if (!error && ::access(folder_.c_str(), W_OK | X_OK) == 0) return;
-  throw UsageError(fmt::format("trace (TENSORCALL_TRACE) is '{}', which is no folder to write to: {}", folder.native(),
-                               error ? error.message() : error_text(errno)));
+  throw UsageError(fmt::format("trace (TENSORCALL_TRACE) is '{}', which is no folder to write to: {}",
+                               folder.native(), error ? error.message() : error_text(errno)));
 }
 
 // A name of its own keeps the file of a rank that was killed from its successor.
@@ -36,7 +36,8 @@ void Tracer::start(int rank, const std::string& name, std::function<void()> samp
   const std::lock_guard life(life_mutex_);
   try {
     const std::filesystem::path path = folder_ / fmt::format("rank{}-{}.json", rank, random_hex(4));
-    file_ = Descriptor(check(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666), "cannot create " + path.string()));
+    file_ = Descriptor(check(::open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666),
+                             "cannot create " + path.string()));
     write(trace_opening(rank, name));
     thread_ = std::thread([this, sample = std::move(sample)] { run(sample); });
   } catch (const std::exception& error) {
@@ -79,7 +80,8 @@ void Tracer::run(const std::function<void()>& sample) {
     bool is_last = false;
     for (Time next = Clock::now(); !is_last;) {
       std::unique_lock lock(mutex_);
-      is_due_.wait_until(lock, next, [&] { return is_finishing_ || events_.size() >= kMostWaitingEvents / 4; });
+      is_due_.wait_until(lock, next,
+                         [&] { return is_finishing_ || events_.size() >= kMostWaitingEvents / 4; });
       is_last = is_finishing_;
       const std::uint64_t dropped = dropped_;
       lock.unlock();

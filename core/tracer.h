@@ -1,5 +1,5 @@
-// Writes one agent's trace, in Chrome's JSON format. Events wait in a bounded queue for a thread of its own, so
-// recording one makes no system call, and a process that is killed loses only its last tenth of a second.
+// Writes one agent's trace, in Chrome's JSON format. Events wait in a bounded queue for a thread of its own,
+// so recording one makes no system call, and a process that is killed loses only its last tenth of a second.
 // Thread-safe. In a forked child it records nothing.
 #pragma once
 
@@ -22,7 +22,18 @@
 namespace tensorcall::core {
 
 // The last three are the user's, in the order of TraceSpan::Activity.
-enum class Category : std::uint8_t { encode, transfer, queue, handler, decode, wait, call, computing, communicating, waiting };
+enum class Category : std::uint8_t {
+  encode,
+  transfer,
+  queue,
+  handler,
+  decode,
+  wait,
+  call,
+  computing,
+  communicating,
+  waiting
+};
 
 struct TraceEvent {
   enum class Type : std::uint8_t {
@@ -60,7 +71,8 @@ class Tracer {
   Tracer& operator=(const Tracer&) = delete;
   ~Tracer() { finish(); }
 
-  // On the thread that has joined the group. Opens the file, and calls `sample` ten times a second until `finish`.
+  // On the thread that has joined the group. Opens the file, and calls `sample` ten times a second until
+  // `finish`.
   void start(int rank, const std::string& name, std::function<void()> sample) noexcept;
   // Writes what is left, and closes the file. Later events are dropped.
   void finish() noexcept;
@@ -102,11 +114,16 @@ class Tracer {
 class TraceScope {
  public:
   TraceScope(Tracer* tracer, Category category, std::string_view function = {}, int peer = -1) noexcept
-      : tracer_(tracer), category_(category), peer_(peer), function_(function), start_(tracer != nullptr ? Clock::now() : Time()) {}
+      : tracer_(tracer),
+        category_(category),
+        peer_(peer),
+        function_(function),
+        start_(tracer != nullptr ? Clock::now() : Time()) {}
   TraceScope(const TraceScope&) = delete;
   TraceScope& operator=(const TraceScope&) = delete;
   ~TraceScope() {
-    if (tracer_ != nullptr) [[unlikely]] end();
+    if (tracer_ != nullptr) [[unlikely]]
+      end();
   }
 
  private:

@@ -110,9 +110,9 @@ void Answer::send(const Value& result, std::optional<Mode> mode) {
   Frame frame;
   Cargo cargo;
   {
-  const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
-  serde::encode({&result, result.is_none() ? 0U : 1U}, {mode, engine.checksums(), &cargo.listed}, preamble,
-                frame);
+    const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
+    serde::encode({&result, result.is_none() ? 0U : 1U}, {mode, engine.checksums(), &cargo.listed}, preamble,
+                  frame);
   }
   if (!cargo.listed.empty()) cargo.load(engine.references(), nullptr, {}, preamble, frame);
   keep_shared_gifts({&result, 1}, frame);

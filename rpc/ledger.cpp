@@ -30,7 +30,8 @@ Duration middle_of(std::size_t bucket) noexcept {
 void add_to(CallStats::Direction& total, const CallStats::Direction& part) noexcept {
   total.payload_bytes += part.payload_bytes;
   total.wire_bytes += part.wire_bytes;
-  for (std::size_t i = 0; i != part.messages_by_mode.size(); ++i) total.messages_by_mode[i] += part.messages_by_mode[i];
+  for (std::size_t i = 0; i != part.messages_by_mode.size(); ++i)
+    total.messages_by_mode[i] += part.messages_by_mode[i];
 }
 
 }  // namespace
@@ -94,7 +95,8 @@ void Ledger::add(const Ledger& other) {
 
 std::map<std::string, FunctionStats> Ledger::by_function() const {
   std::map<std::string, FunctionStats> all;
-  for (const auto& [id, account] : accounts_) all[account.function] = {account.made.stats(), account.served.stats()};
+  for (const auto& [id, account] : accounts_)
+    all[account.function] = {account.made.stats(), account.served.stats()};
   return all;
 }
 

@@ -32,16 +32,21 @@ class Histogram {
 // One function's calls in one direction.
 class Tally {
  public:
-  // Counts a call, and returns for how many calls its time will stand, or 0 if it is not to be timed. Two readings
-  // of the clock are a twentieth of a small call, so only a function that is slow has all its calls timed.
+  // Counts a call, and returns for how many calls its time will stand, or 0 if it is not to be timed. Two
+  // readings of the clock are a twentieth of a small call, so only a function that is slow has all its calls
+  // timed.
   std::uint32_t begin_call() noexcept {
     ++counts_.calls;
     return ++untimed_ < stride_ ? 0 : std::exchange(untimed_, 0);
   }
   void add_time(Duration time, std::uint32_t weight);
   void add_error() noexcept { ++counts_.errors; }
-  void add_sent(const serde::Preamble& preamble, const Frame& frame) noexcept { add(counts_.sent, preamble, frame); }
-  void add_received(const serde::Preamble& preamble, const Frame& frame) noexcept { add(counts_.received, preamble, frame); }
+  void add_sent(const serde::Preamble& preamble, const Frame& frame) noexcept {
+    add(counts_.sent, preamble, frame);
+  }
+  void add_received(const serde::Preamble& preamble, const Frame& frame) noexcept {
+    add(counts_.received, preamble, frame);
+  }
   // Only in a copy that is about to be read.
   void add_open_call(Duration age) noexcept;
 
@@ -72,7 +77,9 @@ struct Account {
 class Ledger {
  public:
   // It stays where it is for as long as the ledger lives. Past 1024 names, functions share one.
-  Account& of(std::uint64_t id, std::string_view name) { return last_ != nullptr && id == last_id_ ? *last_ : find(id, name); }
+  Account& of(std::uint64_t id, std::string_view name) {
+    return last_ != nullptr && id == last_id_ ? *last_ : find(id, name);
+  }
 
   void add(const Ledger& other);
   std::map<std::string, FunctionStats> by_function() const;

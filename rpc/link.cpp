@@ -224,7 +224,8 @@ void Link::retire_written() {
 
 void Link::receive(const serde::Preamble& preamble, Frame& frame) {
   count(stats_.received, preamble);
-  if (tracer_ != nullptr) tracer_->bytes_received.fetch_add(sizeof preamble + preamble.body_bytes, std::memory_order_relaxed);
+  if (tracer_ != nullptr)
+    tracer_->bytes_received.fetch_add(sizeof preamble + preamble.body_bytes, std::memory_order_relaxed);
   switch (preamble.kind) {
     case Kind::request:
     case Kind::one_way:

@@ -103,7 +103,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   const Intake& peer_intake() const noexcept { return peer_intake_; }
   // Sends a reply or a failure, and returns when its memory is no longer needed. The cargo may be null.
-  void answer(const Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit, const Cargo* cargo) noexcept;
+  void answer(const Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
+              const Cargo* cargo) noexcept;
   void free_credit(std::uint64_t credit, const Answer* finished_one_way) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
   // Moves from the request and returns true if it must wait until the peer has read earlier replies.

@@ -286,7 +286,14 @@ void Link::drain_backlog() {
     backlog_.pop_front();
     backlog_bytes_ -= call->charge;
     if (tracer_ != nullptr) {
-      tracer_->record({.type = core::TraceEvent::Type::flight, .category = core::Category::queue, .name = "backlog", .function = call->function, .start = call->timing.start, .end = now, .id = reinterpret_cast<std::uintptr_t>(call.get()), .peer = peer_rank_});
+      tracer_->record({.type = core::TraceEvent::Type::flight,
+                       .category = core::Category::queue,
+                       .name = "backlog",
+                       .function = call->function,
+                       .start = call->timing.start,
+                       .end = now,
+                       .id = reinterpret_cast<std::uintptr_t>(call.get()),
+                       .peer = peer_rank_});
     }
     dispatch(*call, call->deadline - now);
     if (!call->frame.parts.empty()) aftermath().frames.push_back(std::move(call->frame));

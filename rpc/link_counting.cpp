@@ -1,4 +1,5 @@
-// What a link tells of its calls: statistics, and events for the trace. All but the first two run under its lock.
+// What a link tells of its calls: statistics, and events for the trace. All but the first two run under its
+// lock.
 
 #include "rpc/engine.h"
 #include "rpc/link.h"
@@ -10,9 +11,11 @@ using core::Category;
 using core::TraceEvent;
 using serde::Kind;
 
-void accumulate(PeerStats::Direction& total, const PeerStats::Direction& part, std::uint64_t open_bytes) noexcept {
+void accumulate(PeerStats::Direction& total, const PeerStats::Direction& part,
+                std::uint64_t open_bytes) noexcept {
   total.wire_bytes += part.wire_bytes + open_bytes;
-  for (std::size_t i = 0; i < part.messages_by_mode.size(); ++i) total.messages_by_mode[i] += part.messages_by_mode[i];
+  for (std::size_t i = 0; i < part.messages_by_mode.size(); ++i)
+    total.messages_by_mode[i] += part.messages_by_mode[i];
 }
 
 void stop_clock(Tally& tally, const Timing& timing) {
@@ -66,7 +69,8 @@ Link::Activity Link::traced_pump() {
   const core::Time start = core::Clock::now();
   const Activity activity = move_frames();
   if (activity != Activity::none)
-    tracer_->record({.category = Category::transfer, .start = start, .end = core::Clock::now(), .peer = peer_rank_});
+    tracer_->record(
+        {.category = Category::transfer, .start = start, .end = core::Clock::now(), .peer = peer_rank_});
   return activity;
 }
 
@@ -102,7 +106,8 @@ void Link::count_reply(const Call& call) noexcept {
 // A peer can make up any number of ids.
 Timing Link::count_request(const Function* function, const serde::Preamble& preamble, const Frame& frame) {
   constexpr std::string_view kUnknown = "(unknown)";
-  Account& account = function != nullptr ? ledger_.of(function->id, function->name) : ledger_.of(serde::function_id(kUnknown), kUnknown);
+  Account& account = function != nullptr ? ledger_.of(function->id, function->name)
+                                         : ledger_.of(serde::function_id(kUnknown), kUnknown);
   account.served.add_received(preamble, frame);
   return start_timing(account, account.served);
 }
@@ -113,6 +118,8 @@ void Link::count_answer(const Answer& answer, const serde::Preamble& preamble, c
   preamble.kind == Kind::reply ? stop_clock(tally, answer.timing) : tally.add_error();
 }
 
-void Link::count_one_way_end(const Answer& answer) { stop_clock(answer.timing.account->served, answer.timing); }
+void Link::count_one_way_end(const Answer& answer) {
+  stop_clock(answer.timing.account->served, answer.timing);
+}
 
 }  // namespace tensorcall::rpc

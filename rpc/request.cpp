@@ -92,9 +92,9 @@ void Request::serve() {
   core::Tracer* const tracer = answer_->link().tracer();
   if (tracer != nullptr) trace_queue(*tracer);
   {
-  const core::TraceScope decoding(tracer, core::Category::decode, function_->name);
-  serde::decode(preamble_, frame_, engine.intake().limits, arguments,
-                cargo ? cargo->listed : std::span<const Value>());
+    const core::TraceScope decoding(tracer, core::Category::decode, function_->name);
+    serde::decode(preamble_, frame_, engine.intake().limits, arguments,
+                  cargo ? cargo->listed : std::span<const Value>());
   }
   if (cargo) cargo->listed.clear();
   frame_.parts.clear();
@@ -106,7 +106,13 @@ void Request::serve() {
 }
 
 void Request::trace_queue(core::Tracer& tracer) const noexcept {
-  tracer.record({.type = core::TraceEvent::Type::flight, .category = core::Category::queue, .function = function_->name, .start = answer_->timing.start, .end = core::Clock::now(), .id = reinterpret_cast<std::uintptr_t>(answer_.get()), .peer = answer_->caller()});
+  tracer.record({.type = core::TraceEvent::Type::flight,
+                 .category = core::Category::queue,
+                 .function = function_->name,
+                 .start = answer_->timing.start,
+                 .end = core::Clock::now(),
+                 .id = reinterpret_cast<std::uintptr_t>(answer_.get()),
+                 .peer = answer_->caller()});
 }
 
 void Request::end() noexcept {

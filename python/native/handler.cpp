@@ -31,7 +31,9 @@ Value result_of(nb::handle object) {
   return encoded->values[0];
 }
 
-core::Tracer* tracer_of(Invocation& invocation) noexcept { return static_cast<rpc::Answer&>(invocation).link().tracer(); }
+core::Tracer* tracer_of(Invocation& invocation) noexcept {
+  return static_cast<rpc::Answer&>(invocation).link().tracer();
+}
 
 void reply(Invocation& invocation, nb::handle result) {
   Value value;

@@ -287,7 +287,9 @@ class ProcessGroupAgent(Caller):
             activity: What the time counts as in `tensorcall report`.
         """
         if not isinstance(name, str) or activity not in _ACTIVITIES:
-            raise UsageError(f"a span takes a str and one of {_ACTIVITIES}, and not {name!r} and {activity!r}")
+            raise UsageError(
+                f"a span takes a str and one of {_ACTIVITIES}, and not {name!r} and {activity!r}"
+            )
         return _native.Span(self._agent, name, _ACTIVITIES.index(activity))
 
     def __enter__(self: Agent) -> Agent:

@@ -105,7 +105,9 @@ def _calls(plain: dict[str, Any]) -> CallStats:
 
 def _functions(plain: dict[str, Any]) -> dict[str, FunctionStats]:
     return {
-        name: FunctionStats(made=_calls(each["made"]), served=_calls(each["served"]), transports=each["transports"])
+        name: FunctionStats(
+            made=_calls(each["made"]), served=_calls(each["served"]), transports=each["transports"]
+        )
         for name, each in plain.items()
     }
 

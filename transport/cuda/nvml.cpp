@@ -50,8 +50,8 @@ GpuLoad read_load(NvmlDevice device) {
   nvml("nvmlDeviceGetName", device, name.data(), static_cast<unsigned>(name.size()));
   nvml("nvmlDeviceGetMemoryInfo", device, &memory);
   const bool has_rates = nvml("nvmlDeviceGetUtilizationRates", device, &rates);
-  return {static_cast<int>(index), name.data(), has_rates ? std::optional(static_cast<int>(rates.gpu)) : std::nullopt,
-          memory.used, memory.total};
+  return {static_cast<int>(index), name.data(),
+          has_rates ? std::optional(static_cast<int>(rates.gpu)) : std::nullopt, memory.used, memory.total};
 }
 
 bool lists_this_process(NvmlDevice device) {

@@ -1,5 +1,5 @@
-// How busy the GPUs are, by NVIDIA's management library, which is loaded on first use. It creates no CUDA context.
-// Thread-safe.
+// How busy the GPUs are, by NVIDIA's management library, which is loaded on first use. It creates no CUDA
+// context. Thread-safe.
 #pragma once
 
 #include <cstdint>

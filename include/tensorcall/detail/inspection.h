@@ -1,5 +1,5 @@
-// What `tensorcall top` and `tensorcall doctor` need of the library. Results are plain data, with the keys that
-// docs/observing.md lists.
+// What `tensorcall top` and `tensorcall doctor` need of the library. Results are plain data, with the keys
+// that docs/observing.md lists.
 #pragma once
 
 #include <memory>
