@@ -26,21 +26,6 @@ using namespace std::chrono_literals;
 
 constexpr Duration kPatienceWithRankZero = 3s;
 
-// One member, or one port that may be rank 0's.
-struct Sight {
-  bool is_dialling = false;
-  std::shared_ptr<rpc::Link> link;
-  std::string transport;
-  std::optional<core::Time> asked;
-  std::optional<wire::Report> report;
-  std::string failure;
-  bool has_wrong_terms = false;
-
-  bool is_settled() const noexcept { return report || !(is_dialling || asked); }
-};
-
-using SightPtr = std::shared_ptr<Sight>;
-
 Value unpickled(const std::string& bytes) {
   Frame frame;
   frame.head.append(std::as_bytes(std::span(bytes)));
@@ -120,6 +105,21 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
   }
 
  private:
+  // One member, or one port that may be rank 0's.
+  struct Sight {
+    bool is_dialling = false;
+    std::shared_ptr<rpc::Link> link;
+    std::string transport;
+    std::optional<core::Time> asked;
+    std::optional<wire::Report> report;
+    std::string failure;
+    bool has_wrong_terms = false;
+
+    bool is_settled() const noexcept { return report || !(is_dialling || asked); }
+  };
+
+  using SightPtr = std::shared_ptr<Sight>;
+
   std::shared_ptr<agents::Authenticator> make_authenticator(std::string group_id) {
     agents::Credentials credentials{secret_.token, std::move(group_id), -1, {options_.credit_bytes}};
     return authenticators_.emplace_back(

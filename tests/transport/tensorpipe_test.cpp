@@ -219,7 +219,7 @@ TEST(TensorPipe, TakingMemoryBackLosesNoFrameEitherWayAndOpensANewPipe) {
 TEST(TensorPipe, PipesThatKeepEndingDoNotStartAFrameOverForEver) {
   const Piped piped({uv_with(2)});
   const Pair pair(*piped.transport, *piped.transport, kLoopback);
-  const std::vector<Frame> bystander = {frame_of(8, {64 * kMiB})};
+  const std::vector<Frame> bystander = {frame_of(8, {16 * kMiB, 16 * kMiB, 16 * kMiB, 16 * kMiB})};
   const Frame cancelled = frame_of(8, {kMiB});
   open_pipe(pair);
   pair.b->send(bystander.front());
