@@ -43,6 +43,7 @@ class Examination {
     for (const char* name : {"shm", "tcp", "tensorpipe"})
       add_transport(name, run_probe({name}), is_wanted(name));
     examine_gpus(machine["gpus"]);
+    examine_choice();
     examine_address(machine["address"]);
     examine_token(machine["token"]);
     examine_limits();
@@ -106,12 +107,20 @@ class Examination {
     rows_.insert(rows_.end(), rows.begin(), rows.end());
   }
 
+  void examine_choice() {
+    for (const std::string& name : options_.transports) {
+      if (!found_["transports"].contains(name))
+        add_problem(fmt::format("tensorcall has no transport '{}'", name),
+                    "Correct TENSORCALL_TRANSPORTS, unless your program brings that one.");
+    }
+  }
+
   void examine_address(const Json& survey) {
     found_["address"] = survey;
     if (survey.contains("failure"))
-      return add_problem(survey["failure"],
-                         "Set MASTER_ADDR to rank 0's host, and TENSORCALL_NETWORK_INTERFACE to nothing or "
-                         "to a name from `ip address`.");
+      return add_problem(
+          survey["failure"],
+          "Correct that. MASTER_ADDR is rank 0's host, and `ip address` lists the interfaces.");
     const std::string address = survey["address"];
     const bool is_local = address.starts_with("127.") || address == "::1";
     rows_.push_back(

@@ -44,7 +44,7 @@ TEST(Stats, ACallThatTimesOutOrIsCancelledIsOneError) {
   Gate gate;
   Cluster cluster(2, "tcp");
   cluster[1].serve("block", [&] { gate.pass(); });
-  EXPECT_THROW(cluster[0].with({.timeout = kBrief}).call<void>(1, "block"), TimeoutError);
+  EXPECT_THROW(cluster[0].with_options({.timeout = kBrief}).call<void>(1, "block"), TimeoutError);
   cluster[0].call_async<void>(1, "block").cancel();
   gate.open();
   const CallStats made = cluster[0].stats(1).made;
