@@ -3,6 +3,7 @@
 import contextlib
 import os
 import socket
+import stat
 import struct
 import threading
 import time
@@ -22,7 +23,7 @@ def test_calls_are_counted_by_peer_and_by_function():
         caller.call_async(2, "echo", {"a": 1}).result()
         caller.send(2, "echo", 1)
         for name in ("fail", "missing"):
-            with pytest.raises(tc.Error):
+            with pytest.raises((ZeroDivisionError, tc.UnknownFunctionError)):
                 caller.call(1, name)
 
         all_of = caller.stats()
@@ -80,11 +81,11 @@ def kernel_counts():
     """Bytes sent and received, on all TCP sockets of this process."""
     total = numpy.zeros(2)
     for name in os.listdir("/proc/self/fd"):
-        with (
-            contextlib.suppress(OSError),
-            socket.fromfd(int(name), socket.AF_INET, socket.SOCK_STREAM) as copy,
-        ):
-            total += struct.unpack_from("QQ", copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136), 120)
+        with contextlib.suppress(OSError):
+            if stat.S_ISSOCK(os.fstat(int(name)).st_mode):
+                with socket.socket(fileno=os.dup(int(name))) as copy:
+                    info = copy.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 136)
+                total += struct.unpack_from("QQ", info, 120)
     return total
 
 
