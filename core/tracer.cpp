@@ -125,12 +125,13 @@ void Tracer::write(std::string_view text) {
 
 // A handler's span is named for its function, which is what one looks for.
 void TraceScope::end() const noexcept {
-  tracer_->record({.category = category_,
-                   .name = std::string(category_ == Category::handler ? function_ : std::string_view()),
-                   .function = std::string(function_),
-                   .start = start_,
+  const std::string function(span_.function, span_.function_size);
+  tracer_->record({.category = span_.category,
+                   .name = span_.category == Category::handler ? function : std::string(),
+                   .function = function,
+                   .start = Time(Duration(span_.start)),
                    .end = Clock::now(),
-                   .peer = peer_});
+                   .peer = span_.peer});
 }
 
 }  // namespace tensorcall::core

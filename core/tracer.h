@@ -114,11 +114,10 @@ class Tracer {
 class TraceScope {
  public:
   TraceScope(Tracer* tracer, Category category, std::string_view function = {}, int peer = -1) noexcept
-      : tracer_(tracer),
-        category_(category),
-        peer_(peer),
-        function_(function),
-        start_(tracer != nullptr ? Clock::now() : Time()) {}
+      : tracer_(tracer) {
+    if (tracer != nullptr) [[unlikely]]
+      span_ = {category, peer, function.data(), function.size(), Clock::now().time_since_epoch().count()};
+  }
   TraceScope(const TraceScope&) = delete;
   TraceScope& operator=(const TraceScope&) = delete;
   ~TraceScope() {
@@ -127,13 +126,17 @@ class TraceScope {
   }
 
  private:
-  void end() const noexcept;
+  [[gnu::cold]] void end() const noexcept;
 
   Tracer* const tracer_;
-  const Category category_;
-  const int peer_;
-  const std::string_view function_;
-  const Time start_;
+  // Left unset without a tracer.
+  struct {
+    Category category;
+    int peer;
+    const char* function;
+    std::size_t function_size;
+    Duration::rep start;
+  } span_;
 };
 
 }  // namespace tensorcall::core

@@ -15,11 +15,11 @@ namespace {
 thread_local constinit Answer* being_served = nullptr;
 
 // The caller keeps the exact deadline. This one may be late, so that the caller is the first to see it pass.
-core::Time deadline_of(const serde::Preamble& preamble) noexcept {
+core::Time deadline_of(const serde::Preamble& preamble, core::Time coarse_now) noexcept {
   constexpr std::uint64_t kLongest =
       std::chrono::duration_cast<std::chrono::microseconds>(kNoTimeout).count();
   if (preamble.remaining_us == 0 || preamble.remaining_us >= kLongest) return core::kNever;
-  return core::after(std::chrono::microseconds(preamble.remaining_us), core::coarse_now() + core::kCoarseLag);
+  return core::after(std::chrono::microseconds(preamble.remaining_us), coarse_now + core::kCoarseLag);
 }
 
 }  // namespace
@@ -31,10 +31,11 @@ void Answer::Serving::end_early() noexcept { being_served = nullptr; }
 Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde::Preamble& preamble,
                std::uint64_t charge) noexcept
     : id(preamble.id),
+      timing{.start = core::coarse_now()},
       link_(std::move(link)),
       function_(function),
       function_id_(preamble.function),
-      deadline_(deadline_of(preamble)),
+      deadline_(deadline_of(preamble, timing.start)),
       one_way_(preamble.kind == serde::Kind::one_way),
       credit_(share_of(link_->engine().credit_bytes(), charge)) {}
 

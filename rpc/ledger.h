@@ -9,7 +9,6 @@
 #include <string_view>
 #include <unordered_map>
 
-#include <tensorcall/frame.h>
 #include <tensorcall/stats.h>
 
 #include "core/clock.h"
@@ -39,13 +38,13 @@ class Tally {
     ++counts_.calls;
     return ++untimed_ < stride_ ? 0 : std::exchange(untimed_, 0);
   }
-  void add_time(Duration time, std::uint32_t weight);
+  [[gnu::noinline]] void add_time(Duration time, std::uint32_t weight);
   void add_error() noexcept { ++counts_.errors; }
-  void add_sent(const serde::Preamble& preamble, const Frame& frame) noexcept {
-    add(counts_.sent, preamble, frame);
+  void add_sent(const serde::Preamble& preamble, std::size_t buffers) noexcept {
+    add(counts_.sent, preamble, buffers);
   }
-  void add_received(const serde::Preamble& preamble, const Frame& frame) noexcept {
-    add(counts_.received, preamble, frame);
+  void add_received(const serde::Preamble& preamble, std::size_t buffers) noexcept {
+    add(counts_.received, preamble, buffers);
   }
   // Only in a copy that is about to be read.
   void add_open_call(Duration age) noexcept;
@@ -54,11 +53,11 @@ class Tally {
   CallStats stats() const noexcept;
 
  private:
-  static void add(CallStats::Direction& to, const serde::Preamble& preamble, const Frame& frame) noexcept {
+  static void add(CallStats::Direction& to, const serde::Preamble& preamble, std::size_t buffers) noexcept {
     // A chunk header on a byte stream, and its table.
     constexpr std::uint64_t kFraming = sizeof preamble + 16;
     to.payload_bytes += preamble.body_bytes;
-    to.wire_bytes += kFraming + preamble.extension_bytes + preamble.body_bytes + 8 * frame.buffer_count();
+    to.wire_bytes += kFraming + preamble.extension_bytes + preamble.body_bytes + 8 * buffers;
     ++to.messages_by_mode[static_cast<std::size_t>(preamble.mode)];
   }
 
@@ -86,7 +85,7 @@ class Ledger {
   FunctionStats in_all() const;
 
  private:
-  Account& find(std::uint64_t id, std::string_view name);
+  [[gnu::noinline]] Account& find(std::uint64_t id, std::string_view name);
 
   std::unordered_map<std::uint64_t, Account> accounts_;
   std::uint64_t last_id_ = 0;
@@ -96,7 +95,7 @@ class Ledger {
 // When a call began, and whether its time counts.
 struct Timing {
   Account* account = nullptr;
-  // By the coarse clock, unless it has a weight or is traced.
+  // Unless it has a weight or is traced, this is the reading that its deadline needs anyway.
   core::Time start;
   std::uint32_t weight = 0;
 };

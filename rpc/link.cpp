@@ -290,10 +290,7 @@ bool Link::transmit(serde::Preamble& preamble, Frame& frame, bool more) {
   serde::write_preamble(preamble, frame);
   count(stats_.sent, preamble);
   if (preamble.kind <= Kind::reply) last_bytes_sent_.store(preamble.body_bytes, std::memory_order_relaxed);
-  const bool is_traced = tracer_ != nullptr && preamble.kind <= Kind::failure;
-  const core::Time start = is_traced ? core::Clock::now() : core::Time();
-  const bool done = (*channel_)->send(frame, more);
-  if (is_traced) trace_departure(preamble, start);
+  const bool done = tracer_ == nullptr ? (*channel_)->send(frame, more) : traced_send(preamble, frame, more);
   // A frame that is held may be withdrawn, or be slow, so the credit in it does not count as returned.
   if (done) credit_.mark_told();
   return done;

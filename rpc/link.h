@@ -80,7 +80,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Null if the agent is not traced.
   core::Tracer* tracer() const noexcept { return tracer_; }
   // Within the handler's span.
-  void trace_handler_start(const Answer& answer) const noexcept;
+  [[gnu::cold]] void trace_handler_start(const Answer& answer) const noexcept;
 
   // link_calling.cpp: this agent's calls. Each takes an encoded call.
 
@@ -203,14 +203,18 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   void on_leaving();
 
-  void trace_departure(const serde::Preamble& preamble, core::Time start) const noexcept;
-  Activity traced_pump();
-  Timing start_timing(Account& account, Tally& tally) const noexcept;
+  // Cold, so that the calls which are not traced do not pay for their stack frames.
+  [[gnu::cold]] bool traced_send(const serde::Preamble& preamble, Frame& frame, bool more);
+  [[gnu::cold]] Activity traced_pump();
+  [[gnu::cold]] void trace_reply(const Call& call) const noexcept;
+  [[gnu::cold]] void trace_end(const Call& call) const;
+  void start_timing(Timing& timing, Account& account, Tally& tally) const noexcept;
   void count_call(Call& call);
   void count_end(Call& call, bool has_failed);
   void count_reply(const Call& call) noexcept;
-  Timing count_request(const Function* function, const serde::Preamble& preamble, const Frame& frame);
-  static void count_answer(const Answer& answer, const serde::Preamble& preamble, const Frame& frame);
+  void count_request(Answer& answer, const Function* function, const serde::Preamble& preamble,
+                     std::size_t buffers);
+  static void count_answer(const Answer& answer, const serde::Preamble& preamble, std::size_t buffers);
   static void count_one_way_end(const Answer& answer);
 
   // link_references.cpp

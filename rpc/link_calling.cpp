@@ -237,7 +237,9 @@ void Link::submit(Call& call) {
   const bool at_once = may_go_now(call);
   if (at_once) dispatch(call, call.timeout);
   // Reading the clock takes a while, so it is done when the request is on its way.
-  call.deadline = core::after(call.timeout);
+  const core::Time now = core::Clock::now();
+  call.deadline = core::after(call.timeout, now);
+  if (call.timing.start == core::Time()) call.timing.start = now;
   engine_->expect_deadline(call.deadline);
   if (at_once) {
     // The caller still holds the arguments, so this runs no deleter.
@@ -271,8 +273,10 @@ void Link::dispatch(Call& call, Duration remaining) {
   }
   if (call.cargo) hold_until_acknowledged(Kind::request_references_held, call.id, *call.cargo);
   call.held = true;
-  call.timing.account->made.add_sent(call.preamble, call.frame);
-  if (transmit(call.preamble, call.frame, false)) on_request_written(call.id);
+  const std::size_t buffers = call.frame.buffer_count();
+  const bool is_written = transmit(call.preamble, call.frame, false);
+  call.timing.account->made.add_sent(call.preamble, buffers);
+  if (is_written) on_request_written(call.id);
 }
 
 void Link::drain_backlog() {

@@ -50,7 +50,10 @@ void Link::trace_handler_start(const Answer& answer) const noexcept {
 }
 
 // A request's arrow has an even number, and its reply's the next.
-void Link::trace_departure(const serde::Preamble& preamble, core::Time start) const noexcept {
+bool Link::traced_send(const serde::Preamble& preamble, Frame& frame, bool more) {
+  const core::Time start = core::Clock::now();
+  const bool done = (*channel_)->send(frame, more);
+  if (preamble.kind > Kind::failure) return done;
   const bool is_request = preamble.kind <= Kind::one_way;
   tracer_->bytes_sent.fetch_add(sizeof preamble + preamble.body_bytes, std::memory_order_relaxed);
   tracer_->record({.category = Category::transfer,
@@ -62,6 +65,7 @@ void Link::trace_departure(const serde::Preamble& preamble, core::Time start) co
                    .name = is_request ? "" : "reply",
                    .start = start + Duration(1),
                    .id = is_request ? own_tag_ + 2 * preamble.id : peer_tag_ + 2 * preamble.id + 1});
+  return done;
 }
 
 // Nothing is recorded for an empty poll.
@@ -74,21 +78,25 @@ Link::Activity Link::traced_pump() {
   return activity;
 }
 
-Timing Link::start_timing(Account& account, Tally& tally) const noexcept {
-  const std::uint32_t weight = tally.begin_call();
-  return {&account, weight != 0 || tracer_ != nullptr ? core::Clock::now() : core::coarse_now(), weight};
+void Link::start_timing(Timing& timing, Account& account, Tally& tally) const noexcept {
+  timing.account = &account;
+  timing.weight = tally.begin_call();
+  if (timing.weight != 0 || tracer_ != nullptr) timing.start = core::Clock::now();
 }
 
 void Link::count_call(Call& call) {
   Account& account = ledger_.of(call.preamble.function, call.function);
-  call.timing = start_timing(account, account.made);
+  start_timing(call.timing, account, account.made);
 }
 
 // A call that has no result has no latency, and a one-way call's is that of writing it.
 void Link::count_end(Call& call, bool has_failed) {
   Tally& tally = call.timing.account->made;
   has_failed ? tally.add_error() : stop_clock(tally, call.timing);
-  if (tracer_ == nullptr) return;
+  if (tracer_ != nullptr) trace_end(call);
+}
+
+void Link::trace_end(const Call& call) const {
   tracer_->record({.type = TraceEvent::Type::flight,
                    .name = call.function,
                    .start = call.timing.start,
@@ -98,23 +106,27 @@ void Link::count_end(Call& call, bool has_failed) {
 }
 
 void Link::count_reply(const Call& call) noexcept {
-  call.timing.account->made.add_received(call.preamble, call.frame);
-  if (tracer_ == nullptr) return;
+  call.timing.account->made.add_received(call.preamble, call.frame.buffer_count());
+  if (tracer_ != nullptr) trace_reply(call);
+}
+
+void Link::trace_reply(const Call& call) const noexcept {
   tracer_->record({.type = TraceEvent::Type::arrow_to, .name = "reply", .id = own_tag_ + 2 * call.id + 1});
 }
 
 // A peer can make up any number of ids.
-Timing Link::count_request(const Function* function, const serde::Preamble& preamble, const Frame& frame) {
+void Link::count_request(Answer& answer, const Function* function, const serde::Preamble& preamble,
+                         std::size_t buffers) {
   constexpr std::string_view kUnknown = "(unknown)";
   Account& account = function != nullptr ? ledger_.of(function->id, function->name)
                                          : ledger_.of(serde::function_id(kUnknown), kUnknown);
-  account.served.add_received(preamble, frame);
-  return start_timing(account, account.served);
+  account.served.add_received(preamble, buffers);
+  start_timing(answer.timing, account, account.served);
 }
 
-void Link::count_answer(const Answer& answer, const serde::Preamble& preamble, const Frame& frame) {
+void Link::count_answer(const Answer& answer, const serde::Preamble& preamble, std::size_t buffers) {
   Tally& tally = answer.timing.account->served;
-  tally.add_sent(preamble, frame);
+  tally.add_sent(preamble, buffers);
   preamble.kind == Kind::reply ? stop_clock(tally, answer.timing) : tally.add_error();
 }
 

@@ -12,8 +12,8 @@ void Link::answer(const Answer& call, serde::Preamble& preamble, Frame& frame, s
   const bool more = engine_->scheduler().has_queued();
   locked([&] {
     const Answer* awaited = unanswered_.take(preamble.id);
-    count_answer(call, preamble, frame);
-    if (!channel_) return;
+    const std::size_t buffers = frame.buffer_count();
+    if (!channel_) return count_answer(call, preamble, buffers);
     if (awaited != nullptr) {
       replies_.on_sent(awaited->function_id(), preamble.body_bytes);
       has_paused_.store(replies_.has_paused(), std::memory_order_relaxed);
@@ -21,7 +21,9 @@ void Link::answer(const Answer& call, serde::Preamble& preamble, Frame& frame, s
     if (cargo != nullptr) hold_until_acknowledged(serde::Kind::reply_references_held, preamble.id, *cargo);
     credit_.free(credit);
     frame.ticket = ticket = ++last_answer_ticket_;
-    if (transmit(preamble, frame, more)) return;
+    const bool is_written = transmit(preamble, frame, more);
+    count_answer(call, preamble, buffers);
+    if (is_written) return;
     written = answers_held_[ticket] = detail::make_ref<detail::Pending>();
     if (credit_.is_due()) return_credit();
   });
@@ -57,10 +59,10 @@ void Link::on_request(const serde::Preamble& preamble, Frame& frame) {
   Function* function = engine_->registry().find(preamble.function);
   detail::Ref<Cargo> cargo;
   if (preamble.extension_bytes != 0) cargo = unload(serde::Kind::request_references_held, preamble, frame);
-  const Timing timing = count_request(function, preamble, frame);
+  const std::size_t buffers = frame.buffer_count();
   auto request =
       std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame), std::move(cargo));
-  request->answer().timing = timing;
+  count_request(request->answer(), function, preamble, buffers);
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
   if (function != nullptr && function->options.serial && arrivals_.has_gap_before(preamble.id)) {
     parked_.emplace(preamble.id, std::move(request));

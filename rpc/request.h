@@ -29,7 +29,7 @@ class Request final : public Task {
  private:
   bool awaits_subject();
   void serve();
-  void trace_queue(core::Tracer& tracer) const noexcept;
+  [[gnu::cold]] void trace_queue(core::Tracer& tracer) const noexcept;
   void end() noexcept;
 
   const detail::Ref<Answer> answer_;
