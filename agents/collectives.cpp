@@ -38,6 +38,55 @@ Value value_from(Future<>& reply, const Collective& collective) {
 
 }  // namespace
 
+// The answers to this rank's asks. Those that are still to come are cancelled with it.
+class Collectives::Replies {
+ public:
+  explicit Replies(const Collective& collective) noexcept : collective_(collective) {}
+  Replies(const Replies&) = delete;
+  Replies& operator=(const Replies&) = delete;
+  ~Replies() {
+    for (const Reply& reply : replies_) {
+      if (reply.future.valid()) reply.future.cancel();
+    }
+  }
+
+  void add(Future<> future) { replies_.push_back({.future = std::move(future)}); }
+  void add(const Value& own) { replies_.push_back({.value = own}); }
+
+  // A rank that has found itself in another collective takes its own ask back, so that may never come.
+  void throw_if_refused() {
+    for (Reply& reply : replies_) {
+      try {
+        if (reply.future.valid() && reply.future.ready()) reply.value = value_from(reply.future, collective_);
+      } catch (const UsageError&) {
+        throw;
+      } catch (const Error&) {
+        reply.error = std::current_exception();
+      }
+    }
+  }
+
+  std::vector<Value> take() {
+    std::vector<Value> values;
+    values.reserve(replies_.size());
+    for (Reply& reply : replies_) {
+      if (reply.error) std::rethrow_exception(reply.error);
+      values.push_back(reply.future.valid() ? value_from(reply.future, collective_) : std::move(reply.value));
+    }
+    return values;
+  }
+
+ private:
+  struct Reply {
+    Future<> future;
+    Value value;
+    std::exception_ptr error;
+  };
+
+  const Collective& collective_;
+  std::vector<Reply> replies_;
+};
+
 Collectives::Collectives(rpc::Engine& engine, const Roster& roster) : engine_(engine), roster_(roster) {
   const auto ask = [this](Responder<> responder, std::uint64_t series, std::uint64_t number,
                           std::string what) {
@@ -64,25 +113,14 @@ std::vector<Value> Collectives::run(const Caller& caller, const Collective& coll
     }
   }
 
-  std::vector<Future<>> replies;
-  try {
-    for (const int rank : collective.root ? std::vector{*collective.root} : collective.ranks) {
-      replies.push_back(rank == collective.own_rank
-                            ? Future<>()
-                            : caller.with_options({.mode = Mode::pickle})
-                                  .call_async(rank, kAsk, id, number, collective.what));
-    }
-    if (has_value) answer(collective, series, number, own, deadline);
-    std::vector<Value> values;
-    values.reserve(replies.size());
-    for (Future<>& reply : replies) values.push_back(reply.valid() ? value_from(reply, collective) : own);
-    return values;
-  } catch (...) {
-    for (const Future<>& reply : replies) {
-      if (reply.valid()) reply.cancel();
-    }
-    throw;
+  Replies replies(collective);
+  for (const int rank : collective.root ? std::vector{*collective.root} : collective.ranks) {
+    rank == collective.own_rank ? replies.add(own)
+                                : replies.add(caller.with_options({.mode = Mode::pickle})
+                                                  .call_async(rank, kAsk, id, number, collective.what));
   }
+  if (has_value) answer(collective, series, number, own, deadline, replies);
+  return replies.take();
 }
 
 // By incarnations, so that all count from zero again once one has been restarted.
@@ -114,7 +152,8 @@ void Collectives::on_ask(Responder<> responder, std::uint64_t series, std::uint6
   if (bell) bell->finish();
 }
 
-void Collectives::await_asks(const Collective& collective, Meeting& meeting, core::Time deadline) {
+void Collectives::await_asks(const Collective& collective, Meeting& meeting, core::Time deadline,
+                             Replies& replies) {
   while (true) {
     std::vector<int> missing;
     const auto bell = detail::make_ref<detail::PendingResult<void>>();
@@ -148,12 +187,12 @@ void Collectives::await_asks(const Collective& collective, Meeting& meeting, cor
                                      core::seconds(collective.timeout), missing.size() == 1 ? "" : "s",
                                      fmt::join(missing, ", ")));
     }
-    bell->wait(kLookAtRosterEvery);
+    if (!bell->wait(kLookAtRosterEvery)) replies.throw_if_refused();
   }
 }
 
 void Collectives::answer(const Collective& collective, Series& series, std::uint64_t number, const Value& own,
-                         core::Time deadline) {
+                         core::Time deadline, Replies& replies) {
   std::unique_lock lock(mutex_);
   Meeting& meeting = series.meetings.at(number);
   lock.unlock();
@@ -166,7 +205,7 @@ void Collectives::answer(const Collective& collective, Series& series, std::uint
       failure ? ask.responder.fail(failure) : ask.responder.reply(own);
   };
   try {
-    await_asks(collective, meeting, deadline);
+    await_asks(collective, meeting, deadline, replies);
   } catch (const std::exception& error) {
     end(for_askers(error));
     throw;

@@ -41,6 +41,8 @@ class Collectives {
   std::vector<Value> run(const Caller& caller, const Collective& collective, const Value& own);
 
  private:
+  class Replies;
+
   struct Ask {
     Responder<> responder;
     ServedCall call;
@@ -63,9 +65,9 @@ class Collectives {
 
   std::uint64_t series_of(const std::vector<int>& ranks) const;
   void on_ask(Responder<> responder, std::uint64_t series, std::uint64_t number, std::string what);
-  void await_asks(const Collective& collective, Meeting& meeting, core::Time deadline);
+  void await_asks(const Collective& collective, Meeting& meeting, core::Time deadline, Replies& replies);
   void answer(const Collective& collective, Series& series, std::uint64_t number, const Value& own,
-              core::Time deadline);
+              core::Time deadline, Replies& replies);
 
   const rpc::Engine& engine_;
   const Roster& roster_;

@@ -323,13 +323,15 @@ agents::Listing Group::listen(agents::Authenticator& authenticator,
 // A group runs just as well unobserved.
 void Group::listen_for_observers(const agents::Secret& secret) {
   if (rank() != 0 || options_.world_size == 1 || options_.dial_only) return;
+  if (options_.port_range.last != 0 && options_.observer_port == 0) return;
   try {
     listeners_.push_back(agents::listen_on_first_free(
-        *make_authenticator(secret, agents::observers_group_id(options_)), *tcp_,
-        agents::rendezvous_host(options_), agents::observer_ports(options_),
+        *make_authenticator(secret, agents::observers_group_id(options_)), *tcp_, agents::call_host(options_),
+        agents::observer_ports(options_),
         [this](agents::Admission admission) { agents::answer_observer(*this, std::move(admission)); }));
   } catch (const Error& error) {
-    engine_->logger().log(LogLevel::info, "top and doctor cannot attach to this group: {}", error.what());
+    engine_->logger().log(options_.observer_port != 0 ? LogLevel::warning : LogLevel::info,
+                          "top and doctor cannot attach to this group: {}", error.what());
   }
 }
 

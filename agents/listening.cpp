@@ -53,7 +53,9 @@ std::string rendezvous_host(const Options& options) {
 // rendezvous at the far end.
 Ports call_ports(const Options& options) {
   Ports ports = ports_of(options.port_range);
-  if (options.rendezvous_port != 0) std::erase(ports, options.rendezvous_port);
+  for (const int kept : {options.rendezvous_port, options.observer_port}) {
+    if (kept != 0) std::erase(ports, kept);
+  }
   if (!ports.empty())
     std::rotate(ports.begin(), ports.begin() + std::max(options.rank, 0) % std::ssize(ports), ports.end());
   return ports;
@@ -69,7 +71,10 @@ Ports rendezvous_ports(const Options& options) {
   return ports_after(options.master_port, 0);
 }
 
-Ports observer_ports(const Options& options) { return ports_after(options.master_port, kPortCount); }
+Ports observer_ports(const Options& options) {
+  if (options.observer_port != 0) return {static_cast<std::uint16_t>(options.observer_port)};
+  return ports_after(options.master_port, kPortCount);
+}
 
 std::unique_ptr<Listener> listen_on_first_free(Authenticator& authenticator, Transport& transport,
                                                const std::string& host, const Ports& ports,

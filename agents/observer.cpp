@@ -63,7 +63,7 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
 
   void attach() {
     const auto authenticator = make_authenticator(agents::observers_group_id(options_));
-    std::string refusal = "no group answers";
+    std::string refusal = "no group answers. One with a port range needs TENSORCALL_OBSERVER_PORT";
     for (const std::string& host : find_hosts()) {
       std::vector<SightPtr> doors;
       for (const std::uint16_t port : agents::observer_ports(options_)) {

@@ -5,18 +5,14 @@
 namespace tensorcall {
 
 TraceSpan::TraceSpan(const ProcessGroupAgent& agent, std::string_view name, Activity activity)
-    : tracer_(detail::Group::of(agent).engine().tracer()), activity_(activity) {
+    : tracer_(detail::Group::of(agent).engine().tracer()) {
   if (!tracer_) return;
-  name_ = name;
-  start_ = core::Clock::now();
+  const int category = static_cast<int>(core::Category::computing) + static_cast<int>(activity);
+  tracer_->open(this, {.category = static_cast<core::Category>(category), .name = std::string(name)});
 }
 
 TraceSpan::~TraceSpan() {
-  if (!tracer_) return;
-  const auto category =
-      static_cast<core::Category>(static_cast<int>(core::Category::computing) + static_cast<int>(activity_));
-  tracer_->record(
-      {.category = category, .name = std::move(name_), .start = start_, .end = core::Clock::now()});
+  if (tracer_) tracer_->close(this);
 }
 
 }  // namespace tensorcall

@@ -1,6 +1,9 @@
 #include "cli/doctor.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <filesystem>
 
 #include <fmt/format.h>
 
@@ -39,14 +42,15 @@ class Examination {
       add_problem(error.what(), "Correct that, and run this again.");
       return;
     }
+    if (!examine_limits()) return;
     const Json machine = json_of(detail::survey_machine(options_));
     for (const char* name : {"shm", "tcp", "tensorpipe"})
       add_transport(name, run_probe({name}), is_wanted(name));
     examine_gpus(machine["gpus"]);
     examine_choice();
+    examine_trace_folder();
     examine_address(machine["address"]);
     examine_token(machine["token"]);
-    examine_limits();
     if (target.is_given()) examine_group();
   }
 
@@ -115,6 +119,16 @@ class Examination {
     }
   }
 
+  // The agent makes what is missing of it.
+  void examine_trace_folder() {
+    if (options_.trace.empty()) return;
+    std::filesystem::path folder = std::filesystem::absolute(options_.trace);
+    while (::access(folder.c_str(), F_OK) != 0) folder = folder.parent_path();
+    if (!is_directory(folder) || ::access(folder.c_str(), W_OK | X_OK) != 0)
+      add_problem(fmt::format("no trace can be written in '{}'", options_.trace),
+                  "Set TENSORCALL_TRACE to a folder of your own.");
+  }
+
   void examine_address(const Json& survey) {
     found_["address"] = survey;
     if (survey.contains("failure"))
@@ -141,7 +155,8 @@ class Examination {
                   "Give every rank the output of `openssl rand -hex 32`.");
   }
 
-  void examine_limits() {
+  // Returns false if there are too few descriptors to learn anything from a call.
+  bool examine_limits() {
     Row shown;
     for (const SystemLimit& limit : system_limits(options_)) {
       const auto amount = [&](std::uint64_t count) {
@@ -157,6 +172,7 @@ class Examination {
                     limit.remedy);
     }
     rows_.push_back({"limits", fmt::format("{}", fmt::join(shown, ", "))});
+    return found_["limits"]["descriptors"]["limit"] >= 64;
   }
 
   void examine_group() {

@@ -74,7 +74,7 @@ RankSummary::RankSummary(const TracedRank& rank, double length, std::size_t slic
     Total& total = totals[{kind, name}];
     total = {total.count + 1, total.seconds + seconds};
   };
-  rank.file.read([&](const Json& event) {
+  rank.read([&](const Json& event) {
     if (!event.contains("ts")) return;
     const std::string phase = event.at("ph");
     const std::string category = event.value("cat", "");

@@ -36,6 +36,15 @@ class Section {
   std::vector<std::pair<double, Row>> rows_;
 };
 
+std::string shortened(const std::string& name) {
+  return name.size() > 40 ? fmt::format("{:.37}...", name) : name;
+}
+
+std::string latency_in(const Json& calls, const char* key) {
+  const double seconds = calls.at("latency").at(key);
+  return seconds == 0 ? "-" : in_time(seconds);
+}
+
 std::string rate_in(const Json& figures, const char* key) {
   return figures.contains(key) ? fmt::format("{:.0f}", figures[key].get<double>()) : "-";
 }
@@ -51,13 +60,12 @@ std::string gpus_in(const Json& member) {
 
 // Its age, and what it is.
 std::pair<double, std::string> oldest_call_of(const Json& member) {
-  std::pair<double, std::string> oldest = {-1,
-                                           member.at("in_shutdown") ? "none: it waits in shutdown" : "none"};
+  std::pair<double, std::string> oldest = {-1, member.at("in_shutdown") ? "none: in shutdown" : "none"};
   for (const auto& [rank, peer] : member.at("stats").at("peers").items()) {
     for (const auto& [name, function] : peer.at("functions").items()) {
       const Json& made = function.at("made");
       if (const double age = made.at("oldest"); made.at("in_flight") != 0 && age > oldest.first)
-        oldest = {age, fmt::format("{} on rank {}, for {}", name, rank, in_time(age))};
+        oldest = {age, fmt::format("{} on rank {}: {}", in_time(age), rank, shortened(name))};
     }
   }
   return oldest;
@@ -68,14 +76,12 @@ void add_member(const Json& member, Section& section) {
   const auto count = [&](const char* key) { return stats.at(key).get<double>(); };
   const auto [age, oldest] = oldest_call_of(member);
   section.add(age,
-              {member["rank"].dump(), member["name"],
-               fmt::format("{}/{}", member.value("host", ""), member.value("pid", 0)),
-               rate_in(member, "cpu_percent"), in_bytes(member.at("resident_bytes")),
+              {member["rank"].dump(), member["name"], oldest, rate_in(member, "cpu_percent"),
+               in_bytes(member.at("resident_bytes")), gpus_in(member),
                in_bytes(count("host_pool_bytes") + count("shared_pool_bytes") + count("cuda_pool_bytes")),
-               gpus_in(member),
                fmt::format("{:.0f}/{:.0f}/{:.0f}", count("running_handlers"), count("waiting_handlers"),
                            count("queued_handlers")),
-               oldest});
+               fmt::format("{}/{}", member.value("host", ""), member.value("pid", 0))});
 }
 
 void add_peers(const Json& member, Section& section) {
@@ -88,8 +94,8 @@ void add_peers(const Json& member, Section& section) {
     section.add(
         peer.at("sent").value("wire_bytes_per_s", 0.0),
         {member["rank"].dump(), rank, peer.at("transport"), made.at("calls").dump(), made.at("errors").dump(),
-         made.at("in_flight").dump(), peer.at("backlog_calls").dump(), in_time(made.at("latency").at("p50")),
-         in_time(made.at("latency").at("p99")), traffic(peer.at("sent")), traffic(peer.at("received"))});
+         made.at("in_flight").dump(), peer.at("backlog_calls").dump(), latency_in(made, "p50"),
+         latency_in(made, "p99"), traffic(peer.at("sent")), traffic(peer.at("received"))});
   }
 }
 
@@ -111,9 +117,8 @@ void add_functions(const Json& member, Section& section) {
       };
       section.add(
           calls.value("calls_per_s", 0.0) + calls.value("in_flight", 0.0),
-          {member["rank"].dump(), name.size() > 48 ? name.substr(0, 45) + "..." : name, side,
-           calls["calls"].dump(), rate_in(calls, "calls_per_s"), calls.at("errors").dump(),
-           in_time(calls.at("latency").at("p50")), in_time(calls.at("latency").at("p99")),
+          {member["rank"].dump(), shortened(name), side, calls["calls"].dump(), rate_in(calls, "calls_per_s"),
+           calls.at("errors").dump(), latency_in(calls, "p50"), latency_in(calls, "p99"),
            both_ways("payload_bytes"), both_ways("wire_bytes"),
            fmt::format("{} {}", fmt::join(function.at("transports").get<Row>(), ","), modes_in(calls))});
     }
@@ -123,8 +128,8 @@ void add_functions(const Json& member, Section& section) {
 }  // namespace
 
 std::string top_screen(const Json& members, std::size_t most_lines) {
-  Section ranks({"RANK", "NAME", "HOST/PID", "CPU%", "MEMORY", "POOLS", "GPU", "RUN/WAIT/QUEUE",
-                 "OLDEST CALL IN FLIGHT"});
+  Section ranks({"RANK", "NAME", "OLDEST CALL IN FLIGHT", "CPU%", "MEMORY", "GPU", "POOLS", "RUN/WAIT/QUEUE",
+                 "HOST/PID"});
   Section peers(
       {"RANK", "PEER", "OVER", "CALLS", "ERRORS", "IN FLIGHT", "BACKLOG", "P50", "P99", "SENT", "RECEIVED"});
   Section functions(

@@ -21,7 +21,7 @@ void write_merged(std::ostream& out, const std::vector<TracedRank>& run) {
   std::size_t last_thread = run.size();
   for (const TracedRank& rank : run) {
     std::map<int, std::size_t> threads = {{rank.file.program_thread, ++process}};
-    rank.file.read([&](Json& event) {
+    rank.read([&](Json& event) {
       if (event["ph"] == "M" && event["name"] == "tensorcall")
         event = {{"ph", "M"},
                  {"name", "process_sort_index"},

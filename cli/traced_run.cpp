@@ -106,11 +106,40 @@ std::vector<TracedRank> align(std::vector<TracedRank>& ranks, const Delays& dela
 
 }  // namespace
 
+void TracedRank::read(const std::function<void(Json&)>& visit) const {
+  // By category and id.
+  std::map<std::string, Json> begun;
+  const auto end = [&](Json& beginning, double time) {
+    if (beginning["ph"] == "B") {
+      beginning.update({{"ph", "X"}, {"dur", std::round(1000 * (time - beginning.value("ts", 0.0))) / 1000}});
+      beginning.erase("id");
+    } else {
+      beginning.update({{"ph", "e"}, {"ts", time}});
+    }
+    visit(beginning);
+  };
+  file.read([&](Json& event) {
+    const std::string phase = event.at("ph");
+    if (phase != "B" && phase != "E" && phase != "b" && phase != "e") return visit(event);
+    const std::string key = event.value("cat", "") + event.at(event.contains("id") ? "id" : "id2").dump();
+    if (phase == "B" || phase == "b") begun[key] = event;
+    if (phase == "b") visit(event);
+    if (phase == "B" || phase == "b") return;
+    if (const auto open = begun.extract(key)) end(open.mapped(), event.at("ts"));
+  });
+  for (auto& [key, beginning] : begun) {
+    beginning["args"]["unfinished"] = true;
+    end(beginning, last);
+  }
+}
+
 std::vector<TracedRank> read_run(const std::vector<fs::path>& paths) {
-  const bool is_folder = paths.size() == 1 && fs::is_directory(paths.front());
+  const bool is_folder = std::ranges::all_of(paths, [](const fs::path& each) { return is_directory(each); });
   std::vector<TracedRank> found;
-  for (const fs::path& path : is_folder ? traces_in(paths.front()) : paths) {
-    if (const auto file = TraceFile::open(path)) found.push_back({*file});
+  for (const fs::path& given : paths) {
+    for (const fs::path& path : is_directory(given) ? traces_in(given) : std::vector{given}) {
+      if (const auto file = TraceFile::open(path)) found.push_back({*file});
+    }
   }
   std::vector<TracedRank> run = align(found, scan(found), !is_folder);
   if (run.empty())

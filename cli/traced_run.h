@@ -9,6 +9,9 @@
 namespace tensorcall::cli {
 
 struct TracedRank {
+  // Each span comes as one event, and what has never ended does so with the file, marked "unfinished".
+  void read(const std::function<void(Json& event)>& visit) const;
+
   TraceFile file;
   bool is_whole = true;
   // By its own clock.
@@ -18,7 +21,7 @@ struct TracedRank {
   double shift = 0;
 };
 
-// Of one folder, which stands for the latest run in it, or of files. Sorted by rank. Says on standard error
+// Of folders, which stand for the latest run in them, or of files. Sorted by rank. Says on standard error
 // what it leaves out. Throws std::runtime_error.
 std::vector<TracedRank> read_run(const std::vector<std::filesystem::path>& paths);
 

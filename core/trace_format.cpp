@@ -73,14 +73,20 @@ void append_event(std::string& text, const TraceEvent& event, int process) {
                    phase == 'C' ? "counter" : category, name, in_microseconds(time.time_since_epoch()),
                    process, event.thread, rest);
   };
+  using Part = TraceEvent::Part;
   switch (event.type) {
     case TraceEvent::Type::span:
+      if (event.part == Part::beginning)
+        return append('B', event.start, fmt::format(R"(,"id":"{:#x}"{})", event.id, arguments_of(event)));
+      if (event.part == Part::ending)
+        return append('E', event.end, fmt::format(R"(,"id":"{:#x}")", event.id));
       return append('X', event.start,
                     ",\"dur\":" + in_microseconds(event.end - event.start) + arguments_of(event));
     case TraceEvent::Type::flight: {
       const std::string id = fmt::format(R"(,"id2":{{"local":"{:#x}"}})", event.id);
-      append('b', event.start, id + arguments_of(event));
-      return append('e', event.end, id);
+      if (event.part != Part::ending) append('b', event.start, id + arguments_of(event));
+      if (event.part != Part::beginning) append('e', event.end, id);
+      return;
     }
     case TraceEvent::Type::arrow_from:
       return append('s', event.start, fmt::format(R"(,"id":"{:#x}")", event.id));

@@ -20,6 +20,15 @@ constexpr Duration kSampleEvery = std::chrono::milliseconds(100);
 constexpr std::size_t kMostWaitingEvents = 1 << 16;
 constexpr std::size_t kLongestTraceName = 200;
 
+// On the thread that it comes from.
+void adopt(TraceEvent& event) {
+  thread_local const int kThread = ::gettid();
+  event.thread = kThread;
+  for (std::string* text : {&event.name, &event.function}) {
+    if (text->size() > kLongestTraceName) *text = text->substr(0, kLongestTraceName);
+  }
+}
+
 }  // namespace
 
 Tracer::Tracer(const std::filesystem::path& folder, Logger logger)
@@ -54,20 +63,49 @@ void Tracer::finish() noexcept {
 }
 
 void Tracer::record(TraceEvent event) noexcept {
-  thread_local const int kThread = ::gettid();
   if (lineage_.forked()) return;
-  event.thread = kThread;
-  for (std::string* text : {&event.name, &event.function}) {
-    if (text->size() > kLongestTraceName) *text = text->substr(0, kLongestTraceName);
-  }
+  adopt(event);
   const std::lock_guard lock(mutex_);
+  enqueue(std::move(event));
+}
+
+void Tracer::open(const void* key, TraceEvent event) noexcept {
+  if (lineage_.forked()) return;
+  adopt(event);
+  event.id = reinterpret_cast<std::uintptr_t>(key);
+  const std::lock_guard lock(mutex_);
+  open_[key] = std::move(event);
+}
+
+void Tracer::close(const void* key) noexcept {
+  if (lineage_.forked()) return;
+  const Time now = Clock::now();
+  const std::lock_guard lock(mutex_);
+  const auto closed = open_.extract(key);
+  if (!closed) return;
+  closed.mapped().end = now;
+  enqueue(std::move(closed.mapped()));
+}
+
+// These two run under the lock. Counters and parts are few, and are never dropped.
+void Tracer::enqueue(TraceEvent event) {
   if (is_finished_) return;
-  if (events_.size() >= kMostWaitingEvents && event.type != TraceEvent::Type::counter) {
+  if (events_.size() >= kMostWaitingEvents && event.type != TraceEvent::Type::counter &&
+      event.part == TraceEvent::Part::whole) {
     ++dropped_;
     return;
   }
   events_.push_back(std::move(event));
   if (events_.size() == kMostWaitingEvents / 4) is_due_.notify_one();
+}
+
+void Tracer::announce_open(Time begun_before) {
+  for (auto& [key, event] : open_) {
+    if (event.part != TraceEvent::Part::whole || event.start >= begun_before) continue;
+    event.part = TraceEvent::Part::beginning;
+    enqueue(event);
+    event.part = TraceEvent::Part::ending;
+  }
 }
 
 void Tracer::run(const std::function<void()>& sample) {
@@ -84,6 +122,7 @@ void Tracer::run(const std::function<void()>& sample) {
                          [&] { return is_finishing_ || events_.size() >= kMostWaitingEvents / 4; });
       is_last = is_finishing_;
       const std::uint64_t dropped = dropped_;
+      announce_open(is_last ? Clock::now() : Clock::now() - kSampleEvery);
       lock.unlock();
       if (is_last || Clock::now() >= next) {
         next = after(kSampleEvery);
@@ -124,14 +163,11 @@ void Tracer::write(std::string_view text) {
 }
 
 // A handler's span is named for its function, which is what one looks for.
-void TraceScope::end() const noexcept {
-  const std::string function(span_.function, span_.function_size);
-  tracer_->record({.category = span_.category,
-                   .name = span_.category == Category::handler ? function : std::string(),
-                   .function = function,
-                   .start = Time(Duration(span_.start)),
-                   .end = Clock::now(),
-                   .peer = span_.peer});
+void TraceScope::begin(Category category, std::string_view function, int peer) const noexcept {
+  tracer_->open(this, {.category = category,
+                       .name = std::string(category == Category::handler ? function : std::string_view()),
+                       .function = std::string(function),
+                       .peer = peer});
 }
 
 }  // namespace tensorcall::core

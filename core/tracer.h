@@ -13,6 +13,7 @@
 #include <string>
 #include <string_view>
 #include <thread>
+#include <unordered_map>
 #include <vector>
 
 #include "core/clock.h"
@@ -47,7 +48,11 @@ struct TraceEvent {
     counter,
   };
 
+  // One that lasts long is written in two parts, so that a process that is killed has left the first.
+  enum class Part : std::uint8_t { whole, beginning, ending };
+
   Type type = Type::span;
+  Part part = Part::whole;
   Category category = Category::call;
   // Empty means the category's.
   std::string name;
@@ -78,6 +83,9 @@ class Tracer {
   void finish() noexcept;
 
   void record(TraceEvent event) noexcept;
+  // For a span or a flight that may last long. `key` stands for it until it is closed, which ends it.
+  [[gnu::cold]] void open(const void* key, TraceEvent event) noexcept;
+  [[gnu::cold]] void close(const void* key) noexcept;
   void count(std::string name, double value) noexcept {
     record({.type = TraceEvent::Type::counter, .name = std::move(name), .value = value});
   }
@@ -88,6 +96,8 @@ class Tracer {
 
  private:
   void run(const std::function<void()>& sample);
+  void enqueue(TraceEvent event);
+  void announce_open(Time begun_before);
   void write_events();
   void write(std::string_view text);
 
@@ -98,6 +108,7 @@ class Tracer {
   std::mutex mutex_;
   std::condition_variable is_due_;
   std::vector<TraceEvent> events_;
+  std::unordered_map<const void*, TraceEvent> open_;
   std::uint64_t dropped_ = 0;
   bool is_finishing_ = false;
   bool is_finished_ = false;
@@ -115,28 +126,18 @@ class TraceScope {
  public:
   TraceScope(Tracer* tracer, Category category, std::string_view function = {}, int peer = -1) noexcept
       : tracer_(tracer) {
-    if (tracer != nullptr) [[unlikely]]
-      span_ = {category, peer, function.data(), function.size(), Clock::now().time_since_epoch().count()};
+    if (tracer != nullptr) begin(category, function, peer);
   }
   TraceScope(const TraceScope&) = delete;
   TraceScope& operator=(const TraceScope&) = delete;
   ~TraceScope() {
-    if (tracer_ != nullptr) [[unlikely]]
-      end();
+    if (tracer_ != nullptr) tracer_->close(this);
   }
 
  private:
-  [[gnu::cold]] void end() const noexcept;
+  [[gnu::cold]] void begin(Category category, std::string_view function, int peer) const noexcept;
 
   Tracer* const tracer_;
-  // Left unset without a tracer.
-  struct {
-    Category category;
-    int peer;
-    const char* function;
-    std::size_t function_size;
-    Duration::rep start;
-  } span_;
 };
 
 }  // namespace tensorcall::core

@@ -40,6 +40,8 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
 
   Link& link() const noexcept { return *link_; }
   bool is_one_way() const noexcept { return one_way_; }
+  // Only of a call whose handler has started.
+  const std::string& function_name() const noexcept { return function_->name; }
   std::uint64_t function_id() const noexcept { return function_id_; }
 
   void reply(const Value& result) noexcept override;

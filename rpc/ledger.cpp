@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <numeric>
 
 namespace tensorcall::rpc {
 namespace {
@@ -11,10 +10,7 @@ constexpr int kStepBits = 3;
 constexpr int kLeastBits = 6;
 constexpr std::size_t kMostAccounts = 1024;
 
-// A prime, so that it keeps in step with no loop of the program's.
-constexpr std::uint32_t kStrideIfQuick = 31;
 constexpr Duration kQuick = std::chrono::microseconds(20);
-constexpr std::uint64_t kAlwaysTimed = 100;
 
 std::size_t bucket_of(Duration time) noexcept {
   const auto nanoseconds = static_cast<std::uint64_t>(std::max<std::int64_t>(time.count(), 1 << kLeastBits));
@@ -36,30 +32,32 @@ void add_to(CallStats::Direction& total, const CallStats::Direction& part) noexc
 
 }  // namespace
 
-void Histogram::add(Duration time, std::uint64_t weight) noexcept {
-  counts_[std::min(bucket_of(time), counts_.size() - 1)] += weight;
+void Histogram::add(Duration time, std::uint64_t weight) {
+  counts_[bucket_of(time)] += weight;
   longest_ = std::max(longest_, time);
 }
 
-void Histogram::add(const Histogram& other) noexcept {
-  std::ranges::transform(counts_, other.counts_, counts_.begin(), std::plus());
+void Histogram::add(const Histogram& other) {
+  for (const auto& [bucket, count] : other.counts_) counts_[bucket] += count;
   longest_ = std::max(longest_, other.longest_);
 }
 
 CallStats::Latency Histogram::summary() const noexcept {
-  const std::uint64_t total = std::accumulate(counts_.begin(), counts_.end(), std::uint64_t{0});
+  std::uint64_t total = 0;
+  for (const auto& [bucket, count] : counts_) total += count;
   const auto at = [&](std::uint64_t percent) {
-    std::size_t bucket = 0;
-    for (std::uint64_t below = counts_[0]; 100 * below < percent * total;) below += counts_[++bucket];
-    return std::min(middle_of(bucket), longest_);
+    std::uint64_t below = 0;
+    for (const auto& [bucket, count] : counts_) {
+      if (100 * (below += count) >= percent * total) return std::min(middle_of(bucket), longest_);
+    }
+    return Duration::zero();
   };
   return {at(50), at(90), at(99), longest_};
 }
 
 void Tally::add_time(Duration time, std::uint32_t weight) {
-  if (!times_) times_ = std::make_unique<Histogram>();
-  times_->add(time, weight);
-  stride_ = time < kQuick && counts_.calls > kAlwaysTimed ? kStrideIfQuick : 1;
+  times_.add(time, weight);
+  quick_in_a_row_ = time < kQuick ? std::min(quick_in_a_row_ + 1, kQuickBeforeSampling) : 0;
 }
 
 void Tally::add_open_call(Duration age) noexcept {
@@ -74,14 +72,12 @@ void Tally::add(const Tally& other) {
   counts_.oldest = std::max(counts_.oldest, other.counts_.oldest);
   add_to(counts_.sent, other.counts_.sent);
   add_to(counts_.received, other.counts_.received);
-  if (!other.times_) return;
-  if (!times_) times_ = std::make_unique<Histogram>();
-  times_->add(*other.times_);
+  times_.add(other.times_);
 }
 
 CallStats Tally::stats() const noexcept {
   CallStats stats = counts_;
-  if (times_) stats.latency = times_->summary();
+  stats.latency = times_.summary();
   return stats;
 }
 

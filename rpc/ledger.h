@@ -1,10 +1,8 @@
 // The calls of one link or of many, counted by function. Not thread-safe.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <map>
-#include <memory>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -16,15 +14,16 @@
 
 namespace tensorcall::rpc {
 
-// Durations in eight steps for each doubling, from 64 ns to an hour.
+// Durations in eight steps for each doubling, from 64 ns.
 class Histogram {
  public:
-  void add(Duration time, std::uint64_t weight) noexcept;
-  void add(const Histogram& other) noexcept;
+  void add(Duration time, std::uint64_t weight);
+  void add(const Histogram& other);
   CallStats::Latency summary() const noexcept;
 
  private:
-  std::array<std::uint64_t, 36 * 8> counts_{};
+  // Only the steps that have occurred.
+  std::map<std::size_t, std::uint64_t> counts_;
   Duration longest_{};
 };
 
@@ -32,11 +31,13 @@ class Histogram {
 class Tally {
  public:
   // Counts a call, and returns for how many calls its time will stand, or 0 if it is not to be timed. Two
-  // readings of the clock are a twentieth of a small call, so only a function that is slow has all its calls
-  // timed.
+  // readings of the clock are a twentieth of a small call, so a function that stays quick is sampled: at
+  // random, which keeps in step with no loop of the program's.
   std::uint32_t begin_call() noexcept {
     ++counts_.calls;
-    return ++untimed_ < stride_ ? 0 : std::exchange(untimed_, 0);
+    if (quick_in_a_row_ < kQuickBeforeSampling) return 1;
+    dice_ = dice_ * 1664525 + 1013904223;
+    return dice_ < UINT32_MAX / kOneIn ? kOneIn : 0;
   }
   [[gnu::noinline]] void add_time(Duration time, std::uint32_t weight);
   void add_error() noexcept { ++counts_.errors; }
@@ -53,6 +54,9 @@ class Tally {
   CallStats stats() const noexcept;
 
  private:
+  static constexpr std::uint32_t kQuickBeforeSampling = 200;
+  static constexpr std::uint32_t kOneIn = 32;
+
   static void add(CallStats::Direction& to, const serde::Preamble& preamble, std::size_t buffers) noexcept {
     // A chunk header on a byte stream, and its table.
     constexpr std::uint64_t kFraming = sizeof preamble + 16;
@@ -62,9 +66,9 @@ class Tally {
   }
 
   CallStats counts_;
-  std::unique_ptr<Histogram> times_;
-  std::uint32_t untimed_ = 0;
-  std::uint32_t stride_ = 1;
+  Histogram times_;
+  std::uint32_t quick_in_a_row_ = 0;
+  std::uint32_t dice_ = 0;
 };
 
 struct Account {

@@ -103,7 +103,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   const Intake& peer_intake() const noexcept { return peer_intake_; }
   // Sends a reply or a failure, and returns when its memory is no longer needed. The cargo may be null.
-  void answer(const Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
+  void answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
               const Cargo* cargo) noexcept;
   void free_credit(std::uint64_t credit, const Answer* finished_one_way) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
@@ -207,14 +207,14 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   [[gnu::cold]] bool traced_send(const serde::Preamble& preamble, Frame& frame, bool more);
   [[gnu::cold]] Activity traced_pump();
   [[gnu::cold]] void trace_reply(const Call& call) const noexcept;
-  [[gnu::cold]] void trace_end(const Call& call) const;
+  [[gnu::cold]] void trace_start(const Call& call) const;
   void start_timing(Timing& timing, Account& account, Tally& tally) const noexcept;
   void count_call(Call& call);
   void count_end(Call& call, bool has_failed);
   void count_reply(const Call& call) noexcept;
   void count_request(Answer& answer, const Function* function, const serde::Preamble& preamble,
                      std::size_t buffers);
-  static void count_answer(const Answer& answer, const serde::Preamble& preamble, std::size_t buffers);
+  static void count_answer(Answer& answer, const serde::Preamble& preamble, std::size_t buffers);
   static void count_one_way_end(const Answer& answer);
 
   // link_references.cpp

@@ -87,22 +87,21 @@ void Link::start_timing(Timing& timing, Account& account, Tally& tally) const no
 void Link::count_call(Call& call) {
   Account& account = ledger_.of(call.preamble.function, call.function);
   start_timing(call.timing, account, account.made);
+  if (tracer_ != nullptr) trace_start(call);
 }
 
 // A call that has no result has no latency, and a one-way call's is that of writing it.
 void Link::count_end(Call& call, bool has_failed) {
   Tally& tally = call.timing.account->made;
   has_failed ? tally.add_error() : stop_clock(tally, call.timing);
-  if (tracer_ != nullptr) trace_end(call);
+  if (tracer_ != nullptr) tracer_->close(&call);
 }
 
-void Link::trace_end(const Call& call) const {
-  tracer_->record({.type = TraceEvent::Type::flight,
-                   .name = call.function,
-                   .start = call.timing.start,
-                   .end = core::Clock::now(),
-                   .id = reinterpret_cast<std::uintptr_t>(&call),
-                   .peer = peer_rank_});
+void Link::trace_start(const Call& call) const {
+  tracer_->open(&call, {.type = TraceEvent::Type::flight,
+                        .name = call.function,
+                        .start = call.timing.start,
+                        .peer = peer_rank_});
 }
 
 void Link::count_reply(const Call& call) noexcept {
@@ -124,10 +123,11 @@ void Link::count_request(Answer& answer, const Function* function, const serde::
   start_timing(answer.timing, account, account.served);
 }
 
-void Link::count_answer(const Answer& answer, const serde::Preamble& preamble, std::size_t buffers) {
+void Link::count_answer(Answer& answer, const serde::Preamble& preamble, std::size_t buffers) {
   Tally& tally = answer.timing.account->served;
   tally.add_sent(preamble, buffers);
   preamble.kind == Kind::reply ? stop_clock(tally, answer.timing) : tally.add_error();
+  answer.timing.weight = 0;
 }
 
 void Link::count_one_way_end(const Answer& answer) {

@@ -5,7 +5,7 @@
 
 namespace tensorcall::rpc {
 
-void Link::answer(const Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
+void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
                   const Cargo* cargo) noexcept {
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;

@@ -124,6 +124,9 @@ struct TENSORCALL_API Options {
   std::string rendezvous_transport = "tcp";
   // If not empty, the folder in which this agent writes a trace.
   std::string trace;
+  // If not 0, the port on which rank 0 listens for `tensorcall top` and `doctor`. Otherwise that is the first
+  // free one among master_port + 909, + 1010, ... + 1616, or none if port_range is set.
+  int observer_port = 0;
 };
 
 // When a call is made again after a PeerLostError or an OverloadedError. Its deadline covers all attempts.

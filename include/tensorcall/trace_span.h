@@ -2,10 +2,8 @@
 // set. Make and destroy it on one thread. See docs/observing.md.
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <memory>
-#include <string>
 #include <string_view>
 
 #include <tensorcall/agent.h>
@@ -28,9 +26,6 @@ class TENSORCALL_API TraceSpan {
 
  private:
   std::shared_ptr<core::Tracer> tracer_;
-  std::string name_;
-  Activity activity_;
-  std::chrono::steady_clock::time_point start_;
 };
 
 }  // namespace tensorcall

@@ -76,6 +76,18 @@ class Answer {
 
   void refuse_arguments(nb::handle text) { send({Failure::Kind::wrong_arguments, from_message(text)}); }
 
+  // A coroutine's steps are spans in the trace.
+  bool is_traced() const noexcept { return is_open() && tracer_of(*invocation_) != nullptr; }
+  void begin_step() const {
+    if (!is_traced()) return;
+    tracer_of(*invocation_)
+        ->open(this, {.category = core::Category::computing,
+                      .name = static_cast<rpc::Answer&>(*invocation_).function_name()});
+  }
+  void end_step(const nb::args& /*exception*/) const noexcept {
+    if (is_traced()) tracer_of(*invocation_)->close(this);
+  }
+
  private:
   bool is_open() const noexcept { return invocation_ && !invocation_->lineage().forked(); }
 
@@ -180,6 +192,9 @@ std::unique_ptr<detail::Handler> make_handler(nb::object served, bool serial, co
 void bind_handler(nb::module_& module) {
   nb::class_<Answer>(module, "Answer")
       .def("reply", &Answer::reply, "result"_a.none())
+      .def_prop_ro("is_traced", &Answer::is_traced)
+      .def("__enter__", &Answer::begin_step)
+      .def("__exit__", &Answer::end_step)
       .def("fail", &Answer::fail)
       .def("refuse_arguments", &Answer::refuse_arguments);
 }

@@ -62,6 +62,7 @@ void bind_agent_options(nb::module_& module) {
       .def_rw("name", &Options::name)
       .def_rw("master_addr", &Options::master_addr)
       .def_rw("master_port", &Options::master_port)
+      .def_rw("observer_port", &Options::observer_port)
       .def_rw("rendezvous_port", &Options::rendezvous_port)
       .def_rw("rendezvous_file", &Options::rendezvous_file)
       .def_rw("network_interface", &Options::network_interface)

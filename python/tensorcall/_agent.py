@@ -73,6 +73,7 @@ class ProcessGroupAgent(Caller):
         allow: Iterable[type] = (),
         allow_pickle: bool = False,
         tensors: TensorKind | None = None,
+        observer_port: int | None = None,
         trace: str | os.PathLike[str] | None = None,
     ) -> None:
         """Keywords override the environment. Nothing listens before `join`.
@@ -114,6 +115,7 @@ class ProcessGroupAgent(Caller):
             "checksums": checksums,
             "receive_cuda_on": receive_cuda_on,
             "device_maps": device_maps,
+            "observer_port": observer_port,
             "trace": trace,
         }
         timeouts = {
@@ -196,8 +198,7 @@ class ProcessGroupAgent(Caller):
             raise UsageError(
                 f"serve takes the function first, as in serve(f, name='f'), and not {function!r}"
             )
-        name = getattr(function, "__name__", "<") if name is None else name
-        if name.startswith("<"):
+        if name is None and (name := getattr(function, "__name__", "<")).startswith("<"):
             raise UsageError(f"{function!r} has no name of its own: serve it with name='...'")
         self._agent.serve(name, self._handlers.wrap(function, loop), bool(serial), mode)
         return function
@@ -290,7 +291,7 @@ class ProcessGroupAgent(Caller):
             raise UsageError(
                 f"a span takes a str and one of {_ACTIVITIES}, and not {name!r} and {activity!r}"
             )
-        return _native.Span(self._agent, name, _ACTIVITIES.index(activity))
+        return _native.Span(self._agent, name.encode(errors="replace").decode(), _ACTIVITIES.index(activity))
 
     def __enter__(self: Agent) -> Agent:
         self.join()

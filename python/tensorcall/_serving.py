@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -109,13 +109,34 @@ def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
         answer.reply(result)
 
 
+class _TracedSteps:
+    """Makes a span of each stretch that an awaitable runs for."""
+
+    def __init__(self, answer: _native.Answer, awaitable: Awaitable[object]) -> None:
+        self._answer = answer
+        self._steps = awaitable.__await__()
+
+    def __await__(self) -> Generator[object, object, object]:
+        step: Callable[[], object] = partial(self._steps.send, None)
+        while True:
+            try:
+                with self._answer:
+                    awaited = step()
+            except StopIteration as end:
+                return end.value
+            try:
+                step = partial(self._steps.send, (yield awaited))
+            except BaseException as error:
+                step = partial(self._steps.throw, error)
+
+
 async def _await(
     answer: _native.Answer, awaitable: Awaitable[object], call: _native.ServedCall, streams: Streams
 ) -> None:
     _native.enter_context(call)
     try:
         wait_for(streams)  # The arguments arrived on another thread's.
-        result = await awaitable
+        result = await (_TracedSteps(answer, awaitable) if answer.is_traced else awaitable)
         if isinstance(result, Future):
             result = await result
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.

@@ -61,8 +61,8 @@ class PeerStats:
             default_factory=lambda: dict.fromkeys(get_args(CudaPath), 0)
         )
         """By the path that they took."""
-        payload_bytes: int = 0
-        """The encoded arguments and results."""
+        payload_bytes: int = field(default=0, compare=False)
+        """The encoded arguments and results. One that is made without it still equals a measured one."""
 
     transport: str
     """The one that calls to the peer use: "self" for this agent, and empty before the first connection."""

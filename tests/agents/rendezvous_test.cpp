@@ -313,7 +313,8 @@ Options named(const char* host, int rank, int world_size, const Port& port) {
 
 TEST(HostName, ThatMapsToLoopbackHereStillLetsOtherMachinesIn) {
   Cluster group(3, "tcp", [](Options& options) { options.master_addr = "debian.test"; });
-  EXPECT_THAT(listening(), testing::AllOf(testing::SizeIs(3),
+  // One is for observers.
+  EXPECT_THAT(listening(), testing::AllOf(testing::SizeIs(4),
                                           testing::Each(testing::Key(testing::AnyOf("::", "0.0.0.0")))));
   for (int i = 0; i < 9; ++i) EXPECT_EQ(group[i / 3].call<int>(i % 3, "echo", i), i);
 }
@@ -377,7 +378,7 @@ TEST(Interface, IsTheOnlyOneThatTakesCalls) {
     options.master_addr = "debian.test";
     options.network_interface = "lo";
   });
-  EXPECT_THAT(listening(), testing::ElementsAre(testing::Key("127.0.0.1"), testing::Key("127.0.0.1")));
+  EXPECT_THAT(listening(), testing::AllOf(testing::SizeIs(3), testing::Each(testing::Key("127.0.0.1"))));
   for (const int rank : {0, 1}) EXPECT_EQ(group[rank].call<int>(1 - rank, "echo", 5), 5);
 }
 

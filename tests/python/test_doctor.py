@@ -23,6 +23,8 @@ def test_a_sound_machine_fits_one_screen_and_shows_no_token():
     ("limit", "variables", "problem", "remedy"),
     [
         ("--nofile=100", {}, "descriptors is 100", "ulimit -n"),
+        ("--nofile=20", {}, "descriptors is 20", "ulimit -n"),
+        (None, {"TENSORCALL_TRACE": __file__ + "/a"}, "no trace can", "TENSORCALL_TRACE"),
         ("--nofile=1024", {"WORLD_SIZE": "1000"}, "below 4064", "ulimit -n 4096"),
         ("--as=4000000000", {}, "address_space is 4.00 GB", "ulimit -v"),
         ("--fsize=4096", {}, "shm cannot be used", "ulimit -f"),

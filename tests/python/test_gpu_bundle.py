@@ -62,6 +62,8 @@ def test_the_programs_take_only_the_runtimes_from_outside(packed):
         assert {name.split(".")[0] for name in outside} <= {
             "libc",
             "libcuda",
+            "libdl",
+            "libpthread",
             "libgcc_s",
             "libm",
             "libstdc++",

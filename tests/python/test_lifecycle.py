@@ -211,7 +211,7 @@ def test_exit_is_clean_while_a_handler_is_inside_pytorch():
 def test_the_cores_lines_go_to_logging_alone(caplog, capfd):
     with (
         caplog.at_level(logging.INFO, "tensorcall"),
-        group(transports=["tensorpipe", "tcp"]) as (caller, callee),
+        group(transports=["tensorpipe", "tcp"], tls=True) as (caller, callee),
     ):
         callee.serve(lambda: int("%s {}"), name="parse")
         caller.send(1, "parse")

@@ -7,6 +7,7 @@ import stat
 import struct
 import threading
 import time
+from pathlib import Path
 
 import numpy
 import pytest
@@ -60,6 +61,20 @@ def test_percentiles_tell_slow_calls_from_the_rest(pair):
         assert 0.93 * 0.05 <= side.latency.p90 <= side.latency.p99 <= side.latency.max <= elapsed[-1]
 
 
+def test_sampling_keeps_in_step_with_no_loop(pair):
+    slow = []
+
+    @pair[1].serve
+    def step(number):
+        if number > 1000 and number % 8 == 0:
+            slow.append(time.sleep(0.005))
+
+    for number in range(3000):
+        pair[0].call(1, "step", number)
+    latency = pair[1].stats(0).served.latency
+    assert len(slow) == 249 and latency.p50 < 0.93 * 0.005 <= latency.p99
+
+
 def test_queues_and_pools():
     release = threading.Event()
     with group(max_running_handlers=1, credit_bytes=1 << 20) as (caller, server):
@@ -80,7 +95,7 @@ def test_queues_and_pools():
 def kernel_counts():
     """Bytes sent and received, on all TCP sockets of this process."""
     total = numpy.zeros(2)
-    for name in os.listdir("/proc/self/fd"):
+    for name in [each.name for each in Path("/proc/self/fd").iterdir()]:
         with contextlib.suppress(OSError):
             if stat.S_ISSOCK(os.fstat(int(name)).st_mode):
                 with socket.socket(fileno=os.dup(int(name))) as copy:

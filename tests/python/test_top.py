@@ -25,6 +25,8 @@ def stuck_group(place, **options):
     release = threading.Event()
     with group(3, **place, **options) as agents:
         agents[2].serve(release.wait, name=AWKWARD)
+        agents[0].serve(abs, name="<\x1b[31m>")
+        agents[0].call(0, "<\x1b[31m>", 1)
         agents[0].call(1, "echo", bytes(5000))
         call = agents[0].call_async(2, AWKWARD)
         eventually(lambda: agents[2].stats().running_handlers == 1)
@@ -54,17 +56,15 @@ def test_it_shows_every_members_figures_without_becoming_one(place, options):
 def test_the_screen_says_who_waits_for_whom_and_obeys_no_name(place):
     with stuck_group(place):
         screen = command("top", place["master_port"], "--once").stdout
-    assert re.search(
-        rf"^0 +worker0 .* {re.escape(AWKWARD.replace(chr(27), '?'))} on rank 2, for \d", screen, re.MULTILINE
-    )
+    assert re.search(r'^0 +worker0 +[\d.]+ m?s on rank 2: say "hi"', screen, re.MULTILINE)
     assert re.search(r"^1 +echo +served +1 .* 10.0 kB .* shm payload_only$", screen, re.MULTILINE)
-    assert "\x1b" not in screen
+    assert "\x1b" not in screen and "<?[31m>" in screen
 
 
 def test_it_is_live_on_a_terminal_fits_it_and_ends_with_the_group(place):
     near, far = pty.openpty()
     subprocess.run(["stty", "rows", "24"], stdin=far, check=True)
-    with group(8, **place) as agents, open(near) as terminal:
+    with group(8, **place) as agents, os.fdopen(near) as terminal:
         top = subprocess.Popen(
             [TENSORCALL, "top", f"tcp://{address_of(place)}", "--interval=0.05"],
             stdout=far,
@@ -92,16 +92,14 @@ def test_a_ranks_process_id_gives_the_address_and_a_frozen_member_is_named(place
     with (
         worker(place, elastic=True, name="founder") as founder,
         joined(place, elastic=True, name="hidden", dial_only=True),
+        worker(place, elastic=True, rank=-1, name="frozen") as frozen,
+        joined(place, elastic=True, name="here") as agent,
     ):
-        with (
-            worker(place, elastic=True, rank=-1, name="frozen") as frozen,
-            joined(place, elastic=True, name="here") as agent,
-        ):
-            eventually(lambda: len(agent.members()) == 4)
-            frozen.send_signal(signal.SIGSTOP)
-            os.waitid(os.P_PID, frozen.pid, os.WSTOPPED)
-            seen = answer("top", "--pid", founder.pid, "--once", TENSORCALL_TOKEN="another")["members"]
-            found = answer("doctor", address_of(place), status=1)
+        eventually(lambda: len(agent.members()) == 4)
+        frozen.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, frozen.pid, os.WSTOPPED)
+        seen = answer("top", "--pid", founder.pid, "--once", TENSORCALL_TOKEN="another")["members"]
+        found = answer("doctor", address_of(place), status=1)
     members = {each["name"]: each for each in seen}
     states = {"founder": "answers", "hidden": "dials_only", "frozen": "silent", "here": "answers"}
     assert {name: each["state"] for name, each in members.items()} == states
@@ -123,6 +121,17 @@ def test_a_group_is_found_by_its_rendezvous_file(place, tmp_path):
         ) as top:
             assert len(json.loads(top.stdout.readline())["members"]) == 2
             top.terminate()
+
+
+def test_a_group_with_a_port_range_listens_for_observers_only_if_told_where(place):
+    port = meeting()["master_port"]
+    with group(**place, port_range=(20000, 29000)):
+        assert "TENSORCALL_OBSERVER_PORT" in command("top", address_of(place), status=1).stderr
+    with group(**place, port_range=(20000, 29000), observer_port=port):
+        assert (
+            "worker1"
+            in command("top", address_of(place), "--once", TENSORCALL_OBSERVER_PORT=str(port)).stdout
+        )
 
 
 def test_refusals_name_their_cause(place):

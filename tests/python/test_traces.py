@@ -1,5 +1,6 @@
 """Traces, `tensorcall merge` and `tensorcall report`."""
 
+import asyncio
 import html
 import json
 import os
@@ -7,6 +8,7 @@ import re
 import subprocess
 import time
 from collections import Counter
+from pathlib import Path
 
 import numpy
 import pytest
@@ -32,8 +34,7 @@ def traces(tmp_path):
 
 
 def merged(*paths):
-    with open(command("merge", *paths).stdout.strip()) as file:
-        return json.load(file)
+    return json.loads(Path(command("merge", *paths).stdout.strip()).read_text())
 
 
 def only(events, **wanted):
@@ -97,20 +98,38 @@ def test_a_killed_ranks_file_is_merged_with_its_gpus_curves(tmp_path, monkeypatc
     place = {**meeting(), "elastic": True}
     with worker(place, elastic=True) as victim, joined(place) as agent:
         agent.call(0, "getpid")
-        eventually(lambda: any('"handler"' in path.read_text() for path in tmp_path.glob("rank0-*")))
+        stuck = agent.call_async(0, "block")
+        (path,) = tmp_path.glob("rank0-*")
+        eventually(lambda: '"GPU 1 %"' in path.read_text().partition('"handler","name":"block"')[2])
         victim.kill()
+        assert stuck.exception()
         victim.wait()
-    (path,) = tmp_path.glob("rank0-*")
     for cut in range(1, 4):
         assert "rank 0 (worker0) breaks off" in command("merge", tmp_path).stderr
         events = merged(tmp_path)
         assert only(events, name="GPU 1 %", pid=1)[0]["args"] == {"value": 41}
         assert only(events, name="GPU 1 memory MB", pid=1)[0]["args"] == {"value": 2000}
         assert only(events, name="getpid", pid=2)
+        assert only(events, name="block", cat="handler", ph="X")[0]["args"]["unfinished"]
         os.truncate(path, path.stat().st_size - 7 * cut)
     (tmp_path / "rank5-killed-at-once.json").touch()
     command("report", tmp_path)
     assert "GPU 1 memory MB" in (tmp_path / "report.html").read_text()
+
+
+def test_a_coroutines_steps_are_spans(tmp_path):
+    async def patient():
+        try:
+            await asyncio.wait_for(asyncio.Event().wait(), 0.01)
+        except asyncio.TimeoutError:
+            time.sleep(0.05)
+            return "late"
+
+    with group(trace=tmp_path) as (caller, server):
+        server.serve(patient)
+        assert caller.call(1, "patient") == "late"
+    steps = only(merged(tmp_path), cat="computing", name="patient")
+    assert len(steps) > 1 and max(each["dur"] for each in steps) >= 50_000
 
 
 def test_machines_whose_clocks_disagree_are_aligned_by_their_messages(traces):
@@ -129,6 +148,7 @@ def test_a_folder_stands_for_its_latest_run(traces):
     trace_a_run(traces, 3)
     assert "left out 2 files" in command("merge", traces).stderr
     assert len(only(merged(traces), name="process_name")) == 3
+    assert len(only(merged(traces.parent, traces), name="process_name")) == 3
     assert len(only(merged(*earlier), name="process_name")) == 2
 
 
