@@ -115,6 +115,9 @@ TEST_P(StockClient, IsCutOffByAGatewayThatClosesWhileItsHandlerRuns) {
 }
 
 TEST(ThriftGateway, Carries3GiBOverOneConnection) {
+#ifdef __SANITIZE_THREAD__
+  GTEST_SKIP() << "it takes minutes under ThreadSanitizer, and reaches no other code";
+#endif
   constexpr Int kFloats = 2 << 20;
   Cluster group(1, "tcp");
   group[0].serve("last", [](const Tensor& tensor) { return tensor.data<float>()[tensor.numel() - 1]; });
