@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import group, joined, meeting, output_of, program, together
+from support import eventually, group, joined, meeting, output_of, program, together
 
 import tensorcall as tc
 
@@ -86,3 +86,19 @@ def test_a_value_that_cannot_be_encoded_fails_one_collective_and_not_the_next(ki
     with group() as (first, second):
         failing = partial(take_part, first, threading.Lock(), tc.SerializationError)
         assert together(failing, partial(take_part, second, 1, tc.UsageError)) == [[0, 1]] * 2
+
+
+def test_a_mismatch_is_told_to_a_rank_that_never_sees_the_others_ask():
+    release = threading.Event()
+
+    def refused(collective):
+        with pytest.raises(tc.UsageError, match="is in a"):
+            collective()
+
+    with group(max_running_handlers=1) as (first, second):
+        second.serve(release.wait)
+        busy = first.call_async(1, "wait")
+        eventually(lambda: second.stats().running_handlers == 1)
+        together(partial(refused, first.barrier), partial(refused, partial(second.all_gather, 1)))
+        release.set()
+        assert busy.result()

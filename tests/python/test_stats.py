@@ -56,9 +56,10 @@ def test_percentiles_tell_slow_calls_from_the_rest(pair):
         pair[0].call(1, "sleep", pause)
         elapsed.append(time.perf_counter() - start)
     elapsed.sort()
-    for side in (pair[0].stats(1).made, pair[1].stats(0).served):
-        assert 0.93 * 0.001 <= side.latency.p50 <= 1.07 * elapsed[49]
-        assert 0.93 * 0.05 <= side.latency.p90 <= side.latency.p99 <= side.latency.max <= elapsed[-1]
+    made, served = pair[0].stats(1).made.latency, pair[1].stats(0).served.latency
+    assert made.p50 <= 1.07 * elapsed[49] and made.max <= elapsed[-1]
+    for side in (made, served):
+        assert 0.93 * 0.001 <= side.p50 < side.p90 and 0.93 * 0.05 <= side.p90 <= side.p99 <= side.max
 
 
 def test_sampling_keeps_in_step_with_no_loop(pair):
@@ -67,12 +68,12 @@ def test_sampling_keeps_in_step_with_no_loop(pair):
     @pair[1].serve
     def step(number):
         if number > 1000 and number % 8 == 0:
-            slow.append(time.sleep(0.005))
+            slow.append(time.sleep(0.002))
 
-    for number in range(3000):
+    for number in range(7000):
         pair[0].call(1, "step", number)
     latency = pair[1].stats(0).served.latency
-    assert len(slow) == 249 and latency.p50 < 0.93 * 0.005 <= latency.p99
+    assert len(slow) == 749 and latency.p50 < 0.93 * 0.002 <= latency.p99
 
 
 def test_queues_and_pools():

@@ -177,13 +177,15 @@ def test_no_trace_is_overwritten_and_an_empty_folder_is_explained(traces):
 
 def test_memory_is_bounded_and_a_full_disk_ends_only_the_trace(tmp_path):
     source = f"""
-        import resource, tensorcall as tc
+        import os, resource, tensorcall as tc
         resource.setrlimit(resource.RLIMIT_FSIZE, (40 << 20, 40 << 20))
         with tc.ProcessGroupAgent(trace={str(tmp_path)!r}) as agent:
             before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            for _ in range(1_500_000):
-                with agent.span("step"):
-                    pass
+            (file,) = os.scandir({str(tmp_path)!r})
+            while os.path.getsize(file) < 40 << 20:
+                for _ in range(500_000):
+                    with agent.span("step"):
+                        pass
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     """
     with program(source) as process:
