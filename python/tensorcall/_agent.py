@@ -198,8 +198,10 @@ class ProcessGroupAgent(Caller):
             raise UsageError(
                 f"serve takes the function first, as in serve(f, name='f'), and not {function!r}"
             )
-        if name is None and (name := getattr(function, "__name__", "<")).startswith("<"):
-            raise UsageError(f"{function!r} has no name of its own: serve it with name='...'")
+        if name is None:
+            name = str(getattr(function, "__name__", "<"))
+            if name.startswith("<"):
+                raise UsageError(f"{function!r} has no name of its own: serve it with name='...'")
         self._agent.serve(name, self._handlers.wrap(function, loop), bool(serial), mode)
         return function
 
