@@ -4,6 +4,7 @@
 #include <bit>
 #include <cstring>
 #include <stdexcept>
+#include <thread>
 
 #include <fmt/core.h>
 
@@ -72,6 +73,7 @@ bool EchoRun::start(ByteSpan request) {
   ++calls_;
   size_ = request.size();
   fill_pattern(covered(request, stamp_), stamp_);
+  std::this_thread::sleep_for(pause_);
   sampler_.start();
   return true;
 }

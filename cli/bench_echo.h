@@ -29,7 +29,8 @@ void answer_echo(ConstByteSpan request, ByteSpan reply);
 //   while (run.start(request)) run.stop(call(request));
 class EchoRun {
  public:
-  explicit EchoRun(Seconds duration) : sampler_(duration) {}
+  // It sleeps for `pause` before each call.
+  explicit EchoRun(Seconds duration, Seconds pause = {}) : sampler_(duration), pause_(pause) {}
 
   // Writes the next request and starts the clock. Returns false once the run is over.
   bool start(ByteSpan request);
@@ -40,6 +41,7 @@ class EchoRun {
 
  private:
   Sampler sampler_;
+  Seconds pause_;
   std::uint64_t calls_ = 0;
   std::uint64_t stamp_ = 0;
   std::size_t size_ = 0;

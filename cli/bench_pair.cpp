@@ -51,7 +51,8 @@ bool measure(ProcessGroupAgent& agent, const std::string& transport, const Bench
     return false;
   }
   for (const std::size_t bytes : plan.sizes) {
-    const bench::Latency latency = bench::measure_tensor_echo(agent, kServer, bytes, kTimePerSize);
+    const bench::Latency latency =
+        bench::measure_tensor_echo(agent, kServer, bytes, bench::EchoRun(kTimePerSize));
     print_row(plan, agent.stats(kServer).transport, bytes, latency);
   }
   return true;

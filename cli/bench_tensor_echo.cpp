@@ -12,10 +12,9 @@ void serve_tensor_echo(ProcessGroupAgent& agent) {
   });
 }
 
-Latency measure_tensor_echo(ProcessGroupAgent& agent, int server, std::size_t bytes, Seconds duration) {
+Latency measure_tensor_echo(ProcessGroupAgent& agent, int server, std::size_t bytes, EchoRun run) {
   std::vector<std::byte> request(bytes);
   Tensor reply;
-  EchoRun run(duration);
   while (run.start(request)) {
     // Freeing a reply is part of a call's cost, so the last one goes while the clock runs.
     reply = {};

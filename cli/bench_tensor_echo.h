@@ -12,6 +12,6 @@ namespace tensorcall::bench {
 // For one client that makes one call at a time.
 void serve_tensor_echo(ProcessGroupAgent& agent);
 
-Latency measure_tensor_echo(ProcessGroupAgent& agent, int server, std::size_t bytes, Seconds duration);
+Latency measure_tensor_echo(ProcessGroupAgent& agent, int server, std::size_t bytes, EchoRun run);
 
 }  // namespace tensorcall::bench

@@ -10,7 +10,7 @@ namespace {
 void serve_view(ProcessGroupAgent& agent, std::size_t /*bytes*/) { serve_tensor_echo(agent); }
 
 Counters measure_view(ProcessGroupAgent& agent, const Trial& trial) {
-  return counters_of(measure_tensor_echo(agent, kServer, trial.bytes, trial.duration));
+  return counters_of(measure_tensor_echo(agent, kServer, trial.bytes, EchoRun(trial.duration, trial.pause)));
 }
 
 // Each side allocates a tensor for every call. Only the stamp is written to it: a real program would compute

@@ -28,7 +28,7 @@ void serve_idly(ProcessGroupAgent& agent, std::size_t /*bytes*/) { serve_tensor_
 
 // The window opens at the last reply, so whatever spinning follows a call counts.
 Counters measure_idle(ProcessGroupAgent& agent, const Trial& trial) {
-  measure_tensor_echo(agent, kServer, trial.bytes, trial.duration);
+  measure_tensor_echo(agent, kServer, trial.bytes, EchoRun(trial.duration));
   const Seconds client = cpu_time(::getpid());
   const Seconds server = cpu_time(trial.server);
   std::this_thread::sleep_for(kWindow);

@@ -8,7 +8,7 @@
 
 #include <tensorcall/tensorcall.h>
 
-#include "bench/harness/harness.h"
+#include "bench/harness/load.h"
 
 namespace tensorcall::bench {
 
@@ -25,9 +25,20 @@ struct AgentScenario {
 };
 
 std::vector<AgentScenario> echo_scenarios();
+std::vector<AgentScenario> first_scenarios();
 std::vector<AgentScenario> idle_scenarios();
 std::vector<AgentScenario> memory_scenarios();
 std::vector<AgentScenario> overtaking_scenarios();
+std::vector<AgentScenario> scaling_scenarios();
 std::vector<AgentScenario> state_dict_scenarios();
+std::vector<AgentScenario> warm_scenarios();
+Scenario join_scenario();
+
+// Both sides send what `make` returns.
+AgentScenario value_echo(const char* section, Mode mode, Value (*make)(std::size_t size),
+                         std::vector<std::size_t> sizes);
+
+void serve_load(ProcessGroupAgent& agent);
+[[noreturn]] void drive_load(ProcessGroupAgent& agent, int in_flight, Meter& meter);
 
 }  // namespace tensorcall::bench

@@ -5,18 +5,14 @@
 #include "examples/mobilenet.h"
 
 namespace tensorcall::bench {
-namespace {
 
-// Only a label. Building the model to count them would cost every other scenario's processes too.
-constexpr std::size_t kModelBytes = 14'156'352;
-
-AgentScenario state_dict_echo(Mode mode) {
-  const auto serve = [mode](ProcessGroupAgent& agent, std::size_t /*bytes*/) {
-    agent.serve("echo", [own = examples::mobilenet_state_dict()](const Value& /*request*/) { return own; },
-                {.mode = mode});
+AgentScenario value_echo(const char* section, Mode mode, Value (*make)(std::size_t size),
+                         std::vector<std::size_t> sizes) {
+  const auto serve = [=](ProcessGroupAgent& agent, std::size_t size) {
+    agent.serve("echo", [own = make(size)](const Value& /*request*/) { return own; }, {.mode = mode});
   };
-  const auto measure = [mode](ProcessGroupAgent& agent, const Trial& trial) {
-    const Value request = examples::mobilenet_state_dict();
+  const auto measure = [=](ProcessGroupAgent& agent, const Trial& trial) {
+    const Value request = make(trial.bytes);
     const Caller caller = agent.with_options({.mode = mode});
     Value reply;
     Sampler sampler(trial.duration);
@@ -26,16 +22,20 @@ AgentScenario state_dict_echo(Mode mode) {
       reply = caller.call(kServer, "echo", request);
       sampler.stop();
     }
-    if (reply != request) throw std::runtime_error("the state dict that arrived is not the server's");
+    if (reply != request) throw std::runtime_error("the tensors that arrived are not the server's");
     return counters_of(sampler.latency());
   };
-  return {"state_dict", "tensorcall_" + std::string(to_string(mode)), serve, measure, {kModelBytes}};
+  return {section, "tensorcall_" + std::string(to_string(mode)), serve, measure, std::move(sizes)};
 }
 
-}  // namespace
-
 std::vector<AgentScenario> state_dict_scenarios() {
-  return {state_dict_echo(Mode::tensor_zip), state_dict_echo(Mode::pickle)};
+  // Only a label. Building the model to count them would cost every other scenario's processes too.
+  constexpr std::size_t kModelBytes = 14'156'352;
+  const auto with = [&](Mode mode) {
+    return value_echo("state_dict", mode, [](std::size_t) { return examples::mobilenet_state_dict(); },
+                      {kModelBytes});
+  };
+  return {with(Mode::tensor_zip), with(Mode::pickle)};
 }
 
 }  // namespace tensorcall::bench

@@ -15,6 +15,12 @@ ROOT = Path(__file__).parents[2]
 SECTIONS = (
     "echo",
     "state_dict",
+    "first",
+    "pipelined",
+    "crowd",
+    "silence",
+    "scaling",
+    "warm",
     "pinned",
     "overtaking",
     "idle",
@@ -24,7 +30,9 @@ SECTIONS = (
     "sparse",
     "gpu",
 )
-DEFAULT_SIZES = "8,512,4K,32K,256K,1M,8M,64M"
+SWEEP = [1 << power for power in range(3, 27)]
+# For the contenders that the plot leaves out.
+FEW_SIZES = "8,512,4K,32K,256K,1M,8M,64M"
 DEFAULT_PYTHON_SIZES = "8,1M,64M"
 
 EXAMPLES = """examples:
@@ -32,6 +40,7 @@ EXAMPLES = """examples:
   --only 'tcp/tensorcall,thrift' --bytes 8        one target
   --only 'shm/*' --bytes 64M                      all that use shared memory
   --sections pinned,idle,memory                   the targets that are not about speed
+  --sections pipelined,crowd                      calls a second
   --sections overtaking                           small calls beside large transfers
   --sections python                               the comparison between Python processes
   --sections python_echo --only tensorcall        three figures of it
@@ -47,6 +56,7 @@ class Arguments:
     sections: list[str]
     only: list[str]
     sizes: list[int]
+    few_sizes: list[int]
     python_sizes: list[int]
     rows: int
     rounds: int
@@ -113,7 +123,7 @@ def parse_arguments() -> Arguments:
     add(
         "--bytes",
         type=list_of(parse_size),
-        help=f"the echo's sizes (default: {DEFAULT_SIZES}, and in Python {DEFAULT_PYTHON_SIZES})",
+        help=f"the echo's sizes (default: each power of two from 8 to 64M, and in Python {DEFAULT_PYTHON_SIZES})",
     )
     add("--rows", type=positive(int), default=30_000_000, help="of the sparse table (default: %(default)s)")
     add("--rounds", type=positive(int), help="rounds to take medians over (default: 5, and on a GPU 3)")
@@ -136,7 +146,8 @@ def parse_arguments() -> Arguments:
     return Arguments(
         sections=sections or (["echo"] if given.only or given.bytes else list(SECTIONS)),
         only=given.only or ["*"],
-        sizes=given.bytes or list_of(parse_size)(DEFAULT_SIZES),
+        sizes=given.bytes or SWEEP,
+        few_sizes=given.bytes or list_of(parse_size)(FEW_SIZES),
         python_sizes=given.bytes or list_of(parse_size)(DEFAULT_PYTHON_SIZES),
         rows=given.rows,
         rounds=given.rounds or 5,

@@ -19,10 +19,13 @@ from driver.python import Interpreter, python_benchmarks
 from driver.rounds import Progress, Results, measure, schedule
 from driver.sparse import sparse_benchmarks
 from driver.tables import print_results, print_verdicts
-from driver.targets import Verdict, verdicts
+from driver.targets import verdicts
+from driver.ucx import ucx_benchmarks
+from driver.verdict import Verdict
 
 PINNED_CONTENDERS = {"tensorcall", "floor_blocking"}
 PINNED_BYTES = 8
+NOT_SWEPT = {"tensorcall_give", "floor_blocking"}
 
 
 def is_built(program: Path, remedy: str) -> bool:
@@ -34,6 +37,8 @@ def is_built(program: Path, remedy: str) -> bool:
 def offered(arguments: Arguments, interpreter: Interpreter) -> Iterator[Benchmark]:
     if set(arguments.sections) - {*PYTHON_SECTIONS, "sparse", "gpu"}:
         yield from offered_by_programs(arguments)
+    if "echo" in arguments.sections:
+        yield from ucx_benchmarks(arguments.sizes)
     if "sparse" in arguments.sections and is_built(interpreter.python, "run ./dev bench"):
         yield from sparse_benchmarks(arguments.bin / "tensorcall", interpreter, arguments.rows)
     if set(arguments.sections) & set(PYTHON_SECTIONS) and is_built(interpreter.python, "run ./dev bench"):
@@ -49,7 +54,9 @@ def offered_by_programs(arguments: Arguments) -> Iterator[Benchmark]:
         if not is_built(program, remedy):
             continue
         for each in list_benchmarks(program, arguments.sizes):
-            if each.case.section != "echo" or each.case.bytes in arguments.sizes:
+            case = each.case
+            is_swept = case.contender not in NOT_SWEPT and case.transport != "tensorpipe"
+            if case.section != "echo" or case.bytes in (arguments.sizes if is_swept else arguments.few_sizes):
                 yield each
         for each in list_benchmarks(program, [PINNED_BYTES]):
             if each.case.section == "echo" and each.case.contender in PINNED_CONTENDERS:
@@ -74,6 +81,16 @@ def records(
         yield {"section": "target"} | asdict(verdict)
     for name, error in results.failures.items():
         yield {"section": "failure", "name": name, "error": error}
+
+
+def draw(arguments: Arguments, results: Results) -> None:
+    run = arguments.output.absolute()
+    picture = run.with_suffix(".png")
+    command = [str(arguments.python), "-m", "driver.plot", str(run), str(picture)]
+    if subprocess.run(command, cwd=Path(__file__).parents[1]).returncode == 0:
+        print(f"The echoes are drawn in {picture}.", flush=True)
+    else:
+        results.failures["the plot"] = "see above"
 
 
 def run(arguments: Arguments, interpreter: Interpreter) -> int:
@@ -107,6 +124,10 @@ def run(arguments: Arguments, interpreter: Interpreter) -> int:
     print_verdicts(judged)
     arguments.output.write_text("".join(json.dumps(each) + "\n" for each in records(results, costs, judged)))
     print(f"\nEvery round's figures are in {arguments.output}.", flush=True)
+    if len({case.bytes for case in results.cases("echo")}) > 1 and is_built(
+        arguments.python, "run ./dev bench"
+    ):
+        draw(arguments, results)
     for name, reason in results.failures.items():
         print(f"\n{name} failed: {reason}", file=sys.stderr)
     return 1 if results.failures else 0

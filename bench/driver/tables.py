@@ -7,17 +7,37 @@ from python_echo.contenders import CONTENDERS
 
 from driver.programs import PYTHON_SECTIONS, Case
 from driver.rounds import Results
-from driver.targets import Verdict, payload_name
-from driver.units import format_size, format_time
+from driver.units import format_rate, format_size, format_time, payload_name
+from driver.verdict import Verdict
 
 Column = tuple[str, str, Callable[[float], str]]
 
 LATENCY: list[Column] = [("p50", "p50_us", format_time), ("p99", "p99_us", format_time)]
+RATE: Column = ("calls", "calls_per_s", format_rate)
 PERCENT = "{:.2f}%".format
 
 # The title of each section with a row for each case, and each column's heading, counter and format.
 LISTS: dict[str, tuple[str, list[Column]]] = {
     "state_dict": ("Echo of a state dict", LATENCY),
+    "first": (
+        "The first large echoes of two processes",
+        [("first", "first_us", format_time), ("slowest of 8", "slowest_us", format_time), LATENCY[0]],
+    ),
+    "pipelined": ("64 calls in flight", [RATE]),
+    "crowd": (
+        "16 clients of one server",
+        [RATE, ("least served, of the mean", "least_percent", "{:.0f}%".format)],
+    ),
+    "silence": ("Echo after 10 ms of silence", LATENCY),
+    "scaling": ("Echo of so many tensors, and join of so many ranks", LATENCY[:1]),
+    "warm": (
+        "Warm calls in which a thread allocates or makes a system call",
+        [
+            (f"{side}, {what}", f"{side}_{what}_percent", PERCENT)
+            for what in ("heap", "kernel")
+            for side in ("client", "server")
+        ],
+    ),
     "pinned": ("Echo with both processes on one core", LATENCY),
     "overtaking": (
         "A small call beside large transfers",
@@ -71,11 +91,13 @@ def print_echoes(results: Results) -> None:
         sizes = sorted({case.bytes for case in cases})
         contenders = dict.fromkeys(case.contender for case in cases)
         for column in LATENCY:
-            rows = [
-                [name, *(cell(results, Case("echo", transport, name, size), column) for size in sizes)]
+            cells = {
+                name: [cell(results, Case("echo", transport, name, size), column) for size in sizes]
                 for name in contenders
-            ]
-            print_table(f"Echo over {transport}, {column[0]}", ["", *map(format_size, sizes)], rows)
+            }
+            cells = {name: each for name, each in cells.items() if any(each)}
+            rows = list(zip(map(format_size, sizes), *cells.values(), strict=True)) if cells else []
+            print_table(f"Echo over {transport}, {column[0]}", ["", *cells], rows)
 
 
 def print_python_echoes(results: Results) -> None:
@@ -99,7 +121,7 @@ def print_results(results: Results) -> None:
     print_echoes(results)
     for section, (title, columns) in LISTS.items():
         rows = [
-            [case.transport, case.contender, format_size(case.bytes)]
+            [case.transport, case.contender, (str if section == "scaling" else format_size)(case.bytes)]
             + [cell(results, case, column) for column in columns]
             for case in results.cases(section)
         ]

@@ -1,92 +1,158 @@
-"""What tensorcall has to reach, judged from the figures of one run."""
+"""What tensorcall has to reach. A target whose figures a run lacks is left out."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from itertools import pairwise
 
+from driver import bounds
 from driver.programs import Case
+from driver.rivals import RIVALS
 from driver.rounds import Results
-from driver.units import MIB, format_size, format_time
+from driver.units import MIB, format_size, format_time, payload_name
+from driver.verdict import Verdict, at_least, at_most, rates, slowdown, speedup
 
-# A peer with several ways to send counts with its best at that size.
-PEERS = {"TensorPipe": ("tensorpipe_tensor", "tensorpipe_payload"), "Thrift": ("thrift",)}
-
-# Transport, size, peer, and how many times faster than the peer.
-SPEEDUPS = (
-    ("shm", 8, "TensorPipe", 10.0),
-    ("shm", MIB, "TensorPipe", 6.0),
-    ("shm", 64 * MIB, "TensorPipe", 1.1),
-    ("tcp", 8, "Thrift", 1.5),
-    ("tcp", MIB, "TensorPipe", 1.0),
+# Transport, size, rival, and the ratio: of speed for `speedup`, and of time for `slowdown`.
+ECHOES = (
+    ("shm", 8, "TensorPipe", speedup, 25),
+    ("shm", 8, "UCX", slowdown, 3),
+    ("shm", MIB, "two memcpy", slowdown, 1.5),
+    ("shm", MIB, "UCX", speedup, 1),
+    ("shm", MIB, "TensorPipe", speedup, 6),
+    ("shm", 64 * MIB, "two memcpy", slowdown, 1.15),
+    ("shm", 64 * MIB, "UCX", speedup, 1),
+    ("shm", 64 * MIB, "TensorPipe", speedup, 1.1),
+    ("tcp", 8, "a spinning socket", slowdown, 1.3),
+    ("tcp", 8, "UCX", speedup, 1),
+    ("tcp", 8, "Thrift", speedup, 1.5),
+    ("tcp", MIB, "a spinning socket", slowdown, 1.1),
+    ("tcp", MIB, "the best peer", speedup, 1),
+    ("tcp", MIB, "UCX", speedup, 1),
+    ("tcp", 64 * MIB, "the best peer", speedup, 1),
+    ("tcp", 64 * MIB, "UCX", speedup, 1),
+    *(("tensorpipe", size * MIB, "a bare pipe", slowdown, 1.15) for size in (1, 8, 64)),
 )
+# Section, what it is called, rival, and how many times the rival's calls a second.
+LOADS = (("pipelined", "64 in flight", "TensorPipe", 10), ("crowd", "16 clients", "the best peer", 1))
 # Contender, section, size if it matters, and how many times faster than torch RPC.
 PYTHON_SPEEDUPS = (
-    ("tensorcall", "python_echo", 8, 20.0),
-    ("tensorcall", "python_echo", MIB, 5.0),
-    ("tensorcall", "python_echo", 64 * MIB, 4.0),
-    ("tensorcall", "python_state_dict", None, 3.0),
-    ("drop_in", "python_echo", 8, 12.0),
-    ("drop_in", "python_step", None, 3.0),
+    ("tensorcall", "python_echo", 8, 30),
+    ("tensorcall", "python_echo", MIB, 5),
+    ("tensorcall", "python_echo", 64 * MIB, 4),
+    ("tensorcall", "python_state_dict", None, 4),
+    ("drop_in", "python_echo", 8, 12),
+    ("drop_in", "python_step", None, 3),
 )
 # Our setting, and how many times the steps of the best peer.
-SPARSE_SPEEDUPS = {"c++": 3.0, "module": 2.0}
-MOST_SERVER_MEMORY = 1.15
-MOST_PINNED_SLOWDOWN = 2.0
-# The transport "tensorpipe" against the faster bare pipe, from 1 MiB.
-MOST_PIPE_SLOWDOWN = 1.15
-# A small call's p99, as a share of the time of the large transfers that it runs beside.
-OVERTAKING_PERCENT_BOUND = 20.0
-IDLE_PERCENT_BOUND = 1.0
-MOST_MEMORY_PERCENT = 10.0
-
-
-@dataclass(frozen=True)
-class Verdict:
-    target: str
-    goal: str
-    value: float
-    unit: str
-    basis: str
-    met: bool
+SPARSE_SPEEDUPS = {"c++": 3, "module": 2}
+# Twice the bytes may take twice the time, and somewhat more where they outgrow a cache.
+STEEPEST_DOUBLING = 3
+# For ten times the tensors or the ranks.
+STEEPEST_TENFOLD = 12
 
 
 def verdicts(results: Results) -> list[Verdict]:
-    """Leaves out a target whose figures this run does not have."""
-    judges = speedups, over_pipes, pinned, overtaking, idle, memory, python_speedups, sparse
-    return [verdict for judge in judges for verdict in judge(results)]
+    judges = echoes, sweep, gifts, first, loads, silence, modes, scaling, python_speedups, sparse
+    return [verdict for judge in (*judges, *bounds.JUDGES) for verdict in judge(results)]
 
 
-def payload_name(section: str, size: int) -> str:
-    return {"python_state_dict": "state dict", "python_step": "training step"}.get(section, format_size(size))
+def figures(results: Results, like: Case, rival: str, counter: str = "p50_us") -> list[float]:
+    cases = (Case(like.section, like.transport, way, like.bytes) for way in RIVALS[rival])
+    return [value for case in cases if (value := results.median(case, counter))]
 
 
-def speedup(target: str, ours: float, theirs: float, goal: float) -> Verdict:
-    basis = f"{format_time(ours)} against {format_time(theirs)}"
-    return Verdict(target, f"at least {goal:g}x", theirs / ours, "x", basis, theirs / ours >= goal)
+def own(results: Results, section: str, counter: str = "p50_us") -> Iterator[tuple[Case, float]]:
+    for case in results.cases(section):
+        if case.contender == "tensorcall" and (value := results.median(case, counter)):
+            yield case, value
 
 
-def speedups(results: Results) -> Iterator[Verdict]:
-    for transport, size, peer, goal in SPEEDUPS:
-        ours = results.median(Case("echo", transport, "tensorcall", size), "p50_us")
-        ways = [results.median(Case("echo", transport, way, size), "p50_us") for way in PEERS[peer]]
-        theirs = min(filter(None, ways), default=None)
-        if ours and theirs:
-            yield speedup(f"{transport}, {format_size(size)}: speed against {peer}", ours, theirs, goal)
+def echoes(results: Results) -> Iterator[Verdict]:
+    for transport, size, rival, judge, goal in ECHOES:
+        case = Case("echo", transport, "tensorcall", size)
+        if (ours := results.median(case, "p50_us")) and (theirs := figures(results, case, rival)):
+            what = "speed" if judge is speedup else "time"
+            yield judge(f"{transport}, {format_size(size)}: {what} against {rival}", ours, min(theirs), goal)
 
 
-def over_pipes(results: Results) -> Iterator[Verdict]:
-    for case in results.cases("echo"):
-        if (case.transport, case.contender) != ("tensorpipe", "tensorcall") or case.bytes < MIB:
+def sweep(results: Results) -> Iterator[Verdict]:
+    for transport in "shm", "tcp":
+        ours = {case: time for case, time in own(results, "echo") if case.transport == transport}
+        steps = [
+            (ours[larger] / ours[smaller], f"up to {format_size(larger.bytes)}")
+            for smaller, larger in pairwise(sorted(ours, key=lambda case: case.bytes))
+            if larger.bytes == 2 * smaller.bytes
+        ]
+        if not steps:
             continue
-        ours = results.median(case, "p50_us")
-        pipes = [Case("echo", "tensorpipe", way, case.bytes) for way in ("bare_basic", "bare_mpt")]
-        bare = min(filter(None, (results.median(each, "p50_us") for each in pipes)), default=None)
-        if ours and bare:
-            target, goal = (
-                f"tensorpipe, {format_size(case.bytes)}: time against a bare pipe",
-                MOST_PIPE_SLOWDOWN,
+        step, where = max(steps)
+        yield at_most(f"{transport}, any doubling: growth in time", step, STEEPEST_DOUBLING, where)
+        leads = [
+            (min(theirs) / time, f"at {format_size(case.bytes)}")
+            for case, time in ours.items()
+            if (theirs := figures(results, case, "the best peer"))
+        ]
+        if leads:
+            lead, where = min(leads)
+            yield at_least(f"{transport}, any size: speed against the best peer", lead, 1, where)
+
+
+def gifts(results: Results) -> Iterator[Verdict]:
+    given = results.median(Case("echo", "shm", "tensorcall_give", 64 * MIB), "p50_us")
+    small = results.median(Case("echo", "shm", "tensorcall", 8), "p50_us")
+    if given and small:
+        yield slowdown("shm, give of 64 MiB: time against 8 B", given, small, 5)
+
+
+def first(results: Results) -> Iterator[Verdict]:
+    for case, warm in own(results, "first"):
+        if case.transport == "shm" and (cold := results.median(case, "first_us")):
+            yield slowdown(f"shm, first {format_size(case.bytes)}: time against a warm one", cold, warm, 3)
+
+
+def loads(results: Results) -> Iterator[Verdict]:
+    for section, name, rival, goal in LOADS:
+        for case, ours in own(results, section, "calls_per_s"):
+            if theirs := max(figures(results, case, rival, "calls_per_s"), default=0):
+                target = f"{case.transport}, {name}: calls against {rival}"
+                yield at_least(target, ours / theirs, goal, rates(ours, theirs))
+    for case in results.cases("crowd"):
+        if case.contender == "tensorcall":
+            least = min(each["least_percent"] for each in results.rounds[case])
+            target = f"{case.transport}, 16 clients: the least served"
+            yield at_least(target, least, 50, "the mean, in the worst round", "%")
+
+
+def silence(results: Results) -> Iterator[Verdict]:
+    thrift = results.median(Case("silence", "tcp", "thrift", 8), "p50_us")
+    for case, ours in own(results, "silence"):
+        if thrift:
+            yield slowdown(f"{case.transport}, after silence: time against Thrift", ours, thrift, 1)
+
+
+def modes(results: Results) -> Iterator[Verdict]:
+    for case in results.cases("state_dict"):
+        zipped = results.median(case, "p50_us")
+        pickled = results.median(
+            Case("state_dict", case.transport, "tensorcall_pickle", case.bytes), "p50_us"
+        )
+        if case.contender == "tensorcall_tensor_zip" and zipped and pickled:
+            yield slowdown(f"{case.transport}, state dict: zip's time against pickle", zipped, pickled, 1.1)
+
+
+def scaling(results: Results) -> Iterator[Verdict]:
+    for transport, things in ("shm", "tensors"), ("tcp", "tensors"), ("tcp", "ranks"):
+        steps = [
+            (more / fewer, f"{format_time(fewer)} to {format_time(more)} for {10 * case.bytes}")
+            for case in results.cases("scaling")
+            if case.transport == transport
+            and (case.contender == "join") == (things == "ranks")
+            and (fewer := results.median(case, "p50_us"))
+            and (
+                more := results.median(Case("scaling", transport, case.contender, 10 * case.bytes), "p50_us")
             )
-            basis = f"{format_time(ours)} against {format_time(bare)}"
-            yield Verdict(target, f"at most {goal:g}x", ours / bare, "x", basis, ours / bare <= goal)
+        ]
+        if steps:
+            step, basis = max(steps)
+            yield at_most(f"{transport}, 10x the {things}: growth in time", step, STEEPEST_TENFOLD, basis)
 
 
 def python_speedups(results: Results) -> Iterator[Verdict]:
@@ -103,62 +169,9 @@ def python_speedups(results: Results) -> Iterator[Verdict]:
 
 
 def sparse(results: Results) -> Iterator[Verdict]:
-    rates = {case: results.median(case, "steps_per_s") or 0 for case in results.cases("sparse")}
-    theirs = max((rate for case, rate in rates.items() if case.contender != "tensorcall"), default=0)
-    for case, ours in rates.items():
+    steps = {case: results.median(case, "steps_per_s") or 0 for case in results.cases("sparse")}
+    theirs = max((rate for case, rate in steps.items() if case.contender != "tensorcall"), default=0)
+    for case, ours in steps.items():
         if theirs and (goal := SPARSE_SPEEDUPS.get(case.transport)):
             target = f"sparse, {case.transport}: speed against the best peer"
             yield speedup(target, 1e6 / ours, 1e6 / theirs, goal)
-        if memory := results.median(case, "server_memory"):
-            most = MOST_SERVER_MEMORY
-            yield Verdict(
-                "sparse: server's memory", f"at most {most:g}x", memory, "x", "the table", memory <= most
-            )
-
-
-def pinned(results: Results) -> Iterator[Verdict]:
-    for case in results.cases("pinned"):
-        ours = results.median(case, "p50_us")
-        floor = results.median(Case("pinned", "tcp", "floor_blocking", case.bytes), "p50_us")
-        if case.contender == "tensorcall" and ours and floor:
-            target = f"{case.transport}, one core: time against a blocking socket"
-            basis = f"{format_time(ours)} against {format_time(floor)}"
-            goal = MOST_PINNED_SLOWDOWN
-            yield Verdict(target, f"at most {goal:g}x", ours / floor, "x", basis, ours / floor <= goal)
-
-
-def overtaking(results: Results) -> Iterator[Verdict]:
-    for case in results.cases("overtaking"):
-        small, large = results.median(case, "p99_us"), results.median(case, "transfer_us")
-        if small and large:
-            target = f"{case.transport}, beside each {format_size(case.bytes)} {direction(case)}: small p99"
-            basis = f"{format_time(small)} against {format_time(large)}"
-            share, goal = 100 * small / large, OVERTAKING_PERCENT_BOUND
-            yield Verdict(target, f"under {goal:g}%", share, "%", basis, share < goal)
-
-
-def idle(results: Results) -> Iterator[Verdict]:
-    for case in results.cases("idle"):
-        busiest = max(
-            each[side] for each in results.rounds[case] for side in ("client_percent", "server_percent")
-        )
-        target, goal = f"{case.transport}, idle: share of a core", IDLE_PERCENT_BOUND
-        yield Verdict(target, f"under {goal:g}%", busiest, "%", "the busier agent", busiest < goal)
-
-
-def memory(results: Results) -> Iterator[Verdict]:
-    cases = results.cases("memory")
-    for transport in sorted({case.transport for case in cases}):
-        worst, basis = max(
-            (each[f"{which}_percent"], f"{which} {direction(case)}, {format_size(case.bytes)}")
-            for case in cases
-            if case.transport == transport
-            for each in results.rounds[case]
-            for which in ("first", "later")
-        )
-        target, goal = f"{transport}: memory beyond the tensors", MOST_MEMORY_PERCENT
-        yield Verdict(target, f"at most {goal:g}%", worst, "%", f"worst: {basis}", worst <= goal)
-
-
-def direction(case: Case) -> str:
-    return case.contender.removeprefix("tensorcall_")

@@ -25,3 +25,11 @@ def format_time(microseconds: float) -> str:
     value, unit = (microseconds / 1000, "ms") if microseconds >= 1000 else (microseconds, "µs")
     decimals = 3 if value < 0.1 else 2 if value < 10 else 1 if value < 100 else 0
     return f"{value:.{decimals}f} {unit}"
+
+
+def format_rate(per_second: float) -> str:
+    return f"{per_second / 1e6:.2f}M/s" if per_second >= 1e6 else f"{per_second / 1e3:.0f}k/s"
+
+
+def payload_name(section: str, size: int) -> str:
+    return {"python_state_dict": "state dict", "python_step": "training step"}.get(section, format_size(size))

@@ -9,7 +9,7 @@
 #include <benchmark/benchmark.h>
 #include <fmt/core.h>
 
-#include "bench/harness/server_process.h"
+#include "bench/harness/child_process.h"
 
 namespace tensorcall::bench {
 namespace {
@@ -18,11 +18,13 @@ struct Flags {
   std::vector<std::size_t> sizes = {8, 4 << 10, 1 << 20};
   double seconds = 0.1;
   std::string serve;
+  std::string assist;
+  std::vector<std::string> with;
 };
 
 Counters run_trial(const Scenario& scenario, std::size_t bytes, Seconds duration) {
   if (!scenario.serve) return scenario.measure({.bytes = bytes, .duration = duration});
-  const ServerProcess server(scenario.name, bytes);
+  const ChildProcess server({"--serve", scenario.name, "--bytes", std::to_string(bytes)});
   return scenario.measure(
       {.bytes = bytes, .duration = duration, .address = server.address(), .server = server.pid()});
 }
@@ -60,15 +62,16 @@ int run_client(const Flags& flags, const std::vector<Scenario>& scenarios) {
   return failed ? 1 : 0;
 }
 
-int run_server(const Flags& flags, const std::vector<Scenario>& scenarios) {
+int run_child(const Flags& flags, const std::vector<Scenario>& scenarios) {
+  const std::string& name = flags.serve.empty() ? flags.assist : flags.serve;
   try {
     const auto scenario = std::find_if(scenarios.begin(), scenarios.end(),
-                                       [&](const Scenario& each) { return each.name == flags.serve; });
+                                       [&](const Scenario& each) { return each.name == name; });
     if (scenario == scenarios.end()) throw std::invalid_argument("no such scenario");
-    scenario->serve(flags.sizes.front());
+    flags.serve.empty() ? scenario->assist(flags.with) : scenario->serve(flags.sizes.front());
     return 0;
   } catch (const std::exception& error) {
-    fmt::print(stderr, "the server of {} failed: {}\n", flags.serve, error.what());
+    fmt::print(stderr, "a process of {} failed: {}\n", name, error.what());
     return 1;
   }
 }
@@ -80,6 +83,17 @@ Counters counters_of(const Latency& latency) {
       {"p50_us", latency.p50_us}, {"p99_us", latency.p99_us}, {"calls", static_cast<double>(latency.calls)}};
 }
 
+Scenario after_silence(Scenario echo) {
+  echo.name.replace(0, echo.name.find('/'), "silence");
+  echo.sizes = {8};
+  echo.measure = [measure = std::move(echo.measure)](Trial trial) {
+    trial.pause = Seconds(0.01);
+    trial.duration *= 5;
+    return measure(trial);
+  };
+  return echo;
+}
+
 int run_program(int argc, char** argv, const std::vector<Scenario>& scenarios) {
   Flags flags;
   CLI::App app("Google Benchmark's own flags work too, such as --benchmark_filter and --benchmark_format.");
@@ -89,11 +103,13 @@ int run_program(int argc, char** argv, const std::vector<Scenario>& scenarios) {
       ->check(CLI::PositiveNumber);
   app.add_option("--seconds", flags.seconds, "Time to sample each size for")->check(CLI::PositiveNumber);
   app.add_option("--serve", flags.serve)->group("");
+  app.add_option("--assist", flags.assist)->group("");
+  app.add_option("--with", flags.with)->group("");
 
   // Ours go first, since Google Benchmark would answer --help without them.
   app.allow_extras();
   CLI11_PARSE(app, argc, argv);
-  if (!flags.serve.empty()) return run_server(flags, scenarios);
+  if (!flags.serve.empty() || !flags.assist.empty()) return run_child(flags, scenarios);
 
   std::vector<std::string> extras = app.remaining();
   std::vector<char*> rest = {argv[0]};

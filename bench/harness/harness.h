@@ -21,6 +21,8 @@ struct Trial {
   // What the server announced.
   std::string address;
   pid_t server = 0;
+  // Before each call.
+  Seconds pause{};
 };
 
 using Counters = std::map<std::string, double>;
@@ -35,7 +37,12 @@ struct Scenario {
   std::function<Counters(const Trial&)> measure;
   // The sizes to run with. Empty means those of --bytes.
   std::vector<std::size_t> sizes;
+  // Runs in a child process that `measure` starts with `--assist NAME --with ARGUMENTS...`.
+  std::function<void(const std::vector<std::string>& with)> assist;
 };
+
+// The same echo for 8 bytes, with 10 ms of silence before each call.
+Scenario after_silence(Scenario echo);
 
 // Tells the client where its server listens.
 void announce(const std::string& address);

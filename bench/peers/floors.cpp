@@ -1,18 +1,14 @@
 // What the machine does with no library at all.
-#include <fcntl.h>
 #include <netinet/tcp.h>
-#include <sys/mman.h>
 
 #include <array>
 #include <atomic>
 #include <cstring>
-#include <memory>
 #include <stdexcept>
-
-#include <fmt/core.h>
 
 #include "bench/harness/harness.h"
 #include "bench/harness/loopback.h"
+#include "bench/harness/shared.h"
 
 namespace tensorcall::bench {
 namespace {
@@ -35,17 +31,9 @@ struct alignas(64) Line {
   }
 };
 
-std::shared_ptr<Line> map_line(const Descriptor& file) {
-  void* line = ::mmap(nullptr, sizeof(Line), PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0);
-  if (line == MAP_FAILED) check(-1, "mmap");
-  return {static_cast<Line*>(line), [](Line* mapped) { ::munmap(mapped, sizeof(Line)); }};
-}
-
 void serve_line(std::size_t /*bytes*/) {
-  const Descriptor file(check(::memfd_create("line", MFD_CLOEXEC), "memfd_create"));
-  check(::ftruncate(file.get(), sizeof(Line)), "ftruncate");
-  const auto line = map_line(file);
-  announce(fmt::format("/proc/{}/fd/{}", ::getpid(), file.get()));
+  const Shared<Line> line;
+  announce(line.path());
   for (decltype(Line::bytes) reply{};;) {
     line->await(Line::Turn::server);
     answer_echo(line->bytes, reply);
@@ -55,8 +43,8 @@ void serve_line(std::size_t /*bytes*/) {
 }
 
 Counters measure_line(const Trial& trial) {
-  const auto line = map_line(Descriptor(check(::open(trial.address.c_str(), O_RDWR | O_CLOEXEC), "open")));
-  EchoRun run(trial.duration);
+  const Shared<Line> line(trial.address);
+  EchoRun run(trial.duration, trial.pause);
   for (decltype(Line::bytes) request{}; run.start(request);) {
     line->bytes = request;
     line->pass_to(Line::Turn::server);
@@ -71,7 +59,7 @@ Counters measure_line(const Trial& trial) {
 Counters measure_memcpy(const Trial& trial) {
   std::vector<std::byte> here(trial.bytes);
   std::vector<std::byte> there(trial.bytes);
-  EchoRun run(trial.duration);
+  EchoRun run(trial.duration, trial.pause);
   while (run.start(here)) {
     std::memcpy(there.data(), here.data(), trial.bytes);
     answer_echo(there, there);
@@ -138,7 +126,7 @@ Scenario socket_echo(const char* name, int flags) {
     const Stream stream(socket, flags);
     std::vector<std::byte> request(trial.bytes);
     std::vector<std::byte> reply(trial.bytes);
-    EchoRun run(trial.duration);
+    EchoRun run(trial.duration, trial.pause);
     while (run.start(request)) {
       stream.send(request);
       if (!stream.receive(reply)) throw std::runtime_error("the server closed the connection");
@@ -158,5 +146,6 @@ int main(int argc, char** argv) {
                      {{"echo/shm/floor_cache_line", serve_line, measure_line, {sizeof(Line::bytes)}},
                       {"echo/shm/floor_memcpy", nullptr, measure_memcpy},
                       socket_echo("echo/tcp/floor_spinning", MSG_DONTWAIT),
-                      socket_echo("echo/tcp/floor_blocking", 0)});
+                      socket_echo("echo/tcp/floor_blocking", 0),
+                      after_silence(socket_echo("echo/tcp/floor_blocking", 0))});
 }

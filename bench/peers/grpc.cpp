@@ -1,15 +1,16 @@
-// gRPC's unary call at its fastest for one client: a completion-queue server that polls and handles on one
+// gRPC's unary call at its fastest: a completion-queue server that polls and handles on one
 // thread, reused messages, the minimal filter stack, and HTTP/2 frames as large as they go.
 #include <echo.grpc.pb.h>
 
 #include <array>
 #include <limits>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 
 #include <grpcpp/grpcpp.h>
 
-#include "bench/harness/harness.h"
+#include "bench/harness/load.h"
 #include "bench/peers/strings.h"
 
 namespace tensorcall::bench {
@@ -33,7 +34,16 @@ Blob blob_of(std::size_t bytes) {
   return blob;
 }
 
-void serve(std::size_t bytes) {
+// Room for one call at a time.
+struct Slot {
+  std::optional<grpc::ServerContext> context;
+  std::optional<grpc::ServerAsyncResponseWriter<Blob>> writer;
+  Blob request;
+  Blob reply;
+  bool is_answered = false;
+};
+
+void serve(std::size_t bytes, int clients) {
   Echo::AsyncService service;
   grpc::ServerBuilder builder;
   int port = 0;
@@ -45,36 +55,56 @@ void serve(std::size_t bytes) {
   if (!server) throw std::runtime_error("gRPC could not listen");
   announce("ipv4:127.0.0.1:" + std::to_string(port));
 
-  const auto await = [&queue] {
-    void* tag = nullptr;
-    bool ok = false;
-    return queue->Next(&tag, &ok) && ok;
+  const auto expect_call = [&](Slot& slot) {
+    slot.writer.reset();
+    slot.writer.emplace(&slot.context.emplace());
+    service.RequestCall(&*slot.context, &slot.request, &*slot.writer, queue.get(), queue.get(), &slot);
   };
-  Blob request;
-  Blob reply = blob_of(bytes);
-  for (;;) {
-    grpc::ServerContext context;
-    grpc::ServerAsyncResponseWriter<Blob> writer(&context);
-    service.RequestCall(&context, &request, &writer, queue.get(), queue.get(), &context);
-    if (!await()) return;
-    answer_echo(bytes_of(request.data()), bytes_of(*reply.mutable_data()));
-    writer.Finish(reply, grpc::Status::OK, &context);
-    await();
+  std::vector<Slot> slots(clients);
+  for (Slot& slot : slots) {
+    slot.reply = blob_of(bytes);
+    expect_call(slot);
+  }
+  void* tag = nullptr;
+  for (bool ok = false; queue->Next(&tag, &ok);) {
+    Slot& slot = *static_cast<Slot*>(tag);
+    if (std::exchange(slot.is_answered, false) || !ok) {
+      expect_call(slot);
+      continue;
+    }
+    answer_echo(bytes_of(slot.request.data()), bytes_of(*slot.reply.mutable_data()));
+    slot.writer->Finish(slot.reply, grpc::Status::OK, &slot);
+    slot.is_answered = true;
+  }
+}
+
+std::unique_ptr<Echo::Stub> connect(const std::string& address) {
+  grpc::ChannelArguments arguments;
+  for (const auto& [name, value] : kSettings) arguments.SetInt(name, value);
+  return Echo::NewStub(grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments));
+}
+
+void call(Echo::Stub& stub, const Blob& request, Blob& reply) {
+  grpc::ClientContext context;
+  const grpc::Status status = stub.Call(&context, request, &reply);
+  if (!status.ok()) throw std::runtime_error(status.error_message());
+}
+
+void drive(const std::string& address, int /*client*/, Meter& meter) {
+  const auto stub = connect(address);
+  for (Blob request = blob_of(sizeof(Stamp)), reply;; meter.check(bytes_of(reply.data()))) {
+    meter.ask(bytes_of(*request.mutable_data()));
+    call(*stub, request, reply);
   }
 }
 
 Counters measure(const Trial& trial) {
-  grpc::ChannelArguments arguments;
-  for (const auto& [name, value] : kSettings) arguments.SetInt(name, value);
-  const auto stub =
-      Echo::NewStub(grpc::CreateCustomChannel(trial.address, grpc::InsecureChannelCredentials(), arguments));
+  const auto stub = connect(trial.address);
   Blob request = blob_of(trial.bytes);
   Blob reply;
-  EchoRun run(trial.duration);
+  EchoRun run(trial.duration, trial.pause);
   while (run.start(bytes_of(*request.mutable_data()))) {
-    grpc::ClientContext context;
-    const grpc::Status status = stub->Call(&context, request, &reply);
-    if (!status.ok()) throw std::runtime_error(status.error_message());
+    call(*stub, request, reply);
     run.stop(bytes_of(reply.data()));
   }
   return counters_of(run.latency());
@@ -86,5 +116,7 @@ Counters measure(const Trial& trial) {
 int main(int argc, char** argv) {
   using namespace tensorcall::bench;
   keep_freed_memory();
-  return run_program(argc, argv, {{"echo/tcp/grpc", serve, measure}});
+  const Scenario echo = {"echo/tcp/grpc", [](std::size_t bytes) { serve(bytes, 1); }, measure};
+  const auto serve_crowd = [](std::size_t bytes) { serve(bytes, kCrowd.clients); };
+  return run_program(argc, argv, {echo, after_silence(echo), under(kCrowd, "tcp/grpc", serve_crowd, drive)});
 }

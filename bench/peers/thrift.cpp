@@ -1,17 +1,17 @@
-// Apache Thrift at its fastest for one client: the binary protocol without virtual calls, and a server that
-// reads, handles and writes on one thread. Its sockets have TCP_NODELAY by default.
+// Apache Thrift at its fastest: the binary protocol without virtual calls, and a server that reads, handles
+// and writes on one thread for each client. Its sockets have TCP_NODELAY by default.
 #include <Echo.h>
 
 #include <limits>
 #include <memory>
 
 #include <thrift/protocol/TBinaryProtocol.h>
-#include <thrift/server/TSimpleServer.h>
+#include <thrift/server/TThreadedServer.h>
 #include <thrift/transport/TBufferTransports.h>
 #include <thrift/transport/TServerSocket.h>
 #include <thrift/transport/TSocket.h>
 
-#include "bench/harness/harness.h"
+#include "bench/harness/load.h"
 #include "bench/peers/strings.h"
 
 namespace tensorcall::bench {
@@ -52,6 +52,18 @@ class Handler : public thrift_echo::EchoIf {
   std::string own_;
 };
 
+class Processors : public thrift::TProcessorFactory {
+ public:
+  explicit Processors(std::size_t bytes) : bytes_(bytes) {}
+
+  std::shared_ptr<thrift::TProcessor> getProcessor(const thrift::TConnectionInfo& /*client*/) override {
+    return std::make_shared<thrift_echo::EchoProcessorT<Protocol>>(std::make_shared<Handler>(bytes_));
+  }
+
+ private:
+  std::size_t bytes_;
+};
+
 class Announcer : public thrift::server::TServerEventHandler {
  public:
   explicit Announcer(std::shared_ptr<TServerSocket> socket) : socket_(std::move(socket)) {}
@@ -66,22 +78,32 @@ void serve_thrift(std::size_t bytes) {
   const auto socket = std::make_shared<TServerSocket>("127.0.0.1", 0);
   // Saves a poll before every read.
   socket->setInterruptableChildren(false);
-  thrift::server::TSimpleServer server(
-      std::make_shared<thrift_echo::EchoProcessorT<Protocol>>(std::make_shared<Handler>(bytes)), socket,
-      std::make_shared<BufferedFactory>(),
+  thrift::server::TThreadedServer server(
+      std::make_shared<Processors>(bytes), socket, std::make_shared<BufferedFactory>(),
       std::make_shared<thrift::protocol::TBinaryProtocolFactoryT<TBufferedTransport>>());
   server.setServerEventHandler(std::make_shared<Announcer>(socket));
   server.serve();
 }
 
-Counters measure_thrift(const Trial& trial) {
-  const auto transport =
-      buffered(std::make_shared<thrift::transport::TSocket>("127.0.0.1", std::stoi(trial.address)));
+std::shared_ptr<Protocol> connect(const std::string& port) {
+  const auto transport = buffered(std::make_shared<thrift::transport::TSocket>("127.0.0.1", std::stoi(port)));
   transport->open();
-  thrift_echo::EchoClientT<Protocol> client(std::make_shared<Protocol>(transport));
+  return std::make_shared<Protocol>(transport);
+}
+
+void drive_thrift(const std::string& address, int /*client*/, Meter& meter) {
+  thrift_echo::EchoClientT<Protocol> client(connect(address));
+  for (std::string request(sizeof(Stamp), '\0'), reply;; meter.check(bytes_of(reply))) {
+    meter.ask(bytes_of(request));
+    client.echo(reply, request);
+  }
+}
+
+Counters measure_thrift(const Trial& trial) {
+  thrift_echo::EchoClientT<Protocol> client(connect(trial.address));
   std::string request(trial.bytes, '\0');
   std::string reply;
-  EchoRun run(trial.duration);
+  EchoRun run(trial.duration, trial.pause);
   while (run.start(bytes_of(request))) {
     client.echo(reply, request);
     run.stop(bytes_of(reply));
@@ -95,5 +117,7 @@ Counters measure_thrift(const Trial& trial) {
 int main(int argc, char** argv) {
   using namespace tensorcall::bench;
   keep_freed_memory();
-  return run_program(argc, argv, {{"echo/tcp/thrift", serve_thrift, measure_thrift}});
+  const Scenario echo = {"echo/tcp/thrift", serve_thrift, measure_thrift};
+  return run_program(argc, argv,
+                     {echo, after_silence(echo), under(kCrowd, "tcp/thrift", serve_thrift, drive_thrift)});
 }
