@@ -10,6 +10,7 @@ tensorcall_layer(rpc
     link.cpp
     link_calling.cpp
     link_counting.cpp
+    link_polling.cpp
     link_references.cpp
     link_serving.cpp
     link_watching.cpp

@@ -22,6 +22,7 @@ class Channel {
 
   void arm() { apply(connection_->arm(waker_)); }
   void disarm() { apply(connection_->disarm()); }
+  void remind() { poller_->remind(token_); }
   // Unties the connection. Nothing else may be called afterwards.
   std::unique_ptr<Connection> release() noexcept;
 

@@ -14,6 +14,7 @@ template <class Item>
 class IdTable {
  public:
   bool empty() const noexcept { return size_ == 0; }
+  std::size_t size() const noexcept { return size_; }
 
   void insert(Item& item) {
     if (size_ == buckets_.size()) {

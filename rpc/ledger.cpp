@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <bit>
+#include <numeric>
+#include <utility>
 
 namespace tensorcall::rpc {
 namespace {
@@ -32,23 +34,29 @@ void add_to(CallStats::Direction& total, const CallStats::Direction& part) noexc
 
 }  // namespace
 
+std::uint64_t& Histogram::count_of(std::size_t bucket) {
+  if (counts_.empty()) first_ = bucket;
+  if (bucket < first_) counts_.insert(counts_.begin(), std::exchange(first_, bucket) - bucket, 0);
+  if (bucket - first_ >= counts_.size()) counts_.resize(bucket - first_ + 1);
+  return counts_[bucket - first_];
+}
+
 void Histogram::add(Duration time, std::uint64_t weight) {
-  counts_[bucket_of(time)] += weight;
+  count_of(bucket_of(time)) += weight;
   longest_ = std::max(longest_, time);
 }
 
 void Histogram::add(const Histogram& other) {
-  for (const auto& [bucket, count] : other.counts_) counts_[bucket] += count;
+  for (std::size_t i = 0; i != other.counts_.size(); ++i) count_of(other.first_ + i) += other.counts_[i];
   longest_ = std::max(longest_, other.longest_);
 }
 
 CallStats::Latency Histogram::summary() const noexcept {
-  std::uint64_t total = 0;
-  for (const auto& [bucket, count] : counts_) total += count;
+  const std::uint64_t total = std::reduce(counts_.begin(), counts_.end());
   const auto at = [&](std::uint64_t percent) {
     std::uint64_t below = 0;
-    for (const auto& [bucket, count] : counts_) {
-      if (100 * (below += count) >= percent * total) return std::min(middle_of(bucket), longest_);
+    for (std::size_t i = 0; i != counts_.size(); ++i) {
+      if (100 * (below += counts_[i]) >= percent * total) return std::min(middle_of(first_ + i), longest_);
     }
     return Duration::zero();
   };

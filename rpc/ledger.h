@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <unordered_map>
+#include <vector>
 
 #include <tensorcall/stats.h>
 
@@ -22,8 +23,11 @@ class Histogram {
   CallStats::Latency summary() const noexcept;
 
  private:
-  // Only the steps that have occurred.
-  std::map<std::size_t, std::uint64_t> counts_;
+  std::uint64_t& count_of(std::size_t bucket);
+
+  // Only from the lowest step that has occurred, which is `first_`, to the highest.
+  std::vector<std::uint64_t> counts_;
+  std::size_t first_ = 0;
   Duration longest_{};
 };
 

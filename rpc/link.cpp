@@ -2,25 +2,16 @@
 
 #include <algorithm>
 
-#include "core/interruption.h"
 #include "rpc/engine.h"
 #include "rpc/failure.h"
 
 namespace tensorcall::rpc {
 namespace {
 
-using namespace std::chrono_literals;
 using serde::Kind;
 
 // Frames taken in before the lock is released and their handlers get to run.
 constexpr int kFramesPerPoll = 64;
-// A peer that takes nothing for this long no longer holds up the thread that is writing to it.
-constexpr Duration kStall = 1s;
-
-// Only the holder of the link's lock writes these, so no locked instruction is needed.
-void add(std::atomic<int>& hint, int amount) noexcept {
-  hint.store(hint.load(std::memory_order_relaxed) + amount, std::memory_order_relaxed);
-}
 
 void count(PeerStats::Direction& direction, const serde::Preamble& preamble) noexcept {
   if (preamble.kind <= Kind::reply) ++direction.messages_by_mode[static_cast<std::size_t>(preamble.mode)];
@@ -69,11 +60,6 @@ void Link::send_control(std::string_view message) noexcept {
   });
 }
 
-bool Link::wait(detail::Pending& result, Duration timeout) noexcept {
-  locked([&] { begin_wait(); });
-  return spin_then_sleep(result, timeout);
-}
-
 void Link::maintain() noexcept {
   locked([&] {
     if (!channel_) return;
@@ -100,97 +86,10 @@ Link::Aftermath& Link::aftermath() {
   return *aftermath_;
 }
 
-// A wake-up comes once, and from a thread that may still hold the lock, so only a spinning leader defers.
-Duration Link::poll(Cause cause) noexcept {
-  if (cause != Cause::watched) {
-    mutex_.lock();
-  } else if (waiters_.load(std::memory_order_relaxed) != 0 || !mutex_.try_lock()) {
-    return Duration::zero();
-  }
-  Activity activity = Activity::none;
-  run_and_unlock([&] {
-    if (cause == Cause::descriptor_ready && channel_) (*channel_)->on_ready();
-    activity = pump();
-  });
-  // After a reply it is the caller's turn, and it polls for itself.
-  return activity >= Activity::requests ? patience() : Duration::zero();
-}
-
-void Link::watch() noexcept {
-  locked([&] { add_watcher(); });
-}
-
-void Link::unwatch() noexcept {
-  locked([&] { --watchers_; });
-}
-
-void Link::add_watcher() {
-  if (watchers_++ == 0 && channel_) channel_->disarm();
-}
-
-void Link::begin_wait() {
-  add(waiters_, 1);
-  add_watcher();
-}
-
-void Link::end_wait() noexcept {
-  add(waiters_, -1);
-  --watchers_;
-}
-
-// Follows `begin_wait`, and ends that wait.
-bool Link::spin_then_sleep(detail::Pending& result, Duration timeout) noexcept {
-  const core::TraceScope waiting(tracer_, core::Category::wait, {}, peer_rank_);
-  core::Time now = core::Clock::now();
-  const core::Time deadline = core::after(timeout, now);
-  Spinner spinner(now);
-  for (core::Time until = now + patience(); !result.ready() && now < std::min(until, deadline);) {
-    Activity activity = Activity::none;
-    bool ended = false;
-    if (mutex_.try_lock()) {
-      run_and_unlock([&] {
-        int polls = Spinner::polls_per_pause();
-        do {
-          activity = pump();
-        } while (activity == Activity::none && --polls > 0 && !mutex_.wanted() && !result.ready());
-        ended = result.ready();
-        if (ended) end_wait();
-      });
-    }
-    if (ended) return true;
-    now = core::Clock::now();
-    if (activity == Activity::bulk) {
-      if (core::Interruption::requested()) break;
-      until = now + patience();
-      spinner.restart(now);
-    } else if (!spinner.pause(now)) {
-      break;
-    }
-  }
-  locked([&] { end_wait(); });
-  return result.sleep(deadline == core::kNever ? kNoTimeout : deadline - now);
-}
-
-void Link::wait_while_writing(detail::Pending& written) noexcept {
-  std::uint64_t before = 0;
-  std::uint64_t after = 0;
-  locked([&] { after = write_steps_; });
-  do {
-    before = after;
-    if (wait(written, kStall)) return;
-    locked([&] { after = write_steps_; });
-  } while (after != before && !core::Interruption::requested());
-}
-
-// Long enough for the peer to wake up and answer, and to copy as much as was last sent to it. Past the cap, a
-// wake-up is a small part of the wait.
-Duration Link::patience() const noexcept {
-  return std::min<Duration>(150us + Duration(last_bytes_sent_.load(std::memory_order_relaxed) / 2), 2ms);
-}
-
 Link::Activity Link::move_frames() {
   if (!channel_) return Activity::none;
   Activity activity = Activity::none;
+  put_off_ = 0;
   if ((*channel_)->flush(written_)) {
     ++write_steps_;
     activity = Activity::bulk;
@@ -214,8 +113,8 @@ void Link::retire_written() {
   for (Frame& frame : written_) {
     if (const auto answer = answers_held_.extract(frame.ticket)) {
       answer.mapped()->finish();
-    } else {
-      on_request_written(frame.ticket);
+    } else if (Call* call = calls_.find(frame.ticket)) {
+      on_request_written(*call);
     }
     aftermath().frames.push_back(std::move(frame));
   }
@@ -292,7 +191,7 @@ bool Link::transmit(serde::Preamble& preamble, Frame& frame, bool more) {
   if (preamble.kind <= Kind::reply) last_bytes_sent_.store(preamble.body_bytes, std::memory_order_relaxed);
   const bool done = tracer_ == nullptr ? (*channel_)->send(frame, more) : traced_send(preamble, frame, more);
   // A frame that is held may be withdrawn, or be slow, so the credit in it does not count as returned.
-  if (done) credit_.mark_told();
+  done ? credit_.mark_told() : break_streak();
   return done;
 }
 

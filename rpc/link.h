@@ -1,8 +1,8 @@
 // The calls between this agent and one peer, in both directions, over one connection. A link exists before
 // its connection does, and calls wait in its backlog until then.
 //
-// Thread-safe, under one lock. Whenever that lock is free, the connection is either being polled by a thread
-// or armed to wake the leader. Nothing that a user wrote, not even a deleter or a log sink, runs under it.
+// Thread-safe, under one lock. Whenever that lock is free, the connection is either being polled by a thread,
+// or armed to wake the leader, or in a Streak, where the leader looks at it every millisecond. Nothing that a user wrote, not even a deleter or a log sink, runs under it.
 #pragma once
 
 #include <atomic>
@@ -28,6 +28,7 @@
 #include "rpc/polite_mutex.h"
 #include "rpc/reply_window.h"
 #include "rpc/request.h"
+#include "rpc/streak.h"
 
 namespace tensorcall::rpc {
 
@@ -69,10 +70,13 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void close(const std::string& reason) noexcept;
   // These arrive in order.
   void send_control(std::string_view message) noexcept;
-  // Polls the connection on this thread for a while, then sleeps. Returns whether the result is ready.
-  bool wait(detail::Pending& result, Duration timeout) noexcept;
   // About once a second.
   void maintain() noexcept;
+
+  // link_polling.cpp: who polls the connection.
+
+  // Polls it on this thread for a while, then sleeps. Returns whether the result is ready.
+  bool wait(detail::Pending& result, Duration timeout) noexcept;
 
   // link_counting.cpp: statistics and the trace.
 
@@ -157,9 +161,16 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   Duration poll(Cause cause) noexcept override;
   void watch() noexcept override;
   void unwatch() noexcept override;
+  bool on_reminder() noexcept override;
   void add_watcher();
   void begin_wait();
   void end_wait() noexcept;
+  void linger(core::Time now);
+  void stop_lingering() noexcept { watchers_ -= std::exchange(lingers_, false) ? 1 : 0; }
+  void break_streak() noexcept {
+    streak_.break_off();
+    stop_lingering();
+  }
   bool spin_then_sleep(detail::Pending& result, Duration timeout) noexcept;
   void wait_while_writing(detail::Pending& written) noexcept;
   Duration patience() const noexcept;
@@ -176,10 +187,11 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   bool leaves_backlog(Call& call, core::Time deadline) noexcept;
   detail::Ref<detail::Pending> on_backlog_change();
   bool may_go_now(const Call& call) const noexcept;
-  void submit(Call& call);
-  void dispatch(Call& call, Duration remaining);
+  bool may_put_off() const noexcept;
+  void submit(Call& call, bool more = false);
+  void dispatch(Call& call, Duration remaining, bool more = false);
   void drain_backlog();
-  void on_request_written(std::uint64_t id);
+  void on_request_written(Call& call);
   void on_reply(const serde::Preamble& preamble, Frame& frame);
   void on_one_way_failure(const serde::Preamble& preamble, const Frame& frame);
   bool is_idle();
@@ -238,6 +250,14 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   std::string close_reason_;
   // Threads that poll the connection: the leader, and those that wait for a result.
   int watchers_ = 0;
+  Streak streak_;
+  // Whether one of the watchers stands for a caller that is between two waits.
+  bool lingers_ = false;
+  bool expects_reminder_ = false;
+  // Since the last reminder.
+  bool has_waited_ = false;
+  // Requests that wait in the connection for more to join them.
+  std::size_t put_off_ = 0;
   struct {
     PeerStats::Direction sent, received;
     std::uint64_t failed_sends = 0;

@@ -62,6 +62,7 @@ void Link::fail_as_lost(Ref<Call> call, const std::string& reason) {
 // the last reference to a result, and is released later.
 void Link::finish(Ref<Call> call) noexcept {
   count_end(*call, call->preamble.kind == Kind::failure);
+  if (call->has_listener()) break_streak();
   call->finish();
   call->next = finished_;
   finished_ = call.leak();
@@ -81,7 +82,7 @@ void Link::call(Call& call) noexcept {
 void Link::call_async(Call& call) noexcept {
   locked([&] {
     count_call(call);
-    if (has_room_for(call)) return submit(call);
+    if (has_room_for(call)) return submit(call, may_put_off());
     fail<OverloadedError>(
         Ref<Call>::to(call),
         fmt::format("was not sent: {} bytes are waiting for that peer already. Wait for earlier "
@@ -225,7 +226,17 @@ bool Link::may_go_now(const Call& call) const noexcept {
          });
 }
 
-void Link::submit(Call& call) {
+// One write for many requests costs little more than a write for one. A request waits for others only if a
+// thread is about to poll, and the peer has more to do meanwhile than is held back.
+bool Link::may_put_off() const noexcept {
+  constexpr std::size_t kFewestAhead = 4;
+  if (calls_.size() < put_off_ + std::max(put_off_ + 1, kFewestAhead)) return false;
+  const Scheduler& scheduler = engine_->scheduler();
+  return lingers_ || (scheduler.has_queued() && scheduler.owns_current_thread());
+}
+
+void Link::submit(Call& call, bool more) {
+  streak_.on_call();
   if (closed() || peer_is_leaving_)
     return fail_as_lost(Ref<Call>::to(call), closed() ? close_reason_ : kLeaving);
   if (call.timeout <= Duration::zero())
@@ -235,24 +246,25 @@ void Link::submit(Call& call) {
   call.borrows = std::any_of(call.frame.parts.begin(), call.frame.parts.end(),
                              [&](const Frame::Part& part) { return is_borrowed(part.buffer, call); });
   const bool at_once = may_go_now(call);
-  if (at_once) dispatch(call, call.timeout);
-  // Reading the clock takes a while, so it is done when the request is on its way.
-  const core::Time now = core::Clock::now();
-  call.deadline = core::after(call.timeout, now);
-  if (call.timing.start == core::Time()) call.timing.start = now;
+  if (at_once) dispatch(call, call.timeout, more);
+  // Reading the clock takes a while, so it is done when the request is on its way. A one-way call may have
+  // waited for room since its start.
+  if (call.timing.start == core::Time()) call.timing.start = core::Clock::now();
+  call.deadline = core::after(call.timeout, call.is_one_way() ? core::Clock::now() : call.timing.start);
   engine_->expect_deadline(call.deadline);
   if (at_once) {
     // The caller still holds the arguments, so this runs no deleter.
     if (!call.ready()) call.frame.parts.clear();
     return;
   }
+  break_streak();
   backlog_.push_back(Ref<Call>::to(call));
   backlog_bytes_ += call.charge;
   if (backlog_.size() == 1) drain_backlog();
 }
 
 // Ids are given out here, so that the peer sees no gap for a call that never left the backlog.
-void Link::dispatch(Call& call, Duration remaining) {
+void Link::dispatch(Call& call, Duration remaining, bool more) {
   try {
     transport::check_outgoing(call.frame, peer_intake_);
   } catch (const SerializationError& error) {
@@ -274,9 +286,10 @@ void Link::dispatch(Call& call, Duration remaining) {
   if (call.cargo) hold_until_acknowledged(Kind::request_references_held, call.id, *call.cargo);
   call.held = true;
   const std::size_t buffers = call.frame.buffer_count();
-  const bool is_written = transmit(call.preamble, call.frame, false);
+  const bool is_written = transmit(call.preamble, call.frame, more);
+  put_off_ = more ? put_off_ + 1 : 0;
   call.timing.account->made.add_sent(call.preamble, buffers);
-  if (is_written) on_request_written(call.id);
+  if (is_written) on_request_written(call);
 }
 
 void Link::drain_backlog() {
@@ -305,11 +318,9 @@ void Link::drain_backlog() {
   if (room_) std::exchange(room_, {})->finish();
 }
 
-void Link::on_request_written(std::uint64_t id) {
-  Call* call = calls_.find(id);
-  if (call == nullptr) return;
-  call->held = call->borrows = false;
-  if (call->is_one_way()) finish(take_call(id));
+void Link::on_request_written(Call& call) {
+  call.held = call.borrows = false;
+  if (call.is_one_way()) finish(take_call(call.id));
 }
 
 // The call is unknown if it has timed out.

@@ -9,7 +9,6 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
                   const Cargo* cargo) noexcept {
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;
-  const bool more = engine_->scheduler().has_queued();
   locked([&] {
     const Answer* awaited = unanswered_.take(preamble.id);
     const std::size_t buffers = frame.buffer_count();
@@ -21,6 +20,7 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
     if (cargo != nullptr) hold_until_acknowledged(serde::Kind::reply_references_held, preamble.id, *cargo);
     credit_.free(credit);
     frame.ticket = ticket = ++last_answer_ticket_;
+    const bool more = !unanswered_.empty() && engine_->scheduler().has_queued();
     const bool is_written = transmit(preamble, frame, more);
     count_answer(call, preamble, buffers);
     if (is_written) return;
@@ -55,6 +55,7 @@ void Link::leave_unanswered(std::uint64_t id) noexcept {
 
 // Requests are scheduled under the lock, which keeps their order when several threads take turns at polling.
 void Link::on_request(const serde::Preamble& preamble, Frame& frame) {
+  break_streak();
   arrivals_.record(preamble.id);
   Function* function = engine_->registry().find(preamble.function);
   detail::Ref<Cargo> cargo;

@@ -18,6 +18,7 @@ constexpr Poller::Token kBell = 0;
 constexpr std::size_t kMaxWatched = 32;
 // How long an armed connection may wait while others keep the leader spinning.
 constexpr Duration kEpollEvery = 40us;
+constexpr std::chrono::milliseconds kReminderEvery = 1ms;
 
 }  // namespace
 
@@ -55,6 +56,15 @@ void Poller::wake(Token token) {
   rouse();
 }
 
+void Poller::remind(Token token) {
+  {
+    const std::lock_guard lock(mutex_);
+    to_remind_.push_back(token);
+    has_woken_ = true;
+  }
+  rouse();
+}
+
 void Poller::interrupt() noexcept {
   interrupted_ = true;
   rouse();
@@ -72,6 +82,7 @@ void Poller::run() {
       poll_armed(false);
       next_epoll_ = now_ + kEpollEvery;
     }
+    if (now_ >= next_reminder_) give_reminders();
     bool busy = poll_watched();
     for (int polls = Spinner::polls_per_pause(); --polls > 0 && !busy && !interrupted_;)
       busy = poll_watched();
@@ -116,7 +127,8 @@ bool Poller::poll_watched() {
 void Poller::poll_armed(bool sleep) {
   if (sleep) asleep_ = true;
   std::array<epoll_event, 64> events;
-  const int timeout = sleep && !has_woken_ && !interrupted_ ? -1 : 0;
+  const int longest = reminded_.empty() ? -1 : static_cast<int>(kReminderEvery.count());
+  const int timeout = sleep && !has_woken_ && !interrupted_ ? longest : 0;
   const int count = ::epoll_wait(epoll_.get(), events.data(), events.size(), timeout);
   if (sleep) asleep_ = false;
   for (int i = 0; i < count; ++i) {
@@ -125,17 +137,30 @@ void Poller::poll_armed(bool sleep) {
   if (!has_woken_) return;
   std::unique_lock lock(mutex_);
   const std::vector<Token> woken = std::exchange(woken_, {});
+  if (reminded_.empty() && !to_remind_.empty()) next_reminder_ = core::Clock::now() + kReminderEvery;
+  reminded_.insert(reminded_.end(), to_remind_.begin(), to_remind_.end());
+  to_remind_.clear();
   has_woken_ = false;
   lock.unlock();
   for (const Token token : woken) poll(token, Source::Cause::woken);
 }
 
+void Poller::give_reminders() {
+  std::erase_if(reminded_, [&](Token token) {
+    const std::shared_ptr<Source> source = find(token);
+    return !source || !source->on_reminder();
+  });
+  next_reminder_ = reminded_.empty() ? core::kNever : now_ + kReminderEvery;
+}
+
+std::shared_ptr<Source> Poller::find(Token token) {
+  const std::lock_guard lock(mutex_);
+  const auto found = sources_.find(token);
+  return found != sources_.end() ? found->second.lock() : nullptr;
+}
+
 void Poller::poll(Token token, Source::Cause cause) {
-  std::shared_ptr<Source> source;
-  {
-    const std::lock_guard lock(mutex_);
-    if (const auto found = sources_.find(token); found != sources_.end()) source = found->second.lock();
-  }
+  std::shared_ptr<Source> source = find(token);
   const Duration extension = source ? source->poll(cause) : Duration::zero();
   if (extension == Duration::zero()) return;
   const auto known = std::find_if(watched_.begin(), watched_.end(),

@@ -31,6 +31,8 @@ class Source {
   // Between these two, `poll` is called without any wake-up.
   virtual void watch() noexcept {}
   virtual void unwatch() noexcept {}
+  // Returns whether it wants another.
+  virtual bool on_reminder() noexcept { return false; }
 };
 
 class Poller {
@@ -46,6 +48,8 @@ class Poller {
   void control(int operation, int descriptor, std::uint32_t events, Token token);
   // Has the source polled soon.
   void wake(Token token);
+  // Gives the source a reminder in about a millisecond.
+  void remind(Token token);
   // Makes the current `run`, or else the next, return.
   void interrupt() noexcept;
 
@@ -68,6 +72,8 @@ class Poller {
   bool poll_watched();
   void poll_armed(bool sleep);
   void poll(Token token, Source::Cause cause);
+  void give_reminders();
+  std::shared_ptr<Source> find(Token token);
   void rouse() noexcept;
 
   core::Descriptor epoll_;
@@ -77,6 +83,7 @@ class Poller {
   std::unordered_map<Token, std::weak_ptr<Source>> sources_;
   Token last_token_ = 0;
   std::vector<Token> woken_;
+  std::vector<Token> to_remind_;
 
   // A waker sets one of the first two and then reads the third; the leader does the reverse. All of these are
   // sequentially consistent, so that one side always sees the other.
@@ -85,7 +92,9 @@ class Poller {
   std::atomic<bool> asleep_{false};
 
   std::vector<Watched> watched_;
+  std::vector<Token> reminded_;
   core::Time now_;
+  core::Time next_reminder_ = core::kNever;
   core::Time next_epoll_;
 };
 

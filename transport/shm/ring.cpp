@@ -28,6 +28,9 @@ struct RecordHeader {
   std::atomic<std::uint64_t> size;
 };
 
+// The bytes that share a line with the header.
+using FirstLine = std::array<std::byte, kLine - sizeof(RecordHeader)>;
+
 RecordHeader& header_at(Ring& ring, std::uint64_t position) {
   return *reinterpret_cast<RecordHeader*>(ring.records + position % Ring::kCapacity);
 }
@@ -87,23 +90,9 @@ class SpanCursor {
 }  // namespace
 
 std::size_t RingWriter::write(std::span<const iovec> spans) {
-  std::size_t total = 0;
-  for (SpanCursor source(spans); !source.done() && total < Ring::kCapacity;) {
-    const std::size_t space = std::min({room(kMaxRecord), until_wrap(position_), kMaxRecord});
-    if (space == 0) break;
-    const std::size_t capacity = space - sizeof(RecordHeader);
-    RecordHeader& header = header_at(ring_, position_);
-    // The reader polls the first line, and takes it back between any two stores that are not close together.
-    // So that line is written last, in one go.
-    std::array<std::byte, kLine - sizeof header> first{};
-    std::size_t size = source.gather(first.data(), first.size());
-    size += source.gather(bytes_of(header) + size, capacity - size);
-    std::memcpy(bytes_of(header), first.data(), first.size());
-    header.size.store(size, std::memory_order_relaxed);
-    header.stamp.store(stamp_for(position_, salt_));
-    position_ += footprint(size);
-    total += size;
-  }
+  const bool is_one_record = spans.size() == 1 && spans[0].iov_len >= sizeof(FirstLine) &&
+                             footprint(spans[0].iov_len) <= room_for_record();
+  const std::size_t total = is_one_record ? write_record(spans[0]) : write_records(spans);
   // The next write is likely of the same size. Taking its lines from the reader's cache now hides those
   // misses behind the wait for an answer. The first two lines are left alone, as the reader polls them.
   const std::size_t ahead = std::min({footprint(total), room(0), kMaxPrefetch});
@@ -112,6 +101,39 @@ std::size_t RingWriter::write(std::span<const iovec> spans) {
   }
   return total;
 }
+
+std::size_t RingWriter::write_record(const iovec& span) noexcept {
+  const auto* bytes = static_cast<const std::byte*>(span.iov_base);
+  std::copy(bytes + sizeof(FirstLine), bytes + span.iov_len, bytes_of(header_at(ring_, position_)) + sizeof(FirstLine));
+  publish(bytes, span.iov_len);
+  return span.iov_len;
+}
+
+std::size_t RingWriter::write_records(std::span<const iovec> spans) {
+  std::size_t total = 0;
+  for (SpanCursor source(spans); !source.done() && total < Ring::kCapacity;) {
+    const std::size_t space = room_for_record();
+    if (space == 0) break;
+    FirstLine first{};
+    std::size_t size = source.gather(first.data(), first.size());
+    size += source.gather(bytes_of(header_at(ring_, position_)) + size, space - sizeof(RecordHeader) - size);
+    publish(first.data(), size);
+    total += size;
+  }
+  return total;
+}
+
+// The reader polls the first line, and takes it back between any two stores that are not close together. So
+// that line is written last, in one go.
+void RingWriter::publish(const std::byte* first_line, std::size_t size) noexcept {
+  RecordHeader& header = header_at(ring_, position_);
+  std::memcpy(bytes_of(header), first_line, sizeof(FirstLine));
+  header.size.store(size, std::memory_order_relaxed);
+  header.stamp.store(stamp_for(position_, salt_));
+  position_ += footprint(size);
+}
+
+std::size_t RingWriter::room_for_record() { return std::min({room(kMaxRecord), until_wrap(position_), kMaxRecord}); }
 
 bool RingWriter::must_wake_reader() noexcept {
   std::uint64_t asleep = ring_.reader_asleep.load();

@@ -40,6 +40,10 @@ class RingWriter {
   bool sleep();
 
  private:
+  std::size_t write_record(const iovec& span) noexcept;
+  [[gnu::noinline]] std::size_t write_records(std::span<const iovec> spans);
+  void publish(const std::byte* first_line, std::size_t size) noexcept;
+  std::size_t room_for_record();
   std::size_t room(std::size_t wanted);
 
   Ring& ring_;

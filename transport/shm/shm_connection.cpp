@@ -52,7 +52,10 @@ ShmConnection::ShmConnection(SideChannel channel, core::Mapping rings, int side,
 
 // A write to the ring costs too little to be worth putting off.
 bool ShmConnection::send(Frame& frame, bool /*more*/) {
-  if (!Placement::applies_to(frame)) return writer_.send(frame, false);
+  return Placement::applies_to(frame) ? place(frame) : writer_.send(frame, false);
+}
+
+bool ShmConnection::place(Frame& frame) {
   Placement placement(frame, pools_->copies, directory_);
   bytes_copied_ += placement.copy(kCopyStep, pools_->crew);
   if (placement.done()) return writer_.send(frame, false, placement.commit());
@@ -61,6 +64,10 @@ bool ShmConnection::send(Frame& frame, bool /*more*/) {
 }
 
 bool ShmConnection::flush(std::vector<Frame>& finished) {
+  return !has_nothing_to_write() && write_on(finished);
+}
+
+bool ShmConnection::write_on(std::vector<Frame>& finished) {
   for (; !detached_.empty(); detached_.pop_back()) finished.push_back(std::move(detached_.back()));
   if (copying_.empty()) return !writer_.idle() && writer_.flush(finished);
   Placement& placement = copying_.front().placement;

@@ -1,6 +1,7 @@
 #include "transport/stream/frame_writer.h"
 
 #include <algorithm>
+#include <array>
 #include <cstring>
 
 namespace tensorcall::transport {
@@ -10,6 +11,7 @@ namespace {
 constexpr std::size_t kSmallFrame = std::size_t{64} << 10;
 // Up to here, copying a frame into a shared write costs less than a write of its own.
 constexpr std::size_t kCoalescedFrame = std::size_t{4} << 10;
+constexpr std::size_t kFlatFrame = 1024;
 // Bounds both the wait of a small frame and the work in one call.
 constexpr std::size_t kChunk = std::size_t{1} << 20;
 constexpr std::size_t kHeaderWords = sizeof(ChunkHeader) / sizeof(std::uint64_t);
@@ -43,13 +45,47 @@ void describe(const Frame& frame, std::span<const Location> locations, ChunkHead
   std::memcpy(opening.data(), &header, sizeof header);
 }
 
+// The usual small frame has at most one buffer. Copying it into one range costs less than describing several.
+// Returns how much of `room` it takes, or 0 if it is not such a frame.
+std::size_t flatten(const Frame& frame, std::span<std::byte> room) noexcept {
+  if (frame.parts.size() > 1) return 0;
+  const std::span<const std::byte> bytes = frame.parts.empty() ? std::span<std::byte>() : frame.parts[0].buffer.bytes();
+  const ChunkHeader header{.buffer_count = static_cast<std::uint32_t>(frame.parts.size()), .length = frame.head.size()};
+  const std::uint64_t entry = bytes.size();
+  const std::size_t opening = sizeof header + header.buffer_count * sizeof entry;
+  const std::size_t size = opening + header.length + entry;
+  if (size > room.size()) return 0;
+  std::memcpy(room.data(), &header, sizeof header);
+  std::memcpy(room.data() + sizeof header, &entry, sizeof entry);
+  std::copy(bytes.begin(), bytes.end(), std::copy(frame.head.begin(), frame.head.end(), room.data() + opening));
+  return size;
+}
+
 }  // namespace
 
 bool FrameWriter::send(Frame& frame, bool more, std::span<const Location> locations) {
+  std::array<std::byte, kFlatFrame> room;
+  const iovec flat{room.data(), locations.empty() ? flatten(frame, room) : 0};
+  if (flat.iov_len == 0) return send_in_ranges(frame, more, locations);
+  send_whole({&flat, 1}, flat.iov_len, more);
+  return true;
+}
+
+void FrameWriter::send_whole(std::span<const iovec> chunk, std::size_t size, bool more) {
+  const bool put_off = more && size <= kCoalescedFrame && queued_.size() < kSmallFrame;
+  if (put_off || !idle()) {
+    enqueue(chunk, 0);
+    if (!put_off && large_.empty()) write_batch();
+    return;
+  }
+  const std::size_t written = stream_.write(chunk);
+  bytes_written_ += written;
+  if (written != size) enqueue(chunk, written);
+}
+
+bool FrameWriter::send_in_ranges(Frame& frame, bool more, std::span<const Location> locations) {
   std::size_t size = 0;
   for_each_streamed(frame, locations, [&](const std::byte*, std::size_t bytes) { size += bytes; });
-  const bool was_idle = idle();
-
   if (size <= kSmallFrame) {
     Opening opening;
     describe(frame, locations, ChunkHeader::Type::whole, opening);
@@ -57,18 +93,11 @@ bool FrameWriter::send(Frame& frame, bool more, std::span<const Location> locati
     chunk.push(opening.data(), opening.size() * sizeof(std::uint64_t));
     for_each_streamed(frame, locations,
                       [&](const std::byte* data, std::size_t bytes) { chunk.push(data, bytes); });
-    const bool put_off = more && size <= kCoalescedFrame && queued_.size() < kSmallFrame;
-    if (was_idle && !put_off) {
-      const std::size_t written = stream_.write(chunk.spans());
-      bytes_written_ += written;
-      if (written == chunk.bytes()) return true;
-      chunk.skip(written);
-    }
-    enqueue(chunk);
-    if (!was_idle && !put_off && large_.empty()) write_batch();
+    send_whole(chunk.spans(), chunk.bytes(), more);
     return true;
   }
 
+  const bool was_idle = idle();
   Large& large = large_.emplace_back();
   large.frame = std::move(frame);
   describe(large.frame, locations, ChunkHeader::Type::open, large.opening);
@@ -127,10 +156,12 @@ std::list<FrameWriter::Large>::iterator FrameWriter::find(std::uint64_t ticket) 
                       [&](const Large& large) { return large.frame.ticket == ticket; });
 }
 
-void FrameWriter::enqueue(SpanQueue& bytes) {
-  const std::size_t end = queued_.size();
-  queued_.resize(end + bytes.bytes());
-  bytes.copy_to(queued_.data() + end, bytes.bytes());
+void FrameWriter::enqueue(std::span<const iovec> chunk, std::size_t written) {
+  for (const iovec& range : chunk) {
+    const std::size_t skipped = std::min(written, range.iov_len);
+    queued_.append({static_cast<const std::byte*>(range.iov_base) + skipped, range.iov_len - skipped});
+    written -= skipped;
+  }
 }
 
 bool FrameWriter::write_batch() {

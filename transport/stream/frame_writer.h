@@ -44,7 +44,9 @@ class FrameWriter {
   };
 
   std::list<Large>::iterator find(std::uint64_t ticket);
-  void enqueue(SpanQueue& bytes);
+  [[gnu::noinline]] bool send_in_ranges(Frame& frame, bool more, std::span<const Location> locations);
+  void send_whole(std::span<const iovec> chunk, std::size_t size, bool more);
+  void enqueue(std::span<const iovec> chunk, std::size_t written);
   bool write_batch();
   void start_batch();
   void copy_batch();

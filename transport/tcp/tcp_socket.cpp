@@ -55,6 +55,7 @@ std::string TcpSocket::local_host() const { return host_of(socket_, ::getsocknam
 std::string TcpSocket::remote_host() const { return host_of(socket_, ::getpeername); }
 
 std::size_t TcpSocket::write(std::span<const iovec> spans) {
+  if (spans.size() == 1) return moved(::send(socket_.get(), spans[0].iov_base, spans[0].iov_len, MSG_NOSIGNAL));
   const msghdr message = message_of(spans);
   return moved(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL));
 }

@@ -46,6 +46,9 @@ class TENSORCALL_API Pending : public Counted {
   // Acquire: whoever sees the result as ready also sees the result.
   bool ready() const noexcept { return (state_.load(std::memory_order_acquire) & kReady) != 0; }
 
+  // Whether a thread sleeps until it is ready, or a task waits for that. A hint.
+  bool has_listener() const noexcept { return state_.load(std::memory_order_relaxed) > kReady; }
+
   // A forked child never gets a result that was not ready at the fork.
   const Lineage& lineage() const noexcept { return lineage_; }
 
