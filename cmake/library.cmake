@@ -63,3 +63,12 @@ add_subdirectory(transport)
 add_subdirectory(rpc)
 add_subdirectory(agents)
 add_subdirectory(training)
+
+# A small call passes through some hundred short functions of these layers. GCC stops inlining early in a unit
+# as large as a layer, which costs that call a sixth of its time.
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU" AND NOT TENSORCALL_SANITIZE)
+  set_property(TARGET tensorcall_core_objects tensorcall_serde_objects tensorcall_transport_objects
+                      tensorcall_rpc_objects
+               APPEND PROPERTY COMPILE_OPTIONS --param=inline-unit-growth=400 --param=max-inline-insns-auto=120
+                                               --param=large-stack-frame-growth=4000)
+endif()

@@ -12,7 +12,7 @@ constexpr std::size_t kStep = 64;
 // Reuse would hide a use after free.
 constexpr unsigned kBlocksPerShelf = 0;
 #else
-constexpr unsigned kBlocksPerShelf = 64;
+constexpr unsigned kBlocksPerShelf = 256;
 #endif
 
 struct Shelf {
@@ -41,25 +41,37 @@ struct Cleaner {
   }
 };
 
-}  // namespace
+// In a shared library, each mention of a thread-local is a call, which the compiler would sooner repeat than
+// keep the address.
+Shelf& shelf_at(std::size_t index) noexcept {
+  Shelf* shelf = &shelves[index];
+  asm("" : "+r"(shelf));
+  return *shelf;
+}
 
-void* Recycled::operator new(std::size_t size) {
-  const std::size_t index = (size - 1) / kStep;
-  if (index >= shelves.size()) return ::operator new(size);
-  if (Shelf& shelf = shelves[index]; shelf.first != nullptr) {
-    ++shelf.room;
-    return std::exchange(shelf.first, shelf.first->next);
-  }
+[[gnu::noinline]] void* fresh_block(std::size_t index) {
   if (!std::exchange(has_cleaner, true)) {
     thread_local const Cleaner cleaner;
   }
   return ::operator new((index + 1) * kStep);
 }
 
+}  // namespace
+
+void* Recycled::operator new(std::size_t size) {
+  const std::size_t index = (size - 1) / kStep;
+  if (index >= shelves.size()) return ::operator new(size);
+  Shelf& shelf = shelf_at(index);
+  if (shelf.first == nullptr) return fresh_block(index);
+  ++shelf.room;
+  return std::exchange(shelf.first, shelf.first->next);
+}
+
 void Recycled::operator delete(void* block, std::size_t size) noexcept {
   const std::size_t index = (size - 1) / kStep;
-  if (index >= shelves.size() || shelves[index].room == 0) return ::operator delete(block);
-  Shelf& shelf = shelves[index];
+  if (index >= shelves.size()) return ::operator delete(block);
+  Shelf& shelf = shelf_at(index);
+  if (shelf.room == 0) return ::operator delete(block);
   --shelf.room;
   shelf.first = ::new (block) Shelf::Block{shelf.first};
 }

@@ -12,9 +12,13 @@ Channel::Channel(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> ow
       connection_(std::move(connection)) {}
 
 std::unique_ptr<Connection> Channel::release() noexcept {
-  if (descriptor_ >= 0) poller_->control(EPOLL_CTL_DEL, std::exchange(descriptor_, -1), 0, token_);
+  unlist();
   poller_->remove(token_);
   return std::move(connection_);
+}
+
+void Channel::unlist() noexcept {
+  if (descriptor_ >= 0) poller_->control(EPOLL_CTL_DEL, std::exchange(descriptor_, -1), 0, token_);
 }
 
 void Channel::apply(const Connection::Wakeup& wakeup) {
@@ -25,6 +29,7 @@ void Channel::apply(const Connection::Wakeup& wakeup) {
                      token_);
     if (!added) descriptor_ = wakeup.descriptor;
     events_ = events;
+    frames_while_disarmed_ = 0;
   }
   if (wakeup.now) poller_->wake(token_);
 }

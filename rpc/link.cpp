@@ -102,6 +102,7 @@ Link::Activity Link::move_frames() {
     if (step == Connection::Step::idle) break;
     heard_ = true;
     if (step == Connection::Step::progress) return Activity::bulk;
+    channel_->on_frame();
     const serde::Preamble preamble = serde::read_preamble(frame);
     activity = std::max(activity, preamble.kind <= Kind::one_way ? Activity::requests : Activity::replies);
     receive(preamble, frame);

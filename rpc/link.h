@@ -2,7 +2,8 @@
 // its connection does, and calls wait in its backlog until then.
 //
 // Thread-safe, under one lock. Whenever that lock is free, the connection is either being polled by a thread,
-// or armed to wake the leader, or in a Streak, where the leader looks at it every millisecond. Nothing that a user wrote, not even a deleter or a log sink, runs under it.
+// or armed to wake the leader, or in a Streak, where the leader looks at it every millisecond. Nothing that a
+// user wrote, not even a deleter or a log sink, runs under it.
 #pragma once
 
 #include <atomic>

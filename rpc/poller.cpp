@@ -16,8 +16,11 @@ using namespace std::chrono_literals;
 constexpr Poller::Token kBell = 0;
 // Past this, asking epoll is cheaper than asking each connection.
 constexpr std::size_t kMaxWatched = 32;
-// How long an armed connection may wait while others keep the leader spinning.
-constexpr Duration kEpollEvery = 40us;
+// How long an armed connection may wait while others keep the leader spinning. That grows while all of them
+// stay silent, up to about what it takes to wake a leader that sleeps.
+constexpr Duration kLeastEpollGap = 40us;
+constexpr Duration kMostEpollGap = 250us;
+constexpr Duration kEpollGapStep = 2us;
 constexpr std::chrono::milliseconds kReminderEvery = 1ms;
 
 }  // namespace
@@ -80,7 +83,7 @@ void Poller::run() {
   while (true) {
     if (has_woken_ || (now_ >= next_epoll_ && (!watched_.empty() || interrupted_))) {
       poll_armed(false);
-      next_epoll_ = now_ + kEpollEvery;
+      next_epoll_ = now_ + std::min(kLeastEpollGap + empty_epolls_ * kEpollGapStep, kMostEpollGap);
     }
     if (now_ >= next_reminder_) give_reminders();
     bool busy = poll_watched();
@@ -131,8 +134,12 @@ void Poller::poll_armed(bool sleep) {
   const int timeout = sleep && !has_woken_ && !interrupted_ ? longest : 0;
   const int count = ::epoll_wait(epoll_.get(), events.data(), events.size(), timeout);
   if (sleep) asleep_ = false;
+  ++empty_epolls_;
   for (int i = 0; i < count; ++i) {
-    if (const Token token = events[i].data.u64; token != kBell) poll(token, Source::Cause::descriptor_ready);
+    const Token token = events[i].data.u64;
+    if (token == kBell) continue;
+    empty_epolls_ = 0;
+    poll(token, Source::Cause::descriptor_ready);
   }
   if (!has_woken_) return;
   std::unique_lock lock(mutex_);

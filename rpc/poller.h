@@ -96,6 +96,8 @@ class Poller {
   core::Time now_;
   core::Time next_reminder_ = core::kNever;
   core::Time next_epoll_;
+  // In a row.
+  std::int64_t empty_epolls_ = 0;
 };
 
 }  // namespace tensorcall::rpc

@@ -32,6 +32,19 @@ const detail::TensorBody& checked(const detail::TensorBody& tensor) {
   return tensor;
 }
 
+// As Python does, so that the reader's stack stays in the cache however large a container is.
+template <class Item, class Write>
+void in_batches(ByteVector& out, std::span<const Item> items, Op add_them, Write write) {
+  constexpr std::size_t kBatch = 1000;
+  do {
+    const std::size_t count = std::min(items.size(), kBatch);
+    put(out, Op::mark);
+    for (const Item& item : items.first(count)) write(item);
+    put(out, add_them);
+    items = items.subspan(count);
+  } while (!items.empty());
+}
+
 }  // namespace
 
 void PickleWriter::dump(const Value& root) {
@@ -112,9 +125,8 @@ void PickleWriter::write_container(const Value& value, std::uint32_t depth) {
       return;
     }
     case list:
-      put(out_, Op::empty_list, Op::mark);
-      write_items(value.items(), depth);
-      return put(out_, Op::appends);
+      put(out_, Op::empty_list);
+      return in_batches(out_, value.items(), Op::appends, [&](const Value& item) { write(item, depth); });
     case set:
       put(out_, Op::empty_set, Op::mark);
       write_items(value.items(), depth);
@@ -143,12 +155,10 @@ void PickleWriter::write_items(std::span<const Value> items, std::uint32_t depth
 
 void PickleWriter::write_entries(std::span<const Value::Entry> entries, std::uint32_t depth) {
   if (entries.empty()) return;
-  put(out_, Op::mark);
-  for (const auto& [key, value] : entries) {
-    write(key, depth);
-    write(value, depth);
-  }
-  put(out_, Op::setitems);
+  in_batches(out_, entries, Op::setitems, [&](const Value::Entry& entry) {
+    write(entry.first, depth);
+    write(entry.second, depth);
+  });
 }
 
 void PickleWriter::write_integer(std::int64_t number) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <functional>
 #include <vector>
 
@@ -23,11 +24,21 @@ class Ties {
   // So few are searched one by one, with no table.
   static constexpr std::size_t kFew = 8;
 
-  std::size_t& bucket_for(const detail::TensorBody& tensor);
+  // With its hash here, a search and a growing table leave the tensors themselves alone, which are rarely in
+  // the cache once there are thousands.
+  struct Bucket {
+    std::uint32_t hash = 0;
+    // A tensor's number plus one, or zero.
+    std::uint32_t entry = 0;
+  };
+
+  template <class Matches>
+  Bucket& search(std::uint32_t hash, Matches matches) noexcept;
+  void grow();
 
   detail::SmallVector<std::reference_wrapper<const detail::TensorBody>, kFew> tensors_;
-  // Open addressing. A bucket holds a number plus one, or zero.
-  std::vector<std::size_t> buckets_;
+  // Open addressing.
+  std::vector<Bucket> buckets_;
 };
 
 }  // namespace tensorcall::serde

@@ -1,6 +1,6 @@
 #include "serde/zip_writer.h"
 
-#include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "serde/checksum.h"
@@ -19,7 +19,7 @@ constexpr std::size_t kUsualEntryBytes = 64;
 }  // namespace
 
 ZipWriter::ZipWriter(bool checksums, std::size_t records) : checksums_(checksums) {
-  own_.reserve(records * (kUsualHeaderBytes + kShortRecord));
+  own_.reserve(records * (kUsualHeaderBytes + kShortRecord + kUsualEntryBytes));
   directory_.reserve((records + 2) * kUsualEntryBytes);
   insertions_.reserve(records);
 }
@@ -45,8 +45,9 @@ void ZipWriter::add_headers(std::string_view name, ByteSpan data) {
 
 void ZipWriter::finish(Frame& frame) {
   zip::put_end(directory_, count_, offset());
-  const Buffer own = Buffer::allocate(own_.size() + directory_.size());
-  std::copy(directory_.begin(), directory_.end(), std::copy(own_.begin(), own_.end(), own.data()));
+  put_bytes(own_, directory_);
+  const auto bytes = std::make_shared<ByteVector>(std::move(own_));
+  const Buffer own = Buffer::adopt(bytes->data(), bytes->size(), bytes);
 
   frame.parts.reserve(frame.parts.size() + 2 * insertions_.size() + 1);
   std::size_t done = 0;

@@ -36,14 +36,21 @@ void on_system_call(int /*signal*/, siginfo_t* /*info*/, void* context) {
   static_cast<ucontext_t*>(context)->uc_mcontext.gregs[REG_RIP] -= kInstructionBytes;
 }
 
-// Looks at what the current thread has done between one lap and the next.
+// Looks at what the current thread has done between one lap and the next. The signal slows a system call, and
+// the library reacts to slow ones, so only some laps are looked at.
 struct Laps {
+  static constexpr int kOneIn = 13;
+
   void lap() {
     thread_local const bool is_watched = watch_this_thread();
-    ++count;
-    allocating += std::exchange(has_allocated, false) ? 1 : 0;
-    in_kernel += is_watched && gate == SYSCALL_DISPATCH_FILTER_ALLOW ? 1 : 0;
-    gate = SYSCALL_DISPATCH_FILTER_BLOCK;
+    if (turn == 1 && is_watched) {
+      ++count;
+      allocating += has_allocated ? 1 : 0;
+      in_kernel += gate == SYSCALL_DISPATCH_FILTER_ALLOW ? 1 : 0;
+    }
+    has_allocated = false;
+    gate = turn == 0 ? SYSCALL_DISPATCH_FILTER_BLOCK : SYSCALL_DISPATCH_FILTER_ALLOW;
+    turn = (turn + 1) % kOneIn;
   }
 
   // The percentages since the last time.
@@ -65,6 +72,7 @@ struct Laps {
     return true;
   }
 
+  int turn = 0;
   double count = 0;
   double allocating = 0;
   double in_kernel = 0;

@@ -69,6 +69,27 @@ def test_a_target_counts_the_peers_best_setting_and_slow_ones_drop_out():
     assert [(each.value, each.met) for each in verdicts(results)] == [(19, False)]
 
 
+def judged(*figures):
+    """Each is a case's section, transport, contender and size, and its p50."""
+    results = Results()
+    for *case, time in figures:
+        results.rounds[Case(*case)] = [{"p50_us": time}]
+    return {each.target: (each.value, each.met) for each in verdicts(results)}
+
+
+def test_the_sweep_finds_a_cliff_and_a_size_at_which_a_peer_wins():
+    ours = [("echo", "tcp", "tensorcall", size, time) for size, time in [(16, 10), (32, 40), (64, 50)]]
+    assert judged(*ours, ("echo", "tcp", "grpc", 16, 90), ("echo", "tcp", "thrift", 64, 25)) == {
+        "tcp, any doubling: growth in time": (4, False),
+        "tcp, any size: speed against the best peer": (0.5, False),
+    }
+
+
+def test_ten_times_the_work_is_judged_at_its_steepest_step():
+    joins = [("scaling", "tcp", "join", ranks, time) for ranks, time in [(1, 1), (10, 5), (100, 100)]]
+    assert judged(*joins) == {"tcp, 10x the ranks: growth in time": (20, False)}
+
+
 def test_an_echo_samples_several_calls_however_little_time_it_has():
     assert echo.measure(lambda handler: handler, LAYOUT, seconds=0)["calls"] == echo.MIN_CALLS
 

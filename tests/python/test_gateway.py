@@ -231,15 +231,3 @@ def test_an_exported_name_that_is_not_served_logs_a_warning(caplog):
         with client_of(port) as client:
             assert client.list_functions() == []
         eventually(lambda: "exports 'ecko', but nothing is served" in caplog.text)
-
-
-def test_the_documented_client_works(tmp_path):
-    def scale(x, k=2.0):
-        return x * k
-
-    _, source = re.findall(r"```python\n(.*?)```", (ROOT / "docs/gateway.md").read_text(), re.DOTALL)
-    subprocess.run(["thrift", "--gen", "py", "-out", tmp_path, tc.Gateway.IDL], check=True)
-    with serving(scale, agent_options={"tensors": "numpy"}) as gateway:
-        command = [sys.executable, "-c", source.replace("9090", str(gateway.port))]
-        variables = {**os.environ, "TENSORCALL_GATEWAY_SECRET": SECRET}
-        assert subprocess.check_output(command, cwd=tmp_path, env=variables, text=True) == "[3. 3. 3.]\n"

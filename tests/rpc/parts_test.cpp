@@ -10,6 +10,7 @@
 #include "rpc/arrival_order.h"
 #include "rpc/credit.h"
 #include "rpc/scheduler.h"
+#include "rpc/streak.h"
 #include "rpc/task_queue.h"
 
 namespace tensorcall::rpc {
@@ -213,6 +214,37 @@ TEST(Scheduler, ATaskMayStopItsOwnScheduler) {
     stopped->set_value();
   });
   done.wait();
+}
+
+struct Caller {
+  // Returns whether the streak is long after the last.
+  bool calls(int count, std::chrono::microseconds gap) {
+    for (int i = 0; i < count; ++i) {
+      streak.on_call();
+      streak.is_long(now += gap);
+    }
+    return streak.is_long(now);
+  }
+
+  Streak streak;
+  core::Time now = core::Time() + std::chrono::hours(1);
+};
+
+TEST(Streaks, TakeMillisecondsOfQuickCalls) {
+  using namespace std::chrono_literals;
+  EXPECT_FALSE(Caller().calls(150, 10us));
+  EXPECT_TRUE(Caller().calls(250, 10us));
+  EXPECT_FALSE(Caller().calls(1000, 500us));
+}
+
+TEST(Streaks, EndWithAPauseOrWithOtherTraffic) {
+  using namespace std::chrono_literals;
+  Caller caller;
+  ASSERT_TRUE(caller.calls(250, 10us));
+  EXPECT_FALSE(caller.calls(1, 5ms));
+  ASSERT_TRUE(caller.calls(250, 10us));
+  caller.streak.break_off();
+  EXPECT_FALSE(caller.calls(1, 10us));
 }
 
 }  // namespace

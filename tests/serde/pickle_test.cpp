@@ -50,6 +50,16 @@ TEST(Pickle, WritesNoNestingThatCouldOverflowTheStack) {
   EXPECT_THAT([] { encoded({nested(1001)}); }, refuses("nests more than 1000"));
 }
 
+TEST(Pickle, LongListsAndDictsAreWholeAcrossBatches) {
+  for (const int size : {999, 1000, 1001, 2000, 2500}) {
+    std::vector<Value> items;
+    std::vector<Value::Entry> entries;
+    for (int i = 0; i < size; ++i) entries.emplace_back(i, items.emplace_back(-i));
+    const Arguments values = {Value::list(items), Value::dict(entries)};
+    EXPECT_EQ(round_trip(values), values) << size;
+  }
+}
+
 TEST(PickleReader, NamesTheGlobalsThatItRefuses) {
   EXPECT_THAT(unpickling("cposix\ngetpid\n)R"), refuses("posix.getpid"));
   EXPECT_THAT(unpickling("\x8c\x08"s + "builtins\x8c\x03len\x93"), refuses("builtins.len"));

@@ -104,7 +104,8 @@ std::size_t RingWriter::write(std::span<const iovec> spans) {
 
 std::size_t RingWriter::write_record(const iovec& span) noexcept {
   const auto* bytes = static_cast<const std::byte*>(span.iov_base);
-  std::copy(bytes + sizeof(FirstLine), bytes + span.iov_len, bytes_of(header_at(ring_, position_)) + sizeof(FirstLine));
+  std::copy(bytes + sizeof(FirstLine), bytes + span.iov_len,
+            bytes_of(header_at(ring_, position_)) + sizeof(FirstLine));
   publish(bytes, span.iov_len);
   return span.iov_len;
 }
@@ -133,7 +134,9 @@ void RingWriter::publish(const std::byte* first_line, std::size_t size) noexcept
   position_ += footprint(size);
 }
 
-std::size_t RingWriter::room_for_record() { return std::min({room(kMaxRecord), until_wrap(position_), kMaxRecord}); }
+std::size_t RingWriter::room_for_record() {
+  return std::min({room(kMaxRecord), until_wrap(position_), kMaxRecord});
+}
 
 bool RingWriter::must_wake_reader() noexcept {
   std::uint64_t asleep = ring_.reader_asleep.load();

@@ -46,7 +46,9 @@ class ShmConnection final : public Connection, private ByteStream {
   std::size_t read(std::span<const iovec> spans) override;
   Buffer locate(Location location, std::size_t size) override { return directory_.locate(location, size); }
 
-  bool has_nothing_to_write() const noexcept { return detached_.empty() && copying_.empty() && writer_.idle(); }
+  bool has_nothing_to_write() const noexcept {
+    return detached_.empty() && copying_.empty() && writer_.idle();
+  }
   // Out of line, so that small frames and empty polls do not pay for their stack frames.
   [[gnu::noinline]] bool place(Frame& frame);
   [[gnu::noinline]] bool write_on(std::vector<Frame>& finished);

@@ -49,15 +49,18 @@ void describe(const Frame& frame, std::span<const Location> locations, ChunkHead
 // Returns how much of `room` it takes, or 0 if it is not such a frame.
 std::size_t flatten(const Frame& frame, std::span<std::byte> room) noexcept {
   if (frame.parts.size() > 1) return 0;
-  const std::span<const std::byte> bytes = frame.parts.empty() ? std::span<std::byte>() : frame.parts[0].buffer.bytes();
-  const ChunkHeader header{.buffer_count = static_cast<std::uint32_t>(frame.parts.size()), .length = frame.head.size()};
+  const std::span<const std::byte> bytes =
+      frame.parts.empty() ? std::span<std::byte>() : frame.parts[0].buffer.bytes();
+  const ChunkHeader header{.buffer_count = static_cast<std::uint32_t>(frame.parts.size()),
+                           .length = frame.head.size()};
   const std::uint64_t entry = bytes.size();
   const std::size_t opening = sizeof header + header.buffer_count * sizeof entry;
   const std::size_t size = opening + header.length + entry;
   if (size > room.size()) return 0;
   std::memcpy(room.data(), &header, sizeof header);
   std::memcpy(room.data() + sizeof header, &entry, sizeof entry);
-  std::copy(bytes.begin(), bytes.end(), std::copy(frame.head.begin(), frame.head.end(), room.data() + opening));
+  std::copy(bytes.begin(), bytes.end(),
+            std::copy(frame.head.begin(), frame.head.end(), room.data() + opening));
   return size;
 }
 

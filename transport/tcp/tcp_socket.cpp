@@ -49,13 +49,18 @@ TcpSocket::TcpSocket(core::Descriptor socket) : socket_(std::move(socket)) {
   // long, fast path stays full. A whole chunk still goes in one write.
   const int most_unsent = (1024 + 128) << 10;
   ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NOTSENT_LOWAT, &most_unsent, sizeof most_unsent);
+  // Loopback has no congestion, and a default that paces, such as BBR, only leaves it idle.
+  constexpr std::string_view kUnpaced = "reno";
+  if (remote_host().empty())
+    ::setsockopt(socket_.get(), IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size());
 }
 
 std::string TcpSocket::local_host() const { return host_of(socket_, ::getsockname); }
 std::string TcpSocket::remote_host() const { return host_of(socket_, ::getpeername); }
 
 std::size_t TcpSocket::write(std::span<const iovec> spans) {
-  if (spans.size() == 1) return moved(::send(socket_.get(), spans[0].iov_base, spans[0].iov_len, MSG_NOSIGNAL));
+  if (spans.size() == 1)
+    return moved(::send(socket_.get(), spans[0].iov_base, spans[0].iov_len, MSG_NOSIGNAL));
   const msghdr message = message_of(spans);
   return moved(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL));
 }

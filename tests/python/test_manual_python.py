@@ -1,0 +1,249 @@
+"""Runs each Python snippet of the manual, with what it leaves to the reader.
+
+Those for a GPU run on the CPU here.
+"""
+
+import dataclasses
+import os
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+import torch
+from gateways import SECRET, serving
+from manual import snippet, snippets
+from support import environment, eventually, group, meeting, together
+from workers import child, succeeds
+
+import tensorcall as tc
+from tensorcall import training
+
+ONES = torch.ones(3)
+# By snippet: how many ranks run it, and a function that each of them calls with a way to run it.
+SETTINGS = {}
+
+
+def around(page, words, ranks=1):
+    def decorate(function):
+        SETTINGS[snippet(page, words)] = ranks, function
+        return function
+
+    return decorate
+
+
+@pytest.mark.parametrize("each", snippets("python"), ids=lambda each: f"{each.page.name}:{each.line}")
+def test_a_snippet_works(each, tmp_path):
+    assert each in SETTINGS, "it needs a function in this file"
+    ranks, setting = SETTINGS[each]
+    options = meeting()
+
+    def run(edit=lambda text: text, **names):
+        names = {"tc": tc, "torch": torch, "training": training, "__name__": "__main__", **names}
+        source = "\n" * (each.line - 1) + edit(each.text).replace('"cuda"', '"cpu"')
+        exec(compile(source, each.page, "exec"), names)
+        return SimpleNamespace(**names)
+
+    def work(rank):
+        os.chdir(tmp_path)
+        os.environ.update(environment(options, rank, ranks))
+        setting(run)
+
+    with ExitStack() as stack:
+        assert all(map(succeeds, [stack.enter_context(child(work, rank)) for rank in range(ranks)]))
+
+
+@around("README", "def scale", ranks=2)
+@around("python", "def scale", ranks=2)
+def scaling(run):
+    after = run(x=ONES)
+    assert after.agent.rank == 1 or after.y.tolist() == [3, 3, 3]
+
+
+@around("README", "DistributedOptimizer")
+def drop_in_imports(run):
+    assert run().rpc.__name__ == "tensorcall.torch.rpc"
+
+
+@around("cuda", "def forward")
+def forward(run):
+    with group() as (caller, callee):
+        agent = SimpleNamespace(serve=callee.serve, call=caller.call)
+        assert run(agent=agent, model=torch.nn.Linear(1024, 2)).y.shape == (64, 2)
+
+
+@around("cuda", "receive_cuda_on")
+@around("python", "receive_cuda_on")
+def devices(run):
+    with group() as (agent, _):
+        run(agent=agent, local_rank=0)
+
+
+@around("cuda", "agent.allocate")
+def sharing_with_inference(run):
+    options, loaded = {**meeting(), "world_size": 2}, []
+    agent = tc.ProcessGroupAgent(rank=0, **options)
+    inference = tc.ProcessGroupAgent(rank=1, name="inference", **options)
+    inference.serve(loaded.append, name="load")
+    together(agent.join, inference.join)
+    run(agent=agent, layer=SimpleNamespace(weight=torch.tensor(1))).weights[0, 0] = 2
+    assert loaded[0][0, :2].tolist() == [2, 1]
+
+
+@around("python", "agent.allocate")
+def sharing_and_giving(run):
+    with group() as (agent, callee):
+        callee.serve(lambda message: None, name="load")
+        assert run(agent=agent, other=agent.allocate(1 << 20, torch.uint8)).other.numel() == 0
+
+
+@around("embeddings", "EmbeddingTable", ranks=3)
+def embedding(run):
+    after = run(
+        lambda text: text.replace("30_000_000", "3000"),
+        batches=[(torch.tensor([1, 2999]), ONES[:2])],
+        loss=lambda rows, clicks: rows.sum(1) @ clicks,
+    )
+    assert after.agent.rank < 2 or after.ids.tolist() == [1, 2999]
+
+
+@around("embeddings", "manifest")
+def plain_weights(run):
+    with group(1) as (agent,):
+        table = training.EmbeddingTable(agent, "items", 100, 8)
+        table.save("table")
+        assert torch.equal(run(folder=Path("table")).weight, table.pull(torch.arange(100)))
+
+
+@around("federated", "ModelSync", ranks=4)
+def model_sync(run):
+    def own_part(text):
+        common, server, peer = text.split("\n\n")
+        return f"{common}\n{server if agent.rank == 0 else peer}"
+
+    model = torch.nn.Linear(1, 1)
+    with tc.ProcessGroupAgent() as agent:
+        after = run(
+            own_part, agent=agent, model=model, data=ONES, train=lambda model: model.bias.data.fill_(7)
+        )
+    assert after.model.bias.item() == pytest.approx(7)
+
+
+@around("federated", "training.Average")
+def average(run):
+    with group(3) as agents:
+        for agent in agents:
+            agent.serve(lambda weights, rank=agent.rank: ([weights[0] * rank], 1), name="train")
+        assert run(agent=agents[0], weights=[ONES], workers=[1, 2]).weights[0].tolist() == [1.5] * 3
+
+
+@around("federated", "sample_clients")
+def clients(run):
+    with group(1) as (agent,):
+        after = run(agent=agent, number=0, sizes=[1] * 10_000, held_by_worker=[[]], load_client=torch.tensor)
+    assert after.shard == after.client
+
+
+@around("federated", "share_dataset", ranks=2)
+def shared_data(run):
+    with tc.ProcessGroupAgent() as agent:
+        assert torch.equal(run(agent=agent, load_everything=lambda: ONES).data, ONES)
+
+
+@around("files", "tc.save")
+def files(run):
+    model = torch.nn.Linear(2, 2)
+    after = run(model=model, optimizer=SimpleNamespace(state_dict=dict))
+    assert after.checkpoint["epoch"] == 3
+    assert after.arrays["model"]["bias"].tolist() == model.bias.tolist()
+
+
+@around("gateway", "tc.Gateway")
+def gateway(run):
+    os.environ["TENSORCALL_GATEWAY_SECRET"] = SECRET
+    no_wait = SimpleNamespace(Event=lambda: SimpleNamespace(wait=lambda: None))
+    assert (
+        run(lambda text: text.replace('["scale"])', '["scale"], port=0)'), threading=no_wait).agent.rank == 0
+    )
+
+
+@around("gateway", "client.login")
+def gateway_client(run):
+    def scale(x, k=2.0):
+        return x * k
+
+    os.environ["TENSORCALL_GATEWAY_SECRET"] = SECRET
+    with serving(scale, agent_options={"tensors": "numpy"}) as gateway:
+        assert (
+            run(lambda text: text.replace("9090", str(gateway.port))).y.data == (3 * ONES).numpy().tobytes()
+        )
+
+
+@around("observing", "agent.stats")
+def statistics(run):
+    with group() as (agent, callee):
+        callee.serve(lambda: None, name="train")
+        agent.call(1, "train")
+        assert run(agent=agent).train.calls == 1
+
+
+@around("python", "watch_members")
+def members(run):
+    printed = []
+    with run(print=lambda *words: printed.append(words)).agent:
+        eventually(lambda: printed == [("actor7", "joined")])
+
+
+@around("python", "agent.allow")
+def classes(run):
+    with group(1) as (agent,):
+        batch = run(agent=agent, dataclass=dataclasses.dataclass).Batch
+        sys.modules["__main__"].Batch = batch
+        assert agent.call(0, "echo", batch(torch.tensor(1))) == batch(torch.tensor(1))
+
+
+@around("python", "current_call")
+def cancelling(run):
+    with group(1, name="index") as (agent,), pytest.raises(tc.TimeoutError):
+        run(lambda text: text.replace("timeout=30", "timeout=0.05"), agent=agent, query="")
+
+
+@around("python", "into=model")
+def into(run):
+    source, model = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    with group(1) as (agent,):
+        agent.serve(source.state_dict, name="weights")
+        run(agent=agent, model=model)
+    assert torch.equal(model.weight, source.weight)
+
+
+@around("python", "agent.encode")
+def encoding_once(run):
+    with group(1) as (agent,):
+        agent.serve(lambda weights, step: step, name="load")
+        after = run(agent=agent, model=torch.nn.Linear(2, 2), step=5, workers=[0, 0])
+        assert [future.result() for future in after.futures] == [5, 5]
+
+
+@around("references", "agent.remote")
+def references(run):
+    class Table:
+        def __init__(self, rows):
+            self.rows = range(rows)
+
+        def lookup(self, ids):
+            return [self.rows[each] for each in ids]
+
+    options = {**meeting(), "world_size": 2}
+    agent = tc.ProcessGroupAgent(rank=0, name="server", **options)
+    trainer = tc.ProcessGroupAgent(rank=1, name="trainer", **options)
+    trainer.serve(lambda table: trainer.call(table, "lookup", [0]), name="train")
+    together(agent.join, trainer.join)
+    assert run(agent=agent, Table=Table, ids=[999]).rows == [999]
+
+
+@around("traces", "agent.span")
+def spans(run):
+    with group(1) as (agent,):
+        assert run(agent=agent, model=sum, batch=[1, 2], loader=iter("a")).loss == 3
