@@ -50,6 +50,7 @@ tensorcall_layer(agents
     survey.cpp
     token.cpp
     trace_span.cpp
+    transport_choice.cpp
     watched.cpp
     ${gateway}
     ${gateway_types}

@@ -12,6 +12,7 @@
 #include "agents/referencing.h"
 #include "agents/settings.h"
 #include "agents/token.h"
+#include "agents/transport_choice.h"
 #include "agents/watched.h"
 #include "core/interruption.h"
 #include "core/views.h"
@@ -27,8 +28,8 @@ Group::Group(Options options)
       engine_(std::make_shared<rpc::Engine>(options_, [cuda = cuda_](Frame& frame) { cuda->stage(frame); })),
       tcp_(std::make_shared<transport::TcpTransport>(loop_)),
       shm_(std::make_shared<transport::ShmTransport>(loop_)),
-      transports_(choose_transports()),
-      for_rendezvous_(rendezvous_transport()),
+      transports_(agents::transports_for_calls(options_, shm_, tcp_, engine_)),
+      for_rendezvous_(agents::transport_for_rendezvous(options_, tcp_)),
       roster_(std::make_shared<agents::Roster>(engine_->scheduler(), engine_->logger())),
       collectives_(std::make_unique<agents::Collectives>(*engine_, *roster_)),
       rank_(options_.rank) {}
@@ -176,59 +177,6 @@ std::vector<Value> Group::collect(const Caller& caller, const std::string& what,
   const Duration timeout = caller.options_.timeout.value_or(options_.call_timeout);
   const core::TraceScope waiting(engine_->tracer().get(), core::Category::wait, what);
   return collectives_->run(caller, {what, std::move(ranks), rank(), root, timeout}, own);
-}
-
-Group::Transports Group::choose_transports() const {
-  std::vector<std::shared_ptr<Transport>> available = options_.custom_transports;
-  if (std::find(available.begin(), available.end(), nullptr) != available.end()) {
-    throw UsageError("custom_transports holds a null pointer");
-  }
-  available.insert(available.end(), {shm_, tcp_});
-  if (auto pipes = tensorpipe_if_wanted()) available.push_back(std::move(pipes));
-  std::vector<std::shared_ptr<Transport>> chosen;
-  for (const std::string& name : options_.transports) {
-    const auto found = std::find_if(available.begin(), available.end(),
-                                    [&](const auto& each) { return each->name() == name; });
-    if (found != available.end()) {
-      if (std::find(chosen.begin(), chosen.end(), *found) == chosen.end()) chosen.push_back(*found);
-    } else if (name == transport::kTensorPipe) {
-      engine_->logger().log(LogLevel::warning, "skipping the transport '{}', which {}", name,
-                            options_.tls ? "tls cannot encrypt" : "this build does not have");
-    } else if (name != transport::CudaTransport::kName) {
-      throw UsageError(
-          fmt::format("transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp, cuda_ipc "
-                      "and tensorpipe",
-                      name));
-    }
-  }
-  // It carries no calls itself.
-  if (chosen.empty() && std::ranges::count(options_.transports, transport::CudaTransport::kName) != 0)
-    chosen = {shm_, tcp_};
-  if (chosen.empty())
-    throw UsageError("transports (TENSORCALL_TRANSPORTS) names none that can be used: add shm or tcp");
-  return chosen;
-}
-
-std::shared_ptr<Transport> Group::tensorpipe_if_wanted() const {
-  if (options_.tls || std::ranges::count(options_.transports, transport::kTensorPipe) == 0) return nullptr;
-  return transport::make_tensorpipe_transport(
-      tcp_, [weak = std::weak_ptr(engine_)](LogLevel level, std::string line) {
-        const auto engine = weak.lock();
-        if (!engine) return;
-        engine->scheduler().post_urgent(detail::make_task([weak, level, line = std::move(line)] {
-          if (const auto still = weak.lock()) still->logger().log(level, "{}", line);
-        }));
-      });
-}
-
-std::shared_ptr<Transport> Group::rendezvous_transport() const {
-  const std::string& name = options_.rendezvous_transport;
-  for (const auto& each : options_.custom_transports) {
-    if (name != tcp_->name() && each->name() == name) return each;
-  }
-  if (name == tcp_->name()) return tcp_;
-  throw UsageError(fmt::format(
-      "rendezvous_transport is '{}', but must be tcp or the name of one of custom_transports", name));
 }
 
 std::shared_ptr<agents::Authenticator> Group::make_authenticator(const agents::Secret& secret,

@@ -72,9 +72,6 @@ class Group {
  private:
   using Transports = std::vector<std::shared_ptr<Transport>>;
 
-  Transports choose_transports() const;
-  std::shared_ptr<Transport> tensorpipe_if_wanted() const;
-  std::shared_ptr<Transport> rendezvous_transport() const;
   std::shared_ptr<agents::Authenticator> make_authenticator(const agents::Secret& secret,
                                                             std::string group_id);
   void enter(core::Time deadline);

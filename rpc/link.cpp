@@ -89,7 +89,7 @@ Link::Aftermath& Link::aftermath() {
 Link::Activity Link::move_frames() {
   if (!channel_) return Activity::none;
   Activity activity = Activity::none;
-  put_off_ = 0;
+  if (!batch_.empty()) batch_.on_flush(core::Clock::now());
   if ((*channel_)->flush(written_)) {
     ++write_steps_;
     activity = Activity::bulk;

@@ -30,6 +30,7 @@
 #include "rpc/reply_window.h"
 #include "rpc/request.h"
 #include "rpc/streak.h"
+#include "rpc/write_batch.h"
 
 namespace tensorcall::rpc {
 
@@ -257,8 +258,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   bool expects_reminder_ = false;
   // Since the last reminder.
   bool has_waited_ = false;
-  // Requests that wait in the connection for more to join them.
-  std::size_t put_off_ = 0;
+  WriteBatch batch_;
   struct {
     PeerStats::Direction sent, received;
     std::uint64_t failed_sends = 0;

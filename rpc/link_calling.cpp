@@ -226,11 +226,9 @@ bool Link::may_go_now(const Call& call) const noexcept {
          });
 }
 
-// One write for many requests costs little more than a write for one. A request waits for others only if a
-// thread is about to poll, and the peer has more to do meanwhile than is held back.
+// A request waits for others only if a thread is about to poll.
 bool Link::may_put_off() const noexcept {
-  constexpr std::size_t kFewestAhead = 4;
-  if (calls_.size() < put_off_ + std::max(put_off_ + 1, kFewestAhead)) return false;
+  if (!batch_.may_grow(calls_.size())) return false;
   const Scheduler& scheduler = engine_->scheduler();
   return lingers_ || (scheduler.has_queued() && scheduler.owns_current_thread());
 }
@@ -253,6 +251,7 @@ void Link::submit(Call& call, bool more) {
   call.deadline = core::after(call.timeout, call.is_one_way() ? core::Clock::now() : call.timing.start);
   engine_->expect_deadline(call.deadline);
   if (at_once) {
+    batch_.on_request(more, call.timing.start);
     // The caller still holds the arguments, so this runs no deleter.
     if (!call.ready()) call.frame.parts.clear();
     return;
@@ -287,7 +286,6 @@ void Link::dispatch(Call& call, Duration remaining, bool more) {
   call.held = true;
   const std::size_t buffers = call.frame.buffer_count();
   const bool is_written = transmit(call.preamble, call.frame, more);
-  put_off_ = more ? put_off_ + 1 : 0;
   call.timing.account->made.add_sent(call.preamble, buffers);
   if (is_written) on_request_written(call);
 }

@@ -17,9 +17,9 @@ constexpr Poller::Token kBell = 0;
 // Past this, asking epoll is cheaper than asking each connection.
 constexpr std::size_t kMaxWatched = 32;
 // How long an armed connection may wait while others keep the leader spinning. That grows while all of them
-// stay silent, up to about what it takes to wake a leader that sleeps.
+// stay silent, but not until a caller would give up polling for its reply.
 constexpr Duration kLeastEpollGap = 40us;
-constexpr Duration kMostEpollGap = 250us;
+constexpr Duration kMostEpollGap = 125us;
 constexpr Duration kEpollGapStep = 2us;
 constexpr std::chrono::milliseconds kReminderEvery = 1ms;
 

@@ -1,8 +1,10 @@
 // The share of warm 8-byte echoes in which a side's thread visits the heap or the kernel.
+#include <sched.h>
 #include <sys/prctl.h>
 #include <ucontext.h>
 
 #include <csignal>
+#include <stdexcept>
 
 #include "bench/agent/scenarios.h"
 #include "cli/system.h"
@@ -78,6 +80,18 @@ struct Laps {
   double in_kernel = 0;
 };
 
+void check_that_laps_see() {
+  Laps laps;
+  laps.lap();
+  // The library allocates through the same operator.
+  void* volatile block = ::operator new(1);
+  ::operator delete(block);
+  ::sched_yield();
+  laps.lap();
+  if (laps.take() != std::vector<double>{100, 100})
+    throw std::runtime_error("an allocation or a system call went unseen");
+}
+
 void serve_watched(ProcessGroupAgent& agent, std::size_t /*bytes*/) {
   const auto laps = std::make_shared<Laps>();
   agent.serve("take", [laps] { return laps->take(); });
@@ -107,6 +121,7 @@ Counters measure_watched(ProcessGroupAgent& agent, const Trial& trial) {
                     {"server_heap_percent", server[0]},
                     {"server_kernel_percent", server[1]}};
   };
+  check_that_laps_see();
   run();
   return run();
 }

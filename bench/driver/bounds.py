@@ -1,5 +1,6 @@
 """The targets that are about what tensorcall takes from a machine, or from other calls."""
 
+import statistics
 from collections.abc import Iterator
 
 from driver.programs import Case
@@ -12,7 +13,8 @@ def warm(results: Results) -> Iterator[Verdict]:
     for case in results.cases("warm"):
         for what, name in ("heap", "allocate"), ("kernel", "make a system call"):
             share, side = max(
-                (results.median(case, f"{side}_{what}_percent") or 0, side) for side in ("client", "server")
+                (statistics.median(each[f"{side}_{what}_percent"] for each in results.rounds[case]), side)
+                for side in ("client", "server")
             )
             yield under(f"shm, warm 8 B: calls that {name}", share, 1, f"the {side}'s thread")
 

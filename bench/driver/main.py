@@ -146,9 +146,18 @@ def run_on_gpu(arguments: Arguments) -> int | None:
     return subprocess.run(command, cwd=Path(__file__).parents[1]).returncode
 
 
+def preload_unpaced(programs: Path) -> None:
+    library = programs.parent / "lib/libunpaced.so"
+    if is_built(library, BUILD_IT):
+        # By name, since LD_PRELOAD splits a path at its spaces.
+        for name, first in ("LD_LIBRARY_PATH", str(library.parent)), ("LD_PRELOAD", library.name):
+            os.environ[name] = ":".join(filter(None, [first, os.environ.get(name)]))
+
+
 def run_sections(arguments: Arguments) -> int:
     statuses = []
     if set(arguments.sections) != {"gpu"}:
+        preload_unpaced(arguments.bin)
         with Interpreter(arguments.python) as interpreter:
             statuses.append(run(arguments, interpreter))
     if "gpu" in arguments.sections and (status := run_on_gpu(arguments)) is not None:

@@ -55,7 +55,9 @@ def verdicts(results: Results) -> list[Verdict]:
 
 
 def figures(results: Results, like: Case, rival: str, counter: str = "p50_us") -> list[float]:
-    cases = (Case(like.section, like.transport, way, like.bytes) for way in RIVALS[rival])
+    # Some peers have only TCP, and use it on one machine too.
+    transports = {like.transport, "tcp"} if rival == "the best peer" else {like.transport}
+    cases = (Case(like.section, each, way, like.bytes) for each in transports for way in RIVALS[rival])
     return [value for case in cases if (value := results.median(case, counter))]
 
 

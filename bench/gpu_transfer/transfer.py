@@ -4,13 +4,12 @@ It launches no kernel, so it runs on the tests' stand-in driver too.
 """
 
 import secrets
-import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy
 import torch
-from python_echo.echo import MIN_CALLS, MIN_WARM_UP_CALLS, percentile
+from python_echo.echo import MIN_CALLS, MIN_WARM_UP_CALLS, percentile, timed
 
 # A tensor repeats so many random bytes. The number is prime, so a chunk in the wrong place does not match.
 PERIOD = 4_194_301
@@ -88,19 +87,6 @@ def measure(sender: Sender, size: int, seconds: float) -> dict[str, float]:
         "first_us": first,
         "calls": len(times),
     }
-
-
-def timed(call: Callable[[], None], calls: int, seconds: float) -> Iterator[float]:
-    """Yields each call's microseconds, for at least so many calls and seconds."""
-    clock = time.perf_counter
-    ended = clock()
-    deadline = ended + seconds
-    while calls > 0 or ended < deadline:
-        began = clock()
-        call()
-        ended = clock()
-        calls -= 1
-        yield (ended - began) * 1e6
 
 
 def check(sender: Sender, tensor: torch.Tensor) -> None:

@@ -2,11 +2,9 @@
 #pragma once
 
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 
 #include <cstdint>
-#include <string_view>
 
 #include "cli/system.h"
 
@@ -20,15 +18,6 @@ inline sockaddr_in loopback(int port) {
   return {.sin_family = AF_INET,
           .sin_port = htons(static_cast<std::uint16_t>(port)),
           .sin_addr = {htonl(INADDR_LOOPBACK)}};
-}
-
-// As tensorcall sets up its own.
-inline void tune(int socket) {
-  const int on = 1;
-  constexpr std::string_view kUnpaced = "reno";
-  cli::check(::setsockopt(socket, IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), "setsockopt");
-  cli::check(::setsockopt(socket, IPPROTO_TCP, TCP_CONGESTION, kUnpaced.data(), kUnpaced.size()),
-             "setsockopt");
 }
 
 // Returns the port that the kernel chose.

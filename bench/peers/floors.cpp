@@ -1,4 +1,6 @@
 // What the machine does with no library at all.
+#include <netinet/tcp.h>
+
 #include <array>
 #include <atomic>
 #include <cstring>
@@ -71,7 +73,10 @@ Counters measure_memcpy(const Trial& trial) {
 class Stream {
  public:
   // With MSG_DONTWAIT as `flags` it spins, and with none it sleeps in the kernel.
-  Stream(const Descriptor& socket, int flags) : socket_(socket), flags_(flags) { tune(socket_.get()); }
+  Stream(const Descriptor& socket, int flags) : socket_(socket), flags_(flags) {
+    const int on = 1;
+    check(::setsockopt(socket_.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on), "setsockopt");
+  }
 
   void send(ConstByteSpan bytes) const {
     while (!bytes.empty()) {

@@ -1,5 +1,5 @@
 // Apache Thrift at its fastest: the binary protocol without virtual calls, and a server that reads, handles
-// and writes on one thread for each client.
+// and writes on one thread for each client. Its sockets have TCP_NODELAY by default.
 #include <Echo.h>
 
 #include <limits>
@@ -12,7 +12,6 @@
 #include <thrift/transport/TSocket.h>
 
 #include "bench/harness/load.h"
-#include "bench/harness/loopback.h"
 #include "bench/peers/strings.h"
 
 namespace tensorcall::bench {
@@ -77,7 +76,6 @@ class Announcer : public thrift::server::TServerEventHandler {
 
 void serve_thrift(std::size_t bytes) {
   const auto socket = std::make_shared<TServerSocket>("127.0.0.1", 0);
-  socket->setAcceptCallback(tune);
   // Saves a poll before every read.
   socket->setInterruptableChildren(false);
   thrift::server::TThreadedServer server(
@@ -88,10 +86,9 @@ void serve_thrift(std::size_t bytes) {
 }
 
 std::shared_ptr<Protocol> connect(const std::string& port) {
-  const auto socket = std::make_shared<thrift::transport::TSocket>("127.0.0.1", std::stoi(port));
-  socket->open();
-  tune(socket->getSocketFD());
-  return std::make_shared<Protocol>(buffered(socket));
+  const auto transport = buffered(std::make_shared<thrift::transport::TSocket>("127.0.0.1", std::stoi(port)));
+  transport->open();
+  return std::make_shared<Protocol>(transport);
 }
 
 void drive_thrift(const std::string& address, int /*client*/, Meter& meter) {

@@ -57,8 +57,8 @@ def measure(remote: Remote, layout: Layout, seconds: float) -> dict[str, float]:
 
     call = remote(echo)
     scramble(request)
-    list(timed(call, request, MIN_WARM_UP_CALLS, seconds / 3))
-    return summary(timed(call, request, MIN_CALLS, seconds))
+    list(timed_echoes(call, request, MIN_WARM_UP_CALLS, seconds / 3))
+    return summary(timed_echoes(call, request, MIN_CALLS, seconds))
 
 
 def summary(microseconds: Iterator[float]) -> dict[str, float]:
@@ -66,8 +66,21 @@ def summary(microseconds: Iterator[float]) -> dict[str, float]:
     return {"p50_us": percentile(times, 50), "p99_us": percentile(times, 99), "calls": len(times)}
 
 
-def timed(call: Handler, request: Payload, calls: int, seconds: float) -> Iterator[float]:
-    """Yields each call's microseconds, for at least so many calls and seconds. Checks the last reply."""
+def timed(call: Callable[[], object], calls: int, seconds: float) -> Iterator[float]:
+    """Yields each call's microseconds, for at least so many calls and seconds."""
+    clock = time.perf_counter
+    ended = clock()
+    deadline = ended + seconds
+    while calls > 0 or ended < deadline:
+        began = clock()
+        call()
+        ended = clock()
+        calls -= 1
+        yield (ended - began) * 1e6
+
+
+def timed_echoes(call: Handler, request: Payload, calls: int, seconds: float) -> Iterator[float]:
+    """Like `timed`, with no wrapper around calls of a few microseconds. Checks the last reply."""
     clock = time.perf_counter
     reply = None
     ended = clock()

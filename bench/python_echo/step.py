@@ -1,13 +1,12 @@
 """A forward and a backward pass through a small model in two halves, and how that is timed and checked."""
 
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 
 import torch
 from torch import nn
 
-from python_echo.echo import MIN_CALLS, MIN_WARM_UP_CALLS, summary
+from python_echo.echo import MIN_CALLS, MIN_WARM_UP_CALLS, summary, timed
 
 Gradients = list[torch.Tensor]
 # What a contender provides. If the step is checked, it returns the gradients of both halves.
@@ -38,14 +37,5 @@ def local_step(batch: torch.Tensor, checked: bool) -> Gradients:
 def measure_steps(step: Step, shape: list[int], seconds: float) -> dict[str, float]:
     batch = torch.randn(shape)
     torch.testing.assert_close(step(batch, True), local_step(batch, True))
-    list(timed(step, batch, MIN_WARM_UP_CALLS, seconds / 3))
-    return summary(timed(step, batch, MIN_CALLS, seconds))
-
-
-def timed(step: Step, batch: torch.Tensor, calls: int, seconds: float) -> Iterator[float]:
-    deadline = time.perf_counter() + seconds
-    while calls > 0 or time.perf_counter() < deadline:
-        began = time.perf_counter()
-        step(batch, False)
-        calls -= 1
-        yield (time.perf_counter() - began) * 1e6
+    list(timed(lambda: step(batch, False), MIN_WARM_UP_CALLS, seconds / 3))
+    return summary(timed(lambda: step(batch, False), MIN_CALLS, seconds))

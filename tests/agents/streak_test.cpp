@@ -41,6 +41,23 @@ TEST_P(AfterAStreak, CallsThatNobodyWaitsForAreWrittenAndCompleted) {
   }
 }
 
+TEST_P(AfterAStreak, TheCallsOfAHandlerThatThenBlocksAreWritten) {
+  constexpr int kHandlers = 8;
+  constexpr int kCalls = 20;
+  Gate gate;
+  std::atomic<int> arrived = 0;
+  Cluster group(2, GetParam(), [](Options& options) { options.heartbeat_timeout = kNoTimeout; });
+  group[0].serve("count", [&] { ++arrived; });
+  group[1].serve("call_back", [&] {
+    for (int call = 0; call < kCalls; ++call) group[1].call_async(0, "count");
+    gate.pass();
+  });
+  keep_calling(group[0]);
+  for (int i = 0; i < kHandlers; ++i) group[0].call_async(1, "call_back");
+  EXPECT_TRUE(eventually([&] { return arrived == kHandlers * kCalls; }));
+  gate.open();
+}
+
 TEST_P(AfterAStreak, EachOfManyCallsInFlightGetsItsOwnReply) {
   constexpr std::size_t kInFlight = 64;
   constexpr int kCalls = 10'000;

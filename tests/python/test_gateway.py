@@ -5,7 +5,6 @@ import re
 import socket
 import ssl
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy

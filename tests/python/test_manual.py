@@ -63,8 +63,12 @@ def test_every_cmake_snippet_configures_against_the_installed_package(tmp_path):
     subprocess.run(["cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={tmp_path}"], cwd=tmp_path, check=True)
 
 
+def prose(page):
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
 def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose(page), re.MULTILINE)
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
@@ -72,7 +76,7 @@ def test_every_link_leads_somewhere():
     broken = [
         f"{page.name}: {path}#{anchor}"
         for page in PAGES
-        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text())
+        for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page))
         for target in [page.parent / path if path else page]
         if not target.exists() or (anchor and anchor not in anchors(target))
     ]

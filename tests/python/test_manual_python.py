@@ -141,7 +141,9 @@ def average(run):
 @around("federated", "sample_clients")
 def clients(run):
     with group(1) as (agent,):
-        after = run(agent=agent, number=0, sizes=[1] * 10_000, held_by_worker=[[]], load_client=torch.tensor)
+        after = run(
+            agent=agent, number=0, sizes=[1] * 10_000, held_by_worker={0: []}, load_client=torch.tensor
+        )
     assert after.shard == after.client
 
 

@@ -104,6 +104,13 @@ extern "C" [[gnu::visibility("default")]] ssize_t sendmsg(int fd, const msghdr* 
   return written;
 }
 
+// NOLINTNEXTLINE(readability-inconsistent-declaration-parameter-name)
+extern "C" [[gnu::visibility("default")]] ssize_t send(int fd, const void* data, size_t size, int flags) {
+  iovec span{const_cast<void*>(data), size};
+  const msghdr message{.msg_iov = &span, .msg_iovlen = 1};
+  return ::sendmsg(fd, &message, flags);
+}
+
 int main() {
   become_ordinary();
   end_with_the_test();

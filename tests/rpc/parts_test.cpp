@@ -12,6 +12,7 @@
 #include "rpc/scheduler.h"
 #include "rpc/streak.h"
 #include "rpc/task_queue.h"
+#include "rpc/write_batch.h"
 
 namespace tensorcall::rpc {
 namespace {
@@ -245,6 +246,31 @@ TEST(Streaks, EndWithAPauseOrWithOtherTraffic) {
   ASSERT_TRUE(caller.calls(250, 10us));
   caller.streak.break_off();
   EXPECT_FALSE(caller.calls(1, 10us));
+}
+
+TEST(WriteBatches, HoldFewerRequestsThanThePeerHas) {
+  WriteBatch batch;
+  EXPECT_FALSE(batch.may_grow(3));
+  std::size_t in_flight = 10;
+  for (; batch.may_grow(in_flight); ++in_flight) batch.on_request(true, {});
+  EXPECT_EQ(in_flight, 20);
+  batch.on_request(false, {});
+  EXPECT_TRUE(batch.empty());
+}
+
+TEST(WriteBatches, StopForAWhileAfterOneWasHeldForLong) {
+  using namespace std::chrono_literals;
+  WriteBatch batch;
+  core::Time now;
+  for (const Duration hold : {50us, 500us}) {
+    EXPECT_TRUE(batch.may_grow(10));
+    batch.on_request(true, now);
+    batch.on_flush(now += hold);
+  }
+  batch.on_request(false, now + 1ms);
+  EXPECT_FALSE(batch.may_grow(10));
+  batch.on_request(false, now + 1s);
+  EXPECT_TRUE(batch.may_grow(10));
 }
 
 }  // namespace
