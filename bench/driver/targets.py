@@ -1,7 +1,7 @@
 """What tensorcall has to reach. A target whose figures a run lacks is left out."""
 
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import product
 
 from driver import bounds
 from driver.programs import Case
@@ -43,14 +43,15 @@ PYTHON_SPEEDUPS = (
 )
 # Our setting, and how many times the steps of the best peer.
 SPARSE_SPEEDUPS = {"c++": 3, "module": 2}
-# Twice the bytes may take twice the time, and somewhat more where they outgrow a cache.
-STEEPEST_DOUBLING = 3
+# Twice the bytes hardly show in a small call. In a large one they may take twice the time, and somewhat more
+# where they outgrow a cache.
+DOUBLINGS = (("up to 2 KiB", range(2049), 1.5), ("above that", range(2049, 1 << 63), 3))
 # For ten times the tensors or the ranks.
 STEEPEST_TENFOLD = 12
 
 
 def verdicts(results: Results) -> list[Verdict]:
-    judges = echoes, sweep, gifts, first, loads, silence, modes, scaling, python_speedups, sparse
+    judges = echoes, cliffs, sweep, gifts, first, loads, silence, modes, scaling, python_speedups, sparse
     return [verdict for judge in (*judges, *bounds.JUDGES) for verdict in judge(results)]
 
 
@@ -75,24 +76,32 @@ def echoes(results: Results) -> Iterator[Verdict]:
             yield judge(f"{transport}, {format_size(size)}: {what} against {rival}", ours, min(theirs), goal)
 
 
+def cliffs(results: Results) -> Iterator[Verdict]:
+    """By each size's best round, since a cliff is there in all of them and noise is not."""
+    best = {
+        (case.transport, case.bytes): min(each["p50_us"] for each in results.rounds[case])
+        for case, _ in own(results, "echo")
+    }
+    for transport, (name, sizes, goal) in product(("shm", "tcp"), DOUBLINGS):
+        steps = [
+            (best[transport, size] / time, f"to {format_size(size)}")
+            for (over, half), time in best.items()
+            if over == transport and (size := 2 * half) in sizes and (transport, size) in best
+        ]
+        if steps:
+            step, where = max(steps)
+            yield at_most(f"{transport}, a doubling {name}: growth in time", step, goal, where)
+
+
 def sweep(results: Results) -> Iterator[Verdict]:
     for transport in "shm", "tcp":
         ours = {case: time for case, time in own(results, "echo") if case.transport == transport}
-        steps = [
-            (ours[larger] / ours[smaller], f"up to {format_size(larger.bytes)}")
-            for smaller, larger in pairwise(sorted(ours, key=lambda case: case.bytes))
-            if larger.bytes == 2 * smaller.bytes
-        ]
-        if not steps:
-            continue
-        step, where = max(steps)
-        yield at_most(f"{transport}, any doubling: growth in time", step, STEEPEST_DOUBLING, where)
         leads = [
             (min(theirs) / time, f"at {format_size(case.bytes)}")
             for case, time in ours.items()
             if (theirs := figures(results, case, "the best peer"))
         ]
-        if leads:
+        if len(leads) > 1:
             lead, where = min(leads)
             yield at_least(f"{transport}, any size: speed against the best peer", lead, 1, where)
 

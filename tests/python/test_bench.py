@@ -80,7 +80,7 @@ def judged(*figures):
 def test_the_sweep_finds_a_cliff_and_a_size_at_which_a_peer_wins():
     ours = [("echo", "tcp", "tensorcall", size, time) for size, time in [(16, 10), (32, 40), (64, 50)]]
     assert judged(*ours, ("echo", "tcp", "grpc", 16, 90), ("echo", "tcp", "thrift", 64, 25)) == {
-        "tcp, any doubling: growth in time": (4, False),
+        "tcp, a doubling up to 2 KiB: growth in time": (4, False),
         "tcp, any size: speed against the best peer": (0.5, False),
     }
 
