@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <utility>
 
 #include "core/clock.h"
 
@@ -25,9 +26,11 @@ class WriteBatch {
     last_request_ = now;
   }
 
-  // A caller that computes between its calls and their results wants the peer to work meanwhile.
+  // For one that is not empty. A caller that computes between its calls and their results wants the peer to
+  // work meanwhile. One long hold may be the kernel's doing.
   void on_flush(core::Time now) noexcept {
-    if (!empty() && now - began_ > kLongestHold) barred_until_ = now + kBar;
+    const bool is_late = now - began_ > kLongestHold;
+    if (std::exchange(was_late_, is_late) && is_late) barred_until_ = now + kBar;
     held_ = 0;
   }
 
@@ -37,6 +40,7 @@ class WriteBatch {
   static constexpr Duration kBar = std::chrono::milliseconds(20);
 
   std::size_t held_ = 0;
+  bool was_late_ = false;
   core::Time began_;
   core::Time last_request_;
   core::Time barred_until_;

@@ -59,7 +59,12 @@ def offered_by_programs(arguments: Arguments) -> Iterator[Benchmark]:
             if case.section != "echo" or case.bytes in (arguments.sizes if is_swept else arguments.few_sizes):
                 yield each
         for each in list_benchmarks(program, [PINNED_BYTES]):
-            if each.case.section == "echo" and each.case.contender in PINNED_CONTENDERS:
+            case = each.case
+            if (
+                case.section == "echo"
+                and case.contender in PINNED_CONTENDERS
+                and case.transport != "tensorpipe"
+            ):
                 yield replace(each, pinned=True)
 
 

@@ -258,13 +258,13 @@ TEST(WriteBatches, HoldFewerRequestsThanThePeerHas) {
   EXPECT_TRUE(batch.empty());
 }
 
-TEST(WriteBatches, StopForAWhileAfterOneWasHeldForLong) {
+TEST(WriteBatches, StopForAWhileAfterTwoInARowWereHeldForLong) {
   using namespace std::chrono_literals;
   WriteBatch batch;
   core::Time now;
-  for (const Duration hold : {50us, 500us}) {
-    EXPECT_TRUE(batch.may_grow(10));
+  for (const Duration hold : {500us, 50us, 500us, 500us}) {
     batch.on_request(true, now);
+    EXPECT_TRUE(batch.may_grow(10));
     batch.on_flush(now += hold);
   }
   batch.on_request(false, now + 1ms);
