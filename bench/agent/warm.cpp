@@ -19,14 +19,14 @@ thread_local constinit volatile char gate = SYSCALL_DISPATCH_FILTER_ALLOW;
 
 }  // namespace
 
-// NOLINTBEGIN(bugprone-reserved-identifier): glibc's own name for what this replaces
+// NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming): glibc's own name
 extern "C" void* __libc_malloc(std::size_t size);
 
 extern "C" [[gnu::visibility("default")]] void* malloc(std::size_t size) noexcept {
   has_allocated = true;
   return __libc_malloc(size);
 }
-// NOLINTEND(bugprone-reserved-identifier)
+// NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming)
 
 namespace tensorcall::bench {
 namespace {

@@ -123,7 +123,7 @@ def parse_arguments() -> Arguments:
     add(
         "--bytes",
         type=list_of(parse_size),
-        help=f"the echo's sizes (default: each power of two from 8 to 64M, and in Python {DEFAULT_PYTHON_SIZES})",
+        help=f"the echo's sizes (default: 8, 16, 32 and so on to 64M, and in Python {DEFAULT_PYTHON_SIZES})",
     )
     add("--rows", type=positive(int), default=30_000_000, help="of the sparse table (default: %(default)s)")
     add("--rounds", type=positive(int), help="rounds to take medians over (default: 5, and on a GPU 3)")

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator
 from driver.programs import Case
 from driver.rounds import Results
 from driver.tables import print_table
-from driver.targets import Verdict, speedup
 from driver.units import GIB, MIB, format_size, format_time
+from driver.verdict import Verdict, speedup
 
 from gpu_transfer.contenders import CONTENDERS
 from gpu_transfer.trial import SECTION

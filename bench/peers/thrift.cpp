@@ -85,14 +85,14 @@ void serve_thrift(std::size_t bytes) {
   server.serve();
 }
 
-std::shared_ptr<Protocol> connect(const std::string& port) {
+std::shared_ptr<Protocol> open_protocol(const std::string& port) {
   const auto transport = buffered(std::make_shared<thrift::transport::TSocket>("127.0.0.1", std::stoi(port)));
   transport->open();
   return std::make_shared<Protocol>(transport);
 }
 
 void drive_thrift(const std::string& address, int /*client*/, Meter& meter) {
-  thrift_echo::EchoClientT<Protocol> client(connect(address));
+  thrift_echo::EchoClientT<Protocol> client(open_protocol(address));
   for (std::string request(sizeof(Stamp), '\0'), reply;; meter.check(bytes_of(reply))) {
     meter.ask(bytes_of(request));
     client.echo(reply, request);
@@ -100,7 +100,7 @@ void drive_thrift(const std::string& address, int /*client*/, Meter& meter) {
 }
 
 Counters measure_thrift(const Trial& trial) {
-  thrift_echo::EchoClientT<Protocol> client(connect(trial.address));
+  thrift_echo::EchoClientT<Protocol> client(open_protocol(trial.address));
   std::string request(trial.bytes, '\0');
   std::string reply;
   EchoRun run(trial.duration, trial.pause);

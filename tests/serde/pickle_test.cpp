@@ -54,7 +54,10 @@ TEST(Pickle, LongListsAndDictsAreWholeAcrossBatches) {
   for (const int size : {999, 1000, 1001, 2000, 2500}) {
     std::vector<Value> items;
     std::vector<Value::Entry> entries;
-    for (int i = 0; i < size; ++i) entries.emplace_back(i, items.emplace_back(-i));
+    for (int i = 0; i < size; ++i) {
+      items.emplace_back(-i);
+      entries.emplace_back(i, -i);
+    }
     const Arguments values = {Value::list(items), Value::dict(entries)};
     EXPECT_EQ(round_trip(values), values) << size;
   }
