@@ -19,7 +19,8 @@ Options member_options(int rank, int clients, const std::string& transport, int 
 
 template <class AddFunctions>
 void run_server(int clients, const std::string& transport, AddFunctions add_functions) {
-  const int port = bind_to_loopback(tcp_socket());
+  const cli::Descriptor reservation = tcp_socket();
+  const int port = reserve_port(reservation);
   ProcessGroupAgent agent(member_options(kServer, clients, transport, port));
   add_functions(agent);
   announce(std::to_string(port));

@@ -30,7 +30,8 @@ Counters measure_join(const Trial& trial) {
   const int ranks = static_cast<int>(trial.bytes);
   Sampler sampler(trial.duration);
   while (!sampler.done()) {
-    const int port = bind_to_loopback(tcp_socket());
+    const cli::Descriptor reservation = tcp_socket();
+    const int port = reserve_port(reservation);
     std::list<ProcessGroupAgent> agents;
     std::latch start(1);
     std::vector<std::future<void>> joins;

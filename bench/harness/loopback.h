@@ -29,4 +29,12 @@ inline int bind_to_loopback(const cli::Descriptor& socket) {
   return ntohs(address.sin_port);
 }
 
+// While `socket` lives, rank 0 can listen on the port, and the kernel gives it to no other rank's listener.
+inline int reserve_port(const cli::Descriptor& socket) {
+  const int port = bind_to_loopback(socket);
+  const int on = 1;
+  cli::check(::setsockopt(socket.get(), SOL_SOCKET, SO_REUSEADDR, &on, sizeof on), "setsockopt");
+  return port;
+}
+
 }  // namespace tensorcall::bench
