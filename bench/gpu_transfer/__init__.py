@@ -1,1 +1,1 @@
-"""One-way transfers of a CUDA tensor between two Python processes. docs/benchmarks.md gives the method."""
+"""One-way transfers of a CUDA tensor between two Python processes. docs/benchmarking.md gives the method."""
