@@ -5,6 +5,3 @@ foreach(name hello demo)
   set_target_properties(tensorcall_${name} PROPERTIES OUTPUT_NAME ${name})
   target_link_libraries(tensorcall_${name} PRIVATE tensorcall::tensorcall)
 endforeach()
-
-# It names its results to show their types.
-target_compile_options(tensorcall_hello PRIVATE -Wno-unused-variable)

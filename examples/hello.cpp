@@ -1,3 +1,4 @@
+#include <iostream>
 #include <tensorcall/tensorcall.h>
 namespace tc = tensorcall;
 
@@ -12,6 +13,7 @@ int main() {
     tc::Future<tc::Tensor> reply = agent.call_async<tc::Tensor>(1, "echo", tc::Tensor::view(data.data(), {1024}));
     tc::Tensor back = reply.get();
     float last = back.data<float>()[back.numel() - 1];
+    std::cout << sum << ' ' << last << '\n';
   }
   agent.shutdown();  // serves until every rank is here and no call is in flight
 }

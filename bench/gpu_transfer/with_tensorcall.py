@@ -1,14 +1,13 @@
 """tensorcall. The setting is the path that every tensor must take, or `staged` for `.cpu()` and `.cuda()`."""
 
 import secrets
-import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
 import torch
-from python_echo.processes import Tell, forked
+from python_echo.processes import Tell, forked, reserved_port
 
 import tensorcall as tc
 from gpu_transfer.transfer import HANDLERS, Handler, Sender, create_context
@@ -49,19 +48,16 @@ def check_path(stats: tc.PeerStats, setting: str) -> None:
 
 @contextmanager
 def pair(setting: str, folder: Path) -> Iterator[Sender]:
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
     member = partial(
         tc.ProcessGroupAgent,
         world_size=2,
         master_addr="127.0.0.1",
-        rendezvous_port=port,
         token=secrets.token_hex(),
         transports=["shm"] if setting == "host" else None,
     )
 
-    def serve(tell: Tell) -> None:
-        agent = member(rank=RECEIVER)
+    def serve(port: int, tell: Tell) -> None:
+        agent = member(rank=RECEIVER, rendezvous_port=port)
         for handler in HANDLERS:
             agent.serve(after_upload(handler) if setting == "staged" else handler, name=handler.__name__)
         create_context()
@@ -69,9 +65,9 @@ def pair(setting: str, folder: Path) -> Iterator[Sender]:
         agent.join()
         agent.shutdown()
 
-    with forked(serve) as receiver:
+    with reserved_port() as port, forked(partial(serve, port)) as receiver:
         create_context()
         receiver.recv()
-        with member(rank=SENDER) as agent:
+        with member(rank=SENDER, rendezvous_port=port) as agent:
             yield sender_for(agent, setting)
             check_path(agent.stats(RECEIVER), setting)

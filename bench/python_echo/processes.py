@@ -4,6 +4,7 @@ import ctypes
 import multiprocessing
 import os
 import signal
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
@@ -43,6 +44,15 @@ def keep_freed_memory() -> None:
     LIBC.mallopt(M_MMAP_MAX, 0)
     LIBC.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
     LIBC.mallopt(M_ARENA_MAX, 1)
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """As `reserve_port` in harness/loopback.h."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield holder.getsockname()[1]
 
 
 @contextmanager

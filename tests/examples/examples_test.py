@@ -17,7 +17,7 @@ def run(ranks: int, program: str) -> str:
 
 class Examples(unittest.TestCase):
     def test_hello_runs_on_two_ranks(self) -> None:
-        self.assertEqual(run(2, "HELLO"), "")
+        self.assertEqual(run(2, "HELLO"), "5 1\n")
 
     def test_demo_sends_each_mode_over_each_transport_with_little_overhead(self) -> None:
         output = run(3, "DEMO")

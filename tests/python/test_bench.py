@@ -11,6 +11,7 @@ import pytest
 BENCH = Path(__file__).parents[2] / "bench"
 sys.path.insert(0, str(BENCH))
 
+from driver.plot import draw  # noqa: E402
 from driver.programs import Case  # noqa: E402
 from driver.rounds import Progress, Results, measure, schedule  # noqa: E402
 from driver.targets import verdicts  # noqa: E402
@@ -88,6 +89,20 @@ def test_the_sweep_finds_a_cliff_and_a_size_at_which_a_peer_wins():
 def test_ten_times_the_work_is_judged_at_its_steepest_step():
     joins = [("scaling", "tcp", "join", ranks, time) for ranks, time in [(1, 1), (10, 5), (100, 100)]]
     assert judged(*joins) == {"tcp, 10x the ranks: growth in time": (20, False)}
+
+
+def test_the_plot_shows_each_peer_at_its_best_for_each_size():
+    times = {"ucx_cma": {8: 2, 4000: 4}, "ucx_copy": {8: 1, 4000: 8}, "tensorcall": {4000: 2}}
+    records = [
+        {"section": "echo", "transport": "shm", "contender": contender, "bytes": size, "p50_us": time}
+        for contender, by_size in times.items()
+        for size, time in by_size.items()
+    ]
+    latency, bandwidth, over_tcp, _ = draw([*records, {"section": "target"}]).axes
+    drawn = {line.get_label(): dict(line.get_xydata()) for line in latency.lines}
+    assert drawn == {"tensorcall": {4000: 2}, "UCX": {8: 1, 4000: 4}}
+    assert list(bandwidth.lines[0].get_ydata()) == [4]
+    assert not over_tcp.lines
 
 
 def test_an_echo_samples_several_calls_however_little_time_it_has():

@@ -60,7 +60,8 @@ def test_every_cmake_snippet_configures_against_the_installed_package(tmp_path):
     lines = ["cmake_minimum_required(VERSION 3.22)", "project(manual CXX)"]
     lines += [f"add_executable({name} {ROOT}/examples/hello.cpp)" for name in ("app", "my_test")]
     (tmp_path / "CMakeLists.txt").write_text("\n".join(lines + [each.text for each in snippets("cmake")]))
-    subprocess.run(["cmake", "-B", "build", f"-DCMAKE_PREFIX_PATH={tmp_path}"], cwd=tmp_path, check=True)
+    configure = ["cmake", "-GNinja", "-Bbuild", f"-DCMAKE_PREFIX_PATH={tmp_path}"]
+    subprocess.run(configure, cwd=tmp_path, check=True)
 
 
 def prose(page):
