@@ -11,7 +11,8 @@ namespace {
 constexpr std::size_t kSmallFrame = std::size_t{64} << 10;
 // Up to here, copying a frame into a shared write costs less than a write of its own.
 constexpr std::size_t kCoalescedFrame = std::size_t{4} << 10;
-constexpr std::size_t kFlatFrame = 1024;
+// Here, copying a frame into one range costs as much as describing several.
+constexpr std::size_t kFlatFrame = std::size_t{2} << 10;
 // Bounds both the wait of a small frame and the work in one call.
 constexpr std::size_t kChunk = std::size_t{1} << 20;
 constexpr std::size_t kHeaderWords = sizeof(ChunkHeader) / sizeof(std::uint64_t);
