@@ -45,7 +45,7 @@ PYTHON_SPEEDUPS = (
 SPARSE_SPEEDUPS = {"c++": 3, "module": 2}
 # Twice the bytes hardly show in a small call. In a large one they may take twice the time, and somewhat more
 # where they outgrow a cache.
-DOUBLINGS = (("up to 2 KiB", range(2049), 1.5), ("above that", range(2049, 1 << 63), 3))
+DOUBLINGS = (("up to 2 KiB", range(2049), 1.5), ("above 2 KiB", range(2049, 1 << 63), 3))
 # For ten times the tensors or the ranks.
 STEEPEST_TENFOLD = 12
 
