@@ -14,7 +14,9 @@ namespace {
 TEST(Stats, NoCallIsMissedWhileThreadsCallAndAnObserverLooks) {
   constexpr int kCallers = 3;
   constexpr int kCalls = 3000;
-  Cluster cluster(2, "shm");
+  // At the default ports, it could find the group of a test that runs beside this one.
+  const Port port;
+  Cluster cluster(2, "shm", [&](Options& options) { options.observer_port = port.number(); });
   std::atomic<int> finished = 0;
   in_parallel(kCallers + 1, [&](int index) {
     if (index != 0) {
