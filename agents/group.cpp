@@ -25,7 +25,8 @@ Group::Group(Options options)
     : options_(agents::checked(std::move(options))),
       incarnation_(std::stoull(core::random_hex(7), nullptr, 16) + 1),
       cuda_(std::make_shared<transport::CudaTransport>(options_)),
-      engine_(std::make_shared<rpc::Engine>(options_, [cuda = cuda_](Frame& frame) { cuda->stage(frame); })),
+      engine_(
+          std::make_shared<rpc::Engine>(options_, std::bind_front(&transport::CudaTransport::stage, cuda_))),
       tcp_(std::make_shared<transport::TcpTransport>(loop_)),
       shm_(std::make_shared<transport::ShmTransport>(loop_)),
       transports_(agents::transports_for_calls(options_, shm_, tcp_, engine_)),

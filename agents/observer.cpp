@@ -245,7 +245,8 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
   const Options options_;
   const agents::Secret secret_;
   core::EventLoop loop_;
-  const std::shared_ptr<rpc::Engine> engine_ = std::make_shared<rpc::Engine>(options_, [](Frame&) {});
+  const std::shared_ptr<rpc::Engine> engine_ =
+      std::make_shared<rpc::Engine>(options_, [](Frame&, core::Staging) {});
   const std::shared_ptr<Transport> tcp_ = std::make_shared<transport::TcpTransport>(loop_);
   std::vector<std::shared_ptr<agents::Authenticator>> authenticators_;
   std::optional<agents::Dialler> dialler_;

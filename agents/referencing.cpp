@@ -60,14 +60,19 @@ class GroupNetwork final : public rpc::References::Network {
   const std::weak_ptr<const Roster> roster_;
 };
 
-Value contents_of(Value value) {
-  try {
-    if (value.kind() != Value::Kind::object) return value;
-    return detail::ValueAccess::body<detail::ObjectBody>(value).contents();
-  } catch (const SerializationError& error) {
-    throw rpc::Failure{rpc::Failure::Kind::serialization, error.what()};
+class Fetch final : public detail::Handler {
+ public:
+  void invoke(detail::Values& arguments, detail::Invocation& invocation) override {
+    if (arguments.size() != 1) detail::throw_wrong_count(1, arguments.size());
+    const Value& value = arguments[0];
+    try {
+      if (value.kind() != Value::Kind::object) return invocation.reply(value, detail::Guard::none);
+      detail::ValueAccess::body<detail::ObjectBody>(value).fetch(invocation);
+    } catch (const SerializationError& error) {
+      throw rpc::Failure{rpc::Failure::Kind::serialization, error.what()};
+    }
   }
-}
+};
 
 }  // namespace
 
@@ -83,7 +88,7 @@ void enable_references(const std::shared_ptr<rpc::Engine>& engine, const std::sh
     return references->apply(rpc::Claims::decode(claims));
   };
   engine->registry().add(rpc::kClaim, detail::make_handler(claim), {});
-  engine->registry().add(detail::kFetch, detail::make_handler(&contents_of), {});
+  engine->registry().add(detail::kFetch, std::make_unique<Fetch>(), {});
 }
 
 }  // namespace tensorcall::agents

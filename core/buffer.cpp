@@ -53,6 +53,8 @@ class AdoptedStorage final : public detail::Storage {
 
 void detail::Counted::destroy() const noexcept { delete this; }
 
+Buffer detail::Storage::privately(const Buffer& part) { return part; }
+
 Buffer Buffer::allocate(std::size_t size) {
   if (size <= SmallStorage::kCapacity) {
     auto* storage = new SmallStorage;

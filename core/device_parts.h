@@ -10,6 +10,16 @@
 
 namespace tensorcall::core {
 
+// What the sender of a frame needs of its device buffers.
+enum class Staging : std::uint8_t {
+  // It goes on at once, and what it queues next may change or free them.
+  at_once,
+  // It leaves them alone until the frame is handed back, detached or cancelled.
+  while_sender_waits,
+  // As `at_once`, for a frame that is not sent itself. Copies of it are staged later, from any thread.
+  for_reuse,
+};
+
 inline bool is_on_device(const Frame::Part& part) noexcept { return !part.buffer.device().is_cpu(); }
 
 inline bool has_device_parts(const Frame& frame) noexcept {

@@ -6,7 +6,7 @@
 
 namespace tensorcall {
 
-Value detail::ObjectBody::contents() const {
+void detail::ObjectBody::fetch(Invocation& /*invocation*/) const {
   throw SerializationError("a tc::Object stays on its owner: call a function through its reference instead");
 }
 

@@ -54,13 +54,13 @@ Duration Answer::time_left_on_this_thread() noexcept {
   return answer->remaining();
 }
 
-void Answer::reply(const Value& result) noexcept {
+void Answer::reply(const Value& result, detail::Guard guard) noexcept {
   if (!claim() || one_way_) return;
   if (cancelled_.load(std::memory_order_relaxed))
     return send(Failure{.kind = Failure::Kind::expired, .ran = true});
   try {
     if (maker) maker->keep(core::without_views(result));
-    maker ? send(Value(), std::nullopt) : send(result, function_->options.mode);
+    maker ? send(Value(), std::nullopt, guard) : send(result, function_->options.mode, guard);
   } catch (const std::exception& error) {
     const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
     send(Failure{.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
@@ -105,7 +105,7 @@ T Answer::swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
 // Whether this is the answer that counts.
 bool Answer::claim() noexcept { return !lineage().forked() && !swap(answered_, true); }
 
-void Answer::send(const Value& result, std::optional<Mode> mode) {
+void Answer::send(const Value& result, std::optional<Mode> mode, detail::Guard guard) {
   Engine& engine = link_->engine();
   serde::Preamble preamble{.kind = serde::Kind::reply, .id = id};
   Frame frame;
@@ -118,7 +118,8 @@ void Answer::send(const Value& result, std::optional<Mode> mode) {
   if (!cargo.listed.empty()) cargo.load(engine.references(), nullptr, {}, preamble, frame);
   keep_shared_gifts({&result, 1}, frame);
   transport::check_outgoing(frame, link_->peer_intake());
-  engine.stage(frame);
+  const bool waits = guard == detail::Guard::sender || (function_->options.serial && being_served == this);
+  engine.stage(frame, waits ? core::Staging::while_sender_waits : core::Staging::at_once);
   link_->answer(*this, preamble, frame, swap(credit_, 0), &cargo);
 }
 

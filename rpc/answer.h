@@ -44,7 +44,7 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   const std::string& function_name() const noexcept { return function_->name; }
   std::uint64_t function_id() const noexcept { return function_id_; }
 
-  void reply(const Value& result) noexcept override;
+  void reply(const Value& result, detail::Guard guard) noexcept override;
   void fail(const std::exception_ptr& error) noexcept override { refuse(Failure::from(error)); }
   void refuse(const Failure& failure) noexcept;
 
@@ -68,7 +68,7 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   template <class T>
   T swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept;
   bool claim() noexcept;
-  void send(const Value& result, std::optional<Mode> mode);
+  void send(const Value& result, std::optional<Mode> mode, detail::Guard guard);
   void send(const Failure& failure) noexcept;
 
   const std::shared_ptr<Link> link_;

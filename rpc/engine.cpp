@@ -11,7 +11,7 @@ namespace tensorcall::rpc {
 using namespace std::chrono_literals;
 using detail::CallStyle;
 
-Engine::Engine(const Options& options, std::function<void(Frame&)> stage)
+Engine::Engine(const Options& options, Stage stage)
     : logger_(options),
       tracer_(options.trace.empty() ? nullptr : std::make_shared<core::Tracer>(options.trace, logger_)),
       call_timeout_(options.call_timeout),
@@ -99,6 +99,7 @@ Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& opti
   const core::TraceScope encoding(tracer_.get(), core::Category::encode);
   Encoded encoded;
   serde::encode(arguments, {options.mode, checksums_, &encoded.references}, encoded.preamble, encoded.frame);
+  stage(encoded.frame, core::Staging::for_reuse);
   return encoded;
 }
 
@@ -122,7 +123,8 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
     call->cargo->load(*references_, callee.result, call->function, call->preamble, call->frame);
   }
   try {
-    stage(call->frame);
+    const bool waits = style == CallStyle::blocking && !options.retry;
+    stage(call->frame, waits ? core::Staging::while_sender_waits : core::Staging::at_once);
   } catch (const DeviceError& error) {
     throw DeviceError(fmt::format("the {} was not sent: {}", call->describe(), error.what()));
   }

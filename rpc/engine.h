@@ -35,8 +35,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Returns the link that leads to a call's peer now. Any thread may call it until `stop`.
   using FindLink = std::function<std::shared_ptr<Link>()>;
 
+  using Stage = std::function<void(Frame&, core::Staging)>;
+
   // `stage` readies a frame's device buffers for the links' connections.
-  Engine(const Options& options, std::function<void(Frame&)> stage);
+  Engine(const Options& options, Stage stage);
 
   // Before `start`, if references are to be counted.
   void count_with(std::shared_ptr<References> references) noexcept { references_ = std::move(references); }
@@ -82,8 +84,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   }
 
   // For an encoded frame, on the thread whose streams its tensors are on. Throws DeviceError.
-  void stage(Frame& frame) const {
-    if (core::has_device_parts(frame)) stage_(frame);
+  void stage(Frame& frame, core::Staging staging) const {
+    if (core::has_device_parts(frame)) stage_(frame, staging);
   }
 
   // If nothing is in flight, queued or running: a number that changes whenever something has been.
@@ -134,7 +136,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::uint64_t backlog_bytes_;
   const std::uint64_t credit_bytes_;
   const bool checksums_;
-  const std::function<void(Frame&)> stage_;
+  const Stage stage_;
   core::BufferPool pool_;
   const Intake intake_;
   const Intake control_intake_;

@@ -67,7 +67,8 @@ class TENSORCALL_API Caller {
     return detail::take_reply<Result>(*reply);
   }
 
-  // Starts a call and never blocks. Leave the arguments' memory unchanged until the call completes.
+  // Starts a call and never blocks. The callee gets what the arguments hold now. Only a view is borrowed:
+  // leave its memory unchanged until the call completes.
   template <class Result = Value, class... Args>
   Future<Result> call_async(Peer peer, std::string_view function, Args&&... args) const {
     return {start(detail::CallStyle::async, peer, function, pack(std::forward<Args>(args)...)),

@@ -29,6 +29,8 @@ struct Device {
   bool operator==(const Device&) const = default;
 };
 
+class Buffer;
+
 namespace detail {
 
 // The owner of a Buffer's bytes.
@@ -40,6 +42,13 @@ class TENSORCALL_API Storage : public Counted {
   virtual Storage* shared() const noexcept { return nullptr; }
   // True if the bytes came by `share`, and writing to them is a fault.
   virtual bool is_read_only() const noexcept { return false; }
+  // The bytes of `part`, which lies in this storage, such that no other process sees what is written to them.
+  // Memory that is shared with one is mapped copy-on-write.
+  virtual Buffer privately(const Buffer& part);
+
+  // The bytes will not change, so a message need not copy them. Mark it before a second thread can see it.
+  void mark_stable() noexcept { is_stable_ = true; }
+  bool is_stable() const noexcept { return is_stable_; }
 
   // `give` offers the bytes. The one transport that takes the offer may hand them over without a copy.
   // Relaxed: the flag guards no other data, and only has to be taken once.
@@ -49,6 +58,7 @@ class TENSORCALL_API Storage : public Counted {
 
  private:
   std::atomic<bool> offered_{false};
+  bool is_stable_ = false;
 };
 
 }  // namespace detail

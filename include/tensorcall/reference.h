@@ -17,6 +17,8 @@ namespace detail {
 // The function that every agent serves for `fetch`.
 inline constexpr std::string_view kFetch = "tensorcall:fetch";
 
+class Invocation;
+
 struct ReferenceId {
   // Incarnations. The creator is whoever called `remote` or `keep`, and it counts the numbers from 1.
   std::uint64_t owner = 0;
@@ -40,8 +42,8 @@ struct TENSORCALL_API ReferenceBody : Counted {
 };
 
 struct TENSORCALL_API ObjectBody : Counted {
-  // What `fetch` sends. Throws SerializationError if there is nothing.
-  virtual Value contents() const;
+  // Answers a `fetch`. Throws SerializationError if there is nothing to send.
+  virtual void fetch(Invocation& invocation) const;
 };
 
 [[noreturn]] TENSORCALL_API void throw_wrong_object(const std::type_info& expected, const Value& found);

@@ -29,9 +29,9 @@ class Responder {
   template <class Result = T>
   void reply(std::type_identity_t<Result> result) {
     const Value value = detail::to_value(std::move(result));
-    take()->reply(value);
+    take()->reply(value, detail::Guard::sender);
   }
-  void reply() requires std::is_void_v<T> { take()->reply(Value()); }
+  void reply() requires std::is_void_v<T> { take()->reply(Value(), detail::Guard::sender); }
 
   // The caller gets a RemoteError with this exception's type and text.
   void fail(const std::exception_ptr& error) { take()->fail(error); }

@@ -1,6 +1,7 @@
 // What a handler can learn about the call that it serves.
 #pragma once
 
+#include <cstdint>
 #include <exception>
 #include <utility>
 
@@ -13,11 +14,17 @@
 namespace tensorcall {
 namespace detail {
 
+// What keeps a result's tensors from changing until it has been written.
+enum class Guard : std::uint8_t {
+  none,    // nothing does, so what others can reach is copied first
+  sender,  // the thread that replies does, and waits until then
+};
+
 // A call that is being served. The first answer counts. If the last reference goes without one, the caller
 // gets an error. In a forked child, none of that does anything.
 class TENSORCALL_API Invocation : public Counted {
  public:
-  virtual void reply(const Value& result) noexcept = 0;
+  virtual void reply(const Value& result, Guard guard) noexcept = 0;
   virtual void fail(const std::exception_ptr& error) noexcept = 0;
 
   virtual bool cancelled() const noexcept = 0;

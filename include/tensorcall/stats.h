@@ -101,6 +101,9 @@ struct AgentStats {
   std::uint64_t queued_handlers = 0;
   std::uint64_t running_handlers = 0;
   std::uint64_t waiting_handlers = 0;
+  // The host memory of received tensors that are still alive, and of copies that wait to be sent. Those under
+  // 16 KiB come from the C++ heap, and are not counted.
+  std::uint64_t held_bytes = 0;
   // Memory that is kept for the next tensors to arrive in.
   std::uint64_t host_pool_bytes = 0;
   // Memory that this agent has made, in use or not.

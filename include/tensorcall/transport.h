@@ -59,6 +59,10 @@ class TENSORCALL_API Connection {
   // Another way to ask for `flush` and `receive`. A copy may be called from any thread, at any time.
   using Waker = std::function<void()>;
 
+  // Returns host memory of that size, or an empty buffer if it has none. Any thread may call it at any time,
+  // even after the connection is gone.
+  using Allocator = std::function<Buffer(std::size_t)>;
+
   // Bytes moved so far, framing included. Memory that is handed over without a copy does not count.
   struct Traffic {
     std::uint64_t sent = 0;
@@ -96,6 +100,10 @@ class TENSORCALL_API Connection {
   virtual void on_trusted() noexcept {}
   // The connection is about to be destroyed. Once this returns, no other thread reads a held frame's memory.
   virtual void halt() noexcept {}
+
+  // Memory that `send` hands over without a copy, if there is such a thing. The agent asks once, and uses it
+  // for the copies that it has to make anyway.
+  virtual Allocator send_allocator() { return {}; }
 
   virtual Traffic traffic() const = 0;
   // This end's address as the other end sees it, if that would mean anything on another machine.

@@ -143,6 +143,8 @@ Value from_dlpack(nb::handle capsule, nb::object owner, std::uint8_t traits, std
 
 bool is_basic(DType dtype) noexcept { return basic_type(dtype) != nullptr; }
 
+bool is_in_dlpack(DType dtype) noexcept { return std::ranges::count(kTypes, dtype, &Known::first) != 0; }
+
 nb::object to_dlpack(const Value& tensor) {
   // A consumer renames the capsule, and calls the deleter itself.
   return checked(PyCapsule_New(export_tensor<Managed>(tensor), "dltensor", [](PyObject* self) {

@@ -21,7 +21,10 @@ Value from_dlpack(nb::handle capsule, nb::object owner, std::uint8_t traits, std
 // Whether every consumer knows the dtype.
 bool is_basic(DType dtype) noexcept;
 
-// Any other dtype becomes the integer of its size.
+// Whether DLPack has it, and so does every producer that has an Exchange.
+bool is_in_dlpack(DType dtype) noexcept;
+
+// A dtype that is not basic becomes the integer of its size.
 nb::object to_dlpack(const Value& tensor);
 
 // DLPack's table of C functions for one class. It does what capsules do, in half the time.

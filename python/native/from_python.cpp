@@ -182,7 +182,8 @@ class Reader {
     const nb::object items = parts[1];
     const auto name = nb::cast<std::string_view>(form);
     if (name == "same") return read(nb::object(items[0]), depth);
-    if (name == "dlpack") return from_dlpack(nb::object(items[0]), items[0], 0);
+    if (name == "dlpack")
+      return from_dlpack(nb::object(items[0]), items[0], nb::cast<std::uint8_t>(items[1]));
     if (name == "gift") return nb::inst_ptr<Gift>(gifts_.emplace_back(items[0]))->tensor();
     std::vector<Value> values = read_items(items, depth);
     if (name == "shared") return shared(std::move(values.at(0)));

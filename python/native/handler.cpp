@@ -44,7 +44,7 @@ void reply(Invocation& invocation, nb::handle result) {
     return fail(invocation, failure_to_convert("it ran, but its result cannot be sent", true));
   }
   const Unlocked unlocked;
-  invocation.reply(value);
+  invocation.reply(value, detail::Guard::none);
 }
 
 // A call that Python answers, at once or after its handler has returned.

@@ -4,6 +4,8 @@
 
 #include <fmt/core.h>
 
+#include <tensorcall/served_call.h>
+
 #include "python/native/errors.h"
 #include "python/native/values.h"
 
@@ -25,14 +27,17 @@ class KeptObject final : public detail::ObjectBody {
 
   nb::handle get() const noexcept { return object_->get(); }
 
-  Value contents() const override {
+  void fetch(detail::Invocation& invocation) const override {
     const Locked locked;
     if (!locked) throw SerializationError("the owner is exiting");
+    Value value;
     try {
-      return to_value(get(), Use::encode);
+      value = to_value(get(), Use::encode);
     } catch (...) {
       throw failure_to_convert("the value cannot be sent", true);
     }
+    const Unlocked unlocked;
+    invocation.reply(value, detail::Guard::none);
   }
 
  private:

@@ -1,4 +1,4 @@
-// Python objects to Values and back. Tensors are never copied. The rarer types are left to
+// Values to Python objects and, through from_python.h, back. The rarer types are left to
 // tensorcall._values. Needs the GIL.
 #pragma once
 
@@ -8,22 +8,10 @@
 #include <tensorcall/limits.h>
 #include <tensorcall/value.h>
 
+#include "python/native/from_python.h"
 #include "python/native/gil.h"
 
 namespace tensorcall::python {
-
-// What values are made for.
-enum class Use : std::uint8_t {
-  send,    // one message, which may hand over the memory of gifts
-  encode,  // any number of messages
-  save,    // a file, for which CUDA tensors are copied to the host
-};
-
-// If it holds anything but plain data and tensors, all of it is pickled, so that the pickle sees every
-// reference.
-Value to_value(nb::handle object, Use use);
-// The values of a call.
-void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values);
 
 // How values become objects.
 struct Receiver {

@@ -15,9 +15,9 @@ from ._streams import current_handle
 # A tag and the items of its tuple, or one of these, which arrive as a single value:
 #   "same": a value to send instead.
 #   "retyped": a tensor, the name of another dtype of that size, and whether it is a NumPy scalar.
-#   "dlpack": a capsule.
+#   "dlpack": a capsule, and the traits of its tensor.
 #   "gift": a Gift.
-#   "shared": a tensor.
+#   "shared", "borrowed": a tensor.
 Parts = tuple[str, tuple[Any, ...]]
 Splitter = Callable[[Any], Parts]
 
@@ -26,6 +26,15 @@ _DLPACK_CUDA = 2
 
 class Shared:
     """What `share` returns."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: object) -> None:
+        self.tensor = tensor
+
+
+class Borrowed:
+    """What `borrow` returns for a tensor."""
 
     __slots__ = ("tensor",)
 
@@ -62,6 +71,8 @@ def splitter_for(value: object) -> Splitter | None:
         return lambda reference: ("same", (reference,))
     if type(value) is Shared:
         return lambda shared: ("shared", (shared.tensor,))
+    if type(value) is Borrowed:
+        return lambda borrowed: ("borrowed", (borrowed.tensor,))
     for library in "torch", "numpy":
         if sys.modules.get(library) and (splitter := _adapter(library).splitter_for(value)):
             return splitter  # type: ignore[no-any-return]
@@ -114,6 +125,6 @@ def _split_dlpack(value: Any) -> Parts:
     order = {"stream": current_handle(index) or 1} if kind == _DLPACK_CUDA else {}
     try:
         # Only a versioned capsule can describe read-only memory.
-        return "dlpack", (value.__dlpack__(max_version=(1, 0), **order),)
+        return "dlpack", (value.__dlpack__(max_version=(1, 0), **order), 0)
     except TypeError:  # The standard's way to find a producer that predates versions.
-        return "dlpack", (value.__dlpack__(**order),)
+        return "dlpack", (value.__dlpack__(**order), 0)

@@ -35,7 +35,7 @@ class Backwards final : public Connection {
 
 TEST(Links, TakeControlMessagesInTheOrderOfSending) {
   std::vector<std::string> messages;
-  const auto engine = std::make_shared<Engine>(Options(), [](Frame&) {});
+  const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
   const auto link = engine->add_link("itself", 0, {.on_message = [&](Link&, std::string message) {
                                        messages.push_back(std::move(message));
                                      }});

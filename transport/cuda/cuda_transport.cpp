@@ -29,7 +29,9 @@ Buffer CudaTransport::allocate(std::size_t size, int index) {
                               {.lease = range, .gpu = gpu, .stream = stream, .lendable = range.get()});
 }
 
-void CudaTransport::stage(Frame& frame) const { cuda::stage(frame, *common_.pool, common_.find_stream); }
+void CudaTransport::stage(Frame& frame, core::Staging staging) const {
+  if (staging != core::Staging::for_reuse) cuda::stage(frame, *common_.pool, common_.find_stream);
+}
 
 std::unique_ptr<Connection> CudaTransport::wrap(std::unique_ptr<Connection> connection,
                                                 const std::string& peer, std::shared_ptr<cuda::Tally> tally,

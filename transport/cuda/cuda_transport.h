@@ -8,6 +8,7 @@
 #include <tensorcall/options.h>
 #include <tensorcall/transport.h>
 
+#include "core/device_parts.h"
 #include "transport/cuda/pairing.h"
 
 namespace tensorcall::transport {
@@ -31,7 +32,7 @@ class CudaTransport {
   Buffer allocate(std::size_t size, int index);
   // Readies a frame's device buffers for a connection from `wrap`, on the thread whose streams they are on.
   // Throws DeviceError.
-  void stage(Frame& frame) const;
+  void stage(Frame& frame, core::Staging staging) const;
 
   // A connection to the member of that name, which can carry staged frames.
   std::unique_ptr<Connection> wrap(std::unique_ptr<Connection> connection, const std::string& peer,

@@ -77,9 +77,9 @@ class TypedHandler final : public Handler {
   static void answer(Invocation& invocation, Produce&& produce) {
     if constexpr (std::is_void_v<decltype(produce())>) {
       produce();
-      invocation.reply(Value());
+      invocation.reply(Value(), Guard::none);
     } else {
-      invocation.reply(to_value(produce()));
+      invocation.reply(to_value(produce()), Guard::none);
     }
   }
 

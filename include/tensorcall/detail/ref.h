@@ -27,7 +27,8 @@ class TENSORCALL_API Counted : public Recycled {
     if (unique() || references_.fetch_sub(1, std::memory_order_acq_rel) == 1) destroy();
   }
 
-  bool unique() const noexcept { return references_.load(std::memory_order_acquire) == 1; }
+  std::uint32_t use_count() const noexcept { return references_.load(std::memory_order_acquire); }
+  bool unique() const noexcept { return use_count() == 1; }
 
  private:
   void destroy() const noexcept;
