@@ -91,8 +91,11 @@ Buffer Group::allocate(std::size_t size, Device device) {
 }
 
 AgentStats Group::stats() const {
-  AgentStats stats{.host_pool_bytes = engine_->pool().idle_bytes(),
-                   .shared_pool_bytes = shm_->pool_bytes(),
+  const core::Arena::Usage own = engine_->pool().usage();
+  const transport::SharedMemory::Usage shared = shm_->usage();
+  AgentStats stats{.held_bytes = own.used + shared.held,
+                   .host_pool_bytes = own.idle,
+                   .shared_pool_bytes = shared.made,
                    .cuda_pool_bytes = cuda_->pool_bytes()};
   engine_->scheduler().add_to(stats);
   peers_->add_to(stats);

@@ -1,13 +1,12 @@
 #include "cli/limits.h"
 
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <algorithm>
-#include <filesystem>
-#include <fstream>
 
 #include <fmt/core.h>
+
+#include <tensorcall/detail/system_limits.h>
 
 namespace tensorcall::cli {
 namespace {
@@ -22,44 +21,24 @@ Bound ulimit_of(int resource) {
   return limit.rlim_cur == RLIM_INFINITY ? Bound() : limit.rlim_cur;
 }
 
-// The lowest among this process's control groups and their ancestors. A line names the controller, unless it
-// is of version 2, and a file says "max" for no limit.
-Bound cgroup_limit(const std::string& controller, const std::string& version_1_file) {
-  Bound lowest;
-  std::ifstream groups("/proc/self/cgroup");
-  for (std::string id, name, path;
-       std::getline(groups, id, ':') && std::getline(groups, name, ':') && std::getline(groups, path);) {
-    if (!name.empty() && name != controller) continue;
-    std::filesystem::path folder = "/sys/fs/cgroup/" + name;
-    for (const auto& step : std::filesystem::path(path)) {
-      folder /= step.relative_path();
-      if (std::uint64_t limit = 0;
-          std::ifstream(folder / (name.empty() ? controller + ".max" : version_1_file)) >> limit)
-        lowest = lower_of(lowest, limit);
-    }
-  }
-  return lowest;
-}
-
 }  // namespace
 
 // docs/resources.md has what an agent takes.
 std::vector<SystemLimit> system_limits(const Options& options) {
   const std::uint64_t descriptors = std::max(256, 64 + 4 * options.world_size);
   const std::uint64_t threads = 2 * static_cast<std::uint64_t>(options.max_running_handlers);
-  const auto machine_memory = static_cast<std::uint64_t>(::sysconf(_SC_PHYS_PAGES) * ::sysconf(_SC_PAGESIZE));
   return {
       {"descriptors", ulimit_of(RLIMIT_NOFILE), descriptors, false, "calls to further peers fail",
        fmt::format("Raise it with `ulimit -n {}`.", std::max<std::uint64_t>(descriptors, 4096))},
-      {"memory", lower_of(machine_memory, cgroup_limit("memory", "memory.limit_in_bytes")),
-       options.credit_bytes + options.backlog_bytes, true, "one slow peer's calls can fill it",
+      {"memory", detail::memory_limit(), options.credit_bytes + options.backlog_bytes, true,
+       "one slow peer's calls can fill it",
        "Give the job or its container more, or lower credit_bytes and backlog_bytes."},
       {"address_space", ulimit_of(RLIMIT_AS), std::uint64_t{8} << 30, true,
        "threads cannot start, and shared memory cannot be mapped",
        "Lift it with `ulimit -v unlimited`, and limit memory by a control group instead."},
       {"file_size", ulimit_of(RLIMIT_FSIZE), std::uint64_t{1} << 30, true,
        "larger tensors cannot use shared memory", "Lift it with `ulimit -f unlimited`."},
-      {"threads", lower_of(ulimit_of(RLIMIT_NPROC), cgroup_limit("pids", "pids.max")), threads, false,
+      {"threads", lower_of(ulimit_of(RLIMIT_NPROC), detail::cgroup_limit("pids", "pids.max")), threads, false,
        "handlers that block hold up others", "Raise `ulimit -u`, or the container's limit on processes."},
   };
 }

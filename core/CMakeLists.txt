@@ -1,18 +1,23 @@
 tensorcall_layer(core
   SOURCES
+    arena.cpp
     buffer.cpp
     buffer_pool.cpp
     copy.cpp
     copy_crew.cpp
+    copy_list.cpp
     cuda_stream.cpp
     dtype.cpp
     event_loop.cpp
     fork.cpp
+    free_list.cpp
+    idle_budget.cpp
     interruption.cpp
     logger.cpp
     recycled.cpp
     reference.cpp
     system.cpp
+    system_limits.cpp
     tensor.cpp
     timer.cpp
     trace_format.cpp

@@ -1,16 +1,14 @@
-// Private memory for received tensors. Touching fresh pages costs many times more than copying into them, so
-// large blocks are reused. Thread-safe; buffers may outlive the pool, and dropping one takes no lock.
+// Private memory for received tensors, and for copies that wait to be sent. A buffer costs at most a quarter
+// more than its size. Thread-safe; buffers may outlive the pool.
 #pragma once
 
 #include <cstddef>
-#include <memory>
 
 #include <tensorcall/buffer.h>
 
-namespace tensorcall::core {
+#include "core/arena_set.h"
 
-// Rounds up to one of four sizes per doubling. Pages beyond the size asked for are never touched.
-std::size_t size_class(std::size_t size) noexcept;
+namespace tensorcall::core {
 
 class BufferPool {
  public:
@@ -19,17 +17,17 @@ class BufferPool {
   BufferPool& operator=(const BufferPool&) = delete;
   ~BufferPool() { close(); }
 
+  // Throws Error if the system has no room.
   Buffer allocate(std::size_t size);
-  // Frees the blocks that have lain idle since the call before this one.
+  // Frees the pages that have lain idle since the call before this one.
   void trim();
-  // Frees every idle block, and keeps none from now on.
+  // Frees every idle page, and keeps none from now on.
   void close() noexcept;
-  std::size_t idle_bytes() const;
+  Arena::Usage usage() const;
 
  private:
-  struct Shelf;
-  class Loan;
-  std::shared_ptr<Shelf> shelf_;
+  ArenaSet<Arena> small_pages_;
+  ArenaSet<Arena> huge_pages_;
 };
 
 }  // namespace tensorcall::core

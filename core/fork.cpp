@@ -46,6 +46,7 @@ struct Registry {
   std::mutex mutex;
   std::vector<int> descriptors;
   std::deque<PrivateAfterFork::Entry> mappings;
+  std::vector<const ForkHook*> hooks;
 };
 
 // Never destroyed: agents' threads may still run while the process exits.
@@ -57,9 +58,13 @@ Registry& registry() {
 void before_fork() {
   registry().mutex.lock();
   ++fork_phase;
+  for (const ForkHook* hook : registry().hooks) hook->before();
 }
 
 void after_fork() {
+  for (const ForkHook* hook : registry().hooks) {
+    if (hook->after) hook->after();
+  }
   ++fork_phase;
   registry().mutex.unlock();
 }
@@ -70,10 +75,9 @@ void after_fork_in_child() {
   for (const int fd : registry().descriptors) ::close(fd);
   registry().descriptors.clear();
   for (auto& [mapping, spare, size, live] : registry().mappings) {
-    if (live.exchange(false) && ::mprotect(spare, size, PROT_READ | PROT_WRITE) == 0) {
-      ::mremap(spare, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, mapping);
-    }
+    if (live.exchange(false)) move_spare(spare, mapping, size);
   }
+  registry().hooks.clear();
   after_fork();
 }
 
@@ -104,14 +108,33 @@ void close_and_forget(int fd) noexcept {
   ::close(fd);
 }
 
+ForkHook::ForkHook(std::function<void()> before, std::function<void()> after)
+    : before(std::move(before)), after(std::move(after)) {
+  const std::lock_guard lock(registry().mutex);
+  registry().hooks.push_back(this);
+}
+
+ForkHook::~ForkHook() {
+  const std::lock_guard lock(registry().mutex);
+  std::erase(registry().hooks, this);
+}
+
+void* map_spare(int file, std::size_t size) noexcept {
+  return ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE, file, 0);
+}
+
+bool move_spare(void* spare, void* mapping, std::size_t size) noexcept {
+  return ::mprotect(spare, size, PROT_READ | PROT_WRITE) == 0 &&
+         ::mremap(spare, size, size, MREMAP_MAYMOVE | MREMAP_FIXED, mapping) != MAP_FAILED;
+}
+
 PrivateAfterFork::PrivateAfterFork(void* mapping, std::size_t size, int file) {
   const std::lock_guard lock(registry().mutex);
   std::deque<Entry>& entries = registry().mappings;
   const auto unused =
       std::find_if(entries.begin(), entries.end(), [](const Entry& each) { return !each.live; });
   entry_ = unused != entries.end() ? &*unused : &entries.emplace_back();
-  // Without access, it does not count as committed memory.
-  entry_->spare = ::mmap(nullptr, size, PROT_NONE, MAP_PRIVATE | MAP_NORESERVE, file, 0);
+  entry_->spare = map_spare(file, size);
   if (entry_->spare == MAP_FAILED) throw_system_error("cannot map shared memory");
   entry_->mapping = mapping;
   entry_->size = size;

@@ -1,5 +1,4 @@
-// What the library does at fork(): the child lets go of its parent's sockets and shared memory. This is the
-// library's only global state. Thread-safe.
+// What the library does at fork(): the child lets go of its parent's sockets and shared memory. Thread-safe.
 #pragma once
 
 #include <cstddef>
@@ -29,6 +28,25 @@ class ForkWatch {
 int open_close_on_fork(const std::function<int()>& open);
 // The only way to close such a descriptor.
 void close_and_forget(int fd) noexcept;
+
+// While this lives, the process that made it calls one function before each of its forks and the other after
+// it. The destructor waits for a fork that is under way.
+class ForkHook {
+ public:
+  explicit ForkHook(std::function<void()> before, std::function<void()> after = {});
+  ForkHook(const ForkHook&) = delete;
+  ForkHook& operator=(const ForkHook&) = delete;
+  ~ForkHook();
+
+  const std::function<void()> before;
+  const std::function<void()> after;
+};
+
+// A copy-on-write view of a file with no access, which therefore does not count as committed memory. Returns
+// what mmap does.
+void* map_spare(int file, std::size_t size) noexcept;
+// Makes it writable and moves it over a mapping. Returns whether that worked.
+bool move_spare(void* spare, void* mapping, std::size_t size) noexcept;
 
 // While this lives, each child gets a copy-on-write view of a file in place of a shared mapping of it. The
 // file need not stay open. The destructor takes no lock, and must run before the memory is unmapped.

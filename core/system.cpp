@@ -61,16 +61,19 @@ Descriptor Descriptor::accept(const Descriptor& listener) {
       [&] { return ::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC); });
 }
 
+void free_pages(std::span<std::byte> pages, Backing backing) noexcept {
+  ::madvise(pages.data(), pages.size(), backing == Backing::anonymous ? MADV_DONTNEED : MADV_REMOVE);
+}
+
 Mapping::~Mapping() {
   private_after_fork_.reset();
   if (data_) ::munmap(data_, size_);
 }
 
-Mapping Mapping::anonymous(std::size_t size) {
-  const auto page = static_cast<std::size_t>(::getpagesize());
+Mapping Mapping::anonymous(std::size_t size, bool in_huge_pages) {
   const std::size_t slack = size >= kHugePage ? kHugePage : 0;
   Mapping mapping;
-  mapping.size_ = round_up(size, page);
+  mapping.size_ = round_up(size, page_size());
   void* start =
       ::mmap(nullptr, mapping.size_ + slack, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) throw_system_error(fmt::format("cannot allocate {} bytes", size));
@@ -81,18 +84,47 @@ Mapping Mapping::anonymous(std::size_t size) {
     if (lead != 0) ::munmap(start, lead);
     ::munmap(mapping.data_ + mapping.size_, slack - lead);
     // Advice only: without huge pages the memory is slower to touch, and no less correct.
-    ::madvise(mapping.data_, mapping.size_, MADV_HUGEPAGE);
+    ::madvise(mapping.data_, mapping.size_, in_huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
   }
   return mapping;
 }
 
 Mapping Mapping::shared(const Descriptor& file, std::size_t size) {
-  Mapping mapping = anonymous(size);
-  if (::mmap(mapping.data_, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file.get(), 0) ==
-      MAP_FAILED) {
-    throw_system_error(fmt::format("cannot map {} bytes of shared memory", size));
-  }
+  Mapping mapping = always_shared(file, size);
   mapping.private_after_fork_ = std::make_unique<PrivateAfterFork>(mapping.data_, mapping.size_, file.get());
+  return mapping;
+}
+
+Mapping Mapping::always_shared(const Descriptor& file, std::size_t size) {
+  return adopt(::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(), 0), size);
+}
+
+Mapping Mapping::copy_on_write(const Descriptor& file, std::size_t size, std::size_t offset) {
+  return adopt(::mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.get(),
+                      static_cast<off_t>(offset)),
+               size);
+}
+
+Mapping Mapping::spare(const Descriptor& file, std::size_t size) {
+  return adopt(map_spare(file.get(), size), size);
+}
+
+bool Mapping::replace_with(Mapping& spare) const noexcept {
+  if (!move_spare(spare.data_, data_, size_)) return false;
+  spare.data_ = nullptr;
+  return true;
+}
+
+Mapping Mapping::duplicate() const noexcept {
+  void* start = ::mremap(data_, 0, size_, MREMAP_MAYMOVE);
+  return start != MAP_FAILED ? adopt(start, size_) : Mapping();
+}
+
+Mapping Mapping::adopt(void* start, std::size_t size) {
+  if (start == MAP_FAILED) throw_system_error(fmt::format("cannot map {} bytes of shared memory", size));
+  Mapping mapping;
+  mapping.data_ = static_cast<std::byte*>(start);
+  mapping.size_ = round_up(size, page_size());
   return mapping;
 }
 

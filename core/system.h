@@ -1,9 +1,13 @@
 // Owners for what the kernel hands out, and its errors as exceptions.
 #pragma once
 
+#include <unistd.h>
+
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <typeinfo>
@@ -66,6 +70,13 @@ class Descriptor {
   State state_;
 };
 
+inline std::size_t page_size() noexcept { return static_cast<std::size_t>(::getpagesize()); }
+
+enum class Backing : std::uint8_t { anonymous, shared_file };
+
+// Gives whole pages back to the kernel. Their addresses stay valid. Those of a file go from every process.
+void free_pages(std::span<std::byte> pages, Backing backing) noexcept;
+
 class Mapping {
  public:
   static constexpr std::size_t kPage = 4096;
@@ -84,15 +95,28 @@ class Mapping {
   }
   ~Mapping();
 
-  // Both are writable, and placed so that huge pages can back them. A forked child's writes to either
-  // are its own.
-  static Mapping anonymous(std::size_t size);
+  // Both are writable. A forked child's writes to either are its own.
+  static Mapping anonymous(std::size_t size, bool in_huge_pages = true);
   static Mapping shared(const Descriptor& file, std::size_t size);
+  // As `shared`, but a fork changes nothing about it.
+  static Mapping always_shared(const Descriptor& file, std::size_t size);
+  // Shows the file's changes, except on the pages that were written through it.
+  static Mapping copy_on_write(const Descriptor& file, std::size_t size, std::size_t offset);
+  // One of those that is set aside for `replace_with`. Until then it costs only addresses.
+  static Mapping spare(const Descriptor& file, std::size_t size);
+
+  // Moves a spare to these addresses in one step, so that no other thread's write is lost. Returns whether
+  // that worked.
+  bool replace_with(Mapping& spare) const noexcept;
+  // The same shared pages at other addresses. Empty if that cannot be had.
+  Mapping duplicate() const noexcept;
 
   std::byte* data() const noexcept { return data_; }
   std::size_t size() const noexcept { return size_; }
 
  private:
+  static Mapping adopt(void* start, std::size_t size);
+
   std::byte* data_ = nullptr;
   std::size_t size_ = 0;
   std::unique_ptr<PrivateAfterFork> private_after_fork_;

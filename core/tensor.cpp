@@ -103,9 +103,21 @@ class SharedStorage final : public detail::Storage {
   bool can_be_given() const noexcept override { return false; }
   Storage* shared() const noexcept override { return original_.get(); }
   bool is_read_only() const noexcept override { return original_->is_read_only(); }
+  Buffer privately(const Buffer& part) override {
+    return original_->privately({part.data(), part.size(), original_, part.device()});
+  }
 
  private:
   const detail::Ref<Storage> original_;
+};
+
+// For an adopted owner that nothing else refers to.
+class OwnStorage final : public detail::Storage {
+ public:
+  explicit OwnStorage(Buffer adopted) noexcept : adopted_(std::move(adopted)) {}
+
+ private:
+  const Buffer adopted_;
 };
 
 }  // namespace
@@ -164,7 +176,7 @@ Tensor Tensor::view(Device device, const void* data, DType dtype, const Shape& s
 Tensor Tensor::filling(Buffer buffer, DType dtype, const Shape& shape) {
   const std::size_t needed = detail::byte_size(shape, dtype);
   if (needed != buffer.size()) refuse_memory(shape, needed, buffer.size());
-  return {std::move(buffer), dtype, shape};
+  return {Buffer(buffer.data(), needed, detail::make_ref<OwnStorage>(buffer)), dtype, shape};
 }
 
 Tensor Tensor::clone() const {

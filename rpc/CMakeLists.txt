@@ -2,6 +2,7 @@ tensorcall_layer(rpc
   SOURCES
     answer.cpp
     call.cpp
+    capture.cpp
     channel.cpp
     engine.cpp
     failure.cpp
@@ -21,6 +22,7 @@ tensorcall_layer(rpc
     references/estate.cpp
     references/holdings.cpp
     references/references.cpp
+    references/value_lock.cpp
     registry.cpp
     request.cpp
     retried_call.cpp

@@ -22,6 +22,13 @@ core::Time deadline_of(const serde::Preamble& preamble, core::Time coarse_now) n
   return core::after(std::chrono::microseconds(preamble.remaining_us), coarse_now + core::kCoarseLag);
 }
 
+Failure failure_to_send(const std::exception& error) {
+  const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
+  return {.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
+          .text = fmt::format("it ran, but its result cannot be sent: {}", error.what()),
+          .ran = true};
+}
+
 }  // namespace
 
 Answer::Serving::Serving(Answer& answer) noexcept { being_served = &answer; }
@@ -55,17 +62,45 @@ Duration Answer::time_left_on_this_thread() noexcept {
 }
 
 void Answer::reply(const Value& result, detail::Guard guard) noexcept {
-  if (!claim() || one_way_) return;
-  if (cancelled_.load(std::memory_order_relaxed))
-    return send(Failure{.kind = Failure::Kind::expired, .ran = true});
+  if (!claim_for_result()) return;
+  // A turn lasts until its handler's result is written.
+  if (function_->options.serial && being_served == this) guard = detail::Guard::sender;
   try {
     if (maker) maker->keep(core::without_views(result));
-    maker ? send(Value(), std::nullopt, guard) : send(result, function_->options.mode, guard);
+    Encoded encoded = maker ? encode(Value(), guard) : encode(result, guard);
+    send(encoded);
   } catch (const std::exception& error) {
-    const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
-    send(Failure{.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
-                 .text = fmt::format("it ran, but its result cannot be sent: {}", error.what()),
-                 .ran = true});
+    send(failure_to_send(error));
+  }
+}
+
+bool Answer::wants_result() const noexcept {
+  return !one_way_ && !maker && !cancelled_.load(std::memory_order_relaxed) && !lineage().forked();
+}
+
+Encoded Answer::encode(const Value& result, detail::Guard guard) const {
+  Engine& engine = link_->engine();
+  const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
+  const std::optional<Mode> mode = maker ? std::nullopt : function_->options.mode;
+  Encoded encoded;
+  serde::encode({&result, result.is_none() ? 0U : 1U}, {mode, engine.checksums(), &encoded.references},
+                encoded.preamble, encoded.frame);
+  keep_shared_gifts({&result, 1}, encoded.frame);
+  transport::check_outgoing(encoded.frame, link_->peer_intake());
+  const bool is_guarded = guard == detail::Guard::sender;
+  engine.stage(encoded.frame, is_guarded ? core::Staging::while_sender_waits : core::Staging::at_once);
+  if (!is_guarded && may_change(encoded.frame))
+    engine.capturer().capture_for(link_->send_allocator(), encoded.frame, {&result, 1});
+  return encoded;
+}
+
+void Answer::reply(Encoded& result) noexcept {
+  if (!claim_for_result()) return;
+  try {
+    transport::check_outgoing(result.frame, link_->peer_intake());
+    send(result);
+  } catch (const std::exception& error) {
+    send(failure_to_send(error));
   }
 }
 
@@ -85,9 +120,24 @@ Duration Answer::remaining() const noexcept {
 
 int Answer::caller() const noexcept { return link_->peer_rank(); }
 
-void Answer::on_wait() noexcept { link_->free_credit(swap(credit_, 0), nullptr); }
+void Answer::release_value() noexcept {
+  if (const auto lock = std::exchange(value_lock_, nullptr))
+    lock->release(has_waited_with_value_, link_->engine().scheduler());
+}
+
+bool Answer::is_fetch() const noexcept {
+  constexpr std::uint64_t kId = serde::function_id(detail::kFetch);
+  return function_id_ == kId;
+}
+
+void Answer::on_wait() noexcept {
+  link_->free_credit(swap(credit_, 0), nullptr);
+  has_waited_with_value_ = holds_value() && !is_fetch();
+  if (has_waited_with_value_) value_lock_->on_serial_wait(link_->engine().scheduler());
+}
 
 void Answer::on_handler_end() noexcept {
+  release_value();
   if (one_way_ || credit_.load(std::memory_order_relaxed) != 0)
     link_->free_credit(swap(credit_, 0), one_way_ ? this : nullptr);
 }
@@ -105,22 +155,26 @@ T Answer::swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
 // Whether this is the answer that counts.
 bool Answer::claim() noexcept { return !lineage().forked() && !swap(answered_, true); }
 
-void Answer::send(const Value& result, std::optional<Mode> mode, detail::Guard guard) {
-  Engine& engine = link_->engine();
-  serde::Preamble preamble{.kind = serde::Kind::reply, .id = id};
-  Frame frame;
+// Also returns false if the caller wants none.
+bool Answer::claim_for_result() noexcept {
+  if (!claim() || one_way_) return false;
+  if (!cancelled_.load(std::memory_order_relaxed)) return true;
+  send(Failure{.kind = Failure::Kind::expired, .ran = true});
+  return false;
+}
+
+void Answer::send(Encoded& result) {
+  // The value has been copied, so a slow reader holds up no serial function.
+  if (is_fetch()) release_value();
+  result.preamble.kind = serde::Kind::reply;
+  result.preamble.id = id;
   Cargo cargo;
-  {
-    const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
-    serde::encode({&result, result.is_none() ? 0U : 1U}, {mode, engine.checksums(), &cargo.listed}, preamble,
-                  frame);
+  if (!result.references.empty()) {
+    cargo.listed = std::move(result.references);
+    cargo.load(link_->engine().references(), nullptr, {}, result.preamble, result.frame);
+    transport::check_outgoing(result.frame, link_->peer_intake());
   }
-  if (!cargo.listed.empty()) cargo.load(engine.references(), nullptr, {}, preamble, frame);
-  keep_shared_gifts({&result, 1}, frame);
-  transport::check_outgoing(frame, link_->peer_intake());
-  const bool waits = guard == detail::Guard::sender || (function_->options.serial && being_served == this);
-  engine.stage(frame, waits ? core::Staging::while_sender_waits : core::Staging::at_once);
-  link_->answer(*this, preamble, frame, swap(credit_, 0), &cargo);
+  link_->answer(*this, result.preamble, result.frame, swap(credit_, 0), &cargo);
 }
 
 void Answer::send(const Failure& failure) noexcept {

@@ -8,6 +8,7 @@
 #include <tensorcall/served_call.h>
 
 #include "core/clock.h"
+#include "rpc/encoded.h"
 #include "rpc/failure.h"
 #include "rpc/ledger.h"
 #include "rpc/references/references.h"
@@ -45,6 +46,12 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   std::uint64_t function_id() const noexcept { return function_id_; }
 
   void reply(const Value& result, detail::Guard guard) noexcept override;
+  // The same in two steps, for a call that `wants_result`. The first copies what could change, takes no
+  // link's lock, and throws if the result cannot be sent.
+  bool wants_result() const noexcept;
+  Encoded encode(const Value& result, detail::Guard guard) const;
+  void reply(Encoded& result) noexcept;
+
   void fail(const std::exception_ptr& error) noexcept override { refuse(Failure::from(error)); }
   void refuse(const Failure& failure) noexcept;
 
@@ -53,6 +60,12 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   int caller() const noexcept override;
   // Relaxed: it stands for no other data.
   void cancel() noexcept { cancelled_.store(true, std::memory_order_relaxed); }
+
+  // These are for the thread that runs the handler. The lock is that of the call's subject.
+  void hold_value(std::shared_ptr<ValueLock> lock) noexcept { value_lock_ = std::move(lock); }
+  bool holds_value() const noexcept { return value_lock_ != nullptr; }
+  void release_value() noexcept;
+  bool is_fetch() const noexcept;
 
   void on_wait() noexcept override;
   void on_handler_end() noexcept;
@@ -68,7 +81,8 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   template <class T>
   T swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept;
   bool claim() noexcept;
-  void send(const Value& result, std::optional<Mode> mode, detail::Guard guard);
+  bool claim_for_result() noexcept;
+  void send(Encoded& result);
   void send(const Failure& failure) noexcept;
 
   const std::shared_ptr<Link> link_;
@@ -79,6 +93,8 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   std::atomic<std::uint64_t> credit_;
   std::atomic<bool> answered_{false};
   std::atomic<bool> cancelled_{false};
+  std::shared_ptr<ValueLock> value_lock_;
+  bool has_waited_with_value_ = false;
 };
 
 }  // namespace tensorcall::rpc

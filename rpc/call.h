@@ -55,6 +55,10 @@ struct Call : detail::PendingReply {
   std::uint64_t charge = 0;
   // A handler or continuation is blocked until the call ends.
   bool nested = false;
+  // Its caller leaves all of the request's memory alone for as long as it waits.
+  bool is_blocking = false;
+  // Its caller goes on at once, and may then change the request's memory.
+  bool may_change = false;
   // The connection has not handed the request back yet.
   bool held = false;
   // The request refers to memory that only the caller keeps alive or unchanged.

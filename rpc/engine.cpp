@@ -11,6 +11,13 @@ namespace tensorcall::rpc {
 using namespace std::chrono_literals;
 using detail::CallStyle;
 
+namespace {
+
+// A connection often takes this much at once, which spares the copy. More would be copied under its lock.
+constexpr std::uint64_t kWriteFirst = (std::uint64_t{1} << 20) + (std::uint64_t{64} << 10);
+
+}  // namespace
+
 Engine::Engine(const Options& options, Stage stage)
     : logger_(options),
       tracer_(options.trace.empty() ? nullptr : std::make_shared<core::Tracer>(options.trace, logger_)),
@@ -92,6 +99,8 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
   }
   keep_shared_gifts(arguments, call->frame);
+  if (style == CallStyle::async && may_change(call->frame))
+    capture(*call, arguments, options.retry.has_value());
   return submit(std::move(call), callee, std::move(references), style, options);
 }
 
@@ -100,7 +109,15 @@ Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& opti
   Encoded encoded;
   serde::encode(arguments, {options.mode, checksums_, &encoded.references}, encoded.preamble, encoded.frame);
   stage(encoded.frame, core::Staging::for_reuse);
+  capturer_.capture_for_reuse(encoded.frame, arguments);
   return encoded;
+}
+
+// A call that is about to be refused is not worth a copy.
+void Engine::capture(Call& call, std::span<const Value> arguments, bool may_retry) const {
+  if (may_retry) return capturer_.capture_for_reuse(call.frame, arguments);
+  call.may_change = call.frame.size() <= kWriteFirst || !call.link->would_accept(call);
+  if (!call.may_change) capturer_.capture_for(call.link->send_allocator(), call.frame, arguments);
 }
 
 detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::string_view function,
@@ -140,6 +157,7 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
 
   call->timeout = timeout;
   if (style == CallStyle::blocking) {
+    call->is_blocking = true;
     call->nested = scheduler_->owns_current_thread();
     if (options.timeout != kNoTimeout) call->timeout = std::min(timeout, Answer::time_left_on_this_thread());
   }
@@ -151,6 +169,8 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
   } else {
     call->link->call_async(*call);
   }
+  // After an interruption the call goes on, and so does its caller.
+  if (style == CallStyle::blocking && !call->ready()) call->abandon();
   return call;
 }
 
@@ -250,8 +270,7 @@ void Engine::beat() {
 
 void Engine::maintain() {
   for (const auto& link : open_links()) link->maintain();
-  // A training step may take a few seconds, and its buffers should still be there for the next one.
-  if (++maintenance_count_ % 5 == 0) pool_.trim();
+  if (++maintenance_count_ % core::Arena::kSecondsPerTrim == 0) pool_.trim();
   if (references_) references_->tick();
   trim_();
 }

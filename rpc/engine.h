@@ -17,18 +17,13 @@
 #include "core/device_parts.h"
 #include "core/logger.h"
 #include "core/timer.h"
+#include "rpc/capture.h"
+#include "rpc/encoded.h"
 #include "rpc/link.h"
 #include "rpc/registry.h"
 #include "rpc/scheduler.h"
 
 namespace tensorcall::rpc {
-
-// A call's arguments. The frame refers to their memory.
-struct Encoded {
-  serde::Preamble preamble;
-  Frame frame;
-  std::vector<Value> references;
-};
 
 class Engine : public std::enable_shared_from_this<Engine> {
  public:
@@ -66,7 +61,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Encodes a call and starts it.
   detail::Ref<detail::Pending> call(Callee callee, detail::CallStyle style, std::string_view function,
                                     std::span<const Value> arguments, const CallOptions& options);
-  // The same in two steps, so that many calls can share the first.
+  // The same in two steps, so that many calls can share the first, which copies what could change.
   Encoded encode(std::span<const Value> arguments, const CallOptions& options) const;
   detail::Ref<detail::Pending> call(Callee callee, detail::CallStyle style, std::string_view function,
                                     const Encoded& arguments, const CallOptions& options);
@@ -108,6 +103,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Scheduler& scheduler() const noexcept { return *scheduler_; }
   References& references() const noexcept { return *references_; }
   Registry& registry() noexcept { return registry_; }
+  Capturer& capturer() const noexcept { return capturer_; }
   core::BufferPool& pool() noexcept { return pool_; }
   const core::Logger& logger() const noexcept { return logger_; }
   // Null if the agent is not traced.
@@ -122,6 +118,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
  private:
   detail::Ref<Call> submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references,
                            detail::CallStyle style, const CallOptions& options) const;
+  void capture(Call& call, std::span<const Value> arguments, bool may_retry) const;
   void follow(Call& call, Value result) const;
   std::vector<std::shared_ptr<Link>> open_links();
   void advance_expiry(core::Time deadline) noexcept;
@@ -138,6 +135,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const bool checksums_;
   const Stage stage_;
   core::BufferPool pool_;
+  mutable Capturer capturer_{pool_};
   const Intake intake_;
   const Intake control_intake_;
   Registry registry_;

@@ -39,6 +39,8 @@ void Link::attach(std::unique_ptr<Connection> connection, const Terms& terms) no
     engine_->beat_for(terms.heartbeat_timeout);
     account_ = CreditAccount(terms.credit_bytes);
     receipts_ = ReplyReceipts(terms.credit_bytes);
+    send_allocator_ = connection->send_allocator();
+    has_send_allocator_.store(true, std::memory_order_release);
     channel_.emplace(engine_->poller(), weak_from_this(), std::move(connection));
     if (watchers_ != 0) channel_->disarm();
     if (control_.on_open) control_.on_open(*this);
@@ -68,6 +70,11 @@ void Link::maintain() noexcept {
     calls_.trim();
     unanswered_.trim();
   });
+}
+
+const Connection::Allocator& Link::send_allocator() const noexcept {
+  static const Connection::Allocator kNone;
+  return has_send_allocator_.load(std::memory_order_acquire) ? send_allocator_ : kNone;
 }
 
 void Link::unlock() noexcept {

@@ -75,6 +75,9 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // About once a second.
   void maintain() noexcept;
 
+  // For copies that are made for this link. It is empty until there is a connection, and it takes no lock.
+  const Connection::Allocator& send_allocator() const noexcept;
+
   // link_polling.cpp: who polls the connection.
 
   // Polls it on this thread for a while, then sleeps. Returns whether the result is ready.
@@ -93,6 +96,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Returns when the call is ready, or on a core::Interruption.
   void call(Call& call) noexcept;
   void call_async(Call& call) noexcept;
+  // Whether that would find room in the backlog just now.
+  bool would_accept(const Call& call) noexcept;
   // Returns when the caller's memory is no longer needed. Waits for room in the backlog for `patience`.
   void send(Call& call, Duration patience) noexcept;
   void end_borrow(Call& call) noexcept;
@@ -108,7 +113,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // link_serving.cpp: the peer's calls.
 
   const Intake& peer_intake() const noexcept { return peer_intake_; }
-  // Sends a reply or a failure, and returns when its memory is no longer needed. The cargo may be null.
+  // Sends a reply or a failure, and returns when its memory may change. The cargo may be null.
   void answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
               const Cargo* cargo) noexcept;
   void free_credit(std::uint64_t credit, const Answer* finished_one_way) noexcept;
@@ -193,6 +198,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void submit(Call& call, bool more = false);
   void dispatch(Call& call, Duration remaining, bool more = false);
   void drain_backlog();
+  void capture_unsent(Call& call);
+  void cancel_unsent(Call& call);
   void on_request_written(Call& call);
   void on_reply(const serde::Preamble& preamble, Frame& frame);
   void on_one_way_failure(const serde::Preamble& preamble, const Frame& frame);
@@ -247,6 +254,9 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   std::optional<Channel> channel_;
   // Written once, before any request arrives.
   Intake peer_intake_;
+  // Written once. Release and acquire: the flag publishes it.
+  Connection::Allocator send_allocator_;
+  std::atomic<bool> has_send_allocator_{false};
   std::uint64_t own_tag_ = 0;
   std::uint64_t peer_tag_ = 0;
   std::string close_reason_;

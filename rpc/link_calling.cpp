@@ -20,11 +20,12 @@ using serde::Kind;
 constexpr std::uint64_t kCopyRatherThanWait = std::uint64_t{256} << 10;
 constexpr std::size_t kMaxOneWayNames = 1024;
 
-// The caller of a one-way send cannot tell when it has left, so even memory that the message owns must not
-// be read after the send returns, unless it is given or shared. What is on a GPU has been staged.
+// The caller of a one-way send cannot tell when it has left, so even memory that it has promised to leave
+// alone must not be read after the send returns. What is on a GPU has been staged, unless the caller waits.
 bool is_borrowed(const Buffer& buffer, const Call& call) noexcept {
-  return buffer.is_view() || (call.is_one_way() && buffer.size() != 0 && buffer.device().is_cpu() &&
-                              !buffer.storage()->offered() && !buffer.is_shared());
+  if (!buffer.device().is_cpu()) return call.is_blocking;
+  if (buffer.is_view() || (call.is_blocking && may_change(buffer))) return true;
+  return call.is_one_way() && buffer.size() != 0 && !buffer.storage()->offered() && !buffer.is_shared();
 }
 
 std::uint64_t bytes_on_host(const Frame& frame) noexcept {
@@ -82,13 +83,29 @@ void Link::call(Call& call) noexcept {
 void Link::call_async(Call& call) noexcept {
   locked([&] {
     count_call(call);
-    if (has_room_for(call)) return submit(call, may_put_off());
+    if (has_room_for(call)) {
+      submit(call, may_put_off());
+      return capture_unsent(call);
+    }
     fail<OverloadedError>(
         Ref<Call>::to(call),
         fmt::format("was not sent: {} bytes are waiting for that peer already. Wait for earlier "
                     "calls, or raise backlog_bytes",
                     backlog_bytes_));
   });
+}
+
+bool Link::would_accept(const Call& call) noexcept {
+  bool has_room = false;
+  locked([&] { has_room = has_room_for(call); });
+  return has_room;
+}
+
+// The caller still holds the arguments, so this runs no deleter.
+void Link::capture_unsent(Call& call) {
+  if (!call.may_change || call.ready()) return;
+  if (call.held) return (*channel_)->detach(call.id);
+  if (call.id == 0) engine_->capturer().capture_for(send_allocator_, call.frame, {});
 }
 
 void Link::send(Call& call, Duration patience) noexcept {
@@ -131,6 +148,8 @@ void Link::end_borrow(Call& call) noexcept {
   locked([&] {
     if (call.ready() || !std::exchange(call.borrows, false)) return;
     if (call.held) return (*channel_)->detach(call.id);
+    // Staging takes this thread's streams, and may take long.
+    if (call.is_blocking && core::has_device_parts(call.frame)) return cancel_unsent(call);
     Frame& replaced = aftermath().frames.emplace_back();
     for (Frame::Part& part : call.frame.parts) {
       if (!is_borrowed(part.buffer, call)) continue;
@@ -144,15 +163,7 @@ bool Link::cancel(Call& call) noexcept {
   locked([&] {
     was_open = !call.ready();
     if (!was_open) return;
-    if (call.id == 0) {
-      fail<CancelledError>(Ref<Call>::to(call), "was cancelled, and was not sent");
-      // A task may be cancelling many, from either end.
-      const auto is_it = [&](const Ref<Call>& each) { return each.get() == &call; };
-      backlog_.erase(is_it(backlog_.back()) ? backlog_.end() - 1
-                                            : std::find_if(backlog_.begin(), backlog_.end(), is_it));
-      backlog_bytes_ -= call.charge;
-      return drain_backlog();
-    }
+    if (call.id == 0) return cancel_unsent(call);
     const bool withdrawn = withdraw(call);
     fail<CancelledError>(
         take_call(call.id),
@@ -160,6 +171,16 @@ bool Link::cancel(Call& call) noexcept {
     if (!withdrawn) notify(Kind::cancellation, call.id);
   });
   return was_open;
+}
+
+void Link::cancel_unsent(Call& call) {
+  fail<CancelledError>(Ref<Call>::to(call), "was cancelled, and was not sent");
+  // A task may be cancelling many, from either end.
+  const auto is_it = [&](const Ref<Call>& each) { return each.get() == &call; };
+  backlog_.erase(is_it(backlog_.back()) ? backlog_.end() - 1
+                                        : std::find_if(backlog_.begin(), backlog_.end(), is_it));
+  backlog_bytes_ -= call.charge;
+  drain_backlog();
 }
 
 core::Time Link::expire(core::Time now) noexcept {

@@ -1,5 +1,7 @@
 // The callee's half of a link: requests in, and answers and credit out.
 
+#include <algorithm>
+
 #include "rpc/engine.h"
 #include "rpc/link.h"
 
@@ -9,6 +11,9 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
                   const Cargo* cargo) noexcept {
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;
+  const bool borrows = std::any_of(frame.parts.begin(), frame.parts.end(), [](const Frame::Part& part) {
+    return part.buffer.is_view() || may_change(part.buffer) || core::is_on_device(part);
+  });
   locked([&] {
     const Answer* awaited = unanswered_.take(preamble.id);
     const std::size_t buffers = frame.buffer_count();
@@ -32,7 +37,7 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
   // Writing needs no other handler, so holding the place cannot deadlock.
   const Scheduler::StillRunning running;
   wait_while_writing(*written);
-  if (written->ready()) return;
+  if (written->ready() || !borrows) return;
   locked([&] {
     if (channel_) (*channel_)->detach(ticket);
   });
@@ -92,6 +97,7 @@ bool Link::pause(Request& request) noexcept {
   locked([&] {
     if (closed() || request.answer().is_one_way() || !replies_.is_paused(request.answer().function_id()))
       return;
+    request.answer().release_value();
     paused_.push(std::make_unique<Request>(std::move(request)));
     is_paused = true;
   });

@@ -64,14 +64,23 @@ bool Request::shed() noexcept {
   return true;
 }
 
-// Moves from the request and returns true if its subject has no value yet. Waiting takes no thread.
+// Moves from the request and returns true if its subject has no value yet, or is in other use. Waiting takes
+// no thread.
 bool Request::awaits_subject() {
   if (cargo_->subject.is_none()) return false;
   References& references = answer_->link().engine().references();
   const ReferenceId id = detail::ReferenceBody::in(cargo_->subject).id;
-  if (references.outcome(id)) return false;
+  if (const std::optional<Outcome> outcome = references.outcome(id)) return awaits_value_lock(outcome->lock);
   references.when_settled(id, std::make_unique<Request>(std::move(*this)));
   return true;
+}
+
+bool Request::awaits_value_lock(std::shared_ptr<ValueLock> lock) {
+  const bool is_serial = function_ != nullptr && function_->options.serial;
+  if (!lock || answer_->holds_value() || !(is_serial || answer_->is_fetch())) return false;
+  answer_->hold_value(lock);
+  return !lock->acquire(is_serial ? ValueLock::Use::serial : ValueLock::Use::fetch,
+                        [this] { return std::make_unique<Request>(std::move(*this)); });
 }
 
 void Request::serve() {

@@ -28,6 +28,7 @@ class Request final : public Task {
 
  private:
   bool awaits_subject();
+  bool awaits_value_lock(std::shared_ptr<ValueLock> lock);
   void serve();
   [[gnu::cold]] void trace_queue(core::Tracer& tracer) const noexcept;
   void end() noexcept;

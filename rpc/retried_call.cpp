@@ -47,13 +47,14 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
   timeout = encoded.timeout;
   deadline = core::after(timeout);
   nested = encoded.nested;
+  is_blocking = encoded.is_blocking;
 }
 
 void RetriedCall::abandon() noexcept {
   if (lineage().forked()) return;
   const Lock lock(mutex_);
   for (auto& [buffer, continues] : request_.frame.parts) {
-    if (buffer.is_view()) buffer = Buffer::copy_of(buffer.bytes());
+    if (buffer.is_view() || rpc::may_change(buffer)) buffer = Buffer::copy_of(buffer.bytes());
   }
   if (attempt_) attempt_->abandon();
 }
@@ -81,6 +82,7 @@ void RetriedCall::attempt() {
   next->cargo = cargo;
   next->timeout = is_first ? timeout : left;
   next->nested = nested;
+  next->is_blocking = is_blocking;
   next->link->call_async(*next);
   lock.unlock();
   next->on_end(detail::make_task([self = Ref<RetriedCall>::to(*this)] { self->on_attempt_end(); }));

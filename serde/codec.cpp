@@ -41,6 +41,14 @@ void land(Frame& frame) {
     detail::Ref<core::Arriving>::to(*arriving)->land(frame);
 }
 
+// The archive is the rest of the head, or else the first buffer.
+Value decode_archive(ByteSpan stream, const Frame::Parts& parts, bool checksums, const Limits& limits) {
+  if (parts.empty() || std::any_of(parts.begin(), parts.end(), core::is_on_device))
+    refuse("a tensor zip message is not one archive in host memory");
+  if (!stream.empty()) return decode_tensor_zip(stream, parts, checksums, limits);
+  return decode_tensor_zip(parts[0].buffer.bytes(), std::span(parts).subspan(1), checksums, limits);
+}
+
 void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values,
                  std::span<const Value> references) {
   const bool checksums = (preamble.flags & Preamble::kChecksums) != 0;
@@ -55,8 +63,7 @@ void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, d
       if (!frame.parts.empty()) values.emplace_back(Bytes(std::exchange(frame.parts[0].buffer, {})));
       return;
     case Mode::tensor_zip:
-      if (!stream.empty() || frame.parts.size() != 1) refuse("a tensor zip message is not one archive");
-      return values.push_back(decode_tensor_zip(std::exchange(frame.parts[0].buffer, {}), checksums, limits));
+      return values.push_back(decode_archive(stream, std::exchange(frame.parts, {}), checksums, limits));
     case Mode::pickle:
       return decode_pickle(stream, frame, limits, values, references);
   }

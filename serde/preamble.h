@@ -14,7 +14,7 @@ namespace tensorcall::serde {
 
 static_assert(std::endian::native == std::endian::little, "the wire format is written as it lies in memory");
 
-inline constexpr std::uint8_t kWireVersion = 2;
+inline constexpr std::uint8_t kWireVersion = 3;
 
 enum class Kind : std::uint8_t {
   request = 0,

@@ -1,7 +1,9 @@
-// The body of a message in tensor zip mode: the archive that torch.save would write, as one buffer.
+// The body of a message in tensor zip mode: the archive that torch.save would write. Its large
+// tensors travel as buffers of their own, so that the receiver can keep one without the others.
 #pragma once
 
-#include <tensorcall/buffer.h>
+#include <span>
+
 #include <tensorcall/frame.h>
 #include <tensorcall/limits.h>
 #include <tensorcall/value.h>
@@ -11,8 +13,9 @@ namespace tensorcall::serde {
 // Appends parts that refer to the tensors' memory. The value must have passed `check_mode`.
 void encode_tensor_zip(const Value& value, bool checksums, Frame& frame);
 
-// The tensors are slices of the archive. Throws SerializationError, or UsageError or TypeError for a tensor
-// that is wrongly described.
-Value decode_tensor_zip(const Buffer& archive, bool checksums, const Limits& limits);
+// No tensor refers to the archive itself. Throws SerializationError, or UsageError or
+// TypeError for a tensor that is wrongly described.
+Value decode_tensor_zip(std::span<const std::byte> archive, std::span<const Frame::Part> apart,
+                        bool checksums, const Limits& limits);
 
 }  // namespace tensorcall::serde

@@ -14,7 +14,7 @@ namespace {
 
 using Name = Symbol::Name;
 
-constexpr std::string_view kTensorFolder = "data/";
+constexpr std::string_view kTensorFolder = ZipReader::kTensorFolder;
 // As many as torch.save writes that are not tensors.
 constexpr std::size_t kOtherRecords = 6;
 
@@ -60,9 +60,8 @@ bool match_dims(Cursor& input, Shape& dims) {
 // Reads data.pkl.
 class IndexReader final : public PickleReader {
  public:
-  IndexReader(ByteSpan stream, const Limits& limits, const Buffer& archive, ZipReader& zip,
-              std::uint8_t traits)
-      : PickleReader(stream, limits), archive_(archive), zip_(zip), traits_(traits) {}
+  IndexReader(ByteSpan stream, const Limits& limits, ZipReader& zip, std::uint8_t traits)
+      : PickleReader(stream, limits), zip_(zip), traits_(traits) {}
 
  private:
   Symbol find_global(std::string_view module, std::string_view name) override {
@@ -142,7 +141,7 @@ class IndexReader final : public PickleReader {
       refuse("the archive has a record of {} bytes for {} elements of {}", record.data.size(), count,
              to_string(dtype));
     }
-    return aligned(record);
+    return record.apart != nullptr ? *record.apart : copy_of(record);
   }
 
   const ZipReader::Record& find_record(std::string_view key) {
@@ -154,18 +153,14 @@ class IndexReader final : public PickleReader {
     return *record;
   }
 
-  // Other zip writers do not align records. Those are copied, once, so that ties hold.
-  Buffer aligned(const ZipReader::Record& record) {
-    if (reinterpret_cast<std::uintptr_t>(record.data.data()) % Buffer::kAlignment == 0) {
-      return archive_.slice(record.data.data() - archive_.data(), record.data.size());
-    }
+  // Once for each record, so that ties hold.
+  Buffer copy_of(const ZipReader::Record& record) {
     copies_.resize(zip_.records().size());
     Buffer& copy = copies_[&record - zip_.records().data()];
     if (copy.storage() == nullptr) copy = Buffer::copy_of(record.data);
     return copy;
   }
 
-  const Buffer& archive_;
   ZipReader& zip_;
   const std::uint8_t traits_;
   std::vector<Buffer> copies_;
@@ -173,8 +168,9 @@ class IndexReader final : public PickleReader {
 
 }  // namespace
 
-Value decode_tensor_zip(const Buffer& archive, bool checksums, const Limits& limits) {
-  ZipReader zip(archive.bytes(), limits, kOtherRecords);
+Value decode_tensor_zip(ByteSpan archive, std::span<const Frame::Part> apart, bool checksums,
+                        const Limits& limits) {
+  ZipReader zip(archive, limits, kOtherRecords, apart);
   std::uint64_t tensors = 0;
   std::uint8_t traits = 0;
   for (const ZipReader::Record& record : zip.records()) {
@@ -190,7 +186,7 @@ Value decode_tensor_zip(const Buffer& archive, bool checksums, const Limits& lim
   if (record == nullptr) refuse("the zip archive has no data.pkl");
   check_limit(record->data.size(), limits.max_metadata_bytes, "max_metadata_bytes");
   const Buffer index = Buffer::copy_of(record->data);
-  return IndexReader(index.bytes(), limits, archive, zip, traits).load();
+  return IndexReader(index.bytes(), limits, zip, traits).load();
 }
 
 }  // namespace tensorcall::serde

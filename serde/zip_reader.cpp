@@ -6,10 +6,15 @@
 #include "serde/zip_directory.h"
 
 namespace tensorcall::serde {
-ZipReader::ZipReader(ByteSpan archive, const Limits& limits, std::size_t extra_records) {
-  const zip::End64 end = zip::read_end(archive);
+
+// The headers count offsets in the whole archive, with the data that is apart.
+ZipReader::ZipReader(ByteSpan archive, const Limits& limits, std::size_t extra_records,
+                     std::span<const Frame::Part> apart) {
+  std::uint64_t all_apart = 0;
+  for (const Frame::Part& part : apart) all_apart += part.buffer.size();
+  const zip::End64 end = zip::read_end(archive, all_apart);
   const std::uint64_t count = end.count;
-  const ByteSpan directory = zip::range(archive, end.directory_offset, end.directory_size);
+  const ByteSpan directory = zip::range(archive, end.directory_offset - all_apart, end.directory_size);
   check_limit(directory.size(), limits.max_metadata_bytes, "max_metadata_bytes");
   if (count > directory.size() / sizeof(zip::DirectoryEntry))
     refuse("the zip archive lacks records that it counts");
@@ -17,10 +22,11 @@ ZipReader::ZipReader(ByteSpan archive, const Limits& limits, std::size_t extra_r
   directory_ = Buffer::copy_of(directory);
   records_.reserve(count);
 
-  const ByteSpan contents = archive.first(end.directory_offset);
+  const ByteSpan contents = archive.first(end.directory_offset - all_apart);
   Cursor input(directory_.bytes());
   std::string_view folder;
   std::uint64_t used = 0;
+  std::uint64_t skipped = 0;
   while (records_.size() != count) {
     const zip::Entry entry = zip::read_entry(input);
     if (entry.method != zip::kStored || entry.encrypted || entry.stored_size != entry.size)
@@ -30,13 +36,22 @@ ZipReader::ZipReader(ByteSpan archive, const Limits& limits, std::size_t extra_r
       refuse("the zip archive's records are not in one folder");
     // Records that overlapped could make a small archive cost any amount of checking or copying.
     if (entry.header_offset < used) refuse("the zip archive's records overlap or are out of order");
-    const auto header = zip::header_at<zip::LocalHeader>(contents, entry.header_offset);
+    const auto header = zip::header_at<zip::LocalHeader>(contents, entry.header_offset - skipped);
     const std::uint64_t start =
         entry.header_offset + sizeof header + header.record.name_size + header.record.extra_size;
-    records_.push_back(
-        {entry.path.substr(folder.size()), zip::range(contents, start, entry.size), entry.crc});
     used = start + entry.size;
+    const std::string_view name = entry.path.substr(folder.size());
+    if (apart.empty() || entry.size < zip::kSmallestApart || !name.starts_with(kTensorFolder)) {
+      records_.push_back({name, zip::range(contents, start - skipped, entry.size), entry.crc, nullptr});
+      continue;
+    }
+    const Buffer& data = apart.front().buffer;
+    if (data.size() != entry.size) refuse("the zip archive has a record that differs from its buffer");
+    records_.push_back({name, data.bytes(), entry.crc, &data});
+    skipped += entry.size;
+    apart = apart.subspan(1);
   }
+  if (!apart.empty()) refuse("the message has a buffer that is no record of its zip archive");
 }
 
 const ZipReader::Record* ZipReader::find(std::string_view name) {

@@ -21,13 +21,19 @@ class ZipReader {
   struct Record {
     // Without the archive's one top folder.
     std::string_view name;
-    // In the archive, where it may change.
+    // Where it has arrived, and may change.
     ByteSpan data;
     std::uint32_t crc;
+    // Null if it lies in the archive.
+    const Buffer* apart;
   };
 
-  // The archive must outlive this. It may hold `extra_records` beyond the limit on tensors.
-  ZipReader(ByteSpan archive, const Limits& limits, std::size_t extra_records);
+  static constexpr std::string_view kTensorFolder = "data/";
+
+  // The archive and the parts must outlive this. It may hold `extra_records` beyond the limit on tensors.
+  // Unless `apart` is empty, it has the data of all the large tensors, which the archive lacks.
+  ZipReader(ByteSpan archive, const Limits& limits, std::size_t extra_records,
+            std::span<const Frame::Part> apart = {});
 
   std::span<const Record> records() const noexcept { return records_; }
   // Returns null if there is none. Fastest when records are asked for in the archive's order.

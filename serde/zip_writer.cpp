@@ -25,9 +25,10 @@ ZipWriter::ZipWriter(bool checksums, std::size_t records) : checksums_(checksums
 }
 
 void ZipWriter::add(std::string_view name, const Buffer& data) {
+  ++tensors_;
   if (data.size() <= kShortRecord) return add_copy(name, data.bytes());
   add_headers(name, data.bytes());
-  insertions_.push_back({own_.size(), data});
+  data.size() < zip::kSmallestApart ? insertions_.push_back({own_.size(), data}) : apart_.push_back(data);
   inserted_bytes_ += data.size();
 }
 
@@ -46,10 +47,16 @@ void ZipWriter::add_headers(std::string_view name, ByteSpan data) {
 void ZipWriter::finish(Frame& frame) {
   zip::put_end(directory_, count_, offset());
   put_bytes(own_, directory_);
+  frame.parts.reserve(frame.parts.size() + 2 * insertions_.size() + 1 + apart_.size());
+  !apart_.empty() && apart_.size() == tensors_ ? put_bytes(frame.head, own_) : add_as_parts(frame);
+  for (Buffer& data : apart_) frame.parts.push_back({std::move(data)});
+}
+
+void ZipWriter::add_as_parts(Frame& frame) {
   const auto bytes = std::make_shared<ByteVector>(std::move(own_));
   const Buffer own = Buffer::adopt(bytes->data(), bytes->size(), bytes);
+  own.storage()->mark_stable();
 
-  frame.parts.reserve(frame.parts.size() + 2 * insertions_.size() + 1);
   std::size_t done = 0;
   const auto add_own = [&](std::size_t end) {
     frame.parts.push_back({own.slice(done, end - done), done != 0});

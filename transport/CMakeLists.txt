@@ -25,14 +25,19 @@ tensorcall_layer(transport
     cuda/watcher.cpp
     cuda/wire.cpp
     self/self_connection.cpp
+    shm/exporter.cpp
+    shm/gift_slab.cpp
+    shm/importer.cpp
     shm/placement.cpp
+    shm/receive_arena.cpp
     shm/ring.cpp
+    shm/send_arena.cpp
     shm/shared_file.cpp
+    shm/shared_memory.cpp
     shm/shm_connection.cpp
     shm/shm_transport.cpp
     shm/side_channel.cpp
     shm/slab.cpp
-    shm/slab_directory.cpp
     shm/slab_pool.cpp
     stream/frame_reader.cpp
     stream/frame_writer.cpp

@@ -90,6 +90,9 @@ class AgentStats:
     running_handlers: int
     waiting_handlers: int
     """In the library, as for a nested call."""
+    held_bytes: int
+    """The host memory of received tensors that are still alive, and of copies that wait to be sent. Those
+    under 16 KiB come from the heap, and are not counted."""
     host_pool_bytes: int
     """Memory that is kept for the next tensors to arrive in."""
     shared_pool_bytes: int

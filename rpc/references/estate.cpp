@@ -77,6 +77,7 @@ Estate::Entries::iterator Estate::find_or_add(const ReferenceId& id) {
 
 void Estate::settle(Entry& entry, Outcome outcome) {
   if (entry.outcome) return effects.freed.push_back(std::move(outcome.value));
+  if (!outcome.failure) outcome.lock = std::make_shared<ValueLock>();
   entry.outcome = std::move(outcome);
   for (auto& task : std::exchange(entry.waiting, {})) effects.due.push_back(std::move(task));
 }

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "rpc/references/claims.h"
+#include "rpc/references/value_lock.h"
 #include "rpc/task_queue.h"
 
 namespace tensorcall::rpc {
@@ -24,6 +25,8 @@ inline constexpr int kTicksOfGrace = 2;
 struct Outcome {
   Value value;
   std::shared_ptr<const Failure> failure;
+  // Set with the value, as it is settled.
+  std::shared_ptr<ValueLock> lock;
 };
 
 class Estate {

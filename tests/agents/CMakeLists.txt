@@ -10,6 +10,7 @@ tensorcall_test(agents
   SOURCES calls_test.cpp collectives_test.cpp flow_test.cpp futures_test.cpp joining_test.cpp
           processes_test.cpp references_test.cpp share_test.cpp shutdown_test.cpp stats_test.cpp streak_test.cpp
   LINKS agents_support)
+tensorcall_test(capture SOURCES capture_test.cpp LINKS agents_support)
 tensorcall_test(faults SOURCES elastic_test.cpp endings_test.cpp faults_test.cpp LINKS agents_support)
 tensorcall_test(handshake SOURCES handshake_test.cpp LINKS tensorcall_agents)
 tensorcall_test(huge SOURCES huge_test.cpp LINKS agents_support)

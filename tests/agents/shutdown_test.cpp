@@ -25,7 +25,10 @@ bool is_waiting(const std::future<void>& future) {
 Tensor on_release(std::function<void()> action) {
   static const std::array<float, 10000> kZeros{};
   const std::shared_ptr<const void> owner(kZeros.data(), [action](const void*) { action(); });
-  return {Buffer::adopt(kZeros.data(), sizeof kZeros, owner), DType::float32, {kZeros.size()}};
+  const Buffer memory = Buffer::adopt(kZeros.data(), sizeof kZeros, owner);
+  // So that a call keeps this, and no copy.
+  memory.storage()->mark_stable();
+  return {memory, DType::float32, {kZeros.size()}};
 }
 
 TEST_P(Shutdown, ServesUntilEveryRankIsThere) {

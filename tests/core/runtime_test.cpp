@@ -1,4 +1,4 @@
-// What the transports stand on: the buffer pool, the event loop, timers and the streaming copy.
+// What the transports stand on: the event loop, timers and the streaming copy.
 #include <netinet/in.h>
 #include <sys/eventfd.h>
 
@@ -9,64 +9,16 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "core/buffer_pool.h"
 #include "core/copy.h"
 #include "core/copy_crew.h"
 #include "core/event_loop.h"
+#include "core/system.h"
 #include "core/timer.h"
 
 namespace tensorcall::core {
 namespace {
 
 using namespace std::chrono_literals;
-
-constexpr std::size_t kBlock = std::size_t{128} << 10;
-
-TEST(BufferPool, SizeClassesWasteAtMostAQuarter) {
-  for (std::size_t size = 16384; size < std::size_t{1} << 40; size += size / 7 + 1) {
-    EXPECT_GE(size_class(size), size);
-    EXPECT_LE(size_class(size), size + size / 4);
-    EXPECT_EQ(size_class(size_class(size)), size_class(size));
-  }
-}
-
-TEST(BufferPool, GivesAlignedMemoryThatOutlivesIt) {
-  for (const std::size_t size : {std::size_t{0}, std::size_t{100}, kBlock + 1, Mapping::kHugePage + 1}) {
-    const Buffer buffer = BufferPool().allocate(size);
-    EXPECT_EQ(buffer.size(), size);
-    EXPECT_EQ(reinterpret_cast<std::uintptr_t>(buffer.data()) % Buffer::kAlignment, 0);
-    std::memset(buffer.data(), 1, size);
-  }
-}
-
-TEST(BufferPool, ReusesABlockOnlyOnceItsLastSliceIsGone) {
-  BufferPool pool;
-  Buffer slice = pool.allocate(kBlock).slice(0, 1);
-  const std::byte* block = slice.data();
-  EXPECT_NE(pool.allocate(kBlock).data(), block);
-  slice = {};
-  EXPECT_EQ(pool.idle_bytes(), 2 * kBlock);
-  EXPECT_EQ(pool.allocate(kBlock - 1).data(), block);
-}
-
-TEST(BufferPool, FreesWhatLayIdleBetweenTwoTrims) {
-  BufferPool pool;
-  pool.allocate(kBlock);
-  pool.allocate(2 * kBlock);
-  pool.trim();
-  EXPECT_EQ(pool.idle_bytes(), 3 * kBlock);
-  pool.allocate(kBlock);
-  pool.trim();
-  EXPECT_EQ(pool.idle_bytes(), kBlock);
-}
-
-TEST(BufferPool, KeepsNothingOnceClosed) {
-  BufferPool pool;
-  pool.allocate(kBlock);
-  pool.close();
-  pool.allocate(kBlock);
-  EXPECT_EQ(pool.idle_bytes(), 0);
-}
 
 TEST(CopyAroundCache, CopiesExactlyAtEveryAlignment) {
   constexpr std::size_t kRoom = 40'000;

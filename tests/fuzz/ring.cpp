@@ -95,7 +95,7 @@ class Session {
             "sockets can be made");
     peer_.emplace(Descriptor(ends[0]));
     own_.emplace(transport::SideChannel(Descriptor(ends[1])), std::move(memory_), 0,
-                 std::make_shared<transport::SlabPools>());
+                 std::make_shared<transport::SharedMemory>());
     // AddressSanitizer knows no bounds within a mapping. After each ring's records lies either the other's
     // salt, which has been read by now, or a spare page.
     for (const Ring* next : {rings_ + 1, rings_ + 2}) ASAN_POISON_MEMORY_REGION(next, kGuard);

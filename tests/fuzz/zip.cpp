@@ -14,6 +14,7 @@
 #include "serde/tensor_zip.h"
 #include "serde/torch_symbols.h"
 #include "serde/zip_directory.h"
+#include "serde/zip_format.h"
 #include "serde/zip_headers.h"
 #include "serde/zip_reader.h"
 #include "serde/zip_writer.h"
@@ -56,14 +57,19 @@ Buffer pack(std::string_view records) {
   return delivered(frame).parts[0].buffer;
 }
 
+// Alone, and with the data of one large tensor apart.
 void read_message(const Buffer& archive, bool checksums) {
-  Value value;
-  try {
-    value = serde::decode_tensor_zip(archive, checksums, kLimits);
-  } catch (const Error&) {
-    return;
+  static const Buffer kApart = exact_buffer(serde::zip::kSmallestApart);
+  const Frame::Parts parts = {{kApart}};
+  for (const std::size_t count : {0, 1}) {
+    Value value;
+    try {
+      value = serde::decode_tensor_zip(archive.bytes(), {parts.data(), count}, checksums, kLimits);
+    } catch (const Error&) {
+      continue;
+    }
+    require_sound({&value, 1});
   }
-  require_sound({&value, 1});
 }
 
 void read_file(const Buffer& archive, bool map) {

@@ -49,6 +49,15 @@ void expect_huge_then_small(const Value& value) {
   EXPECT_EQ(Value(tensors.at(1)), Value(counting({100})));
 }
 
+// Like `delivered`, but the last part is not copied.
+Frame as_received(Frame frame) {
+  const Frame::Part huge = frame.parts.back();
+  frame.parts.pop_back();
+  frame = delivered(frame);
+  frame.parts.push_back(huge);
+  return frame;
+}
+
 Value many_tensors() {
   std::vector<Value> tensors;
   tensors.reserve(kManyTensors);
@@ -169,7 +178,12 @@ class PythonAbove4GiB : public Python {
 };
 
 TEST_F(PythonAbove4GiB, ReadsOurZip) {
-  save(encoded({huge_then_small()}));
+  const Frame sent = encoded({huge_then_small()});
+  expect_huge_then_small(decoded(as_received(sent)).at(0));
+  Frame whole{.head = sent.head};
+  for (const Buffer& piece : whole_archive(as_received(sent)))
+    whole.parts.push_back({piece, !whole.parts.empty()});
+  save(whole);
   run("check_huge_zip");
   expect_huge_then_small(load_zip(false));
 }

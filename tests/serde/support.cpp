@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "serde/byte_io.h"
+#include "serde/zip_format.h"
 
 namespace tensorcall {
 
@@ -58,9 +59,33 @@ std::string stream_of(const Frame& frame) {
   return std::string(chars_of(frame.head).substr(sizeof(Preamble)));
 }
 
+// A record's header comes before its data, and all sizes but those of ZIP64 are in it.
+std::vector<Buffer> whole_archive(const Frame& frame) {
+  const Frame::Part* apart = frame.parts.begin();
+  const Buffer archive =
+      frame.head.size() != sizeof(Preamble) ? Buffer::copy_of(bytes_of(stream_of(frame))) : apart++->buffer;
+  std::vector<Buffer> pieces;
+  std::size_t offset = 0;
+  while (apart != frame.parts.end()) {
+    const zip::RecordFields record = Cursor(archive.bytes().subspan(offset)).read<zip::LocalHeader>().record;
+    const Buffer header =
+        archive.slice(offset, sizeof(zip::LocalHeader) + record.name_size + record.extra_size);
+    const bool is_apart = record.size >= zip::kSmallestApart &&
+                          chars_of(header.bytes()).find("/data/") != std::string_view::npos;
+    offset += header.size();
+    pieces.push_back(header);
+    pieces.push_back(is_apart ? apart++->buffer
+                              : archive.slice(std::exchange(offset, offset + record.size), record.size));
+  }
+  pieces.push_back(archive.slice(offset, archive.size() - offset));
+  return pieces;
+}
+
 std::string archive_of(const Value& value, bool checksums) {
-  return std::string(
-      chars_of(delivered(encoded({value}, {Mode::tensor_zip, checksums})).parts[0].buffer.bytes()));
+  std::string archive;
+  for (const Buffer& piece : whole_archive(delivered(encoded({value}, {Mode::tensor_zip, checksums}))))
+    archive += chars_of(piece.bytes());
+  return archive;
 }
 
 Tensor counting(const Shape& shape, DType dtype, std::size_t first) {

@@ -37,6 +37,8 @@ Frame frame_of(Mode mode, std::string_view head, const std::vector<Buffer>& part
 // The head after the preamble.
 std::string stream_of(const Frame& frame);
 // A copy of the tensor zip of a value.
+// The pieces of the whole archive, in order, of a frame as it arrives.
+std::vector<Buffer> whole_archive(const Frame& frame);
 std::string archive_of(const Value& value, bool checksums = false);
 
 inline Arguments unpickled(std::string_view stream, const Limits& limits = {}) {

@@ -100,11 +100,12 @@ TEST_P(TensorTransfer, TiesAreFoundAmongManyTensors) {
   }
 }
 
-TEST_P(TensorTransfer, TensorsAreAlignedAndLieInTheReceivedBuffers) {
+TEST_P(TensorTransfer, TensorsAreAlignedAndLargeOnesLieInTheReceivedBuffers) {
   const Frame frame =
-      delivered(frame_for({counting({3}, DType::uint8), base_, counting({1001}, DType::int16)}));
+      delivered(frame_for({counting({3}, DType::uint8), base_, counting({10'001}, DType::int16)}));
   for (const Tensor& tensor : decoded(frame).at(0).as<Tensors>()) {
     EXPECT_EQ(reinterpret_cast<std::uintptr_t>(tensor.data()) % Buffer::kAlignment, 0);
+    if (tensor.numel() != 10'001) continue;
     EXPECT_TRUE(std::any_of(frame.parts.begin(), frame.parts.end(), [&](const Frame::Part& part) {
       return part.buffer.storage() == tensor.buffer().storage();
     }));

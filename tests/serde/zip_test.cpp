@@ -51,10 +51,40 @@ auto unzipping_with(Change change) {
   };
 }
 
-TEST(TensorZip, IsOneBufferAndNothingInTheHead) {
-  const Frame frame = encoded({state_dict()});
-  EXPECT_EQ(frame.buffer_count(), 1);
+Value small_and_large() {
+  constexpr std::int64_t kLarge = zip::kSmallestApart;
+  return Value::list({counting({kLarge}, DType::uint8), counting({kLarge - 1}, DType::uint8, 1),
+                      counting({3}, DType::uint8, 2), counting({kLarge + 1}, DType::uint8, 3)});
+}
+
+TEST(TensorZip, LargeTensorsTravelApartAndNoTensorKeepsAnotherAlive) {
+  const Frame frame = encoded({small_and_large()}, {.checksums = true});
+  EXPECT_EQ(frame.buffer_count(), 3);
   EXPECT_EQ(frame.head.size(), sizeof(Preamble));
+  const Value list = decoded(delivered(frame)).at(0);
+  EXPECT_EQ(list, small_and_large());
+  for (const Value& item : list.items()) EXPECT_TRUE(item.as<Tensor>().buffer().storage()->unique());
+  EXPECT_EQ(unzipped(archive_of(list, true)), list);
+}
+
+TEST(TensorZip, HasNoMoreBuffersThanTensors) {
+  const Value list = Value::list({counting({zip::kSmallestApart}), counting({zip::kSmallestApart + 1})});
+  EXPECT_EQ(decoded(delivered(encoded({list})), {.max_tensors = 2}).at(0), list);
+  EXPECT_EQ(encoded({list}).buffer_count(), 2);
+  EXPECT_EQ(unzipped(archive_of(list)), list);
+}
+
+TEST(TensorZip, RefusesBuffersThatAreNotItsRecords) {
+  const Frame frame = delivered(encoded({small_and_large()}));
+  const auto with = [&](std::initializer_list<std::size_t> indices) {
+    std::vector<Buffer> parts;
+    for (const std::size_t index : indices) parts.push_back(frame.parts[index].buffer);
+    return [parts] { decoded(frame_of(Mode::tensor_zip, "", parts)); };
+  };
+  EXPECT_NO_THROW(with({0, 1, 2})());
+  EXPECT_THAT(with({0, 2, 1}), refuses("differs from its buffer"));
+  for (const auto& attempt : {with({}), with({0}), with({0, 1}), with({0, 1, 2, 2})})
+    EXPECT_THROW(attempt(), SerializationError);
 }
 
 TEST(TensorZip, RefusesEveryTruncation) {

@@ -1,6 +1,9 @@
 tensorcall_test(transport
-  SOURCES conformance.cpp conformance_cases.cpp shm_test.cpp stream_test.cpp transports_test.cpp
+  SOURCES conformance.cpp conformance_cases.cpp importer_test.cpp ring_test.cpp stream_test.cpp
+          transports_test.cpp
   LINKS tensorcall_transport)
+# It forks and counts mappings, so it has a process of its own.
+tensorcall_test(shm SOURCES conformance.cpp shm_test.cpp LINKS tensorcall_transport)
 tensorcall_test(custom_transport SOURCES custom_transport_test.cpp LINKS tensorcall)
 tensorcall_test(transport_fork SOURCES fork_test.cpp LINKS tensorcall_transport)
 

@@ -43,7 +43,7 @@ TEST(Fork, NeitherChildNorGrandchildClosesANumberThatWasReused) {
 }
 
 TEST(Fork, APoolForgetsASlabThatWasHeldAndReusesOneThatWasIdle) {
-  SlabPool pool(SlabPool::Growth::eager, {});
+  SlabPool pool({});
   auto hold = pool.acquire(kBlock);
   const std::weak_ptr<Slab> held = hold->slab();
   const std::weak_ptr<Slab> idle = pool.acquire(kBlock)->slab();
@@ -91,7 +91,7 @@ TEST(BufferPool, LendsEachBlockToOneThreadAndKeepsNoneThatRaceItsClosing) {
     std::vector<std::jthread> threads;
     for (const int mark : {1, 2, 3, 4}) threads.emplace_back(borrow, mark);
   }
-  EXPECT_EQ(pool.idle_bytes(), 0);
+  EXPECT_EQ(pool.usage().idle, 0);
 }
 
 }  // namespace

@@ -1,5 +1,6 @@
-// Takes one frame's large buffers out of the stream: those that are given or shared stay where they are, and
-// the rest are copied, step by step, into one slab. Whatever cannot be placed stays in the stream.
+// Takes one frame's large buffers out of the stream. Those that are given, shared or in an arena already stay
+// where they are, and the rest are copied into one, step by step. Whatever cannot be placed stays in the
+// stream.
 #pragma once
 
 #include <cstddef>
@@ -7,9 +8,8 @@
 
 #include <tensorcall/frame.h>
 
-#include "core/copy_crew.h"
-#include "transport/shm/slab_directory.h"
-#include "transport/shm/slab_pool.h"
+#include "core/copy_list.h"
+#include "transport/shm/exporter.h"
 
 namespace tensorcall::transport {
 
@@ -18,30 +18,33 @@ class Placement {
   // Whether the frame is worth looking at.
   static bool applies_to(const Frame& frame) noexcept;
 
-  // The frame's memory must stay valid until `done`.
-  Placement(const Frame& frame, SlabPool& pool, SlabDirectory& directory);
+  // The frame's memory must stay valid until `done`, and the frame itself until `commit`.
+  Placement(const Frame& frame, SendArenas& arenas, Exporter& exporter);
 
   // Returns how many bytes it copied.
-  std::size_t copy(std::size_t most, core::CopyCrew& crew) noexcept;
-  bool done() const noexcept { return next_ == copies_.size(); }
+  std::size_t copy(std::size_t most, core::CopyCrew& crew) noexcept { return copies_.run(most, crew); }
+  bool done() const noexcept { return copies_.done(); }
+  // Those that were copied into an arena before the frame came.
+  std::size_t bytes_copied_earlier() const noexcept { return bytes_copied_earlier_; }
 
-  // Adds the holds that the receiver will own, and returns the location of each buffer.
-  std::span<const Location> commit() noexcept;
+  // Makes the pages and holds the receiver's, and returns the location of each buffer.
+  std::span<const Location> commit();
 
  private:
-  using Copy = core::Copy;
+  using Parts = std::span<const Frame::Part>;
 
-  // Returns kInStream unless the buffer is given or shared, and the peer can map it where it lies.
-  Location leave_in_place(std::span<const Frame::Part> parts, SlabDirectory& directory);
-  void place_copies(const Frame& frame, std::size_t bytes, SlabPool& pool, SlabDirectory& directory);
+  // Each returns kInStream unless the buffer can travel that way.
+  Location leave_in_arena(Parts parts, const SendArenas& arenas, Exporter& exporter);
+  Location leave_in_slab(Parts parts, Exporter& exporter);
+  Location copy_to_arena(Parts parts, std::size_t size, SendArenas& arenas, Exporter& exporter);
+  Location lend(SendPages& pages, const std::byte* data, Exporter& exporter);
 
   detail::SmallVector<Location, 4> locations_;
-  // The slab of each placed buffer. The frame keeps alive those that were not copied into.
-  detail::SmallVector<Slab*, 4> slabs_;
-  detail::Ref<SlabHold> hold_;
-  detail::SmallVector<Copy, 4> copies_;
-  std::size_t next_ = 0;
-  bool bypass_cache_ = false;
+  // The frame keeps them alive.
+  detail::SmallVector<Slab*, 2> slabs_;
+  detail::SmallVector<detail::Ref<SendPages>, 2> pages_;
+  core::CopyList copies_;
+  std::size_t bytes_copied_earlier_ = 0;
 };
 
 }  // namespace tensorcall::transport

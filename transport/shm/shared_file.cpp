@@ -19,17 +19,15 @@ bool is_within_file_limit(std::size_t size) noexcept {
   return ::getrlimit(RLIMIT_FSIZE, &limit) != 0 || size <= limit.rlim_cur;
 }
 
-// A memfd's pages are charged as they are first touched. Only with strict accounting can that be refused,
-// which raises SIGBUS. Elsewhere, reserving them would only fill pages that may never be used.
+}  // namespace
+
 bool must_reserve_pages() noexcept {
   const core::Descriptor setting(::open("/proc/sys/vm/overcommit_memory", O_RDONLY | O_CLOEXEC));
   char mode = 0;
   return setting && ::read(setting.get(), &mode, 1) == 1 && mode == '2';
 }
 
-}  // namespace
-
-core::Descriptor create_shared_file(const char* label, std::size_t size) {
+core::Descriptor create_shared_file(const char* label, std::size_t size, std::size_t unreserved) {
   constexpr const char* kAction = "cannot create shared memory";
   if (!is_within_file_limit(size))
     throw Error(std::string(kAction) + ": it is larger than a file may be (see ulimit -f)");
@@ -37,12 +35,14 @@ core::Descriptor create_shared_file(const char* label, std::size_t size) {
   core::Descriptor file(core::check(::memfd_create(label, MFD_CLOEXEC | MFD_ALLOW_SEALING), kAction));
   core::check(::ftruncate(file.get(), static_cast<off_t>(size)), kAction);
   if (reserves)
-    core::check(TEMP_FAILURE_RETRY(::fallocate(file.get(), 0, 0, static_cast<off_t>(size))), kAction);
+    core::check(TEMP_FAILURE_RETRY(::fallocate(file.get(), 0, static_cast<off_t>(unreserved),
+                                               static_cast<off_t>(size - unreserved))),
+                kAction);
   core::check(::fcntl(file.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL), kAction);
   return file;
 }
 
-core::Mapping map_shared_file(const core::Descriptor& file) {
+std::size_t checked_size_of(const core::Descriptor& file) {
   const int seals = ::fcntl(file.get(), F_GET_SEALS);
   if (seals < 0 || (seals & F_SEAL_SHRINK) == 0)
     throw Error("the peer sent shared memory that is not sealed");
@@ -52,7 +52,7 @@ core::Mapping map_shared_file(const core::Descriptor& file) {
     throw Error("the peer sent shared memory that is not in ordinary pages");
   struct stat status {};
   core::check(::fstat(file.get(), &status), "cannot measure shared memory");
-  return core::Mapping::shared(file, static_cast<std::size_t>(status.st_size));
+  return static_cast<std::size_t>(status.st_size);
 }
 
 }  // namespace tensorcall::transport

@@ -7,11 +7,16 @@
 
 namespace tensorcall::transport {
 
-// A memfd whose size is sealed. Throws Error rather than return one whose use could raise a signal.
-core::Descriptor create_shared_file(const char* label, std::size_t size);
+// A memfd's pages are charged as they are first touched. Only with strict accounting can that be refused,
+// which raises SIGBUS. Elsewhere, reserving them would only fill pages that may never be used.
+bool must_reserve_pages() noexcept;
 
-// Maps all of a peer's file. Throws unless it is sealed: touching pages beyond a file that was shrunk
-// would raise SIGBUS.
-core::Mapping map_shared_file(const core::Descriptor& file);
+// A memfd whose size is sealed. Throws Error rather than return one whose use could raise a signal. The
+// caller sees to that for the first `unreserved` bytes.
+core::Descriptor create_shared_file(const char* label, std::size_t size, std::size_t unreserved = 0);
+
+// The size of a peer's file. Throws unless it is sealed: touching pages beyond a file that was shrunk would
+// raise SIGBUS.
+std::size_t checked_size_of(const core::Descriptor& file);
 
 }  // namespace tensorcall::transport

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <limits>
 
 #include "transport/shm/shared_file.h"
 
@@ -18,7 +17,8 @@ Ring& ring_of(const core::Mapping& rings, int side) { return reinterpret_cast<Ri
 
 }  // namespace
 
-std::unique_ptr<Connection> ShmConnection::accept(SideChannel&& channel, std::shared_ptr<SlabPools> pools) {
+std::unique_ptr<Connection> ShmConnection::accept(SideChannel&& channel,
+                                                  std::shared_ptr<SharedMemory> memory) {
   const core::Descriptor file = create_shared_file("tensorcall-rings", kRingsBytes);
   core::Mapping rings = core::Mapping::shared(file, kRingsBytes);
   for (const int side : {0, 1}) {
@@ -29,24 +29,24 @@ std::unique_ptr<Connection> ShmConnection::accept(SideChannel&& channel, std::sh
     if (errno == ETOOMANYREFS) return nullptr;
     core::throw_system_error("cannot pass shared memory");
   }
-  return std::make_unique<ShmConnection>(std::move(channel), std::move(rings), 0, std::move(pools));
+  return std::make_unique<ShmConnection>(std::move(channel), std::move(rings), 0, std::move(memory));
 }
 
-std::unique_ptr<Connection> ShmConnection::dial(SideChannel channel, std::shared_ptr<SlabPools> pools) {
+std::unique_ptr<Connection> ShmConnection::dial(SideChannel channel, std::shared_ptr<SharedMemory> memory) {
   core::Descriptor file;
   const auto note = channel.receive(file);
   if (!note || note->type != Note::Type::rings || !file)
     throw Error("the peer could not set up shared memory");
-  core::Mapping rings = map_shared_file(file);
+  core::Mapping rings = core::Mapping::shared(file, checked_size_of(file));
   if (rings.size() < kRingsBytes) throw Error("the peer's rings are too small");
-  return std::make_unique<ShmConnection>(std::move(channel), std::move(rings), 1, std::move(pools));
+  return std::make_unique<ShmConnection>(std::move(channel), std::move(rings), 1, std::move(memory));
 }
 
 ShmConnection::ShmConnection(SideChannel channel, core::Mapping rings, int side,
-                             std::shared_ptr<SlabPools> pools)
+                             std::shared_ptr<SharedMemory> memory)
     : channel_(std::move(channel)),
       rings_(std::move(rings)),
-      pools_(std::move(pools)),
+      memory_(std::move(memory)),
       outgoing_(ring_of(rings_, side)),
       incoming_(ring_of(rings_, 1 - side)) {}
 
@@ -56,8 +56,9 @@ bool ShmConnection::send(Frame& frame, bool /*more*/) {
 }
 
 bool ShmConnection::place(Frame& frame) {
-  Placement placement(frame, pools_->copies, directory_);
-  bytes_copied_ += placement.copy(kCopyStep, pools_->crew);
+  Placement placement(frame, *arenas_, exporter_);
+  bytes_copied_ += placement.bytes_copied_earlier();
+  bytes_copied_ += placement.copy(kCopyStep, memory_->crew);
   if (placement.done()) return writer_.send(frame, false, placement.commit());
   copying_.push_back({std::move(frame), std::move(placement)});
   return false;
@@ -71,7 +72,7 @@ bool ShmConnection::write_on(std::vector<Frame>& finished) {
   for (; !detached_.empty(); detached_.pop_back()) finished.push_back(std::move(detached_.back()));
   if (copying_.empty()) return !writer_.idle() && writer_.flush(finished);
   Placement& placement = copying_.front().placement;
-  bytes_copied_ += placement.copy(kCopyStep, pools_->crew);
+  bytes_copied_ += placement.copy(kCopyStep, memory_->crew);
   if (placement.done()) send_copied(copying_.begin(), finished);
   writer_.flush(finished);
   return true;
@@ -82,7 +83,7 @@ Connection::Step ShmConnection::receive(Frame& frame, const Intake& intake) {
     reader_.expect_bytes();
     return reader_.receive(frame, intake);
   }
-  if (directory_.has_forgotten()) directory_.drop_forgotten();
+  if (importer_.has_forgotten()) importer_.drop_forgotten();
   // What the peer wrote before it left has been read by now.
   if (channel_.closed()) throw PeerLostError("the peer closed the connection");
   return Step::idle;
@@ -90,7 +91,7 @@ Connection::Step ShmConnection::receive(Frame& frame, const Intake& intake) {
 
 void ShmConnection::detach(std::uint64_t ticket) {
   if (const auto copying = find(ticket); copying != copying_.end()) {
-    bytes_copied_ += copying->placement.copy(std::numeric_limits<std::size_t>::max(), pools_->crew);
+    bytes_copied_ += copying->placement.copy(core::CopyList::kAll, memory_->crew);
     send_copied(copying, detached_);
   }
   writer_.detach(ticket);
@@ -106,7 +107,7 @@ bool ShmConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
 
 Connection::Wakeup ShmConnection::arm(const Waker& /*waker*/) {
   const bool can_read =
-      !incoming_.sleep() || reader_.has_work() || channel_.closed() || directory_.has_forgotten();
+      !incoming_.sleep() || reader_.has_work() || channel_.closed() || importer_.has_forgotten();
   const bool can_write = !copying_.empty() || !detached_.empty() || (!writer_.idle() && !outgoing_.sleep());
   return {.now = can_read || can_write, .descriptor = channel_.descriptor(), .readable = true};
 }
@@ -119,11 +120,16 @@ Connection::Wakeup ShmConnection::disarm() {
 
 void ShmConnection::trim() {
   writer_.trim();
-  if (writer_.idle() && copying_.empty()) directory_.trim();
+  importer_.trim();
+  if (writer_.idle() && copying_.empty()) exporter_.trim();
+}
+
+Connection::Allocator ShmConnection::send_allocator() {
+  return std::bind_front(&SendArenas::allocate, arenas_);
 }
 
 Connection::Traffic ShmConnection::traffic() const {
-  return {writer_.bytes_written() + bytes_copied_, reader_.bytes_read() + directory_.bytes_received()};
+  return {writer_.bytes_written() + bytes_copied_, reader_.bytes_read() + importer_.bytes_received()};
 }
 
 // A doorbell that does not fit in the socket is not needed: the socket is readable already.

@@ -1,4 +1,5 @@
-// Frames between two processes on one machine. Small ones go through a ring, and large buffers through slabs.
+// Frames between two processes on one machine. Small ones go through a ring, and large buffers through
+// arenas and slabs.
 #pragma once
 
 #include <list>
@@ -6,8 +7,10 @@
 
 #include <tensorcall/transport.h>
 
+#include "transport/shm/importer.h"
 #include "transport/shm/placement.h"
 #include "transport/shm/ring.h"
+#include "transport/shm/shared_memory.h"
 #include "transport/stream/frame_reader.h"
 #include "transport/stream/frame_writer.h"
 
@@ -17,12 +20,15 @@ class ShmConnection final : public Connection, private ByteStream {
  public:
   // Makes the rings and sends them to the dialer. Returns null, and leaves the channel, if the user has too
   // many descriptors on their way between processes just now.
-  static std::unique_ptr<Connection> accept(SideChannel&& channel, std::shared_ptr<SlabPools> pools);
+  static std::unique_ptr<Connection> accept(SideChannel&& channel, std::shared_ptr<SharedMemory> memory);
   // Takes the rings, which must be waiting in the channel.
-  static std::unique_ptr<Connection> dial(SideChannel channel, std::shared_ptr<SlabPools> pools);
+  static std::unique_ptr<Connection> dial(SideChannel channel, std::shared_ptr<SharedMemory> memory);
 
   // `side` says which of the two rings in `rings` this end writes.
-  ShmConnection(SideChannel channel, core::Mapping rings, int side, std::shared_ptr<SlabPools> pools);
+  ShmConnection(SideChannel channel, core::Mapping rings, int side, std::shared_ptr<SharedMemory> memory);
+  ShmConnection(const ShmConnection&) = delete;
+  ShmConnection& operator=(const ShmConnection&) = delete;
+  ~ShmConnection() override { arenas_->close(); }
 
   bool send(Frame& frame, bool more) override;
   bool flush(std::vector<Frame>& finished) override;
@@ -31,12 +37,13 @@ class ShmConnection final : public Connection, private ByteStream {
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
   Wakeup arm(const Waker& waker) override;
   Wakeup disarm() override;
-  void on_ready() override { directory_.read_notes(); }
+  void on_ready() override { importer_.read_notes(); }
   void trim() override;
+  Allocator send_allocator() override;
   Traffic traffic() const override;
 
  private:
-  // A frame whose buffers are still being copied into a slab.
+  // A frame whose buffers are still being copied into an arena.
   struct Copying {
     Frame frame;
     Placement placement;
@@ -44,7 +51,9 @@ class ShmConnection final : public Connection, private ByteStream {
 
   std::size_t write(std::span<const iovec> spans) override;
   std::size_t read(std::span<const iovec> spans) override;
-  Buffer locate(Location location, std::size_t size) override { return directory_.locate(location, size); }
+  Buffer locate(Location location, std::size_t size, const Intake& intake) override {
+    return importer_.take(location, size, intake);
+  }
 
   bool has_nothing_to_write() const noexcept {
     return detached_.empty() && copying_.empty() && writer_.idle();
@@ -58,10 +67,12 @@ class ShmConnection final : public Connection, private ByteStream {
 
   SideChannel channel_;
   core::Mapping rings_;
-  std::shared_ptr<SlabPools> pools_;
+  std::shared_ptr<SharedMemory> memory_;
   RingWriter outgoing_;
   RingReader incoming_;
-  SlabDirectory directory_{channel_, pools_->quota};
+  const std::shared_ptr<SendArenas> arenas_ = memory_->make_arenas();
+  Exporter exporter_{channel_};
+  Importer importer_{channel_, memory_->quota, memory_->retention};
   FrameWriter writer_{*this};
   FrameReader reader_{*this};
   std::list<Copying> copying_;

@@ -19,9 +19,9 @@ constexpr Duration kPatienceWithPassing = kPatienceWithRings / 2;
 // group that connects at once has more rings than that, so dialers may have to wait for theirs.
 class ShmListener final : public Listener {
  public:
-  ShmListener(core::EventLoop& loop, BoundSocket bound, std::shared_ptr<SlabPools> pools,
+  ShmListener(core::EventLoop& loop, BoundSocket bound, std::shared_ptr<SharedMemory> memory,
               Transport::OnAccept on_accept)
-      : loop_(loop), pools_(std::move(pools)), on_accept_(std::move(on_accept)) {
+      : loop_(loop), memory_(std::move(memory)), on_accept_(std::move(on_accept)) {
     socket_.emplace(loop, std::move(bound.socket), Endpoint{bound.name}, [this](Descriptor accepted) {
       // Memory is shared before the token is proved.
       if (!is_same_user(accepted)) return;
@@ -47,7 +47,7 @@ class ShmListener final : public Listener {
   void serve() {
     for (; !dialers_.empty(); dialers_.pop_front()) {
       try {
-        if (auto connection = ShmConnection::accept(std::move(dialers_.front().channel), pools_)) {
+        if (auto connection = ShmConnection::accept(std::move(dialers_.front().channel), memory_)) {
           on_accept_(std::move(connection));
         } else if (core::Clock::now() < dialers_.front().give_up) {
           retry_ = loop_.after(10ms, [this] { serve(); });
@@ -60,7 +60,7 @@ class ShmListener final : public Listener {
   }
 
   core::EventLoop& loop_;
-  const std::shared_ptr<SlabPools> pools_;
+  const std::shared_ptr<SharedMemory> memory_;
   const Transport::OnAccept on_accept_;
   // These two are the loop thread's.
   std::deque<Dialer> dialers_;
@@ -71,11 +71,11 @@ class ShmListener final : public Listener {
 }  // namespace
 
 std::unique_ptr<Listener> ShmTransport::listen(const Endpoint& /*where*/, OnAccept on_accept) {
-  return std::make_unique<ShmListener>(loop_, bind_local(), pools_, std::move(on_accept));
+  return std::make_unique<ShmListener>(loop_, bind_local(), memory_, std::move(on_accept));
 }
 
 void ShmTransport::connect(const Endpoint& where, OnConnect on_connect) {
-  loop_.post([&loop = loop_, pools = pools_, name = where.host, on_connect = std::move(on_connect)] {
+  loop_.post([&loop = loop_, memory = memory_, name = where.host, on_connect = std::move(on_connect)] {
     std::shared_ptr<SideChannel> channel;
     try {
       channel = std::make_shared<SideChannel>(connect_local(name));
@@ -83,11 +83,11 @@ void ShmTransport::connect(const Endpoint& where, OnConnect on_connect) {
       return on_connect(nullptr, refusal.what());
     }
     loop.await(channel->descriptor(), core::EventLoop::Event::readable, kPatienceWithRings,
-               [channel, pools, on_connect](bool ready) {
+               [channel, memory, on_connect](bool ready) {
                  if (!ready) return on_connect(nullptr, "the peer did not answer on its Unix socket");
                  std::unique_ptr<Connection> connection;
                  try {
-                   connection = ShmConnection::dial(std::move(*channel), pools);
+                   connection = ShmConnection::dial(std::move(*channel), memory);
                  } catch (const std::exception& refusal) {
                    return on_connect(nullptr, refusal.what());
                  }
@@ -96,12 +96,6 @@ void ShmTransport::connect(const Endpoint& where, OnConnect on_connect) {
   });
 }
 
-std::optional<Buffer> ShmTransport::allocate(std::size_t size) { return pools_->allocator.allocate(size); }
-
-void ShmTransport::trim() {
-  pools_->copies.trim();
-  pools_->allocator.trim();
-  pools_->gifts.trim();
-}
+std::optional<Buffer> ShmTransport::allocate(std::size_t size) { return memory_->allocator.allocate(size); }
 
 }  // namespace tensorcall::transport

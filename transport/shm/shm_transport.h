@@ -8,7 +8,7 @@
 #include <tensorcall/transport.h>
 
 #include "core/event_loop.h"
-#include "transport/shm/slab_pool.h"
+#include "transport/shm/shared_memory.h"
 
 namespace tensorcall::transport {
 
@@ -23,12 +23,12 @@ class ShmTransport final : public Transport {
 
   // Memory that can be given to a peer without a copy. Nothing if that would not pay or cannot be had.
   std::optional<Buffer> allocate(std::size_t size);
-  std::size_t pool_bytes() const { return pools_->copies.bytes() + pools_->gifts.bytes(); }
-  void trim();
+  SharedMemory::Usage usage() const { return memory_->usage(); }
+  void trim() { memory_->trim(); }
 
  private:
   core::EventLoop& loop_;
-  std::shared_ptr<SlabPools> pools_ = std::make_shared<SlabPools>();
+  const std::shared_ptr<SharedMemory> memory_ = std::make_shared<SharedMemory>();
 };
 
 }  // namespace tensorcall::transport

@@ -14,9 +14,9 @@ struct Note {
     // With the file that holds both rings. The acceptor's first note.
     rings = 1,
     doorbell = 2,
-    // With a slab's file, which frames will refer to by `number`.
-    copy_slab = 3,
-    // The same, for a slab that the receiver may give on.
+    // With an arena's file, which frames will refer to by `number`.
+    arena = 3,
+    // The same for a slab with gifts, which the receiver may give on.
     gift_slab = 4,
     // No frame after those now in the ring refers to `number`.
     forget = 5,

@@ -2,7 +2,6 @@
 
 #include <sys/mman.h>
 #include <sys/resource.h>
-#include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
@@ -14,13 +13,33 @@
 namespace tensorcall::transport {
 namespace {
 
-constexpr std::size_t kTrailerBytes = core::Mapping::kPage;
+using core::page_size;
 
-std::size_t page_size() { return static_cast<std::size_t>(::getpagesize()); }
+constexpr std::size_t kTrailerBytes = core::Mapping::kPage;
 
 // A peer finds the trailer at the end of its mapping, which is whole pages of the kernel's own size. The last
 // one holds no tensor, since it stays writable in a read-only slab.
 std::size_t file_size(std::size_t capacity) { return core::round_up(capacity, page_size()) + page_size(); }
+
+// The storage of what `SlabHold::privately` returns.
+struct PrivateView final : core::Exportable {
+  PrivateView(Buffer shared, core::Mapping copy, std::size_t lead) noexcept
+      : original(std::move(shared)), mapping(std::move(copy)), data(mapping.data() + lead) {}
+
+  bool can_be_given() const noexcept override { return false; }
+
+  std::optional<Place> export_place(const Buffer& part) override {
+    const Buffer shared = original.slice(part.data() - data, part.size());
+    const std::optional<Place> place = of(shared)->export_place(shared);
+    if (!place || std::memcmp(part.data(), shared.data(), part.size()) != 0) return std::nullopt;
+    return Place{place->file, place->offset, false};
+  }
+
+  const Buffer original;
+  const core::Mapping mapping;
+  // Where the original starts.
+  std::byte* const data;
+};
 
 }  // namespace
 
@@ -46,13 +65,34 @@ Slab::Slab(std::size_t capacity, std::shared_ptr<void> share)
 }
 
 Slab::Slab(core::Descriptor file, std::shared_ptr<void> share, bool read_only)
-    : share_(std::move(share)), mapping_(map_shared_file(file)), read_only_(read_only) {
-  if (mapping_.size() <= kTrailerBytes) throw SerializationError("the peer sent a slab that is too small");
-  capacity_ = mapping_.size() - kTrailerBytes;
-  id_ = trailer().id;
+    : Slab(file, std::move(share), core::Mapping::shared(file, checked_size_of(file))) {
+  read_only_ = read_only;
   if (read_only)
     core::check(::mprotect(data(), mapping_.size() - page_size(), PROT_READ), "cannot protect shared memory");
+}
+
+Slab::Slab(core::Descriptor& file, std::shared_ptr<void> share, core::Mapping mapping)
+    : share_(std::move(share)), mapping_(std::move(mapping)) {
+  if (mapping_.size() <= page_size()) throw SerializationError("the peer sent a slab that is too small");
+  capacity_ = mapping_.size() - kTrailerBytes;
+  id_ = trailer().id;
   if (share_) file_ = std::move(file);
+}
+
+Buffer SlabHold::privately(const Buffer& part) {
+  if (!slab_->file() || slab_->is_private() || part.size() == 0) return Buffer::copy_of(part.bytes());
+  const auto offset = static_cast<std::size_t>(part.data() - slab_->data());
+  const std::size_t lead = offset % page_size();
+  auto view = detail::make_ref<PrivateView>(
+      part, core::Mapping::copy_on_write(slab_->file(), lead + part.size(), offset - lead), lead);
+  const std::byte* data = view->data;
+  return {data, part.size(), std::move(view)};
+}
+
+std::optional<SlabHold::Place> SlabHold::export_place(const Buffer& part) {
+  if (!slab_->file() || slab_->is_private()) return std::nullopt;
+  exported_.store(true, std::memory_order_relaxed);
+  return Place{slab_->file().get(), static_cast<std::size_t>(part.data() - slab_->data()), !is_read_only()};
 }
 
 }  // namespace tensorcall::transport

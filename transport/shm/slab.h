@@ -1,15 +1,17 @@
-// A block of shared memory that tensors live in. Every process that holds a buffer in it counts in the slab's
-// trailer, and its creator reuses it when that count is zero. So freeing a tensor sends no message.
-// Thread-safe.
+// A block of shared memory from which `allocate` takes tensors, so that they can be given or shared. Every
+// process that holds a buffer in it counts in the slab's trailer, and its creator reuses it when that count
+// is zero. So freeing a tensor sends no message. Thread-safe.
 #pragma once
 
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 
 #include <tensorcall/buffer.h>
 
+#include "core/exportable.h"
 #include "core/fork.h"
 #include "core/system.h"
 
@@ -33,6 +35,9 @@ class Slab {
   Slab(std::size_t capacity, std::shared_ptr<void> share);
   // A peer's slab. Without a share its descriptor is closed, and it cannot be passed on.
   Slab(core::Descriptor file, std::shared_ptr<void> share, bool read_only = false);
+  Slab(const Slab&) = delete;
+  Slab& operator=(const Slab&) = delete;
+  virtual ~Slab() = default;
 
   // The same in every process.
   std::uint64_t id() const noexcept { return id_; }
@@ -40,6 +45,8 @@ class Slab {
   std::byte* data() const noexcept { return mapping_.data(); }
   std::size_t capacity() const noexcept { return capacity_; }
   bool is_read_only() const noexcept { return read_only_; }
+  // Whether this process's writes have stopped reaching the others, those to the count included.
+  virtual bool is_private() const noexcept { return false; }
 
   // Relaxed: the caller has a hold already, or is the creator of an idle slab.
   void add_holds(std::int64_t count) noexcept { trailer().holds.fetch_add(count, std::memory_order_relaxed); }
@@ -47,6 +54,12 @@ class Slab {
   void drop_hold() noexcept { trailer().holds.fetch_sub(1, std::memory_order_release); }
   std::int64_t holds() const noexcept { return trailer().holds.load(std::memory_order_acquire); }
   bool idle() const noexcept { return holds() == 0; }
+
+ protected:
+  // A peer's slab that is mapped already.
+  Slab(core::Descriptor& file, std::shared_ptr<void> share, core::Mapping mapping);
+
+  const core::Mapping& mapping() const noexcept { return mapping_; }
 
  private:
   struct Trailer {
@@ -65,31 +78,43 @@ class Slab {
 };
 
 // Owns one hold, which must have been added already.
-class SlabHold final : public detail::Storage {
+class SlabHold : public core::Exportable {
  public:
-  explicit SlabHold(std::shared_ptr<Slab> slab) : slab_(std::move(slab)) {}
-  // Nobody learns when a child is done with its copy, so a hold that was forked is never dropped. The pool
-  // forgets such a slab in time, and the kernel frees it with its last mapping.
+  // `size` is that of the tensor that it is for.
+  explicit SlabHold(std::shared_ptr<Slab> slab, std::size_t size = 0) : slab_(std::move(slab)), size_(size) {}
+  // Nobody learns when a process that does not count is done with the bytes, so its hold is never dropped.
+  // The pool forgets such a slab in time, and the kernel frees it with its last mapping.
   ~SlabHold() override {
-    if (!forked()) slab_->drop_hold();
+    if (!has_uncounted_reader()) slab_->drop_hold();
   }
 
   // Whoever is given the bytes may write to them, which those who were lent them must not see.
   bool can_be_given() const noexcept override {
-    return !is_read_only() && (!lent_.load(std::memory_order_relaxed) || slab_->holds() == 1);
+    return !is_read_only() && !is_exported() && (!is_lent() || slab_->holds() == 1);
   }
   bool is_read_only() const noexcept override { return slab_->is_read_only(); }
-  // Relaxed: only a sole owner can give, and it has seen the release of the lender's reference.
-  void mark_lent() noexcept { lent_.store(true, std::memory_order_relaxed); }
+  Buffer privately(const Buffer& part) override;
+  std::optional<Place> export_place(const Buffer& part) override;
 
-  // Whether a parent or child of this process may be reading the same bytes.
-  bool forked() const noexcept { return watch_.saw_fork(); }
+  // Relaxed: only a sole owner can give, and it has seen the release of the other references.
+  void mark_lent() noexcept { lent_.store(true, std::memory_order_relaxed); }
+  bool is_lent() const noexcept { return lent_.load(std::memory_order_relaxed); }
+
+  // Whether a parent or child of this process, or one that got the file, may be reading the same bytes.
+  bool has_uncounted_reader() const noexcept {
+    return watch_.saw_fork() || is_exported() || slab_->is_private();
+  }
   const std::shared_ptr<Slab>& slab() const noexcept { return slab_; }
+  std::size_t size() const noexcept { return size_; }
 
  private:
-  std::shared_ptr<Slab> slab_;
-  core::ForkWatch watch_;
+  bool is_exported() const noexcept { return exported_.load(std::memory_order_relaxed); }
+
+  const std::shared_ptr<Slab> slab_;
+  const std::size_t size_;
+  const core::ForkWatch watch_;
   std::atomic<bool> lent_{false};
+  std::atomic<bool> exported_{false};
 };
 
 }  // namespace tensorcall::transport

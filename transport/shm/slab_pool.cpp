@@ -5,12 +5,11 @@
 #include <exception>
 #include <iterator>
 
-#include "core/buffer_pool.h"
+#include "core/idle_budget.h"
 
 namespace tensorcall::transport {
 namespace {
 
-constexpr std::size_t kCopyBudget = std::size_t{2} << 30;
 // Bounds the search for an idle slab.
 constexpr std::size_t kSlabsPerClass = 256;
 // A training step may take a few seconds, and its slabs should still be there for the next one.
@@ -20,34 +19,27 @@ constexpr std::size_t kPackedSlab = std::size_t{256} << 10;
 // Larger tensors have a slab each, which is reused the soonest, while there are fewer than this.
 constexpr std::size_t kMostAlone = 32;
 
+// Rounds up to one of four sizes per doubling.
+std::size_t size_class(std::size_t size) noexcept {
+  return core::round_up(size, std::max(std::bit_floor(size) / 4, core::Mapping::kPage));
+}
+
 }  // namespace
 
 detail::Ref<SlabHold> SlabPool::acquire(std::size_t size) {
-  const std::size_t capacity = core::size_class(size);
+  const std::size_t capacity = size_class(size);
   const std::lock_guard lock(mutex_);
-  SizeClass& size_class = classes_[capacity];
-  size_class.idle_trims = 0;
-  std::shared_ptr<Slab> slab;
-  for (Entry& entry : size_class.entries) {
-    if (!entry.slab->idle()) continue;
-    entry.idle_trims = 0;
-    slab = entry.slab;
-    break;
-  }
-  if (!slab) slab = grow(size_class, capacity);
+  std::vector<Entry>& entries = classes_[capacity];
+  const auto idle = std::ranges::find_if(entries, [](const Entry& entry) { return entry.slab->idle(); });
+  if (idle != entries.end()) idle->idle_trims = 0;
+  std::shared_ptr<Slab> slab = idle != entries.end() ? idle->slab : grow(capacity);
   if (!slab) return {};
   slab->add_holds(1);
-  return detail::make_ref<SlabHold>(std::move(slab));
+  return detail::make_ref<SlabHold>(std::move(slab), size);
 }
 
-std::shared_ptr<Slab> SlabPool::grow(SizeClass& size_class, std::size_t capacity) {
-  const bool has_room = size_class.entries.size() < kSlabsPerClass;
-  if (growth_ == Growth::on_repeat) {
-    // Each further slab takes one more miss, because a receiver that keeps its tensors never repays them.
-    if (++size_class.misses < size_class.entries.size() + 2) return nullptr;
-    if (!has_room || bytes_ + capacity > kCopyBudget) return nullptr;
-    size_class.misses = 0;
-  }
+std::shared_ptr<Slab> SlabPool::grow(std::size_t capacity) {
+  forget_beyond_budget();
   auto share = quota_.take();
   if (!share) return nullptr;
   std::shared_ptr<Slab> slab;
@@ -56,8 +48,8 @@ std::shared_ptr<Slab> SlabPool::grow(SizeClass& size_class, std::size_t capacity
   } catch (const std::exception&) {
     return nullptr;  // Private memory and a copy do the same job.
   }
-  if (has_room) {
-    size_class.entries.push_back({slab});
+  if (std::vector<Entry>& entries = classes_[capacity]; entries.size() < kSlabsPerClass) {
+    entries.push_back({slab});
     bytes_ += capacity;
   }
   return slab;
@@ -66,21 +58,41 @@ std::shared_ptr<Slab> SlabPool::grow(SizeClass& size_class, std::size_t capacity
 void SlabPool::trim() {
   std::vector<std::shared_ptr<Slab>> forgotten;
   const std::lock_guard lock(mutex_);
-  for (auto& [capacity, size_class] : classes_) {
-    for (Entry& entry : size_class.entries) {
+  for (auto& [capacity, entries] : classes_) {
+    for (Entry& entry : entries) {
       if (++entry.idle_trims <= kIdleTrims) continue;
       bytes_ -= capacity;
       forgotten.push_back(std::move(entry.slab));
     }
-    std::erase_if(size_class.entries, [](const Entry& entry) { return !entry.slab; });
-    if (size_class.entries.empty() && ++size_class.idle_trims > kIdleTrims) size_class = {};
+    std::erase_if(entries, [](const Entry& entry) { return !entry.slab; });
   }
+  forget_beyond_budget();
+}
+
+// Nobody says when a slab falls idle, so the budget is charged only for as long as this looks. Peers keep
+// their mappings for a while, so the pages are freed here.
+void SlabPool::forget_beyond_budget() {
+  std::size_t charged = 0;
+  for (auto& [capacity, entries] : classes_) {
+    std::erase_if(entries, [&, size = capacity](const Entry& entry) {
+      if (!entry.slab->idle()) return false;
+      if (core::idle_budget::charge(size)) {
+        charged += size;
+        return false;
+      }
+      core::free_pages({entry.slab->data(), size / core::page_size() * core::page_size()},
+                       core::Backing::shared_file);
+      bytes_ -= size;
+      return true;
+    });
+  }
+  core::idle_budget::refund(charged);
 }
 
 std::optional<Buffer> SlabAllocator::allocate(std::size_t size) {
   if (size == 0) return std::nullopt;
   const std::lock_guard lock(mutex_);
-  if (size < SlabPool::kSmallest) return pack(small_, size, kPackedSlab);
+  if (size < kSmallestGift) return pack(small_, size, kPackedSlab);
   std::erase_if(in_use_, [](const std::weak_ptr<Slab>& each) {
     const auto slab = each.lock();
     return !slab || slab->idle();
@@ -123,7 +135,7 @@ std::optional<Buffer> SlabAllocator::pack(Packing& packing, std::size_t size, st
   const std::size_t offset =
       std::exchange(packing.used, packing.used + core::round_up(size, Buffer::kAlignment));
   slab->add_holds(1);
-  return Buffer(slab->data() + offset, size, detail::make_ref<SlabHold>(slab));
+  return Buffer(slab->data() + offset, size, detail::make_ref<SlabHold>(slab, size));
 }
 
 }  // namespace tensorcall::transport

@@ -12,28 +12,18 @@
 
 #include <tensorcall/detail/ref.h>
 
-#include "core/copy_crew.h"
 #include "transport/shm/slab.h"
 
 namespace tensorcall::transport {
 
 class SlabPool {
  public:
-  // Smaller tensors are faster through the ring.
-  static constexpr std::size_t kSmallest = std::size_t{16} << 10;
+  explicit SlabPool(DescriptorQuota quota) : quota_(std::move(quota)) {}
 
-  enum class Growth : std::uint8_t {
-    // For tensors that the user asked for: always make a slab.
-    eager,
-    // For copies, which can be streamed instead: make one only for a size that keeps coming.
-    on_repeat,
-  };
-
-  SlabPool(Growth growth, DescriptorQuota quota) : growth_(growth), quota_(std::move(quota)) {}
-
-  // A hold on an otherwise idle slab, or null if there is none and none should or can be made.
+  // A hold on an otherwise idle slab, or null if none can be made.
   detail::Ref<SlabHold> acquire(std::size_t size);
-  // Forgets the slabs that have gone unused for a few calls of this. Their tensors stay valid.
+  // Forgets the slabs that have gone unused for a few calls of this, and idle ones beyond the idle budget.
+  // Their tensors stay valid.
   void trim();
   std::size_t bytes() {
     const std::lock_guard lock(mutex_);
@@ -45,18 +35,14 @@ class SlabPool {
     std::shared_ptr<Slab> slab;
     int idle_trims = 0;
   };
-  struct SizeClass {
-    std::vector<Entry> entries;
-    std::size_t misses = 0;
-    int idle_trims = 0;
-  };
 
-  std::shared_ptr<Slab> grow(SizeClass& size_class, std::size_t capacity);
+  std::shared_ptr<Slab> grow(std::size_t capacity);
+  void forget_beyond_budget();
 
-  const Growth growth_;
   const DescriptorQuota quota_;
   std::mutex mutex_;
-  std::unordered_map<std::size_t, SizeClass> classes_;
+  // By capacity.
+  std::unordered_map<std::size_t, std::vector<Entry>> classes_;
   std::size_t bytes_ = 0;
 };
 
@@ -64,6 +50,9 @@ class SlabPool {
 // packed into common ones. So are large tensors once there are many.
 class SlabAllocator {
  public:
+  // Smaller tensors are faster through the ring than as gifts.
+  static constexpr std::size_t kSmallestGift = std::size_t{16} << 10;
+
   explicit SlabAllocator(SlabPool& pool) : pool_(pool) {}
 
   // Nothing if the size is zero or no slab can be had.
@@ -88,15 +77,6 @@ class SlabAllocator {
   Packing large_;
   // The slabs of large tensors.
   std::vector<std::weak_ptr<Slab>> in_use_;
-};
-
-// What all of an agent's shared-memory connections have in common.
-struct SlabPools {
-  DescriptorQuota quota;
-  SlabPool copies{SlabPool::Growth::on_repeat, quota};
-  SlabPool gifts{SlabPool::Growth::eager, quota};
-  SlabAllocator allocator{gifts};
-  core::CopyCrew crew;
 };
 
 }  // namespace tensorcall::transport

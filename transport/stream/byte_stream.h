@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <span>
 
-#include <tensorcall/buffer.h>
 #include <tensorcall/error.h>
+#include <tensorcall/transport.h>
 
 namespace tensorcall::transport {
 
@@ -24,7 +24,7 @@ class ByteStream {
   virtual std::size_t write(std::span<const iovec> spans) = 0;
   virtual std::size_t read(std::span<const iovec> spans) = 0;
 
-  virtual Buffer locate(Location /*location*/, std::size_t /*size*/) {
+  virtual Buffer locate(Location /*location*/, std::size_t /*size*/, const Intake& /*intake*/) {
     throw SerializationError("the peer sent a buffer outside the stream, which this transport cannot do");
   }
 };

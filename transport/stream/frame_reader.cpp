@@ -147,7 +147,7 @@ void FrameReader::allocate(Frame& frame, const ChunkHeader& header, const std::b
   fill(frame.head.data(), frame.head.size());
   frame.parts.reserve(header.buffer_count);
   for_each_entry(header, table, [&](std::uint64_t size, Location location) {
-    if (location != kInStream) return frame.parts.push_back({stream_.locate(location, size)});
+    if (location != kInStream) return frame.parts.push_back({stream_.locate(location, size, intake)});
     frame.parts.push_back({intake.allocate(size, Device())});
     fill(frame.parts.back().buffer.data(), size);
   });

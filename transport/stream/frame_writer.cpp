@@ -104,6 +104,7 @@ bool FrameWriter::send_in_ranges(Frame& frame, bool more, std::span<const Locati
   const bool was_idle = idle();
   Large& large = large_.emplace_back();
   large.frame = std::move(frame);
+  large.has_locations = !locations.empty();
   describe(large.frame, locations, ChunkHeader::Type::open, large.opening);
   for_each_streamed(large.frame, locations,
                     [&](const std::byte* data, std::size_t bytes) { large.body.push(data, bytes); });
@@ -140,6 +141,11 @@ bool FrameWriter::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
   if (large == large_.begin()) copy_batch();
   // Its last chunk has begun, so the frame will arrive.
   if (large->body.empty()) return false;
+  // What lies outside the stream is the receiver's already, and only the opening tells it so.
+  if (large->has_locations && !large->opened) {
+    detach(ticket);
+    return false;
+  }
   if (large->opened) {
     const ChunkHeader abort{.type = ChunkHeader::Type::abort};
     queued_.append(std::as_bytes(std::span(&abort, 1)));

@@ -40,6 +40,7 @@ class FrameWriter {
     SpanQueue body;
     // Stands in for the frame's memory after `detach`.
     Buffer copy;
+    bool has_locations = false;
     bool opened = false;
   };
 
