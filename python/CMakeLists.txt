@@ -9,6 +9,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/dlpack.cpp
   native/errands.cpp
   native/errors.cpp
+  native/exposure.cpp
   native/files.cpp
   native/from_python.cpp
   native/gateway.cpp
@@ -22,7 +23,9 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/pending.cpp
   native/pickle_check.cpp
   native/references.cpp
+  native/reply.cpp
   native/served_call.cpp
+  native/sharing.cpp
   native/spans.cpp
   native/streams.cpp
   native/to_python.cpp

@@ -55,6 +55,8 @@ class Allocation final : public detail::Storage {
   explicit Allocation(Buffer memory) : memory_(std::move(memory)) { Registry::instance().add(memory_); }
   ~Allocation() override { Registry::instance().remove(memory_); }
 
+  bool can_be_given() const noexcept override { return false; }
+
  private:
   const Buffer memory_;
 };
@@ -66,9 +68,11 @@ Buffer register_allocation(Buffer memory) {
   return {memory.data(), memory.size(), detail::make_ref<Allocation>(memory), memory.device()};
 }
 
+std::optional<Buffer> allocation_of(const Buffer& part) { return Registry::instance().find(part); }
+
 std::optional<Value> on_own_memory(const Value& tensor) {
   const detail::TensorBody& view = detail::ValueAccess::tensor(tensor);
-  std::optional<Buffer> memory = view.numel != 0 ? Registry::instance().find(view.buffer) : std::nullopt;
+  std::optional<Buffer> memory = view.numel != 0 ? allocation_of(view.buffer) : std::nullopt;
   if (!memory) return std::nullopt;
   auto body = detail::make_ref<detail::TensorBody>(std::move(*memory), view.dtype, view.shape, view.strides,
                                                    view.traits);

@@ -13,6 +13,8 @@ namespace tensorcall::python {
 // has one more handle, and so cannot be given.
 Buffer register_allocation(Buffer memory);
 
+// The same bytes on their allocation's own storage, if they lie in one.
+std::optional<Buffer> allocation_of(const Buffer& part);
 // The tensor on its allocation's own storage, if it lies in one.
 std::optional<Value> on_own_memory(const Value& tensor);
 

@@ -29,6 +29,12 @@ Bytes bytes_in(nb::object owner, const void* data, Py_ssize_t size) {
   return Bytes(Buffer(data, static_cast<std::size_t>(size), owned_by(std::move(owner))));
 }
 
+Value read_bytes(nb::handle object) {
+  Bytes bytes = bytes_in(nb::borrow(object), PyBytes_AS_STRING(object.ptr()), PyBytes_GET_SIZE(object.ptr()));
+  bytes.buffer().storage()->mark_stable();
+  return bytes;
+}
+
 Value read_integer(nb::handle object) {
   int overflow = 0;
   const long long number = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
@@ -70,7 +76,9 @@ Value shared(Value tensor) {
 // held while it is read.
 class Reader {
  public:
-  explicit Reader(Use use) noexcept : use_(use), copies_{.to_host = use == Use::save} {}
+  // The exposure may be null.
+  Reader(Use use, Exposure* exposure) noexcept
+      : use_(use), exposure_(exposure), copies_{.to_host = use == Use::save} {}
 
   // The first object that only a pickle can hold. What was read is of no use once there is one.
   const nb::object& foreign() const noexcept { return foreign_; }
@@ -84,18 +92,22 @@ class Reader {
     if (type == &PyFloat_Type) return PyFloat_AS_DOUBLE(raw);
     if (type == &PyBool_Type) return raw == Py_True;
     if (raw == Py_None) return {};
-    if (type == &PyBytes_Type)
-      return bytes_in(nb::borrow(object), PyBytes_AS_STRING(raw), PyBytes_GET_SIZE(raw));
-    if (type == &PyByteArray_Type) return read_bytearray(object);
+    if (type == &PyBytes_Type) return read_bytes(object);
+    if (type == &PyByteArray_Type) return exposed(read_bytearray(object));
     if (type == &PyComplex_Type)
       return std::complex(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
+    // The container around it holds one reference, and this reader another.
+    const Within within(*this, Py_REFCNT(raw) <= (depth == 0 ? 1 : 2) ? handle_ : among_others());
     if (type == &PyList_Type || type == &PyTuple_Type || type == &PyDict_Type || type == &PyODict_Type ||
         type == &PySet_Type || type == &PyFrozenSet_Type) {
       return read_once(object, depth + 1, &Reader::read_container);
     }
-    if (std::optional<Value> array = read_array(object)) return std::move(*array);
+    if (std::optional<Value> array = read_array(object))
+      return noted(object, std::move(*array), &Exposure::add_array);
     if (const Torch* torch = Torch::if_imported()) {
-      if (std::optional<Value> tensor = torch->read(object, copies_)) return std::move(*tensor);
+      const auto bits = exposure_ != nullptr ? Torch::LazyBits::ignore : Torch::LazyBits::resolve;
+      if (std::optional<Value> tensor = torch->read(object, copies_, bits))
+        return noted(object, std::move(*tensor), &Exposure::add_tensor);
     }
     if (const Reference* reference = reference_in(object)) return *reference;
     return read_once(object, depth + 1, &Reader::read_rare);
@@ -103,6 +115,7 @@ class Reader {
 
   // Once nothing is left that could fail, or make it read again.
   void take_gifts() {
+    if (gifts_.empty() || (exposure_ != nullptr && exposure_->has_lazy_bits())) return;
     for (const nb::object& gift : gifts_) nb::inst_ptr<Gift>(gift)->hand_over(use_ == Use::send);
   }
 
@@ -113,9 +126,46 @@ class Reader {
     Value value;
   };
 
+  using Handle = Exposure::Handle;
+
+  // Says how the message refers to all that is read in this scope.
+  class Within {
+   public:
+    Within(Reader& reader, Handle handle) noexcept
+        : reader_(reader), outer_(std::exchange(reader.handle_, handle)) {}
+    Within(const Within&) = delete;
+    Within& operator=(const Within&) = delete;
+    ~Within() { reader_.handle_ = outer_; }
+
+   private:
+    Reader& reader_;
+    const Handle outer_;
+  };
+
+  Handle among_others() const noexcept { return handle_ == Handle::only ? Handle::one_of_several : handle_; }
+
+  Value noted(nb::handle object, Value tensor, void (Exposure::*add)(nb::handle, const Value&, Handle)) {
+    const bool is_shared = is_in_share_ && on_own_memory(tensor);
+    if (exposure_ != nullptr) {
+      (exposure_->*add)(object, tensor, is_shared ? Handle::borrowed : handle_);
+    } else if (handle_ == Handle::borrowed) {
+      ValueAccess::tensor(tensor).buffer.storage()->mark_stable();
+    }
+    return tensor;
+  }
+
+  // For memory about which nothing more can be found out.
+  Value exposed(Value value) {
+    if (handle_ == Handle::borrowed && value.kind() == Value::Kind::tensor) {
+      ValueAccess::tensor(value).buffer.storage()->mark_stable();
+    } else if (exposure_ != nullptr) {
+      exposure_->add_other();
+    }
+    return value;
+  }
+
   Value read_once(nb::handle object, std::uint32_t depth,
                   Value (Reader::*read_new)(nb::handle, std::uint32_t)) {
-    // The container around it holds one reference, and this reader another.
     if (Py_REFCNT(object.ptr()) <= 2 && depth > 1) return (this->*read_new)(object, depth);
     const auto [entry, is_new] = seen_.try_emplace(object.ptr(), Seen{nb::borrow(object)});
     Value& value = entry->second.value;
@@ -146,6 +196,7 @@ class Reader {
       Value key = read(PyTuple_GET_ITEM(item.ptr(), 0), depth);
       entries.emplace_back(std::move(key), read(PyTuple_GET_ITEM(item.ptr(), 1), depth));
     }
+    const Within attributes(*this, among_others());
     return Value::ordered_dict(std::move(entries), read_entries(nb::getattr(container, "__dict__"), depth));
   }
 
@@ -181,30 +232,49 @@ class Reader {
     const nb::object form = parts[0];
     const nb::object items = parts[1];
     const auto name = nb::cast<std::string_view>(form);
-    if (name == "same") return read(nb::object(items[0]), depth);
+    const Within within(*this, name == "borrowed" ? Handle::borrowed : among_others());
+    if (name == "same" || name == "borrowed") return read(nb::object(items[0]), depth);
     if (name == "dlpack")
-      return from_dlpack(nb::object(items[0]), items[0], nb::cast<std::uint8_t>(items[1]));
-    if (name == "gift") return nb::inst_ptr<Gift>(gifts_.emplace_back(items[0]))->tensor();
+      return exposed(from_dlpack(nb::object(items[0]), items[0], nb::cast<std::uint8_t>(items[1])));
+    if (name == "gift") return exposed(nb::inst_ptr<Gift>(gifts_.emplace_back(items[0]))->tensor());
+    if (name == "shared") return read_shared(nb::object(items[0]), depth);
     std::vector<Value> values = read_items(items, depth);
-    if (name == "shared") return shared(std::move(values.at(0)));
     if (name == "retyped") return retyped(values.at(0), values.at(1).text(), values.at(2) == true);
     return ValueAccess::tagged(core::find_tag(name), std::move(values));
   }
 
+  Value read_shared(nb::handle object, std::uint32_t depth) {
+    is_in_share_ = true;
+    Value tensor = read(object, depth);
+    is_in_share_ = false;
+    return shared(std::move(tensor));
+  }
+
   const Use use_;
+  Exposure* const exposure_;
+  Handle handle_ = Handle::only;
+  bool is_in_share_ = false;
   Torch::Copies copies_;
   std::vector<nb::object> gifts_;
   std::unordered_map<PyObject*, Seen> seen_;
   nb::object foreign_;
 };
 
-Value pickled(Tag tag, nb::handle whole, nb::handle foreign, Use use) {
+Value pickled(Tag tag, nb::handle whole, nb::handle foreign, Use use, Exposure* exposure) {
   std::vector<Value> items;
-  Reader reader(use);
+  Reader reader(use, exposure);
   for (const nb::handle part : nb::module_::import_("tensorcall._classes").attr("dump")(whole, foreign))
     items.push_back(reader.read(part));
   reader.take_gifts();
   return ValueAccess::tagged(tag, std::move(items));
+}
+
+Value read_one(nb::handle object, Use use, Exposure* exposure) {
+  Reader reader(use, exposure);
+  Value value = reader.read(object);
+  if (reader.foreign()) return pickled(Tag::pickled, object, reader.foreign(), use, exposure);
+  reader.take_gifts();
+  return value;
 }
 
 }  // namespace
@@ -216,17 +286,13 @@ DType dtype_named(std::string_view name) {
   throw UsageError(fmt::format("this release does not know the dtype {}", name));
 }
 
-Value to_value(nb::handle object, Use use) {
-  Reader reader(use);
-  Value value = reader.read(object);
-  if (reader.foreign()) return pickled(Tag::pickled, object, reader.foreign(), use);
-  reader.take_gifts();
-  return value;
-}
+Value to_value(nb::handle object, Use use) { return read_one(object, use, nullptr); }
+
+Value to_value(nb::handle object, Exposure& exposure) { return read_one(object, Use::send, &exposure); }
 
 void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values) {
   if (args.size() == 1 && kwargs.empty()) return values.push_back(to_value(args[0], use));
-  Reader reader(use);
+  Reader reader(use, nullptr);
   for (const nb::handle argument : args) values.push_back(reader.read(argument));
   if (!kwargs.empty()) {
     std::vector<Value> items;
@@ -238,7 +304,8 @@ void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::V
   }
   if (!reader.foreign()) return reader.take_gifts();
   values.clear();
-  values.push_back(pickled(Tag::pickled_arguments, nb::make_tuple(args, kwargs), reader.foreign(), use));
+  values.push_back(
+      pickled(Tag::pickled_arguments, nb::make_tuple(args, kwargs), reader.foreign(), use, nullptr));
 }
 
 }  // namespace tensorcall::python

@@ -2,10 +2,10 @@
 
 #include <optional>
 
-#include "python/native/encoded.h"
 #include "python/native/errors.h"
-#include "python/native/references.h"
+#include "python/native/reply.h"
 #include "python/native/served_call.h"
+#include "python/native/torch.h"
 #include "rpc/failure.h"
 #include "rpc/link.h"
 
@@ -21,37 +21,27 @@ void fail(Invocation& invocation, Failure failure) {
   invocation.fail(std::make_exception_ptr(std::move(failure)));
 }
 
-Value result_of(nb::handle object) {
-  const Encoded* encoded = Encoded::in(object);
-  if (encoded == nullptr) return to_value(object, Use::send);
-  const detail::Tag tag =
-      encoded->values.size() == 1 ? detail::ValueAccess::tag(encoded->values[0]) : detail::Tag::keywords;
-  if (tag == detail::Tag::keywords || tag == detail::Tag::pickled_arguments)
-    throw SerializationError("an Encoded can be a result only if it holds one positional value");
-  return encoded->values[0];
-}
-
 core::Tracer* tracer_of(Invocation& invocation) noexcept {
   return static_cast<rpc::Answer&>(invocation).link().tracer();
 }
 
-void reply(Invocation& invocation, nb::handle result) {
-  Value value;
-  try {
-    const core::TraceScope encoding(tracer_of(invocation), core::Category::encode);
-    value = static_cast<rpc::Answer&>(invocation).maker ? kept(result) : result_of(result);
-  } catch (...) {
-    return fail(invocation, failure_to_convert("it ran, but its result cannot be sent", true));
+// Freeing a tensor lets go of the GIL, so only those arguments go that something else keeps alive. If that is
+// the result, it may then be found to be their only holder.
+void drop_surviving(nb::handle args) noexcept {
+  if (Py_REFCNT(args.ptr()) != 1) return;
+  for (Py_ssize_t i = 0; i != PyTuple_GET_SIZE(args.ptr()); ++i) {
+    PyObject* item = PyTuple_GET_ITEM(args.ptr(), i);
+    if (Py_REFCNT(item) == 1) continue;
+    PyTuple_SET_ITEM(args.ptr(), i, nb::none().release().ptr());
+    Py_DECREF(item);
   }
-  const Unlocked unlocked;
-  invocation.reply(value, detail::Guard::none);
 }
 
 // A call that Python answers, at once or after its handler has returned.
 class Answer {
  public:
-  Answer(Invocation& invocation, rpc::Scheduler& scheduler)
-      : invocation_(detail::Ref<Invocation>::to(invocation)) {
+  Answer(Invocation& invocation, rpc::Scheduler& scheduler, bool has_turn = false)
+      : invocation_(detail::Ref<Invocation>::to(invocation)), has_turn_(has_turn) {
     const Unlocked unlocked;
     unfinished_ = std::make_unique<rpc::Scheduler::Unfinished>(scheduler.shared_from_this());
   }
@@ -65,8 +55,15 @@ class Answer {
   // Becomes ready when the call is answered or dropped.
   const detail::Ref<detail::Pending>& ended() const noexcept { return ended_; }
 
+  // Takes what the result holds now. A later `reply` sends that, whatever it is given.
+  void capture(nb::handle result) {
+    if (is_open() && !captured_)
+      captured_ = std::make_unique<Reply>(static_cast<rpc::Answer&>(*invocation_), result, has_turn_);
+  }
+
   void reply(nb::handle result) {
-    if (is_open()) python::reply(*invocation_, result);
+    capture(result);
+    if (const auto reply = std::move(captured_); reply && is_open()) reply->send();
     end();
   }
 
@@ -108,6 +105,8 @@ class Answer {
   }
 
   detail::Ref<Invocation> invocation_;
+  bool has_turn_;
+  std::unique_ptr<Reply> captured_;
   std::unique_ptr<rpc::Scheduler::Unfinished> unfinished_;
   detail::Ref<detail::Pending> ended_ = detail::make_ref<detail::Pending>();
 };
@@ -164,10 +163,17 @@ class PythonHandler final : public detail::Handler {
                                      arguments.kwargs ? arguments.kwargs : nb::dict());
       return;
     }
-    if (!is_awaitable(result)) return reply(invocation, result);
-    Answer answer(invocation, scheduler_);
+    if (!is_awaitable(result)) {
+      drop_surviving(arguments.args);
+      return Reply(static_cast<rpc::Answer&>(invocation), result, serial_).send();
+    }
+    Answer answer(invocation, scheduler_, serial_);
     const auto ended = answer.ended();
-    call_user(served_.get().attr("on_awaitable"), nb::make_tuple(std::move(answer), result));
+    call_user(
+        served_.get().attr("on_awaitable"),
+        nb::make_tuple(std::move(answer), result,
+                       nb::make_tuple(arguments.args, arguments.kwargs ? arguments.kwargs : nb::none())));
+    arguments = {};
     if (!serial_) return;
     const Unlocked unlocked;
     ended->sleep(kNoTimeout);
@@ -186,11 +192,15 @@ class PythonHandler final : public detail::Handler {
 
 std::unique_ptr<detail::Handler> make_handler(nb::object served, bool serial, const Receiver& receiver,
                                               rpc::Scheduler& scheduler) {
+  // Setting up lets go of the GIL, which must not happen between a handler's return and the copy of its
+  // result.
+  Torch::if_imported();
   return std::make_unique<PythonHandler>(std::move(served), serial, receiver, scheduler);
 }
 
 void bind_handler(nb::module_& module) {
   nb::class_<Answer>(module, "Answer")
+      .def("capture", &Answer::capture, "result"_a.none())
       .def("reply", &Answer::reply, "result"_a.none())
       .def_prop_ro("is_traced", &Answer::is_traced)
       .def("__enter__", &Answer::begin_step)

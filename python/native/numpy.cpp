@@ -57,6 +57,10 @@ std::optional<DType> dtype_for(std::string_view format, Py_ssize_t size) noexcep
   return std::nullopt;
 }
 
+bool is_array(nb::handle object) noexcept {
+  return std::string_view(Py_TYPE(object.ptr())->tp_name) == "numpy.ndarray";
+}
+
 nb::object to_tuple(const Shape& dims, std::size_t scale) {
   nb::object tuple = checked(PyTuple_New(std::ssize(dims)));
   for (std::size_t i = 0; i != dims.size(); ++i)
@@ -71,7 +75,7 @@ bool numpy_has(DType dtype) noexcept {
 }
 
 std::optional<Value> read_array(nb::handle object) {
-  if (std::string_view(Py_TYPE(object.ptr())->tp_name) != "numpy.ndarray") return std::nullopt;
+  if (!is_array(object)) return std::nullopt;
   Py_buffer view;
   if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_RECORDS_RO) != 0) {
     PyErr_Clear();  // It has a dtype that the protocol lacks.
@@ -98,6 +102,17 @@ nb::object make_array(Value tensor) {
                              static_cast<std::byte*>(elements.data()) - elements.buffer().data(),
                              to_tuple(elements.strides(), element_size(elements.dtype())));
   return is_scalar ? nb::object(array[nb::tuple()]) : array;
+}
+
+bool has_memory_to_itself(nb::handle array) {
+  const nb::object base = array.attr("base");
+  if (base.is_none()) return nb::cast<bool>(array.attr("flags").attr("owndata"));
+  // The array has one reference to it, and this function another.
+  if (Py_REFCNT(base.ptr()) > 2) return false;
+  if (is_array(base)) return has_memory_to_itself(base);
+  const detail::Storage* storage =
+      nb::isinstance<Memory>(base) ? nb::inst_ptr<Memory>(base)->buffer.storage() : nullptr;
+  return storage != nullptr && storage->unique() && storage->can_be_given();
 }
 
 void bind_numpy(nb::module_& module) {

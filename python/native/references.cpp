@@ -4,10 +4,7 @@
 
 #include <fmt/core.h>
 
-#include <tensorcall/served_call.h>
-
-#include "python/native/errors.h"
-#include "python/native/values.h"
+#include "python/native/reply.h"
 
 namespace tensorcall::python {
 namespace {
@@ -30,14 +27,9 @@ class KeptObject final : public detail::ObjectBody {
   void fetch(detail::Invocation& invocation) const override {
     const Locked locked;
     if (!locked) throw SerializationError("the owner is exiting");
-    Value value;
-    try {
-      value = to_value(get(), Use::encode);
-    } catch (...) {
-      throw failure_to_convert("the value cannot be sent", true);
-    }
-    const Unlocked unlocked;
-    invocation.reply(value, detail::Guard::none);
+    // The holders of the reference can reach it.
+    const nb::object reachable = nb::borrow(get());
+    Reply(static_cast<rpc::Answer&>(invocation), reachable, false).send();
   }
 
  private:

@@ -35,6 +35,8 @@ ServedCall::Nesting::Nesting() : call_(in_context()) {
     serving_.emplace(static_cast<rpc::Answer&>(*nb::cast<const ServedCall&>(call_).invocation_));
 }
 
+bool ServedCall::is_on_this_thread() noexcept { return on_this_thread != nullptr; }
+
 nb::object ServedCall::current() {
   if (on_this_thread != nullptr) return nb::cast(ServedCall(*on_this_thread));
   if (nb::object call = in_context()) return call;

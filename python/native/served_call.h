@@ -31,6 +31,7 @@ class ServedCall {
     std::optional<rpc::Answer::Serving> serving_;
   };
 
+  static bool is_on_this_thread() noexcept;
   // Throws UsageError outside a handler.
   static nb::object current();
 

@@ -8,6 +8,9 @@
 
 #include "python/native/dlpack.h"
 #include "python/native/errors.h"
+#include "python/native/exposure.h"
+#include "python/native/served_call.h"
+#include "python/native/sharing.h"
 #include "serde/torch_names.h"
 
 namespace tensorcall::python {
@@ -16,6 +19,9 @@ namespace {
 // Guarded by the GIL, and never destroyed.
 const Torch* instance = nullptr;
 bool is_missing = false;
+
+// An attribute of a received tensor's storage: the address of memory that nothing else refers to.
+constexpr const char* kOwnAddress = "_tensorcall_own_address";
 
 nb::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
 
@@ -55,6 +61,7 @@ Torch::Torch(nb::handle adapter)
       strided_(adapter.attr("torch").attr("strided")),
       to_dlpack_(adapter.attr("torch").attr("_C").attr("_to_dlpack")),
       from_dlpack_(adapter.attr("torch").attr("_C").attr("_from_dlpack")),
+      storage_use_count_(adapter.attr("torch").attr("_C").attr("_storage_Use_Count")),
       exchange_(Exchange::of(tensor_)),
       dtype_(interned("dtype")),
       layout_(interned("layout")),
@@ -66,9 +73,12 @@ Torch::Torch(nb::handle adapter)
     dtypes_[i] =
         nb::getattr(adapter.attr("torch"), std::string(to_string(static_cast<DType>(i))).c_str(), nb::none());
   }
+  const nb::object probe = adapter.attr("torch").attr("empty")(1, nb::arg("device") = "cpu");
+  const nb::object as_if_read = call_method(probe, untyped_storage_);
+  sole_counts_ = counts_of(probe);
 }
 
-std::optional<Value> Torch::read(nb::handle object, Copies& copies) const {
+std::optional<Value> Torch::read(nb::handle object, Copies& copies, LazyBits bits) const {
   const bool is_parameter = object.type().is(parameter_);
   if (!is_parameter && !object.type().is(tensor_)) return std::nullopt;
   const nb::object type = nb::getattr(object, dtype_);
@@ -81,9 +91,11 @@ std::optional<Value> Torch::read(nb::handle object, Copies& copies) const {
   std::uint8_t traits = detail::kTorch;
   if (is_parameter) traits |= detail::kParameter;
   if (is_true(nb::getattr(object, requires_grad_))) traits |= detail::kRequiresGrad;
-  if (is_complex(dtype) && is_true(call_method(object, is_conj_))) traits |= detail::kConjugate;
   nb::object plain = nb::borrow(object);
-  if (is_true(call_method(plain, is_neg_))) plain = adapter_.attr("without_neg_bit")(plain);
+  if (bits == LazyBits::resolve) {
+    if (is_complex(dtype) && is_true(call_method(object, is_conj_))) traits |= detail::kConjugate;
+    if (is_true(call_method(plain, is_neg_))) plain = adapter_.attr("without_neg_bit")(plain);
+  }
   Value tensor;
   try {
     tensor = borrow(plain, dtype, traits);
@@ -100,8 +112,34 @@ std::optional<Value> Torch::read(nb::handle object, Copies& copies) const {
                 traits & ~detail::kConjugate);
 }
 
+bool Torch::has_lazy_bits(nb::handle tensor, DType dtype) const {
+  return is_true(call_method(tensor, is_neg_)) ||
+         (is_complex(dtype) && is_true(call_method(tensor, is_conj_)));
+}
+
+// Memory that cannot be resized is some other owner's, as that of `from_numpy` is.
+bool Torch::has_memory_to_itself(nb::handle tensor, const detail::TensorBody& body) const {
+  if (counts_of(tensor) != sole_counts_) return false;
+  const nb::object storage = call_method(tensor, untyped_storage_);
+  if (is_true(storage.attr("resizable")()))
+    return !body.buffer.device().is_cpu() || !is_true(storage.attr("is_shared")());
+  return nb::getattr(storage, kOwnAddress, nb::none()).equal(storage.attr("data_ptr")());
+}
+
+std::optional<std::int64_t> Torch::version_of(nb::handle tensor) const {
+  const nb::object version = nb::getattr(tensor, "_version", nb::none());
+  return version.is_none() ? std::nullopt : std::optional(nb::cast<std::int64_t>(version));
+}
+
+Torch::Counts Torch::counts_of(nb::handle tensor) const {
+  const nb::object storage = call_method(tensor, untyped_storage_);
+  return {nb::cast<Py_ssize_t>(tensor.attr("_use_count")()), Py_REFCNT(storage.ptr()),
+          nb::cast<Py_ssize_t>(storage_use_count_(storage.attr("_cdata")))};
+}
+
 Value Torch::borrow(nb::handle tensor, DType dtype, std::uint8_t traits) const {
-  const nb::object plain = is_basic(dtype) ? nb::borrow(tensor) : adapter_.attr("as_integers")(tensor);
+  const bool is_known = is_basic(dtype) || (exchange_ && is_in_dlpack(dtype) && !is_complex(dtype));
+  const nb::object plain = is_known ? nb::borrow(tensor) : adapter_.attr("as_integers")(tensor);
   // The storage and not the tensor, which lets go of its memory when `.data` is assigned.
   const nb::object storage = call_method(plain, untyped_storage_);
   Value value = exchange_ ? exchange_->read(plain, storage, traits, dtype)
@@ -115,13 +153,28 @@ Value Torch::borrow(nb::handle tensor, DType dtype, std::uint8_t traits) const {
 nb::object Torch::make(const Value& tensor) const {
   const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
   if (!body.buffer.device().is_cpu()) cuda_adapter().attr("receive_on")(body.buffer.device().index);
+  const detail::Storage* storage = body.buffer.storage();
+  const bool is_only_handle = storage == nullptr || (detail::ValueAccess::unique(tensor) &&
+                                                     storage->unique() && storage->can_be_given());
   nb::object made = exchange_ ? exchange_->make(tensor) : from_dlpack_(to_dlpack(tensor));
+  mark_storage(made, tensor, is_only_handle);
   if (!is_basic(body.dtype)) made = adapter_.attr("from_integers")(made, to_message(to_string(body.dtype)));
   if ((body.traits & detail::kConjugate) != 0) made = made.attr("conj")();
   const bool requires_grad = (body.traits & detail::kRequiresGrad) != 0;
   if ((body.traits & detail::kParameter) != 0) return parameter_(made, requires_grad);
   if (requires_grad) nb::setattr(made, requires_grad_, nb::handle(Py_True));
   return made;
+}
+
+// PyTorch keeps a storage's Python object, and so its attributes, for as long as the storage.
+void Torch::mark_storage(nb::handle made, const Value& tensor, bool is_only_handle) const {
+  const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
+  if (body.numel == 0) return;
+  if (!is_only_handle || body.buffer.storage()->is_read_only()) return mark_if_shared(made, body.buffer);
+  // A handler may well return what it was sent.
+  if (body.nbytes < kWorthAsking || !ServedCall::is_on_this_thread()) return;
+  const nb::object storage = call_method(made, untyped_storage_);
+  nb::setattr(storage, kOwnAddress, storage.attr("data_ptr")());
 }
 
 }  // namespace tensorcall::python

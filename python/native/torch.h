@@ -24,8 +24,17 @@ class Torch {
     nb::object made;
   };
 
+  // Whether `read` asks if a tensor is a conjugate or negative view, which lets go of the GIL.
+  enum class LazyBits : std::uint8_t { resolve, ignore };
+
   // Nothing unless it is a dense Tensor or Parameter.
-  std::optional<Value> read(nb::handle object, Copies& copies) const;
+  std::optional<Value> read(nb::handle object, Copies& copies, LazyBits bits) const;
+  bool has_lazy_bits(nb::handle tensor, DType dtype) const;
+  // For a tensor that nothing else in Python refers to, and that was read as `body`: whether nothing else can
+  // reach its memory.
+  bool has_memory_to_itself(nb::handle tensor, const detail::TensorBody& body) const;
+  // The count of writes, which inference tensors lack.
+  std::optional<std::int64_t> version_of(nb::handle tensor) const;
   // Throws DeviceError for a CUDA tensor if this PyTorch cannot have one.
   nb::object make(const Value& tensor) const;
   // Null if this release has none.
@@ -34,15 +43,22 @@ class Torch {
  private:
   explicit Torch(nb::handle adapter);
 
+  // The references to a tensor from C++, and those to its storage from Python and from C++.
+  using Counts = std::array<Py_ssize_t, 3>;
+
+  Counts counts_of(nb::handle tensor) const;
+  void mark_storage(nb::handle made, const Value& tensor, bool is_only_handle) const;
   Value borrow(nb::handle tensor, DType dtype, std::uint8_t traits) const;
 
   // The module tensorcall._torch, and what is needed of it for every tensor.
   const nb::object adapter_;
-  const nb::object tensor_, parameter_, strided_, to_dlpack_, from_dlpack_;
+  const nb::object tensor_, parameter_, strided_, to_dlpack_, from_dlpack_, storage_use_count_;
   // Older releases have only capsules.
   const std::optional<Exchange> exchange_;
   std::array<nb::object, detail::kDTypeCount> dtypes_;
   const nb::object dtype_, layout_, requires_grad_, is_conj_, is_neg_, untyped_storage_;
+  // Those of a new tensor that has been read. They differ between releases.
+  Counts sole_counts_{};
 };
 
 }  // namespace tensorcall::python

@@ -20,7 +20,7 @@ from ._files import load, save
 from ._future import Future
 from ._gateway import Gateway
 from ._members import Member, MemberChange
-from ._memory import give, share
+from ._memory import borrow, give, share
 from ._native import Encoded, Reference, ServedCall
 from ._native import __version__ as __version__
 from ._options import Limits, Retry
@@ -55,6 +55,7 @@ __all__ = [
     "UnknownFunctionError",
     "UsageError",
     "WrongArgumentsError",
+    "borrow",
     "current_call",
     "give",
     "load",

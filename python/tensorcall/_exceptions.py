@@ -1,5 +1,7 @@
 """Rebuilds a handler's exception from its class and text. No constructor runs, and nothing is unpickled."""
 
+from typing import NoReturn
+
 from ._errors import Error, RemoteError
 
 
@@ -22,6 +24,18 @@ def rebuild_exception(cls: object, remote: RemoteError) -> BaseException:
     except Exception:
         return remote
     return error
+
+
+def raise_a_copy(error: BaseException) -> NoReturn:
+    """For an error that a future keeps. Raising that would give it a traceback, whose frames may hold both
+    the future and the call's arguments, and only the collector would free those."""
+    copy = type(error).__new__(type(error))
+    copy.args = error.args
+    vars(copy).update(vars(error))
+    try:
+        raise copy.with_traceback(error.__traceback__) from error.__cause__
+    finally:
+        del copy
 
 
 def _with_text(cls: type[Exception], text: str) -> Exception:

@@ -7,10 +7,11 @@ import threading
 import weakref
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any, Generic, TypeVar, cast, overload
+from typing import Any, Generic, NoReturn, TypeVar, cast, overload
 
 from . import _native
 from ._errors import CancelledError, TimeoutError
+from ._exceptions import raise_a_copy
 from ._log import logger
 from ._streams import Streams, arrival_streams, on_current_streams, wait_for
 
@@ -24,7 +25,7 @@ class Future(Generic[T]):
     Dropping it does not cancel its call, nor does cancelling a task that awaits it.
     """
 
-    __slots__ = ("__weakref__", "_lock", "_outcome", "_pending", "_source", "_streams")
+    __slots__ = ("__weakref__", "_captures", "_lock", "_outcome", "_pending", "_source", "_streams")
 
     def __init__(self, pending: _native.Pending) -> None:
         self._pending = pending
@@ -35,6 +36,8 @@ class Future(Generic[T]):
         self._streams: Streams = {}
         # For a step of `then`, the future that it waits for. That one's callback keeps it until then.
         self._source: weakref.ref[Future[Any]] | None = None
+        # Those of the calls that a step answers. They get its value before another thread can change that.
+        self._captures: tuple[Callable[[object], None], ...] = ()
 
     def done(self) -> bool:
         return self._pending.wait(0.0)
@@ -67,7 +70,7 @@ class Future(Generic[T]):
         stream."""
         value, error = self._await_outcome(timeout)
         if error is not None:
-            raise error
+            _raise(error)
         if self._streams:
             wait_for(self._streams)
         return cast(T, value)
@@ -77,7 +80,7 @@ class Future(Generic[T]):
         raised instead."""
         error = self._await_outcome(timeout)[1]
         if isinstance(error, CancelledError):
-            raise error
+            _raise(error)
         return error
 
     @overload
@@ -133,7 +136,7 @@ class Future(Generic[T]):
                     self._outcome = self._pending.take(), None
                     self._streams = arrival_streams()
                 except Exception as error:
-                    self._outcome = None, error
+                    self._outcome = None, _without_frames(error)
             return self._outcome
 
     def _follow(self, source: Future[Any], produce: Callable[[], object]) -> None:
@@ -148,12 +151,31 @@ class Future(Generic[T]):
             self._streams = arrival_streams()
         except BaseException as error:
             self._finish(None, error)
+            # The error's traceback has this frame.
+            del self, produce
         else:
+            for capture in self._captures:
+                capture(value)
             self._finish(value, None)
 
     def _finish(self, value: object, error: BaseException | None) -> None:
         with self._lock:
             if self._outcome is not None:
                 return
-            self._outcome = value, error
+            self._outcome, self._captures = (value, error), ()
         self._pending.finish()
+
+
+def _raise(error: BaseException) -> NoReturn:
+    """Only a call's own errors are known to survive a copy."""
+    if hasattr(error, "may_have_run"):
+        raise_a_copy(error)
+    raise error
+
+
+def _without_frames(error: BaseException) -> BaseException:
+    """They would lead to the frames of whoever took the result first."""
+    error.__context__ = None
+    if error.__cause__ is not None:
+        _without_frames(error.__cause__)
+    return error.with_traceback(None)

@@ -1,5 +1,6 @@
 """Tensors that travel with no copy."""
 
+import copy
 import operator
 from collections.abc import Iterable
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from . import _native
 from ._devices import CPU, index_of
 from ._errors import UsageError
-from ._values import Shared, adapter_for, adapter_for_dtype, splitter_for
+from ._values import Borrowed, Shared, adapter_for, adapter_for_dtype, splitter_for
 
 
 def give(tensor: Any) -> object:
@@ -31,6 +32,22 @@ def share(tensor: Any) -> object:
     """
     _dense_adapter(tensor, "share")
     return Shared(tensor)
+
+
+def borrow(value: Any) -> Any:
+    """Returns what stands for a tensor or array, or for lists, tuples and dicts of them, in any number of
+    arguments and results. A message then reads them where they lie, at any time until its call ends, so
+    neither change nor resize them before that."""
+    if isinstance(value, dict):
+        borrowed = copy.copy(value)
+        for key, item in value.items():
+            borrowed[key] = borrow(item)
+        return borrowed
+    if type(value) in (list, tuple):
+        return type(value)(map(borrow, value))
+    # Anything else is copied as usual.
+    is_tensor = (adapter_for(value) or hasattr(type(value), "__dlpack__")) and splitter_for(value)
+    return Borrowed(value) if is_tensor and not getattr(value, "__dict__", None) else value
 
 
 def allocate(agent: _native.Agent, shape: Any, dtype: Any, device: object) -> Any:

@@ -77,14 +77,17 @@ class Served:
         else:
             fail(answer, error)
 
-    def on_awaitable(self, answer: _native.Answer, awaitable: Awaitable[object]) -> None:
+    def on_awaitable(self, answer: _native.Answer, awaitable: Awaitable[object], arguments: object) -> None:
         if isinstance(awaitable, Future):
+            awaitable._captures += (answer.capture,)
             awaitable.add_done_callback(partial(_answer_with, answer))
             return
         from ._loop import spawn
 
         try:
-            spawn(self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
+            spawn(
+                self._loop(), partial(_await, answer, awaitable, arguments, current_call(), arrival_streams())
+            )
         except RuntimeError as error:  # The loop has closed.
             fail(answer, error)
             if inspect.iscoroutine(awaitable):
@@ -131,18 +134,25 @@ class _TracedSteps:
 
 
 async def _await(
-    answer: _native.Answer, awaitable: Awaitable[object], call: _native.ServedCall, streams: Streams
+    answer: _native.Answer,
+    awaitable: Awaitable[object],
+    arguments: object,
+    call: _native.ServedCall,
+    streams: Streams,
 ) -> None:
+    """`arguments` outlive the coroutine: freeing a tensor lets go of the GIL, and the result is not copied yet."""
     _native.enter_context(call)
     try:
         wait_for(streams)  # The arguments arrived on another thread's.
-        result = await (_TracedSteps(answer, awaitable) if answer.is_traced else awaitable)
-        if isinstance(result, Future):
-            result = await result
+        result = [await (_TracedSteps(answer, awaitable) if answer.is_traced else awaitable)]
+        if isinstance(result[0], Future):
+            result[0]._captures += (answer.capture,)
+            result[0] = await result[0]
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
         fail(answer, error)
     else:
-        answer.reply(result)
+        # With no name of its own here, a new result is seen to need no copy.
+        answer.reply(result.pop())
 
 
 def fail(answer: _native.Answer, error: BaseException) -> None:

@@ -148,7 +148,7 @@ def test_10_000_clients_on_4_workers_stay_within_the_budget_and_load_only_their_
                 assert budget / 2 < growth < budget + (4 << 20)
 
 
-def test_the_ranks_of_a_machine_map_one_read_only_copy():
+def test_the_ranks_of_a_machine_map_one_copy():
     def mapping_of(array):
         for line in Path("/proc/self/maps").read_text().splitlines():
             first, end, access, inode = re.match(r"(\w+)-(\w+) (\S+) \S+ \S+ (\d+)", line).groups()
@@ -167,10 +167,9 @@ def test_the_ranks_of_a_machine_map_one_read_only_copy():
     for name in "images", "labels":
         (_, inode), *others = (mapping_of(copy[name]) for copy in copies)
         assert inode != "0"
-        assert others == [("r--s", inode)] * 2
+        assert others == [("rw-p", inode)] * 2
     for copy in copies:
         np.testing.assert_equal(copy, load())
-        assert not copy["images"].flags.writeable
 
 
 def test_without_shared_memory_each_gets_a_copy_and_a_failure_reaches_all():

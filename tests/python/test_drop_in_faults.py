@@ -184,12 +184,12 @@ def test_an_idle_pair_sleeps():
     assert rpc.rpc_sync(1, time.process_time) + time.process_time() - before < 0.25
 
 
-# A stopped peer takes only what fits in its ring, so the small calls begin with the large one under way.
+# A borrowed tensor is copied in steps after its call has begun, so the small calls find it under way.
 @on_rank_zero()
 def test_small_calls_overtake_a_large_one():
     peer = rpc.rpc_sync(1, os.getpid)
     os.kill(peer, signal.SIGSTOP)
-    large = rpc.rpc_async(1, count_arrivals, (torch.empty(256 << 20, dtype=torch.uint8),))
+    large = rpc.rpc_async(1, count_arrivals, (tc.borrow(torch.empty(256 << 20, dtype=torch.uint8)),))
     small = [rpc.rpc_async(1, count_arrivals) for _ in range(10)]
     os.kill(peer, signal.SIGCONT)
     assert 0 in torch.futures.wait_all(small)

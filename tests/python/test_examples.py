@@ -33,6 +33,7 @@ def run_example(name, ranks, *arguments):
     ("name", "ranks", "arguments", "has_learnt"),
     [
         ("parameter_server", 3, [], lambda first, last: last < first / 4),
+        ("train_and_serve", 4, [], lambda first, last: last < first / 4),
         ("split_model", 2, [], lambda first, last: last < first / 4),
         ("actor_learner", 3, [], lambda first, last: last > first + 0.25),
         ("deepfm", 3, ["--steps=75"], lambda first, last: last < first - 0.05),

@@ -6,6 +6,7 @@ Those for a GPU run on the CPU here.
 import dataclasses
 import os
 import sys
+import threading
 from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
@@ -91,7 +92,21 @@ def sharing_with_inference(run):
     assert loaded[0][0, :2].tolist() == [2, 1]
 
 
-@around("python", "agent.allocate")
+@around("memory", "with lock")
+def returning_under_a_lock(run):
+    with group() as (caller, callee):
+        run(agent=callee, lock=threading.Lock(), weights=ONES)
+        assert torch.equal(caller.call(1, "get"), ONES)
+
+
+@around("memory", "tc.borrow")
+def borrowing(run):
+    with group() as (agent, callee):
+        callee.serve(list, name="load")
+        assert run(agent=agent, model=torch.nn.Linear(1, 1)).future.result() == ["weight", "bias"]
+
+
+@around("memory", "agent.allocate")
 def sharing_and_giving(run):
     with group() as (agent, callee):
         callee.serve(lambda message: None, name="load")

@@ -12,8 +12,10 @@ namespace tensorcall::training {
 namespace {
 
 using NamedTensors = decltype(TensorDict::tensors);
-// The tensors, their metadata, and why there are none.
-using Offer = std::tuple<NamedTensors, Value, std::optional<std::string>>;
+// A tensor's name, dtype and shape.
+using Described = std::tuple<std::string, int, std::vector<std::int64_t>>;
+// The tensors end to end, their forms, their metadata, and why there are none.
+using Offer = std::tuple<Tensor, std::vector<Described>, Value, std::optional<std::string>>;
 
 // Shared memory reaches the ranks that have this kernel and this network namespace.
 std::string machine_name() {
@@ -27,17 +29,32 @@ std::size_t padded(std::size_t size) noexcept {
 }
 
 // All go into one allocation, since each costs a descriptor. Each original is freed once it is copied.
-void move_to_shared_memory(ProcessGroupAgent& agent, NamedTensors& tensors) {
+Offer offer_of(ProcessGroupAgent& agent, TensorDict dataset) {
   std::size_t size = 0;
-  for (const auto& [name, tensor] : tensors) size += padded(tensor.nbytes());
-  const Buffer memory = agent.allocate({size}, DType::uint8).buffer();
-  std::size_t offset = 0;
-  for (auto& [name, tensor] : tensors) {
-    const Buffer place = memory.slice(offset, tensor.nbytes());
-    std::ranges::copy(dense_on_host(tensor, "a data set").buffer().bytes(), place.data());
-    offset += padded(place.size());
-    tensor = share(Tensor(place, tensor.dtype(), tensor.shape()));
+  for (const auto& [name, tensor] : dataset.tensors) size += padded(tensor.nbytes());
+  const Tensor all = agent.allocate({size}, DType::uint8);
+  std::vector<Described> forms;
+  std::byte* place = all.buffer().data();
+  for (auto& [name, tensor] : dataset.tensors) {
+    std::ranges::copy(dense_on_host(tensor, "a data set").buffer().bytes(), place);
+    place += padded(tensor.nbytes());
+    forms.emplace_back(name, static_cast<int>(tensor.dtype()),
+                       std::vector(tensor.shape().begin(), tensor.shape().end()));
+    tensor = {};
   }
+  return {share(all), std::move(forms), std::move(dataset.metadata), std::nullopt};
+}
+
+NamedTensors tensors_in(const Buffer& shared, const std::vector<Described>& forms) {
+  const Buffer all = shared.size() != 0 ? shared.storage()->privately(shared) : shared;
+  NamedTensors tensors;
+  std::size_t offset = 0;
+  for (const auto& [name, dtype, shape] : forms) {
+    const std::size_t size = detail::byte_size(shape, static_cast<DType>(dtype));
+    tensors.emplace_back(name, Tensor(all.slice(offset, size), static_cast<DType>(dtype), shape));
+    offset += padded(size);
+  }
+  return tensors;
 }
 
 }  // namespace
@@ -52,24 +69,18 @@ TensorDict share_dataset(ProcessGroupAgent& agent, const std::function<TensorDic
   }
   const int loader = neighbours.front();
 
-  TensorDict own;
-  std::optional<std::string> reason;
+  Offer own;
   std::exception_ptr failure;
   try {
-    if (agent.rank() == loader) {
-      own = load();
-      move_to_shared_memory(agent, own.tensors);
-    }
+    if (agent.rank() == loader) own = offer_of(agent, load());
   } catch (const std::exception& error) {
-    own = {};
-    reason = error.what();
+    std::get<std::optional<std::string>>(own) = error.what();
     failure = std::current_exception();
   }
-  auto [tensors, metadata, why_not] =
-      caller.broadcast(Offer(std::move(own.tensors), own.metadata, reason), loader, neighbours);
+  auto [all, forms, metadata, why_not] = caller.broadcast(own, loader, neighbours);
   if (failure) std::rethrow_exception(failure);
   if (why_not) throw Error(fmt::format("rank {} could not load the data set: {}", loader, *why_not));
-  return {std::move(tensors), std::move(metadata)};
+  return {tensors_in(all.buffer(), forms), std::move(metadata)};
 }
 
 }  // namespace tensorcall::training

@@ -2,10 +2,11 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 
+from .._exceptions import raise_a_copy
 from .._streams import wait_for
 from ._calling import Started
 from ._modes import Modes
@@ -15,8 +16,9 @@ class _Failing(torch.futures.Future[Any]):
     error: BaseException | None = None
 
     def set_exception(self, result: BaseException) -> None:
+        # The future hides what it holds from the collector, so that must not get a traceback.
         self.error = result.with_traceback(None)
-        self._set_unwrap_func(_raise_a_copy)
+        self._set_unwrap_func(raise_a_copy)
         self.set_result(result)
 
 
@@ -62,17 +64,6 @@ class CallFuture(_Failing):
                 self.set_exception(error)
             else:
                 self.set_result(value)
-
-
-# The future hides what it holds from the collector, so an exception there must not get a traceback.
-def _raise_a_copy(error: BaseException) -> NoReturn:
-    copy = type(error).__new__(type(error))
-    copy.args = error.args
-    vars(copy).update(vars(error))
-    try:
-        raise copy from error.__cause__
-    finally:
-        del copy
 
 
 _pytorchs_collect_all = torch._C._collect_all

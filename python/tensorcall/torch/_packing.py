@@ -10,6 +10,7 @@ from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
 from .._native import Reference
+from .._values import Borrowed
 from ._contexts import Context
 from ._recording import record_receipt, record_sending
 from ._views import reduce_view
@@ -48,6 +49,10 @@ def unpack(packet: Packet) -> Sequence[Any]:
     return parts if packet[1] is None else _Unpickler(packet[1], parts).load()
 
 
+def _is_compact(tensor: Tensor) -> bool:
+    return tensor.layout is strided and tensor.is_contiguous()
+
+
 def _dump(values: object, is_recorded: bool) -> tuple[bytes, list[object]]:
     owned: set[int] = set()
     while True:
@@ -80,6 +85,12 @@ class _Pickler(pickle.Pickler):
                 return self._reduce_to_part(value)
             rebuild, tensor, arguments = reduce_view(value, self._is_recorded)
             return rebuild, (_Part(tensor), *arguments)
+        # Pickling a parameter lets go of the GIL, before its elements have been copied.
+        if type(value) is Parameter and not (self._is_recorded or vars(value)) and _is_compact(value):
+            return self._reduce_to_part(value)
+        if type(value) is Borrowed:
+            needs_gradient = self._is_recorded and getattr(value.tensor, "requires_grad", False)
+            return self._reduce_to_part(value.tensor if needs_gradient else value)
         if type(value) is _Part:
             return self._reduce_to_part(value.tensor)
         if type(value) is Reference:

@@ -54,7 +54,7 @@ class Deferred:
 class _Served(Served):
     passes_deadline_on = False
 
-    def on_awaitable(self, answer: Answer, awaitable: Awaitable[object]) -> None:
+    def on_awaitable(self, answer: Answer, awaitable: Awaitable[object], arguments: object) -> None:
         assert isinstance(awaitable, Deferred)
         awaitable.take(answer)
 

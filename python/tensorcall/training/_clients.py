@@ -126,17 +126,14 @@ def share_dataset(
     timeout: float | None = 600.0,
 ) -> Any:
     """A collective of `ranks`, by default the whole group. The lowest rank on each machine calls `load`, and
-    all ranks there map one read-only copy of the result: a tensor or array, or a dict or list of them."""
+    all ranks there map one copy of the result: a tensor or array, or a dict or list of them. A write stays
+    on the rank that makes it."""
     named, metadata = _native.share_dataset(
         agent._agent,
         lambda: on_host(take_apart(load())),
         checked.ranks(ranks, "ranks"),
         checked.optional_number(timeout, "timeout"),
     )
-    # The rank that loaded it has the memory itself, and a write there would reach everyone.
-    for _, tensor in named:
-        if isinstance(tensor, numpy.ndarray):
-            tensor.flags.writeable = False
     return assemble((named, metadata))
 
 

@@ -34,8 +34,7 @@ def rpc_async(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> torch.futures.Future[Any]:
-    """Like `rpc_sync`, but returns at once. Leave the arguments' tensors unchanged until the future is
-    done."""
+    """Like `rpc_sync`, but returns at once. The callee gets what the arguments hold now."""
     worker = current()
     return CallFuture(Started(worker, _rank(worker, to, func), func, args, kwargs, timeout))
 

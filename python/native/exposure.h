@@ -1,0 +1,49 @@
+// The memory in a handler's result that other threads can reach, which is copied before they get the GIL.
+// Nothing here lets go of it but `has_lazy_bits`. Needs the GIL.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include <tensorcall/value.h>
+
+#include "python/native/gil.h"
+
+namespace tensorcall::python {
+
+// Copying less than this takes no longer than asking who can reach it.
+inline constexpr std::size_t kWorthAsking = std::size_t{16} << 10;
+
+class Exposure {
+ public:
+  // How a result refers to a tensor or an array.
+  enum class Handle : std::uint8_t {
+    borrowed,
+    only,  // nothing else refers to that object
+    one_of_several,
+  };
+
+  // Each marks the value's storage as stable if it need not be copied.
+  void add_array(nb::handle array, const Value& value, Handle handle);
+  void add_tensor(nb::handle tensor, const Value& value, Handle handle);
+  void add_other() noexcept { is_empty_ = false; }
+
+  bool is_empty() const noexcept { return is_empty_; }
+  // Throws SerializationError if PyTorch has counted a write to one since it was added.
+  void require_unwritten() const;
+  // Whether a tensor is a conjugate or negative view. PyTorch lets go of the GIL to tell, so tensors are read
+  // as if none was, and read again in the rare case that one is.
+  bool has_lazy_bits() const;
+
+ private:
+  struct Tensor {
+    nb::object object;
+    DType dtype;
+    std::optional<std::int64_t> version;
+  };
+
+  detail::SmallVector<Tensor, 2> tensors_;
+  bool is_empty_ = true;
+};
+
+}  // namespace tensorcall::python

@@ -1,0 +1,30 @@
+// Python objects to Values, which refer to the objects' memory. The rarer types are left to
+// tensorcall._values. Needs the GIL.
+#pragma once
+
+#include <cstdint>
+
+#include <tensorcall/value.h>
+
+#include "python/native/exposure.h"
+#include "python/native/gil.h"
+
+namespace tensorcall::python {
+
+// What values are made for.
+enum class Use : std::uint8_t {
+  send,    // one message, which may hand over the memory of gifts
+  encode,  // any number of messages
+  save,    // a file, for which CUDA tensors are copied to the host
+};
+
+// If it holds anything but plain data and tensors, all of it is pickled, so that the pickle sees every
+// reference.
+Value to_value(nb::handle object, Use use);
+// For a result, to which the caller has one reference. Common types are read without letting go of the GIL.
+// The value is of no use if the exposure then `has_lazy_bits`: read the object again, as above.
+Value to_value(nb::handle object, Exposure& exposure);
+// The values of a call.
+void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values);
+
+}  // namespace tensorcall::python

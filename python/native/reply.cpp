@@ -1,0 +1,56 @@
+#include "python/native/reply.h"
+
+#include <tensorcall/detail/value_access.h>
+
+#include "python/native/encoded.h"
+#include "python/native/errors.h"
+#include "python/native/references.h"
+
+namespace tensorcall::python {
+
+template <class Work>
+void Reply::unless_it_fails(Work work) {
+  try {
+    const core::TraceScope encoding(answer_.link().tracer(), core::Category::encode);
+    work();
+  } catch (...) {
+    failure_ = failure_to_convert("it ran, but its result cannot be sent", true);
+  }
+}
+
+Reply::Reply(rpc::Answer& answer, nb::handle result, bool has_turn) : answer_(answer), has_turn_(has_turn) {
+  unless_it_fails([&] {
+    if (answer.maker) return take(kept(result), false);
+    if (const Encoded* encoded = Encoded::in(result)) {
+      if (!encoded->can_be_result())
+        throw SerializationError("an Encoded can be a result only if it holds one positional value");
+      return take(encoded->message);
+    }
+    Value value = to_value(result, exposure_);
+    result_ = nb::borrow(result);
+    take(std::move(value), !exposure_.is_empty());
+    if (captured_) exposure_.require_unwritten();
+  });
+}
+
+void Reply::send() {
+  if (!failure_ && result_ && exposure_.has_lazy_bits())
+    unless_it_fails([&] { take(to_value(result_, Use::send), true); });
+  const Unlocked unlocked;
+  if (failure_) return answer_.refuse(*failure_);
+  captured_ ? answer_.reply(*captured_) : answer_.reply(value_, detail::Guard::sender);
+}
+
+void Reply::take(Value value, bool is_exposed) {
+  value_ = std::move(value);
+  if (is_exposed && !has_turn_ && answer_.wants_result())
+    captured_ = answer_.encode(value_, detail::Guard::none);
+}
+
+void Reply::take(const rpc::Encoded& encoded) {
+  captured_ = encoded;
+  const Unlocked unlocked;
+  answer_.link().engine().stage(captured_->frame, core::Staging::at_once);
+}
+
+}  // namespace tensorcall::python

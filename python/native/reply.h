@@ -1,0 +1,37 @@
+// A Python object as the answer to a call. It holds what the object's tensors hold when it is made, which
+// keeps the GIL, so that `with lock: return weights` gives one version of them. Needs the GIL.
+#pragma once
+
+#include <optional>
+
+#include "python/native/from_python.h"
+#include "rpc/answer.h"
+
+namespace tensorcall::python {
+
+class Reply {
+ public:
+  // With one more reference to `result` than the caller's own, it counts as reachable. `has_turn` says that a
+  // serial function's turn lasts until it is written, so that nothing is copied.
+  Reply(rpc::Answer& answer, nb::handle result, bool has_turn);
+
+  // Once. It answers with a failure if the result cannot be sent.
+  void send();
+
+ private:
+  template <class Work>
+  void unless_it_fails(Work work);
+  void take(Value value, bool is_exposed);
+  void take(const rpc::Encoded& encoded);
+
+  rpc::Answer& answer_;
+  const bool has_turn_;
+  Exposure exposure_;
+  // Null unless it may have to be read again.
+  nb::object result_;
+  Value value_;
+  std::optional<rpc::Encoded> captured_;
+  std::optional<rpc::Failure> failure_;
+};
+
+}  // namespace tensorcall::python
