@@ -28,7 +28,8 @@ class Server:
         self.next_weights: torch.futures.Future[dict[str, Tensor]] = torch.futures.Future()
 
     def weights(self) -> dict[str, Tensor]:
-        return {name: tensor.clone() for name, tensor in self.model.state_dict().items()}
+        with self.lock:
+            return self.model.state_dict()
 
     @rpc.functions.async_execution
     def update(self, gradients: list[Tensor]) -> torch.futures.Future[dict[str, Tensor]]:
@@ -40,7 +41,7 @@ class Server:
                     parameter.grad = torch.stack(each).mean(dim=0)
                 self.optimizer.step()
                 self.gradients, self.next_weights = [], torch.futures.Future()
-                reply.set_result(self.weights())
+                reply.set_result(self.model.state_dict())
         return reply
 
 

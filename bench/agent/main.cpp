@@ -63,8 +63,9 @@ int main(int argc, char** argv) {
   using namespace tensorcall::bench;
   std::vector<Scenario> scenarios = {join_scenario()};
   for (const char* transport : {"shm", "tcp"}) {
-    for (const auto& section : {echo_scenarios(), first_scenarios(), idle_scenarios(), memory_scenarios(),
-                                overtaking_scenarios(), scaling_scenarios(), state_dict_scenarios()}) {
+    for (const auto& section :
+         {echo_scenarios(), capture_scenarios(), first_scenarios(), idle_scenarios(), memory_scenarios(),
+          overtaking_scenarios(), scaling_scenarios(), state_dict_scenarios()}) {
       for (const AgentScenario& scenario : section) scenarios.push_back(over(transport, scenario));
     }
     for (const Load& load : {kPipelined, kCrowd}) scenarios.push_back(over(transport, load));

@@ -32,7 +32,8 @@ void serve_both_sizes(ProcessGroupAgent& agent, std::size_t bytes) {
   agent.serve("push", [](const Tensor& tensor, bool audit) {
     if (audit) check_pattern(tensor.buffer().bytes(), kLargeSeed);
   });
-  agent.serve("pull", [own = large_tensor(bytes)] { return own; });
+  agent.serve("pull",
+              [own = large_tensor(bytes)] { return Tensor::view(own.data(), own.dtype(), own.shape()); });
 }
 
 Latency time_each(Seconds duration, const Transfer& work, std::chrono::microseconds pause = {}) {

@@ -24,6 +24,7 @@ struct AgentScenario {
   std::vector<std::size_t> sizes;
 };
 
+std::vector<AgentScenario> capture_scenarios();
 std::vector<AgentScenario> echo_scenarios();
 std::vector<AgentScenario> first_scenarios();
 std::vector<AgentScenario> idle_scenarios();

@@ -8,7 +8,9 @@ namespace tensorcall::bench {
 AgentScenario value_echo(const char* section, Mode mode, Value (*make)(std::size_t size),
                          std::vector<std::size_t> sizes) {
   const auto serve = [=](ProcessGroupAgent& agent, std::size_t size) {
-    agent.serve("echo", [own = make(size)](const Value& /*request*/) { return own; }, {.mode = mode});
+    // As with the views of the other echoes, nothing is copied before it is written.
+    const auto echo = [own = make(size)](Responder<> responder, const Value&) { responder.reply(own); };
+    agent.serve("echo", echo, {.mode = mode});
   };
   const auto measure = [=](ProcessGroupAgent& agent, const Trial& trial) {
     const Value request = make(trial.bytes);

@@ -15,6 +15,7 @@ ROOT = Path(__file__).parents[2]
 SECTIONS = (
     "echo",
     "state_dict",
+    "capture",
     "first",
     "pipelined",
     "crowd",

@@ -19,6 +19,7 @@ PERCENT = "{:.2f}%".format
 # The title of each section with a row for each case, and each column's heading, counter and format.
 LISTS: dict[str, tuple[str, list[Column]]] = {
     "state_dict": ("Echo of a state dict", LATENCY),
+    "capture": ("Echo with call_async, of tensors that their sender keeps or borrows", LATENCY),
     "first": (
         "The first large echoes of two processes",
         [("first", "first_us", format_time), ("slowest of 8", "slowest_us", format_time), LATENCY[0]],

@@ -21,6 +21,11 @@ TENSORPIPE = ("shm+cma", "shm+basic", "uv+cma", "uv+basic")
 CONTENDERS = {
     "tensorcall": Contender("with_tensorcall", "tensorcall", ("shm",)),
     "tensorcall_tcp": Contender("with_tensorcall", "tensorcall", ("tcp",)),
+    **{
+        f"{transport}_{style}": Contender("with_tensorcall", "tensorcall", (f"{transport}+{style}",))
+        for transport in ("shm", "tcp")
+        for style in ("async", "async_borrow", "kept_result", "kept_result_borrow")
+    },
     "drop_in": Contender("with_drop_in", "tensorcall", ("default",), steps=True),
     "torch_rpc": Contender("with_torch_rpc", "torch", ("default", *TENSORPIPE, "uv+mpt_uv"), steps=True),
     "torch_rpc_malloc": Contender("with_torch_rpc", "torch", TENSORPIPE, keeps_freed_memory=True),
