@@ -25,14 +25,14 @@ core::Tracer* tracer_of(Invocation& invocation) noexcept {
   return static_cast<rpc::Answer&>(invocation).link().tracer();
 }
 
-// Freeing a tensor lets go of the GIL, so only those arguments go that something else keeps alive. If that is
+// Freeing a tensor lets go of the GIL, so only those variables go that something else keeps alive. If that is
 // the result, it may then be found to be their only holder.
-void drop_surviving(nb::handle args) noexcept {
-  if (Py_REFCNT(args.ptr()) != 1) return;
-  for (Py_ssize_t i = 0; i != PyTuple_GET_SIZE(args.ptr()); ++i) {
-    PyObject* item = PyTuple_GET_ITEM(args.ptr(), i);
+void drop_surviving(nb::handle tuple) noexcept {
+  if (Py_REFCNT(tuple.ptr()) != 1) return;
+  for (Py_ssize_t i = 0; i != PyTuple_GET_SIZE(tuple.ptr()); ++i) {
+    PyObject* item = PyTuple_GET_ITEM(tuple.ptr(), i);
     if (Py_REFCNT(item) == 1) continue;
-    PyTuple_SET_ITEM(args.ptr(), i, nb::none().release().ptr());
+    PyTuple_SET_ITEM(tuple.ptr(), i, nb::none().release().ptr());
     Py_DECREF(item);
   }
 }
@@ -61,7 +61,9 @@ class Answer {
       captured_ = std::make_unique<Reply>(static_cast<rpc::Answer&>(*invocation_), result, has_turn_);
   }
 
-  void reply(nb::handle result) {
+  // `variables` is a tuple of those that the handler had at its end.
+  void reply(nb::handle result, nb::handle variables) {
+    drop_surviving(variables);
     capture(result);
     if (const auto reply = std::move(captured_); reply && is_open()) reply->send();
     end();
@@ -120,6 +122,8 @@ class PythonHandler final : public detail::Handler {
  public:
   PythonHandler(nb::object served, bool serial, const Receiver& receiver, rpc::Scheduler& scheduler)
       : function_(served.attr("function")),
+        watch_(served.attr("watch")),
+        take_variables_(served.attr("take_variables")),
         passes_deadline_on_(nb::cast<bool>(served.attr("passes_deadline_on"))),
         served_(std::move(served)),
         classes_(nb::borrow(receiver.classes)),
@@ -157,29 +161,38 @@ class PythonHandler final : public detail::Handler {
 
     nb::object result;
     try {
+      if (!watch_.get().is_none()) watch_.get()();
       result = call_user(function_.get(), arguments.args, arguments.kwargs);
     } catch (const nb::python_error& error) {
+      take_variables();
       served_.get().attr("on_error")(Answer(invocation, scheduler_), error.value(), arguments.args,
                                      arguments.kwargs ? arguments.kwargs : nb::dict());
       return;
     }
+    nb::object variables = take_variables();
     if (!is_awaitable(result)) {
+      drop_surviving(variables);
       drop_surviving(arguments.args);
       return Reply(static_cast<rpc::Answer&>(invocation), result, serial_).send();
     }
     Answer answer(invocation, scheduler_, serial_);
     const auto ended = answer.ended();
-    call_user(
-        served_.get().attr("on_awaitable"),
-        nb::make_tuple(std::move(answer), result,
-                       nb::make_tuple(arguments.args, arguments.kwargs ? arguments.kwargs : nb::none())));
+    call_user(served_.get().attr("on_awaitable"), nb::make_tuple(std::move(answer), result));
     arguments = {};
+    variables = {};
     if (!serial_) return;
     const Unlocked unlocked;
     ended->sleep(kNoTimeout);
   }
 
+  nb::object take_variables() const {
+    return take_variables_.get().is_none() ? nb::tuple() : take_variables_.get()();
+  }
+
   const Held function_;
+  // Either may be None.
+  const Held watch_;
+  const Held take_variables_;
   const bool passes_deadline_on_;
   const Held served_;
   const Held classes_;
@@ -201,7 +214,7 @@ std::unique_ptr<detail::Handler> make_handler(nb::object served, bool serial, co
 void bind_handler(nb::module_& module) {
   nb::class_<Answer>(module, "Answer")
       .def("capture", &Answer::capture, "result"_a.none())
-      .def("reply", &Answer::reply, "result"_a.none())
+      .def("reply", &Answer::reply, "result"_a.none(), "variables"_a = nb::tuple())
       .def_prop_ro("is_traced", &Answer::is_traced)
       .def("__enter__", &Answer::begin_step)
       .def("__exit__", &Answer::end_step)

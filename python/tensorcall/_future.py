@@ -9,7 +9,7 @@ from collections.abc import Callable, Generator
 from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar, cast, overload
 
-from . import _native
+from . import _frames, _native
 from ._errors import CancelledError, TimeoutError
 from ._exceptions import raise_a_copy
 from ._log import logger
@@ -92,7 +92,7 @@ class Future(Generic[T]):
         current now. Returns a future of what it returns, or of that future's result. An error skips the
         function, and passes on."""
         step: Future[Any] = Future(self._pending.next_step())
-        step._follow(self, lambda: function(self.result()))
+        step._follow(self, lambda: _call(function, self.result()))
         return step
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
@@ -157,6 +157,8 @@ class Future(Generic[T]):
             for capture in self._captures:
                 capture(value)
             self._finish(value, None)
+        finally:
+            _frames.take_variables()
 
     def _finish(self, value: object, error: BaseException | None) -> None:
         with self._lock:
@@ -164,6 +166,13 @@ class Future(Generic[T]):
                 return
             self._outcome, self._captures = (value, error), ()
         self._pending.finish()
+
+
+def _call(function: Callable[[T], object], argument: T) -> object:
+    """What it returns may be a handler's result."""
+    if code := _frames.code_to_watch(function):
+        _frames.watch(code)
+    return function(argument)
 
 
 def _raise(error: BaseException) -> NoReturn:

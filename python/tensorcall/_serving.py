@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Generator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from . import _native
+from . import _frames, _native
 from ._classes import name_of
 from ._future import Future
 from ._streams import Streams, arrival_streams, wait_for
@@ -67,6 +67,10 @@ class Served:
     ) -> None:
         self.function = function
         self._loop = loop
+        # The extension module calls one before the function, and the other after it.
+        code = _frames.code_to_watch(function)
+        self.watch = code and partial(_frames.watch, code)
+        self.take_variables = code and _frames.take_variables
 
     def on_error(
         self, answer: _native.Answer, error: BaseException, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -77,7 +81,7 @@ class Served:
         else:
             fail(answer, error)
 
-    def on_awaitable(self, answer: _native.Answer, awaitable: Awaitable[object], arguments: object) -> None:
+    def on_awaitable(self, answer: _native.Answer, awaitable: Awaitable[object]) -> None:
         if isinstance(awaitable, Future):
             awaitable._captures += (answer.capture,)
             awaitable.add_done_callback(partial(_answer_with, answer))
@@ -85,9 +89,7 @@ class Served:
         from ._loop import spawn
 
         try:
-            spawn(
-                self._loop(), partial(_await, answer, awaitable, arguments, current_call(), arrival_streams())
-            )
+            spawn(self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
         except RuntimeError as error:  # The loop has closed.
             fail(answer, error)
             if inspect.iscoroutine(awaitable):
@@ -136,11 +138,11 @@ class _TracedSteps:
 async def _await(
     answer: _native.Answer,
     awaitable: Awaitable[object],
-    arguments: object,
     call: _native.ServedCall,
     streams: Streams,
 ) -> None:
-    """`arguments` outlive the coroutine: freeing a tensor lets go of the GIL, and the result is not copied yet."""
+    # It keeps the coroutine's variables until the result has been copied.
+    frame = [getattr(awaitable, "cr_frame", None)]
     _native.enter_context(call)
     try:
         wait_for(streams)  # The arguments arrived on another thread's.
@@ -149,10 +151,11 @@ async def _await(
             result[0]._captures += (answer.capture,)
             result[0] = await result[0]
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
+        frame.clear()
         fail(answer, error)
     else:
-        # With no name of its own here, a new result is seen to need no copy.
-        answer.reply(result.pop())
+        # With no names of their own here, a new result is seen to need no copy.
+        answer.reply(result.pop(), _frames.variables_of(frame.pop()))
 
 
 def fail(answer: _native.Answer, error: BaseException) -> None:

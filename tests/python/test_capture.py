@@ -218,6 +218,14 @@ def test_an_encoded_result_holds_the_values_that_it_was_made_of(agents):
         assert holds(agents[0].call(1, "weights")["w"].add_(1), 2)
 
 
+def answered_later(agent, function):
+    """A future of what `function` returns, which runs once a handler has returned that future."""
+    steps = []
+    waited = agent.call_async(0, "echo", 0).then(lambda _: eventually(lambda: steps and steps[0]._captures))
+    steps.append(waited.then(function))
+    return steps[0]
+
+
 ZEROS = {
     "array": lambda: np.zeros(LARGE // 4, np.float32),
     "tensor": lambda: torch.zeros(LARGE // 4),
@@ -249,10 +257,7 @@ def test_what_is_returned_under_a_lock_is_one_version(agents, kind, style):
         return get()
 
     def get_then(_):
-        returned = threading.Event()
-        step = server.call_async(0, "echo", 0).then(lambda _: returned.wait(PATIENCE) and get())
-        threading.Timer(0.001, returned.set).start()
-        return step
+        return answered_later(server, get)
 
     def train():
         views = [np.from_dlpack(each) for each in weights.values()]
@@ -271,6 +276,37 @@ def test_what_is_returned_under_a_lock_is_one_version(agents, kind, style):
     _, seen = together(train, versions)
     assert {len(each) for each in seen} == {1}
     assert len(set.union(*seen)) > 1
+
+
+class Server:
+    """Freeing a tensor lets other threads run. Here, freeing a variable does what one of those might."""
+
+    def __init__(self):
+        self.weights, self.lock = np.zeros(4), threading.Lock()
+
+    def get(self, _):
+        with self.lock:
+            temporary = Box(None)
+            weakref.finalize(temporary, self.weights.fill, 1)
+            return self.weights
+
+    async def get_later(self, _):
+        temporary = Box(None)
+        weakref.finalize(temporary, self.weights.fill, 1)
+        return self.weights
+
+
+@pytest.mark.parametrize("style", ["method", "decorated", "async", "then"])
+def test_a_result_is_copied_before_its_handlers_variables_are_freed(pair, style):
+    server = Server()
+
+    def get_then(_):
+        return answered_later(pair[1], server.get)
+
+    handlers = {"decorated": torch.no_grad()(server.get), "async": server.get_later, "then": get_then}
+    pair[1].serve(handlers.get(style, server.get), name="get")
+    assert holds(pair[0].call(1, "get", None), 0)
+    eventually(lambda: holds(server.weights, 1))
 
 
 def test_a_write_that_pytorch_counts_during_the_copy_fails_the_call(pair):
@@ -306,8 +342,15 @@ kept_array, kept_tensor = np.ones(LARGE, np.uint8), torch.ones(LARGE, dtype=torc
 stash = []
 
 
-async def fresh_later(_):
-    return kept_tensor + 1
+def fresh_in_a_block(x):
+    with torch.no_grad():
+        y = x + 1
+        return y
+
+
+async def fresh_later(x):
+    y = x + 1
+    return y
 
 
 @pytest.mark.parametrize(
@@ -317,6 +360,7 @@ async def fresh_later(_):
         pytest.param(lambda x: x + 1, False, id="a new tensor"),
         pytest.param(lambda x: {"y": [kept_array + 1]}, False, id="a new array"),
         pytest.param(lambda x: (kept_array + 1).reshape(2, -1), False, id="the only view of one"),
+        pytest.param(fresh_in_a_block, False, id="a variable's new tensor"),
         pytest.param(fresh_later, False, id="a coroutine's new tensor"),
         pytest.param(lambda x: tc.borrow(kept_tensor), False, id="borrowed"),
         pytest.param(lambda x: kept_tensor, True, id="a kept tensor"),

@@ -1,5 +1,6 @@
 """What PyTorch's own tests of its RPC do not show."""
 
+import contextlib
 import gc
 import operator
 import os
@@ -16,7 +17,7 @@ from support import environment, eventually, meeting
 from workers import child, forking, init, on_rank_zero, succeeds
 
 import tensorcall as tc
-from tensorcall.torch import rpc
+from tensorcall.torch import autograd, rpc
 
 results = []
 gate = threading.Event()
@@ -254,3 +255,52 @@ def test_grad_mode_does_not_pass_from_one_served_function_to_the_next():
     for _ in range(20):
         rpc.rpc_sync(1, torch._C._set_grad_enabled, (False,))
         assert rpc.rpc_sync(1, torch.is_grad_enabled)
+
+
+weights, weights_lock = torch.nn.Parameter(torch.zeros(1 << 20)), threading.Lock()
+
+
+def weights_under_their_lock():
+    with weights_lock:
+        temporary = torch.ones(1)
+        weakref.finalize(temporary, weights.data.add_, 1)
+        return [weights]
+
+
+def extremes(tensor):
+    return tensor.min().item(), tensor.max().item()
+
+
+@on_rank_zero()
+def test_a_message_is_a_value():
+    for start in rpc.rpc_async, rpc.remote:
+        tensor = torch.zeros(4 << 20)
+        started = start(1, extremes, (tensor,))
+        tensor.add_(1).untyped_storage().resize_(0)
+        assert (started.wait() if start is rpc.rpc_async else started.to_here()) == (0, 0)
+    for version in range(3):
+        (arrived,) = rpc.rpc_sync(1, weights_under_their_lock)
+        assert (type(arrived), extremes(arrived)) == (torch.nn.Parameter, (version, version))
+
+
+@on_rank_zero()
+def test_a_borrowed_tensor_keeps_its_gradient():
+    tensor = torch.ones(2, requires_grad=True)
+    assert rpc.rpc_sync(1, extremes, (tc.borrow(tensor),)) == (1, 1)
+    with autograd.context() as context:
+        autograd.backward(context, [rpc.rpc_sync(1, torch.sum, (tc.borrow(tensor),))])
+        assert autograd.get_gradients(context)[tensor].tolist() == [1, 1]
+
+
+@on_rank_zero()
+def test_a_failed_call_keeps_no_argument():
+    def step():
+        tensor = torch.ones(1 << 20)
+        future = rpc.rpc_async(1, torch.dot, (tc.borrow(tensor), torch.ones(1)))
+        with contextlib.suppress(RuntimeError):
+            future.wait()
+        return weakref.ref(tensor)
+
+    gc.disable()
+    argument = step()
+    eventually(lambda: argument() is None)

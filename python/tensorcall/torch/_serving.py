@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from .._errors import SerializationError, UsageError
+from .._frames import code_to_watch, watch
 from .._native import Answer
 from .._serving import fail
 from ._contexts import Context, this_thread
@@ -60,6 +61,8 @@ def _serve(worker: Worker, request: Packet, subject: Box | None, wrap: Wrap) -> 
         elif subject:
             args.insert(0, subject[0])
 
+        if code := code_to_watch(function):
+            watch(code)
         try:
             result = function(*args, **kwargs) if kwargs else function(*args)
         except TypeError as error:

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from .. import _frames
 from .._agent import ProcessGroupAgent
 from .._caller import Caller
 from .._errors import UsageError
@@ -54,7 +55,12 @@ class Deferred:
 class _Served(Served):
     passes_deadline_on = False
 
-    def on_awaitable(self, answer: Answer, awaitable: Awaitable[object], arguments: object) -> None:
+    def __init__(self, function: Callable[..., object], loop: Any) -> None:
+        super().__init__(function, loop)
+        # The function itself watches the user's.
+        self.take_variables = _frames.take_variables
+
+    def on_awaitable(self, answer: Answer, awaitable: Awaitable[object]) -> None:
         assert isinstance(awaitable, Deferred)
         awaitable.take(answer)
 
