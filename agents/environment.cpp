@@ -170,6 +170,8 @@ Options Options::from_env() {
   Options options;
   read_launcher(options);
   options.launcher_hints.world_size = options.world_size;
+  read("LOCAL_RANK", options.launcher_hints.local_rank);
+  read("LOCAL_WORLD_SIZE", options.launcher_hints.local_world_size);
   if (is_set("MASTER_ADDR")) options.launcher_hints.master_addr.reset();
   read("MASTER_ADDR", options.master_addr);
   read("MASTER_PORT", options.master_port);

@@ -51,6 +51,7 @@ class Group {
   // Replaces CudaStreamScope. `find` gets a GPU's index, and runs without locks on the thread that sends,
   // receives or allocates. Before anything else is called.
   void find_streams_with(std::function<void*(int)> find);
+  void expect_copies_out() noexcept { cuda_->expect_copies_out(); }
   static constexpr auto kHandOverTo = transport::CudaTransport::hand_over_to;
 
   // From when it listens.

@@ -3,6 +3,9 @@
 #pragma once
 
 #include <algorithm>
+#include <functional>
+#include <memory>
+#include <mutex>
 #include <utility>
 
 #include <tensorcall/frame.h>
@@ -14,7 +17,7 @@ namespace tensorcall::core {
 enum class Staging : std::uint8_t {
   // It goes on at once, and what it queues next may change or free them.
   at_once,
-  // It leaves them alone until the frame is handed back, detached or cancelled.
+  // It leaves them alone until the frame is handed back, detached or cancelled, or is staged again `at_once`.
   while_sender_waits,
   // As `at_once`, for a frame that is not sent itself. Copies of it are staged later, from any thread.
   for_reuse,
@@ -41,6 +44,43 @@ class Arriving : public detail::Storage {
   // Replaces them with memory that is ready on this thread's current streams. Throws DeviceError, or
   // SerializationError if the bytes were corrupted.
   virtual void land(Frame& frame) = 0;
+};
+
+// To a receiver that copies CUDA tensors into an allocator of its own: the storage of a landed buffer that
+// was neither given nor shared. The buffer is in host memory if its GPU was short of room.
+class InTransit : public detail::Storage {
+ public:
+  // Where the copy belongs.
+  virtual Device destination() const noexcept = 0;
+  // Makes the buffer ready on a stream of that GPU, and keeps it for the work that is there when it is
+  // dropped. Calls must not overlap. Throws DeviceError.
+  virtual void use_on(void* stream) = 0;
+  // Calls `copy`, whose allocations then cannot spoil a graph that another thread is capturing.
+  virtual void beside_captures(const std::function<void()>& copy) const = 0;
+};
+
+// The time for which a CudaStreamScope vouches that its stream exists. Thread-safe.
+class StreamLifetime {
+ public:
+  // That of this thread's outermost scope for the stream. Null for the default stream, or if there is none.
+  static std::shared_ptr<StreamLifetime> of(int index, void* stream);
+
+  // Calls `use`, during which the scope cannot end, or returns false if it has ended.
+  template <class Use>
+  bool unless_ended(Use use) {
+    const std::lock_guard lock(mutex_);
+    if (!has_ended_) use();
+    return !has_ended_;
+  }
+
+  void end() noexcept {
+    const std::lock_guard lock(mutex_);
+    has_ended_ = true;
+  }
+
+ private:
+  std::mutex mutex_;
+  bool has_ended_ = false;
 };
 
 }  // namespace tensorcall::core

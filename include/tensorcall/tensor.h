@@ -48,7 +48,9 @@ inline constexpr std::uint8_t kParameter = 8;
 inline constexpr std::uint8_t kConjugate = 16;
 // A NumPy scalar, such as numpy.float32(1).
 inline constexpr std::uint8_t kScalar = 32;
-inline constexpr std::uint8_t kAllTraits = 63;
+inline constexpr std::uint8_t kCupy = 64;
+inline constexpr std::uint8_t kJax = 128;
+inline constexpr std::uint8_t kAllTraits = 255;
 
 // What a Tensor refers to. Never changed once it is made.
 struct TENSORCALL_API TensorBody final : Counted {

@@ -127,6 +127,29 @@ TEST(Arrival, OnAnotherMachineItIsTheGpuInUseOrElseTheSameIndexOrElseTheFirst) {
   EXPECT_EQ(arrival(1, {0}, {}), 0);
 }
 
+TEST_P(Devices, APeerThatUsesOneGpuGetsItThereThoughItSeesTheSenders) {
+  REQUIRE_TWO_GPUS();
+  Pair pair(GetParam(), {.place = kNew});
+  pair.call("use gpu", 1);
+  EXPECT_EQ(pair.index_at_peer(pair.memory.upload(pattern(kSome), 0)), 1);
+  EXPECT_FALSE(pair.call<bool>("has context", 0));
+}
+
+// PyTorch copies between GPUs on the source's stream, and with a kernel if it must.
+TEST_P(Devices, AGpuWithPeerAccessReachesWhatIsAllocatedOrReceived) {
+  REQUIRE_TWO_GPUS();
+  if (path_between_gpus(Route::ipc) != CudaPath::ipc) GTEST_SKIP() << "the GPUs cannot reach each other";
+  Pair pair(GetParam());
+  const Tensor other = pair.memory.upload(pattern(kSome, 1), 1);
+  for (const Tensor& tensor : {allocated(pair.agent(), pattern(kSome)), pair.make(kSome)}) {
+    synchronize();
+    const OnGpu gpu(1);
+    DRIVER(cuMemcpyDtoDAsync, address_of(tensor), address_of(other), tensor.nbytes(), nullptr);
+    synchronize(1);
+    EXPECT_TRUE(matches(tensor, pattern(kSome, 1)));
+  }
+}
+
 TEST_P(Devices, AGpuThatThePeerLacksFailsThatCallOnly) {
   Pair pair(GetParam(), {}, {.device_map = {{0, 99}}});
   EXPECT_FAILS(DeviceError, "cuda:99", pair.echo(pair.memory.upload(pattern(kSome))));

@@ -175,6 +175,36 @@ TEST(Allocate, MemoryIsNotReusedWhileItsStreamStillReadsIt) {
   EXPECT_TRUE(matches(read, pattern(kSome, 1)));
 }
 
+TEST_P(Ordering, AStreamMayBeDestroyedBeforeItsTensorsWhichOutlastItsWork) {
+  Pair pair(GetParam());
+  const Tensor copy = pair.memory.upload(filled(kSome, 0));
+  const OnGpu gpu;
+  CUstream stream = nullptr;
+  DRIVER(cuStreamCreate, &stream, CU_STREAM_NON_BLOCKING);
+  std::vector<Tensor> tensors;
+  {
+    const CudaStreamScope scope(0, stream);
+    tensors = {pair.make(kSome, 1), allocated(pair.agent(), pattern(kSome))};
+  }
+  // Work that is queued after the scope has ended counts too.
+  std::promise<void> gate;
+  std::future<void> opened = gate.get_future();
+  DRIVER(
+      cuLaunchHostFunc, stream, [](void* future) { static_cast<std::future<void>*>(future)->wait(); },
+      &opened);
+  DRIVER(cuMemcpyDtoDAsync, address_of(copy), address_of(tensors[0]), copy.nbytes(), stream);
+  DRIVER(cuStreamDestroy, stream);
+  tensors.clear();
+  auto others = std::async(std::launch::async, [&] {
+    for (int i = 0; i < 10; ++i) download(pair.make(kSome, 2));
+  });
+  others.wait_for(is_stand_in() ? kPatience / 2 : 1s);
+  gate.set_value();
+  others.get();
+  DRIVER(cuCtxSynchronize);
+  EXPECT_TRUE(matches(copy, pattern(kSome, 1)));
+}
+
 TEST(TwoGpus, TheSendersBlockIsNotReusedUntilTheReceiversStreamHasCopiedFromIt) {
   REQUIRE_TWO_GPUS();
   Pair pair(Route::ipc, {{.receive_cuda_on = Device::cuda(1)}}, {.receive_cuda_on = Device::cuda(0)});

@@ -120,11 +120,21 @@ TEST(Ipc, ThePathIsChosenForEachPeerAsATensorIsPassedOn) {
   EXPECT_EQ(team.agent().call<int>(2, "received", 1, CudaPath::host), 1);
 }
 
+TEST(Ipc, APeerThatCannotCreateExportableMemorySendsThroughTheHost) {
+  REQUIRE_STAND_IN();
+  Pair pair(Route::ipc, {.variables = {{"STAND_IN_CUDA_LACKS", "create"}}});
+  EXPECT_TRUE(matches(pair.echo(pair.memory.upload(pattern(kSome))), pattern(kSome)));
+  EXPECT_TRUE(matches(pair.make(kSome, 1, Handover::give), pattern(kSome, 1)));
+  EXPECT_EQ(pair.sent(CudaPath::ipc), 1);
+  EXPECT_EQ(pair.received(CudaPath::host), 2);
+}
+
 using Refusals = testing::TestWithParam<Variables>;
 INSTANTIATE_TEST_SUITE_P(, Refusals,
                          testing::Values(Variables{{"STAND_IN_CUDA_LACKS", "vmm"}},
                                          Variables{{"STAND_IN_CUDA_LACKS", "descriptors"}},
                                          Variables{{"STAND_IN_CUDA_LACKS", "import"}},
+                                         Variables{{"STAND_IN_CUDA_LACKS", "set_access"}},
                                          Variables{{"STAND_IN_CUDA_MACHINE", "elsewhere"}}),
                          [](const auto& each) { return each.param.begin()->second; });
 

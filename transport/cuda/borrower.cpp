@@ -36,14 +36,17 @@ const Route& Borrower::route_from(int source) const {
   return routes_.at(source);
 }
 
-void Borrower::borrow(const Entry& entry, Arrival& arrival) {
+std::optional<Arrival::Lent> Borrower::borrow(const Entry& entry, Arrival& arrival) {
   const Route& route = route_from(entry.source);
   const std::shared_ptr<Block> block = block_numbered(entry.block);
   auto loan = std::make_shared<const Loan>(*this, entry.loan, block);
-  if (!block) return arrival.fail(std::make_exception_ptr(DeviceError(kCannotTake)));
+  if (!block) {
+    arrival.fail(std::make_exception_ptr(DeviceError(kCannotTake)));
+    return std::nullopt;
+  }
   expect(route.reach > Reach::host && entry.offset <= block->size() &&
          entry.size <= block->size() - entry.offset);
-  arrival.add_lent(entry, route, block, std::move(loan));
+  return Arrival::Lent{entry, route.target, route.reach == Reach::same_gpu, block, std::move(loan)};
 }
 
 void Borrower::flush() {

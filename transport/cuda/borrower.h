@@ -19,8 +19,8 @@ class Borrower {
 
   // For one of the sender's GPUs that was probed.
   const Route& route_from(int source) const;
-  // Adds a lent buffer. It is given back once the arrival and its tensors are gone.
-  void borrow(const Entry& entry, Arrival& arrival);
+  // The buffer is given back once the result's loan is gone. If it cannot be had, this fails the arrival.
+  std::optional<Arrival::Lent> borrow(const Entry& entry, Arrival& arrival);
   // Sends what the mailbox has brought.
   void flush();
 

@@ -48,6 +48,11 @@ Connection::Wakeup CudaConnection::arm(const Waker& waker) {
   return wakeup;
 }
 
+void CudaConnection::halt() noexcept {
+  if (halves_) halves_->sender.halt();
+  wire_->halt();
+}
+
 CudaConnection::Halves& CudaConnection::halves() {
   if (!halves_) halves_ = std::make_unique<Halves>(wire_, pairing_);
   return *halves_;

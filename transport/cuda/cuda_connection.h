@@ -25,7 +25,7 @@ class CudaConnection final : public Connection {
   Wakeup disarm() override { return wire_->disarm(); }
   void on_ready() override { wire_->on_ready(); }
   void trim() override { wire_->trim(); }
-  void halt() noexcept override { wire_->halt(); }
+  void halt() noexcept override;
   Allocator send_allocator() override { return wire_->send_allocator(); }
   Traffic traffic() const override { return wire_->traffic(); }
   std::string local_host() const override { return wire_->local_host(); }

@@ -15,6 +15,8 @@ CudaTransport::CudaTransport(const Options& options)
       common_{.allows_ipc = std::count(options.transports.begin(), options.transports.end(), kName) != 0,
               .checksums = options.checksums,
               .receive_on = options.receive_cuda_on,
+              .local_rank = options.launcher_hints.local_rank,
+              .local_world_size = options.launcher_hints.local_world_size,
               .pool = std::make_shared<cuda::Pool>(),
               .find_stream = CudaStreamScope::current} {}
 
@@ -30,14 +32,17 @@ Buffer CudaTransport::allocate(std::size_t size, int index) {
 }
 
 void CudaTransport::stage(Frame& frame, core::Staging staging) const {
-  if (staging != core::Staging::for_reuse) cuda::stage(frame, *common_.pool, common_.find_stream);
+  cuda::stage(frame, staging, common_.pool, common_.find_stream);
 }
 
 std::unique_ptr<Connection> CudaTransport::wrap(std::unique_ptr<Connection> connection,
                                                 const std::string& peer, std::shared_ptr<cuda::Tally> tally,
                                                 RunElsewhere run_elsewhere) const {
   auto pairing = std::make_shared<cuda::Pairing>(common_);
-  pairing->allows_ipc |= peer == own_name_;
+  if (peer == own_name_) {
+    pairing->allows_ipc = true;
+    pairing->local_rank = -1;
+  }
   if (device_maps_.contains(peer)) pairing->device_map = device_maps_.at(peer);
   pairing->tally = std::move(tally);
   pairing->run_elsewhere = std::move(run_elsewhere);

@@ -23,6 +23,8 @@ class CudaTransport {
 
   // Replaces CudaStreamScope. Before anything else is called.
   void find_streams_with(cuda::FindStream find) { common_.find_stream = std::move(find); }
+  // Says that the receiver copies what is core::InTransit into memory of its own. Likewise.
+  void expect_copies_out() noexcept { common_.copies_out = true; }
 
   // For when a stream takes over tensors that arrived on another, and it is not known which. All that the
   // process has on that GPU now will wait for this stream too before their memory is reused.
@@ -31,7 +33,7 @@ class CudaTransport {
   // Memory that can be given or shared without a copy. Throws DeviceError.
   Buffer allocate(std::size_t size, int index);
   // Readies a frame's device buffers for a connection from `wrap`, on the thread whose streams they are on.
-  // Throws DeviceError.
+  // It waits for no stream and no other thread. Throws DeviceError.
   void stage(Frame& frame, core::Staging staging) const;
 
   // A connection to the member of that name, which can carry staged frames.

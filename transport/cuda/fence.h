@@ -1,11 +1,12 @@
-// A point in the work of some streams, and the memory that must last until they have passed it. Nothing here
-// waits for a GPU. Calls must not overlap.
+// A point in the work of some streams, and the memory that must last until they have passed it. Only `wait`
+// waits for a GPU. Only the const calls may overlap.
 #pragma once
 
 #include <functional>
 #include <memory>
 #include <vector>
 
+#include "core/device_parts.h"
 #include "transport/cuda/gpu.h"
 
 namespace tensorcall::transport::cuda {
@@ -18,8 +19,8 @@ class Fence {
   // Records if that was not done. What it keeps goes now, or later on the watcher's thread.
   ~Fence();
 
-  // Before `record`.
-  void cover(Gpu& gpu, Stream stream);
+  // Before `record`. A stream that may be destroyed before the fence is comes with its lifetime.
+  void cover(Gpu& gpu, Stream stream, std::shared_ptr<core::StreamLifetime> lifetime = nullptr);
   void keep(std::shared_ptr<const void> memory) { kept_.push_back(std::move(memory)); }
 
   // Puts the point behind the work that is on the streams now.
@@ -27,10 +28,12 @@ class Fence {
 
   // These follow `record`.
 
-  // Throws DeviceError if the work has failed.
+  // These two throw DeviceError if the work has failed.
   bool has_passed() const;
-  // Returns true if the work has ended, well or not. Otherwise `wake` is called once it has.
-  bool ended_or_wake(const std::function<void()>& wake);
+  void wait() const;
+  // Returns true if the work has ended, well or not. Otherwise `wake` is called once it has. Each waiter
+  // has its own `is_watched`, which starts as false and keeps it from being woken twice.
+  bool ended_or_wake(const std::function<void()>& wake, bool& is_watched) const;
   // Later work on `stream` comes after the point on that GPU, if there is one.
   void precede(Gpu& gpu, Stream stream) const;
 
@@ -40,7 +43,6 @@ class Fence {
   // Shared with the watcher.
   std::shared_ptr<Points> points_;
   std::vector<std::shared_ptr<const void>> kept_;
-  bool is_watched_ = false;
   core::Lineage lineage_;
 };
 

@@ -9,6 +9,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 
@@ -40,7 +41,8 @@ class Block {
   virtual ~Block() = default;
 
   virtual std::size_t size() const noexcept = 0;
-  // Where `user` finds it. The first call with these arguments maps it, which may wait for the GPU.
+  // Where `user` finds it, and so does each GPU with peer access to that one. The first call with these
+  // arguments maps it, which may wait for the GPU.
   virtual std::byte* address(Gpu& user, Access access) = 0;
   // For `import_block` in another process.
   virtual core::Descriptor export_file() = 0;
@@ -56,23 +58,32 @@ class Gpu {
     std::size_t pitch;
   };
 
-  // These three create no context. All that follows does.
+  // These five create no context. All that follows does.
   virtual int index() const noexcept = 0;
   virtual const Uuid& uuid() const noexcept = 0;
+  virtual std::size_t total_bytes() const noexcept = 0;
   // Whether anything in this process has created it.
   virtual bool has_context() const = 0;
+  // Whether this one's kernels can reach the other's memory.
+  virtual bool can_access(const Gpu& other) const = 0;
 
+  // What no process has allocated.
+  virtual std::size_t free_bytes() = 0;
   // Null if the GPU is out of memory. The size is rounded up.
   virtual std::shared_ptr<Block> allocate(std::size_t size) = 0;
-  // Host memory for the copies of any GPU. It is never freed, since that would wait for the whole device.
+  // Host memory for the copies of any GPU. Freeing it may wait for the whole device.
   virtual std::byte* allocate_pinned(std::size_t size) = 0;
+  virtual void free_pinned(std::byte* memory) noexcept = 0;
 
   // Streams of the library's own, which wait for no others.
   virtual Stream downloads() = 0;
   virtual Stream uploads() = 0;
   // Whether work on the stream would go into a graph instead of running.
   virtual bool is_capturing(Stream stream) = 0;
+  // No call here can spoil a graph that another stream is capturing. This does that for the calls of `work`.
+  virtual void beside_captures(const std::function<void()>& work) = 0;
 
+  // Either end of a copy may be in host memory.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t size, Stream stream) = 0;
   virtual void copy_rows(Rows to, Rows from, std::size_t width, std::size_t count, Stream stream) = 0;
   // On `downloads` and on `uploads`.
@@ -84,6 +95,10 @@ class Gpu {
   virtual bool has_passed(Event event) = 0;
   virtual void make_wait(Stream stream, Event event) = 0;
   virtual void recycle(Event event) noexcept = 0;
+
+  // These two block. The second waits for all streams, and returns false if one is capturing a graph.
+  virtual void wait_for(Event event) = 0;
+  virtual bool wait_until_idle() = 0;
 
  protected:
   ~Gpu() = default;

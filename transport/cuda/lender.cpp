@@ -6,12 +6,6 @@ namespace {
 // A model's weights may lie in more blocks than a socket holds, or a process may have descriptors.
 constexpr std::size_t kMostUncollected = 16;
 
-CudaPath path_of(Staged::Grant grant, Reach reach, bool in_process) noexcept {
-  if (reach == Reach::same_gpu && grant == Staged::Grant::gift) return CudaPath::given;
-  if (reach == Reach::same_gpu && grant == Staged::Grant::share) return CudaPath::shared;
-  return in_process ? CudaPath::same_process : CudaPath::ipc;
-}
-
 }  // namespace
 
 Lender::Lender(Wire& wire, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing)
@@ -21,7 +15,7 @@ Lender::~Lender() {
   for (const auto& [loan, range] : loans_) range->forsake();
 }
 
-bool Lender::prepare(const Staged::Item& item) {
+bool Lender::prepare(const Item& item) {
   if (door_ == Door::unknown && !pairing_.allows_ipc) on_no_door("this agent's transports do not list it");
   if (door_ == Door::unknown) {
     door_ = Door::knocked;
@@ -29,10 +23,13 @@ bool Lender::prepare(const Staged::Item& item) {
   }
   if (door_ != Door::known) return false;
 
-  const auto [known, is_new] = reach_.try_emplace(item.gpu().index(), Reach::none);
-  if (is_new) probe(item);
+  const auto [known, is_new] = reach_.try_emplace(item.gpu->index(), Reach::none);
+  if (is_new || (item.range != nullptr && known->second == Reach::host && untried_.contains(known->first))) {
+    known->second = Reach::none;
+    probe(item);
+  }
+  if (known->second <= Reach::host || item.range == nullptr) return known->second != Reach::none;
   Segment& segment = item.range->segment();
-  if (known->second <= Reach::host) return known->second == Reach::host;
   if (passed_.contains(segment.id())) return true;
   if (uncollected_ >= kMostUncollected) {
     if (!std::exchange(collecting_, true)) wire_.post(make_note(NoteType::collect));
@@ -42,18 +39,25 @@ bool Lender::prepare(const Staged::Item& item) {
   return true;
 }
 
-Entry Lender::lend(const Staged::Item& item) {
-  Entry entry{.source = static_cast<std::int16_t>(item.gpu().index()), .size = item.size};
-  const Reach reach = reach_.at(entry.source);
+CudaPath Lender::path_of(const Item& item) const {
+  const auto known = reach_.find(item.gpu->index());
+  const Reach reach = known != reach_.end() ? known->second : Reach::none;
+  if (reach <= Reach::host || item.range == nullptr || !passed_.contains(item.range->segment().id()))
+    return CudaPath::host;
+  if (reach == Reach::same_gpu && item.grant == Item::Grant::gift) return CudaPath::given;
+  if (reach == Reach::same_gpu && item.grant == Item::Grant::share) return CudaPath::shared;
+  return outlet_->is_in_process() ? CudaPath::same_process : CudaPath::ipc;
+}
+
+Entry Lender::lend(const Item& item) {
+  Entry entry{
+      .source = static_cast<std::int16_t>(item.gpu->index()), .path = path_of(item), .size = item.size};
+  if (entry.path == CudaPath::host) return entry;
   const Segment& segment = item.range->segment();
-  if (reach > Reach::host && passed_.contains(segment.id())) {
-    entry.path = path_of(item.grant, reach, outlet_->is_in_process());
-    entry.block = segment.id();
-    entry.offset = item.data - segment.data();
-    entry.loan = ++last_loan_;
-    loans_.emplace(entry.loan, item.range);
-  }
-  pairing_.tally->count_sent(entry.path);
+  entry.block = segment.id();
+  entry.offset = item.data - segment.data();
+  entry.loan = ++last_loan_;
+  loans_.emplace(entry.loan, std::shared_ptr<const Range>(item.owner, item.range));
   return entry;
 }
 
@@ -90,13 +94,18 @@ void Lender::on_collected() noexcept {
 
 void Lender::on_release(std::uint64_t loan) { expect(loans_.erase(loan) == 1); }
 
-void Lender::probe(const Staged::Item& item) {
-  const Gpu& gpu = item.gpu();
+void Lender::probe(const Item& item) {
+  const Gpu& gpu = *item.gpu;
   Probe probe{.source = static_cast<std::int16_t>(gpu.index()), .access = item.access(), .uuid = gpu.uuid()};
   if (const auto mapped = pairing_.device_map.find(gpu.index()); mapped != pairing_.device_map.end())
     probe.target = static_cast<std::int16_t>(mapped->second);
-  Segment& segment = item.range->segment();
-  if (outlet_ && (passed_.contains(segment.id()) || pass(segment))) probe.block = segment.id();
+  if (item.range == nullptr) {
+    untried_.insert(gpu.index());
+  } else {
+    untried_.erase(gpu.index());
+    Segment& segment = item.range->segment();
+    if (outlet_ && (passed_.contains(segment.id()) || pass(segment))) probe.block = segment.id();
+  }
   wire_.post(make_note(NoteType::probe, probe));
 }
 

@@ -8,10 +8,10 @@
 #include <unordered_map>
 
 #include "transport/cuda/hatch.h"
+#include "transport/cuda/item.h"
 #include "transport/cuda/mailbox.h"
 #include "transport/cuda/notes.h"
 #include "transport/cuda/pairing.h"
-#include "transport/cuda/staged.h"
 #include "transport/cuda/wire.h"
 
 namespace tensorcall::transport::cuda {
@@ -24,9 +24,11 @@ class Lender {
   ~Lender();
 
   // Returns false if the item must wait for a note from the receiver. Ask again after each.
-  bool prepare(const Staged::Item& item);
-  // For a prepared item. Unless its path is the host, it is lent from here on.
-  Entry lend(const Staged::Item& item);
+  bool prepare(const Item& item);
+  // These two are for a prepared item. Unless its path is the host, it is lent from `lend` on, and its owner
+  // is kept until it comes back.
+  CudaPath path_of(const Item& item) const;
+  Entry lend(const Item& item);
 
   void on_door(const std::string& name);
   void on_no_door(std::string reason);
@@ -38,7 +40,7 @@ class Lender {
  private:
   enum class Door : std::uint8_t { unknown, knocked, known };
 
-  void probe(const Staged::Item& item);
+  void probe(const Item& item);
   bool pass(Segment& segment);
 
   Wire& wire_;
@@ -49,6 +51,8 @@ class Lender {
   std::optional<Outlet> outlet_;
   // By the index of a GPU here. Reach::none while its probe is under way.
   std::map<int, Reach> reach_;
+  // Those whose probe had no block to try, so that the next item with one probes again.
+  std::set<int> untried_;
 
   // The segments that the receiver has.
   std::set<std::uint64_t> passed_;

@@ -30,8 +30,18 @@ void Memory::hand_over_to(int index, Stream stream) {
 
 Memory::Memory(Tenancy tenancy)
     : tenancy_(std::move(tenancy)), hand_overs_before_(hand_over_count.load(std::memory_order_relaxed)) {
-  last_use_.cover(tenancy_.gpu, tenancy_.stream);
+  last_use_.cover(tenancy_.gpu, tenancy_.stream,
+                  core::StreamLifetime::of(tenancy_.gpu.index(), tenancy_.stream));
   last_use_.keep(tenancy_.lease);
+}
+
+void Memory::use_on(Stream stream) {
+  if (stream == tenancy_.stream) return;
+  Fence ready;
+  ready.cover(tenancy_.gpu, tenancy_.stream);
+  ready.record();
+  ready.precede(tenancy_.gpu, stream);
+  last_use_.cover(tenancy_.gpu, stream);
 }
 
 Memory::~Memory() {

@@ -37,6 +37,9 @@ class Memory final : public detail::Storage {
 
   bool is_read_only() const noexcept override { return tenancy_.access == Access::read; }
 
+  // As core::InTransit's. Both streams must outlive the memory.
+  void use_on(Stream stream);
+
   // What a message holds in place of this, so that the stream need not outlive the message.
   const std::shared_ptr<const void>& lease() const noexcept { return tenancy_.lease; }
   const Range* lendable() const noexcept { return tenancy_.lendable; }

@@ -29,13 +29,14 @@ enum class NoteType : std::uint8_t {
   message = 4,  // Message, its entries, its error, and the head of the frame that it stands for
   chunk = 5,    // Chunk, and an error or the bytes as a buffer
   forget = 6,   // the number of a block that the sender has freed
+  slice = 7,    // Chunk, and the Entry that lends its bytes
   // From their receiver.
-  door = 7,     // the name of an inlet
-  no_door = 8,  // why there is none
-  verdict = 9,  // Verdict, and why it is no better
-  collected = 10,
-  release = 11,  // the numbers of loans that have ended
-  missed = 12,   // the number of a block that did not come through the hatch
+  door = 8,      // the name of an inlet
+  no_door = 9,   // why there is none
+  verdict = 10,  // Verdict, and why it is no better
+  collected = 11,
+  release = 12,  // the numbers of loans that have ended
+  missed = 13,   // the number of a block that did not come through the hatch
 };
 
 // Asks where and how the buffers of one GPU can arrive.
@@ -79,13 +80,13 @@ struct Entry {
   CudaPath path = CudaPath::host;
   std::uint8_t reserved = 0;
   std::uint64_t size = 0;
-  // Unless it goes through the host: where it lies, and the number by which the receiver gives it back.
+  // Where it lies, and the number by which the receiver gives it back. Zeros if its bytes follow in pieces.
   std::uint64_t block = 0;
   std::uint64_t offset = 0;
   std::uint64_t loan = 0;
 };
 
-// A stretch of all the buffers that a message sends through the host, laid end to end.
+// A stretch of all the buffers that a message sends in pieces, laid end to end.
 struct Chunk {
   std::uint64_t message = 0;
   std::uint64_t offset = 0;

@@ -79,12 +79,16 @@ std::vector<GpuLoad> gpu_loads() {
   return loads;
 }
 
+// CUDA gives a partition's own UUID, and does not say that it is one.
 std::optional<GpuLoad> load_of(const Uuid& uuid) {
-  std::string text = fmt::format("GPU-{:02x}", fmt::join(uuid, ""));
-  for (const std::size_t place : {12, 17, 22, 27}) text.insert(place, "-");
-  NvmlDevice device = nullptr;
-  if (!nvml("nvmlDeviceGetHandleByUUID", text.c_str(), &device)) return std::nullopt;
-  return read_load(device);
+  std::string digits = fmt::format("{:02x}", fmt::join(uuid, ""));
+  for (const std::size_t place : {8, 13, 18, 23}) digits.insert(place, 1, '-');
+  for (const char* kind : {"GPU", "MIG"}) {
+    NvmlDevice device = nullptr;
+    if (nvml("nvmlDeviceGetHandleByUUID", fmt::format("{}-{}", kind, digits).c_str(), &device))
+      return read_load(device);
+  }
+  return std::nullopt;
 }
 
 }  // namespace tensorcall::transport::cuda

@@ -20,6 +20,11 @@ struct Pairing {
   bool allows_ipc = true;
   bool checksums = false;
   std::optional<Device> receive_on;
+  // The launcher's, or -1.
+  int local_rank = -1;
+  int local_world_size = -1;
+  // Whether buffers land as core::InTransit.
+  bool copies_out = false;
   // From the GPUs here to the peer's.
   std::map<int, int> device_map;
 

@@ -3,6 +3,8 @@
 #include <mutex>
 #include <vector>
 
+#include "transport/cuda/watcher.h"
+
 namespace tensorcall::transport::cuda {
 namespace {
 
@@ -54,6 +56,14 @@ std::optional<Buffer> PinnedSupply::take(Gpu& gpu, std::size_t size) {
 
 bool is_pinned(const Buffer& buffer) noexcept {
   return dynamic_cast<const PinnedChunk*>(buffer.storage()) != nullptr;
+}
+
+std::shared_ptr<std::byte> allocate_spill(Gpu& gpu, std::size_t size) {
+  const auto free_now = [&gpu](std::byte* memory) { gpu.free_pinned(memory); };
+  const auto free_later = [free_now, lineage = core::Lineage()](std::byte* memory) {
+    if (!lineage.forked()) free_elsewhere(std::shared_ptr<std::byte>(memory, free_now));
+  };
+  return {gpu.allocate_pinned(size), free_later};
 }
 
 }  // namespace tensorcall::transport::cuda

@@ -37,4 +37,8 @@ class PinnedSupply {
 
 bool is_pinned(const Buffer& buffer) noexcept;
 
+// Pinned memory of any size, for what a GPU has no room for. It is freed after its last use. Throws
+// DeviceError.
+std::shared_ptr<std::byte> allocate_spill(Gpu& gpu, std::size_t size);
+
 }  // namespace tensorcall::transport::cuda

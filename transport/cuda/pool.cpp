@@ -2,9 +2,12 @@
 
 #include <algorithm>
 #include <atomic>
+#include <bit>
 #include <thread>
 
 #include <fmt/core.h>
+
+#include "transport/cuda/watcher.h"
 
 namespace tensorcall::transport::cuda {
 namespace {
@@ -23,6 +26,8 @@ constexpr Duration kPatienceWhenFull = 100ms;
 // A tensor that is kept keeps its segment, so an idle one serves only messages of at least this part of its
 // size.
 constexpr std::size_t kMostOversize = 4;
+// What messages leave behind is lost to the program's own allocator, so only a few windows' worth is kept.
+constexpr std::size_t kSpareWindows = 4;
 
 // Even an empty tensor gets an address, and so needs no case of its own.
 std::size_t padded(std::size_t size) noexcept {
@@ -35,6 +40,11 @@ std::uint64_t next_id() noexcept {
 }
 
 }  // namespace
+
+// Each piece costs a round trip, which a faster GPU needs larger ones to hide.
+std::size_t window_bytes(const Gpu& gpu) noexcept {
+  return std::clamp(std::bit_floor(gpu.total_bytes() / 256), std::size_t{16} << 20, std::size_t{256} << 20);
+}
 
 Segment::Segment(Kind kind, std::shared_ptr<Block> block)
     : kind_(std::move(kind)),
@@ -51,7 +61,9 @@ void Segment::when_freed(std::function<void()> callback) {
   on_free_.push_back(std::move(callback));
 }
 
-Range::~Range() { pool_->release(*segment_, offset_, size_); }
+Range::~Range() {
+  if (pool_->release(*segment_, offset_, size_)) free_elsewhere(std::move(segment_));
+}
 
 void Range::forsake() const noexcept {
   pool_->retire_if([&](const Segment& segment) { return &segment == segment_.get(); });
@@ -59,7 +71,23 @@ void Range::forsake() const noexcept {
 
 std::vector<std::shared_ptr<Range>> Pool::allocate(Purpose purpose, std::span<const Wanted> wanted) {
   std::vector<std::shared_ptr<Range>> ranges;
-  for (const Need& need : needs_of(purpose, wanted)) ranges.push_back(allocate_one(need));
+  for (const Need& need : needs_of(purpose, wanted)) {
+    if (ranges.emplace_back(allocate_one(need, kPatienceWhenFull))) continue;
+    throw DeviceError(
+        fmt::format("cuda:{} is out of memory: {} more bytes are needed. Free some there, as "
+                    "torch.cuda.empty_cache() does, or send less at a time",
+                    std::get<Gpu*>(need.kind)->index(), need.size));
+  }
+  return ranges;
+}
+
+std::optional<std::vector<std::shared_ptr<Range>>> Pool::allocate_if_room(Purpose purpose,
+                                                                          std::span<const Wanted> wanted) {
+  if (!has_room_for(wanted)) return std::nullopt;
+  std::vector<std::shared_ptr<Range>> ranges;
+  for (const Need& need : needs_of(purpose, wanted)) {
+    if (!ranges.emplace_back(allocate_one(need, Duration::zero()))) return std::nullopt;
+  }
   return ranges;
 }
 
@@ -104,7 +132,20 @@ std::vector<Pool::Need> Pool::needs_of(Purpose purpose, std::span<const Wanted> 
   return needs;
 }
 
-std::shared_ptr<Range> Pool::allocate_one(Need need) {
+// Asking the driver takes too long for a small message, which can simply try.
+bool Pool::has_room_for(std::span<const Wanted> wanted) {
+  std::map<Gpu*, std::size_t> totals;
+  for (const Wanted& each : wanted) totals[each.gpu] += each.size;
+  for (const auto& [gpu, size] : totals) {
+    if (size <= window_bytes(*gpu)) continue;
+    const std::size_t free = gpu->free_bytes();
+    const std::lock_guard lock(mutex_);
+    if (size > (free + spare_bytes(*gpu)) / 2) return false;
+  }
+  return true;
+}
+
+std::shared_ptr<Range> Pool::allocate_one(Need need, Duration patience) {
   if (auto range = cut(need, false)) return range;
   // The new one can do the work of those that are a little too small. Tensors that grow would pile them up.
   retire_if([&](const Segment& segment) {
@@ -115,16 +156,13 @@ std::shared_ptr<Range> Pool::allocate_one(Need need) {
   if (auto range = grow(need)) return range;
   const Gpu& gpu = *std::get<Gpu*>(need.kind);
   need.segment_size = need.size;
-  for (const core::Time give_up = core::after(kPatienceWhenFull); core::Clock::now() < give_up;) {
+  for (const core::Time give_up = core::after(patience);;) {
     if (auto range = cut(need, true)) return range;
     retire_if([&](const Segment& segment) { return &segment.gpu() == &gpu && is_idle(segment); });
     if (auto range = grow(need)) return range;
+    if (core::Clock::now() >= give_up) return nullptr;
     std::this_thread::sleep_for(1ms);
   }
-  throw DeviceError(
-      fmt::format("cuda:{} is out of memory: {} more bytes are needed. Free some there, as "
-                  "torch.cuda.empty_cache() does, or send less at a time",
-                  gpu.index(), need.size));
 }
 
 std::shared_ptr<Range> Pool::cut(const Need& need, bool at_any_price) {
@@ -150,9 +188,9 @@ std::shared_ptr<Range> Pool::grow(const Need& need) {
   return std::make_shared<Range>(shared_from_this(), segment, 0, need.size);
 }
 
-void Pool::release(Segment& segment, std::size_t offset, std::size_t size) noexcept {
+bool Pool::release(Segment& segment, std::size_t offset, std::size_t size) noexcept {
   const std::lock_guard lock(mutex_);
-  if (!segments_.contains(&segment)) return;
+  if (!segments_.contains(&segment)) return false;
   if (const auto after = segment.free_.find(offset + size); after != segment.free_.end()) {
     size += after->second;
     remove_gap(segment, after->first);
@@ -166,6 +204,13 @@ void Pool::release(Segment& segment, std::size_t offset, std::size_t size) noexc
   }
   add_gap(segment, offset, size);
   segment.last_freed_ = core::coarse_now();
+  if (!is_idle(segment) || segment.purpose() == Purpose::lending ||
+      spare_bytes(segment.gpu()) <= kSpareWindows * window_bytes(segment.gpu())) {
+    return false;
+  }
+  remove_gap(segment, 0);
+  segments_.erase(&segment);
+  return true;
 }
 
 // Unmapping may wait for the GPU, so the last references go after the lock.
@@ -183,6 +228,16 @@ void Pool::retire_if(const std::function<bool(const Segment&)>& is_due) {
 
 bool Pool::is_idle(const Segment& segment) noexcept {
   return !segment.free_.empty() && segment.free_.begin()->second == segment.block_->size();
+}
+
+// Of the idle segments that messages have left.
+std::size_t Pool::spare_bytes(const Gpu& gpu) const noexcept {
+  std::size_t total = 0;
+  for (const auto& [key, segment] : segments_) {
+    if (&segment->gpu() == &gpu && segment->purpose() != Purpose::lending && is_idle(*segment))
+      total += segment->block_->size();
+  }
+  return total;
 }
 
 void Pool::add_gap(Segment& segment, std::size_t offset, std::size_t size) {

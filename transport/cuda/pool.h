@@ -20,11 +20,15 @@ namespace tensorcall::transport::cuda {
 
 class Pool;
 
+// A message of up to this size is copied whole. It is also what a larger one takes on its sender's GPU while
+// it leaves piece by piece.
+std::size_t window_bytes(const Gpu& gpu) noexcept;
+
 // A peer maps whole blocks, so what it is not meant to see lies in others.
 enum class Purpose : std::uint8_t {
   staging,  // copies of tensors that are sent
   lending,  // tensors from `allocate`
-  arrival,  // received tensors that were copied here; never exported
+  holding,  // received tensors that were copied here, and snapshots; never exported
 };
 
 // A block of the pool's.
@@ -39,6 +43,7 @@ class Segment {
   // Unique in the process, and not zero.
   std::uint64_t id() const noexcept { return id_; }
   Gpu& gpu() const noexcept { return *std::get<Gpu*>(kind_); }
+  Purpose purpose() const noexcept { return std::get<Purpose>(kind_); }
   const std::shared_ptr<Block>& block() const noexcept { return block_; }
   std::byte* data() const noexcept { return data_; }
 
@@ -79,7 +84,7 @@ class Range {
 
  private:
   const std::shared_ptr<Pool> pool_;
-  const std::shared_ptr<Segment> segment_;
+  std::shared_ptr<Segment> segment_;
   const std::size_t offset_;
   const std::size_t size_;
 };
@@ -94,6 +99,10 @@ class Pool : public std::enable_shared_from_this<Pool> {
   // A range for each, or a DeviceError. It may wait for the GPU. If that is full, it also waits a little for
   // memory that is on its way back from a stream or a peer.
   std::vector<std::shared_ptr<Range>> allocate(Purpose purpose, std::span<const Wanted> wanted);
+  // The same, or nothing if that would leave the GPU short of room for one more copy of it all, which its
+  // receiver may have to make. It does not wait for memory to come back.
+  std::optional<std::vector<std::shared_ptr<Range>>> allocate_if_room(Purpose purpose,
+                                                                      std::span<const Wanted> wanted);
   // The same from the segments that there are, or nothing. It never waits.
   std::optional<std::vector<std::shared_ptr<Range>>> reuse(Purpose purpose, std::span<const Wanted> wanted);
 
@@ -119,13 +128,17 @@ class Pool : public std::enable_shared_from_this<Pool> {
   };
 
   static std::vector<Need> needs_of(Purpose purpose, std::span<const Wanted> wanted);
-  std::shared_ptr<Range> allocate_one(Need need);
+  bool has_room_for(std::span<const Wanted> wanted);
+  // These three return null if they find no room.
+  std::shared_ptr<Range> allocate_one(Need need, Duration patience);
   std::shared_ptr<Range> cut(const Need& need, bool at_any_price);
   std::shared_ptr<Range> grow(const Need& need);
-  void release(Segment& segment, std::size_t offset, std::size_t size) noexcept;
+  // Returns whether that has retired the segment.
+  bool release(Segment& segment, std::size_t offset, std::size_t size) noexcept;
   void retire_if(const std::function<bool(const Segment&)>& is_due);
 
   static bool is_idle(const Segment& segment) noexcept;
+  std::size_t spare_bytes(const Gpu& gpu) const noexcept;
   void add_gap(Segment& segment, std::size_t offset, std::size_t size);
   void remove_gap(Segment& segment, std::size_t offset);
 

@@ -46,7 +46,8 @@ void Receiver::on_note(Frame note, const Intake& intake) {
   switch (reader.type()) {
     case NoteType::message:
       return on_message(reader.read<Message>(), reader, note, intake);
-    case NoteType::chunk: {
+    case NoteType::chunk:
+    case NoteType::slice: {
       const std::uint64_t message = reader.read<Chunk>().message;
       on_chunk(note, incoming_[message]);
       return finish(message);
@@ -86,10 +87,10 @@ void Receiver::on_message(const Message& message, NoteReader& reader, Frame& not
            !__builtin_add_overflow(size, entry.size, &size));
     parts.push_back({Buffer(nullptr, entry.size, shared, Device::cuda(entry.source))});
     if (message.error_bytes != 0) continue;
-    if (entry.path == CudaPath::host) {
+    if (entry.loan == 0) {
       arrival.add_streamed(entry, borrower_.route_from(entry.source));
-    } else {
-      borrower_.borrow(entry, arrival);
+    } else if (std::optional<Arrival::Lent> lent = borrower_.borrow(entry, arrival)) {
+      arrival.add_lent(std::move(*lent));
     }
     pairing_->tally->count_received(entry.path);
   }
@@ -120,8 +121,10 @@ void Receiver::on_chunk(Frame& note, Incoming& incoming) {
   Arrival& arrival = *incoming.arrival;
   NoteReader reader(note);
   const auto chunk = reader.read<Chunk>();
-  expect(chunk.size != 0 && chunk.size <= incoming.bytes_to_come);
+  expect(chunk.size != 0 && chunk.size <= incoming.bytes_to_come &&
+         chunk.offset <= arrival.streamed_bytes() - chunk.size);
   incoming.bytes_to_come -= chunk.size;
+  if (reader.type() == NoteType::slice) return on_slice(chunk, reader.read<Entry>(), incoming);
   if (note.parts.empty())
     return arrival.fail(std::make_exception_ptr(DeviceError("the sender " + reader.text())));
 
@@ -138,9 +141,25 @@ void Receiver::on_chunk(Frame& note, Incoming& incoming) {
   arrival.fill(chunk.offset, bytes, uploading_);
 }
 
+void Receiver::on_slice(const Chunk& chunk, const Entry& entry, Incoming& incoming) {
+  expect(entry.size == chunk.size);
+  std::optional<Arrival::Lent> slice = borrower_.borrow(entry, *incoming.arrival);
+  if (!slice || incoming.arrival->has_failed()) return;
+  ++incoming.slices_being_copied;
+  pairing_->run_elsewhere(
+      [this, chunk, slice = std::move(*slice), arrival = incoming.arrival, mailbox = mailbox_] {
+        mailbox->post([this, message = chunk.message, error = arrival->copy_slice(chunk.offset, slice)] {
+          Incoming& copied = incoming_.at(message);
+          if (error) copied.arrival->fail(error);
+          --copied.slices_being_copied;
+          finish(message);
+        });
+      });
+}
+
 void Receiver::finish(std::uint64_t message) {
   Incoming& incoming = incoming_.at(message);
-  if (!incoming.arrival || incoming.bytes_to_come != 0) return;
+  if (!incoming.arrival || incoming.bytes_to_come != 0 || incoming.slices_being_copied != 0) return;
   incoming.arrival->seal();
   whole_.push_back(std::move(incoming.frame));
   incoming_.erase(message);

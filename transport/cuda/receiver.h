@@ -31,10 +31,12 @@ class Receiver {
     std::vector<Frame> early_chunks;
     Frame frame;
     std::uint64_t bytes_to_come = 0;
+    std::size_t slices_being_copied = 0;
   };
 
   void on_message(const Message& message, NoteReader& reader, Frame& note, const Intake& intake);
   void on_chunk(Frame& note, Incoming& incoming);
+  void on_slice(const Chunk& chunk, const Entry& entry, Incoming& incoming);
   void on_allocated(std::uint64_t message, detail::Ref<Arrival> arrival);
   void finish(std::uint64_t message);
   std::optional<Buffer> take_pinned(std::size_t size);

@@ -1,11 +1,53 @@
 #include "transport/cuda/route.h"
 
 #include <algorithm>
+#include <mutex>
+#include <set>
 
 #include <fmt/core.h>
 
 namespace tensorcall::transport::cuda {
 namespace {
+
+// The GPUs that the program has chosen to use. A context that was made for an arrival says nothing of that.
+class GpusInUse {
+ public:
+  static GpusInUse& instance() {
+    static auto& in_use = *new GpusInUse;
+    return in_use;
+  }
+
+  std::vector<Gpu*> list() {
+    const std::lock_guard lock(mutex_);
+    std::vector<Gpu*> used;
+    for (Gpu* gpu : gpus()) {
+      if (gpu->has_context() && !opened_for_arrivals_.contains(gpu)) used.push_back(gpu);
+    }
+    return used;
+  }
+
+  // Creates the GPU's context, if it has none.
+  void open_for_arrivals(Gpu& gpu) {
+    if (const std::lock_guard lock(mutex_); !gpu.has_context()) opened_for_arrivals_.insert(&gpu);
+    gpu.uploads();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::set<Gpu*> opened_for_arrivals_;
+};
+
+// Under torchrun each rank sees all GPUs, and by convention uses cuda:LOCAL_RANK. Null if this one seems not
+// to.
+Gpu* gpu_of_local_rank(const Pairing& pairing, const std::vector<Gpu*>& used, const Gpu* senders) {
+  const std::span<Gpu* const> all = gpus();
+  if (pairing.local_rank < 0 || pairing.local_rank >= std::ssize(all) || pairing.local_world_size == 1)
+    return nullptr;
+  Gpu* own = all[pairing.local_rank];
+  if (!used.empty() && !own->has_context()) return nullptr;
+  const bool may_have_several = pairing.local_world_size < std::ssize(all);
+  return may_have_several && std::count(used.begin(), used.end(), senders) != 0 ? nullptr : own;
+}
 
 // Indices mean nothing across processes, so they are the last resort.
 Gpu& choose_target(const Probe& probe, const Pairing& pairing) {
@@ -15,12 +57,12 @@ Gpu& choose_target(const Probe& probe, const Pairing& pairing) {
     if (there == probe.source) return gpu_at(here);
   }
   const std::span<Gpu* const> all = gpus();
-  for (Gpu* gpu : all) {
-    if (gpu->uuid() == probe.uuid) return *gpu;
-  }
-  const auto is_used = [](const Gpu* gpu) { return gpu->has_context(); };
-  if (std::count_if(all.begin(), all.end(), is_used) == 1)
-    return **std::find_if(all.begin(), all.end(), is_used);
+  const auto same = std::find_if(all.begin(), all.end(), [&](Gpu* gpu) { return gpu->uuid() == probe.uuid; });
+  Gpu* senders = same != all.end() ? *same : nullptr;
+  const std::vector<Gpu*> used = GpusInUse::instance().list();
+  if (Gpu* own = gpu_of_local_rank(pairing, used, senders)) return *own;
+  if (senders != nullptr && (senders->has_context() || used.size() != 1)) return *senders;
+  if (used.size() == 1) return *used.front();
   return gpu_at(probe.source < std::ssize(all) ? probe.source : 0);
 }
 
@@ -31,8 +73,8 @@ Route find_route(const Probe& probe, Block* block, const Pairing& pairing) {
   Route route;
   try {
     route.target = &choose_target(probe, pairing);
-    // Creates the context, while that holds up nothing else.
-    route.target->uploads();
+    // Here, where that holds up nothing else.
+    GpusInUse::instance().open_for_arrivals(*route.target);
   } catch (const DeviceError& error) {
     return {.reason =
                 fmt::format("the receiver has no GPU for a CUDA tensor: {}. It gets CPU tensors instead if "

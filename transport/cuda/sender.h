@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
-#include "transport/cuda/downloader.h"
-#include "transport/cuda/lender.h"
+#include "transport/cuda/staged.h"
+#include "transport/cuda/streamer.h"
 
 namespace tensorcall::transport::cuda {
 
@@ -22,6 +22,7 @@ class Sender {
   void send(Frame& frame);
   bool flush(std::vector<Frame>& finished);
   bool arm(const Connection::Waker& waker);
+  void halt() noexcept { streamer_.halt(); }
   // For a ticket that it `holds`.
   void detach(std::uint64_t ticket);
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished);
@@ -39,8 +40,9 @@ class Sender {
     Staged* staged = nullptr;
     // The frame's other parts, or copies of them.
     Frame::Parts host_parts;
-    // How many of its items the lender has prepared.
+    // How many of its items the lender has prepared, after its window.
     std::size_t prepared = 0;
+    bool is_watched = false;
     // If there is one, it goes in place of the device buffers.
     std::string error;
     // Its place until it leaves, and then the ticket of its note.
@@ -54,8 +56,9 @@ class Sender {
   void on_verdict(const Verdict& verdict, const std::string& reason);
 
   Wire& wire_;
+  Tally& tally_;
   Lender lender_;
-  Downloader downloader_;
+  Streamer streamer_;
   // By ticket.
   std::map<std::uint64_t, Outgoing> outgoing_;
   // Those that have not left, by their stream. Only the first of each can be the next to be ready.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <span>
 #include <utility>
 
 #include <fmt/core.h>
@@ -30,6 +31,9 @@ class CurrentStreams {
     }
     return found_.emplace_back(&gpu, stream).second;
   }
+
+  // In the order of the first calls of `on`.
+  std::span<const std::pair<Gpu*, Stream>> found() const noexcept { return found_; }
 
  private:
   const FindStream& find_;

@@ -82,4 +82,8 @@ void watch(std::function<bool()> is_done) noexcept { watchers()[0].add(std::move
 
 void watch_and_free(std::function<bool()> is_done) noexcept { watchers()[1].add(std::move(is_done)); }
 
+void free_elsewhere(std::shared_ptr<const void> memory) noexcept {
+  watch_and_free([memory = std::move(memory)] { return true; });
+}
+
 }  // namespace tensorcall::transport::cuda

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 
 namespace tensorcall::transport::cuda {
 
@@ -10,5 +11,7 @@ namespace tensorcall::transport::cuda {
 void watch(std::function<bool()> is_done) noexcept;
 // The same for one whose destruction frees memory. That may wait for the GPU, and must not delay the others.
 void watch_and_free(std::function<bool()> is_done) noexcept;
+// Drops the reference there.
+void free_elsewhere(std::shared_ptr<const void> memory) noexcept;
 
 }  // namespace tensorcall::transport::cuda

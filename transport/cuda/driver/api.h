@@ -13,11 +13,12 @@
 #define TENSORCALL_CUDA_FUNCTIONS(X)                                                                          \
   X(cuInit) X(cuGetErrorName) X(cuGetErrorString)                                                             \
   X(cuDeviceGetCount) X(cuDeviceGet) X(cuDeviceGetUuid_v2) X(cuDeviceGetAttribute)                            \
+  X(cuDeviceTotalMem) X(cuDeviceCanAccessPeer) X(cuCtxSynchronize)                                            \
   X(cuDevicePrimaryCtxRetain) X(cuDevicePrimaryCtxGetState) X(cuCtxPushCurrent) X(cuCtxPopCurrent)            \
   X(cuStreamCreate) X(cuStreamIsCapturing) X(cuStreamWaitEvent) X(cuThreadExchangeStreamCaptureMode)          \
-  X(cuEventCreate) X(cuEventRecord) X(cuEventQuery)                                                           \
-  X(cuMemcpyDtoDAsync) X(cuMemcpyDtoHAsync) X(cuMemcpyHtoDAsync) X(cuMemcpy2DAsync)                           \
-  X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc)                                                                \
+  X(cuEventCreate) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize)                                     \
+  X(cuMemcpyAsync) X(cuMemcpyHtoDAsync) X(cuMemcpy2DAsync)                                                    \
+  X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemGetInfo)                               \
   X(cuMemGetAllocationGranularity) X(cuMemCreate) X(cuMemRelease) X(cuMemAddressReserve) X(cuMemAddressFree)  \
   X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess)                                                                 \
   X(cuMemExportToShareableHandle) X(cuMemImportFromShareableHandle)

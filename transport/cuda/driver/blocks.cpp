@@ -45,11 +45,13 @@ class ExportableBlock final : public Block {
     if (std::find(mapping.users.begin(), mapping.users.end(), &user) == mapping.users.end()) {
       const Current cuda(user);
       if (mapping.address == 0) mapping.address = map(cuda);
-      const CUmemAccessDesc grant{location_of(user), access == Access::write
-                                                         ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-                                                         : CU_MEM_ACCESS_FLAGS_PROT_READ};
-      check(cuda->cuMemSetAccess(mapping.address, size_, &grant, 1),
+      check(grant(cuda, mapping.address, user, access),
             fmt::format("give cuda:{} access to the memory", user.index()));
+      // Enabling peer access covers only cuMemAlloc's memory, while PyTorch takes it to cover all. A peer
+      // that refuses is no reason to keep the memory from `user`.
+      for (const Gpu* peer : gpus()) {
+        if (peer != &user && peer->can_access(user)) grant(cuda, mapping.address, *peer, access);
+      }
       mapping.users.push_back(&user);
     }
     return reinterpret_cast<std::byte*>(mapping.address);
@@ -83,6 +85,13 @@ class ExportableBlock final : public Block {
     if (result != CUDA_SUCCESS) cuda->cuMemAddressFree(address, size_);
     check(result, "map GPU memory");
     return address;
+  }
+
+  CUresult grant(const Current& cuda, CUdeviceptr address, const Gpu& gpu, Access access) const {
+    const CUmemAccessDesc rights{location_of(gpu), access == Access::write
+                                                       ? CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+                                                       : CU_MEM_ACCESS_FLAGS_PROT_READ};
+    return cuda->cuMemSetAccess(address, size_, &rights, 1);
   }
 
   const std::size_t size_;
@@ -140,13 +149,10 @@ std::shared_ptr<Block> create_exportable_block(Gpu& gpu, std::size_t size) {
         "ask about a GPU's memory");
   size = core::round_up(size, granularity);
   CUmemGenericAllocationHandle handle = 0;
-  const CUresult result = cuda->cuMemCreate(&handle, size, &properties, 0);
-  if (result == CUDA_ERROR_OUT_OF_MEMORY) return nullptr;
-  // A sandbox may forbid what the GPU says that it supports.
-  if (result == CUDA_ERROR_NOT_SUPPORTED || result == CUDA_ERROR_NOT_PERMITTED)
-    return create_plain_block(gpu, size);
-  check(result, "allocate GPU memory");
-  return std::make_shared<ExportableBlock>(gpu, handle, size);
+  check(cuda->cuMemCreate(&handle, size, &properties, 0), "allocate GPU memory");
+  auto block = std::make_shared<ExportableBlock>(gpu, handle, size);
+  block->address(gpu, Access::write);
+  return block;
 }
 
 std::shared_ptr<Block> create_plain_block(Gpu& gpu, std::size_t size) {

@@ -48,6 +48,7 @@ DriverGpu::DriverGpu(int index) : index_(index) {
   CUuuid uuid{};
   check(api().cuDeviceGetUuid_v2(&uuid, device_), "identify a GPU");
   uuid_ = std::bit_cast<Uuid>(uuid);
+  check(api().cuDeviceTotalMem(&total_bytes_, device_), "ask about a GPU's memory");
 }
 
 bool DriverGpu::has_context() const {
@@ -57,16 +58,46 @@ bool DriverGpu::has_context() const {
   return active != 0;
 }
 
+bool DriverGpu::can_access(const Gpu& other) const {
+  int can = 0;
+  check(api().cuDeviceCanAccessPeer(&can, device_, static_cast<const DriverGpu&>(other).device_),
+        "ask about peer access");
+  return can != 0;
+}
+
+std::size_t DriverGpu::free_bytes() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  check(Current(*this)->cuMemGetInfo(&free, &total), "ask about a GPU's memory");
+  return free;
+}
+
 std::shared_ptr<Block> DriverGpu::allocate(std::size_t size) {
-  const bool exportable = supports(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
-                          supports(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
-  return exportable ? create_exportable_block(*this, size) : create_plain_block(*this, size);
+  try {
+    if (supports(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
+        supports(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
+      return create_exportable_block(*this, size);
+    }
+  } catch (const OutOfMemory&) {
+    return nullptr;
+  } catch (const DeviceError&) {
+    // A sandbox or WSL may refuse what the GPU says that it supports, at any step and with any error.
+  }
+  return create_plain_block(*this, size);
 }
 
 std::byte* DriverGpu::allocate_pinned(std::size_t size) {
   void* memory = nullptr;
   check(Current(*this)->cuMemHostAlloc(&memory, size, CU_MEMHOSTALLOC_PORTABLE), "allocate pinned memory");
   return static_cast<std::byte*>(memory);
+}
+
+void DriverGpu::free_pinned(std::byte* memory) noexcept {
+  try {
+    Current(*this)->cuMemFreeHost(memory);
+  } catch (const DeviceError&) {
+    // The process is exiting, or is a forked child. Either way its driver has let go.
+  }
 }
 
 bool DriverGpu::is_capturing(Stream stream) {
@@ -77,17 +108,22 @@ bool DriverGpu::is_capturing(Stream stream) {
   return status != CU_STREAM_CAPTURE_STATUS_NONE;
 }
 
+void DriverGpu::beside_captures(const std::function<void()>& work) {
+  const Current cuda(*this);
+  work();
+}
+
 void DriverGpu::copy(std::byte* to, const std::byte* from, std::size_t size, Stream stream) {
-  check(Current(*this)->cuMemcpyDtoDAsync(on_device(to), on_device(from), size, handle_of(stream)),
+  check(Current(*this)->cuMemcpyAsync(on_device(to), on_device(from), size, handle_of(stream)),
         "copy a tensor's memory on the GPU");
 }
 
 void DriverGpu::copy_rows(Rows to, Rows from, std::size_t width, std::size_t count, Stream stream) {
   if (count > 1) {
-    const CUDA_MEMCPY2D rows{.srcMemoryType = CU_MEMORYTYPE_DEVICE,
+    const CUDA_MEMCPY2D rows{.srcMemoryType = CU_MEMORYTYPE_UNIFIED,
                              .srcDevice = on_device(from.first),
                              .srcPitch = from.pitch,
-                             .dstMemoryType = CU_MEMORYTYPE_DEVICE,
+                             .dstMemoryType = CU_MEMORYTYPE_UNIFIED,
                              .dstDevice = on_device(to.first),
                              .dstPitch = to.pitch,
                              .WidthInBytes = width,
@@ -101,7 +137,7 @@ void DriverGpu::copy_rows(Rows to, Rows from, std::size_t width, std::size_t cou
 }
 
 void DriverGpu::download(std::byte* to, const std::byte* from, std::size_t size) {
-  check(Current(*this)->cuMemcpyDtoHAsync(to, on_device(from), size, own_stream(downloads_)),
+  check(Current(*this)->cuMemcpyAsync(on_device(to), on_device(from), size, own_stream(downloads_)),
         "copy a tensor from the GPU");
   host_copies().downloaded.fetch_add(size, std::memory_order_relaxed);
 }
@@ -142,6 +178,17 @@ void DriverGpu::make_wait(Stream stream, Event event) {
 void DriverGpu::recycle(Event event) noexcept {
   const std::lock_guard lock(mutex_);
   spare_events_.push_back(event);
+}
+
+void DriverGpu::wait_for(Event event) {
+  check(Current(*this)->cuEventSynchronize(static_cast<CUevent>(event)), "finish the work on a CUDA stream");
+}
+
+bool DriverGpu::wait_until_idle() {
+  const CUresult result = Current(*this)->cuCtxSynchronize();
+  if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) return false;
+  check(result, "finish the work on a GPU");
+  return true;
 }
 
 bool DriverGpu::supports(CUdevice_attribute feature) const {

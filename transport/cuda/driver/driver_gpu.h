@@ -32,14 +32,19 @@ class DriverGpu final : public Gpu {
 
   int index() const noexcept override { return index_; }
   const Uuid& uuid() const noexcept override { return uuid_; }
+  std::size_t total_bytes() const noexcept override { return total_bytes_; }
   bool has_context() const override;
+  bool can_access(const Gpu& other) const override;
 
+  std::size_t free_bytes() override;
   std::shared_ptr<Block> allocate(std::size_t size) override;
   std::byte* allocate_pinned(std::size_t size) override;
+  void free_pinned(std::byte* memory) noexcept override;
 
   Stream downloads() override { return own_stream(downloads_); }
   Stream uploads() override { return own_stream(uploads_); }
   bool is_capturing(Stream stream) override;
+  void beside_captures(const std::function<void()>& work) override;
 
   void copy(std::byte* to, const std::byte* from, std::size_t size, Stream stream) override;
   void copy_rows(Rows to, Rows from, std::size_t width, std::size_t count, Stream stream) override;
@@ -51,6 +56,9 @@ class DriverGpu final : public Gpu {
   void make_wait(Stream stream, Event event) override;
   void recycle(Event event) noexcept override;
 
+  void wait_for(Event event) override;
+  bool wait_until_idle() override;
+
  private:
   bool supports(CUdevice_attribute feature) const;
   CUcontext context();
@@ -59,6 +67,7 @@ class DriverGpu final : public Gpu {
   const int index_;
   CUdevice device_ = 0;
   Uuid uuid_{};
+  std::size_t total_bytes_ = 0;
   // Relaxed: the driver orders what the handle stands for.
   std::atomic<CUcontext> context_{nullptr};
 

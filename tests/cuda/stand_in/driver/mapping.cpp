@@ -117,6 +117,7 @@ CUresult cuMemSetAccess(CUdeviceptr ptr, std::size_t size, const CUmemAccessDesc
                         std::size_t count) {
   return enter([&] {
     begin_vmm_call();
+    require(machine().can_set_access, CUDA_ERROR_UNKNOWN);
     require(count > 0, CUDA_ERROR_INVALID_VALUE, "there is no description");
     for (Region* region : whole_mappings(ptr, size)) {
       for (const auto& [location, access] : std::span(descriptions, count)) {

@@ -86,6 +86,7 @@ CUresult cuMemCreate(CUmemGenericAllocationHandle* handle, std::size_t size,
   return enter([&] {
     begin_vmm_call();
     const int gpu = gpu_in(*properties);
+    require(machine().can_create, CUDA_ERROR_INVALID_VALUE);
     require(flags == 0, CUDA_ERROR_INVALID_VALUE, "the flags must be 0");
     require(size > 0 && size % kGranularity == 0, CUDA_ERROR_INVALID_VALUE,
             "the size is not a multiple of the granularity");
