@@ -41,6 +41,7 @@ Agent::Agent(Options options, nb::object classes, nb::handle tensors)
   owner_ = owner.get();
   group_ = {owner, &detail::Group::of(*owner)};
   group_->find_streams_with(&current_stream);
+  group_->expect_copies_out();
   rpc::Scheduler& scheduler = group_->engine().scheduler();
   scheduler.expect_shared_lock();
   lines->run_on(scheduler);

@@ -61,6 +61,8 @@ class Agent {
     nb::handle function;
     const nb::tuple& args;
     const nb::dict& kwargs;
+    // As for `to_python`.
+    nb::handle into;
   };
   nb::object call(const Request& request) const;
   Pending call_async(const Request& request) const;
@@ -71,9 +73,10 @@ class Agent {
   // collectives.cpp
 
   void barrier(const CallOptions& options, const std::vector<int>& ranks) const;
-  nb::object broadcast(const CallOptions& options, nb::handle object, int root,
-                       const std::vector<int>& ranks) const;
-  nb::list all_gather(const CallOptions& options, nb::handle object, const std::vector<int>& ranks) const;
+  nb::object broadcast(const CallOptions& options, nb::handle object, int root, const std::vector<int>& ranks,
+                       nb::handle into) const;
+  nb::list all_gather(const CallOptions& options, nb::handle object, const std::vector<int>& ranks,
+                      nb::handle into) const;
 
  private:
   // The name or the reference stays valid as long as the object.

@@ -53,13 +53,13 @@ nb::object Agent::call(const Request& request) const {
   Outcome outcome;
   const ServedCall::Nesting nesting;
   start(CallStyle::blocking, request, [&](CallRef call) { outcome.take(std::move(call)); });
-  return outcome.deliver(receiver_);
+  return outcome.deliver(receiver_, request.into);
 }
 
 Pending Agent::call_async(const Request& request) const {
   CallRef started;
   start(CallStyle::async, request, [&](CallRef call) { started = std::move(call); });
-  return {std::move(started), receiver_, wakeups_};
+  return {std::move(started), receiver_, wakeups_, nb::borrow(request.into)};
 }
 
 void Agent::send(const Request& request) const {

@@ -28,9 +28,9 @@ Value to_offer(nb::handle object, const ProcessGroupAgent& agent, const CallOpti
   }
 }
 
-nb::object from_offer(const Value& value, const Receiver& receiver) {
+nb::object from_offer(const Value& value, const Receiver& receiver, nb::handle into) {
   try {
-    return to_python(value, receiver);
+    return to_python(value, receiver, into);
   } catch (...) {
     rethrow_in("cannot read the value of a collective");
   }
@@ -43,22 +43,24 @@ void Agent::barrier(const CallOptions& options, const std::vector<int>& ranks) c
 }
 
 nb::object Agent::broadcast(const CallOptions& options, nb::handle object, int root,
-                            const std::vector<int>& ranks) const {
+                            const std::vector<int>& ranks, nb::handle into) const {
   Value value = root == rank() ? to_offer(object, in_cpp(), options, ranks) : Value();
   interruptibly([&] { value = in_cpp().with_options(options).broadcast(value, root, ranks); });
-  return root == rank() ? nb::borrow(object) : from_offer(value, receiver_);
+  return root == rank() ? nb::borrow(object) : from_offer(value, receiver_, into);
 }
 
-nb::list Agent::all_gather(const CallOptions& options, nb::handle object,
-                           const std::vector<int>& ranks) const {
+nb::list Agent::all_gather(const CallOptions& options, nb::handle object, const std::vector<int>& ranks,
+                           nb::handle into) const {
   const Value own = to_offer(object, in_cpp(), options, ranks);
   std::vector<Value> values;
   interruptibly([&] { values = in_cpp().with_options(options).all_gather(own, ranks); });
   const auto place =
       ranks.empty() ? rank() : std::ranges::count_if(ranks, [&](int each) { return each < rank(); });
   nb::list objects;
-  for (const Value& value : values)
-    objects.append(std::cmp_equal(objects.size(), place) ? nb::borrow(object) : from_offer(value, receiver_));
+  for (std::size_t i = 0; i != values.size(); ++i) {
+    objects.append(std::cmp_equal(i, place) ? nb::borrow(object)
+                                            : from_offer(values[i], receiver_, item_of(into, i)));
+  }
   return objects;
 }
 

@@ -1,6 +1,5 @@
 #include "python/native/dlpack.h"
 
-#include <algorithm>
 #include <array>
 
 #include <fmt/core.h>
@@ -43,8 +42,9 @@ constexpr std::array<Known, 22> kTypes = {{
     {DType::float4_e2m1fn_x2, {17, 4, 2}},
 }};
 
-const ElementType* basic_type(DType dtype) noexcept {
-  for (const auto& [each, type] : std::span(kTypes).first(kBasicCount)) {
+const ElementType* type_of(DType dtype, Types types) noexcept {
+  for (const auto& [each, type] :
+       std::span(kTypes).first(types == Types::basic ? kBasicCount : kTypes.size())) {
     if (each == dtype) return &type;
   }
   return nullptr;
@@ -98,13 +98,13 @@ Value read(const Description& tensor, nb::object owner, std::uint8_t traits, std
 
 // `Wrapper` is Managed or Versioned. Its consumer may delete it on any thread, with or without the GIL.
 template <class Wrapper>
-Wrapper* export_tensor(const Value& tensor) {
+Wrapper* export_tensor(const Value& tensor, Types types) {
   struct Export final : detail::Recycled {
     Wrapper wrapper{};
     Value tensor;
   };
   const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
-  const ElementType* basic = basic_type(body.dtype);
+  const ElementType* known = type_of(body.dtype, types);
   const ElementType integer{0, static_cast<std::uint8_t>(8 * element_size(body.dtype))};
   auto* exported = new Export{.tensor = tensor};
   Wrapper& wrapper = exported->wrapper;
@@ -112,7 +112,7 @@ Wrapper* export_tensor(const Value& tensor) {
                     .device_type = body.buffer.device().is_cpu() ? kCpu : kCuda,
                     .device_index = body.buffer.device().index,
                     .rank = static_cast<std::int32_t>(body.shape.size()),
-                    .type = basic != nullptr ? *basic : integer,
+                    .type = known != nullptr ? *known : integer,
                     .shape = body.shape.data(),
                     .strides = body.strides.data()};
   wrapper.context = exported;
@@ -141,13 +141,13 @@ Value from_dlpack(nb::handle capsule, nb::object owner, std::uint8_t traits, std
   return read(open(capsule), std::move(owner), traits, dtype);
 }
 
-bool is_basic(DType dtype) noexcept { return basic_type(dtype) != nullptr; }
+bool is_basic(DType dtype) noexcept { return type_of(dtype, Types::basic) != nullptr; }
 
-bool is_in_dlpack(DType dtype) noexcept { return std::ranges::count(kTypes, dtype, &Known::first) != 0; }
+bool is_in_dlpack(DType dtype) noexcept { return type_of(dtype, Types::all) != nullptr; }
 
-nb::object to_dlpack(const Value& tensor) {
+nb::object to_dlpack(const Value& tensor, Types types) {
   // A consumer renames the capsule, and calls the deleter itself.
-  return checked(PyCapsule_New(export_tensor<Managed>(tensor), "dltensor", [](PyObject* self) {
+  return checked(PyCapsule_New(export_tensor<Managed>(tensor, types), "dltensor", [](PyObject* self) {
     if (PyCapsule_IsValid(self, "dltensor") == 0) return;
     auto* managed = static_cast<Managed*>(PyCapsule_GetPointer(self, "dltensor"));
     managed->deleter(managed);
@@ -170,17 +170,13 @@ Value Exchange::read(nb::handle object, nb::object owner, std::uint8_t traits, D
 }
 
 nb::object Exchange::make(const Value& tensor) const {
-  auto* versioned = export_tensor<Versioned>(tensor);
+  auto* versioned = export_tensor<Versioned>(tensor, Types::basic);
   versioned->major = kMajor;
+  const detail::Storage* storage = detail::ValueAccess::tensor(tensor).buffer.storage();
+  if (storage != nullptr && storage->is_read_only()) versioned->flags = kReadOnly;
   void* object = nullptr;
   if (table_->import_owning(versioned, &object) != 0) throw nb::python_error();
   return nb::steal(static_cast<PyObject*>(object));
-}
-
-void* Exchange::current_stream(int index) const noexcept {
-  void* stream = nullptr;
-  table_->current_stream(kCuda, index, &stream);
-  return stream;
 }
 
 }  // namespace tensorcall::python

@@ -24,8 +24,10 @@ bool is_basic(DType dtype) noexcept;
 // Whether DLPack has it, and so does every producer that has an Exchange.
 bool is_in_dlpack(DType dtype) noexcept;
 
-// A dtype that is not basic becomes the integer of its size.
-nb::object to_dlpack(const Value& tensor);
+// Those that a consumer knows. Any other dtype becomes the integer of its size.
+enum class Types : std::uint8_t { basic, all };
+
+nb::object to_dlpack(const Value& tensor, Types types = Types::basic);
 
 // DLPack's table of C functions for one class. It does what capsules do, in half the time.
 class Exchange {
@@ -37,8 +39,6 @@ class Exchange {
   Value read(nb::handle object, nb::object owner, std::uint8_t traits, DType dtype) const;
   // As `to_dlpack`.
   nb::object make(const Value& tensor) const;
-  // This thread's, on a GPU for which the library has one. Needs no GIL.
-  void* current_stream(int index) const noexcept;
 
  private:
   explicit Exchange(const dlpack::ExchangeTable* table) noexcept : table_(table) {}

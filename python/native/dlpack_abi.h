@@ -13,6 +13,9 @@ inline constexpr std::int32_t kCuda = 2;
 inline constexpr std::int32_t kCudaPinnedHost = 3;
 inline constexpr std::int32_t kRocmPinnedHost = 11;
 
+// Among a Versioned's flags.
+inline constexpr std::uint64_t kReadOnly = 1;
+
 struct ElementType {
   std::uint8_t code;
   std::uint8_t bits;
@@ -61,7 +64,7 @@ struct ExchangeTable {
   int (*import_owning)(Versioned* tensor, void** object);
   // The description is valid until Python runs again. May be null.
   int (*describe)(void* object, Description* description);
-  int (*current_stream)(std::int32_t device_type, std::int32_t device_index, void** stream);
+  void* current_stream;
 };
 
 }  // namespace tensorcall::python::dlpack

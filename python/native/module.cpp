@@ -11,11 +11,13 @@
 #include "python/native/gateway.h"
 #include "python/native/gift.h"
 #include "python/native/handler.h"
+#include "python/native/landing.h"
 #include "python/native/numpy.h"
 #include "python/native/options.h"
 #include "python/native/references.h"
 #include "python/native/served_call.h"
 #include "python/native/spans.h"
+#include "python/native/streams.h"
 #include "python/native/training/bindings.h"
 
 namespace tensorcall::python {
@@ -28,10 +30,10 @@ void def_call(nb::class_<Agent>& type, const char* name) {
   type.def(
       name,
       [](const Agent& self, const CallOptions& options, nb::handle peer, nb::handle function,
-         const nb::tuple& args, const nb::dict& kwargs) {
-        return (self.*kMethod)({options, peer, function, args, kwargs});
+         const nb::tuple& args, const nb::dict& kwargs, nb::handle into) {
+        return (self.*kMethod)({options, peer, function, args, kwargs, into});
       },
-      "options"_a, "peer"_a.none(), "function"_a.none(), "args"_a, "kwargs"_a);
+      "options"_a, "peer"_a.none(), "function"_a.none(), "args"_a, "kwargs"_a, "into"_a = nb::none());
 }
 
 void bind_agent(nb::module_& module) {
@@ -65,8 +67,9 @@ void bind_agent(nb::module_& module) {
       .def("all_stats", &Agent::all_stats)
       .def("encode", &Agent::encode)
       .def("barrier", &Agent::barrier)
-      .def("broadcast", &Agent::broadcast, "options"_a, "value"_a.none(), "root"_a, "ranks"_a)
-      .def("all_gather", &Agent::all_gather, "options"_a, "value"_a.none(), "ranks"_a);
+      .def("broadcast", &Agent::broadcast, "options"_a, "value"_a.none(), "root"_a, "ranks"_a,
+           "into"_a.none())
+      .def("all_gather", &Agent::all_gather, "options"_a, "value"_a.none(), "ranks"_a, "into"_a.none());
   def_call<&Agent::call>(agent, "call");
   def_call<&Agent::call_async>(agent, "call_async");
   def_call<&Agent::send>(agent, "send");
@@ -98,7 +101,6 @@ NB_MODULE(_native, module) {
   bind_embedding(module);
   bind_federated(module);
   bind_clients(module);
-  module.def("hand_over_to", [](int index, std::uintptr_t stream) {
-    tensorcall::detail::Group::kHandOverTo(index, reinterpret_cast<void*>(stream));
-  });
+  bind_streams(module);
+  bind_landing(module);
 }

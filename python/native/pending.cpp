@@ -71,23 +71,24 @@ void raise_rebuilt(const RemoteError& error, const Receiver& receiver) {
   throw nb::python_error();
 }
 
-nb::object Outcome::deliver(const Receiver& receiver) const {
+nb::object Outcome::deliver(const Receiver& receiver, nb::handle into) const {
   if (error_) raise_rebuilt(*error_, receiver);
   try {
     const auto& call = static_cast<const rpc::Call&>(*call_);
     const core::TraceScope decoding(call.link->tracer(), core::Category::decode, call.function);
-    return to_python(result_, receiver);
+    return to_python(result_, receiver, into);
   } catch (...) {
     rethrow_in("cannot read the result of the " + static_cast<const rpc::Call&>(*call_).describe(), true);
   }
 }
 
 Pending::Pending(detail::Ref<detail::Pending> state, const Receiver& receiver,
-                 std::shared_ptr<Errands> urgent)
+                 std::shared_ptr<Errands> urgent, nb::object into)
     : state_(std::move(state)),
       urgent_(std::move(urgent)),
       receiver_(receiver),
-      classes_(nb::borrow(receiver.classes)) {}
+      classes_(nb::borrow(receiver.classes)),
+      into_(std::move(into)) {}
 
 Pending::~Pending() {
   if (state_ && state_->lineage().forked()) std::ignore = state_.leak();
@@ -113,9 +114,15 @@ nb::object Pending::take() {
     const Unlocked unlocked;
     outcome_.emplace().take(state_);
   }
-  nb::object result = outcome_->deliver(receiver_);
-  outcome_.reset();
-  return result;
+  try {
+    nb::object result = outcome_->deliver(receiver_, into_);
+    outcome_.reset();
+    return result;
+  } catch (const DeviceError&) {
+    // The GPU is probably full, and the reply may be much of what fills it.
+    outcome_.reset();
+    throw;
+  }
 }
 
 void Pending::on_ready(nb::object function, bool urgent) {

@@ -20,8 +20,8 @@ class Outcome {
  public:
   // Decodes the reply, if the call is ready.
   void take(detail::Ref<detail::Pending> call);
-  // Returns the result, or raises the error.
-  nb::object deliver(const Receiver& receiver) const;
+  // Returns the result, or raises the error. `into` is as for `to_python`.
+  nb::object deliver(const Receiver& receiver, nb::handle into) const;
 
  private:
   detail::Ref<detail::Pending> call_;
@@ -32,7 +32,8 @@ class Outcome {
 // Needs the GIL.
 class Pending {
  public:
-  Pending(detail::Ref<detail::Pending> state, const Receiver& receiver, std::shared_ptr<Errands> urgent);
+  Pending(detail::Ref<detail::Pending> state, const Receiver& receiver, std::shared_ptr<Errands> urgent,
+          nb::object into = {});
   Pending(Pending&&) noexcept = default;
   Pending& operator=(Pending&&) = delete;
   ~Pending();
@@ -62,6 +63,7 @@ class Pending {
   std::optional<Outcome> outcome_;
   Receiver receiver_;
   nb::object classes_;
+  nb::object into_;
 };
 
 void bind_pending(nb::module_& module);

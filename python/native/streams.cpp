@@ -1,43 +1,63 @@
 #include "python/native/streams.h"
 
-#include <array>
-#include <atomic>
+#include <map>
+#include <optional>
 
 #include <fmt/core.h>
 
 #include <tensorcall/error.h>
 
+#include "agents/group.h"
 #include "python/native/errors.h"
-#include "python/native/torch.h"
 
 namespace tensorcall::python {
 namespace {
 
-// By GPU, once Python has given an answer for it. The table is asked without the GIL, which spares a wait for
-// any thread that computes. It needs the GIL only to fail, and only a first answer can.
-// Release and acquire: the Exchange.
-std::array<std::atomic<const Exchange*>, 128> shortcuts;
+nb::handle imported(const char* name) { return PyDict_GetItemString(PyImport_GetModuleDict(), name); }
+
+// The cudaStream_t as an int, or None if PyTorch does not use that GPU. It calls only PyTorch's C functions,
+// since Python code may hand the GIL to another thread.
+nb::object current_handle(int index) {
+  // By GPU, once PyTorch has answered for it. Guarded by the GIL, and never destroyed.
+  static auto& getters = *new std::map<int, nb::object>;
+  if (const auto known = getters.find(index); known != getters.end()) return known->second(index);
+
+  const nb::handle cuda = imported("torch.cuda");
+  if (!cuda || !nb::getattr(cuda, "_initialized", nb::none()).is(Py_True)) return nb::none();
+  const nb::handle torch = imported("torch._C");
+  if (torch.attr("_cuda_isInBadFork")().is(Py_True) ||
+      index >= nb::cast<int>(torch.attr("_cuda_getDeviceCount")()))
+    return nb::none();
+  // Its first look at any stream makes a context on the current GPU, which on the agent's threads is cuda:0.
+  const nb::object getter = torch.attr("_cuda_getCurrentRawStream");
+  const nb::object before = torch.attr("_cuda_exchangeDevice")(index);
+  nb::object handle = getter(index);
+  torch.attr("_cuda_maybeExchangeDevice")(before);
+  getters.emplace(index, getter);
+  return handle;
+}
 
 }  // namespace
 
 void* current_stream(int index) {
-  const auto slot = static_cast<std::size_t>(index);
-  if (slot >= shortcuts.size()) return nullptr;  // PyTorch cannot name it.
-  if (const Exchange* exchange = shortcuts[slot].load(std::memory_order_acquire))
-    return exchange->current_stream(index);
-  const Locked locked;
-  if (!locked) return nullptr;
+  std::optional<Locked> locked;
+  if (!holds_gil() && !locked.emplace()) return nullptr;
   try {
-    const nb::object handle = nb::module_::import_("tensorcall._streams").attr("current_handle")(index);
-    if (handle.is_none()) return nullptr;
-    shortcuts[slot].store(Torch::if_imported()->exchange(), std::memory_order_release);
-    return PyLong_AsVoidPtr(handle.ptr());
+    const nb::object handle = current_handle(index);
+    return handle.is_none() ? nullptr : PyLong_AsVoidPtr(handle.ptr());
   } catch (const nb::python_error& error) {
     // It must not outlive the GIL, so Ctrl-C is raised again once the core has returned.
     if (error.matches(PyExc_KeyboardInterrupt)) PyErr_SetInterrupt();
     throw DeviceError(fmt::format("PyTorch cannot name its current stream on cuda:{}: {}", index,
                                   from_message(nb::repr(error.value()))));
   }
+}
+
+void bind_streams(nb::module_& module) {
+  module.def("current_handle", &current_handle);
+  module.def("hand_over_to", [](int index, std::uintptr_t stream) {
+    detail::Group::kHandOverTo(index, reinterpret_cast<void*>(stream));
+  });
 }
 
 }  // namespace tensorcall::python

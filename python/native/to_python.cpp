@@ -11,7 +11,7 @@
 
 #include "core/tags.h"
 #include "python/native/errors.h"
-#include "python/native/numpy.h"
+#include "python/native/landing.h"
 #include "python/native/pickle_check.h"
 #include "python/native/references.h"
 #include "python/native/torch.h"
@@ -74,10 +74,19 @@ class Builder {
     }
   }
 
-  nb::object build_tuple(std::span<const Value> items) {
+  nb::object build(const Value& value, nb::handle into) {
+    if (!into || into.is_none()) return build(value);
+    if (value.kind() == Kind::tensor) return view_of(value, receiver_.kind);
+    if (value.kind() == Kind::dict || value.kind() == Kind::ordered_dict) return build_dict(value, into);
+    if (value.kind() == Kind::list) return checked(PySequence_List(build_tuple(value.items(), into).ptr()));
+    const bool is_tuple = value.kind() == Kind::tuple && ValueAccess::tag(value) == Tag::none;
+    return is_tuple ? build_tuple(value.items(), into) : build(value);
+  }
+
+  nb::object build_tuple(std::span<const Value> items, nb::handle into = {}) {
     nb::object tuple = checked(PyTuple_New(std::ssize(items)));
     for (std::size_t i = 0; i != items.size(); ++i)
-      PyTuple_SET_ITEM(tuple.ptr(), i, build(items[i]).release().ptr());
+      PyTuple_SET_ITEM(tuple.ptr(), i, build(items[i], item_of(into, i)).release().ptr());
     return tuple;
   }
 
@@ -131,13 +140,15 @@ class Builder {
       pay_for_walk(item, price, is_shared || ValueAccess::container(value).aliased);
   }
 
+  nb::object build_dict(const Value& value, nb::handle into = {}) {
+    if (value.kind() == Kind::dict) return fill(nb::dict(), value.entries(), into);
+    nb::object dict = fill(checked(PyODict_New()), value.entries(), into);
+    if (!value.attributes().empty()) fill(dict.attr("__dict__"), value.attributes());
+    return dict;
+  }
+
   nb::object build_container(const Value& value) {
-    if (value.kind() == Kind::dict) return fill(nb::dict(), value.entries());
-    if (value.kind() == Kind::ordered_dict) {
-      nb::object dict = fill(checked(PyODict_New()), value.entries());
-      if (!value.attributes().empty()) fill(dict.attr("__dict__"), value.attributes());
-      return dict;
-    }
+    if (value.kind() == Kind::dict || value.kind() == Kind::ordered_dict) return build_dict(value);
     const Tag tag = ValueAccess::tag(value);
     if (tag == Tag::pickled) return unpickle(value);
     if (tag == Tag::numpy_array && !value.items().empty())
@@ -154,11 +165,13 @@ class Builder {
         .attr("put_together")(to_message(core::name_of(tag)), items, receiver_.kind == detail::kNumpy);
   }
 
-  nb::object fill(nb::object dict, std::span<const Value::Entry> entries) {
+  nb::object fill(nb::object dict, std::span<const Value::Entry> entries, nb::handle into = {}) {
     for (const auto& [key, item] : entries) {
       pay_for_walk(key);
       const nb::object name = build(key);
-      check(PyObject_SetItem(dict.ptr(), name.ptr(), build(item).ptr()));
+      const nb::handle target =
+          into && PyDict_Check(into.ptr()) ? PyDict_GetItem(into.ptr(), name.ptr()) : nullptr;
+      check(PyObject_SetItem(dict.ptr(), name.ptr(), build(item, target).ptr()));
     }
     return dict;
   }
@@ -177,24 +190,7 @@ class Builder {
     return variant;
   }
 
-  nb::object build_tensor(const Value& tensor) const {
-    const detail::TensorBody& body = ValueAccess::tensor(tensor);
-    if (!body.buffer.device().is_cpu()) return build_cuda_tensor(tensor);
-    const std::uint8_t kind =
-        receiver_.kind != 0 && (body.traits & detail::kScalar) == 0 ? receiver_.kind : body.traits;
-    if ((kind & detail::kNumpy) != 0) return make_array(tensor);
-    // A tensor from C++ is of neither kind, and is no reason to import PyTorch if NumPy will do.
-    const bool wants_torch = (kind & detail::kTorch) != 0 || !numpy_has(body.dtype);
-    const Torch* torch = wants_torch ? Torch::if_installed() : Torch::if_imported();
-    return torch != nullptr ? torch->make(tensor) : make_array(tensor);
-  }
-
-  static nb::object build_cuda_tensor(const Value& tensor) {
-    if (const Torch* torch = Torch::if_installed()) return torch->make(tensor);
-    throw DeviceError(
-        "a CUDA tensor needs PyTorch, which the receiver lacks: install it there, or get arrays with "
-        "ProcessGroupAgent(receive_cuda_on=\"cpu\")");
-  }
+  nb::object build_tensor(const Value& tensor) const { return land(tensor, receiver_.kind); }
 
   const Receiver& receiver_;
   Allowance allowance_;
@@ -213,7 +209,14 @@ std::uint8_t tensor_kind(nb::handle name) {
   return detail::kTorch;
 }
 
-nb::object to_python(const Value& value, const Receiver& receiver) { return Builder(receiver).build(value); }
+nb::object to_python(const Value& value, const Receiver& receiver, nb::handle into) {
+  return Builder(receiver).build(value, into);
+}
+
+nb::handle item_of(nb::handle into, std::size_t index) noexcept {
+  const bool has_it = into && PyList_Check(into.ptr()) && std::cmp_less(index, PyList_GET_SIZE(into.ptr()));
+  return has_it ? PyList_GET_ITEM(into.ptr(), index) : nullptr;
+}
 
 Arguments to_arguments(const detail::Values& values, const Receiver& receiver) {
   Builder builder(receiver);

@@ -29,7 +29,11 @@ std::uint8_t tensor_kind(nb::handle name);
 // Throws UsageError.
 DType dtype_named(std::string_view name);
 
-nb::object to_python(const Value& value, const Receiver& receiver);
+// `into` is null, or what tensorcall._into.outline returns. A tensor that is about to be stored in one of its
+// targets is only a view of the message, on whichever device that lies.
+nb::object to_python(const Value& value, const Receiver& receiver, nb::handle into = {});
+// The part of such an `into` that an item of a list or tuple goes to. It may be null.
+nb::handle item_of(nb::handle into, std::size_t index) noexcept;
 
 struct Arguments {
   nb::object args;

@@ -10,7 +10,7 @@ from typing import Any
 from . import _native
 from ._errors import UsageError
 from ._future import Future
-from ._into import check_destination, receive_into
+from ._into import check_destination, outline, receive_into
 from ._options import Mode, Retry
 
 Peer = int | str | _native.Reference
@@ -36,13 +36,18 @@ class Caller:
 
     def call(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Any:
         """Calls a function and waits for its result. Ctrl-C cancels the call."""
-        result = self._agent.call(self._options, peer, function, args, kwargs)
-        return result if self._into is None else receive_into(self._into, result)
+        if self._into is None:
+            return self._agent.call(self._options, peer, function, args, kwargs)
+        into = outline(self._into)
+        return receive_into(into, self._agent.call(self._options, peer, function, args, kwargs, into))
 
     def call_async(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Starts a call and never blocks. Leave the arguments' tensors unchanged until it completes."""
-        future: Future[Any] = Future(self._agent.call_async(self._options, peer, function, args, kwargs))
-        return future if self._into is None else future.then(partial(receive_into, self._into))
+        """Starts a call and never blocks. It sends what the arguments' tensors hold now."""
+        if self._into is None:
+            return Future(self._agent.call_async(self._options, peer, function, args, kwargs))
+        into = outline(self._into)
+        reply: Future[Any] = Future(self._agent.call_async(self._options, peer, function, args, kwargs, into))
+        return reply.then(partial(receive_into, into))
 
     def send(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> None:
         """Calls a function and wants no result. A failure is logged and counted, not raised."""
@@ -50,7 +55,7 @@ class Caller:
 
     def remote(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> _native.Reference:
         """Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every
-        use of the reference. Leave the arguments' tensors unchanged until the value exists."""
+        use of the reference."""
         return self._agent.remote(self._options, peer, function, args, kwargs)
 
     def fetch(self, reference: _native.Reference, /) -> Any:
@@ -62,7 +67,7 @@ class Caller:
 
     def encode(self, /, *args: Any, **kwargs: Any) -> _native.Encoded:
         """Encodes arguments once. Pass the result as the only argument of any number of calls, or return it
-        from a handler. It refers to the tensors' memory, so leave them unchanged while it is in use."""
+        from a handler. It holds what the tensors hold now."""
         return self._agent.encode(self._options, args, kwargs)
 
     def barrier(self, *, ranks: Iterable[int | str] | None = None) -> None:
@@ -77,14 +82,19 @@ class Caller:
         self, value: Any = None, /, root: int | str = 0, *, ranks: Iterable[int | str] | None = None
     ) -> Any:
         """A collective that returns the root's value, and ignores the others'."""
-        result = self._agent.broadcast(self._options, value, self._agent.rank_of(root), self._ranks(ranks))
-        return result if self._into is None else receive_into(self._into, result)
+        into = outline(self._into)
+        result = self._agent.broadcast(
+            self._options, value, self._agent.rank_of(root), self._ranks(ranks), into
+        )
+        return receive_into(into, result)
 
     def all_gather(self, value: Any, /, *, ranks: Iterable[int | str] | None = None) -> list[Any]:
         """A collective that returns each one's value, in rank order. They may differ in size, and be
         sparse."""
-        values = self._agent.all_gather(self._options, value, self._ranks(ranks))
-        return values if self._into is None else list(receive_into(self._into, values))
+        into = outline(self._into)
+        return list(
+            receive_into(into, self._agent.all_gather(self._options, value, self._ranks(ranks), into))
+        )
 
     def with_options(
         self,

@@ -3,7 +3,10 @@ from typing import Any, final
 
 __version__: str
 FETCH: str
+CUPY_TRAIT: int
+JAX_TRAIT: int
 
+def current_handle(index: int, /) -> int | None: ...
 def hand_over_to(index: int, stream: int, /) -> None: ...
 def calls_on_this_thread() -> int: ...
 def current_call() -> ServedCall: ...
@@ -70,6 +73,11 @@ class ServedCall:
         """The rank that made the call."""
 
 @final
+class Transit:
+    def __dlpack__(self, stream: int | None = None, **options: object) -> object: ...
+    def __dlpack_device__(self) -> tuple[int, int]: ...
+
+@final
 class Answer:
     def reply(self, result: object) -> None: ...
     def fail(self, type_name: str, text: str, traceback: str, /) -> None: ...
@@ -111,20 +119,50 @@ class Agent:
     def name_of(self, peer: _Peer) -> str: ...
     def stats(self, peer: _Peer) -> dict[str, Any]: ...
     def all_stats(self) -> dict[str, Any]: ...
-    def call(self, options: CallOptions, peer: _Peer, function: str, args: _Args, kwargs: _Kwargs) -> Any: ...
+    def call(
+        self,
+        options: CallOptions,
+        peer: _Peer,
+        function: str,
+        args: _Args,
+        kwargs: _Kwargs,
+        into: object = None,
+    ) -> Any: ...
     def call_async(
-        self, options: CallOptions, peer: _Peer, function: str, args: _Args, kwargs: _Kwargs
+        self,
+        options: CallOptions,
+        peer: _Peer,
+        function: str,
+        args: _Args,
+        kwargs: _Kwargs,
+        into: object = None,
     ) -> Pending: ...
     def send(
-        self, options: CallOptions, peer: _Peer, function: str, args: _Args, kwargs: _Kwargs
+        self,
+        options: CallOptions,
+        peer: _Peer,
+        function: str,
+        args: _Args,
+        kwargs: _Kwargs,
+        into: object = None,
     ) -> None: ...
     def remote(
-        self, options: CallOptions, peer: _Peer, function: str, args: _Args, kwargs: _Kwargs
+        self,
+        options: CallOptions,
+        peer: _Peer,
+        function: str,
+        args: _Args,
+        kwargs: _Kwargs,
+        into: object = None,
     ) -> Reference: ...
     def encode(self, options: CallOptions, args: _Args, kwargs: _Kwargs, /) -> Encoded: ...
     def barrier(self, options: CallOptions, ranks: list[int], /) -> None: ...
-    def broadcast(self, options: CallOptions, value: object, root: int, ranks: list[int], /) -> Any: ...
-    def all_gather(self, options: CallOptions, value: object, ranks: list[int], /) -> list[Any]: ...
+    def broadcast(
+        self, options: CallOptions, value: object, root: int, ranks: list[int], into: object, /
+    ) -> Any: ...
+    def all_gather(
+        self, options: CallOptions, value: object, ranks: list[int], into: object, /
+    ) -> list[Any]: ...
 
 # For tensorcall.training.
 

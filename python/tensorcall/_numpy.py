@@ -1,5 +1,7 @@
 """All that the package does with NumPy, beyond arrays of native numbers."""
 
+import contextlib
+from functools import partial
 from typing import Any
 
 import numpy as numpy
@@ -7,6 +9,7 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 from numpy.typing import NDArray
 
 from ._errors import SerializationError, UsageError
+from ._region import Region
 from ._values import Parts, Splitter, adapter_for
 
 KIND = "numpy"
@@ -56,8 +59,8 @@ def from_bytes(descr: Any, shape: tuple[int, ...], elements: Any, is_scalar: boo
     return array[()] if is_scalar else array
 
 
-def dtype_name(array: NDArray[Any]) -> str:
-    return array.dtype.name
+def describe(array: NDArray[Any]) -> str:
+    return "a masked array" if _is_masked(array) else f"{_full_name(array.dtype)} of shape {array.shape}"
 
 
 def name_to_allocate(given: Any) -> str:
@@ -78,15 +81,67 @@ def make_empty(array: NDArray[Any]) -> None:
     """Nothing can part an array from its memory, since its views rely on it for that."""
 
 
-def is_writable(array: NDArray[Any]) -> bool:
-    return array.flags.writeable
+def why_unwritable(array: NDArray[Any]) -> str | None:
+    if _is_masked(array):
+        return "is a masked array, which has more to it than its elements"
+    if not array.flags.writeable:
+        return "is read-only"
+    # A view of a tensor knows nothing of what has become of that.
+    owner: Any = array
+    while isinstance(owner, numpy.ndarray):
+        owner = owner.base
+    adapter = adapter_for(owner)
+    return adapter.why_unwritable(owner) if adapter else None
 
 
-def copy(target: NDArray[Any], source: Any) -> None:
-    """The source is an array or a tensor of the same dtype and shape."""
+def region(array: NDArray[Any]) -> Region:
+    return Region(array.ctypes.data, array.shape, array.strides, array.itemsize)
+
+
+writing = contextlib.nullcontext
+
+
+def plain_pair(target: NDArray[Any], source: Any) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The target's memory, and an array of just its dtype. The source is an array or a tensor of the same
+    shape, and of that dtype in any byte order."""
     if not isinstance(source, numpy.ndarray):
         source = adapter_for(source).to_array(source, target.dtype.newbyteorder("="))
-    numpy.copyto(target, source)
+    return numpy.asarray(target), numpy.asarray(source, target.dtype)
+
+
+def note_write(target: NDArray[Any]) -> None:
+    """Nothing counts the writes to an array."""
+
+
+def clone(source: NDArray[Any]) -> NDArray[Any]:
+    return source.copy()
+
+
+def copier(target: NDArray[Any], source: NDArray[Any]) -> partial[None]:
+    return partial(target.__setitem__, ..., source)
+
+
+def to_bytes(source: NDArray[Any]) -> bytes:
+    return source.tobytes()
+
+
+def to_plain_bits(array: NDArray[Any]) -> NDArray[Any]:
+    """What PyTorch can wrap: writable, row-major, in native byte order, and of a dtype that it knows."""
+    plain = numpy.require(array, array.dtype.newbyteorder("="), ["C", "A", "W", "E"])
+    # An axis of one element may have any stride.
+    plain = plain.reshape(-1).reshape(plain.shape) if plain.size > 1 else plain.copy()
+    return plain.view(f"i{plain.itemsize}") if plain.itemsize <= 8 else plain
+
+
+def _is_masked(array: NDArray[Any]) -> bool:
+    return type(array) is not numpy.ndarray and isinstance(array, numpy.ma.MaskedArray)
+
+
+def _full_name(dtype: numpy.dtype[Any]) -> str:
+    """All that matters but byte order and padding. A record's own name gives only its size."""
+    if dtype.names is not None:
+        return "{" + ", ".join(f"{name!r}: {_full_name(dtype[name])}" for name in dtype.names) + "}"
+    return f"{_full_name(dtype.base)}{list(dtype.shape)}" if dtype.shape else dtype.name
 
 
 def _is_number(dtype: numpy.dtype[Any]) -> bool:

@@ -2,11 +2,13 @@
 
 import contextlib
 import sys
+import threading
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
-from . import _native
+from ._native import current_handle, hand_over_to
 
 # By GPU: a torch.cuda.Stream, or None for the default one.
 Streams = dict[int, Any]
@@ -15,14 +17,39 @@ Streams = dict[int, Any]
 arrived_on: list[int] = []
 
 
-def current_handle(index: int) -> int | None:
-    """This thread's cudaStream_t. None if PyTorch does not use that GPU."""
-    torch = torch_with_cuda()
-    if torch is None or index >= torch.cuda.device_count():
-        return None
-    _set_up(torch, index)
-    handle: int = torch._C._cuda_getCurrentRawStream(index)
-    return handle
+class _Landed:
+    """The storages that PyTorch has allocated on one stream for received tensors. It would reuse each as soon
+    as that stream allows, unless it is told of the others that use it. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._count = 0
+        self._alive: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        # By stream, the count when it last took over.
+        self._told: dict[int, int] = {}
+
+    def add(self, storage: Any) -> None:
+        with self._lock:
+            self._alive[self._count] = storage
+            self._count += 1
+
+    def record_stream(self, stream: Any) -> None:
+        with self._lock:
+            news = range(self._told.get(stream.cuda_stream, 0), self._count)
+            for number in news if len(news) < len(self._alive) else list(self._alive):
+                if number in news and (storage := self._alive.get(number)) is not None:
+                    sys.modules["torch"].empty(0, device=stream.device).set_(storage).record_stream(stream)
+            self._told[stream.cuda_stream] = self._count
+
+
+# By GPU and stream.
+_landed: dict[tuple[int, int | None], _Landed] = {}
+
+
+def note_landed(index: int, storage: Any) -> None:
+    """For a received tensor that was allocated on the current stream."""
+    key = index, current_handle(index)
+    (_landed.get(key) or _landed.setdefault(key, _Landed())).add(storage)
 
 
 def on_current_streams(function: Callable[[], object]) -> Callable[[], object]:
@@ -47,9 +74,14 @@ def wait_for(streams: Streams) -> None:
     for index, theirs in streams.items():
         own = current_handle(index)
         if own is not None and own != (0 if theirs is None else theirs.cuda_stream):
-            _native.hand_over_to(index, own)
             cuda = sys.modules["torch.cuda"]
-            cuda.current_stream(index).wait_stream(cuda.default_stream(index) if theirs is None else theirs)
+            stream = cuda.current_stream(index)
+            stream.wait_stream(cuda.default_stream(index) if theirs is None else theirs)
+            # It is not known which tensors the result holds, so this goes for all that have arrived.
+            hand_over_to(index, own)
+            for (gpu, handle), landed in list(_landed.items()):
+                if gpu == index and handle != own:
+                    landed.record_stream(stream)
 
 
 def torch_with_cuda() -> Any:
@@ -57,13 +89,6 @@ def torch_with_cuda() -> Any:
     # Another thread may be in the middle of importing it.
     is_initialized = getattr(sys.modules.get("torch.cuda"), "is_initialized", None)
     return sys.modules["torch"] if is_initialized and is_initialized() else None
-
-
-@cache
-def _set_up(torch: Any, index: int) -> None:
-    """PyTorch's first look at any stream makes a context on the current GPU: on our threads, cuda:0."""
-    with torch.cuda.device(index):
-        torch.cuda.current_stream()
 
 
 def _side_stream(index: int) -> Any:

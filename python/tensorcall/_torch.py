@@ -1,14 +1,17 @@
 """All that the package does with PyTorch, on any device. It is imported only once PyTorch is."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch as torch
 from torch import Tensor
 from torch.nn import Parameter as Parameter
 
-from ._errors import SerializationError, UsageError
-from ._values import Parts, Splitter
+from ._errors import DeviceError, SerializationError, UsageError
+from ._region import Region
+from ._values import Parts, Splitter, adapter_for
 
 KIND = "torch"
 
@@ -66,8 +69,11 @@ def rebuild_subclass(cls: type[Tensor] | None, plain: Tensor, attributes: dict[s
     return tensor
 
 
-def dtype_name(tensor: Tensor) -> str:
-    return _name(tensor.dtype) if tensor.layout == torch.strided else _name(tensor.layout)
+def describe(tensor: Tensor) -> str:
+    with torch._C.DisableTorchFunction():
+        if kind := _unusual_kind(tensor):
+            return kind
+        return f"{_name(tensor.dtype)} of shape {tuple(tensor.shape)}"
 
 
 def name_to_allocate(dtype: torch.dtype) -> str:
@@ -85,26 +91,102 @@ def make_empty(tensor: Tensor) -> None:
         tensor.data = tensor.new_empty(0)
 
 
-def is_writable(tensor: Tensor) -> bool:
-    return tensor.layout == torch.strided and not any(
-        stride == 0 and extent > 1 for extent, stride in zip(tensor.shape, tensor.stride(), strict=True)
-    )
+def why_unwritable(tensor: Tensor) -> str | None:
+    with torch._C.DisableTorchFunction():
+        if kind := _unusual_kind(tensor):
+            return f"is {kind}"
+        storage = tensor.untyped_storage()
+        if tensor.numel() and not (
+            storage.data_ptr() and region(tensor).span()[1] <= storage.data_ptr() + storage.nbytes()
+        ):
+            return "has a storage that was freed or shrunk"
+        return "came by share, and is read-only" if getattr(storage, "_tensorcall_read_only", False) else None
 
 
-def copy(target: Tensor, source: Any) -> None:
-    """The source is a tensor or an array of the same dtype and shape."""
+def region(tensor: Tensor) -> Region:
+    with torch._C.DisableTorchFunction():
+        size = tensor.element_size()
+        return Region(tensor.data_ptr(), tensor.shape, tuple(size * each for each in tensor.stride()), size)
+
+
+# What follows runs within this, which keeps the Python code of subclasses and modes out.
+writing = torch._C.DisableTorchFunction
+
+
+def plain_pair(target: Tensor, source: Any) -> tuple[Tensor, Tensor]:
+    """The target's memory, and a tensor whose bits can be copied there with no more memory. The source is a
+    tensor or an array of the same dtype and shape."""
     if not isinstance(source, Tensor):
-        # PyTorch warns of an array that is read-only.
-        source = source if source.flags.writeable else source.copy()
-        bits = source.view(f"i{source.itemsize}") if source.itemsize in _INTEGERS else source
-        source = torch.from_numpy(bits).view(target.dtype)
-    with torch.inference_mode(target.is_inference()), torch.no_grad():
-        target.copy_(source)
+        source = torch.from_numpy(adapter_for(source).to_plain_bits(source)).view(target.dtype)
+    source = source.detach()
+    source = source.conj() if target.is_conj() else source
+    source = torch._neg_view(source) if target.is_neg() else source
+    with _naming_a_full_gpu():
+        source = _bits(source)
+        # Between devices, PyTorch would allocate in the middle of any copy but that of a single block.
+        if source.device != target.device and not _are_one_block(target, source):
+            source = source.to(target.device)
+    # A new tensor has none of the target's rules, such as those of autograd or of inference mode.
+    memory = torch.empty(0, dtype=source.dtype, device=target.device)
+    return memory.set_(
+        target.untyped_storage(), target.storage_offset(), target.shape, target.stride()
+    ), source
+
+
+def note_write(target: Tensor) -> None:
+    """Lets autograd refuse a backward pass that needs the old values."""
+    if not target.is_inference():
+        torch.autograd.graph.increment_version(target)
+
+
+def clone(source: Tensor) -> Tensor:
+    return source.clone()
+
+
+def copier(target: Tensor, source: Tensor) -> partial[Tensor]:
+    return partial(target.copy_, source)
+
+
+def to_bytes(source: Tensor) -> bytes:
+    return source.cpu().numpy().tobytes()
 
 
 def to_array(tensor: Tensor, dtype: Any) -> Any:
-    tensor = tensor.detach().cpu().resolve_conj()
-    return (as_integers(tensor) if tensor.element_size() in _INTEGERS else tensor).numpy().view(dtype)
+    with writing(), _naming_a_full_gpu():
+        return _bits(tensor.detach().cpu()).numpy().view(dtype)
+
+
+@contextlib.contextmanager
+def _naming_a_full_gpu() -> Iterator[None]:
+    try:
+        yield
+    except torch.cuda.OutOfMemoryError as error:
+        raise DeviceError(
+            f"the call ran, but a GPU has no room to convert its result for into: {error}", may_have_run=True
+        ) from error
+
+
+def _unusual_kind(tensor: Tensor) -> str | None:
+    """None if the tensor is no more than its elements, at strides in its storage."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        return f"a {type(tensor).__name__}, which holds its elements in its own way"
+    kind = oddity(tensor) or ("quantized" if tensor.is_quantized else _name(tensor.layout))
+    return None if kind == "strided" else f"a {kind} tensor"
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    """The elements as they are stored, and as integers, since some dtypes have no kernel that copies them."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    return tensor.view(_INTEGERS.get(tensor.element_size(), tensor.dtype))
+
+
+def _are_one_block(target: Tensor, source: Tensor) -> bool:
+    """Whether both fill their memory, in the same order. The target does not overlap itself."""
+    start, end = region(target).span()
+    axes = zip(target.shape, target.stride(), source.stride(), strict=True)
+    return end - start == target.nbytes and all(
+        extent == 1 or ours == theirs for extent, ours, theirs in axes
+    )
 
 
 def _name(constant: object) -> str:

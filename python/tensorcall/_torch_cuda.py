@@ -1,12 +1,14 @@
 """What CUDA tensors need of PyTorch as they leave and arrive. It is imported for the first that does."""
 
-from functools import cache
+from functools import cache, wraps
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ._errors import DeviceError
-from ._streams import arrived_on
+from ._native import hand_over_to
+from ._streams import arrived_on, note_landed
 
 # A copy engine moves shorter rows much more slowly than a kernel does.
 _LONG_ROW_BYTES = 256
@@ -25,6 +27,37 @@ def receive_on(index: int) -> None:
     except RuntimeError as error:
         raise DeviceError(f"the receiver's PyTorch cannot start CUDA ({error}): {remedy}") from error
     arrived_on.append(index)
+
+
+def land(source: Tensor, index: int, is_parameter: bool, requires_grad: bool) -> Tensor:
+    """A copy of a dense tensor in PyTorch's own memory, on the current stream of that GPU."""
+    receive_on(index)
+    try:
+        tensor = torch.empty_strided(
+            source.shape, source.stride(), dtype=source.dtype, device=f"cuda:{index}"
+        )
+    except torch.cuda.OutOfMemoryError as error:
+        raise DeviceError(f"cuda:{index} is out of memory for a received tensor: {error}") from error
+    note_landed(index, tensor.copy_(source).untyped_storage())
+    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+
+
+@cache
+def extend_record_stream() -> None:
+    """Makes `Tensor.record_stream` cover the agents' pools too. PyTorch's own ignores memory that it did not
+    allocate, and has no hook for its owner."""
+    pytorchs = Tensor.record_stream
+
+    @wraps(pytorchs)
+    def record_stream(tensor: Tensor, s: Any) -> None:
+        pytorchs(tensor, s)
+        if tensor.is_cuda and not tensor.untyped_storage().resizable():
+            stream = torch.cuda.Stream(
+                stream_id=s.stream_id, device_index=s.device_index, device_type=s.device_type
+            )  # type: ignore[no-untyped-call]
+            hand_over_to(tensor.get_device(), stream.cuda_stream)
+
+    Tensor.record_stream = record_stream  # type: ignore[assignment]
 
 
 def prepare(tensor: Tensor, to_host: bool, copies: dict[object, tuple[Tensor, Tensor]]) -> Tensor:

@@ -9,8 +9,7 @@ from functools import cache
 from typing import Any
 
 from ._errors import SerializationError
-from ._native import Encoded, Gift, Reference
-from ._streams import current_handle
+from ._native import CUPY_TRAIT, JAX_TRAIT, Encoded, Gift, Reference, current_handle
 
 # A tag and the items of its tuple, or one of these, which arrive as a single value:
 #   "same": a value to send instead.
@@ -54,13 +53,28 @@ def torch_adapter() -> Any:
 def adapter_for(value: object) -> Any:
     """The module that knows this tensor or array, or None if it is neither."""
     for library, name in ("torch", "Tensor"), ("numpy", "ndarray"):
-        if isinstance(value, getattr(sys.modules.get(library), name, ())):
+        if _is_a(value, library, name):
             return _adapter(library)
     return None
 
 
+@cache
+def installed_adapter(library: str) -> Any:
+    """Imports CuPy or JAX. None if that is not installed."""
+    try:
+        importlib.import_module(library)
+    except ImportError:
+        return None
+    return _adapter(library)
+
+
+def as_array_if_scalar(value: object) -> object:
+    numpy = sys.modules.get("numpy")
+    return numpy.asarray(value) if numpy and isinstance(value, numpy.generic) else value
+
+
 def adapter_for_dtype(dtype: object) -> Any:
-    return _adapter("torch" if isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ())) else "numpy")
+    return _adapter("torch" if _is_a(dtype, "torch", "dtype") else "numpy")
 
 
 def splitter_for(value: object) -> Splitter | None:
@@ -112,6 +126,11 @@ def _adapter(library: str) -> Any:
     return importlib.import_module(f"tensorcall._{library}")
 
 
+def _is_a(value: object, library: str, name: str) -> bool:
+    """It never imports the library."""
+    return isinstance(value, getattr(sys.modules.get(library), name, ()))
+
+
 def _split_buffer(value: Any) -> Parts:
     view = memoryview(value)
     if type(value) is memoryview and view.format == "B" and view.ndim == 1:
@@ -121,10 +140,15 @@ def _split_buffer(value: Any) -> Parts:
 
 def _split_dlpack(value: Any) -> Parts:
     kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (None, 0)
-    # The producer orders its work before the stream that will copy it. DLPack calls the default one 1.
-    order = {"stream": current_handle(index) or 1} if kind == _DLPACK_CUDA else {}
+    stream = current_handle(index) if kind == _DLPACK_CUDA else None
+    traits = JAX_TRAIT if _is_a(value, "jax", "Array") else 0
+    if _is_a(value, "cupy", "ndarray"):
+        value, traits = _adapter("cupy").safe_on(value, stream or 0), CUPY_TRAIT
+    # The producer orders its work before the stream that will copy it. None is the default one, and all that
+    # TensorFlow accepts.
+    order = {"stream": stream or None} if kind == _DLPACK_CUDA else {}
     try:
         # Only a versioned capsule can describe read-only memory.
-        return "dlpack", (value.__dlpack__(max_version=(1, 0), **order), 0)
+        return "dlpack", (value.__dlpack__(max_version=(1, 0), **order), traits)
     except TypeError:  # The standard's way to find a producer that predates versions.
-        return "dlpack", (value.__dlpack__(**order), 0)
+        return "dlpack", (value.__dlpack__(**order), traits)

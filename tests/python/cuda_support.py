@@ -34,11 +34,15 @@ class Remote:
         """Runs statements there, and returns `result`. `kept` is the last argument of a call of `keep`."""
         return self._control.call(1, "run", source, variables)
 
+    def join(self, **options):
+        """Makes `agent` there. Returns a future that is done once that has joined."""
+        return self._control.call_async(1, "join", **options)
+
     @contextlib.contextmanager
     def agent(self, theirs=None, **ours):
         """An agent here whose peer, rank 1, is there. That one has the options `theirs`."""
         common = {**meeting(), "world_size": 2}
-        joined = self._control.call_async(1, "join", rank=1, name="there", **common, **theirs or {})
+        joined = self.join(rank=1, name="there", **common, **theirs or {})
         agent = tc.ProcessGroupAgent(rank=0, name="here", allow=[Box], **common, **ours)
         try:
             agent.join()

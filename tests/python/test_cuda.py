@@ -11,20 +11,15 @@ import numpy as np
 import pytest
 import torch
 from cuda_support import ON_STAND_IN, Box, hold_back, remote
+from cuda_tensors import COUNT, filled, idle_gpus, is_filled, late, needs_kernels, needs_two_gpus, side_stream  # noqa: F401
 from support import PATIENCE, eventually, group, meeting, program, together
 from torch import nn
 
 import tensorcall as tc
 from tensorcall import training
 
-if not torch.cuda.is_available():
-    pytest.skip("PyTorch finds no GPU, real or stand-in", allow_module_level=True)
-
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
-needs_kernels = pytest.mark.skipif(ON_STAND_IN, reason="the stand-in driver runs no kernels")
-needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
 
-COUNT = 1000
 MATRIX = torch.arange(6.0 * 256).reshape(6, 256)
 COMPLEX = torch.complex(MATRIX, -MATRIX)
 # Without DLPack's table, as in older releases of PyTorch. This process has it, if its release does.
@@ -32,35 +27,8 @@ OLDER_TORCH = "import torch; torch.Tensor.__dlpack_c_exchange_api__ = None"
 NO_TORCH = "sys.modules['torch'] = None"
 
 
-def filled(value, device="cuda"):
-    return torch.full((COUNT,), float(value)).to(device)
-
-
-def is_filled(tensor, value):
-    return tensor.tolist() == [value] * COUNT
-
-
-def late(value, device="cuda"):
-    """A tensor that gets its value only after the current stream has been held back."""
-    source, tensor = filled(value, device), filled(-1, device)
-    with torch.cuda.device(tensor.device):
-        hold_back()
-    return tensor.copy_(source)
-
-
-def side_stream(device=None):
-    return torch.cuda.stream(torch.cuda.Stream(device))
-
-
 def paths(direction):
     return {path: count for path, count in direction.cuda_tensors.items() if count}
-
-
-@pytest.fixture(autouse=True)
-def idle_gpus():
-    yield
-    for index in range(min(2, torch.cuda.device_count())):
-        torch.cuda.synchronize(index)
 
 
 @pytest.fixture(scope="module")
@@ -186,8 +154,11 @@ def test_pytorch_gets_back_the_memory_of_what_was_sent(agent):
     eventually(lambda: torch.cuda.memory_allocated() <= before)
 
 
-def test_a_message_can_be_encoded_once(agent):
-    message = agent.encode({"weights": filled(4)})
+def test_a_message_that_is_encoded_once_keeps_the_values_of_that_moment(agent):
+    with side_stream():
+        other, tensor = filled(5), late(4)
+        message = agent.encode({"weights": tensor})
+        tensor.copy_(other).untyped_storage().resize_(0)
     for future in [agent.call_async(1, "echo", message) for _ in range(3)]:
         assert is_filled(future.result()["weights"], 4)
 
@@ -372,6 +343,16 @@ def test_another_library_is_told_which_stream_reads_its_tensor(pair, on_side_str
         assert is_filled(back, 3)
 
 
+def test_a_producer_that_takes_no_stream_can_send_on_the_default_one(pair):
+    class LikeTensorFlow(Producer):
+        def __dlpack__(self, *, stream=None, max_version=None):
+            if stream is not None:
+                raise RuntimeError("tf.Tensor does not support DLPack export with a non-None stream")
+            return super().__dlpack__(stream=1, max_version=max_version)
+
+    assert is_filled(pair[0].call(1, "echo", LikeTensorFlow(3)), 3)
+
+
 @pytest.mark.skipif(not ON_STAND_IN, reason="only the stand-in driver counts waits")
 def test_the_host_never_waits_for_a_gpu(echo):
     count = ctypes.CDLL("libcuda.so.1").stand_in_cuda_count
@@ -466,6 +447,25 @@ def test_a_device_map_holds_both_ways(peer, gpus):
     with peer.agent(device_maps={"there": gpus}) as agent:
         assert agent.call(1, "read", filled(1)) == ("cuda:1", [1] * COUNT)
         assert agent.call(1, "echo", filled(1)).device.index == 0
+
+
+@needs_two_gpus
+@pytest.mark.parametrize(
+    ("local_world_size", "in_use", "expected"),
+    [(2, [], 1), (2, [1], 1), (2, [0, 1], 1), (2, [0], 0), (1, [], 0)],
+    ids=["none yet", "its own", "a stray context too", "another", "the only rank"],
+)
+def test_under_torchrun_a_tensor_arrives_on_the_ranks_own_gpu(local_world_size, in_use, expected):
+    prelude = (
+        f"os.environ.update(LOCAL_RANK='1', LOCAL_WORLD_SIZE='{local_world_size}')\n"
+        "visible = os.getenv('CUDA_VISIBLE_DEVICES', '0,1').split(',')\n"
+        "os.environ['CUDA_VISIBLE_DEVICES'] = ','.join(visible[:2])\n"
+        f"import torch; kept = [torch.empty(1, device=index) for index in {in_use}]"
+    )
+    with remote(prelude) as peer, peer.agent() as agent:
+        assert agent.call(1, "read", filled(1)) == (f"cuda:{expected}", [1] * COUNT)
+        contexts = peer.run("result = [i for i in (0, 1) if torch._C._cuda_hasPrimaryContext(i)]")
+        assert contexts == (in_use or [expected])
 
 
 @needs_two_gpus
