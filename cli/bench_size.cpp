@@ -12,7 +12,7 @@
 namespace tensorcall::cli {
 namespace {
 
-// An echo holds four times this, and a message may have 16 GiB.
+// An echo holds four times this.
 constexpr std::size_t kLargest = std::size_t{8} << 30;
 
 std::optional<int> shift_of(std::string unit) {

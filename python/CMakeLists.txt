@@ -16,6 +16,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/gift.cpp
   native/gil.cpp
   native/handler.cpp
+  native/landing.cpp
   native/log.cpp
   native/module.cpp
   native/numpy.cpp

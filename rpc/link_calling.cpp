@@ -148,11 +148,10 @@ void Link::end_borrow(Call& call) noexcept {
   locked([&] {
     if (call.ready() || !std::exchange(call.borrows, false)) return;
     if (call.held) return (*channel_)->detach(call.id);
-    // Staging takes this thread's streams, and may take long.
-    if (call.is_blocking && core::has_device_parts(call.frame)) return cancel_unsent(call);
+    engine_->stage(call.frame, core::Staging::at_once);
     Frame& replaced = aftermath().frames.emplace_back();
     for (Frame::Part& part : call.frame.parts) {
-      if (!is_borrowed(part.buffer, call)) continue;
+      if (core::is_on_device(part) || !is_borrowed(part.buffer, call)) continue;
       replaced.parts.push_back({std::exchange(part.buffer, Buffer::copy_of(part.buffer.bytes()))});
     }
   });

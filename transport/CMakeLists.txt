@@ -7,11 +7,11 @@ tensorcall_layer(transport
     cuda/borrower.cpp
     cuda/cuda_connection.cpp
     cuda/cuda_transport.cpp
-    cuda/downloader.cpp
     cuda/fence.cpp
     cuda/gather.cpp
     cuda/gpu.cpp
     cuda/hatch.cpp
+    cuda/item.cpp
     cuda/lender.cpp
     cuda/mailbox.cpp
     cuda/memory.cpp
@@ -22,6 +22,7 @@ tensorcall_layer(transport
     cuda/route.cpp
     cuda/sender.cpp
     cuda/staged.cpp
+    cuda/streamer.cpp
     cuda/watcher.cpp
     cuda/wire.cpp
     self/self_connection.cpp

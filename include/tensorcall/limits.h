@@ -7,7 +7,7 @@ namespace tensorcall {
 
 struct Limits {
   // Everything in the message, tensors included.
-  std::uint64_t max_message_bytes = std::uint64_t{16} << 30;
+  std::uint64_t max_message_bytes = std::uint64_t{128} << 30;
   // All but tensors and large byte strings: the pickle stream, or a zip's directory.
   std::uint64_t max_metadata_bytes = std::uint64_t{256} << 20;
   // Distinct tensors and large byte strings.

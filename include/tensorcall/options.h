@@ -43,6 +43,9 @@ struct LauncherHints {
   // Empty if rank 0 is on an unknown machine.
   std::optional<std::string> master_addr;
   std::string job_id;
+  // LOCAL_RANK and LOCAL_WORLD_SIZE, which say what GPU is this process's own in any group.
+  int local_rank = -1;
+  int local_world_size = -1;
 };
 
 }  // namespace detail

@@ -4,12 +4,23 @@
 
 #include <fmt/core.h>
 
+#include <tensorcall/detail/value_access.h>
+
 #include "python/native/agent.h"
 #include "python/native/errors.h"
 #include "python/native/references.h"
 #include "python/native/served_call.h"
 
 namespace tensorcall::python {
+namespace {
+
+bool is_one_positional(const detail::Values& values) noexcept {
+  if (values.size() != 1) return false;
+  const detail::Tag tag = detail::ValueAccess::tag(values[0]);
+  return tag != detail::Tag::keywords && tag != detail::Tag::pickled_arguments;
+}
+
+}  // namespace
 
 using detail::CallStyle;
 using CallRef = detail::Ref<detail::Pending>;
@@ -76,15 +87,14 @@ Reference Agent::remote(const Request& request) const {
 
 Encoded Agent::encode(const CallOptions& options, const nb::tuple& args, const nb::dict& kwargs) const {
   const rpc::Engine& engine = group().engine();
-  Encoded encoded;
+  detail::Values values;
   try {
-    to_values(args, kwargs, Use::encode, encoded.values);
+    to_values(args, kwargs, Use::encode, values);
     const Unlocked unlocked;
-    encoded.message = engine.encode(encoded.values, options);
+    return {engine.encode(values, options), is_one_positional(values)};
   } catch (...) {
     rethrow_in("cannot encode the arguments");
   }
-  return encoded;
 }
 
 }  // namespace tensorcall::python

@@ -1,10 +1,8 @@
 // Arguments that were encoded once, for any number of calls. Never changed once it is made.
 #pragma once
 
-#include <tensorcall/detail/value_access.h>
-
 #include "python/native/gil.h"
-#include "rpc/engine.h"
+#include "rpc/encoded.h"
 
 namespace tensorcall::python {
 
@@ -14,15 +12,10 @@ struct Encoded {
     return object.type().is(type) ? nb::inst_ptr<Encoded>(object) : nullptr;
   }
 
-  bool can_be_result() const noexcept {
-    const detail::Tag tag = values.size() == 1 ? detail::ValueAccess::tag(values[0]) : detail::Tag::keywords;
-    return tag != detail::Tag::keywords && tag != detail::Tag::pickled_arguments;
-  }
-
   static inline nb::handle type;
 
-  detail::Values values;
   rpc::Encoded message;
+  bool can_be_result = false;  // if it holds one positional value
 };
 
 }  // namespace tensorcall::python

@@ -4,7 +4,6 @@
 #include <tensorcall/error.h>
 
 #include "python/native/allocations.h"
-#include "python/native/sharing.h"
 #include "python/native/values.h"
 
 namespace tensorcall::python {
@@ -32,7 +31,6 @@ void Gift::hand_over(bool may_move) {
 void bind_gift(nb::module_& module) {
   nb::class_<Gift>(module, "Gift", "A tensor that `give` has taken, for one message.")
       .def(nb::init<nb::handle>());
-  bind_sharing(module);
 }
 
 }  // namespace tensorcall::python

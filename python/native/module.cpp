@@ -16,6 +16,7 @@
 #include "python/native/options.h"
 #include "python/native/references.h"
 #include "python/native/served_call.h"
+#include "python/native/sharing.h"
 #include "python/native/spans.h"
 #include "python/native/streams.h"
 #include "python/native/training/bindings.h"
@@ -93,6 +94,7 @@ NB_MODULE(_native, module) {
   bind_served_call(module);
   bind_handler(module);
   bind_gift(module);
+  bind_sharing(module);
   bind_references(module);
   bind_agent(module);
   bind_files(module);

@@ -22,7 +22,7 @@ Reply::Reply(rpc::Answer& answer, nb::handle result, bool has_turn) : answer_(an
   unless_it_fails([&] {
     if (answer.maker) return take(kept(result), false);
     if (const Encoded* encoded = Encoded::in(result)) {
-      if (!encoded->can_be_result())
+      if (!encoded->can_be_result)
         throw SerializationError("an Encoded can be a result only if it holds one positional value");
       return take(encoded->message);
     }

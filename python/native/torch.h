@@ -38,7 +38,6 @@ class Torch {
   // Throws DeviceError for a CUDA tensor if this PyTorch cannot have one.
   nb::object make(const Value& tensor) const;
   // Null if this release has none.
-  const Exchange* exchange() const noexcept { return exchange_ ? &*exchange_ : nullptr; }
 
  private:
   explicit Torch(nb::handle adapter);

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstdint>
 #include <cstdio>
+#include <cstring>
 
 namespace {
 
@@ -29,10 +30,11 @@ int nvmlDeviceGetHandleByIndex_v2(unsigned index, Device* device) {
   return kSuccess;
 }
 
-// The stand-in driver's UUIDs end in the index.
+// The stand-in driver's UUIDs end in the index. The second GPU is named as a MIG instance is.
 int nvmlDeviceGetHandleByUUID(const char* uuid, Device* device) {
   unsigned index = 0;
-  if (std::sscanf(uuid, "GPU-%*8x-%*4x-%*4x-%*4x-%*10x%2x", &index) != 1) return kInvalidArgument;
+  if (std::sscanf(uuid, "%*3s-%*8x-%*4x-%*4x-%*4x-%*10x%2x", &index) != 1) return kInvalidArgument;
+  if (std::strncmp(uuid, index == 0 ? "GPU" : "MIG", 3) != 0) return kInvalidArgument;
   return nvmlDeviceGetHandleByIndex_v2(index, device);
 }
 

@@ -4,7 +4,7 @@ file(GLOB files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS test_*.py
 foreach(file IN LISTS files)
   string(REGEX REPLACE "^test_(.*)\\.py$" "python_\\1" name ${file})
   set(pytest ${Python_EXECUTABLE} -m pytest --quiet -p no:cacheprovider tests/python/${file})
-  if(name STREQUAL python_cuda)
+  if(name MATCHES "^python_cuda")
     if(NOT TENSORCALL_CUDA_INCLUDE_DIR)
       continue()
     endif()
@@ -17,9 +17,10 @@ foreach(file IN LISTS files)
 endforeach()
 
 if(TEST python_cuda)
-  set_tests_properties(python_cuda PROPERTIES LABELS cuda)
+  set(on_gpu python_cuda python_cuda_landing python_cuda_large)
+  set_tests_properties(${on_gpu} PROPERTIES LABELS cuda)
   # So that CTest does not show it as passed where PyTorch can use neither a GPU nor the stand-in.
-  set_tests_properties(python_cuda PROPERTIES SKIP_REGULAR_EXPRESSION "PyTorch finds no GPU")
+  set_tests_properties(${on_gpu} PROPERTIES SKIP_REGULAR_EXPRESSION "PyTorch finds no GPU")
 endif()
 
 # It compiles the extension again, and without ccache the whole library. The longest test starts first.

@@ -1,9 +1,11 @@
 """CUDA tensors, on a GPU or on the stand-in driver. That runs no kernels, so most tests only copy."""
 
+import _thread
 import asyncio
 import ctypes
 import functools
 import gc
+import queue
 import threading
 from pathlib import Path
 
@@ -200,6 +202,46 @@ def test_the_source_may_be_overwritten_once_the_call_has_started(agent):
         future = agent.call_async(1, "echo", tensor)
         tensor.copy_(other)
     assert is_filled(future.result(), 1)
+
+
+@pytest.mark.parametrize("count", [COUNT, 5 << 20], ids=["small", "larger than the window"])
+def test_a_result_holds_what_it_held_when_the_handler_let_go_of_its_lock(pair, count):
+    ones, twos = (torch.full((count,), value).cuda() for value in (1.0, 2.0))
+    weights, lock, returning = ones.clone(), threading.Lock(), threading.Event()
+
+    def read():
+        with lock:
+            returning.set()
+            return weights
+
+    pair[1].serve(read)
+    future = pair[0].call_async(1, "read")
+    assert returning.wait(PATIENCE)
+    with lock:
+        weights.copy_(twos)
+    assert future.result().cpu().unique().tolist() == [1]
+
+
+def test_a_call_that_is_interrupted_in_the_backlog_goes_on_with_its_values():
+    gate, seen = threading.Event(), queue.Queue()
+    tensor, twos = (torch.full((5 << 20,), value).cuda() for value in (1.0, 2.0))
+
+    def interrupt():
+        eventually(lambda: caller.stats(1).backlog_calls)
+        _thread.interrupt_main()
+
+    with group(credit_bytes=8 << 10) as (caller, callee):
+        callee.serve(lambda _: seen.put(None) or gate.wait(PATIENCE), name="block")
+        callee.serve(seen.put, name="keep")
+        blocker = caller.call_async(1, "block", bytes(16 << 10))
+        seen.get(timeout=PATIENCE)
+        threading.Thread(target=interrupt).start()
+        with pytest.raises(KeyboardInterrupt):
+            caller.call(1, "keep", tensor)
+        tensor.copy_(twos)
+        gate.set()
+        assert blocker.result()
+        assert seen.get(timeout=PATIENCE).cpu().unique().tolist() == [1]
 
 
 def test_a_call_does_not_wait_for_its_stream_and_others_overtake_it(agent, echo):

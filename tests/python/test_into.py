@@ -36,9 +36,10 @@ class Fussy(torch.Tensor):
 
 
 def read_only():
-    tensor = torch.zeros(4)
-    tensor.untyped_storage()._tensorcall_read_only = True
-    return tensor
+    with group() as (sender, receiver):
+        weights = sender.allocate(4, torch.float32)
+        sender.serve(lambda: tc.share(weights), name="weights")
+        return receiver.call(0, "weights")
 
 
 def with_storage_of(size):

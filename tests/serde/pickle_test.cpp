@@ -163,7 +163,7 @@ TEST(Descriptor, MustFitItsBufferExactly) {
 }
 
 TEST(Descriptor, MustBeWellFormed) {
-  EXPECT_THAT(describing("\x80\x08\0\x0b\x01\x02"s), refuses("unknown flags"));
+  EXPECT_THAT(describing("\x80\x20\0\x0b\x01\x02"s), refuses("unknown flags"));
   EXPECT_THAT(describing("\0\0\xc8\x01\x02"s), refuses("unknown dtype"));
   EXPECT_THAT(describing("\0\0\x0b\x41"s), refuses("65 dimensions"));
   EXPECT_THAT(describing("\0\0\x0b\x02\x02"s), refuses("truncated"));

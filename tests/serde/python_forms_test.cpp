@@ -17,7 +17,7 @@ Value marked(const Tensor& tensor, std::uint8_t traits) {
 std::uint8_t traits_of(const Value& tensor) { return ValueAccess::tensor(tensor).traits; }
 
 TEST(Traits, SurviveEveryModeThatIsChosen) {
-  for (std::uint8_t traits = 0; traits <= detail::kAllTraits; ++traits) {
+  for (unsigned traits = 0; traits <= detail::kAllTraits; ++traits) {
     const Value tensor = marked(counting({2}, DType::complex64), traits);
     EXPECT_EQ(traits_of(round_trip({tensor})[0]), traits);
     EXPECT_EQ(traits_of(round_trip({Value::list({tensor})})[0].items()[0]), traits);
