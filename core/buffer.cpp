@@ -15,28 +15,26 @@ std::byte* aligned(std::byte* room) noexcept {
   return room + (-reinterpret_cast<std::uintptr_t>(room) % Buffer::kAlignment);
 }
 
-struct SmallStorage final : detail::Storage {
-  static constexpr std::size_t kCapacity = 256;
-
-  std::byte room[kCapacity + Buffer::kAlignment];
-};
-
 // The bytes follow the object in one allocation.
 class HeapStorage final : public detail::Storage {
  public:
-  struct Trailing {
-    std::size_t size;
-  };
-
-  static void* operator new(std::size_t own_size, Trailing trailing) {
-    if (trailing.size > std::numeric_limits<std::size_t>::max() / 2) throw std::bad_alloc();
-    return ::operator new(own_size + Buffer::kAlignment + trailing.size);
+  static HeapStorage* make(std::size_t size) {
+    if (size > std::numeric_limits<std::size_t>::max() / 2) throw std::bad_alloc();
+    const std::size_t block_size = sizeof(HeapStorage) + Buffer::kAlignment + size;
+    return ::new (Recycled::operator new(block_size)) HeapStorage(block_size);
   }
-  static void operator delete(void* memory) {
-    ::operator delete(memory);
-  }  // NOLINT(misc-new-delete-overloads)
+  static void operator delete(HeapStorage* storage, std::destroying_delete_t) noexcept {
+    const std::size_t block_size = storage->block_size_;
+    storage->~HeapStorage();
+    Recycled::operator delete(storage, block_size);
+  }
 
   std::byte* room() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
+
+ private:
+  explicit HeapStorage(std::size_t block_size) noexcept : block_size_(block_size) {}
+
+  const std::size_t block_size_;
 };
 
 class AdoptedStorage final : public detail::Storage {
@@ -56,11 +54,7 @@ void detail::Counted::destroy() const noexcept { delete this; }
 Buffer detail::Storage::privately(const Buffer& part) { return part; }
 
 Buffer Buffer::allocate(std::size_t size) {
-  if (size <= SmallStorage::kCapacity) {
-    auto* storage = new SmallStorage;
-    return {aligned(storage->room), size, detail::Ref<detail::Storage>::adopt(storage)};
-  }
-  auto* storage = new (HeapStorage::Trailing{size}) HeapStorage;
+  HeapStorage* storage = HeapStorage::make(size);
   return {aligned(storage->room()), size, detail::Ref<detail::Storage>::adopt(storage)};
 }
 

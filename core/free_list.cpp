@@ -19,7 +19,7 @@ void FreeList::add(std::size_t start, std::size_t size) {
 }
 
 std::optional<std::size_t> FreeList::take(std::size_t size) {
-  const auto best = by_size_.lower_bound({size, 0});
+  const auto best = by_size_.lower_bound(SizeAndStart(size, 0));
   if (best == by_size_.end()) return std::nullopt;
   const auto [room, start] = *best;
   erase(by_start_.find(start));
@@ -27,12 +27,10 @@ std::optional<std::size_t> FreeList::take(std::size_t size) {
   return start;
 }
 
-std::map<std::size_t, std::size_t> FreeList::take_all() {
-  std::map<std::size_t, std::size_t> all(by_start_.begin(), by_start_.end());
-  by_start_.clear();
+FreeList::ByStart FreeList::take_all() {
   by_size_.clear();
   total_ = 0;
-  return all;
+  return std::exchange(by_start_, {});
 }
 
 void FreeList::insert(std::size_t start, std::size_t size) {

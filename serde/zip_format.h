@@ -6,8 +6,8 @@
 namespace tensorcall::serde::zip {
 
 // In a message, a tensor's record of this size or more travels apart from the archive, as a buffer of its
-// own.
-inline constexpr std::uint64_t kSmallestApart = std::uint64_t{16} << 10;
+// own. A shorter one is quicker to copy in and out.
+inline constexpr std::uint64_t kSmallestApart = std::uint64_t{1} << 10;
 
 // A field that holds its highest value has moved to a ZIP64 structure.
 inline constexpr std::uint16_t kSee64Count = 0xffff;

@@ -1,6 +1,5 @@
-// Lays out an uncompressed zip archive as parts of a frame: headers, and between them the records' own
-// memory. Large tensors are left out of that, and follow it as buffers of their own. Every record starts at a
-// multiple of Buffer::kAlignment.
+// Lays out an uncompressed zip archive in a frame. The data of large tensors is left out of it, and follows
+// as buffers of its own. Every record starts at a multiple of Buffer::kAlignment.
 #pragma once
 
 #include <cstddef>
@@ -29,25 +28,16 @@ class ZipWriter {
   void finish(Frame& frame);
 
  private:
-  // A record's data, and the place in `own_` where it belongs.
-  struct Insertion {
-    std::size_t at;
-    Buffer data;
-  };
-
-  std::uint64_t offset() const noexcept { return own_.size() + inserted_bytes_; }
+  std::uint64_t offset() const noexcept { return own_.size() + bytes_apart_; }
   void add_headers(std::string_view name, ByteSpan data);
-  void add_as_parts(Frame& frame);
 
   const bool checksums_;
   std::uint64_t count_ = 0;
   std::size_t tensors_ = 0;
-  // The archive without the insertions and the directory.
+  // The archive without the directory and the data that is apart.
   ByteVector own_;
-  std::vector<Insertion> insertions_;
   std::vector<Buffer> apart_;
-  // Of both.
-  std::uint64_t inserted_bytes_ = 0;
+  std::uint64_t bytes_apart_ = 0;
   ByteVector directory_;
 };
 

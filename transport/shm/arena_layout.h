@@ -15,7 +15,12 @@ struct ArenaTrailer {
     return *reinterpret_cast<ArenaTrailer*>(mapping.data() + mapping.size() - core::page_size());
   }
 
-  // One more than the offset of the pages that came back last, or 0. Their first word is likewise the next.
+  // An entry of the list is the offset of some pages, with one of these. Linked pages have the next entry in
+  // their first word. Touching that costs each end a cache miss, which steady traffic is spared.
+  static constexpr std::uint64_t kLast = 1;
+  static constexpr std::uint64_t kLinked = 2;
+
+  // The entry of the pages that came back last, or 0.
   // Release and acquire: the receiver's last access comes before the sender's next write.
   std::atomic<std::uint64_t> returned;
   // Relaxed, like the next: it guards no other data.

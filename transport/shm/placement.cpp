@@ -15,8 +15,8 @@ bool Placement::applies_to(const Frame& frame) noexcept {
 
 Placement::Placement(const Frame& frame, SendArenas& arenas, Exporter& exporter) {
   for_each_buffer(frame, [&](Parts parts, std::size_t size) {
-    Location location = leave_in_arena(parts, arenas, exporter);
-    if (location == kInStream) location = leave_in_slab(parts, exporter);
+    Location location = leave_in_slab(parts, exporter);
+    if (location == kInStream) location = leave_in_arena(parts, arenas, exporter);
     if (location == kInStream) location = copy_to_arena(parts, size, arenas, exporter);
     locations_.push_back(location);
   });

@@ -93,7 +93,8 @@ void ReceiveArena::release(Loan& loan) noexcept {
   if (lineage_.forked()) return core::free_pages(pages, Backing::anonymous);
   retention_->bytes.fetch_sub(pages.size(), std::memory_order_relaxed);
   // The sender frees what it does not want to keep, but only when it next looks, and it may be frozen.
-  const auto unseen = ArenaTrailer::in(view_).returned_bytes.load(std::memory_order_relaxed);
+  const auto unseen =
+      ArenaTrailer::in(view_).returned_bytes.fetch_add(pages.size(), std::memory_order_relaxed);
   if (unseen + pages.size() > core::idle_budget::limit())
     core::free_pages(pages.subspan(core::page_size()), Backing::shared_file);
 
@@ -109,11 +110,11 @@ void ReceiveArena::release(Loan& loan) noexcept {
 // The sender only ever empties the list, so this tries at most twice unless that one is broken.
 void ReceiveArena::hand_back(core::Pages pages) noexcept {
   ArenaTrailer& trailer = ArenaTrailer::in(view_);
-  trailer.returned_bytes.fetch_add(pages.size(), std::memory_order_relaxed);
-  const auto entry = static_cast<std::uint64_t>(pages.data() - view_.data()) + 1;
+  const auto offset = static_cast<std::uint64_t>(pages.data() - view_.data());
   std::uint64_t first = trailer.returned.load(std::memory_order_relaxed);
   for (int tries = 0; tries != 2; ++tries) {
-    std::memcpy(pages.data(), &first, sizeof first);
+    if (first != 0) std::memcpy(pages.data(), &first, sizeof first);
+    const std::uint64_t entry = offset | (first != 0 ? ArenaTrailer::kLinked : ArenaTrailer::kLast);
     if (trailer.returned.compare_exchange_strong(first, entry, std::memory_order_release,
                                                  std::memory_order_relaxed))
       return;

@@ -27,8 +27,8 @@ SendArena::SendArena(std::size_t capacity)
 
 // The receiver may have freed pages that count as resident, so those are reserved too.
 core::Pages SendArena::take(std::size_t size, core::Arena::Source source) {
-  collect();
-  const core::Pages pages = arena_.take(size, source);
+  core::Pages pages = collect_except(core::round_up(size, core::page_size()));
+  if (pages.empty()) pages = arena_.take(size, source);
   if (pages.empty() || !must_reserve_ || reserve(pages)) return pages;
   arena_.give_back(pages);
   throw Error("cannot reserve shared memory");
@@ -40,23 +40,36 @@ void SendArena::lend(core::Pages pages) {
   lent_bytes_ += pages.size();
 }
 
-// The list is the receiver's to write, so it ends at the first entry that was not lent.
-void SendArena::collect() {
+// The list is the receiver's to write, so it ends at the first entry that was not lent. Each end takes the
+// trailer's cache line once, by starting with a write.
+core::Pages SendArena::collect_except(std::size_t wanted) {
   ArenaTrailer& trailer = ArenaTrailer::in(arena_.mapping());
-  if (trailer.retired.load(std::memory_order_relaxed) != 0) return close();
-  if (trailer.returned.load(std::memory_order_relaxed) == 0) return;
-  for (std::uint64_t next = trailer.returned.exchange(0, std::memory_order_acquire); next != 0;) {
-    std::unique_lock lock(mutex_);
-    const auto loan = lent_.find(next - 1);
-    if (loan == lent_.end()) return;
-    const core::Pages pages(data() + loan->first, loan->second);
-    lent_.erase(loan);
-    lent_bytes_ -= pages.size();
-    lock.unlock();
-    std::memcpy(&next, pages.data(), sizeof next);
-    trailer.returned_bytes.fetch_sub(pages.size(), std::memory_order_relaxed);
-    arena_.give_back(pages);
+  std::uint64_t next = trailer.returned.exchange(0, std::memory_order_acquire);
+  if (trailer.retired.load(std::memory_order_relaxed) != 0) {
+    close();
+    return {};
   }
+  core::Pages spared;
+  while (next != 0) {
+    const core::Pages pages = end_loan(next & ~(ArenaTrailer::kLast | ArenaTrailer::kLinked));
+    if (pages.empty()) break;
+    if ((std::exchange(next, 0) & ArenaTrailer::kLinked) != 0) std::memcpy(&next, pages.data(), sizeof next);
+    trailer.returned_bytes.fetch_sub(pages.size(), std::memory_order_relaxed);
+    if (spared.empty() && pages.size() == wanted) {
+      spared = pages;
+    } else {
+      arena_.give_back(pages);
+    }
+  }
+  return spared;
+}
+
+core::Pages SendArena::end_loan(std::size_t offset) {
+  const std::lock_guard lock(mutex_);
+  const auto loan = lent_.extract(offset);
+  if (loan.empty()) return {};
+  lent_bytes_ -= loan.mapped();
+  return {data() + offset, loan.mapped()};
 }
 
 std::size_t SendArena::unsent_bytes() {

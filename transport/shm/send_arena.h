@@ -3,9 +3,7 @@
 
 #include <cstddef>
 #include <memory>
-#include <memory_resource>
 #include <mutex>
-#include <unordered_map>
 
 #include <tensorcall/buffer.h>
 
@@ -31,7 +29,7 @@ class SendArena {
   // The pages are the receiver's until it hands them back.
   void lend(core::Pages pages);
   // Takes in what it has handed back.
-  void collect();
+  void collect() { collect_except(0); }
   // Those that are taken, and not lent.
   std::size_t unsent_bytes();
 
@@ -39,14 +37,17 @@ class SendArena {
   core::Descriptor& file() noexcept { return file_; }
 
  private:
+  // Returns pages of that size, still taken, if such are among them. Steady traffic then needs no free list.
+  core::Pages collect_except(std::size_t wanted);
+  // Empty if there is none.
+  core::Pages end_loan(std::size_t offset);
+
   const bool must_reserve_;
   core::Descriptor file_;
   core::Arena arena_;
 
   std::mutex mutex_;
-  std::pmr::unsynchronized_pool_resource nodes_;
-  // Sizes by offset.
-  std::pmr::unordered_map<std::size_t, std::size_t> lent_{&nodes_};
+  core::FreeList::ByStart lent_;
   std::size_t lent_bytes_ = 0;
 };
 
