@@ -50,6 +50,13 @@ class Arriving : public detail::Storage {
 // was neither given nor shared. The buffer is in host memory if its GPU was short of room.
 class InTransit : public detail::Storage {
  public:
+  // Null unless the buffer's storage is one. Every received tensor is asked, so it is no dynamic_cast.
+  static InTransit* of(const Buffer& buffer) noexcept {
+    Storage* storage = buffer.storage();
+    return storage != nullptr && storage->is_in_transit() ? static_cast<InTransit*>(storage) : nullptr;
+  }
+  bool is_in_transit() const noexcept final { return true; }
+
   // Where the copy belongs.
   virtual Device destination() const noexcept = 0;
   // Makes the buffer ready on a stream of that GPU, and keeps it for the work that is there when it is

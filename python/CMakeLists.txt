@@ -27,6 +27,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/reply.cpp
   native/served_call.cpp
   native/sharing.cpp
+  native/snapshot.cpp
   native/spans.cpp
   native/streams.cpp
   native/to_python.cpp

@@ -122,7 +122,7 @@ int Answer::caller() const noexcept { return link_->peer_rank(); }
 
 void Answer::release_value() noexcept {
   if (const auto lock = std::exchange(value_lock_, nullptr))
-    lock->release(has_waited_with_value_, link_->engine().scheduler());
+    lock->release(function_id_, has_waited_with_value_, link_->engine().scheduler());
 }
 
 bool Answer::is_fetch() const noexcept {

@@ -14,6 +14,9 @@ using detail::Storage;
 using detail::ValueAccess;
 using Storages = detail::SmallVector<const Storage*, 8>;
 
+// Less is quicker to copy than to find unreachable.
+constexpr std::size_t kWorthSparing = 4096;
+
 // Finds the storage whose two handles are that of the value and that of the frame. The encoder has bounded
 // the depth.
 void find_unreachable(const Value& value, Storages& found) {
@@ -36,6 +39,13 @@ void find_unreachable(const Value& value, Storages& found) {
 
 void Capturer::capture_for(const Connection::Allocator& allocator, Frame& frame,
                            std::span<const Value> values) {
+  if (frame.parts.size() == 1 && frame.size() < kWorthSparing) {
+    if (Buffer& only = frame.parts[0].buffer; may_change(only)) {
+      only = Buffer::copy_of(only.bytes());
+      only.storage()->mark_stable();
+    }
+    return;
+  }
   capture(frame, values, [&](std::size_t size) {
     Buffer copy = allocator ? allocator(size) : Buffer();
     if (copy.storage() == nullptr) copy = pool_.allocate(size);

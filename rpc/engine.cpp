@@ -115,7 +115,11 @@ Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& opti
 
 // A call that is about to be refused is not worth a copy.
 void Engine::capture(Call& call, std::span<const Value> arguments, bool may_retry) const {
-  if (may_retry) return capturer_.capture_for_reuse(call.frame, arguments);
+  if (may_retry) {
+    call.may_change = !call.link->has_room_to_retain(call);
+    if (!call.may_change) capturer_.capture_for_reuse(call.frame, arguments);
+    return;
+  }
   call.may_change = call.frame.size() <= kWriteFirst || !call.link->would_accept(call);
   if (!call.may_change) capturer_.capture_for(call.link->send_allocator(), call.frame, arguments);
 }
@@ -161,7 +165,9 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
     call->nested = scheduler_->owns_current_thread();
     if (options.timeout != kNoTimeout) call->timeout = std::min(timeout, Answer::time_left_on_this_thread());
   }
-  if (options.retry) {
+  if (options.retry && call->may_change) {
+    call->link->refuse_to_retain(*call);
+  } else if (options.retry) {
     call = RetriedCall::start(*call, *options.retry, std::move(callee.find_again));
     if (style == CallStyle::blocking) call->wait(kNoTimeout);
   } else if (style == CallStyle::blocking) {

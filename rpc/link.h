@@ -98,6 +98,13 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void call_async(Call& call) noexcept;
   // Whether that would find room in the backlog just now.
   bool would_accept(const Call& call) noexcept;
+  // Calls that may be retried keep their requests until they end, also while they are in no backlog. They may
+  // have as much as the credit and the backlog hold together.
+  bool has_room_to_retain(const Call& call) const noexcept;
+  void count_retained(std::int64_t bytes) noexcept {
+    retained_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+  }
+  void refuse_to_retain(Call& call) noexcept;
   // Returns when the caller's memory is no longer needed. Waits for room in the backlog for `patience`.
   void send(Call& call, Duration patience) noexcept;
   void end_borrow(Call& call) noexcept;
@@ -305,6 +312,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   std::uint64_t last_id_ = 0;
   std::deque<detail::Ref<Call>> backlog_;
   std::uint64_t backlog_bytes_ = 0;
+  // Needs no lock.
+  std::atomic<std::int64_t> retained_bytes_{0};
   // Becomes ready when the backlog shrinks.
   detail::Ref<detail::Pending> room_;
   std::uint64_t one_ways_sent_ = 0;

@@ -101,6 +101,24 @@ bool Link::would_accept(const Call& call) noexcept {
   return has_room;
 }
 
+bool Link::has_room_to_retain(const Call& call) const noexcept {
+  const auto retained = static_cast<std::uint64_t>(retained_bytes_.load(std::memory_order_relaxed));
+  const std::uint64_t wanted = retained + call.frame.size();
+  return retained == 0 || wanted <= engine_->credit_bytes() ||
+         wanted - engine_->credit_bytes() <= engine_->backlog_bytes();
+}
+
+void Link::refuse_to_retain(Call& call) noexcept {
+  locked([&] {
+    count_call(call);
+    fail<OverloadedError>(
+        Ref<Call>::to(call),
+        fmt::format("was not sent: calls to that peer that may be retried hold {} bytes already. Wait for "
+                    "earlier calls, borrow the tensors, or raise backlog_bytes",
+                    retained_bytes_.load(std::memory_order_relaxed)));
+  });
+}
+
 // The caller still holds the arguments, so this runs no deleter.
 void Link::capture_unsent(Call& call) {
   if (!call.may_change || call.ready()) return;

@@ -79,8 +79,16 @@ bool Request::awaits_value_lock(std::shared_ptr<ValueLock> lock) {
   const bool is_serial = function_ != nullptr && function_->options.serial;
   if (!lock || answer_->holds_value() || !(is_serial || answer_->is_fetch())) return false;
   answer_->hold_value(lock);
-  return !lock->acquire(is_serial ? ValueLock::Use::serial : ValueLock::Use::fetch,
-                        [this] { return std::make_unique<Request>(std::move(*this)); });
+  const std::shared_ptr<Engine> engine = answer_->link().engine().shared_from_this();
+  if (lock->acquire(is_serial ? ValueLock::Use::serial : ValueLock::Use::fetch, answer_->function_id(),
+                    [this] { return std::make_unique<Request>(std::move(*this)); }))
+    return false;
+  if (is_serial) {
+    engine->run_at(
+        core::after(ValueLock::kPatience),
+        detail::make_task([lock, &scheduler = engine->scheduler()] { lock->on_patience_spent(scheduler); }));
+  }
+  return true;
 }
 
 void Request::serve() {

@@ -40,6 +40,7 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
     : Call(encoded.link, encoded.function),
       retry_(suited_to(encoded.frame, retry)),
       find_link_(std::move(find_link)),
+      retained_bytes_(encoded.is_blocking ? 0 : static_cast<std::int64_t>(encoded.frame.size())),
       request_{encoded.preamble, std::move(encoded.frame)},
       backoff_(retry.backoff),
       unfinished_(link->engine().scheduler().shared_from_this()) {
@@ -48,6 +49,7 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
   deadline = core::after(timeout);
   nested = encoded.nested;
   is_blocking = encoded.is_blocking;
+  link->count_retained(retained_bytes_);
 }
 
 void RetriedCall::abandon() noexcept {
@@ -124,6 +126,7 @@ bool RetriedCall::may_retry(const std::exception_ptr& error) {
 void RetriedCall::end(Lock& lock, std::exception_ptr error) noexcept {
   const Scheduler::Unfinished until_finished(link->engine().scheduler().shared_from_this());
   unfinished_.reset();
+  link->count_retained(-retained_bytes_);
   error_ = nullptr;
   if (error) cargo = {};
   {

@@ -29,6 +29,7 @@ class RetriedCall final : public Call {
 
   const Retry retry_;
   const Engine::FindLink find_link_;
+  const std::int64_t retained_bytes_;
 
   std::mutex mutex_;
   Encoded request_;

@@ -42,6 +42,8 @@ class TENSORCALL_API Storage : public Counted {
   virtual Storage* shared() const noexcept { return nullptr; }
   // True if the bytes came by `share`, and writing to them is a fault.
   virtual bool is_read_only() const noexcept { return false; }
+  // True if the bytes are on their way from a GPU to an allocator of the receiver's.
+  virtual bool is_in_transit() const noexcept { return false; }
   // The bytes of `part`, which lies in this storage, such that no other process sees what is written to them.
   // Memory that is shared with one is mapped copy-on-write.
   virtual Buffer privately(const Buffer& part);

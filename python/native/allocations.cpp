@@ -73,8 +73,11 @@ std::optional<Buffer> allocation_of(const Buffer& part) { return Registry::insta
 std::optional<Value> on_own_memory(const Value& tensor) {
   const detail::TensorBody& view = detail::ValueAccess::tensor(tensor);
   std::optional<Buffer> memory = view.numel != 0 ? allocation_of(view.buffer) : std::nullopt;
-  if (!memory) return std::nullopt;
-  auto body = detail::make_ref<detail::TensorBody>(std::move(*memory), view.dtype, view.shape, view.strides,
+  return memory ? std::optional(with_memory(view, std::move(*memory))) : std::nullopt;
+}
+
+Value with_memory(const detail::TensorBody& view, Buffer memory) {
+  auto body = detail::make_ref<detail::TensorBody>(std::move(memory), view.dtype, view.shape, view.strides,
                                                    view.traits);
   body->layout = view.layout;
   return detail::ValueAccess::make(Value::Kind::tensor, std::move(body));

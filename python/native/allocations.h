@@ -17,5 +17,7 @@ Buffer register_allocation(Buffer memory);
 std::optional<Buffer> allocation_of(const Buffer& part);
 // The tensor on its allocation's own storage, if it lies in one.
 std::optional<Value> on_own_memory(const Value& tensor);
+// The same view of other memory.
+Value with_memory(const detail::TensorBody& view, Buffer memory);
 
 }  // namespace tensorcall::python

@@ -76,9 +76,9 @@ Value shared(Value tensor) {
 // held while it is read.
 class Reader {
  public:
-  // The exposure may be null.
-  Reader(Use use, Exposure* exposure) noexcept
-      : use_(use), exposure_(exposure), copies_{.to_host = use == Use::save} {}
+  // Both may be null. With an exposure and no snapshot, all that takes Python code to read is foreign.
+  Reader(Use use, Exposure* exposure, const Snapshot* snapshot = nullptr) noexcept
+      : use_(use), exposure_(exposure), snapshot_(snapshot), copies_{.to_host = use == Use::save} {}
 
   // The first object that only a pickle can hold. What was read is of no use once there is one.
   const nb::object& foreign() const noexcept { return foreign_; }
@@ -147,7 +147,10 @@ class Reader {
   Value noted(nb::handle object, Value tensor, void (Exposure::*add)(nb::handle, const Value&, Handle)) {
     const bool is_shared = is_in_share_ && on_own_memory(tensor);
     if (exposure_ != nullptr) {
-      (exposure_->*add)(object, tensor, is_shared ? Handle::borrowed : handle_);
+      std::optional<Value> copy =
+          snapshot_ != nullptr && !is_in_share_ ? snapshot_->of(tensor) : std::nullopt;
+      if (copy) tensor = std::move(*copy);
+      (exposure_->*add)(object, tensor, is_shared || copy ? Handle::borrowed : handle_);
     } else if (handle_ == Handle::borrowed) {
       ValueAccess::tensor(tensor).buffer.storage()->mark_stable();
     }
@@ -224,7 +227,9 @@ class Reader {
   }
 
   Value read_rare(nb::handle object, std::uint32_t depth) {
-    const nb::object parts = nb::module_::import_("tensorcall._values").attr("take_apart")(object);
+    const bool may_run_python = exposure_ == nullptr || snapshot_ != nullptr;
+    const nb::object parts =
+        may_run_python ? nb::module_::import_("tensorcall._values").attr("take_apart")(object) : nb::none();
     if (parts.is_none()) {
       foreign_ = nb::borrow(object);
       return {};
@@ -252,6 +257,7 @@ class Reader {
 
   const Use use_;
   Exposure* const exposure_;
+  const Snapshot* const snapshot_;
   Handle handle_ = Handle::only;
   bool is_in_share_ = false;
   Torch::Copies copies_;
@@ -260,19 +266,20 @@ class Reader {
   nb::object foreign_;
 };
 
-Value pickled(Tag tag, nb::handle whole, nb::handle foreign, Use use, Exposure* exposure) {
+Value pickled(Tag tag, nb::handle whole, nb::handle foreign, Use use, Exposure* exposure,
+              const Snapshot* snapshot) {
   std::vector<Value> items;
-  Reader reader(use, exposure);
+  Reader reader(use, exposure, snapshot);
   for (const nb::handle part : nb::module_::import_("tensorcall._classes").attr("dump")(whole, foreign))
     items.push_back(reader.read(part));
   reader.take_gifts();
   return ValueAccess::tagged(tag, std::move(items));
 }
 
-Value read_one(nb::handle object, Use use, Exposure* exposure) {
-  Reader reader(use, exposure);
+Value read_one(nb::handle object, Use use, Exposure* exposure, const Snapshot* snapshot) {
+  Reader reader(use, exposure, snapshot);
   Value value = reader.read(object);
-  if (reader.foreign()) return pickled(Tag::pickled, object, reader.foreign(), use, exposure);
+  if (reader.foreign()) return pickled(Tag::pickled, object, reader.foreign(), use, exposure, snapshot);
   reader.take_gifts();
   return value;
 }
@@ -286,9 +293,17 @@ DType dtype_named(std::string_view name) {
   throw UsageError(fmt::format("this release does not know the dtype {}", name));
 }
 
-Value to_value(nb::handle object, Use use) { return read_one(object, use, nullptr); }
+Value to_value(nb::handle object, Use use) { return read_one(object, use, nullptr, nullptr); }
 
-Value to_value(nb::handle object, Exposure& exposure) { return read_one(object, Use::send, &exposure); }
+std::optional<Value> to_value_if_common(nb::handle object, Exposure& exposure) {
+  Reader reader(Use::send, &exposure);
+  Value value = reader.read(object);
+  return reader.foreign() ? std::nullopt : std::optional(std::move(value));
+}
+
+Value to_value(nb::handle object, Exposure& exposure, const Snapshot& snapshot) {
+  return read_one(object, Use::send, &exposure, &snapshot);
+}
 
 void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values) {
   if (args.size() == 1 && kwargs.empty()) return values.push_back(to_value(args[0], use));
@@ -305,7 +320,7 @@ void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::V
   if (!reader.foreign()) return reader.take_gifts();
   values.clear();
   values.push_back(
-      pickled(Tag::pickled_arguments, nb::make_tuple(args, kwargs), reader.foreign(), use, nullptr));
+      pickled(Tag::pickled_arguments, nb::make_tuple(args, kwargs), reader.foreign(), use, nullptr, nullptr));
 }
 
 }  // namespace tensorcall::python

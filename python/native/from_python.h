@@ -3,11 +3,13 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include <tensorcall/value.h>
 
 #include "python/native/exposure.h"
 #include "python/native/gil.h"
+#include "python/native/snapshot.h"
 
 namespace tensorcall::python {
 
@@ -21,9 +23,11 @@ enum class Use : std::uint8_t {
 // If it holds anything but plain data and tensors, all of it is pickled, so that the pickle sees every
 // reference.
 Value to_value(nb::handle object, Use use);
-// For a result, to which the caller has one reference. Common types are read without letting go of the GIL.
-// The value is of no use if the exposure then `has_lazy_bits`: read the object again, as above.
-Value to_value(nb::handle object, Exposure& exposure);
+// These are for a result, to which the caller has one reference. The value is of no use if the exposure then
+// `has_lazy_bits`: read the object again, as above. The first keeps the GIL, and returns nothing if that
+// takes more than the common types.
+std::optional<Value> to_value_if_common(nb::handle object, Exposure& exposure);
+Value to_value(nb::handle object, Exposure& exposure, const Snapshot& snapshot);
 // The values of a call.
 void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values);
 

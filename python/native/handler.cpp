@@ -25,16 +25,21 @@ core::Tracer* tracer_of(Invocation& invocation) noexcept {
   return static_cast<rpc::Answer&>(invocation).link().tracer();
 }
 
-// Freeing a tensor lets go of the GIL, so only those variables go that something else keeps alive. If that is
-// the result, it may then be found to be their only holder.
-void drop_surviving(nb::handle tuple) noexcept {
+template <class Choose>
+void drop(nb::handle tuple, Choose choose) noexcept {
   if (Py_REFCNT(tuple.ptr()) != 1) return;
   for (Py_ssize_t i = 0; i != PyTuple_GET_SIZE(tuple.ptr()); ++i) {
     PyObject* item = PyTuple_GET_ITEM(tuple.ptr(), i);
-    if (Py_REFCNT(item) == 1) continue;
+    if (!choose(item)) continue;
     PyTuple_SET_ITEM(tuple.ptr(), i, nb::none().release().ptr());
     Py_DECREF(item);
   }
+}
+
+// Freeing a tensor lets go of the GIL, so only those variables go that something else keeps alive. If that is
+// the result, it may then be found to be their only holder.
+void drop_surviving(nb::handle tuple) noexcept {
+  drop(tuple, [](PyObject* item) { return Py_REFCNT(item) != 1; });
 }
 
 // A call that Python answers, at once or after its handler has returned.
@@ -65,6 +70,7 @@ class Answer {
   void reply(nb::handle result, nb::handle variables) {
     drop_surviving(variables);
     capture(result);
+    drop(variables, [](PyObject*) { return true; });
     if (const auto reply = std::move(captured_); reply && is_open()) reply->send();
     end();
   }
@@ -173,7 +179,9 @@ class PythonHandler final : public detail::Handler {
     if (!is_awaitable(result)) {
       drop_surviving(variables);
       drop_surviving(arguments.args);
-      return Reply(static_cast<rpc::Answer&>(invocation), result, serial_).send();
+      Reply reply(static_cast<rpc::Answer&>(invocation), result, serial_);
+      variables = {};
+      return reply.send();
     }
     Answer answer(invocation, scheduler_, serial_);
     const auto ended = answer.ended();

@@ -18,7 +18,7 @@ using namespace nb::literals;
 using detail::ValueAccess;
 
 core::InTransit* transit_of(const Value& tensor) noexcept {
-  return dynamic_cast<core::InTransit*>(ValueAccess::tensor(tensor).buffer.storage());
+  return core::InTransit::of(ValueAccess::tensor(tensor).buffer);
 }
 
 bool is_on_cpu(const Value& tensor) noexcept { return ValueAccess::tensor(tensor).buffer.device().is_cpu(); }

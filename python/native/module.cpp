@@ -17,6 +17,7 @@
 #include "python/native/references.h"
 #include "python/native/served_call.h"
 #include "python/native/sharing.h"
+#include "python/native/snapshot.h"
 #include "python/native/spans.h"
 #include "python/native/streams.h"
 #include "python/native/training/bindings.h"
@@ -95,6 +96,7 @@ NB_MODULE(_native, module) {
   bind_handler(module);
   bind_gift(module);
   bind_sharing(module);
+  bind_snapshot(module);
   bind_references(module);
   bind_agent(module);
   bind_files(module);

@@ -26,11 +26,25 @@ Reply::Reply(rpc::Answer& answer, nb::handle result, bool has_turn) : answer_(an
         throw SerializationError("an Encoded can be a result only if it holds one positional value");
       return take(encoded->message);
     }
-    Value value = to_value(result, exposure_);
-    result_ = nb::borrow(result);
+    Value value = read(result);
     take(std::move(value), !exposure_.is_empty());
     if (captured_) exposure_.require_unwritten();
   });
+}
+
+Value Reply::read(nb::handle result) {
+  std::optional<Value> value;
+  if (Converted* converted = Converted::in(result)) {
+    result = converted->result;
+    value = to_value(result, exposure_, std::exchange(converted->snapshot, {}));
+  } else if (value = to_value_if_common(result, exposure_); !value) {
+    exposure_ = {};
+    const bool is_shared = Py_REFCNT(result.ptr()) != 1;
+    const Snapshot snapshot = must_copy() ? Snapshot(answer_.link(), result, is_shared) : Snapshot();
+    value = to_value(result, exposure_, snapshot);
+  }
+  result_ = nb::borrow(result);
+  return std::move(*value);
 }
 
 void Reply::send() {
@@ -42,9 +56,11 @@ void Reply::send() {
 }
 
 void Reply::take(Value value, bool is_exposed) {
-  value_ = std::move(value);
-  if (is_exposed && !has_turn_ && answer_.wants_result())
-    captured_ = answer_.encode(value_, detail::Guard::none);
+  if (is_exposed && must_copy()) {
+    captured_ = answer_.encode(value, detail::Guard::none);
+  } else {
+    value_ = std::move(value);
+  }
 }
 
 void Reply::take(const rpc::Encoded& encoded) {

@@ -21,6 +21,8 @@ class Reply {
  private:
   template <class Work>
   void unless_it_fails(Work work);
+  bool must_copy() const noexcept { return !has_turn_ && answer_.wants_result(); }
+  Value read(nb::handle result);
   void take(Value value, bool is_exposed);
   void take(const rpc::Encoded& encoded);
 

@@ -9,7 +9,7 @@
 namespace tensorcall::python {
 namespace {
 
-thread_local constinit detail::Invocation* on_this_thread = nullptr;
+thread_local constinit detail::Invocation* thread_call = nullptr;
 // A contextvars.ContextVar, which the first coroutine makes. It is never destroyed.
 nb::handle variable;
 
@@ -25,20 +25,20 @@ thread_local std::uint64_t calls_on_this_thread = 0;
 }  // namespace
 
 ServedCall::OnThread::OnThread(detail::Invocation& invocation) noexcept {
-  on_this_thread = &invocation;
+  thread_call = &invocation;
   ++calls_on_this_thread;
 }
-ServedCall::OnThread::~OnThread() { on_this_thread = nullptr; }
+ServedCall::OnThread::~OnThread() { thread_call = nullptr; }
 
 ServedCall::Nesting::Nesting() : call_(in_context()) {
-  if (call_ && on_this_thread == nullptr)
+  if (call_ && thread_call == nullptr)
     serving_.emplace(static_cast<rpc::Answer&>(*nb::cast<const ServedCall&>(call_).invocation_));
 }
 
-bool ServedCall::is_on_this_thread() noexcept { return on_this_thread != nullptr; }
+rpc::Answer* ServedCall::on_this_thread() noexcept { return static_cast<rpc::Answer*>(thread_call); }
 
 nb::object ServedCall::current() {
-  if (on_this_thread != nullptr) return nb::cast(ServedCall(*on_this_thread));
+  if (thread_call != nullptr) return nb::cast(ServedCall(*thread_call));
   if (nb::object call = in_context()) return call;
   throw UsageError("no call is being served here: ask in the handler, and pass the result on");
 }

@@ -31,7 +31,8 @@ class ServedCall {
     std::optional<rpc::Answer::Serving> serving_;
   };
 
-  static bool is_on_this_thread() noexcept;
+  // Null unless a plain handler is running.
+  static rpc::Answer* on_this_thread() noexcept;
   // Throws UsageError outside a handler.
   static nb::object current();
 

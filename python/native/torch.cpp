@@ -112,6 +112,12 @@ std::optional<Value> Torch::read(nb::handle object, Copies& copies, LazyBits bit
                 traits & ~detail::kConjugate);
 }
 
+std::optional<Value> Torch::read_on_host(nb::handle object) const {
+  const bool is_tensor = object.type().is(tensor_) || object.type().is(parameter_);
+  Copies none;
+  return is_tensor && is_true(object.attr("is_cpu")) ? read(object, none, LazyBits::ignore) : std::nullopt;
+}
+
 bool Torch::has_lazy_bits(nb::handle tensor, DType dtype) const {
   return is_true(call_method(tensor, is_neg_)) ||
          (is_complex(dtype) && is_true(call_method(tensor, is_conj_)));
@@ -172,7 +178,7 @@ void Torch::mark_storage(nb::handle made, const Value& tensor, bool is_only_hand
   if (body.numel == 0) return;
   if (!is_only_handle || body.buffer.storage()->is_read_only()) return mark_if_shared(made, body.buffer);
   // A handler may well return what it was sent.
-  if (body.nbytes < kWorthAsking || !ServedCall::is_on_this_thread()) return;
+  if (body.nbytes < kWorthAsking || ServedCall::on_this_thread() == nullptr) return;
   const nb::object storage = call_method(made, untyped_storage_);
   nb::setattr(storage, kOwnAddress, storage.attr("data_ptr")());
 }

@@ -29,6 +29,8 @@ class Torch {
 
   // Nothing unless it is a dense Tensor or Parameter.
   std::optional<Value> read(nb::handle object, Copies& copies, LazyBits bits) const;
+  // Likewise, for one in host memory, and it keeps the GIL.
+  std::optional<Value> read_on_host(nb::handle object) const;
   bool has_lazy_bits(nb::handle tensor, DType dtype) const;
   // For a tensor that nothing else in Python refers to, and that was read as `body`: whether nothing else can
   // reach its memory.
@@ -37,7 +39,6 @@ class Torch {
   std::optional<std::int64_t> version_of(nb::handle tensor) const;
   // Throws DeviceError for a CUDA tensor if this PyTorch cannot have one.
   nb::object make(const Value& tensor) const;
-  // Null if this release has none.
 
  private:
   explicit Torch(nb::handle adapter);

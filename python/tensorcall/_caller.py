@@ -35,7 +35,7 @@ class Caller:
         self._into = into
 
     def call(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls a function and waits for its result. Ctrl-C cancels the call."""
+        """Calls a function and waits for its result. Ctrl-C ends the wait, and the call goes on."""
         if self._into is None:
             return self._agent.call(self._options, peer, function, args, kwargs)
         into = outline(self._into)

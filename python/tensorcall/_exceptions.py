@@ -1,8 +1,10 @@
 """Rebuilds a handler's exception from its class and text. No constructor runs, and nothing is unpickled."""
 
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from ._errors import Error, RemoteError
+
+E = TypeVar("E", bound=BaseException)
 
 
 class _Verbatim(str):
@@ -29,13 +31,18 @@ def rebuild_exception(cls: object, remote: RemoteError) -> BaseException:
 def raise_a_copy(error: BaseException) -> NoReturn:
     """For an error that a future keeps. Raising that would give it a traceback, whose frames may hold both
     the future and the call's arguments, and only the collector would free those."""
-    copy = type(error).__new__(type(error))
+    copy = _new(type(error))
     copy.args = error.args
     vars(copy).update(vars(error))
     try:
         raise copy.with_traceback(error.__traceback__) from error.__cause__
     finally:
         del copy
+
+
+def _new(cls: type[E]) -> E:
+    """An OSError has a layout of its own, which that of an earlier base, as in a TimeoutError, lacks."""
+    return OSError.__new__(cls) if issubclass(cls, OSError) else cls.__new__(cls)
 
 
 def _with_text(cls: type[Exception], text: str) -> Exception:
@@ -52,7 +59,7 @@ def _with_text(cls: type[Exception], text: str) -> Exception:
 
 
 def _blank(cls: type[Exception], text: str) -> Exception:
-    error = cls.__new__(cls)
+    error = _new(cls)
     error.args = (text,) if text else ()
     vars(error)["may_have_run"] = True
     return error

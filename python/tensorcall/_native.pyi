@@ -78,6 +78,11 @@ class Transit:
     def __dlpack_device__(self) -> tuple[int, int]: ...
 
 @final
+class Converted:
+    result: object
+    def __init__(self, unshared: object, /) -> None: ...
+
+@final
 class SharedBytes:
     def export(self, address: int, /) -> tuple[int, int, bool] | None: ...
 

@@ -10,24 +10,36 @@ void ValueLock::on_serial_wait(Scheduler& scheduler) noexcept {
   admit_and_unlock(lock, scheduler);
 }
 
-void ValueLock::release(bool has_waited, Scheduler& scheduler) noexcept {
+void ValueLock::on_patience_spent(Scheduler& scheduler) noexcept {
   std::unique_lock lock(mutex_);
-  --holders_;
+  admit_and_unlock(lock, scheduler);
+}
+
+void ValueLock::release(std::uint64_t function, bool has_waited, Scheduler& scheduler) noexcept {
+  std::unique_lock lock(mutex_);
+  if (--holders_[function] == 0) holders_.erase(function);
   if (has_waited) --waiting_holders_;
   admit_and_unlock(lock, scheduler);
 }
 
-// All that wait for the same use go together.
+// All that wait for the same use go together. A function that holds the lock gains nothing by impatience,
+// since it has to wait for its own turn, and a stream of its calls would keep a fetch out for ever.
 void ValueLock::admit_and_unlock(std::unique_lock<std::mutex>& lock, Scheduler& scheduler) noexcept {
   TaskQueue admitted;
-  if (!waiting_.empty() && (holders_ == 0 || may_overtake(use_))) {
-    const Use use = holders_ == 0 ? waiting_.front().use : use_;
-    std::erase_if(waiting_, [&](Waiter& waiter) {
-      if (waiter.use != use) return false;
-      hold(use);
-      admitted.push(std::move(waiter.task));
-      return true;
-    });
+  if (!waiting_.empty()) {
+    const Use use = holders_.empty() ? waiting_.front().use : use_;
+    const bool admits_all = holders_.empty() || may_overtake(use);
+    const core::Time now = core::Clock::now();
+    for (auto waiter = waiting_.begin(); waiter != waiting_.end();) {
+      const bool is_impatient = use == Use::serial && waiter->patience_ends <= now;
+      if (waiter->use == use && (admits_all || (is_impatient && !holders_.contains(waiter->function)))) {
+        hold(use, waiter->function);
+        admitted.push(std::move(waiter->task));
+        waiter = waiting_.erase(waiter);
+      } else {
+        ++waiter;
+      }
+    }
   }
   lock.unlock();
   while (!admitted.empty()) scheduler.post(admitted.pop());

@@ -42,7 +42,7 @@ TEST(FreeList, MergesNeighboursAndTakesTheBestFit) {
   EXPECT_EQ(list.take(31), std::nullopt);
   EXPECT_EQ(list.take(4), 50);
   EXPECT_EQ(list.take(30), 0);
-  EXPECT_EQ(list.take_all(), (std::map<std::size_t, std::size_t>{{54, 6}}));
+  EXPECT_EQ(list.take_all(), (FreeList::ByStart{{54, 6}}));
 }
 
 TEST(BufferPool, GivesAlignedMemoryThatOutlivesIt) {

@@ -1,6 +1,7 @@
 """A message holds what its tensors held when the call was made, or when the handler returned."""
 
 import asyncio
+import collections
 import contextlib
 import gc
 import random
@@ -278,6 +279,119 @@ def test_what_is_returned_under_a_lock_is_one_version(agents, kind, style):
     assert len(set.union(*seen)) > 1
 
 
+class WritesWhenPickled:
+    """As another thread could, since the interpreter may change threads in any Python code."""
+
+    def __init__(self, *weights):
+        self.weights = weights
+
+    def __reduce__(self):
+        for each in self.weights:
+            each += 1
+        return int, ()
+
+
+Pair = collections.namedtuple("Pair", "first second")
+
+
+@dataclass(frozen=True, slots=True)
+class Frozen:
+    contents: object
+
+
+WRAPPERS = {
+    "list": lambda weights: [weights],
+    "object": Box,
+    "namedtuple": lambda weights: Pair(weights, weights),
+    "deque": lambda weights: collections.deque([weights]),
+    "slots": Frozen,
+}
+
+
+@pytest.mark.parametrize("kind", ["array", "tensor"])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_a_result_is_copied_before_it_is_pickled(transport, wrapper, kind):
+    large, small = ZEROS[kind](), ZEROS[kind]()[:3]
+    result = WritesWhenPickled(large, small), WRAPPERS[wrapper]([large, small])
+    with group(transports=transport, allow_pickle=True) as (caller, server):
+        server.serve(lambda: result, name="get")
+        for version in range(2):
+            wrapped = caller.call(1, "get")[1]
+            for each in wrapped.contents if wrapper in ("object", "slots") else wrapped[0]:
+                assert np.unique(each).tolist() == [version]
+
+
+def test_what_a_pickle_leaves_out_or_borrows_is_not_copied():
+    cache, borrowed, held = np.zeros(LARGE), np.zeros(LARGE), []
+
+    class Probe:
+        def __init__(self):
+            self.cache = cache
+
+        def __reduce__(self):
+            held.append(server.stats().held_bytes)
+            return int, ()
+
+    with group(transports="tcp", allow_pickle=True) as (caller, server):
+        server.serve(lambda: Box([Probe(), tc.borrow(borrowed), np.ones(LARGE)]), name="spared")
+        server.serve(lambda: Box([Probe(), cache]), name="copied")
+        caller.call(1, "spared")
+        caller.call(1, "copied")
+    assert held[0] == 0
+    assert held[-1] >= cache.nbytes
+
+
+def test_a_handlers_variables_are_gone_and_its_bytearray_is_free_before_its_reply_leaves(agents):
+    caller, server = agents
+    lock, buffer, replies = threading.Lock(), bytearray(LARGE), []
+
+    def sent():
+        buffer.append(0)
+        replies.append(server.stats(0).sent.wire_bytes)
+
+    def get():
+        with lock:
+            temporary = Box(None)
+            weakref.finalize(temporary, sent)
+            return buffer
+
+    server.serve(get)
+    before = server.stats(0).sent.wire_bytes
+    assert len(caller.call(1, "get")) == LARGE
+    assert replies[0] - before < LARGE <= server.stats(0).sent.wire_bytes - before
+
+
+def test_copies_for_retries_are_bounded():
+    gate, tensor = threading.Event(), np.zeros(1 << 20, np.uint8)
+    with group(credit_bytes=4 << 20, backlog_bytes=4 << 20) as (caller, server):
+        server.serve(lambda _: gate.wait(PATIENCE), name="block")
+        retrying = caller.with_options(retry=tc.Retry(attempts=1000, max_backoff=0.1))
+        futures = [retrying.call_async(1, "block", tensor) for _ in range(30)]
+        borrowed = retrying.call_async(1, "block", tc.borrow(tensor))
+        assert caller.stats().held_bytes <= 8 << 20
+        for future in futures[8:]:
+            with pytest.raises(tc.OverloadedError, match="may be retried hold"):
+                future.result()
+        gate.set()
+        assert all(future.result() for future in (*futures[:7], borrowed))
+        assert retrying.call_async(1, "block", tensor).result()
+
+
+def test_a_fetch_does_not_keep_a_serial_function_from_waking_another(pair):
+    caller, server = pair
+    popping, pushed = threading.Event(), threading.Event()
+    server.serve(lambda items: popping.set() or (pushed.wait(PATIENCE) and items[0]), name="pop", serial=True)
+    server.serve(lambda items, item: items.append(item) or pushed.set(), name="push", serial=True)
+    items = caller.remote(1, "echo", [])
+    popped = caller.call_async(items, "pop")
+    assert popping.wait(PATIENCE)
+    fetched = caller.fetch_async(items)
+    assert not fetched.wait(0.1)
+    caller.call(items, "push", 7)
+    assert (popped.result(), fetched.result()) == (7, [7])
+
+
 class Server:
     """Freeing a tensor lets other threads run. Here, freeing a variable does what one of those might."""
 
@@ -313,13 +427,13 @@ def test_a_write_that_pytorch_counts_during_the_copy_fails_the_call(pair):
     weights = torch.zeros(LARGE)
 
     class Writer:
-        """It is read after the weights, and before they are copied."""
+        """It is read after the weights, and before a view with wide gaps is copied."""
 
         def __dlpack__(self, **options):
             weights.add_(1)
             return np.zeros(1).__dlpack__(**options)
 
-    pair[1].serve(lambda: (weights, Writer()), name="copied")
+    pair[1].serve(lambda: (weights[::4], Writer()), name="copied")
     pair[1].serve(lambda: (tc.borrow(weights), Writer()), name="borrowed")
     with pytest.raises(tc.SerializationError, match="another thread wrote") as caught:
         pair[0].call(1, "copied")

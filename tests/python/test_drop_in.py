@@ -267,6 +267,20 @@ def weights_under_their_lock():
         return [weights]
 
 
+class WritesWhenPickled:
+    def __reduce__(self):
+        layer.weight.data.add_(1)
+        return int, ()
+
+
+layer = torch.nn.Linear(200, 200)
+
+
+def zeroed_layer():
+    layer.weight.data.zero_()
+    return WritesWhenPickled(), layer
+
+
 def extremes(tensor):
     return tensor.min().item(), tensor.max().item()
 
@@ -281,6 +295,7 @@ def test_a_message_is_a_value():
     for version in range(3):
         (arrived,) = rpc.rpc_sync(1, weights_under_their_lock)
         assert (type(arrived), extremes(arrived)) == (torch.nn.Parameter, (version, version))
+    assert extremes(rpc.rpc_sync(1, zeroed_layer)[1].weight) == (0, 0)
 
 
 @on_rank_zero()

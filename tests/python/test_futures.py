@@ -18,6 +18,13 @@ def gate(pair):
     event.set()
 
 
+def test_a_call_that_times_out_raises_that_from_its_future(pair, gate):
+    future = pair[0].with_options(timeout=0.01).call_async(1, "wait")
+    for each in future, future.then(bool):
+        with pytest.raises(tc.TimeoutError, match="may have run"):
+            each.result()
+
+
 def test_a_wait_that_times_out_leaves_the_call_going(pair, gate):
     future = pair[0].call_async(1, "wait")
     assert not future.wait(0.01)

@@ -1,7 +1,9 @@
 """A received tensor is ordinary memory: in what it costs, across a fork, and in other processes."""
 
+import contextlib
 import os
 import random
+from multiprocessing.reduction import ForkingPickler
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +29,15 @@ def agents(request):
 
 def mappings():
     return Path("/proc/self/maps").read_text().count("\n")
+
+
+def slab_bytes():
+    files = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if "tensorcall-slab" in str(link.readlink()):
+                files[link.stat().st_ino] = link.stat().st_blocks * 512
+    return sum(files.values())
 
 
 def shared_bytes():
@@ -96,6 +107,23 @@ def test_a_child_never_sees_its_parents_later_writes(agents, how):
     assert [np.unique(each).tolist() for each in kept] == [[3], [2], [1]]
 
 
+def test_gifts_that_share_a_slab_are_whole_and_cost_their_own_bytes_across_forks(pair):
+    sender, receiver = pair
+    size, kept = 200_000, []
+    sender.serve(lambda mark: tc.give(sender.allocate(size, torch.uint8).fill_(mark)), name="gift")
+    before = slab_bytes()
+    for _ in range(40):
+        gifts = [receiver.call(0, "gift", mark) for mark in range(1, 17)]
+        assert [each.unique().tolist() for each in gifts] == [[mark] for mark in range(1, 17)]
+        if (child := os.fork()) == 0:
+            os._exit(0)
+        os.waitpid(child, 0)
+        kept += [each.zero_() for each in gifts[-2:]]
+    del gifts
+    assert slab_bytes() - before < size * len(kept) / 2
+    assert not any(each.any() for each in kept)
+
+
 def test_a_fork_for_each_epoch_leaves_few_mappings(pair):
     kept = []
     pair[0].call(1, "echo", 0)
@@ -123,6 +151,7 @@ def test_received_tensors_work_in_a_data_loader_and_in_a_queue(agents):
 def report_twice(tensors, pipe):
     for _ in range(2):
         pipe.send([tensor[-1].item() for tensor in tensors])
+        ForkingPickler.loads(ForkingPickler.dumps(tensors))
         pipe.recv()
 
 

@@ -270,7 +270,8 @@ TEST_F(Bombs, FalseLengthsInFrames) {
                   refuses("max_metadata_bytes"));
       EXPECT_THAT(receiving(packed(ChunkHeader{.type = type, .buffer_count = ~0U})), refuses("max_tensors"));
       // The first buffer is within the limits, and must not be allocated before the second is seen.
-      EXPECT_THAT(receiving(packed(ChunkHeader{.type = type, .buffer_count = 2}, 200 * kMiB, 16'384 * kMiB)),
+      EXPECT_THAT(receiving(packed(ChunkHeader{.type = type, .buffer_count = 2}, 200 * kMiB,
+                                   Limits().max_message_bytes)),
                   refuses("max_message_bytes"));
     }
   }));

@@ -5,10 +5,10 @@
 namespace tensorcall::transport {
 namespace {
 
-core::Pages whole_pages_in(std::byte* data, std::size_t size) noexcept {
-  const std::size_t lead = -reinterpret_cast<std::uintptr_t>(data) % core::page_size();
-  if (lead >= size) return {};
-  return {data + lead, (size - lead) / core::page_size() * core::page_size()};
+// No other tensor lies in them.
+core::Pages pages_around(std::byte* data, std::size_t size) noexcept {
+  const std::size_t lead = reinterpret_cast<std::uintptr_t>(data) % core::page_size();
+  return {data - lead, core::round_up(lead + size, core::page_size())};
 }
 
 }  // namespace
@@ -16,17 +16,12 @@ core::Pages whole_pages_in(std::byte* data, std::size_t size) noexcept {
 class GiftSlab::Gift final : public SlabHold {
  public:
   Gift(std::shared_ptr<GiftSlab> slab, std::byte* data, std::size_t size)
-      : SlabHold(std::move(slab), size), data_(data) {}
-  ~Gift() override {
-    if (lineage_.forked()) return;
-    auto& own = static_cast<GiftSlab&>(*slab());
-    own.retention_->bytes.fetch_sub(size(), std::memory_order_relaxed);
-    own.release(is_lent() || has_uncounted_reader() ? core::Pages() : whole_pages_in(data_, size()));
-  }
+      : SlabHold(std::move(slab), size), pages(pages_around(data, size)) {}
+  ~Gift() override { static_cast<GiftSlab&>(*slab()).release(*this); }
 
- private:
-  std::byte* const data_;
-  const core::Lineage lineage_;
+  bool has_other_readers() const noexcept { return is_lent() || is_exported(); }
+
+  const core::Pages pages;
 };
 
 std::shared_ptr<GiftSlab> GiftSlab::map(core::Descriptor file, std::shared_ptr<void> share,
@@ -43,8 +38,7 @@ GiftSlab::GiftSlab(core::Descriptor& file, std::shared_ptr<void> share, std::sha
       fork_hook_(
           [this] {
             mutex_.lock();
-            if (gifts_ != 0 && !is_private())
-              is_private_.store(mapping().replace_with(spare_), std::memory_order_relaxed);
+            if (!in_file_.empty()) make_private();
           },
           [this] { mutex_.unlock(); }) {}
 
@@ -55,8 +49,9 @@ GiftSlab::~GiftSlab() {
 Buffer GiftSlab::take(std::size_t offset, std::size_t size) {
   retention_->bytes.fetch_add(size, std::memory_order_relaxed);
   const std::lock_guard lock(mutex_);
-  ++gifts_;
-  return {data() + offset, size, detail::make_ref<Gift>(shared_from_this(), data() + offset, size)};
+  auto gift = detail::make_ref<Gift>(shared_from_this(), data() + offset, size);
+  in_file_.insert(gift.get());
+  return {data() + offset, size, std::move(gift)};
 }
 
 void GiftSlab::trim() noexcept {
@@ -72,15 +67,34 @@ void GiftSlab::close() noexcept {
 }
 
 // The gift still has its hold.
-void GiftSlab::release(core::Pages own) noexcept {
+void GiftSlab::release(const Gift& gift) noexcept {
+  if (lineage_.forked()) return core::free_pages(gift.pages, core::Backing::anonymous);
+  retention_->bytes.fetch_sub(gift.size(), std::memory_order_relaxed);
   const std::lock_guard lock(mutex_);
-  if (--gifts_ == 0 && !is_closed_) return vacated_.clear();
-  if (!own.empty()) vacated_.push_back(own);
-  if (is_closed_) free_vacated();
+  if (is_private()) core::free_pages(gift.pages, core::Backing::anonymous);
+  if (in_file_.erase(&gift) == 0) return;
+  const bool is_for_good = is_closed_ || is_private();
+  if (in_file_.empty() && !is_for_good) return vacated_.clear();
+  if (!gift.has_other_readers()) vacated_.push_back(gift.pages);
+  if (is_for_good) free_vacated();
+}
+
+// If that fails, the child reads the file, whose pages must then stay.
+void GiftSlab::make_private() noexcept {
+  free_vacated();
+  if (!is_private()) {
+    shared_ = mapping().duplicate();
+    is_private_.store(shared_.data() != nullptr && mapping().replace_with(spare_), std::memory_order_relaxed);
+  }
+  for (const Gift* gift : std::exchange(in_file_, {})) {
+    if (is_private() && !gift->has_other_readers()) move_out_of_file(gift->pages, mapping(), shared_);
+  }
 }
 
 void GiftSlab::free_vacated() noexcept {
-  for (const core::Pages pages : vacated_) core::free_pages(pages, core::Backing::shared_file);
+  std::byte* const file = is_private() ? shared_.data() : data();
+  for (const core::Pages pages : vacated_)
+    core::free_pages({file + (pages.data() - data()), pages.size()}, core::Backing::shared_file);
   vacated_.clear();
 }
 

@@ -1,12 +1,15 @@
-// A peer's slab in which gifts have arrived. They are this process's own memory, so a fork makes the mapping
-// copy-on-write in the parent too, and a gift that is kept does not keep the pages of its neighbours.
+// A peer's slab in which gifts have arrived. They are this process's own memory, so a fork moves them to
+// private pages at the same addresses, and a gift that is kept does not keep the pages of its neighbours.
 // Thread-safe.
 #pragma once
 
+#include <functional>
 #include <mutex>
+#include <set>
 #include <vector>
 
 #include "core/arena.h"
+#include "core/node_allocator.h"
 #include "transport/shm/retention.h"
 #include "transport/shm/slab.h"
 
@@ -33,16 +36,21 @@ class GiftSlab final : public Slab, public std::enable_shared_from_this<GiftSlab
  private:
   class Gift;
 
-  void release(core::Pages own) noexcept;
+  void release(const Gift& gift) noexcept;
+  void make_private() noexcept;
   void free_vacated() noexcept;
 
   const std::shared_ptr<Retention> retention_;
+  const core::Lineage lineage_;
   core::Mapping spare_;
   // Relaxed: whoever misses the change holds bytes that a fork has seen, or that the file still has.
   std::atomic<bool> is_private_{false};
 
   std::mutex mutex_;
-  std::size_t gifts_ = 0;
+  // Once the mapping is private: the file itself.
+  core::Mapping shared_;
+  // The gifts that no fork has seen.
+  std::set<const Gift*, std::less<>, core::NodeAllocator<const Gift*>> in_file_;
   // The sender cannot reuse them while there is a gift, and may at any time when there is none.
   std::vector<core::Pages> vacated_;
   bool is_closed_ = false;

@@ -15,22 +15,11 @@ namespace {
 
 using core::Backing;
 
-// How much is in both private and shared pages at a time, as a fork moves it.
-constexpr std::size_t kMoveStep = std::size_t{16} << 20;
-
 std::size_t arena_file_size(const core::Descriptor& file) {
   const std::size_t size = checked_size_of(file);
   if (size <= core::page_size() || size % core::page_size() != 0)
     throw SerializationError("the peer sent an arena of a wrong size");
   return size;
-}
-
-// Has the kernel copy each page. The write changes nothing, and cannot undo that of another thread.
-[[gnu::no_sanitize("thread")]] void touch(core::Pages pages) noexcept {
-  for (std::size_t offset = 0; offset < pages.size(); offset += core::page_size()) {
-    auto* word = reinterpret_cast<volatile std::uint64_t*>(pages.data() + offset);
-    __atomic_fetch_add(word, 0, __ATOMIC_RELAXED);
-  }
 }
 
 }  // namespace
@@ -121,20 +110,13 @@ void ReceiveArena::hand_back(core::Pages pages) noexcept {
   }
 }
 
-// A hole that is punched in a file leaves alone the pages that were copied from it.
 void ReceiveArena::make_private() noexcept {
   core::Mapping shared = view_.duplicate();
   if (shared.data() == nullptr || !view_.replace_with(spare_)) return;
   is_private_.store(true, std::memory_order_relaxed);
   ArenaTrailer::in(shared).retired.store(1, std::memory_order_relaxed);
-  for (const Loan* loan = loans_; loan != nullptr; loan = loan->next) {
-    for (core::Pages rest = loan->pages; !rest.empty();) {
-      const core::Pages step = rest.first(std::min(rest.size(), kMoveStep));
-      touch(step);
-      core::free_pages({shared.data() + (step.data() - view_.data()), step.size()}, Backing::shared_file);
-      rest = rest.subspan(step.size());
-    }
-  }
+  for (const Loan* loan = loans_; loan != nullptr; loan = loan->next)
+    move_out_of_file(loan->pages, view_, shared);
   if (is_closed_) return;
   retention_->leftovers.fetch_add(1, std::memory_order_relaxed);
   shared_ = std::move(shared);

@@ -8,6 +8,9 @@
 #include <sys/vfs.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <cstdint>
+
 #include <tensorcall/error.h>
 
 namespace tensorcall::transport {
@@ -53,6 +56,21 @@ std::size_t checked_size_of(const core::Descriptor& file) {
   struct stat status {};
   core::check(::fstat(file.get(), &status), "cannot measure shared memory");
   return static_cast<std::size_t>(status.st_size);
+}
+
+// The write changes nothing, and cannot undo that of another thread. A hole that is punched in a file leaves
+// alone the pages that were copied from it.
+[[gnu::no_sanitize("thread")]] void move_out_of_file(std::span<std::byte> pages, const core::Mapping& view,
+                                                     const core::Mapping& shared) noexcept {
+  // This much is in both kinds of page at a time.
+  constexpr std::size_t kStep = std::size_t{16} << 20;
+  while (!pages.empty()) {
+    const std::span step = pages.first(std::min(pages.size(), kStep));
+    for (std::size_t offset = 0; offset < step.size(); offset += core::page_size())
+      __atomic_fetch_add(reinterpret_cast<volatile std::uint64_t*>(&step[offset]), 0, __ATOMIC_RELAXED);
+    core::free_pages({shared.data() + (step.data() - view.data()), step.size()}, core::Backing::shared_file);
+    pages = pages.subspan(step.size());
+  }
 }
 
 }  // namespace tensorcall::transport

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <span>
 
 #include "core/system.h"
 
@@ -18,5 +19,10 @@ core::Descriptor create_shared_file(const char* label, std::size_t size, std::si
 // The size of a peer's file. Throws unless it is sealed: touching pages beyond a file that was shrunk would
 // raise SIGBUS.
 std::size_t checked_size_of(const core::Descriptor& file);
+
+// `pages` lie in `view`, a copy-on-write mapping of a file. This has the kernel copy them, and frees the
+// file's, by way of `shared`, another mapping of it.
+void move_out_of_file(std::span<std::byte> pages, const core::Mapping& view,
+                      const core::Mapping& shared) noexcept;
 
 }  // namespace tensorcall::transport

@@ -107,9 +107,10 @@ class SlabHold : public core::Exportable {
   const std::shared_ptr<Slab>& slab() const noexcept { return slab_; }
   std::size_t size() const noexcept { return size_; }
 
- private:
+ protected:
   bool is_exported() const noexcept { return exported_.load(std::memory_order_relaxed); }
 
+ private:
   const std::shared_ptr<Slab> slab_;
   const std::size_t size_;
   const core::ForkWatch watch_;

@@ -132,8 +132,9 @@ std::optional<Buffer> SlabAllocator::pack(Packing& packing, std::size_t size, st
     if (&packing == &large_) in_use_.push_back(packing.open->slab());
   }
   const std::shared_ptr<Slab>& slab = packing.open->slab();
-  const std::size_t offset =
-      std::exchange(packing.used, packing.used + core::round_up(size, Buffer::kAlignment));
+  // What can be given has its pages to itself, so that its receiver can make them private, or free them.
+  const std::size_t unit = &packing == &large_ ? core::page_size() : Buffer::kAlignment;
+  const std::size_t offset = std::exchange(packing.used, packing.used + core::round_up(size, unit));
   slab->add_holds(1);
   return Buffer(slab->data() + offset, size, detail::make_ref<SlabHold>(slab, size));
 }

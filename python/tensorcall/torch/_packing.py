@@ -9,7 +9,7 @@ from torch import Tensor, strided
 from torch.nn import Module, Parameter
 from torch.optim import Optimizer
 
-from .._native import Reference
+from .._native import Converted, Reference
 from .._values import Borrowed
 from ._contexts import Context
 from ._recording import record_receipt, record_sending
@@ -31,22 +31,29 @@ class Travels:
 
 
 def pack(values: tuple[object, ...], context: Context | None) -> Packet:
-    stream = None
-    parts: Sequence[object] = values
-    for value in values:
-        if not (
-            value.layout is strided and value.is_contiguous()
-            if type(value) is Tensor
-            else type(value) in _PLAIN
-        ):
-            stream, parts = _dump(values, context is not None)
-            break
+    stream, parts = (None, values) if _are_plain(values) else _dump(values, context is not None)
     return (context and record_sending(context, parts), stream, *parts)
+
+
+def pack_result(values: tuple[object, ...], context: Context | None) -> Packet | Converted:
+    """Other threads can run while it is pickled, so its tensors are copied first."""
+    if _are_plain(values):
+        return (context and record_sending(context, values), None, *values)
+    converted = Converted(values)
+    converted.result = pack(values, context)
+    return converted
 
 
 def unpack(packet: Packet) -> Sequence[Any]:
     parts = packet[2:] if packet[0] is None else record_receipt(packet[0], packet[2:])
     return parts if packet[1] is None else _Unpickler(packet[1], parts).load()
+
+
+def _are_plain(values: tuple[object, ...]) -> bool:
+    for value in values:
+        if not (_is_compact(value) if type(value) is Tensor else type(value) in _PLAIN):
+            return False
+    return True
 
 
 def _is_compact(tensor: Tensor) -> bool:
@@ -85,7 +92,6 @@ class _Pickler(pickle.Pickler):
                 return self._reduce_to_part(value)
             rebuild, tensor, arguments = reduce_view(value, self._is_recorded)
             return rebuild, (_Part(tensor), *arguments)
-        # Pickling a parameter lets go of the GIL, before its elements have been copied.
         if type(value) is Parameter and not (self._is_recorded or vars(value)) and _is_compact(value):
             return self._reduce_to_part(value)
         if type(value) is Borrowed:

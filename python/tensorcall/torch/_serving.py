@@ -16,7 +16,7 @@ from .._frames import code_to_watch, watch
 from .._native import Answer
 from .._serving import fail
 from ._contexts import Context, this_thread
-from ._packing import Packet, pack, unpack
+from ._packing import Packet, pack_result, unpack
 from ._worker import ASYNC_MARK, Deferred, Worker
 
 Box = tuple[Any]
@@ -26,10 +26,10 @@ Wrap = Callable[[Box, Context | None], object]
 
 def serve_calls(worker: Worker) -> None:
     def rpc(*request: Any) -> object:
-        return _serve(worker, request, None, pack)
+        return _serve(worker, request, None, pack_result)
 
     def rpc_on(subject: Box, *request: Any) -> object:
-        return _serve(worker, request, subject, pack)
+        return _serve(worker, request, subject, pack_result)
 
     def remote(*request: Any) -> object:
         return _serve(worker, request, None, _keep)
@@ -64,14 +64,14 @@ def _serve(worker: Worker, request: Packet, subject: Box | None, wrap: Wrap) -> 
         if code := code_to_watch(function):
             watch(code)
         try:
-            result = function(*args, **kwargs) if kwargs else function(*args)
+            box = (function(*args, **kwargs) if kwargs else function(*args),)
         except TypeError as error:
             if not _is_operator(function):
                 raise
             return Deferred(partial(_refuse, str(error)))
         if not hasattr(function, ASYNC_MARK):
-            return wrap((result,), context)
-        if not isinstance(result, torch._C.Future):
+            return wrap(box, context)
+        if not isinstance(result := box[0], torch._C.Future):
             raise UsageError(
                 f"an async_execution function must return a torch Future, and not {type(result)}"
             )
