@@ -1,5 +1,5 @@
-"""A parameter server that is trained and read at once. Every reply is one version of its weights, with no lock
-and no `clone`: a serial function has its turn until its result is written, and `fetch` waits for that turn.
+"""A parameter server that is trained and read at once. Every reply is one version of its weights, with no
+lock or `clone`: a serial function has its turn until its result is written, and `fetch` waits for that turn.
 
 Run it with: tensorcall run -n 4 python examples/train_and_serve.py
 """
@@ -72,7 +72,7 @@ def read(weights: tc.Reference) -> None:
         replies += 1
         with torch.no_grad():
             losses[int(model.version)] = model.loss().item()
-    for version in sorted(losses)[:: max(1, len(losses) // 5)] + [last]:
+    for version in *sorted(losses)[:: max(1, len(losses) // 5)], last:
         print(f"version {version}: loss {losses[version]:.3f}")
     print(
         f"{replies} replies of {len(losses)} versions in {time.monotonic() - start:.1f} s, each of them whole"

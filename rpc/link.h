@@ -312,6 +312,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   std::uint64_t last_id_ = 0;
   std::deque<detail::Ref<Call>> backlog_;
   std::uint64_t backlog_bytes_ = 0;
+  // If so, the connection is unlikely to take the next one at once.
+  bool was_last_call_held_ = false;
   // Needs no lock.
   std::atomic<std::int64_t> retained_bytes_{0};
   // Becomes ready when the backlog shrinks.

@@ -84,6 +84,9 @@ void Link::call_async(Call& call) noexcept {
   locked([&] {
     count_call(call);
     if (has_room_for(call)) {
+      // The connection would copy it to the heap, which may keep a whole burst for ever.
+      if (was_last_call_held_ && std::exchange(call.may_change, false))
+        engine_->capturer().capture_for(send_allocator_, call.frame, {});
       submit(call, may_put_off());
       return capture_unsent(call);
     }
@@ -325,6 +328,7 @@ void Link::dispatch(Call& call, Duration remaining, bool more) {
   const std::size_t buffers = call.frame.buffer_count();
   const bool is_written = transmit(call.preamble, call.frame, more);
   call.timing.account->made.add_sent(call.preamble, buffers);
+  was_last_call_held_ = !is_written;
   if (is_written) on_request_written(call);
 }
 

@@ -459,12 +459,12 @@ stash = []
 def fresh_in_a_block(x):
     with torch.no_grad():
         y = x + 1
-        return y
+        return y  # noqa: RET504 - a variable holds it
 
 
 async def fresh_later(x):
     y = x + 1
-    return y
+    return y  # noqa: RET504 - a variable holds it
 
 
 @pytest.mark.parametrize(

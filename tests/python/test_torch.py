@@ -185,14 +185,14 @@ def test_a_received_leaf_takes_gradients(echo):
     assert back.grad.tolist() == [3, 3]
 
 
-def test_a_waiting_call_keeps_memory_that_its_tensor_has_let_go_of_and_then_frees_it():
+def test_a_waiting_call_keeps_borrowed_memory_that_its_tensor_has_let_go_of_and_then_frees_it():
     with group(credit_bytes=1) as (caller, callee):
         gate = threading.Event()
         callee.serve(gate.wait)
         blocker = caller.call_async(1, "wait", PATIENCE)
         tensor = torch.ones(1 << 22)
         storage = weakref.ref(tensor.untyped_storage())
-        waiting = caller.call_async(1, "echo", tensor)
+        waiting = caller.call_async(1, "echo", tc.borrow(tensor))
         tensor.data = torch.zeros(1)
         gc.collect()
         assert storage() is not None

@@ -94,6 +94,12 @@ class Python : public testing::Test {
     }
   }
 
+  void save_archive(const Frame& received) const {
+    Frame whole{.head = encoded({}).head};
+    for (const Buffer& piece : whole_archive(received)) whole.parts.push_back({piece, !whole.parts.empty()});
+    save(whole);
+  }
+
   Buffer load(const std::string& name) const {
     const int file = open((folder_ / name).c_str(), O_RDONLY | O_CLOEXEC);
     Buffer contents = mapped(fs::file_size(folder_ / name), file);
@@ -145,7 +151,7 @@ TEST_F(Python, WritesObjectsAndCyclesThatWeRefuse) {
 }
 
 TEST_F(Python, ReadsOurZip) {
-  save(encoded({state_dict()}, {.checksums = true}));
+  save_archive(delivered(encoded({state_dict()}, {.checksums = true})));
   run("check_zipped_state_dict");
 }
 
@@ -180,10 +186,7 @@ class PythonAbove4GiB : public Python {
 TEST_F(PythonAbove4GiB, ReadsOurZip) {
   const Frame sent = encoded({huge_then_small()});
   expect_huge_then_small(decoded(as_received(sent)).at(0));
-  Frame whole{.head = sent.head};
-  for (const Buffer& piece : whole_archive(as_received(sent)))
-    whole.parts.push_back({piece, !whole.parts.empty()});
-  save(whole);
+  save_archive(as_received(sent));
   run("check_huge_zip");
   expect_huge_then_small(load_zip(false));
 }

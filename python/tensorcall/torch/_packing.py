@@ -50,7 +50,7 @@ def unpack(packet: Packet) -> Sequence[Any]:
 
 
 def _are_plain(values: tuple[object, ...]) -> bool:
-    for value in values:
+    for value in values:  # noqa: SIM110 - a generator is slower
         if not (_is_compact(value) if type(value) is Tensor else type(value) in _PLAIN):
             return False
     return True
