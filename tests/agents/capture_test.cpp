@@ -102,7 +102,7 @@ TEST_P(Capture, CopiesAreBoundedByTheBacklogAndGoWithTheirCall) {
 // The reader is frozen, so the reply is still under way when the weights change.
 TEST_P(Capture, AResultThatOthersCanReachIsCopiedAsItsHandlerReturns) {
   Job job(2, GetParam());
-  const Tensor weights = pattern(kLarge, 1);
+  Tensor weights = pattern(kLarge, 1);
   job.agent.serve("weights", [&] {
     job.process(1).stop();
     return weights;

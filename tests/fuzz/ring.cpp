@@ -222,7 +222,7 @@ std::vector<std::string> seeds() {
           kib(Step::send, 20) + kib(Step::send, 20) + kib(Step::send, 200),
   };
   const std::array<transport::Location, 1> in_first_slab = {std::uint64_t{1} << 32 | 1};
-  for (const Note::Type type : {Note::Type::copy_slab, Note::Type::gift_slab, Note::Type::shared_slab}) {
+  for (const Note::Type type : {Note::Type::arena, Note::Type::gift_slab, Note::Type::shared_slab}) {
     inputs.push_back(packed(Step::note, Note{type, 1}, File::slab) +
                      writing(streamed(frame_of_kib(20), in_first_slab)) + packed(Step::poll, Step::echo) +
                      packed(Step::note, Note{Note::Type::forget, 1}, File::none));

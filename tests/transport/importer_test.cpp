@@ -23,7 +23,7 @@ using conformance::kMiB;
 using testing::HasSubstr;
 using testing::ThrowsMessage;
 
-constexpr std::size_t kTensor = 100 * kKiB;
+constexpr std::size_t kPassed = 100 * kKiB;
 
 // An importer whose peer is the test.
 class Imports : public testing::Test {
@@ -87,14 +87,14 @@ TEST_F(Imports, RefusesAFileWhoseTrailerCannotBeWritten) {
 // The second file has only the seal that the receiver asks for, so its owner may still set others.
 TEST_F(Imports, APeerCannotTakeAwayThePagesOfAnArenaThatIsMapped) {
   for (const core::Descriptor& file : {create_shared_file("slab", kMiB), memory_file(F_SEAL_SHRINK)}) {
-    const Buffer buffer = take(offer(file), kTensor);
-    std::memset(buffer.data(), 1, kTensor);
+    const Buffer buffer = take(offer(file), kPassed);
+    std::memset(buffer.data(), 1, kPassed);
     ::fcntl(file.get(), F_ADD_SEALS, 0);
     EXPECT_NE(::ftruncate(file.get(), 0), 0);
     EXPECT_LT(::open(("/proc/self/fd/" + std::to_string(file.get())).c_str(), O_RDWR | O_TRUNC), 0);
     // No seal that leaves a file writable forbids this, and the holes read as zeros.
     EXPECT_EQ(::fallocate(file.get(), FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, 0, kMiB), 0);
-    EXPECT_EQ(std::count(buffer.data(), buffer.data() + kTensor, std::byte{0}), kTensor);
+    EXPECT_EQ(std::count(buffer.data(), buffer.data() + kPassed, std::byte{0}), kPassed);
   }
 }
 
@@ -127,7 +127,7 @@ TEST_F(Imports, RefusesLocationsOutsideItsArenas) {
 }
 
 TEST_F(Imports, RefusesLocationsOutsideItsSlabs) {
-  const Slab slab(kTensor, nullptr);
+  const Slab slab(kPassed, nullptr);
   const Location start = offer(slab.file(), Note::Type::gift_slab);
   EXPECT_EQ(take(start, slab.capacity()).size(), slab.capacity());
   EXPECT_THROW(take(start, slab.capacity() + 1), SerializationError);

@@ -155,6 +155,7 @@ TEST_F(Arenas, OnceTheSenderIsGoneOnlyKeptTensorsHavePages) {
 TEST_F(Arenas, SendersThatHaveLeftLeaveFewMappingsBehind) {
   std::vector<Frame> sent(3 * std::size_t{Retention::kMostLeftovers});
   std::vector<Frame> kept;
+  kept.reserve(sent.size());
   for (Frame& frame : sent) kept.push_back(pass(Pair(first, second), frame = frame_of(8, {kTensor})));
   EXPECT_TRUE(arrived(sent, kept));
   EXPECT_EQ(arena_mappings(), 2 * Retention::kMostLeftovers);

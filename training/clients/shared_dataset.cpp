@@ -69,7 +69,7 @@ TensorDict share_dataset(ProcessGroupAgent& agent, const std::function<TensorDic
   }
   const int loader = neighbours.front();
 
-  Offer own;
+  Offer own(Tensor(), {}, Value(), std::nullopt);
   std::exception_ptr failure;
   try {
     if (agent.rank() == loader) own = offer_of(agent, load());
