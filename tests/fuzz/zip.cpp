@@ -86,9 +86,9 @@ void read_file(const Buffer& archive, bool map) {
   require_sound(loaded.attributes);
 }
 
-std::string records_of_archive(const Buffer& archive) {
+std::string records_of_archive(const Frame::Parts& parts) {
   std::string records;
-  const serde::ZipReader zip(archive.bytes(), {}, 0);
+  const serde::ZipReader zip(parts[0].buffer.bytes(), {}, 0, std::span(parts).subspan(1));
   for (const auto& each : zip.records()) records += record(each.name, each.data);
   return records;
 }
@@ -191,7 +191,7 @@ std::vector<std::string> seeds() {
       const Buffer& archive = frame.parts[0].buffer;
       for (const int options : {0, +kOtherWay, +kAsFile, kAsFile | kOtherWay})
         add(options, chars_of(archive.bytes()));
-      add(kAsRecords, records_of_archive(archive));
+      add(kAsRecords, records_of_archive(frame.parts));
     }
     if (frame.size() < 4096) add(kAsFile | kAsRecords, records_of_file(Value::list(values)));
   }

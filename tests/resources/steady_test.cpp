@@ -123,12 +123,14 @@ TEST_P(Steady, MillionsOfCallsLeaveNothingBehind) {
   EXPECT_TRUE(is_within(slack, target, pair.usage(kTarget)));
 }
 
-// Runs `cycle` a few times and then many, after which the rank must be about as it was. Closed connections
-// are swept once a second, so it is the heap in use that tells a leak, and not the pages that it has touched.
+// Runs `cycle` to warm up and then many more times, after which the rank must be about as it was. Closed
+// connections are swept once a second, so it is the heap in use that tells a leak, and not the pages that it
+// has touched.
 void expect_level(const Process& process, const Caller& caller, int rank,
                   const std::function<void(int)>& cycle, Int bytes_per_cycle = 0) {
-  constexpr int kWarmUp = 5;
   constexpr int kCycles = kSanitized ? 20 : 200;
+  // Each thread keeps freed blocks, which count as in use, and they take this long to level off.
+  constexpr int kWarmUp = kSanitized ? 5 : 400;
   const auto usage = [&] {
     Usage now = Usage::of(process);
     if (!kSanitized) now.memory = caller.call<Int>(rank, "heap in use");

@@ -49,11 +49,12 @@ TEST_P(TensorTransfer, TakesUpTo64Dimensions) {
 }
 
 TEST_P(TensorTransfer, DensePermutationsKeepTheirStridesWithoutACopy) {
-  const Tensor channels_last(base_.buffer(), DType::float32, {2, 5, 3, 4}, {60, 1, 20, 5});
+  const Tensor large = counting({20, 3, 4, 5});
+  const Tensor channels_last(large.buffer(), DType::float32, {20, 5, 3, 4}, {60, 1, 20, 5});
   EXPECT_EQ(transfer({channels_last})[0].strides(), channels_last.strides());
   const Frame frame = frame_for({channels_last});
   EXPECT_TRUE(std::any_of(frame.parts.begin(), frame.parts.end(),
-                          [&](const Frame::Part& part) { return part.buffer.data() == base_.data(); }));
+                          [&](const Frame::Part& part) { return part.buffer.data() == large.data(); }));
 }
 
 TEST_P(TensorTransfer, OtherViewsArriveCompact) {
