@@ -93,7 +93,7 @@ void time_decode(benchmark::State& state, const std::vector<Value>& sent_values,
     detail::Values values;
     decode(read_preamble(received), received, kLimits, values);
     benchmark::DoNotOptimize(values.data());
-    for (std::size_t i = 0; i != parts.size(); ++i) received.parts[i] = parts[i];
+    received.parts = parts;
   }
 }
 
