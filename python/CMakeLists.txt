@@ -35,5 +35,6 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/training/clients.cpp
   native/training/embedding.cpp
   native/training/federated.cpp
-  native/training/tensors.cpp)
+  native/training/tensors.cpp
+  native/write_watch.cpp)
 target_link_libraries(_native PRIVATE tensorcall_training)

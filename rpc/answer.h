@@ -4,6 +4,7 @@
 
 #include <atomic>
 #include <memory>
+#include <optional>
 
 #include <tensorcall/served_call.h>
 
@@ -51,6 +52,9 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   bool wants_result() const noexcept;
   Encoded encode(const Value& result, detail::Guard guard) const;
   void reply(Encoded& result) noexcept;
+  // Between the two, if the second does not follow at once. Returns what to refuse the call with if the link
+  // has no room for the result. Takes no lock.
+  std::optional<Failure> park(const Encoded& result);
 
   void fail(const std::exception_ptr& error) noexcept override { refuse(Failure::from(error)); }
   void refuse(const Failure& failure) noexcept;
@@ -94,6 +98,7 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   std::atomic<bool> answered_{false};
   std::atomic<bool> cancelled_{false};
   std::shared_ptr<ValueLock> value_lock_;
+  std::atomic<std::int64_t> parked_bytes_{0};
   bool has_waited_with_value_ = false;
 };
 

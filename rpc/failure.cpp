@@ -88,7 +88,8 @@ void Failure::raise(const std::string& call) const {
     case Kind::device:
       throw DeviceError(fmt::format("{} failed: {}", what, text), ran);
     case Kind::overloaded:
-      throw OverloadedError(fmt::format("{} did not run: {}", what, text));
+      throw OverloadedError(
+          fmt::format("{} {}: {}", what, ran ? "ran, but its result was dropped" : "did not run", text), ran);
     case Kind::lost:
       throw PeerLostError(fmt::format("{} failed: {}", what, text));
     case Kind::timed_out:

@@ -120,7 +120,8 @@ Link::Activity Link::move_frames() {
 void Link::retire_written() {
   for (Frame& frame : written_) {
     if (const auto answer = answers_held_.extract(frame.ticket)) {
-      answer.mapped()->finish();
+      count_parked(-answer.mapped().parked_bytes);
+      answer.mapped().written->finish();
     } else if (Call* call = calls_.find(frame.ticket)) {
       on_request_written(*call);
     }
@@ -224,7 +225,10 @@ void Link::shut(const std::string& reason) noexcept {
   }
   hand_over_unacknowledged();
   fail_all(reason);
-  for (const auto& [ticket, written] : std::exchange(answers_held_, {})) written->finish();
+  for (const auto& [ticket, answer] : std::exchange(answers_held_, {})) {
+    count_parked(-answer.parked_bytes);
+    answer.written->finish();
+  }
   aftermath().requests = std::exchange(parked_, {});
   resume_paused();
   if (control_.on_close) control_.on_close(*this, reason);

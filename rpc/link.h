@@ -123,6 +123,13 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Sends a reply or a failure, and returns when its memory may change. The cargo may be null.
   void answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
               const Cargo* cargo) noexcept;
+  // A reply is parked if no thread waits for it to be written: it was made ahead of its turn, or the peer has
+  // stopped reading. Parked replies may have as much as the credit and the backlog hold together. No lock.
+  std::optional<Failure> refusal_to_park(std::uint64_t bytes) const;
+  void count_parked(std::int64_t bytes) noexcept {
+    parked_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+  }
+  bool has_parked() const noexcept { return parked_bytes_.load(std::memory_order_relaxed) != 0; }
   void free_credit(std::uint64_t credit, const Answer* finished_one_way) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
   // Moves from the request and returns true if it must wait until the peer has read earlier replies.
@@ -197,6 +204,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void notify(serde::Kind kind, std::uint64_t id, std::uint64_t function = 0);
   void shut(const std::string& reason) noexcept;
 
+  bool fits_credit_and_backlog(std::int64_t held, std::uint64_t more) const noexcept;
   bool has_room_for(const Call& call) const noexcept;
   bool leaves_backlog(Call& call, core::Time deadline) noexcept;
   detail::Ref<detail::Pending> on_backlog_change();
@@ -331,7 +339,12 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Calls of serial functions that overtook an earlier request.
   std::map<std::uint64_t, std::unique_ptr<Request>> parked_;
   // Answers that the connection holds, by ticket. A request's ticket is its id; these have the top bit set.
-  std::unordered_map<std::uint64_t, detail::Ref<detail::Pending>> answers_held_;
+  struct HeldAnswer {
+    detail::Ref<detail::Pending> written;
+    std::int64_t parked_bytes = 0;
+  };
+  std::unordered_map<std::uint64_t, HeldAnswer> answers_held_;
+  std::atomic<std::int64_t> parked_bytes_{0};
   std::uint64_t last_answer_ticket_ = std::uint64_t{1} << 63;
   std::uint64_t one_ways_finished_ = 0;
   std::uint64_t one_ways_reported_ = 0;

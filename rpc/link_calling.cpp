@@ -105,9 +105,13 @@ bool Link::would_accept(const Call& call) noexcept {
 }
 
 bool Link::has_room_to_retain(const Call& call) const noexcept {
-  const auto retained = static_cast<std::uint64_t>(retained_bytes_.load(std::memory_order_relaxed));
-  const std::uint64_t wanted = retained + call.frame.size();
-  return retained == 0 || wanted <= engine_->credit_bytes() ||
+  return fits_credit_and_backlog(retained_bytes_.load(std::memory_order_relaxed), call.frame.size());
+}
+
+// One message alone always fits.
+bool Link::fits_credit_and_backlog(std::int64_t held, std::uint64_t more) const noexcept {
+  const std::uint64_t wanted = static_cast<std::uint64_t>(held) + more;
+  return held == 0 || wanted <= engine_->credit_bytes() ||
          wanted - engine_->credit_bytes() <= engine_->backlog_bytes();
 }
 

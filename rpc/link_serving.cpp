@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <fmt/core.h>
+
 #include "rpc/engine.h"
 #include "rpc/link.h"
 
@@ -29,7 +31,7 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
     const bool is_written = transmit(preamble, frame, more);
     count_answer(call, preamble, buffers);
     if (is_written) return;
-    written = answers_held_[ticket] = detail::make_ref<detail::Pending>();
+    written = answers_held_[ticket].written = detail::make_ref<detail::Pending>();
     if (credit_.is_due()) return_credit();
   });
   if (!written) return;
@@ -37,10 +39,24 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
   // Writing needs no other handler, so holding the place cannot deadlock.
   const Scheduler::StillRunning running;
   wait_while_writing(*written);
-  if (written->ready() || !borrows) return;
+  if (written->ready()) return;
   locked([&] {
-    if (channel_) (*channel_)->detach(ticket);
+    const auto held = answers_held_.find(ticket);
+    if (held == answers_held_.end()) return;
+    count_parked(held->second.parked_bytes = static_cast<std::int64_t>(preamble.body_bytes));
+    if (borrows) (*channel_)->detach(ticket);
   });
+}
+
+std::optional<Failure> Link::refusal_to_park(std::uint64_t bytes) const {
+  const std::int64_t parked = parked_bytes_.load(std::memory_order_relaxed);
+  if (bytes <= ReplyWindow::kCoveredByCredit || fits_credit_and_backlog(parked, bytes)) return std::nullopt;
+  return Failure{
+      .kind = Failure::Kind::overloaded,
+      .text = fmt::format("{} bytes of replies already wait for this caller. Make fewer such calls at "
+                          "once, or raise the peer's backlog_bytes",
+                          parked),
+      .ran = true};
 }
 
 void Link::free_credit(std::uint64_t credit, const Answer* finished_one_way) noexcept {

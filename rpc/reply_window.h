@@ -1,5 +1,5 @@
-// Bounds the replies that wait for a caller which reads slowly, or not at all. A reply that exists is always
-// sent, so what waits is the next handler. Both ends keep running totals, as for credit. Not thread-safe.
+// Back-pressure for replies: while a caller has too many of them unread, the callee starts no more of its
+// requests. Both ends keep running totals, as for credit. Not thread-safe.
 #pragma once
 
 #include <algorithm>
@@ -14,6 +14,9 @@ namespace tensorcall::rpc {
 // The callee's end.
 class ReplyWindow {
  public:
+  // A caller that does not read gets no credit back, and each of its requests was charged this much.
+  static constexpr std::uint64_t kCoveredByCredit = 1024;
+
   explicit ReplyWindow(std::uint64_t window) : window_(window) {}
 
   // Only functions that add much to a full window are paused, so that small calls go on beside large replies.
@@ -37,9 +40,6 @@ class ReplyWindow {
   }
 
  private:
-  // A caller that does not read gets no credit back, and each of its requests was charged this much.
-  static constexpr std::uint64_t kCoveredByCredit = 1024;
-
   std::uint64_t window_;
   std::uint64_t sent_ = 0;
   std::uint64_t read_ = 0;

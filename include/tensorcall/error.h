@@ -75,8 +75,8 @@ class TENSORCALL_API RemoteError : public Error {
   std::string traceback_;
 };
 
-// Too much is already waiting to go to that peer, or it has no thread for the call. The handler did not run:
-// wait for earlier calls, then retry.
+// Too much is already waiting to go to that peer or to come from it, or it has no thread for the call. Wait
+// for earlier calls, then retry.
 class TENSORCALL_API OverloadedError : public Error {
  public:
   using Error::Error;

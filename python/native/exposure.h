@@ -3,11 +3,12 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <vector>
 
 #include <tensorcall/value.h>
 
 #include "python/native/gil.h"
+#include "python/native/write_watch.h"
 
 namespace tensorcall::python {
 
@@ -29,7 +30,7 @@ class Exposure {
   void add_other() noexcept { is_empty_ = false; }
 
   bool is_empty() const noexcept { return is_empty_; }
-  // Throws SerializationError if PyTorch has counted a write to one since it was added.
+  // Throws SerializationError if a large one has been written to since it was added.
   void require_unwritten() const;
   // Whether a tensor is a conjugate or negative view. PyTorch lets go of the GIL to tell, so tensors are read
   // as if none was, and read again in the rare case that one is.
@@ -39,10 +40,12 @@ class Exposure {
   struct Tensor {
     nb::object object;
     DType dtype;
-    std::optional<std::int64_t> version;
   };
 
+  void expose(nb::handle object, const detail::TensorBody& body);
+
   detail::SmallVector<Tensor, 2> tensors_;
+  std::vector<WriteWatch> watches_;
   bool is_empty_ = true;
 };
 

@@ -77,7 +77,7 @@ Value shared(Value tensor) {
 class Reader {
  public:
   // Both may be null. With an exposure and no snapshot, all that takes Python code to read is foreign.
-  Reader(Use use, Exposure* exposure, const Snapshot* snapshot = nullptr) noexcept
+  Reader(Use use, Exposure* exposure, Snapshot* snapshot = nullptr) noexcept
       : use_(use), exposure_(exposure), snapshot_(snapshot), copies_{.to_host = use == Use::save} {}
 
   // The first object that only a pickle can hold. What was read is of no use once there is one.
@@ -147,6 +147,7 @@ class Reader {
   Value noted(nb::handle object, Value tensor, void (Exposure::*add)(nb::handle, const Value&, Handle)) {
     const bool is_shared = is_in_share_ && on_own_memory(tensor);
     if (exposure_ != nullptr) {
+      note_sent(ValueAccess::tensor(tensor).data);
       std::optional<Value> copy =
           snapshot_ != nullptr && !is_in_share_ ? snapshot_->of(tensor) : std::nullopt;
       if (copy) tensor = std::move(*copy);
@@ -155,6 +156,10 @@ class Reader {
       ValueAccess::tensor(tensor).buffer.storage()->mark_stable();
     }
     return tensor;
+  }
+
+  void note_sent(const void* address) {
+    if (snapshot_ != nullptr && handle_ != Handle::borrowed && !is_in_share_) snapshot_->note_sent(address);
   }
 
   // For memory about which nothing more can be found out.
@@ -227,6 +232,7 @@ class Reader {
   }
 
   Value read_rare(nb::handle object, std::uint32_t depth) {
+    note_sent(object.ptr());
     const bool may_run_python = exposure_ == nullptr || snapshot_ != nullptr;
     const nb::object parts =
         may_run_python ? nb::module_::import_("tensorcall._values").attr("take_apart")(object) : nb::none();
@@ -257,7 +263,7 @@ class Reader {
 
   const Use use_;
   Exposure* const exposure_;
-  const Snapshot* const snapshot_;
+  Snapshot* const snapshot_;
   Handle handle_ = Handle::only;
   bool is_in_share_ = false;
   Torch::Copies copies_;
@@ -267,7 +273,7 @@ class Reader {
 };
 
 Value pickled(Tag tag, nb::handle whole, nb::handle foreign, Use use, Exposure* exposure,
-              const Snapshot* snapshot) {
+              Snapshot* snapshot) {
   std::vector<Value> items;
   Reader reader(use, exposure, snapshot);
   for (const nb::handle part : nb::module_::import_("tensorcall._classes").attr("dump")(whole, foreign))
@@ -276,7 +282,7 @@ Value pickled(Tag tag, nb::handle whole, nb::handle foreign, Use use, Exposure* 
   return ValueAccess::tagged(tag, std::move(items));
 }
 
-Value read_one(nb::handle object, Use use, Exposure* exposure, const Snapshot* snapshot) {
+Value read_one(nb::handle object, Use use, Exposure* exposure, Snapshot* snapshot) {
   Reader reader(use, exposure, snapshot);
   Value value = reader.read(object);
   if (reader.foreign()) return pickled(Tag::pickled, object, reader.foreign(), use, exposure, snapshot);
@@ -301,7 +307,7 @@ std::optional<Value> to_value_if_common(nb::handle object, Exposure& exposure) {
   return reader.foreign() ? std::nullopt : std::optional(std::move(value));
 }
 
-Value to_value(nb::handle object, Exposure& exposure, const Snapshot& snapshot) {
+Value to_value(nb::handle object, Exposure& exposure, Snapshot& snapshot) {
   return read_one(object, Use::send, &exposure, &snapshot);
 }
 

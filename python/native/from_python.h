@@ -27,7 +27,7 @@ Value to_value(nb::handle object, Use use);
 // `has_lazy_bits`: read the object again, as above. The first keeps the GIL, and returns nothing if that
 // takes more than the common types.
 std::optional<Value> to_value_if_common(nb::handle object, Exposure& exposure);
-Value to_value(nb::handle object, Exposure& exposure, const Snapshot& snapshot);
+Value to_value(nb::handle object, Exposure& exposure, Snapshot& snapshot);
 // The values of a call.
 void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values);
 

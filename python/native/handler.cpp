@@ -62,14 +62,13 @@ class Answer {
 
   // Takes what the result holds now. A later `reply` sends that, whatever it is given.
   void capture(nb::handle result) {
-    if (is_open() && !captured_)
-      captured_ = std::make_unique<Reply>(static_cast<rpc::Answer&>(*invocation_), result, has_turn_);
+    if (take(result)) captured_->park();
   }
 
   // `variables` is a tuple of those that the handler had at its end.
   void reply(nb::handle result, nb::handle variables) {
     drop_surviving(variables);
-    capture(result);
+    take(result);
     drop(variables, [](PyObject*) { return true; });
     if (const auto reply = std::move(captured_); reply && is_open()) reply->send();
     end();
@@ -95,6 +94,12 @@ class Answer {
 
  private:
   bool is_open() const noexcept { return invocation_ && !invocation_->lineage().forked(); }
+
+  bool take(nb::handle result) {
+    if (!is_open() || captured_) return false;
+    captured_ = std::make_unique<Reply>(static_cast<rpc::Answer&>(*invocation_), result, has_turn_);
+    return true;
+  }
 
   void send(Failure failure) {
     if (is_open()) python::fail(*invocation_, std::move(failure));

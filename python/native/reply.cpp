@@ -28,7 +28,7 @@ Reply::Reply(rpc::Answer& answer, nb::handle result, bool has_turn) : answer_(an
     }
     Value value = read(result);
     take(std::move(value), !exposure_.is_empty());
-    if (captured_) exposure_.require_unwritten();
+    require_unwritten();
   });
 }
 
@@ -36,20 +36,38 @@ Value Reply::read(nb::handle result) {
   std::optional<Value> value;
   if (Converted* converted = Converted::in(result)) {
     result = converted->result;
-    value = to_value(result, exposure_, std::exchange(converted->snapshot, {}));
+    value = to_value(result, exposure_, snapshot_.emplace(std::move(converted->snapshot)));
   } else if (value = to_value_if_common(result, exposure_); !value) {
     exposure_ = {};
     const bool is_shared = Py_REFCNT(result.ptr()) != 1;
-    const Snapshot snapshot = must_copy() ? Snapshot(answer_.link(), result, is_shared) : Snapshot();
-    value = to_value(result, exposure_, snapshot);
+    snapshot_ = must_copy() ? Snapshot(answer_.link(), result, is_shared) : Snapshot();
+    value = to_value(result, exposure_, *snapshot_);
   }
   result_ = nb::borrow(result);
   return std::move(*value);
 }
 
+void Reply::require_unwritten() const {
+  if (!must_copy()) return;
+  exposure_.require_unwritten();
+  if (snapshot_) snapshot_->require_unwritten();
+}
+
+void Reply::park() {
+  if (failure_ || !captured_) return;
+  failure_ = answer_.park(*captured_);
+  if (failure_) captured_.reset();
+}
+
 void Reply::send() {
-  if (!failure_ && result_ && exposure_.has_lazy_bits())
-    unless_it_fails([&] { take(to_value(result_, Use::send), true); });
+  if (!failure_ && result_ && exposure_.has_lazy_bits()) {
+    unless_it_fails([&] {
+      take(to_value(result_, Use::send), true);
+      require_unwritten();
+    });
+  }
+  // Its copies can be handed over only if the message alone has them.
+  snapshot_.reset();
   const Unlocked unlocked;
   if (failure_) return answer_.refuse(*failure_);
   captured_ ? answer_.reply(*captured_) : answer_.reply(value_, detail::Guard::sender);

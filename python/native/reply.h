@@ -15,6 +15,8 @@ class Reply {
   // serial function's turn lasts until it is written, so that nothing is copied.
   Reply(rpc::Answer& answer, nb::handle result, bool has_turn);
 
+  // For one that is sent later: counts its copy against the bound on replies.
+  void park();
   // Once. It answers with a failure if the result cannot be sent.
   void send();
 
@@ -23,12 +25,14 @@ class Reply {
   void unless_it_fails(Work work);
   bool must_copy() const noexcept { return !has_turn_ && answer_.wants_result(); }
   Value read(nb::handle result);
+  void require_unwritten() const;
   void take(Value value, bool is_exposed);
   void take(const rpc::Encoded& encoded);
 
   rpc::Answer& answer_;
   const bool has_turn_;
   Exposure exposure_;
+  std::optional<Snapshot> snapshot_;
   // Null unless it may have to be read again.
   nb::object result_;
   Value value_;

@@ -30,36 +30,43 @@ bool may_leave_out(nb::handle type, const char* method) {
   return module != "dataclasses" && module != "torch.nn.modules.module" && module != "torch.optim.optimizer";
 }
 
-// Whether a message with an instance has all that the instance refers to, and copies it.
-bool sends_contents(PyTypeObject* type) {
-  if (!PyType_IS_GC(type)) return false;
+// How much of what an instance refers to a message holds, and copies.
+enum class Contents : std::uint8_t { none, some, all };
+
+Contents contents_sent(PyTypeObject* type) {
+  if (!PyType_IS_GC(type)) return Contents::none;
   if (PyType_FastSubclass(type,
                           Py_TPFLAGS_LIST_SUBCLASS | Py_TPFLAGS_TUPLE_SUBCLASS | Py_TPFLAGS_DICT_SUBCLASS))
-    return true;
+    return Contents::all;
   const nb::module_ values = nb::module_::import_("tensorcall._values");
-  if (values.attr("Borrowed").is(type) || values.attr("Shared").is(type)) return false;
+  if (values.attr("Borrowed").is(type) || values.attr("Shared").is(type) ||
+      PyType_IsSubtype(type, &PyType_Type))
+    return Contents::none;
   if (may_leave_out(type, "__reduce_ex__") || may_leave_out(type, "__reduce__") ||
       may_leave_out(type, "__getstate__"))
-    return false;
+    return Contents::some;
   PyTypeObject* base = type;
   while ((base->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0) base = base->tp_base;
-  // Functions, classes and modules travel by name, and have no such method of their own.
-  return base == &PyBaseObject_Type ||
-         !nb::getattr(base, "__reduce__").is(nb::getattr(&PyBaseObject_Type, "__reduce__"));
+  // Functions and modules travel by name, and have no such method of their own.
+  const bool is_pickled = base == &PyBaseObject_Type ||
+                          !nb::getattr(base, "__reduce__").is(nb::getattr(&PyBaseObject_Type, "__reduce__"));
+  return is_pickled ? Contents::all : Contents::none;
 }
 
-// Finds the memory that a message will have, and that other threads can reach.
-class Search {
- public:
-  Search(nb::handle root, bool is_shared) : unvisited_{{nb::borrow(root), is_shared}} {
-    while (!unvisited_.empty()) {
-      const Found next = std::move(unvisited_.back());
-      unvisited_.pop_back();
-      visit(next);
-    }
-  }
+}  // namespace
 
-  std::vector<Buffer> memory;
+// Finds the tensors that a message may hold, and that other threads can reach.
+class Snapshot::Search {
+ public:
+  explicit Search(Snapshot& snapshot) noexcept : snapshot_(snapshot) {}
+
+  // The doubtful come last, so that an object which is reached in both ways counts as certain.
+  void run(nb::handle root, bool is_shared) {
+    certain_.push_back({nb::borrow(root), is_shared});
+    visit_all(certain_);
+    is_in_doubt_ = true;
+    visit_all(doubtful_);
+  }
 
  private:
   struct Found {
@@ -67,63 +74,83 @@ class Search {
     bool is_shared;
   };
 
-  void visit(const Found& found) {
-    const auto& [object, is_shared] = found;
-    if (const std::optional<Value> array = read_array(object))
-      return add(*array, [&] { return !found.is_shared && has_memory_to_itself(found.object); });
-    if (const std::optional<Value> tensor = read_host_tensor(object)) {
-      return add(*tensor, [&] {
-        return !found.is_shared &&
-               Torch::if_imported()->has_memory_to_itself(found.object, ValueAccess::tensor(*tensor));
-      });
+  void visit_all(std::vector<Found>& unvisited) {
+    while (!unvisited.empty()) {
+      const Found next = std::move(unvisited.back());
+      unvisited.pop_back();
+      if (next.is_shared && !seen_.try_emplace(next.object.ptr(), next.object).second) continue;
+      visit_memory(next);
+      visit_contents(next);
     }
-    PyTypeObject* type = Py_TYPE(object.ptr());
-    const auto [known, is_new] = sends_contents_.try_emplace(type);
-    if (is_new) known->second = sends_contents(type);
-    is_in_shared_ = is_shared;
-    if (known->second) type->tp_traverse(object.ptr(), &Search::on_reference, this);
   }
 
-  static int on_reference(PyObject* object, void* search) {
-    auto& self = *static_cast<Search*>(search);
-    if (PyUnicode_CheckExact(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object)) return 0;
-    const bool has_others = Py_REFCNT(object) != 1;
-    if (!has_others || self.seen_.try_emplace(object, nb::borrow(object)).second)
-      self.unvisited_.push_back({nb::borrow(object), has_others || self.is_in_shared_});
-    return 0;
-  }
-
-  static std::optional<Value> read_host_tensor(nb::handle object) {
+  void visit_memory(const Found& found) {
     const Torch* torch = Torch::if_imported();
-    return torch != nullptr ? torch->read_on_host(object) : std::nullopt;
+    const bool is_torch = torch != nullptr && torch->is_tensor(found.object);
+    if (const std::optional<Value> tensor =
+            is_torch ? torch->read_on_host(found.object) : read_array(found.object)) {
+      const detail::TensorBody& body = ValueAccess::tensor(*tensor);
+      if (!found.is_shared && body.nbytes >= kWorthAsking &&
+          (is_torch ? torch->has_memory_to_itself(found.object, body) : has_memory_to_itself(found.object)))
+        return;
+      // A view with wide gaps would cost many times its elements.
+      const std::pair place(body.buffer.data(), body.buffer.size());
+      if (!is_in_doubt_ && body.buffer.size() <= 2 * body.nbytes) snapshot_.copies_[place] = body.buffer;
+      if (snapshot_.copies_.contains(place)) return;
+    }
+    if (std::optional<WriteWatch> watch = WriteWatch::of(found.object))
+      (is_in_doubt_ ? snapshot_.doubtful_ : snapshot_.certain_).push_back(std::move(*watch));
   }
 
-  // A view with wide gaps would cost many times its elements.
-  template <class IsUnreachable>
-  void add(const Value& tensor, IsUnreachable is_unreachable) {
-    const detail::TensorBody& body = ValueAccess::tensor(tensor);
-    if (body.buffer.size() <= 2 * body.nbytes && !(body.nbytes >= kWorthAsking && is_unreachable()))
-      memory.push_back(body.buffer);
+  void visit_contents(const Found& found) {
+    PyTypeObject* type = Py_TYPE(found.object.ptr());
+    const auto [known, is_new] = contents_.try_emplace(type);
+    if (is_new) known->second = contents_sent(type);
+    if (known->second == Contents::none) return;
+    struct Visit {
+      std::vector<Found>& unvisited;
+      bool is_shared;
+    } visit{is_in_doubt_ || known->second == Contents::some ? doubtful_ : certain_, found.is_shared};
+    const auto on_reference = [](PyObject* object, void* context) {
+      if (PyUnicode_CheckExact(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object)) return 0;
+      const auto& [unvisited, is_in_shared] = *static_cast<Visit*>(context);
+      const bool is_shared = is_in_shared || Py_REFCNT(object) != 1;
+      unvisited.push_back({nb::borrow(object), is_shared});
+      return 0;
+    };
+    type->tp_traverse(found.object.ptr(), on_reference, &visit);
   }
 
-  std::vector<Found> unvisited_;
+  Snapshot& snapshot_;
+  const Torch::Plainly plainly_;
+  std::vector<Found> certain_, doubtful_;
+  bool is_in_doubt_ = false;
   std::unordered_map<PyObject*, nb::object> seen_;
-  std::unordered_map<PyTypeObject*, bool> sends_contents_;
-  bool is_in_shared_ = false;
+  std::unordered_map<PyTypeObject*, Contents> contents_;
 };
 
-}  // namespace
-
 Snapshot::Snapshot(rpc::Link& link, nb::handle root, bool is_shared) {
-  for (Buffer& memory : Search(root, is_shared).memory) {
-    if (memory.size() != 0) copies_.try_emplace({memory.data(), memory.size()}, std::move(memory));
-  }
+  Search(*this).run(root, is_shared);
+  std::erase_if(copies_, [](const auto& copy) { return copy.second.size() == 0; });
   Frame frame;
   for (const auto& [place, memory] : copies_) frame.parts.push_back({memory});
   link.engine().capturer().capture_for(link.send_allocator(), frame, {});
   // The originals stay, so that no other tensor can take their addresses.
   const Frame::Part* part = frame.parts.begin();
   for (auto& [place, memory] : copies_) originals_.push_back(std::exchange(memory, part++->buffer));
+}
+
+void Snapshot::note_sent(const void* address) {
+  if (!doubtful_.empty()) sent_.insert(address);
+}
+
+void Snapshot::require_unwritten() const {
+  if (certain_.empty() && sent_.empty()) return;
+  const Torch::Plainly plainly;
+  for (const WriteWatch& watch : certain_) watch.require_unwritten();
+  for (const WriteWatch& watch : doubtful_) {
+    if (sent_.contains(watch.object().ptr()) || sent_.contains(watch.address())) watch.require_unwritten();
+  }
 }
 
 std::optional<Value> Snapshot::of(const Value& tensor) const {

@@ -20,13 +20,13 @@ namespace {
 const Torch* instance = nullptr;
 bool is_missing = false;
 
-// An attribute of a received tensor's storage: the address of memory that nothing else refers to.
-constexpr const char* kOwnAddress = "_tensorcall_own_address";
+nb::object get(nb::handle object, nb::handle property) {
+  return checked(Py_TYPE(property.ptr())->tp_descr_get(property.ptr(), object.ptr(), object.type().ptr()));
+}
 
-nb::object interned(const char* name) { return checked(PyUnicode_InternFromString(name)); }
-
-nb::object call_method(nb::handle object, nb::handle name) {
-  return checked(PyObject_CallMethodNoArgs(object.ptr(), name.ptr()));
+nb::object call_method(nb::handle object, nb::handle method) {
+  PyObject* self = object.ptr();
+  return checked(PyObject_Vectorcall(method.ptr(), &self, 1, nullptr));
 }
 
 nb::object cuda_adapter() { return nb::module_::import_("tensorcall._torch_cuda"); }
@@ -38,6 +38,17 @@ bool is_complex(DType dtype) noexcept {
 }
 
 }  // namespace
+
+Torch::Plainly::Plainly() {
+  const Torch* torch = if_imported();
+  if (torch == nullptr) return;
+  guard_ = torch->adapter_.attr("plainly")();
+  guard_.attr("__enter__")();
+}
+
+Torch::Plainly::~Plainly() {
+  if (guard_) Py_XDECREF(PyObject_CallMethod(guard_.ptr(), "__exit__", "sss", nullptr, nullptr, nullptr));
+}
 
 const Torch* Torch::if_imported() {
   if (instance != nullptr) return instance;
@@ -63,34 +74,35 @@ Torch::Torch(nb::handle adapter)
       from_dlpack_(adapter.attr("torch").attr("_C").attr("_from_dlpack")),
       storage_use_count_(adapter.attr("torch").attr("_C").attr("_storage_Use_Count")),
       exchange_(Exchange::of(tensor_)),
-      dtype_(interned("dtype")),
-      layout_(interned("layout")),
-      requires_grad_(interned("requires_grad")),
-      is_conj_(interned("is_conj")),
-      is_neg_(interned("is_neg")),
-      untyped_storage_(interned("untyped_storage")) {
+      dtype_(tensor_.attr("dtype")),
+      layout_(tensor_.attr("layout")),
+      requires_grad_(tensor_.attr("requires_grad")),
+      is_conj_(tensor_.attr("is_conj")),
+      is_neg_(tensor_.attr("is_neg")),
+      untyped_storage_(tensor_.attr("untyped_storage")),
+      use_count_(tensor_.attr("_use_count")),
+      cdata_(adapter.attr("torch").attr("UntypedStorage").attr("_cdata")),
+      data_ptr_(adapter.attr("torch").attr("UntypedStorage").attr("data_ptr")),
+      resizable_(adapter.attr("torch").attr("UntypedStorage").attr("resizable")) {
   for (std::size_t i = 0; i != dtypes_.size(); ++i) {
     dtypes_[i] =
         nb::getattr(adapter.attr("torch"), std::string(to_string(static_cast<DType>(i))).c_str(), nb::none());
   }
   const nb::object probe = adapter.attr("torch").attr("empty")(1, nb::arg("device") = "cpu");
   const nb::object as_if_read = call_method(probe, untyped_storage_);
-  sole_counts_ = counts_of(probe);
+  sole_counts_ = counts_of(probe, call_method(probe, untyped_storage_));
 }
 
 std::optional<Value> Torch::read(nb::handle object, Copies& copies, LazyBits bits) const {
   const bool is_parameter = object.type().is(parameter_);
   if (!is_parameter && !object.type().is(tensor_)) return std::nullopt;
-  const nb::object type = nb::getattr(object, dtype_);
-  const auto* found =
-      std::find_if(dtypes_.begin(), dtypes_.end(), [&](nb::handle each) { return each.is(type); });
-  const auto dtype = static_cast<DType>(found - dtypes_.begin());
-  if (found == dtypes_.end() || serde::is_quantized(dtype) || !nb::getattr(object, layout_).is(strided_))
-    return std::nullopt;
+  const std::optional<DType> known = dtype_unless_quantized(object);
+  if (!known) return std::nullopt;
+  const DType dtype = *known;
 
   std::uint8_t traits = detail::kTorch;
   if (is_parameter) traits |= detail::kParameter;
-  if (is_true(nb::getattr(object, requires_grad_))) traits |= detail::kRequiresGrad;
+  if (is_true(get(object, requires_grad_))) traits |= detail::kRequiresGrad;
   nb::object plain = nb::borrow(object);
   if (bits == LazyBits::resolve) {
     if (is_complex(dtype) && is_true(call_method(object, is_conj_))) traits |= detail::kConjugate;
@@ -100,7 +112,8 @@ std::optional<Value> Torch::read(nb::handle object, Copies& copies, LazyBits bit
   try {
     tensor = borrow(plain, dtype, traits);
   } catch (const nb::python_error&) {
-    if (adapter_.attr("oddity")(object).is_none()) throw;
+    // Asking for the layout first would cost every dense tensor more than this costs the others.
+    if (get(object, layout_).is(strided_) && adapter_.attr("oddity")(object).is_none()) throw;
     return std::nullopt;
   }
   const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
@@ -112,10 +125,23 @@ std::optional<Value> Torch::read(nb::handle object, Copies& copies, LazyBits bit
                 traits & ~detail::kConjugate);
 }
 
-std::optional<Value> Torch::read_on_host(nb::handle object) const {
-  const bool is_tensor = object.type().is(tensor_) || object.type().is(parameter_);
-  Copies none;
-  return is_tensor && is_true(object.attr("is_cpu")) ? read(object, none, LazyBits::ignore) : std::nullopt;
+std::optional<Value> Torch::read_on_host(nb::handle tensor) const {
+  const bool is_wrapper = !tensor.type().attr("__torch_dispatch__").is(tensor_.attr("__torch_dispatch__"));
+  if (is_wrapper || !is_true(tensor.attr("is_cpu")) || is_true(tensor.attr("is_nested")) ||
+      !get(tensor, layout_).is(strided_))
+    return std::nullopt;
+  const std::optional<DType> dtype = dtype_unless_quantized(tensor);
+  // A pickle may leave out a tensor whose storage has been freed.
+  if (!dtype || nb::len(call_method(tensor, untyped_storage_)) == 0) return std::nullopt;
+  return borrow(tensor, *dtype, detail::kTorch);
+}
+
+std::optional<DType> Torch::dtype_unless_quantized(nb::handle tensor) const {
+  const nb::object type = get(tensor, dtype_);
+  const auto* found =
+      std::find_if(dtypes_.begin(), dtypes_.end(), [&](nb::handle each) { return each.is(type); });
+  const auto dtype = static_cast<DType>(found - dtypes_.begin());
+  return found == dtypes_.end() || serde::is_quantized(dtype) ? std::nullopt : std::optional(dtype);
 }
 
 bool Torch::has_lazy_bits(nb::handle tensor, DType dtype) const {
@@ -125,11 +151,11 @@ bool Torch::has_lazy_bits(nb::handle tensor, DType dtype) const {
 
 // Memory that cannot be resized is some other owner's, as that of `from_numpy` is.
 bool Torch::has_memory_to_itself(nb::handle tensor, const detail::TensorBody& body) const {
-  if (counts_of(tensor) != sole_counts_) return false;
   const nb::object storage = call_method(tensor, untyped_storage_);
-  if (is_true(storage.attr("resizable")()))
+  if (counts_of(tensor, storage) != sole_counts_) return false;
+  if (is_true(call_method(storage, resizable_)))
     return !body.buffer.device().is_cpu() || !is_true(storage.attr("is_shared")());
-  return nb::getattr(storage, kOwnAddress, nb::none()).equal(storage.attr("data_ptr")());
+  return nb::getattr(storage, own_address_, nb::none()).equal(call_method(storage, data_ptr_));
 }
 
 std::optional<std::int64_t> Torch::version_of(nb::handle tensor) const {
@@ -137,10 +163,9 @@ std::optional<std::int64_t> Torch::version_of(nb::handle tensor) const {
   return version.is_none() ? std::nullopt : std::optional(nb::cast<std::int64_t>(version));
 }
 
-Torch::Counts Torch::counts_of(nb::handle tensor) const {
-  const nb::object storage = call_method(tensor, untyped_storage_);
-  return {nb::cast<Py_ssize_t>(tensor.attr("_use_count")()), Py_REFCNT(storage.ptr()),
-          nb::cast<Py_ssize_t>(storage_use_count_(storage.attr("_cdata")))};
+Torch::Counts Torch::counts_of(nb::handle tensor, nb::handle storage) const {
+  return {nb::cast<Py_ssize_t>(call_method(tensor, use_count_)), Py_REFCNT(storage.ptr()),
+          nb::cast<Py_ssize_t>(storage_use_count_(get(storage, cdata_)))};
 }
 
 Value Torch::borrow(nb::handle tensor, DType dtype, std::uint8_t traits) const {
@@ -168,7 +193,7 @@ nb::object Torch::make(const Value& tensor) const {
   if ((body.traits & detail::kConjugate) != 0) made = made.attr("conj")();
   const bool requires_grad = (body.traits & detail::kRequiresGrad) != 0;
   if ((body.traits & detail::kParameter) != 0) return parameter_(made, requires_grad);
-  if (requires_grad) nb::setattr(made, requires_grad_, nb::handle(Py_True));
+  if (requires_grad) made.attr("requires_grad") = true;
   return made;
 }
 
@@ -180,7 +205,7 @@ void Torch::mark_storage(nb::handle made, const Value& tensor, bool is_only_hand
   // A handler may well return what it was sent.
   if (body.nbytes < kWorthAsking || ServedCall::on_this_thread() == nullptr) return;
   const nb::object storage = call_method(made, untyped_storage_);
-  nb::setattr(storage, kOwnAddress, storage.attr("data_ptr")());
+  nb::setattr(storage, own_address_, call_method(storage, data_ptr_));
 }
 
 }  // namespace tensorcall::python

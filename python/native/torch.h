@@ -12,6 +12,19 @@ namespace tensorcall::python {
 
 class Torch {
  public:
+  // A scope in which a subclass is read as a plain tensor, with none of its Python code.
+  class Plainly {
+   public:
+    Plainly();
+    Plainly(const Plainly&) = delete;
+    Plainly& operator=(const Plainly&) = delete;
+    ~Plainly();
+
+   private:
+    // Null without PyTorch.
+    nb::object guard_;
+  };
+
   // Null unless the program has imported PyTorch.
   static const Torch* if_imported();
   // Imports it. Null if it is not installed.
@@ -29,8 +42,12 @@ class Torch {
 
   // Nothing unless it is a dense Tensor or Parameter.
   std::optional<Value> read(nb::handle object, Copies& copies, LazyBits bits) const;
-  // Likewise, for one in host memory, and it keeps the GIL.
-  std::optional<Value> read_on_host(nb::handle object) const;
+  // Subclasses count.
+  bool is_tensor(nb::handle object) const noexcept {
+    return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_.ptr())) != 0;
+  }
+  // Nothing unless that tensor is dense, and in host memory of its own. It keeps the GIL.
+  std::optional<Value> read_on_host(nb::handle tensor) const;
   bool has_lazy_bits(nb::handle tensor, DType dtype) const;
   // For a tensor that nothing else in Python refers to, and that was read as `body`: whether nothing else can
   // reach its memory.
@@ -46,7 +63,8 @@ class Torch {
   // The references to a tensor from C++, and those to its storage from Python and from C++.
   using Counts = std::array<Py_ssize_t, 3>;
 
-  Counts counts_of(nb::handle tensor) const;
+  std::optional<DType> dtype_unless_quantized(nb::handle tensor) const;
+  Counts counts_of(nb::handle tensor, nb::handle storage) const;
   void mark_storage(nb::handle made, const Value& tensor, bool is_only_handle) const;
   Value borrow(nb::handle tensor, DType dtype, std::uint8_t traits) const;
 
@@ -56,7 +74,12 @@ class Torch {
   // Older releases have only capsules.
   const std::optional<Exchange> exchange_;
   std::array<nb::object, detail::kDTypeCount> dtypes_;
-  const nb::object dtype_, layout_, requires_grad_, is_conj_, is_neg_, untyped_storage_;
+  // The descriptors of Tensor's attributes. Looking one up by its name would take a third of each use.
+  const nb::object dtype_, layout_, requires_grad_, is_conj_, is_neg_, untyped_storage_, use_count_;
+  // Likewise, of a storage's.
+  const nb::object cdata_, data_ptr_, resizable_;
+  // An attribute of a received tensor's storage: the address of memory that nothing else refers to.
+  const nb::str own_address_{"_tensorcall_own_address"};
   // Those of a new tensor that has been read. They differ between releases.
   Counts sole_counts_{};
 };

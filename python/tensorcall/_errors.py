@@ -46,7 +46,7 @@ class RemoteError(Error):
 
 
 class OverloadedError(Error):
-    """Too much is already waiting to go to that peer, or it has no thread for the call."""
+    """Too much is already waiting to go to that peer or to come from it, or it has no thread for the call."""
 
 
 class SerializationError(Error):

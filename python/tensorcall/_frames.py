@@ -28,7 +28,9 @@ def code_to_watch(function: object) -> CodeType | None:
     while True:
         if type(function) is FunctionType:
             if (wrapped := function.__dict__.get("__wrapped__")) is None:
-                return function.__code__ if _needs_watching(function.__code__) else None
+                code = function.__code__
+                # The byte may also be an instruction's argument, which costs only a needless watch.
+                return code if _END_OF_WITH in code.co_code and _has_variables(code) else None
             function = wrapped
         elif isinstance(function, MethodType | partial):
             function = function.__func__ if isinstance(function, MethodType) else function.func
@@ -36,9 +38,9 @@ def code_to_watch(function: object) -> CodeType | None:
             return None
 
 
-def _needs_watching(code: CodeType) -> bool:
-    has_with = _END_OF_WITH in code.co_code[::2]
-    return has_with and bool(code.co_varnames or code.co_cellvars) and not code.co_flags & _SUSPENDS
+def _has_variables(code: CodeType) -> bool:
+    """A generator or a coroutine has none until it is resumed."""
+    return bool(code.co_varnames or code.co_cellvars) and not code.co_flags & _SUSPENDS
 
 
 def variables_of(frame: FrameType | None) -> tuple[object, ...]:

@@ -7,13 +7,13 @@ import threading
 import weakref
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any, Generic, NoReturn, TypeVar, cast, overload
+from typing import Any, Generic, NoReturn, TypeVar, overload
 
 from . import _frames, _native
 from ._errors import CancelledError, TimeoutError
 from ._exceptions import raise_a_copy
 from ._log import logger
-from ._streams import Streams, arrival_streams, on_current_streams, wait_for
+from ._streams import Streams, arrival_streams, arrived_on, on_current_streams, wait_for
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -31,7 +31,7 @@ class Future(Generic[T]):
         self._pending = pending
         self._lock = threading.Lock()
         # The result and the error. A reply is decoded by the first thread that wants it.
-        self._outcome: tuple[object, BaseException | None] | None = None
+        self._outcome: tuple[Any, BaseException | None] | None = None
         # Those on which the result's CUDA tensors are ready.
         self._streams: Streams = {}
         # For a step of `then`, the future that it waits for. That one's callback keeps it until then.
@@ -73,7 +73,7 @@ class Future(Generic[T]):
             _raise(error)
         if self._streams:
             wait_for(self._streams)
-        return cast(T, value)
+        return value
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         """Waits, then returns the call's error, if it has one. As with Python's futures, a CancelledError is
@@ -125,7 +125,7 @@ class Future(Generic[T]):
     def _when_done(self, function: Callable[[], object]) -> None:
         self._pending.on_ready(on_current_streams(function))
 
-    def _await_outcome(self, timeout: float | None) -> tuple[object, BaseException | None]:
+    def _await_outcome(self, timeout: float | None) -> tuple[T, BaseException | None]:
         if not self._pending.wait(timeout):
             raise TimeoutError(
                 f"the result was not ready after {timeout:g} s, and the call goes on", may_have_run=True
@@ -134,7 +134,8 @@ class Future(Generic[T]):
             if self._outcome is None:
                 try:
                     self._outcome = self._pending.take(), None
-                    self._streams = arrival_streams()
+                    if arrived_on:
+                        self._streams = arrival_streams()
                 except Exception as error:
                     self._outcome = None, _without_frames(error)
             return self._outcome

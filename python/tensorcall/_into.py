@@ -34,7 +34,7 @@ def receive_into(destination: Any, result: Any) -> Any:
     merged = _match(destination, result, "into", pairs)
     with contextlib.ExitStack() as stack:
         for adapter in {adapter_for(target) for _, target, _ in pairs}:
-            stack.enter_context(adapter.writing())
+            stack.enter_context(adapter.plainly())
         writes = [
             Write(path, *adapter_for(target).plain_pair(target, source)) for path, target, source in pairs
         ]

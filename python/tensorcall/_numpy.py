@@ -98,7 +98,7 @@ def region(array: NDArray[Any]) -> Region:
     return Region(array.ctypes.data, array.shape, array.strides, array.itemsize)
 
 
-writing = contextlib.nullcontext
+plainly = contextlib.nullcontext
 
 
 def plain_pair(target: NDArray[Any], source: Any) -> tuple[NDArray[Any], NDArray[Any]]:

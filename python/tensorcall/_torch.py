@@ -110,7 +110,7 @@ def region(tensor: Tensor) -> Region:
 
 
 # What follows runs within this, which keeps the Python code of subclasses and modes out.
-writing = torch._C.DisableTorchFunction
+plainly = torch._C.DisableTorchFunction
 
 
 def plain_pair(target: Tensor, source: Any) -> tuple[Tensor, Tensor]:
@@ -152,7 +152,7 @@ def to_bytes(source: Tensor) -> bytes:
 
 
 def to_array(tensor: Tensor, dtype: Any) -> Any:
-    with writing(), _naming_a_full_gpu():
+    with plainly(), _naming_a_full_gpu():
         return _bits(tensor.detach().cpu()).numpy().view(dtype)
 
 

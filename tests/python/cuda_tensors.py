@@ -11,6 +11,12 @@ needs_kernels = pytest.mark.skipif(ON_STAND_IN, reason="the stand-in driver runs
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
 
 COUNT = 1000
+# Without DLPack's table, as in older releases of PyTorch. This process has it, if its release does.
+OLDER_TORCH = "import torch; torch.Tensor.__dlpack_c_exchange_api__ = None"
+
+
+def paths(direction):
+    return {path: count for path, count in direction.cuda_tensors.items() if count}
 
 
 def filled(value, device="cuda"):

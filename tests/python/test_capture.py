@@ -1,48 +1,22 @@
-"""A message holds what its tensors held when the call was made, or when the handler returned."""
+"""A message holds what its tensors held when the call was made."""
 
 import asyncio
-import collections
 import contextlib
 import gc
 import random
-import sys
 import threading
 import weakref
-from dataclasses import dataclass
 
 import numpy as np
 import pytest
 import torch
+from captures import LARGE, LINKS, Box, holds, leaves
 from support import PATIENCE, eventually, group, together
 
 import tensorcall as tc
 
-LINKS = {
-    "shm": {"transports": ["shm"]},
-    "tcp": {"transports": ["tcp"]},
-    "tls": {"transports": ["tcp"], "tls": True},
-}
-LARGE = 4 << 20
 # The bytes at which a message takes another path.
 THRESHOLDS = [8, 256, 2 << 10, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 1088 << 10, 6 << 20]
-
-
-@dataclass
-class Box:
-    contents: object
-
-
-def leaves(value):
-    if isinstance(value, Box):
-        return leaves(value.contents)
-    if isinstance(value, dict | list | tuple):
-        items = value.values() if isinstance(value, dict) else value
-        return [leaf for item in items for leaf in leaves(item)]
-    return [value]
-
-
-def holds(value, mark):
-    return all(len(leaf) and (np.asarray(leaf) == mark).all() for leaf in leaves(value))
 
 
 class Messages:
@@ -168,7 +142,7 @@ def test_no_byte_is_wrong_whatever_becomes_of_the_tensors(link, seed):
 
 @pytest.fixture(params=["shm", "tcp"])
 def agents(request):
-    with group(allow=[Box], **LINKS[request.param]) as members:
+    with group(allow=[Box], transports=[request.param]) as members:
         yield members
 
 
@@ -219,149 +193,6 @@ def test_an_encoded_result_holds_the_values_that_it_was_made_of(agents):
         assert holds(agents[0].call(1, "weights")["w"].add_(1), 2)
 
 
-def answered_later(agent, function):
-    """A future of what `function` returns, which runs once a handler has returned that future."""
-    steps = []
-    waited = agent.call_async(0, "echo", 0).then(lambda _: eventually(lambda: steps and steps[0]._captures))
-    steps.append(waited.then(function))
-    return steps[0]
-
-
-ZEROS = {
-    "array": lambda: np.zeros(LARGE // 4, np.float32),
-    "tensor": lambda: torch.zeros(LARGE // 4),
-    "uint16": lambda: torch.zeros(LARGE // 2, dtype=torch.uint16),
-}
-
-
-@pytest.fixture
-def no_forced_switches():
-    """Python may otherwise change threads between the end of a `with` block and the return."""
-    before = sys.getswitchinterval()
-    sys.setswitchinterval(PATIENCE)
-    yield
-    sys.setswitchinterval(before)
-
-
-@pytest.mark.usefixtures("no_forced_switches")
-@pytest.mark.parametrize("kind", ZEROS)
-@pytest.mark.parametrize("style", ["plain", "async", "then", "pickled"])
-def test_what_is_returned_under_a_lock_is_one_version(agents, kind, style):
-    caller, server = agents
-    weights, lock, done = {name: ZEROS[kind]() for name in "ab"}, threading.Lock(), threading.Event()
-
-    def get(_=None):
-        with lock:
-            return Box(weights) if style == "pickled" else weights
-
-    async def get_later(_):
-        return get()
-
-    def get_then(_):
-        return answered_later(server, get)
-
-    def train():
-        views = [np.from_dlpack(each) for each in weights.values()]
-        while not done.wait(0.0001):
-            with lock:
-                for view in views:
-                    view += 1
-
-    def versions():
-        try:
-            return [set(np.unique(leaves(caller.call(1, "get", torch.ones(1))))) for _ in range(15)]
-        finally:
-            done.set()
-
-    server.serve({"async": get_later, "then": get_then}.get(style, get), name="get")
-    _, seen = together(train, versions)
-    assert {len(each) for each in seen} == {1}
-    assert len(set.union(*seen)) > 1
-
-
-class WritesWhenPickled:
-    """As another thread could, since the interpreter may change threads in any Python code."""
-
-    def __init__(self, *weights):
-        self.weights = weights
-
-    def __reduce__(self):
-        for each in self.weights:
-            each += 1
-        return int, ()
-
-
-Pair = collections.namedtuple("Pair", "first second")
-
-
-@dataclass(frozen=True, slots=True)
-class Frozen:
-    contents: object
-
-
-WRAPPERS = {
-    "list": lambda weights: [weights],
-    "object": Box,
-    "namedtuple": lambda weights: Pair(weights, weights),
-    "deque": lambda weights: collections.deque([weights]),
-    "slots": Frozen,
-}
-
-
-@pytest.mark.parametrize("kind", ["array", "tensor"])
-@pytest.mark.parametrize("wrapper", WRAPPERS)
-@pytest.mark.parametrize("transport", ["shm", "tcp"])
-def test_a_result_is_copied_before_it_is_pickled(transport, wrapper, kind):
-    large, small = ZEROS[kind](), ZEROS[kind]()[:3]
-    result = WritesWhenPickled(large, small), WRAPPERS[wrapper]([large, small])
-    with group(transports=transport, allow_pickle=True) as (caller, server):
-        server.serve(lambda: result, name="get")
-        for version in range(2):
-            wrapped = caller.call(1, "get")[1]
-            for each in wrapped.contents if wrapper in ("object", "slots") else wrapped[0]:
-                assert np.unique(each).tolist() == [version]
-
-
-def test_what_a_pickle_leaves_out_or_borrows_is_not_copied():
-    cache, borrowed, held = np.zeros(LARGE), np.zeros(LARGE), []
-
-    class Probe:
-        def __init__(self):
-            self.cache = cache
-
-        def __reduce__(self):
-            held.append(server.stats().held_bytes)
-            return int, ()
-
-    with group(transports="tcp", allow_pickle=True) as (caller, server):
-        server.serve(lambda: Box([Probe(), tc.borrow(borrowed), np.ones(LARGE)]), name="spared")
-        server.serve(lambda: Box([Probe(), cache]), name="copied")
-        caller.call(1, "spared")
-        caller.call(1, "copied")
-    assert held[0] == 0
-    assert held[-1] >= cache.nbytes
-
-
-def test_a_handlers_variables_are_gone_and_its_bytearray_is_free_before_its_reply_leaves(agents):
-    caller, server = agents
-    lock, buffer, replies = threading.Lock(), bytearray(LARGE), []
-
-    def sent():
-        buffer.append(0)
-        replies.append(server.stats(0).sent.wire_bytes)
-
-    def get():
-        with lock:
-            temporary = Box(None)
-            weakref.finalize(temporary, sent)
-            return buffer
-
-    server.serve(get)
-    before = server.stats(0).sent.wire_bytes
-    assert len(caller.call(1, "get")) == LARGE
-    assert replies[0] - before < LARGE <= server.stats(0).sent.wire_bytes - before
-
-
 def test_copies_for_retries_are_bounded():
     gate, tensor = threading.Event(), np.zeros(1 << 20, np.uint8)
     with group(credit_bytes=4 << 20, backlog_bytes=4 << 20) as (caller, server):
@@ -376,160 +207,6 @@ def test_copies_for_retries_are_bounded():
         gate.set()
         assert all(future.result() for future in (*futures[:7], borrowed))
         assert retrying.call_async(1, "block", tensor).result()
-
-
-def test_a_fetch_does_not_keep_a_serial_function_from_waking_another(pair):
-    caller, server = pair
-    popping, pushed = threading.Event(), threading.Event()
-    server.serve(lambda items: popping.set() or (pushed.wait(PATIENCE) and items[0]), name="pop", serial=True)
-    server.serve(lambda items, item: items.append(item) or pushed.set(), name="push", serial=True)
-    items = caller.remote(1, "echo", [])
-    popped = caller.call_async(items, "pop")
-    assert popping.wait(PATIENCE)
-    fetched = caller.fetch_async(items)
-    assert not fetched.wait(0.1)
-    caller.call(items, "push", 7)
-    assert (popped.result(), fetched.result()) == (7, [7])
-
-
-class Server:
-    """Freeing a tensor lets other threads run. Here, freeing a variable does what one of those might."""
-
-    def __init__(self):
-        self.weights, self.lock = np.zeros(4), threading.Lock()
-
-    def get(self, _):
-        with self.lock:
-            temporary = Box(None)
-            weakref.finalize(temporary, self.weights.fill, 1)
-            return self.weights
-
-    async def get_later(self, _):
-        temporary = Box(None)
-        weakref.finalize(temporary, self.weights.fill, 1)
-        return self.weights
-
-
-@pytest.mark.parametrize("style", ["method", "decorated", "async", "then"])
-def test_a_result_is_copied_before_its_handlers_variables_are_freed(pair, style):
-    server = Server()
-
-    def get_then(_):
-        return answered_later(pair[1], server.get)
-
-    handlers = {"decorated": torch.no_grad()(server.get), "async": server.get_later, "then": get_then}
-    pair[1].serve(handlers.get(style, server.get), name="get")
-    assert holds(pair[0].call(1, "get", None), 0)
-    eventually(lambda: holds(server.weights, 1))
-
-
-def test_a_write_that_pytorch_counts_during_the_copy_fails_the_call(pair):
-    weights = torch.zeros(LARGE)
-
-    class Writer:
-        """It is read after the weights, and before a view with wide gaps is copied."""
-
-        def __dlpack__(self, **options):
-            weights.add_(1)
-            return np.zeros(1).__dlpack__(**options)
-
-    pair[1].serve(lambda: (weights[::4], Writer()), name="copied")
-    pair[1].serve(lambda: (tc.borrow(weights), Writer()), name="borrowed")
-    with pytest.raises(tc.SerializationError, match="another thread wrote") as caught:
-        pair[0].call(1, "copied")
-    assert caught.value.may_have_run
-    assert holds(pair[0].call(1, "borrowed")[0], 2)
-
-
-def test_conjugate_negative_and_inference_tensors_are_results_like_any_other(agents):
-    numbers = torch.randn(LARGE // 8, dtype=torch.complex64)
-    with torch.inference_mode():
-        inferred = torch.randn(LARGE // 4)
-    views = [numbers.conj(), numbers.conj().imag, torch._neg_view(inferred.clone()), inferred]
-    agents[1].serve(lambda: [*views, tc.give(agents[1].allocate(LARGE, torch.uint8).zero_())], name="views")
-    *arrived, gift = agents[0].call(1, "views")
-    assert all(map(torch.equal, arrived, views))
-    assert holds(gift, 0)
-
-
-kept_array, kept_tensor = np.ones(LARGE, np.uint8), torch.ones(LARGE, dtype=torch.uint8)
-stash = []
-
-
-def fresh_in_a_block(x):
-    with torch.no_grad():
-        y = x + 1
-        return y  # noqa: RET504 - a variable holds it
-
-
-async def fresh_later(x):
-    y = x + 1
-    return y  # noqa: RET504 - a variable holds it
-
-
-@pytest.mark.parametrize(
-    ("handler", "is_copied"),
-    [
-        pytest.param(lambda x: x, False, id="its argument"),
-        pytest.param(lambda x: x + 1, False, id="a new tensor"),
-        pytest.param(lambda x: {"y": [kept_array + 1]}, False, id="a new array"),
-        pytest.param(lambda x: (kept_array + 1).reshape(2, -1), False, id="the only view of one"),
-        pytest.param(fresh_in_a_block, False, id="a variable's new tensor"),
-        pytest.param(fresh_later, False, id="a coroutine's new tensor"),
-        pytest.param(lambda x: tc.borrow(kept_tensor), False, id="borrowed"),
-        pytest.param(lambda x: kept_tensor, True, id="a kept tensor"),
-        pytest.param(lambda x: kept_array, True, id="a kept array"),
-        pytest.param(lambda x: kept_tensor.detach(), True, id="an alias"),
-        pytest.param(lambda x: kept_array[:], True, id="a view"),
-        pytest.param(lambda x: kept_tensor.numpy(), True, id="an array on a tensor"),
-        pytest.param(lambda x: torch.from_numpy(kept_array), True, id="a tensor on an array"),
-        pytest.param(lambda x: (x + 1).share_memory_(), True, id="shared memory"),
-        pytest.param(lambda x: stash.append(x) or x, True, id="an argument that is kept"),
-        pytest.param(lambda x: stash.append(x.untyped_storage()) or x, True, id="its storage"),
-        pytest.param(lambda x: stash.append(x.numpy()) or x, True, id="an array on it"),
-        pytest.param(lambda x: stash.append([x + 1]) or stash[-1], True, id="a list that is kept"),
-        pytest.param(lambda x: stash.append(x + 1) or {"y": stash[-1]}, True, id="in a new dict"),
-    ],
-)
-def test_a_result_is_copied_only_if_others_can_reach_it(handler, is_copied):
-    """The pool shows it: the argument takes one tensor's room there, and a copy another."""
-    with group(transports=["tcp"]) as (caller, callee):
-        callee.serve(handler, name="answer")
-        caller.call(1, "answer", kept_tensor)
-        eventually(lambda: callee.stats(0).served.in_flight == callee.stats().running_handlers == 0)
-        stats = callee.stats()
-        assert stats.held_bytes + stats.host_pool_bytes == (2 if is_copied else 1) * LARGE
-    stash.clear()
-
-
-def test_a_serial_result_is_not_copied_and_is_one_version():
-    weights = np.zeros(LARGE, np.uint8)
-    with group(transports=["tcp"]) as (caller, server):
-        server.serve(lambda: np.add(weights, 1, out=weights), name="step", serial=True)
-        futures = [caller.call_async(1, "step") for _ in range(10)]
-        assert all(holds(future.result(), step) for step, future in enumerate(futures, 1))
-        assert server.stats().held_bytes + server.stats().host_pool_bytes == 0
-
-
-def test_fetch_waits_for_a_serial_function_on_its_value(agents):
-    caller, owner = agents
-    half_done, go_on = threading.Event(), threading.Event()
-
-    @owner.serve(serial=True)
-    async def update(weights):
-        weights["a"] += 1
-        half_done.set()
-        await asyncio.to_thread(go_on.wait, PATIENCE)
-        weights["b"] += 1
-
-    busy, other = (caller.remote(1, "echo", {"a": torch.zeros(2), "b": torch.zeros(2)}) for _ in range(2))
-    caller.send(busy, "update")
-    assert half_done.wait(PATIENCE)
-    fetched = caller.fetch_async(busy)
-    assert holds(caller.fetch(other), 0)
-    assert not fetched.done()
-    go_on.set()
-    assert holds(fetched.result(), 1)
 
 
 def fail(_):

@@ -1,4 +1,4 @@
-"""`allocate`, `give` and `share` on the CPU. test_cuda.py has them on a GPU."""
+"""`allocate`, `give` and `share` on the CPU. test_cuda_placement.py has them on a GPU."""
 
 import os
 from dataclasses import dataclass

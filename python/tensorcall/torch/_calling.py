@@ -3,6 +3,7 @@
 import pickle
 import re
 from collections.abc import Callable
+from functools import lru_cache
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any, NoReturn
 
@@ -17,6 +18,8 @@ from ._worker import Worker
 # value.
 Target = int | Reference
 Function = Callable[..., object] | str
+
+_pickled_name = lru_cache(maxsize=1024)(pickle.dumps)
 
 
 def call(worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float) -> Any:
@@ -82,7 +85,7 @@ def _request(target: Target, function: object, args: Any, kwargs: Any) -> Packet
     kind = type(function)
     # What is only a name gets a pickle of its own, so that plain arguments need none.
     if kind is FunctionType or kind is type or (kind is BuiltinFunctionType and _is_unbound(function)):
-        function = pickle.dumps(function)
+        function = _pickled_name(function)
     return pack((function, kwargs or None, *(() if args is None else args)), context)
 
 

@@ -51,7 +51,9 @@ def unpack(packet: Packet) -> Sequence[Any]:
 
 def _are_plain(values: tuple[object, ...]) -> bool:
     for value in values:  # noqa: SIM110 - a generator is slower
-        if not (_is_compact(value) if type(value) is Tensor else type(value) in _PLAIN):
+        if type(value) not in _PLAIN and not (
+            type(value) is Tensor and value.layout is strided and value.is_contiguous()
+        ):
             return False
     return True
 

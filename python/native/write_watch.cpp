@@ -1,0 +1,79 @@
+#include "python/native/write_watch.h"
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <numeric>
+#include <span>
+
+#include <tensorcall/detail/value_access.h>
+#include <tensorcall/error.h>
+
+#include "python/native/torch.h"
+
+namespace tensorcall::python {
+namespace {
+
+using Dimensions = std::span<const std::int64_t>;
+
+// A hash of evenly spaced elements. A write that sweeps the tensor, as an optimizer's does, soon reaches one.
+std::uint64_t sample(const void* data, std::size_t element_bytes, Dimensions shape, Dimensions strides,
+                     std::int64_t stride_bytes) noexcept {
+  constexpr std::int64_t kSamples = 32;
+  constexpr std::uint64_t kOddMultiplier = 0x9e3779b97f4a7c15;
+  const std::int64_t count = std::reduce(shape.begin(), shape.end(), std::int64_t{1}, std::multiplies());
+  std::uint64_t hash = 0;
+  for (std::int64_t index = 0; index < count; index += count / kSamples + 1) {
+    const auto* element = static_cast<const std::byte*>(data);
+    std::int64_t rest = index;
+    for (std::size_t axis = shape.size(); axis-- != 0; rest /= shape[axis])
+      element += rest % shape[axis] * strides[axis] * stride_bytes;
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, element, std::min(element_bytes, sizeof bits));
+    hash = std::rotl(hash ^ bits, 32) * kOddMultiplier;
+  }
+  return hash;
+}
+
+}  // namespace
+
+std::optional<WriteWatch> WriteWatch::of(nb::handle object) {
+  const std::optional<State> state = state_of(object);
+  return state ? std::optional(WriteWatch(object, *state)) : std::nullopt;
+}
+
+void WriteWatch::require_unwritten() const {
+  if (state_of(object_) == state_) return;
+  throw SerializationError(
+      "one of its tensors was written to before it had been copied. Guard it with a serial function, return "
+      "a clone of it, or return tc.borrow(...) if a mix of old and new elements does no harm");
+}
+
+// The memory is looked up each time, since the object may have been resized.
+std::optional<WriteWatch::State> WriteWatch::state_of(nb::handle object) {
+  if (const Torch* torch = Torch::if_imported(); torch != nullptr && torch->is_tensor(object)) {
+    State state{torch->version_of(object)};
+    if (const std::optional<Value> tensor = torch->read_on_host(object)) {
+      const detail::TensorBody& body = detail::ValueAccess::tensor(*tensor);
+      const std::size_t size = element_size(body.dtype);
+      state.address = body.data;
+      state.sample = sample(body.data, size, body.shape, body.strides, static_cast<std::int64_t>(size));
+    }
+    return state;
+  }
+  if (PyObject_CheckBuffer(object.ptr()) == 0 || PyBytes_Check(object.ptr())) return std::nullopt;
+  Py_buffer view;
+  if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_STRIDES) != 0) {
+    PyErr_Clear();
+    return std::nullopt;
+  }
+  const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, &PyBuffer_Release);
+  // ctypes gives no strides.
+  const auto rank = static_cast<std::size_t>(view.strides != nullptr ? view.ndim : 0);
+  const auto size = static_cast<std::size_t>(std::min(view.itemsize, view.len));
+  return State{std::nullopt, view.buf, sample(view.buf, size, {view.shape, rank}, {view.strides, rank}, 1)};
+}
+
+}  // namespace tensorcall::python
