@@ -26,6 +26,7 @@ tensorcall_layer(agents
     dialler.cpp
     environment.cpp
     file_store.cpp
+    flushing.cpp
     follower.cpp
     founding.cpp
     group.cpp

@@ -62,6 +62,7 @@ ProcessGroupAgent::~ProcessGroupAgent() {
     std::ignore = owned_.release();
     return;
   }
+  if (std::uncaught_exceptions() == 0) group_->flush_sends();
   // Handlers that are still running may use the agent, so it leaves before any part of it is destroyed.
   group_->leave();
 }

@@ -7,6 +7,7 @@
 #include <fmt/core.h>
 
 #include "agents/collectives.h"
+#include "agents/flushing.h"
 #include "agents/listening.h"
 #include "agents/membership.h"
 #include "agents/referencing.h"
@@ -93,7 +94,8 @@ Buffer Group::allocate(std::size_t size, Device device) {
 AgentStats Group::stats() const {
   const core::Arena::Usage own = engine_->pool().usage();
   const transport::SharedMemory::Usage shared = shm_->usage();
-  AgentStats stats{.held_bytes = own.used + shared.held,
+  AgentStats stats{.kept_values = engine_->references().value_count(),
+                   .held_bytes = own.used + shared.held,
                    .host_pool_bytes = own.idle,
                    .shared_pool_bytes = shared.made,
                    .cuda_pool_bytes = cuda_->pool_bytes()};
@@ -205,6 +207,7 @@ void Group::enter(core::Time deadline) {
   peers_ = std::make_shared<agents::Peers>(
       engine_, roster_, agents::Dialler(engine_, for_members, transports_, Purpose::calls), cuda_, options_);
   agents::enable_references(engine_, peers_, roster_, incarnation_, options_);
+  agents::enable_flushing(*engine_);
   engine_->start(loop_, [this] {
     shm_->trim();
     cuda_->trim();
@@ -301,6 +304,10 @@ void Group::drain(core::Time deadline) {
       throw TimeoutError("shutdown timed out: this rank still has calls in flight");
     std::this_thread::sleep_for(pause);
   }
+}
+
+void Group::flush_sends() const noexcept {
+  if (joined_.load(std::memory_order_acquire)) agents::flush_sends(peers_->links_to_others());
 }
 
 void Group::disconnect() noexcept {

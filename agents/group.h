@@ -43,6 +43,8 @@ class Group {
   void serve(std::string_view name, std::unique_ptr<Handler> handler, const ServeOptions& options);
   void join();
   void shutdown(Duration timeout);
+  // Waits for a while until the peers have the one-way calls that this agent has accepted.
+  void flush_sends() const noexcept;
   // Fails every call and closes every connection, and waits for nothing. Not beside `join` or `shutdown`.
   void disconnect() noexcept;
   // That, and then waits for the running handlers. It must come before the destructor.

@@ -147,16 +147,20 @@ void Peers::on_no_dial_back(int rank, const std::string& reason) {
   close_if_refused(entry, lock, false);
 }
 
-bool Peers::drain() {
-  is_leaving_ = true;
+std::vector<std::shared_ptr<rpc::Link>> Peers::links_to_others() {
   std::vector<std::shared_ptr<rpc::Link>> links;
   for (const int rank : known_ranks()) {
     Entry& entry = *entries_.find(rank);
     if (const Lock held(entry.mutex); rank != own_rank_)
       links.insert(links.end(), entry.links.begin(), entry.links.end());
   }
+  return links;
+}
+
+bool Peers::drain() {
+  is_leaving_ = true;
   bool is_drained = true;
-  for (const auto& link : links) is_drained = link->drain() && is_drained;
+  for (const auto& link : links_to_others()) is_drained = link->drain() && is_drained;
   return is_drained;
 }
 

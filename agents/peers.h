@@ -44,6 +44,8 @@ class Peers : public std::enable_shared_from_this<Peers> {
 
   // Has every peer start no more calls here. Call it until it returns true.
   bool drain();
+  // All but those of this agent with itself.
+  std::vector<std::shared_ptr<rpc::Link>> links_to_others();
   // About once a second.
   void trim();
 

@@ -83,6 +83,7 @@ Value as_value(const AgentStats& stats) {
                       {"queued_handlers", stats.queued_handlers},
                       {"running_handlers", stats.running_handlers},
                       {"waiting_handlers", stats.waiting_handlers},
+                      {"kept_values", stats.kept_values},
                       {"held_bytes", stats.held_bytes},
                       {"host_pool_bytes", stats.host_pool_bytes},
                       {"shared_pool_bytes", stats.shared_pool_bytes},

@@ -30,6 +30,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/snapshot.cpp
   native/spans.cpp
   native/streams.cpp
+  native/thread_modes.cpp
   native/to_python.cpp
   native/torch.cpp
   native/training/clients.cpp

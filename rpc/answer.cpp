@@ -105,8 +105,8 @@ void Answer::reply(Encoded& result) noexcept {
 }
 
 std::optional<Failure> Answer::park(const Encoded& result) {
-  std::optional<Failure> refusal = link_->refusal_to_park(result.frame.size());
-  if (!refusal) link_->count_parked(parked_bytes_ = static_cast<std::int64_t>(result.frame.size()));
+  std::optional<Failure> refusal = link_->park(result.frame.size());
+  if (!refusal) parked_bytes_ = static_cast<std::int64_t>(result.frame.size());
   return refusal;
 }
 
@@ -161,7 +161,7 @@ T Answer::swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
 // Whether this is the answer that counts.
 bool Answer::claim() noexcept {
   if (lineage().forked() || swap(answered_, true)) return false;
-  if (const std::int64_t parked = parked_bytes_.load(std::memory_order_relaxed)) link_->count_parked(-parked);
+  if (const std::int64_t parked = parked_bytes_.load(std::memory_order_relaxed)) link_->unpark(parked);
   return true;
 }
 
@@ -176,10 +176,8 @@ bool Answer::claim_for_result() noexcept {
 void Answer::send(Encoded& result) {
   // The value has been copied, so a slow reader holds up no serial function.
   if (is_fetch()) release_value();
-  if (link_->has_parked()) {
-    if (const std::optional<Failure> refusal = link_->refusal_to_park(result.frame.size()))
-      return send(*refusal);
-  }
+  if (const std::optional<Failure> refusal = link_->refusal_to_send(result.frame.size()))
+    return send(*refusal);
   result.preamble.kind = serde::Kind::reply;
   result.preamble.id = id;
   Cargo cargo;

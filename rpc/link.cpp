@@ -120,7 +120,6 @@ Link::Activity Link::move_frames() {
 void Link::retire_written() {
   for (Frame& frame : written_) {
     if (const auto answer = answers_held_.extract(frame.ticket)) {
-      count_parked(-answer.mapped().parked_bytes);
       answer.mapped().written->finish();
     } else if (Call* call = calls_.find(frame.ticket)) {
       on_request_written(*call);
@@ -173,7 +172,7 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
       peer_is_drained_ = true;
       break;
     case Kind::receipt:
-      if (replies_.on_receipt(preamble.id)) resume_paused();
+      on_receipt(preamble.id);
       break;
     case Kind::request_references_held:
     case Kind::reply_references_held:
@@ -225,10 +224,8 @@ void Link::shut(const std::string& reason) noexcept {
   }
   hand_over_unacknowledged();
   fail_all(reason);
-  for (const auto& [ticket, answer] : std::exchange(answers_held_, {})) {
-    count_parked(-answer.parked_bytes);
-    answer.written->finish();
-  }
+  for (const auto& [ticket, answer] : std::exchange(answers_held_, {})) answer.written->finish();
+  if (receipt_) std::exchange(receipt_, {})->finish();
   aftermath().requests = std::exchange(parked_, {});
   resume_paused();
   if (control_.on_close) control_.on_close(*this, reason);

@@ -114,6 +114,10 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   core::Time expire(core::Time now) noexcept;
   // If every call has ended, and its request has been dealt with by the peer: how many there have been.
   std::optional<std::uint64_t> activity_if_idle() noexcept;
+  // Whether a one-way call may not have reached the peer yet.
+  bool has_unconfirmed_sends() noexcept;
+  // Those that have been written have all arrived.
+  void confirm_sends() noexcept;
   // Calls in either direction whose caller still waits.
   std::size_t awaited_calls() noexcept;
 
@@ -123,13 +127,14 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Sends a reply or a failure, and returns when its memory may change. The cargo may be null.
   void answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
               const Cargo* cargo) noexcept;
-  // A reply is parked if no thread waits for it to be written: it was made ahead of its turn, or the peer has
-  // stopped reading. Parked replies may have as much as the credit and the backlog hold together. No lock.
-  std::optional<Failure> refusal_to_park(std::uint64_t bytes) const;
-  void count_parked(std::int64_t bytes) noexcept {
-    parked_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+  // Null unless a reply of that size must be dropped, since the peer has stopped reading and has as much
+  // unread as the credit and the backlog hold together.
+  std::optional<Failure> refusal_to_send(std::uint64_t bytes) const {
+    return has_stalled_reader_.load(std::memory_order_relaxed) ? overload(bytes) : std::nullopt;
   }
-  bool has_parked() const noexcept { return parked_bytes_.load(std::memory_order_relaxed) != 0; }
+  // Replies that are made ahead of their sending may have as much again. These take no lock.
+  std::optional<Failure> park(std::uint64_t bytes);
+  void unpark(std::int64_t bytes) noexcept { parked_bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
   void free_credit(std::uint64_t credit, const Answer* finished_one_way) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
   // Moves from the request and returns true if it must wait until the peer has read earlier replies.
@@ -232,6 +237,9 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   void on_request(const serde::Preamble& preamble, Frame& frame);
   void on_withdrawal(const serde::Preamble& preamble);
+  void wait_for_reader() noexcept;
+  void on_receipt(std::uint64_t total);
+  static std::optional<Failure> overload(std::uint64_t bytes);
   void release_parked();
   void return_credit();
   bool pause(Request& request) noexcept;
@@ -341,9 +349,12 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Answers that the connection holds, by ticket. A request's ticket is its id; these have the top bit set.
   struct HeldAnswer {
     detail::Ref<detail::Pending> written;
-    std::int64_t parked_bytes = 0;
+    bool is_on_device = false;
   };
   std::unordered_map<std::uint64_t, HeldAnswer> answers_held_;
+  // Becomes ready when the peer has read more replies.
+  detail::Ref<detail::Pending> receipt_;
+  std::atomic<bool> has_stalled_reader_{false};
   std::atomic<std::int64_t> parked_bytes_{0};
   std::uint64_t last_answer_ticket_ = std::uint64_t{1} << 63;
   std::uint64_t one_ways_finished_ = 0;

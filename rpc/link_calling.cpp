@@ -239,6 +239,20 @@ std::optional<std::uint64_t> Link::activity_if_idle() noexcept {
   return activity;
 }
 
+bool Link::has_unconfirmed_sends() noexcept {
+  bool has_some = false;
+  locked([&] {
+    has_some = !closed() &&
+               (one_ways_sent_ > one_ways_confirmed_ ||
+                std::ranges::any_of(backlog_, [](const Ref<Call>& call) { return call->is_one_way(); }));
+  });
+  return has_some;
+}
+
+void Link::confirm_sends() noexcept {
+  locked([&] { one_ways_confirmed_ = one_ways_sent_; });
+}
+
 std::size_t Link::awaited_calls() noexcept {
   std::size_t count = 0;
   locked([&] {

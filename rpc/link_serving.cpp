@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include <fmt/core.h>
-
 #include "rpc/engine.h"
 #include "rpc/link.h"
 
@@ -13,6 +11,7 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
                   const Cargo* cargo) noexcept {
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;
+  bool is_far_ahead = false;
   const bool borrows = std::any_of(frame.parts.begin(), frame.parts.end(), [](const Frame::Part& part) {
     return part.buffer.is_view() || may_change(part.buffer) || core::is_on_device(part);
   });
@@ -23,40 +22,74 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
     if (awaited != nullptr) {
       replies_.on_sent(awaited->function_id(), preamble.body_bytes);
       has_paused_.store(replies_.has_paused(), std::memory_order_relaxed);
+      is_far_ahead = preamble.body_bytes > ReplyWindow::kCoveredByCredit && replies_.has_paused();
     }
     if (cargo != nullptr) hold_until_acknowledged(serde::Kind::reply_references_held, preamble.id, *cargo);
     credit_.free(credit);
     frame.ticket = ticket = ++last_answer_ticket_;
     const bool more = !unanswered_.empty() && engine_->scheduler().has_queued();
+    const bool is_on_device = borrows && core::has_device_parts(frame);
     const bool is_written = transmit(preamble, frame, more);
     count_answer(call, preamble, buffers);
     if (is_written) return;
-    written = answers_held_[ticket].written = detail::make_ref<detail::Pending>();
+    written = detail::make_ref<detail::Pending>();
+    answers_held_[ticket] = {written, is_on_device};
     if (credit_.is_due()) return_credit();
   });
-  if (!written) return;
+  if (!written && !is_far_ahead) return;
   // Replies need no credit, so only the cap on handlers bounds the threads and results that wait here.
   // Writing needs no other handler, so holding the place cannot deadlock.
   const Scheduler::StillRunning running;
-  wait_while_writing(*written);
-  if (written->ready()) return;
-  locked([&] {
-    const auto held = answers_held_.find(ticket);
-    if (held == answers_held_.end()) return;
-    count_parked(held->second.parked_bytes = static_cast<std::int64_t>(preamble.body_bytes));
-    if (borrows) (*channel_)->detach(ticket);
-  });
+  if (written) wait_while_writing(*written);
+  if (written && !written->ready() && borrows) {
+    locked([&] {
+      if (channel_) (*channel_)->detach(ticket);
+    });
+  }
+  if (is_far_ahead) wait_for_reader();
 }
 
-std::optional<Failure> Link::refusal_to_park(std::uint64_t bytes) const {
-  const std::int64_t parked = parked_bytes_.load(std::memory_order_relaxed);
-  if (bytes <= ReplyWindow::kCoveredByCredit || fits_credit_and_backlog(parked, bytes)) return std::nullopt;
-  return Failure{
-      .kind = Failure::Kind::overloaded,
-      .text = fmt::format("{} bytes of replies already wait for this caller. Make fewer such calls at "
-                          "once, or raise the peer's backlog_bytes",
-                          parked),
-      .ran = true};
+// Pausing a function holds up no handler that has started, and over shared memory a reply is written long
+// before it is read. So past the bound, whoever replies waits for the peer, for as long as that reads.
+void Link::wait_for_reader() noexcept {
+  for (detail::Ref<detail::Pending> receipt;; wait_while_writing(*receipt)) {
+    locked([&] {
+      const bool was_in_vain = receipt && !receipt->ready();
+      receipt = {};
+      if (closed() || fits_credit_and_backlog(replies_.unread(), 0)) return;
+      if (!was_in_vain) {
+        receipt = receipt_ ? receipt_ : receipt_ = detail::make_ref<detail::Pending>();
+      } else if (std::ranges::none_of(answers_held_,
+                                      [](const auto& held) { return held.second.is_on_device; })) {
+        // One that is on a GPU may be waiting for its stream, and not for the peer.
+        has_stalled_reader_.store(true, std::memory_order_relaxed);
+      }
+    });
+    if (!receipt) return;
+  }
+}
+
+void Link::on_receipt(std::uint64_t total) {
+  has_stalled_reader_.store(false, std::memory_order_relaxed);
+  if (receipt_) std::exchange(receipt_, {})->finish();
+  if (replies_.on_receipt(total)) resume_paused();
+}
+
+std::optional<Failure> Link::park(std::uint64_t bytes) {
+  std::optional<Failure> refusal;
+  if (!fits_credit_and_backlog(parked_bytes_.load(std::memory_order_relaxed), bytes))
+    refusal = overload(bytes);
+  if (!refusal) parked_bytes_.fetch_add(static_cast<std::int64_t>(bytes), std::memory_order_relaxed);
+  return refusal;
+}
+
+std::optional<Failure> Link::overload(std::uint64_t bytes) {
+  if (bytes <= ReplyWindow::kCoveredByCredit) return std::nullopt;
+  return Failure{.kind = Failure::Kind::overloaded,
+                 .text =
+                     "too many replies already wait for this caller. Make fewer such calls at once, or raise "
+                     "the peer's backlog_bytes",
+                 .ran = true};
 }
 
 void Link::free_credit(std::uint64_t credit, const Answer* finished_one_way) noexcept {

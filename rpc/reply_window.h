@@ -34,6 +34,8 @@ class ReplyWindow {
     return true;
   }
 
+  // A reply counts as no more than its `share_of` the window.
+  std::int64_t unread() const noexcept { return static_cast<std::int64_t>(sent_ - read_); }
   bool has_paused() const noexcept { return !paused_.empty(); }
   bool is_paused(std::uint64_t function) const noexcept {
     return std::ranges::find(paused_, function) != paused_.end();

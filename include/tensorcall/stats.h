@@ -101,6 +101,8 @@ struct AgentStats {
   std::uint64_t queued_handlers = 0;
   std::uint64_t running_handlers = 0;
   std::uint64_t waiting_handlers = 0;
+  // Those that this agent owns, and that references keep alive.
+  std::uint64_t kept_values = 0;
   // The host memory of received tensors that are still alive, and of copies that wait to be sent. Those under
   // 16 KiB come from the C++ heap, and are not counted.
   std::uint64_t held_bytes = 0;

@@ -14,6 +14,7 @@
 #include "python/native/options.h"
 #include "python/native/references.h"
 #include "python/native/streams.h"
+#include "python/native/thread_modes.h"
 
 namespace tensorcall::python {
 namespace {
@@ -113,6 +114,10 @@ void Agent::shutdown(Duration timeout) {
   take_turn("shutdown", [&] { group_->shutdown(timeout); });
 }
 
+void Agent::flush_sends() const {
+  if (!lineage_.forked()) interruptibly([&] { group_->flush_sends(); });
+}
+
 // A handler may be blocked for good, so another thread waits for those.
 void Agent::close() {
   if (lineage_.forked()) return;
@@ -142,7 +147,7 @@ nb::object Agent::allocate(const Shape& shape, DType dtype, Device device, nb::h
 }
 
 Reference Agent::keep(nb::handle object) const {
-  const Value value = kept(object);
+  const Value value = kept(object, classes_);
   const Unlocked unlocked;
   return group().keep(value).as<Reference>();
 }

@@ -35,6 +35,7 @@ class Agent {
   void join();
   void shutdown(Duration timeout);
   // Leaves without waiting for peers or for handlers, and ends a `join` or `shutdown` on another thread.
+  void flush_sends() const;
   void close();
   bool has_left() const noexcept { return group_->engine().closing(); }
 

@@ -40,7 +40,7 @@ void Agent::prepare(const Request& request, Start start) const {
   detail::Values values;
   try {
     const core::TraceScope encoding(group_->engine().tracer().get(), core::Category::encode, function);
-    if (encoded == nullptr) to_values(request.args, request.kwargs, Use::send, values);
+    if (encoded == nullptr) to_values(request.args, request.kwargs, Use::send, classes_, values);
   } catch (...) {
     rethrow_in(
         fmt::format("cannot encode the call of '{}' on rank {} ({})", function, rank, name_of(request.peer)));
@@ -89,7 +89,7 @@ Encoded Agent::encode(const CallOptions& options, const nb::tuple& args, const n
   const rpc::Engine& engine = group().engine();
   detail::Values values;
   try {
-    to_values(args, kwargs, Use::encode, values);
+    to_values(args, kwargs, Use::encode, classes_, values);
     const Unlocked unlocked;
     return {engine.encode(values, options), is_one_positional(values)};
   } catch (...) {

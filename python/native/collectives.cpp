@@ -18,10 +18,10 @@ void withdraw(const ProcessGroupAgent& agent, const CallOptions& options, const 
   });
 }
 
-Value to_offer(nb::handle object, const ProcessGroupAgent& agent, const CallOptions& options,
-               const std::vector<int>& ranks) {
+Value to_offer(nb::handle object, nb::handle classes, const ProcessGroupAgent& agent,
+               const CallOptions& options, const std::vector<int>& ranks) {
   try {
-    return to_value(object, Use::encode);
+    return to_value(object, Use::encode, classes);
   } catch (...) {
     withdraw(agent, options, ranks);
     rethrow_in("cannot encode the value of a collective");
@@ -44,14 +44,14 @@ void Agent::barrier(const CallOptions& options, const std::vector<int>& ranks) c
 
 nb::object Agent::broadcast(const CallOptions& options, nb::handle object, int root,
                             const std::vector<int>& ranks, nb::handle into) const {
-  Value value = root == rank() ? to_offer(object, in_cpp(), options, ranks) : Value();
+  Value value = root == rank() ? to_offer(object, classes_, in_cpp(), options, ranks) : Value();
   interruptibly([&] { value = in_cpp().with_options(options).broadcast(value, root, ranks); });
   return root == rank() ? nb::borrow(object) : from_offer(value, receiver_, into);
 }
 
 nb::list Agent::all_gather(const CallOptions& options, nb::handle object, const std::vector<int>& ranks,
                            nb::handle into) const {
-  const Value own = to_offer(object, in_cpp(), options, ranks);
+  const Value own = to_offer(object, classes_, in_cpp(), options, ranks);
   std::vector<Value> values;
   interruptibly([&] { values = in_cpp().with_options(options).all_gather(own, ranks); });
   const auto place =

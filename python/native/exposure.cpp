@@ -1,7 +1,5 @@
 #include "python/native/exposure.h"
 
-#include <algorithm>
-
 #include <tensorcall/detail/value_access.h>
 
 #include "python/native/numpy.h"
@@ -25,23 +23,20 @@ void Exposure::add_tensor(nb::handle tensor, const Value& value, Handle handle) 
       handle == Handle::borrowed ||
       (handle == Handle::only && body.nbytes >= kWorthAsking && torch.has_memory_to_itself(tensor, body));
   is_stable ? body.buffer.storage()->mark_stable() : expose(tensor, body);
-  tensors_.push_back({nb::borrow(tensor), body.dtype});
 }
 
 void Exposure::expose(nb::handle object, const detail::TensorBody& body) {
   is_empty_ = false;
   if (body.nbytes < kWorthAsking) return;
-  if (std::optional<WriteWatch> watch = WriteWatch::of(object)) watches_.push_back(std::move(*watch));
+  // Views share their base's counter, which a write to the other half of a double buffer advances too.
+  const bool is_view = !nb::getattr(object, "_base", nb::none()).is_none();
+  if (auto watch =
+          WriteWatch::of(object, is_view ? WriteWatch::Counter::ignored : WriteWatch::Counter::compared))
+    watches_.push_back(std::move(*watch));
 }
 
 void Exposure::require_unwritten() const {
   for (const WriteWatch& watch : watches_) watch.require_unwritten();
-}
-
-bool Exposure::has_lazy_bits() const {
-  return std::any_of(tensors_.begin(), tensors_.end(), [](const Tensor& tensor) {
-    return Torch::if_imported()->has_lazy_bits(tensor.object, tensor.dtype);
-  });
 }
 
 }  // namespace tensorcall::python

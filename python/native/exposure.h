@@ -1,5 +1,5 @@
 // The memory in a handler's result that other threads can reach, which is copied before they get the GIL.
-// Nothing here lets go of it but `has_lazy_bits`. Needs the GIL.
+// It needs the GIL, and keeps it.
 #pragma once
 
 #include <cstdint>
@@ -32,19 +32,10 @@ class Exposure {
   bool is_empty() const noexcept { return is_empty_; }
   // Throws SerializationError if a large one has been written to since it was added.
   void require_unwritten() const;
-  // Whether a tensor is a conjugate or negative view. PyTorch lets go of the GIL to tell, so tensors are read
-  // as if none was, and read again in the rare case that one is.
-  bool has_lazy_bits() const;
 
  private:
-  struct Tensor {
-    nb::object object;
-    DType dtype;
-  };
-
   void expose(nb::handle object, const detail::TensorBody& body);
 
-  detail::SmallVector<Tensor, 2> tensors_;
   std::vector<WriteWatch> watches_;
   bool is_empty_ = true;
 };

@@ -76,9 +76,14 @@ Value shared(Value tensor) {
 // held while it is read.
 class Reader {
  public:
-  // Both may be null. With an exposure and no snapshot, all that takes Python code to read is foreign.
-  Reader(Use use, Exposure* exposure, Snapshot* snapshot = nullptr) noexcept
-      : use_(use), exposure_(exposure), snapshot_(snapshot), copies_{.to_host = use == Use::save} {}
+  // The last two may be null. With an exposure and no snapshot, all that takes Python code to read is
+  // foreign.
+  Reader(Use use, nb::handle classes, Exposure* exposure, Snapshot* snapshot = nullptr) noexcept
+      : use_(use),
+        classes_(classes),
+        exposure_(exposure),
+        snapshot_(snapshot),
+        copies_{.to_host = use == Use::save} {}
 
   // The first object that only a pickle can hold. What was read is of no use once there is one.
   const nb::object& foreign() const noexcept { return foreign_; }
@@ -102,20 +107,23 @@ class Reader {
         type == &PySet_Type || type == &PyFrozenSet_Type) {
       return read_once(object, depth + 1, &Reader::read_container);
     }
-    if (std::optional<Value> array = read_array(object))
-      return noted(object, std::move(*array), &Exposure::add_array);
-    if (const Torch* torch = Torch::if_imported()) {
-      const auto bits = exposure_ != nullptr ? Torch::LazyBits::ignore : Torch::LazyBits::resolve;
-      if (std::optional<Value> tensor = torch->read(object, copies_, bits))
-        return noted(object, std::move(*tensor), &Exposure::add_tensor);
-    }
+    if (std::optional<Value> tensor = read_tensor(object)) return std::move(*tensor);
     if (const Reference* reference = reference_in(object)) return *reference;
     return read_once(object, depth + 1, &Reader::read_rare);
   }
 
-  // Once nothing is left that could fail, or make it read again.
+  // For a reader that has read nothing yet.
+  Value read_pickled(Tag tag, nb::handle whole, nb::handle foreign) {
+    std::vector<Value> items;
+    for (const nb::handle part :
+         nb::module_::import_("tensorcall._pickling").attr("dump")(whole, foreign, classes()))
+      items.push_back(read(part));
+    take_gifts();
+    return ValueAccess::tagged(tag, std::move(items));
+  }
+
+  // Once nothing is left that could fail.
   void take_gifts() {
-    if (gifts_.empty() || (exposure_ != nullptr && exposure_->has_lazy_bits())) return;
     for (const nb::object& gift : gifts_) nb::inst_ptr<Gift>(gift)->hand_over(use_ == Use::send);
   }
 
@@ -142,24 +150,45 @@ class Reader {
     const Handle outer_;
   };
 
+  nb::handle classes() const noexcept { return classes_ && !is_in_share_ ? classes_ : Py_None; }
+
+  // Asking for `__dict__` would make one.
+  bool sends_attributes_of(PyObject* object) const noexcept {
+    PyObject** attributes = classes().is_none() ? nullptr : _PyObject_GetDictPtr(object);
+    return attributes != nullptr && *attributes != nullptr && PyDict_GET_SIZE(*attributes) != 0;
+  }
+
   Handle among_others() const noexcept { return handle_ == Handle::only ? Handle::one_of_several : handle_; }
 
+  bool may_run_python() const noexcept { return exposure_ == nullptr || snapshot_ != nullptr; }
+  bool uses_snapshot() const noexcept {
+    return snapshot_ != nullptr && !is_in_share_ && handle_ != Handle::borrowed;
+  }
+
+  // Nothing unless it is a dense tensor or an array of numbers, and no more than that.
+  std::optional<Value> read_tensor(nb::handle object) {
+    if (sends_attributes_of(object.ptr())) return std::nullopt;
+    const Torch* torch = Torch::if_imported();
+    if (uses_snapshot() && (torch == nullptr || !torch->is_subclass(object))) {
+      if (std::optional<Value> copy = snapshot_->of(object)) return copy;
+    }
+    if (std::optional<Value> array = read_array(object))
+      return noted(object, std::move(*array), &Exposure::add_array);
+    std::optional<Value> tensor =
+        torch != nullptr ? torch->read(object, may_run_python() ? &copies_ : nullptr) : std::nullopt;
+    if (tensor) return noted(object, std::move(*tensor), &Exposure::add_tensor);
+    return std::nullopt;
+  }
+
   Value noted(nb::handle object, Value tensor, void (Exposure::*add)(nb::handle, const Value&, Handle)) {
-    const bool is_shared = is_in_share_ && on_own_memory(tensor);
+    if (std::optional<Value> copy = uses_snapshot() ? snapshot_->of(tensor) : std::nullopt)
+      return std::move(*copy);
     if (exposure_ != nullptr) {
-      note_sent(ValueAccess::tensor(tensor).data);
-      std::optional<Value> copy =
-          snapshot_ != nullptr && !is_in_share_ ? snapshot_->of(tensor) : std::nullopt;
-      if (copy) tensor = std::move(*copy);
-      (exposure_->*add)(object, tensor, is_shared || copy ? Handle::borrowed : handle_);
+      (exposure_->*add)(object, tensor, is_in_share_ && on_own_memory(tensor) ? Handle::borrowed : handle_);
     } else if (handle_ == Handle::borrowed) {
       ValueAccess::tensor(tensor).buffer.storage()->mark_stable();
     }
     return tensor;
-  }
-
-  void note_sent(const void* address) {
-    if (snapshot_ != nullptr && handle_ != Handle::borrowed && !is_in_share_) snapshot_->note_sent(address);
   }
 
   // For memory about which nothing more can be found out.
@@ -232,10 +261,9 @@ class Reader {
   }
 
   Value read_rare(nb::handle object, std::uint32_t depth) {
-    note_sent(object.ptr());
-    const bool may_run_python = exposure_ == nullptr || snapshot_ != nullptr;
     const nb::object parts =
-        may_run_python ? nb::module_::import_("tensorcall._values").attr("take_apart")(object) : nb::none();
+        may_run_python() ? nb::module_::import_("tensorcall._values").attr("take_apart")(object, classes())
+                         : nb::none();
     if (parts.is_none()) {
       foreign_ = nb::borrow(object);
       return {};
@@ -262,6 +290,7 @@ class Reader {
   }
 
   const Use use_;
+  const nb::handle classes_;
   Exposure* const exposure_;
   Snapshot* const snapshot_;
   Handle handle_ = Handle::only;
@@ -272,20 +301,11 @@ class Reader {
   nb::object foreign_;
 };
 
-Value pickled(Tag tag, nb::handle whole, nb::handle foreign, Use use, Exposure* exposure,
-              Snapshot* snapshot) {
-  std::vector<Value> items;
-  Reader reader(use, exposure, snapshot);
-  for (const nb::handle part : nb::module_::import_("tensorcall._classes").attr("dump")(whole, foreign))
-    items.push_back(reader.read(part));
-  reader.take_gifts();
-  return ValueAccess::tagged(tag, std::move(items));
-}
-
-Value read_one(nb::handle object, Use use, Exposure* exposure, Snapshot* snapshot) {
-  Reader reader(use, exposure, snapshot);
+Value read_one(nb::handle object, Use use, nb::handle classes, Exposure* exposure, Snapshot* snapshot) {
+  Reader reader(use, classes, exposure, snapshot);
   Value value = reader.read(object);
-  if (reader.foreign()) return pickled(Tag::pickled, object, reader.foreign(), use, exposure, snapshot);
+  if (reader.foreign())
+    return Reader(use, classes, exposure, snapshot).read_pickled(Tag::pickled, object, reader.foreign());
   reader.take_gifts();
   return value;
 }
@@ -299,21 +319,24 @@ DType dtype_named(std::string_view name) {
   throw UsageError(fmt::format("this release does not know the dtype {}", name));
 }
 
-Value to_value(nb::handle object, Use use) { return read_one(object, use, nullptr, nullptr); }
+Value to_value(nb::handle object, Use use, nb::handle classes) {
+  return read_one(object, use, classes, nullptr, nullptr);
+}
 
-std::optional<Value> to_value_if_common(nb::handle object, Exposure& exposure) {
-  Reader reader(Use::send, &exposure);
+std::optional<Value> to_value_if_common(nb::handle object, nb::handle classes, Exposure& exposure) {
+  Reader reader(Use::send, classes, &exposure);
   Value value = reader.read(object);
   return reader.foreign() ? std::nullopt : std::optional(std::move(value));
 }
 
-Value to_value(nb::handle object, Exposure& exposure, Snapshot& snapshot) {
-  return read_one(object, Use::send, &exposure, &snapshot);
+Value to_value(nb::handle object, nb::handle classes, Exposure& exposure, Snapshot& snapshot) {
+  return read_one(object, Use::send, classes, &exposure, &snapshot);
 }
 
-void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values) {
-  if (args.size() == 1 && kwargs.empty()) return values.push_back(to_value(args[0], use));
-  Reader reader(use, nullptr);
+void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, nb::handle classes,
+               detail::Values& values) {
+  if (args.size() == 1 && kwargs.empty()) return values.push_back(to_value(args[0], use, classes));
+  Reader reader(use, classes, nullptr);
   for (const nb::handle argument : args) values.push_back(reader.read(argument));
   if (!kwargs.empty()) {
     std::vector<Value> items;
@@ -325,8 +348,8 @@ void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::V
   }
   if (!reader.foreign()) return reader.take_gifts();
   values.clear();
-  values.push_back(
-      pickled(Tag::pickled_arguments, nb::make_tuple(args, kwargs), reader.foreign(), use, nullptr, nullptr));
+  values.push_back(Reader(use, classes, nullptr)
+                       .read_pickled(Tag::pickled_arguments, nb::make_tuple(args, kwargs), reader.foreign()));
 }
 
 }  // namespace tensorcall::python

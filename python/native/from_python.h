@@ -20,15 +20,18 @@ enum class Use : std::uint8_t {
   save,    // a file, for which CUDA tensors are copied to the host
 };
 
+// `classes` are the sending agent's tensorcall._classes.Classes. They are null where only data can go, as in
+// a file: a tensor is then read without its attributes.
+//
 // If it holds anything but plain data and tensors, all of it is pickled, so that the pickle sees every
 // reference.
-Value to_value(nb::handle object, Use use);
-// These are for a result, to which the caller has one reference. The value is of no use if the exposure then
-// `has_lazy_bits`: read the object again, as above. The first keeps the GIL, and returns nothing if that
-// takes more than the common types.
-std::optional<Value> to_value_if_common(nb::handle object, Exposure& exposure);
-Value to_value(nb::handle object, Exposure& exposure, Snapshot& snapshot);
+Value to_value(nb::handle object, Use use, nb::handle classes = {});
+// These are for a result, to which the caller has one reference. The first keeps the GIL, and returns nothing
+// if that takes more than the common types.
+std::optional<Value> to_value_if_common(nb::handle object, nb::handle classes, Exposure& exposure);
+Value to_value(nb::handle object, nb::handle classes, Exposure& exposure, Snapshot& snapshot);
 // The values of a call.
-void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, detail::Values& values);
+void to_values(const nb::tuple& args, const nb::dict& kwargs, Use use, nb::handle classes,
+               detail::Values& values);
 
 }  // namespace tensorcall::python

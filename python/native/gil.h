@@ -103,20 +103,6 @@ nb::object call_user(nb::handle function, nb::handle args, nb::handle kwargs = {
 // which should end as quietly as they do without this library.
 bool must_end_quietly() noexcept;
 
-// Calls a callback from a thread without the GIL. `make_args` returns its arguments. One that is moved in is
-// freed with the GIL too, which an idle program might not take again for long.
-template <class Function, class MakeArgs>
-void call_back(Function&& function, MakeArgs make_args) noexcept {
-  const Locked locked;
-  if (!locked) return;
-  const Function own(std::forward<Function>(function));
-  try {
-    call_user(own.get(), make_args());
-  } catch (nb::python_error& error) {
-    if (!must_end_quietly()) error.discard_as_unraisable(own.get());
-  }
-}
-
 void bind_gil(nb::module_& module);
 
 }  // namespace tensorcall::python

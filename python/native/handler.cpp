@@ -5,6 +5,7 @@
 #include "python/native/errors.h"
 #include "python/native/reply.h"
 #include "python/native/served_call.h"
+#include "python/native/thread_modes.h"
 #include "python/native/torch.h"
 #include "rpc/failure.h"
 #include "rpc/link.h"
@@ -45,8 +46,10 @@ void drop_surviving(nb::handle tuple) noexcept {
 // A call that Python answers, at once or after its handler has returned.
 class Answer {
  public:
-  Answer(Invocation& invocation, rpc::Scheduler& scheduler, bool has_turn = false)
-      : invocation_(detail::Ref<Invocation>::to(invocation)), has_turn_(has_turn) {
+  Answer(Invocation& invocation, rpc::Scheduler& scheduler, nb::handle classes, bool has_turn = false)
+      : invocation_(detail::Ref<Invocation>::to(invocation)),
+        classes_(nb::borrow(classes)),
+        has_turn_(has_turn) {
     const Unlocked unlocked;
     unfinished_ = std::make_unique<rpc::Scheduler::Unfinished>(scheduler.shared_from_this());
   }
@@ -97,7 +100,7 @@ class Answer {
 
   bool take(nb::handle result) {
     if (!is_open() || captured_) return false;
-    captured_ = std::make_unique<Reply>(static_cast<rpc::Answer&>(*invocation_), result, has_turn_);
+    captured_ = std::make_unique<Reply>(static_cast<rpc::Answer&>(*invocation_), result, classes_, has_turn_);
     return true;
   }
 
@@ -118,6 +121,7 @@ class Answer {
   }
 
   detail::Ref<Invocation> invocation_;
+  nb::object classes_;
   bool has_turn_;
   std::unique_ptr<Reply> captured_;
   std::unique_ptr<rpc::Scheduler::Unfinished> unfinished_;
@@ -149,6 +153,7 @@ class PythonHandler final : public detail::Handler {
     if (!locked) return;
     // The wait for the GIL may have been long.
     if (invocation.cancelled()) return fail(invocation, {Failure::Kind::expired});
+    const DefaultModes modes;
     const ServedCall::OnThread served(invocation);
     if (!passes_deadline_on_) rpc::Answer::Serving::end_early();
     try {
@@ -176,19 +181,19 @@ class PythonHandler final : public detail::Handler {
       result = call_user(function_.get(), arguments.args, arguments.kwargs);
     } catch (const nb::python_error& error) {
       take_variables();
-      served_.get().attr("on_error")(Answer(invocation, scheduler_), error.value(), arguments.args,
-                                     arguments.kwargs ? arguments.kwargs : nb::dict());
+      served_.get().attr("on_error")(Answer(invocation, scheduler_, classes_.get()), error.value(),
+                                     arguments.args, arguments.kwargs ? arguments.kwargs : nb::dict());
       return;
     }
     nb::object variables = take_variables();
     if (!is_awaitable(result)) {
       drop_surviving(variables);
       drop_surviving(arguments.args);
-      Reply reply(static_cast<rpc::Answer&>(invocation), result, serial_);
+      Reply reply(static_cast<rpc::Answer&>(invocation), result, classes_.get(), serial_);
       variables = {};
       return reply.send();
     }
-    Answer answer(invocation, scheduler_, serial_);
+    Answer answer(invocation, scheduler_, classes_.get(), serial_);
     const auto ended = answer.ended();
     call_user(served_.get().attr("on_awaitable"), nb::make_tuple(std::move(answer), result));
     arguments = {};

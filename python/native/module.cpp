@@ -20,6 +20,7 @@
 #include "python/native/snapshot.h"
 #include "python/native/spans.h"
 #include "python/native/streams.h"
+#include "python/native/thread_modes.h"
 #include "python/native/training/bindings.h"
 
 namespace tensorcall::python {
@@ -57,6 +58,7 @@ void bind_agent(nb::module_& module) {
       .def(
           "shutdown", [](Agent& self, std::optional<double> seconds) { self.shutdown(to_duration(seconds)); },
           "seconds"_a.none())
+      .def("flush_sends", &Agent::flush_sends)
       .def("close", &Agent::close)
       .def("allocate",
            [](const Agent& self, const std::vector<std::int64_t>& shape, std::string_view dtype, int device,
@@ -94,6 +96,7 @@ NB_MODULE(_native, module) {
   bind_pending(module);
   bind_served_call(module);
   bind_handler(module);
+  bind_thread_modes(module);
   bind_gift(module);
   bind_sharing(module);
   bind_snapshot(module);

@@ -61,6 +61,12 @@ bool is_array(nb::handle object) noexcept {
   return std::string_view(Py_TYPE(object.ptr())->tp_name) == "numpy.ndarray";
 }
 
+bool has_metadata(nb::handle array) {
+  static const nb::handle kDType = PyUnicode_InternFromString("dtype");
+  static const nb::handle kMetadata = PyUnicode_InternFromString("metadata");
+  return !nb::getattr(nb::getattr(array, kDType), kMetadata).is_none();
+}
+
 nb::object to_tuple(const Shape& dims, std::size_t scale) {
   nb::object tuple = checked(PyTuple_New(std::ssize(dims)));
   for (std::size_t i = 0; i != dims.size(); ++i)
@@ -83,7 +89,7 @@ std::optional<Value> read_array(nb::handle object) {
   }
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, &PyBuffer_Release);
   const std::optional<DType> dtype = dtype_for(view.format, view.itemsize);
-  if (!dtype) return std::nullopt;
+  if (!dtype || has_metadata(object)) return std::nullopt;
   Shape shape;
   Shape strides;
   for (int i = 0; i != view.ndim; ++i) {
@@ -92,6 +98,11 @@ std::optional<Value> read_array(nb::handle object) {
     strides.push_back(view.strides[i] / view.itemsize);
   }
   return borrow_tensor(nb::borrow(object), view.buf, *dtype, shape, strides, detail::kNumpy);
+}
+
+nb::object objects_in_array(nb::handle object) {
+  if (!is_array(object) || !object.attr("dtype").attr("kind").equal(nb::str("O"))) return {};
+  return checked(PySequence_List(nb::object(object.attr("flat")).ptr()));
 }
 
 nb::object make_array(Value tensor) {

@@ -7,6 +7,7 @@
 
 #include "python/native/errors.h"
 #include "python/native/options.h"
+#include "python/native/thread_modes.h"
 #include "rpc/call.h"
 #include "rpc/engine.h"
 

@@ -45,6 +45,7 @@ enum class Role : std::uint8_t {
   text,          // may print them
   tensor,        // makes a leaf, and may copy attributes to it
   class_finder,  // returns the class that they name
+  closed,        // copies their items, and makes something that may have far more, as a range does
 };
 
 struct Node {
@@ -227,8 +228,8 @@ class Checker {
   // A class would be changed for the whole process, and an array converts whatever it is given.
   Ids& contents_of_top() {
     Node& node = nodes_[top()];
-    if (top() == kAtom || node.is_global || node.role == Role::tensor)
-      refuse("its pickle changes a class, a function, a number or a tensor");
+    if (top() == kAtom || node.is_global || node.role == Role::tensor || node.role == Role::closed)
+      refuse("its pickle changes a class, a function, a number, a tensor or a standard value");
     return node.children;
   }
 
@@ -261,7 +262,8 @@ class Checker {
   // Pays for a copy of its items. Nothing here knows how many a tensor has.
   Ids items_of(Id id) {
     const Node& node = nodes_[id];
-    if (node.role == Role::tensor && !node.is_global) refuse("its pickle iterates over a tensor");
+    if (is(id, Role::tensor) || is(id, Role::closed))
+      refuse("its pickle iterates over a tensor or a standard value");
     allowance_.spend(1 + node.size + node.children.size());
     return node.children;
   }
@@ -291,9 +293,16 @@ class Checker {
         break;
       }
       case Role::tensor:
-        if (Node attributes{.role = Role::mapping}; !arguments.empty())
-          copy_items(arguments.back(), attributes);
+        for (const Id part : parts_of_state(arguments.empty() ? kAtom : arguments.back())) {
+          Node attributes{.role = Role::mapping};
+          if (is(part, Role::mapping)) copy_items(part, attributes);
+        }
         made.size = leaf_size_;
+        break;
+      case Role::closed:
+        for (const Id argument : arguments)
+          allowance_.spend(nodes_[argument].size + nodes_[argument].children.size());
+        made.children = std::move(arguments);
         break;
       case Role::class_finder:
         return push_described(reader_.attr("describe_local")(name(arguments.empty() ? kAtom : arguments[0])));
@@ -311,11 +320,15 @@ class Checker {
       has_pairs ? void(std::ranges::for_each(items_of(item), copy)) : copy(item);
   }
 
+  bool is(Id id, Role role) const { return nodes_[id].role == role && !nodes_[id].is_global; }
+
   // A state is mostly a dict whose entries are copied, or a pair of those.
+  Ids parts_of_state(Id state) {
+    return is(state, Role::sequence) && nodes_[state].children.size() == 2 ? items_of(state) : Ids{state};
+  }
+
   void build(Id state) {
-    const auto is = [&](Id id, Role role) { return nodes_[id].role == role && !nodes_[id].is_global; };
-    const bool is_pair = is(state, Role::sequence) && nodes_[state].children.size() == 2;
-    for (const Id part : is_pair ? items_of(state) : Ids{state})
+    for (const Id part : parts_of_state(state))
       is(part, Role::mapping) ? add(items_of(part), 2) : add({part}, 0);
   }
 

@@ -13,7 +13,8 @@ nb::handle reference_type;
 
 class KeptObject final : public detail::ObjectBody {
  public:
-  explicit KeptObject(nb::handle object) noexcept : object_(std::in_place, nb::borrow(object)) {}
+  KeptObject(nb::handle object, nb::handle classes) noexcept
+      : object_(std::in_place, nb::borrow(object)), classes_(nb::borrow(classes)) {}
 
   // An idle server may not take the GIL again for long, and the memory is wanted now.
   ~KeptObject() override {
@@ -29,11 +30,12 @@ class KeptObject final : public detail::ObjectBody {
     if (!locked) throw SerializationError("the owner is exiting");
     // The holders of the reference can reach it.
     const nb::object reachable = nb::borrow(get());
-    Reply(static_cast<rpc::Answer&>(invocation), reachable, false).send();
+    Reply(static_cast<rpc::Answer&>(invocation), reachable, classes_.get(), false).send();
   }
 
  private:
   std::optional<Held> object_;
+  const Held classes_;
 };
 
 detail::ReferenceId id_of(const Reference& reference) { return detail::ReferenceBody::in(reference).id; }
@@ -44,8 +46,8 @@ const Reference* reference_in(nb::handle object) noexcept {
   return object.type().is(reference_type) ? nb::inst_ptr<Reference>(object) : nullptr;
 }
 
-Value kept(nb::handle object) {
-  return detail::ValueAccess::make(Value::Kind::object, detail::make_ref<const KeptObject>(object));
+Value kept(nb::handle object, nb::handle classes) {
+  return detail::ValueAccess::make(Value::Kind::object, detail::make_ref<const KeptObject>(object, classes));
 }
 
 nb::object kept_in(const Value& object) {

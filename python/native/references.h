@@ -11,7 +11,7 @@ namespace tensorcall::python {
 const Reference* reference_in(nb::handle object) noexcept;
 
 // The object itself as a Value, which any thread may drop outside the core's locks.
-Value kept(nb::handle object);
+Value kept(nb::handle object, nb::handle classes = {});
 // All the objects in a Python agent are from `kept`.
 nb::object kept_in(const Value& object);
 

@@ -18,73 +18,62 @@ void Reply::unless_it_fails(Work work) {
   }
 }
 
-Reply::Reply(rpc::Answer& answer, nb::handle result, bool has_turn) : answer_(answer), has_turn_(has_turn) {
+Reply::Reply(rpc::Answer& answer, nb::handle result, nb::handle classes, bool has_turn)
+    : answer_(answer), classes_(classes), has_turn_(has_turn) {
   unless_it_fails([&] {
-    if (answer.maker) return take(kept(result), false);
+    if (answer.maker) {
+      value_ = kept(result, classes);
+      return;
+    }
     if (const Encoded* encoded = Encoded::in(result)) {
       if (!encoded->can_be_result)
         throw SerializationError("an Encoded can be a result only if it holds one positional value");
+      is_shared_encoding_ = true;
       return take(encoded->message);
     }
-    Value value = read(result);
-    take(std::move(value), !exposure_.is_empty());
-    require_unwritten();
+    take(result);
   });
 }
 
-Value Reply::read(nb::handle result) {
+void Reply::take(nb::handle result) {
+  Exposure exposure;
+  Snapshot snapshot;
   std::optional<Value> value;
   if (Converted* converted = Converted::in(result)) {
-    result = converted->result;
-    value = to_value(result, exposure_, snapshot_.emplace(std::move(converted->snapshot)));
-  } else if (value = to_value_if_common(result, exposure_); !value) {
-    exposure_ = {};
-    const bool is_shared = Py_REFCNT(result.ptr()) != 1;
-    snapshot_ = must_copy() ? Snapshot(answer_.link(), result, is_shared) : Snapshot();
-    value = to_value(result, exposure_, *snapshot_);
+    snapshot = std::move(converted->snapshot);
+    value = to_value(converted->result, classes_, exposure, snapshot);
+  } else if (value = to_value_if_common(result, classes_, exposure); !value) {
+    exposure = {};
+    if (must_copy()) snapshot = Snapshot(answer_.link(), result, Py_REFCNT(result.ptr()) != 1);
+    value = to_value(result, classes_, exposure, snapshot);
   }
-  result_ = nb::borrow(result);
-  return std::move(*value);
-}
-
-void Reply::require_unwritten() const {
-  if (!must_copy()) return;
-  exposure_.require_unwritten();
-  if (snapshot_) snapshot_->require_unwritten();
-}
-
-void Reply::park() {
-  if (failure_ || !captured_) return;
-  failure_ = answer_.park(*captured_);
-  if (failure_) captured_.reset();
-}
-
-void Reply::send() {
-  if (!failure_ && result_ && exposure_.has_lazy_bits()) {
-    unless_it_fails([&] {
-      take(to_value(result_, Use::send), true);
-      require_unwritten();
-    });
+  if (!must_copy() || (exposure.is_empty() && snapshot.is_empty())) {
+    value_ = std::move(*value);
+    return;
   }
-  // Its copies can be handed over only if the message alone has them.
-  snapshot_.reset();
-  const Unlocked unlocked;
-  if (failure_) return answer_.refuse(*failure_);
-  captured_ ? answer_.reply(*captured_) : answer_.reply(value_, detail::Guard::sender);
-}
-
-void Reply::take(Value value, bool is_exposed) {
-  if (is_exposed && must_copy()) {
-    captured_ = answer_.encode(value, detail::Guard::none);
-  } else {
-    value_ = std::move(value);
-  }
+  // First too, since memory that has been freed meanwhile must not be read.
+  snapshot.require_unwritten();
+  captured_ = answer_.encode(*value, detail::Guard::none);
+  snapshot.require_unwritten();
+  exposure.require_unwritten();
 }
 
 void Reply::take(const rpc::Encoded& encoded) {
   captured_ = encoded;
   const Unlocked unlocked;
   answer_.link().engine().stage(captured_->frame, core::Staging::at_once);
+}
+
+void Reply::park() {
+  if (failure_ || !captured_ || is_shared_encoding_) return;
+  failure_ = answer_.park(*captured_);
+  if (failure_) captured_.reset();
+}
+
+void Reply::send() {
+  const Unlocked unlocked;
+  if (failure_) return answer_.refuse(*failure_);
+  captured_ ? answer_.reply(*captured_) : answer_.reply(value_, detail::Guard::sender);
 }
 
 }  // namespace tensorcall::python

@@ -12,8 +12,8 @@ namespace tensorcall::python {
 class Reply {
  public:
   // With one more reference to `result` than the caller's own, it counts as reachable. `has_turn` says that a
-  // serial function's turn lasts until it is written, so that nothing is copied.
-  Reply(rpc::Answer& answer, nb::handle result, bool has_turn);
+  // serial function's turn lasts until it is written, so that nothing is copied. `classes` must outlive it.
+  Reply(rpc::Answer& answer, nb::handle result, nb::handle classes, bool has_turn);
 
   // For one that is sent later: counts its copy against the bound on replies.
   void park();
@@ -24,17 +24,14 @@ class Reply {
   template <class Work>
   void unless_it_fails(Work work);
   bool must_copy() const noexcept { return !has_turn_ && answer_.wants_result(); }
-  Value read(nb::handle result);
-  void require_unwritten() const;
-  void take(Value value, bool is_exposed);
+  void take(nb::handle result);
   void take(const rpc::Encoded& encoded);
 
   rpc::Answer& answer_;
+  const nb::handle classes_;
   const bool has_turn_;
-  Exposure exposure_;
-  std::optional<Snapshot> snapshot_;
-  // Null unless it may have to be read again.
-  nb::object result_;
+  // Its copies are those of an Encoded, which any number of replies share.
+  bool is_shared_encoding_ = false;
   Value value_;
   std::optional<rpc::Encoded> captured_;
   std::optional<rpc::Failure> failure_;

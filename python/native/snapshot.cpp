@@ -15,6 +15,9 @@
 #include "rpc/engine.h"
 
 namespace tensorcall::python {
+// How much of what an instance refers to a message holds, and copies.
+enum class Contents : std::uint8_t { none, some, all };
+
 namespace {
 
 using detail::ValueAccess;
@@ -29,9 +32,6 @@ bool may_leave_out(nb::handle type, const char* method) {
   nb::try_cast(name, module);
   return module != "dataclasses" && module != "torch.nn.modules.module" && module != "torch.optim.optimizer";
 }
-
-// How much of what an instance refers to a message holds, and copies.
-enum class Contents : std::uint8_t { none, some, all };
 
 Contents contents_sent(PyTypeObject* type) {
   if (!PyType_IS_GC(type)) return Contents::none;
@@ -69,14 +69,14 @@ class Snapshot::Search {
   }
 
  private:
-  struct Found {
+  struct Reached {
     nb::object object;
     bool is_shared;
   };
 
-  void visit_all(std::vector<Found>& unvisited) {
+  void visit_all(std::vector<Reached>& unvisited) {
     while (!unvisited.empty()) {
-      const Found next = std::move(unvisited.back());
+      const Reached next = std::move(unvisited.back());
       unvisited.pop_back();
       if (next.is_shared && !seen_.try_emplace(next.object.ptr(), next.object).second) continue;
       visit_memory(next);
@@ -84,33 +84,36 @@ class Snapshot::Search {
     }
   }
 
-  void visit_memory(const Found& found) {
+  void visit_memory(const Reached& reached) {
+    const nb::handle object = reached.object;
     const Torch* torch = Torch::if_imported();
-    const bool is_torch = torch != nullptr && torch->is_tensor(found.object);
-    if (const std::optional<Value> tensor =
-            is_torch ? torch->read_on_host(found.object) : read_array(found.object)) {
+    const bool is_torch = torch != nullptr && torch->is_tensor(object);
+    std::optional<Value> tensor = is_torch ? torch->try_to_read(object) : read_array(object);
+    if (tensor) {
       const detail::TensorBody& body = ValueAccess::tensor(*tensor);
-      if (!found.is_shared && body.nbytes >= kWorthAsking &&
-          (is_torch ? torch->has_memory_to_itself(found.object, body) : has_memory_to_itself(found.object)))
+      if (!reached.is_shared && body.nbytes >= kWorthAsking &&
+          (is_torch ? torch->has_memory_to_itself(object, body) : has_memory_to_itself(object)))
         return;
       // A view with wide gaps would cost many times its elements.
-      const std::pair place(body.buffer.data(), body.buffer.size());
-      if (!is_in_doubt_ && body.buffer.size() <= 2 * body.nbytes) snapshot_.copies_[place] = body.buffer;
-      if (snapshot_.copies_.contains(place)) return;
+      if (!is_in_doubt_ && body.nbytes != 0 && body.buffer.size() <= 2 * body.nbytes)
+        snapshot_.copies_[place_of(*tensor)].memory = body.buffer;
+      if (!snapshot_.copies_.contains(place_of(*tensor))) tensor.reset();
+    } else if (nb::object items = objects_in_array(object)) {
+      (is_in_doubt_ ? doubtful_ : certain_).push_back({std::move(items), true});
     }
-    if (std::optional<WriteWatch> watch = WriteWatch::of(found.object))
-      (is_in_doubt_ ? snapshot_.doubtful_ : snapshot_.certain_).push_back(std::move(*watch));
+    if (std::optional<WriteWatch> watch = WriteWatch::of(object))
+      snapshot_.found_.try_emplace(object.ptr(), Found{std::move(*watch), tensor.value_or(Value())});
   }
 
-  void visit_contents(const Found& found) {
-    PyTypeObject* type = Py_TYPE(found.object.ptr());
+  void visit_contents(const Reached& reached) {
+    PyTypeObject* type = Py_TYPE(reached.object.ptr());
     const auto [known, is_new] = contents_.try_emplace(type);
     if (is_new) known->second = contents_sent(type);
     if (known->second == Contents::none) return;
     struct Visit {
-      std::vector<Found>& unvisited;
+      std::vector<Reached>& unvisited;
       bool is_shared;
-    } visit{is_in_doubt_ || known->second == Contents::some ? doubtful_ : certain_, found.is_shared};
+    } visit{is_in_doubt_ || known->second == Contents::some ? doubtful_ : certain_, reached.is_shared};
     const auto on_reference = [](PyObject* object, void* context) {
       if (PyUnicode_CheckExact(object) || PyLong_CheckExact(object) || PyFloat_CheckExact(object)) return 0;
       const auto& [unvisited, is_in_shared] = *static_cast<Visit*>(context);
@@ -118,12 +121,12 @@ class Snapshot::Search {
       unvisited.push_back({nb::borrow(object), is_shared});
       return 0;
     };
-    type->tp_traverse(found.object.ptr(), on_reference, &visit);
+    type->tp_traverse(reached.object.ptr(), on_reference, &visit);
   }
 
   Snapshot& snapshot_;
   const Torch::Plainly plainly_;
-  std::vector<Found> certain_, doubtful_;
+  std::vector<Reached> certain_, doubtful_;
   bool is_in_doubt_ = false;
   std::unordered_map<PyObject*, nb::object> seen_;
   std::unordered_map<PyTypeObject*, Contents> contents_;
@@ -131,34 +134,42 @@ class Snapshot::Search {
 
 Snapshot::Snapshot(rpc::Link& link, nb::handle root, bool is_shared) {
   Search(*this).run(root, is_shared);
-  std::erase_if(copies_, [](const auto& copy) { return copy.second.size() == 0; });
   Frame frame;
-  for (const auto& [place, memory] : copies_) frame.parts.push_back({memory});
+  for (const auto& [place, copy] : copies_) frame.parts.push_back({copy.memory});
+  link.engine().stage(frame, core::Staging::for_reuse);
   link.engine().capturer().capture_for(link.send_allocator(), frame, {});
-  // The originals stay, so that no other tensor can take their addresses.
   const Frame::Part* part = frame.parts.begin();
-  for (auto& [place, memory] : copies_) originals_.push_back(std::exchange(memory, part++->buffer));
+  for (auto& [place, copy] : copies_) copy.memory = part++->buffer;
 }
 
-void Snapshot::note_sent(const void* address) {
-  if (!doubtful_.empty()) sent_.insert(address);
+Snapshot::Place Snapshot::place_of(const Value& tensor) noexcept {
+  const Buffer& memory = ValueAccess::tensor(tensor).buffer;
+  return {memory.data(), memory.size()};
 }
 
-void Snapshot::require_unwritten() const {
-  if (certain_.empty() && sent_.empty()) return;
-  const Torch::Plainly plainly;
-  for (const WriteWatch& watch : certain_) watch.require_unwritten();
-  for (const WriteWatch& watch : doubtful_) {
-    if (sent_.contains(watch.object().ptr()) || sent_.contains(watch.address())) watch.require_unwritten();
-  }
+std::optional<Value> Snapshot::of(nb::handle object) {
+  const auto found = found_.find(object.ptr());
+  return found == found_.end() || found->second.original.is_none() ? std::nullopt
+                                                                   : of(found->second.original);
 }
 
-std::optional<Value> Snapshot::of(const Value& tensor) const {
-  const detail::TensorBody& view = ValueAccess::tensor(tensor);
-  const auto found = copies_.find({view.buffer.data(), view.buffer.size()});
+std::optional<Value> Snapshot::of(const Value& tensor) {
+  const auto found = copies_.find(place_of(tensor));
   if (found == copies_.end()) return std::nullopt;
-  found->second.storage()->mark_stable();
-  return with_memory(view, found->second);
+  Copy& copy = found->second;
+  copy.is_sent = true;
+  copy.memory.storage()->mark_stable();
+  return with_memory(ValueAccess::tensor(tensor), copy.memory);
+}
+
+// What a `__getstate__` has made of a tensor cannot be told from what it has left out, so both count.
+void Snapshot::require_unwritten() const {
+  if (found_.empty()) return;
+  const Torch::Plainly plainly;
+  for (const auto& [object, found] : found_) {
+    if (found.original.is_none() || !copies_.at(place_of(found.original)).is_sent)
+      found.watch.require_unwritten();
+  }
 }
 
 void bind_snapshot(nb::module_& module) {

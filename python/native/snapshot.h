@@ -1,13 +1,12 @@
 // Keeps a result that takes Python code to convert, such as a dataclass, as it was when its handler returned.
 // The interpreter may change threads while that code runs, so this goes first, and keeps the GIL. It copies
-// the dense host tensors that the message is certain to hold, and watches all the others.
+// the dense tensors that the message is certain to hold, and watches all the others.
 #pragma once
 
 #include <map>
 #include <optional>
-#include <unordered_set>
+#include <unordered_map>
 #include <utility>
-#include <vector>
 
 #include <tensorcall/value.h>
 
@@ -23,22 +22,33 @@ class Snapshot {
   // For a reply on that link. `is_shared` says whether other threads can reach `root` itself.
   Snapshot(rpc::Link& link, nb::handle root, bool is_shared);
 
-  // Says that the message holds an object, or the tensor whose first element is there.
-  void note_sent(const void* address);
-  // The tensor on its copy, or nothing if it has none.
-  std::optional<Value> of(const Value& tensor) const;
-  // Throws SerializationError if the message holds a tensor that has no copy, and has been written to.
+  bool is_empty() const noexcept { return found_.empty(); }
+  // The copy of an object as it was, or nothing if it has none.
+  std::optional<Value> of(nb::handle object);
+  // The same for a tensor that Python code has made of one, on the same memory.
+  std::optional<Value> of(const Value& tensor);
+  // Throws SerializationError if a tensor has been written to, unless the message has its copy.
   void require_unwritten() const;
 
  private:
   class Search;
 
-  // By the original's address and size.
-  std::map<std::pair<const std::byte*, std::size_t>, Buffer> copies_;
-  std::vector<Buffer> originals_;
-  // The message holds the first. An object's own `__getstate__` or the like may leave out any of the second.
-  std::vector<WriteWatch> certain_, doubtful_;
-  std::unordered_set<const void*> sent_;
+  // An address and a size.
+  using Place = std::pair<const std::byte*, std::size_t>;
+  struct Copy {
+    Buffer memory;
+    bool is_sent = false;
+  };
+  struct Found {
+    WriteWatch watch;
+    // None unless it has a copy. It keeps the memory, so that no other tensor can take its address.
+    Value original;
+  };
+
+  static Place place_of(const Value& tensor) noexcept;
+
+  std::map<Place, Copy> copies_;
+  std::unordered_map<PyObject*, Found> found_;
 };
 
 // What a handler returns if it converts its result itself, as the drop-in's does.

@@ -140,6 +140,12 @@ class Builder {
       pay_for_walk(item, price, is_shared || ValueAccess::container(value).aliased);
   }
 
+  // For a container whose items Python will copy, as it does to make a deque.
+  void pay_for_copy(const Value& value) {
+    if (value.kind() >= Kind::list && ValueAccess::container(value).aliased)
+      allowance_.spend(value.kind() < Kind::dict ? value.items().size() : value.entries().size());
+  }
+
   nb::object build_dict(const Value& value, nb::handle into = {}) {
     if (value.kind() == Kind::dict) return fill(nb::dict(), value.entries(), into);
     nb::object dict = fill(checked(PyODict_New()), value.entries(), into);
@@ -153,6 +159,9 @@ class Builder {
     if (tag == Tag::pickled) return unpickle(value);
     if (tag == Tag::numpy_array && !value.items().empty())
       pay_for_walk(value.items()[0], kValuesPerDescription);
+    if (tag == Tag::standard) {
+      for (const Value& part : value.items()) pay_for_copy(part);
+    }
     if (value.kind() == Kind::set || value.kind() == Kind::frozenset) {
       for (const Value& item : value.items()) pay_for_walk(item);
     }

@@ -73,12 +73,11 @@ Torch::Torch(nb::handle adapter)
       to_dlpack_(adapter.attr("torch").attr("_C").attr("_to_dlpack")),
       from_dlpack_(adapter.attr("torch").attr("_C").attr("_from_dlpack")),
       storage_use_count_(adapter.attr("torch").attr("_C").attr("_storage_Use_Count")),
+      lazy_bits_(adapter.attr("torch").attr("_C").attr("_get_tensor_metadata")),
       exchange_(Exchange::of(tensor_)),
       dtype_(tensor_.attr("dtype")),
       layout_(tensor_.attr("layout")),
       requires_grad_(tensor_.attr("requires_grad")),
-      is_conj_(tensor_.attr("is_conj")),
-      is_neg_(tensor_.attr("is_neg")),
       untyped_storage_(tensor_.attr("untyped_storage")),
       use_count_(tensor_.attr("_use_count")),
       cdata_(adapter.attr("torch").attr("UntypedStorage").attr("_cdata")),
@@ -93,60 +92,60 @@ Torch::Torch(nb::handle adapter)
   sole_counts_ = counts_of(probe, call_method(probe, untyped_storage_));
 }
 
-std::optional<Value> Torch::read(nb::handle object, Copies& copies, LazyBits bits) const {
-  const bool is_parameter = object.type().is(parameter_);
-  if (!is_parameter && !object.type().is(tensor_)) return std::nullopt;
-  const std::optional<DType> known = dtype_unless_quantized(object);
-  if (!known) return std::nullopt;
-  const DType dtype = *known;
+std::optional<Value> Torch::read(nb::handle object, Copies* copies) const {
+  if (object.type().is(tensor_)) return read_as(object, detail::kTorch, copies);
+  return object.type().is(parameter_) ? read_as(object, detail::kTorch | detail::kParameter, copies)
+                                      : std::nullopt;
+}
 
-  std::uint8_t traits = detail::kTorch;
-  if (is_parameter) traits |= detail::kParameter;
-  if (is_true(get(object, requires_grad_))) traits |= detail::kRequiresGrad;
-  nb::object plain = nb::borrow(object);
-  if (bits == LazyBits::resolve) {
-    if (is_complex(dtype) && is_true(call_method(object, is_conj_))) traits |= detail::kConjugate;
-    if (is_true(call_method(plain, is_neg_))) plain = adapter_.attr("without_neg_bit")(plain);
-  }
-  Value tensor;
+std::optional<Value> Torch::try_to_read(nb::handle tensor) const {
+  if (!tensor.type().attr("__torch_dispatch__").is(tensor_.attr("__torch_dispatch__"))) return std::nullopt;
   try {
-    tensor = borrow(plain, dtype, traits);
+    return read_as(tensor, detail::kTorch | (tensor.type().is(parameter_) ? detail::kParameter : 0), nullptr);
+  } catch (const std::exception&) {
+    return std::nullopt;  // A pickle may leave it out.
+  }
+}
+
+std::optional<Value> Torch::read_as(nb::handle tensor, std::uint8_t traits, Copies* copies) const {
+  const nb::object type = get(tensor, dtype_);
+  const auto* found = std::ranges::find_if(dtypes_, [&](nb::handle each) { return each.is(type); });
+  const auto dtype = static_cast<DType>(found - dtypes_.begin());
+  if (found == dtypes_.end() || serde::is_quantized(dtype) || (copies == nullptr && !is_exported(dtype)))
+    return std::nullopt;
+
+  if (is_true(get(tensor, requires_grad_))) traits |= detail::kRequiresGrad;
+  nb::object plain = nb::borrow(tensor);
+  // `is_conj` and `is_neg` would let go of the GIL.
+  if (const auto bits = nb::borrow<nb::dict>(call_method(tensor, lazy_bits_)); !bits.empty()) {
+    if (bits.contains("conj")) traits |= detail::kConjugate;
+    if (bits.contains("neg")) {
+      if (copies == nullptr) return std::nullopt;
+      plain = adapter_.attr("without_neg_bit")(tensor);
+    }
+  }
+  Value value;
+  try {
+    value = borrow(plain, dtype, traits);
   } catch (const nb::python_error&) {
     // Asking for the layout first would cost every dense tensor more than this costs the others.
-    if (get(object, layout_).is(strided_) && adapter_.attr("oddity")(object).is_none()) throw;
+    if (get(tensor, layout_).is(strided_) && !is_true(tensor.attr("is_meta")) &&
+        !is_true(tensor.attr("is_nested")))
+      throw;
     return std::nullopt;
   }
-  const detail::TensorBody& body = detail::ValueAccess::tensor(tensor);
-  if (body.buffer.device().is_cpu()) return tensor;
-  if (!copies.to_host && body.layout != detail::Layout::scattered && (traits & detail::kConjugate) == 0)
-    return tensor;
-  if (!copies.made) copies.made = nb::dict();
-  return borrow(cuda_adapter().attr("prepare")(plain, copies.to_host, copies.made), dtype,
+  const detail::TensorBody& body = detail::ValueAccess::tensor(value);
+  if (body.buffer.device().is_cpu()) return value;
+  const bool is_ready = body.layout != detail::Layout::scattered && (traits & detail::kConjugate) == 0;
+  if (copies == nullptr) return is_ready ? std::optional(std::move(value)) : std::nullopt;
+  if (is_ready && !copies->to_host) return value;
+  if (!copies->made) copies->made = nb::dict();
+  return borrow(cuda_adapter().attr("prepare")(plain, copies->to_host, copies->made), dtype,
                 traits & ~detail::kConjugate);
 }
 
-std::optional<Value> Torch::read_on_host(nb::handle tensor) const {
-  const bool is_wrapper = !tensor.type().attr("__torch_dispatch__").is(tensor_.attr("__torch_dispatch__"));
-  if (is_wrapper || !is_true(tensor.attr("is_cpu")) || is_true(tensor.attr("is_nested")) ||
-      !get(tensor, layout_).is(strided_))
-    return std::nullopt;
-  const std::optional<DType> dtype = dtype_unless_quantized(tensor);
-  // A pickle may leave out a tensor whose storage has been freed.
-  if (!dtype || nb::len(call_method(tensor, untyped_storage_)) == 0) return std::nullopt;
-  return borrow(tensor, *dtype, detail::kTorch);
-}
-
-std::optional<DType> Torch::dtype_unless_quantized(nb::handle tensor) const {
-  const nb::object type = get(tensor, dtype_);
-  const auto* found =
-      std::find_if(dtypes_.begin(), dtypes_.end(), [&](nb::handle each) { return each.is(type); });
-  const auto dtype = static_cast<DType>(found - dtypes_.begin());
-  return found == dtypes_.end() || serde::is_quantized(dtype) ? std::nullopt : std::optional(dtype);
-}
-
-bool Torch::has_lazy_bits(nb::handle tensor, DType dtype) const {
-  return is_true(call_method(tensor, is_neg_)) ||
-         (is_complex(dtype) && is_true(call_method(tensor, is_conj_)));
+bool Torch::is_exported(DType dtype) const noexcept {
+  return is_basic(dtype) || (exchange_ && is_in_dlpack(dtype) && !is_complex(dtype));
 }
 
 // Memory that cannot be resized is some other owner's, as that of `from_numpy` is.
@@ -169,8 +168,7 @@ Torch::Counts Torch::counts_of(nb::handle tensor, nb::handle storage) const {
 }
 
 Value Torch::borrow(nb::handle tensor, DType dtype, std::uint8_t traits) const {
-  const bool is_known = is_basic(dtype) || (exchange_ && is_in_dlpack(dtype) && !is_complex(dtype));
-  const nb::object plain = is_known ? nb::borrow(tensor) : adapter_.attr("as_integers")(tensor);
+  const nb::object plain = is_exported(dtype) ? nb::borrow(tensor) : adapter_.attr("as_integers")(tensor);
   // The storage and not the tensor, which lets go of its memory when `.data` is assigned.
   const nb::object storage = call_method(plain, untyped_storage_);
   Value value = exchange_ ? exchange_->read(plain, storage, traits, dtype)

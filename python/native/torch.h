@@ -37,18 +37,18 @@ class Torch {
     nb::object made;
   };
 
-  // Whether `read` asks if a tensor is a conjugate or negative view, which lets go of the GIL.
-  enum class LazyBits : std::uint8_t { resolve, ignore };
-
-  // Nothing unless it is a dense Tensor or Parameter.
-  std::optional<Value> read(nb::handle object, Copies& copies, LazyBits bits) const;
+  // Nothing unless it is a dense Tensor or Parameter. Without `copies` it keeps the GIL, and so also returns
+  // nothing for one that PyTorch would have to work on first, such as a negative view.
+  std::optional<Value> read(nb::handle object, Copies* copies) const;
   // Subclasses count.
   bool is_tensor(nb::handle object) const noexcept {
     return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_.ptr())) != 0;
   }
-  // Nothing unless that tensor is dense, and in host memory of its own. It keeps the GIL.
-  std::optional<Value> read_on_host(nb::handle tensor) const;
-  bool has_lazy_bits(nb::handle tensor, DType dtype) const;
+  bool is_subclass(nb::handle object) const noexcept {
+    return is_tensor(object) && !object.type().is(tensor_) && !object.type().is(parameter_);
+  }
+  // As `read` without copies, for any of those, within Plainly. Nothing too if its memory cannot be read.
+  std::optional<Value> try_to_read(nb::handle tensor) const;
   // For a tensor that nothing else in Python refers to, and that was read as `body`: whether nothing else can
   // reach its memory.
   bool has_memory_to_itself(nb::handle tensor, const detail::TensorBody& body) const;
@@ -63,19 +63,21 @@ class Torch {
   // The references to a tensor from C++, and those to its storage from Python and from C++.
   using Counts = std::array<Py_ssize_t, 3>;
 
-  std::optional<DType> dtype_unless_quantized(nb::handle tensor) const;
+  std::optional<Value> read_as(nb::handle tensor, std::uint8_t traits, Copies* copies) const;
+  // Whether DLPack can describe it.
+  bool is_exported(DType dtype) const noexcept;
   Counts counts_of(nb::handle tensor, nb::handle storage) const;
   void mark_storage(nb::handle made, const Value& tensor, bool is_only_handle) const;
   Value borrow(nb::handle tensor, DType dtype, std::uint8_t traits) const;
 
   // The module tensorcall._torch, and what is needed of it for every tensor.
   const nb::object adapter_;
-  const nb::object tensor_, parameter_, strided_, to_dlpack_, from_dlpack_, storage_use_count_;
+  const nb::object tensor_, parameter_, strided_, to_dlpack_, from_dlpack_, storage_use_count_, lazy_bits_;
   // Older releases have only capsules.
   const std::optional<Exchange> exchange_;
   std::array<nb::object, detail::kDTypeCount> dtypes_;
   // The descriptors of Tensor's attributes. Looking one up by its name would take a third of each use.
-  const nb::object dtype_, layout_, requires_grad_, is_conj_, is_neg_, untyped_storage_, use_count_;
+  const nb::object dtype_, layout_, requires_grad_, untyped_storage_, use_count_;
   // Likewise, of a storage's.
   const nb::object cdata_, data_ptr_, resizable_;
   // An attribute of a received tensor's storage: the address of memory that nothing else refers to.

@@ -39,27 +39,28 @@ std::uint64_t sample(const void* data, std::size_t element_bytes, Dimensions sha
 
 }  // namespace
 
-std::optional<WriteWatch> WriteWatch::of(nb::handle object) {
-  const std::optional<State> state = state_of(object);
+std::optional<WriteWatch> WriteWatch::of(nb::handle object, Counter counter) {
+  const std::optional<State> state = state_of(object, counter);
   return state ? std::optional(WriteWatch(object, *state)) : std::nullopt;
 }
 
 void WriteWatch::require_unwritten() const {
-  if (state_of(object_) == state_) return;
+  if (state_of(object_, state_.version ? Counter::compared : Counter::ignored) == state_) return;
   throw SerializationError(
       "one of its tensors was written to before it had been copied. Guard it with a serial function, return "
       "a clone of it, or return tc.borrow(...) if a mix of old and new elements does no harm");
 }
 
 // The memory is looked up each time, since the object may have been resized.
-std::optional<WriteWatch::State> WriteWatch::state_of(nb::handle object) {
+std::optional<WriteWatch::State> WriteWatch::state_of(nb::handle object, Counter counter) {
   if (const Torch* torch = Torch::if_imported(); torch != nullptr && torch->is_tensor(object)) {
-    State state{torch->version_of(object)};
-    if (const std::optional<Value> tensor = torch->read_on_host(object)) {
+    State state{counter == Counter::compared ? torch->version_of(object) : std::nullopt};
+    if (const std::optional<Value> tensor = torch->try_to_read(object)) {
       const detail::TensorBody& body = detail::ValueAccess::tensor(*tensor);
       const std::size_t size = element_size(body.dtype);
       state.address = body.data;
-      state.sample = sample(body.data, size, body.shape, body.strides, static_cast<std::int64_t>(size));
+      if (body.buffer.device().is_cpu())
+        state.sample = sample(body.data, size, body.shape, body.strides, static_cast<std::int64_t>(size));
     }
     return state;
   }

@@ -12,12 +12,11 @@ namespace tensorcall::python {
 
 class WriteWatch {
  public:
-  // Nothing unless it is a PyTorch tensor or has the buffer protocol. A subclass needs Torch::Plainly.
-  static std::optional<WriteWatch> of(nb::handle object);
+  enum class Counter : std::uint8_t { compared, ignored };
 
-  nb::handle object() const noexcept { return object_; }
-  // Null unless its elements lie in host memory.
-  const void* address() const noexcept { return state_.address; }
+  // Nothing unless it is a PyTorch tensor or has the buffer protocol. A subclass needs Torch::Plainly.
+  static std::optional<WriteWatch> of(nb::handle object, Counter counter = Counter::compared);
+
   // Throws SerializationError.
   void require_unwritten() const;
 
@@ -31,7 +30,7 @@ class WriteWatch {
   };
 
   WriteWatch(nb::handle object, const State& state) : object_(nb::borrow(object)), state_(state) {}
-  static std::optional<State> state_of(nb::handle object);
+  static std::optional<State> state_of(nb::handle object, Counter counter);
 
   nb::object object_;
   State state_;

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import atexit
+import contextlib
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
 
 Handler = TypeVar("Handler", bound=Callable[..., object])
 Callback = TypeVar("Callback", bound=Callable[[MemberChange], object])
-Class = TypeVar("Class", bound=type)
+Class = TypeVar("Class")
 Agent = TypeVar("Agent", bound="ProcessGroupAgent")
 Activity = Literal["computing", "communicating", "waiting"]
 _ACTIVITIES = get_args(Activity)
@@ -70,7 +71,7 @@ class ProcessGroupAgent(Caller):
         checksums: bool = False,
         receive_cuda_on: Device | None = None,
         device_maps: Mapping[str, Mapping[Any, Device]] | None = None,
-        allow: Iterable[type] = (),
+        allow: Iterable[object] = (),
         allow_pickle: bool = False,
         tensors: TensorKind | None = None,
         observer_port: int | None = None,
@@ -87,7 +88,7 @@ class ProcessGroupAgent(Caller):
             eviction_timeout: A member that stays unreachable for this much longer counts as having left.
             receive_cuda_on: The one device on which all CUDA tensors arrive here. It may be "cpu".
             device_maps: By a peer's name: for a GPU here, the peer's GPU on which its tensors arrive.
-            allow: Classes whose instances may arrive here.
+            allow: Classes whose instances may arrive here, and the functions that their pickles name.
             allow_pickle: Lets any picklable object arrive, and so lets every peer run any code here.
             tensors: Makes every tensor arrive as this kind, instead of the kind that was sent.
             trace: The folder in which this agent writes a trace.
@@ -129,7 +130,7 @@ class ProcessGroupAgent(Caller):
         if not isinstance(allow_pickle, bool):
             raise UsageError(f"allow_pickle is {allow_pickle!r}, but must be True or False")
         self._classes = Classes(allow_pickle)
-        for cls in [allow] if isinstance(allow, type) else allow:
+        for cls in [allow] if callable(allow) else allow:
             self._classes.add(cls)
         self._handlers = Handlers()
         self._watchers: list[Watcher] = []
@@ -205,8 +206,9 @@ class ProcessGroupAgent(Caller):
         self._agent.serve(name, self._handlers.wrap(function, loop), bool(serial), mode)
         return function
 
-    def allow(self, cls: Class, /, *more: type) -> Class:
-        """Lets instances of these classes arrive here. Works as a decorator."""
+    def allow(self, cls: Class, /, *more: object) -> Class:
+        """Lets instances of these classes arrive here, and pickles name these functions. Works as a
+        decorator."""
         self._classes.add(cls)
         for each in more:
             self._classes.add(each)
@@ -283,7 +285,7 @@ class ProcessGroupAgent(Caller):
             return agent_stats(self._agent.all_stats())
         return peer_stats(self._agent.stats(peer))
 
-    def span(self, name: str, activity: Activity = "computing") -> AbstractContextManager[None]:
+    def span(self, name: str, activity: Activity = "computing") -> contextlib.AbstractContextManager[None]:
         """Names the time of a `with` block in the trace. Without a trace it does nothing.
 
         Args:
@@ -304,7 +306,11 @@ class ProcessGroupAgent(Caller):
     ) -> None:
         if error is None:
             self.shutdown()
-        else:
+            return
+        try:
+            if isinstance(error, SystemExit):
+                self._agent.flush_sends()
+        finally:
             self.close()
 
     def __repr__(self) -> str:
@@ -316,7 +322,16 @@ class ProcessGroupAgent(Caller):
             self.close()
 
 
+def _flush_sends() -> None:
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+        return
+    with contextlib.suppress(KeyboardInterrupt):
+        for agent in list(_members):
+            agent._agent.flush_sends()
+
+
 def _at_exit() -> None:
+    _flush_sends()
     _native.begin_exit()
     for agent in list(_members):
         agent.close()
@@ -324,4 +339,6 @@ def _at_exit() -> None:
 
 
 atexit.register(_at_exit)
+# A process that multiprocessing has forked runs only these.
+threading._register_atexit(_flush_sends)  # type: ignore[attr-defined]
 os.register_at_fork(after_in_child=_native.after_fork)

@@ -36,8 +36,8 @@ class Future(Generic[T]):
         self._streams: Streams = {}
         # For a step of `then`, the future that it waits for. That one's callback keeps it until then.
         self._source: weakref.ref[Future[Any]] | None = None
-        # Those of the calls that a step answers. They get its value before another thread can change that.
-        self._captures: tuple[Callable[[object], None], ...] = ()
+        # For the calls that a step answers.
+        self._captures: list[Callable[[object], None]] = []
 
     def done(self) -> bool:
         return self._pending.wait(0.0)
@@ -68,6 +68,7 @@ class Future(Generic[T]):
     def result(self, timeout: float | None = None) -> T:
         """Waits, then returns the result or raises the call's error. CUDA tensors are ready on the current
         stream."""
+        value: T
         value, error = self._await_outcome(timeout)
         if error is not None:
             _raise(error)
@@ -122,10 +123,16 @@ class Future(Generic[T]):
             yield from done.wait().__await__()
         return self.result()
 
+    def _capture_with(self, capture: Callable[[object], None]) -> None:
+        """Has a step of `then` pass on its value before another thread can change that."""
+        with self._lock:
+            if self._source and self._outcome is None:
+                self._captures.append(capture)
+
     def _when_done(self, function: Callable[[], object]) -> None:
         self._pending.on_ready(on_current_streams(function))
 
-    def _await_outcome(self, timeout: float | None) -> tuple[T, BaseException | None]:
+    def _await_outcome(self, timeout: float | None) -> tuple[Any, BaseException | None]:
         if not self._pending.wait(timeout):
             raise TimeoutError(
                 f"the result was not ready after {timeout:g} s, and the call goes on", may_have_run=True
@@ -165,7 +172,7 @@ class Future(Generic[T]):
         with self._lock:
             if self._outcome is not None:
                 return
-            self._outcome, self._captures = (value, error), ()
+            self._outcome, self._captures = (value, error), []
         self._pending.finish()
 
 

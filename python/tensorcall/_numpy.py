@@ -51,6 +51,31 @@ def splitter_for(value: Any) -> Splitter | None:
     return None if dtype.hasobject or dtype.isbuiltin == 2 else _split_as_bytes
 
 
+def arrives_changed(value: Any) -> bool:
+    """For a value that has a splitter: whether that loses anything which a pickle would keep."""
+    dtype = value.dtype
+    if type(value) is numpy.memmap:
+        return True
+    return bool(dtype.metadata or not dtype.isnative) if _is_number(dtype) else describe_dtype(dtype) is None
+
+
+def describe_dtype(dtype: numpy.dtype[Any]) -> object:
+    """Its text, or an empty array of it. None if neither has all there is to it."""
+    if dtype.metadata or dtype.isalignedstruct or dtype.shape or dtype.type is numpy.record:
+        return None
+    if dtype.names is None:
+        text = dtype.name if dtype.name in _EXTENSIONS else dtype.str
+        return text if dtype.name in _EXTENSIONS or (dtype.isbuiltin != 2 and dtype.kind != "T") else None
+    is_whole = all(describe_dtype(dtype[name].base) is not None for name in dtype.names)
+    return numpy.empty(0, dtype) if is_whole and not dtype.hasobject and _packed(dtype) == dtype else None
+
+
+def dtype_from(description: Any) -> object:
+    if type(description) is not str:
+        return description.dtype
+    return dtype_named(description) if description in _EXTENSIONS else numpy.dtype(description)
+
+
 def from_bytes(descr: Any, shape: tuple[int, ...], elements: Any, is_scalar: bool) -> Any:
     dtype = descr_to_dtype(descr)
     if dtype.hasobject:
@@ -161,11 +186,18 @@ def _split_numbers(value: Any) -> Parts:
     return "retyped", (native, name, isinstance(value, numpy.generic))
 
 
+def _packed(record: numpy.dtype[Any]) -> numpy.dtype[Any]:
+    fields: Any = record.fields
+    # A field's entry is its dtype, its offset and perhaps its title.
+    names = [(name, fields[name][2:]) for name in record.names or ()]
+    return numpy.dtype([((*title, name) if title else name, record[name]) for name, title in names])
+
+
 def _split_as_bytes(value: Any) -> Parts:
     array = numpy.asarray(value)
     # A selection of fields is a view that still has the others' bytes between its own.
     if array.dtype.names and not array.dtype.isalignedstruct:
-        array = array.astype([(name, array.dtype[name]) for name in array.dtype.names], copy=False)
+        array = array.astype(_packed(array.dtype), copy=False)
     array = numpy.asarray(array, order="C")
     elements = array.reshape(-1).view(numpy.uint8) if array.nbytes else numpy.empty(0, numpy.uint8)
     return "numpy_array", (

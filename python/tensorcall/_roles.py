@@ -17,6 +17,7 @@ class Role(enum.IntEnum):
     TEXT = 5
     TENSOR = 6
     CLASS_FINDER = 7
+    CLOSED = 8
 
 
 # A role, and whether the hash of an instance may look at what that holds.
@@ -34,7 +35,7 @@ _BUILT_IN = (
 
 
 def describe(cls: object) -> Description:
-    # Only the opt-in admits a function, and with that a peer needs no trick to do harm.
+    # What a listed function does with its arguments is up to that function.
     if not isinstance(cls, type):
         return Role.INSTANCE, False
     return _role(cls), getattr(cls, "__hash__", None) not in (None, object.__hash__)

@@ -5,13 +5,14 @@ from __future__ import annotations
 import inspect
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from . import _frames, _native
-from ._classes import name_of
 from ._future import Future
+from ._pickling import name_of
+from ._steps import OwnModes, Steps
 from ._streams import Streams, arrival_streams, wait_for
 
 if TYPE_CHECKING:
@@ -83,13 +84,14 @@ class Served:
 
     def on_awaitable(self, answer: _native.Answer, awaitable: Awaitable[object]) -> None:
         if isinstance(awaitable, Future):
-            awaitable._captures += (answer.capture,)
+            awaitable._capture_with(answer.capture)
             awaitable.add_done_callback(partial(_answer_with, answer))
             return
         from ._loop import spawn
 
         try:
-            spawn(self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
+            answering = partial(_await, answer, awaitable, current_call(), arrival_streams())
+            spawn(self._loop(), partial(_with_own_modes, answering))
         except RuntimeError as error:  # The loop has closed.
             fail(answer, error)
             if inspect.iscoroutine(awaitable):
@@ -114,25 +116,8 @@ def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
         answer.reply(result)
 
 
-class _TracedSteps:
-    """Makes a span of each stretch that an awaitable runs for."""
-
-    def __init__(self, answer: _native.Answer, awaitable: Awaitable[object]) -> None:
-        self._answer = answer
-        self._steps = awaitable.__await__()
-
-    def __await__(self) -> Generator[object, object, object]:
-        step: Callable[[], object] = partial(self._steps.send, None)
-        while True:
-            try:
-                with self._answer:
-                    awaited = step()
-            except StopIteration as end:
-                return end.value
-            try:
-                step = partial(self._steps.send, (yield awaited))
-            except BaseException as error:
-                step = partial(self._steps.throw, error)
+async def _with_own_modes(coroutine: Callable[[], Awaitable[None]]) -> None:
+    await Steps(OwnModes(), coroutine())
 
 
 async def _await(
@@ -146,9 +131,9 @@ async def _await(
     _native.enter_context(call)
     try:
         wait_for(streams)  # The arguments arrived on another thread's.
-        result = [await (_TracedSteps(answer, awaitable) if answer.is_traced else awaitable)]
+        result = [await (Steps(answer, awaitable) if answer.is_traced else awaitable)]
         if isinstance(result[0], Future):
-            result[0]._captures += (answer.capture,)
+            result[0]._capture_with(answer.capture)
             result[0] = await result[0]
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
         frame.clear()

@@ -89,6 +89,7 @@ class AgentStats:
     """These three count continuations too."""
     running_handlers: int
     waiting_handlers: int
+    kept_values: int
     """In the library, as for a nested call."""
     held_bytes: int
     """The host memory of received tensors that are still alive, and of copies that wait to be sent. Those

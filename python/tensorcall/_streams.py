@@ -54,13 +54,18 @@ def note_landed(index: int, storage: Any) -> None:
 
 def on_current_streams(function: Callable[[], object]) -> Callable[[], object]:
     """The function, on the streams that are current now, whichever thread calls it."""
+    streams = side_streams()
+    return partial(_run_on, streams, function) if streams else function
+
+
+def side_streams() -> list[Any]:
+    """The current streams, other than default ones."""
     torch = torch_with_cuda()
     if torch is None:
-        return function
+        return []
     # Asking for a GPU's stream may make a context, and without a context it has only the default one.
     in_use = filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count()))
-    streams = [stream for stream in map(_side_stream, in_use) if stream is not None]
-    return partial(_run_on, streams, function) if streams else function
+    return [stream for stream in map(_side_stream, in_use) if stream is not None]
 
 
 def arrival_streams() -> Streams:

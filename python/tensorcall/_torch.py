@@ -51,21 +51,45 @@ def splitter_for(value: Any) -> Splitter | None:
     return _refuse_dense
 
 
-def reduce_subclass(tensor: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
-    """A plain tensor and the attributes that it lacks, unless the class has its own way to be pickled."""
+def split_attributes(tensor: Tensor) -> tuple[Tensor, dict[str, Any]] | None:
+    """For a Tensor or a Parameter: one with no attributes, and those."""
+    return (_without_state(tensor), dict(vars(tensor))) if vars(tensor) and splitter_for(tensor) else None
+
+
+def reduce_subclass(tensor: Tensor) -> tuple[Tensor, object] | None:
+    """A plain tensor and the state that it lacks. None if it lacks nothing, or if the class has its own way
+    to be pickled."""
     cls = type(tensor)
-    base = Parameter if isinstance(tensor, Parameter) else Tensor
+    base = Parameter if issubclass(cls, Parameter) else Tensor
     if cls.__reduce_ex__ is not base.__reduce_ex__ or cls.__torch_dispatch__ is not Tensor.__torch_dispatch__:
         return None
-    if cls is base and not vars(tensor):
-        return None
-    with torch._C.DisableTorchFunctionSubclass():
-        return Tensor._make_subclass(base, tensor, tensor.requires_grad), vars(tensor)
+    with plainly():
+        if oddity(tensor) or (cls is base and not vars(tensor)):
+            return None
+    return _without_state(tensor), torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
 
 
-def rebuild_subclass(cls: type[Tensor] | None, plain: Tensor, attributes: dict[str, Any]) -> Tensor:
-    tensor = Tensor._make_subclass(cls or type(plain), plain, plain.requires_grad)
-    vars(tensor).update(attributes)
+def _without_state(tensor: Tensor) -> Tensor:
+    with plainly():
+        base = Parameter if issubclass(type(tensor), Parameter) else Tensor
+        return Tensor._make_subclass(base, tensor, tensor.requires_grad)
+
+
+def rebuild_subclass(cls: type[Tensor] | None, plain: Any, state: Any) -> object:
+    if not isinstance(plain, Tensor):  # The receiver has asked for arrays.
+        return plain
+    if plain.is_leaf:
+        tensor = Tensor._make_subclass(cls or type(plain), plain, plain.requires_grad)
+    else:  # The drop-in has tied it to its sender's graph.
+        with torch.enable_grad():
+            tensor = plain.as_subclass(cls or Tensor)
+    if type(tensor).__setstate__ is not Tensor.__setstate__:
+        tensor.__setstate__(state)  # type: ignore[no-untyped-call]
+        return tensor
+    attributes, slots = state if isinstance(state, tuple) else (state, None)
+    vars(tensor).update((attributes or {}).items())
+    for name, value in (slots or {}).items():
+        setattr(tensor, name, value)
     return tensor
 
 

@@ -6,8 +6,9 @@ import sys
 from collections import Counter
 from collections.abc import Callable
 from functools import cache
-from typing import Any
+from typing import Any, Protocol
 
+from . import _standard
 from ._errors import SerializationError
 from ._native import CUPY_TRAIT, JAX_TRAIT, Encoded, Gift, Reference, current_handle
 
@@ -21,6 +22,12 @@ Parts = tuple[str, tuple[Any, ...]]
 Splitter = Callable[[Any], Parts]
 
 _DLPACK_CUDA = 2
+# Their tensors have a way to be pickled, and yet are no more than their elements.
+_TENSOR_LIBRARIES = {"cupy", "dpctl", "dpnp", "jax", "jaxlib", "mlx", "mxnet", "paddle", "tensorflow", "warp"}
+
+
+class Accepts(Protocol):
+    def accepts(self, cls: type) -> bool: ...
 
 
 class Shared:
@@ -92,25 +99,50 @@ def splitter_for(value: object) -> Splitter | None:
             return splitter  # type: ignore[no-any-return]
     if type(value) in (memoryview, array.array):
         return _split_buffer
-    # Subclasses of tensors and arrays have more to them than their elements.
-    if hasattr(type(value), "__dlpack__") and not adapter_for(value):
-        return _split_dlpack
-    return None
+    return _split_dlpack if _is_foreign_tensor(value) else None
 
 
-def take_apart(value: Any) -> Parts | None:
-    """None if only a pickle can hold the value."""
+def _arrives_changed(value: Any) -> bool:
+    """For a value that has a splitter: whether it arrives as something else, though a pickle could hold
+    it."""
+    if _is_a(value, "numpy", "ndarray") or _is_a(value, "numpy", "generic"):
+        return bool(_adapter("numpy").arrives_changed(value))
+    if not _is_foreign_tensor(value) or _is_a(value, "jax", "Array") or _is_a(value, "cupy", "ndarray"):
+        return type(value) is array.array
+    try:
+        value.__reduce_ex__(5)
+    except TypeError:
+        return False
+    return True
+
+
+def is_leaf(value: object, classes: Accepts | None) -> bool:
+    """Whether it stays out of a pickle, and travels beside that."""
+    return splitter_for(value) is not None and not _goes_as_itself(value, classes)
+
+
+def _goes_as_itself(value: object, classes: Accepts | None) -> bool:
+    """An agent that accepts a class takes its peers to do so too."""
+    return classes is not None and classes.accepts(type(value)) and _arrives_changed(value)
+
+
+def take_apart(value: Any, classes: Accepts | None) -> Parts | None:
+    """None if only a pickle can hold the value. There are no classes where only data can go, as in a file."""
     if type(value) is Counter:
         return "counter", (dict(value),)
     if type(value) is Encoded:
         raise SerializationError("an Encoded must be a call's only argument, or a handler's whole result")
+    if classes is not None and (items := _standard.split(value)):
+        return "standard", items
     splitter = splitter_for(value)
-    return splitter(value) if splitter else None
+    return splitter(value) if splitter and not _goes_as_itself(value, classes) else None
 
 
 def put_together(tag: str, items: tuple[Any, ...], numpy_only: bool) -> object:
     if tag == "counter":
         return Counter(dict(*items))
+    if tag == "standard":
+        return _standard.build(*items)
     if tag == "numpy_array":
         return _adapter("numpy").from_bytes(*items)
     if tag in ("keywords", "pickled_arguments"):
@@ -129,6 +161,18 @@ def _adapter(library: str) -> Any:
 def _is_a(value: object, library: str, name: str) -> bool:
     """It never imports the library."""
     return isinstance(value, getattr(sys.modules.get(library), name, ()))
+
+
+def _is_foreign_tensor(value: object) -> bool:
+    """A table may export DLPack too, as a DataFrame does. Like a subclass of a tensor, it has more to it than
+    its elements, which shows in that it says how it is pickled."""
+    cls = type(value)
+    if not hasattr(cls, "__dlpack__") or adapter_for(value):
+        return False
+    return any(str(each.__module__).partition(".")[0] in _TENSOR_LIBRARIES for each in cls.__mro__) or all(
+        getattr(cls, name, None) is getattr(object, name, None)
+        for name in ("__reduce_ex__", "__reduce__", "__getstate__")
+    )
 
 
 def _split_buffer(value: Any) -> Parts:

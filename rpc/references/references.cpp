@@ -152,6 +152,11 @@ void References::close() {
   });
 }
 
+std::size_t References::value_count() {
+  const std::lock_guard lock(mutex_);
+  return estate_.size();
+}
+
 bool References::is_empty() {
   const std::lock_guard lock(mutex_);
   return estate_.size() == 0 && holdings_.size() == 0 && in_doubt_.empty();

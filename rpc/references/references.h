@@ -78,6 +78,8 @@ class References : public std::enable_shared_from_this<References> {
 
   // Whether it keeps anything about any reference.
   bool is_empty();
+  // Those that it owns, made or not.
+  std::size_t value_count();
 
  private:
   class Handle;

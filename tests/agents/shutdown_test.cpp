@@ -156,6 +156,18 @@ TEST_P(Shutdown, TheDestructorFailsCallsAndWaitsOnlyForItsOwnHandlers) {
 }
 
 // The links close one by one. Here a deleter holds up the first, while a call arrives on the second.
+TEST_P(Shutdown, TheDestructorDeliversOneWayCallsWithoutWaitingForTheirHandlers) {
+  Gate gate;
+  Cluster group(2, GetParam());
+  group[0].serve("log", [&](const Tensor&) { gate.pass(); });
+  for (int i = 0; i != 20; ++i)
+    group[1].send(0, "log", Tensor::from(std::vector<std::uint8_t>(1 << i), {1 << i}));
+  group.destroy(1);
+  EXPECT_TRUE(gate.await_arrivals(20));
+  EXPECT_THAT(group.log(), testing::Not(testing::HasSubstr("may not have run")));
+  gate.open();
+}
+
 TEST_P(Shutdown, ACallThatMeetsTheDestructorIsLostRatherThanAnswered) {
   Gate handler;
   Gate deleter;

@@ -224,6 +224,21 @@ def test_a_result_holds_what_it_held_when_the_handler_let_go_of_its_lock(pair, c
     assert future.result().cpu().unique().tolist() == [1]
 
 
+def test_a_pickled_result_is_copied_before_python_code_can_change_it():
+    weights = filled(1)
+
+    class Writer:
+        def __reduce__(self):
+            weights.data.copy_(filled(2))
+            return int, ()
+
+    with group(allow_pickle=True) as (caller, server):
+        server.serve(lambda: Box([Writer(), weights]), name="get")
+        (_, arrived), *_ = vars(caller.call(1, "get")).values()
+        assert is_filled(arrived, 1)
+        assert is_filled(weights, 2)
+
+
 def test_a_call_that_is_interrupted_in_the_backlog_goes_on_with_its_values():
     gate, seen = threading.Event(), queue.Queue()
     tensor, twos = (torch.full((5 << 20,), value).cuda() for value in (1.0, 2.0))

@@ -151,6 +151,20 @@ def test_views_with_gaps_arrive_with_gaps():
         assert (back.is_contiguous(), back.is_leaf, back.requires_grad) == (False, True, view.requires_grad)
 
 
+def add_to_first(first, second):
+    first += 1
+    return second
+
+
+@on_rank_zero()
+def test_views_that_overlap_do_so_on_arrival():
+    whole = torch.zeros(4, 6)
+    for first, second in (whole, whole[1]), (whole[1:], whole.t()), (whole[2], whole[:, 1].view(torch.int32)):
+        back = rpc.rpc_sync(1, add_to_first, (first, second))
+        assert torch.equal(back, add_to_first(first, second))
+        assert back.any()
+
+
 @on_rank_zero()
 def test_a_view_keeps_its_rows_whole_and_an_expanded_one_stays_small():
     assert rpc.rpc_sync(1, torch.view_as_complex, (torch.ones(3, 4, 2)[:, :2],)).shape == (3, 2)

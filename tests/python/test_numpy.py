@@ -106,8 +106,8 @@ def test_any_dlpack_producer_can_be_sent_and_is_released(echo):
     eventually(lambda: alive() is None)
 
 
-@pytest.mark.parametrize("sent", [np.array([{}, 1], dtype=object), np.ma.array([1, 2], mask=[0, 1])])
-def test_objects_and_subclasses_need_the_opt_in(echo, sent):
+@pytest.mark.parametrize("sent", [np.zeros(2, [("a", object)]), np.ma.array([1, 2], mask=[0, 1])])
+def test_records_of_objects_and_subclasses_need_the_opt_in(echo, sent):
     with pytest.raises(tc.SerializationError, match="allow_pickle"):
         echo(sent)
     with group(allow_pickle=True) as (caller, _):

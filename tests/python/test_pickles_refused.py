@@ -13,7 +13,7 @@ import pytest
 from support import group, joined, meeting, output_of, program, worker
 
 import tensorcall as tc
-from tensorcall import _classes
+from tensorcall import _pickling
 
 # Relative, since the libraries and the agent's threads reserve address space of their own.
 CAP_MEMORY = """
@@ -73,7 +73,7 @@ def pair(inner):
 
 LAST = get(100)
 LIST = b"]\x94(" + b"N" * 20_000 + pickle.APPENDS
-LEAF = call("tensorcall._classes", "_leaf", b"K\0")
+LEAF = call("tensorcall._pickling", "leaf", b"K\0")
 EXPANDS, NESTS, TRUNCATED = "references expand", "nests more than 1000", "truncated"
 
 STREAMS = {
@@ -120,6 +120,12 @@ STREAMS = {
     ),
     "copies of a list": (LIST + call("builtins", "list", get(0)) * 20_000, EXPANDS),
     "rows of a tensor": (call("builtins", "list", LEAF), "iterates over a tensor"),
+    "items of a range": (
+        call(
+            "builtins", "list", named("tensorcall._standard", "build") + text("builtins.Ellipsis") + b"\x85R"
+        ),
+        "iterates over",
+    ),
     "assignment to a tensor": (doubled() + LEAF + b"K\0" + LAST + pickle.SETITEM, "changes"),
     "change to a class": (named("__main__", "Text") + b"N}" + text("a") + b"Ns\x86b", "changes"),
 }
@@ -140,7 +146,7 @@ def sender(request):
 def test_a_peers_pickle_is_refused_under_a_memory_cap(sender, monkeypatch, name):
     stream, cause = STREAMS[name]
     parts = "Forged", b"\x80\x05" + stream + pickle.STOP, [np.empty((10**12, 0))]
-    monkeypatch.setattr(_classes, "dump", lambda *_: parts)
+    monkeypatch.setattr(_pickling, "dump", lambda *_: parts)
     with pytest.raises(tc.SerializationError, match=cause) as caught:
         sender.call(1, "take", object())
     assert not caught.value.may_have_run
@@ -157,7 +163,7 @@ def test_a_peers_pickle_is_refused_under_a_memory_cap(sender, monkeypatch, name)
     ],
 )
 def test_a_pickle_with_the_wrong_parts_is_refused(sender, monkeypatch, parts, cause):
-    monkeypatch.setattr(_classes, "dump", lambda *_: parts)
+    monkeypatch.setattr(_pickling, "dump", lambda *_: parts)
     with pytest.raises(tc.SerializationError, match=cause):
         sender.call(1, "take", object())
 

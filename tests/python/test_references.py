@@ -124,3 +124,10 @@ def test_a_restarted_owner_does_not_answer_for_the_old_one():
             with pytest.raises(tc.PeerLostError, match="restarted"):
                 agent.fetch(reference)
             assert agent.fetch(agent.remote("owner", "echo", 2)) == 2
+
+
+def test_stats_count_the_values_that_references_keep(pair):
+    references = [pair[0].remote(1, "echo", number) for number in range(3)]
+    eventually(lambda: pair[1].stats().kept_values == 3)
+    references.pop()
+    eventually(lambda: pair[1].stats().kept_values == 2)

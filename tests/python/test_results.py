@@ -224,6 +224,11 @@ class Stateful:
         return {"contents": self.contents}
 
 
+class Derived(Stateful):
+    def __getstate__(self):
+        return {"contents": self.contents.half()}
+
+
 def test_a_tensor_subclass_is_copied_before_it_is_pickled():
     weights = torch.zeros(LARGE).as_subclass(Tagged)
     with group(allow_pickle=True) as (caller, server):
@@ -250,6 +255,7 @@ NOT_COPIED_FIRST = {
     "own state": Stateful,
     "array in own state": lambda weights: Stateful(weights.numpy()[:4]),
     "subclass in own state": lambda weights: Stateful(weights.as_subclass(Tagged)),
+    "derived in own state": Derived,
     "array subclass": lambda weights: weights.numpy().view(np.recarray),
     "dates": lambda weights: weights.numpy().view("datetime64[s]"),
     "sparse": lambda weights: torch.sparse_coo_tensor([[0]], weights[:1], (1,), check_invariants=True),
@@ -270,15 +276,73 @@ def test_a_write_before_the_copy_fails_the_call(form):
     assert caught.value.may_have_run
 
 
-def test_a_write_to_what_is_borrowed_or_left_out_fails_no_call():
-    weights, cache = torch.zeros(LARGE), np.zeros(LARGE)
-    writer = Writer(lambda: (weights.add_(1), cache.fill(1)))
+def test_a_write_to_what_is_borrowed_fails_no_call():
+    weights = torch.zeros(LARGE)
     with group(allow_pickle=True) as (caller, server):
-        server.serve(lambda: (writer, Stateful(tc.borrow(weights), cache)), name="get")
+        server.serve(lambda: (Writer(lambda: weights.add_(1)), Stateful(tc.borrow(weights))), name="get")
         assert holds(caller.call(1, "get")[1].contents, 1)
 
 
-def test_replies_for_a_frozen_caller_are_bounded_and_it_is_told():
+@pytest.mark.parametrize("change", ["replaced", "freed"])
+def test_a_tensor_whose_memory_goes_while_it_is_pickled_is_sent_as_it_was_or_refused(change):
+    def spoil(tensor):
+        if change == "freed":
+            return Writer(lambda: tensor.untyped_storage().resize_(0))
+        return Writer(lambda: setattr(tensor, "data", torch.ones(3)))
+
+    class Late:
+        """It is read after the tensor's address has been taken."""
+
+        def __dlpack__(self, **options):
+            spoil(watched).write()
+            return np.zeros(1).__dlpack__(**options)
+
+    copied, watched = torch.zeros(16 * LARGE), torch.zeros(16 * LARGE)
+    with group(allow_pickle=True) as (caller, server):
+        server.serve(lambda: (spoil(copied), copied), name="copied")
+        server.serve(lambda: (Stateful(watched), Late()), name="watched")
+        assert torch.equal(caller.call(1, "copied")[1], torch.zeros(16 * LARGE))
+        with pytest.raises(tc.SerializationError, match="was written to"):
+            caller.call(1, "watched")
+
+
+def test_a_conjugate_view_and_what_an_array_of_objects_holds_are_copied_first():
+    numbers, weights, objects = torch.zeros(4, dtype=torch.complex64), torch.zeros(4), np.empty(1, object)
+    objects[0] = weights
+    result = Writer(lambda: (numbers.add_(1j), weights.add_(1))), numbers.conj(), objects
+    with group(allow_pickle=True) as (caller, server):
+        server.serve(lambda: result, name="get")
+        _, conjugate, (inner,) = caller.call(1, "get")
+    assert (conjugate.tolist(), conjugate.is_conj(), inner.tolist()) == ([0] * 4, True, [0] * 4)
+
+
+def test_a_write_to_the_other_half_of_a_double_buffer_fails_no_call(pair):
+    buffers, done = torch.zeros(2, LARGE // 4), threading.Event()
+
+    def fill():
+        while not done.is_set():
+            buffers[1, :8].add_(1)
+
+    def read():
+        try:
+            return all(holds(pair[0].call(1, "get"), 0) for _ in range(30))
+        finally:
+            done.set()
+
+    pair[1].serve(lambda: buffers[0], name="get")
+    assert together(fill, read)[1]
+
+
+def test_a_finished_future_keeps_nothing_of_the_calls_that_it_answers(pair):
+    step = pair[1].call_async(0, "echo", 1).then(lambda one: one)
+    step.result()
+    pair[1].serve(lambda: step, name="get")
+    assert [pair[0].call(1, "get") for _ in range(3)] == [1] * 3
+    assert not step._captures
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+def test_replies_for_a_frozen_caller_are_bounded_and_it_is_told(transport):
     source = """
         import signal
         @agent.serve
@@ -290,8 +354,8 @@ def test_replies_for_a_frozen_caller_are_bounded_and_it_is_told():
             outcomes = [error and (type(error).__name__, error.may_have_run) for error in errors]
             return outcomes, len(agent.call(1, "later"))
     """
-    options, weights = meeting(), np.ones(32 << 20, np.uint8)
-    bounds = {"transports": ["tcp"], "credit_bytes": 16 << 20, "backlog_bytes": 56 << 20}
+    options, weights = meeting(), np.ones(12 << 20, np.uint8)
+    bounds = {"transports": [transport], "credit_bytes": 16 << 20, "backlog_bytes": 4 << 20}
     started, frozen = [], threading.Event()
 
     async def later():
@@ -309,18 +373,22 @@ def test_replies_for_a_frozen_caller_are_bounded_and_it_is_told():
         os.waitpid(caller.pid, os.WUNTRACED)
         frozen.set()
         eventually(lambda: server.stats(0).served.in_flight == 0)
-        assert server.stats().held_bytes <= 72 << 20
+        assert server.stats().held_bytes <= 25 << 20
         caller.send_signal(signal.SIGCONT)
         outcomes, size = asked.result()
     assert collections.Counter(outcomes) == {None: 2, ("OverloadedError", True): 4}
     assert size == weights.size
 
 
-def test_the_copies_for_calls_that_one_future_answers_are_bounded():
+@pytest.mark.parametrize("wrap", [lambda weights: weights, Box], ids=["plain", "pickled"])
+def test_the_copies_for_calls_that_one_future_answers_are_bounded(wrap):
     weights, held = np.ones(LARGE, np.uint8), []
-    with group(transports=["tcp"], credit_bytes=LARGE, backlog_bytes=2 * LARGE + 4096) as (caller, server):
+    with group(transports=["tcp"], allow=[Box], credit_bytes=LARGE, backlog_bytes=2 * LARGE + 4096) as (
+        caller,
+        server,
+    ):
         waited = server.call_async(0, "echo", 0).then(lambda _: eventually(lambda: len(held) == 8))
-        step = waited.then(lambda _: eventually(lambda: len(step._captures) == 8) or weights)
+        step = waited.then(lambda _: eventually(lambda: len(step._captures) == 8) or wrap(weights))
         server.serve(lambda: held.append(None) or step, name="get")
         futures = [caller.call_async(1, "get") for _ in range(8)]
         kinds = collections.Counter(type(future.exception()) for future in futures)

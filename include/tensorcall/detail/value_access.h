@@ -29,6 +29,7 @@ enum class Tag : std::uint8_t {
   torch_device,
   sparse,
   quantized,
+  standard,
 };
 
 struct TENSORCALL_API ContainerBody : Counted {

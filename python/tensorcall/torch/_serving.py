@@ -46,8 +46,6 @@ def _keep(box: Box, context: Context | None) -> Box:
 
 
 def _serve(worker: Worker, request: Packet, subject: Box | None, wrap: Wrap) -> object:
-    # Whatever ran on this thread before may have left it off.
-    torch._C._set_grad_enabled(True)
     this_thread.context = context = request[0] and worker.contexts.enter(request[0][0])
     try:
         try:

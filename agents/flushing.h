@@ -1,0 +1,18 @@
+// Delivers the one-way calls that an agent has accepted, before a program ends without `shutdown`.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "rpc/engine.h"
+
+namespace tensorcall::agents {
+
+// Lets peers flush their links to this agent.
+void enable_flushing(rpc::Engine& engine);
+
+// Returns once the peers have all of those calls, whether or not they have run them, or else after 30 seconds
+// or a core::Interruption.
+void flush_sends(std::span<const std::shared_ptr<rpc::Link>> links) noexcept;
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,113 @@
+"""What PyTorch keeps for each thread. Handlers share threads, so each starts from the defaults."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from . import _native
+from ._streams import side_streams, torch_with_cuda
+
+_C: Any = torch._C
+_AUTOCAST_DTYPES = {"cpu": torch.bfloat16, "cuda": torch.float16}
+
+# A function, its arguments, and what it returns on a new thread. The extension module asks each of these
+# after every handler, so they are few: what else a program switches, it switches together with one of them.
+PROBES: tuple[tuple[Callable[..., object], tuple[object, ...], object], ...] = (
+    (torch.is_grad_enabled, (), True),
+    (_C._is_any_autocast_enabled, (), False),
+    (torch.get_autocast_dtype, ("cpu",), _AUTOCAST_DTYPES["cpu"]),
+    (_C._len_torch_function_stack, (), 0),
+    (_C._len_torch_dispatch_stack, (), 0),
+    (torch.cuda.is_initialized, (), False),
+)
+
+
+class Modes:
+    """Takes those of the current thread, and leaves the defaults in their place."""
+
+    def __init__(self) -> None:
+        self._functions = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
+        self._dispatches = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+        # It remembers the modes of autograd, and for which devices autocast is on. Dropping it restores
+        # those.
+        self._guard = _C._InferenceMode(False)
+        self._guard.__enter__()
+        self._autocast = _swap_autocast(_AUTOCAST_DTYPES, 0, True)
+        for device in _C._autocast_supported_devices():
+            torch.set_autocast_enabled(device, False)
+        self._gpu, self._streams = None, []
+        if torch_with_cuda():
+            self._gpu, self._streams = torch.cuda.current_device(), side_streams()
+            _use([torch.cuda.default_stream(each.device) for each in self._streams], 0)
+
+    def restore(self) -> None:
+        """Once, on a thread that has the defaults."""
+        self.use_gpu()
+        _swap_autocast(*self._autocast)
+        self._guard.__exit__(None, None, None)
+        for mode in reversed(self._dispatches):
+            _C._push_on_torch_dispatch_stack(mode)
+        for mode in reversed(self._functions):
+            _C._push_on_torch_function_stack(mode)
+
+    def use_gpu(self) -> None:
+        if self._gpu is not None:
+            _use(self._streams, self._gpu)
+
+
+def _swap_autocast(
+    dtypes: dict[str, torch.dtype], depth: int, caches: bool
+) -> tuple[dict[str, torch.dtype], int, bool]:
+    old_dtypes = {device: torch.get_autocast_dtype(device) for device in dtypes}
+    cached = torch.is_autocast_cache_enabled()
+    for device, dtype in dtypes.items():
+        torch.set_autocast_dtype(device, dtype)
+    # The casts in the cache would outlast an update of the weights, until the depth comes to 0.
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(caches)
+    torch.autocast_increment_nesting()
+    old_depth = torch.autocast_decrement_nesting()
+    for _ in range(abs(depth - old_depth)):
+        torch.autocast_increment_nesting() if depth > old_depth else torch.autocast_decrement_nesting()
+    return old_dtypes, old_depth, cached
+
+
+def _use(streams: list[Any], gpu: int) -> None:
+    for stream in streams:
+        torch.cuda.set_stream(stream)
+    _C._cuda_maybeExchangeDevice(gpu)  # It makes no context.
+
+
+def has_defaults() -> bool:
+    return all(probe(*arguments) == default for probe, arguments, default in PROBES)
+
+
+def take() -> Modes | None:
+    """None if the thread has the defaults."""
+    return None if has_defaults() else Modes()
+
+
+_discarded = threading.local()
+
+
+def reset() -> None:
+    """Dropping a Modes would restore some of it, so each is kept until just before the next is taken."""
+    _discarded.modes = None
+    _discarded.modes = Modes()
+    vars(torch._GLOBAL_DEVICE_CONTEXT).clear()
+
+
+# A thread reads the process's count once, and PyTorch does not say when that changes.
+def _watch_thread_count(set_num_threads: Callable[[int], None]) -> Any:
+    @functools.wraps(set_num_threads)
+    def watched(nthreads: int) -> None:
+        set_num_threads(nthreads)
+        _native.note_thread_count()
+
+    return watched
+
+
+torch.set_num_threads = _watch_thread_count(torch.set_num_threads)

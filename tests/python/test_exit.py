@@ -1,0 +1,58 @@
+"""A program that ends without `shutdown` still delivers what `send` has accepted."""
+
+import threading
+
+import pytest
+from support import PATIENCE, eventually, meeting, output_of, program
+
+import tensorcall as tc
+
+SENDS = """
+import multiprocessing, sys, threading
+import numpy as np
+import tensorcall as tc
+
+def main(agent):
+    for number in range(100):
+        agent.send(0, "log", number, np.full(1 << (number % 22), number, np.uint8))
+
+def joined():
+    agent = tc.ProcessGroupAgent(transports=[{transport!r}])
+    agent.join()
+    return agent
+"""
+ENDINGS = {
+    "end of script": "main(joined())",
+    "sys.exit in a with block": """
+with tc.ProcessGroupAgent(transports=[{transport!r}]) as agent:
+    main(agent)
+    sys.exit()""",
+    "late thread": "agent = joined(); threading.Timer(0.2, main, [agent]).start()",
+    "forked process": """
+child = multiprocessing.get_context("fork").Process(target=lambda: main(joined()))
+child.start()
+child.join()""",
+}
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_accepted_sends_arrive_and_exit_does_not_wait_for_their_handlers(ending, transport):
+    options, logged, has_exited = meeting(), [], threading.Event()
+
+    def log(number, array):
+        assert has_exited.wait(PATIENCE)
+        logged.append(number if (array == number).all() else None)
+
+    source = (SENDS + ENDINGS[ending]).format(transport=transport)
+    with program(source, options, 1, 2) as sender:
+        agent = tc.ProcessGroupAgent(rank=0, world_size=2, transports=[transport], **options)
+        agent.serve(log, serial=True)
+        try:
+            agent.join()
+            output_of(sender)
+            has_exited.set()
+            eventually(lambda: len(logged) == 100)
+        finally:
+            agent.close()
+    assert logged == list(range(100))

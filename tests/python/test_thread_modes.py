@@ -1,0 +1,136 @@
+"""Each call starts from PyTorch's defaults, whatever ran on its thread before."""
+
+import asyncio
+import threading
+
+import pytest
+import torch
+from support import group
+from torch.utils.flop_counter import FlopCounterMode
+
+kept = []
+
+
+def modes():
+    weight = torch.ones(2, 2, requires_grad=True)
+    product = weight @ weight
+    with torch.autocast("cpu"):
+        cast = weight @ weight
+    depth = torch.autocast_increment_nesting()
+    torch.autocast_decrement_nesting()
+    dispatches = torch._C._len_torch_dispatch_stack()
+    return (
+        product.requires_grad,
+        product.dtype,
+        product.device.type,
+        product.is_inference(),
+        cast.dtype,
+        depth,
+        dispatches,
+    )
+
+
+DEFAULTS = (True, torch.float32, "cpu", False, torch.bfloat16, 1, 0)
+SCOPES = {
+    "no_grad": torch.no_grad,
+    "inference": torch.inference_mode,
+    "autocast": lambda: torch.autocast("cpu", torch.float16),
+    "device": lambda: torch.device("meta"),
+    "dispatch": lambda: FlopCounterMode(display=False),
+}
+
+
+def enter(name):
+    kept.append(SCOPES[name]())
+    kept[-1].__enter__()
+
+
+SWITCHES = {
+    "grad": lambda: torch.set_grad_enabled(False),
+    "autocast": lambda: torch.set_autocast_enabled("cpu", True),
+    "autocast's dtype": lambda: torch.set_autocast_dtype("cpu", torch.float16),
+    "default device": lambda: torch.set_default_device("meta"),
+    **{f"open {name}": lambda name=name: enter(name) for name in ("inference", "autocast")},
+}
+
+
+@pytest.mark.parametrize("style", ["plain", "raising", "async", "callback"])
+@pytest.mark.parametrize("switch", SWITCHES)
+def test_what_a_handler_leaves_switched_reaches_no_other(switch, style):
+    ran_on, seen = [], []
+
+    def plain(_=None):
+        seen.append(modes())
+        ran_on.append(threading.get_ident())
+        SWITCHES[switch]()
+        assert modes() != DEFAULTS
+        if style == "raising":
+            raise KeyError
+
+    async def later():
+        plain()
+
+    with group() as (caller, server):
+        handlers = {"async": later, "callback": lambda: server.call_async(0, "echo", 0).then(plain)}
+        server.serve(handlers.get(style, plain), name="switch")
+        # Until some thread has had a second call.
+        while len(set(ran_on)) + 2 > len(ran_on):
+            error = caller.call_async(1, "switch").exception()
+            assert type(error) is (KeyError if style == "raising" else type(None))
+    assert set(seen) == {DEFAULTS}
+
+
+@pytest.mark.parametrize("scope", SCOPES)
+def test_a_coroutine_keeps_its_modes_to_itself_across_an_await(pair, scope):
+    caller, server = pair
+    inside, go_on = threading.Event(), threading.Event()
+
+    @server.serve
+    async def waits():
+        with SCOPES[scope]():
+            before = modes()
+            inside.set()
+            await asyncio.to_thread(go_on.wait)
+            return before, modes()
+
+    @server.serve
+    async def looks():
+        return modes()
+
+    waiting = caller.call_async(1, "waits")
+    inside.wait()
+    seen = caller.call(1, "looks")
+    go_on.set()
+    before, after = waiting.result()
+    assert seen == caller.call(1, "looks") == DEFAULTS != before == after
+
+
+def test_a_programs_own_loop_keeps_its_modes_and_its_handlers_get_the_defaults(pair):
+    async def looks():
+        torch.set_autocast_enabled("cpu", False)
+        return modes()
+
+    async def main():
+        pair[1].serve(looks, loop=asyncio.get_running_loop())
+        with torch.no_grad(), torch.autocast("cpu"):
+            before = modes()
+            assert await pair[0].call_async(1, "looks") == DEFAULTS
+            assert modes() == before
+
+    asyncio.run(main())
+    assert modes() == DEFAULTS
+
+
+def test_handlers_follow_the_thread_count_of_the_process(pair):
+    async def count_later():
+        return torch.get_num_threads()
+
+    pair[1].serve(torch.get_num_threads, name="count")
+    pair[1].serve(count_later)
+    before = torch.get_num_threads()
+    try:
+        for count in 1, 3, 2:
+            torch.set_num_threads(count)
+            assert {pair[0].call(1, name) for name in ["count", "count_later"] * 10} == {count}
+    finally:
+        torch.set_num_threads(before)
