@@ -19,6 +19,7 @@ tensorcall_layer(core
     system.cpp
     system_limits.cpp
     tensor.cpp
+    text.cpp
     timer.cpp
     trace_format.cpp
     tracer.cpp

@@ -3,14 +3,30 @@
 #include <array>
 #include <cstdio>
 
+#include "core/text.h"
+
 namespace tensorcall::core {
+namespace {
+
+// Names and errors come from users and peers. Further lines are indented, so that none can pass for an entry.
+std::string as_one_entry(std::string_view text) {
+  std::string entry;
+  for (const char each : escaped(text)) {
+    entry += each;
+    if (each == '\n') entry += "  ";
+  }
+  return entry;
+}
+
+}  // namespace
 
 Logger::Logger(const Options& options)
-    : name_(options.name), threshold_(options.log_level), sink_(options.log) {}
+    : name_(escaped_name(options.name)), threshold_(options.log_level), sink_(options.log) {}
 
-void Logger::write(LogLevel level, std::string_view line) const noexcept {
+void Logger::write(LogLevel level, std::string_view text) const noexcept {
   static constexpr std::array kLevels{"debug", "info", "warning", "error"};
   try {
+    const std::string line = as_one_entry(text);
     if (sink_) {
       sink_(level, line);
     } else {

@@ -22,7 +22,7 @@ class Logger {
   }
 
  private:
-  void write(LogLevel level, std::string_view line) const noexcept;
+  void write(LogLevel level, std::string_view text) const noexcept;
 
   std::string name_;
   LogLevel threshold_;
