@@ -10,12 +10,14 @@
 #include "agents/flushing.h"
 #include "agents/listening.h"
 #include "agents/membership.h"
+#include "agents/option_text.h"
 #include "agents/referencing.h"
 #include "agents/settings.h"
 #include "agents/token.h"
 #include "agents/transport_choice.h"
 #include "agents/watched.h"
 #include "core/interruption.h"
+#include "core/text.h"
 #include "core/views.h"
 #include "transport/tcp/tcp_transport.h"
 #include "transport/tensorpipe/tensorpipe_transport.h"
@@ -23,7 +25,7 @@
 namespace tensorcall::detail {
 
 Group::Group(Options options)
-    : options_(agents::checked(std::move(options))),
+    : options_(agents::checked(agents::with_sound_text(std::move(options)))),
       incarnation_(std::stoull(core::random_hex(7), nullptr, 16) + 1),
       cuda_(std::make_shared<transport::CudaTransport>(options_)),
       engine_(
@@ -120,7 +122,7 @@ int Group::rank_of(Peer peer) const {
   if (peer.named_) {
     const std::optional<int> rank = roster_->rank_named(peer.name_);
     if (rank && known.knows(*rank)) return *rank;
-    throw UsageError(fmt::format("no member of the group is named '{}'", peer.name_));
+    throw UsageError(fmt::format("no member of the group is named '{}'", core::escaped_name(peer.name_)));
   }
   if (known.knows(peer.rank_)) return static_cast<int>(peer.rank_);
   throw UsageError(options_.elastic

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/text.h"
 #include "rpc/engine.h"
 #include "rpc/failure.h"
 #include "serde/codec.h"
@@ -73,7 +74,7 @@ std::exception_ptr Call::find_error() const noexcept {
 
 std::string Call::describe() const {
   if (function == detail::kFetch) return fmt::format("fetch from {}", link->peer());
-  return fmt::format("call of '{}' on {}", function, link->peer());
+  return fmt::format("call of '{}' on {}", core::escaped_name(function), core::escaped(link->peer()));
 }
 
 }  // namespace tensorcall::rpc

@@ -77,6 +77,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   // For copies that are made for this link. It is empty until there is a connection, and it takes no lock.
   const Connection::Allocator& send_allocator() const noexcept;
+  // Whether there has been a connection, and so `peer_intake` may be read without the lock.
+  bool has_terms() const noexcept { return has_send_allocator_.load(std::memory_order_acquire); }
 
   // link_polling.cpp: who polls the connection.
 

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "core/interruption.h"
+#include "core/text.h"
 #include "rpc/engine.h"
 #include "rpc/failure.h"
 #include "rpc/link.h"
@@ -401,7 +402,8 @@ void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& fram
       name != one_way_names_.end() ? name->second : fmt::format("#{:x}", preamble.function);
   ledger_.of(preamble.function, function).made.add_error();
   try {
-    decode_failure(frame).raise(fmt::format("one-way call of '{}' on {}", function, peer_));
+    decode_failure(frame).raise(
+        fmt::format("one-way call of '{}' on {}", core::escaped_name(function), peer_));
   } catch (const Error& error) {
     count_failed_sends(1, error.what());
   }
