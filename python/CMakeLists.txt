@@ -10,6 +10,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/errands.cpp
   native/errors.cpp
   native/exposure.cpp
+  native/file_values.cpp
   native/files.cpp
   native/from_python.cpp
   native/gateway.cpp

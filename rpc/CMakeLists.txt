@@ -1,5 +1,6 @@
 tensorcall_layer(rpc
   SOURCES
+    admission.cpp
     answer.cpp
     call.cpp
     capture.cpp

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "rpc/admission.h"
 #include "rpc/gifts.h"
 #include "rpc/retried_call.h"
 #include "serde/codec.h"
@@ -94,7 +95,9 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
   std::vector<Value> references;
   try {
     const core::TraceScope encoding(tracer_.get(), core::Category::encode, function);
-    serde::encode(arguments, {options.mode, checksums_, &references}, call->preamble, call->frame);
+    const PeerAdmission admission(*call->link, options.timeout.value_or(call_timeout_));
+    serde::encode(arguments, {options.mode, checksums_, &references, &admission}, call->preamble,
+                  call->frame);
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
   }
@@ -107,7 +110,9 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
 Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& options) const {
   const core::TraceScope encoding(tracer_.get(), core::Category::encode);
   Encoded encoded;
-  serde::encode(arguments, {options.mode, checksums_, &encoded.references}, encoded.preamble, encoded.frame);
+  const AnyPeerAdmission admission(intake_.limits);
+  serde::encode(arguments, {options.mode, checksums_, &encoded.references, &admission}, encoded.preamble,
+                encoded.frame);
   stage(encoded.frame, core::Staging::for_reuse);
   capturer_.capture_for_reuse(encoded.frame, arguments);
   return encoded;
@@ -120,7 +125,9 @@ void Engine::capture(Call& call, std::span<const Value> arguments, bool may_retr
     if (!call.may_change) capturer_.capture_for_reuse(call.frame, arguments);
     return;
   }
-  call.may_change = call.frame.size() <= kWriteFirst || !call.link->would_accept(call);
+  const std::uint64_t size = call.frame.size();
+  call.may_change = size <= kWriteFirst || !call.link->would_accept(call) ||
+                    (call.link->has_terms() && size > call.link->peer_intake().limits.max_message_bytes);
   if (!call.may_change) capturer_.capture_for(call.link->send_allocator(), call.frame, arguments);
 }
 

@@ -11,6 +11,7 @@
 #include <tensorcall/error.h>
 
 #include "core/system.h"
+#include "core/text.h"
 #include "serde/codec.h"
 #include "serde/control.h"
 #include "serde/control_types.h"
@@ -33,6 +34,13 @@ constexpr std::size_t kMaxTypeName = 256;
 constexpr std::uint64_t kMaxText = std::uint64_t{1} << 20;
 
 static_assert(static_cast<int>(Failure::Kind::timed_out) == wire::FailureKind::TIMED_OUT);
+
+// Within `most` bytes, which leave room for the note.
+std::string shortened(const std::string& text, std::size_t most) {
+  if (text.size() <= most) return text;
+  const std::string note = fmt::format("... ({} bytes)", text.size());
+  return std::string(core::start_of(text, most - note.size())) + note;
+}
 
 }  // namespace
 
@@ -64,39 +72,43 @@ wire::Failure Failure::to_wire(std::uint64_t max_bytes) const {
   wire::Failure message;
   message.kind = static_cast<std::int32_t>(kind);
   message.ran = ran;
-  message.type_name = type_name.substr(0, kMaxTypeName);
-  if (!maker.empty()) message.__set_maker(maker.substr(0, kMaxTypeName / 2));
+  message.type_name = shortened(type_name, kMaxTypeName);
+  if (!maker.empty()) message.__set_maker(shortened(maker, kMaxTypeName / 2));
   const std::uint64_t room = std::min(kMaxText, (max_bytes - 2 * kMaxTypeName) / (traceback.empty() ? 1 : 2));
-  message.text = text.substr(0, room);
-  if (!traceback.empty()) message.__set_traceback(traceback.substr(0, room));
+  message.text = shortened(text, room);
+  if (!traceback.empty()) message.__set_traceback(shortened(traceback, room));
   return message;
 }
 
+// A NUL would end the message, and other control characters would act on the terminal that shows it.
 void Failure::raise(const std::string& call) const {
-  const std::string what = maker.empty()
-                               ? "the " + call
-                               : fmt::format("the {} has no value to go on: the call of '{}'", call, maker);
+  std::string what = "the " + core::escaped(call);
+  if (!maker.empty())
+    what += fmt::format(" has no value to go on: the call of '{}'", core::escaped_name(maker));
+  const std::string reason = core::escaped(text);
   switch (kind) {
     case Kind::unknown_function:
-      throw UnknownFunctionError(fmt::format("{} failed: no such function is served there. {}", what, text));
+      throw UnknownFunctionError(
+          fmt::format("{} failed: no such function is served there. {}", what, reason));
     case Kind::wrong_arguments:
-      throw WrongArgumentsError(fmt::format("{} has wrong arguments: {}", what, text));
+      throw WrongArgumentsError(fmt::format("{} has wrong arguments: {}", what, reason));
     case Kind::serialization:
-      throw SerializationError(fmt::format("{} failed: {}", what, text), ran);
+      throw SerializationError(fmt::format("{} failed: {}", what, reason), ran);
     case Kind::expired:
       throw TimeoutError(fmt::format("{} timed out in the peer's queue, and did not run", what));
     case Kind::device:
-      throw DeviceError(fmt::format("{} failed: {}", what, text), ran);
+      throw DeviceError(fmt::format("{} failed: {}", what, reason), ran);
     case Kind::overloaded:
       throw OverloadedError(
-          fmt::format("{} {}: {}", what, ran ? "ran, but its result was dropped" : "did not run", text), ran);
+          fmt::format("{} {}: {}", what, ran ? "ran, but its result was dropped" : "did not run", reason),
+          ran);
     case Kind::lost:
-      throw PeerLostError(fmt::format("{} failed: {}", what, text));
+      throw PeerLostError(fmt::format("{} failed: {}", what, reason));
     case Kind::timed_out:
-      throw TimeoutError(fmt::format("{} failed: {}", what, text));
+      throw TimeoutError(fmt::format("{} failed: {}", what, reason));
     default:
-      throw RemoteError(fmt::format("{} threw {}: {}{}{}", what, type_name, text,
-                                    traceback.empty() ? "" : "\n\n", traceback),
+      throw RemoteError(fmt::format("{} threw {}: {}{}{}", what, core::escaped_name(type_name), reason,
+                                    traceback.empty() ? "" : "\n\n", core::escaped(traceback)),
                         type_name, text, traceback);
   }
 }

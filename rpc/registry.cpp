@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/text.h"
 #include "serde/preamble.h"
 
 namespace tensorcall::rpc {
@@ -28,9 +29,10 @@ void Registry::add(std::string_view name, std::unique_ptr<detail::Handler> handl
   const std::uint64_t id = serde::function_id(name);
   const std::lock_guard lock(mutex_);
   if (const Function* other = find(id)) {
-    throw UsageError(other->name == name ? fmt::format("'{}' is served already", name)
-                                         : fmt::format("'{}' and '{}' have the same 64-bit id: rename one",
-                                                       name, other->name));
+    const std::string shown = core::escaped_name(name);
+    if (other->name == name) throw UsageError(fmt::format("'{}' is served already", shown));
+    throw UsageError(fmt::format("'{}' and '{}' have the same 64-bit id: rename one", shown,
+                                 core::escaped_name(other->name)));
   }
   Function& function = *functions_.emplace_back(std::make_unique<Function>());
   function.name = name;
@@ -49,7 +51,7 @@ std::string Registry::describe() const {
   std::size_t count = 0;
   for (const auto& function : functions_) {
     if (!function->name.starts_with("tensorcall:") && count++ < kMostListed)
-      text += fmt::format("{} '{}'", count == 1 ? "" : ",", function->name);
+      text += fmt::format("{} '{}'", count == 1 ? "" : ",", core::escaped_name(function->name));
   }
   if (count == 0) return "It serves nothing yet: call serve before join.";
   if (count > kMostListed) text += fmt::format(" and {} more", count - kMostListed);

@@ -11,10 +11,12 @@ set_source_files_properties(${control_types} PROPERTIES COMPILE_OPTIONS -w)
 
 tensorcall_layer(serde
   SOURCES
+    admission.cpp
     choice.cpp codec.cpp control.cpp descriptor.cpp pickle_body.cpp pickle_builtins.cpp pickle_reader.cpp
     pickle_stack.cpp pickle_writer.cpp preamble.cpp tensor_zip_decode.cpp tensor_zip_encode.cpp ties.cpp
     torch_symbols.cpp torch_writer.cpp utf8.cpp zip_reader.cpp zip_writer.cpp ${control_types}
-    file/archive_reader.cpp file/archive_writer.cpp file/file.cpp file/foreign.cpp file/index_reader.cpp
-    file/index_writer.cpp file/input.cpp file/numpy.cpp file/output.cpp file/rebuild.cpp
+    file/annotation.cpp file/archive_reader.cpp file/archive_writer.cpp file/file.cpp file/foreign.cpp
+    file/index_reader.cpp file/index_writer.cpp file/input.cpp file/numpy.cpp file/output.cpp file/rebuild.cpp
+    file/records.cpp
   LINKS tensorcall_core PkgConfig::tensorcall_deflate PkgConfig::tensorcall_thrift)
 target_include_directories(tensorcall_serde_objects SYSTEM PUBLIC ${generated})

@@ -43,6 +43,10 @@ inline void check_limit(std::uint64_t amount, std::uint64_t limit, const char* n
   if (amount > limit) refuse("the message exceeds Limits::{}: {} is more than {}", name, amount, limit);
 }
 
+constexpr std::uint64_t saturating_add(std::uint64_t a, std::uint64_t b) noexcept {
+  return a + (b < ~a ? b : ~a);
+}
+
 // Lengthens `out` and returns the new bytes, which are not initialised.
 inline std::byte* extend(ByteVector& out, std::size_t count) {
   const std::size_t size = out.size();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <tensorcall/detail/value_access.h>
+#include <tensorcall/limits.h>
 
 #include "serde/byte_io.h"
 #include "serde/pickle_format.h"
@@ -11,11 +12,14 @@
 namespace tensorcall::serde {
 namespace {
 
-bool torch_loads(std::span<const Value::Entry> entries, std::uint32_t depth);
+bool torch_loads(std::span<const Value::Entry> entries, std::uint32_t depth, std::uint64_t& values_left);
 
-// Whether torch.load(weights_only=True) reads the value as PickleWriter writes it.
-bool torch_loads(const Value& value, std::uint32_t depth) {
-  if (depth > kMaxDepth) return false;
+// Whether torch.load(weights_only=True) reads the value as PickleWriter writes it. That repeats a shared
+// container each time, so one Python object would become several, and a few Values any number.
+bool torch_loads(const Value& value, std::uint32_t depth, std::uint64_t& values_left) {
+  if (depth > kMaxDepth || values_left == 0) return false;
+  --values_left;
+  if (value.kind() >= Value::Kind::list && detail::ValueAccess::container(value).aliased) return false;
   switch (value.kind()) {
     case Value::Kind::none:
     case Value::Kind::boolean:
@@ -27,18 +31,19 @@ bool torch_loads(const Value& value, std::uint32_t depth) {
     case Value::Kind::tuple:
       return detail::ValueAccess::tag(value) == detail::Tag::none &&
              std::all_of(value.items().begin(), value.items().end(),
-                         [&](const Value& item) { return torch_loads(item, depth + 1); });
+                         [&](const Value& item) { return torch_loads(item, depth + 1, values_left); });
     case Value::Kind::dict:
     case Value::Kind::ordered_dict:
-      return torch_loads(value.entries(), depth + 1) && torch_loads(value.attributes(), depth + 1);
+      return torch_loads(value.entries(), depth + 1, values_left) &&
+             torch_loads(value.attributes(), depth + 1, values_left);
     default:
       return false;
   }
 }
 
-bool torch_loads(std::span<const Value::Entry> entries, std::uint32_t depth) {
+bool torch_loads(std::span<const Value::Entry> entries, std::uint32_t depth, std::uint64_t& values_left) {
   return std::all_of(entries.begin(), entries.end(), [&](const Value::Entry& entry) {
-    return torch_loads(entry.first, depth) && torch_loads(entry.second, depth);
+    return torch_loads(entry.first, depth, values_left) && torch_loads(entry.second, depth, values_left);
   });
 }
 
@@ -85,8 +90,8 @@ ZipFit zip_fit(const Value& value) {
       if (key.kind() != Value::Kind::text) return {"the dict has a key that is not text"};
       if (!fit.admit(item)) return fit;
     }
-    if (!torch_loads(value.attributes(), 1))
-      return {"the OrderedDict has attributes that torch.load would refuse"};
+    if (std::uint64_t values_left = Limits().max_values; !torch_loads(value.attributes(), 1, values_left))
+      return {"the OrderedDict has attributes that torch.load would refuse, or that share a container"};
   } else {
     return {"the value is neither a list nor a dict"};
   }

@@ -1,6 +1,7 @@
 #include "serde/codec.h"
 
 #include <algorithm>
+#include <new>
 
 #include <tensorcall/detail/value_access.h>
 
@@ -21,6 +22,21 @@ std::uint32_t checksum(ByteSpan stream, const Frame& frame) {
     if (!core::is_on_device(part)) crc = crc32(part.buffer.bytes(), crc);
   }
   return crc;
+}
+
+void encode_body(Mode mode, std::span<const Value> values, const EncodeOptions& options, Frame& frame) try {
+  switch (mode) {
+    case Mode::payload_only:
+      if (!values.empty()) frame.parts.push_back({detail::ValueAccess::buffer(values[0])});
+      return;
+    case Mode::tensor_zip:
+      return encode_tensor_zip(values[0], options.checksums, frame, options.admission);
+    case Mode::pickle:
+      return encode_pickle(values, frame, options.references, options.admission);
+  }
+} catch (const std::bad_alloc&) {
+  frame = {};
+  refuse("there is not enough memory for the message's metadata, and for copies of its views with gaps");
 }
 
 // Returns what lies before the trailer.
@@ -75,17 +91,7 @@ void encode(std::span<const Value> values, const EncodeOptions& options, Preambl
   if (options.mode) check_mode(*options.mode, values);
   const Mode mode = options.mode ? *options.mode : choose_mode(values);
   frame.head.resize(sizeof preamble);
-  switch (mode) {
-    case Mode::payload_only:
-      if (!values.empty()) frame.parts.push_back({detail::ValueAccess::buffer(values[0])});
-      break;
-    case Mode::tensor_zip:
-      encode_tensor_zip(values[0], options.checksums, frame);
-      break;
-    case Mode::pickle:
-      encode_pickle(values, frame, options.references);
-      break;
-  }
+  encode_body(mode, values, options, frame);
   if (options.checksums && mode != Mode::tensor_zip) {
     put(frame.head, checksum(ByteSpan(frame.head).subspan(sizeof preamble), frame));
   }

@@ -11,6 +11,7 @@
 #include <tensorcall/mode.h>
 #include <tensorcall/value.h>
 
+#include "serde/admission.h"
 #include "serde/preamble.h"
 
 namespace tensorcall::serde {
@@ -21,6 +22,8 @@ struct EncodeOptions {
   bool checksums = false;
   // Gets the references among the values, to which the body refers by index. Without it they are refused.
   std::vector<Value>* references = nullptr;
+  // Without it, a message may be as large as memory allows.
+  const Admission* admission = nullptr;
 };
 
 // Fills an empty frame, leaving room for the preamble, and sets the preamble's mode, flags and lengths. The

@@ -27,6 +27,14 @@ constexpr std::size_t kLargeBytes = 4096;
 constexpr std::size_t kLargeView = std::size_t{1} << 20;
 constexpr std::size_t kLongRun = 1024;
 
+bool must_be_copied(const TensorBody& view) {
+  const Buffer& memory = view.buffer;
+  if (!memory.device().is_cpu()) return false;
+  // A transport could take offered memory as a whole, gaps included.
+  const bool offered = memory.storage() != nullptr && memory.storage()->offered();
+  return view.nbytes < kLargeView || core::Runs(view).run_bytes() < kLongRun || offered;
+}
+
 void add_visible_elements(const TensorBody& tensor, Frame& frame) {
   const Buffer& memory = tensor.buffer;
   if (!memory.device().is_cpu()) {
@@ -34,11 +42,8 @@ void add_visible_elements(const TensorBody& tensor, Frame& frame) {
         {Buffer(tensor.data, tensor.nbytes, detail::make_ref<core::Ungathered>(tensor), memory.device())});
   }
   const core::Runs runs(tensor);
-  // A transport could take offered memory as a whole, gaps included.
-  const bool offered = memory.storage() != nullptr && memory.storage()->offered();
-  if (tensor.nbytes < kLargeView || runs.run_bytes() < kLongRun || offered) {
+  if (must_be_copied(tensor))
     return runs.gather(frame.parts.emplace_back(Frame::Part{Buffer::allocate(tensor.nbytes)}).buffer.data());
-  }
   frame.parts.reserve(frame.parts.size() + tensor.nbytes / runs.run_bytes());
   bool continues = false;
   runs.for_each([&](const std::byte* run) {
@@ -47,17 +52,50 @@ void add_visible_elements(const TensorBody& tensor, Frame& frame) {
   });
 }
 
-void add_buffer(const TensorBody& tensor, Frame& frame) {
-  if (tensor.layout == detail::Layout::scattered) return add_visible_elements(tensor, frame);
-  frame.parts.push_back({tensor.buffer});
-}
-
 class BodyWriter final : public PickleWriter {
  public:
-  BodyWriter(Frame& frame, std::vector<Value>* references)
-      : PickleWriter(frame.head, kProtocol), frame_(frame), references_(references) {}
+  BodyWriter(Frame& frame, std::vector<Value>* references, const Admission* admission)
+      : PickleWriter(frame.head, kProtocol, admission),
+        frame_(frame),
+        references_(references),
+        admission_(admission) {}
+
+  void write_message(std::span<const Value> values) {
+    dump_tuple(values);
+    if (!views_.empty()) add_views();
+  }
 
  private:
+  // One with gaps. Its part stays empty until the size of the whole message is known.
+  struct View {
+    std::size_t part;
+    const TensorBody* tensor;
+  };
+
+  void add_buffer(const TensorBody& tensor) {
+    if (tensor.layout != detail::Layout::scattered) return frame_.parts.push_back({tensor.buffer});
+    views_.push_back({frame_.parts.size(), &tensor});
+    frame_.parts.emplace_back();
+  }
+
+  void add_views() {
+    GatheredSize size{frame_.head.size(), buffers_, frame_.size() - frame_.head.size()};
+    for (const auto& [part, view] : views_) {
+      size.view_bytes = saturating_add(size.view_bytes, view->nbytes);
+      if (must_be_copied(*view)) size.copied_bytes = saturating_add(size.copied_bytes, view->nbytes);
+    }
+    require_room_to_gather(size, admission_);
+    Frame::Parts parts = std::exchange(frame_.parts, {});
+    auto view = views_.begin();
+    for (std::size_t i = 0; i != parts.size(); ++i) {
+      if (view != views_.end() && view->part == i) {
+        add_visible_elements(*view++->tensor, frame_);
+      } else {
+        frame_.parts.push_back(std::move(parts[i]));
+      }
+    }
+  }
+
   // Where a tensor was first written.
   struct Written {
     std::size_t buffer;
@@ -67,7 +105,7 @@ class BodyWriter final : public PickleWriter {
   void write_tensor(const TensorBody& tensor) override {
     const std::size_t number = ties_.add(tensor);
     if (number == written_.size()) {
-      add_buffer(tensor, frame_);
+      add_buffer(tensor);
       written_.push_back({buffers_, write_descriptor(tensor, buffers_)});
       ++buffers_;
     } else {
@@ -102,6 +140,8 @@ class BodyWriter final : public PickleWriter {
 
   Frame& frame_;
   std::vector<Value>* const references_;
+  const Admission* const admission_;
+  std::vector<View> views_;
   std::size_t buffers_ = 0;
   Ties ties_;
   detail::SmallVector<Written, 8> written_;
@@ -162,8 +202,9 @@ ByteSpan lone_descriptor(ByteSpan stream) {
 
 }  // namespace
 
-void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references) {
-  if (!write_lone_tensor(values, frame)) BodyWriter(frame, references).dump_tuple(values);
+void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references,
+                   const Admission* admission) {
+  if (!write_lone_tensor(values, frame)) BodyWriter(frame, references, admission).write_message(values);
 }
 
 void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values,

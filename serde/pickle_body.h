@@ -9,12 +9,14 @@
 #include <tensorcall/limits.h>
 #include <tensorcall/value.h>
 
+#include "serde/admission.h"
 #include "serde/byte_io.h"
 
 namespace tensorcall::serde {
 
 // Appends to the frame, and to the references unless that is null.
-void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references = nullptr);
+void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references = nullptr,
+                   const Admission* admission = nullptr);
 
 // The values take over the frame's parts.
 void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values,

@@ -59,6 +59,10 @@ enum class Op : std::uint8_t {
 // Writing, comparing and destroying a Value recurse, so no limit may allow deeper nesting than this.
 inline constexpr std::uint32_t kMaxDepth = 1000;
 
+// From this many bytes on, a string that occurs twice is written once. The receiver's limits still count it
+// each time.
+inline constexpr std::uint32_t kLongText = 256;
+
 // NumPy's limit. It bounds what a tensor's description may allocate.
 inline constexpr std::uint32_t kMaxRank = 64;
 

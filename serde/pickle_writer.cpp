@@ -59,6 +59,32 @@ void PickleWriter::dump_tuple(std::span<const Value> items) {
   put(out_, Op::stop);
 }
 
+void PickleWriter::ask_for(std::uint64_t size) {
+  constexpr std::uint64_t kStep = std::uint64_t{1} << 20;
+  if (admission_ != nullptr) admission_->require(size, 0, size);
+  admitted_ = size + kStep;
+}
+
+template <class Write>
+void PickleWriter::write_once(const void* identity, Write write_in_full) {
+  if (const auto known = memo_.find(identity); known != memo_.end())
+    return put(out_, Op::long_binget, known->second);
+  write_in_full();
+  put(out_, Op::memoize);
+  memo_.emplace(identity, static_cast<std::uint32_t>(memo_.size()));
+}
+
+void PickleWriter::write_text_or_digits(const Value& value) {
+  const ByteSpan bytes = Access::bytes(value);
+  const auto write_in_full = [&] {
+    make_room(bytes.size());
+    value.kind() == Value::Kind::text ? write_text(chars_of(bytes)) : write_digits(bytes);
+  };
+  // A long one has an allocation to itself, which only its copies share.
+  if (bytes.size() < kLongText || protocol_ < 4 || Access::unique(value)) return write_in_full();
+  write_once(bytes.data(), write_in_full);
+}
+
 void PickleWriter::write(const Value& value, std::uint32_t depth) {
   using enum Value::Kind;
   switch (value.kind()) {
@@ -68,8 +94,6 @@ void PickleWriter::write(const Value& value, std::uint32_t depth) {
       return put(out_, Access::integer(value) != 0 ? Op::newtrue : Op::newfalse);
     case integer:
       return write_integer(Access::integer(value));
-    case big_integer:
-      return write_digits(Access::bytes(value));
     case real:
       return write_real(Access::number(value).real());
     case complex:
@@ -77,13 +101,16 @@ void PickleWriter::write(const Value& value, std::uint32_t depth) {
       write_real(Access::number(value).real());
       write_real(Access::number(value).imag());
       return put(out_, Op::tuple2, Op::reduce);
+    case big_integer:
     case text:
-      return write_text(chars_of(Access::bytes(value)));
+      return write_text_or_digits(value);
     case bytes:
       if (write_out_of_band(value)) return;
+      make_room(Access::bytes(value).size());
       return write_bytes(Access::bytes(value));
     case bytearray:
       if (write_out_of_band(value)) return;
+      make_room(Access::bytes(value).size());
       put(out_, Op::bytearray8, std::uint64_t{Access::bytes(value).size()});
       return put_bytes(out_, Access::bytes(value));
     case tensor:
@@ -93,8 +120,8 @@ void PickleWriter::write(const Value& value, std::uint32_t depth) {
     case object:
       refuse("a tc::Object stays where it is: make it with remote or keep, and send the reference");
     default:
-      if (protocol_ >= 4 && Access::container(value).aliased) return write_aliased(value, depth + 1);
-      return write_container(value, depth + 1);
+      if (protocol_ < 4 || !Access::container(value).aliased) return write_container(value, depth + 1);
+      return write_once(&Access::container(value), [&] { write_container(value, depth + 1); });
   }
 }
 
@@ -102,18 +129,10 @@ void PickleWriter::write_reference(const Value& /*reference*/) {
   refuse("a reference means nothing outside its group, and cannot be stored: fetch its value");
 }
 
-void PickleWriter::write_aliased(const Value& container, std::uint32_t depth) {
-  const detail::ContainerBody* body = &Access::container(container);
-  if (const auto known = memo_.find(body); known != memo_.end())
-    return put(out_, Op::long_binget, known->second);
-  write_container(container, depth);
-  put(out_, Op::memoize);
-  memo_.emplace(body, static_cast<std::uint32_t>(memo_.size()));
-}
-
 void PickleWriter::write_container(const Value& value, std::uint32_t depth) {
   using enum Value::Kind;
   if (depth > kMaxDepth) refuse("a value that nests more than {} containers cannot be sent", kMaxDepth);
+  make_room(0);
   switch (value.kind()) {
     case tuple: {
       const detail::Tag tag = Access::tag(value);

@@ -10,6 +10,7 @@
 #include <tensorcall/tensor.h>
 #include <tensorcall/value.h>
 
+#include "serde/admission.h"
 #include "serde/byte_io.h"
 #include "serde/pickle_format.h"
 
@@ -22,8 +23,10 @@ class PickleWriter {
   void dump_tuple(std::span<const Value> items);
 
  protected:
-  // Protocol 2 has no opcodes for bytes, bytearrays and sets, so those must not reach this class.
-  PickleWriter(ByteVector& out, std::uint8_t protocol) : out_(out), protocol_(protocol) {
+  // Protocol 2 has no opcodes for bytes, bytearrays and sets, so those must not reach this class. The
+  // admission may be null.
+  PickleWriter(ByteVector& out, std::uint8_t protocol, const Admission* admission)
+      : out_(out), protocol_(protocol), admission_(admission) {
     put(out_, Op::proto, protocol);
   }
   ~PickleWriter() = default;
@@ -53,7 +56,15 @@ class PickleWriter {
   }
 
  private:
-  void write_aliased(const Value& container, std::uint32_t depth);
+  // Before the stream grows by that much.
+  void make_room(std::size_t bytes) {
+    if (out_.size() + bytes > admitted_) [[unlikely]]
+      ask_for(out_.size() + bytes);
+  }
+  void ask_for(std::uint64_t size);
+  template <class Write>
+  void write_once(const void* identity, Write write_in_full);
+  void write_text_or_digits(const Value& value);
   void write_container(const Value& value, std::uint32_t depth);
   void write_entries(std::span<const Value::Entry> entries, std::uint32_t depth);
   void write_real(double number);
@@ -61,7 +72,9 @@ class PickleWriter {
 
   ByteVector& out_;
   const std::uint8_t protocol_;
-  std::map<const detail::ContainerBody*, std::uint32_t> memo_;
+  const Admission* const admission_;
+  std::uint64_t admitted_ = kUnaskedBytes;
+  std::map<const void*, std::uint32_t> memo_;
 };
 
 }  // namespace tensorcall::serde

@@ -8,10 +8,13 @@
 #include <tensorcall/limits.h>
 #include <tensorcall/value.h>
 
+#include "serde/admission.h"
+
 namespace tensorcall::serde {
 
 // Appends parts that refer to the tensors' memory. The value must have passed `check_mode`.
-void encode_tensor_zip(const Value& value, bool checksums, Frame& frame);
+void encode_tensor_zip(const Value& value, bool checksums, Frame& frame,
+                       const Admission* admission = nullptr);
 
 // No tensor refers to the archive itself. Throws SerializationError, or UsageError or
 // TypeError for a tensor that is wrongly described.

@@ -15,13 +15,24 @@ Buffer compact_copy(const TensorBody& tensor) {
   return copy;
 }
 
+GatheredSize size_of(const Ties& tensors) {
+  GatheredSize size;
+  for (std::size_t i = 0; i != tensors.size(); ++i) {
+    std::uint64_t& sum = tensors[i].layout == detail::Layout::scattered ? size.view_bytes : size.dense_bytes;
+    sum = saturating_add(sum, tensors[i].nbytes);
+  }
+  size.copied_bytes = size.view_bytes;
+  return size;
+}
+
 }  // namespace
 
-void encode_tensor_zip(const Value& value, bool checksums, Frame& frame) {
+void encode_tensor_zip(const Value& value, bool checksums, Frame& frame, const Admission* admission) {
   ByteVector index;
-  TorchWriter writer(index);
+  TorchWriter writer(index, admission);
   writer.dump(value);
   const Ties& tensors = writer.tensors();
+  require_room_to_gather(size_of(tensors), admission);
 
   ZipWriter archive(checksums, tensors.size() + 3);
   archive.add_copy("archive/data.pkl", index);

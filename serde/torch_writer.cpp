@@ -37,42 +37,63 @@ void TorchWriter::global(Memo& memo, std::string_view module, std::string_view n
 }
 
 // Flattened, because a message runs this for every tensor of a state dict.
-[[gnu::flatten]] void TorchWriter::write_dense(const detail::TensorBody& tensor, std::uint8_t traits) {
-  const std::string_view typed = storage_class(tensor.dtype);
-  if (typed.empty()) {
+[[gnu::flatten]] void TorchWriter::write_tensor(const detail::TensorBody& tensor) {
+  const Place place{.record = tensors_.add(tensor),
+                    .record_bytes = tensor.nbytes,
+                    .is_gathered = tensor.layout == detail::Layout::scattered};
+  write_dense_function(tensor, place);
+  put(out(), Op::mark);
+  write_dense_arguments(tensor, place, 0, false);
+  put(out(), Op::tuple, Op::reduce);
+}
+
+std::string_view TorchWriter::storage_of(const detail::TensorBody& tensor, const Place& place) noexcept {
+  return place.is_untyped ? std::string_view() : storage_class(tensor.dtype);
+}
+
+void TorchWriter::write_dense_function(const detail::TensorBody& tensor, const Place& place) {
+  if (storage_of(tensor, place).empty()) {
     global(rebuild_v3_, "torch._utils", "_rebuild_tensor_v3");
   } else {
     global(rebuild_v2_, "torch._utils", "_rebuild_tensor_v2");
   }
-  put(out(), Op::mark);
-  write_view(tensor, typed);
-  put(out(), (traits & detail::kRequiresGrad) != 0 ? Op::newtrue : Op::newfalse);
-  write_no_hooks();
-  if (typed.empty()) global(memo_of(tensor.dtype), "torch", to_string(tensor.dtype));
-  if ((traits & detail::kConjugate) != 0) {
-    put(out(), Op::empty_dict);
-    write_text("conj");
-    put(out(), Op::newtrue, Op::setitem);
-  }
-  put(out(), Op::tuple, Op::reduce);
 }
 
-void TorchWriter::write_view(const detail::TensorBody& tensor, std::string_view storage) {
+void TorchWriter::write_dense_arguments(const detail::TensorBody& tensor, const Place& place,
+                                        std::uint8_t traits, bool is_negated) {
+  const std::string_view typed = storage_of(tensor, place);
+  write_view(tensor, place, typed);
+  put(out(), (traits & detail::kRequiresGrad) != 0 ? Op::newtrue : Op::newfalse);
+  write_no_hooks();
+  if (typed.empty())
+    global(dtypes_[static_cast<std::size_t>(tensor.dtype)], "torch", to_string(tensor.dtype));
+  const bool is_conjugate = (traits & detail::kConjugate) != 0;
+  if (!is_conjugate && !is_negated) return;
+  put(out(), Op::empty_dict);
+  for (const auto& [bit, is_set] : {std::pair("conj", is_conjugate), std::pair("neg", is_negated)}) {
+    if (!is_set) continue;
+    write_text(bit);
+    put(out(), Op::newtrue, Op::setitem);
+  }
+}
+
+void TorchWriter::write_view(const detail::TensorBody& tensor, const Place& place, std::string_view storage) {
   put(out(), Op::mark);
   once(storage_, [&] { write_text("storage"); });
   if (storage.empty()) {
     global(untyped_, "torch.storage", "UntypedStorage");
   } else {
-    global(memo_of(tensor.dtype), "torch", storage);
+    global(storage_classes_[static_cast<std::size_t>(tensor.dtype)], "torch", storage);
   }
-  write_text(RecordName(tensors_.add(tensor)).key());
+  write_text(RecordName(place.record).key());
   once(cpu_, [&] { write_text("cpu"); });
-  write_integer(storage.empty() ? static_cast<std::int64_t>(tensor.nbytes) : tensor.numel);
+  write_integer(
+      static_cast<std::int64_t>(place.record_bytes / (storage.empty() ? 1 : element_size(tensor.dtype))));
   put(out(), Op::tuple, Op::binpersid);
 
-  write_integer(0);  // the offset into the storage
+  write_integer(place.offset);
   write_dims(tensor.shape);
-  write_dims(tensor.layout == detail::Layout::scattered ? row_major(tensor.shape) : tensor.strides);
+  write_dims(place.is_gathered ? row_major(tensor.shape) : tensor.strides);
 }
 
 void TorchWriter::write_no_hooks() {

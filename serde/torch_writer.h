@@ -33,19 +33,38 @@ class RecordName {
 // Names that every tensor repeats are written once, and then fetched from the memo.
 class TorchWriter : public PickleWriter {
  public:
-  explicit TorchWriter(ByteVector& out) : PickleWriter(out, kProtocol) {}
+  // Where the elements of a tensor lie.
+  struct Place {
+    std::size_t record = 0;
+    std::uint64_t record_bytes = 0;
+    // In elements.
+    std::int64_t offset = 0;
+    // In row-major order, whatever the tensor's own strides.
+    bool is_gathered = false;
+    // The record has tensors of other dtypes too, and so no storage class.
+    bool is_untyped = false;
+  };
+
+  explicit TorchWriter(ByteVector& out, const Admission* admission = nullptr)
+      : PickleWriter(out, kProtocol, admission) {}
 
   // Each needs a record, named by its number. That of a scattered tensor holds its elements in row-major
   // order.
   const Ties& tensors() const noexcept { return tensors_; }
 
  protected:
-  void write_tensor(const detail::TensorBody& tensor) override { write_dense(tensor, 0); }
-  // Of the traits, it writes kRequiresGrad and kConjugate.
-  void write_dense(const detail::TensorBody& tensor, std::uint8_t traits);
+  void write_tensor(const detail::TensorBody& tensor) override;
+
+  // The function that rebuilds a dense tensor, and its arguments. Of the traits, they have kRequiresGrad and
+  // kConjugate.
+  void write_dense_function(const detail::TensorBody& tensor, const Place& place);
+  void write_dense_arguments(const detail::TensorBody& tensor, const Place& place, std::uint8_t traits,
+                             bool is_negated);
   // The first arguments of every function that rebuilds a tensor: storage, offset, shape and strides. An
   // empty class means an untyped storage.
-  void write_view(const detail::TensorBody& tensor, std::string_view storage);
+  void write_view(const detail::TensorBody& tensor, const Place& place, std::string_view storage);
+  // Empty if the storage is untyped.
+  static std::string_view storage_of(const detail::TensorBody& tensor, const Place& place) noexcept;
   void write_no_hooks();
 
   // Keys must be used in the order in which this gives them.
@@ -63,12 +82,11 @@ class TorchWriter : public PickleWriter {
   template <class Write>
   void once(Memo& memo, Write write_in_full);
   void global(Memo& memo, std::string_view module, std::string_view name);
-  Memo& memo_of(DType dtype) noexcept { return dtypes_[static_cast<std::size_t>(dtype)]; }
 
   Ties tensors_;
   std::uint32_t keys_ = 0;
   Memo rebuild_v2_ = 0, rebuild_v3_ = 0, untyped_ = 0, storage_ = 0, cpu_ = 0, ordered_dict_ = 0;
-  std::array<Memo, detail::kDTypeCount> dtypes_{};
+  std::array<Memo, detail::kDTypeCount> storage_classes_{}, dtypes_{};
 };
 
 }  // namespace tensorcall::serde

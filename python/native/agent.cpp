@@ -1,7 +1,5 @@
 #include "python/native/agent.h"
 
-#include <nanobind/stl/string_view.h>
-
 #include <future>
 
 #include <fmt/core.h>
@@ -66,7 +64,8 @@ int Agent::world_size() const noexcept {
   return group_->world_size();
 }
 
-void Agent::serve(std::string_view name, nb::object served, bool serial, nb::handle mode) {
+void Agent::serve(nb::handle function, nb::object served, bool serial, nb::handle mode) {
+  const std::string_view name = to_name(function, "the function's name");
   const ServeOptions options{serial, to_mode(mode)};
   auto handler = make_handler(std::move(served), serial, receiver_, group().engine().scheduler());
   const Unlocked unlocked;
@@ -196,11 +195,10 @@ nb::list Agent::members() const {
 }
 
 Peer Agent::to_peer(nb::handle peer) {
-  if (nb::isinstance<nb::str>(peer)) return nb::cast<std::string_view>(peer);
+  if (nb::isinstance<nb::str>(peer)) return to_name(peer, "the peer's name");
   if (const Reference* reference = reference_in(peer)) return *reference;
   if (PyIndex_Check(peer.ptr()) == 0 || PyBool_Check(peer.ptr()))
-    throw UsageError(
-        fmt::format("a peer is a rank or a name, or a reference, and not {}", from_message(nb::repr(peer))));
+    throw UsageError(fmt::format("a peer is a rank or a name, or a reference, and not {}", shown(peer)));
   const Py_ssize_t rank = PyNumber_AsSsize_t(peer.ptr(), nullptr);
   if (rank == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
   return rank;

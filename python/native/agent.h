@@ -29,7 +29,7 @@ class Agent {
   // For what is built on the public interface.
   ProcessGroupAgent& in_cpp() const noexcept { return *owner_; }
   const Receiver& receiver() const noexcept { return receiver_; }
-  void serve(std::string_view name, nb::object served, bool serial, nb::handle mode);
+  void serve(nb::handle function, nb::object served, bool serial, nb::handle mode);
   // `callback` gets whether the member has joined, and that member as `members` has it.
   void watch_members(nb::object callback);
   void join();

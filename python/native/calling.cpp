@@ -1,11 +1,10 @@
 // The calls that an Agent makes.
 
-#include <nanobind/stl/string_view.h>
-
 #include <fmt/core.h>
 
 #include <tensorcall/detail/value_access.h>
 
+#include "core/text.h"
 #include "python/native/agent.h"
 #include "python/native/errors.h"
 #include "python/native/references.h"
@@ -31,9 +30,9 @@ template <class Start>
 void Agent::prepare(const Request& request, Start start) const {
   if (!nb::isinstance<nb::str>(request.function)) {
     throw UsageError(fmt::format("a function is called by the name that it is served as, and {} is not a str",
-                                 from_message(nb::repr(request.function))));
+                                 shown(request.function)));
   }
-  const auto function = nb::cast<std::string_view>(request.function);
+  const std::string_view function = to_name(request.function, "the function's name");
   const int rank = rank_of(request.peer);
   const Encoded* encoded =
       request.args.size() == 1 && request.kwargs.empty() ? Encoded::in(request.args[0]) : nullptr;
@@ -42,8 +41,8 @@ void Agent::prepare(const Request& request, Start start) const {
     const core::TraceScope encoding(group_->engine().tracer().get(), core::Category::encode, function);
     if (encoded == nullptr) to_values(request.args, request.kwargs, Use::send, classes_, values);
   } catch (...) {
-    rethrow_in(
-        fmt::format("cannot encode the call of '{}' on rank {} ({})", function, rank, name_of(request.peer)));
+    rethrow_in(fmt::format("cannot encode the call of '{}' on rank {} ({})", core::escaped_name(function),
+                           rank, name_of(request.peer)));
   }
   const Reference* subject = reference_in(request.peer);
   interruptibly([&] {

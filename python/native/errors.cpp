@@ -1,8 +1,12 @@
 #include "python/native/errors.h"
 
+#include <new>
+
 #include <fmt/core.h>
 
 #include <tensorcall/error.h>
+
+#include "core/text.h"
 
 namespace tensorcall::python {
 namespace {
@@ -24,7 +28,7 @@ const char* class_name(const Error& error) noexcept {
 }
 
 nb::object make_error(nb::handle type, std::string_view message, bool may_have_run) {
-  return type(to_message(message), nb::arg("may_have_run") = may_have_run);
+  return type(to_message(core::escaped(message)), nb::arg("may_have_run") = may_have_run);
 }
 
 void raise(const Error& error) {
@@ -55,13 +59,28 @@ std::string from_message(nb::handle object) {
   return {bytes.c_str(), bytes.size()};
 }
 
+std::string shown(nb::handle object) { return core::escaped_name(from_message(nb::repr(object))); }
+
+std::string_view to_name(nb::handle name, std::string_view what) {
+  if (!nb::isinstance<nb::str>(name))
+    throw UsageError(fmt::format("{} is {}, but must be a str", what, shown(name)));
+  Py_ssize_t size = 0;
+  if (const char* text = PyUnicode_AsUTF8AndSize(name.ptr(), &size))
+    return {text, static_cast<std::size_t>(size)};
+  if (PyErr_ExceptionMatches(PyExc_UnicodeEncodeError) == 0) throw nb::python_error();
+  PyErr_Clear();
+  throw UsageError(
+      fmt::format("{} is {}, which has a lone surrogate and so is not Unicode text", what, shown(name)));
+}
+
 void rethrow_in(std::string_view context, bool may_have_run) {
   try {
     throw;
   } catch (nb::python_error& error) {
     if (!error.matches(PyExc_Exception)) throw;
     if (error.matches(error_class("DeviceError")))
-      throw DeviceError(fmt::format("{}: {}", context, from_message(error.value())), may_have_run);
+      throw DeviceError(fmt::format("{}: {}", context, core::escaped(from_message(error.value()))),
+                        may_have_run);
     const nb::object type = error_class("SerializationError");
     const bool ours = error.matches(type);
     const std::string reason = from_message(ours ? error.value() : nb::repr(error.value()));
@@ -74,6 +93,8 @@ void rethrow_in(std::string_view context, bool may_have_run) {
     throw DeviceError(fmt::format("{}: {}", context, error.what()), may_have_run);
   } catch (const Error& error) {
     throw SerializationError(fmt::format("{}: {}", context, error.what()), may_have_run);
+  } catch (const std::bad_alloc&) {
+    throw SerializationError(fmt::format("{}: there is not enough memory for it", context), may_have_run);
   }
 }
 

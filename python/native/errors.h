@@ -20,6 +20,11 @@ inline nb::object checked(PyObject* result) {
 // For messages, which may hold any bytes or any code points.
 nb::str to_message(std::string_view text);
 std::string from_message(nb::handle object);
+// Its repr, cut short if that is huge.
+std::string shown(nb::handle object);
+
+// The UTF-8 of a str, for as long as that lives. Throws a UsageError that starts with `what`.
+std::string_view to_name(nb::handle name, std::string_view what);
 
 // Rethrows the error that is being handled as a SerializationError that starts with `context`.
 // A DeviceError stays one, and KeyboardInterrupt and its like pass unchanged.

@@ -5,7 +5,7 @@
 #include <fmt/core.h>
 
 #include "python/native/errors.h"
-#include "python/native/values.h"
+#include "python/native/file_values.h"
 #include "serde/file/file.h"
 
 namespace tensorcall::python {
@@ -23,9 +23,9 @@ void save(nb::handle object, nb::handle path) {
   const std::filesystem::path target = to_path(path);
   Value value;
   try {
-    value = to_value(object, Use::save);
+    value = to_file_value(object);
   } catch (...) {
-    rethrow_in(fmt::format("cannot save '{}'", target.native()));
+    rethrow_in(fmt::format("cannot save '{}'", serde::escaped_path(target)));
   }
   on_files([&] { serde::save_file(value, target); });
 }
@@ -36,11 +36,9 @@ nb::object load(nb::handle path, bool map, nb::handle tensors) {
   serde::Loaded loaded;
   on_files([&] { loaded = serde::load_file(source, map); });
   try {
-    // In one go, so that a tensor is the same object in both.
-    return to_python(Value::tuple({std::move(loaded.value), Value::list(std::move(loaded.attributes))}),
-                     receiver);
+    return from_file_value(std::move(loaded), receiver);
   } catch (...) {
-    rethrow_in(fmt::format("cannot load '{}'", source.native()));
+    rethrow_in(fmt::format("cannot load '{}'", serde::escaped_path(source)));
   }
 }
 

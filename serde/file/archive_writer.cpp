@@ -1,6 +1,7 @@
 #include "serde/file/archive_writer.h"
 
 #include <algorithm>
+#include <array>
 
 #include "core/strided.h"
 #include "serde/checksum.h"
@@ -40,12 +41,32 @@ void ArchiveWriter::add(std::string_view name, ByteSpan data) {
   add_record(name, data.size(), [&] { append(data); });
 }
 
-void ArchiveWriter::add(std::string_view name, const detail::TensorBody& tensor) {
-  if (tensor.layout != detail::Layout::scattered) return add(name, tensor.buffer.bytes());
-  const core::Runs runs(tensor);
-  add_record(name, tensor.nbytes, [&] {
-    runs.for_each([&](const std::byte* run) { append({run, runs.run_bytes()}); });
+void ArchiveWriter::add(std::string_view name, const Record& record) {
+  add_record(name, record.size(), [&] {
+    if (record.gathered != nullptr) {
+      const core::Runs runs(*record.gathered);
+      return runs.for_each([&](const std::byte* run) { append({run, runs.run_bytes()}); });
+    }
+    append_zeros(record.padding);
+    record.used.empty() ? append(record.memory) : append_used(record);
   });
+}
+
+void ArchiveWriter::append_used(const Record& record) {
+  const std::vector<bool>& used = record.used;
+  for (auto first = used.begin(); first != used.end();) {
+    const auto last = std::find(first, used.end(), !*first);
+    const ByteSpan run =
+        record.memory.subspan((first - used.begin()) * record.unit, (last - first) * record.unit);
+    *first ? append(run) : append_zeros(run.size());
+    first = last;
+  }
+}
+
+void ArchiveWriter::append_zeros(std::size_t count) {
+  static constexpr std::array<std::byte, 4096> kZeros{};
+  for (; count > kZeros.size(); count -= kZeros.size()) append(kZeros);
+  append(std::span(kZeros).first(count));
 }
 
 void ArchiveWriter::finish() {

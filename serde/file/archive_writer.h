@@ -7,10 +7,9 @@
 #include <cstdint>
 #include <string_view>
 
-#include <tensorcall/tensor.h>
-
 #include "serde/byte_io.h"
 #include "serde/file/output.h"
+#include "serde/file/records.h"
 
 namespace tensorcall::serde::file {
 
@@ -19,14 +18,15 @@ class ArchiveWriter {
   explicit ArchiveWriter(Output& output);
 
   void add(std::string_view name, ByteSpan data);
-  // A dense tensor as it lies in memory, and any other in row-major order.
-  void add(std::string_view name, const detail::TensorBody& tensor);
+  void add(std::string_view name, const Record& record);
   void finish();
 
  private:
   template <class Append>
   void add_record(std::string_view name, std::uint64_t size, Append append_data);
   void append(ByteSpan bytes);
+  void append_zeros(std::size_t count);
+  void append_used(const Record& record);
   // Brings `crc_` up to date.
   void sum();
   void flush();

@@ -1,9 +1,12 @@
 #include "serde/file/file.h"
 
+#include <climits>
+#include <new>
 #include <string>
 
 #include <tensorcall/file.h>
 
+#include "core/text.h"
 #include "serde/file/archive_reader.h"
 #include "serde/file/archive_writer.h"
 #include "serde/file/index_reader.h"
@@ -13,20 +16,44 @@
 namespace tensorcall::serde {
 namespace {
 
+// The system would take the path to end there.
+void require_no_nul(const std::filesystem::path& path) {
+  if (path.native().find('\0') != std::string::npos) refuse("a path cannot have a NUL character");
+}
+
+// A broadcast array of a few bytes is written out in full, and could fill any disk.
+void require_room(std::span<const file::Record> records, const file::Output& output) {
+  std::uint64_t needed = 0;
+  for (const file::Record& record : records) {
+    if (record.gathered != nullptr && record.size() > record.gathered->buffer.size())
+      needed = saturating_add(needed, record.size());
+  }
+  if (needed == 0) return;
+  if (const std::uint64_t room = output.free_bytes(); needed > room) {
+    refuse(
+        "its broadcast arrays take {} bytes in full, and the disk has {} free: save what they are views of",
+        needed, room);
+  }
+}
+
 void write_archive(const Value& value, const std::filesystem::path& path) {
+  require_no_nul(path);
   const file::Index index = file::write_index(value);
+  const std::span<const file::Record> records = index.records.all();
   file::Output output(path);
+  require_room(records, output);
   file::ArchiveWriter archive(output);
   archive.add("archive/data.pkl", index.pickle);
   archive.add("archive/byteorder", bytes_of("little"));
   if (!index.types.empty()) archive.add("archive/.tensorcall/types", index.types);
-  for (std::size_t i = 0; i != index.tensors.size(); ++i) archive.add(RecordName(i).path(), index.tensors[i]);
+  for (std::size_t i = 0; i != records.size(); ++i) archive.add(RecordName(i).path(), records[i]);
   archive.add("archive/version", bytes_of("3\n"));
   archive.finish();
   output.commit();
 }
 
 Loaded read_archive(const std::filesystem::path& path, bool map) {
+  require_no_nul(path);
   const file::Input input(path);
   file::ArchiveReader archive(input, map);
   const std::optional<Buffer> order = archive.metadata("byteorder");
@@ -47,13 +74,19 @@ std::string for_a_file(std::string reason) {
 
 }  // namespace
 
+std::string escaped_path(const std::filesystem::path& path) {
+  return core::escaped_name(path.native(), PATH_MAX);
+}
+
 void save_file(const Value& value, const std::filesystem::path& path) {
   try {
     write_archive(value, path);
   } catch (const SerializationError& error) {
-    refuse("cannot save '{}': {}", path.native(), error.what());
+    refuse("cannot save '{}': {}", escaped_path(path), error.what());
   } catch (const std::system_error& error) {
     throw std::filesystem::filesystem_error("cannot save", path, error.code());
+  } catch (const std::bad_alloc&) {
+    refuse("cannot save '{}': there is not enough memory to describe it", escaped_path(path));
   }
 }
 
@@ -62,11 +95,11 @@ Loaded load_file(const std::filesystem::path& path, bool map) {
   try {
     return read_archive(path, map);
   } catch (const SerializationError& error) {
-    refuse("cannot load '{}': {}", path.native(), for_a_file(error.what()));
+    refuse("cannot load '{}': {}", escaped_path(path), for_a_file(error.what()));
   } catch (const UsageError& error) {
-    refuse("cannot load '{}': it is malformed: {}", path.native(), error.what());
+    refuse("cannot load '{}': it is malformed: {}", escaped_path(path), error.what());
   } catch (const TypeError& error) {
-    refuse("cannot load '{}': it is malformed: {}", path.native(), error.what());
+    refuse("cannot load '{}': it is malformed: {}", escaped_path(path), error.what());
   } catch (const std::system_error& error) {
     throw std::filesystem::filesystem_error("cannot load", path, error.code());
   }

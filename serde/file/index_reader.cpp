@@ -5,6 +5,7 @@
 
 #include <tensorcall/convert.h>
 
+#include "serde/file/annotation.h"
 #include "serde/file/numpy.h"
 #include "serde/file/rebuild.h"
 #include "serde/file/system.h"
@@ -64,6 +65,20 @@ bool is_shared(const Slot& slot) {
   return slot.value.kind() >= Kind::list && Access::container(slot.value).aliased;
 }
 
+// Attributes nest as containers do, and the stack bounds the depth of only what it builds itself.
+Slot holding(Slot holder, std::span<const Slot> contents) {
+  for (const Slot& each : contents) holder.depth = std::max<std::uint16_t>(holder.depth, each.depth + 1);
+  check_limit(holder.depth, kMaxDepth, "max_depth");
+  return holder;
+}
+
+// Its memory is what tells one bytearray from an equal one, and two may be made of the same bytes.
+Value with_own_memory(Value bytearray) {
+  Buffer memory = Access::buffer(std::move(bytearray));
+  const bool is_own = memory.storage() != nullptr && memory.storage()->unique();
+  return Value::bytearray(Bytes(is_own ? std::move(memory) : Buffer::copy_of(memory.bytes())));
+}
+
 Shape axes_in_order(std::size_t count, bool fortran) {
   Shape axes;
   for (std::size_t i = 0; i != count; ++i)
@@ -109,6 +124,7 @@ Slot layout(std::string_view name) {
 Value original(Value equivalent, std::span<const Value> type) {
   const std::string_view name = type.empty() ? "" : type[0].text();
   if (name == "ndarray" && type.size() == 1) return with_traits(equivalent, detail::kTorch, detail::kNumpy);
+  if (name == "jax" && type.size() == 1) return with_traits(equivalent, detail::kTorch, detail::kJax);
   if (name == "ndarray" && type.size() == 3)
     return numpy::opaque_array(type[1], dims_of(type[2]), equivalent);
   if (name == "scalar" && type.size() == 3) return numpy::scalar(type[1], type[2].bytes());
@@ -125,7 +141,7 @@ class IndexReader final : public PickleReader {
     for (const auto& [key, type] : types) types_[key.as<std::uint32_t>()] = type.items();
   }
 
-  Loaded read() { return {load(), rebuilder_.take_attributes()}; }
+  Loaded read() { return {load(), rebuilder_.shared_records()}; }
 
  private:
   Symbol find_global(std::string_view module, std::string_view name) override {
@@ -154,7 +170,11 @@ class IndexReader final : public PickleReader {
 
   Slot call(Symbol function, std::span<Slot> arguments) override {
     check_interruption();
-    if (Rebuilder::knows(function)) return Slot(rebuilder_.call(function, arguments));
+    if (Rebuilder::knows(function)) {
+      Slot tensor(rebuilder_.call(function, arguments));
+      return annotation_of(tensor.value).attributes.is_none() ? tensor
+                                                              : holding(std::move(tensor), arguments);
+    }
     if (function.name == Name::set || function.name == Name::frozenset || function.name == Name::size)
       expect(std::ranges::none_of(arguments, is_shared));
     switch (function.name) {
@@ -184,6 +204,8 @@ class IndexReader final : public PickleReader {
       case Name::numpy_reconstruct:  // BUILD does it all
         expect(arguments.size() == 3 && arguments[0].symbol.name == Name::ndarray_class);
         return Slot(Symbol{Name::blank_ndarray});
+      case Name::bytearray:
+        return Slot(with_own_memory(call_builtin(function, arguments)));
       default:
         return Slot(call_builtin(function, arguments));
     }
@@ -192,7 +214,7 @@ class IndexReader final : public PickleReader {
   std::optional<Slot> hold(std::span<Slot> items) override {
     if (std::ranges::all_of(items, [](const Slot& item) { return item.symbol.name == Name::none; }))
       return std::nullopt;
-    return rebuilder_.hold(items);
+    return holding(rebuilder_.hold(items), items);
   }
 
   std::optional<Value> build(Slot& object, Slot& state) override {
@@ -218,7 +240,7 @@ class IndexReader final : public PickleReader {
 };
 
 Loaded read_pickle(const Buffer& pickle, ArchiveReader& archive, std::span<const Value::Entry> types) {
-  const std::uint64_t most = kMostRepeated + 16 * pickle.size();
+  const std::uint64_t most = kMostRepeated + kFreeRepeats * pickle.size();
   const Limits limits{.max_metadata_bytes = most, .max_values = most, .max_depth = kMaxDepth};
   return IndexReader(pickle.bytes(), limits, archive, types).read();
 }

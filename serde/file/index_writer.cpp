@@ -1,12 +1,15 @@
 #include "serde/file/index_writer.h"
 
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
-#include <unordered_map>
+#include <tuple>
 
 #include <tensorcall/convert.h>
 
+#include "core/text.h"
+#include "serde/file/annotation.h"
 #include "serde/file/index_reader.h"
 #include "serde/file/numpy.h"
 #include "serde/file/system.h"
@@ -51,7 +54,7 @@ std::span<const Value> parts_of(const Value& tagged, std::size_t fewest) {
 
 class IndexWriter final : public TorchWriter {
  public:
-  using TorchWriter::TorchWriter;
+  IndexWriter(ByteVector& out, Records& records) : TorchWriter(out), records_(records) {}
 
   // Maps memo keys to the types that their values had.
   Value take_types() { return Value::dict(std::move(types_)); }
@@ -59,6 +62,9 @@ class IndexWriter final : public TorchWriter {
   const Value* current() const noexcept { return current_; }
 
  private:
+  // An address, a size and a kind.
+  using Identity = std::tuple<const void*, std::size_t, Kind>;
+
   struct Written {
     std::uint32_t key;
     // In bytes of pickle, with every reference in it expanded.
@@ -69,31 +75,37 @@ class IndexWriter final : public TorchWriter {
     current_ = &value;
     if (depth > kDeepest) refuse("containers can nest {} deep at most", kDeepest);
     if (++count_ % kValuesPerCheck == 0) check_interruption();
-    const void* identity = identity_of(value);
-    if (const auto known = written_.find(identity); known != written_.end()) {
+    const std::optional<Identity> identity = identity_of(value);
+    if (const auto known = identity ? written_.find(*identity) : written_.end(); known != written_.end()) {
       repeated_ += known->second.length;
-      if (repeated_ > kMostRepeated)
-        refuse("shared containers are repeated so often that loading would refuse the file as a bomb");
+      if (repeated_ > kMostRepeated + kFreeRepeats / 2 * out().size())
+        refuse(
+            "shared containers or strings are repeated so often that loading would refuse the file as a "
+            "bomb");
       return write_fetch(known->second.key);
     }
     const std::uint64_t start = out().size() + repeated_;
     Value type = write_equivalent(value, depth);
-    if (identity == nullptr && type.is_none()) return;
+    if (!identity && type.is_none()) return;
     const std::uint32_t key = new_key();
     put(out(), Op::long_binput, key);
-    if (identity != nullptr) written_[identity] = {key, out().size() + repeated_ - start};
+    if (identity) written_[*identity] = {key, out().size() + repeated_ - start};
     if (!type.is_none()) types_.emplace_back(key, std::move(type));
   }
 
-  // What tells a value from an equal one, if the pickle is to keep that. As in a message, tied tensors of one
-  // kind become one object, so that a shared parameter gathers one gradient.
-  const void* identity_of(const Value& value) {
-    if (value.kind() == Kind::tensor) {
-      const TensorBody& tensor = Access::tensor(value);
-      return first_tied_.try_emplace({ties_.add(tensor), tensor.traits}, &tensor).first->second;
-    }
-    if (value.kind() < Kind::list || !Access::container(value).aliased) return nullptr;
-    return &Access::container(value);
+  // What tells a value from an equal one, if the pickle is to keep that: because it can change in Python, or
+  // to save room.
+  static std::optional<Identity> identity_of(const Value& value) {
+    const Kind kind = value.kind();
+    if (kind == Kind::tensor) return Identity(&Access::tensor(value), 0, kind);
+    if (kind >= Kind::list && Access::container(value).aliased)
+      return Identity(&Access::container(value), 0, kind);
+    if (kind != Kind::text && kind != Kind::bytes && kind != Kind::bytearray) return std::nullopt;
+    const ByteSpan bytes = Access::bytes(value);
+    if (kind != Kind::bytearray && bytes.size() < kLongText) return std::nullopt;
+    if (!bytes.empty()) return Identity(bytes.data(), bytes.size(), kind);
+    const void* owner = Access::buffer(value).storage();
+    return owner != nullptr ? std::optional(Identity(owner, 0, kind)) : std::nullopt;
   }
 
   // Returns None, or if torch.load will find another type, what restores this one.
@@ -111,7 +123,7 @@ class IndexWriter final : public TorchWriter {
         call("builtins", "bytearray", [&] { write_latin1(value.bytes()); });
         return {};
       case Kind::tensor:
-        return write_array_or_tensor(tensor_in(value));
+        return write_array_or_tensor(tensor_in(value), depth);
       case Kind::set:
       case Kind::frozenset:
         for (const Value& item : value.items()) check_key(item);
@@ -199,38 +211,77 @@ class IndexWriter final : public TorchWriter {
     });
   }
 
-  // Makes a leaf of the tensor that `write_data` writes, if its traits ask for one.
-  template <class Write>
-  void write_leaf(const TensorBody& tensor, Write write_data) {
-    const bool requires_grad = (tensor.traits & detail::kRequiresGrad) != 0;
-    if ((tensor.traits & detail::kParameter) != 0) {
-      call("torch._utils", "_rebuild_parameter", [&] {
-        write_data();
-        put(out(), requires_grad ? Op::newtrue : Op::newfalse);
-        write_no_hooks();
-      });
-    } else if (requires_grad) {
-      call("torch._utils", "_rebuild_device_tensor_from_cpu_tensor", [&] {
-        write_data();
-        write_global("torch", to_string(tensor.dtype));
-        write_text("cpu");
-        put(out(), Op::newtrue);
-      });
-    } else {
-      write_data();
+  // Writes the call that rebuilds a tensor, within those that make it a parameter and give it its attributes.
+  // `elements` has the traits and the annotation. With `lacks_gradient`, the call itself cannot ask for one.
+  template <class Function, class Arguments>
+  void write_rebuilt(const TensorBody& elements, bool lacks_gradient, std::uint32_t depth,
+                     Function write_function, Arguments write_arguments) {
+    const Value& attributes = annotation_of(elements).attributes;
+    const bool requires_grad = (elements.traits & detail::kRequiresGrad) != 0;
+    const auto write_call = [&] { write_with_attributes({}, depth, write_function, write_arguments); };
+    if ((elements.traits & detail::kParameter) != 0) {
+      return call("torch._utils",
+                  attributes.is_none() ? "_rebuild_parameter" : "_rebuild_parameter_with_state", [&] {
+                    write_call();
+                    put(out(), requires_grad ? Op::newtrue : Op::newfalse);
+                    write_no_hooks();
+                    if (!attributes.is_none()) write(attributes, depth + 1);
+                  });
     }
+    if (!requires_grad || !lacks_gradient)
+      return write_with_attributes(attributes, depth, write_function, write_arguments);
+    write_with_attributes(
+        attributes, depth, [&] { write_global("torch._utils", "_rebuild_device_tensor_from_cpu_tensor"); },
+        [&] {
+          write_call();
+          write_global("torch", to_string(elements.dtype));
+          write_text("cpu");
+          put(out(), Op::newtrue);
+        });
   }
 
-  Value write_array_or_tensor(const TensorBody& tensor) {
+  template <class Function, class Arguments>
+  void write_with_attributes(const Value& attributes, std::uint32_t depth, Function write_function,
+                             Arguments write_arguments) {
+    if (attributes.is_none()) {
+      write_function();
+      put(out(), Op::mark);
+      write_arguments();
+      return put(out(), Op::tuple, Op::reduce);
+    }
+    call("torch._tensor", "_rebuild_from_type_v2", [&] {
+      write_function();
+      write_global("torch", "Tensor");
+      put(out(), Op::mark);
+      write_arguments();
+      put(out(), Op::tuple);
+      write(attributes, depth + 1);
+    });
+  }
+
+  // Only the elements, as a part of something else.
+  void write_plain(const TensorBody& tensor) {
+    const Place place = records_.place_of(tensor);
+    write_dense_function(tensor, place);
+    put(out(), Op::mark);
+    write_dense_arguments(tensor, place, tensor.traits & detail::kConjugate,
+                          annotation_of(tensor).is_negated);
+    put(out(), Op::tuple, Op::reduce);
+  }
+
+  Value write_array_or_tensor(const TensorBody& tensor, std::uint32_t depth) {
     if (is_quantized(tensor.dtype)) refuse("a quantized tensor needs its scale and zero point");
     if ((tensor.traits & detail::kScalar) != 0 && !numpy::descr_of(tensor.dtype).empty())
       return write_scalar(numpy::descr_of(tensor.dtype), tensor);
-    // PyTorch's function for the dtypes without a storage class fails if it is asked for a gradient.
-    if ((tensor.traits & detail::kParameter) != 0 || storage_class(tensor.dtype).empty()) {
-      write_leaf(tensor, [&] { write_dense(tensor, tensor.traits & ~detail::kRequiresGrad); });
-    } else {
-      write_dense(tensor, tensor.traits);
-    }
+    const Place place = records_.place_of(tensor);
+    // PyTorch's function for an untyped storage fails if it is asked for a gradient.
+    const bool lacks_gradient =
+        (tensor.traits & detail::kParameter) != 0 || storage_of(tensor, place).empty();
+    const std::uint8_t traits = lacks_gradient ? tensor.traits & ~detail::kRequiresGrad : tensor.traits;
+    write_rebuilt(
+        tensor, lacks_gradient, depth, [&] { write_dense_function(tensor, place); },
+        [&] { write_dense_arguments(tensor, place, traits, annotation_of(tensor).is_negated); });
+    if ((tensor.traits & detail::kJax) != 0) return Value::tuple({"jax"});
     return (tensor.traits & detail::kNumpy) != 0 ? Value::tuple({"ndarray"}) : Value();
   }
 
@@ -238,7 +289,7 @@ class IndexWriter final : public TorchWriter {
   Value write_opaque_array(std::span<const Value> parts) {
     const TensorBody& bytes = tensor_in(parts[2]);
     if (parts[3].as<bool>()) return write_scalar(parts[0], bytes);
-    write_dense(bytes, 0);
+    write_plain(bytes);
     return Value::tuple({"ndarray", parts[0], parts[1]});
   }
 
@@ -254,18 +305,17 @@ class IndexWriter final : public TorchWriter {
   void write_sparse(std::span<const Value> parts, std::uint32_t depth) {
     const TensorBody& values = tensor_in(parts[2]);
     const bool is_coo = parts[0].text() == "sparse_coo";
-    write_leaf(values, [&] {
-      call("torch._utils", "_rebuild_sparse_tensor", [&] {
-        call("torch.serialization", "_get_layout",
-             [&] { write_text(fmt::format("torch.{}", parts[0].text())); });
-        put(out(), Op::mark);
-        write_dense(tensor_in(parts[3]), 0);
-        if (!is_coo) write_dense(tensor_in(parts[4]), 0);
-        write_dense(values, values.traits & ~detail::kRequiresGrad);
-        write_size(parts[1], depth);
-        if (is_coo) write(parts[4], depth);
-        put(out(), Op::tuple);
-      });
+    const auto write_function = [&] { write_global("torch._utils", "_rebuild_sparse_tensor"); };
+    write_rebuilt(values, true, depth, write_function, [&] {
+      call("torch.serialization", "_get_layout",
+           [&] { write_text(fmt::format("torch.{}", parts[0].text())); });
+      put(out(), Op::mark);
+      write_plain(tensor_in(parts[3]));
+      if (!is_coo) write_plain(tensor_in(parts[4]));
+      write_plain(values);
+      write_size(parts[1], depth);
+      if (is_coo) write(parts[4], depth);
+      put(out(), Op::tuple);
     });
   }
 
@@ -274,8 +324,9 @@ class IndexWriter final : public TorchWriter {
     const TensorBody& integers = tensor_in(parts[0]);
     const std::string_view storage = storage_class(integers.dtype, kQuantizedStorageClasses);
     if (storage.empty()) refuse("a tensor of {} cannot be saved: dequantize it", to_string(integers.dtype));
-    call("torch._utils", "_rebuild_qtensor", [&] {
-      write_view(integers, storage);
+    const auto write_function = [&] { write_global("torch._utils", "_rebuild_qtensor"); };
+    write_rebuilt(integers, true, depth, write_function, [&] {
+      write_view(integers, records_.place_of(integers), storage);
       put(out(), Op::mark);
       write_global("torch", parts.size() == 3 ? "per_tensor_affine" : "per_channel_affine");
       write_items(parts.subspan(1), depth);
@@ -286,9 +337,8 @@ class IndexWriter final : public TorchWriter {
 
   static constexpr std::uint64_t kValuesPerCheck = 4096;
 
-  std::unordered_map<const void*, Written> written_;
-  Ties ties_;
-  std::map<std::pair<std::size_t, std::uint8_t>, const TensorBody*> first_tied_;
+  Records& records_;
+  std::map<Identity, Written> written_;
   std::uint64_t repeated_ = 0;
   std::uint64_t count_ = 0;
   std::vector<Value::Entry> types_;
@@ -298,6 +348,9 @@ class IndexWriter final : public TorchWriter {
 // How Python would reach `wanted` from `from`, such as "['model'][3]".
 std::optional<std::string> path_to(const Value* wanted, const Value& from, std::set<const void*>& seen) {
   if (wanted == &from) return "";
+  if (const Value& attributes = annotation_of(from).attributes; !attributes.is_none()) {
+    if (const auto rest = path_to(wanted, attributes, seen)) return ".__dict__" + *rest;
+  }
   if (from.kind() < Kind::list || !seen.insert(&Access::container(from)).second) return std::nullopt;
   if (from.kind() < Kind::dict) {
     const bool indexed = from.kind() <= Kind::tuple && Access::tag(from) == Tag::none;
@@ -321,19 +374,28 @@ std::optional<std::string> path_to(const Value* wanted, const Value& from, std::
   return std::nullopt;
 }
 
-}  // namespace
-
-Index write_index(const Value& value) {
-  Index index;
-  IndexWriter writer(index.pickle);
+// Returns the types.
+Value write_pickle(const Value& value, ByteVector& pickle, Records& records) {
+  pickle.resize(0);
+  IndexWriter writer(pickle, records);
   try {
     writer.dump(value);
   } catch (const SerializationError& error) {
     std::set<const void*> seen;
-    refuse("at obj{}: {}", path_to(writer.current(), value, seen).value_or("").substr(0, 500), error.what());
+    refuse("at obj{}: {}", core::escaped_name(path_to(writer.current(), value, seen).value_or(""), 500),
+           error.what());
   }
-  index.tensors = writer.tensors();
-  if (const Value types = writer.take_types(); !types.entries().empty()) IndexWriter(index.types).dump(types);
+  return writer.take_types();
+}
+
+}  // namespace
+
+Index write_index(const Value& value) {
+  Index index;
+  Value types = write_pickle(value, index.pickle, index.records);
+  // Only now is it known which tensors overlap. Few files have any.
+  if (index.records.join_overlapping()) types = write_pickle(value, index.pickle, index.records);
+  if (!types.entries().empty()) write_pickle(types, index.types, index.records);
   return index;
 }
 

@@ -4,7 +4,7 @@
 #include <tensorcall/value.h>
 
 #include "serde/byte_io.h"
-#include "serde/ties.h"
+#include "serde/file/records.h"
 
 namespace tensorcall::serde::file {
 
@@ -13,8 +13,8 @@ struct Index {
   // The record .tensorcall/types, which says what was written as its nearest equivalent. Empty if nothing
   // was.
   ByteVector types;
-  // These refer to the value's own.
-  Ties tensors;
+  // These refer to the value's memory.
+  Records records;
 };
 
 // Throws a SerializationError that says where in the value the trouble is.

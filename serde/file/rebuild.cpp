@@ -4,6 +4,7 @@
 
 #include <tensorcall/convert.h>
 
+#include "serde/file/annotation.h"
 #include "serde/torch_names.h"
 #include "serde/torch_symbols.h"
 
@@ -48,19 +49,12 @@ void negate(std::span<std::byte> elements, DType dtype) {
   }
 }
 
-}  // namespace
-
-Value with_traits(const Value& tensor, std::uint8_t mask, std::uint8_t traits) {
-  if (const Tag tag = Access::tag(tensor); tag == Tag::sparse || tag == Tag::quantized) {
-    std::vector<Value> parts = Access::sequence(tensor).items;
-    Value& values = parts[tag == Tag::sparse ? 2 : 0];
-    values = with_traits(values, mask, traits);
-    return Access::tagged(tag, std::move(parts));
-  }
-  expect_torch(tensor.kind() == Kind::tensor);
-  const detail::TensorBody& body = Access::tensor(tensor);
-  return make_tensor(body.buffer, body.dtype, body.shape, body.strides, (body.traits & ~mask) | traits);
+Value with_attributes(const Value& tensor, Slot& state) {
+  expect_torch(state.data().kind() == Kind::dict);
+  return with_annotation(tensor, {.attributes = state.value});
 }
+
+}  // namespace
 
 bool Rebuilder::knows(Symbol function) noexcept {
   return function.name == Name::rebuild_tensor_v2 || function.name == Name::rebuild_tensor_v3 ||
@@ -104,11 +98,16 @@ Value Rebuilder::call(Symbol function, std::span<Slot> arguments) {
   }
 }
 
-Value Rebuilder::with_attributes(Value tensor, Slot& state) {
-  expect_torch(state.data().kind() == Kind::dict);
-  if (tensor.kind() == Kind::tuple) Access::container(tensor).aliased = true;
-  attributes_.push_back(Value::tuple({tensor, state.value}));
-  return tensor;
+std::vector<SharedRecord> Rebuilder::shared_records() const {
+  std::vector<SharedRecord> records;
+  for (const auto& [address, viewed] : viewed_) {
+    if (viewed.views > 1) records.push_back({viewed.record, viewed.record});
+  }
+  for (const auto& [original, copy] : negated_) {
+    const auto viewed = viewed_.find(original.first);
+    if (viewed != viewed_.end() && viewed->second.views > 1) records.push_back({viewed->second.record, copy});
+  }
+  return records;
 }
 
 Slot Rebuilder::hold(std::span<Slot> items) {
@@ -132,6 +131,7 @@ std::vector<Slot> Rebuilder::unpack(Slot& tuple) const {
 Value Rebuilder::dense(std::span<Slot> view, DType dtype, std::uint8_t traits, std::span<Slot> metadata) {
   expect_torch(view[0].symbol.name == Name::storage);
   Buffer storage = Access::buffer(view[0].value);
+  if (storage.size() != 0) ++viewed_.try_emplace(storage.data(), Viewed{storage}).first->second.views;
   if (!metadata.empty() && !metadata[0].data().is_none()) {
     expect_torch(metadata[0].value.entries().size() <= kMostArguments);
     // As in PyTorch, a bit is set if its name is there at all.

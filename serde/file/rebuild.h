@@ -7,12 +7,10 @@
 #include <utility>
 #include <vector>
 
+#include "serde/file/file.h"
 #include "serde/pickle_stack.h"
 
 namespace tensorcall::serde::file {
-
-// With these traits in place of those in `mask`. Those of a sparse or quantized tensor ride on its values.
-Value with_traits(const Value& tensor, std::uint8_t mask, std::uint8_t traits);
 
 // Throws SerializationError, TypeError or UsageError.
 class Rebuilder {
@@ -23,11 +21,14 @@ class Rebuilder {
   // Keeps a tuple of arguments that has symbols in it, and returns the symbol that stands for it.
   Slot hold(std::span<Slot> items);
 
-  // As in Loaded.
-  std::vector<Value> take_attributes() noexcept { return std::move(attributes_); }
+  std::vector<SharedRecord> shared_records() const;
 
  private:
-  Value with_attributes(Value tensor, Slot& state);
+  struct Viewed {
+    Buffer record;
+    std::size_t views = 0;
+  };
+
   // The items of a tuple, whether held or not.
   std::vector<Slot> unpack(Slot& tuple) const;
 
@@ -37,7 +38,7 @@ class Rebuilder {
   Buffer negated(const Buffer& storage, DType dtype);
 
   std::vector<std::vector<Slot>> held_;
-  std::vector<Value> attributes_;
+  std::map<const std::byte*, Viewed> viewed_;
   std::map<std::pair<const std::byte*, DType>, Buffer> negated_;
 };
 

@@ -165,6 +165,18 @@ TEST_P(Calls, PastTheReceiversLimitsFailAlone) {
   EXPECT_EQ(group[0].call<int>(1, "echo", 1), 1);
 }
 
+TEST_P(Calls, OddNamesAndHugeViewsGiveTypedErrorsWithTheirWholeText) {
+  Cluster group(2, GetParam());
+  static constexpr float kOne = 1;
+  const Tensor huge = Tensor::view(&kOne, {std::int64_t{1} << 40}, {0});
+  group[1].serve("huge", [&] { return huge; });
+  const std::string odd("a\0\x1b\xff", 4);
+  EXPECT_FAILS(SerializationError, "max_message_bytes", group[0].call(1, "echo", huge));
+  EXPECT_FAILS(SerializationError, "max_message_bytes", group[0].call(1, "huge"));
+  EXPECT_FAILS(UnknownFunctionError, R"('a\x00\x1b\xff' on rank 1)", group[0].call(1, odd));
+  EXPECT_FAILS(UsageError, R"(named 'a\x00\x1b\xff')", group[0].call(odd, "echo"));
+}
+
 TEST_P(Calls, OneWayFailuresAreLoggedAndCounted) {
   Cluster group(2, GetParam(), [](Options& options) { options.limits.max_message_bytes = 4096; });
   group[1].serve("throw", [] { throw std::runtime_error("no luck"); });

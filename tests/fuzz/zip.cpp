@@ -9,6 +9,7 @@
 
 #include "core/system.h"
 #include "serde/checksum.h"
+#include "serde/file/annotation.h"
 #include "serde/file/file.h"
 #include "serde/file/index_writer.h"
 #include "serde/tensor_zip.h"
@@ -82,8 +83,8 @@ void read_file(const Buffer& archive, bool map) {
   } catch (const SerializationError&) {
     return;
   }
-  loaded.attributes.push_back(loaded.value);
-  require_sound(loaded.attributes);
+  const Value values[] = {loaded.value, serde::file::annotation_of(loaded.value).attributes};
+  require_sound(values);
 }
 
 std::string records_of_archive(const Frame::Parts& parts) {
@@ -97,8 +98,8 @@ std::string records_of_file(const Value& value) {
   const serde::file::Index index = serde::file::write_index(value);
   std::string records = record("data.pkl", index.pickle);
   if (!index.types.empty()) records += record(".tensorcall/types", index.types);
-  for (std::size_t i = 0; i != index.tensors.size(); ++i)
-    records += record(fmt::format("data/{}", i), index.tensors[i].buffer.bytes());
+  for (std::size_t i = 0; i != index.records.all().size(); ++i)
+    records += record(fmt::format("data/{}", i), index.records.all()[i].memory);
   return records;
 }
 
@@ -113,6 +114,7 @@ std::vector<Value> sample_files() {
   return {
       tensor(DType::float32, {2}, detail::kParameter | detail::kRequiresGrad),
       tensor(DType::float8_e4m3fn, {2}, detail::kRequiresGrad),
+      serde::file::with_annotation(floats, {.attributes = Value::dict({{"a", indices}}), .is_negated = true}),
       Value::list({tensor(DType::int16, {2}, detail::kNumpy),
                    tensor(DType::float16, {}, detail::kNumpy | detail::kScalar)}),
       Access::tagged(Tag::numpy_array, {"<U1", Value::tuple({2}), tensor(DType::uint8, {8}), false}),

@@ -180,10 +180,11 @@ def test_into_takes_either_kind_of_result(agent, make, device):
 def test_save_writes_cuda_tensors_as_cpu_tensors(tmp_path):
     tensor = MATRIX.cuda()
     with side_stream():
-        tc.save([nn.Parameter(tensor), tensor.T, tensor.T, late(5)], tmp_path / "file.pt")
+        tc.save([nn.Parameter(tensor), tensor.T, tensor[3:, 5], late(5)], tmp_path / "file.pt")
     for load in tc.load, torch.load:
-        parameter, transposed, tied, last = load(tmp_path / "file.pt")
-        assert (type(parameter), transposed.stride(), tied is transposed) == (nn.Parameter, (1, 256), True)
+        parameter, transposed, column, last = load(tmp_path / "file.pt")
+        assert (type(parameter), transposed.stride()) == (nn.Parameter, (1, 256))
+        assert column.data_ptr() == parameter[3:, 5].data_ptr() == transposed[5, 3:].data_ptr()
         assert torch.equal(parameter, MATRIX)
         assert torch.equal(transposed, MATRIX.T)
         assert is_filled(last, 5)

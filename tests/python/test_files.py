@@ -132,8 +132,8 @@ def test_sparse_and_newer_dtypes_keep_requires_grad(load, path):
 
 def test_a_slice_stores_only_its_own_elements(path):
     table = torch.rand(1000, 1000)
-    tc.save([table[5], table[:, 5]], path)
-    assert path.stat().st_size < 10_000
+    tc.save([table[5, 10:], table[:, 5], table[:, 6]], path)
+    assert path.stat().st_size < 15_000
 
 
 @pytest.mark.parametrize("mmap", [False, True])
@@ -208,11 +208,11 @@ def test_we_write_past_4_gib(path):
     # The repeated row takes no memory, and a mapped file is not read.
     row = torch.arange(1 << 17)
     try:
-        tc.save([row.expand(4097, -1), torch.arange(3)], path)
+        tc.save([np.broadcast_to(row.numpy(), (4097, 1 << 17)), torch.arange(3)], path)
         assert path.stat().st_size > 1 << 32
         for load in tc.load, torch.load:
             large, after = load(path, mmap=True)
-            assert torch.equal(large[-1], row)
+            assert np.array_equal(large[-1], row)
             assert after.tolist() == [0, 1, 2]
     finally:
         path.unlink(missing_ok=True)

@@ -1,15 +1,20 @@
 """How tensorcall.save replaces a file."""
 
+import contextlib
 import errno
 import os
 import resource
 import signal
 import stat
+import subprocess
+import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from support import eventually, program
 
 import tensorcall as tc
 
@@ -22,6 +27,40 @@ def path(tmp_path):
 def assert_untouched(path):
     assert tc.load(path) == "old"
     assert list(path.parent.iterdir()) == [path]
+
+
+def is_writing(process, folder):
+    """Whether it has a file open there, with a name or without."""
+    for link in Path(f"/proc/{process}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            if link.readlink().parent == folder:
+                return True
+    return False
+
+
+def test_a_killed_save_leaves_the_old_file_and_nothing_else(path):
+    try:
+        os.close(os.open(path.parent, os.O_TMPFILE | os.O_WRONLY))
+    except OSError:
+        pytest.skip("this file system has no files without a name")
+    tc.save("old", path)
+    source = (
+        f"import numpy as np, tensorcall as tc; tc.save(np.broadcast_to(np.uint8(1), 1 << 30), {str(path)!r})"
+    )
+    with program(source) as process:
+        eventually(lambda: is_writing(process.pid, path.parent))
+    assert process.returncode == -signal.SIGKILL
+    assert_untouched(path)
+
+
+def test_save_falls_back_on_a_temporary_name(path):
+    # Without /proc, a file that has no name cannot be given one.
+    without_proc = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none /proc && exec "$@"', "-"]
+    if subprocess.run([*without_proc, "true"], capture_output=True, check=False).returncode != 0:
+        pytest.skip("this user cannot make a mount namespace")
+    source = "import sys, tensorcall as tc; tc.save(1, sys.argv[1]); tc.save('old', sys.argv[1])"
+    subprocess.run([*without_proc, sys.executable, "-c", source, path], check=True)
+    assert_untouched(path)
 
 
 def test_a_write_that_fails_leaves_the_old_file(path):
@@ -44,7 +83,7 @@ def test_ctrl_c_leaves_the_old_file(path):
     # That this runs at all shows that saving does not hold the GIL.
     def interrupt_once_writing():
         while not over.wait(0.001):
-            if len(list(path.parent.iterdir())) == 2:
+            if is_writing(os.getpid(), path.parent):
                 os.kill(os.getpid(), signal.SIGINT)
                 return
 
@@ -52,7 +91,7 @@ def test_ctrl_c_leaves_the_old_file(path):
     threading.Thread(target=interrupt_once_writing).start()
     try:
         with pytest.raises(KeyboardInterrupt):
-            tc.save(torch.ones(1).expand(1 << 30), path)
+            tc.save(np.broadcast_to(np.uint8(1), 1 << 30), path)
     finally:
         over.set()
         signal.signal(signal.SIGINT, previous)

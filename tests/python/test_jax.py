@@ -46,3 +46,12 @@ for options, sent in ({"tensors": "numpy"}, jnp.ones(1)), ({}, wide):
     print(type(back).__name__, back.tolist())
 """
     assert run(source) == f"ndarray [1.0]\nndarray [{2**40}]\n"
+
+
+def test_a_saved_array_loads_as_it_was(tmp_path):
+    source = f"""
+tc.save([jnp.arange(3).astype("bfloat16")], path := {str(tmp_path / "file.pt")!r})
+(back,) = tc.load(path)
+print(isinstance(back, jax.Array), back.dtype, type(tc.load(path, tensors="numpy")[0]).__name__)
+"""
+    assert run(source) == "True bfloat16 ndarray\n"

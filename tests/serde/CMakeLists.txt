@@ -1,5 +1,6 @@
 tensorcall_test(serde
   SOURCES
+    admission_test.cpp
     codec_test.cpp control_test.cpp file_test.cpp pickle_test.cpp property_test.cpp python_forms_test.cpp python_test.cpp samples.cpp
     support.cpp tensor_transfer_test.cpp zip_test.cpp
   LINKS tensorcall_serde)

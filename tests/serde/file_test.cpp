@@ -1,6 +1,7 @@
 // What files must do whatever wrote them. tests/python/test_files.py holds them against PyTorch and NumPy.
 #include "serde/file/file.h"
 
+#include <algorithm>
 #include <filesystem>
 #include <fstream>
 #include <iterator>
@@ -8,6 +9,8 @@
 
 #include "core/interruption.h"
 #include "core/system.h"
+#include "serde/file/annotation.h"
+#include "serde/file/index_writer.h"
 #include "serde/torch_symbols.h"
 #include "serde/zip_writer.h"
 #include "tests/serde/samples.h"
@@ -36,6 +39,8 @@ Value assortment() {
   return Value::tuple({
       Value::ordered_dict({{"w", with_traits(counting({2}), detail::kParameter)}}, {{"_metadata", list}}),
       list,
+      file::with_annotation(with_traits(counting({1}), detail::kTorch),
+                            {.attributes = Value::dict({{"a", list}})}),
       Value::frozenset({Bytes("\xff\0"s)}),
       Value::bytearray({}),
       with_traits(counting({2}, DType::uint16), detail::kNumpy),
@@ -95,6 +100,58 @@ TEST_F(File, HoldsMoreRecordsThanAPlainZipCounts) {
   const Value list = Value::list(std::move(each));
   save_file(list, path);
   EXPECT_TRUE(load_file(path, false).value == list);
+}
+
+TEST_F(File, ViewsThatOverlapShareMemoryAgain) {
+  const Tensor all = counting({4, 4}, DType::uint8);
+  const auto* first = all.data<std::uint8_t>();
+  const Value views = Value::list({Tensor::view(first + 4, {4}), Tensor::view(first + 1, {3}, {4}),
+                                   Tensor::view(first + 15, {1}), Tensor::view(first + 3, {4}, {-1})});
+  save_file(views, path);
+  const Value loaded = load_file(path, false).value;
+  EXPECT_EQ(loaded, views);
+  const auto tensors = loaded.as<std::vector<Tensor>>();
+  EXPECT_EQ(tensors[0].data<std::uint8_t>() + 1, tensors[1].data<std::uint8_t>() + tensors[1].strides()[0]);
+}
+
+TEST_F(File, ALoadedTensorIsSavedAgainWithItsAttributesAndItsCloneWithout) {
+  const Value attributes = Value::dict({{"no_decay", true}, {"scale", counting({1})}});
+  save_file(file::with_annotation(with_traits(counting({2}), detail::kTorch), {.attributes = attributes}),
+            path);
+  const auto tensor = load_file(path, false).value.as<Tensor>();
+  save_file(Value::list({tensor, tensor.clone()}), path);
+  const Value again = load_file(path, false).value;
+  EXPECT_EQ(file::annotation_of(again.items()[0]).attributes, attributes);
+  EXPECT_TRUE(file::annotation_of(again.items()[1]).attributes.is_none());
+}
+
+TEST_F(File, RefusesAttributesThatNestWithoutEnd) {
+  const Value tensor = counting({1});
+  const auto key = [](std::uint32_t number) { return std::string(reinterpret_cast<char*>(&number), 4); };
+  constexpr std::uint32_t kFirst = 100;
+  std::string opcodes(chars_of(file::write_index(tensor).pickle));
+  opcodes.pop_back();
+  // It ends with the tensor's memo key.
+  opcodes.replace(opcodes.size() - 4, 4, key(kFirst));
+  // Each parameter has the one before it as an attribute.
+  for (std::uint32_t at = kFirst; at != kFirst + kMaxDepth; ++at) {
+    opcodes += "ctorch._utils\n_rebuild_parameter_with_state\n(j" + key(kFirst) + "\x89N}Nj" + key(at) +
+               "stRr" + key(at + 1);
+  }
+  ZipWriter writer(false, 2);
+  writer.add_copy("a/data.pkl", bytes_of(opcodes));
+  writer.add_copy("a/data/0", Access::tensor(tensor).buffer.bytes());
+  Frame frame;
+  writer.finish(frame);
+  EXPECT_THAT([&] { load(chars_of(frame.parts[0].buffer.bytes())); }, refuses("max_depth"));
+}
+
+TEST_F(File, RefusesAPathThatTheSystemWouldCutShort) {
+  const fs::path longer = path.native() + "\0.new"s;
+  save_file("old", path);
+  EXPECT_THAT([&] { save_file("new", longer); }, refuses("file.pt\\x00.new': a path cannot have a NUL"));
+  EXPECT_THAT([&] { load_file(longer, false); }, refuses("a path cannot have a NUL"));
+  EXPECT_EQ(load_file(path, false).value, "old");
 }
 
 TEST_F(File, RefusesEveryTruncation) {
@@ -167,17 +224,22 @@ TEST_F(File, LoadsTheDeepestValueThatItSaves) {
 }
 
 TEST_F(File, AnInterruptedSaveLeavesTheOldFileAndNothingElse) {
-  // Asks to stop once the temporary file is there.
+  // Asks to stop once the temporary file is open.
   struct WhileWriting final : core::Interruption {
-    explicit WhileWriting(fs::path watched) : folder(std::move(watched)) {}
-    bool ask() noexcept override { return std::distance(fs::directory_iterator(folder), {}) == 2; }
+    explicit WhileWriting(const fs::path& watched) : folder(fs::canonical(watched)) {}
+    bool ask() noexcept override {
+      std::error_code closed;
+      return std::ranges::any_of(fs::directory_iterator("/proc/self/fd"), [&](const fs::path& link) {
+        return fs::read_symlink(link, closed).parent_path() == folder;
+      });
+    }
     fs::path folder;
   };
   save_file("old", path);
   const std::uint8_t byte = 1;
   try {
     const WhileWriting interruption(folder);
-    save_file(Tensor::view(&byte, {std::int64_t{1} << 32}, {0}), path);
+    save_file(with_traits(Tensor::view(&byte, {std::int64_t{1} << 30}, {0}), detail::kNumpy), path);
     FAIL() << "it was not interrupted";
   } catch (const std::system_error& error) {
     EXPECT_EQ(error.code(), std::errc::interrupted);
