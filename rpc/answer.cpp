@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/views.h"
+#include "rpc/admission.h"
 #include "rpc/engine.h"
 #include "rpc/gifts.h"
 #include "serde/codec.h"
@@ -83,8 +84,9 @@ Encoded Answer::encode(const Value& result, detail::Guard guard) const {
   const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
   const std::optional<Mode> mode = maker ? std::nullopt : function_->options.mode;
   Encoded encoded;
-  serde::encode({&result, result.is_none() ? 0U : 1U}, {mode, engine.checksums(), &encoded.references},
-                encoded.preamble, encoded.frame);
+  const PeerAdmission admission(*link_);
+  serde::encode({&result, result.is_none() ? 0U : 1U},
+                {mode, engine.checksums(), &encoded.references, &admission}, encoded.preamble, encoded.frame);
   keep_shared_gifts({&result, 1}, encoded.frame);
   transport::check_outgoing(encoded.frame, link_->peer_intake());
   const bool is_guarded = guard == detail::Guard::sender;
