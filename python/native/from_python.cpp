@@ -35,10 +35,7 @@ Value read_bytes(nb::handle object) {
   return bytes;
 }
 
-Value read_integer(nb::handle object) {
-  int overflow = 0;
-  const long long number = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
-  if (overflow == 0) return number;
+Value read_big_integer(nb::handle object) {
   const auto size = nb::cast<std::size_t>(object.attr("bit_length")()) / 8 + 1;
   const auto digits = nb::borrow<nb::bytes>(object.attr("to_bytes")(size, "little", "signed"_a = true));
   return Value::big_integer(std::as_bytes(std::span(digits.c_str(), size)));
@@ -92,8 +89,15 @@ class Reader {
     if (foreign_) return {};
     PyObject* raw = object.ptr();
     const PyTypeObject* type = Py_TYPE(raw);
-    if (type == &PyUnicode_Type) return read_text(object);
-    if (type == &PyLong_Type) return read_integer(object);
+    if (type == &PyUnicode_Type) {
+      const bool is_long = std::cmp_greater_equal(PyUnicode_GET_LENGTH(raw), serde::kLongText);
+      return is_long ? read_once(object, depth + 1, &Reader::read_long) : read_text(object);
+    }
+    if (type == &PyLong_Type) {
+      int overflow = 0;
+      const long long number = PyLong_AsLongLongAndOverflow(raw, &overflow);
+      return overflow == 0 ? Value(number) : read_once(object, depth + 1, &Reader::read_long);
+    }
     if (type == &PyFloat_Type) return PyFloat_AS_DOUBLE(raw);
     if (type == &PyBool_Type) return raw == Py_True;
     if (raw == Py_None) return {};
@@ -214,6 +218,12 @@ class Reader {
       ValueAccess::container(value).aliased = true;
     }
     return value;
+  }
+
+  // A Value has a copy of its text or digits, so one that is repeated would take any amount of memory.
+  // NOLINTNEXTLINE(readability-convert-member-functions-to-static)
+  Value read_long(nb::handle object, std::uint32_t /*depth*/) {
+    return PyLong_Check(object.ptr()) ? read_big_integer(object) : read_text(object);
   }
 
   Value read_container(nb::handle container, std::uint32_t depth) {
