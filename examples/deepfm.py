@@ -18,8 +18,9 @@ FIELDS, IDS_PER_FIELD, DIM, BATCH = 26, 100_000, 8, 1024
 class DeepFM(nn.Module):
     def __init__(self, table: training.EmbeddingTable) -> None:
         super().__init__()
-        # Each id has a first-order weight, and then its factors.
-        self.embedding = training.Embedding(table)
+        # Each id has a first-order weight, and then its factors. All trainers share these rows, so the state
+        # dict that they exchange leaves them out.
+        self.embedding = training.Embedding(table, persistent=False)
         self.deep = nn.Sequential(nn.Flatten(), nn.Linear(FIELDS * DIM, 64), nn.ReLU(), nn.Linear(64, 1))
 
     def forward(self, ids: Tensor) -> Tensor:
@@ -50,12 +51,12 @@ def train(agent: tc.ProcessGroupAgent, table: training.EmbeddingTable, steps: in
         ids, clicks = draw_clicks(random)
         loss = nn.functional.binary_cross_entropy_with_logits(model(ids), clicks)
         optimizer.zero_grad()
-        # This ends with the table's step.
         loss.backward()  # type: ignore[no-untyped-call]
         # The dense layers are small. Large ones belong in DistributedDataParallel.
-        gathered = agent.all_gather([each.grad for each in model.parameters()], ranks=trainers)
-        for parameter, *gradients in zip(model.parameters(), *gathered, strict=True):
+        gathered = agent.all_gather([each.grad for each in model.deep.parameters()], ranks=trainers)
+        for parameter, *gradients in zip(model.deep.parameters(), *gathered, strict=True):
             parameter.grad = torch.stack(gradients).mean(0)
+        # The table steps too, with its own optimizer.
         optimizer.step()
         losses.append(loss.item())
         if agent.rank == 1 and step % 25 == 0:

@@ -10,12 +10,15 @@ tensorcall_layer(training
     condition.cpp
     embedding/batch.cpp
     embedding/checkpoint.cpp
+    embedding/held_table.cpp
     embedding/hold.cpp
     embedding/part.cpp
+    embedding/restart_detector.cpp
     embedding/row_index.cpp
     embedding/rows.cpp
     embedding/server.cpp
     embedding/spec.cpp
+    embedding/state.cpp
     embedding/steps.cpp
     embedding/table.cpp
     floats.cpp
@@ -32,3 +35,5 @@ tensorcall_layer(training
 # Otherwise loops with a square root or a comparison are not vectorised. No result depends on them, and no OpenMP
 # runtime is linked.
 target_compile_options(tensorcall_training_objects PRIVATE -fno-math-errno -fno-trapping-math -fopenmp-simd)
+# GCC would fuse a product and a sum wherever the processor can, so that Arm and x86 differed in the last bits.
+target_compile_options(tensorcall_training_objects PRIVATE -ffp-contract=off)

@@ -21,6 +21,11 @@ Service::Service(ProcessGroupAgent& agent, std::string_view kind, std::string_vi
   if (name.empty()) misuse("a {} needs a name", kind);
 }
 
+void Service::call_for_at_least(Duration timeout, int rank, std::string_view verb) const {
+  const Caller caller = agent_->with_options({.timeout = std::max(timeout, agent_->options().call_timeout)});
+  finish(caller.call_async<void>(rank, prefix_ + std::string(verb)));
+}
+
 void Service::serve_description(std::string description) const {
   serve(kDescribe, [description = std::move(description)] { return description; });
 }

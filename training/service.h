@@ -57,6 +57,9 @@ class Service {
     return finish(start<Result>(rank, verb, std::forward<Args>(args)...));
   }
 
+  // A call without arguments that may take this long, even if the agent's timeout is shorter.
+  void call_for_at_least(Duration timeout, int rank, std::string_view verb) const;
+
   // Served last, it says that the others are served too.
   void serve_description(std::string description) const;
   // Waits for that, since a rank may make its object after `join`.

@@ -1,5 +1,5 @@
-// Runs loops with the widest vectors that every recent processor has. They are compiled twice. Neither form
-// fuses operations, so both give the same bits.
+// Runs loops with the widest vectors that every recent processor has. They are compiled twice. The build
+// forbids fusing operations, so both forms give the same bits, as other processors do.
 #pragma once
 
 namespace tensorcall::training {

@@ -207,3 +207,35 @@ def test_a_cache_finds_the_arrays_in_a_shard(wrap):
     cache = training.ShardCache(lambda client: wrap(np.ones(100_000)), 1e7)
     list(cache.each([0]))
     assert 800_000 <= cache.bytes < 801_000
+
+
+@pytest.mark.parametrize(
+    "load",
+    [
+        partial(torch.ones, 100, 250),
+        lambda: torch.from_numpy(np.ones((100, 250), np.float32)),
+        partial(np.ones, (100, 250), np.float32),
+        lambda: np.frombuffer(bytearray(100_000), np.float32).reshape(100, 250),
+        lambda: np.frombuffer(bytes(100_000), np.float32).reshape(100, 250),
+    ],
+)
+def test_a_slice_counts_with_what_it_alone_keeps_alive(load):
+    kept = load()
+    cache = training.ShardCache(lambda client: (kept[:1], kept[1:2]), 10**6)
+    ((_, (first, _)),) = cache.each([0])
+    assert 2000 < cache.bytes < 3000
+    assert np.shares_memory(np.asarray(first), np.asarray(kept))
+
+    def slices(client):
+        everything = load()
+        return everything[:1], everything[1:2]
+
+    cache = training.ShardCache(slices, 10**6)
+    ((_, (first, second)),) = cache.each([0])
+    assert np.array_equal(first, kept[:1])
+    if isinstance(first, torch.Tensor):
+        assert (
+            first.untyped_storage().nbytes() + second.untyped_storage().nbytes() == 2000 < cache.bytes < 3000
+        )
+    else:
+        assert 100_000 < cache.bytes < 101_000

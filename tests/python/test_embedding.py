@@ -1,6 +1,5 @@
 """Embedding tables against PyTorch's, and their faults."""
 
-import copy
 from functools import partial
 
 import numpy as np
@@ -45,7 +44,7 @@ def test_synchronous_steps_equal_those_of_one_process(optimizer, servers, dim, a
         np.testing.assert_allclose(contents(all_tables[0]), local.weight.detach(), rtol=1e-4, atol=1e-5)
 
 
-def test_a_module_accumulates_until_its_step_and_has_no_parameters():
+def test_a_module_accumulates_until_its_step():
     with tables(1, 10, 2, lr=1, init_std=0) as (_, (table,)):
         module = training.Embedding(table, auto_step=False)
         ids = torch.tensor([[1, 1, 2]], dtype=torch.int32)
@@ -53,7 +52,7 @@ def test_a_module_accumulates_until_its_step_and_has_no_parameters():
             nn.Sequential(module, nn.Flatten())(ids).sum().backward()
             ids += 1
         assert not contents(table).any()
-        assert (module.step(), module.step(), module.state_dict()) == (1, 1, {})
+        assert (module.step(), module.step()) == (1, 1)
         assert contents(table)[:5, 0].tolist() == [0, -2, -3, -1, 0]
         with torch.no_grad():
             assert not module(ids).requires_grad
@@ -61,7 +60,7 @@ def test_a_module_accumulates_until_its_step_and_has_no_parameters():
 
 def test_a_backward_pass_that_fails_leaves_no_gradient_behind():
     with tables(1, 4, 1, lr=1, init_std=0) as (_, (table,)):
-        module = copy.deepcopy(training.Embedding(table))
+        module = training.Embedding(table)
         scale = torch.ones(1, requires_grad=True) * 1
         scale.register_hook(lambda gradient: 1 / 0)
         with pytest.raises(ZeroDivisionError):
@@ -123,6 +122,8 @@ def test_only_distinct_rows_travel():
         ([1.5], np.ones((1, 2)), "ids must be integers"),
         (torch.tensor([True]), np.ones((1, 2)), "ids must be integers"),
         ([1, 2], np.ones((2, 3)), r"of shape \(2, 2\)"),
+        ([0, 1], [[1, 1], [1, np.nan]], "an infinity or a NaN"),
+        ([0, 1, 1], [[1, 1], [3e38, 1], [3e38, 1]], "an infinity or a NaN"),
     ],
 )
 def test_a_bad_push_changes_nothing_and_the_step_goes_on(ids, gradients, text):

@@ -123,6 +123,15 @@ def embedding(run):
     assert after.agent.rank < 2 or after.ids.tolist() == [1, 2999]
 
 
+@around("embeddings", "clip_grad_norm_")
+def clipping(run):
+    with group(1) as (agent,):
+        embedding = training.Embedding(training.EmbeddingTable(agent, "items", 100, 8))
+        model = torch.nn.ModuleDict({"embedding": embedding, "head": torch.nn.Linear(8, 1, bias=False)})
+        model.head.weight.grad = torch.ones(1, 8)
+        assert run(model=model).dense[0].grad.norm().item() == pytest.approx(1)
+
+
 @around("embeddings", "manifest")
 def plain_weights(run):
     with group(1) as (agent,):

@@ -278,3 +278,18 @@ def test_a_handlers_thread_does_not_keep_the_version_of_an_earlier_call():
             agents[0].call(1, "pull")
             server.publish([np.ones(3)])
             assert agents[0].call(1, "push", peer.pull())
+
+
+def test_after_a_missed_round_the_version_of_a_model_that_was_handed_over_is_not_guessed():
+    with syncs() as (server, slow):
+        server.publish([np.zeros(2)])
+        (stale,) = together(slow.pull)
+        first = slow.version
+        server.collect([1], timeout=0, minimum=0)
+        server.publish([np.ones(2)])
+        (fresh,) = together(slow.pull)
+        with pytest.raises(tc.UsageError, match="may be for a round that has ended"):
+            slow.push(stale)
+        assert not slow.push(stale, version=first)
+        assert slow.push(fresh, version=slow.version)
+        assert server.collect([1]).updates == 1

@@ -1,5 +1,6 @@
 // tests/python/test_embedding.py compares the optimizers with PyTorch's, and kills processes.
 
+#include <cmath>
 #include <filesystem>
 #include <numeric>
 #include <thread>
@@ -128,6 +129,76 @@ TEST(Table, AServerRefusesRowsThatItLacks) {
   EXPECT_FAILS(RemoteError, "do not fit",
                call("update", Tensor::view(rows.data<std::uint32_t>(), {1}), rows_filled(1, 1, 1), 1.0));
   EXPECT_TRUE(all_are(all.tables[1].pull(ids_below(10)), 0));
+}
+
+TEST(Table, GradientsThatAreNotFiniteChangeNoServer) {
+  Tables all(3, {.rows = 100, .dim = 3, .servers = {0, 1}, .synchronous = false});
+  for (const float bad : {INFINITY, -INFINITY, NAN}) {
+    for (const Int place : {0, 100, 299}) {
+      const Tensor gradients = rows_filled(100, 3, 1);
+      gradients.data<float>()[place] = bad;
+      EXPECT_FAILS(UsageError, "an infinity or a NaN", all.tables[2].push(ids_below(100), gradients));
+    }
+  }
+  const Tensor row = Tensor::from(std::vector<std::uint32_t>{1}, {1});
+  const auto call = [&](const std::string& verb, auto... more) {
+    all.group[2].call(0, "tensorcall:table/table/" + verb, row, rows_filled(1, 3, NAN), more...);
+  };
+  EXPECT_FAILS(RemoteError, "a NaN", call("update", 1.0));
+  EXPECT_FAILS(RemoteError, "a NaN", call("stage", 7));
+  EXPECT_FAILS(RemoteError, "a NaN", call("push", 1.0, 7));
+  EXPECT_TRUE(all_are(all.tables[2].pull(ids_below(100)), 0));
+}
+
+TEST(Table, ItsStateIsReadLoadedAndReset) {
+  using enum training::TableState;
+  // With Adagrad's state, that is two pieces.
+  const Int rows = 700'001;
+  Tables all(3,
+             {.rows = rows, .dim = 4, .servers = {0, 1}, .optimizer = {training::Optimizer::Kind::adagrad}});
+  EmbeddingTable& table = all.tables[2];
+  const Tensor ids = id_list({0, rows - 2, rows - 1});
+  table.push(ids, rows_filled(3, 4, -3));
+  const training::TensorDict weights = table.state(weight);
+  const training::TensorDict sums = table.state(optimizer);
+  EXPECT_EQ(weights.tensors.at(0).second.data<float>()[rows * 4 - 1], 1);
+  EXPECT_EQ(*sums.tensors.at(1).second.data<Int>(), 1);
+
+  table.reset();
+  EXPECT_FAILS(UsageError, "has no 'weight'", table.load_state(weight, sums));
+  EXPECT_TRUE(all_are(table.pull(ids), 0));
+  EXPECT_TRUE(all_are(table.state(optimizer).tensors.at(0).second, 0));
+
+  table.load_state(optimizer, sums);
+  table.load_state(weight, weights);
+  table.push(ids, rows_filled(3, 4, -4));
+  EXPECT_TRUE(all_are(table.pull(ids), 1 + 4.0f / 5));
+}
+
+TEST(Table, ARestartedServerRefusesCallsUntilAReset) {
+  const Port port;
+  const auto join = [&](int rank) {
+    Options options = options_for(rank, -1, port);
+    options.elastic = true;
+    options.name = "member" + std::to_string(rank);
+    auto agent = std::make_unique<Agent>(options);
+    agent->join();
+    return agent;
+  };
+  const TableOptions options{.rows = 4, .dim = 1, .servers = {1}, .trainers = {0}, .init_std = 0};
+  const auto trainer = join(0);
+  auto server = join(1);
+  EmbeddingTable table(*trainer, "table", options);
+  const EmbeddingTable first(*server, "table", options);
+  table.push(ids_below(4), rows_filled(4, 1, -1));
+
+  server.reset();
+  server = join(1);
+  const EmbeddingTable second(*server, "table", options);
+  EXPECT_FAILS(PeerLostError, "was restarted", table.pull(ids_below(4)));
+  EXPECT_FAILS(PeerLostError, "was restarted", table.push(ids_below(4), rows_filled(4, 1, -1)));
+  table.reset();
+  EXPECT_TRUE(all_are(table.pull(ids_below(4)), 0));
 }
 
 TEST(Table, ALoadThatIsCutOffIsNeverReadAndHoldsNobodyUp) {

@@ -4,7 +4,7 @@
 
 #include <tensorcall/file.h>
 
-#include "training/random.h"
+#include "training/embedding/held_table.h"
 
 namespace tensorcall::training {
 namespace {
@@ -15,91 +15,6 @@ constexpr std::string_view kManifest = "table.pt";
 constexpr std::string_view kFormat = "tensorcall.embedding";
 constexpr std::int64_t kFormatVersion = 1;
 constexpr std::string_view kPiecePrefix = "tensorcall-rows-";
-constexpr std::int64_t kPieceBytes = 16 << 20;
-
-// The table is held while this lives. The lead comes first, since its hold waits for a whole step.
-class HeldTable {
- public:
-  HeldTable(const Service& service, const TableSpec& spec) noexcept : service_(service), spec_(spec) {}
-  HeldTable(const HeldTable&) = delete;
-  HeldTable& operator=(const HeldTable&) = delete;
-  ~HeldTable() {
-    for (std::size_t server = spec_.servers.size(); server-- != 0;) {
-      try {
-        service_.start(spec_.servers[server], verb::kRelease, token_).wait();
-      } catch (const Error&) {
-        // The hold lapses.
-      }
-    }
-  }
-
-  // Takes or renews the hold. Returns the count of steps, or nothing if the table is half loaded.
-  std::optional<std::int64_t> hold() const {
-    std::optional<std::int64_t> steps;
-    bool all_whole = true;
-    for (const int rank : spec_.servers) {
-      const auto [is_whole, own] = service_.call<std::pair<bool, std::int64_t>>(rank, verb::kHold, token_);
-      steps = steps.value_or(own);
-      all_whole = all_whole && is_whole;
-    }
-    return all_whole ? steps : std::nullopt;
-  }
-
-  std::vector<Tensor> read(std::int64_t first, std::int64_t end) const {
-    std::vector<Future<std::vector<Tensor>>> replies;
-    for (std::int64_t server = 0; server != spec_.server_count(); ++server) {
-      const std::int64_t from = spec_.rows_below(first, server);
-      replies.push_back(service_.start<std::vector<Tensor>>(spec_.servers[server], verb::kRead, token_, from,
-                                                            spec_.rows_below(end, server) - from));
-    }
-    std::vector<Tensor> arrays(spec_.arrays().size());
-    for (Tensor& array : arrays) array = Tensor::empty({end - first, spec_.dim}, DType::float32);
-    for (std::int64_t server = 0; server != spec_.server_count(); ++server) {
-      const std::vector<Tensor> own = Service::finish(std::move(replies[server]));
-      for (std::size_t i = 0; i != arrays.size(); ++i) {
-        const Tensor place = rows_of(server, first, arrays[i]);
-        if (own.at(i).shape() != place.shape()) throw SerializationError("a server has sent other rows");
-        for (std::int64_t row = 0; row != place.shape()[0]; ++row) {
-          std::copy_n(own[i].data<float>() + row * spec_.dim, spec_.dim,
-                      place.data<float>() + row * place.strides()[0]);
-        }
-      }
-    }
-    return arrays;
-  }
-
-  void write(std::int64_t first, const std::vector<Tensor>& arrays) const {
-    std::vector<Future<void>> replies;
-    for (std::int64_t server = 0; server != spec_.server_count(); ++server) {
-      std::vector<Tensor> own;
-      own.reserve(arrays.size());
-      for (const Tensor& array : arrays) own.push_back(rows_of(server, first, array));
-      replies.push_back(service_.start(spec_.servers[server], verb::kWrite, token_,
-                                       spec_.rows_below(first, server), std::move(own)));
-    }
-    for (Future<void>& reply : replies) Service::finish(std::move(reply));
-  }
-
-  void finish_writing(std::int64_t steps) const {
-    for (const int rank : spec_.servers) service_.call(rank, verb::kWritten, token_, steps);
-  }
-
-  std::uint64_t token() const noexcept { return token_; }
-
- private:
-  // A view of one server's rows in an array that starts at the id `first`.
-  Tensor rows_of(std::int64_t server, std::int64_t first, const Tensor& array) const {
-    const std::int64_t from = spec_.rows_below(first, server);
-    const std::int64_t count = spec_.rows_below(first + array.shape()[0], server) - from;
-    const std::int64_t skipped = count == 0 ? 0 : from * spec_.server_count() + server - first;
-    return Tensor::view(array.data<float>() + skipped * spec_.dim, {count, spec_.dim},
-                        {spec_.server_count() * spec_.dim, 1});
-  }
-
-  const Service& service_;
-  const TableSpec& spec_;
-  const std::uint64_t token_ = unique_number();
-};
 
 // Only files that a save has named are touched.
 template <class Predicate>
@@ -115,10 +30,11 @@ void remove_pieces(const fs::path& folder, Predicate is_unwanted) {
 std::vector<std::string> save_pieces(const HeldTable& table, const TableSpec& spec, const fs::path& folder,
                                      const std::string& prefix) {
   const std::vector<std::string> names = spec.arrays();
-  const std::int64_t rows = std::max<std::int64_t>(1, kPieceBytes / (std::ssize(names) * spec.dim * 4));
+  const std::int64_t rows = table.rows_per_piece();
   std::vector<std::string> pieces;
   for (std::int64_t first = 0; first < spec.rows; first += rows) {
-    const std::vector<Tensor> arrays = table.read(first, std::min(first + rows, spec.rows));
+    const std::vector<Tensor> arrays =
+        table.read(first, std::min(first + rows, spec.rows), {0, names.size()});
     std::vector<Value::Entry> piece{{"first_row", first}};
     for (std::size_t i = 0; i != names.size(); ++i) piece.emplace_back(names[i], arrays[i]);
     pieces.push_back(fmt::format("{}{:05}.pt", prefix, pieces.size()));
@@ -207,9 +123,8 @@ void read_pieces(const Record& manifest, const TableSpec& spec, const fs::path& 
 void save_table(const Service& service, const TableSpec& spec, const fs::path& folder) {
   fs::create_directories(folder);
   require_own_folder(service, folder);
-  const HeldTable table(service, spec);
-  const std::optional<std::int64_t> steps = table.hold();
-  if (!steps) misuse("{} is not saved, since a load of it was cut off: load it again", service.title());
+  HeldTable table(service, spec);
+  require_whole(table.hold(), service.title());
 
   const std::string prefix = fmt::format("{}{:016x}-", kPiecePrefix, table.token());
   std::vector<std::string> pieces;
@@ -225,7 +140,7 @@ void save_table(const Service& service, const TableSpec& spec, const fs::path& f
                     {"rows", spec.rows},
                     {"dim", spec.dim},
                     {"optimizer", spec.optimizer_name()},
-                    {"steps", *steps},
+                    {"steps", table.steps()},
                     {"pieces", Value::from(pieces)}}),
        folder / kManifest);
   remove_pieces(folder, [&](const std::string& name) { return !name.starts_with(prefix); });
@@ -233,7 +148,7 @@ void save_table(const Service& service, const TableSpec& spec, const fs::path& f
 
 // It is read twice, so that damage is found before any row has changed.
 void load_table(const Service& service, const TableSpec& spec, const fs::path& folder) {
-  const HeldTable table(service, spec);
+  HeldTable table(service, spec);
   table.hold();
   const Record manifest(folder / kManifest);
   require_fit(manifest, spec);

@@ -9,10 +9,21 @@ constexpr Duration kLease = std::chrono::seconds(60);
 
 }  // namespace
 
+void require_whole(RowState state, const std::string& title) {
+  if (state == RowState::half_loaded)
+    misuse("a load of {} was cut off, and left only some of its rows: load it again", title);
+  if (state == RowState::lost) {
+    throw PeerLostError(
+        fmt::format("a server of {} was restarted, and has lost its rows: load a checkpoint, or call reset "
+                    "to start again",
+                    title));
+  }
+}
+
 Hold::Change::Change(Hold& hold) : hold_(hold) {
   std::unique_lock lock(hold_.mutex_);
   hold_.await_release(lock);
-  hold_.require_whole();
+  require_whole(hold_.state_, hold_.title_);
   ++hold_.changes_;
 }
 
@@ -23,16 +34,21 @@ Hold::Change::~Change() {
 
 void Hold::await_whole() {
   std::unique_lock lock(mutex_);
-  if (!is_whole_) await_release(lock);
-  require_whole();
+  if (state_ != RowState::whole) await_release(lock);
+  require_whole(state_, title_);
 }
 
-bool Hold::acquire(std::uint64_t token, int rank) {
+void Hold::note_restart() {
+  const std::lock_guard lock(mutex_);
+  if (!was_written_) state_ = RowState::lost;
+}
+
+RowState Hold::acquire(std::uint64_t token, int rank) {
   std::unique_lock lock(mutex_);
   if (!holder_ || holder_->token != token) await_release(lock);
   holder_ = {token, rank, Clock::now() + kLease};
   while (changes_ != 0) changed_.wait(lock, Clock::time_point::max());
-  return is_whole_;
+  return state_;
 }
 
 void Hold::renew(std::uint64_t token) {
@@ -43,7 +59,8 @@ void Hold::renew(std::uint64_t token) {
 void Hold::set_whole(std::uint64_t token, bool whole) {
   const std::lock_guard lock(mutex_);
   renew_locked(token);
-  is_whole_ = whole;
+  state_ = whole ? RowState::whole : RowState::half_loaded;
+  was_written_ = true;
 }
 
 void Hold::release(std::uint64_t token) {
@@ -61,10 +78,6 @@ void Hold::release_all_of(int rank) {
 void Hold::await_release(std::unique_lock<std::mutex>& lock) {
   while (holder_ && Clock::now() < holder_->lapses) changed_.wait(lock, holder_->lapses);
   holder_.reset();
-}
-
-void Hold::require_whole() const {
-  if (!is_whole_) misuse("a load of this table was cut off, and left only some of its rows: load it again");
 }
 
 void Hold::renew_locked(std::uint64_t token) {

@@ -5,17 +5,26 @@
 #include <cstdint>
 #include <mutex>
 #include <optional>
+#include <string>
 
 #include "training/condition.h"
 
 namespace tensorcall::training {
 
+// From the best to the worst.
+enum class RowState : std::uint8_t { whole, half_loaded, lost };
+
+// Throws UsageError if they are half loaded, and PeerLostError if they were lost in a restart.
+void require_whole(RowState state, const std::string& title);
+
 class Hold {
  public:
+  explicit Hold(std::string title) : title_(std::move(title)) {}
+
   // Leave to change the rows, which a hold waits for.
   class Change {
    public:
-    // Waits while they are held. Throws UsageError if they are half loaded.
+    // Waits while they are held. Throws as `require_whole` does.
     explicit Change(Hold& hold);
     Change(const Change&) = delete;
     Change& operator=(const Change&) = delete;
@@ -27,9 +36,11 @@ class Hold {
 
   // The same for reading, which only a load keeps out.
   void await_whole();
+  // The rows are not those that were trained, unless they have been loaded since this server began.
+  void note_restart();
 
-  // Waits for changes and for other holders. Returns whether the rows are whole.
-  bool acquire(std::uint64_t token, int rank);
+  // Waits for changes and for other holders.
+  RowState acquire(std::uint64_t token, int rank);
   // These throw TimeoutError if the hold has lapsed.
   void renew(std::uint64_t token);
   void set_whole(std::uint64_t token, bool whole);
@@ -45,14 +56,16 @@ class Hold {
   };
 
   void await_release(std::unique_lock<std::mutex>& lock);
-  void require_whole() const;
   void renew_locked(std::uint64_t token);
+
+  const std::string title_;
 
   std::mutex mutex_;
   Condition changed_;
   std::optional<Holder> holder_;
   int changes_ = 0;
-  bool is_whole_ = true;
+  RowState state_ = RowState::whole;
+  bool was_written_ = false;
 };
 
 }  // namespace tensorcall::training

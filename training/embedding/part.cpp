@@ -71,7 +71,7 @@ bool is_matrix(const Tensor& values, std::int64_t rows, std::int64_t dim) {
 }  // namespace
 
 TablePart::TablePart(const TableSpec& spec, std::int64_t server)
-    : optimizer_(spec.optimizer), rows_(spec.rows_below(spec.rows, server)), dim_(spec.dim) {
+    : optimizer_(spec.optimizer), server_(server), rows_(spec.rows_below(spec.rows, server)), dim_(spec.dim) {
   arrays_.resize(spec.arrays().size());
   for (Buffer& each : arrays_) each = map_table(rows_ * dim_ * sizeof(float));
   initialise(array(0), spec, server);
@@ -89,6 +89,12 @@ RowNumbers TablePart::numbers_in(const Tensor& rows) const {
 RowValues TablePart::checked(Tensor rows, Tensor values) const {
   if (!is_matrix(values, std::ssize(numbers_in(rows)), dim_)) misuse("the values do not fit their rows");
   return {std::move(rows), std::move(values)};
+}
+
+RowValues TablePart::checked_gradients(Tensor rows, Tensor values) const {
+  RowValues gradients = checked(std::move(rows), std::move(values));
+  require_finite({gradients.values.data<float>(), static_cast<std::size_t>(gradients.values.numel())});
+  return gradients;
 }
 
 Tensor TablePart::pull(const Tensor& rows) const {
@@ -150,14 +156,22 @@ std::vector<Tensor> TablePart::read(std::int64_t first, std::int64_t count) cons
   return slices;
 }
 
-void TablePart::write(std::int64_t first, const std::vector<Tensor>& arrays) {
-  const std::int64_t count = arrays.empty() ? 0 : arrays.front().numel() / dim_;
-  const auto fits = [&](const Tensor& each) { return is_matrix(each, count, dim_); };
-  if (arrays.size() != arrays_.size() || !std::ranges::all_of(arrays, fits)) misuse("the rows do not fit");
-  const std::vector<Tensor> slices = read(first, count);
+void TablePart::write(std::int64_t first, const std::vector<std::optional<Tensor>>& arrays) {
+  if (arrays.size() != arrays_.size()) misuse("the rows do not fit");
   const std::lock_guard lock(mutex_);
-  for (std::size_t i = 0; i != arrays.size(); ++i)
-    std::copy_n(arrays[i].data<float>(), arrays[i].numel(), slices[i].data<float>());
+  for (std::size_t i = 0; i != arrays.size(); ++i) {
+    const std::optional<Tensor>& values = arrays[i];
+    if (!values) continue;
+    const std::int64_t count = values->numel() / dim_;
+    if (!is_matrix(*values, count, dim_)) misuse("the rows do not fit");
+    std::copy_n(values->data<float>(), values->numel(), read(first, count)[i].data<float>());
+  }
+}
+
+void TablePart::reset(const TableSpec& spec) {
+  const std::lock_guard lock(mutex_);
+  for (std::size_t i = 0; i != arrays_.size(); ++i) std::fill_n(array(i), rows_ * dim_, 0.0f);
+  initialise(array(0), spec, server_);
 }
 
 std::int64_t TablePart::steps() const {

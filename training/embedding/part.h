@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <shared_mutex>
 #include <span>
 #include <vector>
@@ -24,15 +25,20 @@ class TablePart {
 
   // What comes from a peer must pass this. Throws UsageError.
   RowValues checked(Tensor rows, Tensor values) const;
+  // The same, and they must be finite.
+  RowValues checked_gradients(Tensor rows, Tensor values) const;
 
   Tensor pull(const Tensor& rows) const;
   void assign(const RowValues& rows);
   // One step of the optimizer, on the sum of the gradients times `scale`.
   void step(std::span<const RowValues> gradients, double lr, double scale);
 
-  // For checkpoints, with a tensor for each of the spec's arrays. `read` returns the memory itself.
+  // For checkpoints, with a tensor for each of the spec's arrays. `read` returns the memory itself, and
+  // `write` leaves an array alone if it has none.
   std::vector<Tensor> read(std::int64_t first, std::int64_t count) const;
-  void write(std::int64_t first, const std::vector<Tensor>& arrays);
+  void write(std::int64_t first, const std::vector<std::optional<Tensor>>& arrays);
+  // Goes back to the initial rows, and clears the optimizer's state.
+  void reset(const TableSpec& spec);
   std::int64_t steps() const;
   void set_steps(std::int64_t steps);
 
@@ -42,6 +48,7 @@ class TablePart {
   RowValues merge(std::span<const RowValues> gradients);
 
   const Optimizer optimizer_;
+  const std::int64_t server_;
   const std::int64_t rows_;
   const std::int64_t dim_;
   std::vector<Buffer> arrays_;

@@ -3,8 +3,10 @@
 #include <algorithm>
 #include <cmath>
 #include <cstring>
+#include <limits>
 #include <type_traits>
 
+#include "training/service.h"
 #include "training/vectorised.h"
 
 namespace tensorcall::training {
@@ -94,6 +96,20 @@ void add_rows(float* table, RowNumbers rows, const Tensor& values) {
   if (values.is_contiguous()) return add_rows(table, rows, dim, values.data<float>(), dim, 1.0f);
   if (dim != 1 && values.strides().back() != 1) return add_rows(table, rows, values.clone());
   add_along(table, rows, values, values.data<float>(), 0);
+}
+
+void require_finite(std::span<const float> gradients) {
+  int any_other = 0;
+  vectorised([&] {
+    int found = 0;
+    for (const float each : gradients) found |= std::abs(each) <= std::numeric_limits<float>::max() ? 0 : 1;
+    any_other = found;
+  });
+  if (any_other != 0) {
+    misuse(
+        "these gradients have an infinity or a NaN, so none of them was applied. Skip this batch, or look "
+        "for an overflow in the loss");
+  }
 }
 
 void adagrad_rows(float* weight, float* sum, RowNumbers rows, std::size_t dim, const float* gradients,

@@ -24,6 +24,9 @@ void add_rows(float* table, RowNumbers rows, std::size_t dim, const float* value
 // gradient of a sum is, is read where it lies.
 void add_rows(float* table, RowNumbers rows, const Tensor& values);
 
+// Throws UsageError for an infinity or a NaN, which would stay in its row for good.
+void require_finite(std::span<const float> gradients);
+
 // For these, `rows` must be distinct.
 struct StepSize {
   float lr;

@@ -52,11 +52,16 @@ void require_in_time(const ServedCall& call) {
 }
 
 struct TableServer {
-  TableServer(const Service& own_service, const TableSpec& own_spec, std::int64_t server)
+  TableServer(const Service& own_service, const TableSpec& own_spec, std::int64_t server, Used used)
       : service(own_service),
         spec(own_spec),
         part(spec, server),
+        hold(service.title()),
+        restarts(service, std::move(used), [this] { hold.note_restart(); }),
         steps(service, spec, [this](const Steps::Pushes& pushes) { lead_step(pushes); }) {}
+
+  // Each call from a client begins with this.
+  void check_caller() { restarts.check(ServedCall::current().caller()); }
 
   void lead_step(const Steps::Pushes& pushes) {
     const double lr = pushes.begin()->second.lr;
@@ -64,9 +69,12 @@ struct TableServer {
     Tickets tickets;
     std::vector<RowValues> gradients;
     for (const auto& [rank, push] : pushes) {
+      if (push.ticket == kNoTicket) continue;
       tickets[rank] = push.ticket;
       gradients.push_back(push.gradients);
     }
+    // Adam counts only the steps in which it has a gradient.
+    if (tickets.empty()) return;
     const Hold::Change change(hold);
     for (const auto& [rank, push] : pushes) require_in_time(push.call);
     std::vector<Future<void>> others;
@@ -80,6 +88,7 @@ struct TableServer {
   const TableSpec spec;
   TablePart part;
   Hold hold;
+  RestartDetector restarts;
   Staged staged;
   Steps steps;
 };
@@ -87,16 +96,20 @@ struct TableServer {
 using ServerPtr = std::shared_ptr<TableServer>;
 
 void serve_rows(const Service& service, const ServerPtr& self) {
+  service.serve(verb::kOpen, [self] { self->restarts.open(ServedCall::current().caller()); });
   service.serve(verb::kPull, [self](const Tensor& rows) {
+    self->check_caller();
     self->hold.await_whole();
     return self->part.pull(rows);
   });
   service.serve(verb::kAssign, [self](Tensor rows, Tensor values) {
+    self->check_caller();
     const Hold::Change change(self->hold);
     self->part.assign(self->part.checked(std::move(rows), std::move(values)));
   });
   service.serve(verb::kUpdate, [self](Tensor rows, Tensor values, double lr) {
-    const RowValues gradients = self->part.checked(std::move(rows), std::move(values));
+    self->check_caller();
+    const RowValues gradients = self->part.checked_gradients(std::move(rows), std::move(values));
     const Hold::Change change(self->hold);
     require_in_time(ServedCall::current());
     self->part.step({&gradients, 1}, lr, 1.0);
@@ -105,12 +118,16 @@ void serve_rows(const Service& service, const ServerPtr& self) {
 
 void serve_steps(const Service& service, const ServerPtr& self) {
   service.serve(verb::kStage, [self](Tensor rows, Tensor values, std::uint64_t ticket) {
+    self->check_caller();
+    self->hold.await_whole();
     self->staged.add(ServedCall::current().caller(), ticket,
-                     self->part.checked(std::move(rows), std::move(values)));
+                     self->part.checked_gradients(std::move(rows), std::move(values)));
   });
   service.serve(verb::kPush, [self](Responder<int> responder, Tensor rows, Tensor values, double lr,
                                     std::uint64_t ticket) {
-    RowValues gradients = self->part.checked(std::move(rows), std::move(values));
+    self->check_caller();
+    self->hold.await_whole();
+    RowValues gradients = self->part.checked_gradients(std::move(rows), std::move(values));
     self->steps.push({std::move(responder), ServedCall::current(), std::move(gradients), lr, ticket});
   });
   service.serve(verb::kApply, [self](const Tickets& tickets, double lr, double scale) {
@@ -124,20 +141,29 @@ void serve_steps(const Service& service, const ServerPtr& self) {
 void serve_checkpoints(const Service& service, const ServerPtr& self) {
   service.serve(verb::kHold, [self](std::uint64_t token) {
     const ServedCall call = ServedCall::current();
-    const bool is_whole = self->hold.acquire(token, call.caller());
+    self->check_caller();
+    const RowState state = self->hold.acquire(token, call.caller());
     // Its release may have come and gone while this waited.
     if (call.cancelled()) self->hold.release(token);
-    return std::pair(is_whole, self->part.steps());
+    return std::pair(state, self->part.steps());
   });
-  service.serve(verb::kRead, [self](std::uint64_t token, std::int64_t first, std::int64_t count) {
+  service.serve(verb::kRead, [self](std::uint64_t token, std::int64_t first, std::int64_t count,
+                                    std::size_t begin, std::size_t end) {
     self->hold.renew(token);
-    return self->part.read(first, count);
+    std::vector<Tensor> arrays = self->part.read(first, count);
+    if (begin > end || end > arrays.size()) misuse("this table has only {} arrays", arrays.size());
+    const auto wanted = std::span(arrays).subspan(begin, end - begin);
+    return std::vector(wanted.begin(), wanted.end());
   });
-  service.serve(verb::kWrite,
-                [self](std::uint64_t token, std::int64_t first, const std::vector<Tensor>& arrays) {
-                  self->hold.set_whole(token, false);
-                  self->part.write(first, arrays);
-                });
+  service.serve(verb::kWrite, [self](std::uint64_t token, std::int64_t first,
+                                     const std::vector<std::optional<Tensor>>& arrays) {
+    self->hold.set_whole(token, false);
+    self->part.write(first, arrays);
+  });
+  service.serve(verb::kReset, [self](std::uint64_t token) {
+    self->hold.set_whole(token, false);
+    self->part.reset(self->spec);
+  });
   service.serve(verb::kWritten, [self](std::uint64_t token, std::int64_t steps) {
     self->hold.renew(token);
     self->part.set_steps(steps);
@@ -148,8 +174,8 @@ void serve_checkpoints(const Service& service, const ServerPtr& self) {
 
 }  // namespace
 
-void serve_table(const Service& service, const TableSpec& spec, std::int64_t server) {
-  const auto self = std::make_shared<TableServer>(service, spec, server);
+void serve_table(const Service& service, const TableSpec& spec, std::int64_t server, Used used) {
+  const auto self = std::make_shared<TableServer>(service, spec, server, std::move(used));
   serve_rows(service, self);
   serve_steps(service, self);
   serve_checkpoints(service, self);

@@ -50,11 +50,9 @@ TableSpec::TableSpec(const TableOptions& options, const ProcessGroupAgent& agent
     misuse("a server holds under 2^32 rows, so {} rows need more than {} of them", rows, server_count());
   require_ranks(servers, "servers", agent.options());
   require_ranks(trainers, "trainers", agent.options());
-  if (synchronous && trainers.empty()) {
-    if (agent.options().elastic)
-      misuse("in an elastic group, a synchronous table must be given its trainers");
-    trainers = default_trainers(servers, agent.world_size());
-  }
+  if (trainers.empty() && !agent.options().elastic) trainers = default_trainers(servers, agent.world_size());
+  if (trainers.empty() && synchronous)
+    misuse("in an elastic group, a synchronous table must be given its trainers");
   std::ranges::sort(trainers);
 
   const bool is_adagrad = optimizer.kind == Optimizer::Kind::adagrad;

@@ -33,7 +33,14 @@ struct TableSpec : TableOptions {
 
 void require_rate(double lr);
 
+// In place of a ticket, from a trainer that has no ids in a synchronous step and so has staged nothing.
+inline constexpr std::uint64_t kNoTicket = 0;
+
 namespace verb {
+
+// In an elastic group; see restart_detector.h.
+inline constexpr std::string_view kOpen = "open";
+inline constexpr std::string_view kUsed = "used";
 
 inline constexpr std::string_view kPull = "pull";
 inline constexpr std::string_view kAssign = "assign";
@@ -52,6 +59,7 @@ inline constexpr std::string_view kMissing = "missing";
 inline constexpr std::string_view kHold = "hold";
 inline constexpr std::string_view kRead = "read";
 inline constexpr std::string_view kWrite = "write";
+inline constexpr std::string_view kReset = "reset";
 inline constexpr std::string_view kWritten = "written";
 inline constexpr std::string_view kRelease = "release";
 

@@ -11,6 +11,7 @@
 #include "training/embedding/checkpoint.h"
 #include "training/embedding/rows.h"
 #include "training/embedding/server.h"
+#include "training/embedding/state.h"
 #include "training/layout.h"
 #include "training/random.h"
 
@@ -28,9 +29,9 @@ Shape shape_of_rows(const Tensor& ids, std::int64_t dim) {
 class [[gnu::visibility("hidden")]] EmbeddingTable::Client {
  public:
   Client(ProcessGroupAgent & agent, const std::string& name, const TableOptions& options)
-      : service_(agent, "table", name), spec_(options, agent) {
+      : service_(agent, "table", name), spec_(options, agent), used_(serve_used(service_)) {
     const auto own = std::ranges::find(spec_.servers, agent.rank());
-    if (own != spec_.servers.end()) serve_table(service_, spec_, own - spec_.servers.begin());
+    if (own != spec_.servers.end()) serve_table(service_, spec_, own - spec_.servers.begin(), used_);
   }
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
@@ -69,7 +70,10 @@ class [[gnu::visibility("hidden")]] EmbeddingTable::Client {
     const Loan batch = batch_of(ids);
     batch->values.assign(batch->index.rows().size() * spec_.dim, 0.0f);
     add_rows(batch->values.data(), batch->index.places(), gradients);
+    // Here too, since one server's refusal would not keep the others from an asynchronous step.
+    require_finite(batch->values);
     if (spec_.synchronous) return join_step(*batch, lr);
+    if (batch->values.empty()) return 1;
     // Also to those with no rows, so that all count the same steps.
     send_rows(*batch, 0, verb::kUpdate, lr);
     return 1;
@@ -81,6 +85,8 @@ class [[gnu::visibility("hidden")]] EmbeddingTable::Client {
     connect();
     service_.call(spec_.lead(), verb::kLeave);
   }
+
+  const std::vector<int>& trainers() const noexcept { return spec_.trainers; }
 
   void assign(const Tensor& ids, const Tensor& rows) {
     require_rows(ids, rows, "rows");
@@ -97,8 +103,23 @@ class [[gnu::visibility("hidden")]] EmbeddingTable::Client {
   }
 
   void load(const std::filesystem::path& folder) {
-    connect();
+    connect_anew();
     load_table(service_, spec_, folder);
+  }
+
+  TensorDict state(TableState which) {
+    connect();
+    return read_state(service_, spec_, which);
+  }
+
+  void load_state(TableState which, const TensorDict& state) {
+    connect_anew();
+    write_state(service_, spec_, which, state);
+  }
+
+  void reset() {
+    connect_anew();
+    reset_state(service_, spec_);
   }
 
  private:
@@ -119,13 +140,24 @@ class [[gnu::visibility("hidden")]] EmbeddingTable::Client {
 
   void connect() {
     if (is_connected_) return;
+    compare_options();
+    if (service_.agent().options().elastic) {
+      for (const int rank : spec_.servers) service_.call_for_at_least(kOpenTimeout, rank, verb::kOpen);
+      *used_ = true;
+    }
+    is_connected_ = true;
+  }
+
+  // A restarted server may not have made the table yet, or may have made another.
+  void connect_anew() { is_connected_ ? compare_options() : connect(); }
+
+  void compare_options() const {
     for (const int rank : spec_.servers) {
       const std::string theirs = service_.await_description(rank);
       if (theirs != spec_.describe())
         misuse("the ranks disagree about {}.\n  rank {}: {}\n  rank {}: {}", service_.title(), rank, theirs,
                service_.agent().rank(), spec_.describe());
     }
-    is_connected_ = true;
   }
 
   void require_rows(const Tensor& ids, const Tensor& rows, std::string_view what) const {
@@ -156,8 +188,8 @@ class [[gnu::visibility("hidden")]] EmbeddingTable::Client {
     if (is_pushing_.exchange(true))
       misuse("a trainer pushes once a step, and another thread's push to {} is waiting", service_.title());
     const std::shared_ptr<void> done(nullptr, [this](void*) { is_pushing_ = false; });
-    const std::uint64_t ticket = ++last_ticket_;
-    send_rows(batch, 1, verb::kStage, ticket);
+    const std::uint64_t ticket = batch.values.empty() ? kNoTicket : ++last_ticket_;
+    if (ticket != kNoTicket) send_rows(batch, 1, verb::kStage, ticket);
     try {
       return service_.call<int>(spec_.lead(), verb::kPush, batch.rows_of(0), batch.values_of(0, spec_.dim),
                                 lr, ticket);
@@ -181,6 +213,7 @@ class [[gnu::visibility("hidden")]] EmbeddingTable::Client {
 
   const Service service_;
   const TableSpec spec_;
+  const Used used_;
   std::atomic<bool> is_connected_{false};
   std::atomic<Batch*> spare_{nullptr};
   std::atomic<bool> is_pushing_{false};
@@ -199,8 +232,14 @@ int EmbeddingTable::push(const Tensor& ids, const Tensor& gradients, std::option
   return client_->push(ids, gradients, lr);
 }
 void EmbeddingTable::leave() { client_->leave(); }
+std::vector<int> EmbeddingTable::trainers() const { return client_->trainers(); }
 void EmbeddingTable::assign(const Tensor& ids, const Tensor& rows) { client_->assign(ids, rows); }
 void EmbeddingTable::save(const std::filesystem::path& folder) { client_->save(folder); }
 void EmbeddingTable::load(const std::filesystem::path& folder) { client_->load(folder); }
+TensorDict EmbeddingTable::state(TableState which) { return client_->state(which); }
+void EmbeddingTable::load_state(TableState which, const TensorDict& state) {
+  client_->load_state(which, state);
+}
+void EmbeddingTable::reset() { client_->reset(); }
 
 }  // namespace tensorcall::training

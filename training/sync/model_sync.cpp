@@ -45,4 +45,6 @@ Version ModelSync::pull(std::uint64_t after) { return parts_->replica.pull(after
 
 bool ModelSync::push(const Version& trained, double weight) { return parts_->replica.push(trained, weight); }
 
+bool ModelSync::has_missed_a_round() const { return parts_->replica.has_missed_a_round(); }
+
 }  // namespace tensorcall::training

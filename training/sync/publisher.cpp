@@ -51,6 +51,7 @@ std::uint64_t Publisher::publish(const TensorDict& model) {
   const auto next = std::make_shared<const Published>(*latest_, model, options_.compress);
   std::unique_lock lock(mutex_);
   latest_ = next;
+  stragglers_.insert(awaited_.begin(), awaited_.end());
   round_.emplace(next, options_.integers);
   changed_.notify_all();
   answer_getters(std::move(lock));
@@ -78,6 +79,7 @@ RoundResult Publisher::collect(const std::vector<int>& ranks, Duration timeout, 
     if (!in_time || service_.those_that_left(missing).size() == missing.size()) break;
     in_time = changed_.wait(lock, deadline);
   }
+  awaited_ = missing;
   if (round_->updates() < minimum) {
     const std::string what =
         fmt::format("round {} of {} has {} of the {} updates that it needs, and none from rank {}",
@@ -107,9 +109,13 @@ void Publisher::answer_getters(std::unique_lock<std::mutex> lock) {
   const auto first_due = std::partition(getters_.begin(), getters_.end(), must_wait);
   std::vector<Getter> due(std::make_move_iterator(first_due), std::make_move_iterator(getters_.end()));
   getters_.erase(first_due, getters_.end());
+  for (Getter& getter : due) getter.is_straggler = stragglers_.contains(getter.call.caller());
   lock.unlock();
   for (Getter& getter : due) {
-    if (!getter.call.cancelled()) getter.responder.reply(latest->patch_for(getter.held));
+    if (getter.call.cancelled()) continue;
+    Patch patch = latest->patch_for(getter.held);
+    patch.follows_missed_round = getter.is_straggler;
+    getter.responder.reply(std::move(patch));
   }
 }
 

@@ -5,6 +5,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 
 #include "training/condition.h"
 #include "training/service.h"
@@ -28,6 +29,7 @@ class Publisher {
     ServedCall call;
     Stamp held;
     std::uint64_t after;
+    bool is_straggler = false;
   };
   // An update that is on its way.
   struct Upload {
@@ -52,6 +54,9 @@ class Publisher {
   std::optional<Round> round_;
   std::vector<Getter> getters_;
   std::deque<Upload> uploads_;
+  // The ranks that the last `collect` lacked, and those that any round has ended without.
+  std::vector<int> awaited_;
+  std::set<int> stragglers_;
 };
 
 }  // namespace tensorcall::training

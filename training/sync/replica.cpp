@@ -19,6 +19,7 @@ Version Replica::pull(std::uint64_t after) {
   const std::shared_ptr<const Snapshot> old = held();
   const Patch patch = get(old->stamp, after);
   const auto next = std::make_shared<const Snapshot>(old->patched(patch));
+  if (patch.follows_missed_round) has_missed_a_round_ = true;
   std::unique_lock lock(mutex_);
   // Another thread may have got a later one meanwhile.
   if (next->stamp.epoch != held_->stamp.epoch || next->stamp.number > held_->stamp.number) {

@@ -2,6 +2,7 @@
 // Thread-safe.
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -18,6 +19,7 @@ class Replica {
 
   Version pull(std::uint64_t after);
   bool push(const Version& trained, double weight);
+  bool has_missed_a_round() const noexcept { return has_missed_a_round_; }
 
  private:
   // What top-k has left out so far, by the tensors' indices.
@@ -30,6 +32,7 @@ class Replica {
 
   const Service service_;
   const SyncOptions options_;
+  std::atomic<bool> has_missed_a_round_{false};
 
   std::mutex mutex_;
   std::shared_ptr<const Snapshot> held_ = std::make_shared<Snapshot>();

@@ -35,6 +35,7 @@ struct Patch {
   std::map<std::size_t, std::pair<Form, TensorId>> forms;
   // None or one.
   std::vector<Value> metadata;
+  bool follows_missed_round = false;
 };
 
 struct Snapshot {
@@ -117,6 +118,7 @@ struct Converter<training::Form>
 template <>
 struct Converter<training::Patch>
     : TupleOfMembers<training::Patch, &training::Patch::stamp, &training::Patch::count,
-                     &training::Patch::changes, &training::Patch::forms, &training::Patch::metadata> {};
+                     &training::Patch::changes, &training::Patch::forms, &training::Patch::metadata,
+                     &training::Patch::follows_missed_round> {};
 
 }  // namespace tensorcall

@@ -63,7 +63,7 @@ class TENSORCALL_API ShardCache {
 };
 
 // A collective of `ranks`, by default the whole group. The lowest rank on each machine calls `load`, and all
-// ranks there map one copy of the result, which they must not write to.
+// ranks there map one copy of the result. A write stays on the rank that makes it.
 TENSORCALL_API TensorDict share_dataset(ProcessGroupAgent& agent, const std::function<TensorDict()>& load,
                                         const std::vector<int>& ranks = {},
                                         Duration timeout = std::chrono::minutes(10));

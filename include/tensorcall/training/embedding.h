@@ -12,6 +12,7 @@
 #include <tensorcall/agent.h>
 #include <tensorcall/detail/export.h>
 #include <tensorcall/tensor.h>
+#include <tensorcall/training/tensor_dict.h>
 
 namespace tensorcall::training {
 
@@ -52,8 +53,15 @@ struct TableOptions {
   std::uint64_t seed = 0;
 };
 
+// The two parts of what a table holds. `weight` is one tensor of that name. The optimizer's is under
+// PyTorch's names: "sum" for Adagrad, or "exp_avg" and "exp_avg_sq" for Adam, and the int64 scalar "step".
+// SGD has none.
+enum class TableState : std::uint8_t { weight, optimizer };
+
 // Ids are int64 or int32 tensors of any shape, and rows are float32. Bad arguments, such as an id out of
-// range, throw UsageError and change nothing. Calls have the agent's timeout.
+// range or a gradient that is not finite, throw UsageError and change nothing. Calls have the agent's
+// timeout. Once a server has been restarted, calls to it throw PeerLostError until the rows are loaded or
+// reset.
 class TENSORCALL_API EmbeddingTable {
  public:
   // Make it on every rank that serves or uses it, before or after `join`. A server serves its rows until the
@@ -70,6 +78,8 @@ class TENSORCALL_API EmbeddingTable {
   int push(const Tensor& ids, const Tensor& gradients, std::optional<double> lr = {});
   // Steps no longer wait for this trainer, until it pushes again or all trainers have left.
   void leave();
+  // The ranks that train it, in rising order. Empty if that is open, as it may be in an elastic group.
+  std::vector<int> trainers() const;
 
   // Overwrites rows, and leaves their optimizer state. Of equal ids the last counts.
   void assign(const Tensor& ids, const Tensor& rows);
@@ -79,6 +89,12 @@ class TENSORCALL_API EmbeddingTable {
   void save(const std::filesystem::path& folder);
   // Reads one that any number of servers had. A damaged one throws SerializationError, and changes nothing.
   void load(const std::filesystem::path& folder);
+
+  // The same in memory, for a table that fits there.
+  TensorDict state(TableState which);
+  void load_state(TableState which, const TensorDict& state);
+  // Goes back to the initial rows, and clears the optimizer's state.
+  void reset();
 
  private:
   class Client;

@@ -76,6 +76,9 @@ class TENSORCALL_API ModelSync {
   Version pull(std::uint64_t after = 0);
   // Sends what has become of that version, to be averaged with `weight`. Returns false if its round is over.
   bool push(const Version& trained, double weight = 1.0);
+  // Whether, as of the last pull, an earlier round had ended without an update that it expected from this
+  // rank.
+  bool has_missed_a_round() const;
 
  private:
   struct Parts;

@@ -56,6 +56,17 @@ void assign_rows(EmbeddingTable& table, nb::handle ids, nb::handle rows) {
   interruptibly([&] { table.assign(wanted, values); });
 }
 
+nb::object table_state(EmbeddingTable& table, int which) {
+  training::TensorDict state;
+  interruptibly([&] { state = table.state(static_cast<training::TableState>(which)); });
+  return to_python(std::move(state), {.kind = detail::kTorch});
+}
+
+void load_table_state(EmbeddingTable& table, int which, nb::handle parts) {
+  const training::TensorDict state = to_tensor_dict(parts);
+  interruptibly([&] { table.load_state(static_cast<training::TableState>(which), state); });
+}
+
 template <auto kMethod>
 void with_folder(EmbeddingTable& table, const std::filesystem::path& folder) {
   on_files([&] { (table.*kMethod)(folder); });
@@ -72,6 +83,10 @@ void bind_embedding(nb::module_& module) {
       .def("push", &push_rows, "ids"_a, "gradients"_a, "lr"_a.none())
       .def("leave", [](EmbeddingTable& table) { interruptibly([&] { table.leave(); }); })
       .def("assign", &assign_rows)
+      .def("state", &table_state)
+      .def("load_state", &load_table_state)
+      .def("reset", [](EmbeddingTable& table) { interruptibly([&] { table.reset(); }); })
+      .def("trainers", &EmbeddingTable::trainers)
       .def("save", &with_folder<&EmbeddingTable::save>)
       .def("load", &with_folder<&EmbeddingTable::load>);
 }

@@ -45,7 +45,8 @@ nb::tuple collect(Sync& sync, const std::vector<int>& ranks, std::optional<doubl
 nb::tuple pull_model(Sync& sync, std::uint64_t after) {
   training::Version version;
   interruptibly([&] { version = sync.model.pull(after); });
-  return nb::make_tuple(version.number, to_python(std::move(version.model), sync.agent.receiver()));
+  return nb::make_tuple(version.number, to_python(std::move(version.model), sync.agent.receiver()),
+                        sync.model.has_missed_a_round());
 }
 
 bool push_model(Sync& sync, std::uint64_t number, nb::handle parts, double weight) {

@@ -1,24 +1,17 @@
 """Many simulated clients on few workers, each of which loads only the data that it needs."""
 
-import gc
-import sys
-import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-import numpy
-
 from .. import _native
 from .._agent import ProcessGroupAgent
 from .._errors import UsageError
-from .._values import adapter_for
 from . import _arguments as checked
 from ._models import assemble, on_host, take_apart
+from ._shard_size import trim_and_measure
 
 Shard = TypeVar("Shard")
-# They lead to the whole program, and are no part of a shard.
-_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType, types.FrameType)
 
 
 def sample_clients(clients: int | Iterable[int], count: int, *, seed: int = 0, round: int) -> list[int]:
@@ -115,7 +108,7 @@ class ShardCache(Generic[Shard]):
 
     def _load_and_measure(self, client: int) -> tuple[Shard, int]:
         shard = self._load(client)
-        return shard, max(_bytes_in(shard), self._declared(client))
+        return shard, max(trim_and_measure(shard), self._declared(client))
 
 
 def share_dataset(
@@ -139,31 +132,3 @@ def share_dataset(
 
 def _ids(clients: Iterable[int]) -> list[int]:
     return [checked.integer(client, "a client") for client in clients]
-
-
-def _bytes_in(shard: object) -> int:
-    total = 0
-    seen = set()
-    waiting: list[Any] = [shard]
-    while waiting:
-        value = waiting.pop()
-        if id(value) in seen or isinstance(value, _CODE):
-            continue
-        seen.add(id(value))
-        if isinstance(value, numpy.ndarray):
-            total += value.nbytes
-            waiting += value.flat if value.dtype == object else ()
-        elif adapter_for(value):
-            total += _bytes_in_tensor(value)
-        else:
-            total += sys.getsizeof(value)
-            waiting += gc.get_referents(value)
-    return total
-
-
-def _bytes_in_tensor(tensor: Any) -> int:
-    if tensor.is_sparse:
-        return int(tensor._indices().nbytes + tensor._values().nbytes)
-    if str(tensor.layout).startswith("torch.sparse"):
-        return _bytes_in_tensor(tensor.to_sparse_coo())
-    return int(tensor.nbytes)

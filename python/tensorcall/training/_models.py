@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import numpy
@@ -14,9 +15,16 @@ Parts = tuple[list[tuple[str, Any]], Any]
 
 INTEGER_RULES = ("max", "mean")
 
+# All ranks share a table's rows already. To average copies of them would undo the steps taken meanwhile.
+leaves_out_tables = ContextVar("leaves_out_tables", default=False)
+
 
 def state_of(model: Any) -> Any:
-    return model.state_dict() if hasattr(model, "state_dict") else model
+    token = leaves_out_tables.set(True)
+    try:
+        return model.state_dict() if hasattr(model, "state_dict") else model
+    finally:
+        leaves_out_tables.reset(token)
 
 
 def take_apart(model: Any, order: Sequence[str] = ()) -> Parts:

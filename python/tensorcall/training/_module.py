@@ -2,102 +2,158 @@
 
 from __future__ import annotations
 
-import threading
-import weakref
-from functools import partial
+import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from .._errors import UsageError
+from ._arguments import optional_number
+from ._backward import look_up, watch_gradient
+from ._gradient import push
+from ._handle import Handle
+from ._models import leaves_out_tables
+from ._optimizers import watch_optimizers
 from ._table import EmbeddingTable
 
-# A backward pass has a thread for each device.
-_lock = threading.Lock()
-# By table and pass. Each pass owns its own, so those of one that fails go with it.
-_passes: weakref.WeakValueDictionary[tuple[int, int], _Gradients] = weakref.WeakValueDictionary()
+_NO_WEIGHT = (
+    "training.Embedding has no weight, since its rows are on the table's servers. Use the table's pull and "
+    "assign, or the module's state_dict and requires_grad_"
+)
+
+watch_optimizers()
 
 
 class Embedding(nn.Module):
-    """Stands in for `nn.Embedding`. It has no parameters: the table's servers run its optimizer.
+    """Stands in for `nn.Embedding`. The table's servers hold the rows and run their optimizer.
 
-    Attributes:
-        lr: If not None, it replaces the table's learning rate.
+    Its one small parameter, `handle`, stands for the table. If an optimizer is given that, the table steps
+    when the optimizer does. Otherwise each backward pass that reaches this module ends with a step.
     """
 
-    def __init__(self, table: EmbeddingTable, *, auto_step: bool = True) -> None:
-        """With `auto_step`, each backward pass that reaches this module ends with a step of the table."""
+    def __init__(
+        self, table: EmbeddingTable, *, auto_step: bool = True, persistent: bool | None = None
+    ) -> None:
+        """
+        Args:
+            auto_step: With False, gradients are collected until `step`, whatever an optimizer does.
+            persistent: Whether `state_dict` has the rows. By default it does, and refuses over 4 GiB.
+        """
         super().__init__()
         self.table = table
         self.num_embeddings = table.rows
         self.embedding_dim = table.dim
-        self.auto_step = auto_step
-        self.lr: float | None = None
-        self._gradients = _Gradients()
-        # It follows the model's dtype.
-        self._like: Tensor
-        self.register_buffer("_like", torch.empty(0), persistent=False)
-        # Ids cannot require a gradient, and a backward pass goes only where something does.
-        self._anchor = torch.empty(0, requires_grad=True)
+        self.handle = Handle.of(table, auto_step, None if persistent is None else bool(persistent))
+        watch_gradient(self.handle)
 
+    @property
+    def lr(self) -> float | None:
+        """If not None, it replaces the learning rate of the table and of the optimizer."""
+        return self.handle.lr
+
+    @lr.setter
+    def lr(self, value: float | None) -> None:
+        self.handle.lr = optional_number(value, "lr")
+
+    @property
+    def auto_step(self) -> bool:
+        return self.handle.auto_step
+
+    @auto_step.setter
+    def auto_step(self, value: bool) -> None:
+        self.handle.auto_step = value
+
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def forward(self, ids: Tensor) -> Tensor:
-        rows: Tensor = _Lookup.apply(self._anchor, self, ids)
-        return rows.to(self._like.dtype)
-
-    def requires_grad_(self, requires_grad: bool = True) -> Embedding:
-        """With False, backward passes leave the table alone."""
-        self._anchor.requires_grad_(requires_grad)
-        return self
+        handle: Tensor = self.handle
+        if not isinstance(handle, Handle):
+            raise UsageError(
+                f"the parameter that stands for the table {self.table.name!r} was replaced, as FSDP, "
+                "DataParallel and functional_call do. Keep this module out of their reach"
+            )
+        handle.begin_lookup()
+        is_training = handle.requires_grad and torch.is_grad_enabled()
+        wrapper = DistributedDataParallel._active_ddp_module
+        if is_training and wrapper is not None and wrapper.process_group.size() > 1:
+            self.table._require_chosen_average()
+        return look_up(handle, ids).to(handle.dtype)
 
     def step(self) -> int:
-        """Pushes the gradients that have not been pushed, even if there are none. Returns how many trainers
+        """Pushes the gradients that have been collected, even if there are none. Returns how many trainers
         took part."""
-        gradients, self._gradients = self._gradients, _Gradients()
-        return self._push(gradients)
+        if self.handle.steps_with_optimizer:
+            raise UsageError(
+                f"the table {self.table.name!r} steps with its optimizer. To step it yourself, make its "
+                "Embedding with auto_step=False"
+            )
+        lookups, self.handle.collected = self.handle.collected, []
+        return push(self.table, lookups, self.lr)
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.num_embeddings}, {self.embedding_dim}"
 
-    def _receive(self, ids: Tensor, gradients: Tensor) -> None:
-        if not self.auto_step:
-            # A loader may fill the same tensor again before the step.
-            return self._gradients.append((ids.clone(), gradients))
-        with _lock:
-            fresh = _Gradients()
-            own = _passes.setdefault((id(self.table), torch._C._current_graph_task_id()), fresh)
-            own.append((ids, gradients))
-        if own is fresh:
-            torch.autograd.Variable._execution_engine.queue_callback(partial(self._end_pass, own))
-        return None
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            raise AttributeError(_NO_WEIGHT)
+        return super().__getattr__(name)
 
-    def _end_pass(self, lookups: _Gradients) -> None:
-        self._push(lookups)
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise UsageError(_NO_WEIGHT)
+        super().__setattr__(name, value)
 
-    def _push(self, lookups: _Gradients) -> int:
-        if len(lookups) == 1:
-            return self.table.push(*lookups[0], lr=self.lr)
-        dim = self.embedding_dim
-        ids = [torch.empty(0, dtype=torch.int64), *(each.cpu().reshape(-1) for each, _ in lookups)]
-        gradients = [torch.empty(0, dim), *(each.cpu().reshape(-1, dim) for _, each in lookups)]
-        return self.table.push(torch.cat(ids), torch.cat(gradients), lr=self.lr)
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Embedding:
+        """A copy must not follow the table, so it is an `nn.Embedding` with the rows as they are now."""
+        local = nn.Embedding(self.num_embeddings, self.embedding_dim, device="meta")
+        local.weight = copy.deepcopy(self.handle, memo)
+        return local.train(self.training)
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Embedding:
+        # PyTorch's own might replace the handle, and would round the rows' gradient.
+        self.handle.convert(fn)
+        for child in self.children() if recurse else ():
+            child._apply(fn)  # type: ignore[no-untyped-call]
+        return self
 
-class _Gradients(list[tuple[Tensor, Tensor]]):
-    """The ids and the gradients of each lookup. Unlike a list, it can be referred to weakly."""
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if leaves_out_tables.get():
+            destination._metadata[prefix[:-1]]["is_left_out"] = True
+        elif self.handle.persistent is not False:
+            # A write to this copy would not reach the table, and PyTorch refuses one to an inference tensor.
+            with torch.inference_mode():
+                destination[prefix + "weight"] = self.handle.read("weight")["weight"]
 
-
-class _Lookup(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, anchor: Tensor, module: Embedding, ids: Tensor) -> Any:
-        context.module = module
-        context.save_for_backward(ids)
-        return module.table.pull(ids)
-
-    @staticmethod
-    def backward(context: Any, gradients: Tensor) -> tuple[None, None, None]:
-        (ids,) = context.saved_tensors
-        context.module._receive(ids, gradients.detach())
-        return None, None, None
+    def _load_from_state_dict(
+        self,
+        state_dict: Any,
+        prefix: str,
+        local_metadata: Any,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        for hook in self._load_state_dict_pre_hooks.values():
+            hook(state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        key, shape = prefix + "weight", (self.num_embeddings, self.embedding_dim)
+        is_kept = self.handle.persistent is not False
+        unexpected_keys += [
+            each for each in state_dict if each.startswith(prefix) and (each != key or not is_kept)
+        ]
+        if not is_kept or (key not in state_dict and local_metadata.get("is_left_out")):
+            return
+        weight = state_dict.get(key)
+        if weight is None:
+            missing_keys.append(key)
+        elif not isinstance(weight, Tensor) or weight.shape != shape:
+            error_msgs.append(
+                f"size mismatch for {key}: the table {self.table.name!r} needs a tensor of shape {shape}"
+            )
+        else:
+            self.table._load_state("weight", {"weight": weight.detach().cpu().float()})
 
 
 Embedding.__module__ = "tensorcall.training"

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from .. import _native
 from .._agent import ProcessGroupAgent
+from .._errors import UsageError
 from .._into import check_destination, receive_into
 from . import _arguments as checked
 from ._models import INTEGER_RULES, assemble, on_host, state_of, take_apart
@@ -63,6 +64,7 @@ class ModelSync:
         )
         self._names: list[str] = []
         self._latest = 0
+        self._has_missed_a_round = False
         # A straggler's handler may still be training when the next round's pulls. A handler's thread goes on
         # to other calls, so each version is kept with the count of those.
         self._pulled_here: ContextVar[tuple[int, int]] = ContextVar(name, default=(-1, 0))
@@ -71,8 +73,7 @@ class ModelSync:
     def version(self) -> int:
         """The number of the version that this handler call, task or thread has pulled last or, if it has
         pulled none, that any has. 0 before the first."""
-        call, number = self._pulled_here.get()
-        return number if call == _native.calls_on_this_thread() else self._latest
+        return self._own_version() or self._latest
 
     def publish(self, model: Any) -> int:
         """On the server: copies what has changed, and opens a round in place of any that is open. Returns the
@@ -110,9 +111,10 @@ class ModelSync:
         """
         destination = state_of(into)
         check_destination(destination)
-        number, parts = self._sync.pull(self.version if newer else 0)
+        number, parts, has_missed = self._sync.pull(self.version if newer else 0)
         self._names = [name for name, _ in parts[0]]
         model = assemble(parts) if into is None else receive_into(destination, assemble(parts))
+        self._has_missed_a_round |= has_missed and self._latest not in (0, number)
         self._latest = number
         self._pulled_here.set((_native.calls_on_this_thread(), number))
         return model
@@ -120,7 +122,17 @@ class ModelSync:
     def push(self, model: Any, weight: float = 1.0, *, version: int | None = None) -> bool:
         """Sends what has become of a version, by default `self.version`, to be averaged with `weight`.
         Returns False if its round is over."""
+        if version is None and self._has_missed_a_round and not self._own_version():
+            raise UsageError(
+                "this update may be for a round that has ended, since this rank has missed one, and this "
+                "thread or handler call has pulled nothing. Note sync.version after the pull, and give it to "
+                "push as version"
+            )
         number = self.version if version is None else checked.integer(version, "version", least=0)
         return self._sync.push(
             number, on_host(take_apart(model, self._names)), checked.number(weight, "weight")
         )
+
+    def _own_version(self) -> int:
+        call, number = self._pulled_here.get()
+        return number if call == _native.calls_on_this_thread() else 0

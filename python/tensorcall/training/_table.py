@@ -12,12 +12,17 @@ from .._errors import UsageError
 from .._values import adapter_for
 from ._arguments import choice, integer, number, optional_number, ranks
 
+_OPTIMIZERS = ("sgd", "adagrad", "adam")
+# In the order of the C++ enum.
+_STATES = ("weight", "optimizer")
+
 
 class EmbeddingTable:
     """A table of float32 rows that is spread over servers, which also run its optimizer. Only the distinct
     rows that a step touches travel. Any thread may use it.
 
-    Bad arguments, such as an id out of range, raise UsageError and change nothing.
+    Bad arguments, such as an id out of range or a gradient that is not finite, raise UsageError and change
+    nothing. Once a server has been restarted, calls to it raise PeerLostError until `load` or `reset`.
     """
 
     def __init__(
@@ -34,7 +39,7 @@ class EmbeddingTable:
         eps: float | None = None,
         betas: tuple[float, float] = (0.9, 0.999),
         synchronous: bool = True,
-        average: bool = False,
+        average: bool | None = None,
         on_loss: Literal["fail", "shrink"] = "fail",
         init_std: float = 1.0,
         seed: int = 0,
@@ -48,6 +53,7 @@ class EmbeddingTable:
             optimizer: As PyTorch's SGD, Adagrad and SparseAdam, with their defaults.
             synchronous: A step takes one push from every trainer. Otherwise each push is a step of its own.
             average: A synchronous step takes the mean of the trainers' gradients, instead of their sum.
+                A model that averages its other gradients must say which it wants.
             on_loss: What a synchronous step does when a trainer has left the group.
             init_std: Rows start out normally distributed, and alike for any number of servers.
         """
@@ -57,15 +63,19 @@ class EmbeddingTable:
         if not isinstance(betas, Sized) or len(betas) != 2:
             raise UsageError(f"betas is {betas!r}, but must be two numbers")
         beta1, beta2 = (number(each, "a beta") for each in betas)
+        servers, trainers = ranks(servers, "servers"), ranks(trainers, "trainers")
+        kind = choice(optimizer, "optimizer", _OPTIMIZERS)
+        self._optimizer = _OPTIMIZERS[kind]
+        self._lr = optional_number(lr, "lr")
         self._table = _native.EmbeddingTable(
             agent._agent,
             name,
             rows=self.rows,
             dim=self.dim,
-            servers=ranks(servers, "servers"),
-            trainers=ranks(trainers, "trainers"),
-            optimizer=choice(optimizer, "optimizer", ("sgd", "adagrad", "adam")),
-            lr=optional_number(lr, "lr"),
+            servers=servers,
+            trainers=trainers,
+            optimizer=kind,
+            lr=self._lr,
             eps=optional_number(eps, "eps"),
             beta1=beta1,
             beta2=beta2,
@@ -75,6 +85,11 @@ class EmbeddingTable:
             init_std=number(init_std, "init_std"),
             seed=integer(seed, "seed", least=0, end=2**64),
         )
+        self._agent = agent
+        self._is_synchronous = bool(synchronous)
+        self._average = None if average is None and synchronous else bool(average and synchronous)
+        self._has_left = False
+        self._trainers = self._table.trainers()
 
     def pull(self, ids: Any) -> Any:
         """A row for each id. For a tensor of ids that is a tensor on their device, and otherwise an array."""
@@ -85,11 +100,13 @@ class EmbeddingTable:
     def push(self, ids: Any, gradients: Any, *, lr: float | None = None) -> int:
         """Takes a gradient for each id, and returns once its step is done. The result is how many trainers
         took part. `lr` replaces the table's for that step."""
+        self._has_left = False
         return self._table.push(_as_ids(ids), _as_rows(gradients), optional_number(lr, "lr"))
 
     def leave(self) -> None:
         """Steps no longer wait for this trainer, until it pushes again or all trainers have left."""
         self._table.leave()
+        self._has_left = True
 
     def assign(self, ids: Any, rows: Any) -> None:
         """Overwrites rows, and leaves their optimizer state."""
@@ -105,8 +122,34 @@ class EmbeddingTable:
         nothing."""
         self._table.load(os.fspath(folder))
 
+    def reset(self) -> None:
+        """Goes back to the initial rows, and clears the optimizer's state."""
+        self._table.reset()
+
+    def _state(self, which: str) -> dict[str, Any]:
+        return dict(self._table.state(_STATES.index(which))[0])
+
+    def _load_state(self, which: str, tensors: dict[str, Any]) -> None:
+        self._table.load_state(_STATES.index(which), (list(tensors.items()), None))
+
+    @property
+    def _has_one_trainer(self) -> bool:
+        return len(self._trainers) == 1
+
+    @property
+    def _waits_for_this_rank(self) -> bool:
+        return self._is_synchronous and not self._has_left and self._agent.rank in self._trainers
+
+    def _require_chosen_average(self) -> None:
+        if self._average is None and not self._has_one_trainer:
+            raise UsageError(
+                f"this model combines its gradients across ranks, while the table {self.name!r} sums its "
+                "own. Make the table with average=True for their mean, as DistributedDataParallel takes, or "
+                "with average=False to keep the sum"
+            )
+
     def __deepcopy__(self, memo: object) -> "EmbeddingTable":
-        """A copy of a model uses the same rows."""
+        """It only names the rows on the servers."""
         return self
 
     def __repr__(self) -> str:

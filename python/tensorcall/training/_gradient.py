@@ -1,0 +1,122 @@
+"""A table's gradient on one trainer, in the form that PyTorch's tools for gradients can work on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from .._errors import UsageError
+from ._table import EmbeddingTable
+
+# Ids of any shape, and a gradient for each.
+Lookup = tuple[Tensor, Tensor]
+
+
+def concatenate(lookups: Sequence[Lookup], dim: int, device: torch.device | str = "cpu") -> Lookup:
+    ids = [each.reshape(-1).to(device, torch.int64) for each, _ in lookups]
+    values = [each.reshape(-1, dim).to(device, torch.float32) for _, each in lookups]
+    if not lookups:
+        return torch.empty(0, dtype=torch.int64, device=device), torch.empty(0, dim, device=device)
+    return (ids[0], values[0]) if len(lookups) == 1 else (torch.cat(ids), torch.cat(values))
+
+
+def push(table: EmbeddingTable, lookups: Sequence[Lookup], lr: float | None) -> int:
+    # A single one is read where it lies, even if it is expanded.
+    return table.push(*lookups[0] if len(lookups) == 1 else concatenate(lookups, table.dim), lr=lr)
+
+
+@dataclass
+class Rows:
+    """The gradient of each distinct row."""
+
+    ids: Tensor
+    values: Tensor
+    # After an all_reduce among this many ranks, the gradient is the mean of their values.
+    ranks: int = 1
+
+
+# Names of PyTorch's functions, without underscores at their ends.
+# On each trainer's part, these give the same as on the sum of all.
+_LINEAR = {"mul", "rmul", "imul", "div", "truediv", "itruediv", "true_divide", "neg", "zero", "nan_to_num"}
+_LINEAR_ON_LISTS = {"foreach_mul", "foreach_div", "foreach_zero", "amp_foreach_non_finite_check_and_unscale"}
+_SAME_VALUES = {"data", "detach", "contiguous", "view", "reshape", "flatten", "to", "cpu", "float"}
+# These describe it, test it for overflow or gather it for other ranks, for which the flag is enough.
+_ON_THE_FLAG = {
+    *("size", "numel", "nelement", "dim", "stride", "element_size", "data_ptr", "repr", "requires_grad"),
+    *("is_contiguous", "is_floating_point", "is_complex", "empty_like", "zeros_like"),
+    *("isfinite", "isnan", "isinf", "cat", "stack", "flatten_dense_tensors", "unflatten_dense_tensors"),
+}
+
+
+class PartialGradient(Tensor):
+    """One trainer's part, where there are several.
+
+    Its one element is a flag, which is NaN after an overflow. That has the same shape on all ranks, so code
+    that averages gradients spreads it, and all skip the same steps. Scaling it scales the rows as well.
+    Whatever would need the sum of all parts is refused.
+    """
+
+    rows: Rows
+    table: EmbeddingTable
+
+    @classmethod
+    def of(cls, flag: Tensor, rows: Rows, table: EmbeddingTable) -> PartialGradient:
+        gradient = flag.as_subclass(cls)
+        gradient.rows, gradient.table = rows, table
+        return gradient
+
+    def flag(self) -> Tensor:
+        with torch._C.DisableTorchFunctionSubclass():
+            return self.as_subclass(Tensor)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.flag().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    @classmethod
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        is_getter = func.__name__ == "__get__"
+        name = getattr(func.__self__, "__name__", "") if is_getter else func.__name__.strip("_")  # type: ignore[attr-defined]
+        first, *others = (each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
+        flags, keywords = tree_map_only(cls, cls.flag, (args, kwargs or {}))
+        is_subject = not others and bool(args) and args[0] is first
+
+        if name in _SAME_VALUES and is_subject:
+            return cls.of(func(*flags, **keywords), first.rows, first.table)
+        if name in _ON_THE_FLAG or is_getter:
+            return func(*flags, **keywords)
+        if (name in _LINEAR or name == "clone") and is_subject:
+            flag, values = func(*flags, **keywords), func(first.rows.values, *flags[1:], **keywords)
+            return (
+                first if flag is flags[0] else cls.of(flag, replace(first.rows, values=values), first.table)
+            )
+        if name in _LINEAR_ON_LISTS and func.__name__.endswith("_"):
+            func([each.rows.values for each in (first, *others)], *flags[1:], **keywords)
+            return func(*flags, **keywords)
+        if name == "copy" and is_subject:
+            first.table._require_chosen_average()
+            func(*flags, **keywords)
+            return first
+        if name == "all_reduce" and is_subject and first._take_part_in_reduction(**keywords):
+            return func(*flags, **keywords)
+        raise UsageError(
+            f"{func.__name__} needs the whole gradient of the table {first.table.name!r}, but each of its "
+            "trainers has only a part. To clip or measure gradients, leave out the parameter of "
+            "training.Embedding"
+        )
+
+    def _take_part_in_reduction(self, op: Any, group: Any, **_: Any) -> bool:
+        """The servers do the adding, so only the factor is noted."""
+        self.table._require_chosen_average()
+        is_sum = op == torch.distributed.ReduceOp.SUM
+        if not is_sum and op != torch.distributed.ReduceOp.AVG:
+            return False
+        self.rows.ranks = torch.distributed.get_world_size(group)
+        self.rows.values.mul_(self.rows.ranks if is_sum else 1)
+        return True

@@ -1,0 +1,168 @@
+"""The parameter that stands for a table in a model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._errors import UsageError
+from .._torch import _SMALL_TYPES
+from ._gradient import Lookup, PartialGradient, Rows, concatenate
+from ._table import EmbeddingTable
+
+# The handle's value, and that of its gradient's flag. It is too small to matter in a norm, and exact in every
+# dtype. It is not zero, so that a write of zeros shows, and so does a penalty on the parameters.
+MARK = 2.0**-14
+# With three dimensions, an operation that would broadcast it over a weight matrix fails.
+_SHAPE = (1, 1, 1)
+# A larger table is copied into a trainer's memory only on request.
+_MOST_BYTES_TO_COPY = 4 << 30
+
+_flag: Any = vars(torch._C.TensorBase)["grad"]
+
+
+class Handle(nn.Parameter):
+    """Through this, PyTorch's ways to freeze, clear, unscale and clip reach the table.
+
+    Autograd and DistributedDataParallel see a gradient of one element, the flag. Python sees that of the
+    rows: a plain tensor if the table has one trainer, and otherwise a PartialGradient.
+    """
+
+    table: EmbeddingTable
+    auto_step: bool
+    persistent: bool | None
+    lr: float | None = None
+    follows_rate = False
+    # What waits for `Embedding.step`.
+    collected: list[Lookup]
+    # The handles of this table in its optimizer, this one among them, which have one gradient as tied weights
+    # do. It is empty until an optimizer has been given this one.
+    tied: Sequence[Handle] = ()
+    rows: Rows | None = None
+    # The version of the rows' values when a backward pass last added to them.
+    _version_of_sum = 0
+    # The gradient, while the optimizer steps the other parameters.
+    _hidden: tuple[Tensor | None, Rows | None] | None = None
+
+    @classmethod
+    def of(cls, table: EmbeddingTable, auto_step: bool, persistent: bool | None) -> Handle:
+        handle = cls(torch.full(_SHAPE, MARK))
+        handle.table, handle.auto_step, handle.persistent, handle.collected = table, auto_step, persistent, []
+        return handle
+
+    @property
+    def steps_with_optimizer(self) -> bool:
+        return bool(self.tied) and self.auto_step
+
+    @property
+    def grad(self) -> Tensor | None:
+        flag: Tensor | None = _flag.__get__(self)
+        if flag is None or not self.steps_with_optimizer:
+            return flag
+        if self.table._has_one_trainer:
+            return flag if self.rows is None else self.rows.values
+        return PartialGradient.of(flag, self.rows or Rows(*self._concatenate([])), self.table)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        if isinstance(value, PartialGradient):
+            _flag.__set__(self, value.flag())
+            self.rows = value.rows
+        elif value is None or (value.shape == _SHAPE and (self.rows is None or not value.any())):
+            _flag.__set__(self, value)
+            self.rows = None
+        elif value.shape == _SHAPE and not self.table._has_one_trainer:
+            self.table._require_chosen_average()
+            _flag.__set__(self, value)
+        elif self.rows is not None and value.shape == self.rows.values.shape:
+            self.rows.values = value.detach().float()
+        else:
+            raise UsageError(
+                f"the gradient of the table {self.table.name!r} has the rows that were looked up, and cannot "
+                f"be replaced by one of shape {tuple(value.shape)}"
+            )
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def accumulate(self, lookups: Sequence[Lookup]) -> None:
+        # The ids of a gradient that was zeroed in place must go, or they would pile up.
+        earlier = [each.rows for each in self.tied if each.rows is not None and each.rows.values.any()]
+        ids, values = self._concatenate([*((each.ids, each.values) for each in earlier), *lookups])
+        for each in self.tied:
+            each.rows = None
+        if not len(ids):
+            return
+        distinct, places = ids.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        sums = values.new_zeros(len(distinct), self.table.dim).index_add_(0, places, values)
+        self.rows = Rows(distinct, sums, earlier[0].ranks if earlier else 1)
+        self._version_of_sum = sums._version
+
+    def gradient_to_push(self) -> Lookup | None:
+        rows = self.rows
+        if rows is None or (rows.values._version != self._version_of_sum and not rows.values.any()):
+            return None
+        return rows.ids, rows.values if self.table._average or rows.ranks == 1 else rows.values / rows.ranks
+
+    @property
+    def is_hidden(self) -> bool:
+        return self._hidden is not None
+
+    def hide_gradient(self) -> None:
+        self._hidden = _flag.__get__(self), self.rows
+        self.grad = None
+
+    def show_gradient(self) -> None:
+        if self._hidden is not None:
+            (flag, self.rows), self._hidden = self._hidden, None
+            _flag.__set__(self, flag)
+
+    def begin_lookup(self) -> None:
+        # If the optimizer failed while it was hidden, it has been pushed, and zero_grad could not reach it.
+        self._hidden = None
+        if not abs(self.item() / MARK - 1) < 0.01:
+            raise UsageError(
+                f"the parameter that stands for the table {self.table.name!r} was written to, which does not "
+                "reach its rows. Leave it out, and set the rows with init_std, assign or load_state_dict"
+            )
+
+    def convert(self, function: Callable[[Tensor], Tensor]) -> None:
+        flag = _flag.__get__(self)
+        with torch.no_grad():
+            converted = torch.full_like(function(self.data), MARK)
+            _flag.__set__(self, None)
+            self.data = converted
+            _flag.__set__(self, None if flag is None else flag.to(converted))
+        if self.rows is not None:
+            self.rows.values = self.rows.values.to(self.device)
+
+    def read(self, which: str) -> dict[str, Tensor]:
+        size = 4 * self.table.rows * self.table.dim
+        if size > _MOST_BYTES_TO_COPY and not self.persistent:
+            raise UsageError(
+                f"the table {self.table.name!r} has {size / 2**30:.1f} GiB, and is not copied here unasked. "
+                "Make its Embedding with persistent=True to allow that, or leave it out of state_dict with "
+                "persistent=False and call the table's save"
+            )
+        return self.table._state(which)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> nn.Parameter:
+        return nn.Parameter(self.read("weight")["weight"].to(self.device, self.dtype), self.requires_grad)
+
+    def plain(self) -> nn.Parameter:
+        return nn.Parameter(self.data, self.requires_grad)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+
+    def _concatenate(self, lookups: Sequence[Lookup]) -> Lookup:
+        return concatenate(lookups, self.table.dim, self.device)
+
+
+# A list of a model's parameters or gradients can be sent, with no need for pickle.
+_SMALL_TYPES[Handle] = lambda handle: ("same", (handle.plain(),))
+_SMALL_TYPES[PartialGradient] = lambda gradient: ("same", (gradient.flag(),))

@@ -1,0 +1,175 @@
+"""Makes a table step, and be saved and loaded, with the optimizer that was given its handle."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from functools import wraps
+from typing import Any
+
+import torch
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
+
+from .._errors import UsageError
+from ._gradient import push
+from ._handle import Handle
+from ._table import EmbeddingTable
+
+_SAME_KIND = {"sgd": (SGD,), "adagrad": (Adagrad,), "adam": (Adam, AdamW, SparseAdam)}
+
+Group = dict[str, Any]
+
+
+class _Hooks:
+    """Those of one optimizer."""
+
+    def __init__(self, optimizer: Optimizer) -> None:
+        self._handles: list[Handle] = []
+        self._loaded: dict[Handle, dict[str, Any]] = {}
+        optimizer.register_step_pre_hook(self._before_step)
+        optimizer.register_step_post_hook(self._after_step)
+        optimizer.register_state_dict_post_hook(self._after_save)
+        optimizer.register_load_state_dict_pre_hook(self._before_load)
+        optimizer.register_load_state_dict_post_hook(self._after_load)
+
+    def add(self, optimizer: Optimizer, group: Group, handle: Handle) -> None:
+        if not any(each is handle for each in self._handles):
+            self._handles.append(handle)
+        tied = [each for each in self._handles if each.table is handle.table]
+        for each in tied:
+            each.tied = tied
+        table, rate = handle.table, group.get("lr")
+        if table._lr is None:
+            handle.follows_rate |= isinstance(optimizer, _SAME_KIND[table._optimizer])
+        else:
+            # The optimizer's may be a float32 tensor.
+            handle.follows_rate |= rate is not None and abs(float(rate) - table._lr) <= 1e-6 * table._lr
+
+    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if not callable(closure):
+            return self._step(optimizer)
+        for handle in self._handles if isinstance(optimizer, torch.optim.LBFGS) else ():
+            raise UsageError(f"LBFGS cannot train the table {handle.table.name!r}: leave out its parameter")
+        closure = self._then_step(optimizer, closure)
+        return (
+            ((args[0], closure, *args[2:]), kwargs)
+            if len(args) > 1
+            else (args, {**kwargs, "closure": closure})
+        )
+
+    def _then_step(self, optimizer: Optimizer, closure: Callable[[], Any]) -> Callable[[], Any]:
+        has_run = False
+
+        def closure_then_step() -> Any:
+            nonlocal has_run
+            if has_run:
+                raise UsageError(
+                    f"{type(optimizer).__name__} calls its closure more than once a step, and so cannot "
+                    "train a table: leave out the parameter of training.Embedding"
+                )
+            has_run = True
+            loss = closure()
+            self._step(optimizer)
+            return loss
+
+        return closure_then_step
+
+    def _step(self, optimizer: Optimizer) -> None:
+        """Tables go first, so that one which refuses leaves the other parameters as they were."""
+        # One optimizer may call another, and then only the outer one counts.
+        handles = [each for each in self._handles if not each.is_hidden]
+        # A GradScaler leaves it to a fused optimizer to unscale and to skip.
+        scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        if found_inf is None or not found_inf:
+            for handle in handles:
+                if scale is not None and handle.rows is not None:
+                    handle.rows.values.div_(scale.to(handle.device))
+            _push_all(optimizer, [each for each in handles if each.auto_step])
+        for handle in handles:
+            handle.hide_gradient()
+
+    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+        for handle in self._handles:
+            handle.show_gradient()
+
+    def _after_save(self, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+        for number, handle in _with_state(optimizer, saved):
+            state = handle.read("optimizer")
+            saved["state"][number] = {**state, "step": int(state["step"])}
+
+    def _before_load(self, optimizer: Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        states = dict(saved["state"])
+        self._loaded = {}
+        for number, handle in _with_state(optimizer, saved):
+            if number in states:
+                self._loaded[handle] = states.pop(number)
+            # Adagrad makes a state for each parameter at once, and counts on it.
+            if handle in optimizer.state:
+                states[number] = optimizer.state[handle]
+        return {**saved, "state": states}
+
+    def _after_load(self, optimizer: Optimizer) -> None:
+        loaded, self._loaded = self._loaded, {}
+        for handle, state in loaded.items():
+            tensors = {name: torch.as_tensor(each).detach().cpu() for name, each in state.items()}
+            handle.table._load_state(
+                "optimizer",
+                {name: each.long() if name == "step" else each.float() for name, each in tensors.items()},
+            )
+
+
+def _with_state(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[int, Handle]]:
+    """The handles whose tables have an optimizer's state to keep, each with its number in a state dict."""
+    # PyTorch refuses groups that do not match.
+    for group, saved_group in zip(optimizer.param_groups, saved["param_groups"], strict=False):
+        for each, number in zip(group["params"], saved_group["params"], strict=False):
+            if isinstance(each, Handle) and each.persistent is not False and each.table._optimizer != "sgd":
+                yield number, each
+
+
+def _push_all(optimizer: Optimizer, handles: list[Handle]) -> None:
+    """Takes one step of each table, however many modules use it."""
+    gradients = {handle: each for handle in handles if (each := handle.gradient_to_push())}
+    by_table: defaultdict[EmbeddingTable, list[Handle]] = defaultdict(list)
+    for handle in handles:
+        # The other trainers wait even if this one's batch has not reached the table.
+        if handle in gradients or (handle.requires_grad and handle.table._waits_for_this_rank):
+            by_table[handle.table].append(handle)
+    rates = {table: _rate(optimizer, own[0]) for table, own in by_table.items()}
+    # The table checks its own, but another may have stepped by then.
+    for handle, (_, values) in gradients.items() if len(by_table) > 1 else ():
+        if not values.isfinite().all():
+            raise UsageError(
+                f"the gradients of the table {handle.table.name!r} have an infinity or a NaN, so no step was "
+                "taken. Skip this batch, or look for an overflow in the loss"
+            )
+    for table, own in by_table.items():
+        push(table, [gradients[each] for each in own if each in gradients], rates[table])
+
+
+def _rate(optimizer: Optimizer, handle: Handle) -> float | None:
+    for group in optimizer.param_groups:
+        if any(each is handle for each in group["params"]):
+            return float(group["lr"]) if handle.lr is None and handle.follows_rate else handle.lr
+    raise UsageError(
+        f"the parameter of the table {handle.table.name!r} was taken out of its optimizer, or replaced by a "
+        "copy there. To freeze the table, call requires_grad_(False)"
+    )
+
+
+def watch_optimizers() -> None:
+    """A backward pass must know whether an optimizer's step will follow, and PyTorch has no hook for that."""
+    add_param_group = Optimizer.add_param_group
+
+    @wraps(add_param_group)
+    def watched_add_param_group(self: Optimizer, param_group: Group) -> None:
+        add_param_group(self, param_group)
+        group = self.param_groups[-1]
+        for each in group["params"]:
+            if isinstance(each, Handle):
+                if "_tensorcall_hooks" not in vars(self):
+                    vars(self)["_tensorcall_hooks"] = _Hooks(self)
+                vars(self)["_tensorcall_hooks"].add(self, group, each)
+
+    Optimizer.add_param_group = watched_add_param_group  # type: ignore[method-assign]
