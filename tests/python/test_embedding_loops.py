@@ -103,6 +103,11 @@ def clipped_by_value(model, optimizer):
     plain(model, optimizer, between=lambda each: nn.utils.clip_grad_value_(each.parameters(), 0.05))
 
 
+def clipped_in_a_hook(model, optimizer):
+    optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(model.parameters(), 0.05))
+    plain(model, optimizer)
+
+
 def changing_gradients_by_hand(model, optimizer):
     def change(model):
         for each in model.parameters():
@@ -251,6 +256,7 @@ LOOPS = {
             *(with_a_closure, resuming, keeping_an_average, converting, compiled, touching_every_parameter),
         )
     },
+    "clipped_in_a_hook": clipped_in_a_hook,
     "unscaled_and_clipped": partial(scaled, clips=True),
     "clipped_by_largest": partial(clipped, norm_type=float("inf"), foreach=True),
     "checkpointed": partial(checkpointed, reentrant=False),

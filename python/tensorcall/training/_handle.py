@@ -41,6 +41,7 @@ class Handle(nn.Parameter):
     # The handles of this table in its optimizer, this one among them, which have one gradient as tied weights
     # do. It is empty until an optimizer has been given this one.
     tied: Sequence[Handle] = ()
+    on_gradient: Callable[[], None]
     rows: Rows | None = None
     # The version of the rows' values when a backward pass last added to them.
     _version_of_sum = 0
@@ -90,6 +91,7 @@ class Handle(nn.Parameter):
         self.grad = None
 
     def accumulate(self, lookups: Sequence[Lookup]) -> None:
+        self.on_gradient()
         # The ids of a gradient that was zeroed in place must go, or they would pile up.
         earlier = [each.rows for each in self.tied if each.rows is not None and each.rows.values.any()]
         ids, values = self._concatenate([*((each.ids, each.values) for each in earlier), *lookups])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -26,7 +26,10 @@ class _Hooks:
     def __init__(self, optimizer: Optimizer) -> None:
         self._handles: list[Handle] = []
         self._loaded: dict[Handle, dict[str, Any]] = {}
-        optimizer.register_step_pre_hook(self._before_step)
+        registration = optimizer.register_step_pre_hook(self._before_step)
+        # The program's own hooks may clip gradients, so those that it adds later must still run first.
+        pre_hooks: Any = optimizer._optimizer_step_pre_hooks
+        self._run_last = partial(pre_hooks.move_to_end, registration.id)
         optimizer.register_step_post_hook(self._after_step)
         optimizer.register_state_dict_post_hook(self._after_save)
         optimizer.register_load_state_dict_pre_hook(self._before_load)
@@ -35,6 +38,7 @@ class _Hooks:
     def add(self, optimizer: Optimizer, group: Group, handle: Handle) -> None:
         if not any(each is handle for each in self._handles):
             self._handles.append(handle)
+        handle.on_gradient = self._run_last
         tied = [each for each in self._handles if each.table is handle.table]
         for each in tied:
             each.tied = tied
