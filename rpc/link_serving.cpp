@@ -119,7 +119,10 @@ void Link::on_request(const serde::Preamble& preamble, Frame& frame) {
       std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame), std::move(cargo));
   count_request(request->answer(), function, preamble, buffers);
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
-  if (function != nullptr && function->options.serial && arrivals_.has_gap_before(preamble.id)) {
+  // A small request may overtake a large one on the way, but not among those that run one at a time.
+  const bool keeps_order =
+      (function != nullptr && function->options.serial) || engine_->scheduler().runs_one_at_a_time();
+  if (keeps_order && arrivals_.has_gap_before(preamble.id)) {
     parked_.emplace(preamble.id, std::move(request));
   } else {
     Request::schedule(std::move(request));

@@ -87,6 +87,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // For the agent's own short tasks, which run first and regardless of the cap.
   void post_urgent(std::unique_ptr<Task> task) noexcept;
 
+  bool runs_one_at_a_time() const noexcept { return max_running_ == 1; }
   // A hint.
   bool has_queued() const noexcept { return queued_.load(std::memory_order_relaxed); }
   // If no handler or continuation is queued, running or waiting: how many there have been.
