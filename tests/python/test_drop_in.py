@@ -2,8 +2,10 @@
 
 import contextlib
 import gc
+import json
 import operator
 import os
+import pickle
 import subprocess
 import sys
 import threading
@@ -109,6 +111,42 @@ def test_device_maps_add_up_and_stay_one_to_one():
         options.set_device_map("peer", {0: 2})
 
 
+@pytest.mark.parametrize(
+    ("maps", "words"),
+    [
+        ({"wroker1": {0: 0}}, "'wroker1', but no member of the group has that name"),
+        ({"worker1": {2: 0}}, "cuda:2 of worker0, which sees 2 GPUs"),
+        ({"worker1": {0: 1}}, "cuda:1 of worker1, which sees 1 GPUs"),
+        ({"worker1": {1: 0}}, None),
+    ],
+)
+def test_a_wrong_device_map_fails_at_init_rpc(tmp_path, maps, words):
+    def work(rank):
+        torch.cuda.device_count = lambda: 2 - rank
+        if rank == 0 and words:
+            with pytest.raises(ValueError if "GPUs" in words else tc.UsageError, match=words):
+                init(f"file://{tmp_path}/meeting", rank, 2, device_maps=maps)
+        else:
+            init(f"file://{tmp_path}/meeting", rank, 2, device_maps={} if rank else maps)
+            rpc.shutdown()
+
+    with child(work, 0) as first, child(work, 1) as second:
+        assert succeeds(first)
+        assert succeeds(second)
+
+
+def test_a_device_map_may_name_a_worker_that_joins_later_but_not_one_gpu_twice(tmp_path):
+    def work():
+        torch.cuda.device_count = lambda: 2
+        with pytest.raises(ValueError, match="two GPUs to the same one"):
+            init(f"file://{tmp_path}/meeting", 0, device_maps={"later": {0: 0, 1: 0}})
+        init(f"file://{tmp_path}/meeting", 0, device_maps={"later": {0: 1}})
+        rpc.shutdown()
+
+    with child(work) as process:
+        assert succeeds(process)
+
+
 def wait_for_the_gate():
     return gate.wait()
 
@@ -209,6 +247,26 @@ def test_every_kind_of_call_raises_the_exceptions_own_type():
                 wait(rank, raise_detailed)
             assert caught.value.length == 4
             assert "in raise_detailed" in str(caught.value.__cause__)
+
+
+@on_rank_zero()
+def test_what_pytorch_makes_a_runtime_error_keeps_its_class_too():
+    for kind, request in (
+        (StopIteration, (next, (iter([]),))),
+        (json.JSONDecodeError, (json.loads, ("{",))),
+        (UnicodeDecodeError, (bytes.decode, (b"\xff",))),
+    ):
+        for wait in (
+            lambda *call: rpc.rpc_sync(1, *call),
+            lambda *call: rpc.rpc_async(1, *call).wait(),
+            lambda *call: rpc.remote(1, *call).to_here(),
+            lambda *call: rpc.remote(0, *call).local_value(),
+            lambda *call: rpc.rpc_sync(1, rpc.rpc_sync, (0, *call)),
+        ):
+            with pytest.raises(kind, match=kind.__name__) as caught:
+                wait(*request)
+            assert isinstance(caught.value, RuntimeError)
+            assert isinstance(pickle.loads(pickle.dumps(caught.value)), kind)
 
 
 @on_rank_zero()

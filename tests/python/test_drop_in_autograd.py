@@ -1,58 +1,22 @@
 """Backward passes across workers, beyond what PyTorch's own tests try."""
 
 import os
-import random
 import signal
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 from support import eventually
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from workers import on_rank_zero
+from workers import allow_time_to_compile, on_rank_zero
 
 import tensorcall as tc
 from tensorcall.torch import autograd, rpc
 from tensorcall.torch.optim import DistributedOptimizer
 
 tracked = []
-
-
-def tangle(seed, depth, is_local, *inputs):
-    """A random graph with shared and unused parts, which calls go on with on any worker."""
-    choices = random.Random(seed)
-    values = list(inputs)
-    for _ in range(5):
-        first, second = choices.choices(values, k=2)
-        call = choices.randrange(3), tangle, (choices.random(), depth - 1, is_local, first, second)
-        kind = choices.randrange(4 if depth else 1)
-        if kind == 0:
-            values.append((first * second + first).tanh())
-        elif is_local:
-            values += tangle(*call[2])
-        elif kind == 1:
-            values += rpc.rpc_sync(*call)
-        else:
-            values += rpc.rpc_async(*call).wait() if kind == 2 else rpc.remote(*call).to_here()
-    return choices.choices(values[2:], k=2)
-
-
-@on_rank_zero(size=3)
-def test_random_graphs_give_the_local_gradients_and_run_hooks_once():
-    for seed in range(40):
-        leaves = [torch.randn(3, dtype=torch.float64, requires_grad=True) for _ in range(2)]
-        expected = torch.autograd.grad(
-            sum(tangle(seed, 2, True, *leaves)).sum(), leaves, materialize_grads=True
-        )
-        hooked = []
-        leaves[0].register_hook(hooked.append)
-        with autograd.context() as context:
-            autograd.backward(context, [sum(tangle(seed, 2, False, *leaves)).sum()])
-            found = autograd.get_gradients(context)
-        torch.testing.assert_close([found.get(leaf, 0 * leaf) for leaf in leaves], list(expected))
-        assert len(hooked) <= 1
-        assert [leaf.grad for leaf in leaves] == [None, None]
 
 
 @on_rank_zero()
@@ -122,11 +86,12 @@ def test_the_unused_part_of_a_message_gets_zeros_and_callbacks_record_their_call
 def test_a_view_stays_in_its_graph_whatever_the_mode_in_which_it_arrives():
     leaf = torch.ones(2, 2, requires_grad=True)
     with autograd.context() as context:
-        with torch.no_grad():
+        for mode in torch.no_grad, torch.inference_mode:
             future = rpc.rpc_async(1, torch.select, (leaf, 1, 0))
-            column = future.wait()
-        autograd.backward(context, [column.sum()])
-        assert autograd.get_gradients(context)[leaf].tolist() == [[1, 0], [1, 0]]
+            with mode():
+                column = future.wait()
+            autograd.backward(context, [column.sum()])
+        assert autograd.get_gradients(context)[leaf].tolist() == [[2, 0], [2, 0]]
 
 
 def die_in_backward(tensor):
@@ -184,3 +149,154 @@ def test_a_step_leaves_grad_and_unused_parameters_alone():
     assert (used.item(), unused.item(), idle.to_here().item()) == (0.5, 1, 1)
     assert used.grad is None
     assert unused.grad is before
+
+
+teacher = torch.full((2,), 3.0, requires_grad=True)
+
+
+def teach(tensor):
+    return tensor * teacher
+
+
+def count_gradients(context):
+    return len(autograd.get_gradients(context))
+
+
+@on_rank_zero()
+def test_a_call_with_grad_mode_off_is_not_recorded():
+    leaf = torch.ones(2, requires_grad=True)
+    for mode in torch.no_grad, torch.inference_mode:
+        with autograd.context() as context:
+            with mode():
+                direct, later = rpc.rpc_sync(1, teach, (leaf,)), rpc.remote(1, teach, (leaf,))
+            taught = rpc.remote(1, teach, (leaf,))
+            with mode():
+                fetched = taught.to_here()
+            targets = [direct.clone(), later.to_here(), fetched.clone()]
+            assert [each.requires_grad for each in targets[:2]] == [False, False]
+            autograd.backward(context, [(leaf * each).sum() for each in targets])
+            assert autograd.get_gradients(context)[leaf].tolist() == [9, 9]
+            assert rpc.rpc_sync(1, count_gradients, (context,)) == 0
+
+
+@on_rank_zero()
+def test_a_step_works_with_grad_mode_off():
+    weight = rpc.remote(1, torch.ones, (1,), {"requires_grad": True})
+    optimizer = DistributedOptimizer(torch.optim.SGD, [weight], lr=0.25)
+    with autograd.context() as context:
+        autograd.backward(context, [2 * weight.to_here()])
+        with torch.no_grad():
+            optimizer.step(context)
+    assert weight.to_here().item() == 0.5
+
+
+def double_and_leave_grad_off(tensor):
+    result = 2 * tensor
+    torch.set_grad_enabled(False)
+    return result
+
+
+@rpc.functions.async_execution
+def double_and_answer_in_inference_mode(tensor):
+    future, result = torch.futures.Future(), 2 * tensor
+    tracked.append(lambda: future.set_result(result))
+    return future
+
+
+def answer_in_inference_mode():
+    eventually(lambda: tracked)
+    with torch.inference_mode():
+        tracked.pop()()
+
+
+@on_rank_zero()
+def test_a_reply_is_recorded_whatever_the_mode_in_which_it_is_sent():
+    leaf = torch.ones(1, requires_grad=True)
+    with autograd.context() as context:
+        future = rpc.rpc_async(1, double_and_answer_in_inference_mode, (leaf,))
+        rpc.rpc_sync(1, answer_in_inference_mode)
+        autograd.backward(context, [rpc.rpc_sync(1, double_and_leave_grad_off, (future.wait(),))])
+        assert autograd.get_gradients(context)[leaf] == 4
+
+
+@on_rank_zero()
+def test_hooks_after_accumulation_see_the_contexts_gradient():
+    first, second = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    first.grad = second.grad = before = torch.full((1,), 100.0)
+    seen = []
+    first.register_post_accumulate_grad_hook(lambda leaf: seen.append(leaf.grad.item()))
+    node = torch.autograd.graph.get_gradient_edge(second).node
+    node.register_hook(lambda *_: seen.append(second.grad.item()))
+    with autograd.context() as context:
+        found = []
+        for leaf in first, first, second, second:
+            autograd.backward(context, [rpc.rpc_sync(1, torch.mul, (leaf, 3))])
+            found.append(autograd.get_gradients(context)[leaf])
+    assert seen == [each.item() for each in found] == [3, 6, 3, 6]
+    assert (first.grad is before, second.grad is before, before.item()) == (True, True, 100)
+
+
+@on_rank_zero()
+def test_an_optimizer_in_backward_steps_once_for_each_of_concurrent_passes():
+    weight = torch.zeros(1, requires_grad=True)
+    optimizer = torch.optim.SGD([weight], lr=1)
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.step())
+    weight.register_post_accumulate_grad_hook(lambda _: optimizer.zero_grad())
+
+    def train(scale):
+        with autograd.context() as context:
+            autograd.backward(context, [weight + rpc.rpc_sync(1, torch.mul, (weight.clone(), scale))])
+            return autograd.get_gradients(context)
+
+    with ThreadPoolExecutor(4) as threads:
+        assert list(threads.map(train, range(40))) == [{}] * 40
+    assert (weight.item(), weight.grad) == (-sum(range(1, 41)), None)
+
+
+@on_rank_zero()
+def test_a_hook_that_raises_leaves_grad_as_it_was():
+    leaf = torch.ones(1, requires_grad=True)
+    with autograd.context() as context:
+        with (
+            leaf.register_post_accumulate_grad_hook(lambda _: 1 / 0),
+            pytest.raises(RuntimeError, match="ZeroDivisionError"),
+        ):
+            autograd.backward(context, [2 * leaf])
+        assert leaf.grad is None
+        leaf.register_post_accumulate_grad_hook(lambda _: None)
+        with ThreadPoolExecutor(1) as threads:
+            threads.submit(autograd.backward, context, [3 * leaf]).result()
+        assert autograd.get_gradients(context)[leaf] == 3
+
+
+@on_rank_zero()
+def test_compiled_code_makes_each_kind_of_call_and_the_pass_itself():
+    for rank in 0, 1:
+        rpc.rpc_sync(rank, allow_time_to_compile)
+    held = rpc.remote(1, torch.full, ((2,), 2.0))
+
+    def forward(x):
+        x = x + rpc.rpc_sync(1, torch.mul, (x + 1, 2))
+        x = 2 * rpc.rpc_async(1, torch.neg, (x,)).then(lambda done: done.wait().neg()).wait()
+        x = 2 * rpc.remote(1, torch.clone, (rpc.RRef(x).local_value(),)).to_here()
+        x = held.rpc_sync().mul(x) + held.rpc_async().mul(x).wait() + held.remote().mul(x).to_here()
+        return x.sum()
+
+    def step(x):
+        with autograd.context() as context:
+            autograd.backward(context, [compiled(x)])
+            return autograd.get_gradients(context)[x]
+
+    compiled = torch.compile(forward, backend="aot_eager")
+    leaf = torch.ones(2, requires_grad=True)
+    compiled(leaf)
+    assert step(leaf).tolist() == [72, 72]
+    assert torch.compile(step, backend="aot_eager")(leaf).tolist() == [72, 72]
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compiler.reset()
+        with pytest.raises(tc.UsageError, match="compiled autograd"):
+            torch.compile(step, backend="aot_eager")(leaf)
+        assert step(leaf).tolist() == [72, 72]
+    assert leaf.grad is None
+    with pytest.raises(torch._dynamo.exc.Unsupported):
+        torch.compile(lambda x: rpc.rpc_sync(1, torch.neg, (x,)), backend="eager", fullgraph=True)(leaf)

@@ -32,6 +32,11 @@ def child(function, *args):
         process.join()
 
 
+def allow_time_to_compile():
+    """`torch.compile` takes most of a minute to warm up on a busy machine."""
+    faulthandler.dump_traceback_later(5 * PATIENCE, exit=True, file=sys.__stderr__)
+
+
 def succeeds(process):
     process.join()
     return process.exitcode == 0

@@ -10,7 +10,8 @@ from torch import Tensor
 from .._errors import Error
 from .._future import Future
 from ._contexts import Context
-from ._passes import Gradients, Message, Pass
+from ._leaves import Gradients
+from ._passes import Message, Pass
 from ._worker import Deferred, Worker
 
 _count = itertools.count()

@@ -1,27 +1,30 @@
 """The caller's side of a call, to a worker or through a reference."""
 
 import pickle
-import re
 from collections.abc import Callable
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import BuiltinFunctionType, FunctionType, ModuleType
-from typing import Any, NoReturn
+from typing import Any, TypeVar
 
-from .._errors import Error, RemoteError
 from .._future import Future
 from .._native import Reference
+from ._compiling import never_compiled
 from ._contexts import this_thread
 from ._packing import Packet, pack, unpack
-from ._worker import Worker
+from ._raising import raise_as_pytorch_would
+from ._recording import NO_GRAD, is_recording
+from ._worker import UNSET_TIMEOUT, Worker
 
 # Through a reference, the function gets the value as its first argument, and a str names a method of the
 # value.
 Target = int | Reference
 Function = Callable[..., object] | str
+T = TypeVar("T")
 
 _pickled_name = lru_cache(maxsize=1024)(pickle.dumps)
 
 
+@never_compiled
 def call(worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float) -> Any:
     request = _request(target, function, args, kwargs)
     try:
@@ -38,9 +41,12 @@ class Started:
         self, worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float
     ) -> None:
         request = _request(target, function, args, kwargs)
+        self.worker = worker
         self._name = _name_of(function)
-        self.future: Future[Packet] = worker.caller_with(timeout).call_async(
-            target, "rpc" if type(target) is int else "rpc_on", *request
+        caller = worker.caller_with(timeout)
+        start = partial(caller.call_async, target, "rpc" if type(target) is int else "rpc_on", *request)
+        self.future: Future[Packet] = _start_when_admitted(
+            worker, target, request, timeout, start, lambda future: future
         )
 
     def finish(self) -> Any:
@@ -55,38 +61,47 @@ def make(
     worker: Worker, target: Target, function: Function, args: Any, kwargs: Any, timeout: float
 ) -> Reference:
     request = _request(target, function, args, kwargs)
-    return worker.caller_with(timeout).remote(
-        target, "remote" if type(target) is int else "remote_on", *request
+    caller = worker.caller_with(timeout)
+    start = partial(caller.remote, target, "remote" if type(target) is int else "remote_on", *request)
+    # A call through the reference ends once that has its value.
+    return _start_when_admitted(
+        worker, target, request, timeout, start, lambda made: caller.call_async(made, "greet")
     )
 
 
-def raise_as_pytorch_would(error: Exception, function: str) -> NoReturn:
-    """The agent knows a call only by its kind. And it rebuilds a remote exception without the constructor,
-    which PyTorch calls with the text."""
-    remote = error.__cause__ or error
-    if isinstance(remote, Error):
-        remote.args = (re.sub("'rpc(_on)?'", lambda _: repr(function), str(remote), count=1),)
-    if isinstance(remote, RemoteError) and remote is not error:
-        try:
-            vars(error).update(vars(type(error)(remote.text)))
-        except Exception:
-            raise remote from None
+def _start_when_admitted(
+    worker: Worker,
+    target: Target,
+    request: Packet,
+    timeout: float,
+    start: Callable[[], T],
+    end_of: Callable[[T], Future[Any]],
+) -> T:
+    window = worker.window_to(target if isinstance(target, int) else target.owner)
+    if not (charge := window.admit(request, worker.rpc_timeout if timeout == UNSET_TIMEOUT else timeout)):
+        return start()
     try:
-        raise error
-    finally:
-        # Its traceback has this frame, and the arguments of the call should not wait for the collector.
-        del error, remote
+        started = start()
+        # It is urgent, since the threads that would run a callback may be the ones that wait for room.
+        end_of(started)._pending.on_ready(partial(window.release, charge), urgent=True)
+    except BaseException:
+        window.release(charge)
+        raise
+    return started
 
 
 def _request(target: Target, function: object, args: Any, kwargs: Any) -> Packet:
-    context = this_thread.context
-    if context and not context.admits_call_to(target if isinstance(target, int) else target.owner):
-        context = None
     kind = type(function)
     # What is only a name gets a pickle of its own, so that plain arguments need none.
     if kind is FunctionType or kind is type or (kind is BuiltinFunctionType and _is_unbound(function)):
         function = _pickled_name(function)
-    return pack((function, kwargs or None, *(() if args is None else args)), context)
+    values = (function, kwargs or None, *(() if args is None else args))
+    context = this_thread.context
+    if not (context and context.admits_call_to(target if isinstance(target, int) else target.owner)):
+        return pack(values, None)
+    if is_recording():
+        return pack(values, context)
+    return ((context.id, context.rank, NO_GRAD, ()), *pack(values, None)[1:])
 
 
 def _name_of(function: Function) -> str:

@@ -9,6 +9,7 @@ import torch
 from .._exceptions import raise_a_copy
 from .._streams import wait_for
 from ._calling import Started
+from ._compiling import never_compiled
 from ._modes import Modes
 
 
@@ -31,25 +32,33 @@ class CallFuture(_Failing):
         self._modes: Modes | None = Modes()
         self._turn = threading.Lock()
         self._has_callbacks = False
-        call.future.add_done_callback(self._complete)
+        call.future.add_done_callback(self._complete_in_pool if call.worker.pool else self._complete)
 
+    @never_compiled
     def wait(self) -> Any:
         if not self.done():
             self._call.future.wait()
-            # Callbacks may block, so they are left to one of the agent's threads.
-            if not self._has_callbacks:
+            # Callbacks may block, so they are left to one of the worker's threads.
+            pool = self._call.worker.pool
+            if not self._has_callbacks or (pool and pool.owns_current_thread()):
                 self._complete()
         value = super().wait()
         wait_for(self._call.future._streams)
         return value
 
+    @never_compiled
     def then(self, callback: Callable[[Any], Any]) -> torch.futures.Future[Any]:
         self._has_callbacks = True
         return super().then(callback)
 
+    @never_compiled
     def add_done_callback(self, callback: Callable[[Any], None]) -> None:
         self._has_callbacks = True
         super().add_done_callback(callback)
+
+    def _complete_in_pool(self, _: object) -> None:
+        if not self._turn.locked():
+            self._call.worker.call_back_in_pool(self._complete)
 
     def _complete(self, _: object = None) -> None:
         if not self._turn.acquire(blocking=False) or self.done():
@@ -69,6 +78,7 @@ class CallFuture(_Failing):
 _pytorchs_collect_all = torch._C._collect_all
 
 
+@never_compiled
 def _collect_all(futures: list[Any]) -> Any:
     collected = _pytorchs_collect_all(futures)
     calls = [future for future in futures if isinstance(future, CallFuture)]

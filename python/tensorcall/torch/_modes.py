@@ -26,8 +26,8 @@ class Modes:
         with contextlib.ExitStack() as stack:
             stack.callback(setattr, this_thread, "context", this_thread.context)
             this_thread.context = self._context
-            if self._inference:
-                stack.enter_context(torch.inference_mode())
+            if self._inference != torch.is_inference_mode_enabled():
+                stack.enter_context(torch.inference_mode(self._inference))
             stack.enter_context(torch.set_grad_enabled(self._grad))
             for device, dtype in self._casts.items():
                 stack.enter_context(torch.autocast(device, dtype))

@@ -11,9 +11,7 @@ and the latest first. That cannot deadlock: the latest of all waits for nothing 
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -21,10 +19,11 @@ from torch import Tensor
 
 from .._errors import Error, UsageError
 from .._native import Answer
+from ._compiling import refuse_compiled_autograd
 from ._contexts import Context, this_thread
+from ._leaves import Gradients, Leaves
 from ._recording import NOTHING, Received
 
-Gradients = Sequence[Tensor | None]
 # Its sender's rank, and its number there.
 Message = tuple[int, int]
 
@@ -46,7 +45,6 @@ class Pass:
         self._seen: set[Any] = set()
         self._accumulators: list[Any] = []
         self._receivers: dict[int, int] = {}
-        self._found: list[tuple[Tensor, Tensor]] = []
         # Gradients that need not be asked for, by the message's number.
         self.at_hand: dict[int, Gradients] = {}
         # Takes gradients that have a quicker way to their sender than being asked for, or returns False.
@@ -99,13 +97,15 @@ class Pass:
     def run(self, roots: Sequence[Tensor], retain_graph: bool) -> None:
         ends = [self._context.sent[number] for number in self._receivers]
         seeds = (*map(torch.ones_like, roots), *[NOTHING] * len(ends))
-        hooks = [node.register_prehook(partial(self._divert, node.variable)) for node in self._accumulators]
+        leaves = Leaves(self._context, lambda: this_thread.running is self)
         outer, this_thread.running = this_thread.running, self
         try:
+            refuse_compiled_autograd()
+            leaves.attach(self._accumulators)
             with torch.autograd.set_multithreading_enabled(False):
                 # `torch.autograd.backward` would take as long again to check what is known here.
                 _ENGINE.run_backward((*roots, *ends), seeds, retain_graph, False, (), True, True)
-            self._add_to_context()
+            leaves.store()
         except BaseException as error:
             failure = f"backward failed on rank {self._context.rank} with {type(error).__name__}: {error}"
             self.abort(failure)
@@ -114,9 +114,8 @@ class Pass:
             raise Error(failure) from error
         finally:
             this_thread.running = outer
-            for hook in hooks:
-                hook.remove()
-            self._seen, self._accumulators, self._found = set(), [], []
+            leaves.detach()
+            self._seen, self._accumulators = set(), []
         with self._lock:
             self._has_run = True
             self._retire_if_done()
@@ -160,40 +159,3 @@ class Pass:
     def _retire_if_done(self) -> None:
         if self._has_run and not self._unclaimed:
             self._context.passes.pop(self._id, None)
-
-    # Concurrent passes share the node, and each takes its own gradient. Given None, the node leaves `.grad`
-    # alone.
-    def _divert(self, leaf: Tensor, gradients: Gradients) -> Gradients | None:
-        if this_thread.running is not self or gradients[0] is None:
-            return None
-        self._found.append((leaf, gradients[0]))
-        return (None,)
-
-    def _add_to_context(self) -> None:
-        addresses = [_address(gradient) for _, gradient in self._found]
-        shared = () if len(set(addresses)) == len(addresses) else Counter(addresses) - Counter(set(addresses))
-        totals = self._context.gradients
-        with self._context.lock:
-            for (leaf, gradient), address in zip(self._found, addresses, strict=True):
-                if (total := totals.get(leaf)) is not None:
-                    # A sparse tensor can be added to a dense one, but not the other way round.
-                    totals[leaf] = gradient + total if total.is_sparse else total + gradient
-                elif gradient.layout is not torch.strided:
-                    is_own = address not in shared and _values(gradient).is_contiguous()
-                    totals[leaf] = gradient if is_own else gradient.clone()
-                elif address not in shared and gradient.stride() == leaf.stride():
-                    totals[leaf] = gradient
-                else:
-                    totals[leaf] = torch.empty_like(leaf, requires_grad=False, layout=torch.strided).copy_(
-                        gradient
-                    )
-
-
-def _values(gradient: Tensor) -> Tensor:
-    if gradient.layout is torch.strided:
-        return gradient
-    return gradient._values() if gradient.is_sparse else gradient.values()
-
-
-def _address(gradient: Tensor) -> int:
-    return _values(gradient).untyped_storage().data_ptr()

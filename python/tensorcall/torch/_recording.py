@@ -12,6 +12,8 @@ from ._contexts import Context, this_thread
 
 # The context's id, the sender's rank, the message's number, and which of its parts need a gradient.
 Record = tuple[int, int, int, tuple[int, ...]]
+# In place of the number, for a call that is made with grad mode off. Neither it nor its reply is recorded.
+NO_GRAD = -1
 
 _numbers = itertools.count()
 # An output needs a gradient only if an input does. Received tensors cannot be that input, since PyTorch would
@@ -61,9 +63,13 @@ class Received(torch.autograd.Function):
         return None, None, None
 
 
+def is_recording() -> bool:
+    return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
+
+
 def record_sending(context: Context, parts: Sequence[object]) -> Record:
     wanting = {i: part for i, part in enumerate(parts) if isinstance(part, Tensor) and part.requires_grad}
-    if not wanting or torch.is_inference_mode_enabled():
+    if not wanting:
         return context.id, context.rank, 0, ()
     end = _apply(Sent, *wanting.values())
     end.grad_fn.number = number = next(_numbers)
@@ -85,10 +91,11 @@ def record_receipt(record: Record, parts: Sequence[Any]) -> Sequence[Any]:
     return tied
 
 
-# The base's `apply` is the same, less the checks for functorch.
+# The mode in which a call was made decides whether it is recorded, and not that of the thread which sends or
+# reads its reply. The base's `apply` is the same, less the checks for functorch.
 def _apply(function: Any, *inputs: object) -> Any:
     apply = super(torch.autograd.Function, function).apply
-    if torch.is_grad_enabled():
+    if is_recording():
         return apply(*inputs)
-    with torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad():
         return apply(*inputs)

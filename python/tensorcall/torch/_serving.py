@@ -5,18 +5,20 @@ import pickle
 import sys
 import traceback
 from collections.abc import Callable
-from functools import partial
+from functools import partial, wraps
 from types import BuiltinFunctionType
 from typing import Any
 
 import torch
 
 from .._errors import SerializationError, UsageError
-from .._frames import code_to_watch, watch
+from .._frames import code_to_watch, take_variables, watch
 from .._native import Answer
 from .._serving import fail
 from ._contexts import Context, this_thread
 from ._packing import Packet, pack_result, unpack
+from ._recording import NO_GRAD, Record
+from ._thread_pool import ThreadPool
 from ._worker import ASYNC_MARK, Deferred, Worker
 
 Box = tuple[Any]
@@ -38,7 +40,29 @@ def serve_calls(worker: Worker) -> None:
         return _serve(worker, request, subject, _keep)
 
     for function in rpc, rpc_on, remote, remote_on:
-        worker.offer(function)
+        worker.offer(_in_pool(worker.pool, function) if worker.pool else function)
+
+
+def _in_pool(pool: ThreadPool, function: Callable[..., object]) -> Callable[..., Deferred]:
+    def run(request: Packet, answer: Answer) -> None:
+        try:
+            result = [function(*request)]
+        except BaseException as error:
+            take_variables()
+            fail(answer, error)
+            return
+        variables = take_variables()
+        if isinstance(result[0], Deferred):
+            result[0].take(answer)
+        else:
+            # With no name of its own here, a new result is seen to need no copy.
+            answer.reply(result.pop(), variables)
+
+    @wraps(function)
+    def queue(*request: Any) -> Deferred:
+        return Deferred(lambda answer: pool.submit(partial(run, request, answer)))
+
+    return queue
 
 
 def _keep(box: Box, context: Context | None) -> Box:
@@ -46,7 +70,7 @@ def _keep(box: Box, context: Context | None) -> Box:
 
 
 def _serve(worker: Worker, request: Packet, subject: Box | None, wrap: Wrap) -> object:
-    this_thread.context = context = request[0] and worker.contexts.enter(request[0][0])
+    context = request[0] and _enter(worker, request[0])
     try:
         try:
             function, kwargs, *args = unpack(request)
@@ -79,6 +103,16 @@ def _serve(worker: Worker, request: Packet, subject: Box | None, wrap: Wrap) -> 
         raise
     finally:
         this_thread.context = None
+
+
+def _enter(worker: Worker, record: Record) -> Context | None:
+    """Returns the context in which the reply is recorded."""
+    this_thread.context = context = worker.contexts.enter(record[0])
+    if record[2] != NO_GRAD:
+        return context
+    # The value of an RRef may be fetched with grad mode on, and must have no graph even then.
+    torch._C._set_grad_enabled(False)
+    return None
 
 
 def _is_operator(function: object) -> bool:

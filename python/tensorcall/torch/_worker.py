@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import re
 from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass
@@ -14,12 +15,15 @@ from .._errors import UsageError
 from .._members import MemberChange
 from .._native import Answer
 from .._serving import Served
+from .._streams import on_current_streams
+from ._back_pressure import Window
 from ._contexts import Context, Contexts
+from ._thread_pool import Job, ThreadPool
 
 UNSET_TIMEOUT = -1.0
 # The attribute that `async_execution` sets. It is PyTorch's, so that its decorator works too.
 ASYNC_MARK = "_wrapped_async_rpc_function"
-# PyTorch has no flow control, so a program may count on a call getting through while earlier ones block.
+# The agent's own bounds would deadlock programs that PyTorch runs. `_back_pressure.py` takes their place.
 _UNLIMITED_BYTES = 1 << 48
 _UNLIMITED_HANDLERS = 1 << 20
 
@@ -66,13 +70,14 @@ class _Served(Served):
 
 
 class Worker(ProcessGroupAgent):
-    def __init__(self, info: WorkerInfo, rpc_timeout: float, **options: Any) -> None:
+    def __init__(self, info: WorkerInfo, rpc_timeout: float, threads: int | None, **options: Any) -> None:
         super().__init__(
             name=info.name,
             rank=info.id,
             call_timeout=None,
             allow_pickle=True,
-            max_running_handlers=_UNLIMITED_HANDLERS,
+            # Calls reach a pool of one thread in order only if they are queued one at a time.
+            max_running_handlers=1 if threads == 1 else _UNLIMITED_HANDLERS,
             credit_bytes=_UNLIMITED_BYTES,
             backlog_bytes=_UNLIMITED_BYTES,
             **options,
@@ -83,7 +88,12 @@ class Worker(ProcessGroupAgent):
         self.contexts = Contexts(info.id)
         self.has_lost_a_peer = False
         self._gone: set[int] = set()
+        self.pool = ThreadPool(threads) if threads else None
+        self._callbacks: dict[int, Job] = {}
+        self._callback_keys = itertools.count()
+        self._windows: dict[int, Window] = {}
         self.offer(self.end_context)
+        self.offer(self._queue_callback)
         self.serve(lambda *references: True, name="greet")
         self.watch_members(self._on_change)
 
@@ -98,6 +108,26 @@ class Worker(ProcessGroupAgent):
             raise UsageError(f"timeout is {timeout!r}, but must be a number of seconds, or 0 for none")
         return self.with_options(timeout=timeout or None)
 
+    def window_to(self, rank: int) -> Window:
+        return self._windows.get(rank) or self._windows.setdefault(rank, Window())
+
+    def call_back_in_pool(self, callback: Job) -> None:
+        """It goes there as a call to this worker, so that `shutdown` waits for it. If the worker closes
+        first, it runs all the same."""
+        key = next(self._callback_keys)
+        self._callbacks[key] = on_current_streams(callback)
+        try:
+            queued = self.call_async(self.rank, "_queue_callback", key)
+        except UsageError:
+            self._call_back(key)
+        else:
+            queued.add_done_callback(lambda _: self._call_back(key))
+
+    def close(self) -> None:
+        super().close()
+        if self.pool:
+            self.pool.stop()
+
     def open_context(self) -> Context:
         return self.contexts.create(self._incarnation)
 
@@ -109,6 +139,21 @@ class Worker(ProcessGroupAgent):
     @functools.cached_property
     def _incarnation(self) -> int:
         return next(member.incarnation for member in self.members() if member.rank == self.rank)
+
+    def _queue_callback(self, key: int) -> Deferred:
+        def run(answer: Answer) -> None:
+            try:
+                self._call_back(key)
+            finally:
+                answer.reply(None)
+
+        pool = self.pool
+        assert pool
+        return Deferred(lambda answer: pool.submit(functools.partial(run, answer)))
+
+    def _call_back(self, key: int) -> None:
+        if callback := self._callbacks.pop(key, None):
+            callback()
 
     def _on_change(self, change: MemberChange) -> None:
         if change.kind == "joined":

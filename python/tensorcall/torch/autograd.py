@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._errors import UsageError
 from ._backward import Conductor
+from ._compiling import never_compiled
 from ._contexts import this_thread
 from ._worker import current
 
@@ -18,9 +19,10 @@ def is_available() -> bool:
 
 
 class context:  # noqa: N801
-    """Within the block, this thread's calls record the tensors that require grad. It yields an id that is
-    valid, until the block ends, on every worker that those calls reach."""
+    """Within the block, this thread's calls record the tensors that require grad, unless grad mode is off.
+    It yields an id that is valid, until the block ends, on every worker that those calls reach."""
 
+    @never_compiled
     def __enter__(self) -> int:
         if this_thread.context is not None:
             raise UsageError("this thread is in an autograd context already, and they do not nest")
@@ -29,6 +31,7 @@ class context:  # noqa: N801
         self._id = opened.id
         return opened.id
 
+    @never_compiled
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
@@ -36,6 +39,7 @@ class context:  # noqa: N801
         self._worker.end_context(self._id)
 
 
+@never_compiled
 def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = False) -> None:
     """Adds the gradients of the roots, which are scalars, to the context on each worker, and returns when all
     are done. It leaves `.grad` alone."""
@@ -55,6 +59,7 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
     Conductor(worker, found, bool(retain_graph)).conduct(roots)
 
 
+@never_compiled
 def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
     """The gradient of each of this worker's leaves that has got one in the context."""
     found = current().contexts.find(context_id)

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ._calling import Started
+from ._compiling import never_compiled
 from ._contexts import this_thread
+from ._grad_swap import GradSwap
 from ._worker import UNSET_TIMEOUT, current
 from .rpc import RRef
 
 __all__ = ["DistributedOptimizer"]
 
-# Optimizers may share parameters, and each lends them its own gradients.
 _stepping = threading.Lock()
 
 
@@ -23,6 +24,7 @@ class DistributedOptimizer:
     """Makes `optimizer_class(parameters, *args, **kwargs)` on each worker that owns some of the
     parameters."""
 
+    @never_compiled
     def __init__(
         self,
         optimizer_class: type[torch.optim.Optimizer],
@@ -39,6 +41,7 @@ class DistributedOptimizer:
         ]
         self.remote_optimizers: list[RRef[_Local]] = [call.finish() for call in calls]
 
+    @never_compiled
     def step(self, context_id: int) -> None:
         """Applies the context's gradients on all owners, and waits for them. On one owner, steps take
         turns."""
@@ -66,16 +69,13 @@ class _Local:
         self.optim = optimizer
 
     def step(self) -> None:
-        gradients = this_thread.context.gradients if this_thread.context else {}
-        with _stepping:
-            before = [parameter.grad for parameter in self._parameters]
-            try:
-                for parameter in self._parameters:
-                    parameter.grad = gradients.get(parameter)
+        swap = GradSwap(this_thread.context, self._parameters)
+        try:
+            swap.load(copies=False)
+            with _stepping:
                 self.optim.step()
-            finally:
-                for parameter, gradient in zip(self._parameters, before, strict=True):
-                    parameter.grad = gradient
+        finally:
+            swap.restore()
 
 
 def _make(optimizer_class: Any, references: list[RRef[Tensor]], args: Any, kwargs: Any) -> RRef[_Local]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from .._calling import Started, call, make
+from .._compiling import never_compiled
 from .._futures import CallFuture
 from .._worker import UNSET_TIMEOUT, Worker, WorkerInfo, current
 from ._rref import RRef, adopt
@@ -14,6 +15,7 @@ from ._rref import RRef, adopt
 To = str | int | WorkerInfo
 
 
+@never_compiled
 def rpc_sync(
     to: To,
     func: Callable[..., Any],
@@ -27,6 +29,7 @@ def rpc_sync(
     return call(worker, _rank(worker, to, func), func, args, kwargs, timeout)
 
 
+@never_compiled
 def rpc_async(
     to: To,
     func: Callable[..., Any],
@@ -34,11 +37,13 @@ def rpc_async(
     kwargs: Mapping[str, Any] | None = None,
     timeout: float = UNSET_TIMEOUT,
 ) -> torch.futures.Future[Any]:
-    """Like `rpc_sync`, but returns at once. The callee gets what the arguments hold now."""
+    """Like `rpc_sync`, but returns at once, unless that worker is far behind with earlier calls. The callee
+    gets what the arguments hold now."""
     worker = current()
     return CallFuture(Started(worker, _rank(worker, to, func), func, args, kwargs, timeout))
 
 
+@never_compiled
 def remote(
     to: To,
     func: Callable[..., Any],

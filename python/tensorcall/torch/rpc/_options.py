@@ -37,13 +37,13 @@ class RpcBackendOptions:
 
 
 class TensorPipeRpcBackendOptions(RpcBackendOptions):
-    """Only the timeout, the init method and the device maps have an effect. Threads start as they are needed,
-    every GPU may be used, and TENSORCALL_TRANSPORTS chooses the transports."""
+    """`devices`, `_transports` and `_channels` have no effect: every GPU may be used, and
+    TENSORCALL_TRANSPORTS chooses the transports."""
 
     def __init__(
         self,
         *,
-        num_worker_threads: int = 16,
+        num_worker_threads: int | None = None,
         rpc_timeout: float = 60.0,
         init_method: str = "env://",
         device_maps: Mapping[str, Mapping[Device, Device]] | None = None,
@@ -52,11 +52,27 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         _channels: object = None,
     ) -> None:
         super().__init__(rpc_timeout, init_method)
-        self.num_worker_threads = num_worker_threads
+        self._threads: int | None = None
+        if num_worker_threads is not None:
+            self.num_worker_threads = num_worker_threads
         self.device_maps: dict[str, dict[torch.device, torch.device]] = {}
         for to, device_map in (device_maps or {}).items():
             self.set_device_map(to, device_map)
         self.set_devices(devices or ())
+
+    @property
+    def num_worker_threads(self) -> int:
+        """How many functions and callbacks run at once. Unless it is set, it reads as PyTorch's default, and
+        more threads start as functions block."""
+        return self._threads or 16
+
+    @num_worker_threads.setter
+    def num_worker_threads(self, count: int) -> None:
+        if not isinstance(count, numbers.Integral):
+            raise TypeError(f"num_worker_threads is {count!r}, but must be an integer")
+        if count < 1:
+            raise ValueError(f"num_worker_threads is {count!r}, but must be at least 1")
+        self._threads = int(count)
 
     def set_device_map(self, to: str, device_map: Mapping[Device, Device]) -> None:
         """Adds to where tensors from each GPU here arrive on the worker of that name. Results come back the

@@ -11,9 +11,11 @@ from torch import Tensor
 from ..._errors import Error, UsageError
 from ..._native import Reference
 from .. import autograd
-from .._calling import Started, call, make, raise_as_pytorch_would
+from .._calling import Started, call, make
+from .._compiling import never_compiled
 from .._futures import CallFuture
 from .._packing import Travels
+from .._raising import raise_as_pytorch_would
 from .._worker import UNSET_TIMEOUT, WorkerInfo, current
 
 T = TypeVar("T")
@@ -23,6 +25,7 @@ class RRef(Travels, Generic[T]):
     """Keeps a value alive on its owner, and can be sent in any call. `RRef(value)` is owned by this
     worker."""
 
+    @never_compiled
     def __init__(self, value: T, type_hint: object = None) -> None:
         self._refer(None, (value,))
 
@@ -44,12 +47,15 @@ class RRef(Travels, Generic[T]):
     def is_owner(self) -> bool:
         return self._owner == self._worker.info.id
 
+    @never_compiled
     def owner(self) -> WorkerInfo:
         return WorkerInfo(self.owner_name(), self._owner)
 
+    @never_compiled
     def owner_name(self) -> str:
         return self._worker.name_of(self._owner)
 
+    @never_compiled
     def confirmed_by_owner(self) -> bool:
         """Whether the owner knows of this reference. The first time, a user asks it."""
         try:
@@ -60,6 +66,7 @@ class RRef(Travels, Generic[T]):
             return False
         return self._is_confirmed
 
+    @never_compiled
     def local_value(self) -> T:
         """On the owner, the value itself, once it exists."""
         if not self.is_owner():
@@ -72,6 +79,7 @@ class RRef(Travels, Generic[T]):
         assert self._box is not None
         return self._box[0]
 
+    @never_compiled
     def to_here(self, timeout: float = UNSET_TIMEOUT) -> T:
         """A copy of the value, once it exists. The owner gets the value itself."""
         if self.is_owner():
@@ -79,18 +87,22 @@ class RRef(Travels, Generic[T]):
         value: T = call(self._worker, self._reference, to_here, None, None, timeout)
         return value
 
+    @never_compiled
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """A proxy whose methods run those of the value on the owner, and return their results."""
         return _Proxy(partial(call, self._worker, self._reference), timeout)
 
+    @never_compiled
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """Such a proxy, whose methods return futures."""
-        return _Proxy(lambda *request: CallFuture(Started(self._worker, self._reference, *request)), timeout)
+        return _Proxy(self._start, timeout)
 
+    @never_compiled
     def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """Such a proxy, whose methods return RRefs. The first use of each waits until the value exists."""
         return _Proxy(self._make_with, timeout)
 
+    @never_compiled
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
         """A backward pass from the value, which is a scalar. Without a context it is a local one, on the
         owner."""
@@ -117,6 +129,11 @@ class RRef(Travels, Generic[T]):
     def _reduce_in_call(self) -> tuple[Any, ...]:
         return adopt, (self._reference,)
 
+    @never_compiled
+    def _start(self, method: str, args: Any, kwargs: Any, timeout: float) -> CallFuture:
+        return CallFuture(Started(self._worker, self._reference, method, args, kwargs, timeout))
+
+    @never_compiled
     def _make_with(self, method: str, args: Any, kwargs: Any, timeout: float) -> RRef[Any]:
         if method not in self._methods:
             call(self._worker, self._reference, _require_method, (method,), None, timeout)
@@ -131,8 +148,7 @@ def adopt(reference: Reference) -> RRef[Any]:
 
 
 class _Proxy:
-    # Any other name might be that of a method.
-    __slots__ = ("__invoke", "__timeout")
+    """Its attributes have mangled names, since any other might be that of a method."""
 
     def __init__(self, invoke: Callable[[str, Any, Any, float], object], timeout: float) -> None:
         self.__invoke = invoke

@@ -1,0 +1,54 @@
+"""Which leaves belong to a DistributedDataParallel module. Its hooks are in C++ and cannot be seen from a
+parameter, so the end of its forward pass is wrapped while RPC is initialized."""
+
+import threading
+import weakref
+from collections.abc import Iterable
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from .._errors import UsageError
+from ._compiling import skips_frames
+
+_pytorchs_post_forward: Any = DistributedDataParallel._post_forward
+_lock = threading.Lock()
+_replicas: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
+
+
+@skips_frames
+def _post_forward(replica: DistributedDataParallel, output: object) -> Any:
+    # The other reducer is made of ordinary hooks, and must stay traceable.
+    if not replica._use_python_reducer:
+        with _lock:
+            _replicas.add(replica)
+    return _pytorchs_post_forward(replica, output)
+
+
+def watch_replicas(watches: bool) -> None:
+    module: Any = DistributedDataParallel
+    module._post_forward = _post_forward if watches else _pytorchs_post_forward
+
+
+def replicas_of(leaves: Iterable[Tensor]) -> list[DistributedDataParallel]:
+    """The modules that have any of the leaves."""
+    if not _replicas:
+        return []
+    with _lock:
+        known = list(_replicas)
+    ids = set(map(id, leaves))
+    found = [replica for replica in known if not ids.isdisjoint(map(id, replica.parameters()))]
+    for replica in found:
+        if replica._delay_all_reduce_params:
+            _refuse("delay_all_reduce_named_params")
+        if getattr(replica, "require_manual_backward_finalization", False):
+            _refuse("require_manual_backward_finalization")
+    return found
+
+
+def _refuse(option: str) -> None:
+    raise UsageError(
+        f"DistributedDataParallel with {option} averages gradients where an autograd context does not get "
+        "them: leave that option out"
+    )
