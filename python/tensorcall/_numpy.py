@@ -182,7 +182,11 @@ def _split_numbers(value: Any) -> Parts:
         array = array.view(f"u{array.itemsize}")
     # Rare layouts are copied: another byte order, or elements that are not aligned or evenly spaced.
     is_even = array.flags.aligned and all(stride % array.itemsize == 0 for stride in array.strides)
-    native = array.astype(array.dtype.name, copy=not is_even).view(array.dtype.name)
+    # A broadcast view stays one, since it has not been held against the receiver's limits yet.
+    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    native = distinct.astype(array.dtype.name, copy=not is_even).view(array.dtype.name)
+    if native.shape != array.shape:
+        native = numpy.broadcast_to(native, array.shape)
     return "retyped", (native, name, isinstance(value, numpy.generic))
 
 

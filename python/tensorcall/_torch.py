@@ -31,7 +31,12 @@ def from_integers(tensor: Tensor, dtype: str) -> Tensor:
 
 
 def without_neg_bit(tensor: Tensor) -> Tensor:
-    return tensor.detach().resolve_neg()
+    return distinct_part(tensor.detach()).resolve_neg().expand(tensor.shape)
+
+
+def distinct_part(view: Tensor) -> Tensor:
+    """What it has been expanded from."""
+    return view[tuple(slice(None if stride else 1) for stride in view.stride())]
 
 
 def oddity(tensor: Tensor) -> str | None:
@@ -291,7 +296,7 @@ def _check_bounds(
 
 
 def _split_quantized(tensor: Tensor) -> Parts:
-    stored = Retyped(tensor.int_repr(), _name(tensor.dtype))
+    stored = Retyped(_like(tensor, tensor.int_repr()), _name(tensor.dtype))
     if tensor.qscheme() == torch.per_tensor_affine:
         return "quantized", (stored, tensor.q_scale(), tensor.q_zero_point())
     scales, zero_points = tensor.q_per_channel_scales(), tensor.q_per_channel_zero_points()
@@ -300,8 +305,8 @@ def _split_quantized(tensor: Tensor) -> Parts:
 
 def _build_quantized(stored: Tensor, scale: Any, zero_point: Any, axis: int | None = None) -> Tensor:
     if axis is None:
-        return torch._make_per_tensor_quantized_tensor(stored, scale, zero_point)
-    return torch._make_per_channel_quantized_tensor(stored, scale, zero_point, axis)
+        return _like(stored, torch._make_per_tensor_quantized_tensor(stored, scale, zero_point))
+    return _like(stored, torch._make_per_channel_quantized_tensor(stored, scale, zero_point, axis))
 
 
 class Retyped:

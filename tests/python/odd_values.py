@@ -122,6 +122,7 @@ STANDARD = {
     "objects": lambda: [objects("a", {"b": 4}, [1], np.ones(2)).reshape(2, 2).T, objects(), np.array(None)],
     "tensors": lambda: [torch.ones(2, 3).T, torch.ones(1, requires_grad=True), torch.eye(2).to_sparse()],
     "attributes": lambda: [having(nn.Parameter(torch.ones(2)), no_decay=True), having(torch.ones(1), a=[1])],
+    "quantized": lambda: nn.Parameter(torch.quantize_per_tensor(torch.ones(2), 0.5, 0, torch.qint8), False),
     "buffer": lambda: nn.Buffer(torch.ones(2), persistent=False),
     "constants": lambda: [torch.channels_last, torch.sparse_coo, torch.per_tensor_affine, torch.half],
     "named results": lambda: [torch.arange(3.0).topk(2), torch.linalg.qr(torch.eye(2))],
@@ -205,7 +206,10 @@ def _parts(value):
         with torch._C.DisableTorchFunction():
             yield False, (value.dtype, value.shape, value.layout, value.device, value.requires_grad)
             if not value.is_meta and type(value) is not TwoTensor:
-                yield False, value.detach().to_dense().tolist()
+                yield (
+                    False,
+                    (value.dequantize() if value.is_quantized else value.detach().to_dense()).tolist(),
+                )
         yield True, (dict(vars(value)), getattr(value, "unit", None))
     elif type(value) in (np.ndarray, np.memmap):
         yield False, (value.shape, value.flags.fnc, value.dtype.str, str(value.dtype), value.dtype.metadata)

@@ -300,3 +300,28 @@ def test_compiled_code_makes_each_kind_of_call_and_the_pass_itself():
     assert leaf.grad is None
     with pytest.raises(torch._dynamo.exc.Unsupported):
         torch.compile(lambda x: rpc.rpc_sync(1, torch.neg, (x,)), backend="eager", fullgraph=True)(leaf)
+
+
+@on_rank_zero()
+def test_a_tensor_whose_gradient_could_not_come_back_is_refused():
+    rows = torch.nested.as_nested_tensor([torch.ones(2, requires_grad=True)] * 2, layout=torch.jagged)
+    with autograd.context():
+        with pytest.raises(
+            RuntimeError, match="no gradient can flow back through a call for a nested tensor"
+        ):
+            rpc.rpc_sync(1, torch.numel, (rows,))
+        assert rpc.rpc_sync(1, len, ([rows.detach()],)) == 1
+
+
+def describe_parameter(parameter):
+    return isinstance(parameter, torch.nn.Parameter), parameter.note, parameter * 2
+
+
+@on_rank_zero()
+def test_a_recorded_parameter_arrives_as_one_with_its_attributes():
+    weight = torch.nn.Parameter(torch.ones(1))
+    weight.note = "kept"
+    with autograd.context() as context:
+        is_parameter, note, doubled = rpc.rpc_sync(1, describe_parameter, (weight,))
+        autograd.backward(context, [doubled.sum()])
+        assert (is_parameter, note, autograd.get_gradients(context)[weight].item()) == (True, "kept", 2)

@@ -37,7 +37,8 @@ def scale_remotely(tensor, rank):
 def call(is_local, how, rank, seed, depth, *inputs):
     if is_local:
         return [each.clone() for each in tangle(True, rank, seed, depth, *(each.clone() for each in inputs))]
-    request = rank, tangle, (False, rank, seed, depth, *inputs)
+    sent = (each.as_subclass(Marked) if seed < 0.2 else each for each in inputs)
+    request = rank, tangle, (False, rank, seed, depth, *sent)
     if how == "sync":
         return rpc.rpc_sync(*request)
     return rpc.rpc_async(*request).wait() if how == "async" else rpc.remote(*request).to_here()

@@ -6,6 +6,7 @@
 #include <tensorcall/training/embedding.h>
 
 #include "python/native/agent.h"
+#include "python/native/errors.h"
 #include "python/native/files.h"
 #include "python/native/training/bindings.h"
 
@@ -15,11 +16,12 @@ namespace {
 using namespace nb::literals;
 using training::EmbeddingTable;
 
-void make_table(EmbeddingTable* place, const Agent& agent, const std::string& name, std::int64_t rows,
+void make_table(EmbeddingTable* place, const Agent& agent, nb::handle given_name, std::int64_t rows,
                 std::int64_t dim, std::vector<int> servers, std::vector<int> trainers, int optimizer,
                 std::optional<double> lr, std::optional<double> eps, double beta1, double beta2,
                 bool synchronous, bool average, bool shrinks, double init_std, std::uint64_t seed) {
   using enum training::TableOptions::OnLoss;
+  const std::string name(to_name(given_name, "the table's name"));
   const training::TableOptions options{
       rows,
       dim,

@@ -5,6 +5,7 @@
 #include <tensorcall/training/model_sync.h>
 
 #include "python/native/agent.h"
+#include "python/native/errors.h"
 #include "python/native/options.h"
 #include "python/native/training/bindings.h"
 
@@ -20,8 +21,9 @@ struct Sync {
   const Agent& agent;
 };
 
-void make_sync(Sync* place, const Agent& agent, const std::string& name, int server, bool compress, int lossy,
+void make_sync(Sync* place, const Agent& agent, nb::handle given_name, int server, bool compress, int lossy,
                double top_k, int integers) {
+  const std::string name(to_name(given_name, "the model's name"));
   const training::SyncOptions options{server, compress, static_cast<training::Lossy>(lossy), top_k,
                                       static_cast<Integers>(integers)};
   const Unlocked unlocked;

@@ -74,6 +74,8 @@ def _bytes_of(part: object) -> int:
         if part.is_sparse:
             return part._values().nbytes + part._indices().nbytes
         return (part.detach().values() if part.layout in _COMPRESSED else part).numel() * part.element_size()
+    if isinstance(part, tuple):
+        return sum(map(_bytes_of, part))
     if isinstance(part, bytes | str):
         return len(part)
     return _bytes_of(part.tensor) if isinstance(part, Borrowed) else getattr(part, "nbytes", 0)

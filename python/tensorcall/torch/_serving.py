@@ -13,6 +13,7 @@ import torch
 
 from .._errors import SerializationError, UsageError
 from .._frames import code_to_watch, take_variables, watch
+from .._log import escaped
 from .._native import Answer
 from .._serving import fail
 from ._contexts import Context, this_thread
@@ -141,7 +142,7 @@ def _answer_when_done(
 
 def _report(worker: Worker, error: Exception) -> None:
     print(
-        f"On {worker.info}:\n{''.join(traceback.format_exception(error))}",
+        escaped(f"On {worker.info}:\n{''.join(traceback.format_exception(error))}"),
         end="",
         file=sys.stderr,
         flush=True,

@@ -14,9 +14,9 @@ import time
 import weakref
 from collections.abc import Callable
 
-import torch
-
+from .._native import follow_thread_count
 from .._streams import on_current_streams
+from .._torch_modes import has_defaults, reset
 
 Job = Callable[[], object]
 
@@ -60,17 +60,13 @@ class ThreadPool:
         try:
             while job := self._jobs.get():
                 if not self._has_stopped:
-                    _reset_modes()
+                    follow_thread_count()
                     job()
+                    if not has_defaults():
+                        reset()
                 del job
         finally:
             self._jobs.put(None)
-
-
-def _reset_modes() -> None:
-    torch._C._set_grad_enabled(True)
-    for device in "cpu", "cuda":
-        torch.set_autocast_enabled(device, False)
 
 
 # A thread that returns from one of PyTorch's operators to a finalizing interpreter aborts the process. So

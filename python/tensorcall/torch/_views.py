@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from .._torch import region
+from .._torch import distinct_part, region
 
 # Views of one storage: the bytes that they span, and each one's index among the parts, offset and strides.
 Overlap = tuple[int, list[tuple[int, int, tuple[int, ...]]]]
@@ -63,8 +63,7 @@ def reduce_view(view: Tensor, is_recorded: bool) -> tuple[Callable[..., Tensor],
     )
     # A recorded one needs a gradient for each of its elements.
     if is_expanded and not (is_recorded and view.requires_grad):
-        distinct = view.detach()[tuple(slice(None if stride else 1) for stride in view.stride())]
-        return _expanded, distinct, (tuple(view.shape), view.requires_grad)
+        return _expanded, distinct_part(view.detach()), (tuple(view.shape), view.requires_grad)
     return _with_gaps, view, (view.stride(-1) == 1 and view.numel() > view.size(-1),)
 
 
