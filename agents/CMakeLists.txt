@@ -33,6 +33,7 @@ tensorcall_layer(agents
     handshake.cpp
     host_list.cpp
     joining.cpp
+    launchers.cpp
     listening.cpp
     lobby.cpp
     locator.cpp
@@ -52,6 +53,7 @@ tensorcall_layer(agents
     token.cpp
     trace_span.cpp
     transport_choice.cpp
+    variables.cpp
     watched.cpp
     ${gateway}
     ${gateway_types}

@@ -84,6 +84,8 @@ bool is_loopback(const std::string& address) {
   return address == "::1" || (address.starts_with("127.") && is_ipv4(address));
 }
 
+bool names_loopback(const std::string& host) { return host == "localhost" || is_loopback(host); }
+
 bool is_on_this_machine(const std::string& address) {
   return is_loopback(address) ||
          std::ranges::any_of(interfaces(), [&](const Interface& each) { return each.address == address; });

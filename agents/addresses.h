@@ -11,6 +11,8 @@ inline constexpr const char* kLoopback = "127.0.0.1";
 
 bool is_address(const std::string& host);
 bool is_loopback(const std::string& address);
+// Also true for "localhost".
+bool names_loopback(const std::string& host);
 bool is_on_this_machine(const std::string& address);
 
 // Those that another machine might reach. If there are none, loopback.

@@ -52,8 +52,8 @@ void Attempt::run(std::unique_lock<std::mutex>& lock, Work work) {
   Admission admission;
   try {
     if (!work()) return;
-    admission = {channel_->release(), handshake_.peer_rank(), handshake_.peer_terms(),
-                 handshake_.peer_incarnation(), handshake_.peer_purpose()};
+    admission = {channel_->release(),           handshake_.peer_rank(),    handshake_.peer_terms(),
+                 handshake_.peer_incarnation(), handshake_.peer_purpose(), handshake_.peer_host()};
   } catch (const Handshake::Mismatch& mismatch) {
     admission = {.refusal = mismatch.what(), .final = true};
   } catch (const transport::TlsStream::WrongKey&) {

@@ -27,6 +27,8 @@ struct Admission {
   rpc::Terms terms;
   std::uint64_t incarnation = 0;
   Purpose purpose = Purpose::calls;
+  // The peer's address as the peer knows it, unless that is loopback.
+  std::string peer_host;
 
   std::string refusal;
   // Trying again is of no use.

@@ -5,6 +5,7 @@
 #include <atomic>
 #include <random>
 
+#include "agents/addresses.h"
 #include "transport/socket_listener.h"
 #include "transport/tcp/tcp_connection.h"
 #include "transport/tcp/tcp_transport.h"
@@ -23,6 +24,13 @@ constexpr int kMostDials = 20;
 // so long that fewer come in the time of a handshake than it has room for.
 constexpr Duration kFirstPause = 10ms;
 constexpr Duration kLongestPauseInDialling = 5s;
+
+// This goes by the socket, and never by what the peer says. The kernel delivers packets for its own addresses
+// to itself, so nobody on the network can hold a connection from one.
+bool leaves_this_machine(const Connection& connection) {
+  const std::string host = connection.remote_host();
+  return !host.empty() && !is_loopback(host) && host != connection.local_host();
+}
 
 // Strangers decide how many refusals there are, so only a few a minute are logged.
 class RefusalLog {
@@ -71,16 +79,14 @@ struct Authenticator::Dial {
 };
 
 Authenticator::Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoop& loop,
-                             Credentials credentials, std::shared_ptr<const transport::TlsKey> tls_key)
+                             Credentials credentials, Encryption tls)
     : engine_(std::move(engine)),
       loop_(loop),
       credentials_(std::move(credentials)),
-      tls_key_(std::move(tls_key)),
+      tls_(std::move(tls)),
       dialled_(std::make_shared<Lobby>(loop, engine_->poller(), kRulesForAcceptors)) {}
 
-void Authenticator::refuse_relays(std::vector<std::string> hosts) {
-  if (!tls_key_) own_hosts_ = std::move(hosts);
-}
+void Authenticator::refuse_relays(std::vector<std::string> hosts) { own_hosts_ = std::move(hosts); }
 
 std::unique_ptr<Listener> Authenticator::listen(Transport& transport, const Endpoint& where,
                                                 OnAdmission on_admission) {
@@ -158,9 +164,16 @@ void Authenticator::dial_again(const std::shared_ptr<Dial>& order) {
 
 void Authenticator::begin(std::unique_ptr<Connection> connection, Lobby& lobby, Role role, Purpose purpose,
                           Approach approach, OnAdmission on_admission) {
-  approach.tls = tls_key_ && dynamic_cast<transport::TcpConnection*>(connection.get()) != nullptr;
+  const bool is_remote = leaves_this_machine(*connection);
+  if (is_remote && credentials_.token.size() < kShortestSecret)
+    return on_admission({.refusal = kShortToken, .final = true});
+  if (tls_.key && dynamic_cast<transport::TcpConnection*>(connection.get()) != nullptr) {
+    approach.tls = is_remote || !tls_.is_automatic;
+    approach.tls_is_automatic = tls_.is_automatic;
+  }
+  approach.local_host = connection->local_host();
   const auto attempt = std::make_shared<Attempt>(
-      engine_->poller(), Handshake(role, credentials_, purpose, std::move(approach)), tls_key_,
+      engine_->poller(), Handshake(role, credentials_, purpose, std::move(approach)), tls_.key,
       [weak = weak_from_this(), on_admission = std::move(on_admission)](const auto& ended,
                                                                         Admission admission) {
         const auto self = weak.lock();

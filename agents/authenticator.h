@@ -13,6 +13,7 @@
 #include <tensorcall/transport.h>
 
 #include "agents/attempt.h"
+#include "agents/token.h"
 #include "core/event_loop.h"
 #include "rpc/engine.h"
 
@@ -23,9 +24,8 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
   // Called on any thread, and must not block.
   using OnAdmission = std::function<void(Admission)>;
 
-  // With a key, every TCP connection goes over to TLS.
   Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoop& loop, Credentials credentials,
-                std::shared_ptr<const transport::TlsKey> tls_key);
+                Encryption tls);
 
   // Before `listen`. A dialer must then have dialled the listener's own port, and one of `hosts` if there are
   // any. That does not hold under TLS, where a relay gains nothing.
@@ -50,7 +50,7 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
   const std::shared_ptr<rpc::Engine> engine_;
   core::EventLoop& loop_;
   const Credentials credentials_;
-  const std::shared_ptr<const transport::TlsKey> tls_key_;
+  const Encryption tls_;
   const std::shared_ptr<Lobby> dialled_;
   std::optional<std::vector<std::string>> own_hosts_;
 

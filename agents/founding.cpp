@@ -4,6 +4,7 @@
 
 #include "agents/addresses.h"
 #include "agents/joining.h"
+#include "agents/launchers.h"
 #include "agents/listening.h"
 #include "agents/settings.h"
 #include "core/interruption.h"
@@ -60,7 +61,7 @@ class Gathering {
     const int rank = ranks_[link] = join.member.rank;
     if (const auto objection = objection_to(join, options_)) refuse(*objection);
     if (!members_.emplace(rank, listing_for(join, rank, correspondents_[link])).second)
-      refuse(fmt::format("two processes claim rank {}", rank));
+      refuse(fmt::format("two processes claim rank {}{}", rank, advice_on_launcher(options_)));
   }
 
   // Only once all have come, since one that came after the refusal would find nobody to tell it.
@@ -80,7 +81,9 @@ class Gathering {
     const bool only_here = options_.network_interface.empty() && is_loopback(rendezvous_host(options_));
     return fmt::format(
         "{} did not come{}", describe_ranks(missing),
-        only_here ? ". Ranks on other machines cannot, unless MASTER_ADDR names rank 0's on every rank" : "");
+        only_here && !is_launched_on_one_machine(options_)
+            ? ". Ranks on other machines cannot, unless MASTER_ADDR names rank 0's on every rank"
+            : "");
   }
 
   // Every rank that has come fails with the same error.
@@ -134,6 +137,11 @@ std::optional<std::string> objection_to(const wire::Join& join, const Options& o
   if (is_elastic != options.elastic) {
     return fmt::format("'{}' {} elastic, and rank 0 {}: set elastic (TENSORCALL_ELASTIC) on all or none",
                        join.member.name, is_elastic ? "is" : "is not", options.elastic ? "is" : "is not");
+  }
+  // Two on one machine can talk all the same, but not with the members on others.
+  if (join.tls_is_off != (options.tls == false)) {
+    return fmt::format("'{}' {} TLS, and rank 0 {}: set TENSORCALL_TLS=0 on all or none", join.member.name,
+                       join.tls_is_off ? "does not use" : "uses", join.tls_is_off ? "does" : "does not");
   }
   if (join.world_size != options.world_size)
     return fmt::format("rank {} has world size {}, and rank 0 has {}", rank, join.world_size,

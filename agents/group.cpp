@@ -41,7 +41,7 @@ Group::Group(Options options)
 Group::~Group() = default;
 
 int Group::world_size() const noexcept {
-  return options_.elastic ? static_cast<int>(roster_->present().size()) : options_.world_size;
+  return options_.elastic ? static_cast<int>(roster_->members().size()) : options_.world_size;
 }
 
 void Group::serve(std::string_view name, std::unique_ptr<Handler> handler, const ServeOptions& options) {
@@ -114,7 +114,7 @@ agents::Peers& Group::peers() const {
 
 std::vector<Member> Group::members() const {
   peers();
-  return roster_->present();
+  return roster_->members();
 }
 
 int Group::rank_of(Peer peer) const {
@@ -195,7 +195,7 @@ std::shared_ptr<agents::Authenticator> Group::make_authenticator(const agents::S
                                   {options_.credit_bytes, options_.limits, options_.heartbeat_timeout},
                                   incarnation_};
   auto authenticator =
-      std::make_shared<agents::Authenticator>(engine_, loop_, std::move(credentials), secret.tls_key);
+      std::make_shared<agents::Authenticator>(engine_, loop_, std::move(credentials), secret.tls);
   const std::lock_guard lock(authenticators_mutex_);
   std::erase_if(authenticators_, [](const auto& each) { return each.expired(); });
   authenticators_.push_back(authenticator);
@@ -204,7 +204,7 @@ std::shared_ptr<agents::Authenticator> Group::make_authenticator(const agents::S
 
 void Group::enter(core::Time deadline) {
   using agents::Purpose;
-  const agents::Secret secret = agents::secret_of(options_);
+  const agents::Secret secret = agents::secret_for_joining(options_);
   const auto for_members = make_authenticator(secret, agents::group_id("calls", options_));
   peers_ = std::make_shared<agents::Peers>(
       engine_, roster_, agents::Dialler(engine_, for_members, transports_, Purpose::calls), cuda_, options_);

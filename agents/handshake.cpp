@@ -67,6 +67,8 @@ Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose,
   hello.heartbeat_timeout_ns = credentials.terms.heartbeat_timeout.count();
   hello.control = purpose == Purpose::control;
   hello.observer = purpose == Purpose::observing;
+  hello.tls_is_automatic = approach_.tls_is_automatic;
+  hello.local_host = approach_.local_host;
   hello.dialled_host = approach_.dialled.host;
   hello.dialled_port = approach_.dialled.port;
   own_hello_ = serde::to_thrift(hello);
@@ -75,12 +77,11 @@ Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose,
 
 void Handshake::receive(std::string_view message) {
   const auto received = parse<wire::Greeting>(message);
-  if (approach_.tls) {
-    check(parse<wire::Hello>(received.hello));
-    if (role_ == Role::dialer) outgoing_ = greeting(card());
-    approach_.tls = false;
-    is_tls_due_ = true;
-  } else if (role_ == Role::acceptor) {
+  if (!std::exchange(has_negotiated_, true)) {
+    negotiate(parse<wire::Hello>(received.hello));
+    if (is_tls_due_) return;
+  }
+  if (role_ == Role::acceptor) {
     accept(received);
   } else if (peer_hello_.empty()) {
     answer(received);
@@ -106,7 +107,7 @@ void Handshake::accept(const wire::Greeting& received) {
     throw Mismatch(kWrongToken);
   }
   const Endpoint dialled{offer.dialled_host, static_cast<std::uint16_t>(offer.dialled_port)};
-  if (approach_.listens_at && !approach_.listens_at(dialled)) {
+  if (!approach_.tls && approach_.listens_at && !approach_.listens_at(dialled)) {
     outgoing_ = refusal(&wire::Greeting::misdirected);
     throw Relayed(fmt::format("a rank dialled {} port {}, and something there passed its handshake on",
                               dialled.host, dialled.port));
@@ -125,22 +126,30 @@ void Handshake::answer(const wire::Greeting& received) {
   outgoing_ = greeting(own_hello_, proof_by(role_));
 }
 
-// Nothing in the offer is proved yet, so it can only end the handshake.
+// Nothing in the offer is proved yet, so it can only end the handshake or add TLS. An end that wants TLS
+// never goes on without, whatever it is told.
+void Handshake::negotiate(const wire::Hello& offer) {
+  check(offer);
+  if (offer.tls != approach_.tls && !(offer.tls_is_automatic && approach_.tls_is_automatic)) {
+    if (role_ == Role::dialer) outgoing_ = greeting(card());
+    throw Mismatch(fmt::format(
+        "the peer {}: give tls (TENSORCALL_TLS) the same value on every member, or leave it unset on all",
+        offer.tls ? "uses TLS, and this agent does not" : "does not use TLS, and this agent does"));
+  }
+  is_tls_due_ = approach_.tls = approach_.tls || offer.tls;
+  if (is_tls_due_ && role_ == Role::dialer) outgoing_ = greeting(card());
+}
+
 void Handshake::check(const wire::Hello& offer) {
   if (offer.group != group_) {
     throw Stranger(
         "another group listens there; if it should be this one, its MASTER_PORT or job id differs");
   }
-  if (offer.wire_version == serde::kWireVersion && offer.tls == approach_.tls) return;
+  if (offer.wire_version == serde::kWireVersion) return;
   if (role_ == Role::dialer) outgoing_ = greeting(card());
-  if (offer.wire_version != serde::kWireVersion) {
-    throw Mismatch(
-        fmt::format("the peer speaks wire version {}, and this agent {}: install the same release on both",
-                    offer.wire_version, serde::kWireVersion));
-  }
   throw Mismatch(
-      fmt::format("the peer {}: set tls (TENSORCALL_TLS) on every member or on none",
-                  offer.tls ? "uses TLS, and this agent does not" : "does not use TLS, and this agent does"));
+      fmt::format("the peer speaks wire version {}, and this agent {}: install the same release on both",
+                  offer.wire_version, serde::kWireVersion));
 }
 
 void Handshake::take_hello(const std::string& hello, const wire::Hello& offer) {
@@ -148,6 +157,7 @@ void Handshake::take_hello(const std::string& hello, const wire::Hello& offer) {
     throw Stranger("the connection leads back to this agent");
   peer_hello_ = hello;
   peer_rank_ = offer.rank;
+  peer_host_ = offer.local_host;
   peer_incarnation_ = static_cast<std::uint64_t>(offer.incarnation);
   peer_purpose_ = offer.observer ? Purpose::observing : offer.control ? Purpose::control : Purpose::calls;
   peer_terms_ = {static_cast<std::uint64_t>(offer.credit_bytes),
@@ -165,6 +175,7 @@ std::string Handshake::card() const {
   hello.wire_version = serde::kWireVersion;
   hello.group = group_;
   hello.tls = approach_.tls;
+  hello.tls_is_automatic = approach_.tls_is_automatic;
   return serde::to_thrift(hello);
 }
 

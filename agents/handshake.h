@@ -42,10 +42,15 @@ struct Credentials {
 struct Approach {
   // It is to go over to TLS before anything is proved.
   bool tls = false;
+  // The user has left `tls` to the peer's address. A proxy can make only one end see the other as local, so
+  // two such ends use TLS if either wants to.
+  bool tls_is_automatic = false;
+  std::string local_host;
   // For a dialer: where it has dialled, and whom, unless that is 0.
   Endpoint dialled;
   std::uint64_t incarnation = 0;
-  // For an acceptor: whether it listens where a dialer has dialled. Unset means that a relay is welcome.
+  // For an acceptor: whether it listens where a dialer has dialled. Unset means that a relay is welcome,
+  // as it always is under TLS, where it gains nothing.
   std::function<bool(const Endpoint&)> listens_at;
 };
 
@@ -87,10 +92,12 @@ class Handshake {
   std::uint64_t peer_incarnation() const noexcept { return peer_incarnation_; }
   Purpose peer_purpose() const noexcept { return peer_purpose_; }
   const rpc::Terms& peer_terms() const noexcept { return peer_terms_; }
+  const std::string& peer_host() const noexcept { return peer_host_; }
 
  private:
   void accept(const wire::Greeting& received);
   void answer(const wire::Greeting& received);
+  void negotiate(const wire::Hello& offer);
   void check(const wire::Hello& offer);
   void take_hello(const std::string& hello, const wire::Hello& offer);
   std::string card() const;
@@ -109,6 +116,8 @@ class Handshake {
   std::uint64_t peer_incarnation_ = 0;
   Purpose peer_purpose_ = Purpose::calls;
   rpc::Terms peer_terms_;
+  std::string peer_host_;
+  bool has_negotiated_ = false;
   bool is_tls_due_ = false;
   bool done_ = false;
 };

@@ -49,6 +49,7 @@ std::optional<Joined> try_to_enter(const Meeting& meeting, Mailbox& mailbox, con
   auto [admission, home] = find_rank_zero(meeting, deadline);
   wire::Join join;
   join.world_size = options.world_size;
+  join.tls_is_off = options.tls == false;
   join.local_host = admission.connection->local_host();
   // The address that routes to rank 0 is the best guess at one that the others can reach. On rank 0's own
   // machine that may be loopback or a private bridge, and the others know better: they reached rank 0.

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "agents/addresses.h"
+#include "agents/launchers.h"
 #include "agents/settings.h"
 
 namespace tensorcall::agents {
@@ -15,11 +16,21 @@ constexpr int kPortStep = 101;
 constexpr int kPortCount = 8;
 constexpr int kLowestPort = 1024;
 
-// Loopback if the whole group must be on this machine. Any host name but "localhost" may mean one address
-// here and another elsewhere, as with Debian's 127.0.1.1.
+// Some launchers tell rank 0 that it is at "localhost", and only the others its real name. So a loopback
+// address keeps the group on this machine only if nobody has given it, or if nobody else could come.
+bool stays_on_loopback(const Options& options) {
+  const bool is_given =
+      options.master_addr == "localhost" || options.master_addr == options.launcher_hints.given_master_addr;
+  const std::string& interface = options.network_interface;
+  return !is_given || is_launched_on_one_machine(options) ||
+         (!options.token.empty() && options.token.size() < kShortestSecret) ||
+         (!interface.empty() && is_loopback(address_of_interface(interface)));
+}
+
+// Any host name but "localhost" may mean one address here and another elsewhere, as with Debian's 127.0.1.1.
 std::string host_for_master(const Options& options) {
-  if (options.master_addr == "localhost") return kLoopback;
-  return is_loopback(options.master_addr) ? options.master_addr : std::string();
+  if (!names_loopback(options.master_addr) || !stays_on_loopback(options)) return {};
+  return options.master_addr == "localhost" ? kLoopback : options.master_addr;
 }
 
 Ports ports_of(PortRange range) {
@@ -69,6 +80,11 @@ Ports rendezvous_ports(const Options& options) {
     return ports;
   }
   return ports_after(options.master_port, 0);
+}
+
+bool waits_on_master_port(const Options& options) {
+  return options.launcher_hints.uses_master_port && !options.elastic && options.rendezvous_port == 0 &&
+         !meets_through_store(options);
 }
 
 Ports observer_ports(const Options& options) {

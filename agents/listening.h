@@ -19,6 +19,8 @@ std::string rendezvous_host(const Options& options);
 // In the order in which to try them. Port 0 lets the system pick.
 Ports call_ports(const Options& options);
 Ports rendezvous_ports(const Options& options);
+// Beside one of those. It is all that a Kubernetes Service for PyTorch's RPC has to pass on.
+bool waits_on_master_port(const Options& options);
 // Where rank 0 takes observers. The rendezvous port is freed after `join`, for the next group.
 Ports observer_ports(const Options& options);
 

@@ -21,12 +21,28 @@ constexpr Duration kLookUpEvery = 1s;
 // Each address gets a knock, so a forged value must not list thousands.
 constexpr std::size_t kMostAddresses = 64;
 
+std::string advice_on_absence(const Options& options) {
+  std::string advice;
+  if (names_loopback(options.master_addr)) {
+    advice = ". If it runs on another machine, set MASTER_ADDR to that one's name";
+  } else if (options.rendezvous_port == 0) {
+    advice = ". If a firewall or a Service lets only one port through, set TENSORCALL_RENDEZVOUS_PORT to it";
+  }
+  if (options.elastic)
+    advice += ". An elastic group needs one member that is given the rank 0 by RANK or its program";
+  return advice;
+}
+
 class MasterLocator final : public Locator {
  public:
   explicit MasterLocator(const Options& options)
       : host_(options.master_addr),
         needs_lookup_(options.rendezvous_transport == "tcp" && !is_address(host_)),
-        location_{.ports = rendezvous_ports(options)} {}
+        advice_(advice_on_absence(options)),
+        location_{.ports = rendezvous_ports(options)} {
+    if (waits_on_master_port(options))
+      location_.ports.push_back(static_cast<std::uint16_t>(options.master_port));
+  }
 
   Location poll() override {
     if (!needs_lookup_) {
@@ -40,11 +56,8 @@ class MasterLocator final : public Locator {
   }
 
   std::string describe_failure(const std::string& refusal) const override {
-    const bool only_here = host_ == "localhost" || is_loopback(host_);
-    return fmt::format(
-        "on {} at port {} ({}){}", host_, fmt::join(location_.ports, ", "),
-        location_.hosts.empty() ? lookup_failure_ : refusal,
-        only_here ? ". If it runs on another machine, set MASTER_ADDR to that one's name" : "");
+    return fmt::format("on {} at port {} ({}){}", host_, fmt::join(location_.ports, ", "),
+                       location_.hosts.empty() ? lookup_failure_ : refusal, advice_);
   }
 
  private:
@@ -57,6 +70,7 @@ class MasterLocator final : public Locator {
 
   const std::string host_;
   const bool needs_lookup_;
+  const std::string advice_;
   Location location_;
   std::future<Lookup> lookup_;
   core::Time next_lookup_;

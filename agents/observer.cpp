@@ -38,7 +38,9 @@ Value unpickled(const std::string& bytes) {
 Options for_observing(Options options) {
   options.elastic = true;
   options.rank = -1;
-  options.launcher_hints = {};
+  const LauncherHints hints = std::exchange(options.launcher_hints, {});
+  options.launcher_hints.job_id = hints.job_id;
+  options.launcher_hints.step_id = hints.step_id;
   options.trace.clear();
   options.heartbeat_timeout = kNoTimeout;
   return agents::checked(std::move(options));
@@ -123,7 +125,7 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
   std::shared_ptr<agents::Authenticator> make_authenticator(std::string group_id) {
     agents::Credentials credentials{secret_.token, std::move(group_id), -1, {options_.credit_bytes}};
     return authenticators_.emplace_back(
-        std::make_shared<agents::Authenticator>(engine_, loop_, std::move(credentials), secret_.tls_key));
+        std::make_shared<agents::Authenticator>(engine_, loop_, std::move(credentials), secret_.tls));
   }
 
   std::vector<std::string> find_hosts() const {
@@ -138,7 +140,11 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
   // Jobs of one user may share a MASTER_PORT. Machines may know a file by different paths.
   bool is_wanted(const wire::Report& report) const {
     const auto name_of = [](const std::string& path) { return std::filesystem::path(path).filename(); };
-    return (options_.job_id.empty() || options_.job_id == report.job_id) &&
+    // A job under Slurm may have taken all of the launcher's id, the first part or none.
+    const LauncherHints& hints = options_.launcher_hints;
+    const bool may_be_step =
+        hints.step_id.empty() || (hints.job_id + hints.step_id).starts_with(report.job_id);
+    return (options_.job_id.empty() ? may_be_step : options_.job_id == report.job_id) &&
            (options_.rendezvous_file.empty() ||
             name_of(options_.rendezvous_file) == name_of(report.rendezvous_file));
   }

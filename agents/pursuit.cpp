@@ -14,6 +14,7 @@ core::Time Pursuit::step(const std::vector<const Listing*>& wanted, const std::s
   core::Time next = core::kNever;
   std::map<std::uint64_t, Quarry> before = std::exchange(quarries_, {});
   std::vector<std::pair<Listing, std::string>> lost;
+  const Listing* silent_coordinator = nullptr;
   for (const Listing* member : wanted) {
     auto known = before.extract(member->incarnation);
     Quarry& quarry = quarries_[member->incarnation] =
@@ -28,16 +29,39 @@ core::Time Pursuit::step(const std::vector<const Listing*>& wanted, const std::s
     const bool has_link = linked.contains(member->incarnation);
     if (member->is_present() && absence && !has_link) {
       lost.emplace_back(*member, *absence);
+    } else if (now >= give_up && must_wait_for(*member)) {
+      silent_coordinator = member;
     } else if (now >= give_up) {
       lost.emplace_back(*member, fmt::format("it has been unreachable for {:g} s", core::seconds(patience)));
     }
-    next = std::min(next, give_up);
+    if (now < give_up) next = std::min(next, give_up);
     if (has_link || member->endpoints.empty()) continue;
     if (now >= quarry.next_dial) dial(*member, quarry, now);
     next = std::min(next, quarry.next_dial);
   }
+  // If it has turned out to have exited, watchers are not told first that it is back.
+  const bool is_cut_off = silent_coordinator != nullptr;
+  if (is_cut_off) note_cut_off(silent_coordinator);
   for (const auto& [member, reason] : lost) on_lost_(member, reason);
+  if (!is_cut_off) note_cut_off(nullptr);
   return lost.empty() ? next : now;
+}
+
+// A coordinator that is silent may be alive beyond a split in the network, where it evicts this side and goes
+// on. So only its exit lets another take its place.
+bool Pursuit::must_wait_for(const Listing& member) const {
+  return seat_.options().elastic && !seat_.options().failover && is_senior(member, seat_.self());
+}
+
+void Pursuit::note_cut_off(const Listing* coordinator) {
+  if (!std::exchange(is_cut_off_, coordinator != nullptr) && is_cut_off_) {
+    seat_.logger().log(
+        LogLevel::warning,
+        "rank {} ({}), which coordinates the group, cannot be reached. This agent is out of the "
+        "group until that one answers or rank 0 is restarted",
+        coordinator->rank, coordinator->name);
+  }
+  seat_.roster.set_cut_off(is_cut_off_, seat_.rank);
 }
 
 // The next does not wait for this one to end, which takes long if its first packets were lost. But it may be

@@ -31,6 +31,8 @@ class Pursuit {
     int dials_under_way = 0;
   };
 
+  bool must_wait_for(const Listing& member) const;
+  void note_cut_off(const Listing* coordinator);
   void dial(const Listing& member, Quarry& quarry, core::Time now);
   void on_dialled(std::uint64_t incarnation, std::optional<std::string> absence);
   Duration longest_pause() const noexcept;
@@ -39,6 +41,7 @@ class Pursuit {
   const OnLost on_lost_;
   // By incarnation.
   std::map<std::uint64_t, Quarry> quarries_;
+  bool is_cut_off_ = false;
 };
 
 }  // namespace tensorcall::agents

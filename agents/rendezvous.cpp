@@ -3,11 +3,13 @@
 #include <algorithm>
 #include <condition_variable>
 #include <map>
+#include <thread>
 #include <tuple>
 
 #include <fmt/format.h>
 
 #include "agents/addresses.h"
+#include "agents/launchers.h"
 #include "agents/locator.h"
 #include "agents/settings.h"
 #include "core/interruption.h"
@@ -29,7 +31,10 @@ constexpr Duration kLongestPauseWhilePending = 2s;
 // little.
 class Search : public std::enable_shared_from_this<Search> {
  public:
-  Search(const Meeting& meeting, core::Time deadline) : meeting_(meeting), deadline_(deadline) {}
+  Search(const Meeting& meeting, core::Time deadline)
+      : meeting_(meeting),
+        deadline_(deadline),
+        only_forwarded_port_(waits_on_master_port(meeting.options) ? meeting.options.master_port : -1) {}
 
   void knock_around(const Location& location) {
     if (!location.hosts.empty() && (!authenticator_ || location.nonce != nonce_)) start_over(location.nonce);
@@ -106,7 +111,11 @@ class Search : public std::enable_shared_from_this<Search> {
   void on_answer(const Door& door, Admission admission) {
     const std::lock_guard lock(mutex_);
     knocks_[door] = {.refusal = admission.refusal};
-    if (!contact_ && (admission.connection || admission.final)) contact_ = {std::move(admission), door.host};
+    // MASTER_PORT is the last resort. Whatever passes only that port on is of no use for calls.
+    const bool is_forwarded = door.port == only_forwarded_port_ && is_address(admission.peer_host);
+    std::string host = is_forwarded ? admission.peer_host : door.host;
+    if (!contact_ && (admission.connection || admission.final))
+      contact_ = {std::move(admission), std::move(host)};
     answered_.notify_one();
   }
 
@@ -124,6 +133,8 @@ class Search : public std::enable_shared_from_this<Search> {
   std::string nonce_;
   std::shared_ptr<Authenticator> authenticator_;
 
+  const int only_forwarded_port_;
+
   std::mutex mutex_;
   std::condition_variable answered_;
   std::map<Door, Knock> knocks_;
@@ -137,11 +148,44 @@ void refuse_a_second_rank_zero(const Meeting& meeting, const Location& where) {
   search->knock_around(where);
   if (const std::optional<Contact> contact = search->take_contact();
       contact && contact->admission.connection) {
-    throw JoinError(fmt::format(
-        "two processes claim rank 0: another is waiting on {}. If that is another job, give each its own {}",
-        contact->host,
-        options.rendezvous_file.empty() ? "MASTER_PORT or TENSORCALL_JOB_ID" : "rendezvous file"));
+    throw JoinError(
+        fmt::format("two processes claim rank 0: another is waiting on {}. If that is another job, give each "
+                    "its own {}{}",
+                    contact->host,
+                    options.rendezvous_file.empty() ? "MASTER_PORT or TENSORCALL_JOB_ID" : "rendezvous file",
+                    advice_on_launcher(options)));
   }
+}
+
+class TwoListeners final : public Listener {
+ public:
+  TwoListeners(std::unique_ptr<Listener> first, std::unique_ptr<Listener> second) noexcept
+      : first_(std::move(first)), second_(std::move(second)) {}
+
+  Endpoint endpoint() const override { return first_->endpoint(); }
+
+ private:
+  const std::unique_ptr<Listener> first_;
+  const std::unique_ptr<Listener> second_;
+};
+
+// Null if it is taken, as it often is.
+std::unique_ptr<Listener> listen_on_master_port(const Meeting& meeting, Authenticator& authenticator,
+                                                const Authenticator::OnAdmission& on_admission) try {
+  const Endpoint where{rendezvous_host(meeting.options),
+                       static_cast<std::uint16_t>(meeting.options.master_port)};
+  return authenticator.listen(*meeting.transport, where, on_admission);
+} catch (const Error&) {
+  return nullptr;
+}
+
+// One that published at the same moment may have replaced this one's address. A group of fixed size would
+// time out, but two elastic ones would both go on.
+void refuse_a_simultaneous_rank_zero(const Meeting& meeting, const std::string& nonce) {
+  constexpr Duration kTimeToPublish = 200ms;
+  std::this_thread::sleep_for(kTimeToPublish);
+  const Location latest = make_locator(meeting.options)->poll();
+  if (latest.nonce != nonce) refuse_a_second_rank_zero(meeting, latest);
 }
 
 std::string describe_no_port(const Options& options, std::string_view reason) {
@@ -181,12 +225,15 @@ std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
   const std::uint16_t port = listener->endpoint().port;
   if (meets_through_store(options)) {
     publish(options, {published, {port}, nonce});
+    if (options.elastic) refuse_a_simultaneous_rank_zero(meeting, nonce);
   } else if (port != rivals.ports.front()) {
     // One that started at the same moment may have taken an earlier port since.
     rivals.ports.erase(std::ranges::find(rivals.ports, port), rivals.ports.end());
     refuse_a_second_rank_zero(meeting, rivals);
   }
-  return listener;
+  if (!waits_on_master_port(options)) return listener;
+  return std::make_unique<TwoListeners>(std::move(listener),
+                                        listen_on_master_port(meeting, *authenticator, on_admission));
 }
 
 Contact find_rank_zero(const Meeting& meeting, core::Time deadline) {

@@ -1,5 +1,7 @@
 #include "agents/roster.h"
 
+#include <algorithm>
+
 namespace tensorcall::agents {
 
 using Kind = MemberChange::Kind;
@@ -41,7 +43,8 @@ void Roster::set(Listing listing, const std::function<void()>& prepare) {
   }
   prepare();
   const bool was_present = old && old->is_present();
-  if (!is_announcing_ || (was_present && listing.is_present() && old->incarnation == listing.incarnation))
+  if (!is_announcing_ || is_cut_off_ ||
+      (was_present && listing.is_present() && old->incarnation == listing.incarnation))
     return;
   if (was_present) announce(watchers_, Kind::left, *old);
   if (listing.is_present()) announce(watchers_, Kind::joined, listing);
@@ -52,6 +55,16 @@ void Roster::set_home(const std::string& host) {
   if (host == home_) return;
   for (auto& [rank, listing] : listings_) listing = listing.with_hosts(home_);
   home_ = host;
+}
+
+void Roster::set_cut_off(bool is_cut_off, int own_rank) {
+  const std::lock_guard announcing(announcing_mutex_);
+  if (std::exchange(is_cut_off_, is_cut_off) == is_cut_off || !is_announcing_) return;
+  if (!is_cut_off) return announce_present(watchers_);
+  // A program that takes over when it is the only one left must know by then that it is out itself.
+  std::vector<Member> gone = present();
+  std::ranges::stable_partition(gone, [&](const Member& each) { return each.rank == own_rank; });
+  for (const Member& member : gone) announce(watchers_, Kind::left, member);
 }
 
 void Roster::begin_announcing() {
@@ -100,6 +113,11 @@ std::vector<Member> Roster::present() const {
   return members;
 }
 
+std::vector<Member> Roster::members() const {
+  const std::lock_guard announcing(announcing_mutex_);
+  return is_cut_off_ ? std::vector<Member>() : present();
+}
+
 void Roster::watch(Watcher watcher) {
   const std::lock_guard announcing(announcing_mutex_);
   watchers_.push_back(std::make_shared<const Watcher>(std::move(watcher)));
@@ -126,7 +144,7 @@ void Roster::announce(const Watchers& watchers, Kind kind, const Member& member)
 }
 
 void Roster::announce_present(const Watchers& watchers) {
-  for (const Member& member : present()) announce(watchers, Kind::joined, member);
+  for (const Member& member : members()) announce(watchers, Kind::joined, member);
 }
 
 }  // namespace tensorcall::agents

@@ -50,6 +50,9 @@ class Roster {
   void set(Listing listing, const std::function<void()>& prepare);
   // This member's address for rank 0's machine. Listings that meant another machine go on meaning that.
   void set_home(const std::string& host);
+  // While this member is cut off from its group, it has no members. Watchers hear that it has left, and then
+  // that the others have.
+  void set_cut_off(bool is_cut_off, int own_rank);
   // Watchers hear nothing before this.
   void begin_announcing();
 
@@ -63,6 +66,8 @@ class Roster {
   std::optional<int> rank_of_incarnation(std::uint64_t incarnation) const;
   std::optional<Standing> standing_of(std::uint64_t incarnation) const;
   std::vector<Member> present() const;
+  // As the program sees them: those who are present, or none while this member is cut off.
+  std::vector<Member> members() const;
   // It hears that those who are present have joined, and then of each change. Watchers run as handlers do,
   // but one at a time and in order.
   void watch(Watcher watcher);
@@ -85,6 +90,7 @@ class Roster {
   // Held around each change. Once the agent has stopped, a watcher runs under it.
   mutable std::recursive_mutex announcing_mutex_;
   bool is_announcing_ = false;
+  bool is_cut_off_ = false;
   Watchers watchers_;
   const std::shared_ptr<rpc::Strand> strand_ = std::make_shared<rpc::Strand>();
 };

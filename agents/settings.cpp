@@ -9,6 +9,7 @@
 #include <tensorcall/error.h>
 
 #include "agents/addresses.h"
+#include "agents/launchers.h"
 #include "core/clock.h"
 #include "core/system.h"
 
@@ -85,10 +86,13 @@ void require_place(Options& options) {
     return;
   }
   if (options.rank == -1 || options.world_size == -1) {
+    const char* missing = options.rank == -1 ? "rank" : "world size";
+    if (const std::string advice = advice_on_launcher(options); !advice.empty())
+      throw UsageError(fmt::format("the {} is not set{}", missing, advice));
     throw UsageError(fmt::format(
         "the {} is not set: start the program with `tensorcall run -n N PROGRAM` or another "
         "launcher, set RANK and WORLD_SIZE, or fill in the options. A group of no fixed size is elastic",
-        options.rank == -1 ? "rank" : "world size"));
+        missing));
   }
   require_range("world_size (WORLD_SIZE)", options.world_size, 1, kMaxWorldSize);
   require_range("rank (RANK)", options.rank, 0, options.world_size - 1);
@@ -108,16 +112,6 @@ void settle_timeouts(Options& options) {
         "eviction_timeout (TENSORCALL_EVICTION_TIMEOUT) must be positive; tc::kNoTimeout means none");
 }
 
-// Hints fill in only what was left at its default.
-void apply_hints(Options& options) {
-  const Options defaults;
-  const detail::LauncherHints& hints = options.launcher_hints;
-  if (options.world_size != hints.world_size && !options.elastic) return;
-  if (hints.master_addr && options.master_addr == defaults.master_addr)
-    options.master_addr = *hints.master_addr;
-  if (options.job_id.empty() && options.master_port == defaults.master_port) options.job_id = hints.job_id;
-}
-
 }  // namespace
 
 void require_valid(const Retry& retry) {
@@ -128,6 +122,7 @@ void require_valid(const Retry& retry) {
 }
 
 Options checked(Options options) {
+  apply_hints(options);
   require_place(options);
   settle_timeouts(options);
   require_range("master_port (MASTER_PORT)", options.master_port, 1, 65535);
@@ -140,14 +135,15 @@ Options checked(Options options) {
   require_at_least("limits.max_metadata_bytes", options.limits.max_metadata_bytes, kMinMessageBytes);
   require_at_least("limits.max_tensors", options.limits.max_tensors, 1);
   if (options.join_timeout <= Duration::zero() || options.call_timeout <= Duration::zero()) {
-    throw UsageError("join_timeout and call_timeout must be positive; tc::kNoTimeout means none");
+    throw UsageError(
+        "join_timeout (TENSORCALL_JOIN_TIMEOUT) and call_timeout must be positive; tc::kNoTimeout means "
+        "none");
   }
   require_valid(options.port_range);
   for (const auto& [peer, device_map] : options.device_maps) require_valid(peer, device_map);
   if (options.receive_cuda_on && options.receive_cuda_on->index < 0)
     throw UsageError(fmt::format("receive_cuda_on has the index {}, but GPUs count from 0",
                                  options.receive_cuda_on->index));
-  apply_hints(options);
   options.rendezvous_file = checked_path(trimmed(options.rendezvous_file));
   // The file alone names the group, so that its members can come from different launches.
   if (!options.store && !options.rendezvous_file.empty()) {

@@ -27,6 +27,7 @@ Value surveyed(Survey survey) {
 
 void survey_address(Options options, Entries& found) {
   options.elastic = true;
+  options.rank = -1;
   options = agents::checked(std::move(options));
   if (const std::string own = agents::call_host(options); !own.empty()) {
     found = {

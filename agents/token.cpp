@@ -14,6 +14,7 @@
 
 #include <tensorcall/error.h>
 
+#include "agents/addresses.h"
 #include "agents/settings.h"
 #include "core/system.h"
 
@@ -80,7 +81,19 @@ fs::path token_path() {
 
 Secret secret_of(const Options& options) {
   Secret secret{options.token.empty() ? user_token() : options.token};
-  if (options.tls) secret.tls_key = std::make_shared<transport::TlsKey>(secret.token);
+  if (options.tls.value_or(true))
+    secret.tls = {std::make_shared<transport::TlsKey>(secret.token), !options.tls.has_value()};
+  return secret;
+}
+
+Secret secret_for_joining(const Options& options) {
+  Secret secret = secret_of(options);
+  if (secret.token.size() >= kShortestSecret || options.world_size == 1) return secret;
+  const std::string& interface = options.network_interface;
+  const bool meets_over_tcp = !meets_through_store(options) && options.rendezvous_transport == "tcp";
+  if ((meets_over_tcp && !names_loopback(options.master_addr)) ||
+      (!interface.empty() && !is_loopback(address_of_interface(interface))))
+    throw JoinError(kShortToken);
   return secret;
 }
 

@@ -12,7 +12,8 @@ namespace {
 
 std::shared_ptr<Transport> tensorpipe_if_wanted(const Options& options, const std::shared_ptr<Transport>& tcp,
                                                 const std::shared_ptr<rpc::Engine>& engine) {
-  if (options.tls || std::ranges::count(options.transports, transport::kTensorPipe) == 0) return nullptr;
+  if (options.tls == true || std::ranges::count(options.transports, transport::kTensorPipe) == 0)
+    return nullptr;
   return transport::make_tensorpipe_transport(
       tcp, [weak = std::weak_ptr(engine)](LogLevel level, std::string line) {
         const auto alive = weak.lock();
@@ -43,7 +44,7 @@ std::vector<std::shared_ptr<Transport>> transports_for_calls(const Options& opti
       if (std::find(chosen.begin(), chosen.end(), *found) == chosen.end()) chosen.push_back(*found);
     } else if (name == transport::kTensorPipe) {
       engine->logger().log(LogLevel::warning, "skipping the transport '{}', which {}", name,
-                           options.tls ? "tls cannot encrypt" : "this build does not have");
+                           options.tls == true ? "tls cannot encrypt" : "this build does not have");
     } else if (name != transport::CudaTransport::kName) {
       throw UsageError(
           fmt::format("transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp, cuda_ipc "

@@ -26,7 +26,7 @@ const char* remedy_for(const std::string& transport) {
     return "Bring the loopback interface up, and check the limits, TENSORCALL_PORT_RANGE and "
            "TENSORCALL_NETWORK_INTERFACE.";
   if (transport == "tensorpipe")
-    return "Build with libtensorpipe-dev and leave TENSORCALL_TLS off, or take it out of "
+    return "Build with libtensorpipe-dev and leave TENSORCALL_TLS unset, or take it out of "
            "TENSORCALL_TRANSPORTS.";
   return "Use a GPU and a driver that can export memory, in the default compute mode. Until then CUDA "
          "tensors go through the host.";
@@ -51,6 +51,7 @@ class Examination {
     examine_trace_folder();
     examine_address(machine["address"]);
     examine_token(machine["token"]);
+    examine_encryption();
     if (target.is_given()) examine_group();
   }
 
@@ -151,8 +152,15 @@ class Examination {
     rows_.push_back(
         {"token", fmt::format("{} bytes, from {}", survey.value("length", 0), survey.value("source", ""))});
     if (survey["length"] < kShortestSafe)
-      add_problem("the token is so short that it can be guessed from a recorded handshake",
+      add_problem("the token is so short that it can be guessed, so it is refused beyond loopback",
                   "Give every rank the output of `openssl rand -hex 32`.");
+  }
+
+  void examine_encryption() {
+    const std::optional<bool>& tls = options_.tls;
+    found_["tls"] = !tls ? "between machines" : *tls ? "on all TCP connections" : "off";
+    const bool has_gap = !tls && is_wanted("tensorpipe");
+    rows_.push_back({"tls", found_["tls"].get<std::string>() + (has_gap ? ", but not over tensorpipe" : "")});
   }
 
   // Returns false if there are too few descriptors to learn anything from a call.

@@ -32,8 +32,8 @@ Options options_of_process(int process) {
   const auto restore = [](char** own) { environ = own; };
   const std::unique_ptr<char*, decltype(restore)> own(std::exchange(environ, theirs.data()));
   Options options = Options::from_env();
-  if (options.rank < 0 && !options.elastic && std::getenv("MASTER_PORT") == nullptr &&
-      std::getenv("TENSORCALL_TOKEN") == nullptr)
+  if (options.rank < 0 && options.launcher_hints.advice.empty() && !options.elastic &&
+      std::getenv("MASTER_PORT") == nullptr && std::getenv("TENSORCALL_TOKEN") == nullptr)
     throw UsageError(fmt::format(
         "process {} has no rank among its variables: name a rank, and not its launcher", process));
   if (!options.rendezvous_file.empty()) options.rendezvous_file = folder / "cwd" / options.rendezvous_file;

@@ -20,13 +20,17 @@ struct Hello {
   10: i64 heartbeat_timeout_ns
   // From a dialer: the connection is for membership, and not for calls.
   11: bool control
-  // TLS begins after this message. Such a Hello has only this, the version and the group.
+  // TLS begins after this message. Such a Hello has only this, the version, the group and tls_is_automatic.
   12: bool tls
   // From a dialer: where it believes the acceptor to listen.
   13: string dialled_host
   14: i32 dialled_port
   // From a dialer: it is no member, and asks only for a Report.
   15: bool observer
+  // The sender has no setting for TLS. It decides by the peer's address, and agrees if such a peer wants TLS.
+  16: bool tls_is_automatic
+  // The sender's own address on this connection, unless that is loopback.
+  17: string local_host
 }
 
 struct Greeting {
@@ -141,6 +145,7 @@ struct Join {
   2: i32 world_size
   // The address from which it believes to be connecting, unless that is loopback.
   3: string local_host
+  4: bool tls_is_off
 }
 
 // Replaces the entries of these ranks. The first on a connection has them all.

@@ -31,6 +31,23 @@ void settle_secret(GatewayOptions& options, const Options& group) {
         "the gateway's secret is the group's token, which would let every client join: choose another");
 }
 
+// Turning the group's TLS off says that the network is trusted.
+void require_protection(const GatewayOptions& options, const Options& group) {
+  if (is_loopback(options.host)) return;
+  if (options.tls_certificate.empty() && !options.allow_plaintext && group.tls != false) {
+    throw UsageError(
+        fmt::format("the gateway on {} has no tls_certificate, so whoever reads the network would learn its "
+                    "secret. Give it one, or set allow_plaintext if something else protects that network",
+                    options.host));
+  }
+  if (options.secret.size() < kShortestSecret) {
+    throw UsageError(
+        fmt::format("the gateway's secret has fewer than {} bytes, which is too easy to guess for use beyond "
+                    "loopback. Take the output of `openssl rand -hex 32`",
+                    kShortestSecret));
+  }
+}
+
 GatewayOptions settled(GatewayOptions options, const Options& group) {
   settle_secret(options, group);
   if (options.functions.empty())
@@ -46,6 +63,7 @@ GatewayOptions settled(GatewayOptions options, const Options& group) {
   if (!is_address(options.host))
     throw UsageError(fmt::format("the gateway's host is '{}', but must be an IP address; 0.0.0.0 means all",
                                  options.host));
+  require_protection(options, group);
   if (options.port < 0 || options.port > 65535)
     throw UsageError(fmt::format("the gateway's port is {}, but must be from 0 to 65535", options.port));
   constexpr std::uint64_t kLargestFrame = (std::uint64_t{2} << 30) - (32 << 20);
@@ -65,7 +83,7 @@ class Server {
         listener_(
             transport::listen_for_sockets(loop_, {options.host, static_cast<std::uint16_t>(options.port)},
                                           [this](core::Descriptor socket) { admit(std::move(socket)); })) {
-    if (commons_.tls || is_loopback(options.host)) return;
+    if (commons_.tls || options.allow_plaintext || is_loopback(options.host)) return;
     detail::Group::of(agent).engine().logger().log(
         LogLevel::warning,
         "the gateway on {} has no tls_certificate, so whoever reads the network learns its secret",

@@ -20,7 +20,8 @@ struct GatewayOptions {
   std::vector<std::string> functions;
   // What clients log in with. Empty means TENSORCALL_GATEWAY_SECRET. It must differ from the group's token.
   std::string secret;
-  // An IP address. "0.0.0.0" or "::" means every one.
+  // An IP address. "0.0.0.0" or "::" means every one. Any but loopback needs a certificate, and a secret of
+  // at least 16 bytes.
   std::string host = "127.0.0.1";
   // 0 means any free one.
   int port = 9090;
@@ -29,6 +30,8 @@ struct GatewayOptions {
   std::string tls_key;
   // Of a request or a reply. Thrift's frames hold under 2 GiB.
   std::uint64_t max_message_bytes = std::uint64_t{256} << 20;
+  // Lets it listen beyond loopback without a certificate, as behind a proxy that encrypts.
+  bool allow_plaintext = false;
 };
 
 class TENSORCALL_API Gateway {

@@ -37,12 +37,26 @@ struct PortRange {
 namespace detail {
 
 // What `from_env` has inferred about the launcher's own group. A program that forms another group, by setting
-// another world size, is not held to it.
+// another world size or making it elastic, is not held to it.
 struct LauncherHints {
+  // The task's number under Slurm or MPI, until the program is known to have chosen a rank of its own.
+  int rank = -1;
+  // Whether `from_env` has put that into the options, which it does not for an elastic agent.
+  bool has_set_rank = false;
   int world_size = -1;
+  // What to do about a rank or a world size that is missing or taken, if the launcher may be the cause.
+  std::string advice;
+  bool is_on_one_machine = false;
   // Empty if rank 0 is on an unknown machine.
   std::optional<std::string> master_addr;
+  // MASTER_ADDR, or empty.
+  std::string given_master_addr;
+  bool has_master_port = false;
+  // Rank 0 waits on master_port too, if that is free, as PyTorch's RPC does.
+  bool uses_master_port = false;
   std::string job_id;
+  // Slurm's, within the job.
+  std::string step_id;
   // LOCAL_RANK and LOCAL_WORLD_SIZE, which say what GPU is this process's own in any group.
   int local_rank = -1;
   int local_world_size = -1;
@@ -68,7 +82,8 @@ struct TENSORCALL_API Options {
   int rendezvous_port = 0;
   // Keeps apart jobs that share a master_port.
   std::string job_id;
-  // The group's secret. Empty means the user's token file, which is made on first use.
+  // The group's secret, of at least 16 bytes unless the group stays on loopback. Empty means the user's token
+  // file, which is made on first use.
   std::string token;
 
   // The transports that calls may use, best first. "cuda_ipc" carries CUDA tensors beside any of the others.
@@ -120,8 +135,9 @@ struct TENSORCALL_API Options {
   std::optional<Duration> eviction_timeout;
   // Listens for no connections. A peer that wants to call has this agent dial it.
   bool dial_only = false;
-  // Encrypts TCP with TLS 1.3, keyed by the token. All members must agree on it.
-  bool tls = false;
+  // Whether TCP is encrypted with TLS 1.3, keyed by the token. Unset means that it is with every peer on
+  // another machine, and true that it is on this machine too. All members must agree on it.
+  std::optional<bool> tls;
   // How the others reach rank 0 to join: "tcp", or one of `custom_transports`, which gets master_addr as it
   // is.
   std::string rendezvous_transport = "tcp";
@@ -130,6 +146,9 @@ struct TENSORCALL_API Options {
   // If not 0, the port on which rank 0 listens for `tensorcall top` and `doctor`. Otherwise that is the first
   // free one among master_port + 909, + 1010, ... + 1616, or none if port_range is set.
   int observer_port = 0;
+  // Lets the members of an elastic group evict a coordinator that has fallen silent, and go on without it. If
+  // the network has split, both sides then go on. Otherwise they wait for it.
+  bool failover = false;
 };
 
 // When a call is made again after a PeerLostError or an OverloadedError. Its deadline covers all attempts.

@@ -46,6 +46,7 @@ void bind_gateway(nb::module_& module) {
       .def_rw("host", &GatewayOptions::host)
       .def_rw("port", &GatewayOptions::port)
       .def_rw("tls_certificate", &GatewayOptions::tls_certificate)
+      .def_rw("allow_plaintext", &GatewayOptions::allow_plaintext)
       .def_rw("tls_key", &GatewayOptions::tls_key)
       .def_rw("max_message_bytes", &GatewayOptions::max_message_bytes);
   nb::class_<OpenGateway>(module, "Gateway")

@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include <cmath>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -47,6 +48,28 @@ void def_setter(Class& type, const char* name, Setter setter) {
       name, [](nb::handle) { return nb::none(); }, setter, nb::for_setter(nb::arg().none()));
 }
 
+// What the program says here, it has not left to the launcher.
+void bind_place(nb::class_<Options>& options) {
+  def_setter(options, "rank", [](Options& self, int rank) {
+    self.rank = rank;
+    self.launcher_hints.rank = -1;
+  });
+  def_setter(options, "elastic", [](Options& self, bool elastic) {
+    self.elastic = elastic;
+    if (elastic && std::exchange(self.launcher_hints.rank, -1) != -1) self.rank = -1;
+  });
+  def_setter(options, "master_addr", [](Options& self, std::string host) {
+    self.master_addr = std::move(host);
+    self.launcher_hints.master_addr.reset();
+  });
+  def_setter(options, "master_port", [](Options& self, int port) {
+    self.master_port = port;
+    self.launcher_hints.has_master_port = true;
+  });
+  def_setter(options, "uses_master_port",
+             [](Options& self, bool uses) { self.launcher_hints.uses_master_port = uses; });
+}
+
 void bind_agent_options(nb::module_& module) {
   nb::class_<Limits>(module, "Limits")
       .def_rw("max_message_bytes", &Limits::max_message_bytes)
@@ -57,11 +80,8 @@ void bind_agent_options(nb::module_& module) {
 
   nb::class_<Options> options(module, "Options");
   options.def_static("from_env", &Options::from_env)
-      .def_rw("rank", &Options::rank)
       .def_rw("world_size", &Options::world_size)
       .def_rw("name", &Options::name)
-      .def_rw("master_addr", &Options::master_addr)
-      .def_rw("master_port", &Options::master_port)
       .def_rw("observer_port", &Options::observer_port)
       .def_rw("rendezvous_port", &Options::rendezvous_port)
       .def_rw("rendezvous_file", &Options::rendezvous_file)
@@ -74,11 +94,12 @@ void bind_agent_options(nb::module_& module) {
       .def_rw("backlog_bytes", &Options::backlog_bytes)
       .def_rw("checksums", &Options::checksums)
       .def_rw("device_maps", &Options::device_maps)
-      .def_rw("elastic", &Options::elastic)
+      .def_rw("failover", &Options::failover)
       .def_rw("dial_only", &Options::dial_only)
       .def_rw("trace", &Options::trace)
-      .def_rw("tls", &Options::tls)
       .def_ro("limits", &Options::limits);
+  bind_place(options);
+  def_setter(options, "tls", [](Options& self, bool tls) { self.tls = tls; });
   def_setter(options, "join_timeout",
              [](Options& self, Seconds time) { self.join_timeout = to_duration(time); });
   def_setter(options, "call_timeout",

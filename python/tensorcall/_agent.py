@@ -60,10 +60,11 @@ class ProcessGroupAgent(Caller):
         token: str | None = None,
         tls: bool | None = None,
         transports: Sequence[str] | None = None,
-        join_timeout: float | None = 300.0,
+        join_timeout: float | EllipsisType | None = ...,
         call_timeout: float | None = 60.0,
         heartbeat_timeout: float | EllipsisType | None = ...,
         eviction_timeout: float | EllipsisType | None = ...,
+        failover: bool | None = None,
         max_running_handlers: int | None = None,
         credit_bytes: int | None = None,
         backlog_bytes: int | None = None,
@@ -76,16 +77,20 @@ class ProcessGroupAgent(Caller):
         tensors: TensorKind | None = None,
         observer_port: int | None = None,
         trace: str | os.PathLike[str] | None = None,
+        _uses_master_port: bool = False,
     ) -> None:
         """Keywords override the environment. Nothing listens before `join`.
 
         Args:
             elastic: A group of no fixed size, which members join and leave at any time. Rank 0 founds it.
             dial_only: Listens for no connections. A peer that wants to call has this agent dial it.
-            tls: Encrypts TCP with TLS 1.3, keyed by the token. All members must agree on it.
-            join_timeout: Seconds, or None for no deadline. So are the other timeouts.
+            tls: Whether TCP is encrypted with TLS 1.3, keyed by the token. By default it is with every peer
+                on another machine, and with True on this machine too. All members must agree on it.
+            join_timeout: Seconds, by default 300, or None for no deadline. So are the other timeouts.
             heartbeat_timeout: A peer that is silent for this long is unreachable, and its calls fail.
             eviction_timeout: A member that stays unreachable for this much longer counts as having left.
+            failover: Lets the members of an elastic group evict a coordinator that has fallen silent. If the
+                network has split, both sides then go on.
             receive_cuda_on: The one device on which all CUDA tensors arrive here. It may be "cpu".
             device_maps: By a peer's name: for a GPU here, the peer's GPU on which its tensors arrive.
             allow: Classes whose instances may arrive here, and the functions that their pickles name.
@@ -105,6 +110,7 @@ class ProcessGroupAgent(Caller):
             "store": store,
             "network_interface": network_interface,
             "port_range": port_range,
+            "failover": failover,
             "dial_only": dial_only,
             "job_id": job_id,
             "token": token,
@@ -118,6 +124,7 @@ class ProcessGroupAgent(Caller):
             "device_maps": device_maps,
             "observer_port": observer_port,
             "trace": trace,
+            "uses_master_port": _uses_master_port,
         }
         timeouts = {
             "join_timeout": join_timeout,

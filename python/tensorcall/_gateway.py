@@ -34,6 +34,7 @@ class Gateway:
         port: int = 9090,
         tls_certificate: str | os.PathLike[str] | None = None,
         tls_key: str | os.PathLike[str] | None = None,
+        allow_plaintext: bool = False,
         max_message_bytes: int = 256 << 20,
     ) -> None:
         """
@@ -42,10 +43,13 @@ class Gateway:
                 served when a client asks logs a warning.
             secret: What clients log in with. By default TENSORCALL_GATEWAY_SECRET. It must differ from the
                 group's token.
-            host: An IP address. "0.0.0.0" means every one.
+            host: An IP address. "0.0.0.0" means every one. Any but loopback needs a certificate, and a secret
+                of at least 16 bytes.
             port: 0 means any free one.
             tls_certificate: A PEM file. With it, clients must use TLS.
             tls_key: A PEM file, unless the key is in the certificate's.
+            allow_plaintext: Lets it listen beyond loopback without a certificate, as behind a proxy that
+                encrypts.
             max_message_bytes: Of a request or a reply.
         """
         if agent._agent.has_left:
@@ -58,6 +62,7 @@ class Gateway:
             "port": port,
             "tls_certificate": os.fspath(tls_certificate or ""),
             "tls_key": os.fspath(tls_key or ""),
+            "allow_plaintext": allow_plaintext,
             "max_message_bytes": max_message_bytes,
         }
         options = _native.GatewayOptions()

@@ -115,7 +115,7 @@ def _assign(target: object, name: str, value: Any) -> None:
     except TypeError:
         if name == "port_range":
             raise UsageError(f"port_range is {value!r}, but must be a pair such as (40000, 40100)") from None
-        if name in ("checksums", "elastic", "dial_only", "tls"):
+        if name in ("checksums", "elastic", "failover", "dial_only", "tls"):
             raise UsageError(f"{name} is {value!r}, but must be True or False") from None
         shown = f"a {type(value).__name__}" if name == "token" else repr(value)
         raise UsageError(

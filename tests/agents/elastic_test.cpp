@@ -237,6 +237,23 @@ TEST_P(Elastic, AFrozenMemberIsEvictedAndComesBackWhenItResumes) {
   EXPECT_EQ(hub->with_options({.retry = Retry{.idempotent = true}}).call<int>("a", "pid"), a->id());
 }
 
+TEST_P(Elastic, NobodyTakesOverFromASilentRankZeroUntilItIsKnownToHaveExited) {
+  auto hub = start("hub", 0);
+  Options strict = options("a", 1);
+  strict.heartbeat_timeout = strict.eviction_timeout.emplace(500ms);
+  const auto a = join(strict);
+  changes_.watch(*a);
+  hub->stop();
+  EXPECT_TRUE(changes_.become("+hub+a-a-hub"));
+  EXPECT_EQ(a->world_size(), 0);
+  hub->resume();
+  EXPECT_TRUE(comes_to_know(*a, {"hub", "a"}));
+  hub->stop();
+  EXPECT_TRUE(comes_to_know(*a, {}));
+  hub->kill();
+  EXPECT_TRUE(comes_to_know(*a, {"a"}));
+}
+
 TEST_P(Elastic, AFrozenMemberThatWasReplacedIsPutOutWhenItResumes) {
   Options strict = options("hub", 0);
   strict.heartbeat_timeout = 500ms;

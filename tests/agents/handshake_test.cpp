@@ -5,6 +5,9 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "serde/control.h"
+#include "serde/control_types.h"
+
 namespace tensorcall::agents {
 namespace {
 
@@ -46,6 +49,69 @@ TEST(Handshake, TellsBothSidesOfAWrongToken) {
   EXPECT_THROW(pair.advance(2), Handshake::Mismatch);
   EXPECT_THROW(pair.dialer.receive(pair.acceptor.take_message().value()), Handshake::Mismatch);
   EXPECT_FALSE(pair.acceptor.done() || pair.dialer.done());
+}
+
+// What an end makes of its setting, and of where its peer seems to be.
+const Approach kOff;
+const Approach kOn{.tls = true};
+const Approach kNear{.tls_is_automatic = true};
+const Approach kFar{.tls = true, .tls_is_automatic = true};
+
+// Says how the ends go on after their first messages.
+std::string agreement_of(const Approach& acceptors, const Approach& dialers) try {
+  Handshake acceptor(Role::acceptor, credentials(0), Purpose::calls, acceptors);
+  Handshake dialer(Role::dialer, credentials(1), Purpose::calls, dialers);
+  dialer.receive(acceptor.take_message().value());
+  acceptor.receive(dialer.take_message().value());
+  const bool is_tls = dialer.begin_tls();
+  EXPECT_EQ(acceptor.begin_tls(), is_tls);
+  if (is_tls) {
+    dialer.receive(acceptor.take_message().value());
+    acceptor.receive(dialer.take_message().value());
+  }
+  dialer.receive(acceptor.take_message().value());
+  EXPECT_TRUE(acceptor.done() && dialer.done());
+  return is_tls ? "tls" : "plain";
+} catch (const Handshake::Mismatch&) {
+  return "error";
+}
+
+TEST(Handshake, EndsThatDifferOnTlsFailUnlessBothHaveLeftItToTheAddress) {
+  for (const auto& [one, other, outcome] :
+       {std::tuple(kOff, kOff, "plain"), std::tuple(kOff, kNear, "plain"), std::tuple(kNear, kNear, "plain"),
+        std::tuple(kOn, kOn, "tls"), std::tuple(kOn, kFar, "tls"), std::tuple(kFar, kFar, "tls"),
+        std::tuple(kFar, kNear, "tls"), std::tuple(kOff, kFar, "error"), std::tuple(kOff, kOn, "error"),
+        std::tuple(kOn, kNear, "error")}) {
+    EXPECT_EQ(agreement_of(one, other), outcome);
+    EXPECT_EQ(agreement_of(other, one), outcome);
+  }
+}
+
+TEST(Handshake, AnEndThatWantsTlsProvesNothingInTheClearWhateverThePeerClaims) {
+  for (const Approach& own : {kOn, kFar}) {
+    for (const Approach& claimed : {kOff, kOn, kNear, kFar}) {
+      for (const Role role : {Role::acceptor, Role::dialer}) {
+        Handshake peer(Role::dialer, credentials(1), Purpose::calls, claimed);
+        Handshake greeter(Role::acceptor, credentials(2), Purpose::calls, claimed);
+        std::string message = greeter.take_message().value();
+        if (role == Role::acceptor) {
+          peer.receive(message);
+          message = peer.take_message().value();
+        }
+        Handshake end(role, credentials(0), Purpose::calls, own);
+        bool has_failed = false;
+        try {
+          end.receive(message);
+        } catch (const Handshake::Mismatch&) {
+          has_failed = true;
+        }
+        const std::string answer = end.take_message().value();
+        EXPECT_EQ(serde::from_thrift<wire::Greeting>(std::as_bytes(std::span(answer))).proof, "");
+        EXPECT_FALSE(end.done());
+        EXPECT_NE(end.begin_tls(), has_failed);
+      }
+    }
+  }
 }
 
 TEST(Handshake, SaysNothingToAnotherGroup) {

@@ -78,7 +78,12 @@ TEST(Environment, IsReadAsUsersTypeIt) {
                                     {"TENSORCALL_DIAL_ONLY", "off"},
                                     {"TENSORCALL_HEARTBEAT_TIMEOUT", "2.5s"},
                                     {"TENSORCALL_EVICTION_TIMEOUT", "None"},
+                                    {"TENSORCALL_JOIN_TIMEOUT", " 1800 s"},
+                                    {"TENSORCALL_TLS", "No"},
                                     {"TENSORCALL_LOG", "Debug"}});
+  EXPECT_EQ(options.join_timeout, 30min);
+  EXPECT_EQ(options.tls, false);
+  EXPECT_EQ(from_env({{"TENSORCALL_TLS", " "}}).tls, std::nullopt);
   EXPECT_TRUE(options.elastic && !options.dial_only);
   EXPECT_EQ(options.heartbeat_timeout, 2500ms);
   EXPECT_EQ(options.eviction_timeout, kNoTimeout);
@@ -121,6 +126,7 @@ TEST(Environment, MistakesNameTheVariable) {
                               {"TENSORCALL_TRANSPORTS", "smh"},
                               {"TENSORCALL_TRANSPORTS", ","},
                               {"TENSORCALL_TLS", "maybe"},
+                              {"TENSORCALL_JOIN_TIMEOUT", "30m"},
                               {"TENSORCALL_HEARTBEAT_TIMEOUT", "0.001"},
                               {"TENSORCALL_HEARTBEAT_TIMEOUT", "500ms"},
                               {"TENSORCALL_EVICTION_TIMEOUT", "0"},

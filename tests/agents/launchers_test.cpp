@@ -91,6 +91,53 @@ TEST(Slurm, LeavesNoTraceUnderAnInnerLauncher) {
   }
 }
 
+TEST(Slurm, AHeterogeneousStepBeginsWithItsFirstComponent) {
+  const Variables components{{"SLURM_HET_SIZE", "3"},
+                             {"SLURM_JOB_NODELIST_HET_GROUP_0", "gpu[08-10]"},
+                             {"SLURM_JOB_NODELIST_HET_GROUP_1", "mem1"},
+                             {"SLURM_JOB_NODELIST_HET_GROUP_2", "cpu[1-2]"}};
+  for (const auto& [list, host] : Variables{{"cpu[1-2],gpu[08-10],mem1", "gpu08"},
+                                            {"cpu1,gpu10", "gpu10"},
+                                            {"cpu[1-2],mem1", "mem1"},
+                                            {"cpu[1-2]", "cpu1"}}) {
+    Variables step = kStep;
+    step["SLURM_STEP_NODELIST"] = list;
+    EXPECT_EQ(settled(step, components).master_addr, host) << list;
+  }
+}
+
+TEST(Slurm, AnElasticAgentInABatchScriptHasOnlyTheRankThatItsProgramGives) {
+  for (const int rank : {-1, 0}) {
+    Options options = launched_with({{"SLURM_PROCID", "0"}, {"SLURM_NTASKS", "1"}, {"SLURM_JOB_ID", "7"}});
+    options.elastic = true;
+    if (rank == 0) options.rank = rank;
+    EXPECT_EQ(agents::checked(options).rank, rank);
+    EXPECT_EQ(agents::checked(options).job_id, "");
+  }
+}
+
+TEST(Launchers, AFirstTaskNeverFoundsAnElasticGroupByAccident) {
+  for (const auto& [first, job] :
+       {std::pair("SLURM_PROCID", kStep), std::pair("OMPI_COMM_WORLD_RANK", kMpirun)}) {
+    Options unclear = launched_with({{first, "0"}}, job);
+    unclear.elastic = true;
+    EXPECT_FAILS(UsageError, "Set TENSORCALL_ELASTIC=1", agents::checked(unclear));
+    Options advised = launched_with({{first, "0"}, {"TENSORCALL_ELASTIC", "1"}}, job);
+    EXPECT_EQ(agents::checked(advised).rank, -1);
+    EXPECT_EQ(agents::checked(advised).job_id, "");
+    advised.rank = 0;
+    EXPECT_EQ(agents::checked(advised).rank, 0);
+  }
+}
+
+TEST(Launchers, OneThatRunsInsideATaskKeepsItsGroupOfOne) {
+  const Variables alone{{"RANK", "0"}, {"WORLD_SIZE", "1"}};
+  EXPECT_EQ(settled(alone, kMpirun).world_size, 4);
+  Variables inner = alone;
+  inner["LOCAL_WORLD_SIZE"] = "1";
+  EXPECT_EQ(settled(inner, kMpirun).world_size, 1);
+}
+
 TEST(Mpi, JobsHaveIdsOfTheirOwn) {
   EXPECT_NE(settled({{"PMIX_NAMESPACE", "861798402"}}, kMpirun).job_id, settled(kMpirun).job_id);
 }

@@ -7,6 +7,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <barrier>
 #include <filesystem>
 #include <fstream>
 #include <future>
@@ -203,6 +204,30 @@ TEST_F(StoreRendezvous, AWrongTokenIsExplained) {
   EXPECT_FAILS(JoinError, "TENSORCALL_TOKEN", join_and_call(stranger));
   join_and_call(options(1));
   first.get();
+}
+
+TEST_F(StoreRendezvous, OfTwoElasticFoundersThatPublishAtOnceOneIsRefused) {
+  // Both have looked for a rival before either writes, and both have written before either goes on.
+  struct InStep final : Store {
+    explicit InStep(std::shared_ptr<Store> inner) : inner(std::move(inner)) {}
+    void set(const std::string& key, const std::string& value) override {
+      both.arrive_and_wait();
+      inner->set(key, value);
+      both.arrive_and_wait();
+    }
+    std::optional<std::string> get(const std::string& key) override { return inner->get(key); }
+    std::shared_ptr<Store> inner;
+    std::barrier<> both{2};
+  };
+  Options own = options(0);
+  own.elastic = true;
+  own.store = std::make_shared<InStep>(store_);
+  std::array<Agent, 2> founders{Agent(own), Agent(own)};
+  std::atomic<int> refusals = 0;
+  in_parallel(2, [&](int i) {
+    if (fails(typeid(JoinError), "two processes claim rank 0", [&] { founders.at(i).join(); })) ++refusals;
+  });
+  EXPECT_EQ(refusals, 1);
 }
 
 TEST_F(StoreRendezvous, WhatTheStoreThrowsOnTheJoiningThreadComesOutOfJoin) {

@@ -32,7 +32,7 @@ class Run:
             elastic=not options.fixed,
             seed=options.seed,
             rate=options.rate,
-            tls=options.tls,
+            tls={"between hosts": "", "on": 1, "off": 0}[options.tls],
             transports=options.transports,
             heartbeat_timeout=HEARTBEAT_TIMEOUT,
             eviction_timeout=EVICTION_TIMEOUT,
@@ -153,7 +153,14 @@ def parse_options() -> argparse.Namespace:
     add("--faults", type=int, default=200, help="how many (default: %(default)s)")
     add("--fixed", action="store_true", help="a group of fixed size, to which killed ranks do not return")
     add("--transports", default="shm,tcp", help="as in TENSORCALL_TRANSPORTS")
-    add("--tls", action="store_true", help="encrypt TCP")
+    add(
+        "--tls",
+        nargs="?",
+        const="on",
+        default="between hosts",
+        choices=["on", "off"],
+        help="as TENSORCALL_TLS",
+    )
     add(
         "--hosts",
         type=int,
@@ -186,7 +193,7 @@ def main() -> int:
     options = parse_options()
     sandbox.enter()
     folder = Path(tempfile.mkdtemp(prefix="tensorcall-chaos-"))
-    kind = ("fixed" if options.fixed else "elastic") + (", TLS" if options.tls else "")
+    kind = ("fixed" if options.fixed else "elastic") + f", TLS {options.tls}"
     print(
         f"seed {options.seed}: {RANKS} ranks ({kind}) on {options.hosts} hosts; journals in {folder}",
         flush=True,

@@ -1,5 +1,6 @@
 """One fault at a time, with real processes on hosts in network namespaces. CHAOS_RANK names the program."""
 
+import re
 import tempfile
 import time
 import unittest
@@ -16,6 +17,14 @@ from network import Host, Network
 
 def changes_of(rank: Rank, kind: str) -> int:
     return rank.journal.read_text().count(f" {kind} member=")
+
+
+def members_of(rank: Rank) -> set[str]:
+    """As its watcher has been told."""
+    members: set[str] = set()
+    for member in re.findall(r" (?:joined|left) member=(\S+)", rank.journal.read_text()):
+        members ^= {member}
+    return members
 
 
 class NetworksTest(unittest.TestCase):
@@ -67,6 +76,26 @@ class NetworksTest(unittest.TestCase):
                 lambda: None if changes_of(one, "left") and changes_of(other, "left") else "no eviction"
             )
             heal()
+
+    def test_only_the_coordinators_side_of_a_split_elastic_group_goes_on(self) -> None:
+        network = Network(2)
+        home, far = network.hosts
+        timeouts = {"heartbeat_timeout": 0.5, "eviction_timeout": 0.5}
+        for failover in False, True:
+            with (
+                self.subTest(failover=failover),
+                self.group([home, far, far], elastic=True, failover=failover, **timeouts) as ranks,
+            ):
+                expected = [[ranks[0].member], *[[one.member for one in ranks[1:] if failover]] * 2]
+                heal = network.drop([home], [far])
+                eventually(
+                    lambda ranks=ranks, expected=expected: (
+                        None
+                        if [sorted(members_of(one)) for one in ranks] == expected
+                        else "the sides have not settled"
+                    )
+                )
+                heal()
 
     def test_a_connection_that_was_reset_works_again_by_itself(self) -> None:
         network = Network(2)

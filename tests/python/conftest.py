@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 from support import group
 
-pytest.register_assert_rewrite("checkpoints")
+pytest.register_assert_rewrite("checkpoints", "machines")
 
 
 @pytest.fixture

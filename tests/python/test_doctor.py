@@ -14,6 +14,7 @@ def test_a_sound_machine_fits_one_screen_and_shows_no_token():
     assert found["problems"] == []
     assert all(found["transports"][name]["round_trip_seconds"] > 0 for name in ("shm", "tcp", "tensorpipe"))
     assert found["address"]["address"] == "127.0.0.1"
+    assert found["tls"] == "between machines"
     assert found["token"] == {"source": "TENSORCALL_TOKEN", "length": len(TOKEN)}
     screen = command("doctor").stdout
     assert "No problem found" in screen and screen.count("\n") < 24 and TOKEN not in screen
@@ -36,7 +37,7 @@ def test_a_sound_machine_fits_one_screen_and_shows_no_token():
             None,
             {"TENSORCALL_TRANSPORTS": "tensorpipe", "TENSORCALL_TLS": "1"},
             "tensorpipe cannot",
-            "TLS off",
+            "TENSORCALL_TLS unset",
         ),
     ],
 )

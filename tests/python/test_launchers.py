@@ -1,162 +1,42 @@
 """One unchanged script under each launcher, on one machine and on two that network namespaces stand for."""
 
-import json
-import os
 import shlex
 import shutil
 import socket
-import subprocess
-import sys
-import tempfile
-import time
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
+from machines import (
+    DROP_IN,
+    PAIR,
+    PYTHON,
+    SCRIPT,
+    SCRIPTS,
+    TWO_AND_ONE,
+    await_files,
+    await_that,
+    fail,
+    meet,
+    ranks_in,
+    succeed,
+    transports,
+    whole,
+)
 
-SCRIPTS = Path(__file__).parent / "launchers"
-SCRIPT = SCRIPTS / "all_to_all.py"
-PYTHON = sys.executable
+pytest_plugins = ["machines"]
+
 TORCHRUN = [PYTHON, "-m", "torch.distributed.run"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none"]
-PATIENCE = 120
-
-# What each rank uses to reach each: all on one machine, and two on node 0 with one on node 1.
-PAIR = [["self", "shm"], ["shm", "self"]]
-TWO_AND_ONE = [["self", "shm", "tcp"], ["shm", "self", "tcp"], ["tcp", "tcp", "self"]]
 
 needs_mpirun = pytest.mark.skipif(not shutil.which("mpirun"), reason="Open MPI's mpirun is not installed")
-
-
-def ip(*words):
-    return subprocess.run(["ip", *words], check=True, capture_output=True, text=True).stdout
-
-
-class Node:
-    """A network namespace with a host name, hosts file and name server setting of its own."""
-
-    def __init__(self, name, directory, hosts):
-        self.namespace = f"tensorcall-{os.getpid()}-{name}"
-        own = directory / name
-        own.mkdir()
-        (own / "hosts").write_text(f"127.0.0.1 localhost\n127.0.1.1 {name}\n{hosts}\n")
-        (own / "resolv.conf").write_text("nameserver 127.0.0.1\noptions timeout:30 attempts:5\n")
-        (own / "nsswitch.conf").write_text("hosts: files dns\n")
-        enter = 'hostname "${0##*/}"; for f in "$0"/*; do mount --bind "$f" "/etc/${f##*/}"; done; exec "$@"'
-        unshare = ["unshare", "--uts", "--mount", "sh", "-ec", enter, own]
-        self.prefix = ["ip", "netns", "exec", self.namespace, *unshare]
-
-    def link(self, interface, other, other_interface=None):
-        peer = ["peer", "name", other_interface or interface, "netns", other.namespace]
-        ip("-n", self.namespace, "link", "add", interface, "type", "veth", *peer)
-
-    def bring_up(self, interface, address=None):
-        if address:
-            ip("-n", self.namespace, "address", "add", address, "dev", interface)
-        ip("-n", self.namespace, "link", "set", interface, "up")
-
-    def bytes_received(self, interface):
-        (link,) = json.loads(ip("-n", self.namespace, "-json", "-statistics", "link", "show", interface))
-        return link["stats64"]["rx"]["bytes"]
-
-
-@pytest.fixture(scope="module")
-def network(tmp_path_factory):
-    """Two nodes, or the reason why there are none. As on Debian, each one's name is 127.0.1.1 to itself. They
-    share two networks, and node 0's first address is a private one, like Docker's."""
-    directory = tmp_path_factory.mktemp("network")
-    nodes = [Node("node0", directory, "10.0.0.2 node1"), Node("node1", directory, "10.0.0.1 node0")]
-    with ExitStack() as cleanup:
-        try:
-            for node in nodes:
-                ip("netns", "add", node.namespace)
-                cleanup.callback(ip, "netns", "delete", node.namespace)
-                subprocess.run([*node.prefix, "true"], check=True, capture_output=True, text=True)
-            nodes[0].link("docker0", nodes[0], "container")
-        except (OSError, subprocess.CalledProcessError) as error:
-            yield f"cannot make network namespaces: {getattr(error, 'stderr', error)}"
-            return
-        nodes[0].bring_up("container")
-        nodes[0].bring_up("docker0", "172.17.0.1/16")
-        nodes[0].link("eth0", nodes[1])
-        nodes[0].link("fast0", nodes[1])
-        for number, node in enumerate(nodes, 1):
-            node.bring_up("lo")
-            node.bring_up("eth0", f"10.0.0.{number}/24")
-            node.bring_up("fast0", f"10.0.1.{number}/24")
-        yield nodes
-
-
-@pytest.fixture
-def nodes(network):
-    if isinstance(network, str):
-        pytest.skip(network)
-    return network
-
-
-class Process:
-    def __init__(self, command, variables):
-        self.output = tempfile.TemporaryFile("w+")  # noqa: SIM115
-        self.popen = subprocess.Popen(
-            command, env=variables, stdin=subprocess.DEVNULL, stdout=self.output, stderr=subprocess.STDOUT
-        )
-
-    def finish(self):
-        status = self.popen.wait(PATIENCE)
-        self.output.seek(0)
-        return status, self.output.read()
-
-    def close(self):
-        # Unlike SIGKILL, this lets a launcher end its ranks.
-        self.popen.terminate()
-        self.popen.wait(PATIENCE)
-        self.output.close()
-
-
-@pytest.fixture
-def start(network, tmp_path):
-    """Starts a command with no launcher's variables but those given. By default it runs on node 0 if there is
-    one, where the default ports are nobody else's."""
-    inherited = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("TENSORCALL_", "MASTER_", "SLURM_", "OMPI_", "PMI", "TORCHELASTIC_"))
-        and name not in ("RANK", "WORLD_SIZE")
-    }
-    inherited |= {"XDG_CONFIG_HOME": tmp_path / "config", "OMP_NUM_THREADS": 1, "PYTHONDONTWRITEBYTECODE": 1}
-    home = None if isinstance(network, str) else network[0]
-
-    with ExitStack() as cleanup:
-
-        def start(*command, on=home, **variables):
-            words = [str(word) for word in (*(on.prefix if on else ()), *command)]
-            process = Process(words, {name: str(value) for name, value in (inherited | variables).items()})
-            cleanup.callback(process.close)
-            return process
-
-        yield start
-
-
-@pytest.fixture
-def job(tmp_path):
-    return tmp_path / "job"
-
-
-def succeed(*processes):
-    for process in processes:
-        status, output = process.finish()
-        assert status == 0, output
-
-
-def transports(job):
-    return [json.loads(report.read_text()) for report in sorted(job.glob("*.json"))]
-
-
-def await_files(*paths):
-    deadline = time.monotonic() + PATIENCE
-    while not all(path.exists() for path in paths):
-        assert time.monotonic() < deadline, f"not all of {paths} appeared"
-        time.sleep(0.01)
+MPIEXEC = ["mpiexec.hydra"]
+needs_mpich = pytest.mark.skipif(not shutil.which(MPIEXEC[0]), reason="MPICH is not installed")
+each_mpi = pytest.mark.parametrize(
+    "mpi",
+    [
+        pytest.param(MPIRUN, marks=needs_mpirun, id="Open MPI"),
+        pytest.param(MPIEXEC, marks=needs_mpich, id="MPICH"),
+    ],
+)
 
 
 def test_tensorcall_run(start, job):
@@ -188,14 +68,16 @@ def test_torchrun_on_two_nodes_whose_names_are_loopback_to_themselves(start, nod
     assert transports(job) == TWO_AND_ONE
 
 
-@needs_mpirun
-def test_two_mpirun_jobs_with_no_settings_stay_apart(start, tmp_path):
+@each_mpi
+def test_two_mpirun_jobs_with_no_settings_stay_apart(start, tmp_path, mpi):
     # The first job's rank 0 and the second's rank 1 go ahead, and would make a group if they could.
     jobs, gate = [tmp_path / "first", tmp_path / "second"], tmp_path / "gate"
-    hold = 'until [ "$OMPI_COMM_WORLD_RANK" = "$AHEAD" ] || [ -e "$0" ]; do sleep 0.02; done; exec "$@"'
+    hold = (
+        'until [ "$OMPI_COMM_WORLD_RANK$PMI_RANK" = "$AHEAD" ] || [ -e "$0" ]; do sleep 0.02; done; exec "$@"'
+    )
     launchers = []
     for ahead, job in enumerate(jobs):
-        launchers.append(start(*MPIRUN, "-n", 2, "sh", "-c", hold, gate, PYTHON, SCRIPT, job, AHEAD=ahead))
+        launchers.append(start(*mpi, "-n", 2, "sh", "-c", hold, gate, PYTHON, SCRIPT, job, AHEAD=ahead))
         await_files(job / f"{ahead}.joining")
     gate.touch()
     succeed(*launchers)
@@ -214,6 +96,106 @@ def test_mpirun_on_two_nodes_asks_for_master_addr_and_works_with_it(start, nodes
     assert "Set MASTER_ADDR" in output
     succeed(start(*mpirun, "-x", "MASTER_ADDR=node0", PYTHON, SCRIPT, job))
     assert transports(job) == TWO_AND_ONE
+
+
+@each_mpi
+def test_mpirun_in_a_pod_of_one_makes_one_group(start, mpi):
+    assert ranks_in(start(*mpi, "-n", 2, *meet(2), RANK=0, WORLD_SIZE=1, MASTER_ADDR="localhost")) == whole(2)
+
+
+@needs_mpirun
+def test_mpirun_in_a_pod_of_several_says_that_the_rank_is_inherited(start):
+    fail(start(*MPIRUN, "-n", 2, *meet(2), RANK=0, WORLD_SIZE=2), "unset it and WORLD_SIZE")
+
+
+@each_mpi
+def test_elastic_members_from_mpirun_join_the_founder(start, mpi):
+    founder = start(*meet(3, elastic=True, rank=0))
+    assert ranks_in(start(*mpi, "-n", 2, *meet(3, elastic=True)), founder) == whole(3)
+
+
+@needs_mpich
+def test_mpich_with_a_pmi_port_asks_for_the_world_size_and_works_with_it(start):
+    command = [*MPIEXEC, "-pmi-port", "-n", 2, *meet(2)]
+    fail(start(*command), "set WORLD_SIZE")
+    assert ranks_in(start(*command, WORLD_SIZE=2)) == whole(2)
+
+
+@needs_mpich
+def test_mpich_on_two_nodes_asks_for_master_addr_and_works_with_it(start, nodes, tmp_path):
+    ssh = tmp_path / "to-node1"
+    ssh.write_text(f'#!/bin/sh\nshift 2\nexec {shlex.join(map(str, nodes[1].prefix))} sh -c "$*"\n')
+    ssh.chmod(0o755)
+    command = [
+        *MPIEXEC,
+        "-launcher",
+        "ssh",
+        "-launcher-exec",
+        ssh,
+        "-hosts",
+        "node0,node1",
+        "-n",
+        2,
+        *meet(2),
+    ]
+    fail(start(*command), "Set MASTER_ADDR")
+    assert ranks_in(start(*command, MASTER_ADDR="node0")) == whole(2)
+
+
+@pytest.mark.parametrize("own_name", ["localhost", "127.0.0.1"])
+def test_rank_0s_machine_may_know_itself_by_a_loopback_name(start, nodes, job, own_name):
+    names = [own_name, own_name, "node0"]
+    succeed(
+        *[
+            start(PYTHON, SCRIPT, job, on=nodes[rank // 2], RANK=rank, WORLD_SIZE=3, MASTER_ADDR=name)
+            for rank, name in enumerate(names)
+        ]
+    )
+    assert transports(job) == TWO_AND_ONE
+
+
+def test_the_drop_in_takes_a_loopback_url_on_rank_0_and_leaves_the_port_to_gloo(start, nodes):
+    succeed(
+        *[
+            start(*DROP_IN, rank, 2, f"tcp://{host}:29500", "gloo", on=nodes[rank], GLOO_SOCKET_IFNAME="eth0")
+            for rank, host in enumerate(["127.0.0.1", "node0"])
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        {},
+        {"MASTER_ADDR": "localhost", "LOCAL_WORLD_SIZE": 2},
+        {"MASTER_ADDR": "localhost", "TENSORCALL_NETWORK_INTERFACE": "lo"},
+        {"MASTER_ADDR": "localhost", "TENSORCALL_TOKEN": "short"},
+        {"MASTER_ADDR": "node0", "LOCAL_WORLD_SIZE": 2, "TORCHELASTIC_RUN_ID": "none"},
+    ],
+    ids=str,
+)
+def test_a_group_that_no_other_machine_can_join_listens_on_loopback_alone(start, nodes, variables):
+    first = start(*meet(2), RANK=0, WORLD_SIZE=2, **variables)
+    await_that(lambda: len(nodes[0].listeners()) == 2)
+    assert {host for host, _ in nodes[0].listeners()} == {"127.0.0.1"}
+    assert ranks_in(first, start(*meet(2), RANK=1, WORLD_SIZE=2, **variables)) == whole(2)
+
+
+def test_the_join_timeout_comes_from_its_variable_unless_the_program_gives_one(start):
+    alone = {"RANK": 1, "WORLD_SIZE": 2, "TENSORCALL_JOIN_TIMEOUT": " 0.25s"}
+    fail(start(*meet(2), **alone), "timed out after 0.25 s")
+    fail(start(*meet(2, join_timeout=0.1), **alone), "timed out after 0.1 s")
+    fail(start(*DROP_IN, 1, 2, "env://", **alone), "timed out after 0.25 s")
+
+
+@pytest.mark.parametrize("url", ["env://", "tcp://localhost:29500", "file:///shared/meeting"])
+def test_the_drop_in_waits_for_its_workers_as_long_as_pytorch(monkeypatch, url):
+    from torch.distributed.constants import default_pg_timeout
+
+    from tensorcall.torch.rpc._meeting import meeting_at
+
+    monkeypatch.setenv("TENSORCALL_JOIN_TIMEOUT", " ")
+    assert meeting_at(url, 0, 2).options["join_timeout"] == default_pg_timeout.total_seconds()
 
 
 def slurm_step(step, task, tasks, node_list, node_count):

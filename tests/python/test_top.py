@@ -42,7 +42,9 @@ def stuck_group(place, **options):
 )
 def test_it_shows_every_members_figures_without_becoming_one(place, options):
     with stuck_group(place, **options) as agents:
-        members = answer("top", address_of(place), "--once", TENSORCALL_TLS=str("tls" in options))["members"]
+        members = answer("top", address_of(place), "--once", TENSORCALL_TLS=str(options.get("tls", "")))[
+            "members"
+        ]
         assert [(each["name"], each["state"], each["pid"]) for each in members] == [
             (f"worker{rank}", "answers", os.getpid()) for rank in range(3)
         ]

@@ -182,7 +182,7 @@ TEST_P(Tokens, ReachNoLogErrorStatisticOrWire) {
   Socket::dial(port_.number()).send("GET / HTTP/1.1\r\nHost: localhost\r\n\r\n");
   expect_refusal("TENSORCALL_TOKEN",
                  [](Options& own) { own.token = std::string(kCommonPart) + " of another"; });
-  expect_refusal("TENSORCALL_TLS", [](Options& own) { own.tls = !own.tls; });
+  expect_refusal("TENSORCALL_TLS", [](Options& own) { own.tls = !GetParam(); });
   expect_refusal("not found", [](Options& own) { own.job_id = "another", own.join_timeout = kBrief; });
 
   Agent second(options(1));

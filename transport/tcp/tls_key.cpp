@@ -25,8 +25,9 @@ void require(bool succeeded) {
   if (succeeded) return;
   const char* reason = ERR_reason_error_string(ERR_get_error());
   ERR_clear_error();
-  throw JoinError(fmt::format("tls (TENSORCALL_TLS) is set, but OpenSSL cannot set up TLS 1.3 with {}: {}",
-                              kCipher, reason != nullptr ? reason : "it gives no reason"));
+  throw JoinError(
+      fmt::format("OpenSSL cannot set up TLS 1.3 with {}: {}. To do without encryption, set TENSORCALL_TLS=0",
+                  kCipher, reason != nullptr ? reason : "it gives no reason"));
 }
 
 }  // namespace

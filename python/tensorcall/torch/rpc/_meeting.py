@@ -6,6 +6,8 @@ import time
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
+import torch.distributed
+
 from ..._agent import ProcessGroupAgent
 from ..._errors import Error, JoinError
 from .._worker import Worker
@@ -13,6 +15,8 @@ from ._register import Register
 
 # Seconds that a dynamic worker waits to hear of another that is alive, but may be frozen.
 _PATIENCE = 30
+# As long as PyTorch's rendezvous waits.
+_JOIN_TIMEOUT = 30 * 60
 
 
 class Meeting:
@@ -22,6 +26,8 @@ class Meeting:
         self.rank = rank
         self.is_dynamic = world_size is None
         self.options = {"world_size": world_size, "elastic": self.is_dynamic, **place}
+        if not os.environ.get("TENSORCALL_JOIN_TIMEOUT", "").strip():
+            self.options["join_timeout"] = _JOIN_TIMEOUT
 
     def join(self, worker: Worker) -> None:
         worker.join()
@@ -87,6 +93,12 @@ class FileMeeting(Meeting):
             self._register.close()
 
 
+def _store_has_master_port() -> bool:
+    return os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or (
+        torch.distributed.is_available() and torch.distributed.is_initialized()
+    )
+
+
 def meeting_at(init_method: str, rank: int, world_size: int | None) -> Meeting:
     url = urlparse(init_method)
     query = dict(parse_qsl(url.query))
@@ -98,10 +110,14 @@ def meeting_at(init_method: str, rank: int, world_size: int | None) -> Meeting:
         rank = int(given)
     if world_size == -1:
         world_size = int(query.get("world_size") or os.environ.get("WORLD_SIZE") or -1)
+    # PyTorch's own rendezvous is on that port, so it may be the only one that leads to rank 0.
+    ports = {"_uses_master_port": not _store_has_master_port()}
     if url.scheme == "env":
-        return Meeting(rank, world_size)
+        return Meeting(rank, world_size, **ports)
     if url.scheme == "tcp" and url.hostname and url.port:
-        return Meeting(rank, world_size, master_addr=url.hostname, master_port=url.port, rendezvous_file="")
+        # As an option, the address would keep the other machines out, which it does not in PyTorch.
+        host = "localhost" if url.hostname == "127.0.0.1" else url.hostname
+        return Meeting(rank, world_size, master_addr=host, master_port=url.port, rendezvous_file="", **ports)
     if url.scheme == "file" and url.path:
         return FileMeeting(rank, world_size, url.path)
     raise ValueError(f"init_method is {init_method!r}, but must be env://, tcp://HOST:PORT or file:///PATH")
