@@ -193,7 +193,7 @@ void read_launcher(Options& options) {
   // Without any launcher, the program may set the rank itself.
   if ((is_set("RANK") && !rank_is_inherited()) || !read_mpi_or_slurm(hints)) {
     read_torchrun(options);
-    if (is_set("RANK") && !is_set("LOCAL_WORLD_SIZE") && is_one_of_several_tasks())
+    if (is_set("RANK") && is_set("WORLD_SIZE") && !is_set("LOCAL_WORLD_SIZE") && is_one_of_several_tasks())
       hints.advice = "If mpirun or srun has only passed RANK on, unset it and WORLD_SIZE before them";
   } else if (!options.elastic) {
     // The number of an elastic member's task would say nothing about its place in the group.

@@ -1,10 +1,12 @@
 """One unchanged script under each launcher, on one machine and on two that network namespaces stand for."""
 
+import json
 import shlex
 import shutil
 import socket
 
 import pytest
+from commands import TENSORCALL
 from machines import (
     DROP_IN,
     PAIR,
@@ -218,6 +220,21 @@ def test_two_slurm_steps_on_one_node_stay_apart(start, tmp_path):
     await_files(tmp_path / "0" / "0.joining", tmp_path / "1" / "1.joining")
     succeed(*ahead, task(0, 1), task(1, 0))
     assert [transports(tmp_path / step) for step in "01"] == [PAIR] * 2
+
+
+def test_top_picks_the_step_of_the_process_that_it_is_given(start, nodes):
+    source = "import time, tensorcall as tc; tc.ProcessGroupAgent().join(); print('joined'); time.sleep(600)"
+    steps = [
+        [start(PYTHON, "-u", "-c", source, **slurm_step(step, rank, 2, "node0", 1)) for rank in range(2)]
+        for step in range(2)
+    ]
+    await_that(lambda: all("joined" in task.said() for tasks in steps for task in tasks))
+    for tasks in steps:
+        top = start(TENSORCALL, "top", "--pid", tasks[1].popen.pid, "--once", "--json")
+        succeed(top)
+        assert [each["pid"] for each in json.loads(top.said())["members"]] == [
+            each.popen.pid for each in tasks
+        ]
 
 
 def test_a_slurm_step_finds_rank_0_in_its_node_list(start, nodes, job):
