@@ -63,7 +63,7 @@ void Roster::set_cut_off(bool is_cut_off, int own_rank) {
   if (!is_cut_off) return announce_present(watchers_);
   // A program that takes over when it is the only one left must know by then that it is out itself.
   std::vector<Member> gone = present();
-  std::ranges::stable_partition(gone, [&](const Member& each) { return each.rank == own_rank; });
+  std::stable_partition(gone.begin(), gone.end(), [&](const Member& each) { return each.rank == own_rank; });
   for (const Member& member : gone) announce(watchers_, Kind::left, member);
 }
 
