@@ -10,6 +10,7 @@
 #include "cli/bench_size.h"
 #include "cli/bench_tensor_echo.h"
 #include "cli/launch.h"
+#include "core/text.h"
 
 namespace tensorcall::cli {
 namespace {
@@ -47,7 +48,8 @@ void print_row(const BenchPlan& plan, const std::string& transport, std::size_t 
 bool measure(ProcessGroupAgent& agent, const std::string& transport, const BenchPlan& plan) {
   agent.call<void>(kServer, "connect");
   if (PeerStats stats = agent.stats(kServer); stats.transport != transport) {
-    fmt::print(stderr, "tensorcall: these ranks cannot use {}: {}\n", transport, stats.refusals[transport]);
+    fmt::print(stderr, "tensorcall: these ranks cannot use {}: {}\n", transport,
+               core::escaped(stats.refusals[transport]));
     return false;
   }
   for (const std::size_t bytes : plan.sizes) {

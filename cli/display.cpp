@@ -5,6 +5,8 @@
 
 #include <fmt/core.h>
 
+#include "core/text.h"
+
 namespace tensorcall::cli {
 namespace {
 
@@ -25,15 +27,7 @@ std::size_t width_of(const std::string& text) {
 std::string in_bytes(double bytes) { return scaled(bytes, {"B", "kB", "MB", "GB", "TB"}); }
 std::string in_time(double seconds) { return scaled(seconds * 1e9, {"ns", "us", "ms", "s"}); }
 
-std::string printable(std::string_view text) {
-  std::string shown;
-  for (const unsigned char byte : text) {
-    const bool ends_wide_control = shown.ends_with('\xc2') && byte < 0xa0;
-    if (ends_wide_control) shown.pop_back();
-    shown += ends_wide_control || byte < ' ' || byte == 0x7f ? '?' : static_cast<char>(byte);
-  }
-  return shown;
-}
+std::string printable(std::string_view text) { return core::escaped_name(text, text.size()); }
 
 std::string table_of(const std::vector<Row>& rows) {
   std::vector<std::size_t> widths;

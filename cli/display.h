@@ -12,7 +12,7 @@ namespace tensorcall::cli {
 std::string in_bytes(double bytes);
 std::string in_time(double seconds);
 
-// With '?' for each control character, which a terminal would obey.
+// On one line, with an escape for each control character, which a terminal would obey.
 std::string printable(std::string_view text);
 
 using Row = std::vector<std::string>;

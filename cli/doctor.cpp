@@ -62,7 +62,7 @@ class Examination {
     std::string text = table_of(rows_) + (is_clean() ? "\nNo problem found.\n" : "");
     for (const Json& each : found_["problems"])
       text += fmt::format("\nProblem: {}\n Remedy: {}\n", printable(each.value("problem", "")),
-                          each.value("remedy", ""));
+                          printable(each.value("remedy", "")));
     return text;
   }
 

@@ -23,6 +23,7 @@
 #include "cli/process_tree.h"
 #include "cli/signal_queue.h"
 #include "cli/system.h"
+#include "core/text.h"
 
 namespace tensorcall::cli {
 namespace {
@@ -34,7 +35,9 @@ constexpr int kNotExecutable = 126;
 constexpr int kNotFound = 127;
 constexpr int kSignalBase = 128;
 
-void report(const std::string& event) { std::fputs(fmt::format("tensorcall: {}\n", event).c_str(), stderr); }
+void report(const std::string& event) {
+  std::fputs(fmt::format("tensorcall: {}\n", core::escaped(event)).c_str(), stderr);
+}
 
 std::string describe_signal(int signal) { return fmt::format("signal {} ({})", signal, strsignal(signal)); }
 

@@ -8,6 +8,7 @@
 #include "cli/bench.h"
 #include "cli/observe.h"
 #include "cli/run.h"
+#include "core/text.h"
 
 int main(int argc, char** argv) try {
   CLI::App app("Starts, measures and watches jobs that use tensorcall.", "tensorcall");
@@ -27,6 +28,6 @@ int main(int argc, char** argv) try {
   }
   return status;
 } catch (const std::exception& error) {
-  fmt::print(stderr, "tensorcall: {}\n", error.what());
+  fmt::print(stderr, "tensorcall: {}\n", tensorcall::core::escaped(error.what()));
   return 1;
 }

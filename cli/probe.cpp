@@ -13,6 +13,8 @@
 
 #include <tensorcall/tensorcall.h>
 
+#include "core/text.h"
+
 namespace tensorcall::cli {
 namespace {
 
@@ -89,11 +91,11 @@ void act_in_probe(const Probe& probe) try {
   try {
     if (agent.rank() == 0) fmt::print(stderr, "{}{}\n", kWorks, make_calls(probe, agent));
   } catch (const Error& error) {
-    fmt::print(stderr, "{}\n", error.what());
+    fmt::print(stderr, "{}\n", core::escaped(error.what()));
   }
   agent.shutdown();
 } catch (const Error& error) {
-  fmt::print(stderr, "{}\n", error.what());
+  fmt::print(stderr, "{}\n", core::escaped(error.what()));
   throw;
 }
 

@@ -9,6 +9,7 @@
 #include "agents/addresses.h"
 #include "agents/gateway/session.h"
 #include "agents/group.h"
+#include "agents/option_text.h"
 #include "agents/settings.h"
 #include "agents/token.h"
 #include "transport/tcp/tcp_transport.h"
@@ -49,6 +50,9 @@ void require_protection(const GatewayOptions& options, const Options& group) {
 }
 
 GatewayOptions settled(GatewayOptions options, const Options& group) {
+  require_sound_text("host", options.host);
+  require_sound_text("tls_certificate", options.tls_certificate);
+  require_sound_text("tls_key", options.tls_key);
   settle_secret(options, group);
   if (options.functions.empty())
     throw UsageError("the gateway has no functions: name those that clients may call");
