@@ -18,11 +18,11 @@ void enable_flushing(rpc::Engine& engine) {
 }
 
 // All links write meanwhile, so asking one after another takes no longer than the slowest does.
-void flush_sends(std::span<const std::shared_ptr<rpc::Link>> links) noexcept {
+bool flush_sends(std::span<const std::shared_ptr<rpc::Link>> links) noexcept {
   const core::Time deadline = core::after(kFlushTimeout);
   for (const auto& link : links) {
     const Duration left = deadline - core::Clock::now();
-    if (left <= Duration::zero() || core::Interruption::requested()) return;
+    if (left <= Duration::zero() || core::Interruption::requested()) break;
     if (!link->has_unconfirmed_sends()) continue;
     try {
       const auto call = link->engine().call({link}, detail::CallStyle::blocking, kFlush,
@@ -32,6 +32,7 @@ void flush_sends(std::span<const std::shared_ptr<rpc::Link>> links) noexcept {
       // The link logs and counts the calls when it closes.
     }
   }
+  return core::Clock::now() < deadline && !core::Interruption::requested();
 }
 
 }  // namespace tensorcall::agents

@@ -12,7 +12,7 @@ namespace tensorcall::agents {
 void enable_flushing(rpc::Engine& engine);
 
 // Returns once the peers have all of those calls, whether or not they have run them, or else after 30 seconds
-// or a core::Interruption.
-void flush_sends(std::span<const std::shared_ptr<rpc::Link>> links) noexcept;
+// or a core::Interruption. It returns false in the latter case.
+bool flush_sends(std::span<const std::shared_ptr<rpc::Link>> links) noexcept;
 
 }  // namespace tensorcall::agents

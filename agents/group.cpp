@@ -308,8 +308,10 @@ void Group::drain(core::Time deadline) {
   }
 }
 
-void Group::flush_sends() const noexcept {
-  if (joined_.load(std::memory_order_acquire)) agents::flush_sends(peers_->links_to_others());
+// An exit may ask more than once, and the wait must not start over.
+void Group::flush_sends() noexcept {
+  if (joined_.load(std::memory_order_acquire) && may_flush_)
+    may_flush_ = agents::flush_sends(peers_->links_to_others());
 }
 
 void Group::disconnect() noexcept {

@@ -44,7 +44,7 @@ class Group {
   void join();
   void shutdown(Duration timeout);
   // Waits for a while until the peers have the one-way calls that this agent has accepted.
-  void flush_sends() const noexcept;
+  void flush_sends() noexcept;
   // Fails every call and closes every connection, and waits for nothing. Not beside `join` or `shutdown`.
   void disconnect() noexcept;
   // That, and then waits for the running handlers. It must come before the destructor.
@@ -104,6 +104,7 @@ class Group {
   std::mutex mutex_;
   std::vector<std::unique_ptr<Listener>> listeners_;
   std::shared_ptr<agents::Peers> peers_;
+  std::atomic<bool> may_flush_{true};
   std::unique_ptr<agents::Membership> membership_;
   // Release and acquire: it publishes the peers.
   std::atomic<bool> joined_{false};

@@ -47,7 +47,8 @@ def call(is_local, how, rank, seed, depth, *inputs):
 def tangle(is_local, rank, seed, depth, *inputs):
     """A graph with shared and unused parts, which calls go on with on any worker."""
     choices = random.Random(seed)
-    values = list(inputs)
+    # PyTorch cannot compile the backward pass of a subclass.
+    values = [each.as_subclass(torch.Tensor) for each in inputs]
     for _ in range(5):
         first, second = choices.choices(values, k=2)
         other = choices.randrange(WORKERS)

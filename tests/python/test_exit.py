@@ -56,3 +56,30 @@ def test_accepted_sends_arrive_and_exit_does_not_wait_for_their_handlers(ending,
         finally:
             agent.close()
     assert logged == list(range(100))
+
+
+def test_ctrl_c_ends_the_wait_for_a_peer_that_takes_no_more():
+    source = """
+        import logging, os, signal, threading
+        import tensorcall as tc
+        logging.disable()
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        agent = tc.ProcessGroupAgent()
+        agent.join()
+        for _ in range(3):
+            agent.send(0, "block")
+        timer = threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT))
+        timer.daemon = True
+        timer.start()
+    """
+    options, gate, calls = meeting(), threading.Event(), []
+    agent = tc.ProcessGroupAgent(rank=0, world_size=2, credit_bytes=1, **options)
+    agent.serve(lambda: calls.append(None) or gate.wait(PATIENCE), name="block")
+    try:
+        with program(source, options, 1, 2) as sender:
+            agent.join()
+            output_of(sender)
+        assert len(calls) < 3
+    finally:
+        gate.set()
+        agent.close()

@@ -53,7 +53,7 @@ def test_ctrl_c_ends_a_wait_that_has_no_deadline(wait, rank):
     source = f"""
         import logging, os, signal, threading
         import tensorcall as tc
-        logging.disable()  # Exit warns of the sends that it drops.
+        logging.disable()  # Closing warns of the sends that it drops.
         signal.signal(signal.SIGINT, signal.default_int_handler)
         agent = tc.ProcessGroupAgent(join_timeout=None, call_timeout=None)
         if {wait != "join"}:
@@ -63,6 +63,7 @@ def test_ctrl_c_ends_a_wait_that_has_no_deadline(wait, rank):
             {statement}
         except KeyboardInterrupt:
             print("interrupted")
+            agent.close()
     """
     options, gate = meeting(), threading.Event()
     peer = tc.ProcessGroupAgent(rank=1 - rank, world_size=2, credit_bytes=1, **options)

@@ -60,7 +60,7 @@ def test_the_screen_says_who_waits_for_whom_and_obeys_no_name(place):
         screen = command("top", place["master_port"], "--once").stdout
     assert re.search(r'^0 +worker0 +[\d.]+ m?s on rank 2: say "hi"', screen, re.MULTILINE)
     assert re.search(r"^1 +echo +served +1 .* 10.0 kB .* shm payload_only$", screen, re.MULTILINE)
-    assert "\x1b" not in screen and "<?[31m>" in screen
+    assert "\x1b" not in screen and r"<\x1b[31m>" in screen
 
 
 def test_it_is_live_on_a_terminal_fits_it_and_ends_with_the_group(place):

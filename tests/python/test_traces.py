@@ -212,7 +212,7 @@ def test_the_report_shows_names_as_text_in_a_browser(traces, tmp_path):
     assert "<title>tensorcall report</title>" in dom
     assert not {"script", "img", "link", "iframe"} & set(re.findall(r"<(\w+)", dom))
     cells = [html.unescape(each) for each in re.findall(r"<td>(.*?)</td>", dom)]
-    name = AWKWARD.replace("\x1b", "?")
+    name = AWKWARD.replace("\x1b", r"\x1b")
     assert cells.count(name) == 2 and "step " + name in cells
     assert {"CPU %", "resident MB"} <= set(re.findall(r"<figcaption>(.*?)<", dom))
     assert dom.count("<polyline") >= 4
