@@ -1,7 +1,6 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(tensorcall_cli main.cpp launch.cpp job_environment.cpp process_tree.cpp signal_queue.cpp
-                              ${PROJECT_SOURCE_DIR}/core/text.cpp)
+add_executable(tensorcall_cli main.cpp launch.cpp job_environment.cpp process_tree.cpp signal_queue.cpp)
 set_target_properties(tensorcall_cli PROPERTIES OUTPUT_NAME tensorcall)
 target_include_directories(tensorcall_cli PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(tensorcall_cli PRIVATE TENSORCALL_VERSION="${PROJECT_VERSION}")

@@ -5,12 +5,12 @@
 
 #include <fmt/core.h>
 
+#include <tensorcall/detail/escaping.h>
 #include <tensorcall/tensorcall.h>
 
 #include "cli/bench_size.h"
 #include "cli/bench_tensor_echo.h"
 #include "cli/launch.h"
-#include "core/text.h"
 
 namespace tensorcall::cli {
 namespace {
@@ -49,7 +49,7 @@ bool measure(ProcessGroupAgent& agent, const std::string& transport, const Bench
   agent.call<void>(kServer, "connect");
   if (PeerStats stats = agent.stats(kServer); stats.transport != transport) {
     fmt::print(stderr, "tensorcall: these ranks cannot use {}: {}\n", transport,
-               core::escaped(stats.refusals[transport]));
+               detail::escaped(stats.refusals[transport]));
     return false;
   }
   for (const std::size_t bytes : plan.sizes) {

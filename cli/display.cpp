@@ -5,7 +5,7 @@
 
 #include <fmt/core.h>
 
-#include "core/text.h"
+#include <tensorcall/detail/escaping.h>
 
 namespace tensorcall::cli {
 namespace {
@@ -27,7 +27,7 @@ std::size_t width_of(const std::string& text) {
 std::string in_bytes(double bytes) { return scaled(bytes, {"B", "kB", "MB", "GB", "TB"}); }
 std::string in_time(double seconds) { return scaled(seconds * 1e9, {"ns", "us", "ms", "s"}); }
 
-std::string printable(std::string_view text) { return core::escaped_name(text, text.size()); }
+std::string printable(std::string_view text) { return detail::escaped_name(text, text.size()); }
 
 std::string table_of(const std::vector<Row>& rows) {
   std::vector<std::size_t> widths;

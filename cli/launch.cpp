@@ -19,11 +19,12 @@
 
 #include <fmt/format.h>
 
+#include <tensorcall/detail/escaping.h>
+
 #include "cli/job_environment.h"
 #include "cli/process_tree.h"
 #include "cli/signal_queue.h"
 #include "cli/system.h"
-#include "core/text.h"
 
 namespace tensorcall::cli {
 namespace {
@@ -36,7 +37,7 @@ constexpr int kNotFound = 127;
 constexpr int kSignalBase = 128;
 
 void report(const std::string& event) {
-  std::fputs(fmt::format("tensorcall: {}\n", core::escaped(event)).c_str(), stderr);
+  std::fputs(fmt::format("tensorcall: {}\n", detail::escaped(event)).c_str(), stderr);
 }
 
 std::string describe_signal(int signal) { return fmt::format("signal {} ({})", signal, strsignal(signal)); }

@@ -5,10 +5,11 @@
 #include <CLI/CLI.hpp>
 #include <fmt/core.h>
 
+#include <tensorcall/detail/escaping.h>
+
 #include "cli/bench.h"
 #include "cli/observe.h"
 #include "cli/run.h"
-#include "core/text.h"
 
 int main(int argc, char** argv) try {
   CLI::App app("Starts, measures and watches jobs that use tensorcall.", "tensorcall");
@@ -28,6 +29,6 @@ int main(int argc, char** argv) try {
   }
   return status;
 } catch (const std::exception& error) {
-  fmt::print(stderr, "tensorcall: {}\n", tensorcall::core::escaped(error.what()));
+  fmt::print(stderr, "tensorcall: {}\n", tensorcall::detail::escaped(error.what()));
   return 1;
 }

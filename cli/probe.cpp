@@ -11,9 +11,8 @@
 
 #include <fmt/core.h>
 
+#include <tensorcall/detail/escaping.h>
 #include <tensorcall/tensorcall.h>
-
-#include "core/text.h"
 
 namespace tensorcall::cli {
 namespace {
@@ -91,11 +90,11 @@ void act_in_probe(const Probe& probe) try {
   try {
     if (agent.rank() == 0) fmt::print(stderr, "{}{}\n", kWorks, make_calls(probe, agent));
   } catch (const Error& error) {
-    fmt::print(stderr, "{}\n", core::escaped(error.what()));
+    fmt::print(stderr, "{}\n", detail::escaped(error.what()));
   }
   agent.shutdown();
 } catch (const Error& error) {
-  fmt::print(stderr, "{}\n", core::escaped(error.what()));
+  fmt::print(stderr, "{}\n", detail::escaped(error.what()));
   throw;
 }
 

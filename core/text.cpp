@@ -33,13 +33,6 @@ std::string escape(std::string_view text, std::string_view spared) {
 
 }  // namespace
 
-std::string escaped(std::string_view text) { return escape(text, "\n\t"); }
-
-std::string escaped_name(std::string_view name, std::size_t most) {
-  if (name.size() <= most) return escape(name, "");
-  return fmt::format("{}... ({} bytes)", escape(start_of(name, most), ""), name.size());
-}
-
 std::string_view start_of(std::string_view text, std::size_t most) noexcept {
   if (text.size() <= most) return text;
   std::size_t end = most;
@@ -48,3 +41,14 @@ std::string_view start_of(std::string_view text, std::size_t most) noexcept {
 }
 
 }  // namespace tensorcall::core
+
+namespace tensorcall::detail {
+
+std::string escaped(std::string_view text) { return core::escape(text, "\n\t"); }
+
+std::string escaped_name(std::string_view name, std::size_t most) {
+  if (name.size() <= most) return core::escape(name, "");
+  return fmt::format("{}... ({} bytes)", core::escape(core::start_of(name, most), ""), name.size());
+}
+
+}  // namespace tensorcall::detail

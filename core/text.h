@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include <tensorcall/detail/escaping.h>
+
 namespace tensorcall::core {
 
 struct Character {
@@ -34,11 +36,7 @@ inline Character first_character(std::string_view text) noexcept {
 // At most so many bytes, without splitting a character.
 std::string_view start_of(std::string_view text, std::size_t most) noexcept;
 
-// Writes control characters, those that reorder text, surrogates and bytes that are not UTF-8 as escapes,
-// such as \x1b and \udc80. Line feeds and tabs stay. Escaping the result again changes nothing.
-std::string escaped(std::string_view text);
-
-// The same on one line. A name of more than `most` bytes is cut, and followed by its length.
-std::string escaped_name(std::string_view name, std::size_t most = 1000);
+using detail::escaped;
+using detail::escaped_name;
 
 }  // namespace tensorcall::core

@@ -169,7 +169,7 @@ TEST_P(Calls, OddNamesAndHugeViewsGiveTypedErrorsWithTheirWholeText) {
   Cluster group(2, GetParam());
   static constexpr float kOne = 1;
   const Tensor huge = Tensor::view(&kOne, {std::int64_t{1} << 40}, {0});
-  group[1].serve("huge", [&] { return huge; });
+  group[1].serve("huge", [&] { return Value(huge); });
   const std::string odd("a\0\x1b\xff", 4);
   EXPECT_FAILS(SerializationError, "max_message_bytes", group[0].call(1, "echo", huge));
   EXPECT_FAILS(SerializationError, "max_message_bytes", group[0].call(1, "huge"));
