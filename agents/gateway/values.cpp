@@ -135,6 +135,12 @@ class ResultWriter {
     const Tag tag = detail::ValueAccess::tag(value);
     if (tag == Tag::pickled)
       refuse("has an object that only a pickle could hold, such as a named tuple or a subclass of dict");
+    // A client has no place for a tensor's attributes.
+    if (const auto parts = value.items();
+        tag == Tag::standard && parts.size() == 3 &&
+        (parts[0] == "torch.Tensor" || parts[0] == "torch.nn.parameter.Parameter")) {
+      return write(parts[1], out, depth);
+    }
     if (tag != Tag::none && tag != Tag::torch_size)
       refuse(fmt::format("has a value of the kind '{}', which no Value can hold", core::name_of(tag)));
     enter(value.items().size(), depth);

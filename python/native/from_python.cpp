@@ -102,7 +102,10 @@ class Reader {
     if (type == &PyBool_Type) return raw == Py_True;
     if (raw == Py_None) return {};
     if (type == &PyBytes_Type) return read_bytes(object);
-    if (type == &PyByteArray_Type) return exposed(read_bytearray(object));
+    if (type == &PyByteArray_Type) {
+      note_untied(object);
+      return exposed(read_bytearray(object));
+    }
     if (type == &PyComplex_Type)
       return std::complex(PyComplex_RealAsDouble(raw), PyComplex_ImagAsDouble(raw));
     // The container around it holds one reference, and this reader another.
@@ -111,7 +114,10 @@ class Reader {
         type == &PySet_Type || type == &PyFrozenSet_Type) {
       return read_once(object, depth + 1, &Reader::read_container);
     }
-    if (std::optional<Value> tensor = read_tensor(object)) return std::move(*tensor);
+    if (std::optional<Value> tensor = read_tensor(object)) {
+      if (ValueAccess::tensor(*tensor).numel == 0) note_untied(object);
+      return std::move(*tensor);
+    }
     if (const Reference* reference = reference_in(object)) return *reference;
     return read_once(object, depth + 1, &Reader::read_rare);
   }
@@ -156,10 +162,23 @@ class Reader {
 
   nb::handle classes() const noexcept { return classes_ && !is_in_share_ ? classes_ : Py_None; }
 
-  // Asking for `__dict__` would make one.
-  bool sends_attributes_of(PyObject* object) const noexcept {
+  // Asking for `__dict__` would make one. torch.compile leaves notes there, which are for this process alone.
+  bool sends_attributes_of(PyObject* object) const {
     PyObject** attributes = classes().is_none() ? nullptr : _PyObject_GetDictPtr(object);
-    return attributes != nullptr && *attributes != nullptr && PyDict_GET_SIZE(*attributes) != 0;
+    if (attributes == nullptr || *attributes == nullptr) return false;
+    PyObject* name = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(*attributes, &at, &name, nullptr) != 0;) {
+      std::string_view text;
+      if (!nb::try_cast(nb::handle(name), text) || !text.starts_with("_dynamo_")) return true;
+    }
+    return false;
+  }
+
+  // For a mutable object whose repeats the codec does not tie. A pickle does, if the peers take one.
+  void note_untied(nb::handle object) {
+    const bool is_repeat = !seen_.try_emplace(object.ptr(), Seen{nb::borrow(object)}).second;
+    if (is_repeat && !classes().is_none() && classes_.attr("allow_pickle").ptr() == Py_True)
+      foreign_ = nb::borrow(object);
   }
 
   Handle among_others() const noexcept { return handle_ == Handle::only ? Handle::one_of_several : handle_; }

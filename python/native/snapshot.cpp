@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/string_view.h>
 
+#include <algorithm>
 #include <unordered_map>
 #include <vector>
 
@@ -42,6 +43,7 @@ Contents contents_sent(PyTypeObject* type) {
   if (values.attr("Borrowed").is(type) || values.attr("Shared").is(type) ||
       PyType_IsSubtype(type, &PyType_Type))
     return Contents::none;
+  if (nb::hasattr(type, "_reduce_in_call")) return Contents::none;  // An RRef of the drop-in's.
   if (may_leave_out(type, "__reduce_ex__") || may_leave_out(type, "__reduce__") ||
       may_leave_out(type, "__getstate__"))
     return Contents::some;
@@ -89,8 +91,10 @@ class Snapshot::Search {
     const Torch* torch = Torch::if_imported();
     const bool is_torch = torch != nullptr && torch->is_tensor(object);
     std::optional<Value> tensor = is_torch ? torch->try_to_read(object) : read_array(object);
+    const void* address = nullptr;
     if (tensor) {
       const detail::TensorBody& body = ValueAccess::tensor(*tensor);
+      snapshot_.known_.insert(address = body.data);
       if (!reached.is_shared && body.nbytes >= kWorthAsking &&
           (is_torch ? torch->has_memory_to_itself(object, body) : has_memory_to_itself(object)))
         return;
@@ -102,7 +106,8 @@ class Snapshot::Search {
       (is_in_doubt_ ? doubtful_ : certain_).push_back({std::move(items), true});
     }
     if (std::optional<WriteWatch> watch = WriteWatch::of(object))
-      snapshot_.found_.try_emplace(object.ptr(), Found{std::move(*watch), tensor.value_or(Value())});
+      snapshot_.found_.try_emplace(
+          object.ptr(), Found{std::move(*watch), tensor.value_or(Value()), is_in_doubt_ ? address : nullptr});
   }
 
   void visit_contents(const Reached& reached) {
@@ -154,6 +159,7 @@ std::optional<Value> Snapshot::of(nb::handle object) {
 }
 
 std::optional<Value> Snapshot::of(const Value& tensor) {
+  sent_.insert(ValueAccess::tensor(tensor).data);
   const auto found = copies_.find(place_of(tensor));
   if (found == copies_.end()) return std::nullopt;
   Copy& copy = found->second;
@@ -162,11 +168,14 @@ std::optional<Value> Snapshot::of(const Value& tensor) {
   return with_memory(ValueAccess::tensor(tensor), copy.memory);
 }
 
-// What a `__getstate__` has made of a tensor cannot be told from what it has left out, so both count.
 void Snapshot::require_unwritten() const {
   if (found_.empty()) return;
   const Torch::Plainly plainly;
+  // A tensor that the result did not have may have been made of any that it did.
+  const bool has_derived =
+      std::ranges::any_of(sent_, [&](const void* each) { return !known_.contains(each); });
   for (const auto& [object, found] : found_) {
+    if (found.doubtful_at != nullptr && !has_derived && !sent_.contains(found.doubtful_at)) continue;
     if (found.original.is_none() || !copies_.at(place_of(found.original)).is_sent)
       found.watch.require_unwritten();
   }

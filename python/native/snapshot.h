@@ -6,6 +6,7 @@
 #include <map>
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 #include <utility>
 
 #include <tensorcall/value.h>
@@ -25,9 +26,10 @@ class Snapshot {
   bool is_empty() const noexcept { return found_.empty(); }
   // The copy of an object as it was, or nothing if it has none.
   std::optional<Value> of(nb::handle object);
-  // The same for a tensor that Python code has made of one, on the same memory.
+  // The same for any other tensor that the message holds. Python code may have made it on the same memory.
   std::optional<Value> of(const Value& tensor);
-  // Throws SerializationError if a tensor has been written to, unless the message has its copy.
+  // Throws SerializationError if a tensor has been written to, unless the message has its copy or nothing of
+  // it.
   void require_unwritten() const;
 
  private:
@@ -43,12 +45,16 @@ class Snapshot {
     WriteWatch watch;
     // None unless it has a copy. It keeps the memory, so that no other tensor can take its address.
     Value original;
+    // Null unless it is a plain tensor that an object's own `__getstate__` or the like may leave out.
+    const void* doubtful_at = nullptr;
   };
 
   static Place place_of(const Value& tensor) noexcept;
 
   std::map<Place, Copy> copies_;
   std::unordered_map<PyObject*, Found> found_;
+  // The first elements of the tensors that the result had, and of those that the message has.
+  std::unordered_set<const void*> known_, sent_;
 };
 
 // What a handler returns if it converts its result itself, as the drop-in's does.

@@ -5,6 +5,7 @@ import collections
 import copyreg
 import importlib
 import io
+import math
 import pickle
 from functools import reduce
 from typing import Any, NoReturn
@@ -30,6 +31,9 @@ _PLAIN = (
     collections.OrderedDict,
 )
 
+
+# The bytes of arrays that a pickle of listed classes may repeat.
+_MOST_COPIED = 1 << 30
 
 _ROLES: dict[object, Description] = {
     _pickling.tensor_subclass: (Role.TENSOR, False),
@@ -109,7 +113,8 @@ class Reader(_pickling.Unpickler):
     """Before it calls `load`, the extension module checks the stream, and has what that names described."""
 
     def __init__(self, classes: Classes, name: str, stream: bytes, leaves: list[object]) -> None:
-        super().__init__(stream, leaves)
+        super().__init__(stream, leaves, math.inf if classes.allow_pickle else _MOST_COPIED)
+        self.find_local = lambda name: classes.listed.get(name) or _pickling.refuse_local(name)
         self._classes = classes
         self._name = name
 
@@ -127,13 +132,6 @@ class Reader(_pickling.Unpickler):
         if not self._classes.allow_pickle:
             _refuse(name, name, f", for a {self._name}" if " " in self._name else "")
         return super().find_global(module, qualname)
-
-    def find_local(self, name: str) -> object:
-        if name not in self._classes.listed:
-            raise SerializationError(
-                f"it holds a {name}, which cannot be imported. List it with agent.allow(...) on the receiver"
-            )
-        return self._classes.listed[name]
 
     def describe(self, module: str, qualname: str) -> Description:
         found = self.find_class(module, qualname)

@@ -84,6 +84,8 @@ def _match(destination: Any, result: Any, path: str, pairs: list[tuple[str, Any,
         items = [
             _match(destination[index], item, f"{path}[{index}]", pairs) for index, item in enumerate(result)
         ]
+        if hasattr(result, "n_fields"):  # One of PyTorch's named results.
+            return type(result)(items)
         return items if isinstance(result, list) else getattr(result, "_make", tuple)(items)
     # It may have been freed or made read-only since it was first checked.
     _check_target(destination, path, has_run=True)

@@ -6,6 +6,8 @@ import threading
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from ._steps import OwnModes, Steps
+
 # Seconds that leaving waits for cancelled handlers.
 _PATIENCE = 0.05
 
@@ -17,11 +19,18 @@ def spawn(loop: asyncio.AbstractEventLoop, coroutine: Callable[[], Coroutine[Any
     """From any thread. Raises RuntimeError if the loop has closed."""
 
     def start() -> None:
-        task = loop.create_task(coroutine())
+        task = loop.create_task(Steps(OwnModes(), coroutine()))
         _tasks.add(task)
         task.add_done_callback(_tasks.discard)
 
     loop.call_soon_threadsafe(start)
+
+
+def _make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    """A handler may start a task without knowing it, as `wait_for` and `gather` do."""
+    if asyncio.iscoroutine(coroutine) and type(coroutine) is not Steps:
+        coroutine = Steps(OwnModes(inherits=True), coroutine)
+    return asyncio.Task(coroutine, loop=loop, **options)
 
 
 class HandlerLoop:
@@ -29,6 +38,7 @@ class HandlerLoop:
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
+        self.loop.set_task_factory(_make_task)
         self._stopped = asyncio.Event()
         self.thread = threading.Thread(target=self._run, name="tensorcall-asyncio", daemon=True)
         self.thread.start()

@@ -47,7 +47,7 @@ def borrow(value: Any) -> Any:
         return type(value)(map(borrow, value))
     # Anything else is copied as usual.
     is_tensor = (adapter_for(value) or hasattr(type(value), "__dlpack__")) and splitter_for(value)
-    return Borrowed(value) if is_tensor and not getattr(value, "__dict__", None) else value
+    return Borrowed(value) if is_tensor else value
 
 
 def allocate(agent: _native.Agent, shape: Any, dtype: Any, device: object) -> Any:

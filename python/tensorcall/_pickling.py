@@ -6,14 +6,15 @@ import copyreg
 import enum
 import importlib
 import io
+import math
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from typing import Any, NoReturn
 
 from . import _standard
 from ._errors import SerializationError
-from ._values import Accepts, adapter_for, is_leaf
+from ._values import Accepts, Borrowed, adapter_for, is_leaf
 
 
 def name_of(named: Any) -> str:
@@ -71,6 +72,12 @@ def enum_member(cls: type[enum.Enum], name: str) -> enum.Enum:
     return cls.__members__[name]
 
 
+def _state_of(tensor: object) -> Any:
+    """A plain tensor and what that lacks, or None if it is pickled in any other way."""
+    reduce_subclass = getattr(adapter_for(tensor), "reduce_subclass", None)
+    return reduce_subclass(tensor) if reduce_subclass and type(tensor) not in copyreg.dispatch_table else None
+
+
 class Pickler(pickle.Pickler):
     """For one message."""
 
@@ -91,9 +98,16 @@ class Pickler(pickle.Pickler):
         if isinstance(value, enum.Enum) and type(value) not in copyreg.dispatch_table:
             reduced = value.__reduce_ex__(5)
             return (enum_member, reduced[1]) if reduced[0] is getattr else reduced
+        # Its attributes may need the pickle, and its elements then stay borrowed.
+        if (
+            type(value) is Borrowed
+            and getattr(value.tensor, "__dict__", None)
+            and (parts := _state_of(value.tensor))
+        ):
+            return tensor_subclass, (None, Borrowed(parts[0]), parts[1])
         is_plain = is_leaf(value, self._classes)
-        if hasattr(adapter := adapter_for(value), "reduce_subclass"):
-            if type(value) not in copyreg.dispatch_table and (parts := adapter.reduce_subclass(value)):
+        if hasattr(adapter_for(value), "reduce_subclass"):
+            if parts := _state_of(value):
                 plain, state = parts
                 return tensor_subclass, (
                     None if is_plain else type(value),
@@ -118,9 +132,11 @@ class Pickler(pickle.Pickler):
 class Unpickler(pickle.Unpickler):
     """It imports whatever the stream names."""
 
-    def __init__(self, stream: bytes, leaves: Sequence[object]) -> None:
+    def __init__(self, stream: bytes, leaves: Sequence[object], most_copied: float = math.inf) -> None:
         super().__init__(io.BytesIO(stream))
-        self.leaf = leaves.__getitem__
+        # The memo keeps these, so a method of its own would leave the result to the garbage collector.
+        self.leaf = _apart(leaves, most_copied).__getitem__
+        self.find_local: Callable[[str], object] = refuse_local
 
     def find_class(self, module: str, qualname: str) -> Any:
         if module == __name__ and qualname == "leaf":
@@ -133,7 +149,22 @@ class Unpickler(pickle.Unpickler):
     def find_global(self, module: str, qualname: str) -> Any:
         return reduce(getattr, qualname.split("."), importlib.import_module(_in_any_process(module)))
 
-    def find_local(self, name: str) -> object:
-        raise SerializationError(
-            f"it holds a {name}, which cannot be imported. Define it at a module's top level"
-        )
+
+def refuse_local(name: str) -> NoReturn:
+    raise SerializationError(
+        f"it holds a {name}, which cannot be imported. Define it at the top level of a module or, in the "
+        "native API, list it with agent.allow(...) on the receiver"
+    )
+
+
+def _apart(leaves: Sequence[Any], most_copied: float) -> list[object]:
+    """Two arrays on the same memory travel once, and arrive as one. The objects that hold them may count on
+    each having its own, as it would after a pickle: pandas does, to copy on write."""
+    apart, seen = list(leaves), set()
+    for index, each in enumerate(leaves):
+        if id(each) in seen and getattr(adapter_for(each), "KIND", None) == "numpy":
+            if (most_copied := most_copied - each.nbytes) < 0:
+                raise SerializationError("its objects repeat arrays too often: send each array once")
+            apart[index] = each.copy("K")
+        seen.add(id(each))
+    return apart

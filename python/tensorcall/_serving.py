@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from . import _frames, _native
 from ._future import Future
 from ._pickling import name_of
-from ._steps import OwnModes, Steps
+from ._steps import Steps
 from ._streams import Streams, arrival_streams, wait_for
 
 if TYPE_CHECKING:
@@ -90,8 +90,7 @@ class Served:
         from ._loop import spawn
 
         try:
-            answering = partial(_await, answer, awaitable, current_call(), arrival_streams())
-            spawn(self._loop(), partial(_with_own_modes, answering))
+            spawn(self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
         except RuntimeError as error:  # The loop has closed.
             fail(answer, error)
             if inspect.iscoroutine(awaitable):
@@ -114,10 +113,6 @@ def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
         fail(answer, error)
     else:
         answer.reply(result)
-
-
-async def _with_own_modes(coroutine: Callable[[], Awaitable[None]]) -> None:
-    await Steps(OwnModes(), coroutine())
 
 
 async def _await(

@@ -75,7 +75,7 @@ def reduce_subclass(tensor: Tensor) -> tuple[Tensor, object] | None:
 
 
 def _without_state(tensor: Tensor) -> Tensor:
-    with plainly():
+    with plainly(), torch.inference_mode(tensor.is_inference()):
         base = Parameter if issubclass(type(tensor), Parameter) else Tensor
         return Tensor._make_subclass(base, tensor, tensor.requires_grad)
 

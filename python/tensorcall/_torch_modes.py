@@ -3,6 +3,7 @@
 import functools
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -56,6 +57,45 @@ class Modes:
     def use_gpu(self) -> None:
         if self._gpu is not None:
             _use(self._streams, self._gpu)
+
+
+class AutogradModes:
+    """A copy of the current thread's grad, inference and autocast modes."""
+
+    def __init__(self) -> None:
+        self._grad = torch.is_grad_enabled()
+        self._inference = torch.is_inference_mode_enabled()
+        self._casts = {
+            device: torch.get_autocast_dtype(device)
+            for device in _AUTOCAST_DTYPES
+            if torch.is_autocast_enabled(device)
+        }
+
+    def enter(self, stack: ExitStack) -> None:
+        if self._inference != torch.is_inference_mode_enabled():
+            stack.enter_context(torch.inference_mode(self._inference))
+        stack.enter_context(torch.set_grad_enabled(self._grad))
+        for device, dtype in self._casts.items():
+            stack.enter_context(torch.autocast(device, dtype))
+
+
+class Inherited(AutogradModes):
+    """A copy of all its modes, for a task that it starts. Those beyond the base's last until `reset`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._functions = list(map(_C._get_function_stack_at, range(_C._len_torch_function_stack())))
+        self._dispatches = list(map(_C._get_dispatch_stack_at, range(_C._len_torch_dispatch_stack())))
+        self._gpu = (side_streams(), torch.cuda.current_device()) if torch_with_cuda() else None
+
+    def enter(self, stack: ExitStack) -> None:
+        super().enter(stack)
+        for mode in self._dispatches:
+            _C._push_on_torch_dispatch_stack(mode)
+        for mode in self._functions:
+            _C._push_on_torch_function_stack(mode)
+        if self._gpu:
+            _use(*self._gpu)
 
 
 def _swap_autocast(

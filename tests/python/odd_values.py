@@ -151,6 +151,9 @@ LISTED = {
     "wrapper": lambda: TwoTensor(torch.arange(3), torch.arange(3)),
     "odd attribute": lambda: having(nn.Parameter(torch.ones(2)), loader=Trainer.collate),
     "meta": lambda: having(torch.ones(2, device="meta"), a=1),
+    "inference attribute": torch.inference_mode()(
+        lambda: having(nn.Parameter(torch.ones(1)), a=Trainer.step)
+    ),
     "module": lambda: nn.TransformerEncoderLayer(4, 1, 4),
     "generators": lambda: [torch.Generator().manual_seed(1), np.random.default_rng(0)],
     "masked": lambda: np.ma.masked_array([1, 2], [True, False]),
@@ -167,12 +170,13 @@ LISTED = {
     "arrow": lambda: [pa.table({"id": [1, 2]}), pa.array([1, None]), pa.array([1, 2])],
 }
 
-# An agent without the opt-in sends these as plain arrays.
+# Without the opt-in these arrive as plain arrays, or apart.
 CONVERTED = {
     "producer": lambda: Labelled(np.ones(2), "cat"),
     "array.array": lambda: array.array("h", [1, 2]),
     "byte order": lambda: np.arange(3, dtype=">i4"),
     "metadata": lambda: [np.ones(2, np.dtype(each, metadata={"a": 1})) for each in ("i4", "S2")],
+    "repeats": lambda: [bytearray(2)] * 2 + [nn.Parameter(torch.empty(0))] * 2,
     "padding": lambda: np.zeros(2, "i1,f8,i1")[["f0", "f2"]],
     "memmap": lambda: np.ones(2).view(np.memmap),
 }

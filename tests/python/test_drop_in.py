@@ -201,6 +201,8 @@ def test_views_that_overlap_do_so_on_arrival():
         back = rpc.rpc_sync(1, add_to_first, (first, second))
         assert torch.equal(back, add_to_first(first, second))
         assert back.any()
+    expanded = torch.nn.Parameter(whole[0, :1].expand(3), requires_grad=False)
+    assert rpc.rpc_sync(1, add_to_first, (whole[0], expanded)).tolist() == (expanded + 1).tolist()
 
 
 @on_rank_zero()

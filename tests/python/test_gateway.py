@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+import torch
 from gateways import PROTOCOLS, SECRET, Value, call, client_of, idl, nested, refusal, serving
 from support import PATIENCE, eventually, group, meeting, output_of, program
 from thrift.transport.TSSLSocket import TSSLSocket
@@ -230,3 +231,13 @@ def test_an_exported_name_that_is_not_served_logs_a_warning(caplog):
         with client_of(port) as client:
             assert client.list_functions() == []
         eventually(lambda: "exports 'ecko', but nothing is served" in caplog.text)
+
+
+def test_a_tensor_with_attributes_reaches_a_client_as_a_tensor():
+    def weight():
+        parameter = torch.nn.Parameter(torch.ones(2))
+        parameter.no_decay = True
+        return parameter
+
+    with serving(weight) as gateway, client_of(gateway.port) as client:
+        assert call(client, "weight") == tensor(numpy.ones(2, numpy.float32))

@@ -6,9 +6,10 @@ import random
 import re
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from odd_values import CONVERTED, LISTED, STANDARD, WRAPPERS, Labelled, describe
+from odd_values import CONVERTED, LISTED, STANDARD, WRAPPERS, Labelled, Trainer, describe, having
 from support import group
 
 import tensorcall as tc
@@ -46,6 +47,32 @@ def test_so_does_any_mix_of_them(round_trip, seed):
         for _ in range(choices.randint(1, 4)):
             made.append(choices.choice(WRAPPERS)(choices.choices(made, k=choices.randint(1, 3))))
         assert describe(round_trip(made)) == as_pickle_gives(made)
+
+
+def test_columns_that_pandas_would_copy_on_write_arrive_apart(round_trip):
+    frame = pd.DataFrame({"price": [1.0, 2.0]})
+    frame["original"] = frame["price"]
+    back = round_trip(frame)
+    back.loc[back.price > 1, "price"] = 0
+    assert back.to_dict("list") == {"price": [1, 0], "original": [1, 2]}
+
+
+def test_the_notes_of_torch_compile_leave_a_tensor_plain(pair):
+    output = torch.compile(lambda x: x + 1, backend="aot_eager", dynamic=True)(torch.zeros(2))
+    assert vars(output)
+    assert pair[0].with_options(mode="tensor_zip").call(1, "echo", [output])[0].tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("attribute", [1, Trainer.Config(1)])
+def test_a_borrowed_tensor_keeps_its_attributes(attribute):
+    with group(allow=[Trainer.Config]) as (caller, _):
+        assert caller.call(1, "echo", tc.borrow(having(torch.ones(2), note=attribute))).note == attribute
+
+
+def test_a_named_result_keeps_its_names_through_into(pair):
+    values, best = torch.zeros(1), torch.arange(3.0).topk(1)
+    back = pair[0].with_options(into=(values, None)).call(1, "echo", best)
+    assert (back.values is values, back.indices.item()) == (True, 2)
 
 
 @pytest.mark.parametrize("name", STANDARD)

@@ -276,10 +276,11 @@ def test_a_write_before_the_copy_fails_the_call(form):
     assert caught.value.may_have_run
 
 
-def test_a_write_to_what_is_borrowed_fails_no_call():
-    weights = torch.zeros(LARGE)
+def test_a_write_to_what_is_borrowed_or_left_out_fails_no_call():
+    weights, cache = torch.zeros(LARGE), torch.zeros(2)
+    writer = Writer(lambda: (weights.add_(1), cache.add_(1)))
     with group(allow_pickle=True) as (caller, server):
-        server.serve(lambda: (Writer(lambda: weights.add_(1)), Stateful(tc.borrow(weights))), name="get")
+        server.serve(lambda: (writer, Stateful(tc.borrow(weights), cache), torch.ones(1)), name="get")
         assert holds(caller.call(1, "get")[1].contents, 1)
 
 

@@ -105,6 +105,27 @@ def test_a_coroutine_keeps_its_modes_to_itself_across_an_await(pair, scope):
     assert seen == caller.call(1, "looks") == DEFAULTS != before == after
 
 
+@pytest.mark.parametrize("scope", SCOPES)
+def test_a_task_starts_with_its_parents_modes_and_keeps_its_own(pair, scope):
+    async def look():
+        await asyncio.sleep(0)
+        return modes()
+
+    async def within(steps):
+        with SCOPES[scope]():
+            own = modes()
+            inherited = await asyncio.create_task(look())
+            for _ in range(steps):
+                await asyncio.sleep(0)
+            return inherited[:5] == own[:5] and modes() == own
+
+    @pair[1].serve
+    async def overlap():
+        return *await asyncio.gather(within(1), within(3), look()), await asyncio.create_task(look())
+
+    assert pair[0].call(1, "overlap") == (True, True, DEFAULTS, DEFAULTS)
+
+
 def test_a_programs_own_loop_keeps_its_modes_and_its_handlers_get_the_defaults(pair):
     async def looks():
         torch.set_autocast_enabled("cpu", False)

@@ -22,7 +22,11 @@ _WORTH_PARTING = 8 << 10
 def find_overlaps(parts: Sequence[Any]) -> list[Overlap]:
     by_storage: dict[int, list[tuple[int, Tensor]]] = {}
     for index, part in enumerate(parts):
-        if type(part) in (Tensor, Parameter) and part.layout is torch.strided and not part.is_quantized:
+        if (
+            type(part) in (Tensor, Parameter)
+            and part.layout is torch.strided
+            and not (part.is_quantized or part.is_nested)
+        ):
             by_storage.setdefault(part.untyped_storage()._cdata, []).append((index, part))
     return [found for views in by_storage.values() if len(views) > 1 and (found := _overlap(views))]
 
@@ -52,7 +56,9 @@ def restore_overlaps(parts: Sequence[Any], overlaps: list[Overlap]) -> Sequence[
         for index, offset, strides in views:
             part = parts[index]
             # Assigning to `data` leaves it what it is to autograd.
-            part.data = part.new_empty(0).set_(storage, offset, part.shape, strides).copy_(part.detach())
+            view = part.new_empty(0).set_(storage, offset, part.shape, strides)
+            distinct_part(view).copy_(part.detach()[tuple(map(slice, distinct_part(view).shape))])
+            part.data = view
     return parts
 
 
