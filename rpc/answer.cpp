@@ -107,8 +107,14 @@ void Answer::reply(Encoded& result) noexcept {
 }
 
 std::optional<Failure> Answer::park(const Encoded& result) {
-  std::optional<Failure> refusal = link_->park(result.frame.size());
-  if (!refusal) parked_bytes_ = static_cast<std::int64_t>(result.frame.size());
+  // A copy is offered to its connection, and what is borrowed or shared takes no memory.
+  std::uint64_t bytes = 0;
+  for (const Frame::Part& part : result.frame.parts) {
+    const detail::Storage* storage = part.buffer.storage();
+    if (core::is_on_device(part) || (storage != nullptr && storage->offered())) bytes += part.buffer.size();
+  }
+  std::optional<Failure> refusal = link_->park(bytes);
+  if (!refusal) parked_bytes_ = static_cast<std::int64_t>(bytes);
   return refusal;
 }
 

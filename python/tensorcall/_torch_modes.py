@@ -13,6 +13,9 @@ from ._streams import side_streams, torch_with_cuda
 
 _C: Any = torch._C
 _AUTOCAST_DTYPES = {"cpu": torch.bfloat16, "cuda": torch.float16}
+# Older releases lack these two.
+_top_saving_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
+_autocast_devices = getattr(_C, "_autocast_supported_devices", _AUTOCAST_DTYPES.keys)
 
 # A function, its arguments, and what it returns on a new thread. The extension module asks each of these
 # after every handler, so they are few: what else a program switches, it switches together with one of them.
@@ -22,6 +25,7 @@ PROBES: tuple[tuple[Callable[..., object], tuple[object, ...], object], ...] = (
     (torch.get_autocast_dtype, ("cpu",), _AUTOCAST_DTYPES["cpu"]),
     (_C._len_torch_function_stack, (), 0),
     (_C._len_torch_dispatch_stack, (), 0),
+    (_top_saving_hooks, (True,), None),
     (torch.cuda.is_initialized, (), False),
 )
 
@@ -32,12 +36,16 @@ class Modes:
     def __init__(self) -> None:
         self._functions = [_C._pop_torch_function_stack() for _ in range(_C._len_torch_function_stack())]
         self._dispatches = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
+        self._saving = []
+        while hooks := _top_saving_hooks(True):
+            self._saving.append(hooks)
+            _C._autograd._pop_saved_tensors_default_hooks()
         # It remembers the modes of autograd, and for which devices autocast is on. Dropping it restores
         # those.
         self._guard = _C._InferenceMode(False)
         self._guard.__enter__()
         self._autocast = _swap_autocast(_AUTOCAST_DTYPES, 0, True)
-        for device in _C._autocast_supported_devices():
+        for device in _autocast_devices():
             torch.set_autocast_enabled(device, False)
         self._gpu, self._streams = None, []
         if torch_with_cuda():
@@ -49,6 +57,8 @@ class Modes:
         self.use_gpu()
         _swap_autocast(*self._autocast)
         self._guard.__exit__(None, None, None)
+        for hooks in reversed(self._saving):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
         for mode in reversed(self._dispatches):
             _C._push_on_torch_dispatch_stack(mode)
         for mode in reversed(self._functions):

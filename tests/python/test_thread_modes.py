@@ -18,7 +18,9 @@ def modes():
         cast = weight @ weight
     depth = torch.autocast_increment_nesting()
     torch.autocast_decrement_nesting()
-    dispatches = torch._C._len_torch_dispatch_stack()
+    dispatches = torch._C._len_torch_dispatch_stack() + bool(
+        torch._C._autograd._top_saved_tensors_default_hooks(True)
+    )
     return (
         product.requires_grad,
         product.dtype,
@@ -35,6 +37,7 @@ SCOPES = {
     "no_grad": torch.no_grad,
     "inference": torch.inference_mode,
     "autocast": lambda: torch.autocast("cpu", torch.float16),
+    "saved tensors": torch.autograd.graph.save_on_cpu,
     "device": lambda: torch.device("meta"),
     "dispatch": lambda: FlopCounterMode(display=False),
 }
@@ -50,7 +53,7 @@ SWITCHES = {
     "autocast": lambda: torch.set_autocast_enabled("cpu", True),
     "autocast's dtype": lambda: torch.set_autocast_dtype("cpu", torch.float16),
     "default device": lambda: torch.set_default_device("meta"),
-    **{f"open {name}": lambda name=name: enter(name) for name in ("inference", "autocast")},
+    **{f"open {name}": lambda name=name: enter(name) for name in ("inference", "autocast", "saved tensors")},
 }
 
 
