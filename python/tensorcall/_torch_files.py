@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn import Parameter
 
-from ._torch import Retyped, region
+from ._torch import _SMALL_TYPES, Retyped, region
 from ._values import splitter_for
 
 _STORED_INTEGERS = {torch.qint8: torch.int8, torch.quint8: torch.uint8, torch.qint32: torch.int32}
@@ -23,7 +23,7 @@ class Parts(NamedTuple):
 
 def is_storable(value: object) -> bool:
     if isinstance(value, Tensor):
-        return type(value) in (Tensor, Parameter) and splitter_for(value.detach()) is not None
+        return type(value) in (Tensor, Parameter, *_SMALL_TYPES) and splitter_for(value.detach()) is not None
     return type(value) in (torch.Size, torch.dtype, torch.device, Retyped)
 
 
