@@ -1,4 +1,5 @@
 #include <mutex>
+#include <new>
 
 #include <tensorcall/training/average.h>
 
@@ -36,17 +37,21 @@ Average::Average(Average&&) noexcept = default;
 Average& Average::operator=(Average&&) noexcept = default;
 Average::~Average() = default;
 
-void Average::add(const TensorDict& model, double weight) {
+void Average::add(const TensorDict& model, double weight) try {
   require_weight(weight);
   const std::lock_guard lock(state_->mutex);
+  require_layout(model, state_->layout ? *state_->layout : layout_of(model), "the first model");
+  // All memory is taken before a mean changes, so that a model counts whole or not at all.
+  std::vector<Tensor> dense;
+  dense.reserve(model.tensors.size());
+  for (const auto& [name, tensor] : model.tensors) dense.push_back(dense_on_host(tensor, "a model"));
   if (!state_->layout) state_->begin(model);
-  require_layout(model, *state_->layout, "the first model");
   if (weight == 0) return;
-  for (std::size_t i = 0; i != model.tensors.size(); ++i) {
-    const Tensor dense = dense_on_host(model.tensors[i].second, "a model");
-    state_->means[i].add(static_cast<const std::byte*>(dense.data()), dense.dtype(), weight);
-  }
+  for (std::size_t i = 0; i != dense.size(); ++i)
+    state_->means[i].add(static_cast<const std::byte*>(dense[i].data()), dense[i].dtype(), weight);
   state_->weight += weight;
+} catch (const std::bad_alloc&) {
+  misuse("there is not enough memory to average this model, in which an expanded tensor counts in full");
 }
 
 TensorDict Average::result() const {

@@ -142,3 +142,11 @@ def test_results_of_calls_are_added_without_those_that_fail_or_are_late():
         over.set()
     assert {place: type(error) for place, error in errors.items()} == {1: TypeError, 0: tc.TimeoutError}
     assert average.result()[0].tolist() == [pytest.approx(2 / 5)]
+
+
+def test_a_model_too_large_for_memory_is_refused_and_changes_nothing():
+    huge, average = [np.broadcast_to(np.float32(1), (2**25, 2**25))], training.Average()
+    with pytest.raises(tc.UsageError, match="not enough memory"):
+        average.add(huge)
+    average.add([np.ones(2)])
+    assert (average.count, average.result()[0].tolist()) == (1, [1, 1])

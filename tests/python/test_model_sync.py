@@ -293,3 +293,11 @@ def test_after_a_missed_round_the_version_of_a_model_that_was_handed_over_is_not
         assert not slow.push(stale, version=first)
         assert slow.push(fresh, version=slow.version)
         assert server.collect([1]).updates == 1
+
+
+def test_a_model_too_large_for_memory_is_not_published():
+    with group(1) as (agent,):
+        sync = training.ModelSync(agent)
+        with pytest.raises(tc.UsageError, match="not enough memory"):
+            sync.publish([np.broadcast_to(np.float32(1), (2**25, 2**25))])
+        assert sync.publish([np.ones(2)]) == 1

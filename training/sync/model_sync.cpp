@@ -1,3 +1,5 @@
+#include <new>
+
 #include <tensorcall/training/model_sync.h>
 
 #include "training/sync/publisher.h"
@@ -35,7 +37,11 @@ ModelSync::ModelSync(ModelSync&&) noexcept = default;
 ModelSync& ModelSync::operator=(ModelSync&&) noexcept = default;
 ModelSync::~ModelSync() = default;
 
-std::uint64_t ModelSync::publish(const TensorDict& model) { return parts_->publisher().publish(model); }
+std::uint64_t ModelSync::publish(const TensorDict& model) try {
+  return parts_->publisher().publish(model);
+} catch (const std::bad_alloc&) {
+  misuse("there is not enough memory to publish this model, in which an expanded tensor counts in full");
+}
 
 RoundResult ModelSync::collect(const std::vector<int>& ranks, Duration timeout, int minimum) {
   return parts_->publisher().collect(ranks, timeout, minimum);
