@@ -129,6 +129,8 @@ def why_unwritable(tensor: Tensor) -> str | None:
             storage.data_ptr() and region(tensor).span()[1] <= storage.data_ptr() + storage.nbytes()
         ):
             return "has a storage that was freed or shrunk"
+        if hasattr(storage, "_tensorcall_copy_of_table"):
+            return "is a copy of an embedding table's rows: give the result to load_state_dict instead"
         return "came by share, and is read-only" if getattr(storage, "_tensorcall_read_only", False) else None
 
 

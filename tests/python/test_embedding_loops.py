@@ -118,6 +118,34 @@ def changing_gradients_by_hand(model, optimizer):
     return plain(model, optimizer, between=change)
 
 
+def clipped_in_tensor_hooks(model, optimizer):
+    seen = []
+    for each in model.parameters():
+        each.register_hook(lambda gradient: gradient.clamp(-0.05, 0.05))
+        each.register_hook(lambda gradient: gradient * 0).remove()
+        each.register_hook(lambda gradient: 3 * gradient / (1 + gradient.norm()))
+    next(model.parameters()).register_hook(lambda gradient: seen.append(gradient.abs().sum()))
+    accumulating(model, optimizer)
+    return seen
+
+
+def putting_gradients_back(model, optimizer):
+    for ids in BATCHES:
+        model(ids).backward()
+        saved = [each.grad.clone() for each in model.parameters()]
+        model(ids + 5).backward()
+        optimizer.zero_grad()
+        for each, gradient in zip(model.parameters(), saved, strict=True):
+            each.grad = gradient.clone()
+            each.grad += 0.5 * gradient
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def maximizing(model, optimizer):
+    plain(model, type(optimizer)(model.parameters(), lr=RATE, maximize=True), BATCHES[:2])
+
+
 def accumulating(model, optimizer):
     for number, ids in enumerate(BATCHES):
         (model(ids) / 3).backward()
@@ -253,6 +281,7 @@ LOOPS = {
         for each in (
             *(plain, scaled, overflowing_in_the_table_alone, clipped, clipped_by_value, accumulating),
             *(changing_gradients_by_hand, discarding, freezing, evaluating, taking_other_gradients),
+            *(clipped_in_tensor_hooks, putting_gradients_back, maximizing),
             *(with_a_closure, resuming, keeping_an_average, converting, compiled, touching_every_parameter),
         )
     },
@@ -403,9 +432,77 @@ def replacing_it_in_the_optimizer(model):
     plain(model, optimizer)
 
 
+def adding_another_batch(model):
+    optimizer, handle = sgd(model), model.embedding.handle
+    model(BATCHES[0]).backward()
+    saved = handle.grad.clone()
+    optimizer.zero_grad()
+    model(BATCHES[0] + 1).backward()
+    handle.grad += saved
+
+
+def with_the_gradient(change, model):
+    optimizer = sgd(model)
+    model(BATCHES[0]).backward()
+    change(model.embedding.handle)
+    optimizer.step()
+
+
+def masking_in_a_hook(model):
+    model.embedding.handle.register_hook(lambda gradient: gradient.index_fill(0, torch.tensor(0), 0))
+    plain(model, sgd(model))
+
+
+def pulling_into_a_state_dict(model):
+    with group(1) as (agent,):
+        sync = training.ModelSync(agent)
+        sync.publish({key: torch.zeros_like(each) for key, each in model.state_dict().items()})
+        sync.pull(into=model.state_dict())
+
+
+def calling_into_a_state_dict(model):
+    with group(1) as (agent,):
+        zeros = {key: torch.zeros_like(each) for key, each in model.state_dict().items()}
+        agent.with_options(into=model.state_dict()).call(0, "echo", zeros)
+
+
+def with_the_copy(change, model):
+    change(model.state_dict()["embedding.weight"])
+
+
 @pytest.mark.parametrize(
     ("habit", "text"),
     [
+        (adding_another_batch, "only the rows that were looked up"),
+        (masking_in_a_hook, "only the rows that were looked up"),
+        *(
+            (partial(with_the_gradient, change), "the rows that were looked up")
+            for change in (
+                lambda each: each.grad.__setitem__(0, 0),
+                lambda each: each.grad.data[0].zero_(),
+                lambda each: each.grad.add_(0.1),
+                lambda each: each.grad.mul_(torch.rand(each.grad.shape)),
+                lambda each: each.grad.norm(dim=1),
+                lambda each: each.grad.mean(),
+                lambda each: setattr(each, "grad", torch.ones(each.grad.shape)),
+            )
+        ),
+        (pulling_into_a_state_dict, "copy of an embedding table"),
+        (calling_into_a_state_dict, "copy of an embedding table"),
+        *(
+            (partial(with_the_copy, change), "copy of the rows")
+            for change in (
+                lambda rows: rows.data.copy_(torch.zeros(ROWS, DIM)),
+                lambda rows: rows.detach()[2].__setitem__(0, 1),
+                lambda rows: rows.__imul__(2),
+                lambda rows: [each.zero_() for each in rows],
+                lambda rows: torch.mul(rows, 2, out=rows),
+                lambda rows: torch._foreach_zero_([rows]),
+                torch.inference_mode()(lambda rows: rows.zero_()),
+                nn.init.normal_,
+            )
+        ),
+        (lambda model: model.eval()(BATCHES[0]).backward(), "eval mode"),
         (scaling_without_the_table, "scaled by a GradScaler"),
         (overflowing_without_a_scaler, "an infinity or a NaN"),
         (lambda model: (model(BATCHES[0]) * float("nan")).backward(), "an infinity or a NaN"),
@@ -439,8 +536,8 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(habit, text):
 
 def test_copies_of_the_rows_cannot_be_mistaken_for_the_table():
     with twins() as (ours, theirs):
-        with pytest.raises(RuntimeError, match="Inplace update"):
-            ours.state_dict()["embedding.weight"].zero_()
+        with pytest.raises(ValueError, match="read-only"):
+            ours.state_dict()["embedding.weight"].numpy()[0] = 0
         with pytest.raises(AttributeError, match="has no weight"):
             nn.init.zeros_(ours.embedding.weight)
         with pytest.raises(RuntimeError, match=r"shape|size|dim"):
@@ -450,6 +547,100 @@ def test_copies_of_the_rows_cannot_be_mistaken_for_the_table():
         with pytest.raises(RuntimeError, match="size mismatch for weight"):
             ours.embedding.load_state_dict({"weight": torch.zeros(ROWS, DIM + 1)})
         assert_alike(ours, theirs, tolerance=0)
+
+
+def test_a_state_dict_is_copied_saved_sent_and_averaged_as_plain_tensors(tmp_path):
+    with twins() as (ours, theirs), group(1) as (agent,):
+        state, average = ours.state_dict(), training.Average()
+        tc.save(state, tmp_path / "state.pt")
+        average.add(state)
+        copies = copy.deepcopy(state), through_a_file(state), tc.load(tmp_path / "state.pt")
+        for each in *copies, agent.call(0, "echo", state), average.result():
+            assert type(each["embedding.weight"]) is torch.Tensor
+            torch.testing.assert_close(dict(each), dict(theirs.state_dict()))
+
+
+def copy_each(copy_one, saved, model):
+    with torch.no_grad():
+        for each, old in zip(model.parameters(), saved, strict=True):
+            copy_one(each, old)
+
+
+@pytest.mark.parametrize(
+    "put_back",
+    [
+        partial(copy_each, lambda each, old: each.data.copy_(old)),
+        partial(copy_each, lambda each, old: each.detach().copy_(old)),
+        partial(copy_each, lambda each, old: each.copy_(old)),
+        partial(copy_each, lambda each, old: each.__setitem__(..., old)),
+        lambda saved, model: nn.utils.vector_to_parameters(
+            nn.utils.parameters_to_vector(saved), model.parameters()
+        ),
+    ],
+)
+def test_parameters_can_be_copied_in_until_the_table_has_trained(put_back):
+    with twins() as (ours, theirs):
+        saved = [each.detach().clone() for each in ours.parameters()]
+        put_back(copy.deepcopy(saved), ours)
+        for model in ours, theirs:
+            plain(model, sgd(model))
+        with pytest.raises(tc.UsageError, match="as they have been trained"):
+            put_back(saved, ours)
+        assert_alike(ours, theirs)
+
+
+def test_a_group_with_no_rate_freezes_a_table_that_has_its_own():
+    with twins() as models:
+        for model in models:
+            groups = [{"params": model.embedding.parameters(), "lr": 0}, {"params": model.head.parameters()}]
+            plain(model, torch.optim.SGD(groups, lr=RATE))
+        assert_alike(*models)
+
+
+@pytest.mark.parametrize(
+    ("kind", "make", "text"),
+    [
+        (None, lambda model: torch.optim.Adam(model.parameters()), "those of Adam"),
+        (None, lambda model: torch.optim.SGD(model.parameters(), momentum=0.9), "SGD with momentum"),
+        (None, lambda model: torch.optim.SGD(model.parameters(), weight_decay=0.1), "SGD with weight_decay"),
+        (None, lambda model: sgd(model.head), "To freeze the table"),
+        ("adam", lambda model: torch.optim.Adam(model.parameters(), betas=(0.5, 0.9)), "has betas"),
+        ("adagrad", lambda model: torch.optim.Adagrad(model.parameters(), eps=0.1), "has eps"),
+    ],
+)
+def test_a_table_does_not_depart_from_its_optimizer_unasked(kind, make, text):
+    with twins(optimizer=kind, lr=None) as (ours, theirs):
+        with pytest.raises(tc.UsageError, match=text):
+            plain(ours, make(ours))
+        assert_alike(ours, theirs, tolerance=0)
+
+
+def test_a_table_that_was_given_nothing_follows_sgd_can_be_frozen_and_trains_with_no_optimizer():
+    with twins(lr=None) as (ours, theirs):
+        unrelated = sgd(theirs.head)
+        for model in ours, theirs:
+            model(BATCHES[0]).backward()
+        torch.optim.SGD(theirs.embedding.parameters()).step()
+        for model, optimizer in (ours, sgd(ours.head)), (theirs, unrelated):
+            model.embedding.requires_grad_(False)
+            plain(model, optimizer)
+            plain(model.requires_grad_(True), sgd(model))
+        assert_alike(ours, theirs)
+
+
+def test_a_new_optimizer_does_not_inherit_the_state_of_another():
+    with twins(optimizer="adagrad") as (ours, theirs):
+        for model in ours, theirs:
+            plain(model, torch.optim.Adagrad(model.parameters(), lr=RATE))
+        second = torch.optim.Adagrad(ours.parameters(), lr=RATE)
+        with pytest.raises(tc.UsageError, match="that of another optimizer"):
+            plain(ours, second)
+        rows = ours.embedding.state_dict()
+        ours.embedding.table.reset()
+        ours.embedding.load_state_dict(rows)
+        plain(ours, second)
+        plain(theirs, torch.optim.Adagrad(theirs.parameters(), lr=RATE))
+        assert_alike(ours, theirs)
 
 
 def test_one_table_that_refuses_a_step_keeps_another_from_it():

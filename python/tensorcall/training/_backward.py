@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_leaves
 from .._errors import UsageError
 from ._gradient import Lookup, push
 from ._handle import MARK, Handle
+from ._optimizers import optimized_parameters
 from ._table import EmbeddingTable
 
 # A backward pass has a thread for each device.
@@ -48,6 +49,8 @@ class _Pass:
                 f"{handle.table.name!r}. Give the parameter of its Embedding to the optimizer, as "
                 "model.parameters() does, and leave auto_step on"
             )
+        for handle in self.due:
+            _require_intent_to_train(handle)
         steps: defaultdict[EmbeddingTable, list[Handle]] = defaultdict(list)
         for handle, lookups in self.due.items():
             if handle.auto_step:
@@ -57,6 +60,27 @@ class _Pass:
                 handle.collected += [(ids.clone(), gradients) for ids, gradients in lookups]
         for table, handles in steps.items():
             push(table, [each for handle in handles for each in self.due[handle]], handles[-1].lr)
+
+
+def _require_intent_to_train(handle: Handle) -> None:
+    """No optimizer's step follows this pass, and in these cases nn.Embedding would be left as it is."""
+    if handle.is_evaluating:
+        raise UsageError(
+            f"this backward pass would train the table {handle.table.name!r}, whose Embedding is in eval "
+            "mode. To leave the table as it is, use torch.autograd.grad or requires_grad_(False). To train "
+            "it, call train() on the Embedding"
+        )
+    if handle.auto_step and not handle.has_own_optimizer:
+        # PyTorch makes the node of a leaf only while gradients are on.
+        with torch.enable_grad():
+            nodes = (torch.autograd.graph.get_gradient_edge(each).node for each in optimized_parameters())
+            if any(map(torch._C._will_engine_execute_node, nodes)):
+                raise UsageError(
+                    f"an optimizer has other parameters of this model, but not that of the table "
+                    f"{handle.table.name!r}. To freeze the table, call requires_grad_(False) on its "
+                    "Embedding. To train it, give its parameter to the optimizer, or give the table an "
+                    "optimizer or an lr of its own"
+                )
 
 
 def _current_pass() -> _Pass:
@@ -106,7 +130,7 @@ def look_up(handle: Handle, ids: Tensor) -> Tensor:
 
 
 def watch_gradient(handle: Handle) -> None:
-    handle.register_hook(partial(_on_computed, weakref.ref(handle)))  # type: ignore[no-untyped-call]
+    Tensor.register_hook(handle, partial(_on_computed, weakref.ref(handle)))  # type: ignore[no-untyped-call]
     handle.register_post_accumulate_grad_hook(_on_accumulated)  # type: ignore[no-untyped-call]
 
 
@@ -122,6 +146,7 @@ def _on_computed(reference: weakref.ref[Handle], gradient: Tensor | None) -> Ten
         )
     own = _current_pass()
     own.computed.add(handle)
+    own.arrived[handle] = handle.run_hooks(own.arrived[handle])
     if not handle.steps_with_optimizer:
         return None
     return gradient + MARK + sum((0 * each.sum()).to(gradient) for _, each in own.arrived[handle])

@@ -39,6 +39,12 @@ class Rows:
     # After an all_reduce among this many ranks, the gradient is the mean of their values.
     ranks: int = 1
 
+    @classmethod
+    def sum_of(cls, lookups: Sequence[Lookup], dim: int, device: torch.device) -> Rows:
+        ids, values = concatenate(lookups, dim, device)
+        distinct, places = ids.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+        return cls(distinct, values.new_zeros(len(distinct), dim).index_add_(0, places, values))
+
 
 # Names of PyTorch's functions, without underscores at their ends.
 # On each trainer's part, these give the same as on the sum of all.

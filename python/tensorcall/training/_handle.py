@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.hooks import RemovableHandle
 
 from .._errors import UsageError
 from .._torch import _SMALL_TYPES
-from ._gradient import Lookup, PartialGradient, Rows, concatenate
+from ._gradient import Lookup, PartialGradient, Rows
+from ._guarded import Guarded
+from ._row_gradient import RowGradient
 from ._table import EmbeddingTable
 
 # The handle's value, and that of its gradient's flag. It is too small to matter in a norm, and exact in every
@@ -22,13 +26,14 @@ _SHAPE = (1, 1, 1)
 _MOST_BYTES_TO_COPY = 4 << 30
 
 _flag: Any = vars(torch._C.TensorBase)["grad"]
+_data: Any = vars(torch._C.TensorBase)["data"]
 
 
 class Handle(nn.Parameter):
     """Through this, PyTorch's ways to freeze, clear, unscale and clip reach the table.
 
     Autograd and DistributedDataParallel see a gradient of one element, the flag. Python sees that of the
-    rows: a plain tensor if the table has one trainer, and otherwise a PartialGradient.
+    rows: a RowGradient if the table has one trainer, and otherwise a PartialGradient.
     """
 
     table: EmbeddingTable
@@ -36,6 +41,9 @@ class Handle(nn.Parameter):
     persistent: bool | None
     lr: float | None = None
     follows_rate = False
+    # Whether the module was in eval mode at its last lookup that needed a gradient.
+    is_evaluating = False
+    row_hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]]
     # What waits for `Embedding.step`.
     collected: list[Lookup]
     # The handles of this table in its optimizer, this one among them, which have one gradient as tied weights
@@ -52,6 +60,7 @@ class Handle(nn.Parameter):
     def of(cls, table: EmbeddingTable, auto_step: bool, persistent: bool | None) -> Handle:
         handle = cls(torch.full(_SHAPE, MARK))
         handle.table, handle.auto_step, handle.persistent, handle.collected = table, auto_step, persistent, []
+        handle.row_hooks = OrderedDict()
         return handle
 
     @property
@@ -59,13 +68,76 @@ class Handle(nn.Parameter):
         return bool(self.tied) and self.auto_step
 
     @property
+    def has_own_optimizer(self) -> bool:
+        return self.table._has_own_optimizer or self.lr is not None
+
+    @property
+    def data(self) -> Tensor:
+        return Guarded.of(_data.__get__(self), self._check_write)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        # After `data -= update`, Python assigns the same memory again.
+        if value.data_ptr() != self.data_ptr():
+            self._check_write("copy")
+        _data.__set__(self, value)
+
+    def detach(self) -> Tensor:
+        return Guarded.of(super().detach(), self._check_write)
+
+    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
+        self._check_write("copy")
+        return super().copy_(other, non_blocking)
+
+    def __setitem__(self, index: Any, value: Any) -> None:
+        self._check_write("copy")
+        super().__setitem__(index, value)
+
+    def _check_write(self, name: str) -> None:
+        """An earlier copy has the same value, so `begin_lookup` would not see that it was put back."""
+        if name in ("copy", "foreach_copy", "setitem") and self.table._has_stepped:
+            raise UsageError(
+                f"to overwrite the parameter that stands for the table {self.table.name!r} would leave its "
+                "rows as they have been trained. Use state_dict and load_state_dict, or leave it out"
+            )
+
+    def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        registration = RemovableHandle(self.row_hooks)
+        self.row_hooks[registration.id] = hook
+        return registration
+
+    def run_hooks(self, lookups: list[Lookup]) -> list[Lookup]:
+        """The program's hooks are given the gradient of the rows, and not the flag."""
+        if not self.row_hooks or not lookups:
+            return lookups
+        if len(self.tied) > 1:
+            raise UsageError(
+                f"several modules use the table {self.table.name!r}, so a hook on the parameter of one would "
+                "see only a part of its gradient. Use one module, or change the gradient after the pass"
+            )
+        rows = Rows.sum_of(lookups, self.table.dim, self.device)
+        for hook in list(self.row_hooks.values()):
+            gradient = RowGradient.of(rows.values, rows.ids, self.table)
+            result = hook(gradient)
+            rows = self._rows_of(gradient if result is None else result)
+        return [(rows.ids, rows.values)]
+
+    def _rows_of(self, gradient: Tensor) -> Rows:
+        if not isinstance(gradient, RowGradient) or gradient.table is not self.table:
+            raise UsageError(
+                f"the gradient of the table {self.table.name!r} has the rows that were looked up, and can be "
+                "replaced only by one that was computed from it, or from an earlier one"
+            )
+        return gradient.to_rows()
+
+    @property
     def grad(self) -> Tensor | None:
         flag: Tensor | None = _flag.__get__(self)
         if flag is None or not self.steps_with_optimizer:
             return flag
         if self.table._has_one_trainer:
-            return flag if self.rows is None else self.rows.values
-        return PartialGradient.of(flag, self.rows or Rows(*self._concatenate([])), self.table)
+            return flag if self.rows is None else RowGradient.of(self.rows.values, self.rows.ids, self.table)
+        return PartialGradient.of(flag, self.rows or Rows.sum_of([], self.table.dim, self.device), self.table)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -78,13 +150,11 @@ class Handle(nn.Parameter):
         elif value.shape == _SHAPE and not self.table._has_one_trainer:
             self.table._require_chosen_average()
             _flag.__set__(self, value)
-        elif self.rows is not None and value.shape == self.rows.values.shape:
-            self.rows.values = value.detach().float()
-        else:
-            raise UsageError(
-                f"the gradient of the table {self.table.name!r} has the rows that were looked up, and cannot "
-                f"be replaced by one of shape {tuple(value.shape)}"
-            )
+        # A mean over one trainer gives the same values back, without their ids.
+        elif isinstance(value, RowGradient) or self.rows is None or not value.equal(self.rows.values):
+            self.rows = self._rows_of(value)
+            if _flag.__get__(self) is None:
+                _flag.__set__(self, torch.full_like(self, MARK))
 
     @grad.deleter
     def grad(self) -> None:
@@ -94,15 +164,14 @@ class Handle(nn.Parameter):
         self.on_gradient()
         # The ids of a gradient that was zeroed in place must go, or they would pile up.
         earlier = [each.rows for each in self.tied if each.rows is not None and each.rows.values.any()]
-        ids, values = self._concatenate([*((each.ids, each.values) for each in earlier), *lookups])
+        rows = Rows.sum_of(
+            [*((each.ids, each.values) for each in earlier), *lookups], self.table.dim, self.device
+        )
         for each in self.tied:
             each.rows = None
-        if not len(ids):
-            return
-        distinct, places = ids.unique(return_inverse=True)  # type: ignore[no-untyped-call]
-        sums = values.new_zeros(len(distinct), self.table.dim).index_add_(0, places, values)
-        self.rows = Rows(distinct, sums, earlier[0].ranks if earlier else 1)
-        self._version_of_sum = sums._version
+        if len(rows.ids):
+            rows.ranks = earlier[0].ranks if earlier else 1
+            self.rows, self._version_of_sum = rows, rows.values._version
 
     def gradient_to_push(self) -> Lookup | None:
         rows = self.rows
@@ -135,9 +204,9 @@ class Handle(nn.Parameter):
     def convert(self, function: Callable[[Tensor], Tensor]) -> None:
         flag = _flag.__get__(self)
         with torch.no_grad():
-            converted = torch.full_like(function(self.data), MARK)
+            converted = torch.full_like(function(_data.__get__(self)), MARK)
             _flag.__set__(self, None)
-            self.data = converted
+            _data.__set__(self, converted)
             _flag.__set__(self, None if flag is None else flag.to(converted))
         if self.rows is not None:
             self.rows.values = self.rows.values.to(self.device)
@@ -156,15 +225,13 @@ class Handle(nn.Parameter):
         return nn.Parameter(self.read("weight")["weight"].to(self.device, self.dtype), self.requires_grad)
 
     def plain(self) -> nn.Parameter:
-        return nn.Parameter(self.data, self.requires_grad)
+        return nn.Parameter(_data.__get__(self), self.requires_grad)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
-    def _concatenate(self, lookups: Sequence[Lookup]) -> Lookup:
-        return concatenate(lookups, self.table.dim, self.device)
-
 
 # A list of a model's parameters or gradients can be sent, with no need for pickle.
 _SMALL_TYPES[Handle] = lambda handle: ("same", (handle.plain(),))
+_SMALL_TYPES[RowGradient] = lambda gradient: ("same", (gradient.plain(),))
 _SMALL_TYPES[PartialGradient] = lambda gradient: ("same", (gradient.flag(),))

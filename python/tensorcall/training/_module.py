@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from .._errors import UsageError
 from ._arguments import optional_number
 from ._backward import look_up, watch_gradient
 from ._gradient import push
+from ._guarded import Guarded
 from ._handle import Handle
 from ._models import leaves_out_tables
 from ._optimizers import watch_optimizers
@@ -76,6 +78,8 @@ class Embedding(nn.Module):
             )
         handle.begin_lookup()
         is_training = handle.requires_grad and torch.is_grad_enabled()
+        if is_training:
+            handle.is_evaluating = not self.training
         wrapper = DistributedDataParallel._active_ddp_module
         if is_training and wrapper is not None and wrapper.process_group.size() > 1:
             self.table._require_chosen_average()
@@ -122,9 +126,10 @@ class Embedding(nn.Module):
         if leaves_out_tables.get():
             destination._metadata[prefix[:-1]]["is_left_out"] = True
         elif self.handle.persistent is not False:
-            # A write to this copy would not reach the table, and PyTorch refuses one to an inference tensor.
-            with torch.inference_mode():
-                destination[prefix + "weight"] = self.handle.read("weight")["weight"]
+            rows = self.handle.read("weight")["weight"]
+            # `into` writes to memory directly, and looks for this mark.
+            vars(rows.untyped_storage())["_tensorcall_copy_of_table"] = True
+            destination[prefix + "weight"] = Guarded.of(rows, partial(_refuse_write, self.table.name))
 
     def _load_from_state_dict(
         self,
@@ -154,6 +159,13 @@ class Embedding(nn.Module):
             )
         else:
             self.table._load_state("weight", {"weight": weight.detach().cpu().float()})
+
+
+def _refuse_write(table: str, operation: str) -> None:
+    raise UsageError(
+        f"this is a copy of the rows of the table {table!r}, so {operation} would not reach them. Change a "
+        "clone of it, and give that to load_state_dict"
+    )
 
 
 Embedding.__module__ = "tensorcall.training"

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from .._errors import UsageError
@@ -16,8 +18,15 @@ from ._handle import Handle
 from ._table import EmbeddingTable
 
 _SAME_KIND = {"sgd": (SGD,), "adagrad": (Adagrad,), "adam": (Adam, AdamW, SparseAdam)}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "sgd": {},
+    "adagrad": {"eps": 1e-10},
+    "adam": {"eps": 1e-8, "betas": (0.9, 0.999)},
+}
 
 Group = dict[str, Any]
+
+_optimizers: list[weakref.ref[Optimizer]] = []
 
 
 class _Hooks:
@@ -25,6 +34,8 @@ class _Hooks:
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._handles: list[Handle] = []
+        # A table keeps this, and so does not keep the optimizer alive.
+        self._identity = object()
         self._loaded: dict[Handle, dict[str, Any]] = {}
         registration = optimizer.register_step_pre_hook(self._before_step)
         # The program's own hooks may clip gradients, so those that it adds later must still run first.
@@ -89,7 +100,7 @@ class _Hooks:
             for handle in handles:
                 if scale is not None and handle.rows is not None:
                     handle.rows.values.div_(scale.to(handle.device))
-            _push_all(optimizer, [each for each in handles if each.auto_step])
+            _push_all(optimizer, [each for each in handles if each.auto_step], self._identity)
         for handle in handles:
             handle.hide_gradient()
 
@@ -121,6 +132,8 @@ class _Hooks:
                 "optimizer",
                 {name: each.long() if name == "step" else each.float() for name, each in tensors.items()},
             )
+        for handle in self._handles:
+            handle.table._state_owner = self._identity
 
 
 def _with_state(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[int, Handle]]:
@@ -132,7 +145,7 @@ def _with_state(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[i
                 yield number, each
 
 
-def _push_all(optimizer: Optimizer, handles: list[Handle]) -> None:
+def _push_all(optimizer: Optimizer, handles: list[Handle], identity: object) -> None:
     """Takes one step of each table, however many modules use it."""
     gradients = {handle: each for handle in handles if (each := handle.gradient_to_push())}
     by_table: defaultdict[EmbeddingTable, list[Handle]] = defaultdict(list)
@@ -140,7 +153,9 @@ def _push_all(optimizer: Optimizer, handles: list[Handle]) -> None:
         # The other trainers wait even if this one's batch has not reached the table.
         if handle in gradients or (handle.requires_grad and handle.table._waits_for_this_rank):
             by_table[handle.table].append(handle)
-    rates = {table: _rate(optimizer, own[0]) for table, own in by_table.items()}
+    groups = {table: _group_of(optimizer, own[0]) for table, own in by_table.items()}
+    for table, own in by_table.items():
+        _require_same_rule(optimizer, groups[table], own[0], identity)
     # The table checks its own, but another may have stepped by then.
     for handle, (_, values) in gradients.items() if len(by_table) > 1 else ():
         if not values.isfinite().all():
@@ -149,17 +164,62 @@ def _push_all(optimizer: Optimizer, handles: list[Handle]) -> None:
                 "taken. Skip this batch, or look for an overflow in the loss"
             )
     for table, own in by_table.items():
-        push(table, [gradients[each] for each in own if each in gradients], rates[table])
+        lookups = [gradients[each] for each in own if each in gradients]
+        if groups[table].get("maximize"):
+            lookups = [(ids, -values) for ids, values in lookups]
+        push(table, lookups, _rate(groups[table], own[0]))
+        table._state_owner = identity
 
 
-def _rate(optimizer: Optimizer, handle: Handle) -> float | None:
+def _require_same_rule(optimizer: Optimizer, group: Group, handle: Handle, identity: object) -> None:
+    """A table may step otherwise than its optimizer would only where the program has chosen that."""
+    table, kind = handle.table, type(optimizer).__name__
+    is_same_kind = isinstance(optimizer, _SAME_KIND[table._optimizer])
+    extras = [name for name in ("momentum", "weight_decay") if group.get(name)]
+    if not handle.has_own_optimizer and (extras or not is_same_kind):
+        raise UsageError(
+            f"the table {table.name!r} was given no optimizer, and would take plain SGD steps in place of "
+            f"those of {kind}{' with ' + ' and '.join(extras) if extras else ''}. Make it with "
+            'optimizer="sgd", "adagrad" or "adam", which have no momentum or decay, and an lr'
+        )
+    if not is_same_kind or not handle.follows_rate or handle.lr is not None:
+        return
+    for name, default in _DEFAULTS[table._optimizer].items() if table._lr is None else ():
+        if name in table._unchosen and not torch.tensor(group[name]).equal(torch.tensor(default)):
+            raise UsageError(
+                f"{kind} has {name}={group[name]}, but the table {table.name!r} would use {default}. Make "
+                f"the table with the {name} that it should have"
+            )
+    if table._optimizer != "sgd" and table._state_owner not in (None, identity):
+        raise UsageError(
+            f"this {kind} has its own state, but the table {table.name!r} has that of another optimizer. "
+            "To keep that, load the other's state_dict into this one, or set the Embedding's lr. To start "
+            "afresh, take the Embedding's state_dict, call the table's reset, and load the state dict again"
+        )
+
+
+def _rate(group: Group, handle: Handle) -> float | None:
+    # A rate of zero is a way to freeze a group, whatever the table's own is.
+    if group.get("lr") == 0 or (handle.lr is None and handle.follows_rate):
+        return float(group["lr"])
+    return handle.lr
+
+
+def _group_of(optimizer: Optimizer, handle: Handle) -> Group:
     for group in optimizer.param_groups:
         if any(each is handle for each in group["params"]):
-            return float(group["lr"]) if handle.lr is None and handle.follows_rate else handle.lr
+            return group
     raise UsageError(
         f"the parameter of the table {handle.table.name!r} was taken out of its optimizer, or replaced by a "
         "copy there. To freeze the table, call requires_grad_(False)"
     )
+
+
+def optimized_parameters() -> Iterator[Tensor]:
+    """Those that need a gradient, of all optimizers in this process."""
+    for reference in list(_optimizers):
+        for group in getattr(reference(), "param_groups", ()):
+            yield from (each for each in group["params"] if each.requires_grad)
 
 
 def watch_optimizers() -> None:
@@ -169,6 +229,8 @@ def watch_optimizers() -> None:
     @wraps(add_param_group)
     def watched_add_param_group(self: Optimizer, param_group: Group) -> None:
         add_param_group(self, param_group)
+        if len(self.param_groups) == 1:
+            _optimizers.append(weakref.ref(self, _optimizers.remove))
         group = self.param_groups[-1]
         for each in group["params"]:
             if isinstance(each, Handle):

@@ -34,10 +34,10 @@ class EmbeddingTable:
         *,
         servers: int | Iterable[int] = 0,
         trainers: int | Iterable[int] = (),
-        optimizer: Literal["sgd", "adagrad", "adam"] = "sgd",
+        optimizer: Literal["sgd", "adagrad", "adam"] | None = None,
         lr: float | None = None,
         eps: float | None = None,
-        betas: tuple[float, float] = (0.9, 0.999),
+        betas: tuple[float, float] | None = None,
         synchronous: bool = True,
         average: bool | None = None,
         on_loss: Literal["fail", "shrink"] = "fail",
@@ -50,7 +50,8 @@ class EmbeddingTable:
             servers: The ranks that hold the rows.
             trainers: The ranks that a synchronous step waits for. By default all but the servers, or all if
                 all are servers.
-            optimizer: As PyTorch's SGD, Adagrad and SparseAdam, with their defaults.
+            optimizer: As PyTorch's SGD, Adagrad and SparseAdam, with their defaults. With neither this nor
+                `lr` it is SGD, and an Embedding refuses to step with an optimizer that is not plain SGD.
             synchronous: A step takes one push from every trainer. Otherwise each push is a step of its own.
             average: A synchronous step takes the mean of the trainers' gradients, instead of their sum.
                 A model that averages its other gradients must say which it wants.
@@ -60,11 +61,14 @@ class EmbeddingTable:
         self.name = name
         self.rows = integer(rows, "rows")
         self.dim = integer(dim, "dim")
+        self._has_own_optimizer = optimizer is not None or lr is not None
+        self._unchosen = {name for name, each in (("eps", eps), ("betas", betas)) if each is None}
+        betas = (0.9, 0.999) if betas is None else betas
         if not isinstance(betas, Sized) or len(betas) != 2:
             raise UsageError(f"betas is {betas!r}, but must be two numbers")
         beta1, beta2 = (number(each, "a beta") for each in betas)
         servers, trainers = ranks(servers, "servers"), ranks(trainers, "trainers")
-        kind = choice(optimizer, "optimizer", _OPTIMIZERS)
+        kind = choice("sgd" if optimizer is None else optimizer, "optimizer", _OPTIMIZERS)
         self._optimizer = _OPTIMIZERS[kind]
         self._lr = optional_number(lr, "lr")
         self._table = _native.EmbeddingTable(
@@ -90,6 +94,9 @@ class EmbeddingTable:
         self._average = None if average is None and synchronous else bool(average and synchronous)
         self._has_left = False
         self._trainers = self._table.trainers()
+        self._has_stepped = False
+        # Stands for the optimizer of PyTorch's in whose steps the servers' state was built up.
+        self._state_owner: object = None
 
     def pull(self, ids: Any) -> Any:
         """A row for each id. For a tensor of ids that is a tensor on their device, and otherwise an array."""
@@ -101,7 +108,9 @@ class EmbeddingTable:
         """Takes a gradient for each id, and returns once its step is done. The result is how many trainers
         took part. `lr` replaces the table's for that step."""
         self._has_left = False
-        return self._table.push(_as_ids(ids), _as_rows(gradients), optional_number(lr, "lr"))
+        trainers = self._table.push(_as_ids(ids), _as_rows(gradients), optional_number(lr, "lr"))
+        self._has_stepped = True
+        return trainers
 
     def leave(self) -> None:
         """Steps no longer wait for this trainer, until it pushes again or all trainers have left."""
@@ -121,10 +130,12 @@ class EmbeddingTable:
         """Reads a checkpoint of any number of servers. A damaged one raises SerializationError, and changes
         nothing."""
         self._table.load(os.fspath(folder))
+        self._state_owner = None
 
     def reset(self) -> None:
         """Goes back to the initial rows, and clears the optimizer's state."""
         self._table.reset()
+        self._state_owner = None
 
     def _state(self, which: str) -> dict[str, Any]:
         return dict(self._table.state(_STATES.index(which))[0])
