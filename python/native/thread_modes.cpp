@@ -24,7 +24,10 @@ class TorchModes {
 
   void reset_if_changed() const {
     const auto is_default = [](const Probe& probe) {
-      return checked(PyObject_Call(probe.function.ptr(), probe.arguments.ptr(), nullptr)).is(probe.expected);
+      PyObject* arguments = probe.arguments.ptr();
+      return checked(PyObject_Vectorcall(probe.function.ptr(), &PyTuple_GET_ITEM(arguments, 0),
+                                         PyTuple_GET_SIZE(arguments), nullptr))
+          .is(probe.expected);
     };
     if (!std::ranges::all_of(probes_, is_default)) call_user(module_.attr("reset"), nb::tuple());
   }

@@ -26,7 +26,7 @@ PROBES: tuple[tuple[Callable[..., object], tuple[object, ...], object], ...] = (
     (_C._len_torch_function_stack, (), 0),
     (_C._len_torch_dispatch_stack, (), 0),
     (_top_saving_hooks, (True,), None),
-    (torch.cuda.is_initialized, (), False),
+    (vars(torch.cuda).get, ("_initialized",), False),
 )
 
 
