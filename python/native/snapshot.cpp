@@ -6,6 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include <tensorcall/convert.h>
 #include <tensorcall/detail/value_access.h>
 
 #include "python/native/allocations.h"
@@ -55,6 +56,16 @@ Contents contents_sent(PyTypeObject* type) {
   return is_pickled ? Contents::all : Contents::none;
 }
 
+// The conversion to a Tensor resolves a conjugate view.
+Value compacted(const Value& view) {
+  const Tensor copy = view.as<Tensor>().clone();
+  copy.buffer().storage()->mark_stable();
+  return ValueAccess::make(Value::Kind::tensor,
+                           detail::make_ref<const detail::TensorBody>(
+                               Buffer(copy.buffer()), copy.dtype(), copy.shape(), copy.strides(),
+                               ValueAccess::tensor(view).traits & ~detail::kConjugate));
+}
+
 }  // namespace
 
 // Finds the tensors that a message may hold, and that other threads can reach.
@@ -98,9 +109,7 @@ class Snapshot::Search {
       if (!reached.is_shared && body.nbytes >= kWorthAsking &&
           (is_torch ? torch->has_memory_to_itself(object, body) : has_memory_to_itself(object)))
         return;
-      // A view with wide gaps would cost many times its elements.
-      if (!is_in_doubt_ && body.nbytes != 0 && body.buffer.size() <= 2 * body.nbytes)
-        snapshot_.copies_[place_of(*tensor)].memory = body.buffer;
+      if (!is_in_doubt_ && body.nbytes != 0) plan_copy(*tensor);
       if (!snapshot_.copies_.contains(place_of(*tensor))) tensor.reset();
     } else if (nb::object items = objects_in_array(object)) {
       (is_in_doubt_ ? doubtful_ : certain_).push_back({std::move(items), true});
@@ -108,6 +117,16 @@ class Snapshot::Search {
     if (std::optional<WriteWatch> watch = WriteWatch::of(object))
       snapshot_.found_.try_emplace(
           object.ptr(), Found{std::move(*watch), tensor.value_or(Value()), is_in_doubt_ ? address : nullptr});
+  }
+
+  // The memory of a view with wide gaps would cost many times its elements, so that is made compact here.
+  void plan_copy(Value& tensor) {
+    if (const detail::TensorBody& view = ValueAccess::tensor(tensor); view.buffer.size() > 2 * view.nbytes) {
+      if (!view.buffer.device().is_cpu()) return;
+      tensor = compacted(tensor);
+      snapshot_.known_.insert(ValueAccess::tensor(tensor).data);
+    }
+    snapshot_.copies_[place_of(tensor)].memory = ValueAccess::tensor(tensor).buffer;
   }
 
   void visit_contents(const Reached& reached) {

@@ -250,8 +250,6 @@ class Writer:
 
 
 NOT_COPIED_FIRST = {
-    "gaps": lambda weights: weights[::4],
-    "gaps in an array": lambda weights: weights.numpy()[::4],
     "own state": Stateful,
     "array in own state": lambda weights: Stateful(weights.numpy()[:4]),
     "subclass in own state": lambda weights: Stateful(weights.as_subclass(Tagged)),
@@ -305,6 +303,17 @@ def test_a_tensor_whose_memory_goes_while_it_is_pickled_is_sent_as_it_was_or_ref
         assert torch.equal(caller.call(1, "copied")[1], torch.zeros(16 * LARGE))
         with pytest.raises(tc.SerializationError, match="was written to"):
             caller.call(1, "watched")
+
+
+def test_views_with_wide_gaps_are_copied_first():
+    numbers = torch.arange(4000.0) * 1j
+    views = [numbers[::4], numbers.conj()[::4], numbers.numpy()[::-4], torch.nn.Parameter(numbers[::4])]
+    expected = [(type(view), view.tolist()) for view in views]
+    with group(allow_pickle=True) as (caller, server):
+        server.serve(lambda: (Writer(lambda: numbers.numpy()[8:12].fill(0)), views), name="get")
+        arrived = caller.call(1, "get")[1]
+    assert [(type(each), each.tolist()) for each in arrived] == expected
+    assert arrived[-1].requires_grad
 
 
 def test_a_conjugate_view_and_what_an_array_of_objects_holds_are_copied_first():
