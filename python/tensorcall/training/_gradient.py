@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._errors import UsageError
+from ._stand_in import StandIn
 from ._table import EmbeddingTable
 
 # Ids of any shape, and a gradient for each.
@@ -59,7 +60,7 @@ _ON_THE_FLAG = {
 }
 
 
-class PartialGradient(Tensor):
+class PartialGradient(StandIn):
     """One trainer's part, where there are several.
 
     Its one element is a flag, which is NaN after an overflow. That has the same shape on all ranks, so code
@@ -76,13 +77,6 @@ class PartialGradient(Tensor):
         gradient.rows, gradient.table = rows, table
         return gradient
 
-    def flag(self) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
-            return self.as_subclass(Tensor)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.flag().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
-
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
@@ -90,7 +84,7 @@ class PartialGradient(Tensor):
         is_getter = func.__name__ == "__get__"
         name = getattr(func.__self__, "__name__", "") if is_getter else func.__name__.strip("_")  # type: ignore[attr-defined]
         first, *others = (each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
-        flags, keywords = tree_map_only(cls, cls.flag, (args, kwargs or {}))
+        flags, keywords = tree_map_only(cls, cls.plain, (args, kwargs or {}))
         is_subject = not others and bool(args) and args[0] is first
 
         if name in _SAME_VALUES and is_subject:

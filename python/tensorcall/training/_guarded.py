@@ -10,11 +10,12 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .._torch import _SMALL_TYPES
+from ._stand_in import StandIn
 
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
 
 
-class Guarded(Tensor):
+class Guarded(StandIn):
     """Before a write to it or to a view of it, `check` is given the name of the operation, and may raise."""
 
     # A file would keep an ordinary attribute.
@@ -27,15 +28,8 @@ class Guarded(Tensor):
         guarded.check = check
         return guarded
 
-    def plain(self) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
-            return self.as_subclass(Tensor)
-
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.plain().clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     @classmethod
     def __torch_function__(

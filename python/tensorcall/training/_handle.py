@@ -142,7 +142,7 @@ class Handle(nn.Parameter):
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
         if isinstance(value, PartialGradient):
-            _flag.__set__(self, value.flag())
+            _flag.__set__(self, value.plain())
             self.rows = value.rows
         elif value is None or (value.shape == _SHAPE and (self.rows is None or not value.any())):
             _flag.__set__(self, value)
@@ -234,4 +234,4 @@ class Handle(nn.Parameter):
 # A list of a model's parameters or gradients can be sent, with no need for pickle.
 _SMALL_TYPES[Handle] = lambda handle: ("same", (handle.plain(),))
 _SMALL_TYPES[RowGradient] = lambda gradient: ("same", (gradient.plain(),))
-_SMALL_TYPES[PartialGradient] = lambda gradient: ("same", (gradient.flag(),))
+_SMALL_TYPES[PartialGradient] = lambda gradient: ("same", (gradient.plain(),))

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._errors import UsageError
 from ._gradient import Rows
+from ._stand_in import StandIn
 from ._table import EmbeddingTable
 
 # Names of PyTorch's functions, without underscores at their ends or a prefix "foreach_".
@@ -33,7 +34,7 @@ _AS_IT_IS = {
 }
 
 
-class RowGradient(Tensor):
+class RowGradient(StandIn):
     """It has a row for each of `ids`. What depends on a row's place, or on the other rows, is refused."""
 
     ids: Tensor
@@ -45,18 +46,11 @@ class RowGradient(Tensor):
         gradient.ids, gradient.table = ids, table
         return gradient
 
-    def plain(self) -> Tensor:
-        with torch._C.DisableTorchFunctionSubclass():
-            return self.as_subclass(Tensor)
-
     def to_rows(self) -> Rows:
         return Rows(self.ids, self.plain().detach().float().reshape(len(self.ids), self.table.dim))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     @classmethod
     def __torch_function__(
