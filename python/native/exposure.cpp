@@ -31,7 +31,7 @@ void Exposure::expose(nb::handle object, const detail::TensorBody& body) {
   // Views share their base's counter, which a write to the other half of a double buffer advances too.
   const bool is_view = !nb::getattr(object, "_base", nb::none()).is_none();
   if (auto watch =
-          WriteWatch::of(object, is_view ? WriteWatch::Counter::ignored : WriteWatch::Counter::compared))
+          WriteWatch::of(object, is_view ? WriteWatch::Signs::sample : WriteWatch::Signs::sample_and_counter))
     watches_.push_back(std::move(*watch));
 }
 

@@ -114,7 +114,8 @@ class Snapshot::Search {
     } else if (nb::object items = objects_in_array(object)) {
       (is_in_doubt_ ? doubtful_ : certain_).push_back({std::move(items), true});
     }
-    if (std::optional<WriteWatch> watch = WriteWatch::of(object))
+    const auto signs = tensor ? WriteWatch::Signs::sample_and_counter : WriteWatch::Signs::all;
+    if (std::optional<WriteWatch> watch = WriteWatch::of(object, signs))
       snapshot_.found_.try_emplace(
           object.ptr(), Found{std::move(*watch), tensor.value_or(Value()), is_in_doubt_ ? address : nullptr});
   }

@@ -12,10 +12,16 @@ namespace tensorcall::python {
 
 class WriteWatch {
  public:
-  enum class Counter : std::uint8_t { compared, ignored };
+  // What shows a write.
+  enum class Signs : std::uint8_t {
+    sample,
+    sample_and_counter,
+    // Those, or every element of a writable array, which has no counter.
+    all,
+  };
 
   // Nothing unless it is a PyTorch tensor or has the buffer protocol. A subclass needs Torch::Plainly.
-  static std::optional<WriteWatch> of(nb::handle object, Counter counter = Counter::compared);
+  static std::optional<WriteWatch> of(nb::handle object, Signs signs);
 
   // Throws SerializationError.
   void require_unwritten() const;
@@ -29,10 +35,12 @@ class WriteWatch {
     bool operator==(const State&) const = default;
   };
 
-  WriteWatch(nb::handle object, const State& state) : object_(nb::borrow(object)), state_(state) {}
-  static std::optional<State> state_of(nb::handle object, Counter counter);
+  WriteWatch(nb::handle object, Signs signs, const State& state)
+      : object_(nb::borrow(object)), signs_(signs), state_(state) {}
+  static std::optional<State> state_of(nb::handle object, Signs signs);
 
   nb::object object_;
+  Signs signs_;
   State state_;
 };
 

@@ -274,6 +274,15 @@ def test_a_write_before_the_copy_fails_the_call(form):
     assert caught.value.may_have_run
 
 
+@pytest.mark.parametrize("columns", [64, 8])
+def test_a_write_to_one_element_of_an_array_that_is_read_late_fails_the_call(columns):
+    array = np.zeros((1000, 64), np.float32)[:, :columns]
+    with group(allow_pickle=True) as (caller, server):
+        server.serve(lambda: (Writer(lambda: array[7, 3:4].fill(1)), Stateful(array)), name="get")
+        with pytest.raises(tc.SerializationError, match="was written to"):
+            caller.call(1, "get")
+
+
 def test_a_write_to_what_is_borrowed_or_left_out_fails_no_call():
     weights, cache = torch.zeros(LARGE), torch.zeros(2)
     writer = Writer(lambda: (weights.add_(1), cache.add_(1)))
@@ -383,7 +392,8 @@ def test_replies_for_a_frozen_caller_are_bounded_and_it_is_told(transport):
         os.waitpid(caller.pid, os.WUNTRACED)
         frozen.set()
         eventually(lambda: server.stats(0).served.in_flight == 0)
-        assert server.stats().held_bytes <= 25 << 20
+        # The last refusal is counted before its copy is freed.
+        eventually(lambda: server.stats().held_bytes <= 25 << 20)
         caller.send_signal(signal.SIGCONT)
         outcomes, size = asked.result()
     assert collections.Counter(outcomes) == {None: 2, ("OverloadedError", True): 4}
