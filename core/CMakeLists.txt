@@ -14,6 +14,7 @@ tensorcall_layer(core
     idle_budget.cpp
     interruption.cpp
     logger.cpp
+    read_only_range.cpp
     recycled.cpp
     reference.cpp
     system.cpp

@@ -6,6 +6,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/allocations.cpp
   native/calling.cpp
   native/collectives.cpp
+  native/cupy.cpp
   native/dlpack.cpp
   native/errands.cpp
   native/errors.cpp

@@ -303,12 +303,22 @@ class Reader {
     const Within within(*this, name == "borrowed" ? Handle::borrowed : among_others());
     if (name == "same" || name == "borrowed") return read(nb::object(items[0]), depth);
     if (name == "dlpack")
-      return exposed(from_dlpack(nb::object(items[0]), items[0], nb::cast<std::uint8_t>(items[1])));
+      return read_exported(object,
+                           from_dlpack(nb::object(items[0]), items[0], nb::cast<std::uint8_t>(items[1])));
     if (name == "gift") return exposed(nb::inst_ptr<Gift>(gifts_.emplace_back(items[0]))->tensor());
     if (name == "shared") return read_shared(nb::object(items[0]), depth);
     std::vector<Value> values = read_items(items, depth);
     if (name == "retyped") return retyped(values.at(0), values.at(1).text(), values.at(2) == true);
     return ValueAccess::tagged(core::find_tag(name), std::move(values));
+  }
+
+  // The snapshot may have the exporter, or the tensor that it wraps. On a GPU that tensor's copy is of no
+  // use, since it was not ordered after the exporter's stream.
+  Value read_exported(nb::handle exporter, Value tensor) {
+    std::optional<Value> copy = uses_snapshot() ? snapshot_->of(exporter) : std::nullopt;
+    if (!copy && uses_snapshot() && ValueAccess::tensor(tensor).buffer.device().is_cpu())
+      copy = snapshot_->of(tensor);
+    return copy ? std::move(*copy) : exposed(std::move(tensor));
   }
 
   Value read_shared(nb::handle object, std::uint32_t depth) {

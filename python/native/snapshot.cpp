@@ -3,6 +3,7 @@
 #include <nanobind/stl/string_view.h>
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -10,9 +11,11 @@
 #include <tensorcall/detail/value_access.h>
 
 #include "python/native/allocations.h"
+#include "python/native/cupy.h"
 #include "python/native/exposure.h"
 #include "python/native/numpy.h"
 #include "python/native/served_call.h"
+#include "python/native/streams.h"
 #include "python/native/torch.h"
 #include "rpc/engine.h"
 
@@ -92,9 +95,21 @@ class Snapshot::Search {
       const Reached next = std::move(unvisited.back());
       unvisited.pop_back();
       if (next.is_shared && !seen_.try_emplace(next.object.ptr(), next.object).second) continue;
+      if (const std::optional<Cupy::Array> array = cupy_.read(next.object)) {
+        plan_copy(next.object, *array);
+        continue;
+      }
       visit_memory(next);
       visit_contents(next);
     }
+  }
+
+  void plan_copy(nb::handle object, const Cupy::Array& array) {
+    const detail::TensorBody& body = ValueAccess::tensor(array.tensor);
+    if (body.nbytes == 0) return;
+    snapshot_.known_.insert(body.data);
+    snapshot_.copies_[place_of(array.tensor)] = {.memory = body.buffer, .stream = array.stream};
+    snapshot_.found_.try_emplace(object.ptr(), Found{.object = nb::borrow(object), .original = array.tensor});
   }
 
   void visit_memory(const Reached& reached) {
@@ -116,8 +131,9 @@ class Snapshot::Search {
     }
     const auto signs = tensor ? WriteWatch::Signs::sample_and_counter : WriteWatch::Signs::all;
     if (std::optional<WriteWatch> watch = WriteWatch::of(object, signs))
-      snapshot_.found_.try_emplace(
-          object.ptr(), Found{std::move(*watch), tensor.value_or(Value()), is_in_doubt_ ? address : nullptr});
+      snapshot_.found_.try_emplace(object.ptr(),
+                                   Found{nb::borrow(object), std::move(watch), tensor.value_or(Value()),
+                                         is_in_doubt_ ? address : nullptr});
   }
 
   // The memory of a view with wide gaps would cost many times its elements, so that is made compact here.
@@ -151,6 +167,7 @@ class Snapshot::Search {
 
   Snapshot& snapshot_;
   const Torch::Plainly plainly_;
+  const Cupy cupy_;
   std::vector<Reached> certain_, doubtful_;
   bool is_in_doubt_ = false;
   std::unordered_map<PyObject*, nb::object> seen_;
@@ -159,12 +176,23 @@ class Snapshot::Search {
 
 Snapshot::Snapshot(rpc::Link& link, nb::handle root, bool is_shared) {
   Search(*this).run(root, is_shared);
+  std::set<std::optional<void*>> streams;
+  for (const auto& [place, copy] : copies_) streams.insert(copy.stream);
+  for (const std::optional<void*> stream : streams) take_copies(link, stream);
+}
+
+void Snapshot::take_copies(rpc::Link& link, std::optional<void*> stream) {
   Frame frame;
-  for (const auto& [place, copy] : copies_) frame.parts.push_back({copy.memory});
+  for (const auto& [place, copy] : copies_) {
+    if (copy.stream == stream) frame.parts.push_back({copy.memory});
+  }
+  const ForeignStream current(stream);
   link.engine().stage(frame, core::Staging::for_reuse);
   link.engine().capturer().capture_for(link.send_allocator(), frame, {});
   const Frame::Part* part = frame.parts.begin();
-  for (auto& [place, copy] : copies_) copy.memory = part++->buffer;
+  for (auto& [place, copy] : copies_) {
+    if (copy.stream == stream) copy.memory = part++->buffer;
+  }
 }
 
 Snapshot::Place Snapshot::place_of(const Value& tensor) noexcept {
@@ -196,8 +224,8 @@ void Snapshot::require_unwritten() const {
       std::ranges::any_of(sent_, [&](const void* each) { return !known_.contains(each); });
   for (const auto& [object, found] : found_) {
     if (found.doubtful_at != nullptr && !has_derived && !sent_.contains(found.doubtful_at)) continue;
-    if (found.original.is_none() || !copies_.at(place_of(found.original)).is_sent)
-      found.watch.require_unwritten();
+    if (found.watch && (found.original.is_none() || !copies_.at(place_of(found.original)).is_sent))
+      found.watch->require_unwritten();
   }
 }
 

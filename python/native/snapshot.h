@@ -39,10 +39,14 @@ class Snapshot {
   using Place = std::pair<const std::byte*, std::size_t>;
   struct Copy {
     Buffer memory;
+    // The stream that must copy it, unless that is the current one.
+    std::optional<void*> stream;
     bool is_sent = false;
   };
   struct Found {
-    WriteWatch watch;
+    nb::object object;
+    // Nothing shows a write to a CuPy array, so each of those has a copy.
+    std::optional<WriteWatch> watch;
     // None unless it has a copy. It keeps the memory, so that no other tensor can take its address.
     Value original;
     // Null unless it is a plain tensor that an object's own `__getstate__` or the like may leave out.
@@ -50,6 +54,8 @@ class Snapshot {
   };
 
   static Place place_of(const Value& tensor) noexcept;
+
+  void take_copies(rpc::Link& link, std::optional<void*> stream);
 
   std::map<Place, Copy> copies_;
   std::unordered_map<PyObject*, Found> found_;

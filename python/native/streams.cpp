@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -12,6 +13,8 @@
 
 namespace tensorcall::python {
 namespace {
+
+thread_local constinit std::optional<void*> foreign_stream;
 
 nb::handle imported(const char* name) { return PyDict_GetItemString(PyImport_GetModuleDict(), name); }
 
@@ -39,7 +42,13 @@ nb::object current_handle(int index) {
 
 }  // namespace
 
+ForeignStream::ForeignStream(std::optional<void*> stream) noexcept
+    : outer_(std::exchange(foreign_stream, stream)) {}
+
+ForeignStream::~ForeignStream() { foreign_stream = outer_; }
+
 void* current_stream(int index) {
+  if (foreign_stream) return *foreign_stream;
   std::optional<Locked> locked;
   if (!holds_gil() && !locked.emplace()) return nullptr;
   try {

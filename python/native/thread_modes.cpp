@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "python/native/errors.h"
@@ -9,6 +10,27 @@
 
 namespace tensorcall::python {
 namespace {
+
+// Taking up the count empties oneDNN's cache, so a thread does that only after a change. Guarded by the GIL.
+std::uint64_t count_changes = 1;
+thread_local constinit std::uint64_t count_changes_seen = 0;
+
+// A thread reads the process's count once, and PyTorch does not say when that changes. The function object
+// itself is redirected, because a program may have imported it by name already.
+void watch_thread_count(nb::handle set_num_threads) {
+  static PyCFunction original = nullptr;
+  static PyMethodDef watched;
+  auto* function = reinterpret_cast<PyCFunctionObject*>(set_num_threads.ptr());
+  if (original != nullptr || !PyCFunction_Check(set_num_threads.ptr()) || function->m_ml->ml_flags != METH_O)
+    return;
+  watched = *function->m_ml;
+  original = std::exchange(watched.ml_meth, [](PyObject* self, PyObject* count) {
+    PyObject* result = original(self, count);
+    ++count_changes;
+    return result;
+  });
+  function->m_ml = &watched;
+}
 
 // The module tensorcall._torch_modes.
 class TorchModes {
@@ -39,15 +61,12 @@ class TorchModes {
 
   TorchModes() : module_(nb::module_::import_("tensorcall._torch_modes")) {
     for (const nb::handle probe : module_.attr("PROBES")) probes_.push_back({probe[0], probe[1], probe[2]});
+    watch_thread_count(module_.attr("torch").attr("_C").attr("set_num_threads"));
   }
 
   const nb::module_ module_;
   std::vector<Probe> probes_;
 };
-
-// Taking up the count empties oneDNN's cache, so a thread does that only after a change. Guarded by the GIL.
-std::uint64_t count_changes = 1;
-thread_local constinit std::uint64_t count_changes_seen = 0;
 
 void follow_thread_count() {
   if (count_changes_seen == count_changes) return;
@@ -76,9 +95,6 @@ DefaultModes::~DefaultModes() {
   });
 }
 
-void bind_thread_modes(nb::module_& module) {
-  module.def("note_thread_count", [] { ++count_changes; });
-  module.def("follow_thread_count", &follow_thread_count);
-}
+void bind_thread_modes(nb::module_& module) { module.def("follow_thread_count", &follow_thread_count); }
 
 }  // namespace tensorcall::python

@@ -23,6 +23,8 @@ _EXTENSIONS = {
     "float8_e5m2fnuz",
     "float8_e8m0fnu",
 }
+# The default of max_values.
+_MOST_EXPANDED = 1 << 24
 _QUANTIZED = {"qint8": "int8", "quint8": "uint8", "qint32": "int32"}
 
 
@@ -175,6 +177,22 @@ def _is_number(dtype: numpy.dtype[Any]) -> bool:
     )
 
 
+def _distinct(array: NDArray[Any]) -> NDArray[Any]:
+    """What it is broadcast from. Only that may be copied, since the whole has not been held against the
+    receiver's limits yet."""
+    distinct: NDArray[Any] = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
+    return distinct
+
+
+def require_room_to_expand(array: NDArray[Any]) -> None:
+    """For an array of objects, which becomes a list of them before the receiver's limits are known."""
+    if array.size > max(_MOST_EXPANDED, _distinct(array).size):
+        raise SerializationError(
+            f"a broadcast array of objects may have {_MOST_EXPANDED} elements, and this one has {array.size}. "
+            "Send what it is a view of, or a copy if the receiver's max_values allows that many"
+        )
+
+
 def _split_numbers(value: Any) -> Parts:
     array = numpy.asarray(value)
     name = array.dtype.name
@@ -182,9 +200,7 @@ def _split_numbers(value: Any) -> Parts:
         array = array.view(f"u{array.itemsize}")
     # Rare layouts are copied: another byte order, or elements that are not aligned or evenly spaced.
     is_even = array.flags.aligned and all(stride % array.itemsize == 0 for stride in array.strides)
-    # A broadcast view stays one, since it has not been held against the receiver's limits yet.
-    distinct = array[(*(slice(None if stride else 1) for stride in array.strides), ...)]
-    native = distinct.astype(array.dtype.name, copy=not is_even).view(array.dtype.name)
+    native = _distinct(array).astype(array.dtype.name, copy=not is_even).view(array.dtype.name)
     if native.shape != array.shape:
         native = numpy.broadcast_to(native, array.shape)
     return "retyped", (native, name, isinstance(value, numpy.generic))
@@ -198,15 +214,12 @@ def _packed(record: numpy.dtype[Any]) -> numpy.dtype[Any]:
 
 
 def _split_as_bytes(value: Any) -> Parts:
-    array = numpy.asarray(value)
+    shape, array = numpy.shape(value), _distinct(numpy.asarray(value))
     # A selection of fields is a view that still has the others' bytes between its own.
     if array.dtype.names and not array.dtype.isalignedstruct:
         array = array.astype(_packed(array.dtype), copy=False)
     array = numpy.asarray(array, order="C")
     elements = array.reshape(-1).view(numpy.uint8) if array.nbytes else numpy.empty(0, numpy.uint8)
-    return "numpy_array", (
-        dtype_to_descr(array.dtype),
-        array.shape,
-        elements,
-        isinstance(value, numpy.generic),
-    )
+    if array.nbytes and array.shape != shape:
+        elements = numpy.broadcast_to(elements.reshape(*array.shape, -1), (*shape, array.itemsize))
+    return "numpy_array", (dtype_to_descr(array.dtype), shape, elements, isinstance(value, numpy.generic))

@@ -104,6 +104,10 @@ def _build_dtype(_: type, description: object) -> object:
 
 
 def _split_objects(array: Any) -> Items | None:
+    from ._numpy import require_room_to_expand
+
+    if array.dtype.hasobject:
+        require_room_to_expand(array)
     if array.dtype.kind != "O" or array.dtype.metadata:
         return None
     order = "F" if array.flags.fnc else "C"

@@ -1,6 +1,5 @@
 """What PyTorch keeps for each thread. Handlers share threads, so each starts from the defaults."""
 
-import functools
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -8,7 +7,6 @@ from typing import Any
 
 import torch
 
-from . import _native
 from ._streams import side_streams, torch_with_cuda
 
 _C: Any = torch._C
@@ -16,6 +14,8 @@ _AUTOCAST_DTYPES = {"cpu": torch.bfloat16, "cuda": torch.float16}
 # Older releases lack these two.
 _top_saving_hooks = getattr(_C._autograd, "_top_saved_tensors_default_hooks", lambda _: None)
 _autocast_devices = getattr(_C, "_autocast_supported_devices", _AUTOCAST_DTYPES.keys)
+# PyTorch has no getter for `set_flush_denormal`, which makes the least float count as zero.
+_keeps_denormals = (5e-324).__bool__
 
 # A function, its arguments, and what it returns on a new thread. The extension module asks each of these
 # after every handler, so they are few: what else a program switches, it switches together with one of them.
@@ -26,6 +26,7 @@ PROBES: tuple[tuple[Callable[..., object], tuple[object, ...], object], ...] = (
     (_C._len_torch_function_stack, (), 0),
     (_C._len_torch_dispatch_stack, (), 0),
     (_top_saving_hooks, (True,), None),
+    (_keeps_denormals, (), True),
     (vars(torch.cuda).get, ("_initialized",), False),
 )
 
@@ -47,6 +48,8 @@ class Modes:
         self._autocast = _swap_autocast(_AUTOCAST_DTYPES, 0, True)
         for device in _autocast_devices():
             torch.set_autocast_enabled(device, False)
+        self._flushes = not _keeps_denormals()
+        torch.set_flush_denormal(False)
         self._gpu, self._streams = None, []
         if torch_with_cuda():
             self._gpu, self._streams = torch.cuda.current_device(), side_streams()
@@ -55,6 +58,7 @@ class Modes:
     def restore(self) -> None:
         """Once, on a thread that has the defaults."""
         self.use_gpu()
+        torch.set_flush_denormal(self._flushes)
         _swap_autocast(*self._autocast)
         self._guard.__exit__(None, None, None)
         for hooks in reversed(self._saving):
@@ -148,16 +152,3 @@ def reset() -> None:
     _discarded.modes = None
     _discarded.modes = Modes()
     vars(torch._GLOBAL_DEVICE_CONTEXT).clear()
-
-
-# A thread reads the process's count once, and PyTorch does not say when that changes.
-def _watch_thread_count(set_num_threads: Callable[[int], None]) -> Any:
-    @functools.wraps(set_num_threads)
-    def watched(nthreads: int) -> None:
-        set_num_threads(nthreads)
-        _native.note_thread_count()
-
-    return watched
-
-
-torch.set_num_threads = _watch_thread_count(torch.set_num_threads)

@@ -8,6 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
+from captures import Stateful, Writer
 from cuda_support import ON_STAND_IN, Box, hold_back, remote
 from cuda_tensors import (  # noqa: F401
     COUNT,
@@ -252,7 +253,7 @@ class Imitation:
         own, self.ndarray = stream, Array
         self.cuda = types.SimpleNamespace(
             Device=torch.cuda.device,
-            get_current_stream=lambda: types.SimpleNamespace(
+            get_current_stream=lambda _gpu=-1: types.SimpleNamespace(
                 ptr=own.cuda_stream, synchronize=own.synchronize
             ),
             memory=types.SimpleNamespace(OutOfMemoryError=MemoryError),
@@ -293,6 +294,25 @@ def test_a_cupy_array_is_copied_by_cupy_in_the_order_of_its_stream(cupy):
     assert type(seen[0]) is cupy.ndarray
     assert is_pytorchs(seen[0].tensor)
     assert is_filled(seen[0].tensor, 1)
+
+
+@pytest.mark.parametrize("transport", ["shm", "tcp"])
+@pytest.mark.parametrize("wrap", [lambda array: array, Box, Stateful], ids=["plain", "pickled", "own state"])
+def test_a_cupy_array_in_a_result_is_copied_on_its_stream_before_any_python_code_runs(cupy, wrap, transport):
+    def overwrite():
+        with torch.cuda.stream(cupy.stream):
+            weights.tensor.copy_(other)
+
+    with group(transports=transport, allow_pickle=True) as (caller, callee):
+        beside = filled(3)
+        with torch.cuda.stream(cupy.stream):
+            other, weights = filled(2), cupy.ndarray(late(1))
+        callee.serve(lambda: (Writer(overwrite), wrap(weights), beside), name="get")
+        _, arrived, beside = caller.call(1, "get")
+    arrived = getattr(arrived, "contents", arrived)
+    assert type(arrived) is cupy.ndarray
+    assert is_filled(arrived.tensor, 1)
+    assert is_filled(beside, 3)
 
 
 @pytest.mark.parametrize(

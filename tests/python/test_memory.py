@@ -1,6 +1,7 @@
 """`allocate`, `give` and `share` on the CPU. test_cuda_placement.py has them on a GPU."""
 
 import os
+import signal
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import group, meeting, output_of, program
+from support import PATIENCE, group, meeting, output_of, program
 from torch import nn
 
 import tensorcall as tc
@@ -225,6 +226,29 @@ def test_a_shared_array_says_that_it_is_read_only(pair):
     with pytest.raises(ValueError, match="WRITEABLE"):
         arrived.flags.writeable = True
     assert caller.with_options(into=torch.zeros(COUNT)).call(1, "fetch").sum() == COUNT
+
+
+@pytest.mark.parametrize("has_own_handler", [False, True])
+@pytest.mark.parametrize("fault", ["ctypes.memset(arrived.ctypes.data, 0, 1)", "ctypes.memset(8, 0, 1)"])
+def test_a_write_to_what_is_shared_is_explained_and_no_other_fault_is(fault, has_own_handler):
+    source = f"""
+        import ctypes, faulthandler, resource, sys, numpy as np, tensorcall as tc
+        sys.path.append({str(Path(__file__).parent)!r})
+        from support import group
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        if {has_own_handler}:
+            faulthandler.enable()
+        with group() as (caller, callee):
+            array = callee.allocate(1 << 20, np.uint8)
+            callee.serve(lambda: tc.share(array), name="get")
+            arrived = caller.call(1, "get")
+            {fault}
+    """
+    with program(source) as process:
+        errors = process.communicate(timeout=PATIENCE)[1]
+    assert process.returncode == -signal.SIGSEGV
+    assert errors.count("wrote to a tensor that it received by share") == ("arrived" in fault)
+    assert ("Fatal Python error" in errors) == has_own_handler
 
 
 def test_what_a_peer_still_shares_is_not_given_away(link):

@@ -1,5 +1,6 @@
 """Odd names and huge values give typed errors, and keep control characters out of messages and logs."""
 
+import functools
 import re
 from collections import OrderedDict
 from pathlib import Path
@@ -7,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import eventually, meeting, output_of, program, together
+from support import eventually, group, meeting, output_of, program, together
 
 import tensorcall as tc
 
@@ -152,6 +153,8 @@ HUGE = """
         np.broadcast_to(np.ones(1), 1 << 59),
         np.broadcast_to(np.ones(128), (1 << 40, 128)),
         [np.broadcast_to(np.ones(1), 1 << 20) for _ in range(200)],
+        np.broadcast_to(np.array("text"), 1 << 27),
+        np.broadcast_to(np.array([1, 2], "M8[s]"), (1 << 40, 2)),
         ["x" * 100_000] * 100_000,
         [1 << 800_000] * 100_000,
         [b"x" * 4000] * 300_000,
@@ -182,6 +185,27 @@ HUGE = """
         refused(caller.call, 1, "echo", values[1])
     print(peak() - before)
 """
+
+
+@pytest.mark.parametrize("dtype", [object, [("name", object)], "T"], ids=str)
+def test_a_huge_broadcast_array_of_objects_is_refused_before_it_is_built(dtype):
+    huge = np.broadcast_to(np.zeros(1, dtype), 1 << 50)
+    with group(allow_pickle=True) as (caller, _):
+        for value in huge, functools.partial(len, huge):
+            with pytest.raises(tc.SerializationError, match=f"this one has {1 << 50}"):
+                caller.call(1, "echo", value)
+        assert caller.call(1, "echo", huge[:3]).tolist() == huge[:3].tolist()
+
+
+@pytest.mark.parametrize("shape", [(3, 1), (1, 4), (1, 1)])
+@pytest.mark.parametrize("dtype", ["U3", "M8[s]", [("a", "u1"), ("b", "f8")]], ids=str)
+def test_a_broadcast_array_of_any_dtype_arrives_and_is_saved_in_full(pair, tmp_path, dtype, shape):
+    view = np.broadcast_to(np.arange(np.prod(shape)).reshape(shape).astype(dtype), (2, 3, 4)).transpose(
+        2, 0, 1
+    )
+    tc.save(view, tmp_path / "view.pt")
+    for back in pair[0].call(1, "echo", view), tc.load(tmp_path / "view.pt"):
+        assert (back.dtype, back.tolist(), back.flags.writeable) == (view.dtype, view.tolist(), True)
 
 
 def test_huge_values_are_refused_before_they_are_built():

@@ -1,11 +1,13 @@
 """Each call starts from PyTorch's defaults, whatever ran on its thread before."""
 
 import asyncio
+import sys
 import threading
 
 import pytest
 import torch
 from support import group
+from torch import set_num_threads
 from torch.utils.flop_counter import FlopCounterMode
 
 kept = []
@@ -29,10 +31,11 @@ def modes():
         cast.dtype,
         depth,
         dispatches,
+        sys.float_info.min / 2 > 0,
     )
 
 
-DEFAULTS = (True, torch.float32, "cpu", False, torch.bfloat16, 1, 0)
+DEFAULTS = (True, torch.float32, "cpu", False, torch.bfloat16, 1, 0, True)
 SCOPES = {
     "no_grad": torch.no_grad,
     "inference": torch.inference_mode,
@@ -52,6 +55,7 @@ SWITCHES = {
     "grad": lambda: torch.set_grad_enabled(False),
     "autocast": lambda: torch.set_autocast_enabled("cpu", True),
     "autocast's dtype": lambda: torch.set_autocast_dtype("cpu", torch.float16),
+    "denormals": lambda: torch.set_flush_denormal(True),
     "default device": lambda: torch.set_default_device("meta"),
     **{f"open {name}": lambda name=name: enter(name) for name in ("inference", "autocast", "saved tensors")},
 }
@@ -154,7 +158,7 @@ def test_handlers_follow_the_thread_count_of_the_process(pair):
     before = torch.get_num_threads()
     try:
         for count in 1, 3, 2:
-            torch.set_num_threads(count)
+            set_num_threads(count)
             assert {pair[0].call(1, name) for name in ["count", "count_later"] * 10} == {count}
     finally:
         torch.set_num_threads(before)

@@ -1,6 +1,5 @@
 #include "transport/shm/slab.h"
 
-#include <sys/mman.h>
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -66,9 +65,7 @@ Slab::Slab(std::size_t capacity, std::shared_ptr<void> share)
 
 Slab::Slab(core::Descriptor file, std::shared_ptr<void> share, bool read_only)
     : Slab(file, std::move(share), core::Mapping::shared(file, checked_size_of(file))) {
-  read_only_ = read_only;
-  if (read_only)
-    core::check(::mprotect(data(), mapping_.size() - page_size(), PROT_READ), "cannot protect shared memory");
+  if (read_only) read_only_.emplace(std::span(data(), mapping_.size() - page_size()));
 }
 
 Slab::Slab(core::Descriptor& file, std::shared_ptr<void> share, core::Mapping mapping)

@@ -13,6 +13,7 @@
 
 #include "core/exportable.h"
 #include "core/fork.h"
+#include "core/read_only_range.h"
 #include "core/system.h"
 
 namespace tensorcall::transport {
@@ -44,7 +45,7 @@ class Slab {
   const core::Descriptor& file() const noexcept { return file_; }
   std::byte* data() const noexcept { return mapping_.data(); }
   std::size_t capacity() const noexcept { return capacity_; }
-  bool is_read_only() const noexcept { return read_only_; }
+  bool is_read_only() const noexcept { return read_only_.has_value(); }
   // Whether this process's writes have stopped reaching the others, those to the count included.
   virtual bool is_private() const noexcept { return false; }
 
@@ -74,7 +75,7 @@ class Slab {
   core::Mapping mapping_;
   std::size_t capacity_ = 0;
   std::uint64_t id_ = 0;
-  bool read_only_ = false;
+  std::optional<core::ReadOnlyRange> read_only_;
 };
 
 // Owns one hold, which must have been added already.
