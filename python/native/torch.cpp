@@ -73,12 +73,13 @@ Torch::Torch(nb::handle adapter)
       to_dlpack_(adapter.attr("torch").attr("_C").attr("_to_dlpack")),
       from_dlpack_(adapter.attr("torch").attr("_C").attr("_from_dlpack")),
       storage_use_count_(adapter.attr("torch").attr("_C").attr("_storage_Use_Count")),
-      lazy_bits_(adapter.attr("torch").attr("_C").attr("_get_tensor_metadata")),
+      metadata_(adapter.attr("torch").attr("_C").attr("_get_tensor_metadata")),
       exchange_(Exchange::of(tensor_)),
       dtype_(tensor_.attr("dtype")),
       layout_(tensor_.attr("layout")),
       requires_grad_(tensor_.attr("requires_grad")),
       untyped_storage_(tensor_.attr("untyped_storage")),
+      is_neg_(tensor_.attr("is_neg")),
       use_count_(tensor_.attr("_use_count")),
       cdata_(adapter.attr("torch").attr("UntypedStorage").attr("_cdata")),
       data_ptr_(adapter.attr("torch").attr("UntypedStorage").attr("data_ptr")),
@@ -116,13 +117,11 @@ std::optional<Value> Torch::read_as(nb::handle tensor, std::uint8_t traits, Copi
 
   if (is_true(get(tensor, requires_grad_))) traits |= detail::kRequiresGrad;
   nb::object plain = nb::borrow(tensor);
-  // `is_conj` and `is_neg` would let go of the GIL.
-  if (const auto bits = nb::borrow<nb::dict>(call_method(tensor, lazy_bits_)); !bits.empty()) {
-    if (bits.contains("conj")) traits |= detail::kConjugate;
-    if (bits.contains("neg")) {
-      if (copies == nullptr) return std::nullopt;
-      plain = adapter_.attr("without_neg_bit")(tensor);
-    }
+  const auto [is_conjugate, is_negative] = lazy_bits_of(tensor, dtype, copies != nullptr);
+  if (is_conjugate) traits |= detail::kConjugate;
+  if (is_negative) {
+    if (copies == nullptr) return std::nullopt;
+    plain = adapter_.attr("without_neg_bit")(tensor);
   }
   Value value;
   try {
@@ -142,6 +141,14 @@ std::optional<Value> Torch::read_as(nb::handle tensor, std::uint8_t traits, Copi
   if (!copies->made) copies->made = nb::dict();
   return borrow(cuda_adapter().attr("prepare")(plain, copies->to_host, copies->made), dtype,
                 traits & ~detail::kConjugate);
+}
+
+// `is_conj` and `is_neg` are quicker, but let go of the GIL.
+Torch::LazyBits Torch::lazy_bits_of(nb::handle tensor, DType dtype, bool may_unlock) const {
+  if (may_unlock)
+    return {is_complex(dtype) && is_true(tensor.attr("is_conj")()), is_true(call_method(tensor, is_neg_))};
+  const auto bits = nb::borrow<nb::dict>(call_method(tensor, metadata_));
+  return bits.empty() ? LazyBits{} : LazyBits{bits.contains("conj"), bits.contains("neg")};
 }
 
 bool Torch::is_exported(DType dtype) const noexcept {

@@ -62,8 +62,13 @@ class Torch {
 
   // The references to a tensor from C++, and those to its storage from Python and from C++.
   using Counts = std::array<Py_ssize_t, 3>;
+  struct LazyBits {
+    bool is_conjugate = false;
+    bool is_negative = false;
+  };
 
   std::optional<Value> read_as(nb::handle tensor, std::uint8_t traits, Copies* copies) const;
+  LazyBits lazy_bits_of(nb::handle tensor, DType dtype, bool may_unlock) const;
   // Whether DLPack can describe it.
   bool is_exported(DType dtype) const noexcept;
   Counts counts_of(nb::handle tensor, nb::handle storage) const;
@@ -72,12 +77,12 @@ class Torch {
 
   // The module tensorcall._torch, and what is needed of it for every tensor.
   const nb::object adapter_;
-  const nb::object tensor_, parameter_, strided_, to_dlpack_, from_dlpack_, storage_use_count_, lazy_bits_;
+  const nb::object tensor_, parameter_, strided_, to_dlpack_, from_dlpack_, storage_use_count_, metadata_;
   // Older releases have only capsules.
   const std::optional<Exchange> exchange_;
   std::array<nb::object, detail::kDTypeCount> dtypes_;
   // The descriptors of Tensor's attributes. Looking one up by its name would take a third of each use.
-  const nb::object dtype_, layout_, requires_grad_, untyped_storage_, use_count_;
+  const nb::object dtype_, layout_, requires_grad_, untyped_storage_, is_neg_, use_count_;
   // Likewise, of a storage's.
   const nb::object cdata_, data_ptr_, resizable_;
   // An attribute of a received tensor's storage: the address of memory that nothing else refers to.
