@@ -12,50 +12,53 @@ add_custom_command(
 set_source_files_properties(${gateway_types} PROPERTIES COMPILE_OPTIONS "-w;-O1")
 # So that generating them waits for no other target.
 add_custom_target(tensorcall_gateway_types DEPENDS ${gateway_types})
-set(gateway gateway/exports.cpp gateway/protocol.cpp gateway/server.cpp gateway/session.cpp gateway/stream.cpp
-            gateway/values.cpp)
 
 tensorcall_layer(agents
   SOURCES
-    addresses.cpp
     agent.cpp
-    attempt.cpp
-    authenticator.cpp
     collectives.cpp
-    coordinator.cpp
-    dialler.cpp
-    environment.cpp
-    file_store.cpp
     flushing.cpp
-    follower.cpp
-    founding.cpp
     group.cpp
-    handshake.cpp
-    host_list.cpp
-    joining.cpp
-    launchers.cpp
-    listening.cpp
-    lobby.cpp
-    locator.cpp
-    mailbox.cpp
-    membership.cpp
-    observer.cpp
-    peers.cpp
-    pursuit.cpp
-    reception.cpp
-    referencing.cpp
-    rendezvous.cpp
-    roster.cpp
-    rounds.cpp
-    settings.cpp
-    stats_value.cpp
-    survey.cpp
-    token.cpp
-    trace_span.cpp
+    reference_network.cpp
     transport_choice.cpp
-    variables.cpp
-    watched.cpp
-    ${gateway}
+    auth/authenticator.cpp
+    auth/handshake.cpp
+    auth/handshake_driver.cpp
+    auth/handshake_limiter.cpp
+    auth/listen_ports.cpp
+    config/addresses.cpp
+    config/environment.cpp
+    config/launchers.cpp
+    config/slurm_hosts.cpp
+    config/token.cpp
+    config/validate_options.cpp
+    config/variables.cpp
+    gateway/exports.cpp
+    gateway/protocol.cpp
+    gateway/server.cpp
+    gateway/session.cpp
+    gateway/stream.cpp
+    gateway/values.cpp
+    membership/coordinator.cpp
+    membership/elastic_join.cpp
+    membership/event_queue.cpp
+    membership/failure_detector.cpp
+    membership/follower.cpp
+    membership/join_as_member.cpp
+    membership/join_as_root.cpp
+    membership/membership.cpp
+    membership/shutdown_protocol.cpp
+    monitoring/machine_probe.cpp
+    monitoring/stats_to_value.cpp
+    monitoring/status_client.cpp
+    monitoring/status_server.cpp
+    monitoring/trace_span.cpp
+    peers/dialler.cpp
+    peers/peer_links.cpp
+    peers/roster.cpp
+    rendezvous/file_store.cpp
+    rendezvous/rendezvous.cpp
+    rendezvous/root_address.cpp
     ${gateway_types}
   LINKS tensorcall_rpc OpenSSL::Crypto)
 add_dependencies(tensorcall_agents_objects tensorcall_gateway_types)

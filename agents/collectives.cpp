@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
-#include "core/interruption.h"
-#include "rpc/failure.h"
+#include "core/os/interruption.h"
+#include "rpc/message/failure.h"
 #include "serde/preamble.h"
 
 namespace tensorcall::agents {

@@ -15,8 +15,8 @@
 
 #include <tensorcall/agent.h>
 
-#include "agents/roster.h"
-#include "core/clock.h"
+#include "agents/peers/roster.h"
+#include "core/os/clock.h"
 #include "rpc/engine.h"
 
 namespace tensorcall::agents {

@@ -2,7 +2,7 @@
 
 #include <tensorcall/detail/handler.h>
 
-#include "core/interruption.h"
+#include "core/os/interruption.h"
 
 namespace tensorcall::agents {
 namespace {

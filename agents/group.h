@@ -10,7 +10,7 @@
 
 #include <tensorcall/agent.h>
 
-#include "agents/peers.h"
+#include "agents/peers/peer_links.h"
 #include "transport/cuda/cuda_transport.h"
 #include "transport/shm/shm_transport.h"
 

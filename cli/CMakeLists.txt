@@ -1,12 +1,34 @@
 find_package(CLI11 REQUIRED)
 
-add_executable(tensorcall_cli main.cpp launch.cpp job_environment.cpp process_tree.cpp signal_queue.cpp)
+add_executable(tensorcall_cli
+  inspection_commands.cpp
+  main.cpp
+  bench/command.cpp
+  bench/echo.cpp
+  bench/pair.cpp
+  bench/size.cpp
+  bench/sparse.cpp
+  bench/tensor_echo.cpp
+  common/display.cpp
+  common/group_address.cpp
+  common/json.cpp
+  doctor/doctor.cpp
+  doctor/system_limits.cpp
+  doctor/transport_probe.cpp
+  run/job_environment.cpp
+  run/launch.cpp
+  run/process_tree.cpp
+  run/signal_queue.cpp
+  top/screen.cpp
+  top/top.cpp
+  trace/merge.cpp
+  trace/report_page.cpp
+  trace/report_summary.cpp
+  trace/trace_file.cpp
+  trace/trace_set.cpp)
 set_target_properties(tensorcall_cli PROPERTIES OUTPUT_NAME tensorcall)
 target_include_directories(tensorcall_cli PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(tensorcall_cli PRIVATE TENSORCALL_VERSION="${PROJECT_VERSION}")
-target_link_libraries(tensorcall_cli PRIVATE tensorcall::tensorcall CLI11::CLI11 fmt::fmt)
+target_link_libraries(tensorcall_cli PRIVATE tensorcall::tensorcall CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
 # CLI11 is slow to optimise, and runs once.
-set_source_files_properties(main.cpp PROPERTIES COMPILE_OPTIONS -O0)
-
-include(bench.cmake)
-include(observe.cmake)
+set_source_files_properties(main.cpp inspection_commands.cpp bench/command.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -7,9 +7,9 @@
 
 #include <tensorcall/detail/escaping.h>
 
-#include "cli/bench.h"
-#include "cli/observe.h"
-#include "cli/run.h"
+#include "cli/bench/command.h"
+#include "cli/inspection_commands.h"
+#include "cli/run/command.h"
 
 int main(int argc, char** argv) try {
   CLI::App app("Starts, measures and watches jobs that use tensorcall.", "tensorcall");

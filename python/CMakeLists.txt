@@ -3,41 +3,41 @@
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/agent.cpp
-  native/allocations.cpp
   native/calling.cpp
   native/collectives.cpp
-  native/cupy.cpp
-  native/dlpack.cpp
-  native/errands.cpp
+  native/convert/cupy.cpp
+  native/convert/dlpack.cpp
+  native/convert/file_values.cpp
+  native/convert/from_python.cpp
+  native/convert/landing.cpp
+  native/convert/numpy.cpp
+  native/convert/pickle_check.cpp
+  native/convert/to_python.cpp
+  native/convert/torch.cpp
   native/errors.cpp
-  native/exposure.cpp
-  native/file_values.cpp
   native/files.cpp
-  native/from_python.cpp
   native/gateway.cpp
-  native/gift.cpp
   native/gil.cpp
-  native/handler.cpp
-  native/landing.cpp
+  native/gil_task_queue.cpp
   native/log.cpp
+  native/memory/allocations.cpp
+  native/memory/gift.cpp
+  native/memory/sharing.cpp
+  native/memory/streams.cpp
   native/module.cpp
-  native/numpy.cpp
   native/options.cpp
   native/pending.cpp
-  native/pickle_check.cpp
   native/references.cpp
-  native/reply.cpp
-  native/served_call.cpp
-  native/sharing.cpp
-  native/snapshot.cpp
+  native/serve/exposure.cpp
+  native/serve/handler.cpp
+  native/serve/reply.cpp
+  native/serve/served_call.cpp
+  native/serve/snapshot.cpp
+  native/serve/thread_modes.cpp
+  native/serve/write_watch.cpp
   native/spans.cpp
-  native/streams.cpp
-  native/thread_modes.cpp
-  native/to_python.cpp
-  native/torch.cpp
   native/training/clients.cpp
   native/training/embedding.cpp
   native/training/federated.cpp
-  native/training/tensors.cpp
-  native/write_watch.cpp)
+  native/training/tensors.cpp)
 target_link_libraries(_native PRIVATE tensorcall_training)

@@ -1,32 +1,32 @@
 tensorcall_layer(rpc
   SOURCES
-    admission.cpp
-    answer.cpp
-    call.cpp
-    capture.cpp
-    channel.cpp
     engine.cpp
-    failure.cpp
-    gifts.cpp
-    ledger.cpp
-    link.cpp
-    link_calling.cpp
-    link_counting.cpp
-    link_polling.cpp
-    link_references.cpp
-    link_serving.cpp
-    link_watching.cpp
-    pending.cpp
-    poller.cpp
-    references/cargo.cpp
-    references/claims.cpp
-    references/estate.cpp
-    references/holdings.cpp
+    client/call.cpp
+    client/retried_call.cpp
+    link/link.cpp
+    link/link_calling.cpp
+    link/link_counting.cpp
+    link/link_polling.cpp
+    link/link_references.cpp
+    link/link_serving.cpp
+    link/link_watching.cpp
+    message/capture.cpp
+    message/failure.cpp
+    message/give_check.cpp
+    message/size_limits.cpp
+    progress/pending.cpp
+    progress/polled_connection.cpp
+    progress/poller.cpp
+    progress/scheduler.cpp
+    progress/spinner.cpp
+    references/holder_table.cpp
+    references/holder_updates.cpp
+    references/message_references.cpp
+    references/owner_table.cpp
     references/references.cpp
     references/value_lock.cpp
-    registry.cpp
-    request.cpp
-    retried_call.cpp
-    scheduler.cpp
-    spinner.cpp
+    server/answer.cpp
+    server/registry.cpp
+    server/request.cpp
+    stats/call_stats.cpp
   LINKS tensorcall_serde tensorcall_transport)

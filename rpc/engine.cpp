@@ -2,9 +2,9 @@
 
 #include <fmt/core.h>
 
-#include "rpc/admission.h"
-#include "rpc/gifts.h"
-#include "rpc/retried_call.h"
+#include "rpc/client/retried_call.h"
+#include "rpc/message/give_check.h"
+#include "rpc/message/size_limits.h"
 #include "serde/codec.h"
 
 namespace tensorcall::rpc {

@@ -13,15 +13,15 @@
 
 #include <tensorcall/agent.h>
 
-#include "core/buffer_pool.h"
-#include "core/device_parts.h"
-#include "core/logger.h"
-#include "core/timer.h"
-#include "rpc/capture.h"
-#include "rpc/encoded.h"
-#include "rpc/link.h"
-#include "rpc/registry.h"
-#include "rpc/scheduler.h"
+#include "core/device/device_parts.h"
+#include "core/memory/buffer_pool.h"
+#include "core/os/timer.h"
+#include "core/trace/logger.h"
+#include "rpc/link/link.h"
+#include "rpc/message/capture.h"
+#include "rpc/message/encoded.h"
+#include "rpc/progress/scheduler.h"
+#include "rpc/server/registry.h"
 
 namespace tensorcall::rpc {
 

@@ -3,20 +3,46 @@ set(control_types ${generated}/serde/control_types.cpp ${generated}/serde/contro
 add_custom_command(
   OUTPUT ${control_types}
   COMMAND ${CMAKE_COMMAND} -E make_directory ${generated}/serde
-  COMMAND ${TENSORCALL_THRIFT_COMPILER} --gen cpp -out ${generated}/serde ${CMAKE_CURRENT_SOURCE_DIR}/control.thrift
-  DEPENDS control.thrift
+  COMMAND ${TENSORCALL_THRIFT_COMPILER} --gen cpp -out ${generated}/serde
+          ${CMAKE_CURRENT_SOURCE_DIR}/control/control.thrift
+  DEPENDS control/control.thrift
   COMMENT "Generating the control messages"
   VERBATIM)
 set_source_files_properties(${control_types} PROPERTIES COMPILE_OPTIONS -w)
 
 tensorcall_layer(serde
   SOURCES
-    admission.cpp
-    choice.cpp codec.cpp control.cpp descriptor.cpp pickle_body.cpp pickle_builtins.cpp pickle_reader.cpp
-    pickle_stack.cpp pickle_writer.cpp preamble.cpp tensor_zip_decode.cpp tensor_zip_encode.cpp ties.cpp
-    torch_symbols.cpp torch_writer.cpp utf8.cpp zip_reader.cpp zip_writer.cpp ${control_types}
-    file/annotation.cpp file/archive_reader.cpp file/archive_writer.cpp file/file.cpp file/foreign.cpp
-    file/index_reader.cpp file/index_writer.cpp file/input.cpp file/numpy.cpp file/output.cpp file/rebuild.cpp
+    codec.cpp
+    mode_selection.cpp
+    preamble.cpp
+    size_limits.cpp
+    bytes/utf8.cpp
+    control/control.cpp
+    file/annotation.cpp
+    file/archive_reader.cpp
+    file/archive_writer.cpp
+    file/atomic_output.cpp
+    file/data_pkl_reader.cpp
+    file/data_pkl_writer.cpp
+    file/file.cpp
+    file/identify_format.cpp
+    file/input.cpp
+    file/numpy.cpp
+    file/rebuild.cpp
     file/records.cpp
+    pickle/builtins.cpp
+    pickle/message_body.cpp
+    pickle/reader.cpp
+    pickle/stack.cpp
+    pickle/tensor_dedup.cpp
+    pickle/tensor_descriptor.cpp
+    pickle/writer.cpp
+    torch/data_pkl_writer.cpp
+    torch/symbols.cpp
+    torch/tensor_zip_decode.cpp
+    torch/tensor_zip_encode.cpp
+    zip/frame_writer.cpp
+    zip/memory_reader.cpp
+    ${control_types}
   LINKS tensorcall_core PkgConfig::tensorcall_deflate PkgConfig::tensorcall_thrift)
 target_include_directories(tensorcall_serde_objects SYSTEM PUBLIC ${generated})

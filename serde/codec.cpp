@@ -5,12 +5,12 @@
 
 #include <tensorcall/detail/value_access.h>
 
-#include "core/device_parts.h"
-#include "serde/byte_io.h"
-#include "serde/checksum.h"
-#include "serde/choice.h"
-#include "serde/pickle_body.h"
-#include "serde/tensor_zip.h"
+#include "core/device/device_parts.h"
+#include "serde/bytes/byte_io.h"
+#include "serde/bytes/checksum.h"
+#include "serde/mode_selection.h"
+#include "serde/pickle/message_body.h"
+#include "serde/torch/tensor_zip.h"
 
 namespace tensorcall::serde {
 namespace {

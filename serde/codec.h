@@ -11,8 +11,8 @@
 #include <tensorcall/mode.h>
 #include <tensorcall/value.h>
 
-#include "serde/admission.h"
 #include "serde/preamble.h"
+#include "serde/size_limits.h"
 
 namespace tensorcall::serde {
 

@@ -1,7 +1,7 @@
 #include "serde/preamble.h"
 
-#include "core/device_parts.h"
-#include "serde/byte_io.h"
+#include "core/device/device_parts.h"
+#include "serde/bytes/byte_io.h"
 
 namespace tensorcall::serde {
 

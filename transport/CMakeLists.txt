@@ -3,28 +3,28 @@ tensorcall_layer(transport
     intake.cpp
     local_socket.cpp
     socket_listener.cpp
-    cuda/arrival.cpp
-    cuda/borrower.cpp
     cuda/cuda_connection.cpp
     cuda/cuda_transport.cpp
-    cuda/fence.cpp
-    cuda/gather.cpp
     cuda/gpu.cpp
-    cuda/hatch.cpp
-    cuda/item.cpp
-    cuda/lender.cpp
-    cuda/mailbox.cpp
-    cuda/memory.cpp
+    cuda/ipc/exporter.cpp
+    cuda/ipc/handle_socket.cpp
+    cuda/ipc/importer.cpp
+    cuda/memory/event_poller.cpp
+    cuda/memory/fence.cpp
+    cuda/memory/gather.cpp
+    cuda/memory/memory.cpp
+    cuda/memory/pinned.cpp
+    cuda/memory/pool.cpp
     cuda/nvml.cpp
-    cuda/pinned.cpp
-    cuda/pool.cpp
-    cuda/receiver.cpp
-    cuda/route.cpp
-    cuda/sender.cpp
-    cuda/staged.cpp
-    cuda/streamer.cpp
-    cuda/watcher.cpp
-    cuda/wire.cpp
+    cuda/protocol/item.cpp
+    cuda/protocol/pending_tensors.cpp
+    cuda/protocol/receiver.cpp
+    cuda/protocol/route.cpp
+    cuda/protocol/sender.cpp
+    cuda/protocol/staged.cpp
+    cuda/protocol/streamer.cpp
+    cuda/protocol/task_inbox.cpp
+    cuda/protocol/wire.cpp
     self/self_connection.cpp
     shm/exporter.cpp
     shm/gift_slab.cpp
@@ -61,12 +61,12 @@ if(TENSORCALL_HAS_TENSORPIPE)
   target_sources(tensorcall_transport_objects PRIVATE
     tensorpipe/back_end.cpp
     tensorpipe/infiniband.cpp
-    tensorpipe/outbox.cpp
-    tensorpipe/parcels.cpp
+    tensorpipe/message_codec.cpp
     tensorpipe/pipe.cpp
     tensorpipe/pipe_connection.cpp
     tensorpipe/pipe_context.cpp
-    tensorpipe/tensorpipe_transport.cpp)
+    tensorpipe/tensorpipe_transport.cpp
+    tensorpipe/unacked_frames.cpp)
   target_link_libraries(tensorcall_transport_objects PUBLIC tensorcall_tensorpipe)
 else()
   target_sources(tensorcall_transport_objects PRIVATE tensorpipe/no_tensorpipe.cpp)

@@ -8,7 +8,7 @@
 
 #include <tensorcall/error.h>
 
-#include "core/event_loop.h"
+#include "core/os/event_loop.h"
 
 namespace tensorcall::transport {
 namespace {

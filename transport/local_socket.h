@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 namespace tensorcall::transport {
 

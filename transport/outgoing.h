@@ -6,7 +6,7 @@
 
 #include <tensorcall/transport.h>
 
-#include "core/device_parts.h"
+#include "core/device/device_parts.h"
 
 namespace tensorcall::transport {
 

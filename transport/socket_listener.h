@@ -6,9 +6,9 @@
 
 #include <tensorcall/transport.h>
 
-#include "core/clock.h"
-#include "core/event_loop.h"
-#include "core/system.h"
+#include "core/os/clock.h"
+#include "core/os/event_loop.h"
+#include "core/os/system.h"
 
 namespace tensorcall::transport {
 

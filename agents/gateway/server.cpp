@@ -6,12 +6,12 @@
 
 #include <fmt/core.h>
 
-#include "agents/addresses.h"
+#include "agents/config/addresses.h"
+#include "agents/config/option_text.h"
+#include "agents/config/token.h"
+#include "agents/config/validate_options.h"
 #include "agents/gateway/session.h"
 #include "agents/group.h"
-#include "agents/option_text.h"
-#include "agents/settings.h"
-#include "agents/token.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace tensorcall {

@@ -11,7 +11,7 @@
 #include <fmt/core.h>
 #include <openssl/crypto.h>
 
-#include "agents/settings.h"
+#include "agents/config/validate_options.h"
 
 namespace tensorcall::agents::gateway {
 namespace {

@@ -11,7 +11,7 @@
 #include "agents/gateway/exports.h"
 #include "agents/gateway/protocol.h"
 #include "agents/gateway/stream.h"
-#include "core/clock.h"
+#include "core/os/clock.h"
 
 namespace tensorcall::agents::gateway {
 

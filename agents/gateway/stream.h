@@ -7,7 +7,7 @@
 
 #include <tensorcall/gateway.h>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 namespace apache::thrift::transport {
 class SSLContext;

@@ -4,8 +4,8 @@
 
 #include <tensorcall/convert.h>
 
-#include "core/tags.h"
-#include "serde/utf8.h"
+#include "core/values/tags.h"
+#include "serde/bytes/utf8.h"
 
 namespace tensorcall::agents::gateway {
 namespace {

@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "bench/agent/scenarios.h"
-#include "cli/bench_tensor_echo.h"
+#include "cli/bench/tensor_echo.h"
 
 namespace tensorcall::bench {
 namespace {

@@ -5,8 +5,8 @@
 #include <thread>
 
 #include "bench/agent/scenarios.h"
-#include "cli/bench_tensor_echo.h"
-#include "cli/system.h"
+#include "cli/bench/tensor_echo.h"
+#include "cli/run/system.h"
 
 namespace tensorcall::bench {
 namespace {

@@ -7,7 +7,7 @@
 #include <stdexcept>
 
 #include "bench/agent/scenarios.h"
-#include "cli/system.h"
+#include "cli/run/system.h"
 
 #ifdef __x86_64__
 

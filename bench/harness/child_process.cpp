@@ -11,7 +11,7 @@
 #include <stdexcept>
 
 #include "bench/harness/harness.h"
-#include "cli/system.h"
+#include "cli/run/system.h"
 
 namespace tensorcall::bench {
 namespace {

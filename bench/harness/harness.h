@@ -10,7 +10,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/bench_echo.h"
+#include "cli/bench/echo.h"
 
 namespace tensorcall::bench {
 

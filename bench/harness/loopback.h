@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "cli/system.h"
+#include "cli/run/system.h"
 
 namespace tensorcall::bench {
 

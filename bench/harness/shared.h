@@ -9,7 +9,7 @@
 
 #include <fmt/core.h>
 
-#include "cli/system.h"
+#include "cli/run/system.h"
 
 namespace tensorcall::bench {
 

@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "cli/bench_echo.h"
+#include "cli/bench/echo.h"
 
 namespace tensorcall::bench {
 

@@ -15,7 +15,7 @@ Remote = Callable[[Handler], Handler]
 # Each tensor's name, dtype and shape. A lone tensor has an empty name.
 Layout = Sequence[tuple[str, str, Sequence[int]]]
 
-# As in cli/bench_sampler.h.
+# As in cli/bench/sampler.h.
 MIN_WARM_UP_CALLS = 4
 MIN_CALLS = 7
 

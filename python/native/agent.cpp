@@ -4,15 +4,15 @@
 
 #include <fmt/core.h>
 
-#include "agents/stats_value.h"
-#include "python/native/allocations.h"
+#include "agents/monitoring/stats_to_value.h"
 #include "python/native/errors.h"
-#include "python/native/handler.h"
 #include "python/native/log.h"
+#include "python/native/memory/allocations.h"
+#include "python/native/memory/streams.h"
 #include "python/native/options.h"
 #include "python/native/references.h"
-#include "python/native/streams.h"
-#include "python/native/thread_modes.h"
+#include "python/native/serve/handler.h"
+#include "python/native/serve/thread_modes.h"
 
 namespace tensorcall::python {
 namespace {

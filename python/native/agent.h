@@ -8,7 +8,7 @@
 #include <thread>
 
 #include "agents/group.h"
-#include "core/fork.h"
+#include "core/os/fork.h"
 #include "python/native/encoded.h"
 #include "python/native/pending.h"
 

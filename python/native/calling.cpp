@@ -4,11 +4,11 @@
 
 #include <tensorcall/detail/value_access.h>
 
-#include "core/text.h"
+#include "core/trace/text.h"
 #include "python/native/agent.h"
 #include "python/native/errors.h"
 #include "python/native/references.h"
-#include "python/native/served_call.h"
+#include "python/native/serve/served_call.h"
 
 namespace tensorcall::python {
 namespace {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "python/native/gil.h"
-#include "rpc/encoded.h"
+#include "rpc/message/encoded.h"
 
 namespace tensorcall::python {
 

@@ -6,7 +6,7 @@
 
 #include <tensorcall/error.h>
 
-#include "core/text.h"
+#include "core/trace/text.h"
 
 namespace tensorcall::python {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "python/native/gil.h"
-#include "rpc/failure.h"
+#include "rpc/message/failure.h"
 
 namespace tensorcall::python {
 

@@ -4,8 +4,8 @@
 
 #include <fmt/core.h>
 
+#include "python/native/convert/file_values.h"
 #include "python/native/errors.h"
-#include "python/native/file_values.h"
 #include "serde/file/file.h"
 
 namespace tensorcall::python {

@@ -8,7 +8,7 @@
 
 #include <tensorcall/buffer.h>
 
-#include "core/interruption.h"
+#include "core/os/interruption.h"
 
 namespace tensorcall::python {
 

@@ -5,7 +5,7 @@
 
 #include <tensorcall/options.h>
 
-#include "python/native/errands.h"
+#include "python/native/gil_task_queue.h"
 
 namespace tensorcall::python {
 

@@ -7,8 +7,8 @@
 
 #include "python/native/errors.h"
 #include "python/native/options.h"
-#include "python/native/thread_modes.h"
-#include "rpc/call.h"
+#include "python/native/serve/thread_modes.h"
+#include "rpc/client/call.h"
 #include "rpc/engine.h"
 
 namespace tensorcall::python {

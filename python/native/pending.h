@@ -7,8 +7,8 @@
 #include <tensorcall/detail/pending.h>
 #include <tensorcall/error.h>
 
-#include "python/native/errands.h"
-#include "python/native/values.h"
+#include "python/native/convert/values.h"
+#include "python/native/gil_task_queue.h"
 
 namespace tensorcall::python {
 

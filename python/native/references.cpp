@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-#include "python/native/reply.h"
+#include "python/native/serve/reply.h"
 
 namespace tensorcall::python {
 namespace {

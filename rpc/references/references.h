@@ -11,8 +11,8 @@
 
 #include <tensorcall/detail/lineage.h>
 
-#include "rpc/references/estate.h"
-#include "rpc/references/holdings.h"
+#include "rpc/references/holder_table.h"
+#include "rpc/references/owner_table.h"
 
 namespace tensorcall::rpc {
 

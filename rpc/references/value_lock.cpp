@@ -1,6 +1,6 @@
 #include "rpc/references/value_lock.h"
 
-#include "rpc/scheduler.h"
+#include "rpc/progress/scheduler.h"
 
 namespace tensorcall::rpc {
 

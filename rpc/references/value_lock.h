@@ -8,8 +8,8 @@
 #include <memory>
 #include <mutex>
 
-#include "core/clock.h"
-#include "rpc/task_queue.h"
+#include "core/os/clock.h"
+#include "rpc/progress/task_queue.h"
 
 namespace tensorcall::rpc {
 

@@ -2,7 +2,7 @@
 
 #include <tensorcall/detail/value_access.h>
 
-#include "serde/byte_io.h"
+#include "serde/bytes/byte_io.h"
 
 namespace tensorcall::serde::file {
 namespace {

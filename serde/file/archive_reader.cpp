@@ -9,8 +9,8 @@
 
 #include <libdeflate.h>
 
-#include "serde/checksum.h"
-#include "serde/file/foreign.h"
+#include "serde/bytes/checksum.h"
+#include "serde/file/identify_format.h"
 #include "serde/file/system.h"
 
 namespace tensorcall::serde::file {

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "serde/file/input.h"
-#include "serde/zip_directory.h"
+#include "serde/zip/directory.h"
 
 namespace tensorcall::serde::file {
 

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "core/strided.h"
-#include "serde/checksum.h"
+#include "core/values/strided.h"
+#include "serde/bytes/checksum.h"
 #include "serde/file/system.h"
-#include "serde/zip_headers.h"
+#include "serde/zip/headers.h"
 
 namespace tensorcall::serde::file {
 

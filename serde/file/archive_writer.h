@@ -7,8 +7,8 @@
 #include <cstdint>
 #include <string_view>
 
-#include "serde/byte_io.h"
-#include "serde/file/output.h"
+#include "serde/bytes/byte_io.h"
+#include "serde/file/atomic_output.h"
 #include "serde/file/records.h"
 
 namespace tensorcall::serde::file {

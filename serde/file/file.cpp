@@ -6,12 +6,12 @@
 
 #include <tensorcall/file.h>
 
-#include "core/text.h"
+#include "core/trace/text.h"
 #include "serde/file/archive_reader.h"
 #include "serde/file/archive_writer.h"
-#include "serde/file/index_reader.h"
-#include "serde/file/index_writer.h"
-#include "serde/torch_writer.h"
+#include "serde/file/data_pkl_reader.h"
+#include "serde/file/data_pkl_writer.h"
+#include "serde/torch/data_pkl_writer.h"
 
 namespace tensorcall::serde {
 namespace {

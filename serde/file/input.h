@@ -7,7 +7,7 @@
 
 #include <tensorcall/buffer.h>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 namespace tensorcall::serde::file {
 

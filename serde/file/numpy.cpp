@@ -11,7 +11,7 @@
 
 #include <tensorcall/convert.h>
 
-#include "serde/torch_symbols.h"
+#include "serde/torch/symbols.h"
 
 namespace tensorcall::serde::file::numpy {
 namespace {

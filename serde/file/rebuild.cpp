@@ -5,8 +5,8 @@
 #include <tensorcall/convert.h>
 
 #include "serde/file/annotation.h"
-#include "serde/torch_names.h"
-#include "serde/torch_symbols.h"
+#include "serde/torch/names.h"
+#include "serde/torch/symbols.h"
 
 namespace tensorcall::serde::file {
 namespace {

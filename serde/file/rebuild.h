@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "serde/file/file.h"
-#include "serde/pickle_stack.h"
+#include "serde/pickle/stack.h"
 
 namespace tensorcall::serde::file {
 

@@ -4,9 +4,9 @@
 #include <numeric>
 #include <optional>
 
-#include "core/strided.h"
+#include "core/values/strided.h"
 #include "serde/file/system.h"
-#include "serde/torch_names.h"
+#include "serde/torch/names.h"
 
 namespace tensorcall::serde::file {
 namespace {

@@ -12,9 +12,9 @@
 
 #include <tensorcall/tensor.h>
 
-#include "serde/byte_io.h"
-#include "serde/ties.h"
-#include "serde/torch_writer.h"
+#include "serde/bytes/byte_io.h"
+#include "serde/pickle/tensor_dedup.h"
+#include "serde/torch/data_pkl_writer.h"
 
 namespace tensorcall::serde::file {
 

@@ -6,8 +6,8 @@
 #include <cerrno>
 #include <system_error>
 
-#include "core/interruption.h"
-#include "serde/byte_io.h"
+#include "core/os/interruption.h"
+#include "serde/bytes/byte_io.h"
 
 namespace tensorcall::serde::file {
 

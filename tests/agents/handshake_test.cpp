@@ -1,11 +1,11 @@
 // The proof of the token, message by message.
 
-#include "agents/handshake.h"
+#include "agents/auth/handshake.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "serde/control.h"
+#include "serde/control/control.h"
 #include "serde/control_types.h"
 
 namespace tensorcall::agents {

@@ -2,7 +2,7 @@
 
 #include <unistd.h>
 
-#include "agents/settings.h"
+#include "agents/config/validate_options.h"
 #include "tests/agents/support.h"
 
 namespace tensorcall::test {

@@ -17,8 +17,8 @@
 
 #include <fmt/core.h>
 
-#include "core/interruption.h"
-#include "core/system.h"
+#include "core/os/interruption.h"
+#include "core/os/system.h"
 #include "tests/agents/support.h"
 
 namespace {

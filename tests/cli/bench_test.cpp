@@ -12,8 +12,8 @@
 #include <gtest/gtest.h>
 #include <nlohmann/json.hpp>
 
-#include "cli/bench_echo.h"
-#include "cli/bench_size.h"
+#include "cli/bench/echo.h"
+#include "cli/bench/size.h"
 
 namespace tensorcall {
 namespace {

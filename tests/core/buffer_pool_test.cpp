@@ -1,5 +1,5 @@
 // Private memory for received tensors: what it reuses, what it frees, and what a kept buffer costs.
-#include "core/buffer_pool.h"
+#include "core/memory/buffer_pool.h"
 
 #include <sys/mman.h>
 
@@ -12,7 +12,7 @@
 
 #include <tensorcall/detail/system_limits.h>
 
-#include "core/idle_budget.h"
+#include "core/memory/idle_budget.h"
 
 namespace tensorcall::core {
 namespace {

@@ -9,11 +9,11 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "core/copy.h"
-#include "core/copy_crew.h"
-#include "core/event_loop.h"
-#include "core/system.h"
-#include "core/timer.h"
+#include "core/memory/copy.h"
+#include "core/memory/parallel_copy.h"
+#include "core/os/event_loop.h"
+#include "core/os/system.h"
+#include "core/os/timer.h"
 
 namespace tensorcall::core {
 namespace {

@@ -1,8 +1,8 @@
-#include "core/text.h"
+#include "core/trace/text.h"
 
 #include <gtest/gtest.h>
 
-#include "core/logger.h"
+#include "core/trace/logger.h"
 
 namespace tensorcall::core {
 namespace {

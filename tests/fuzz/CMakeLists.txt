@@ -22,7 +22,7 @@ endif()
 
 # The layers above serde are mostly not parsers, and would double the time of the build.
 set(parsers
-  agents/handshake.cpp rpc/failure.cpp rpc/references/claims.cpp rpc/references/estate.cpp
+  agents/auth/handshake.cpp rpc/message/failure.cpp rpc/references/holder_updates.cpp rpc/references/owner_table.cpp
   transport/intake.cpp transport/local_socket.cpp
   transport/shm/exporter.cpp transport/shm/gift_slab.cpp transport/shm/importer.cpp transport/shm/receive_arena.cpp
   transport/shm/send_arena.cpp transport/shm/shared_memory.cpp

@@ -1,10 +1,10 @@
 // The Thrift messages: membership, failures, references, and the handshake, which strangers can reach. An
 // input is a Form and then the message.
-#include "serde/control.h"
+#include "serde/control/control.h"
 
-#include "agents/handshake.h"
-#include "rpc/failure.h"
-#include "rpc/references/estate.h"
+#include "agents/auth/handshake.h"
+#include "rpc/message/failure.h"
+#include "rpc/references/owner_table.h"
 #include "serde/control_types.h"
 #include "tests/fuzz/support.h"
 

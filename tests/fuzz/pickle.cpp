@@ -1,5 +1,5 @@
 // The body of a message in pickle mode. An input is a count of buffers, their sizes, and then the stream.
-#include "serde/pickle_body.h"
+#include "serde/pickle/message_body.h"
 #include "tests/fuzz/support.h"
 
 namespace tensorcall::fuzz {

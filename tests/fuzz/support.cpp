@@ -11,7 +11,7 @@
 
 #include <tensorcall/convert.h>
 
-#include "serde/pickle_format.h"
+#include "serde/pickle/opcodes.h"
 #include "transport/parts.h"
 
 namespace tensorcall::fuzz {

@@ -11,7 +11,7 @@
 #include <tensorcall/limits.h>
 #include <tensorcall/value.h>
 
-#include "serde/byte_io.h"
+#include "serde/bytes/byte_io.h"
 #include "serde/codec.h"
 
 namespace tensorcall::fuzz {

@@ -7,18 +7,18 @@
 
 #include <tensorcall/convert.h>
 
-#include "core/system.h"
-#include "serde/checksum.h"
+#include "core/os/system.h"
+#include "serde/bytes/checksum.h"
 #include "serde/file/annotation.h"
+#include "serde/file/data_pkl_writer.h"
 #include "serde/file/file.h"
-#include "serde/file/index_writer.h"
-#include "serde/tensor_zip.h"
-#include "serde/torch_symbols.h"
-#include "serde/zip_directory.h"
-#include "serde/zip_format.h"
-#include "serde/zip_headers.h"
-#include "serde/zip_reader.h"
-#include "serde/zip_writer.h"
+#include "serde/torch/symbols.h"
+#include "serde/torch/tensor_zip.h"
+#include "serde/zip/directory.h"
+#include "serde/zip/format.h"
+#include "serde/zip/frame_writer.h"
+#include "serde/zip/headers.h"
+#include "serde/zip/memory_reader.h"
 #include "tests/fuzz/support.h"
 
 namespace tensorcall::fuzz {

@@ -7,12 +7,12 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "rpc/arrival_order.h"
-#include "rpc/credit.h"
-#include "rpc/scheduler.h"
-#include "rpc/streak.h"
-#include "rpc/task_queue.h"
-#include "rpc/write_batch.h"
+#include "rpc/flow/request_credit.h"
+#include "rpc/progress/scheduler.h"
+#include "rpc/progress/streak.h"
+#include "rpc/progress/task_queue.h"
+#include "rpc/progress/write_batch.h"
+#include "rpc/server/arrival_order.h"
 
 namespace tensorcall::rpc {
 namespace {

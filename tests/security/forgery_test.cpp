@@ -4,7 +4,7 @@
 
 #include <fmt/core.h>
 
-#include "serde/control.h"
+#include "serde/control/control.h"
 #include "serde/preamble.h"
 #include "tests/security/wire.h"
 

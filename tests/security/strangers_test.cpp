@@ -11,8 +11,8 @@
 
 #include <fmt/core.h>
 
-#include "agents/lobby.h"
-#include "serde/control.h"
+#include "agents/auth/handshake_limiter.h"
+#include "serde/control/control.h"
 #include "tests/security/wire.h"
 #include "transport/local_socket.h"
 #include "transport/stream/byte_stream.h"

@@ -7,7 +7,7 @@
 
 #include <cstring>
 
-#include "serde/control.h"
+#include "serde/control/control.h"
 #include "transport/stream/byte_stream.h"
 
 // The linker sends this program's own calls of `connect` to the second, and the first to the C library.

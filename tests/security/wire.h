@@ -6,7 +6,7 @@
 #include <list>
 #include <thread>
 
-#include "core/system.h"
+#include "core/os/system.h"
 #include "serde/control_types.h"
 #include "tests/agents/support.h"
 

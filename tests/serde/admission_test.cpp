@@ -1,8 +1,7 @@
 // An encoder asks before it builds a message that is far larger than the values it was given.
-#include "serde/admission.h"
-
-#include "serde/byte_io.h"
+#include "serde/bytes/byte_io.h"
 #include "serde/codec.h"
+#include "serde/size_limits.h"
 #include "tests/serde/samples.h"
 
 namespace tensorcall::serde::test {

@@ -5,12 +5,12 @@
 
 #include <fstream>
 
-#include "core/system.h"
-#include "serde/control.h"
+#include "core/os/system.h"
+#include "serde/control/control.h"
 #include "serde/control_types.h"
 #include "serde/file/file.h"
-#include "serde/zip_directory.h"
-#include "serde/zip_writer.h"
+#include "serde/zip/directory.h"
+#include "serde/zip/frame_writer.h"
 #include "tests/core/child.h"
 #include "tests/serde/support.h"
 #include "transport/stream/frame_reader.h"

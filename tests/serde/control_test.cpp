@@ -1,6 +1,6 @@
-#include "serde/control.h"
+#include "serde/control/control.h"
 
-#include "serde/byte_io.h"
+#include "serde/bytes/byte_io.h"
 #include "serde/control_types.h"
 #include "tests/serde/support.h"
 

@@ -7,12 +7,12 @@
 #include <iterator>
 #include <system_error>
 
-#include "core/interruption.h"
-#include "core/system.h"
+#include "core/os/interruption.h"
+#include "core/os/system.h"
 #include "serde/file/annotation.h"
-#include "serde/file/index_writer.h"
-#include "serde/torch_symbols.h"
-#include "serde/zip_writer.h"
+#include "serde/file/data_pkl_writer.h"
+#include "serde/torch/symbols.h"
+#include "serde/zip/frame_writer.h"
 #include "tests/serde/samples.h"
 
 namespace tensorcall::serde::test {

@@ -1,5 +1,5 @@
 // What values carry for Python: tensor traits, tagged tuples and aliases.
-#include "core/tags.h"
+#include "core/values/tags.h"
 #include "tests/serde/support.h"
 
 namespace tensorcall::serde::test {

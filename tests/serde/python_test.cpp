@@ -8,7 +8,7 @@
 #include <fstream>
 #include <memory>
 
-#include "serde/byte_io.h"
+#include "serde/bytes/byte_io.h"
 #include "tests/serde/samples.h"
 
 namespace tensorcall::serde::test {

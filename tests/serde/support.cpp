@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
-#include "serde/byte_io.h"
-#include "serde/zip_format.h"
+#include "serde/bytes/byte_io.h"
+#include "serde/zip/format.h"
 
 namespace tensorcall {
 

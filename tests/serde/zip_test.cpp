@@ -1,6 +1,6 @@
 // Archives that are damaged, or that hold what a message must not.
-#include "serde/zip_format.h"
-#include "serde/zip_writer.h"
+#include "serde/zip/format.h"
+#include "serde/zip/frame_writer.h"
 #include "tests/serde/samples.h"
 
 namespace tensorcall::serde::test {

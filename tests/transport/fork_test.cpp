@@ -5,7 +5,7 @@
 #include <cstring>
 #include <thread>
 
-#include "core/buffer_pool.h"
+#include "core/memory/buffer_pool.h"
 #include "tests/core/child.h"
 #include "transport/shm/slab_pool.h"
 

@@ -6,7 +6,7 @@
 #include <fstream>
 #include <sstream>
 
-#include "core/idle_budget.h"
+#include "core/memory/idle_budget.h"
 #include "tests/core/child.h"
 #include "tests/transport/conformance.h"
 #include "transport/shm/shm_transport.h"

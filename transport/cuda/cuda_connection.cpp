@@ -1,6 +1,6 @@
 #include "transport/cuda/cuda_connection.h"
 
-#include "core/device_parts.h"
+#include "core/device/device_parts.h"
 
 namespace tensorcall::transport::cuda {
 

@@ -4,8 +4,8 @@
 
 #include <memory>
 
-#include "transport/cuda/receiver.h"
-#include "transport/cuda/sender.h"
+#include "transport/cuda/protocol/receiver.h"
+#include "transport/cuda/protocol/sender.h"
 
 namespace tensorcall::transport::cuda {
 

@@ -5,7 +5,7 @@
 #include <tensorcall/cuda_stream.h>
 
 #include "transport/cuda/cuda_connection.h"
-#include "transport/cuda/memory.h"
+#include "transport/cuda/memory/memory.h"
 
 namespace tensorcall::transport {
 

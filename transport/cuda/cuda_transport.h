@@ -8,8 +8,8 @@
 #include <tensorcall/options.h>
 #include <tensorcall/transport.h>
 
-#include "core/device_parts.h"
-#include "transport/cuda/pairing.h"
+#include "core/device/device_parts.h"
+#include "transport/cuda/protocol/peer_config.h"
 
 namespace tensorcall::transport {
 

@@ -15,7 +15,7 @@
 
 #include <tensorcall/error.h>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 namespace tensorcall::transport::cuda {
 

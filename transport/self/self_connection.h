@@ -5,7 +5,7 @@
 
 #include <tensorcall/transport.h>
 
-#include "core/buffer_pool.h"
+#include "core/memory/buffer_pool.h"
 
 namespace tensorcall::transport {
 

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <cstdint>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 namespace tensorcall::transport {
 

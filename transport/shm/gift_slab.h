@@ -8,8 +8,8 @@
 #include <set>
 #include <vector>
 
-#include "core/arena.h"
-#include "core/node_allocator.h"
+#include "core/memory/arena.h"
+#include "core/memory/node_allocator.h"
 #include "transport/shm/retention.h"
 #include "transport/shm/slab.h"
 

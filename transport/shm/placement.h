@@ -8,7 +8,7 @@
 
 #include <tensorcall/frame.h>
 
-#include "core/copy_list.h"
+#include "core/memory/copy_list.h"
 #include "transport/shm/exporter.h"
 
 namespace tensorcall::transport {

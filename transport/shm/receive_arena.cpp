@@ -6,7 +6,7 @@
 
 #include <tensorcall/error.h>
 
-#include "core/idle_budget.h"
+#include "core/memory/idle_budget.h"
 #include "transport/shm/arena_layout.h"
 #include "transport/shm/shared_file.h"
 

@@ -9,7 +9,7 @@
 
 #include <tensorcall/buffer.h>
 
-#include "core/arena.h"
+#include "core/memory/arena.h"
 #include "transport/shm/retention.h"
 
 namespace tensorcall::transport {

@@ -7,7 +7,7 @@
 
 #include <tensorcall/error.h>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 // Going to sleep and waking follow one pattern on both sides: store one word, then load the other side's.
 // All four accesses are sequentially consistent, so at least one side sees the other's store.

@@ -7,7 +7,7 @@
 
 #include <tensorcall/buffer.h>
 
-#include "core/arena_set.h"
+#include "core/memory/arena_set.h"
 
 namespace tensorcall::transport {
 

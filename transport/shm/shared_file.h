@@ -4,7 +4,7 @@
 #include <cstddef>
 #include <span>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 namespace tensorcall::transport {
 

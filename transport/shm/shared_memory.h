@@ -5,7 +5,7 @@
 #include <mutex>
 #include <vector>
 
-#include "core/copy_crew.h"
+#include "core/memory/parallel_copy.h"
 #include "transport/shm/retention.h"
 #include "transport/shm/send_arena.h"
 #include "transport/shm/slab_pool.h"

@@ -7,7 +7,7 @@
 
 #include <tensorcall/transport.h>
 
-#include "core/event_loop.h"
+#include "core/os/event_loop.h"
 #include "transport/shm/shared_memory.h"
 
 namespace tensorcall::transport {

@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 namespace tensorcall::transport {
 

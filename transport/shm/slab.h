@@ -11,10 +11,10 @@
 
 #include <tensorcall/buffer.h>
 
-#include "core/exportable.h"
-#include "core/fork.h"
-#include "core/read_only_range.h"
-#include "core/system.h"
+#include "core/memory/exportable.h"
+#include "core/memory/read_only_range.h"
+#include "core/os/fork.h"
+#include "core/os/system.h"
 
 namespace tensorcall::transport {
 

@@ -5,7 +5,7 @@
 #include <exception>
 #include <iterator>
 
-#include "core/idle_budget.h"
+#include "core/memory/idle_budget.h"
 
 namespace tensorcall::transport {
 namespace {

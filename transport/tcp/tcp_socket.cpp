@@ -8,7 +8,7 @@
 #include <array>
 #include <climits>
 
-#include "core/event_loop.h"
+#include "core/os/event_loop.h"
 
 namespace tensorcall::transport {
 namespace {

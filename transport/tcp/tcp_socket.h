@@ -3,7 +3,7 @@
 
 #include <string>
 
-#include "core/system.h"
+#include "core/os/system.h"
 #include "transport/stream/byte_stream.h"
 
 namespace tensorcall::transport {

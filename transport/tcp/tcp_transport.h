@@ -3,7 +3,7 @@
 
 #include <tensorcall/transport.h>
 
-#include "core/event_loop.h"
+#include "core/os/event_loop.h"
 #include "transport/socket_listener.h"
 
 namespace tensorcall::transport {

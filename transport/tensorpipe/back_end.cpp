@@ -8,7 +8,7 @@
 
 #include <tensorcall/error.h>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 namespace tensorcall::transport::pipes {
 namespace {

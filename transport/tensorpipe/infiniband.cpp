@@ -5,7 +5,7 @@
 
 #include <tensorcall/error.h>
 
-#include "core/system.h"
+#include "core/os/system.h"
 #include "transport/tensorpipe/back_end.h"
 
 namespace tensorcall::transport::pipes {

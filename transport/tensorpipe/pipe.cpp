@@ -7,7 +7,7 @@
 #include <fmt/core.h>
 #include <openssl/crypto.h>
 
-#include "core/system.h"
+#include "core/os/system.h"
 
 namespace tensorcall::transport::pipes {
 namespace {

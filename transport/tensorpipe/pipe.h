@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/tensorpipe/parcels.h"
+#include "transport/tensorpipe/message_codec.h"
 #include "transport/tensorpipe/pipe_context.h"
 
 namespace tensorcall::transport::pipes {

@@ -11,9 +11,9 @@
 
 #include <tensorcall/options.h>
 
-#include "core/clock.h"
-#include "transport/tensorpipe/line.h"
-#include "transport/tensorpipe/outbox.h"
+#include "core/os/clock.h"
+#include "transport/tensorpipe/control_connection.h"
+#include "transport/tensorpipe/unacked_frames.h"
 
 namespace tensorcall::transport::pipes {
 

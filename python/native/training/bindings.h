@@ -4,7 +4,7 @@
 
 #include <tensorcall/training/tensor_dict.h>
 
-#include "python/native/values.h"
+#include "python/native/convert/values.h"
 
 namespace tensorcall::python {
 

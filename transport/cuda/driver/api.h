@@ -6,7 +6,7 @@
 
 #include <string_view>
 
-#include "core/fork.h"
+#include "core/os/fork.h"
 
 // cuda.h renames some of these, as in cuMemAlloc_v2. The member and its symbol both get the new name.
 // clang-format off

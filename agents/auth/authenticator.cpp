@@ -1,0 +1,199 @@
+#include "agents/auth/authenticator.h"
+
+#include <algorithm>
+#include <array>
+#include <atomic>
+#include <random>
+
+#include "agents/config/addresses.h"
+#include "transport/socket_listener.h"
+#include "transport/tcp/tcp_connection.h"
+#include "transport/tcp/tcp_transport.h"
+
+namespace tensorcall::agents {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A member that needs longer is starved or frozen, and dials again.
+constexpr Duration kPatienceWithDialers = 5s;
+// An agent's own dials are few, and one that has been greeted may be in a long queue.
+constexpr Lobby::Rules kRulesForAcceptors{.patience_with_silent = 20s, .patience = 60s};
+constexpr int kMostDials = 20;
+// Starved members that dial one listener push each other out. They get through once their pauses have grown
+// so long that fewer come in the time of a handshake than it has room for.
+constexpr Duration kFirstPause = 10ms;
+constexpr Duration kLongestPauseInDialling = 5s;
+
+// This goes by the socket, and never by what the peer says. The kernel delivers packets for its own addresses
+// to itself, so nobody on the network can hold a connection from one.
+bool leaves_this_machine(const Connection& connection) {
+  const std::string host = connection.remote_host();
+  return !host.empty() && !is_loopback(host) && host != connection.local_host();
+}
+
+// Strangers decide how many refusals there are, so only a few a minute are logged.
+class RefusalLog {
+ public:
+  explicit RefusalLog(std::shared_ptr<rpc::Engine> engine) : engine_(std::move(engine)) {}
+
+  // Ranks of other groups knock and leave as they look for their own rank 0, which is no cause for a warning.
+  void write(const std::string& host, const Admission& admission) {
+    const bool matters = admission.final || admission.was_relayed;
+    const int count = count_in(minutes_.at(matters ? 1 : 0));
+    if (count > kMostLines) return;
+    engine_->logger().log(matters ? LogLevel::warning : LogLevel::debug, "refused a connection{}{}: {}{}",
+                          host.empty() ? "" : " from ", host, admission.refusal,
+                          count == kMostLines ? " (further refusals in this minute are not logged)" : "");
+  }
+
+ private:
+  static constexpr int kMostLines = 8;
+
+  struct Minute {
+    core::Time end;
+    int count = 0;
+  };
+
+  int count_in(Minute& minute) {
+    const std::lock_guard lock(mutex_);
+    if (const core::Time now = core::Clock::now(); now >= minute.end) minute = {now + 1min};
+    return ++minute.count;
+  }
+
+  const std::shared_ptr<rpc::Engine> engine_;
+  std::mutex mutex_;
+  std::array<Minute, 2> minutes_;
+};
+
+}  // namespace
+
+// One `connect`, through all its tries.
+struct Authenticator::Dial {
+  Transport& transport;
+  const Purpose purpose;
+  const Approach approach;
+  const OnAdmission on_admission;
+  int tries = 0;
+  Duration pause = kFirstPause;
+};
+
+Authenticator::Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoop& loop,
+                             Credentials credentials, Encryption tls)
+    : engine_(std::move(engine)),
+      loop_(loop),
+      credentials_(std::move(credentials)),
+      tls_(std::move(tls)),
+      dialled_(std::make_shared<Lobby>(loop, engine_->poller(), kRulesForAcceptors)) {}
+
+void Authenticator::refuse_relays(std::vector<std::string> hosts) { own_hosts_ = std::move(hosts); }
+
+std::unique_ptr<Listener> Authenticator::listen(Transport& transport, const Endpoint& where,
+                                                OnAdmission on_admission) {
+  const auto port = std::make_shared<std::atomic<std::uint16_t>>(where.port);
+  Approach approach;
+  if (own_hosts_) {
+    approach.listens_at = [hosts = *own_hosts_, port](const Endpoint& dialled) {
+      return dialled.port == *port && (hosts.empty() || std::ranges::count(hosts, dialled.host) != 0);
+    };
+  }
+  const auto lobby = std::make_shared<Lobby>(
+      loop_, engine_->poller(),
+      Lobby::Rules{kPatienceWithDialers, kPatienceWithDialers, transport::most_unproved_connections()});
+  auto listener = transport.listen(
+      where, [self = shared_from_this(), approach, lobby, on_admission = std::move(on_admission),
+              log = std::make_shared<RefusalLog>(engine_)](std::unique_ptr<Connection> connection) {
+        // The lobby must outlive the listener while it has guests.
+        const auto if_admitted = [on_admission, lobby, log,
+                                  host = connection->remote_host()](Admission admission) {
+          admission.connection ? on_admission(std::move(admission)) : log->write(host, admission);
+        };
+        self->begin(std::move(connection), *lobby, Role::acceptor, Purpose::calls, approach, if_admitted);
+      });
+  if (listener) *port = listener->endpoint().port;
+  return listener;
+}
+
+void Authenticator::connect(Transport& transport, const Endpoint& where, Purpose purpose,
+                            OnAdmission on_admission, std::uint64_t incarnation) {
+  dial(std::make_shared<Dial>(
+      Dial{transport, purpose, {.dialled = where, .incarnation = incarnation}, std::move(on_admission)}));
+}
+
+void Authenticator::close() {
+  std::unique_lock lock(mutex_);
+  closed_ = true;
+  const auto dropped = std::exchange(attempts_, {});
+  lock.unlock();
+}
+
+void Authenticator::dial(const std::shared_ptr<Dial>& order) {
+  if (const std::lock_guard lock(mutex_); closed_) return;
+  const auto on_outcome = [weak = weak_from_this(), order](Admission admission) {
+    if (!admission.was_dropped || ++order->tries == kMostDials)
+      return order->on_admission(std::move(admission));
+    if (const auto self = weak.lock()) self->dial_again(order);
+  };
+  order->transport.connect(order->approach.dialled,
+                           [weak = weak_from_this(), order, on_outcome](
+                               std::unique_ptr<Connection> connection, std::string refusal) {
+                             const auto self = weak.lock();
+                             if (!self) return;
+                             const bool is_absent = transport::TcpTransport::found_port_closed(refusal);
+                             if (!connection)
+                               return on_outcome({.refusal = std::move(refusal), .is_absent = is_absent});
+                             self->begin(std::move(connection), *self->dialled_, Role::dialer, order->purpose,
+                                         order->approach, on_outcome);
+                           });
+}
+
+void Authenticator::dial_again(const std::shared_ptr<Dial>& order) {
+  const Duration longest = std::exchange(order->pause, std::min(2 * order->pause, kLongestPauseInDialling));
+  std::mt19937_64 random(credentials_.incarnation + order->tries);
+  const Duration pause(std::uniform_int_distribution(longest.count() / 2, longest.count())(random));
+  const auto again = [weak = weak_from_this(), order] {
+    try {
+      if (const auto self = weak.lock()) self->dial(order);
+    } catch (const std::exception& error) {
+      order->on_admission({.refusal = error.what()});
+    }
+  };
+  if (const std::lock_guard lock(mutex_); !closed_)
+    loop_.post([&loop = loop_, pause, again] { loop.after(pause, again); });
+}
+
+void Authenticator::begin(std::unique_ptr<Connection> connection, Lobby& lobby, Role role, Purpose purpose,
+                          Approach approach, OnAdmission on_admission) {
+  const bool is_remote = leaves_this_machine(*connection);
+  if (is_remote && credentials_.token.size() < kShortestSecret)
+    return on_admission({.refusal = kShortToken, .final = true});
+  if (tls_.key && dynamic_cast<transport::TcpConnection*>(connection.get()) != nullptr) {
+    approach.tls = is_remote || !tls_.is_automatic;
+    approach.tls_is_automatic = tls_.is_automatic;
+  }
+  approach.local_host = connection->local_host();
+  const auto attempt = std::make_shared<Attempt>(
+      engine_->poller(), Handshake(role, credentials_, purpose, std::move(approach)), tls_.key,
+      [weak = weak_from_this(), on_admission = std::move(on_admission)](const auto& ended,
+                                                                        Admission admission) {
+        const auto self = weak.lock();
+        if (!self) return;
+        self->forget(ended);
+        on_admission(std::move(admission));
+      });
+  std::string host = connection->remote_host();
+  std::unique_lock lock(mutex_);
+  if (closed_) return;
+  attempts_.insert(attempt);
+  const std::shared_ptr<Lobby::Guest> crowded_out = lobby.enter(attempt, std::move(host));
+  lock.unlock();
+  if (crowded_out) crowded_out->turn_away("too many connections have yet to finish the handshake");
+  attempt->start(std::move(connection));
+}
+
+void Authenticator::forget(const std::shared_ptr<Attempt>& attempt) {
+  const std::lock_guard lock(mutex_);
+  attempts_.erase(attempt);
+}
+
+}  // namespace tensorcall::agents

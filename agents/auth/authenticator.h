@@ -1,0 +1,62 @@
+// Makes connections that have passed the handshake, over any transport. No other kind reaches the rest of the
+// agent. Thread-safe.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include <tensorcall/transport.h>
+
+#include "agents/auth/handshake_driver.h"
+#include "agents/config/token.h"
+#include "core/os/event_loop.h"
+#include "rpc/engine.h"
+
+namespace tensorcall::agents {
+
+class Authenticator : public std::enable_shared_from_this<Authenticator> {
+ public:
+  // Called on any thread, and must not block.
+  using OnAdmission = std::function<void(Admission)>;
+
+  Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoop& loop, Credentials credentials,
+                Encryption tls);
+
+  // Before `listen`. A dialer must then have dialled the listener's own port, and one of `hosts` if there are
+  // any. That does not hold under TLS, where a relay gains nothing.
+  void refuse_relays(std::vector<std::string> hosts);
+  // Calls back for each connection that passes.
+  std::unique_ptr<Listener> listen(Transport& transport, const Endpoint& where, OnAdmission on_admission);
+  // Calls back once, unless `close` comes first. With an incarnation, no other agent will do.
+  void connect(Transport& transport, const Endpoint& where, Purpose purpose, OnAdmission on_admission,
+               std::uint64_t incarnation = 0);
+  // Drops the attempts that are under way, and makes no more.
+  void close();
+
+ private:
+  struct Dial;
+
+  void dial(const std::shared_ptr<Dial>& order);
+  void dial_again(const std::shared_ptr<Dial>& order);
+  void begin(std::unique_ptr<Connection> connection, Lobby& lobby, Role role, Purpose purpose,
+             Approach approach, OnAdmission on_admission);
+  void forget(const std::shared_ptr<Attempt>& attempt);
+
+  const std::shared_ptr<rpc::Engine> engine_;
+  core::EventLoop& loop_;
+  const Credentials credentials_;
+  const Encryption tls_;
+  const std::shared_ptr<Lobby> dialled_;
+  std::optional<std::vector<std::string>> own_hosts_;
+
+  std::mutex mutex_;
+  std::unordered_set<std::shared_ptr<Attempt>> attempts_;
+  bool closed_ = false;
+};
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,77 @@
+// Runs one handshake over one connection, on the leading thread, and with it the change to TLS. Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+
+#include <tensorcall/transport.h>
+
+#include "agents/auth/handshake.h"
+#include "agents/auth/handshake_limiter.h"
+#include "rpc/progress/polled_connection.h"
+
+namespace tensorcall::transport {
+class TlsKey;
+}  // namespace tensorcall::transport
+
+namespace tensorcall::agents {
+
+struct Admission {
+  // Null if the attempt failed.
+  std::unique_ptr<Connection> connection;
+  int rank = -1;
+  rpc::Terms terms;
+  std::uint64_t incarnation = 0;
+  Purpose purpose = Purpose::calls;
+  // The peer's address as the peer knows it, unless that is loopback.
+  std::string peer_host;
+
+  std::string refusal;
+  // Trying again is of no use.
+  bool final = false;
+  // The machine answered, and nobody of this group listens there.
+  bool is_absent = false;
+  // The peer began the handshake and hung up, as it does when it is crowded or has waited too long.
+  bool was_dropped = false;
+  bool was_relayed = false;
+};
+
+class Attempt final : public rpc::Source, public Lobby::Guest, public std::enable_shared_from_this<Attempt> {
+ public:
+  // Called once, without locks.
+  using OnEnd = std::function<void(const std::shared_ptr<Attempt>&, Admission)>;
+
+  // `tls_key` is for a handshake that asks for TLS, whose connection must be a TcpConnection.
+  Attempt(std::shared_ptr<rpc::Poller> poller, Handshake handshake,
+          std::shared_ptr<const transport::TlsKey> tls_key, OnEnd on_end);
+
+  void start(std::unique_ptr<Connection> connection);
+  bool has_spoken() const noexcept override { return has_spoken_; }
+  void turn_away(const char* reason) override;
+  Duration poll(Cause cause) noexcept override;
+
+ private:
+  template <class Work>
+  void run(std::unique_lock<std::mutex>& lock, Work work);
+  bool advance(bool ready);
+  void take(const Frame& frame);
+  void send_next();
+  void go_over_to_tls();
+  void end(std::unique_lock<std::mutex>& lock, Admission admission);
+
+  const std::shared_ptr<rpc::Poller> poller_;
+  const std::shared_ptr<const transport::TlsKey> tls_key_;
+  const OnEnd on_end_;
+
+  std::mutex mutex_;
+  Handshake handshake_;
+  std::optional<rpc::Channel> channel_;
+  bool ended_ = false;
+  std::atomic<bool> has_spoken_ = false;
+};
+
+}  // namespace tensorcall::agents

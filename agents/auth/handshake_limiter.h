@@ -1,0 +1,62 @@
+// Limits the connections that have proved nothing yet, in number and in time. Thread-safe.
+#pragma once
+
+#include <cstddef>
+#include <deque>
+#include <limits>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "core/os/event_loop.h"
+#include "rpc/progress/poller.h"
+
+namespace tensorcall::agents {
+
+class Lobby final : public rpc::Source, public std::enable_shared_from_this<Lobby> {
+ public:
+  // It leaves by being destroyed.
+  class Guest {
+   public:
+    virtual ~Guest() = default;
+    // It has sent a whole message that makes sense. This takes no lock.
+    virtual bool has_spoken() const noexcept = 0;
+    virtual void turn_away(const char* reason) = 0;
+  };
+
+  // Time in which this process is frozen, or is behind with its connections, does not count.
+  struct Rules {
+    Duration patience_with_silent;
+    Duration patience;
+    std::size_t capacity = std::numeric_limits<std::size_t>::max();
+  };
+
+  Lobby(core::EventLoop& loop, std::shared_ptr<rpc::Poller> poller, Rules rules);
+  ~Lobby() override { poller_->remove(token_); }
+
+  // Returns the guest that must make room, if any, for the caller to turn away.
+  std::shared_ptr<Guest> enter(std::weak_ptr<Guest> guest, std::string host);
+  Duration poll(Cause cause) noexcept override;
+
+ private:
+  struct Stay {
+    std::weak_ptr<Guest> guest;
+    std::string host;
+    Duration waited{};
+  };
+
+  std::shared_ptr<Guest> make_room();
+  void tick_soon();
+
+  core::EventLoop& loop_;
+  const std::shared_ptr<rpc::Poller> poller_;
+  const Rules rules_;
+
+  std::mutex mutex_;
+  // Oldest first.
+  std::deque<Stay> stays_;
+  // Not 0 while the clock runs.
+  rpc::Poller::Token token_ = 0;
+};
+
+}  // namespace tensorcall::agents

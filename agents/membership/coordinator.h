@@ -1,0 +1,66 @@
+// A member's side of the links from those who follow it. While it is the most senior, it decides who is in
+// the group and tells them. Otherwise they wait, for it may be the most senior soon. For the membership's
+// thread.
+#pragma once
+
+#include <map>
+#include <set>
+#include <vector>
+
+#include "agents/membership/context.h"
+
+namespace tensorcall::agents {
+
+class Coordinator {
+ public:
+  struct Follower {
+    Listing member;
+    // It has called shutdown.
+    bool arrived = false;
+    // Until it has been admitted and sent the roster.
+    std::optional<wire::Resume> resume;
+    std::int64_t resume_number = 0;
+    core::Time joined_at;
+  };
+
+  explicit Coordinator(const Seat& seat) noexcept : seat_(seat) {}
+
+  bool is_in_charge() const noexcept { return is_in_charge_; }
+  // Admits those who wait, and sends what has changed.
+  void step(bool is_in_charge);
+
+  // While in charge and after a step, all of these are members.
+  const std::map<LinkPtr, Follower>& followers() const noexcept { return followers_; }
+  // Null if that member does not follow.
+  LinkPtr link_to(int rank) const;
+  // The members that should follow, and do not.
+  std::vector<const Listing*> missing() const;
+  // Changes with the followers, and with the roster.
+  std::uint64_t generation() const noexcept { return generation_; }
+
+  // For one that has the roster already.
+  void add_founding_follower(const LinkPtr& link, const Listing& member);
+  // Makes a listing the roster's, and tells the followers at the next step.
+  void decide(const Listing& listing);
+  // The other members that are present and have its name or its rank.
+  std::vector<Listing> rivals_of(const Listing& member) const;
+
+  void on_resume(const LinkPtr& link, const wire::Resume& resume);
+  void on_arrived(const LinkPtr& link);
+  void on_leave(const LinkPtr& link);
+  void on_closed(const LinkPtr& link);
+
+ private:
+  bool admit(const LinkPtr& link, Follower& follower);
+  void learn(const std::vector<wire::Member>& known);
+
+  const Seat& seat_;
+  bool is_in_charge_ = false;
+  std::map<LinkPtr, Follower> followers_;
+  // Of those who have been admitted.
+  std::map<int, LinkPtr> by_rank_;
+  std::set<int> changed_;
+  std::uint64_t generation_ = 0;
+};
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,42 @@
+// Where newcomers to an elastic group are given their rank, or refused. It is on rank 0, and for the
+// membership's thread.
+#pragma once
+
+#include <list>
+#include <set>
+
+#include "agents/membership/coordinator.h"
+
+namespace tensorcall::agents {
+
+class Reception {
+ public:
+  Reception(const Seat& seat, Coordinator& coordinator) noexcept;
+
+  void on_join(const LinkPtr& link, const wire::Join& join, const Correspondent& correspondent);
+  void on_impatient(const LinkPtr& link);
+  void on_pong(const LinkPtr& link);
+
+  // Returns when to step again.
+  core::Time step();
+
+ private:
+  struct Newcomer {
+    LinkPtr link;
+    wire::Join join;
+    Correspondent correspondent;
+    // The links of its rivals.
+    std::set<LinkPtr> pinged;
+    std::set<LinkPtr> answered;
+  };
+
+  bool settle(Newcomer& newcomer);
+  std::optional<int> rank_for(const wire::Member& member) const;
+
+  const Seat& seat_;
+  Coordinator& coordinator_;
+  const core::Time ranks_are_known_;
+  std::list<Newcomer> newcomers_;
+};
+
+}  // namespace tensorcall::agents

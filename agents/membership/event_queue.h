@@ -1,0 +1,77 @@
+// Brings all that concerns membership to one thread: the news of control links, and errands from other
+// threads.
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <set>
+#include <string>
+
+#include "agents/auth/authenticator.h"
+#include "agents/peers/roster.h"
+#include "serde/control_types.h"
+
+namespace tensorcall::agents {
+
+using LinkPtr = std::shared_ptr<rpc::Link>;
+
+// What the handshake has told about a control link's other end.
+struct Correspondent {
+  std::uint64_t incarnation = 0;
+  std::string remote_host;
+};
+
+// It has a link and one of the three things after that, or else an errand.
+struct Letter {
+  LinkPtr from;
+  // A link's first.
+  std::optional<Correspondent> opened;
+  wire::Control message;
+  // Its last, with the reason.
+  std::optional<std::string> closed;
+  std::function<void()> errand;
+};
+
+class Mailbox : public std::enable_shared_from_this<Mailbox> {
+ public:
+  // From any thread. `open` makes a control link of an authenticated connection.
+  LinkPtr open(rpc::Engine& engine, Admission admission);
+  void post(std::function<void()> errand);
+  // Drops what is there and what is still to come.
+  void close();
+
+  // Returns nothing if the deadline comes first. With `only`, it leaves the letters of all others.
+  std::optional<Letter> take(core::Time deadline, const LinkPtr& only = {});
+  // Sends a last message, and waits a little for the other ends to close, since closing first could discard
+  // it.
+  void dismiss(std::set<LinkPtr> links, const wire::Control& message);
+
+ private:
+  void put(Letter letter);
+
+  std::mutex mutex_;
+  std::condition_variable delivered_;
+  std::deque<Letter> letters_;
+  bool closed_ = false;
+};
+
+// Such as `control(&wire::Control::__set_ping, {})`.
+template <class Body>
+wire::Control control(void (wire::Control::*set)(const Body&), const std::type_identity_t<Body>& body = {}) {
+  wire::Control message;
+  (message.*set)(body);
+  return message;
+}
+
+void send(rpc::Link& link, const wire::Control& message);
+wire::Control refusal(const std::string& reason, bool timed_out = false);
+
+wire::Member to_wire(const Listing& listing);
+// Throws SerializationError for an impossible one.
+Listing from_wire(const wire::Member& member);
+
+}  // namespace tensorcall::agents

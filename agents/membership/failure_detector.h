@@ -1,0 +1,47 @@
+// Dials the members to which a control link is wanted and missing, and decides when one of them is lost. A
+// link that ends proves nothing, since the network may have reset it. For the membership's thread.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <set>
+#include <vector>
+
+#include "agents/membership/context.h"
+
+namespace tensorcall::agents {
+
+class Pursuit {
+ public:
+  // Gets a member that was present, and the reason.
+  using OnLost = std::function<void(const Listing&, const std::string&)>;
+
+  Pursuit(const Seat& seat, OnLost on_lost) : seat_(seat), on_lost_(std::move(on_lost)) {}
+
+  // `linked` has the incarnations that need no dialling, because a link to them is open, though it may not
+  // serve yet. Returns when to step again.
+  core::Time step(const std::vector<const Listing*>& wanted, const std::set<std::uint64_t>& linked);
+
+ private:
+  struct Quarry {
+    core::Time since;
+    core::Time next_dial;
+    Duration pause;
+    std::optional<std::string> absence;
+    int dials_under_way = 0;
+  };
+
+  bool must_wait_for(const Listing& member) const;
+  void note_cut_off(const Listing* coordinator);
+  void dial(const Listing& member, Quarry& quarry, core::Time now);
+  void on_dialled(std::uint64_t incarnation, std::optional<std::string> absence);
+  Duration longest_pause() const noexcept;
+
+  const Seat& seat_;
+  const OnLost on_lost_;
+  // By incarnation.
+  std::map<std::uint64_t, Quarry> quarries_;
+  bool is_cut_off_ = false;
+};
+
+}  // namespace tensorcall::agents

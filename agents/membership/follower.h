@@ -1,0 +1,53 @@
+// A member's side of its link to the most senior one that it can reach. For the membership's thread.
+#pragma once
+
+#include <memory>
+#include <set>
+#include <vector>
+
+#include "agents/membership/context.h"
+
+namespace tensorcall::agents {
+
+class Follower {
+ public:
+  explicit Follower(const Seat& seat);
+  ~Follower();
+
+  // Null while it follows nobody.
+  const LinkPtr& link() const noexcept { return link_; }
+  // Whether no member that is present is senior to this one.
+  bool is_most_senior() const;
+  // The members that it would rather follow than as it does.
+  std::vector<const Listing*> wanted() const;
+  // Starts or ends the search for a new rank 0.
+  void step();
+
+  // For the link over which it has joined.
+  void follow_founder(LinkPtr link);
+  // Follows that member, unless it follows a more senior one. Returns whether it does.
+  bool offer(const LinkPtr& link, const Listing& senior);
+  // Tells this coordinator and each later one that shutdown has been called.
+  void arrive();
+
+  void on_roster(const wire::Roster& roster);
+  void on_closed(const LinkPtr& link);
+
+ private:
+  class Search;
+
+  void follow(const LinkPtr& link, const Listing& senior);
+  void on_rank_zero(Contact contact);
+
+  const Seat& seat_;
+  LinkPtr link_;
+  // To the same member, and only in a shutdown.
+  std::set<LinkPtr> earlier_links_;
+  Listing leader_;
+  bool has_arrived_ = false;
+  std::int64_t resumes_ = 0;
+  const core::Time joined_at_ = core::Clock::now();
+  std::unique_ptr<Search> search_;
+};
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,169 @@
+// Joining, for rank 0.
+
+#include <fmt/format.h>
+
+#include "agents/auth/listen_ports.h"
+#include "agents/config/addresses.h"
+#include "agents/config/launchers.h"
+#include "agents/config/validate_options.h"
+#include "agents/membership/join.h"
+#include "core/os/interruption.h"
+#include "serde/control/control.h"
+
+namespace tensorcall::agents {
+namespace {
+
+// Waits for every rank of a group with a fixed size.
+class Gathering {
+ public:
+  Gathering(const Options& options, Mailbox& mailbox, const Listing& self)
+      : options_(options), mailbox_(mailbox), members_{{0, self}} {}
+
+  void gather(core::Time deadline) {
+    while (std::ssize(members_) < options_.world_size) {
+      const std::optional<Letter> letter = mailbox_.take(deadline);
+      if (!letter && core::Interruption::requested()) refuse("rank 0 was interrupted in join");
+      if (!letter) time_out();
+      const LinkPtr& link = letter->from;
+      if (letter->opened) {
+        correspondents_[link] = *letter->opened;
+      } else if (letter->closed) {
+        correspondents_.erase(link);
+        // It may start again while the others are still coming.
+        if (const auto gone = ranks_.extract(link)) members_.erase(gone.mapped());
+      } else if (letter->message.__isset.join && !ranks_.contains(link)) {
+        enrol(link, letter->message.join);
+      } else if (letter->message.__isset.impatient) {
+        send(*link, refusal(describe_missing(), true));
+      }
+    }
+    require_distinct_names();
+  }
+
+  // Each rank gets one message, which is encoded once.
+  Joined announce() {
+    Joined joined{.home = kLoopback, .links = ranks_};
+    wire::Roster roster;
+    for (const auto& [rank, member] : members_) {
+      roster.members.push_back(to_wire(member));
+      joined.listings.push_back(member);
+    }
+    const std::string bytes = serde::to_thrift(control(&wire::Control::__set_roster, roster));
+    for (const auto& [link, rank] : ranks_) link->send_control(bytes);
+    for (const auto& [link, correspondent] : correspondents_) {
+      if (!ranks_.contains(link)) send(*link, refusal("every rank of the group has come already"));
+    }
+    return joined;
+  }
+
+ private:
+  void enrol(const LinkPtr& link, const wire::Join& join) {
+    const int rank = ranks_[link] = join.member.rank;
+    if (const auto objection = objection_to(join, options_)) refuse(*objection);
+    if (!members_.emplace(rank, listing_for(join, rank, correspondents_[link])).second)
+      refuse(fmt::format("two processes claim rank {}{}", rank, advice_on_launcher(options_)));
+  }
+
+  // Only once all have come, since one that came after the refusal would find nobody to tell it.
+  void require_distinct_names() {
+    std::map<std::string_view, int> names;
+    for (const auto& [rank, member] : members_) {
+      if (const auto [other, is_new] = names.emplace(member.name, rank); !is_new)
+        refuse(fmt::format("ranks {} and {} are both named '{}'", other->second, rank, member.name));
+    }
+  }
+
+  std::string describe_missing() const {
+    std::vector<int> missing;
+    for (int rank = 0; rank < options_.world_size; ++rank) {
+      if (!members_.contains(rank)) missing.push_back(rank);
+    }
+    const bool only_here = options_.network_interface.empty() && is_loopback(rendezvous_host(options_));
+    return fmt::format(
+        "{} did not come{}", describe_ranks(missing),
+        only_here && !is_launched_on_one_machine(options_)
+            ? ". Ranks on other machines cannot, unless MASTER_ADDR names rank 0's on every rank"
+            : "");
+  }
+
+  // Every rank that has come fails with the same error.
+  [[noreturn]] void refuse(const std::string& reason) {
+    dismiss(refusal(reason));
+    throw JoinError(reason);
+  }
+
+  [[noreturn]] void time_out() {
+    const std::string missing = describe_missing();
+    dismiss(refusal(missing, true));
+    throw TimeoutError(
+        fmt::format("join timed out after {:g} s: {}", core::seconds(options_.join_timeout), missing));
+  }
+
+  void dismiss(const wire::Control& message) {
+    std::set<LinkPtr> links;
+    for (const auto& [link, rank] : ranks_) links.insert(link);
+    mailbox_.dismiss(std::move(links), message);
+  }
+
+  const Options& options_;
+  Mailbox& mailbox_;
+  std::map<LinkPtr, Correspondent> correspondents_;
+  std::map<LinkPtr, int> ranks_;
+  std::map<int, Listing> members_;
+};
+
+}  // namespace
+
+Joined found_group(const Meeting& meeting, const std::shared_ptr<Mailbox>& mailbox, const Listing& self,
+                   core::Time deadline) {
+  std::unique_ptr<Listener> listener;
+  if (meeting.options.world_size != 1) {
+    listener = await_ranks(meeting, [engine = meeting.engine, mailbox](Admission admission) {
+      mailbox->open(*engine, std::move(admission));
+    });
+  }
+  if (meeting.options.elastic)
+    return {.listings = {self}, .home = kLoopback, .listener = std::move(listener)};
+  Gathering gathering(meeting.options, *mailbox, self);
+  gathering.gather(deadline);
+  // So that nobody mistakes this group for its successor on the same port.
+  listener.reset();
+  return gathering.announce();
+}
+
+std::optional<std::string> objection_to(const wire::Join& join, const Options& options) {
+  const int rank = join.member.rank;
+  const bool is_elastic = join.world_size == -1;
+  if (is_elastic != options.elastic) {
+    return fmt::format("'{}' {} elastic, and rank 0 {}: set elastic (TENSORCALL_ELASTIC) on all or none",
+                       join.member.name, is_elastic ? "is" : "is not", options.elastic ? "is" : "is not");
+  }
+  // Two on one machine can talk all the same, but not with the members on others.
+  if (join.tls_is_off != (options.tls == false)) {
+    return fmt::format("'{}' {} TLS, and rank 0 {}: set TENSORCALL_TLS=0 on all or none", join.member.name,
+                       join.tls_is_off ? "does not use" : "uses", join.tls_is_off ? "does" : "does not");
+  }
+  if (join.world_size != options.world_size)
+    return fmt::format("rank {} has world size {}, and rank 0 has {}", rank, join.world_size,
+                       options.world_size);
+  if (rank < (is_elastic ? -1 : 0) || rank >= (is_elastic ? kMaxWorldSize : options.world_size))
+    return fmt::format("the group can have no rank {}", rank);
+  return std::nullopt;
+}
+
+Listing listing_for(const wire::Join& join, int rank, const Correspondent& correspondent) {
+  wire::Member member = join.member;
+  member.rank = rank;
+  member.standing = wire::Standing::PRESENT;
+  member.behind_nat = join.local_host != correspondent.remote_host;
+  return from_wire(member);
+}
+
+std::string describe_ranks(const std::vector<int>& ranks) {
+  constexpr std::size_t kMostListed = 32;
+  const auto end = ranks.begin() + std::min(ranks.size(), kMostListed);
+  return fmt::format("rank{} {}{}", ranks.size() == 1 ? "" : "s", fmt::join(ranks.begin(), end, ", "),
+                     end == ranks.end() ? "" : fmt::format(" and {} more", ranks.size() - kMostListed));
+}
+
+}  // namespace tensorcall::agents

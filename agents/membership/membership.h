@@ -1,0 +1,64 @@
+// Keeps a member in its group, from the end of `join` until it leaves. Each member has one control link, to
+// the most senior one that it can reach, which coordinates. Calls depend on none of this.
+//
+// It has a thread, on which all its parts run. One other thread at a time may call it.
+#pragma once
+
+#include <future>
+#include <thread>
+
+#include "agents/membership/elastic_join.h"
+#include "agents/membership/failure_detector.h"
+#include "agents/membership/join.h"
+#include "agents/membership/shutdown_protocol.h"
+
+namespace tensorcall::agents {
+
+class Membership {
+ public:
+  // Fills the roster.
+  Membership(Seat seat, Joined joined);
+  Membership(const Membership&) = delete;
+  Membership& operator=(const Membership&) = delete;
+  // Says that this member leaves.
+  ~Membership();
+
+  // Starts the thread. Throws Error if there is none to be had.
+  void start();
+  // For a group with a fixed size. Returns once every member is here and all are idle. Throws TimeoutError,
+  // or PeerLostError if this member has been replaced.
+  void shutdown(core::Time deadline);
+
+ private:
+  void run();
+  void stop();
+  core::Time step();
+  void finish();
+  void say_goodbye();
+
+  void on_letter(const Letter& letter);
+  void on_opened(const LinkPtr& link, const Correspondent& correspondent);
+  void on_leaders_message(const wire::Control& message);
+  void on_followers_message(const LinkPtr& link, const wire::Control& message);
+  void on_lost(Listing member, const std::string& reason);
+  void relay(wire::DialBack request);
+
+  const Seat seat_;
+  std::unique_ptr<Listener> listener_;
+  // All that are open.
+  std::map<LinkPtr, Correspondent> links_;
+  Coordinator coordinator_{seat_};
+  Follower follower_{seat_};
+  Reception reception_{seat_, coordinator_};
+  Rounds rounds_{seat_, coordinator_, follower_};
+  Pursuit pursuit_{seat_,
+                   [this](const Listing& member, const std::string& reason) { on_lost(member, reason); }};
+
+  bool is_stopping_ = false;
+  // Set if the group has shut down, or has no place for this member any more.
+  std::optional<std::promise<void>> end_{std::in_place};
+  std::future<void> ended_ = end_->get_future();
+  std::thread thread_;
+};
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,88 @@
+#include "agents/membership/shutdown_protocol.h"
+
+#include "agents/membership/join.h"
+
+namespace tensorcall::agents {
+
+using namespace std::chrono_literals;
+
+void Rounds::on_round(std::int64_t number) {
+  unanswered_ = number;
+  asked_over_ = follower_.link();
+  next_look_ = core::Clock::now();
+  pause_ = 100us;
+}
+
+void Rounds::on_quiet(const LinkPtr& link, const wire::Quiet& quiet) {
+  const auto follower = coordinator_.followers().find(link);
+  if (follower != coordinator_.followers().end() && quiet.round == round_)
+    activity_[follower->second.member.rank] = quiet.activity;
+}
+
+core::Time Rounds::step() {
+  if (asked_over_ != follower_.link()) unanswered_.reset();
+  if (unanswered_ && core::Clock::now() >= next_look_) answer_if_idle();
+  if (coordinator_.is_in_charge() && has_arrived_) {
+    coordinate();
+  } else {
+    generation_.reset();
+  }
+  return unanswered_ ? next_look_ : core::kNever;
+}
+
+std::string Rounds::describe_delay() const {
+  if (unanswered_) return "this rank still has calls in flight";
+  if (!coordinator_.is_in_charge()) return "other ranks have not called it, or have calls in flight";
+  if (!generation_) return describe_ranks(not_arrived()) + " did not call shutdown";
+  std::vector<int> busy;
+  for (const Member& member : seat_.roster.present()) {
+    if (!activity_.contains(member.rank)) busy.push_back(member.rank);
+  }
+  return describe_ranks(busy) + " still had calls in flight";
+}
+
+std::vector<int> Rounds::not_arrived() const {
+  std::vector<int> ranks;
+  for (const auto& [rank, listing] : seat_.roster.all()) {
+    if (!listing.is_present() || rank == seat_.rank) continue;
+    const LinkPtr link = coordinator_.link_to(rank);
+    if (!link || !coordinator_.followers().at(link).arrived) ranks.push_back(rank);
+  }
+  return ranks;
+}
+
+void Rounds::coordinate() {
+  if (generation_ != coordinator_.generation()) {
+    generation_.reset();
+    unanswered_.reset();
+    if (!not_arrived().empty()) return;
+    generation_ = coordinator_.generation();
+    activity_.clear();
+    begin_round();
+  } else if (activity_.size() > coordinator_.followers().size()) {
+    are_over_ = activity_ == before_;
+    if (!are_over_) begin_round();
+  }
+}
+
+void Rounds::begin_round() {
+  before_ = std::exchange(activity_, {});
+  wire::Round round;
+  round.number = ++round_;
+  for (const auto& [link, follower] : coordinator_.followers())
+    send(*link, control(&wire::Control::__set_round, round));
+  on_round(round_);
+}
+
+void Rounds::answer_if_idle() {
+  const std::optional<std::uint64_t> activity = seat_.meeting.engine->activity_if_idle();
+  next_look_ = core::after(std::exchange(pause_, std::min<Duration>(2 * pause_, 20ms)));
+  if (!activity) return;
+  wire::Quiet quiet;
+  quiet.activity = static_cast<std::int64_t>(*activity);
+  quiet.round = *std::exchange(unanswered_, {});
+  if (asked_over_) return send(*asked_over_, control(&wire::Control::__set_quiet, quiet));
+  activity_[seat_.rank] = quiet.activity;
+}
+
+}  // namespace tensorcall::agents

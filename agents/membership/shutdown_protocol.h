@@ -1,0 +1,58 @@
+// The shutdown of a group with a fixed size. Once every member has arrived, the coordinator asks each to
+// answer when it is idle. One such round proves nothing, as a call may be on its way from a rank that answers
+// late to one that answered early. Two with the same activity prove that all were idle at once, between them.
+// For the membership's thread.
+#pragma once
+
+#include <map>
+#include <optional>
+#include <string>
+
+#include "agents/membership/coordinator.h"
+#include "agents/membership/follower.h"
+
+namespace tensorcall::agents {
+
+class Rounds {
+ public:
+  Rounds(const Seat& seat, const Coordinator& coordinator, const Follower& follower) noexcept
+      : seat_(seat), coordinator_(coordinator), follower_(follower) {}
+
+  void arrive() noexcept { has_arrived_ = true; }
+  void on_round(std::int64_t number);
+  void on_quiet(const LinkPtr& link, const wire::Quiet& quiet);
+
+  // Returns when to step again.
+  core::Time step();
+  // On the coordinator: the group may end.
+  bool are_over() const noexcept { return are_over_; }
+  // What the shutdown still waits for.
+  std::string describe_delay() const;
+
+ private:
+  std::vector<int> not_arrived() const;
+  void coordinate();
+  void begin_round();
+  void answer_if_idle();
+
+  const Seat& seat_;
+  const Coordinator& coordinator_;
+  const Follower& follower_;
+  bool has_arrived_ = false;
+
+  // The round that this member has yet to answer. Looking now and then keeps every trace of shutdown off the
+  // path of a call, and a server that waits in shutdown for hours does not look at all.
+  std::optional<std::int64_t> unanswered_;
+  LinkPtr asked_over_;
+  core::Time next_look_;
+  Duration pause_{};
+
+  // On the coordinator. Rounds start over if its generation changes.
+  std::optional<std::uint64_t> generation_;
+  std::int64_t round_ = 0;
+  std::map<int, std::int64_t> activity_;
+  std::map<int, std::int64_t> before_;
+  bool are_over_ = false;
+};
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,328 @@
+#include "agents/peers/peer_links.h"
+
+#include <fmt/core.h>
+
+#include "transport/self/self_connection.h"
+
+namespace tensorcall::agents {
+namespace {
+
+using namespace std::chrono_literals;
+
+// For news of a member to come, after its connection has.
+constexpr Duration kPatienceWithStrangers = 30s;
+// A closed port most likely means that the peer has exited, and its calls must fail promptly even if the
+// coordinator is stuck.
+constexpr Duration kPatienceIfAbsent = 700ms;
+constexpr Duration kLongestPauseInAsking = 2s;
+
+}  // namespace
+
+Peers::Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
+             std::shared_ptr<const transport::CudaTransport> cuda, const Options& options)
+    : engine_(std::move(engine)),
+      roster_(std::move(roster)),
+      dialler_(std::move(dialler)),
+      cuda_(std::move(cuda)),
+      own_terms_{options.credit_bytes, options.limits} {
+  own_terms_.own_tag = own_terms_.peer_tag = serde::function_id(core::random_bytes(8));
+}
+
+// A peer may learn the roster first, and call at once. Its handler here may need the roster too.
+void Peers::admit(const std::string& transport, Admission admission) {
+  std::unique_lock lock(mutex_);
+  const std::optional<int> rank =
+      serving_ ? roster_->rank_of_incarnation(admission.incarnation) : std::nullopt;
+  if (rank && knows(*rank)) {
+    lock.unlock();
+    return adopt(*rank, transport, std::move(admission));
+  }
+  early_.push_back({transport, std::move(admission), core::after(kPatienceWithStrangers)});
+}
+
+// The links of one that has left may still hold what it sent. They end by themselves.
+void Peers::on_listing(const Listing& listing) {
+  std::vector<std::shared_ptr<rpc::Link>> of_predecessor;
+  const bool is_new = !knows(listing.rank);
+  Entry& entry = entries_.add(listing.rank);
+  {
+    const Lock lock(entry.mutex);
+    if (entry.member.incarnation != listing.incarnation) {
+      of_predecessor = entry.links;
+      entry.opening = {};
+      entry.outbound = {};
+    }
+    if (entry.member.standing == Standing::left) entry.outbound = {};
+    entry.member = listing;
+  }
+  for (const auto& link : of_predecessor) link->close("the peer has been restarted");
+  if (const std::lock_guard lock(mutex_); is_new) ranks_.push_back(listing.rank);
+  admit_early();
+}
+
+void Peers::introduce(int own_rank, AskToDialBack ask) {
+  own_rank_ = own_rank;
+  ask_to_dial_back_ = std::move(ask);
+}
+
+void Peers::serve() {
+  if (const std::lock_guard lock(mutex_); !serving_) serving_ = true;
+  admit_early();
+}
+
+std::shared_ptr<rpc::Link> Peers::link_to(int rank) {
+  Entry& entry = *entries_.find(rank);
+  Lock lock(entry.mutex);
+  if (entry.outbound && (!entry.outbound->closed() || entry.member.standing == Standing::left))
+    return entry.outbound;
+  return open(entry, lock);
+}
+
+PeerStats Peers::stats(int rank) {
+  rpc::Ledger ledger;
+  return stats(rank, ledger);
+}
+
+void Peers::add_to(AgentStats& stats) {
+  rpc::Ledger all;
+  for (const int rank : known_ranks()) {
+    rpc::Ledger ledger;
+    PeerStats own = this->stats(rank, ledger);
+    all.add(ledger);
+    if (!own.functions.empty()) stats.peers[rank] = std::move(own);
+  }
+  stats.functions = all.by_function();
+  for (const auto& [rank, peer] : stats.peers) {
+    for (const auto& [name, function] : peer.functions) {
+      const auto total = stats.functions.find(name);
+      if (total == stats.functions.end() || peer.transport.empty()) continue;
+      std::vector<std::string>& transports = total->second.transports;
+      if (std::ranges::count(transports, peer.transport) == 0) transports.push_back(peer.transport);
+    }
+  }
+}
+
+// `ledger` is empty, and gets the peer's calls.
+PeerStats Peers::stats(int rank, rpc::Ledger& ledger) {
+  Entry& entry = *entries_.find(rank);
+  Lock lock(entry.mutex);
+  PeerStats stats = entry.stats;
+  ledger.add(entry.ledger);
+  for (const auto& link : entry.links) link->add_stats(stats, ledger);
+  lock.unlock();
+  entry.cuda_tally->add_to(stats);
+  const FunctionStats all = ledger.in_all();
+  stats.made = all.made;
+  stats.served = all.served;
+  stats.sent.payload_bytes = all.made.sent.payload_bytes + all.served.sent.payload_bytes;
+  stats.received.payload_bytes = all.made.received.payload_bytes + all.served.received.payload_bytes;
+  stats.functions = ledger.by_function();
+  for (auto& [name, function] : stats.functions) {
+    if (!stats.transport.empty()) function.transports = {stats.transport};
+  }
+  return stats;
+}
+
+void Peers::dial_back(int rank, std::function<void(std::string)> on_refusal) {
+  if (is_leaving_) return on_refusal("it is leaving the group");
+  const std::optional<Listing> member = roster_->find(rank);
+  if (!member) return on_refusal("it does not know this member yet");
+  Entry& entry = *entries_.find(rank);
+  if (entry.dialling_back.exchange(member->incarnation) == member->incarnation) return;
+  dialler_.dial(*member,
+                [weak = weak_from_this(), &entry, rank, on_refusal = std::move(on_refusal)](Dialled dialled) {
+                  const auto self = weak.lock();
+                  if (!self) return;
+                  entry.dialling_back = 0;
+                  if (!dialled.admission.connection) return on_refusal(describe(dialled.refusals));
+                  self->adopt(rank, dialled.transport, std::move(dialled.admission));
+                });
+}
+
+void Peers::on_no_dial_back(int rank, const std::string& reason) {
+  Entry& entry = *entries_.find(rank);
+  Lock lock(entry.mutex);
+  if (!entry.opening.has_asked) return;
+  entry.opening.peers_refusal = reason;
+  close_if_refused(entry, lock, false);
+}
+
+std::vector<std::shared_ptr<rpc::Link>> Peers::links_to_others() {
+  std::vector<std::shared_ptr<rpc::Link>> links;
+  for (const int rank : known_ranks()) {
+    Entry& entry = *entries_.find(rank);
+    if (const Lock held(entry.mutex); rank != own_rank_)
+      links.insert(links.end(), entry.links.begin(), entry.links.end());
+  }
+  return links;
+}
+
+bool Peers::drain() {
+  is_leaving_ = true;
+  bool is_drained = true;
+  for (const auto& link : links_to_others()) is_drained = link->drain() && is_drained;
+  return is_drained;
+}
+
+void Peers::trim() {
+  dials_.on_tick();
+  for (const int rank : known_ranks()) {
+    Entry& entry = *entries_.find(rank);
+    const Lock lock(entry.mutex);
+    forget_closed_links(entry);
+  }
+  const std::lock_guard lock(mutex_);
+  if (serving_)
+    std::erase_if(early_, [now = core::Clock::now()](const Early& each) { return each.until < now; });
+}
+
+std::shared_ptr<rpc::Link> Peers::open(Entry& entry, Lock& lock) {
+  auto link = entry.outbound = add_link(entry);
+  const Listing member = entry.member;
+  const bool asks_at_once = !member.can_be_dialled();
+  entry.stats.refusals.clear();
+  entry.opening = {.link = link, .has_asked = asks_at_once};
+  lock.unlock();
+  if (member.standing == Standing::left) {
+    link->close("the peer has left the group");
+  } else if (member.rank == own_rank_) {
+    adopt(member.rank, "self",
+          {std::make_unique<transport::SelfConnection>(engine_->pool()), member.rank, own_terms_,
+           member.incarnation});
+  } else {
+    if (asks_at_once) keep_asking(link);
+    dials_.add(own_rank_, member.rank, [this, member, link] { return dial_if_wanted(member, link); });
+  }
+  return link;
+}
+
+bool Peers::dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Link>& link) {
+  Entry& entry = *entries_.find(member.rank);
+  if (const Lock lock(entry.mutex); entry.opening.link != link || link->closed()) return false;
+  dialler_.dial(member, [weak = weak_from_this(), member, link](Dialled dialled) {
+    const auto self = weak.lock();
+    if (!self) return;
+    self->on_dialled(member, link, std::move(dialled));
+    self->dials_.on_end();
+  });
+  return true;
+}
+
+std::vector<int> Peers::known_ranks() {
+  const std::lock_guard lock(mutex_);
+  return ranks_;
+}
+
+// This and the next are under the entry's lock.
+void Peers::forget_closed_links(Entry& entry) {
+  std::erase_if(entry.links, [&](const auto& link) {
+    const bool over = link->closed() && link.use_count() == 1;
+    if (over) link->add_stats(entry.stats, entry.ledger);
+    return over;
+  });
+}
+
+std::shared_ptr<rpc::Link> Peers::add_link(Entry& entry) {
+  forget_closed_links(entry);
+  const Member& member = entry.member;
+  return entry.links.emplace_back(engine_->add_link(fmt::format("rank {} ({})", member.rank, member.name),
+                                                    member.rank, {}, member.incarnation));
+}
+
+// Whichever connection comes first serves the calls that wait.
+void Peers::adopt(int rank, const std::string& transport, Admission admission) {
+  Entry& entry = *entries_.find(rank);
+  Lock lock(entry.mutex);
+  if (admission.incarnation != entry.member.incarnation) return;
+  std::shared_ptr<rpc::Link> link = std::exchange(entry.opening, {}).link;
+  if (!link || link->closed()) link = add_link(entry);
+  if (!entry.outbound || entry.outbound->closed()) entry.outbound = link;
+  if (entry.outbound == link) entry.stats.transport = transport;
+  const std::string name = entry.member.name;
+  lock.unlock();
+  // A received tensor may be kept for long, and must not keep the agent's threads and descriptors.
+  auto run_elsewhere = [weak = engine_->scheduler().weak_from_this()](std::function<void()> work) {
+    if (const auto scheduler = weak.lock()) scheduler->post_urgent(detail::make_task(std::move(work)));
+  };
+  admission.connection->on_trusted();
+  link->attach(cuda_->wrap(std::move(admission.connection), name, entry.cuda_tally, std::move(run_elsewhere)),
+               admission.terms);
+}
+
+void Peers::on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled) {
+  // If handshakes take longer than the heartbeat timeout, dropping the late ones would leave none at all.
+  if (link->closed() && !(dialled.admission.connection && lacks_connection(member.rank))) return;
+  for (const auto& [transport, reason] : dialled.refusals)
+    engine_->logger().log(LogLevel::info, "cannot use {} to reach rank {}: {}", transport, member.rank,
+                          reason);
+  Entry& entry = *entries_.find(member.rank);
+  Lock lock(entry.mutex);
+  entry.stats.refusals = dialled.refusals;
+  if (dialled.admission.connection) {
+    lock.unlock();
+    engine_->logger().log(LogLevel::info, "connected to {} over {}", link->peer(), dialled.transport);
+    return adopt(member.rank, dialled.transport, std::move(dialled.admission));
+  }
+  if (entry.opening.link != link) return;
+  entry.opening.own_refusal = describe(dialled.refusals);
+  if (std::exchange(entry.opening.has_asked, true)) return close_if_refused(entry, lock, false);
+  lock.unlock();
+  keep_asking(link);
+  if (!dialled.is_absent) return;
+  engine_->run_at(core::after(kPatienceIfAbsent),
+                  detail::make_task([weak = weak_from_this(), &entry, weak_link = std::weak_ptr(link)] {
+                    const auto self = weak.lock();
+                    if (!self) return;
+                    Lock held(entry.mutex);
+                    if (entry.opening.link == weak_link.lock()) close_if_refused(entry, held, true);
+                  }));
+}
+
+// The request is lost or refused if a control link on its way is down, as it is when a reset has hit them
+// all.
+void Peers::keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause) {
+  Entry& entry = *entries_.find(link->peer_rank());
+  Lock lock(entry.mutex);
+  if (entry.opening.link != link || link->closed()) return;
+  // A dial into NAT gets no answer, whether or not the member is alive.
+  if (pause >= kPatienceIfAbsent && entry.member.behind_nat && entry.opening.peers_refusal) {
+    entry.opening.own_refusal = "it is behind NAT";
+    return close_if_refused(entry, lock, true);
+  }
+  entry.opening.peers_refusal.reset();
+  lock.unlock();
+  ask_to_dial_back_(link->peer_rank());
+  engine_->run_at(core::after(pause), detail::make_task([weak = weak_from_this(), link, pause] {
+                    if (const auto self = weak.lock())
+                      self->keep_asking(link, std::min(2 * pause, kLongestPauseInAsking));
+                  }));
+}
+
+bool Peers::lacks_connection(int rank) {
+  Entry& entry = *entries_.find(rank);
+  const Lock lock(entry.mutex);
+  return entry.opening.link || !entry.outbound || entry.outbound->closed();
+}
+
+void Peers::close_if_refused(Entry& entry, Lock& lock, bool waited_enough) {
+  if (!entry.opening.own_refusal || !(entry.opening.peers_refusal || waited_enough)) return;
+  const Opening opening = std::exchange(entry.opening, {});
+  lock.unlock();
+  opening.link->close(fmt::format("no transport reaches the peer; {}; nor can it dial back: {}",
+                                  *opening.own_refusal, opening.peers_refusal.value_or("no answer")));
+}
+
+void Peers::admit_early() {
+  std::vector<std::pair<int, Early>> due;
+  {
+    const std::lock_guard lock(mutex_);
+    if (!serving_) return;
+    for (Early& each : std::exchange(early_, {})) {
+      const std::optional<int> rank = roster_->rank_of_incarnation(each.admission.incarnation);
+      rank ? void(due.emplace_back(*rank, std::move(each))) : early_.push_back(std::move(each));
+    }
+  }
+  for (auto& [rank, each] : due) adopt(rank, each.transport, std::move(each.admission));
+}
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,115 @@
+// The links to the other members. One opens on first use, over the best transport that works, and again after
+// it was lost. If a member cannot be dialled, it is asked to dial back. If two dial each other at once they
+// keep both links. Thread-safe.
+#pragma once
+
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "agents/peers/dial_queue.h"
+#include "agents/peers/dialler.h"
+#include "agents/peers/rank_table.h"
+#include "transport/cuda/cuda_transport.h"
+
+namespace tensorcall::agents {
+
+class Peers : public std::enable_shared_from_this<Peers> {
+ public:
+  // It gets a rank, from any thread. The answer is a connection, or `on_no_dial_back`.
+  using AskToDialBack = std::function<void(int)>;
+
+  Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
+        std::shared_ptr<const transport::CudaTransport> cuda, const Options& options);
+
+  // Takes a connection that a peer opened. It waits until `serve`, and until the roster has that peer.
+  void admit(const std::string& transport, Admission admission);
+  // For the roster's writer, after each change.
+  void on_listing(const Listing& listing);
+  // Once, before any link is asked for.
+  void introduce(int own_rank, AskToDialBack ask);
+  void serve();
+
+  // Whether the rank has ever had a member. The functions below need that.
+  bool knows(std::int64_t rank) const noexcept { return entries_.find(rank) != nullptr; }
+  std::shared_ptr<rpc::Link> link_to(int rank);
+  PeerStats stats(int rank);
+  void add_to(AgentStats& stats);
+  // For a peer that has asked.
+  void dial_back(int rank, std::function<void(std::string)> on_refusal);
+  void on_no_dial_back(int rank, const std::string& reason);
+
+  // Has every peer start no more calls here. Call it until it returns true.
+  bool drain();
+  // All but those of this agent with itself.
+  std::vector<std::shared_ptr<rpc::Link>> links_to_others();
+  // About once a second.
+  void trim();
+
+ private:
+  // A link that waits for a connection, from either side.
+  struct Opening {
+    std::shared_ptr<rpc::Link> link;
+    bool has_asked = false;
+    // Why each side's dialling failed.
+    std::optional<std::string> own_refusal;
+    std::optional<std::string> peers_refusal;
+  };
+
+  struct Entry {
+    rpc::PoliteMutex mutex;
+    Listing member;
+    // The one that this agent's calls use.
+    std::shared_ptr<rpc::Link> outbound;
+    Opening opening;
+    // The incarnation that is being dialled because it has asked, which it may do several times.
+    std::atomic<std::uint64_t> dialling_back = 0;
+    std::vector<std::shared_ptr<rpc::Link>> links;
+    // With the counts of the links that are no longer listed.
+    PeerStats stats;
+    rpc::Ledger ledger;
+    const std::shared_ptr<transport::cuda::Tally> cuda_tally = std::make_shared<transport::cuda::Tally>();
+  };
+
+  struct Early {
+    std::string transport;
+    Admission admission;
+    core::Time until;
+  };
+
+  using Lock = std::unique_lock<rpc::PoliteMutex>;
+
+  std::shared_ptr<rpc::Link> open(Entry& entry, Lock& lock);
+  PeerStats stats(int rank, rpc::Ledger& ledger);
+  std::vector<int> known_ranks();
+  static void forget_closed_links(Entry& entry);
+  std::shared_ptr<rpc::Link> add_link(Entry& entry);
+  void adopt(int rank, const std::string& transport, Admission admission);
+  bool dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Link>& link);
+  void on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled);
+  void keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause = std::chrono::milliseconds(200));
+  bool lacks_connection(int rank);
+  static void close_if_refused(Entry& entry, Lock& lock, bool waited_enough);
+  void admit_early();
+
+  const std::shared_ptr<rpc::Engine> engine_;
+  const std::shared_ptr<const Roster> roster_;
+  const Dialler dialler_;
+  const std::shared_ptr<const transport::CudaTransport> cuda_;
+  rpc::Terms own_terms_;
+  int own_rank_ = -1;
+  AskToDialBack ask_to_dial_back_;
+  RankTable<Entry> entries_;
+  DialQueue dials_;
+  std::atomic<bool> is_leaving_{false};
+
+  std::mutex mutex_;
+  std::vector<int> ranks_;
+  bool serving_ = false;
+  std::vector<Early> early_;
+};
+
+}  // namespace tensorcall::agents

@@ -1,0 +1,260 @@
+#include "agents/rendezvous/rendezvous.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <map>
+#include <thread>
+#include <tuple>
+
+#include <fmt/format.h>
+
+#include "agents/config/addresses.h"
+#include "agents/config/launchers.h"
+#include "agents/config/validate_options.h"
+#include "agents/rendezvous/root_address.h"
+#include "core/os/interruption.h"
+#include "core/os/system.h"
+
+namespace tensorcall::agents {
+namespace {
+
+using namespace std::chrono_literals;
+
+// How long a better address has to answer before the next is tried as well.
+constexpr Duration kHeadStart = 100ms;
+constexpr Duration kLongestPause = 500ms;
+// While a knock is unanswered. It may well be rank 0 that is busy, and needs the processor more.
+constexpr Duration kLongestPauseWhilePending = 2s;
+
+// Knocks on one door after another, so that all ranks settle on the best address that works. A knock that
+// gets no answer stays pending, and later rounds pass that door by: a stranger that stays silent delays
+// little.
+class Search : public std::enable_shared_from_this<Search> {
+ public:
+  Search(const Meeting& meeting, core::Time deadline)
+      : meeting_(meeting),
+        deadline_(deadline),
+        only_forwarded_port_(waits_on_master_port(meeting.options) ? meeting.options.master_port : -1) {}
+
+  void knock_around(const Location& location) {
+    if (!location.hosts.empty() && (!authenticator_ || location.nonce != nonce_)) start_over(location.nonce);
+    for (const std::uint16_t port : location.ports) {
+      for (const std::string& host : location.hosts) {
+        if (over()) return;
+        knock({location.nonce, host, port});
+      }
+    }
+  }
+
+  void pause(Duration duration) {
+    wait(duration, [] { return false; });
+  }
+
+  Duration longest_pause() {
+    const std::lock_guard lock(mutex_);
+    const bool is_pending =
+        std::ranges::any_of(knocks_, [](const auto& each) { return each.second.pending; });
+    return is_pending ? kLongestPauseWhilePending : kLongestPause;
+  }
+
+  bool over() {
+    if (core::Clock::now() >= deadline_ || core::Interruption::requested()) return true;
+    const std::lock_guard lock(mutex_);
+    return contact_.has_value();
+  }
+
+  // Nothing if rank 0 has not answered.
+  std::optional<Contact> take_contact() {
+    const std::lock_guard lock(mutex_);
+    return std::exchange(contact_, {});
+  }
+
+  std::string refusal_at_best_of(const Location& location) {
+    if (location.hosts.empty()) return {};
+    const std::lock_guard lock(mutex_);
+    return knocks_[{location.nonce, location.hosts.front(), location.ports.front()}].refusal;
+  }
+
+ private:
+  struct Door {
+    std::string nonce;
+    std::string host;
+    std::uint16_t port = 0;
+
+    bool operator<(const Door& other) const {
+      return std::tie(nonce, host, port) < std::tie(other.nonce, other.host, other.port);
+    }
+  };
+
+  struct Knock {
+    bool pending = false;
+    std::string refusal = "no answer";
+  };
+
+  // Forgets the last rank 0, so that a store which keeps changing uses nothing up.
+  void start_over(const std::string& nonce) {
+    nonce_ = nonce;
+    authenticator_ = meeting_.make_authenticator(nonce);
+    const std::lock_guard lock(mutex_);
+    knocks_.clear();
+  }
+
+  void knock(const Door& door) {
+    if (const std::lock_guard lock(mutex_); std::exchange(knocks_[door].pending, true)) return;
+    authenticator_->connect(*meeting_.transport, {door.host, door.port}, Purpose::control,
+                            [weak = weak_from_this(), door](Admission admission) {
+                              if (const auto self = weak.lock()) self->on_answer(door, std::move(admission));
+                            });
+    wait(kHeadStart, [&] { return !knocks_[door].pending; });
+  }
+
+  void on_answer(const Door& door, Admission admission) {
+    const std::lock_guard lock(mutex_);
+    knocks_[door] = {.refusal = admission.refusal};
+    // MASTER_PORT is the last resort. Whatever passes only that port on is of no use for calls.
+    const bool is_forwarded = door.port == only_forwarded_port_ && is_address(admission.peer_host);
+    std::string host = is_forwarded ? admission.peer_host : door.host;
+    if (!contact_ && (admission.connection || admission.final))
+      contact_ = {std::move(admission), std::move(host)};
+    answered_.notify_one();
+  }
+
+  template <class Condition>
+  void wait(Duration longest, Condition condition) {
+    core::Interruption::wait(std::min(deadline_, core::after(longest)), [&](core::Time until) {
+      std::unique_lock lock(mutex_);
+      return answered_.wait_until(lock, until, [&] { return contact_ || condition(); });
+    });
+  }
+
+  // For the thread that is in `join`.
+  const Meeting& meeting_;
+  const core::Time deadline_;
+  std::string nonce_;
+  std::shared_ptr<Authenticator> authenticator_;
+
+  const int only_forwarded_port_;
+
+  std::mutex mutex_;
+  std::condition_variable answered_;
+  std::map<Door, Knock> knocks_;
+  std::optional<Contact> contact_;
+};
+
+// It would get the next port, or replace the first one's address in the store, and the others would be split.
+void refuse_a_second_rank_zero(const Meeting& meeting, const Location& where) {
+  const Options& options = meeting.options;
+  const auto search = std::make_shared<Search>(meeting, core::after(1s));
+  search->knock_around(where);
+  if (const std::optional<Contact> contact = search->take_contact();
+      contact && contact->admission.connection) {
+    throw JoinError(
+        fmt::format("two processes claim rank 0: another is waiting on {}. If that is another job, give each "
+                    "its own {}{}",
+                    contact->host,
+                    options.rendezvous_file.empty() ? "MASTER_PORT or TENSORCALL_JOB_ID" : "rendezvous file",
+                    advice_on_launcher(options)));
+  }
+}
+
+class TwoListeners final : public Listener {
+ public:
+  TwoListeners(std::unique_ptr<Listener> first, std::unique_ptr<Listener> second) noexcept
+      : first_(std::move(first)), second_(std::move(second)) {}
+
+  Endpoint endpoint() const override { return first_->endpoint(); }
+
+ private:
+  const std::unique_ptr<Listener> first_;
+  const std::unique_ptr<Listener> second_;
+};
+
+// Null if it is taken, as it often is.
+std::unique_ptr<Listener> listen_on_master_port(const Meeting& meeting, Authenticator& authenticator,
+                                                const Authenticator::OnAdmission& on_admission) try {
+  const Endpoint where{rendezvous_host(meeting.options),
+                       static_cast<std::uint16_t>(meeting.options.master_port)};
+  return authenticator.listen(*meeting.transport, where, on_admission);
+} catch (const Error&) {
+  return nullptr;
+}
+
+// One that published at the same moment may have replaced this one's address. A group of fixed size would
+// time out, but two elastic ones would both go on.
+void refuse_a_simultaneous_rank_zero(const Meeting& meeting, const std::string& nonce) {
+  constexpr Duration kTimeToPublish = 200ms;
+  std::this_thread::sleep_for(kTimeToPublish);
+  const Location latest = make_locator(meeting.options)->poll();
+  if (latest.nonce != nonce) refuse_a_second_rank_zero(meeting, latest);
+}
+
+std::string describe_no_port(const Options& options, std::string_view reason) {
+  if (meets_through_store(options) && options.rendezvous_port == 0 && options.port_range.first != 0) {
+    return describe_full_range(options, reason);
+  }
+  return fmt::format(
+      "rank 0 has no port to wait on, of {} ({}). Choose another MASTER_PORT, or set "
+      "TENSORCALL_RENDEZVOUS_PORT",
+      fmt::join(rendezvous_ports(options), ", "), reason);
+}
+
+}  // namespace
+
+std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
+                                      const Authenticator::OnAdmission& on_admission) {
+  const Options& options = meeting.options;
+  const std::string host = rendezvous_host(options);
+  Location rivals = meets_through_store(options)
+                        ? make_locator(options)->poll()
+                        : Location{{host.empty() ? kLoopback : host}, rendezvous_ports(options)};
+  refuse_a_second_rank_zero(meeting, rivals);
+  const std::string nonce = meets_through_store(options) ? core::random_hex(8) : std::string();
+  const std::shared_ptr<Authenticator> authenticator = meeting.make_authenticator(nonce);
+  std::vector<std::string> published;
+  if (meets_through_store(options)) published = host.empty() ? outward_addresses() : std::vector{host};
+  // Whoever can write to the store, or holds an earlier port of the sequence, can have a rank dial them, and
+  // must not get its connection by passing the handshake on. A single port may well be forwarded on purpose.
+  if (meets_through_store(options) || options.rendezvous_port == 0) authenticator->refuse_relays(published);
+  std::unique_ptr<Listener> listener;
+  try {
+    listener = listen_on_first_free(*authenticator, *meeting.transport, host, rendezvous_ports(options),
+                                    on_admission);
+  } catch (const Error& error) {
+    throw JoinError(describe_no_port(options, error.what()));
+  }
+  const std::uint16_t port = listener->endpoint().port;
+  if (meets_through_store(options)) {
+    publish(options, {published, {port}, nonce});
+    if (options.elastic) refuse_a_simultaneous_rank_zero(meeting, nonce);
+  } else if (port != rivals.ports.front()) {
+    // One that started at the same moment may have taken an earlier port since.
+    rivals.ports.erase(std::ranges::find(rivals.ports, port), rivals.ports.end());
+    refuse_a_second_rank_zero(meeting, rivals);
+  }
+  if (!waits_on_master_port(options)) return listener;
+  return std::make_unique<TwoListeners>(std::move(listener),
+                                        listen_on_master_port(meeting, *authenticator, on_admission));
+}
+
+Contact find_rank_zero(const Meeting& meeting, core::Time deadline) {
+  const std::unique_ptr<Locator> locator = make_locator(meeting.options);
+  const auto search = std::make_shared<Search>(meeting, deadline);
+  Location location;
+  for (Duration pause = 2ms; !search->over(); pause = std::min(pause * 3 / 2, search->longest_pause())) {
+    location = locator->poll();
+    search->knock_around(location);
+    search->pause(pause);
+  }
+  std::optional<Contact> contact = search->take_contact();
+  if (!contact) {
+    throw TimeoutError(fmt::format("join timed out after {:g} s: rank 0 was not found {}",
+                                   core::seconds(meeting.options.join_timeout),
+                                   locator->describe_failure(search->refusal_at_best_of(location))));
+  }
+  if (!contact->admission.connection) {
+    throw JoinError(fmt::format("cannot join rank 0 on {}: {}", contact->host, contact->admission.refusal));
+  }
+  return std::move(*contact);
+}
+
+}  // namespace tensorcall::agents

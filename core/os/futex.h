@@ -1,0 +1,30 @@
+// Sleeping on a word. std::atomic::wait would do, but it has no timeout, and it yields before it sleeps,
+// which beside a busy thread gives away a whole time slice.
+#pragma once
+
+#include <linux/futex.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <atomic>
+#include <cerrno>
+#include <cstdint>
+
+#include "core/os/clock.h"
+
+namespace tensorcall::core {
+
+// Sleeps if the word is `expected`, and may wake for no reason. Returns false if the deadline has passed.
+inline bool futex_wait(std::atomic<std::uint32_t>& word, std::uint32_t expected,
+                       Time deadline = kNever) noexcept {
+  const timespec until = to_timespec(deadline.time_since_epoch());
+  return ::syscall(SYS_futex, &word, FUTEX_WAIT_BITSET_PRIVATE, expected,
+                   deadline == kNever ? nullptr : &until, nullptr, FUTEX_BITSET_MATCH_ANY) == 0 ||
+         errno != ETIMEDOUT;
+}
+
+inline void futex_wake(std::atomic<std::uint32_t>& word, int sleepers) noexcept {
+  ::syscall(SYS_futex, &word, FUTEX_WAKE_PRIVATE, sleepers);
+}
+
+}  // namespace tensorcall::core

@@ -1,0 +1,79 @@
+#include "python/native/serve/reply.h"
+
+#include <tensorcall/detail/value_access.h>
+
+#include "python/native/encoded.h"
+#include "python/native/errors.h"
+#include "python/native/references.h"
+
+namespace tensorcall::python {
+
+template <class Work>
+void Reply::unless_it_fails(Work work) {
+  try {
+    const core::TraceScope encoding(answer_.link().tracer(), core::Category::encode);
+    work();
+  } catch (...) {
+    failure_ = failure_to_convert("it ran, but its result cannot be sent", true);
+  }
+}
+
+Reply::Reply(rpc::Answer& answer, nb::handle result, nb::handle classes, bool has_turn)
+    : answer_(answer), classes_(classes), has_turn_(has_turn) {
+  unless_it_fails([&] {
+    if (answer.maker) {
+      value_ = kept(result, classes);
+      return;
+    }
+    if (const Encoded* encoded = Encoded::in(result)) {
+      if (!encoded->can_be_result)
+        throw SerializationError("an Encoded can be a result only if it holds one positional value");
+      is_shared_encoding_ = true;
+      return take(encoded->message);
+    }
+    take(result);
+  });
+}
+
+void Reply::take(nb::handle result) {
+  Exposure exposure;
+  Snapshot snapshot;
+  std::optional<Value> value;
+  if (Converted* converted = Converted::in(result)) {
+    snapshot = std::move(converted->snapshot);
+    value = to_value(converted->result, classes_, exposure, snapshot);
+  } else if (value = to_value_if_common(result, classes_, exposure); !value) {
+    exposure = {};
+    if (must_copy()) snapshot = Snapshot(answer_.link(), result, Py_REFCNT(result.ptr()) != 1);
+    value = to_value(result, classes_, exposure, snapshot);
+  }
+  if (!must_copy() || (exposure.is_empty() && snapshot.is_empty())) {
+    value_ = std::move(*value);
+    return;
+  }
+  // First too, since memory that has been freed meanwhile must not be read.
+  snapshot.require_unwritten();
+  captured_ = answer_.encode(*value, detail::Guard::none);
+  snapshot.require_unwritten();
+  exposure.require_unwritten();
+}
+
+void Reply::take(const rpc::Encoded& encoded) {
+  captured_ = encoded;
+  const Unlocked unlocked;
+  answer_.link().engine().stage(captured_->frame, core::Staging::at_once);
+}
+
+void Reply::park() {
+  if (failure_ || !captured_ || is_shared_encoding_) return;
+  failure_ = answer_.park(*captured_);
+  if (failure_) captured_.reset();
+}
+
+void Reply::send() {
+  const Unlocked unlocked;
+  if (failure_) return answer_.refuse(*failure_);
+  captured_ ? answer_.reply(*captured_) : answer_.reply(value_, detail::Guard::sender);
+}
+
+}  // namespace tensorcall::python

@@ -1,0 +1,40 @@
+// A Python object as the answer to a call. It holds what the object's tensors hold when it is made, which
+// keeps the GIL, so that `with lock: return weights` gives one version of them. Needs the GIL.
+#pragma once
+
+#include <optional>
+
+#include "python/native/convert/from_python.h"
+#include "rpc/server/answer.h"
+
+namespace tensorcall::python {
+
+class Reply {
+ public:
+  // With one more reference to `result` than the caller's own, it counts as reachable. `has_turn` says that a
+  // serial function's turn lasts until it is written, so that nothing is copied. `classes` must outlive it.
+  Reply(rpc::Answer& answer, nb::handle result, nb::handle classes, bool has_turn);
+
+  // For one that is sent later: counts its copy against the bound on replies.
+  void park();
+  // Once. It answers with a failure if the result cannot be sent.
+  void send();
+
+ private:
+  template <class Work>
+  void unless_it_fails(Work work);
+  bool must_copy() const noexcept { return !has_turn_ && answer_.wants_result(); }
+  void take(nb::handle result);
+  void take(const rpc::Encoded& encoded);
+
+  rpc::Answer& answer_;
+  const nb::handle classes_;
+  const bool has_turn_;
+  // Its copies are those of an Encoded, which any number of replies share.
+  bool is_shared_encoding_ = false;
+  Value value_;
+  std::optional<rpc::Encoded> captured_;
+  std::optional<rpc::Failure> failure_;
+};
+
+}  // namespace tensorcall::python

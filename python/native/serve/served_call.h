@@ -1,0 +1,58 @@
+// What a Python handler can learn about its call. A plain handler's is known by its thread, and a coroutine's
+// by a context variable. Needs the GIL.
+#pragma once
+
+#include <optional>
+
+#include "python/native/gil.h"
+#include "rpc/server/answer.h"
+
+namespace tensorcall::python {
+
+class ServedCall {
+ public:
+  // Makes a call the current thread's.
+  class OnThread {
+   public:
+    explicit OnThread(detail::Invocation& invocation) noexcept;
+    OnThread(const OnThread&) = delete;
+    OnThread& operator=(const OnThread&) = delete;
+    ~OnThread();
+  };
+
+  // Within this scope, blocking calls end by the deadline of the coroutine's call, if there is one. The core
+  // sees to that of a plain handler.
+  class Nesting {
+   public:
+    Nesting();
+
+   private:
+    nb::object call_;
+    std::optional<rpc::Answer::Serving> serving_;
+  };
+
+  // Null unless a plain handler is running.
+  static rpc::Answer* on_this_thread() noexcept;
+  // Throws UsageError outside a handler.
+  static nb::object current();
+
+  explicit ServedCall(detail::Invocation& invocation) noexcept
+      : invocation_(detail::Ref<detail::Invocation>::to(invocation)) {}
+  ServedCall(ServedCall&&) noexcept = default;
+  ServedCall& operator=(ServedCall&&) = delete;
+  ~ServedCall();
+
+  // Makes it the call of the current context.
+  static void enter_context(nb::handle call);
+
+  bool cancelled() const noexcept { return invocation_->cancelled(); }
+  std::optional<double> remaining() const noexcept;
+  int caller() const noexcept { return invocation_->caller(); }
+
+ private:
+  detail::Ref<detail::Invocation> invocation_;
+};
+
+void bind_served_call(nb::module_& module);
+
+}  // namespace tensorcall::python

@@ -1,0 +1,70 @@
+// One outgoing call, from the moment it is encoded until its result is taken. Its link's lock guards it until
+// it is ready; after that it belongs to its future.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include <tensorcall/detail/pending.h>
+#include <tensorcall/frame.h>
+
+#include "core/os/clock.h"
+#include "rpc/references/message_references.h"
+#include "rpc/stats/call_stats.h"
+#include "serde/preamble.h"
+
+namespace tensorcall::rpc {
+
+class Link;
+
+struct Call : detail::PendingReply {
+  Call(std::shared_ptr<Link> link, std::string_view function) : link(std::move(link)), function(function) {}
+
+  bool wait(Duration patience) override;
+  void abandon() noexcept override;
+  bool cancel() noexcept override;
+  void execute(std::unique_ptr<detail::Task> task) noexcept override;
+  Value take() override;
+  [[noreturn]] void reject(const std::exception& mismatch) const override;
+
+  // Posts an urgent task once the call has ended, in the place of a continuation.
+  void on_end(std::unique_ptr<Task> task) noexcept;
+  // After that. Null if it has its result.
+  std::exception_ptr find_error() const noexcept;
+
+  bool is_one_way() const noexcept { return preamble.kind == serde::Kind::one_way; }
+  // Such as "call of 'add' on rank 1 (worker1)".
+  std::string describe() const;
+
+  const std::shared_ptr<Link> link;
+  const std::string function;
+  Duration timeout = kNoTimeout;
+  core::Time deadline = core::kNever;
+
+  // The request until it goes to the connection, and later the reply.
+  serde::Preamble preamble;
+  Frame frame;
+  // Null unless that has references.
+  detail::Ref<Cargo> cargo;
+
+  Timing timing;
+  // 0 while the call is in the backlog.
+  std::uint64_t id = 0;
+  std::uint64_t charge = 0;
+  // A handler or continuation is blocked until the call ends.
+  bool nested = false;
+  // Its caller leaves all of the request's memory alone for as long as it waits.
+  bool is_blocking = false;
+  // Its caller goes on at once, and may then change the request's memory.
+  bool may_change = false;
+  // The connection has not handed the request back yet.
+  bool held = false;
+  // The request refers to memory that only the caller keeps alive or unchanged.
+  bool borrows = false;
+  // For the table of calls in flight, and then for the list of finished ones.
+  Call* next = nullptr;
+};
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,46 @@
+#include "rpc/message/size_limits.h"
+
+#include <algorithm>
+#include <thread>
+
+#include "core/os/interruption.h"
+#include "rpc/engine.h"
+#include "serde/bytes/byte_io.h"
+
+namespace tensorcall::rpc {
+
+void PeerAdmission::require(std::uint64_t head_bytes, std::uint64_t buffer_count,
+                            std::uint64_t total_bytes) const {
+  if (!link_.has_terms()) {
+    const Limits& own = link_.engine().intake().limits;
+    if (head_bytes <= own.max_metadata_bytes && total_bytes <= own.max_message_bytes) return;
+    // This is too rare for a link to have a signal for it.
+    const Scheduler::Waiting waiting;
+    const core::Time deadline = core::after(patience_);
+    while (!link_.has_terms() && !link_.closed() && core::Clock::now() < deadline &&
+           !core::Interruption::requested())
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  }
+  if (!link_.has_terms()) {
+    serde::refuse(
+        "the message has {} bytes, {} of them metadata. That exceeds this agent's limits.max_message_bytes "
+        "or "
+        "max_metadata_bytes, and the peer could not be reached to learn its own",
+        total_bytes, head_bytes);
+  }
+  link_.peer_intake().check(head_bytes, buffer_count, total_bytes);
+}
+
+void AnyPeerAdmission::require(std::uint64_t head_bytes, std::uint64_t /*buffer_count*/,
+                               std::uint64_t total_bytes) const {
+  const auto require_within = [&](std::uint64_t bytes, std::uint64_t Limits::*limit, const char* name) {
+    const std::uint64_t most = std::max(own_.*limit, Limits().*limit);
+    if (bytes <= most) return;
+    serde::refuse("the message needs limits.{} of {}, and it is {}: raise it here and on the receivers", name,
+                  bytes, most);
+  };
+  require_within(total_bytes, &Limits::max_message_bytes, "max_message_bytes");
+  require_within(head_bytes, &Limits::max_metadata_bytes, "max_metadata_bytes");
+}
+
+}  // namespace tensorcall::rpc

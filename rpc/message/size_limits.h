@@ -1,0 +1,42 @@
+// Holds a message that is being encoded against the limits of whoever will receive it.
+#pragma once
+
+#include <tensorcall/limits.h>
+#include <tensorcall/options.h>
+
+#include "serde/size_limits.h"
+
+namespace tensorcall::rpc {
+
+class Link;
+
+// For a call or a reply. The link must outlive this.
+//
+// A first call is encoded before the handshake has told the peer's limits. They are most likely this agent's
+// own, so a message within those goes ahead. Any other waits for the handshake, for at most `patience`.
+class PeerAdmission final : public serde::Admission {
+ public:
+  explicit PeerAdmission(const Link& link, Duration patience = {}) noexcept
+      : link_(link), patience_(patience) {}
+
+  void require(std::uint64_t head_bytes, std::uint64_t buffer_count,
+               std::uint64_t total_bytes) const override;
+
+ private:
+  const Link& link_;
+  const Duration patience_;
+};
+
+// For a message that has no receiver yet. It may have what this agent's limits allow, or the defaults.
+class AnyPeerAdmission final : public serde::Admission {
+ public:
+  explicit AnyPeerAdmission(const Limits& own) noexcept : own_(own) {}
+
+  void require(std::uint64_t head_bytes, std::uint64_t buffer_count,
+               std::uint64_t total_bytes) const override;
+
+ private:
+  const Limits& own_;
+};
+
+}  // namespace tensorcall::rpc

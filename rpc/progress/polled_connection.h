@@ -1,0 +1,49 @@
+// A connection, tied to the poller that wakes its owner. Calls must not overlap.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include <tensorcall/transport.h>
+
+#include "rpc/progress/poller.h"
+
+namespace tensorcall::rpc {
+
+class Channel {
+ public:
+  Channel(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> owner,
+          std::unique_ptr<Connection> connection);
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+  ~Channel() { release(); }
+
+  Connection* operator->() const noexcept { return connection_.get(); }
+
+  void arm() { apply(connection_->arm(waker_)); }
+  void disarm() { apply(connection_->disarm()); }
+  // A descriptor in the epoll set slows each arrival, even with no events asked for. Taking it out costs more
+  // than that, so it goes only once frames keep coming while it is disarmed.
+  void on_frame() {
+    if (events_ == 0 && descriptor_ >= 0 && ++frames_while_disarmed_ == kFramesUntilUnlisted) unlist();
+  }
+  void remind() { poller_->remind(token_); }
+  // Unties the connection. Nothing else may be called afterwards.
+  std::unique_ptr<Connection> release() noexcept;
+
+ private:
+  static constexpr int kFramesUntilUnlisted = 16;
+
+  void apply(const Connection::Wakeup& wakeup);
+  void unlist() noexcept;
+
+  std::shared_ptr<Poller> poller_;
+  const Poller::Token token_;
+  const Connection::Waker waker_;
+  std::unique_ptr<Connection> connection_;
+  int descriptor_ = -1;
+  std::uint32_t events_ = 0;
+  int frames_while_disarmed_ = 0;
+};
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,85 @@
+// The references that one agent holds to the values of others, and what their owners have yet to hear of
+// that. Not thread-safe, and it runs nothing: what follows from a change is left in `effects`.
+#pragma once
+
+#include <functional>
+#include <map>
+#include <optional>
+#include <vector>
+
+#include "rpc/references/holder_updates.h"
+
+namespace tensorcall::rpc {
+
+// Stands for a message that brought references. Its sender holds them until the last copy has gone.
+using Receipt = std::shared_ptr<const void>;
+
+// What became of a batch of claims.
+enum class Delivery : std::uint8_t {
+  done,
+  // It may have been applied, or may yet be.
+  failed,
+  // The owner is leaving or has been replaced, and will take no more.
+  pointless,
+};
+
+class Holdings {
+ public:
+  struct Effects {
+    // The owners for which to call `next_batch`.
+    std::vector<std::uint64_t> due;
+    std::vector<Receipt> receipts;
+  };
+
+  struct Batch {
+    int owner_rank;
+    Claims claims;
+  };
+
+  // `patience` is how many batches in a row may fail before senders stop waiting for them.
+  Holdings(std::uint64_t self, int patience) noexcept : self_(self), patience_(patience) {}
+
+  // The receipt is kept until the owner knows of the hold. A creator has none, and holds its id without a
+  // word.
+  void retain(const ReferenceId& id, int owner_rank, const Receipt& receipt);
+  void release(const ReferenceId& id);
+  // For an id that is retained.
+  void report(const ReferenceId& id, std::shared_ptr<const Failure> failure);
+
+  // An owner has one batch under way at a time.
+  std::optional<Batch> next_batch(std::uint64_t owner);
+  void on_batch_end(std::uint64_t owner, Delivery delivery);
+  // Tries again where a batch has failed.
+  void tick(const std::function<Presence(std::uint64_t)>& presence_of);
+  void clear();
+
+  // Owners of which something is held, or that have yet to hear something.
+  std::size_t size() const noexcept { return accounts_.size(); }
+
+  Effects effects;
+
+ private:
+  struct Account {
+    int rank = 0;
+    std::map<ReferenceId, int> handles;
+    std::map<ReferenceId, Claim> unsent;
+    std::map<ReferenceId, Claim> under_way;
+    // Those that wait for claims of either kind, and those that wait only for the batch.
+    std::vector<Receipt> receipts;
+    std::vector<Receipt> receipts_under_way;
+    bool is_due = false;
+    int failures = 0;
+    // It shrinks with each failure, since that may be from the owner's limit on a message.
+    std::size_t batch_size = Claims::kMost;
+  };
+
+  void make_due(std::uint64_t owner, Account& account);
+  void give_back(std::vector<Receipt>& receipts);
+
+  const std::uint64_t self_;
+  const int patience_;
+  std::map<std::uint64_t, Account> accounts_;
+  std::uint64_t sequence_ = 0;
+};
+
+}  // namespace tensorcall::rpc

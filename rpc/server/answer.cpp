@@ -1,0 +1,222 @@
+#include "rpc/server/answer.h"
+
+#include <fmt/core.h>
+
+#include "core/values/own_views.h"
+#include "rpc/engine.h"
+#include "rpc/message/give_check.h"
+#include "rpc/message/size_limits.h"
+#include "serde/codec.h"
+#include "transport/outgoing.h"
+
+namespace tensorcall {
+namespace rpc {
+namespace {
+
+thread_local constinit Answer* being_served = nullptr;
+
+// The caller keeps the exact deadline. This one may be late, so that the caller is the first to see it pass.
+core::Time deadline_of(const serde::Preamble& preamble, core::Time coarse_now) noexcept {
+  constexpr std::uint64_t kLongest =
+      std::chrono::duration_cast<std::chrono::microseconds>(kNoTimeout).count();
+  if (preamble.remaining_us == 0 || preamble.remaining_us >= kLongest) return core::kNever;
+  return core::after(std::chrono::microseconds(preamble.remaining_us), coarse_now + core::kCoarseLag);
+}
+
+Failure failure_to_send(const std::exception& error) {
+  const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
+  return {.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
+          .text = fmt::format("it ran, but its result cannot be sent: {}", error.what()),
+          .ran = true};
+}
+
+}  // namespace
+
+Answer::Serving::Serving(Answer& answer) noexcept { being_served = &answer; }
+Answer::Serving::~Serving() { end_early(); }
+void Answer::Serving::end_early() noexcept { being_served = nullptr; }
+
+Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde::Preamble& preamble,
+               std::uint64_t charge) noexcept
+    : id(preamble.id),
+      timing{.start = core::coarse_now()},
+      link_(std::move(link)),
+      function_(function),
+      function_id_(preamble.function),
+      deadline_(deadline_of(preamble, timing.start)),
+      one_way_(preamble.kind == serde::Kind::one_way),
+      credit_(share_of(link_->engine().credit_bytes(), charge)) {}
+
+Answer::~Answer() {
+  if (one_way_ || answered_.load(std::memory_order_relaxed)) return;
+  fail(std::make_exception_ptr(UsageError("the handler dropped its Responder without answering")));
+}
+
+// Nobody waits for a one-way call, or for one that is answered already.
+Duration Answer::time_left_on_this_thread() noexcept {
+  const Answer* answer = being_served;
+  if (answer == nullptr || answer->one_way_ || answer->answered_.load(std::memory_order_relaxed) ||
+      answer->lineage().forked()) {
+    return kNoTimeout;
+  }
+  return answer->remaining();
+}
+
+void Answer::reply(const Value& result, detail::Guard guard) noexcept {
+  if (!claim_for_result()) return;
+  // A turn lasts until its handler's result is written.
+  if (function_->options.serial && being_served == this) guard = detail::Guard::sender;
+  try {
+    if (maker) maker->keep(core::without_views(result));
+    Encoded encoded = maker ? encode(Value(), guard) : encode(result, guard);
+    send(encoded);
+  } catch (const std::exception& error) {
+    send(failure_to_send(error));
+  }
+}
+
+bool Answer::wants_result() const noexcept {
+  return !one_way_ && !maker && !cancelled_.load(std::memory_order_relaxed) && !lineage().forked();
+}
+
+Encoded Answer::encode(const Value& result, detail::Guard guard) const {
+  Engine& engine = link_->engine();
+  const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
+  const std::optional<Mode> mode = maker ? std::nullopt : function_->options.mode;
+  Encoded encoded;
+  const PeerAdmission admission(*link_);
+  serde::encode({&result, result.is_none() ? 0U : 1U},
+                {mode, engine.checksums(), &encoded.references, &admission}, encoded.preamble, encoded.frame);
+  keep_shared_gifts({&result, 1}, encoded.frame);
+  transport::check_outgoing(encoded.frame, link_->peer_intake());
+  const bool is_guarded = guard == detail::Guard::sender;
+  engine.stage(encoded.frame, is_guarded ? core::Staging::while_sender_waits : core::Staging::at_once);
+  if (!is_guarded && may_change(encoded.frame))
+    engine.capturer().capture_for(link_->send_allocator(), encoded.frame, {&result, 1});
+  return encoded;
+}
+
+void Answer::reply(Encoded& result) noexcept {
+  if (!claim_for_result()) return;
+  try {
+    transport::check_outgoing(result.frame, link_->peer_intake());
+    send(result);
+  } catch (const std::exception& error) {
+    send(failure_to_send(error));
+  }
+}
+
+std::optional<Failure> Answer::park(const Encoded& result) {
+  // A copy is offered to its connection, and what is borrowed or shared takes no memory.
+  std::uint64_t bytes = 0;
+  for (const Frame::Part& part : result.frame.parts) {
+    const detail::Storage* storage = part.buffer.storage();
+    if (core::is_on_device(part) || (storage != nullptr && storage->offered())) bytes += part.buffer.size();
+  }
+  std::optional<Failure> refusal = link_->park(bytes);
+  if (!refusal) parked_bytes_ = static_cast<std::int64_t>(bytes);
+  return refusal;
+}
+
+void Answer::refuse(const Failure& failure) noexcept {
+  if (claim()) send(failure);
+}
+
+// The sender of a one-way call may have left on purpose.
+bool Answer::cancelled() const noexcept {
+  return cancelled_.load(std::memory_order_relaxed) || (link_->closed() && !one_way_) ||
+         link_->engine().closing() || core::coarse_now() > deadline_;
+}
+
+Duration Answer::remaining() const noexcept {
+  return deadline_ == core::kNever ? kNoTimeout : std::max(deadline_ - core::Clock::now(), Duration::zero());
+}
+
+int Answer::caller() const noexcept { return link_->peer_rank(); }
+
+void Answer::release_value() noexcept {
+  if (const auto lock = std::exchange(value_lock_, nullptr))
+    lock->release(function_id_, has_waited_with_value_, link_->engine().scheduler());
+}
+
+bool Answer::is_fetch() const noexcept {
+  constexpr std::uint64_t kId = serde::function_id(detail::kFetch);
+  return function_id_ == kId;
+}
+
+void Answer::on_wait() noexcept {
+  link_->free_credit(swap(credit_, 0), nullptr);
+  has_waited_with_value_ = holds_value() && !is_fetch();
+  if (has_waited_with_value_) value_lock_->on_serial_wait(link_->engine().scheduler());
+}
+
+void Answer::on_handler_end() noexcept {
+  release_value();
+  if (one_way_ || credit_.load(std::memory_order_relaxed) != 0)
+    link_->free_credit(swap(credit_, 0), one_way_ ? this : nullptr);
+}
+
+// Relaxed: one thread gets the old value, which stands for no other data. Unless a Responder is about, there
+// is only one thread, and no need for a locked instruction.
+template <class T>
+T Answer::swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
+  if (!unique()) return word.exchange(value, std::memory_order_relaxed);
+  const T old = word.load(std::memory_order_relaxed);
+  word.store(value, std::memory_order_relaxed);
+  return old;
+}
+
+// Whether this is the answer that counts.
+bool Answer::claim() noexcept {
+  if (lineage().forked() || swap(answered_, true)) return false;
+  if (const std::int64_t parked = parked_bytes_.load(std::memory_order_relaxed)) link_->unpark(parked);
+  return true;
+}
+
+// Also returns false if the caller wants none.
+bool Answer::claim_for_result() noexcept {
+  if (!claim() || one_way_) return false;
+  if (!cancelled_.load(std::memory_order_relaxed)) return true;
+  send(Failure{.kind = Failure::Kind::expired, .ran = true});
+  return false;
+}
+
+void Answer::send(Encoded& result) {
+  // The value has been copied, so a slow reader holds up no serial function.
+  if (is_fetch()) release_value();
+  if (const std::optional<Failure> refusal = link_->refusal_to_send(result.frame.size()))
+    return send(*refusal);
+  result.preamble.kind = serde::Kind::reply;
+  result.preamble.id = id;
+  Cargo cargo;
+  if (!result.references.empty()) {
+    cargo.listed = std::move(result.references);
+    cargo.load(link_->engine().references(), nullptr, {}, result.preamble, result.frame);
+    transport::check_outgoing(result.frame, link_->peer_intake());
+  }
+  link_->answer(*this, result.preamble, result.frame, swap(credit_, 0), &cargo);
+}
+
+void Answer::send(const Failure& failure) noexcept {
+  // After these two the creator may call again, and it says so if it does not.
+  if (maker && failure.kind != Failure::Kind::expired && failure.kind != Failure::Kind::overloaded)
+    maker->fail(failure);
+  // Leaving is what makes calls fail now. The link is about to close, which tells the caller just that.
+  if (link_->engine().closing()) return link_->leave_unanswered(id);
+  serde::Preamble preamble{.kind = one_way_ ? serde::Kind::one_way_failure : serde::Kind::failure,
+                           .id = id,
+                           .function = function_id_};
+  Frame frame;
+  encode_failure(failure, link_->peer_intake().limits.max_message_bytes, preamble, frame);
+  link_->answer(*this, preamble, frame, swap(credit_, 0), nullptr);
+}
+
+}  // namespace rpc
+
+ServedCall ServedCall::current() {
+  if (rpc::being_served == nullptr)
+    throw UsageError("no call is being served on this thread: ask in the handler, and pass the result on");
+  return ServedCall(detail::Ref<detail::Invocation>::to(*rpc::being_served));
+}
+
+}  // namespace tensorcall

@@ -1,0 +1,43 @@
+// One incoming call until its handler has run: decodes it and runs that.
+#pragma once
+
+#include <memory>
+
+#include <tensorcall/frame.h>
+
+#include "core/trace/tracer.h"
+#include "rpc/references/message_references.h"
+#include "rpc/server/answer.h"
+#include "serde/preamble.h"
+
+namespace tensorcall::rpc {
+
+class Request final : public Task {
+ public:
+  // `function` is null if none has the preamble's id, and `cargo` if there are no references.
+  Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble, Frame&& frame,
+          detail::Ref<Cargo> cargo);
+
+  Answer& answer() const noexcept { return *answer_; }
+
+  // Queues the request behind those that it must follow.
+  static void schedule(std::unique_ptr<Request> request);
+
+  void run() noexcept override;
+  bool shed() noexcept override;
+
+ private:
+  bool awaits_subject();
+  bool awaits_value_lock(std::shared_ptr<ValueLock> lock);
+  void serve();
+  [[gnu::cold]] void trace_queue(core::Tracer& tracer) const noexcept;
+  void end() noexcept;
+
+  const detail::Ref<Answer> answer_;
+  Function* const function_;
+  const serde::Preamble preamble_;
+  Frame frame_;
+  detail::Ref<Cargo> cargo_;
+};
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,53 @@
+#include "core/values/strided.h"
+#include "serde/pickle/tensor_dedup.h"
+#include "serde/torch/data_pkl_writer.h"
+#include "serde/torch/tensor_zip.h"
+#include "serde/zip/frame_writer.h"
+
+namespace tensorcall::serde {
+namespace {
+
+using detail::TensorBody;
+
+Buffer compact_copy(const TensorBody& tensor) {
+  Buffer copy = Buffer::allocate(tensor.nbytes);
+  core::Runs(tensor).gather(copy.data());
+  return copy;
+}
+
+GatheredSize size_of(const Ties& tensors) {
+  GatheredSize size;
+  for (std::size_t i = 0; i != tensors.size(); ++i) {
+    std::uint64_t& sum = tensors[i].layout == detail::Layout::scattered ? size.view_bytes : size.dense_bytes;
+    sum = saturating_add(sum, tensors[i].nbytes);
+  }
+  size.copied_bytes = size.view_bytes;
+  return size;
+}
+
+}  // namespace
+
+void encode_tensor_zip(const Value& value, bool checksums, Frame& frame, const Admission* admission) {
+  ByteVector index;
+  TorchWriter writer(index, admission);
+  writer.dump(value);
+  const Ties& tensors = writer.tensors();
+  require_room_to_gather(size_of(tensors), admission);
+
+  ZipWriter archive(checksums, tensors.size() + 3);
+  archive.add_copy("archive/data.pkl", index);
+  archive.add_copy("archive/byteorder", bytes_of("little"));
+  if (tensors.size() != 0 && tensors[0].traits == detail::kTorch)
+    archive.add_copy("archive/.tensorcall/kind", bytes_of("torch"));
+  for (std::size_t i = 0; i != tensors.size(); ++i) {
+    if (tensors[i].layout == detail::Layout::scattered) {
+      archive.add(RecordName(i).path(), compact_copy(tensors[i]));
+    } else {
+      archive.add(RecordName(i).path(), tensors[i].buffer);
+    }
+  }
+  archive.add_copy("archive/version", bytes_of("3\n"));
+  archive.finish(frame);
+}
+
+}  // namespace tensorcall::serde

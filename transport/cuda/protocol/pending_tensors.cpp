@@ -1,0 +1,209 @@
+#include "transport/cuda/protocol/pending_tensors.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "transport/cuda/memory/memory.h"
+
+namespace tensorcall::transport::cuda {
+namespace {
+
+class Transit final : public core::InTransit {
+ public:
+  Transit(Buffer memory, Gpu& target) noexcept : memory_(std::move(memory)), target_(target) {}
+
+  Device destination() const noexcept override { return Device::cuda(target_.index()); }
+  void use_on(void* stream) override {
+    if (!memory_.device().is_cpu()) static_cast<Memory*>(memory_.storage())->use_on(stream);
+  }
+  void beside_captures(const std::function<void()>& copy) const override { target_.beside_captures(copy); }
+
+ private:
+  const Buffer memory_;
+  Gpu& target_;
+};
+
+std::exception_ptr on_the_receiver(const std::exception& error) {
+  return std::make_exception_ptr(DeviceError(std::string("on the receiver, ") + error.what()));
+}
+
+}  // namespace
+
+void Arrival::add_streamed(const Entry& entry, const Route& route) {
+  streamed_.push_back({entry.index, streamed_bytes_, entry.size, route.target});
+  streamed_bytes_ += entry.size;
+}
+
+// A GPU's failure is this frame's alone, and the connection goes on.
+template <class Work>
+void Arrival::unless_failed(Work work) {
+  try {
+    if (!error_) work();
+  } catch (const DeviceError& error) {
+    fail(on_the_receiver(error));
+  }
+}
+
+// Calls `visit(buffer, to, from, size)` for each buffer that the bytes at `offset` reach into.
+template <class Visit>
+void Arrival::for_each_stretch(std::uint64_t offset, std::span<const std::byte> bytes, Visit visit) const {
+  auto buffer = std::partition_point(streamed_.begin(), streamed_.end(),
+                                     [&](const Streamed& each) { return each.offset + each.size <= offset; });
+  for (; !bytes.empty(); ++buffer) {
+    const std::size_t start = offset - buffer->offset;
+    const std::size_t size = std::min(bytes.size(), buffer->size - start);
+    if (size == 0) continue;
+    visit(*buffer, (buffer->range ? buffer->range->data() : buffer->on_host.data()) + start, bytes.data(),
+          size);
+    bytes = bytes.subspan(size);
+    offset += size;
+  }
+}
+
+bool Arrival::allocate_at_once(const Intake& intake) {
+  for (Streamed& buffer : streamed_) {
+    if (buffer.target == nullptr) buffer.on_host = intake.allocate(buffer.size, Device::cpu());
+  }
+  auto ranges = pairing_->pool->reuse(Purpose::holding, wanted());
+  if (ranges) unless_failed([&] { occupy(std::move(*ranges)); });
+  return ranges.has_value();
+}
+
+void Arrival::allocate_slowly() {
+  unless_failed([&] {
+    if (!pairing_->copies_out) return occupy(pairing_->pool->allocate(Purpose::holding, wanted()));
+    if (auto ranges = pairing_->pool->allocate_if_room(Purpose::holding, wanted()))
+      return occupy(std::move(*ranges));
+    try {
+      for (Streamed& buffer : streamed_) buffer.on_host = Buffer::allocate(buffer.size);
+    } catch (const std::exception&) {
+      throw DeviceError("neither the GPU nor the host has memory for the message's CUDA tensors");
+    }
+  });
+}
+
+std::vector<Pool::Wanted> Arrival::wanted() const {
+  std::vector<Pool::Wanted> on_gpus;
+  for (const Streamed& buffer : streamed_) {
+    if (buffer.target != nullptr) on_gpus.push_back({buffer.target, buffer.size});
+  }
+  return on_gpus;
+}
+
+void Arrival::occupy(std::vector<std::shared_ptr<Range>> ranges) {
+  auto range = ranges.begin();
+  for (Streamed& buffer : streamed_) {
+    if (buffer.target == nullptr) continue;
+    upload_target_ = buffer.target;
+    buffer.range = std::move(*range++);
+    uploaded_.cover(*buffer.target, buffer.target->uploads());
+    uploaded_.keep(buffer.range);
+  }
+}
+
+void Arrival::fill(std::uint64_t offset, const Buffer& bytes, std::shared_ptr<const void> token) {
+  unless_failed([&] {
+    Fence read;
+    read.keep(std::make_shared<const Buffer>(bytes));
+    read.keep(std::move(token));
+    for_each_stretch(offset, bytes.bytes(),
+                     [&](const Streamed& buffer, std::byte* to, const std::byte* from, std::size_t size) {
+                       if (buffer.range) {
+                         read.cover(*buffer.target, buffer.target->uploads());
+                         buffer.target->upload(to, from, size);
+                       } else {
+                         std::memcpy(to, from, size);
+                       }
+                     });
+  });
+}
+
+std::exception_ptr Arrival::copy_slice(std::uint64_t offset, const Lent& slice) const noexcept {
+  Gpu& gpu = *slice.target;
+  try {
+    const std::byte* data = slice.block->address(gpu, Access::write) + slice.entry.offset;
+    Fence copied;
+    copied.cover(gpu, gpu.uploads());
+    copied.keep(slice.loan);
+    for_each_stretch(offset, {data, slice.entry.size},
+                     [&](const Streamed& /*buffer*/, std::byte* to, const std::byte* from, std::size_t size) {
+                       gpu.copy(to, from, size, gpu.uploads());
+                     });
+    copied.record();
+    copied.wait();
+    return nullptr;
+  } catch (const std::exception& error) {
+    return on_the_receiver(error);
+  }
+}
+
+void Arrival::seal() {
+  unless_failed([&] { uploaded_.record(); });
+}
+
+void Arrival::fail(std::exception_ptr error) noexcept {
+  if (!error_) error_ = std::move(error);
+}
+
+// All or nothing, so that it can be tried again.
+void Arrival::land(Frame& frame) {
+  if (error_) std::rethrow_exception(error_);
+  CurrentStreams streams(pairing_->find_stream);
+  Landed landed;
+  land_lent(streams, landed);
+  land_streamed(streams, landed);
+  for (auto& [index, buffer] : landed) frame.parts[index].buffer = std::move(buffer);
+}
+
+// For a buffer that was neither given nor shared.
+Buffer Arrival::as_copy(Buffer buffer, Gpu& target) const {
+  if (!pairing_->copies_out) return buffer;
+  return {buffer.data(), buffer.size(), detail::make_ref<Transit>(buffer, target), buffer.device()};
+}
+
+// The sender's event had passed before the frame left, so there is nothing to wait for.
+void Arrival::land_lent(CurrentStreams& streams, Landed& landed) const {
+  // A receiver that copies it anyway can do so from another GPU.
+  const auto stays = [&](const Lent& buffer) { return buffer.is_on_target || pairing_->copies_out; };
+  std::vector<Pool::Wanted> wanted;
+  for (const Lent& buffer : lent_) {
+    if (!stays(buffer)) wanted.push_back({buffer.target, buffer.entry.size});
+  }
+  auto ranges = pairing_->pool->allocate(Purpose::holding, wanted);
+  auto range = ranges.begin();
+  Fence copied;
+  for (const Lent& buffer : lent_) {
+    const Entry& entry = buffer.entry;
+    Gpu& target = *buffer.target;
+    const Access access = entry.path == CudaPath::shared ? Access::read : Access::write;
+    std::byte* data = buffer.block->address(target, access) + entry.offset;
+    Stream stream = streams.on(target);
+    if (stays(buffer)) {
+      const Buffer memory = Memory::buffer(data, entry.size, {buffer.loan, target, stream, access});
+      const bool is_handed_over = entry.path == CudaPath::given || entry.path == CudaPath::shared;
+      landed.emplace_back(entry.index, is_handed_over ? memory : as_copy(memory, target));
+      continue;
+    }
+    const std::shared_ptr<const Range> own = std::move(*range++);
+    landed.emplace_back(entry.index, Memory::buffer(own->data(), entry.size, {own, target, stream}));
+    copied.cover(target, stream);
+    copied.keep(buffer.loan);
+    if (entry.size != 0) target.copy(own->data(), data, entry.size, stream);
+  }
+}
+
+void Arrival::land_streamed(CurrentStreams& streams, Landed& landed) const {
+  const Gpu* waiting = nullptr;
+  for (const auto& [index, offset, size, target, range, on_host] : streamed_) {
+    if (!range) {
+      landed.emplace_back(index, target != nullptr ? as_copy(on_host, *target) : on_host);
+      continue;
+    }
+    Stream stream = streams.on(*target);
+    if (std::exchange(waiting, target) != target) uploaded_.precede(*target, stream);
+    landed.emplace_back(index,
+                        as_copy(Memory::buffer(range->data(), size, {range, *target, stream}), *target));
+  }
+}
+
+}  // namespace tensorcall::transport::cuda

@@ -1,0 +1,177 @@
+#include "transport/cuda/protocol/receiver.h"
+
+#include <libdeflate.h>
+
+namespace tensorcall::transport::cuda {
+namespace {
+
+// If the GPU falls further behind than this, the driver's own staging slows the connection down to its pace.
+constexpr long kMostPinnedChunks = 16;
+
+bool is_chunk(const Frame& frame) { return is_note(frame) && NoteReader(frame).type() == NoteType::chunk; }
+
+Buffer copy_into(Buffer room, const Buffer& bytes) {
+  std::memcpy(room.data(), bytes.data(), bytes.size());
+  return room;
+}
+
+}  // namespace
+
+Receiver::Receiver(Wire& wire, std::shared_ptr<Mailbox> mailbox, std::shared_ptr<const Pairing> pairing)
+    : wire_(wire),
+      pairing_(std::move(pairing)),
+      mailbox_(std::move(mailbox)),
+      borrower_(wire, mailbox_, pairing_),
+      pinned_(mailbox_, *pairing_) {}
+
+// A buffer gets its memory before its frame's head is known, so a chunk can only be told by its size.
+Connection::Step Receiver::read(Frame& frame, const Intake& intake) {
+  if (upload_target_ == nullptr) return wire_->receive(frame, intake);
+  const auto allocate = [this, &intake](std::size_t size, Device device) {
+    std::optional<Buffer> pinned =
+        size == kChunkBytes && !incoming_.empty() ? take_pinned(size) : std::nullopt;
+    return pinned ? std::move(*pinned) : intake.allocate(size, device);
+  };
+  const Connection::Step step = wire_->receive(frame, {intake.limits, allocate});
+  if (step != Connection::Step::frame || is_chunk(frame)) return step;
+  for (auto& [buffer, continues] : frame.parts) {
+    if (buffer.size() == kChunkBytes && is_pinned(buffer))
+      buffer = copy_into(intake.allocate(kChunkBytes, Device::cpu()), buffer);
+  }
+  return step;
+}
+
+void Receiver::on_note(Frame note, const Intake& intake) {
+  NoteReader reader(note);
+  switch (reader.type()) {
+    case NoteType::message:
+      return on_message(reader.read<Message>(), reader, note, intake);
+    case NoteType::chunk:
+    case NoteType::slice: {
+      const std::uint64_t message = reader.read<Chunk>().message;
+      on_chunk(note, incoming_[message]);
+      return finish(message);
+    }
+    case NoteType::knock:
+      return borrower_.on_knock();
+    case NoteType::probe:
+      return borrower_.on_probe(reader.read<Probe>());
+    case NoteType::collect:
+      return borrower_.on_collect();
+    default:
+      expect(reader.type() == NoteType::forget);
+      return borrower_.on_forget(reader.read<std::uint64_t>());
+  }
+}
+
+Frame Receiver::take_frame() {
+  Frame frame = std::move(whole_.front());
+  whole_.pop_front();
+  return frame;
+}
+
+void Receiver::on_message(const Message& message, NoteReader& reader, Frame& note, const Intake& intake) {
+  Incoming& incoming = incoming_[message.id];
+  expect(incoming.frame.parts.empty() && message.entries != 0);
+  const auto shared = detail::make_ref<Arrival>(pairing_);
+  Arrival& arrival = *shared;
+
+  Frame::Parts& parts = incoming.frame.parts;
+  Frame::Part* host_part = note.parts.begin();
+  std::uint64_t size = note.size();
+  for (std::uint32_t i = 0; i != message.entries; ++i) {
+    const auto entry = reader.read<Entry>();
+    while (parts.size() < entry.index && host_part != note.parts.end())
+      parts.push_back(std::move(*host_part++));
+    expect(parts.size() == entry.index && entry.path <= CudaPath::host &&
+           !__builtin_add_overflow(size, entry.size, &size));
+    parts.push_back({Buffer(nullptr, entry.size, shared, Device::cuda(entry.source))});
+    if (message.error_bytes != 0) continue;
+    if (entry.loan == 0) {
+      arrival.add_streamed(entry, borrower_.route_from(entry.source));
+    } else if (std::optional<Arrival::Lent> lent = borrower_.borrow(entry, arrival)) {
+      arrival.add_lent(std::move(*lent));
+    }
+    pairing_->tally->count_received(entry.path);
+  }
+  while (host_part != note.parts.end()) parts.push_back(std::move(*host_part++));
+  if (message.error_bytes != 0)
+    arrival.fail(std::make_exception_ptr(DeviceError(reader.text(message.error_bytes))));
+  incoming.frame.head.append(reader.rest());
+
+  intake.check(note.head.size(), parts.size(), size);
+  if (arrival.allocate_at_once(intake)) return on_allocated(message.id, shared);
+  pairing_->run_elsewhere([this, id = message.id, shared, mailbox = mailbox_] {
+    shared->allocate_slowly();
+    mailbox->post([this, id, shared] { on_allocated(id, shared); });
+  });
+}
+
+void Receiver::on_allocated(std::uint64_t message, detail::Ref<Arrival> arrival) {
+  Incoming& incoming = incoming_.at(message);
+  incoming.bytes_to_come = arrival->streamed_bytes();
+  if (arrival->upload_target() != nullptr) upload_target_ = arrival->upload_target();
+  incoming.arrival = std::move(arrival);
+  for (Frame& chunk : std::exchange(incoming.early_chunks, {})) on_chunk(chunk, incoming);
+  finish(message);
+}
+
+void Receiver::on_chunk(Frame& note, Incoming& incoming) {
+  if (!incoming.arrival) return incoming.early_chunks.push_back(std::move(note));
+  Arrival& arrival = *incoming.arrival;
+  NoteReader reader(note);
+  const auto chunk = reader.read<Chunk>();
+  expect(chunk.size != 0 && chunk.size <= incoming.bytes_to_come &&
+         chunk.offset <= arrival.streamed_bytes() - chunk.size);
+  incoming.bytes_to_come -= chunk.size;
+  if (reader.type() == NoteType::slice) return on_slice(chunk, reader.read<Entry>(), incoming);
+  if (note.parts.empty())
+    return arrival.fail(std::make_exception_ptr(DeviceError("the sender " + reader.text())));
+
+  Buffer bytes = std::move(note.parts[0].buffer);
+  expect(bytes.size() == chunk.size && chunk.size <= kChunkBytes);
+  if (chunk.has_crc != 0 && chunk.crc != libdeflate_crc32(0, bytes.data(), bytes.size())) {
+    return arrival.fail(std::make_exception_ptr(
+        SerializationError("a CUDA tensor was corrupted on its way: it does not match its checksum")));
+  }
+  if (arrival.upload_target() != nullptr && !is_pinned(bytes)) {
+    if (std::optional<Buffer> pinned = take_pinned(bytes.size()))
+      bytes = copy_into(std::move(*pinned), bytes);
+  }
+  arrival.fill(chunk.offset, bytes, uploading_);
+}
+
+void Receiver::on_slice(const Chunk& chunk, const Entry& entry, Incoming& incoming) {
+  expect(entry.size == chunk.size);
+  std::optional<Arrival::Lent> slice = borrower_.borrow(entry, *incoming.arrival);
+  if (!slice || incoming.arrival->has_failed()) return;
+  ++incoming.slices_being_copied;
+  pairing_->run_elsewhere(
+      [this, chunk, slice = std::move(*slice), arrival = incoming.arrival, mailbox = mailbox_] {
+        mailbox->post([this, message = chunk.message, error = arrival->copy_slice(chunk.offset, slice)] {
+          Incoming& copied = incoming_.at(message);
+          if (error) copied.arrival->fail(error);
+          --copied.slices_being_copied;
+          finish(message);
+        });
+      });
+}
+
+void Receiver::finish(std::uint64_t message) {
+  Incoming& incoming = incoming_.at(message);
+  if (!incoming.arrival || incoming.bytes_to_come != 0 || incoming.slices_being_copied != 0) return;
+  incoming.arrival->seal();
+  whole_.push_back(std::move(incoming.frame));
+  incoming_.erase(message);
+}
+
+// Without it, any memory will do, more slowly.
+std::optional<Buffer> Receiver::take_pinned(std::size_t size) {
+  try {
+    return uploading_.use_count() <= kMostPinnedChunks ? pinned_.take(*upload_target_, size) : std::nullopt;
+  } catch (const DeviceError&) {
+    return std::nullopt;
+  }
+}
+
+}  // namespace tensorcall::transport::cuda

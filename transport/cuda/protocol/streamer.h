@@ -1,0 +1,86 @@
+// Sends device buffers piece by piece: as slices of a window that the receiver maps, or else as chunks of
+// bytes on the connection. A few pieces are under way at once, so the GPU copies the next while the last is
+// leaving. Messages take turns, so a small one passes a large one. Calls must not overlap.
+#pragma once
+
+#include <deque>
+#include <functional>
+#include <list>
+#include <string>
+
+#include "transport/cuda/ipc/exporter.h"
+#include "transport/cuda/memory/pinned.h"
+
+namespace tensorcall::transport::cuda {
+
+class Streamer {
+ public:
+  Streamer(Wire& wire, Lender& lender, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing) noexcept
+      : wire_(wire), lender_(lender), pairing_(pairing), pinned_(std::move(mailbox), pairing) {}
+
+  // The items must be written already, and the window, if there is one, must be prepared.
+  void add(std::uint64_t message, std::deque<Item> items, const Item* window);
+  // Lets the message's pieces leave. Calls `on_sent`, now or later, once they all have.
+  void start(std::uint64_t message, std::function<void()> on_sent);
+
+  // After these no borrowed item of the message is read. They wait for the library's own stream, which waits
+  // for no other. `detach` copies what is left, and `cancel` sends an error in its place.
+  void detach(std::uint64_t message);
+  void cancel(std::uint64_t message);
+  // The same for all messages, before the connection ends.
+  void halt() noexcept;
+
+  // Returns whether a piece left.
+  bool advance();
+  // Returns true if `advance` has work. Otherwise the wire's own wake-ups or `waker` say when it has.
+  bool arm(const Connection::Waker& waker);
+
+ private:
+  struct Transfer {
+    std::uint64_t message;
+    // What is in no piece yet, and where that starts and ends in the message's bytes.
+    std::deque<Item> items;
+    std::uint64_t offset = 0;
+    std::uint64_t end = 0;
+    // The parts of its window. One is free while nothing else holds its owner.
+    std::vector<Item> slices;
+    // If there is one, it goes in place of the rest.
+    std::string error;
+    // Set once it has started.
+    std::function<void()> on_sent;
+  };
+  using Transfers = std::list<Transfer>;
+
+  struct Piece {
+    Chunk chunk;
+    // It has one of these.
+    Item slice;
+    Buffer bytes;
+    Fence copied;
+    bool is_watched = false;
+    bool reads_borrowed = false;
+    // If there is one, it goes in place of the bytes.
+    std::string error;
+    // Set on a message's last.
+    std::function<void()> on_sent;
+  };
+
+  Transfer* find(std::uint64_t message) noexcept;
+  Transfers::iterator next_to_cut() noexcept;
+  void cut(Transfers::iterator transfer);
+  bool find_room(Transfer& transfer, Piece& piece);
+  static void copy(Transfer& transfer, Piece& piece);
+  bool send_first();
+  Frame note_for(Piece& piece);
+  static void settle(const Piece& piece) noexcept;
+
+  Wire& wire_;
+  Lender& lender_;
+  const Pairing& pairing_;
+  PinnedSupply pinned_;
+  Transfers transfers_;
+  std::deque<Piece> copying_;
+  std::size_t writing_ = 0;
+};
+
+}  // namespace tensorcall::transport::cuda

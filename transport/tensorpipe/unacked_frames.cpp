@@ -1,0 +1,97 @@
+#include "transport/tensorpipe/unacked_frames.h"
+
+#include <algorithm>
+
+namespace tensorcall::transport::pipes {
+
+void Outbox::send_small(const Frame& frame, Pipe& pipe, Counts received) {
+  tp::Message message = Packer(frame).next(received);
+  small_.push_back(message.metadata);
+  pipe.write(std::move(message));
+}
+
+void Outbox::hold_large(Frame frame) { large_.push_back({std::move(frame)}); }
+
+void Outbox::feed(Pipe& pipe, Counts received) {
+  if (written_ == large_.size()) return;
+  auto next = std::next(large_.begin(), static_cast<std::ptrdiff_t>(written_));
+  while (next != large_.end() && pipe.has_room()) {
+    if (!next->packer) next->packer.emplace(next->frame);
+    pipe.write(next->packer->next(received));
+    if (!next->is_written()) continue;
+    ++next;
+    ++written_;
+  }
+}
+
+// Counts come both by pipe and by line, so they may be old.
+void Outbox::acknowledge(Counts arrived) {
+  if (arrived.small > sent().small || arrived.large > sent().large)
+    throw SerializationError("the peer has acknowledged frames that were not sent");
+  for (; acknowledged_.small < arrived.small; ++acknowledged_.small) small_.pop_front();
+  for (; acknowledged_.large < arrived.large; ++acknowledged_.large, --written_) {
+    finished_.push_back(std::move(large_.front().frame));
+    large_.pop_front();
+  }
+}
+
+void Outbox::hand_back(std::vector<Frame>& finished) {
+  std::ranges::move(finished_, std::back_inserter(finished));
+  finished_.clear();
+}
+
+Counts Outbox::sent() const noexcept {
+  return {acknowledged_.small + small_.size(), acknowledged_.large + written_};
+}
+
+bool Outbox::holds(std::uint64_t ticket) { return find(ticket) != large_.end(); }
+
+bool Outbox::has_begun(std::uint64_t ticket) {
+  const Large& held = *find(ticket);
+  return held.packer && !held.is_detached;
+}
+
+// Each copy keeps its original, whose owner must not be released here.
+void Outbox::detach(std::uint64_t ticket) {
+  Large& held = *find(ticket);
+  if (std::exchange(held.is_detached, true)) return;
+  for (Frame::Part& part : held.frame.parts) {
+    const auto both =
+        std::make_shared<std::pair<Buffer, Buffer>>(Buffer::copy_of(part.buffer.bytes()), part.buffer);
+    part.buffer = Buffer::adopt(both->first.data(), both->first.size(), both);
+  }
+}
+
+bool Outbox::withdraw(std::uint64_t ticket, std::vector<Frame>& finished) {
+  const auto held = find(ticket);
+  if (held->is_written() || (held->is_detached && held->packer)) return false;
+  finished.push_back(std::move(held->frame));
+  large_.erase(held);
+  return true;
+}
+
+std::vector<Frame> Outbox::rewind() {
+  std::vector<Frame> lost;
+  for (std::string& metadata : std::exchange(small_, {})) lost.push_back(unpack_small(std::move(metadata)));
+  for (auto held = large_.begin(); held != large_.end();) {
+    const bool is_given_up = held->packer && std::exchange(held->has_started_over, true);
+    held->packer.reset();
+    if (is_given_up) lost.push_back(std::move(held->frame));
+    held = is_given_up ? large_.erase(held) : std::next(held);
+  }
+  written_ = 0;
+  acknowledged_ = {};
+  return lost;
+}
+
+std::vector<Frame> Outbox::release() {
+  std::vector<Frame> frames;
+  for (Large& held : std::exchange(large_, {})) frames.push_back(std::move(held.frame));
+  return frames;
+}
+
+std::list<Outbox::Large>::iterator Outbox::find(std::uint64_t ticket) {
+  return std::ranges::find(large_, ticket, [](const Large& held) { return held.frame.ticket; });
+}
+
+}  // namespace tensorcall::transport::pipes
