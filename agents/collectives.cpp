@@ -174,7 +174,7 @@ void Collectives::await_asks(const Collective& collective, Meeting& meeting, cor
     lock.unlock();
 
     for (const int rank : missing) {
-      const std::optional<Listing> member = roster_.find(rank);
+      const std::optional<MemberInfo> member = roster_.find(rank);
       if (!member->is_present()) {
         throw PeerLostError(
             fmt::format("{} failed: rank {} ({}) has left the group", collective.what, rank, member->name));

@@ -106,7 +106,7 @@ AgentStats Group::stats() const {
   return stats;
 }
 
-agents::Peers& Group::peers() const {
+agents::PeerLinks& Group::peers() const {
   if (!joined_.load(std::memory_order_acquire))
     throw UsageError("this agent has not joined a group: call join first");
   return *peers_;
@@ -118,7 +118,7 @@ std::vector<Member> Group::members() const {
 }
 
 int Group::rank_of(Peer peer) const {
-  const agents::Peers& known = peers();
+  const agents::PeerLinks& known = peers();
   if (peer.named_) {
     const std::optional<int> rank = roster_->rank_named(peer.name_);
     if (rank && known.knows(*rank)) return *rank;
@@ -206,7 +206,7 @@ void Group::enter(core::Time deadline) {
   using agents::Purpose;
   const agents::Secret secret = agents::secret_for_joining(options_);
   const auto for_members = make_authenticator(secret, agents::group_id("calls", options_));
-  peers_ = std::make_shared<agents::Peers>(
+  peers_ = std::make_shared<agents::PeerLinks>(
       engine_, roster_, agents::Dialler(engine_, for_members, transports_, Purpose::calls), cuda_, options_);
   agents::enable_references(engine_, peers_, roster_, incarnation_, options_);
   agents::enable_flushing(*engine_);
@@ -222,18 +222,18 @@ void Group::enter(core::Time deadline) {
   const auto for_rendezvous = [this, secret](const std::string& nonce) {
     return make_authenticator(secret, agents::group_id("rendezvous" + nonce, options_));
   };
-  agents::Seat seat{{options_, engine_, for_rendezvous_, for_rendezvous},
-                    std::make_shared<agents::Mailbox>(),
-                    *roster_,
-                    *peers_,
-                    {engine_, for_members, std::move(for_control), Purpose::control}};
+  agents::MembershipContext context{{options_, engine_, for_rendezvous_, for_rendezvous},
+                                    std::make_shared<agents::EventQueue>(),
+                                    *roster_,
+                                    *peers_,
+                                    {engine_, for_members, std::move(for_control), Purpose::control}};
 
-  const agents::Listing self = listen(*for_members, seat.mailbox);
+  const agents::MemberInfo self = listen(*for_members, context.events);
   agents::Joined joined = options_.rank == 0
-                              ? agents::found_group(seat.meeting, seat.mailbox, self, deadline)
-                              : agents::enter_group(seat.meeting, *seat.mailbox, self, deadline);
-  rank_ = seat.rank = std::ranges::find(joined.listings, incarnation_, &Member::incarnation)->rank;
-  membership_ = std::make_unique<agents::Membership>(std::move(seat), std::move(joined));
+                              ? agents::found_group(context.meeting, context.events, self, deadline)
+                              : agents::enter_group(context.meeting, *context.events, self, deadline);
+  rank_ = context.rank = std::ranges::find(joined.members, incarnation_, &Member::incarnation)->rank;
+  membership_ = std::make_unique<agents::Membership>(std::move(context), std::move(joined));
   for (const auto& [name, map] : options_.device_maps) {
     if (!options_.elastic && !roster_->rank_named(name))
       throw UsageError(fmt::format("device_maps names '{}', but no member of the group has that name", name));
@@ -247,9 +247,9 @@ void Group::enter(core::Time deadline) {
   roster_->begin_announcing();
 }
 
-agents::Listing Group::listen(agents::Authenticator& authenticator,
-                              const std::shared_ptr<agents::Mailbox>& mailbox) {
-  agents::Listing self{{options_.rank, options_.name, incarnation_}};
+agents::MemberInfo Group::listen(agents::Authenticator& authenticator,
+                                 const std::shared_ptr<agents::EventQueue>& events) {
+  agents::MemberInfo self{{options_.rank, options_.name, incarnation_}};
   if (options_.world_size == 1 || options_.dial_only) return self;
   const std::string host = agents::call_host(options_);
   for (const auto& transport : transports_) {
@@ -259,11 +259,11 @@ agents::Listing Group::listen(agents::Authenticator& authenticator,
     try {
       auto listener = agents::listen_on_first_free(
           authenticator, *transport, host, in_range ? agents::call_ports(options_) : agents::Ports{0},
-          [this, peers = peers_, engine = engine_, mailbox, name](agents::Admission admission) {
-            if (admission.purpose == agents::Purpose::observing)
-              return agents::answer_observer(*this, std::move(admission));
-            if (admission.purpose == agents::Purpose::calls) return peers->admit(name, std::move(admission));
-            mailbox->open(*engine, std::move(admission));
+          [this, peers = peers_, engine = engine_, events, name](agents::HandshakeResult result) {
+            if (result.purpose == agents::Purpose::observing)
+              return agents::answer_observer(*this, std::move(result));
+            if (result.purpose == agents::Purpose::calls) return peers->admit(name, std::move(result));
+            events->open(*engine, std::move(result));
           });
       if (!listener) continue;
       self.endpoints[name] = listener->endpoint();
@@ -285,7 +285,7 @@ void Group::listen_for_observers(const agents::Secret& secret) {
     listeners_.push_back(agents::listen_on_first_free(
         *make_authenticator(secret, agents::observers_group_id(options_)), *tcp_, agents::call_host(options_),
         agents::observer_ports(options_),
-        [this](agents::Admission admission) { agents::answer_observer(*this, std::move(admission)); }));
+        [this](agents::HandshakeResult result) { agents::answer_observer(*this, std::move(result)); }));
   } catch (const Error& error) {
     engine_->logger().log(options_.observer_port != 0 ? LogLevel::warning : LogLevel::info,
                           "top and doctor cannot attach to this group: {}", error.what());

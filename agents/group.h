@@ -18,7 +18,7 @@ namespace tensorcall {
 namespace agents {
 
 class Collectives;
-class Mailbox;
+class EventQueue;
 class Membership;
 struct Secret;
 
@@ -61,7 +61,7 @@ class Group {
   bool is_in_shutdown() const noexcept { return is_in_shutdown_; }
 
   // These throw UsageError before `join`, and `callee` and `keep` also after leaving.
-  agents::Peers& peers() const;
+  agents::PeerLinks& peers() const;
   std::vector<Member> members() const;
   int rank_of(Peer peer) const;
   std::string name_of(Peer peer) const { return roster_->find(rank_of(peer))->name; }
@@ -78,8 +78,8 @@ class Group {
   std::shared_ptr<agents::Authenticator> make_authenticator(const agents::Secret& secret,
                                                             std::string group_id);
   void enter(core::Time deadline);
-  agents::Listing listen(agents::Authenticator& authenticator,
-                         const std::shared_ptr<agents::Mailbox>& mailbox);
+  agents::MemberInfo listen(agents::Authenticator& authenticator,
+                            const std::shared_ptr<agents::EventQueue>& events);
   void listen_for_observers(const agents::Secret& secret);
   void drain(core::Time deadline);
 
@@ -103,7 +103,7 @@ class Group {
   // Held through `join` and `shutdown`.
   std::mutex mutex_;
   std::vector<std::unique_ptr<Listener>> listeners_;
-  std::shared_ptr<agents::Peers> peers_;
+  std::shared_ptr<agents::PeerLinks> peers_;
   std::atomic<bool> may_flush_{true};
   std::unique_ptr<agents::Membership> membership_;
   // Release and acquire: it publishes the peers.

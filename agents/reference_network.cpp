@@ -11,19 +11,17 @@ using rpc::Presence;
 // A reference may be kept for long, and must not keep the agent's threads and descriptors.
 class GroupNetwork final : public rpc::References::Network {
  public:
-  GroupNetwork(rpc::Scheduler& scheduler, std::weak_ptr<Peers> peers, std::weak_ptr<const Roster> roster)
+  GroupNetwork(rpc::Scheduler& scheduler, std::weak_ptr<PeerLinks> peers, std::weak_ptr<const Roster> roster)
       : scheduler_(scheduler.weak_from_this()), peers_(std::move(peers)), roster_(std::move(roster)) {}
 
   Presence presence_of(std::uint64_t incarnation) override {
     const auto roster = roster_.lock();
-    const std::optional<Standing> standing = roster ? roster->standing_of(incarnation) : std::nullopt;
-    return !standing                        ? Presence::unknown
-           : *standing == Standing::present ? Presence::present
-                                            : Presence::absent;
+    const std::optional<MemberState> state = roster ? roster->state_of(incarnation) : std::nullopt;
+    return !state ? Presence::unknown : *state == MemberState::present ? Presence::present : Presence::absent;
   }
 
   // Heartbeats end it if the owner is silent. A deadline would only repeat it while the owner is busy.
-  void send(const rpc::Holdings::Batch& batch, std::function<void(Delivery)> on_end) override {
+  void send(const rpc::HolderTable::Batch& batch, std::function<void(Delivery)> on_end) override {
     const auto peers = peers_.lock();
     if (!peers || !peers->knows(batch.owner_rank)) return on_end(Delivery::failed);
     const auto link = peers->link_to(batch.owner_rank);
@@ -56,7 +54,7 @@ class GroupNetwork final : public rpc::References::Network {
   }
 
   const std::weak_ptr<rpc::Scheduler> scheduler_;
-  const std::weak_ptr<Peers> peers_;
+  const std::weak_ptr<PeerLinks> peers_;
   const std::weak_ptr<const Roster> roster_;
 };
 
@@ -76,7 +74,7 @@ class Fetch final : public detail::Handler {
 
 }  // namespace
 
-void enable_references(const std::shared_ptr<rpc::Engine>& engine, const std::shared_ptr<Peers>& peers,
+void enable_references(const std::shared_ptr<rpc::Engine>& engine, const std::shared_ptr<PeerLinks>& peers,
                        const std::shared_ptr<const Roster>& roster, std::uint64_t incarnation,
                        const Options& options) {
   const double silence = core::seconds(options.heartbeat_timeout) + core::seconds(*options.eviction_timeout);

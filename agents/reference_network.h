@@ -8,7 +8,7 @@
 namespace tensorcall::agents {
 
 // Before the engine starts.
-void enable_references(const std::shared_ptr<rpc::Engine>& engine, const std::shared_ptr<Peers>& peers,
+void enable_references(const std::shared_ptr<rpc::Engine>& engine, const std::shared_ptr<PeerLinks>& peers,
                        const std::shared_ptr<const Roster>& roster, std::uint64_t incarnation,
                        const Options& options);
 

@@ -95,8 +95,8 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
   std::vector<Value> references;
   try {
     const core::TraceScope encoding(tracer_.get(), core::Category::encode, function);
-    const PeerAdmission admission(*call->link, options.timeout.value_or(call_timeout_));
-    serde::encode(arguments, {options.mode, checksums_, &references, &admission}, call->preamble,
+    const PeerSizeLimits size_limits(*call->link, options.timeout.value_or(call_timeout_));
+    serde::encode(arguments, {options.mode, checksums_, &references, &size_limits}, call->preamble,
                   call->frame);
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
@@ -110,8 +110,8 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
 Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& options) const {
   const core::TraceScope encoding(tracer_.get(), core::Category::encode);
   Encoded encoded;
-  const AnyPeerAdmission admission(intake_.limits);
-  serde::encode(arguments, {options.mode, checksums_, &encoded.references, &admission}, encoded.preamble,
+  const AnyPeerSizeLimits size_limits(intake_.limits);
+  serde::encode(arguments, {options.mode, checksums_, &encoded.references, &size_limits}, encoded.preamble,
                 encoded.frame);
   stage(encoded.frame, core::Staging::for_reuse);
   capturer_.capture_for_reuse(encoded.frame, arguments);
@@ -126,8 +126,9 @@ void Engine::capture(Call& call, std::span<const Value> arguments, bool may_retr
     return;
   }
   const std::uint64_t size = call.frame.size();
-  call.may_change = size <= kWriteFirst || !call.link->would_accept(call) ||
-                    (call.link->has_terms() && size > call.link->peer_intake().limits.max_message_bytes);
+  call.may_change =
+      size <= kWriteFirst || !call.link->would_accept(call) ||
+      (call.link->has_peer_limits() && size > call.link->peer_intake().limits.max_message_bytes);
   if (!call.may_change) capturer_.capture_for(call.link->send_allocator(), call.frame, arguments);
 }
 
@@ -142,13 +143,13 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
 detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references,
                                  CallStyle style, const CallOptions& options) const {
   if (!references.empty() || callee.subject != nullptr || callee.result != nullptr) {
-    call->cargo = detail::make_ref<Cargo>();
-    call->cargo->listed = std::move(references);
-    if (callee.subject != nullptr) call->cargo->subject = *callee.subject;
+    call->refs = detail::make_ref<MessageReferences>();
+    call->refs->listed = std::move(references);
+    if (callee.subject != nullptr) call->refs->subject = *callee.subject;
     // Nobody waits for the call, so its subject has to be held as an argument is.
     if (callee.subject != nullptr && style == CallStyle::one_way)
-      call->cargo->listed.push_back(*callee.subject);
-    call->cargo->load(*references_, callee.result, call->function, call->preamble, call->frame);
+      call->refs->listed.push_back(*callee.subject);
+    call->refs->load(*references_, callee.result, call->function, call->preamble, call->frame);
   }
   try {
     const bool waits = style == CallStyle::blocking && !options.retry;

@@ -30,9 +30,9 @@ void encode_body(Mode mode, std::span<const Value> values, const EncodeOptions& 
       if (!values.empty()) frame.parts.push_back({detail::ValueAccess::buffer(values[0])});
       return;
     case Mode::tensor_zip:
-      return encode_tensor_zip(values[0], options.checksums, frame, options.admission);
+      return encode_tensor_zip(values[0], options.checksums, frame, options.size_limits);
     case Mode::pickle:
-      return encode_pickle(values, frame, options.references, options.admission);
+      return encode_pickle(values, frame, options.references, options.size_limits);
   }
 } catch (const std::bad_alloc&) {
   frame = {};

@@ -23,7 +23,7 @@ struct EncodeOptions {
   // Gets the references among the values, to which the body refers by index. Without it they are refused.
   std::vector<Value>* references = nullptr;
   // Without it, a message may be as large as memory allows.
-  const Admission* admission = nullptr;
+  const SizeLimits* size_limits = nullptr;
 };
 
 // Fills an empty frame, leaving room for the preamble, and sets the preamble's mode, flags and lengths. The

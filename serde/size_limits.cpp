@@ -6,11 +6,11 @@
 
 namespace tensorcall::serde {
 
-void require_room_to_gather(const GatheredSize& size, const Admission* admission) {
+void require_room_to_gather(const GatheredSize& size, const SizeLimits* size_limits) {
   if (size.view_bytes <= kUnaskedBytes) return;
-  if (admission != nullptr) {
-    admission->require(size.head_bytes, size.buffer_count,
-                       saturating_add(size.head_bytes, saturating_add(size.dense_bytes, size.view_bytes)));
+  if (size_limits != nullptr) {
+    size_limits->require(size.head_bytes, size.buffer_count,
+                         saturating_add(size.head_bytes, saturating_add(size.dense_bytes, size.view_bytes)));
   }
   // Under a control group's limit the allocation would succeed, and the copy would end the process.
   const std::uint64_t memory = detail::memory_limit();

@@ -11,14 +11,14 @@ namespace tensorcall::serde {
 // An encoder builds this much without asking. The link checks every finished message in any case.
 inline constexpr std::uint64_t kUnaskedBytes = std::uint64_t{16} << 20;
 
-class Admission {
+class SizeLimits {
  public:
   // The message will have at least so much. Throws SerializationError if that is too much.
   virtual void require(std::uint64_t head_bytes, std::uint64_t buffer_count,
                        std::uint64_t total_bytes) const = 0;
 
  protected:
-  ~Admission() = default;
+  ~SizeLimits() = default;
 };
 
 // What a message will take once its views with gaps are compact.
@@ -32,7 +32,7 @@ struct GatheredSize {
   std::uint64_t copied_bytes = 0;
 };
 
-// Before any of the views is copied. The admission may be null. Throws SerializationError.
-void require_room_to_gather(const GatheredSize& size, const Admission* admission);
+// Before any of the views is copied. The size limits may be null. Throws SerializationError.
+void require_room_to_gather(const GatheredSize& size, const SizeLimits* size_limits);
 
 }  // namespace tensorcall::serde

@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 // A member that needs longer is starved or frozen, and dials again.
 constexpr Duration kPatienceWithDialers = 5s;
 // An agent's own dials are few, and one that has been greeted may be in a long queue.
-constexpr Lobby::Rules kRulesForAcceptors{.patience_with_silent = 20s, .patience = 60s};
+constexpr HandshakeLimiter::Rules kRulesForAcceptors{.patience_with_silent = 20s, .patience = 60s};
 constexpr int kMostDials = 20;
 // Starved members that dial one listener push each other out. They get through once their pauses have grown
 // so long that fewer come in the time of a handshake than it has room for.
@@ -38,12 +38,12 @@ class RefusalLog {
   explicit RefusalLog(std::shared_ptr<rpc::Engine> engine) : engine_(std::move(engine)) {}
 
   // Ranks of other groups knock and leave as they look for their own rank 0, which is no cause for a warning.
-  void write(const std::string& host, const Admission& admission) {
-    const bool matters = admission.final || admission.was_relayed;
+  void write(const std::string& host, const HandshakeResult& result) {
+    const bool matters = result.final || result.was_relayed;
     const int count = count_in(minutes_.at(matters ? 1 : 0));
     if (count > kMostLines) return;
     engine_->logger().log(matters ? LogLevel::warning : LogLevel::debug, "refused a connection{}{}: {}{}",
-                          host.empty() ? "" : " from ", host, admission.refusal,
+                          host.empty() ? "" : " from ", host, result.refusal,
                           count == kMostLines ? " (further refusals in this minute are not logged)" : "");
   }
 
@@ -73,7 +73,7 @@ struct Authenticator::Dial {
   Transport& transport;
   const Purpose purpose;
   const Approach approach;
-  const OnAdmission on_admission;
+  const OnHandshake on_handshake;
   int tries = 0;
   Duration pause = kFirstPause;
 };
@@ -84,12 +84,12 @@ Authenticator::Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoo
       loop_(loop),
       credentials_(std::move(credentials)),
       tls_(std::move(tls)),
-      dialled_(std::make_shared<Lobby>(loop, engine_->poller(), kRulesForAcceptors)) {}
+      dialled_(std::make_shared<HandshakeLimiter>(loop, engine_->poller(), kRulesForAcceptors)) {}
 
 void Authenticator::refuse_relays(std::vector<std::string> hosts) { own_hosts_ = std::move(hosts); }
 
 std::unique_ptr<Listener> Authenticator::listen(Transport& transport, const Endpoint& where,
-                                                OnAdmission on_admission) {
+                                                OnHandshake on_handshake) {
   const auto port = std::make_shared<std::atomic<std::uint16_t>>(where.port);
   Approach approach;
   if (own_hosts_) {
@@ -97,27 +97,28 @@ std::unique_ptr<Listener> Authenticator::listen(Transport& transport, const Endp
       return dialled.port == *port && (hosts.empty() || std::ranges::count(hosts, dialled.host) != 0);
     };
   }
-  const auto lobby = std::make_shared<Lobby>(
-      loop_, engine_->poller(),
-      Lobby::Rules{kPatienceWithDialers, kPatienceWithDialers, transport::most_unproved_connections()});
+  const auto limiter =
+      std::make_shared<HandshakeLimiter>(loop_, engine_->poller(),
+                                         HandshakeLimiter::Rules{kPatienceWithDialers, kPatienceWithDialers,
+                                                                 transport::most_unproved_connections()});
   auto listener = transport.listen(
-      where, [self = shared_from_this(), approach, lobby, on_admission = std::move(on_admission),
+      where, [self = shared_from_this(), approach, limiter, on_handshake = std::move(on_handshake),
               log = std::make_shared<RefusalLog>(engine_)](std::unique_ptr<Connection> connection) {
-        // The lobby must outlive the listener while it has guests.
-        const auto if_admitted = [on_admission, lobby, log,
-                                  host = connection->remote_host()](Admission admission) {
-          admission.connection ? on_admission(std::move(admission)) : log->write(host, admission);
+        // The limiter must outlive the listener while it has handshakes.
+        const auto if_admitted = [on_handshake, limiter, log,
+                                  host = connection->remote_host()](HandshakeResult result) {
+          result.connection ? on_handshake(std::move(result)) : log->write(host, result);
         };
-        self->begin(std::move(connection), *lobby, Role::acceptor, Purpose::calls, approach, if_admitted);
+        self->begin(std::move(connection), *limiter, Role::acceptor, Purpose::calls, approach, if_admitted);
       });
   if (listener) *port = listener->endpoint().port;
   return listener;
 }
 
 void Authenticator::connect(Transport& transport, const Endpoint& where, Purpose purpose,
-                            OnAdmission on_admission, std::uint64_t incarnation) {
+                            OnHandshake on_handshake, std::uint64_t incarnation) {
   dial(std::make_shared<Dial>(
-      Dial{transport, purpose, {.dialled = where, .incarnation = incarnation}, std::move(on_admission)}));
+      Dial{transport, purpose, {.dialled = where, .incarnation = incarnation}, std::move(on_handshake)}));
 }
 
 void Authenticator::close() {
@@ -129,9 +130,8 @@ void Authenticator::close() {
 
 void Authenticator::dial(const std::shared_ptr<Dial>& order) {
   if (const std::lock_guard lock(mutex_); closed_) return;
-  const auto on_outcome = [weak = weak_from_this(), order](Admission admission) {
-    if (!admission.was_dropped || ++order->tries == kMostDials)
-      return order->on_admission(std::move(admission));
+  const auto on_outcome = [weak = weak_from_this(), order](HandshakeResult result) {
+    if (!result.was_dropped || ++order->tries == kMostDials) return order->on_handshake(std::move(result));
     if (const auto self = weak.lock()) self->dial_again(order);
   };
   order->transport.connect(order->approach.dialled,
@@ -155,43 +155,44 @@ void Authenticator::dial_again(const std::shared_ptr<Dial>& order) {
     try {
       if (const auto self = weak.lock()) self->dial(order);
     } catch (const std::exception& error) {
-      order->on_admission({.refusal = error.what()});
+      order->on_handshake({.refusal = error.what()});
     }
   };
   if (const std::lock_guard lock(mutex_); !closed_)
     loop_.post([&loop = loop_, pause, again] { loop.after(pause, again); });
 }
 
-void Authenticator::begin(std::unique_ptr<Connection> connection, Lobby& lobby, Role role, Purpose purpose,
-                          Approach approach, OnAdmission on_admission) {
+void Authenticator::begin(std::unique_ptr<Connection> connection, HandshakeLimiter& limiter, Role role,
+                          Purpose purpose, Approach approach, OnHandshake on_handshake) {
   const bool is_remote = leaves_this_machine(*connection);
   if (is_remote && credentials_.token.size() < kShortestSecret)
-    return on_admission({.refusal = kShortToken, .final = true});
+    return on_handshake({.refusal = kShortToken, .final = true});
   if (tls_.key && dynamic_cast<transport::TcpConnection*>(connection.get()) != nullptr) {
     approach.tls = is_remote || !tls_.is_automatic;
     approach.tls_is_automatic = tls_.is_automatic;
   }
   approach.local_host = connection->local_host();
-  const auto attempt = std::make_shared<Attempt>(
+  const auto attempt = std::make_shared<HandshakeDriver>(
       engine_->poller(), Handshake(role, credentials_, purpose, std::move(approach)), tls_.key,
-      [weak = weak_from_this(), on_admission = std::move(on_admission)](const auto& ended,
-                                                                        Admission admission) {
+      [weak = weak_from_this(), on_handshake = std::move(on_handshake)](const auto& ended,
+                                                                        HandshakeResult result) {
         const auto self = weak.lock();
         if (!self) return;
         self->forget(ended);
-        on_admission(std::move(admission));
+        on_handshake(std::move(result));
       });
   std::string host = connection->remote_host();
   std::unique_lock lock(mutex_);
   if (closed_) return;
   attempts_.insert(attempt);
-  const std::shared_ptr<Lobby::Guest> crowded_out = lobby.enter(attempt, std::move(host));
+  const std::shared_ptr<HandshakeLimiter::PendingHandshake> crowded_out =
+      limiter.enter(attempt, std::move(host));
   lock.unlock();
-  if (crowded_out) crowded_out->turn_away("too many connections have yet to finish the handshake");
+  if (crowded_out) crowded_out->reject("too many connections have yet to finish the handshake");
   attempt->start(std::move(connection));
 }
 
-void Authenticator::forget(const std::shared_ptr<Attempt>& attempt) {
+void Authenticator::forget(const std::shared_ptr<HandshakeDriver>& attempt) {
   const std::lock_guard lock(mutex_);
   attempts_.erase(attempt);
 }

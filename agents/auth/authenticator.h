@@ -22,7 +22,7 @@ namespace tensorcall::agents {
 class Authenticator : public std::enable_shared_from_this<Authenticator> {
  public:
   // Called on any thread, and must not block.
-  using OnAdmission = std::function<void(Admission)>;
+  using OnHandshake = std::function<void(HandshakeResult)>;
 
   Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoop& loop, Credentials credentials,
                 Encryption tls);
@@ -31,9 +31,9 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
   // any. That does not hold under TLS, where a relay gains nothing.
   void refuse_relays(std::vector<std::string> hosts);
   // Calls back for each connection that passes.
-  std::unique_ptr<Listener> listen(Transport& transport, const Endpoint& where, OnAdmission on_admission);
+  std::unique_ptr<Listener> listen(Transport& transport, const Endpoint& where, OnHandshake on_handshake);
   // Calls back once, unless `close` comes first. With an incarnation, no other agent will do.
-  void connect(Transport& transport, const Endpoint& where, Purpose purpose, OnAdmission on_admission,
+  void connect(Transport& transport, const Endpoint& where, Purpose purpose, OnHandshake on_handshake,
                std::uint64_t incarnation = 0);
   // Drops the attempts that are under way, and makes no more.
   void close();
@@ -43,19 +43,19 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
 
   void dial(const std::shared_ptr<Dial>& order);
   void dial_again(const std::shared_ptr<Dial>& order);
-  void begin(std::unique_ptr<Connection> connection, Lobby& lobby, Role role, Purpose purpose,
-             Approach approach, OnAdmission on_admission);
-  void forget(const std::shared_ptr<Attempt>& attempt);
+  void begin(std::unique_ptr<Connection> connection, HandshakeLimiter& limiter, Role role, Purpose purpose,
+             Approach approach, OnHandshake on_handshake);
+  void forget(const std::shared_ptr<HandshakeDriver>& attempt);
 
   const std::shared_ptr<rpc::Engine> engine_;
   core::EventLoop& loop_;
   const Credentials credentials_;
   const Encryption tls_;
-  const std::shared_ptr<Lobby> dialled_;
+  const std::shared_ptr<HandshakeLimiter> dialled_;
   std::optional<std::vector<std::string>> own_hosts_;
 
   std::mutex mutex_;
-  std::unordered_set<std::shared_ptr<Attempt>> attempts_;
+  std::unordered_set<std::shared_ptr<HandshakeDriver>> attempts_;
   bool closed_ = false;
 };
 

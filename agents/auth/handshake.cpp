@@ -38,7 +38,7 @@ std::string greeting(const std::string& hello, const std::string& proof = {}) {
   return serde::to_thrift(message);
 }
 
-std::string refusal(bool wire::Greeting::*reason) {
+std::string greeting_that_refuses(bool wire::Greeting::*reason) {
   wire::Greeting message;
   message.*reason = true;
   return serde::to_thrift(message);
@@ -53,18 +53,18 @@ Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose,
       group_(hmac("tensorcall group", credentials.group_id)),
       incarnation_(credentials.incarnation),
       approach_(std::move(approach)) {
-  const Limits& limits = credentials.terms.limits;
+  const Limits& limits = credentials.peer_limits.limits;
   wire::Hello hello;
   hello.wire_version = serde::kWireVersion;
   hello.nonce = core::random_bytes(kNonceBytes);
   hello.group = group_;
   hello.rank = credentials.rank;
-  hello.credit_bytes = static_cast<std::int64_t>(credentials.terms.credit_bytes);
+  hello.credit_bytes = static_cast<std::int64_t>(credentials.peer_limits.credit_bytes);
   hello.max_message_bytes = static_cast<std::int64_t>(limits.max_message_bytes);
   hello.max_metadata_bytes = static_cast<std::int64_t>(limits.max_metadata_bytes);
   hello.max_tensors = static_cast<std::int64_t>(limits.max_tensors);
   hello.incarnation = static_cast<std::int64_t>(credentials.incarnation);
-  hello.heartbeat_timeout_ns = credentials.terms.heartbeat_timeout.count();
+  hello.heartbeat_timeout_ns = credentials.peer_limits.heartbeat_timeout.count();
   hello.control = purpose == Purpose::control;
   hello.observer = purpose == Purpose::observing;
   hello.tls_is_automatic = approach_.tls_is_automatic;
@@ -103,12 +103,12 @@ void Handshake::accept(const wire::Greeting& received) {
   check(offer);
   take_hello(received.hello, offer);
   if (!is_peers_proof(received.proof)) {
-    outgoing_ = refusal(&wire::Greeting::refused);
+    outgoing_ = greeting_that_refuses(&wire::Greeting::refused);
     throw Mismatch(kWrongToken);
   }
   const Endpoint dialled{offer.dialled_host, static_cast<std::uint16_t>(offer.dialled_port)};
   if (!approach_.tls && approach_.listens_at && !approach_.listens_at(dialled)) {
-    outgoing_ = refusal(&wire::Greeting::misdirected);
+    outgoing_ = greeting_that_refuses(&wire::Greeting::misdirected);
     throw Relayed(fmt::format("a rank dialled {} port {}, and something there passed its handshake on",
                               dialled.host, dialled.port));
   }

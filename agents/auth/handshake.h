@@ -34,7 +34,7 @@ struct Credentials {
   // Agents with different ids ignore each other.
   std::string group_id;
   int rank = 0;
-  rpc::Terms terms;
+  rpc::PeerLimits peer_limits;
   std::uint64_t incarnation = 0;
 };
 
@@ -91,7 +91,7 @@ class Handshake {
   int peer_rank() const noexcept { return peer_rank_; }
   std::uint64_t peer_incarnation() const noexcept { return peer_incarnation_; }
   Purpose peer_purpose() const noexcept { return peer_purpose_; }
-  const rpc::Terms& peer_terms() const noexcept { return peer_terms_; }
+  const rpc::PeerLimits& peer_terms() const noexcept { return peer_terms_; }
   const std::string& peer_host() const noexcept { return peer_host_; }
 
  private:
@@ -115,7 +115,7 @@ class Handshake {
   int peer_rank_ = -1;
   std::uint64_t peer_incarnation_ = 0;
   Purpose peer_purpose_ = Purpose::calls;
-  rpc::Terms peer_terms_;
+  rpc::PeerLimits peer_terms_;
   std::string peer_host_;
   bool has_negotiated_ = false;
   bool is_tls_due_ = false;

@@ -20,11 +20,11 @@ class TlsKey;
 
 namespace tensorcall::agents {
 
-struct Admission {
+struct HandshakeResult {
   // Null if the attempt failed.
   std::unique_ptr<Connection> connection;
   int rank = -1;
-  rpc::Terms terms;
+  rpc::PeerLimits peer_limits;
   std::uint64_t incarnation = 0;
   Purpose purpose = Purpose::calls;
   // The peer's address as the peer knows it, unless that is loopback.
@@ -40,18 +40,20 @@ struct Admission {
   bool was_relayed = false;
 };
 
-class Attempt final : public rpc::Source, public Lobby::Guest, public std::enable_shared_from_this<Attempt> {
+class HandshakeDriver final : public rpc::Source,
+                              public HandshakeLimiter::PendingHandshake,
+                              public std::enable_shared_from_this<HandshakeDriver> {
  public:
   // Called once, without locks.
-  using OnEnd = std::function<void(const std::shared_ptr<Attempt>&, Admission)>;
+  using OnEnd = std::function<void(const std::shared_ptr<HandshakeDriver>&, HandshakeResult)>;
 
   // `tls_key` is for a handshake that asks for TLS, whose connection must be a TcpConnection.
-  Attempt(std::shared_ptr<rpc::Poller> poller, Handshake handshake,
-          std::shared_ptr<const transport::TlsKey> tls_key, OnEnd on_end);
+  HandshakeDriver(std::shared_ptr<rpc::Poller> poller, Handshake handshake,
+                  std::shared_ptr<const transport::TlsKey> tls_key, OnEnd on_end);
 
   void start(std::unique_ptr<Connection> connection);
   bool has_spoken() const noexcept override { return has_spoken_; }
-  void turn_away(const char* reason) override;
+  void reject(const char* reason) override;
   Duration poll(Cause cause) noexcept override;
 
  private:
@@ -61,7 +63,7 @@ class Attempt final : public rpc::Source, public Lobby::Guest, public std::enabl
   void take(const Frame& frame);
   void send_next();
   void go_over_to_tls();
-  void end(std::unique_lock<std::mutex>& lock, Admission admission);
+  void end(std::unique_lock<std::mutex>& lock, HandshakeResult result);
 
   const std::shared_ptr<rpc::Poller> poller_;
   const std::shared_ptr<const transport::TlsKey> tls_key_;
@@ -69,7 +71,7 @@ class Attempt final : public rpc::Source, public Lobby::Guest, public std::enabl
 
   std::mutex mutex_;
   Handshake handshake_;
-  std::optional<rpc::Channel> channel_;
+  std::optional<rpc::PolledConnection> connection_;
   bool ended_ = false;
   std::atomic<bool> has_spoken_ = false;
 };

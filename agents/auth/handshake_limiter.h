@@ -13,15 +13,15 @@
 
 namespace tensorcall::agents {
 
-class Lobby final : public rpc::Source, public std::enable_shared_from_this<Lobby> {
+class HandshakeLimiter final : public rpc::Source, public std::enable_shared_from_this<HandshakeLimiter> {
  public:
   // It leaves by being destroyed.
-  class Guest {
+  class PendingHandshake {
    public:
-    virtual ~Guest() = default;
+    virtual ~PendingHandshake() = default;
     // It has sent a whole message that makes sense. This takes no lock.
     virtual bool has_spoken() const noexcept = 0;
-    virtual void turn_away(const char* reason) = 0;
+    virtual void reject(const char* reason) = 0;
   };
 
   // Time in which this process is frozen, or is behind with its connections, does not count.
@@ -31,21 +31,21 @@ class Lobby final : public rpc::Source, public std::enable_shared_from_this<Lobb
     std::size_t capacity = std::numeric_limits<std::size_t>::max();
   };
 
-  Lobby(core::EventLoop& loop, std::shared_ptr<rpc::Poller> poller, Rules rules);
-  ~Lobby() override { poller_->remove(token_); }
+  HandshakeLimiter(core::EventLoop& loop, std::shared_ptr<rpc::Poller> poller, Rules rules);
+  ~HandshakeLimiter() override { poller_->remove(token_); }
 
-  // Returns the guest that must make room, if any, for the caller to turn away.
-  std::shared_ptr<Guest> enter(std::weak_ptr<Guest> guest, std::string host);
+  // Returns the handshake that must make room, if any, for the caller to turn away.
+  std::shared_ptr<PendingHandshake> enter(std::weak_ptr<PendingHandshake> pending, std::string host);
   Duration poll(Cause cause) noexcept override;
 
  private:
-  struct Stay {
-    std::weak_ptr<Guest> guest;
+  struct Entry {
+    std::weak_ptr<PendingHandshake> pending;
     std::string host;
     Duration waited{};
   };
 
-  std::shared_ptr<Guest> make_room();
+  std::shared_ptr<PendingHandshake> make_room();
   void tick_soon();
 
   core::EventLoop& loop_;
@@ -54,7 +54,7 @@ class Lobby final : public rpc::Source, public std::enable_shared_from_this<Lobb
 
   std::mutex mutex_;
   // Oldest first.
-  std::deque<Stay> stays_;
+  std::deque<Entry> entries_;
   // Not 0 while the clock runs.
   rpc::Poller::Token token_ = 0;
 };

@@ -94,10 +94,10 @@ Ports observer_ports(const Options& options) {
 
 std::unique_ptr<Listener> listen_on_first_free(Authenticator& authenticator, Transport& transport,
                                                const std::string& host, const Ports& ports,
-                                               const Authenticator::OnAdmission& on_admission) {
+                                               const Authenticator::OnHandshake& on_handshake) {
   for (const std::uint16_t port : ports) {
     try {
-      return authenticator.listen(transport, {host, port}, on_admission);
+      return authenticator.listen(transport, {host, port}, on_handshake);
     } catch (const Error&) {
       if (port == ports.back()) throw;
     }

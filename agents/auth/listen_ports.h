@@ -27,7 +27,7 @@ Ports observer_ports(const Options& options);
 // Throws the last port's error if all fail.
 std::unique_ptr<Listener> listen_on_first_free(Authenticator& authenticator, Transport& transport,
                                                const std::string& host, const Ports& ports,
-                                               const Authenticator::OnAdmission& on_admission);
+                                               const Authenticator::OnHandshake& on_handshake);
 
 // Says that `port_range` is used up, and what to do about it.
 std::string describe_full_range(const Options& options, std::string_view reason);

@@ -83,11 +83,11 @@ GatewayOptions settled(GatewayOptions options, const Options& group) {
 class Server {
  public:
   Server(ProcessGroupAgent& agent, const GatewayOptions& options)
-      : commons_{options, tls_context_for(options), {agent, options}},
+      : context_{options, tls_context_for(options), {agent, options}},
         listener_(
             transport::listen_for_sockets(loop_, {options.host, static_cast<std::uint16_t>(options.port)},
                                           [this](core::Descriptor socket) { admit(std::move(socket)); })) {
-    if (commons_.tls || options.allow_plaintext || is_loopback(options.host)) return;
+    if (context_.tls || options.allow_plaintext || is_loopback(options.host)) return;
     detail::Group::of(agent).engine().logger().log(
         LogLevel::warning,
         "the gateway on {} has no tls_certificate, so whoever reads the network learns its secret",
@@ -113,7 +113,7 @@ class Server {
       const auto oldest = std::ranges::find_if(sessions_, is_stranger);
       if (oldest != sessions_.end()) evict(oldest);
     }
-    sessions_.emplace_back(commons_, std::move(socket));
+    sessions_.emplace_back(context_, std::move(socket));
     if (!std::exchange(is_sweeping_, true)) loop_.after(kSweepEvery, [this] { sweep(); });
   }
 
@@ -132,7 +132,7 @@ class Server {
     if (is_sweeping_) loop_.after(kSweepEvery, [this] { sweep(); });
   }
 
-  Commons commons_;
+  SessionContext context_;
   std::list<Session> sessions_;
   bool is_sweeping_ = false;
   core::EventLoop loop_;

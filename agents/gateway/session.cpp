@@ -48,10 +48,10 @@ std::string describe_malformed(const thrift::TException& error) {
 
 }  // namespace
 
-Session::Session(Commons& commons, core::Descriptor socket)
-    : commons_(commons),
+Session::Session(SessionContext& context, core::Descriptor socket)
+    : context_(context),
       socket_(std::move(socket)),
-      stream_(stream_over(socket_, commons.tls)),
+      stream_(stream_over(socket_, context.tls)),
       deadline_(core::after(kTimeToLogIn)),
       thread_([this] { run(); }) {}
 
@@ -69,10 +69,10 @@ bool Session::has_hung_up() const noexcept {
 
 void Session::login(const std::string& secret) {
   const std::string_view shown = trimmed(secret);
-  const std::string& own = commons_.options.secret;
+  const std::string& own = context_.options.secret;
   is_turned_away_ = shown.size() != own.size() || CRYPTO_memcmp(shown.data(), own.data(), own.size()) != 0;
   if (is_turned_away_) throw gateway_error(ErrorKind::UNAUTHENTICATED, "that is not the gateway's secret");
-  is_turned_away_ = !has_logged_in_.exchange(true) && ++commons_.connections > kMostConnections;
+  is_turned_away_ = !has_logged_in_.exchange(true) && ++context_.connections > kMostConnections;
   if (is_turned_away_)
     throw gateway_error(ErrorKind::UNAVAILABLE,
                         fmt::format("the gateway has its limit of {} connections", kMostConnections));
@@ -81,20 +81,20 @@ void Session::login(const std::string& secret) {
 void Session::call(idl::Value& result, const std::string& name, const std::vector<idl::Value>& positional,
                    const std::map<std::string, idl::Value>& keywords, double timeout) {
   require_login();
-  commons_.exports.call({name, positional, keywords, timeout, [this] { return has_hung_up(); }}, result);
+  context_.exports.call({name, positional, keywords, timeout, [this] { return has_hung_up(); }}, result);
 }
 
 void Session::list_functions(std::vector<std::string>& names) {
   require_login();
-  names = commons_.exports.served();
+  names = context_.exports.served();
 }
 
 void Session::statistics(idl::Statistics& all) {
   require_login();
-  all = commons_.exports.statistics();
-  all.connections = commons_.connections;
-  all.bytes_sent = commons_.bytes_sent;
-  all.bytes_received = commons_.bytes_received;
+  all = context_.exports.statistics();
+  all.connections = context_.connections;
+  all.bytes_sent = context_.bytes_sent;
+  all.bytes_received = context_.bytes_received;
 }
 
 void Session::require_login() const {
@@ -113,7 +113,7 @@ void Session::run() noexcept {
   } catch (const std::exception&) {
     // The client has gone, or has sent what has no name and number to answer to.
   }
-  if (has_logged_in_) --commons_.connections;
+  if (has_logged_in_) --context_.connections;
   hang_up();
   has_ended_ = true;
 }
@@ -124,7 +124,7 @@ bool Session::serve_frame() {
   allow(kNoTimeout);
   stream_->readAll(start.data(), 1);
   read(std::span(start).subspan(1, 3));
-  ++commons_.bytes_received;
+  ++context_.bytes_received;
   if (is_dialect(start[0])) {
     allow(kTimeForRefusedPiece);
     const std::size_t size = 4 + stream_->read(start.data() + 4, start.size() - 4);
@@ -136,7 +136,7 @@ bool Session::serve_frame() {
   std::memcpy(&size, start.data(), sizeof size);
   size = ntohl(size);
   if (size == 0 || start[0] > 127) return false;
-  if (size > (has_logged_in_ ? commons_.options.max_message_bytes : kLargestBeforeLogin)) {
+  if (size > (has_logged_in_ ? context_.options.max_message_bytes : kLargestBeforeLogin)) {
     refuse_large(size);
     return true;
   }
@@ -161,7 +161,7 @@ void Session::answer(std::span<std::uint8_t> request) {
     return refuse(request, gateway_error(ErrorKind::BAD_REQUEST,
                                          "the request is refused: " + describe_malformed(error)));
   }
-  const std::uint64_t most = commons_.options.max_message_bytes;
+  const std::uint64_t most = context_.options.max_message_bytes;
   if (reply->available_read() - 4 <= most) return write(*reply, true);
   refuse(request,
          gateway_error(ErrorKind::BAD_RESULT,
@@ -183,7 +183,7 @@ void Session::refuse_large(std::uint32_t size) {
       has_logged_in_
           ? gateway_error(ErrorKind::BAD_REQUEST,
                           fmt::format("the request has {} bytes, and the gateway's max_message_bytes is {}",
-                                      size, commons_.options.max_message_bytes))
+                                      size, context_.options.max_message_bytes))
           : gateway_error(ErrorKind::UNAUTHENTICATED, "call login first, with the gateway's secret");
   const std::span start(piece.data(), take_some());
   if (!is_dialect(start.front())) throw Error("that is not Thrift");
@@ -217,7 +217,7 @@ void Session::allow(Duration time) noexcept {
 void Session::read(std::span<std::uint8_t> bytes) {
   for (std::size_t done = 0; done < bytes.size(); done += kPiece) {
     allow(kTimeForPiece);
-    commons_.bytes_received += stream_->readAll(bytes.data() + done, std::min(kPiece, bytes.size() - done));
+    context_.bytes_received += stream_->readAll(bytes.data() + done, std::min(kPiece, bytes.size() - done));
   }
 }
 
@@ -227,7 +227,7 @@ void Session::write(MemoryBuffer& reply, bool is_framed) {
   reply.getBuffer(&bytes, &size);
   const std::uint32_t length = htonl(size - 4);
   std::memcpy(bytes, &length, sizeof length);
-  commons_.bytes_sent += size;
+  context_.bytes_sent += size;
   for (std::size_t done = is_framed ? 0 : 4; done < size; done += kPiece) {
     allow(kTimeForPiece);
     stream_->write(bytes + done, std::min<std::size_t>(kPiece, size - done));

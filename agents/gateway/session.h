@@ -16,7 +16,7 @@
 namespace tensorcall::agents::gateway {
 
 // What the sessions of one gateway share.
-struct Commons {
+struct SessionContext {
   const GatewayOptions options;
   const TlsContext tls;
   Exports exports;
@@ -27,7 +27,7 @@ struct Commons {
 
 class Session final : private idl::GatewayIf {
  public:
-  Session(Commons& commons, core::Descriptor socket);
+  Session(SessionContext& context, core::Descriptor socket);
   // Hangs up, and waits for the thread.
   ~Session() override;
 
@@ -56,7 +56,7 @@ class Session final : private idl::GatewayIf {
   void read(std::span<std::uint8_t> bytes);
   void write(MemoryBuffer& reply, bool is_framed);
 
-  Commons& commons_;
+  SessionContext& context_;
   const core::Descriptor socket_;
   const Stream stream_;
   std::atomic<core::Time> deadline_;

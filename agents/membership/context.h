@@ -9,21 +9,21 @@
 
 namespace tensorcall::agents {
 
-struct Seat {
+struct MembershipContext {
   const Options& options() const noexcept { return meeting.options; }
   const core::Logger& logger() const noexcept { return meeting.engine->logger(); }
-  const Listing& self() const noexcept { return *roster.at(rank); }
+  const MemberInfo& self() const noexcept { return *roster.at(rank); }
 
   // Changes the roster, and tells those who use it.
-  void list(const Listing& listing) const {
-    const int changed = listing.rank;
-    roster.set(listing, [&] { peers.on_listing(*roster.find(changed)); });
+  void list(const MemberInfo& info) const {
+    const int changed = info.rank;
+    roster.set(info, [&] { peers.on_member_change(*roster.find(changed)); });
   }
 
-  Meeting meeting;
-  std::shared_ptr<Mailbox> mailbox;
+  RendezvousContext meeting;
+  std::shared_ptr<EventQueue> events;
   Roster& roster;
-  Peers& peers;
+  PeerLinks& peers;
   // For control links.
   Dialler dialler;
   int rank = -1;
@@ -31,8 +31,8 @@ struct Seat {
 
 // The most senior member that is present coordinates. That goes by rank, but one that others cannot dial
 // would be of no use.
-inline bool is_senior(const Listing& one, const Listing& other) noexcept {
-  const auto place = [](const Listing& each) {
+inline bool is_senior(const MemberInfo& one, const MemberInfo& other) noexcept {
+  const auto place = [](const MemberInfo& each) {
     return std::tuple(each.rank != 0 && !each.can_be_dialled(), each.rank);
   };
   return place(one) < place(other);

@@ -39,9 +39,10 @@ void Coordinator::step(bool is_in_charge) {
   if (changed_.empty() && admitted.empty()) return;
 
   std::vector<int> everyone;
-  for (const auto& [rank, listing] : seat_.roster.all()) everyone.push_back(rank);
-  const std::string whole = admitted.empty() ? "" : encode_roster(seat_.roster, everyone);
-  const std::string news = changed_.empty() ? "" : encode_roster(seat_.roster, std::exchange(changed_, {}));
+  for (const auto& [rank, info] : context_.roster.all()) everyone.push_back(rank);
+  const std::string whole = admitted.empty() ? "" : encode_roster(context_.roster, everyone);
+  const std::string news =
+      changed_.empty() ? "" : encode_roster(context_.roster, std::exchange(changed_, {}));
   // Newcomers first. If this member dies in between, the others must not know of one that is still joining.
   for (const auto& [link, follower] : followers_) {
     if (admitted.contains(link)) link->send_control(whole);
@@ -56,29 +57,29 @@ LinkPtr Coordinator::link_to(int rank) const {
   return found != by_rank_.end() ? found->second : nullptr;
 }
 
-std::vector<const Listing*> Coordinator::missing() const {
-  std::vector<const Listing*> members;
-  for (const auto& [rank, listing] : seat_.roster.all()) {
-    if (listing.is_present() && rank != seat_.rank && !by_rank_.contains(rank)) members.push_back(&listing);
+std::vector<const MemberInfo*> Coordinator::missing() const {
+  std::vector<const MemberInfo*> members;
+  for (const auto& [rank, info] : context_.roster.all()) {
+    if (info.is_present() && rank != context_.rank && !by_rank_.contains(rank)) members.push_back(&info);
   }
   return members;
 }
 
-void Coordinator::add_founding_follower(const LinkPtr& link, const Listing& member) {
+void Coordinator::add_founding_follower(const LinkPtr& link, const MemberInfo& member) {
   followers_[link] = {member};
   by_rank_[member.rank] = link;
 }
 
-void Coordinator::decide(const Listing& listing) {
-  changed_.insert(listing.rank);
+void Coordinator::decide(const MemberInfo& info) {
+  changed_.insert(info.rank);
   ++generation_;
-  seat_.list(listing);
+  context_.list(info);
 }
 
-std::vector<Listing> Coordinator::rivals_of(const Listing& member) const {
-  std::vector<Listing> rivals;
-  for (const int rank : std::set{member.rank, seat_.roster.rank_named(member.name).value_or(-1)}) {
-    const Listing* holder = seat_.roster.at(rank);
+std::vector<MemberInfo> Coordinator::rivals_of(const MemberInfo& member) const {
+  std::vector<MemberInfo> rivals;
+  for (const int rank : std::set{member.rank, context_.roster.rank_named(member.name).value_or(-1)}) {
+    const MemberInfo* holder = context_.roster.at(rank);
     if (holder != nullptr && holder->is_present() && holder->incarnation != member.incarnation)
       rivals.push_back(*holder);
   }
@@ -97,10 +98,10 @@ void Coordinator::on_arrived(const LinkPtr& link) {
 
 void Coordinator::on_leave(const LinkPtr& link) {
   if (!followers_.contains(link)) return;
-  Listing member = followers_.at(link).member;
+  MemberInfo member = followers_.at(link).member;
   on_closed(link);
-  member.standing = Standing::left;
-  if (seat_.roster.with_incarnation(member.incarnation) != nullptr) decide(member);
+  member.state = MemberState::left;
+  if (context_.roster.with_incarnation(member.incarnation) != nullptr) decide(member);
 }
 
 void Coordinator::on_closed(const LinkPtr& link) {
@@ -114,24 +115,24 @@ void Coordinator::on_closed(const LinkPtr& link) {
 // older member does: a rank 0 that is restarted out of reach of its members gives their ranks to newcomers.
 bool Coordinator::admit(const LinkPtr& link, Follower& follower) {
   const wire::Resume resume = *std::exchange(follower.resume, {});
-  Listing member = follower.member;
-  member.standing = Standing::present;
-  std::vector<Listing> rivals = rivals_of(member);
-  for (const Listing& rival : rivals) {
+  MemberInfo member = follower.member;
+  member.state = MemberState::present;
+  std::vector<MemberInfo> rivals = rivals_of(member);
+  for (const MemberInfo& rival : rivals) {
     const LinkPtr rivals_link = link_to(rival.rank);
-    if (rival.rank != seat_.rank && !rivals_link) continue;
+    if (rival.rank != context_.rank && !rivals_link) continue;
     if (rivals_link && rival.name != member.name && follower.joined_at < followers_.at(rivals_link).joined_at)
       continue;
     send(*link,
          refusal(fmt::format("another process has become rank {} ({}) meanwhile", rival.rank, rival.name)));
     return false;
   }
-  for (Listing& rival : rivals) {
+  for (MemberInfo& rival : rivals) {
     if (const LinkPtr rivals_link = link_to(rival.rank)) {
       send(*rivals_link, refusal(fmt::format("'{}' has had rank {} for longer", member.name, rival.rank)));
       on_closed(rivals_link);
     }
-    rival.standing = Standing::left;
+    rival.state = MemberState::left;
     decide(rival);
   }
   // Its earlier link has failed at its end, or both ends have dialled at once.
@@ -143,7 +144,7 @@ bool Coordinator::admit(const LinkPtr& link, Follower& follower) {
   }
   by_rank_[member.rank] = link;
   ++generation_;
-  const Listing* known = seat_.roster.with_incarnation(member.incarnation);
+  const MemberInfo* known = context_.roster.with_incarnation(member.incarnation);
   if (known == nullptr || !known->is_present()) decide(member);
   learn(resume.known);
   return true;
@@ -152,11 +153,12 @@ bool Coordinator::admit(const LinkPtr& link, Follower& follower) {
 // A coordinator that is new to its post, or to the group, may have missed some members.
 void Coordinator::learn(const std::vector<wire::Member>& known) {
   for (const wire::Member& member : known) {
-    if (member.rank < 0 || member.rank >= kMaxWorldSize || seat_.roster.at(member.rank) != nullptr) continue;
-    Listing listing = from_wire(member);
+    if (member.rank < 0 || member.rank >= kMaxWorldSize || context_.roster.at(member.rank) != nullptr)
+      continue;
+    MemberInfo info = from_wire(member);
     // Its successor has been given another rank. Nobody else would tell the follower that it has gone.
-    if (!rivals_of(listing).empty()) listing.standing = Standing::left;
-    decide(listing);
+    if (!rivals_of(info).empty()) info.state = MemberState::left;
+    decide(info);
   }
 }
 

@@ -14,7 +14,7 @@ namespace tensorcall::agents {
 class Coordinator {
  public:
   struct Follower {
-    Listing member;
+    MemberInfo member;
     // It has called shutdown.
     bool arrived = false;
     // Until it has been admitted and sent the roster.
@@ -23,7 +23,7 @@ class Coordinator {
     core::Time joined_at;
   };
 
-  explicit Coordinator(const Seat& seat) noexcept : seat_(seat) {}
+  explicit Coordinator(const MembershipContext& context) noexcept : context_(context) {}
 
   bool is_in_charge() const noexcept { return is_in_charge_; }
   // Admits those who wait, and sends what has changed.
@@ -34,16 +34,16 @@ class Coordinator {
   // Null if that member does not follow.
   LinkPtr link_to(int rank) const;
   // The members that should follow, and do not.
-  std::vector<const Listing*> missing() const;
+  std::vector<const MemberInfo*> missing() const;
   // Changes with the followers, and with the roster.
   std::uint64_t generation() const noexcept { return generation_; }
 
   // For one that has the roster already.
-  void add_founding_follower(const LinkPtr& link, const Listing& member);
-  // Makes a listing the roster's, and tells the followers at the next step.
-  void decide(const Listing& listing);
+  void add_founding_follower(const LinkPtr& link, const MemberInfo& member);
+  // Makes an entry the roster's, and tells the followers at the next step.
+  void decide(const MemberInfo& info);
   // The other members that are present and have its name or its rank.
-  std::vector<Listing> rivals_of(const Listing& member) const;
+  std::vector<MemberInfo> rivals_of(const MemberInfo& member) const;
 
   void on_resume(const LinkPtr& link, const wire::Resume& resume);
   void on_arrived(const LinkPtr& link);
@@ -54,7 +54,7 @@ class Coordinator {
   bool admit(const LinkPtr& link, Follower& follower);
   void learn(const std::vector<wire::Member>& known);
 
-  const Seat& seat_;
+  const MembershipContext& context_;
   bool is_in_charge_ = false;
   std::map<LinkPtr, Follower> followers_;
   // Of those who have been admitted.

@@ -10,28 +10,28 @@ using namespace std::chrono_literals;
 
 // Rank 0 may have been restarted. The members that it had then find it within this time, and bring their
 // ranks.
-Reception::Reception(const Seat& seat, Coordinator& coordinator) noexcept
-    : seat_(seat), coordinator_(coordinator), ranks_are_known_(core::after(1s)) {}
+ElasticJoin::ElasticJoin(const MembershipContext& context, Coordinator& coordinator) noexcept
+    : context_(context), coordinator_(coordinator), ranks_are_known_(core::after(1s)) {}
 
-void Reception::on_join(const LinkPtr& link, const wire::Join& join, const Correspondent& correspondent) {
-  if (!seat_.options().elastic) return send(*link, refusal("every rank of the group has come already"));
-  if (const auto objection = objection_to(join, seat_.options())) return send(*link, refusal(*objection));
-  newcomers_.push_back({link, join, correspondent});
+void ElasticJoin::on_join(const LinkPtr& link, const wire::Join& join, const ControlPeer& control_peer) {
+  if (!context_.options().elastic) return send(*link, refusal("every rank of the group has come already"));
+  if (const auto objection = objection_to(join, context_.options())) return send(*link, refusal(*objection));
+  newcomers_.push_back({link, join, control_peer});
 }
 
-void Reception::on_impatient(const LinkPtr& link) {
+void ElasticJoin::on_impatient(const LinkPtr& link) {
   const auto is_its = [&](const Newcomer& each) { return each.link == link; };
   if (std::erase_if(newcomers_, is_its) != 0)
     send(*link, refusal("rank 0 cannot tell yet whether the name and the rank are free", true));
 }
 
-void Reception::on_pong(const LinkPtr& link) {
+void ElasticJoin::on_pong(const LinkPtr& link) {
   for (Newcomer& newcomer : newcomers_) {
     if (newcomer.pinged.contains(link)) newcomer.answered.insert(link);
   }
 }
 
-core::Time Reception::step() {
+core::Time ElasticJoin::step() {
   const bool is_early = core::Clock::now() < ranks_are_known_;
   newcomers_.remove_if([&](Newcomer& each) {
     return each.link->closed() || (!(is_early && each.join.member.rank == -1) && settle(each));
@@ -41,18 +41,18 @@ core::Time Reception::step() {
 
 // A rival may be the newcomer's own earlier life, whose end has not been noticed. So it must answer, or its
 // link must fail, before the newcomer's turn comes.
-bool Reception::settle(Newcomer& newcomer) {
+bool ElasticJoin::settle(Newcomer& newcomer) {
   const auto refuse = [&](const std::string& reason) {
     send(*newcomer.link, refusal(reason));
     return true;
   };
   const std::optional<int> rank = rank_for(newcomer.join.member);
   if (!rank) return refuse(fmt::format("the group has {} members, which is the most", kMaxWorldSize));
-  const Listing member = listing_for(newcomer.join, *rank, newcomer.correspondent);
+  const MemberInfo member = info_for(newcomer.join, *rank, newcomer.control_peer);
   bool must_wait = false;
-  for (const Listing& rival : coordinator_.rivals_of(member)) {
+  for (const MemberInfo& rival : coordinator_.rivals_of(member)) {
     const LinkPtr link = coordinator_.link_to(rival.rank);
-    if (rival.rank == seat_.rank || newcomer.answered.contains(link)) {
+    if (rival.rank == context_.rank || newcomer.answered.contains(link)) {
       const bool same_rank = rival.rank == newcomer.join.member.rank;
       return refuse(same_rank
                         ? fmt::format("two processes claim rank {}", rival.rank)
@@ -70,15 +70,15 @@ bool Reception::settle(Newcomer& newcomer) {
 }
 
 // A rank goes to another name only when no fresh one is left, so that a stale rank calls no stranger.
-std::optional<int> Reception::rank_for(const wire::Member& member) const {
+std::optional<int> ElasticJoin::rank_for(const wire::Member& member) const {
   if (member.rank != -1) return member.rank;
-  if (const std::optional<int> earlier = seat_.roster.rank_named(member.name)) return earlier;
+  if (const std::optional<int> earlier = context_.roster.rank_named(member.name)) return earlier;
   int fresh = 0;
   std::optional<int> vacant;
-  for (const auto& [rank, listing] : seat_.roster.all()) {
+  for (const auto& [rank, info] : context_.roster.all()) {
     if (rank != fresh) break;
     ++fresh;
-    if (!vacant && !listing.is_present()) vacant = rank;
+    if (!vacant && !info.is_present()) vacant = rank;
   }
   return fresh < kMaxWorldSize ? fresh : vacant;
 }

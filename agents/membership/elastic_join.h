@@ -9,11 +9,11 @@
 
 namespace tensorcall::agents {
 
-class Reception {
+class ElasticJoin {
  public:
-  Reception(const Seat& seat, Coordinator& coordinator) noexcept;
+  ElasticJoin(const MembershipContext& context, Coordinator& coordinator) noexcept;
 
-  void on_join(const LinkPtr& link, const wire::Join& join, const Correspondent& correspondent);
+  void on_join(const LinkPtr& link, const wire::Join& join, const ControlPeer& control_peer);
   void on_impatient(const LinkPtr& link);
   void on_pong(const LinkPtr& link);
 
@@ -24,7 +24,7 @@ class Reception {
   struct Newcomer {
     LinkPtr link;
     wire::Join join;
-    Correspondent correspondent;
+    ControlPeer control_peer;
     // The links of its rivals.
     std::set<LinkPtr> pinged;
     std::set<LinkPtr> answered;
@@ -33,7 +33,7 @@ class Reception {
   bool settle(Newcomer& newcomer);
   std::optional<int> rank_for(const wire::Member& member) const;
 
-  const Seat& seat_;
+  const MembershipContext& context_;
   Coordinator& coordinator_;
   const core::Time ranks_are_known_;
   std::list<Newcomer> newcomers_;

@@ -18,13 +18,13 @@ constexpr Duration kFarewell = 2s;
 }  // namespace
 
 // A malformed message throws, which closes its link.
-LinkPtr Mailbox::open(rpc::Engine& engine, Admission admission) {
-  const auto deliver = [weak = weak_from_this()](Letter letter) {
-    if (const auto self = weak.lock()) self->put(std::move(letter));
+LinkPtr EventQueue::open(rpc::Engine& engine, HandshakeResult result) {
+  const auto deliver = [weak = weak_from_this()](Event event) {
+    if (const auto self = weak.lock()) self->put(std::move(event));
   };
-  const Correspondent correspondent{admission.incarnation, admission.connection->remote_host()};
-  const auto on_open = [deliver, correspondent](rpc::Link& link) {
-    deliver({.from = link.shared_from_this(), .opened = correspondent});
+  const ControlPeer control_peer{result.incarnation, result.connection->remote_host()};
+  const auto on_open = [deliver, control_peer](rpc::Link& link) {
+    deliver({.from = link.shared_from_this(), .opened = control_peer});
   };
   const auto on_message = [deliver](rpc::Link& link, const std::string& bytes) {
     deliver({.from = link.shared_from_this(),
@@ -33,56 +33,56 @@ LinkPtr Mailbox::open(rpc::Engine& engine, Admission admission) {
   const auto on_close = [deliver](rpc::Link& link, std::string reason) {
     deliver({.from = link.shared_from_this(), .closed = std::move(reason)});
   };
-  auto link = engine.add_link(fmt::format("rank {}", admission.rank), admission.rank,
-                              {on_open, on_message, on_close});
-  link->attach(std::move(admission.connection), admission.terms);
+  auto link =
+      engine.add_link(fmt::format("rank {}", result.rank), result.rank, {on_open, on_message, on_close});
+  link->attach(std::move(result.connection), result.peer_limits);
   return link;
 }
 
-void Mailbox::post(std::function<void()> errand) { put({.errand = std::move(errand)}); }
+void EventQueue::post(std::function<void()> task) { put({.task = std::move(task)}); }
 
-void Mailbox::close() {
+void EventQueue::close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
-  const auto dropped = std::exchange(letters_, {});
+  const auto dropped = std::exchange(events_, {});
   lock.unlock();
 }
 
-std::optional<Letter> Mailbox::take(core::Time deadline, const LinkPtr& only) {
-  std::optional<Letter> letter;
+std::optional<Event> EventQueue::take(core::Time deadline, const LinkPtr& only) {
+  std::optional<Event> event;
   core::Interruption::wait(deadline, [&](core::Time until) {
     std::unique_lock lock(mutex_);
     return delivered_.wait_until(lock, until, [&] {
-      const auto found = std::find_if(letters_.begin(), letters_.end(),
-                                      [&](const Letter& each) { return !only || each.from == only; });
-      if (found == letters_.end()) return false;
-      letter = std::move(*found);
-      letters_.erase(found);
+      const auto found = std::find_if(events_.begin(), events_.end(),
+                                      [&](const Event& each) { return !only || each.from == only; });
+      if (found == events_.end()) return false;
+      event = std::move(*found);
+      events_.erase(found);
       return true;
     });
   });
-  return letter;
+  return event;
 }
 
 // One that comes meanwhile is told the same.
-void Mailbox::dismiss(std::set<LinkPtr> links, const wire::Control& message) {
+void EventQueue::dismiss(std::set<LinkPtr> links, const wire::Control& message) {
   for (const LinkPtr& link : links) send(*link, message);
   const core::Time deadline = core::after(kFarewell);
   while (!links.empty()) {
-    const std::optional<Letter> letter = take(deadline);
-    if (!letter) return;
-    if (letter->closed) {
-      links.erase(letter->from);
-    } else if (letter->message.__isset.join && links.insert(letter->from).second) {
-      send(*letter->from, message);
+    const std::optional<Event> event = take(deadline);
+    if (!event) return;
+    if (event->closed) {
+      links.erase(event->from);
+    } else if (event->message.__isset.join && links.insert(event->from).second) {
+      send(*event->from, message);
     }
   }
 }
 
-void Mailbox::put(Letter letter) {
+void EventQueue::put(Event event) {
   const std::lock_guard lock(mutex_);
   if (closed_) return;
-  letters_.push_back(std::move(letter));
+  events_.push_back(std::move(event));
   delivered_.notify_one();
 }
 
@@ -95,14 +95,14 @@ wire::Control refusal(const std::string& reason, bool timed_out) {
   return control(&wire::Control::__set_refusal, body);
 }
 
-wire::Member to_wire(const Listing& listing) {
+wire::Member to_wire(const MemberInfo& info) {
   wire::Member member;
-  member.rank = listing.rank;
-  member.name = listing.name;
-  member.incarnation = static_cast<std::int64_t>(listing.incarnation);
-  member.standing = static_cast<std::int32_t>(listing.standing);
-  member.behind_nat = listing.behind_nat;
-  for (const auto& [transport, endpoint] : listing.endpoints) {
+  member.rank = info.rank;
+  member.name = info.name;
+  member.incarnation = static_cast<std::int64_t>(info.incarnation);
+  member.state = static_cast<std::int32_t>(info.state);
+  member.behind_nat = info.behind_nat;
+  for (const auto& [transport, endpoint] : info.endpoints) {
     wire::Address& address = member.addresses.emplace_back();
     address.transport = transport;
     address.host = endpoint.host;
@@ -111,17 +111,17 @@ wire::Member to_wire(const Listing& listing) {
   return member;
 }
 
-Listing from_wire(const wire::Member& member) {
+MemberInfo from_wire(const wire::Member& member) {
   if (member.rank < 0 || member.rank >= kMaxWorldSize)
     throw SerializationError(fmt::format("the peer speaks of a member with rank {}", member.rank));
-  Listing listing{{member.rank, member.name, static_cast<std::uint64_t>(member.incarnation)}};
-  listing.standing = member.standing == wire::Standing::PRESENT ? Standing::present
-                     : member.standing == wire::Standing::LEFT  ? Standing::left
-                                                                : Standing::lost;
-  listing.behind_nat = member.behind_nat;
+  MemberInfo info{{member.rank, member.name, static_cast<std::uint64_t>(member.incarnation)}};
+  info.state = member.state == wire::MemberState::PRESENT ? MemberState::present
+               : member.state == wire::MemberState::LEFT  ? MemberState::left
+                                                          : MemberState::lost;
+  info.behind_nat = member.behind_nat;
   for (const wire::Address& address : member.addresses)
-    listing.endpoints[address.transport] = {address.host, static_cast<std::uint16_t>(address.port)};
-  return listing;
+    info.endpoints[address.transport] = {address.host, static_cast<std::uint16_t>(address.port)};
+  return info;
 }
 
 }  // namespace tensorcall::agents

@@ -1,4 +1,4 @@
-// Brings all that concerns membership to one thread: the news of control links, and errands from other
+// Brings all that concerns membership to one thread: the news of control links, and tasks from other
 // threads.
 #pragma once
 
@@ -20,42 +20,42 @@ namespace tensorcall::agents {
 using LinkPtr = std::shared_ptr<rpc::Link>;
 
 // What the handshake has told about a control link's other end.
-struct Correspondent {
+struct ControlPeer {
   std::uint64_t incarnation = 0;
   std::string remote_host;
 };
 
-// It has a link and one of the three things after that, or else an errand.
-struct Letter {
+// It has a link and one of the three things after that, or else a task.
+struct Event {
   LinkPtr from;
   // A link's first.
-  std::optional<Correspondent> opened;
+  std::optional<ControlPeer> opened;
   wire::Control message;
   // Its last, with the reason.
   std::optional<std::string> closed;
-  std::function<void()> errand;
+  std::function<void()> task;
 };
 
-class Mailbox : public std::enable_shared_from_this<Mailbox> {
+class EventQueue : public std::enable_shared_from_this<EventQueue> {
  public:
   // From any thread. `open` makes a control link of an authenticated connection.
-  LinkPtr open(rpc::Engine& engine, Admission admission);
-  void post(std::function<void()> errand);
+  LinkPtr open(rpc::Engine& engine, HandshakeResult result);
+  void post(std::function<void()> task);
   // Drops what is there and what is still to come.
   void close();
 
-  // Returns nothing if the deadline comes first. With `only`, it leaves the letters of all others.
-  std::optional<Letter> take(core::Time deadline, const LinkPtr& only = {});
+  // Returns nothing if the deadline comes first. With `only`, it leaves the events of all others.
+  std::optional<Event> take(core::Time deadline, const LinkPtr& only = {});
   // Sends a last message, and waits a little for the other ends to close, since closing first could discard
   // it.
   void dismiss(std::set<LinkPtr> links, const wire::Control& message);
 
  private:
-  void put(Letter letter);
+  void put(Event event);
 
   std::mutex mutex_;
   std::condition_variable delivered_;
-  std::deque<Letter> letters_;
+  std::deque<Event> events_;
   bool closed_ = false;
 };
 
@@ -70,8 +70,8 @@ wire::Control control(void (wire::Control::*set)(const Body&), const std::type_i
 void send(rpc::Link& link, const wire::Control& message);
 wire::Control refusal(const std::string& reason, bool timed_out = false);
 
-wire::Member to_wire(const Listing& listing);
+wire::Member to_wire(const MemberInfo& info);
 // Throws SerializationError for an impossible one.
-Listing from_wire(const wire::Member& member);
+MemberInfo from_wire(const wire::Member& member);
 
 }  // namespace tensorcall::agents

@@ -11,19 +11,20 @@
 
 namespace tensorcall::agents {
 
-class Pursuit {
+class FailureDetector {
  public:
   // Gets a member that was present, and the reason.
-  using OnLost = std::function<void(const Listing&, const std::string&)>;
+  using OnLost = std::function<void(const MemberInfo&, const std::string&)>;
 
-  Pursuit(const Seat& seat, OnLost on_lost) : seat_(seat), on_lost_(std::move(on_lost)) {}
+  FailureDetector(const MembershipContext& context, OnLost on_lost)
+      : context_(context), on_lost_(std::move(on_lost)) {}
 
   // `linked` has the incarnations that need no dialling, because a link to them is open, though it may not
   // serve yet. Returns when to step again.
-  core::Time step(const std::vector<const Listing*>& wanted, const std::set<std::uint64_t>& linked);
+  core::Time step(const std::vector<const MemberInfo*>& wanted, const std::set<std::uint64_t>& linked);
 
  private:
-  struct Quarry {
+  struct Suspect {
     core::Time since;
     core::Time next_dial;
     Duration pause;
@@ -31,16 +32,16 @@ class Pursuit {
     int dials_under_way = 0;
   };
 
-  bool must_wait_for(const Listing& member) const;
-  void note_cut_off(const Listing* coordinator);
-  void dial(const Listing& member, Quarry& quarry, core::Time now);
+  bool must_wait_for(const MemberInfo& member) const;
+  void note_cut_off(const MemberInfo* coordinator);
+  void dial(const MemberInfo& member, Suspect& suspect, core::Time now);
   void on_dialled(std::uint64_t incarnation, std::optional<std::string> absence);
   Duration longest_pause() const noexcept;
 
-  const Seat& seat_;
+  const MembershipContext& context_;
   const OnLost on_lost_;
   // By incarnation.
-  std::map<std::uint64_t, Quarry> quarries_;
+  std::map<std::uint64_t, Suspect> suspects_;
   bool is_cut_off_ = false;
 };
 

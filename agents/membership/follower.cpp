@@ -13,17 +13,17 @@ using namespace std::chrono_literals;
 // Looks for rank 0 as a newcomer would. It has a thread, because a store may be slow to answer.
 class Follower::Search {
  public:
-  Search(const Seat& seat, std::function<void(Contact)> on_contact)
-      : thread_([&seat, on_contact = std::move(on_contact)](const std::stop_token& stop) {
+  Search(const MembershipContext& context, std::function<void(Contact)> on_contact)
+      : thread_([&context, on_contact = std::move(on_contact)](const std::stop_token& stop) {
           ::pthread_setname_np(::pthread_self(), "tc-search");
           const UntilStopped interruption(stop);
           while (!stop.stop_requested()) {
             try {
-              auto contact = std::make_shared<Contact>(find_rank_zero(seat.meeting, core::kNever));
-              return seat.mailbox->post([on_contact, contact] { on_contact(std::move(*contact)); });
+              auto contact = std::make_shared<Contact>(find_rank_zero(context.meeting, core::kNever));
+              return context.events->post([on_contact, contact] { on_contact(std::move(*contact)); });
             } catch (const std::exception& error) {
               if (stop.stop_requested()) return;
-              seat.logger().log(LogLevel::info, "while looking for rank 0: {}", error.what());
+              context.logger().log(LogLevel::info, "while looking for rank 0: {}", error.what());
             }
             core::Interruption::wait(core::after(500ms), [](core::Time until) {
               std::this_thread::sleep_until(until);
@@ -43,53 +43,54 @@ class Follower::Search {
   std::jthread thread_;
 };
 
-Follower::Follower(const Seat& seat) : seat_(seat) {}
+Follower::Follower(const MembershipContext& context) : context_(context) {}
 Follower::~Follower() = default;
 
 bool Follower::is_most_senior() const {
-  return !link_ && std::ranges::none_of(seat_.roster.all(), [&](const auto& each) {
-    return each.second.is_present() && is_senior(each.second, seat_.self());
+  return !link_ && std::ranges::none_of(context_.roster.all(), [&](const auto& each) {
+    return each.second.is_present() && is_senior(each.second, context_.self());
   });
 }
 
 // Lost ones stay wanted. If a partition has left each side with a coordinator, that is how they find
 // together.
-std::vector<const Listing*> Follower::wanted() const {
-  const Listing* best = link_ ? &leader_ : &seat_.self();
-  for (const auto& [rank, listing] : seat_.roster.all()) {
-    if (!link_ && listing.is_present() && is_senior(listing, *best)) best = &listing;
+std::vector<const MemberInfo*> Follower::wanted() const {
+  const MemberInfo* best = link_ ? &leader_ : &context_.self();
+  for (const auto& [rank, info] : context_.roster.all()) {
+    if (!link_ && info.is_present() && is_senior(info, *best)) best = &info;
   }
-  std::vector<const Listing*> seniors;
-  if (!link_ && best->rank != seat_.rank) seniors.push_back(best);
-  for (const auto& [rank, listing] : seat_.roster.all()) {
-    if (listing.standing != Standing::left && is_senior(listing, *best)) seniors.push_back(&listing);
+  std::vector<const MemberInfo*> seniors;
+  if (!link_ && best->rank != context_.rank) seniors.push_back(best);
+  for (const auto& [rank, info] : context_.roster.all()) {
+    if (info.state != MemberState::left && is_senior(info, *best)) seniors.push_back(&info);
   }
   return seniors;
 }
 
 void Follower::step() {
-  if (!seat_.options().elastic || seat_.rank == 0 || (link_ && leader_.rank == 0)) return search_.reset();
+  if (!context_.options().elastic || context_.rank == 0 || (link_ && leader_.rank == 0))
+    return search_.reset();
   try {
     if (!search_)
-      search_ = std::make_unique<Search>(seat_, [this](Contact found) { on_rank_zero(std::move(found)); });
+      search_ = std::make_unique<Search>(context_, [this](Contact found) { on_rank_zero(std::move(found)); });
   } catch (const std::system_error& error) {
-    seat_.logger().log(LogLevel::warning, "cannot start a thread to look for rank 0: {}", error.what());
+    context_.logger().log(LogLevel::warning, "cannot start a thread to look for rank 0: {}", error.what());
   }
 }
 
 void Follower::follow_founder(LinkPtr link) {
   link_ = std::move(link);
-  leader_ = *seat_.roster.at(0);
+  leader_ = *context_.roster.at(0);
 }
 
 // A second link to the same one replaces the first, which may have failed without a sign at this end.
-bool Follower::offer(const LinkPtr& link, const Listing& senior) {
+bool Follower::offer(const LinkPtr& link, const MemberInfo& senior) {
   if (link_ && (is_senior(leader_, senior) ||
                 (leader_.rank == senior.rank && leader_.incarnation != senior.incarnation)))
     return false;
-  Listing alive = senior;
-  alive.standing = Standing::present;
-  seat_.list(alive);
+  MemberInfo alive = senior;
+  alive.state = MemberState::present;
+  context_.list(alive);
   follow(link, alive);
   return true;
 }
@@ -101,10 +102,10 @@ void Follower::arrive() {
 
 void Follower::on_roster(const wire::Roster& roster) {
   for (const wire::Member& member : roster.members) {
-    const Listing listing = from_wire(member);
-    if (listing.rank == seat_.rank) continue;
-    seat_.list(listing);
-    if (link_ && listing.incarnation == leader_.incarnation && !listing.is_present())
+    const MemberInfo info = from_wire(member);
+    if (info.rank == context_.rank) continue;
+    context_.list(info);
+    if (link_ && info.incarnation == leader_.incarnation && !info.is_present())
       std::exchange(link_, {})->close("the coordinator has left");
   }
 }
@@ -115,11 +116,11 @@ void Follower::on_closed(const LinkPtr& link) {
   if (link != link_) return;
   link_ = {};
   if (!earlier_links_.empty())
-    follow(earlier_links_.extract(earlier_links_.begin()).value(), Listing(leader_));
+    follow(earlier_links_.extract(earlier_links_.begin()).value(), MemberInfo(leader_));
 }
 
 // In a shutdown the old link may be bringing the news that it is over, so the coordinator closes that one.
-void Follower::follow(const LinkPtr& link, const Listing& senior) {
+void Follower::follow(const LinkPtr& link, const MemberInfo& senior) {
   if (link_) earlier_links_.insert(link_);
   if (!has_arrived_ || leader_.incarnation != senior.incarnation) {
     for (const LinkPtr& earlier : std::exchange(earlier_links_, {}))
@@ -128,23 +129,23 @@ void Follower::follow(const LinkPtr& link, const Listing& senior) {
   link_ = link;
   leader_ = senior;
   wire::Resume resume;
-  resume.member = to_wire(seat_.self());
+  resume.member = to_wire(context_.self());
   resume.arrived = has_arrived_;
   resume.number = ++resumes_;
   resume.age_ns = Duration(core::Clock::now() - joined_at_).count();
-  for (const auto& [rank, listing] : seat_.roster.all()) {
-    if (seat_.options().elastic) resume.known.push_back(to_wire(listing));
+  for (const auto& [rank, info] : context_.roster.all()) {
+    if (context_.options().elastic) resume.known.push_back(to_wire(info));
   }
   send(*link_, control(&wire::Control::__set_resume, resume));
 }
 
-// Its listing comes with its roster.
+// Its entry comes with its roster.
 void Follower::on_rank_zero(Contact contact) {
   search_.reset();
   if (link_ && leader_.rank == 0) return;
-  const Listing founder{{.rank = 0, .incarnation = contact.admission.incarnation}};
-  if (meets_through_store(seat_.options())) seat_.roster.set_home(contact.host);
-  follow(seat_.mailbox->open(*seat_.meeting.engine, std::move(contact.admission)), founder);
+  const MemberInfo founder{{.rank = 0, .incarnation = contact.result.incarnation}};
+  if (meets_through_store(context_.options())) context_.roster.set_home(contact.host);
+  follow(context_.events->open(*context_.meeting.engine, std::move(contact.result)), founder);
 }
 
 }  // namespace tensorcall::agents

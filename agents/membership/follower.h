@@ -11,7 +11,7 @@ namespace tensorcall::agents {
 
 class Follower {
  public:
-  explicit Follower(const Seat& seat);
+  explicit Follower(const MembershipContext& context);
   ~Follower();
 
   // Null while it follows nobody.
@@ -19,14 +19,14 @@ class Follower {
   // Whether no member that is present is senior to this one.
   bool is_most_senior() const;
   // The members that it would rather follow than as it does.
-  std::vector<const Listing*> wanted() const;
+  std::vector<const MemberInfo*> wanted() const;
   // Starts or ends the search for a new rank 0.
   void step();
 
   // For the link over which it has joined.
   void follow_founder(LinkPtr link);
   // Follows that member, unless it follows a more senior one. Returns whether it does.
-  bool offer(const LinkPtr& link, const Listing& senior);
+  bool offer(const LinkPtr& link, const MemberInfo& senior);
   // Tells this coordinator and each later one that shutdown has been called.
   void arrive();
 
@@ -36,14 +36,14 @@ class Follower {
  private:
   class Search;
 
-  void follow(const LinkPtr& link, const Listing& senior);
+  void follow(const LinkPtr& link, const MemberInfo& senior);
   void on_rank_zero(Contact contact);
 
-  const Seat& seat_;
+  const MembershipContext& context_;
   LinkPtr link_;
   // To the same member, and only in a shutdown.
   std::set<LinkPtr> earlier_links_;
-  Listing leader_;
+  MemberInfo leader_;
   bool has_arrived_ = false;
   std::int64_t resumes_ = 0;
   const core::Time joined_at_ = core::Clock::now();

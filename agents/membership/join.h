@@ -13,7 +13,7 @@ namespace tensorcall::agents {
 
 struct Joined {
   // With this member.
-  std::vector<Listing> listings;
+  std::vector<MemberInfo> members;
   // This member's address for rank 0's machine.
   std::string home;
   // To rank 0, or from all the others, with the rank at the other end.
@@ -23,13 +23,14 @@ struct Joined {
 };
 
 // Both throw JoinError or TimeoutError.
-Joined found_group(const Meeting& meeting, const std::shared_ptr<Mailbox>& mailbox, const Listing& self,
+Joined found_group(const RendezvousContext& meeting, const std::shared_ptr<EventQueue>& events,
+                   const MemberInfo& self, core::Time deadline);
+Joined enter_group(const RendezvousContext& meeting, EventQueue& events, MemberInfo self,
                    core::Time deadline);
-Joined enter_group(const Meeting& meeting, Mailbox& mailbox, Listing self, core::Time deadline);
 
 // Why rank 0 cannot take that member at all, or nothing.
 std::optional<std::string> objection_to(const wire::Join& join, const Options& options);
-Listing listing_for(const wire::Join& join, int rank, const Correspondent& correspondent);
+MemberInfo info_for(const wire::Join& join, int rank, const ControlPeer& control_peer);
 
 // Such as "ranks 1, 4 and 30 more".
 std::string describe_ranks(const std::vector<int>& ranks);

@@ -16,24 +16,24 @@ namespace {
 // Waits for every rank of a group with a fixed size.
 class Gathering {
  public:
-  Gathering(const Options& options, Mailbox& mailbox, const Listing& self)
-      : options_(options), mailbox_(mailbox), members_{{0, self}} {}
+  Gathering(const Options& options, EventQueue& events, const MemberInfo& self)
+      : options_(options), events_(events), members_{{0, self}} {}
 
   void gather(core::Time deadline) {
     while (std::ssize(members_) < options_.world_size) {
-      const std::optional<Letter> letter = mailbox_.take(deadline);
-      if (!letter && core::Interruption::requested()) refuse("rank 0 was interrupted in join");
-      if (!letter) time_out();
-      const LinkPtr& link = letter->from;
-      if (letter->opened) {
-        correspondents_[link] = *letter->opened;
-      } else if (letter->closed) {
-        correspondents_.erase(link);
+      const std::optional<Event> event = events_.take(deadline);
+      if (!event && core::Interruption::requested()) refuse("rank 0 was interrupted in join");
+      if (!event) time_out();
+      const LinkPtr& link = event->from;
+      if (event->opened) {
+        control_peers_[link] = *event->opened;
+      } else if (event->closed) {
+        control_peers_.erase(link);
         // It may start again while the others are still coming.
         if (const auto gone = ranks_.extract(link)) members_.erase(gone.mapped());
-      } else if (letter->message.__isset.join && !ranks_.contains(link)) {
-        enrol(link, letter->message.join);
-      } else if (letter->message.__isset.impatient) {
+      } else if (event->message.__isset.join && !ranks_.contains(link)) {
+        enrol(link, event->message.join);
+      } else if (event->message.__isset.impatient) {
         send(*link, refusal(describe_missing(), true));
       }
     }
@@ -46,11 +46,11 @@ class Gathering {
     wire::Roster roster;
     for (const auto& [rank, member] : members_) {
       roster.members.push_back(to_wire(member));
-      joined.listings.push_back(member);
+      joined.members.push_back(member);
     }
     const std::string bytes = serde::to_thrift(control(&wire::Control::__set_roster, roster));
     for (const auto& [link, rank] : ranks_) link->send_control(bytes);
-    for (const auto& [link, correspondent] : correspondents_) {
+    for (const auto& [link, control_peer] : control_peers_) {
       if (!ranks_.contains(link)) send(*link, refusal("every rank of the group has come already"));
     }
     return joined;
@@ -60,7 +60,7 @@ class Gathering {
   void enrol(const LinkPtr& link, const wire::Join& join) {
     const int rank = ranks_[link] = join.member.rank;
     if (const auto objection = objection_to(join, options_)) refuse(*objection);
-    if (!members_.emplace(rank, listing_for(join, rank, correspondents_[link])).second)
+    if (!members_.emplace(rank, info_for(join, rank, control_peers_[link])).second)
       refuse(fmt::format("two processes claim rank {}{}", rank, advice_on_launcher(options_)));
   }
 
@@ -102,29 +102,28 @@ class Gathering {
   void dismiss(const wire::Control& message) {
     std::set<LinkPtr> links;
     for (const auto& [link, rank] : ranks_) links.insert(link);
-    mailbox_.dismiss(std::move(links), message);
+    events_.dismiss(std::move(links), message);
   }
 
   const Options& options_;
-  Mailbox& mailbox_;
-  std::map<LinkPtr, Correspondent> correspondents_;
+  EventQueue& events_;
+  std::map<LinkPtr, ControlPeer> control_peers_;
   std::map<LinkPtr, int> ranks_;
-  std::map<int, Listing> members_;
+  std::map<int, MemberInfo> members_;
 };
 
 }  // namespace
 
-Joined found_group(const Meeting& meeting, const std::shared_ptr<Mailbox>& mailbox, const Listing& self,
-                   core::Time deadline) {
+Joined found_group(const RendezvousContext& meeting, const std::shared_ptr<EventQueue>& events,
+                   const MemberInfo& self, core::Time deadline) {
   std::unique_ptr<Listener> listener;
   if (meeting.options.world_size != 1) {
-    listener = await_ranks(meeting, [engine = meeting.engine, mailbox](Admission admission) {
-      mailbox->open(*engine, std::move(admission));
+    listener = await_ranks(meeting, [engine = meeting.engine, events](HandshakeResult result) {
+      events->open(*engine, std::move(result));
     });
   }
-  if (meeting.options.elastic)
-    return {.listings = {self}, .home = kLoopback, .listener = std::move(listener)};
-  Gathering gathering(meeting.options, *mailbox, self);
+  if (meeting.options.elastic) return {.members = {self}, .home = kLoopback, .listener = std::move(listener)};
+  Gathering gathering(meeting.options, *events, self);
   gathering.gather(deadline);
   // So that nobody mistakes this group for its successor on the same port.
   listener.reset();
@@ -151,11 +150,11 @@ std::optional<std::string> objection_to(const wire::Join& join, const Options& o
   return std::nullopt;
 }
 
-Listing listing_for(const wire::Join& join, int rank, const Correspondent& correspondent) {
+MemberInfo info_for(const wire::Join& join, int rank, const ControlPeer& control_peer) {
   wire::Member member = join.member;
   member.rank = rank;
-  member.standing = wire::Standing::PRESENT;
-  member.behind_nat = join.local_host != correspondent.remote_host;
+  member.state = wire::MemberState::PRESENT;
+  member.behind_nat = join.local_host != control_peer.remote_host;
   return from_wire(member);
 }
 

@@ -17,7 +17,7 @@ namespace tensorcall::agents {
 class Membership {
  public:
   // Fills the roster.
-  Membership(Seat seat, Joined joined);
+  Membership(MembershipContext context, Joined joined);
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
   // Says that this member leaves.
@@ -36,23 +36,23 @@ class Membership {
   void finish();
   void say_goodbye();
 
-  void on_letter(const Letter& letter);
-  void on_opened(const LinkPtr& link, const Correspondent& correspondent);
+  void on_event(const Event& event);
+  void on_opened(const LinkPtr& link, const ControlPeer& control_peer);
   void on_leaders_message(const wire::Control& message);
   void on_followers_message(const LinkPtr& link, const wire::Control& message);
-  void on_lost(Listing member, const std::string& reason);
+  void on_lost(MemberInfo member, const std::string& reason);
   void relay(wire::DialBack request);
 
-  const Seat seat_;
+  const MembershipContext context_;
   std::unique_ptr<Listener> listener_;
   // All that are open.
-  std::map<LinkPtr, Correspondent> links_;
-  Coordinator coordinator_{seat_};
-  Follower follower_{seat_};
-  Reception reception_{seat_, coordinator_};
-  Rounds rounds_{seat_, coordinator_, follower_};
-  Pursuit pursuit_{seat_,
-                   [this](const Listing& member, const std::string& reason) { on_lost(member, reason); }};
+  std::map<LinkPtr, ControlPeer> links_;
+  Coordinator coordinator_{context_};
+  Follower follower_{context_};
+  ElasticJoin elastic_join_{context_, coordinator_};
+  ShutdownProtocol shutdown_{context_, coordinator_, follower_};
+  FailureDetector failure_detector_{
+      context_, [this](const MemberInfo& member, const std::string& reason) { on_lost(member, reason); }};
 
   bool is_stopping_ = false;
   // Set if the group has shut down, or has no place for this member any more.

@@ -6,20 +6,20 @@ namespace tensorcall::agents {
 
 using namespace std::chrono_literals;
 
-void Rounds::on_round(std::int64_t number) {
+void ShutdownProtocol::on_round(std::int64_t number) {
   unanswered_ = number;
   asked_over_ = follower_.link();
   next_look_ = core::Clock::now();
   pause_ = 100us;
 }
 
-void Rounds::on_quiet(const LinkPtr& link, const wire::Quiet& quiet) {
+void ShutdownProtocol::on_quiet(const LinkPtr& link, const wire::Quiet& quiet) {
   const auto follower = coordinator_.followers().find(link);
   if (follower != coordinator_.followers().end() && quiet.round == round_)
     activity_[follower->second.member.rank] = quiet.activity;
 }
 
-core::Time Rounds::step() {
+core::Time ShutdownProtocol::step() {
   if (asked_over_ != follower_.link()) unanswered_.reset();
   if (unanswered_ && core::Clock::now() >= next_look_) answer_if_idle();
   if (coordinator_.is_in_charge() && has_arrived_) {
@@ -30,28 +30,28 @@ core::Time Rounds::step() {
   return unanswered_ ? next_look_ : core::kNever;
 }
 
-std::string Rounds::describe_delay() const {
+std::string ShutdownProtocol::describe_delay() const {
   if (unanswered_) return "this rank still has calls in flight";
   if (!coordinator_.is_in_charge()) return "other ranks have not called it, or have calls in flight";
   if (!generation_) return describe_ranks(not_arrived()) + " did not call shutdown";
   std::vector<int> busy;
-  for (const Member& member : seat_.roster.present()) {
+  for (const Member& member : context_.roster.present()) {
     if (!activity_.contains(member.rank)) busy.push_back(member.rank);
   }
   return describe_ranks(busy) + " still had calls in flight";
 }
 
-std::vector<int> Rounds::not_arrived() const {
+std::vector<int> ShutdownProtocol::not_arrived() const {
   std::vector<int> ranks;
-  for (const auto& [rank, listing] : seat_.roster.all()) {
-    if (!listing.is_present() || rank == seat_.rank) continue;
+  for (const auto& [rank, info] : context_.roster.all()) {
+    if (!info.is_present() || rank == context_.rank) continue;
     const LinkPtr link = coordinator_.link_to(rank);
     if (!link || !coordinator_.followers().at(link).arrived) ranks.push_back(rank);
   }
   return ranks;
 }
 
-void Rounds::coordinate() {
+void ShutdownProtocol::coordinate() {
   if (generation_ != coordinator_.generation()) {
     generation_.reset();
     unanswered_.reset();
@@ -65,7 +65,7 @@ void Rounds::coordinate() {
   }
 }
 
-void Rounds::begin_round() {
+void ShutdownProtocol::begin_round() {
   before_ = std::exchange(activity_, {});
   wire::Round round;
   round.number = ++round_;
@@ -74,15 +74,15 @@ void Rounds::begin_round() {
   on_round(round_);
 }
 
-void Rounds::answer_if_idle() {
-  const std::optional<std::uint64_t> activity = seat_.meeting.engine->activity_if_idle();
+void ShutdownProtocol::answer_if_idle() {
+  const std::optional<std::uint64_t> activity = context_.meeting.engine->activity_if_idle();
   next_look_ = core::after(std::exchange(pause_, std::min<Duration>(2 * pause_, 20ms)));
   if (!activity) return;
   wire::Quiet quiet;
   quiet.activity = static_cast<std::int64_t>(*activity);
   quiet.round = *std::exchange(unanswered_, {});
   if (asked_over_) return send(*asked_over_, control(&wire::Control::__set_quiet, quiet));
-  activity_[seat_.rank] = quiet.activity;
+  activity_[context_.rank] = quiet.activity;
 }
 
 }  // namespace tensorcall::agents

@@ -13,10 +13,11 @@
 
 namespace tensorcall::agents {
 
-class Rounds {
+class ShutdownProtocol {
  public:
-  Rounds(const Seat& seat, const Coordinator& coordinator, const Follower& follower) noexcept
-      : seat_(seat), coordinator_(coordinator), follower_(follower) {}
+  ShutdownProtocol(const MembershipContext& context, const Coordinator& coordinator,
+                   const Follower& follower) noexcept
+      : context_(context), coordinator_(coordinator), follower_(follower) {}
 
   void arrive() noexcept { has_arrived_ = true; }
   void on_round(std::int64_t number);
@@ -35,7 +36,7 @@ class Rounds {
   void begin_round();
   void answer_if_idle();
 
-  const Seat& seat_;
+  const MembershipContext& context_;
   const Coordinator& coordinator_;
   const Follower& follower_;
   bool has_arrived_ = false;

@@ -48,15 +48,15 @@ Options for_observing(Options options) {
 
 }  // namespace
 
-class [[gnu::visibility("hidden")]] Observer::Eyes {
+class [[gnu::visibility("hidden")]] Observer::Impl {
  public:
-  explicit Eyes(Options options)
+  explicit Impl(Options options)
       : options_(for_observing(std::move(options))), secret_(agents::secret_of(options_)) {
     engine_->start(loop_, [] {});
   }
-  Eyes(const Eyes&) = delete;
-  Eyes& operator=(const Eyes&) = delete;
-  ~Eyes() {
+  Impl(const Impl&) = delete;
+  Impl& operator=(const Impl&) = delete;
+  ~Impl() {
     for (const auto& each : authenticators_) each->close();
     engine_->close("the observer has left");
     engine_->stop();
@@ -67,15 +67,15 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
     const auto authenticator = make_authenticator(agents::observers_group_id(options_));
     std::string refusal = "no group answers. One with a port range needs TENSORCALL_OBSERVER_PORT";
     for (const std::string& host : find_hosts()) {
-      std::vector<SightPtr> doors;
+      std::vector<ProbePtr> doors;
       for (const std::uint16_t port : agents::observer_ports(options_)) {
-        doors.push_back(std::make_shared<Sight>(Sight{.is_dialling = true}));
+        doors.push_back(std::make_shared<MemberProbe>(MemberProbe{.is_dialling = true}));
         authenticator->connect(
             *tcp_, {host, port}, agents::Purpose::observing,
-            [this, door = doors.back()](agents::Admission admission) { open(door, std::move(admission)); });
+            [this, door = doors.back()](agents::HandshakeResult result) { open(door, std::move(result)); });
       }
-      for (const SightPtr& door : doors) {
-        const Sight seen = await({door}, door == doors.front() ? kPatienceWithRankZero : 300ms).front();
+      for (const ProbePtr& door : doors) {
+        const MemberProbe seen = await({door}, door == doors.front() ? kPatienceWithRankZero : 300ms).front();
         if (seen.link) seen.link->close("the observer has what it came for");
         if (seen.report && is_wanted(*seen.report)) return follow(*seen.report, host);
         if (seen.report) refusal = "the group there has another job id or rendezvous file";
@@ -89,18 +89,18 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
   }
 
   Value look(Duration patience) {
-    std::vector<SightPtr> sights;
-    std::map<std::uint64_t, SightPtr> before = std::exchange(sights_, {});
-    for (const agents::Listing& member : members_) {
-      const SightPtr known = before[member.incarnation];
-      sights.push_back(sights_[member.incarnation] = known ? known : std::make_shared<Sight>());
-      ask(sights.back(), member);
+    std::vector<ProbePtr> probes;
+    std::map<std::uint64_t, ProbePtr> before = std::exchange(probes_, {});
+    for (const agents::MemberInfo& member : members_) {
+      const ProbePtr known = before[member.incarnation];
+      probes.push_back(probes_[member.incarnation] = known ? known : std::make_shared<MemberProbe>());
+      ask(probes.back(), member);
     }
-    const std::vector<Sight> seen = await(sights, patience);
+    const std::vector<MemberProbe> seen = await(probes, patience);
     std::vector<Value> rows;
     for (std::size_t i = 0; i != seen.size(); ++i) rows.push_back(row_of(members_[i], seen[i]));
     if (const auto first =
-            std::ranges::find_if(seen, [](const Sight& each) { return each.report.has_value(); });
+            std::ranges::find_if(seen, [](const MemberProbe& each) { return each.report.has_value(); });
         first != seen.end())
       take_roster(*first->report);
     return Value::list(std::move(rows));
@@ -108,7 +108,7 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
 
  private:
   // One member, or one port that may be rank 0's.
-  struct Sight {
+  struct MemberProbe {
     bool is_dialling = false;
     std::shared_ptr<rpc::Link> link;
     std::string transport;
@@ -120,7 +120,7 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
     bool is_settled() const noexcept { return report || !(is_dialling || asked); }
   };
 
-  using SightPtr = std::shared_ptr<Sight>;
+  using ProbePtr = std::shared_ptr<MemberProbe>;
 
   std::shared_ptr<agents::Authenticator> make_authenticator(std::string group_id) {
     agents::Credentials credentials{secret_.token, std::move(group_id), -1, {options_.credit_bytes}};
@@ -129,7 +129,7 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
   }
 
   std::vector<std::string> find_hosts() const {
-    const auto locator = agents::make_locator(options_);
+    const auto locator = agents::find_root_address(options_);
     for (const core::Time end = core::after(kPatienceWithRankZero); core::Clock::now() < end;
          std::this_thread::sleep_for(5ms)) {
       if (std::vector<std::string> hosts = locator->poll().hosts; !hosts.empty()) return hosts;
@@ -169,45 +169,45 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
   }
 
   // A member that is frozen gets one question, and not one for each look.
-  void ask(const SightPtr& sight, const agents::Listing& member) {
+  void ask(const ProbePtr& probe, const agents::MemberInfo& member) {
     std::unique_lock lock(mutex_);
-    sight->report.reset();
-    if (!sight->is_settled()) return;
-    const std::shared_ptr<rpc::Link> link = sight->link;
-    sight->is_dialling = !link && member.can_be_dialled();
-    if (link) sight->asked = core::Clock::now();
-    const bool dials = sight->is_dialling;
+    probe->report.reset();
+    if (!probe->is_settled()) return;
+    const std::shared_ptr<rpc::Link> link = probe->link;
+    probe->is_dialling = !link && member.can_be_dialled();
+    if (link) probe->asked = core::Clock::now();
+    const bool dials = probe->is_dialling;
     lock.unlock();
     if (link) link->send_control("?");
     if (!dials) return;
-    dialler_->dial(member, [this, sight, member](agents::Dialled dialled) {
+    dialler_->dial(member, [this, probe, member](agents::Dialled dialled) {
       std::erase_if(dialled.refusals,
                     [&](const auto& each) { return !member.endpoints.contains(each.first); });
-      if (!dialled.admission.connection) dialled.admission.refusal = agents::describe(dialled.refusals);
-      open(sight, std::move(dialled.admission), dialled.transport);
+      if (!dialled.result.connection) dialled.result.refusal = agents::describe(dialled.refusals);
+      open(probe, std::move(dialled.result), dialled.transport);
     });
   }
 
-  void open(const SightPtr& sight, agents::Admission admission, const std::string& transport = {}) {
+  void open(const ProbePtr& probe, agents::HandshakeResult result, const std::string& transport = {}) {
     const auto on_open = [=, this](rpc::Link& link) {
       change([&] {
-        *sight = {.link = link.shared_from_this(), .transport = transport, .asked = core::Clock::now()};
+        *probe = {.link = link.shared_from_this(), .transport = transport, .asked = core::Clock::now()};
       });
     };
     const auto on_message = [=, this](rpc::Link& /*link*/, const std::string& bytes) {
       auto report = serde::from_thrift<wire::Report>(std::as_bytes(std::span(bytes)));
       change([&] {
-        sight->report = std::move(report);
-        sight->asked.reset();
+        probe->report = std::move(report);
+        probe->asked.reset();
       });
     };
     const auto on_close = [=, this](rpc::Link& /*link*/, const std::string& reason) {
-      change([&] { *sight = {.failure = reason}; });
+      change([&] { *probe = {.failure = reason}; });
     };
-    if (!admission.connection)
-      return change([&] { *sight = {.failure = admission.refusal, .has_wrong_terms = admission.final}; });
-    const auto link = engine_->add_link("a member", admission.rank, {on_open, on_message, on_close});
-    link->attach(std::move(admission.connection), admission.terms);
+    if (!result.connection)
+      return change([&] { *probe = {.failure = result.refusal, .has_wrong_terms = result.final}; });
+    const auto link = engine_->add_link("a member", result.rank, {on_open, on_message, on_close});
+    link->attach(std::move(result.connection), result.peer_limits);
     link->send_control("?");
   }
 
@@ -218,29 +218,29 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
     changed_.notify_all();
   }
 
-  std::vector<Sight> await(const std::vector<SightPtr>& sights, Duration patience) {
+  std::vector<MemberProbe> await(const std::vector<ProbePtr>& probes, Duration patience) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, patience, [&] { return std::ranges::all_of(sights, &Sight::is_settled); });
-    std::vector<Sight> copies;
-    copies.reserve(sights.size());
-    for (const SightPtr& sight : sights) copies.push_back(*sight);
+    changed_.wait_for(lock, patience, [&] { return std::ranges::all_of(probes, &MemberProbe::is_settled); });
+    std::vector<MemberProbe> copies;
+    copies.reserve(probes.size());
+    for (const ProbePtr& probe : probes) copies.push_back(*probe);
     return copies;
   }
 
-  static Value row_of(const agents::Listing& member, const Sight& sight) {
+  static Value row_of(const agents::MemberInfo& member, const MemberProbe& probe) {
     std::vector<Value::Entry> row = {{"rank", member.rank}, {"name", serde::readable(member.name)}};
-    if (sight.report) {
-      const Value figures = unpickled(sight.report->figures);
-      row.insert(row.end(), {{"state", "answers"}, {"reached_by", sight.transport}});
+    if (probe.report) {
+      const Value figures = unpickled(probe.report->figures);
+      row.insert(row.end(), {{"state", "answers"}, {"reached_by", probe.transport}});
       row.insert(row.end(), figures.entries().begin(), figures.entries().end());
     } else if (!member.can_be_dialled()) {
       row.insert(row.end(),
                  {{"state", "dials_only"}, {"reason", "it only dials out, so it cannot be asked"}});
-    } else if (sight.is_settled()) {
+    } else if (probe.is_settled()) {
       row.insert(row.end(),
                  {{"state", "unreachable"},
-                  {"reason", sight.failure.empty() ? "it listens only on a transport of the program's own"
-                                                   : sight.failure}});
+                  {"reason", probe.failure.empty() ? "it listens only on a transport of the program's own"
+                                                   : probe.failure}});
     } else {
       row.insert(row.end(),
                  {{"state", "silent"}, {"reason", "it does not answer, so it is frozen or cut off"}});
@@ -257,17 +257,17 @@ class [[gnu::visibility("hidden")]] Observer::Eyes {
   std::vector<std::shared_ptr<agents::Authenticator>> authenticators_;
   std::optional<agents::Dialler> dialler_;
   std::string home_;
-  std::vector<agents::Listing> members_;
+  std::vector<agents::MemberInfo> members_;
   // By incarnation.
-  std::map<std::uint64_t, SightPtr> sights_;
+  std::map<std::uint64_t, ProbePtr> probes_;
 
-  // Guards every Sight. It is taken under a link's lock, so no link is called under it.
+  // Guards every MemberProbe. It is taken under a link's lock, so no link is called under it.
   std::mutex mutex_;
   std::condition_variable changed_;
 };
 
-Observer::Observer(Options options) : eyes_(std::make_unique<Eyes>(std::move(options))) { eyes_->attach(); }
+Observer::Observer(Options options) : impl_(std::make_unique<Impl>(std::move(options))) { impl_->attach(); }
 Observer::~Observer() = default;
-Value Observer::look(Duration patience) { return eyes_->look(patience); }
+Value Observer::look(Duration patience) { return impl_->look(patience); }
 
 }  // namespace tensorcall::detail

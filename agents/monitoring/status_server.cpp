@@ -104,7 +104,7 @@ class Sampler {
 }  // namespace
 
 // The group outlives its engine's tasks.
-void answer_observer(const detail::Group& group, Admission admission) {
+void answer_observer(const detail::Group& group, HandshakeResult result) {
   const auto on_message = [&group](rpc::Link& link, const std::string& /*question*/) {
     group.engine().scheduler().post_urgent(detail::make_task([&group, link = link.shared_from_this()] {
       try {
@@ -116,7 +116,7 @@ void answer_observer(const detail::Group& group, Admission admission) {
   };
   group.engine()
       .add_link("an observer", -1, {.on_message = on_message})
-      ->attach(std::move(admission.connection), admission.terms);
+      ->attach(std::move(result.connection), result.peer_limits);
 }
 
 std::function<void()> make_sampler(core::Tracer& tracer) { return Sampler(tracer); }

@@ -16,7 +16,7 @@ inline std::string observers_group_id(const Options& options) {
 }
 
 // Answers each message on that connection with a report, as a pickle.
-void answer_observer(const detail::Group& group, Admission admission);
+void answer_observer(const detail::Group& group, HandshakeResult result);
 
 // On the thread that has joined. The result records the trace's counters, each time that it is called.
 std::function<void()> make_sampler(core::Tracer& tracer);

@@ -18,38 +18,38 @@ struct Dialler::Means {
 // One step at a time.
 class Dialler::Attempt : public std::enable_shared_from_this<Attempt> {
  public:
-  Attempt(const std::shared_ptr<const Means>& means, Listing member, std::function<void(Dialled)> on_dialled)
+  Attempt(const std::shared_ptr<const Means>& means, MemberInfo member,
+          std::function<void(Dialled)> on_dialled)
       : means_(means), member_(std::move(member)), on_dialled_(std::move(on_dialled)) {}
 
   void try_transport(const Means& means, std::size_t choice) {
     Transport& transport = *means.transports[choice];
     // The outcome may come on the event loop, which must neither write calls nor free their arguments.
-    const auto on_admission = [self = shared_from_this(), engine = means.engine,
-                               choice](Admission admission) {
-      engine->scheduler().post_urgent(
-          detail::make_task([self, choice, admission = std::move(admission)]() mutable {
-            self->on_outcome(choice, std::move(admission));
-          }));
+    const auto on_handshake = [self = shared_from_this(), engine = means.engine,
+                               choice](HandshakeResult result) {
+      engine->scheduler().post_urgent(detail::make_task([self, choice, result = std::move(result)]() mutable {
+        self->on_outcome(choice, std::move(result));
+      }));
     };
     const auto offered = member_.endpoints.find(transport.name());
     if (offered == member_.endpoints.end())
-      return on_admission({.refusal = "the peer does not listen on it"});
+      return on_handshake({.refusal = "the peer does not listen on it"});
     try {
-      means.authenticator->connect(transport, offered->second, means.purpose, on_admission,
+      means.authenticator->connect(transport, offered->second, means.purpose, on_handshake,
                                    member_.incarnation);
     } catch (const std::exception& error) {
-      on_admission({.refusal = error.what()});
+      on_handshake({.refusal = error.what()});
     }
   }
 
  private:
-  void on_outcome(std::size_t choice, Admission admission) {
+  void on_outcome(std::size_t choice, HandshakeResult result) {
     const auto means = means_.lock();
     if (!means) return;
     const std::string name = means->transports[choice]->name();
-    if (admission.connection) return on_dialled_({std::move(admission), name, std::move(refusals_)});
-    refusals_[name] = admission.refusal;
-    is_absent_ = is_absent_ || admission.is_absent;
+    if (result.connection) return on_dialled_({std::move(result), name, std::move(refusals_)});
+    refusals_[name] = result.refusal;
+    is_absent_ = is_absent_ || result.is_absent;
     if (choice + 1 != means->transports.size()) return try_transport(*means, choice + 1);
     on_dialled_({.refusals = refusals_, .is_absent = member_.can_be_dialled() && found_nobody()});
   }
@@ -65,7 +65,7 @@ class Dialler::Attempt : public std::enable_shared_from_this<Attempt> {
   }
 
   const std::weak_ptr<const Means> means_;
-  const Listing member_;
+  const MemberInfo member_;
   const std::function<void(Dialled)> on_dialled_;
   const core::Time soon_ = core::after(1s);
   std::map<std::string, std::string> refusals_;
@@ -77,7 +77,7 @@ Dialler::Dialler(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<Authentica
     : means_(std::make_shared<const Means>(
           Means{std::move(engine), std::move(authenticator), std::move(transports), purpose})) {}
 
-void Dialler::dial(Listing member, std::function<void(Dialled)> on_dialled) const {
+void Dialler::dial(MemberInfo member, std::function<void(Dialled)> on_dialled) const {
   std::make_shared<Attempt>(means_, std::move(member), std::move(on_dialled))->try_transport(*means_, 0);
 }
 

@@ -14,7 +14,7 @@ namespace tensorcall::agents {
 
 struct Dialled {
   // Without a connection if every transport refused.
-  Admission admission;
+  HandshakeResult result;
   std::string transport;
   // By transport.
   std::map<std::string, std::string> refusals;
@@ -29,7 +29,7 @@ class Dialler {
           std::vector<std::shared_ptr<Transport>> transports, Purpose purpose);
 
   // Calls back once, as an urgent task, unless the agent leaves first. No host of `member` may be empty.
-  void dial(Listing member, std::function<void(Dialled)> on_dialled) const;
+  void dial(MemberInfo member, std::function<void(Dialled)> on_dialled) const;
 
  private:
   struct Means;

@@ -18,8 +18,9 @@ constexpr Duration kLongestPauseInAsking = 2s;
 
 }  // namespace
 
-Peers::Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
-             std::shared_ptr<const transport::CudaTransport> cuda, const Options& options)
+PeerLinks::PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster,
+                     Dialler dialler, std::shared_ptr<const transport::CudaTransport> cuda,
+                     const Options& options)
     : engine_(std::move(engine)),
       roster_(std::move(roster)),
       dialler_(std::move(dialler)),
@@ -29,66 +30,65 @@ Peers::Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> 
 }
 
 // A peer may learn the roster first, and call at once. Its handler here may need the roster too.
-void Peers::admit(const std::string& transport, Admission admission) {
+void PeerLinks::admit(const std::string& transport, HandshakeResult result) {
   std::unique_lock lock(mutex_);
-  const std::optional<int> rank =
-      serving_ ? roster_->rank_of_incarnation(admission.incarnation) : std::nullopt;
+  const std::optional<int> rank = serving_ ? roster_->rank_of_incarnation(result.incarnation) : std::nullopt;
   if (rank && knows(*rank)) {
     lock.unlock();
-    return adopt(*rank, transport, std::move(admission));
+    return adopt(*rank, transport, std::move(result));
   }
-  early_.push_back({transport, std::move(admission), core::after(kPatienceWithStrangers)});
+  early_.push_back({transport, std::move(result), core::after(kPatienceWithStrangers)});
 }
 
 // The links of one that has left may still hold what it sent. They end by themselves.
-void Peers::on_listing(const Listing& listing) {
+void PeerLinks::on_member_change(const MemberInfo& info) {
   std::vector<std::shared_ptr<rpc::Link>> of_predecessor;
-  const bool is_new = !knows(listing.rank);
-  Entry& entry = entries_.add(listing.rank);
+  const bool is_new = !knows(info.rank);
+  Entry& entry = entries_.add(info.rank);
   {
     const Lock lock(entry.mutex);
-    if (entry.member.incarnation != listing.incarnation) {
+    if (entry.member.incarnation != info.incarnation) {
       of_predecessor = entry.links;
       entry.opening = {};
       entry.outbound = {};
     }
-    if (entry.member.standing == Standing::left) entry.outbound = {};
-    entry.member = listing;
+    if (entry.member.state == MemberState::left) entry.outbound = {};
+    entry.member = info;
   }
   for (const auto& link : of_predecessor) link->close("the peer has been restarted");
-  if (const std::lock_guard lock(mutex_); is_new) ranks_.push_back(listing.rank);
+  if (const std::lock_guard lock(mutex_); is_new) ranks_.push_back(info.rank);
   admit_early();
 }
 
-void Peers::introduce(int own_rank, AskToDialBack ask) {
+void PeerLinks::introduce(int own_rank, AskToDialBack ask) {
   own_rank_ = own_rank;
   ask_to_dial_back_ = std::move(ask);
 }
 
-void Peers::serve() {
+void PeerLinks::serve() {
   if (const std::lock_guard lock(mutex_); !serving_) serving_ = true;
   admit_early();
 }
 
-std::shared_ptr<rpc::Link> Peers::link_to(int rank) {
+std::shared_ptr<rpc::Link> PeerLinks::link_to(int rank) {
   Entry& entry = *entries_.find(rank);
   Lock lock(entry.mutex);
-  if (entry.outbound && (!entry.outbound->closed() || entry.member.standing == Standing::left))
+  if (entry.outbound && (!entry.outbound->closed() || entry.member.state == MemberState::left))
     return entry.outbound;
   return open(entry, lock);
 }
 
-PeerStats Peers::stats(int rank) {
-  rpc::Ledger ledger;
-  return stats(rank, ledger);
+PeerStats PeerLinks::stats(int rank) {
+  rpc::StatsByFunction by_function;
+  return stats(rank, by_function);
 }
 
-void Peers::add_to(AgentStats& stats) {
-  rpc::Ledger all;
+void PeerLinks::add_to(AgentStats& stats) {
+  rpc::StatsByFunction all;
   for (const int rank : known_ranks()) {
-    rpc::Ledger ledger;
-    PeerStats own = this->stats(rank, ledger);
-    all.add(ledger);
+    rpc::StatsByFunction by_function;
+    PeerStats own = this->stats(rank, by_function);
+    all.add(by_function);
     if (!own.functions.empty()) stats.peers[rank] = std::move(own);
   }
   stats.functions = all.by_function();
@@ -102,30 +102,30 @@ void Peers::add_to(AgentStats& stats) {
   }
 }
 
-// `ledger` is empty, and gets the peer's calls.
-PeerStats Peers::stats(int rank, rpc::Ledger& ledger) {
+// `calls` is empty, and gets the peer's calls.
+PeerStats PeerLinks::stats(int rank, rpc::StatsByFunction& calls) {
   Entry& entry = *entries_.find(rank);
   Lock lock(entry.mutex);
   PeerStats stats = entry.stats;
-  ledger.add(entry.ledger);
-  for (const auto& link : entry.links) link->add_stats(stats, ledger);
+  calls.add(entry.by_function);
+  for (const auto& link : entry.links) link->add_stats(stats, calls);
   lock.unlock();
-  entry.cuda_tally->add_to(stats);
-  const FunctionStats all = ledger.in_all();
+  entry.cuda_paths->add_to(stats);
+  const FunctionStats all = calls.in_all();
   stats.made = all.made;
   stats.served = all.served;
   stats.sent.payload_bytes = all.made.sent.payload_bytes + all.served.sent.payload_bytes;
   stats.received.payload_bytes = all.made.received.payload_bytes + all.served.received.payload_bytes;
-  stats.functions = ledger.by_function();
+  stats.functions = calls.by_function();
   for (auto& [name, function] : stats.functions) {
     if (!stats.transport.empty()) function.transports = {stats.transport};
   }
   return stats;
 }
 
-void Peers::dial_back(int rank, std::function<void(std::string)> on_refusal) {
+void PeerLinks::dial_back(int rank, std::function<void(std::string)> on_refusal) {
   if (is_leaving_) return on_refusal("it is leaving the group");
-  const std::optional<Listing> member = roster_->find(rank);
+  const std::optional<MemberInfo> member = roster_->find(rank);
   if (!member) return on_refusal("it does not know this member yet");
   Entry& entry = *entries_.find(rank);
   if (entry.dialling_back.exchange(member->incarnation) == member->incarnation) return;
@@ -134,12 +134,12 @@ void Peers::dial_back(int rank, std::function<void(std::string)> on_refusal) {
                   const auto self = weak.lock();
                   if (!self) return;
                   entry.dialling_back = 0;
-                  if (!dialled.admission.connection) return on_refusal(describe(dialled.refusals));
-                  self->adopt(rank, dialled.transport, std::move(dialled.admission));
+                  if (!dialled.result.connection) return on_refusal(describe(dialled.refusals));
+                  self->adopt(rank, dialled.transport, std::move(dialled.result));
                 });
 }
 
-void Peers::on_no_dial_back(int rank, const std::string& reason) {
+void PeerLinks::on_no_dial_back(int rank, const std::string& reason) {
   Entry& entry = *entries_.find(rank);
   Lock lock(entry.mutex);
   if (!entry.opening.has_asked) return;
@@ -147,7 +147,7 @@ void Peers::on_no_dial_back(int rank, const std::string& reason) {
   close_if_refused(entry, lock, false);
 }
 
-std::vector<std::shared_ptr<rpc::Link>> Peers::links_to_others() {
+std::vector<std::shared_ptr<rpc::Link>> PeerLinks::links_to_others() {
   std::vector<std::shared_ptr<rpc::Link>> links;
   for (const int rank : known_ranks()) {
     Entry& entry = *entries_.find(rank);
@@ -157,14 +157,14 @@ std::vector<std::shared_ptr<rpc::Link>> Peers::links_to_others() {
   return links;
 }
 
-bool Peers::drain() {
+bool PeerLinks::drain() {
   is_leaving_ = true;
   bool is_drained = true;
   for (const auto& link : links_to_others()) is_drained = link->drain() && is_drained;
   return is_drained;
 }
 
-void Peers::trim() {
+void PeerLinks::trim() {
   dials_.on_tick();
   for (const int rank : known_ranks()) {
     Entry& entry = *entries_.find(rank);
@@ -176,14 +176,14 @@ void Peers::trim() {
     std::erase_if(early_, [now = core::Clock::now()](const Early& each) { return each.until < now; });
 }
 
-std::shared_ptr<rpc::Link> Peers::open(Entry& entry, Lock& lock) {
+std::shared_ptr<rpc::Link> PeerLinks::open(Entry& entry, Lock& lock) {
   auto link = entry.outbound = add_link(entry);
-  const Listing member = entry.member;
+  const MemberInfo member = entry.member;
   const bool asks_at_once = !member.can_be_dialled();
   entry.stats.refusals.clear();
   entry.opening = {.link = link, .has_asked = asks_at_once};
   lock.unlock();
-  if (member.standing == Standing::left) {
+  if (member.state == MemberState::left) {
     link->close("the peer has left the group");
   } else if (member.rank == own_rank_) {
     adopt(member.rank, "self",
@@ -196,7 +196,7 @@ std::shared_ptr<rpc::Link> Peers::open(Entry& entry, Lock& lock) {
   return link;
 }
 
-bool Peers::dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Link>& link) {
+bool PeerLinks::dial_if_wanted(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link) {
   Entry& entry = *entries_.find(member.rank);
   if (const Lock lock(entry.mutex); entry.opening.link != link || link->closed()) return false;
   dialler_.dial(member, [weak = weak_from_this(), member, link](Dialled dialled) {
@@ -208,21 +208,21 @@ bool Peers::dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Lin
   return true;
 }
 
-std::vector<int> Peers::known_ranks() {
+std::vector<int> PeerLinks::known_ranks() {
   const std::lock_guard lock(mutex_);
   return ranks_;
 }
 
 // This and the next are under the entry's lock.
-void Peers::forget_closed_links(Entry& entry) {
+void PeerLinks::forget_closed_links(Entry& entry) {
   std::erase_if(entry.links, [&](const auto& link) {
     const bool over = link->closed() && link.use_count() == 1;
-    if (over) link->add_stats(entry.stats, entry.ledger);
+    if (over) link->add_stats(entry.stats, entry.by_function);
     return over;
   });
 }
 
-std::shared_ptr<rpc::Link> Peers::add_link(Entry& entry) {
+std::shared_ptr<rpc::Link> PeerLinks::add_link(Entry& entry) {
   forget_closed_links(entry);
   const Member& member = entry.member;
   return entry.links.emplace_back(engine_->add_link(fmt::format("rank {} ({})", member.rank, member.name),
@@ -230,10 +230,10 @@ std::shared_ptr<rpc::Link> Peers::add_link(Entry& entry) {
 }
 
 // Whichever connection comes first serves the calls that wait.
-void Peers::adopt(int rank, const std::string& transport, Admission admission) {
+void PeerLinks::adopt(int rank, const std::string& transport, HandshakeResult result) {
   Entry& entry = *entries_.find(rank);
   Lock lock(entry.mutex);
-  if (admission.incarnation != entry.member.incarnation) return;
+  if (result.incarnation != entry.member.incarnation) return;
   std::shared_ptr<rpc::Link> link = std::exchange(entry.opening, {}).link;
   if (!link || link->closed()) link = add_link(entry);
   if (!entry.outbound || entry.outbound->closed()) entry.outbound = link;
@@ -244,24 +244,25 @@ void Peers::adopt(int rank, const std::string& transport, Admission admission) {
   auto run_elsewhere = [weak = engine_->scheduler().weak_from_this()](std::function<void()> work) {
     if (const auto scheduler = weak.lock()) scheduler->post_urgent(detail::make_task(std::move(work)));
   };
-  admission.connection->on_trusted();
-  link->attach(cuda_->wrap(std::move(admission.connection), name, entry.cuda_tally, std::move(run_elsewhere)),
-               admission.terms);
+  result.connection->on_trusted();
+  link->attach(cuda_->wrap(std::move(result.connection), name, entry.cuda_paths, std::move(run_elsewhere)),
+               result.peer_limits);
 }
 
-void Peers::on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled) {
+void PeerLinks::on_dialled(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link,
+                           Dialled dialled) {
   // If handshakes take longer than the heartbeat timeout, dropping the late ones would leave none at all.
-  if (link->closed() && !(dialled.admission.connection && lacks_connection(member.rank))) return;
+  if (link->closed() && !(dialled.result.connection && lacks_connection(member.rank))) return;
   for (const auto& [transport, reason] : dialled.refusals)
     engine_->logger().log(LogLevel::info, "cannot use {} to reach rank {}: {}", transport, member.rank,
                           reason);
   Entry& entry = *entries_.find(member.rank);
   Lock lock(entry.mutex);
   entry.stats.refusals = dialled.refusals;
-  if (dialled.admission.connection) {
+  if (dialled.result.connection) {
     lock.unlock();
     engine_->logger().log(LogLevel::info, "connected to {} over {}", link->peer(), dialled.transport);
-    return adopt(member.rank, dialled.transport, std::move(dialled.admission));
+    return adopt(member.rank, dialled.transport, std::move(dialled.result));
   }
   if (entry.opening.link != link) return;
   entry.opening.own_refusal = describe(dialled.refusals);
@@ -280,7 +281,7 @@ void Peers::on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& 
 
 // The request is lost or refused if a control link on its way is down, as it is when a reset has hit them
 // all.
-void Peers::keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause) {
+void PeerLinks::keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause) {
   Entry& entry = *entries_.find(link->peer_rank());
   Lock lock(entry.mutex);
   if (entry.opening.link != link || link->closed()) return;
@@ -298,13 +299,13 @@ void Peers::keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause) 
                   }));
 }
 
-bool Peers::lacks_connection(int rank) {
+bool PeerLinks::lacks_connection(int rank) {
   Entry& entry = *entries_.find(rank);
   const Lock lock(entry.mutex);
   return entry.opening.link || !entry.outbound || entry.outbound->closed();
 }
 
-void Peers::close_if_refused(Entry& entry, Lock& lock, bool waited_enough) {
+void PeerLinks::close_if_refused(Entry& entry, Lock& lock, bool waited_enough) {
   if (!entry.opening.own_refusal || !(entry.opening.peers_refusal || waited_enough)) return;
   const Opening opening = std::exchange(entry.opening, {});
   lock.unlock();
@@ -312,17 +313,17 @@ void Peers::close_if_refused(Entry& entry, Lock& lock, bool waited_enough) {
                                   *opening.own_refusal, opening.peers_refusal.value_or("no answer")));
 }
 
-void Peers::admit_early() {
+void PeerLinks::admit_early() {
   std::vector<std::pair<int, Early>> due;
   {
     const std::lock_guard lock(mutex_);
     if (!serving_) return;
     for (Early& each : std::exchange(early_, {})) {
-      const std::optional<int> rank = roster_->rank_of_incarnation(each.admission.incarnation);
+      const std::optional<int> rank = roster_->rank_of_incarnation(each.result.incarnation);
       rank ? void(due.emplace_back(*rank, std::move(each))) : early_.push_back(std::move(each));
     }
   }
-  for (auto& [rank, each] : due) adopt(rank, each.transport, std::move(each.admission));
+  for (auto& [rank, each] : due) adopt(rank, each.transport, std::move(each.result));
 }
 
 }  // namespace tensorcall::agents

@@ -17,18 +17,18 @@
 
 namespace tensorcall::agents {
 
-class Peers : public std::enable_shared_from_this<Peers> {
+class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
  public:
   // It gets a rank, from any thread. The answer is a connection, or `on_no_dial_back`.
   using AskToDialBack = std::function<void(int)>;
 
-  Peers(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
-        std::shared_ptr<const transport::CudaTransport> cuda, const Options& options);
+  PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
+            std::shared_ptr<const transport::CudaTransport> cuda, const Options& options);
 
   // Takes a connection that a peer opened. It waits until `serve`, and until the roster has that peer.
-  void admit(const std::string& transport, Admission admission);
+  void admit(const std::string& transport, HandshakeResult result);
   // For the roster's writer, after each change.
-  void on_listing(const Listing& listing);
+  void on_member_change(const MemberInfo& info);
   // Once, before any link is asked for.
   void introduce(int own_rank, AskToDialBack ask);
   void serve();
@@ -60,8 +60,8 @@ class Peers : public std::enable_shared_from_this<Peers> {
   };
 
   struct Entry {
-    rpc::PoliteMutex mutex;
-    Listing member;
+    rpc::YieldingMutex mutex;
+    MemberInfo member;
     // The one that this agent's calls use.
     std::shared_ptr<rpc::Link> outbound;
     Opening opening;
@@ -70,26 +70,27 @@ class Peers : public std::enable_shared_from_this<Peers> {
     std::vector<std::shared_ptr<rpc::Link>> links;
     // With the counts of the links that are no longer listed.
     PeerStats stats;
-    rpc::Ledger ledger;
-    const std::shared_ptr<transport::cuda::Tally> cuda_tally = std::make_shared<transport::cuda::Tally>();
+    rpc::StatsByFunction by_function;
+    const std::shared_ptr<transport::cuda::PathCounters> cuda_paths =
+        std::make_shared<transport::cuda::PathCounters>();
   };
 
   struct Early {
     std::string transport;
-    Admission admission;
+    HandshakeResult result;
     core::Time until;
   };
 
-  using Lock = std::unique_lock<rpc::PoliteMutex>;
+  using Lock = std::unique_lock<rpc::YieldingMutex>;
 
   std::shared_ptr<rpc::Link> open(Entry& entry, Lock& lock);
-  PeerStats stats(int rank, rpc::Ledger& ledger);
+  PeerStats stats(int rank, rpc::StatsByFunction& by_function);
   std::vector<int> known_ranks();
   static void forget_closed_links(Entry& entry);
   std::shared_ptr<rpc::Link> add_link(Entry& entry);
-  void adopt(int rank, const std::string& transport, Admission admission);
-  bool dial_if_wanted(const Listing& member, const std::shared_ptr<rpc::Link>& link);
-  void on_dialled(const Listing& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled);
+  void adopt(int rank, const std::string& transport, HandshakeResult result);
+  bool dial_if_wanted(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link);
+  void on_dialled(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled);
   void keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause = std::chrono::milliseconds(200));
   bool lacks_connection(int rank);
   static void close_if_refused(Entry& entry, Lock& lock, bool waited_enough);
@@ -99,7 +100,7 @@ class Peers : public std::enable_shared_from_this<Peers> {
   const std::shared_ptr<const Roster> roster_;
   const Dialler dialler_;
   const std::shared_ptr<const transport::CudaTransport> cuda_;
-  rpc::Terms own_terms_;
+  rpc::PeerLimits own_terms_;
   int own_rank_ = -1;
   AskToDialBack ask_to_dial_back_;
   RankTable<Entry> entries_;

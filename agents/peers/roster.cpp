@@ -6,54 +6,54 @@ namespace tensorcall::agents {
 
 using Kind = MemberChange::Kind;
 
-Listing Listing::with_hosts(const std::string& host) const {
-  Listing filled = *this;
+MemberInfo MemberInfo::with_hosts(const std::string& host) const {
+  MemberInfo filled = *this;
   for (auto& [transport, endpoint] : filled.endpoints) {
     if (endpoint.host.empty()) endpoint.host = host;
   }
   return filled;
 }
 
-const Listing* Roster::at(int rank) const noexcept {
-  const auto found = listings_.find(rank);
-  return found != listings_.end() ? &found->second : nullptr;
+const MemberInfo* Roster::at(int rank) const noexcept {
+  const auto found = infos_.find(rank);
+  return found != infos_.end() ? &found->second : nullptr;
 }
 
-const Listing* Roster::with_incarnation(std::uint64_t incarnation) const noexcept {
+const MemberInfo* Roster::with_incarnation(std::uint64_t incarnation) const noexcept {
   const auto found = by_incarnation_.find(incarnation);
   return found != by_incarnation_.end() ? at(found->second) : nullptr;
 }
 
-void Roster::set(Listing listing, const std::function<void()>& prepare) {
+void Roster::set(MemberInfo info, const std::function<void()>& prepare) {
   const std::lock_guard announcing(announcing_mutex_);
-  std::optional<Listing> old;
+  std::optional<MemberInfo> old;
   {
     const std::lock_guard lock(mutex_);
-    if (const Listing* known = at(listing.rank)) {
+    if (const MemberInfo* known = at(info.rank)) {
       old = *known;
       by_incarnation_.erase(old->incarnation);
       if (const auto named = by_name_.find(old->name); named != by_name_.end() && named->second == old->rank)
         by_name_.erase(named);
       // The hosts that this member has filled in are the better ones.
-      if (old->incarnation == listing.incarnation) listing.endpoints = old->endpoints;
+      if (old->incarnation == info.incarnation) info.endpoints = old->endpoints;
     }
-    if (listing.is_present() || !by_name_.contains(listing.name)) by_name_[listing.name] = listing.rank;
-    by_incarnation_[listing.incarnation] = listing.rank;
-    listings_[listing.rank] = listing;
+    if (info.is_present() || !by_name_.contains(info.name)) by_name_[info.name] = info.rank;
+    by_incarnation_[info.incarnation] = info.rank;
+    infos_[info.rank] = info;
   }
   prepare();
   const bool was_present = old && old->is_present();
   if (!is_announcing_ || is_cut_off_ ||
-      (was_present && listing.is_present() && old->incarnation == listing.incarnation))
+      (was_present && info.is_present() && old->incarnation == info.incarnation))
     return;
   if (was_present) announce(watchers_, Kind::left, *old);
-  if (listing.is_present()) announce(watchers_, Kind::joined, listing);
+  if (info.is_present()) announce(watchers_, Kind::joined, info);
 }
 
 void Roster::set_home(const std::string& host) {
   const std::lock_guard lock(mutex_);
   if (host == home_) return;
-  for (auto& [rank, listing] : listings_) listing = listing.with_hosts(home_);
+  for (auto& [rank, info] : infos_) info = info.with_hosts(home_);
   home_ = host;
 }
 
@@ -73,16 +73,16 @@ void Roster::begin_announcing() {
   announce_present(watchers_);
 }
 
-std::optional<Listing> Roster::find(int rank) const {
+std::optional<MemberInfo> Roster::find(int rank) const {
   const std::lock_guard lock(mutex_);
-  const Listing* listing = at(rank);
-  return listing != nullptr ? std::optional(listing->with_hosts(home_)) : std::nullopt;
+  const MemberInfo* info = at(rank);
+  return info != nullptr ? std::optional(info->with_hosts(home_)) : std::nullopt;
 }
 
-std::optional<Listing> Roster::find_as_listed(int rank) const {
+std::optional<MemberInfo> Roster::find_as_listed(int rank) const {
   const std::lock_guard lock(mutex_);
-  const Listing* listing = at(rank);
-  return listing != nullptr ? std::optional(*listing) : std::nullopt;
+  const MemberInfo* info = at(rank);
+  return info != nullptr ? std::optional(*info) : std::nullopt;
 }
 
 std::optional<int> Roster::rank_named(std::string_view name) const {
@@ -93,22 +93,22 @@ std::optional<int> Roster::rank_named(std::string_view name) const {
 
 std::optional<int> Roster::rank_of_incarnation(std::uint64_t incarnation) const {
   const std::lock_guard lock(mutex_);
-  const Listing* listing = with_incarnation(incarnation);
-  return listing != nullptr ? std::optional(listing->rank) : std::nullopt;
+  const MemberInfo* info = with_incarnation(incarnation);
+  return info != nullptr ? std::optional(info->rank) : std::nullopt;
 }
 
-std::optional<Standing> Roster::standing_of(std::uint64_t incarnation) const {
+std::optional<MemberState> Roster::state_of(std::uint64_t incarnation) const {
   const std::lock_guard lock(mutex_);
-  const Listing* listing = with_incarnation(incarnation);
-  return listing != nullptr ? std::optional(listing->standing) : std::nullopt;
+  const MemberInfo* info = with_incarnation(incarnation);
+  return info != nullptr ? std::optional(info->state) : std::nullopt;
 }
 
 std::vector<Member> Roster::present() const {
   const std::lock_guard announcing(announcing_mutex_);
   const std::lock_guard lock(mutex_);
   std::vector<Member> members;
-  for (const auto& [rank, listing] : listings_) {
-    if (listing.is_present()) members.push_back(listing);
+  for (const auto& [rank, info] : infos_) {
+    if (info.is_present()) members.push_back(info);
   }
   return members;
 }

@@ -19,17 +19,17 @@
 namespace tensorcall::agents {
 
 // As in control.thrift.
-enum class Standing : std::uint8_t { present, lost, left };
+enum class MemberState : std::uint8_t { present, lost, left };
 
-struct Listing : Member {
-  bool is_present() const noexcept { return standing == Standing::present; }
+struct MemberInfo : Member {
+  bool is_present() const noexcept { return state == MemberState::present; }
   bool can_be_dialled() const noexcept { return !endpoints.empty() && !behind_nat; }
   // The same with `host` for each that is empty.
-  Listing with_hosts(const std::string& host) const;
+  MemberInfo with_hosts(const std::string& host) const;
 
   // By transport. An empty host means rank 0's machine, for which each member has an address of its own.
   std::map<std::string, Endpoint> endpoints;
-  Standing standing = Standing::present;
+  MemberState state = MemberState::present;
   bool behind_nat = false;
 };
 
@@ -41,13 +41,13 @@ class Roster {
 
   // For the writer, which needs no lock to read.
 
-  const std::map<int, Listing>& all() const noexcept { return listings_; }
+  const std::map<int, MemberInfo>& all() const noexcept { return infos_; }
   // Both are null if there is none.
-  const Listing* at(int rank) const noexcept;
-  const Listing* with_incarnation(std::uint64_t incarnation) const noexcept;
-  // Replaces the listing of its rank, and takes its name from any other. Neither watchers nor `present` show
+  const MemberInfo* at(int rank) const noexcept;
+  const MemberInfo* with_incarnation(std::uint64_t incarnation) const noexcept;
+  // Replaces the entry of its rank, and takes its name from any other. Neither watchers nor `present` show
   // that until `prepare` has returned, since whoever sees a member may call it.
-  void set(Listing listing, const std::function<void()>& prepare);
+  void set(MemberInfo info, const std::function<void()>& prepare);
   // This member's address for rank 0's machine. Listings that meant another machine go on meaning that.
   void set_home(const std::string& host);
   // While this member is cut off from its group, it has no members. Watchers hear that it has left, and then
@@ -59,12 +59,12 @@ class Roster {
   // For any thread.
 
   // With no host empty.
-  std::optional<Listing> find(int rank) const;
+  std::optional<MemberInfo> find(int rank) const;
   // With an empty host for rank 0's machine, for one who has another address for that.
-  std::optional<Listing> find_as_listed(int rank) const;
+  std::optional<MemberInfo> find_as_listed(int rank) const;
   std::optional<int> rank_named(std::string_view name) const;
   std::optional<int> rank_of_incarnation(std::uint64_t incarnation) const;
-  std::optional<Standing> standing_of(std::uint64_t incarnation) const;
+  std::optional<MemberState> state_of(std::uint64_t incarnation) const;
   std::vector<Member> present() const;
   // As the program sees them: those who are present, or none while this member is cut off.
   std::vector<Member> members() const;
@@ -82,7 +82,7 @@ class Roster {
   const core::Logger& logger_;
 
   mutable std::mutex mutex_;
-  std::map<int, Listing> listings_;
+  std::map<int, MemberInfo> infos_;
   std::map<std::string, int, std::less<>> by_name_;
   std::unordered_map<std::uint64_t, int> by_incarnation_;
   std::string home_;

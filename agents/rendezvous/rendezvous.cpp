@@ -31,7 +31,7 @@ constexpr Duration kLongestPauseWhilePending = 2s;
 // little.
 class Search : public std::enable_shared_from_this<Search> {
  public:
-  Search(const Meeting& meeting, core::Time deadline)
+  Search(const RendezvousContext& meeting, core::Time deadline)
       : meeting_(meeting),
         deadline_(deadline),
         only_forwarded_port_(waits_on_master_port(meeting.options) ? meeting.options.master_port : -1) {}
@@ -102,20 +102,19 @@ class Search : public std::enable_shared_from_this<Search> {
   void knock(const Door& door) {
     if (const std::lock_guard lock(mutex_); std::exchange(knocks_[door].pending, true)) return;
     authenticator_->connect(*meeting_.transport, {door.host, door.port}, Purpose::control,
-                            [weak = weak_from_this(), door](Admission admission) {
-                              if (const auto self = weak.lock()) self->on_answer(door, std::move(admission));
+                            [weak = weak_from_this(), door](HandshakeResult result) {
+                              if (const auto self = weak.lock()) self->on_answer(door, std::move(result));
                             });
     wait(kHeadStart, [&] { return !knocks_[door].pending; });
   }
 
-  void on_answer(const Door& door, Admission admission) {
+  void on_answer(const Door& door, HandshakeResult result) {
     const std::lock_guard lock(mutex_);
-    knocks_[door] = {.refusal = admission.refusal};
+    knocks_[door] = {.refusal = result.refusal};
     // MASTER_PORT is the last resort. Whatever passes only that port on is of no use for calls.
-    const bool is_forwarded = door.port == only_forwarded_port_ && is_address(admission.peer_host);
-    std::string host = is_forwarded ? admission.peer_host : door.host;
-    if (!contact_ && (admission.connection || admission.final))
-      contact_ = {std::move(admission), std::move(host)};
+    const bool is_forwarded = door.port == only_forwarded_port_ && is_address(result.peer_host);
+    std::string host = is_forwarded ? result.peer_host : door.host;
+    if (!contact_ && (result.connection || result.final)) contact_ = {std::move(result), std::move(host)};
     answered_.notify_one();
   }
 
@@ -128,7 +127,7 @@ class Search : public std::enable_shared_from_this<Search> {
   }
 
   // For the thread that is in `join`.
-  const Meeting& meeting_;
+  const RendezvousContext& meeting_;
   const core::Time deadline_;
   std::string nonce_;
   std::shared_ptr<Authenticator> authenticator_;
@@ -142,12 +141,11 @@ class Search : public std::enable_shared_from_this<Search> {
 };
 
 // It would get the next port, or replace the first one's address in the store, and the others would be split.
-void refuse_a_second_rank_zero(const Meeting& meeting, const Location& where) {
+void refuse_a_second_rank_zero(const RendezvousContext& meeting, const Location& where) {
   const Options& options = meeting.options;
   const auto search = std::make_shared<Search>(meeting, core::after(1s));
   search->knock_around(where);
-  if (const std::optional<Contact> contact = search->take_contact();
-      contact && contact->admission.connection) {
+  if (const std::optional<Contact> contact = search->take_contact(); contact && contact->result.connection) {
     throw JoinError(
         fmt::format("two processes claim rank 0: another is waiting on {}. If that is another job, give each "
                     "its own {}{}",
@@ -170,21 +168,22 @@ class TwoListeners final : public Listener {
 };
 
 // Null if it is taken, as it often is.
-std::unique_ptr<Listener> listen_on_master_port(const Meeting& meeting, Authenticator& authenticator,
-                                                const Authenticator::OnAdmission& on_admission) try {
+std::unique_ptr<Listener> listen_on_master_port(const RendezvousContext& meeting,
+                                                Authenticator& authenticator,
+                                                const Authenticator::OnHandshake& on_handshake) try {
   const Endpoint where{rendezvous_host(meeting.options),
                        static_cast<std::uint16_t>(meeting.options.master_port)};
-  return authenticator.listen(*meeting.transport, where, on_admission);
+  return authenticator.listen(*meeting.transport, where, on_handshake);
 } catch (const Error&) {
   return nullptr;
 }
 
 // One that published at the same moment may have replaced this one's address. A group of fixed size would
 // time out, but two elastic ones would both go on.
-void refuse_a_simultaneous_rank_zero(const Meeting& meeting, const std::string& nonce) {
+void refuse_a_simultaneous_rank_zero(const RendezvousContext& meeting, const std::string& nonce) {
   constexpr Duration kTimeToPublish = 200ms;
   std::this_thread::sleep_for(kTimeToPublish);
-  const Location latest = make_locator(meeting.options)->poll();
+  const Location latest = find_root_address(meeting.options)->poll();
   if (latest.nonce != nonce) refuse_a_second_rank_zero(meeting, latest);
 }
 
@@ -200,12 +199,12 @@ std::string describe_no_port(const Options& options, std::string_view reason) {
 
 }  // namespace
 
-std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
-                                      const Authenticator::OnAdmission& on_admission) {
+std::unique_ptr<Listener> await_ranks(const RendezvousContext& meeting,
+                                      const Authenticator::OnHandshake& on_handshake) {
   const Options& options = meeting.options;
   const std::string host = rendezvous_host(options);
   Location rivals = meets_through_store(options)
-                        ? make_locator(options)->poll()
+                        ? find_root_address(options)->poll()
                         : Location{{host.empty() ? kLoopback : host}, rendezvous_ports(options)};
   refuse_a_second_rank_zero(meeting, rivals);
   const std::string nonce = meets_through_store(options) ? core::random_hex(8) : std::string();
@@ -218,7 +217,7 @@ std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
   std::unique_ptr<Listener> listener;
   try {
     listener = listen_on_first_free(*authenticator, *meeting.transport, host, rendezvous_ports(options),
-                                    on_admission);
+                                    on_handshake);
   } catch (const Error& error) {
     throw JoinError(describe_no_port(options, error.what()));
   }
@@ -233,11 +232,11 @@ std::unique_ptr<Listener> await_ranks(const Meeting& meeting,
   }
   if (!waits_on_master_port(options)) return listener;
   return std::make_unique<TwoListeners>(std::move(listener),
-                                        listen_on_master_port(meeting, *authenticator, on_admission));
+                                        listen_on_master_port(meeting, *authenticator, on_handshake));
 }
 
-Contact find_rank_zero(const Meeting& meeting, core::Time deadline) {
-  const std::unique_ptr<Locator> locator = make_locator(meeting.options);
+Contact find_rank_zero(const RendezvousContext& meeting, core::Time deadline) {
+  const std::unique_ptr<RootAddress> locator = find_root_address(meeting.options);
   const auto search = std::make_shared<Search>(meeting, deadline);
   Location location;
   for (Duration pause = 2ms; !search->over(); pause = std::min(pause * 3 / 2, search->longest_pause())) {
@@ -251,8 +250,8 @@ Contact find_rank_zero(const Meeting& meeting, core::Time deadline) {
                                    core::seconds(meeting.options.join_timeout),
                                    locator->describe_failure(search->refusal_at_best_of(location))));
   }
-  if (!contact->admission.connection) {
-    throw JoinError(fmt::format("cannot join rank 0 on {}: {}", contact->host, contact->admission.refusal));
+  if (!contact->result.connection) {
+    throw JoinError(fmt::format("cannot join rank 0 on {}: {}", contact->host, contact->result.refusal));
   }
   return std::move(*contact);
 }

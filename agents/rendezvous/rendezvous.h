@@ -12,7 +12,7 @@
 namespace tensorcall::agents {
 
 // What both sides of a group's membership protocol work with.
-struct Meeting {
+struct RendezvousContext {
   const Options& options;
   std::shared_ptr<rpc::Engine> engine;
   std::shared_ptr<Transport> transport;
@@ -21,15 +21,16 @@ struct Meeting {
 };
 
 struct Contact {
-  Admission admission;
+  HandshakeResult result;
   // The IP address at which rank 0 answered.
   std::string host;
 };
 
 // For rank 0. Throws JoinError if every port is taken, or another rank 0 is waiting.
-std::unique_ptr<Listener> await_ranks(const Meeting& meeting, const Authenticator::OnAdmission& on_admission);
+std::unique_ptr<Listener> await_ranks(const RendezvousContext& meeting,
+                                      const Authenticator::OnHandshake& on_handshake);
 
 // For the others. Blocks until rank 0 is found. Throws JoinError or TimeoutError.
-Contact find_rank_zero(const Meeting& meeting, core::Time deadline);
+Contact find_rank_zero(const RendezvousContext& meeting, core::Time deadline);
 
 }  // namespace tensorcall::agents

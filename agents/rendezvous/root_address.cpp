@@ -33,7 +33,7 @@ std::string advice_on_absence(const Options& options) {
   return advice;
 }
 
-class MasterLocator final : public Locator {
+class MasterLocator final : public RootAddress {
  public:
   explicit MasterLocator(const Options& options)
       : host_(options.master_addr),
@@ -99,7 +99,7 @@ Location parse(const std::string& value) {
   return location;
 }
 
-class StoreLocator final : public Locator {
+class StoreLocator final : public RootAddress {
  public:
   explicit StoreLocator(const Options& options)
       : store_(store_of(options)),
@@ -131,7 +131,7 @@ class StoreLocator final : public Locator {
 
 }  // namespace
 
-std::unique_ptr<Locator> make_locator(const Options& options) {
+std::unique_ptr<RootAddress> find_root_address(const Options& options) {
   if (meets_through_store(options)) return std::make_unique<StoreLocator>(options);
   return std::make_unique<MasterLocator>(options);
 }

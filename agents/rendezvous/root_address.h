@@ -19,9 +19,9 @@ struct Location {
   std::string nonce;
 };
 
-class Locator {
+class RootAddress {
  public:
-  virtual ~Locator() = default;
+  virtual ~RootAddress() = default;
 
   // The latest that is known, which may be stale, or have no hosts. It does not wait.
   virtual Location poll() = 0;
@@ -29,7 +29,7 @@ class Locator {
   virtual std::string describe_failure(const std::string& refusal) const = 0;
 };
 
-std::unique_ptr<Locator> make_locator(const Options& options);
+std::unique_ptr<RootAddress> find_root_address(const Options& options);
 
 // For rank 0, if it meets the others through a store. The location has one port.
 void publish(const Options& options, const Location& location);

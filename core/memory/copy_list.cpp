@@ -15,17 +15,18 @@ std::byte* CopyList::add(std::span<const std::byte> from, std::byte* to) {
   return to + from.size();
 }
 
-std::size_t CopyList::run(std::size_t most, CopyCrew& crew) noexcept {
+std::size_t CopyList::run(std::size_t most, ParallelCopier& copier) noexcept {
   const bool bypasses_cache = total_ >= kLargerThanCache;
   std::array<Copy, 256> pieces;
   std::size_t count = 0;
   std::size_t copied = 0;
   while (!done() && copied < most) {
     Copy& next = copies_[next_];
-    const std::size_t size = std::min({next.size, most - copied, bypasses_cache ? CopyCrew::kPiece : most});
+    const std::size_t size =
+        std::min({next.size, most - copied, bypasses_cache ? ParallelCopier::kPiece : most});
     if (bypasses_cache) {
       pieces[count++] = {next.from, next.to, size};
-      if (count == pieces.size()) crew.run({pieces.data(), std::exchange(count, 0)});
+      if (count == pieces.size()) copier.run({pieces.data(), std::exchange(count, 0)});
     } else {
       std::memcpy(next.to, next.from, size);
     }
@@ -33,7 +34,7 @@ std::size_t CopyList::run(std::size_t most, CopyCrew& crew) noexcept {
     copied += size;
     if (next.size == 0) ++next_;
   }
-  if (count != 0) crew.run({pieces.data(), count});
+  if (count != 0) copier.run({pieces.data(), count});
   return copied;
 }
 

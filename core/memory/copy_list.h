@@ -19,7 +19,7 @@ class CopyList {
   // Before the first `run`. Returns the end of the destination.
   std::byte* add(std::span<const std::byte> from, std::byte* to);
   // Returns how many bytes it copied.
-  std::size_t run(std::size_t most, CopyCrew& crew) noexcept;
+  std::size_t run(std::size_t most, ParallelCopier& copier) noexcept;
   bool done() const noexcept { return next_ == copies_.size(); }
 
  private:

@@ -41,13 +41,13 @@ cpu_set_t other_cores() noexcept {
 
 }  // namespace
 
-CopyCrew::~CopyCrew() {
+ParallelCopier::~ParallelCopier() {
   state_ = dismissed;
   futex_wake(state_, 1);
   if (thread_.joinable()) thread_.join();
 }
 
-void CopyCrew::run(std::span<const Copy> pieces) noexcept {
+void ParallelCopier::run(std::span<const Copy> pieces) noexcept {
   if (!taken_.exchange(true, std::memory_order_acquire)) {
     if (Clock::now() >= alone_until_) {
       pieces_ = pieces.data() + pieces.size();
@@ -65,7 +65,7 @@ void CopyCrew::run(std::span<const Copy> pieces) noexcept {
 }
 
 // The kernel would often wake the thread on this core, since the peer spins on the next one.
-void CopyCrew::summon() noexcept {
+void ParallelCopier::summon() noexcept {
   if (state_ == awake) return;
   const cpu_set_t cores = other_cores();
   const std::uint32_t before = state_.exchange(awake);
@@ -87,7 +87,7 @@ void CopyCrew::summon() noexcept {
 }
 
 // A claimed piece keeps its `run` from returning, so `pieces_` is that run's.
-bool CopyCrew::copy_one() noexcept {
+bool ParallelCopier::copy_one() noexcept {
   std::uint32_t left = unclaimed_;
   do {
     if (left == 0) return false;
@@ -98,7 +98,7 @@ bool CopyCrew::copy_one() noexcept {
   return true;
 }
 
-void CopyCrew::await_pieces() noexcept {
+void ParallelCopier::await_pieces() noexcept {
   if (spin_until([&] { return unfinished_ == 0; })) return;
   const Time start = Clock::now();
   awaited_ = true;
@@ -108,7 +108,7 @@ void CopyCrew::await_pieces() noexcept {
   if (lost > kHeldUp) alone_until_ = after(std::min(kWithoutPerLoss * lost, kWithout));
 }
 
-void CopyCrew::help() noexcept {
+void ParallelCopier::help() noexcept {
   ::pthread_setname_np(::pthread_self(), "tc-copy");
   // Between two steps it holds no piece, so it can let a thread that has just woken go first.
   const auto copy_or_yield = [&] {
@@ -123,7 +123,7 @@ void CopyCrew::help() noexcept {
 }
 
 // Returns false if the thread should exit.
-bool CopyCrew::rest() noexcept {
+bool ParallelCopier::rest() noexcept {
   std::uint32_t state = awake;
   if (!state_.compare_exchange_strong(state, asleep)) return false;
   const Time deadline = after(kIdleLife);

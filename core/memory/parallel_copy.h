@@ -18,15 +18,15 @@ struct Copy {
   std::size_t size;
 };
 
-class CopyCrew {
+class ParallelCopier {
  public:
   // The largest copy that `run` should be given: it may wait for the second thread to finish one.
   static constexpr std::size_t kPiece = std::size_t{64} << 10;
 
-  CopyCrew() = default;
-  CopyCrew(const CopyCrew&) = delete;
-  CopyCrew& operator=(const CopyCrew&) = delete;
-  ~CopyCrew();
+  ParallelCopier() = default;
+  ParallelCopier(const ParallelCopier&) = delete;
+  ParallelCopier& operator=(const ParallelCopier&) = delete;
+  ~ParallelCopier();
 
   // Copies around the cache, and returns when nothing touches the memory any more. It never waits for the
   // second thread to begin.

@@ -30,7 +30,7 @@ nb::tuple to_tuple(const Member& member) {
 
 Agent::Agent(Options options, nb::object classes, nb::handle tensors)
     : classes_(std::move(classes)), receiver_{tensor_kind(tensors), classes_, options.limits.max_values} {
-  const auto lines = std::make_shared<Errands>();
+  const auto lines = std::make_shared<GilTaskQueue>();
   // Lines are rare, so `logging` is left to choose among them.
   options.log_level = LogLevel::debug;
   options.log = [lines](LogLevel level, std::string_view line) { log_line(*lines, level, line); };

@@ -100,7 +100,7 @@ class Agent {
   const nb::object classes_;
   const Receiver receiver_;
   // For coroutines that await a result. Apart from the log's, whose handlers may be slow.
-  const std::shared_ptr<Errands> wakeups_ = std::make_shared<Errands>();
+  const std::shared_ptr<GilTaskQueue> wakeups_ = std::make_shared<GilTaskQueue>();
   // It keeps its owner alive.
   std::shared_ptr<detail::Group> group_;
   ProcessGroupAgent* owner_ = nullptr;

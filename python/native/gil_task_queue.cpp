@@ -4,12 +4,12 @@
 
 namespace tensorcall::python {
 
-bool Errands::run_on_current_thread() const noexcept {
+bool GilTaskQueue::run_on_current_thread() const noexcept {
   const auto scheduler = scheduler_.lock();
   return scheduler && scheduler->owns_current_thread();
 }
 
-void Errands::post(std::unique_ptr<detail::Task> task) noexcept {
+void GilTaskQueue::post(std::unique_ptr<detail::Task> task) noexcept {
   const auto scheduler = scheduler_.lock();
   if (!scheduler) return task->run();
   std::unique_lock lock(mutex_);
@@ -19,7 +19,7 @@ void Errands::post(std::unique_ptr<detail::Task> task) noexcept {
   scheduler->post_urgent(detail::make_task([self = shared_from_this()] { self->run_all(); }));
 }
 
-void Errands::run_all() noexcept {
+void GilTaskQueue::run_all() noexcept {
   const core::Lineage lineage;
   while (!lineage.forked()) {
     std::unique_lock lock(mutex_);

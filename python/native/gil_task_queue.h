@@ -11,7 +11,7 @@
 
 namespace tensorcall::python {
 
-class Errands : public std::enable_shared_from_this<Errands> {
+class GilTaskQueue : public std::enable_shared_from_this<GilTaskQueue> {
  public:
   // Before the first `post`.
   void run_on(rpc::Scheduler& scheduler) noexcept { scheduler_ = scheduler.weak_from_this(); }

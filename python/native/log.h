@@ -9,7 +9,7 @@
 
 namespace tensorcall::python {
 
-// Called without the GIL. The threads that move bytes must not wait for it, so their lines go as errands.
-void log_line(Errands& errands, LogLevel level, std::string_view line);
+// Called without the GIL. The threads that move bytes must not wait for it, so their lines go as tasks.
+void log_line(GilTaskQueue& errands, LogLevel level, std::string_view line);
 
 }  // namespace tensorcall::python

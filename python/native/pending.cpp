@@ -26,7 +26,7 @@ class Pending::Callbacks {
     const std::shared_ptr<Callbacks> callbacks;
   };
 
-  Callbacks(rpc::Scheduler& scheduler, std::shared_ptr<Errands> urgent)
+  Callbacks(rpc::Scheduler& scheduler, std::shared_ptr<GilTaskQueue> urgent)
       : scheduler_(scheduler.shared_from_this()), urgent_(std::move(urgent)) {}
 
   void add(std::unique_ptr<detail::Task> task, bool urgent) {
@@ -48,7 +48,7 @@ class Pending::Callbacks {
   }
 
   const std::shared_ptr<rpc::Scheduler> scheduler_;
-  const std::shared_ptr<Errands> urgent_;
+  const std::shared_ptr<GilTaskQueue> urgent_;
   std::mutex mutex_;
   std::vector<std::pair<std::unique_ptr<detail::Task>, bool>> waiting_;
   bool is_due_ = false;
@@ -84,7 +84,7 @@ nb::object Outcome::deliver(const Receiver& receiver, nb::handle into) const {
 }
 
 Pending::Pending(detail::Ref<detail::Pending> state, const Receiver& receiver,
-                 std::shared_ptr<Errands> urgent, nb::object into)
+                 std::shared_ptr<GilTaskQueue> urgent, nb::object into)
     : state_(std::move(state)),
       urgent_(std::move(urgent)),
       receiver_(receiver),

@@ -32,7 +32,7 @@ class Outcome {
 // Needs the GIL.
 class Pending {
  public:
-  Pending(detail::Ref<detail::Pending> state, const Receiver& receiver, std::shared_ptr<Errands> urgent,
+  Pending(detail::Ref<detail::Pending> state, const Receiver& receiver, std::shared_ptr<GilTaskQueue> urgent,
           nb::object into = {});
   Pending(Pending&&) noexcept = default;
   Pending& operator=(Pending&&) = delete;
@@ -58,7 +58,7 @@ class Pending {
   void require_own_process() const;
 
   detail::Ref<detail::Pending> state_;
-  std::shared_ptr<Errands> urgent_;
+  std::shared_ptr<GilTaskQueue> urgent_;
   std::shared_ptr<Callbacks> callbacks_;
   std::optional<Outcome> outcome_;
   Receiver receiver_;

@@ -33,7 +33,7 @@ Value Call::take() {
   detail::Values values;
   try {
     serde::decode(preamble, frame, link->engine().intake().limits, values,
-                  cargo ? cargo->listed : std::span<const Value>());
+                  refs ? refs->listed : std::span<const Value>());
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot read the result of the {}: {}", describe(), error.what()),
                              true);
@@ -42,7 +42,7 @@ Value Call::take() {
                       true);
   }
   frame.parts.clear();
-  cargo = {};
+  refs = {};
   return values.empty() ? Value() : std::move(values[0]);
 }
 

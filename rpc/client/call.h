@@ -47,7 +47,7 @@ struct Call : detail::PendingReply {
   serde::Preamble preamble;
   Frame frame;
   // Null unless that has references.
-  detail::Ref<Cargo> cargo;
+  detail::Ref<MessageReferences> refs;
 
   Timing timing;
   // 0 while the call is in the backlog.

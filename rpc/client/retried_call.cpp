@@ -44,7 +44,7 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
       request_{encoded.preamble, std::move(encoded.frame)},
       backoff_(retry.backoff),
       unfinished_(link->engine().scheduler().shared_from_this()) {
-  cargo = std::move(encoded.cargo);
+  refs = std::move(encoded.refs);
   timeout = encoded.timeout;
   deadline = core::after(timeout);
   nested = encoded.nested;
@@ -81,7 +81,7 @@ void RetriedCall::attempt() {
   const auto next = attempt_ = detail::make_ref<Call>(is_first ? link : find_link_(), function);
   next->preamble = request_.preamble;
   next->frame = request_.frame;
-  next->cargo = cargo;
+  next->refs = refs;
   next->timeout = is_first ? timeout : left;
   next->nested = nested;
   next->is_blocking = is_blocking;
@@ -98,7 +98,7 @@ void RetriedCall::on_attempt_end() {
   if (!error) {
     preamble = last->preamble;
     frame = std::move(last->frame);
-    cargo = std::move(last->cargo);
+    refs = std::move(last->refs);
     return end(lock, nullptr);
   }
   const core::Time next = core::after(jittered(backoff_));
@@ -128,7 +128,7 @@ void RetriedCall::end(Lock& lock, std::exception_ptr error) noexcept {
   unfinished_.reset();
   link->count_retained(-retained_bytes_);
   error_ = nullptr;
-  if (error) cargo = {};
+  if (error) refs = {};
   {
     const auto dropped = std::pair(std::move(request_.frame), std::move(attempt_));
     lock.unlock();

@@ -29,20 +29,20 @@ Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Cont
       tracer_(control_.on_message ? nullptr : engine_->tracer().get()),
       replies_(engine_->credit_bytes()) {}
 
-void Link::attach(std::unique_ptr<Connection> connection, const Terms& terms) noexcept {
+void Link::attach(std::unique_ptr<Connection> connection, const PeerLimits& peer_limits) noexcept {
   locked([&] {
     if (closed()) return;
-    peer_intake_.limits = terms.limits;
-    own_tag_ = terms.own_tag;
-    peer_tag_ = terms.peer_tag;
+    peer_intake_.limits = peer_limits.limits;
+    own_tag_ = peer_limits.own_tag;
+    peer_tag_ = peer_limits.peer_tag;
     heard_ = true;
-    engine_->beat_for(terms.heartbeat_timeout);
-    account_ = CreditAccount(terms.credit_bytes);
-    receipts_ = ReplyReceipts(terms.credit_bytes);
+    engine_->beat_for(peer_limits.heartbeat_timeout);
+    account_ = CreditAccount(peer_limits.credit_bytes);
+    receipts_ = ReplyReceipts(peer_limits.credit_bytes);
     send_allocator_ = connection->send_allocator();
     has_send_allocator_.store(true, std::memory_order_release);
-    channel_.emplace(engine_->poller(), weak_from_this(), std::move(connection));
-    if (watchers_ != 0) channel_->disarm();
+    connection_.emplace(engine_->poller(), weak_from_this(), std::move(connection));
+    if (watchers_ != 0) connection_->disarm();
     if (control_.on_open) control_.on_open(*this);
     drain_backlog();
   });
@@ -54,7 +54,7 @@ void Link::close(const std::string& reason) noexcept {
 
 void Link::send_control(std::string_view message) noexcept {
   locked([&] {
-    if (!channel_) return;
+    if (!connection_) return;
     serde::Preamble preamble{.kind = Kind::control, .id = ++controls_sent_};
     Frame frame;
     encode_bytes(message, preamble, frame);
@@ -64,9 +64,9 @@ void Link::send_control(std::string_view message) noexcept {
 
 void Link::maintain() noexcept {
   locked([&] {
-    if (!channel_) return;
+    if (!connection_) return;
     if (credit_.has_news() || one_ways_reported_ != one_ways_finished_) return_credit();
-    (*channel_)->trim();
+    (*connection_)->trim();
     calls_.trim();
     unanswered_.trim();
   });
@@ -79,25 +79,25 @@ const Connection::Allocator& Link::send_allocator() const noexcept {
 
 void Link::unlock() noexcept {
   Call* finished = std::exchange(finished_, nullptr);
-  const std::unique_ptr<Aftermath> aftermath = std::move(aftermath_);
+  const std::unique_ptr<AfterUnlock> after_unlock = std::move(after_unlock_);
   mutex_.unlock();
-  if (aftermath) {
-    for (const std::string& warning : aftermath->warnings)
+  if (after_unlock) {
+    for (const std::string& warning : after_unlock->warnings)
       engine_->logger().log(LogLevel::warning, "{}", warning);
   }
   while (finished != nullptr) std::exchange(finished, finished->next)->release();
 }
 
-Link::Aftermath& Link::aftermath() {
-  if (!aftermath_) aftermath_ = std::make_unique<Aftermath>();
-  return *aftermath_;
+Link::AfterUnlock& Link::after_unlock() {
+  if (!after_unlock_) after_unlock_ = std::make_unique<AfterUnlock>();
+  return *after_unlock_;
 }
 
 Link::Activity Link::move_frames() {
-  if (!channel_) return Activity::none;
+  if (!connection_) return Activity::none;
   Activity activity = Activity::none;
   if (!batch_.empty()) batch_.on_flush(core::Clock::now());
-  if ((*channel_)->flush(written_)) {
+  if ((*connection_)->flush(written_)) {
     ++write_steps_;
     activity = Activity::bulk;
   }
@@ -105,11 +105,11 @@ Link::Activity Link::move_frames() {
   const Intake& intake = control_.on_message ? engine_->control_intake() : engine_->intake();
   for (int frames = 0; frames < kFramesPerPoll; ++frames) {
     Frame frame;
-    const Connection::Step step = (*channel_)->receive(frame, intake);
+    const Connection::Step step = (*connection_)->receive(frame, intake);
     if (step == Connection::Step::idle) break;
     heard_ = true;
     if (step == Connection::Step::progress) return Activity::bulk;
-    channel_->on_frame();
+    connection_->on_frame();
     const serde::Preamble preamble = serde::read_preamble(frame);
     activity = std::max(activity, preamble.kind <= Kind::one_way ? Activity::requests : Activity::replies);
     receive(preamble, frame);
@@ -124,7 +124,7 @@ void Link::retire_written() {
     } else if (Call* call = calls_.find(frame.ticket)) {
       on_request_written(*call);
     }
-    aftermath().frames.push_back(std::move(frame));
+    after_unlock().frames.push_back(std::move(frame));
   }
   written_.clear();
 }
@@ -197,7 +197,8 @@ bool Link::transmit(serde::Preamble& preamble, Frame& frame, bool more) {
   serde::write_preamble(preamble, frame);
   count(stats_.sent, preamble);
   if (preamble.kind <= Kind::reply) last_bytes_sent_.store(preamble.body_bytes, std::memory_order_relaxed);
-  const bool done = tracer_ == nullptr ? (*channel_)->send(frame, more) : traced_send(preamble, frame, more);
+  const bool done =
+      tracer_ == nullptr ? (*connection_)->send(frame, more) : traced_send(preamble, frame, more);
   // A frame that is held may be withdrawn, or be slow, so the credit in it does not count as returned.
   done ? credit_.mark_told() : break_streak();
   return done;
@@ -214,19 +215,19 @@ void Link::notify(Kind kind, std::uint64_t id, std::uint64_t function) {
 void Link::shut(const std::string& reason) noexcept {
   if (closed_.exchange(true, std::memory_order_relaxed)) return;
   close_reason_ = reason;
-  if (channel_) {
-    (*channel_)->halt();
-    const Connection::Traffic traffic = (*channel_)->traffic();
+  if (connection_) {
+    (*connection_)->halt();
+    const Connection::Traffic traffic = (*connection_)->traffic();
     stats_.sent.wire_bytes = traffic.sent;
     stats_.received.wire_bytes = traffic.received;
-    aftermath().connection = channel_->release();
-    channel_.reset();
+    after_unlock().connection = connection_->release();
+    connection_.reset();
   }
   hand_over_unacknowledged();
   fail_all(reason);
   for (const auto& [ticket, answer] : std::exchange(answers_held_, {})) answer.written->finish();
   if (receipt_) std::exchange(receipt_, {})->finish();
-  aftermath().requests = std::exchange(parked_, {});
+  after_unlock().requests = std::exchange(parked_, {});
   resume_paused();
   if (control_.on_close) control_.on_close(*this, reason);
 }

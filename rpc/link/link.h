@@ -37,7 +37,7 @@ namespace tensorcall::rpc {
 class Engine;
 
 // What the peer said in the handshake that it accepts.
-struct Terms {
+struct PeerLimits {
   std::uint64_t credit_bytes = 0;
   Limits limits;
   Duration heartbeat_timeout = kNoTimeout;
@@ -67,7 +67,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   // link.cpp: the connection.
 
-  void attach(std::unique_ptr<Connection> connection, const Terms& terms) noexcept;
+  void attach(std::unique_ptr<Connection> connection, const PeerLimits& peer_limits) noexcept;
   // Fails every call with a PeerLostError that gives the reason.
   void close(const std::string& reason) noexcept;
   // These arrive in order.
@@ -78,7 +78,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // For copies that are made for this link. It is empty until there is a connection, and it takes no lock.
   const Connection::Allocator& send_allocator() const noexcept;
   // Whether there has been a connection, and so `peer_intake` may be read without the lock.
-  bool has_terms() const noexcept { return has_send_allocator_.load(std::memory_order_acquire); }
+  bool has_peer_limits() const noexcept { return has_send_allocator_.load(std::memory_order_acquire); }
 
   // link_polling.cpp: who polls the connection.
 
@@ -87,7 +87,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   // link_counting.cpp: statistics and the trace.
 
-  void add_stats(PeerStats& stats, Ledger& ledger) noexcept;
+  void add_stats(PeerStats& stats, StatsByFunction& by_function) noexcept;
   // Null if the agent is not traced.
   core::Tracer* tracer() const noexcept { return tracer_; }
   // Within the handler's span.
@@ -126,9 +126,9 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // link_serving.cpp: the peer's calls.
 
   const Intake& peer_intake() const noexcept { return peer_intake_; }
-  // Sends a reply or a failure, and returns when its memory may change. The cargo may be null.
+  // Sends a reply or a failure, and returns when its memory may change. The references may be null.
   void answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
-              const Cargo* cargo) noexcept;
+              const MessageReferences* refs) noexcept;
   // Null unless a reply of that size must be dropped, since the peer has stopped reading and has as much
   // unread as the credit and the backlog hold together.
   std::optional<Failure> refusal_to_send(std::uint64_t bytes) const {
@@ -156,7 +156,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
  private:
   // What must wait until the lock is released.
-  struct Aftermath {
+  struct AfterUnlock {
     std::vector<Frame> frames;
     std::vector<std::string> warnings;
     std::unique_ptr<Connection> connection;
@@ -177,14 +177,14 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   void run_and_unlock(Work&& work) noexcept {
     try {
       work();
-      if (channel_ && watchers_ == 0) channel_->arm();
+      if (connection_ && watchers_ == 0) connection_->arm();
     } catch (const std::exception& error) {
       shut(error.what());
     }
     unlock();
   }
   void unlock() noexcept;
-  Aftermath& aftermath();
+  AfterUnlock& after_unlock();
 
   Duration poll(Cause cause) noexcept override;
   void watch() noexcept override;
@@ -254,7 +254,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   [[gnu::cold]] Activity traced_pump();
   [[gnu::cold]] void trace_reply(const Call& call) const noexcept;
   [[gnu::cold]] void trace_start(const Call& call) const;
-  void start_timing(Timing& timing, Account& account, Tally& tally) const noexcept;
+  void start_timing(Timing& timing, FunctionCounters& account, Counters& counters) const noexcept;
   void count_call(Call& call);
   void count_end(Call& call, bool has_failed);
   void count_reply(const Call& call) noexcept;
@@ -264,8 +264,9 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   static void count_one_way_end(const Answer& answer);
 
   // link_references.cpp
-  void hold_until_acknowledged(serde::Kind acknowledgement, std::uint64_t id, const Cargo& cargo);
-  detail::Ref<Cargo> unload(serde::Kind acknowledgement, const serde::Preamble& preamble, const Frame& frame);
+  void hold_until_acknowledged(serde::Kind acknowledgement, std::uint64_t id, const MessageReferences& refs);
+  detail::Ref<MessageReferences> unload(serde::Kind acknowledgement, const serde::Preamble& preamble,
+                                        const Frame& frame);
   void hand_over_unacknowledged();
 
   const std::shared_ptr<Engine> engine_;
@@ -275,8 +276,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   const Control control_;
   core::Tracer* const tracer_;
 
-  PoliteMutex mutex_;
-  std::optional<Channel> channel_;
+  YieldingMutex mutex_;
+  std::optional<PolledConnection> connection_;
   // Written once, before any request arrives.
   Intake peer_intake_;
   // Written once. Release and acquire: the flag publishes it.
@@ -298,10 +299,10 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
     PeerStats::Direction sent, received;
     std::uint64_t failed_sends = 0;
   } stats_;
-  Ledger ledger_;
+  StatsByFunction counters_;
   std::uint64_t write_steps_ = 0;
   std::vector<Frame> written_;
-  std::unique_ptr<Aftermath> aftermath_;
+  std::unique_ptr<AfterUnlock> after_unlock_;
   Call* finished_ = nullptr;
 
   // Written under the lock, and read without it as hints.

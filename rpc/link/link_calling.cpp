@@ -44,8 +44,8 @@ void Link::fail(Ref<Call> call, const std::string& what, bool may_have_run) {
       fmt::format("the {}{} {}", call->is_one_way() ? "one-way " : "", call->describe(), what);
   if (call->is_one_way()) count_failed_sends(1, message);
   count_end(*call, true);
-  aftermath().frames.push_back(std::move(call->frame));
-  call->cargo = {};
+  after_unlock().frames.push_back(std::move(call->frame));
+  call->refs = {};
   // On its own line, so that no temporary shares the text once another thread can see it.
   std::exception_ptr error = std::make_exception_ptr(ErrorType(message, may_have_run));
   call->fail(std::move(error));
@@ -130,7 +130,7 @@ void Link::refuse_to_retain(Call& call) noexcept {
 // The caller still holds the arguments, so this runs no deleter.
 void Link::capture_unsent(Call& call) {
   if (!call.may_change || call.ready()) return;
-  if (call.held) return (*channel_)->detach(call.id);
+  if (call.held) return (*connection_)->detach(call.id);
   if (call.id == 0) engine_->capturer().capture_for(send_allocator_, call.frame, {});
 }
 
@@ -173,9 +173,9 @@ Ref<detail::Pending> Link::on_backlog_change() {
 void Link::end_borrow(Call& call) noexcept {
   locked([&] {
     if (call.ready() || !std::exchange(call.borrows, false)) return;
-    if (call.held) return (*channel_)->detach(call.id);
+    if (call.held) return (*connection_)->detach(call.id);
     engine_->stage(call.frame, core::Staging::at_once);
-    Frame& replaced = aftermath().frames.emplace_back();
+    Frame& replaced = after_unlock().frames.emplace_back();
     for (Frame::Part& part : call.frame.parts) {
       if (core::is_on_device(part) || !is_borrowed(part.buffer, call)) continue;
       replaced.parts.push_back({std::exchange(part.buffer, Buffer::copy_of(part.buffer.bytes()))});
@@ -223,8 +223,8 @@ core::Time Link::expire(core::Time now) noexcept {
       backlog_bytes_ -= call->charge;
       fail<TimeoutError>(
           call, fmt::format("timed out after {:g} s, and was not sent: {}", core::seconds(call->timeout),
-                            channel_ ? "the peer is still busy with earlier calls"
-                                     : "the peer has not accepted a connection"));
+                            connection_ ? "the peer is still busy with earlier calls"
+                                        : "the peer has not accepted a connection"));
       return true;
     });
     if (removed != 0) drain_backlog();
@@ -279,7 +279,7 @@ bool Link::has_room_for(const Call& call) const noexcept {
 // very call. So a nested call goes without credit; the threads that wait for such calls bound them. It only
 // keeps behind calls of its own function, whose order may matter.
 bool Link::may_go_now(const Call& call) const noexcept {
-  if (!channel_) return false;
+  if (!connection_) return false;
   if (backlog_.empty() && account_.admits(call.charge)) return true;
   return call.nested && std::none_of(backlog_.begin(), backlog_.end(), [&](const Ref<Call>& earlier) {
            return earlier->preamble.function == call.preamble.function;
@@ -342,7 +342,7 @@ void Link::dispatch(Call& call, Duration remaining, bool more) {
     if (one_way_names_.size() < kMaxOneWayNames)
       one_way_names_.try_emplace(call.preamble.function, call.function);
   }
-  if (call.cargo) hold_until_acknowledged(Kind::request_references_held, call.id, *call.cargo);
+  if (call.refs) hold_until_acknowledged(Kind::request_references_held, call.id, *call.refs);
   call.held = true;
   const std::size_t buffers = call.frame.buffer_count();
   const bool is_written = transmit(call.preamble, call.frame, more);
@@ -353,7 +353,7 @@ void Link::dispatch(Call& call, Duration remaining, bool more) {
 
 void Link::drain_backlog() {
   const core::Time now = core::Clock::now();
-  while (channel_ && !backlog_.empty()) {
+  while (connection_ && !backlog_.empty()) {
     if (!account_.admits(backlog_.front()->charge)) {
       if (const auto total = account_.ask_for(backlog_.front()->charge)) notify(Kind::credit_wanted, *total);
       break;
@@ -372,7 +372,7 @@ void Link::drain_backlog() {
                        .peer = peer_rank_});
     }
     dispatch(*call, call->deadline - now);
-    if (!call->frame.parts.empty()) aftermath().frames.push_back(std::move(call->frame));
+    if (!call->frame.parts.empty()) after_unlock().frames.push_back(std::move(call->frame));
   }
   if (room_) std::exchange(room_, {})->finish();
 }
@@ -384,14 +384,14 @@ void Link::on_request_written(Call& call) {
 
 // The call is unknown if it has timed out.
 void Link::on_reply(const serde::Preamble& preamble, Frame& frame) {
-  Ref<Cargo> cargo;
-  if (preamble.extension_bytes != 0) cargo = unload(Kind::reply_references_held, preamble, frame);
+  Ref<MessageReferences> refs;
+  if (preamble.extension_bytes != 0) refs = unload(Kind::reply_references_held, preamble, frame);
   Call* call = calls_.find(preamble.id);
-  if (call == nullptr) return aftermath().frames.push_back(std::move(frame));
-  if (call->held) (*channel_)->detach(call->id);
+  if (call == nullptr) return after_unlock().frames.push_back(std::move(frame));
+  if (call->held) (*connection_)->detach(call->id);
   call->preamble = preamble;
   call->frame = std::move(frame);
-  call->cargo = std::move(cargo);
+  call->refs = std::move(refs);
   count_reply(*call);
   finish(take_call(call->id));
 }
@@ -400,7 +400,7 @@ void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& fram
   const auto name = one_way_names_.find(preamble.function);
   const std::string function =
       name != one_way_names_.end() ? name->second : fmt::format("#{:x}", preamble.function);
-  ledger_.of(preamble.function, function).made.add_error();
+  counters_.of(preamble.function, function).made.add_error();
   try {
     decode_failure(frame).raise(
         fmt::format("one-way call of '{}' on {}", core::escaped_name(function), peer_));
@@ -412,8 +412,8 @@ void Link::on_one_way_failure(const serde::Preamble& preamble, const Frame& fram
 // Returns whether the request will never arrive. Either way, its memory is not read again.
 bool Link::withdraw(Call& call) {
   if (!call.held) return false;
-  std::vector<Frame>& dropped = aftermath().frames;
-  if (!(*channel_)->cancel(call.id, dropped)) return false;
+  std::vector<Frame>& dropped = after_unlock().frames;
+  if (!(*connection_)->cancel(call.id, dropped)) return false;
   unacknowledged_.erase({Kind::request_references_held, call.id});
   notify(Kind::withdrawal, call.id, account_.share(call.charge));
   return true;
@@ -438,7 +438,7 @@ void Link::time_out(Call& call) {
 
 void Link::count_failed_sends(std::uint64_t count, std::string warning) {
   stats_.failed_sends += count;
-  aftermath().warnings.push_back(std::move(warning));
+  after_unlock().warnings.push_back(std::move(warning));
 }
 
 void Link::fail_backlog(const std::string& reason) {

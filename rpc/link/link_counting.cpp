@@ -18,30 +18,30 @@ void accumulate(PeerStats::Direction& total, const PeerStats::Direction& part,
     total.messages_by_mode[i] += part.messages_by_mode[i];
 }
 
-void stop_clock(Tally& tally, const Timing& timing) {
-  if (timing.weight != 0) tally.add_time(core::Clock::now() - timing.start, timing.weight);
+void stop_clock(Counters& counters, const Timing& timing) {
+  if (timing.weight != 0) counters.add_time(core::Clock::now() - timing.start, timing.weight);
 }
 
 }  // namespace
 
-void Link::add_stats(PeerStats& stats, Ledger& ledger) noexcept {
+void Link::add_stats(PeerStats& stats, StatsByFunction& by_function) noexcept {
   locked([&] {
-    const Connection::Traffic traffic = channel_ ? (*channel_)->traffic() : Connection::Traffic();
+    const Connection::Traffic traffic = connection_ ? (*connection_)->traffic() : Connection::Traffic();
     accumulate(stats.sent, stats_.sent, traffic.sent);
     accumulate(stats.received, stats_.received, traffic.received);
     stats.failed_sends += stats_.failed_sends;
     stats.backlog_calls += backlog_.size();
     stats.backlog_bytes += backlog_bytes_;
-    ledger.add(ledger_);
+    by_function.add(counters_);
 
     const core::Time now = core::Clock::now();
-    const auto add_open = [&](const Timing& timing, Tally Account::*direction) {
+    const auto add_open = [&](const Timing& timing, Counters FunctionCounters::*direction) {
       const std::string& name = timing.account->function;
-      (ledger.of(serde::function_id(name), name).*direction).add_open_call(now - timing.start);
+      (by_function.of(serde::function_id(name), name).*direction).add_open_call(now - timing.start);
     };
-    for (const Call* call : calls_.list()) add_open(call->timing, &Account::made);
-    for (const auto& call : backlog_) add_open(call->timing, &Account::made);
-    for (const Answer* answer : unanswered_.list()) add_open(answer->timing, &Account::served);
+    for (const Call* call : calls_.list()) add_open(call->timing, &FunctionCounters::made);
+    for (const auto& call : backlog_) add_open(call->timing, &FunctionCounters::made);
+    for (const Answer* answer : unanswered_.list()) add_open(answer->timing, &FunctionCounters::served);
   });
 }
 
@@ -52,7 +52,7 @@ void Link::trace_handler_start(const Answer& answer) const noexcept {
 // A request's arrow has an even number, and its reply's the next.
 bool Link::traced_send(const serde::Preamble& preamble, Frame& frame, bool more) {
   const core::Time start = core::Clock::now();
-  const bool done = (*channel_)->send(frame, more);
+  const bool done = (*connection_)->send(frame, more);
   if (preamble.kind > Kind::failure) return done;
   const bool is_request = preamble.kind <= Kind::one_way;
   tracer_->bytes_sent.fetch_add(sizeof preamble + preamble.body_bytes, std::memory_order_relaxed);
@@ -78,22 +78,22 @@ Link::Activity Link::traced_pump() {
   return activity;
 }
 
-void Link::start_timing(Timing& timing, Account& account, Tally& tally) const noexcept {
+void Link::start_timing(Timing& timing, FunctionCounters& account, Counters& counters) const noexcept {
   timing.account = &account;
-  timing.weight = tally.begin_call();
+  timing.weight = counters.begin_call();
   if (timing.weight != 0 || tracer_ != nullptr) timing.start = core::Clock::now();
 }
 
 void Link::count_call(Call& call) {
-  Account& account = ledger_.of(call.preamble.function, call.function);
+  FunctionCounters& account = counters_.of(call.preamble.function, call.function);
   start_timing(call.timing, account, account.made);
   if (tracer_ != nullptr) trace_start(call);
 }
 
 // A call that has no result has no latency, and a one-way call's is that of writing it.
 void Link::count_end(Call& call, bool has_failed) {
-  Tally& tally = call.timing.account->made;
-  has_failed ? tally.add_error() : stop_clock(tally, call.timing);
+  Counters& counters = call.timing.account->made;
+  has_failed ? counters.add_error() : stop_clock(counters, call.timing);
   if (tracer_ != nullptr) tracer_->close(&call);
 }
 
@@ -117,16 +117,16 @@ void Link::trace_reply(const Call& call) const noexcept {
 void Link::count_request(Answer& answer, const Function* function, const serde::Preamble& preamble,
                          std::size_t buffers) {
   constexpr std::string_view kUnknown = "(unknown)";
-  Account& account = function != nullptr ? ledger_.of(function->id, function->name)
-                                         : ledger_.of(serde::function_id(kUnknown), kUnknown);
+  FunctionCounters& account = function != nullptr ? counters_.of(function->id, function->name)
+                                                  : counters_.of(serde::function_id(kUnknown), kUnknown);
   account.served.add_received(preamble, buffers);
   start_timing(answer.timing, account, account.served);
 }
 
 void Link::count_answer(Answer& answer, const serde::Preamble& preamble, std::size_t buffers) {
-  Tally& tally = answer.timing.account->served;
-  tally.add_sent(preamble, buffers);
-  preamble.kind == Kind::reply ? stop_clock(tally, answer.timing) : tally.add_error();
+  Counters& counters = answer.timing.account->served;
+  counters.add_sent(preamble, buffers);
+  preamble.kind == Kind::reply ? stop_clock(counters, answer.timing) : counters.add_error();
   answer.timing.weight = 0;
 }
 

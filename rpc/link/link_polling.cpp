@@ -35,7 +35,7 @@ Duration Link::poll(Cause cause) noexcept {
   }
   Activity activity = Activity::none;
   run_and_unlock([&] {
-    if (cause == Cause::descriptor_ready && channel_) (*channel_)->on_ready();
+    if (cause == Cause::descriptor_ready && connection_) (*connection_)->on_ready();
     activity = pump();
   });
   // After a reply it is the caller's turn, and it polls for itself.
@@ -51,7 +51,7 @@ void Link::unwatch() noexcept {
 }
 
 void Link::add_watcher() {
-  if (watchers_++ == 0 && channel_) channel_->disarm();
+  if (watchers_++ == 0 && connection_) connection_->disarm();
 }
 
 void Link::begin_wait() {
@@ -68,8 +68,8 @@ void Link::end_wait() noexcept {
 void Link::linger(core::Time now) {
   has_waited_ = true;
   if (!streak_.is_long(now) || !backlog_.empty()) return stop_lingering();
-  if (lingers_ || !channel_) return;
-  if (!expects_reminder_) channel_->remind();
+  if (lingers_ || !connection_) return;
+  if (!expects_reminder_) connection_->remind();
   lingers_ = expects_reminder_ = true;
   add_watcher();
 }

@@ -8,7 +8,7 @@
 namespace tensorcall::rpc {
 
 void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
-                  const Cargo* cargo) noexcept {
+                  const MessageReferences* refs) noexcept {
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;
   bool is_far_ahead = false;
@@ -18,13 +18,13 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
   locked([&] {
     const Answer* awaited = unanswered_.take(preamble.id);
     const std::size_t buffers = frame.buffer_count();
-    if (!channel_) return count_answer(call, preamble, buffers);
+    if (!connection_) return count_answer(call, preamble, buffers);
     if (awaited != nullptr) {
       replies_.on_sent(awaited->function_id(), preamble.body_bytes);
       has_paused_.store(replies_.has_paused(), std::memory_order_relaxed);
       is_far_ahead = preamble.body_bytes > ReplyWindow::kCoveredByCredit && replies_.has_paused();
     }
-    if (cargo != nullptr) hold_until_acknowledged(serde::Kind::reply_references_held, preamble.id, *cargo);
+    if (refs != nullptr) hold_until_acknowledged(serde::Kind::reply_references_held, preamble.id, *refs);
     credit_.free(credit);
     frame.ticket = ticket = ++last_answer_ticket_;
     const bool more = !unanswered_.empty() && engine_->scheduler().has_queued();
@@ -43,7 +43,7 @@ void Link::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::ui
   if (written) wait_while_writing(*written);
   if (written && !written->ready() && borrows) {
     locked([&] {
-      if (channel_) (*channel_)->detach(ticket);
+      if (connection_) (*connection_)->detach(ticket);
     });
   }
   if (is_far_ahead) wait_for_reader();
@@ -99,7 +99,7 @@ void Link::free_credit(std::uint64_t credit, const Answer* finished_one_way) noe
       ++one_ways_finished_;
       count_one_way_end(*finished_one_way);
     }
-    if (channel_ && credit_.is_due()) return_credit();
+    if (connection_ && credit_.is_due()) return_credit();
   });
 }
 
@@ -112,11 +112,11 @@ void Link::on_request(const serde::Preamble& preamble, Frame& frame) {
   break_streak();
   arrivals_.record(preamble.id);
   Function* function = engine_->registry().find(preamble.function);
-  detail::Ref<Cargo> cargo;
-  if (preamble.extension_bytes != 0) cargo = unload(serde::Kind::request_references_held, preamble, frame);
+  detail::Ref<MessageReferences> refs;
+  if (preamble.extension_bytes != 0) refs = unload(serde::Kind::request_references_held, preamble, frame);
   const std::size_t buffers = frame.buffer_count();
   auto request =
-      std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame), std::move(cargo));
+      std::make_unique<Request>(shared_from_this(), function, preamble, std::move(frame), std::move(refs));
   count_request(request->answer(), function, preamble, buffers);
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
   // A small request may overtake a large one on the way, but not among those that run one at a time.

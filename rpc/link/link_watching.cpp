@@ -16,9 +16,9 @@ void Link::beat(Duration elapsed, Duration timeout) noexcept {
     silence_ = std::exchange(heard_, false) ? Duration::zero() : silence_ + elapsed;
     if (silence_ >= timeout) {
       shut(fmt::format("the peer {} for {:g} s (heartbeat_timeout), so it is frozen or cut off",
-                       channel_ ? "has been silent" : "has not accepted a connection",
+                       connection_ ? "has been silent" : "has not accepted a connection",
                        core::seconds(timeout)));
-    } else if (channel_) {
+    } else if (connection_) {
       notify(Kind::heartbeat, 0);
     }
   });
@@ -28,7 +28,7 @@ void Link::beat(Duration elapsed, Duration timeout) noexcept {
 bool Link::drain() noexcept {
   bool is_drained = false;
   locked([&] {
-    is_drained = !channel_ || peer_is_drained_;
+    is_drained = !connection_ || peer_is_drained_;
     if (!is_drained) notify(Kind::leaving, 0);
   });
   return is_drained;

@@ -85,7 +85,7 @@ void Capturer::capture(Frame& frame, std::span<const Value> values, Allocate all
     std::byte* to = captured.emplace_back(Frame::Part{allocate(size)}).buffer.data();
     for (const Frame::Part& part : parts) to = copies.add(part.buffer.bytes(), to);
   });
-  copies.run(core::CopyList::kAll, crew_);
+  copies.run(core::CopyList::kAll, copier_);
   frame.parts = std::move(captured);
 }
 

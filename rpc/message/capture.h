@@ -45,7 +45,7 @@ class Capturer {
   void capture(Frame& frame, std::span<const Value> values, Allocate allocate);
 
   core::BufferPool& pool_;
-  core::CopyCrew crew_;
+  core::ParallelCopier copier_;
 };
 
 }  // namespace tensorcall::rpc

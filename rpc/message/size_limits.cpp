@@ -9,19 +9,19 @@
 
 namespace tensorcall::rpc {
 
-void PeerAdmission::require(std::uint64_t head_bytes, std::uint64_t buffer_count,
-                            std::uint64_t total_bytes) const {
-  if (!link_.has_terms()) {
+void PeerSizeLimits::require(std::uint64_t head_bytes, std::uint64_t buffer_count,
+                             std::uint64_t total_bytes) const {
+  if (!link_.has_peer_limits()) {
     const Limits& own = link_.engine().intake().limits;
     if (head_bytes <= own.max_metadata_bytes && total_bytes <= own.max_message_bytes) return;
     // This is too rare for a link to have a signal for it.
     const Scheduler::Waiting waiting;
     const core::Time deadline = core::after(patience_);
-    while (!link_.has_terms() && !link_.closed() && core::Clock::now() < deadline &&
+    while (!link_.has_peer_limits() && !link_.closed() && core::Clock::now() < deadline &&
            !core::Interruption::requested())
       std::this_thread::sleep_for(std::chrono::milliseconds(1));
   }
-  if (!link_.has_terms()) {
+  if (!link_.has_peer_limits()) {
     serde::refuse(
         "the message has {} bytes, {} of them metadata. That exceeds this agent's limits.max_message_bytes "
         "or "
@@ -31,8 +31,8 @@ void PeerAdmission::require(std::uint64_t head_bytes, std::uint64_t buffer_count
   link_.peer_intake().check(head_bytes, buffer_count, total_bytes);
 }
 
-void AnyPeerAdmission::require(std::uint64_t head_bytes, std::uint64_t /*buffer_count*/,
-                               std::uint64_t total_bytes) const {
+void AnyPeerSizeLimits::require(std::uint64_t head_bytes, std::uint64_t /*buffer_count*/,
+                                std::uint64_t total_bytes) const {
   const auto require_within = [&](std::uint64_t bytes, std::uint64_t Limits::*limit, const char* name) {
     const std::uint64_t most = std::max(own_.*limit, Limits().*limit);
     if (bytes <= most) return;

@@ -14,9 +14,9 @@ class Link;
 //
 // A first call is encoded before the handshake has told the peer's limits. They are most likely this agent's
 // own, so a message within those goes ahead. Any other waits for the handshake, for at most `patience`.
-class PeerAdmission final : public serde::Admission {
+class PeerSizeLimits final : public serde::SizeLimits {
  public:
-  explicit PeerAdmission(const Link& link, Duration patience = {}) noexcept
+  explicit PeerSizeLimits(const Link& link, Duration patience = {}) noexcept
       : link_(link), patience_(patience) {}
 
   void require(std::uint64_t head_bytes, std::uint64_t buffer_count,
@@ -28,9 +28,9 @@ class PeerAdmission final : public serde::Admission {
 };
 
 // For a message that has no receiver yet. It may have what this agent's limits allow, or the defaults.
-class AnyPeerAdmission final : public serde::Admission {
+class AnyPeerSizeLimits final : public serde::SizeLimits {
  public:
-  explicit AnyPeerAdmission(const Limits& own) noexcept : own_(own) {}
+  explicit AnyPeerSizeLimits(const Limits& own) noexcept : own_(own) {}
 
   void require(std::uint64_t head_bytes, std::uint64_t buffer_count,
                std::uint64_t total_bytes) const override;

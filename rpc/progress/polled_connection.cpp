@@ -4,24 +4,24 @@
 
 namespace tensorcall::rpc {
 
-Channel::Channel(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> owner,
-                 std::unique_ptr<Connection> connection)
+PolledConnection::PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> owner,
+                                   std::unique_ptr<Connection> connection)
     : poller_(poller),
       token_(poller->add(std::move(owner))),
       waker_([poller, token = token_] { poller->wake(token); }),
       connection_(std::move(connection)) {}
 
-std::unique_ptr<Connection> Channel::release() noexcept {
+std::unique_ptr<Connection> PolledConnection::release() noexcept {
   unlist();
   poller_->remove(token_);
   return std::move(connection_);
 }
 
-void Channel::unlist() noexcept {
+void PolledConnection::unlist() noexcept {
   if (descriptor_ >= 0) poller_->control(EPOLL_CTL_DEL, std::exchange(descriptor_, -1), 0, token_);
 }
 
-void Channel::apply(const Connection::Wakeup& wakeup) {
+void PolledConnection::apply(const Connection::Wakeup& wakeup) {
   const std::uint32_t events = (wakeup.readable ? EPOLLIN : 0U) | (wakeup.writable ? EPOLLOUT : 0U);
   if (events != events_) {
     const bool added = descriptor_ >= 0;

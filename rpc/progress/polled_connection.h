@@ -10,13 +10,13 @@
 
 namespace tensorcall::rpc {
 
-class Channel {
+class PolledConnection {
  public:
-  Channel(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> owner,
-          std::unique_ptr<Connection> connection);
-  Channel(const Channel&) = delete;
-  Channel& operator=(const Channel&) = delete;
-  ~Channel() { release(); }
+  PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> owner,
+                   std::unique_ptr<Connection> connection);
+  PolledConnection(const PolledConnection&) = delete;
+  PolledConnection& operator=(const PolledConnection&) = delete;
+  ~PolledConnection() { release(); }
 
   Connection* operator->() const noexcept { return connection_.get(); }
 

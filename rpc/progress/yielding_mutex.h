@@ -10,7 +10,7 @@
 
 namespace tensorcall::rpc {
 
-class PoliteMutex {
+class YieldingMutex {
  public:
   void lock() noexcept {
     if (!try_lock()) [[unlikely]] {

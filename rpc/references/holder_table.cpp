@@ -4,7 +4,7 @@
 
 namespace tensorcall::rpc {
 
-void Holdings::retain(const ReferenceId& id, int owner_rank, const Receipt& receipt) {
+void HolderTable::retain(const ReferenceId& id, int owner_rank, const Receipt& receipt) {
   Account& account = accounts_[id.owner];
   account.rank = owner_rank;
   if (account.handles[id]++ == 0) account.unsent[id].is_held = true;
@@ -13,7 +13,7 @@ void Holdings::retain(const ReferenceId& id, int owner_rank, const Receipt& rece
   make_due(id.owner, account);
 }
 
-void Holdings::release(const ReferenceId& id) {
+void HolderTable::release(const ReferenceId& id) {
   Account& account = accounts_.at(id.owner);
   const auto found = account.handles.find(id);
   if (--found->second != 0) return;
@@ -22,14 +22,14 @@ void Holdings::release(const ReferenceId& id) {
   make_due(id.owner, account);
 }
 
-void Holdings::report(const ReferenceId& id, std::shared_ptr<const Failure> failure) {
+void HolderTable::report(const ReferenceId& id, std::shared_ptr<const Failure> failure) {
   Account& account = accounts_.at(id.owner);
   account.unsent[id] = {true, std::move(failure)};
   make_due(id.owner, account);
 }
 
 // It takes the lowest ids, so that this agent announces its own numbers in order.
-std::optional<Holdings::Batch> Holdings::next_batch(std::uint64_t owner) {
+std::optional<HolderTable::Batch> HolderTable::next_batch(std::uint64_t owner) {
   const auto found = accounts_.find(owner);
   if (found == accounts_.end()) return std::nullopt;
   Account& account = found->second;
@@ -41,7 +41,7 @@ std::optional<Holdings::Batch> Holdings::next_batch(std::uint64_t owner) {
   return Batch{account.rank, {self_, owner, ++sequence_, account.under_way}};
 }
 
-void Holdings::on_batch_end(std::uint64_t owner, Delivery delivery) {
+void HolderTable::on_batch_end(std::uint64_t owner, Delivery delivery) {
   Account& account = accounts_.at(owner);
   const auto batch = std::exchange(account.under_way, {});
   if (delivery == Delivery::failed) {
@@ -65,7 +65,7 @@ void Holdings::on_batch_end(std::uint64_t owner, Delivery delivery) {
 }
 
 // An owner that is absent may come back, and is then told what it has missed.
-void Holdings::tick(const std::function<Presence(std::uint64_t)>& presence_of) {
+void HolderTable::tick(const std::function<Presence(std::uint64_t)>& presence_of) {
   for (auto next = accounts_.begin(); next != accounts_.end();) {
     auto& [owner, account] = *next++;
     if (account.unsent.empty() || !account.under_way.empty()) continue;
@@ -80,19 +80,19 @@ void Holdings::tick(const std::function<Presence(std::uint64_t)>& presence_of) {
   }
 }
 
-void Holdings::clear() {
+void HolderTable::clear() {
   for (auto& [owner, account] : std::exchange(accounts_, {})) {
     give_back(account.receipts);
     give_back(account.receipts_under_way);
   }
 }
 
-void Holdings::make_due(std::uint64_t owner, Account& account) {
+void HolderTable::make_due(std::uint64_t owner, Account& account) {
   if (account.failures == 0 && account.under_way.empty() && !std::exchange(account.is_due, true))
     effects.due.push_back(owner);
 }
 
-void Holdings::give_back(std::vector<Receipt>& receipts) {
+void HolderTable::give_back(std::vector<Receipt>& receipts) {
   for (Receipt& receipt : std::exchange(receipts, {})) effects.receipts.push_back(std::move(receipt));
 }
 

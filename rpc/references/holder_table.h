@@ -23,7 +23,7 @@ enum class Delivery : std::uint8_t {
   pointless,
 };
 
-class Holdings {
+class HolderTable {
  public:
   struct Effects {
     // The owners for which to call `next_batch`.
@@ -37,7 +37,7 @@ class Holdings {
   };
 
   // `patience` is how many batches in a row may fail before senders stop waiting for them.
-  Holdings(std::uint64_t self, int patience) noexcept : self_(self), patience_(patience) {}
+  HolderTable(std::uint64_t self, int patience) noexcept : self_(self), patience_(patience) {}
 
   // The receipt is kept until the owner knows of the hold. A creator has none, and holds its id without a
   // word.

@@ -23,8 +23,8 @@ ReferenceId id_of(const wire::Reference& message) noexcept {
 
 }  // namespace
 
-void Cargo::load(const References& references, const Value* result, std::string_view function,
-                 serde::Preamble& preamble, Frame& frame) const {
+void MessageReferences::load(const References& references, const Value* result, std::string_view function,
+                             serde::Preamble& preamble, Frame& frame) const {
   wire::Extension extension;
   for (const Value& each : listed) extension.references.push_back(to_wire(references.require_own(each)));
   if (!subject.is_none()) extension.__set_subject(to_wire(references.require_own(subject)));
@@ -35,28 +35,30 @@ void Cargo::load(const References& references, const Value* result, std::string_
   serde::add_extension(serde::bytes_of(serde::to_thrift(extension)), preamble, frame);
 }
 
-detail::Ref<Cargo> Cargo::unload(References& references, const serde::Preamble& preamble, const Frame& frame,
-                                 const Limits& limits, const std::function<Receipt()>& acknowledge) {
+detail::Ref<MessageReferences> MessageReferences::unload(References& references,
+                                                         const serde::Preamble& preamble, const Frame& frame,
+                                                         const Limits& limits,
+                                                         const std::function<Receipt()>& acknowledge) {
   const auto extension = serde::from_thrift<wire::Extension>(
       serde::ByteSpan(frame.head).subspan(sizeof preamble, preamble.extension_bytes), limits.max_tensors);
-  auto cargo = detail::make_ref<Cargo>();
+  auto refs = detail::make_ref<MessageReferences>();
   const Receipt receipt = extension.references.empty() ? nullptr : acknowledge();
   for (const wire::Reference& each : extension.references)
-    cargo->listed.push_back(references.receive(id_of(each), each.owner_rank, receipt));
+    refs->listed.push_back(references.receive(id_of(each), each.owner_rank, receipt));
 
   const auto is_foreign = [&](const wire::Reference& each) {
     return id_of(each).owner != references.incarnation();
   };
-  cargo->is_misdirected = (extension.__isset.subject && is_foreign(extension.subject)) ||
-                          (extension.__isset.result && is_foreign(extension.result));
-  if (cargo->is_misdirected) return cargo;
+  refs->is_misdirected = (extension.__isset.subject && is_foreign(extension.subject)) ||
+                         (extension.__isset.result && is_foreign(extension.result));
+  if (refs->is_misdirected) return refs;
   if (extension.__isset.subject)
-    cargo->subject = references.receive(id_of(extension.subject), extension.subject.owner_rank, nullptr);
+    refs->subject = references.receive(id_of(extension.subject), extension.subject.owner_rank, nullptr);
   if (extension.__isset.result) {
-    cargo->maker = std::make_unique<References::Maker>(references.shared_from_this(), id_of(extension.result),
-                                                       extension.maker);
+    refs->maker = std::make_unique<References::Maker>(references.shared_from_this(), id_of(extension.result),
+                                                      extension.maker);
   }
-  return cargo;
+  return refs;
 }
 
 }  // namespace tensorcall::rpc

@@ -9,16 +9,16 @@
 
 namespace tensorcall::rpc {
 
-struct Cargo final : detail::Counted {
+struct MessageReferences final : detail::Counted {
   // Writes the extension of an encoded frame. `result` is null unless the callee is to keep the result of
   // `function`. Throws UsageError.
   void load(const References& references, const Value* result, std::string_view function,
             serde::Preamble& preamble, Frame& frame) const;
   // Reads the extension of a received frame. `acknowledge` makes the receipt, if the sender waits for one.
   // Throws SerializationError.
-  static detail::Ref<Cargo> unload(References& references, const serde::Preamble& preamble,
-                                   const Frame& frame, const Limits& limits,
-                                   const std::function<Receipt()>& acknowledge);
+  static detail::Ref<MessageReferences> unload(References& references, const serde::Preamble& preamble,
+                                               const Frame& frame, const Limits& limits,
+                                               const std::function<Receipt()>& acknowledge);
 
   // Those that the sender holds until it has the receipt. The body refers to them by index.
   std::vector<Value> listed;

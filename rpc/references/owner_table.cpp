@@ -4,27 +4,29 @@
 
 namespace tensorcall::rpc {
 
-void Estate::retain(const ReferenceId& id, Use use) {
+void OwnerTable::retain(const ReferenceId& id, Use use) {
   const auto found = find_or_add(id);
   ++(use == Use::handle ? found->second.handles : found->second.makers);
   review(found);
 }
 
-void Estate::release(const ReferenceId& id, Use use) {
+void OwnerTable::release(const ReferenceId& id, Use use) {
   const auto found = entries_.find(id);
   --(use == Use::handle ? found->second.handles : found->second.makers);
   review(found);
 }
 
-void Estate::settle(const ReferenceId& id, Outcome outcome) { settle(entries_.at(id), std::move(outcome)); }
+void OwnerTable::settle(const ReferenceId& id, Outcome outcome) {
+  settle(entries_.at(id), std::move(outcome));
+}
 
-void Estate::when_settled(const ReferenceId& id, std::unique_ptr<Task> task) {
+void OwnerTable::when_settled(const ReferenceId& id, std::unique_ptr<Task> task) {
   Entry& entry = entries_.at(id);
   (entry.outcome ? effects.due : entry.waiting).push_back(std::move(task));
 }
 
 // A batch that its sender gave up for lost may still come, after the one that took its place.
-void Estate::apply(const Claims& claims) {
+void OwnerTable::apply(const Claims& claims) {
   Holder& holder = holders_[claims.holder];
   if (claims.sequence <= holder.sequence) return;
   holder.sequence = claims.sequence;
@@ -43,7 +45,7 @@ void Estate::apply(const Claims& claims) {
   }
 }
 
-void Estate::tick(const std::function<Presence(std::uint64_t)>& presence_of) {
+void OwnerTable::tick(const std::function<Presence(std::uint64_t)>& presence_of) {
   for (auto next = holders_.begin(); next != holders_.end();) {
     const auto current = next++;
     auto& [incarnation, holder] = *current;
@@ -58,14 +60,14 @@ void Estate::tick(const std::function<Presence(std::uint64_t)>& presence_of) {
   }
 }
 
-void Estate::clear() {
+void OwnerTable::clear() {
   for (auto& [id, entry] : std::exchange(entries_, {})) {
     settle(entry, {});
     effects.freed.push_back(std::move(entry.outcome->value));
   }
 }
 
-Estate::Entries::iterator Estate::find_or_add(const ReferenceId& id) {
+OwnerTable::Entries::iterator OwnerTable::find_or_add(const ReferenceId& id) {
   const auto [found, is_new] = entries_.try_emplace(id);
   if (!is_new || id.creator == self_) return found;
   if (Holder& creator = holders_[id.creator]; id.number > creator.announced) {
@@ -75,20 +77,20 @@ Estate::Entries::iterator Estate::find_or_add(const ReferenceId& id) {
   return found;
 }
 
-void Estate::settle(Entry& entry, Outcome outcome) {
+void OwnerTable::settle(Entry& entry, Outcome outcome) {
   if (entry.outcome) return effects.freed.push_back(std::move(outcome.value));
   if (!outcome.failure) outcome.lock = std::make_shared<ValueLock>();
   entry.outcome = std::move(outcome);
   for (auto& task : std::exchange(entry.waiting, {})) effects.due.push_back(std::move(task));
 }
 
-void Estate::drop(Entries::iterator entry, std::uint64_t holder) {
+void OwnerTable::drop(Entries::iterator entry, std::uint64_t holder) {
   entry->second.holders.erase(holder);
   if (holder == entry->first.creator) entry->second.is_promised = false;
   review(entry);
 }
 
-void Estate::review(Entries::iterator entry) {
+void OwnerTable::review(Entries::iterator entry) {
   auto& [holders, handles, makers, is_promised, outcome, waiting] = entry->second;
   if (holders.empty() && handles == 0 && makers == 0) {
     if (outcome) effects.freed.push_back(std::move(outcome->value));
@@ -101,7 +103,7 @@ void Estate::review(Entries::iterator entry) {
   }
 }
 
-void Estate::dispossess(std::uint64_t incarnation, Holder& holder) {
+void OwnerTable::dispossess(std::uint64_t incarnation, Holder& holder) {
   holder.may_hold = false;
   for (auto next = entries_.begin(); next != entries_.end();) {
     const auto entry = next++;
@@ -114,7 +116,7 @@ void Estate::dispossess(std::uint64_t incarnation, Holder& holder) {
 }
 
 // It does not know that it was evicted, and will not claim again what it has claimed.
-void Estate::reinstate(std::uint64_t incarnation, Holder& holder) {
+void OwnerTable::reinstate(std::uint64_t incarnation, Holder& holder) {
   for (const ReferenceId& id : std::exchange(holder.suspended, {})) {
     holder.may_hold = true;
     if (const auto found = entries_.find(id); found != entries_.end())

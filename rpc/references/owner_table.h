@@ -29,7 +29,7 @@ struct Outcome {
   std::shared_ptr<ValueLock> lock;
 };
 
-class Estate {
+class OwnerTable {
  public:
   struct Effects {
     std::vector<std::unique_ptr<Task>> due;
@@ -40,7 +40,7 @@ class Estate {
   enum class Use : std::uint8_t { handle, maker };
 
   // `patience` is how many ticks a member that is not known yet has to become so.
-  Estate(std::uint64_t self, int patience) noexcept : self_(self), patience_(patience) {}
+  OwnerTable(std::uint64_t self, int patience) noexcept : self_(self), patience_(patience) {}
 
   void retain(const ReferenceId& id, Use use);
   void release(const ReferenceId& id, Use use);

@@ -21,8 +21,8 @@ bool References::change(Change work) {
   std::unique_lock lock(mutex_);
   if (is_closed_) return false;
   work();
-  auto [due, freed] = std::exchange(estate_.effects, {});
-  const Holdings::Effects for_others = std::exchange(holdings_.effects, {});
+  auto [due, freed] = std::exchange(owned_.effects, {});
+  const HolderTable::Effects for_others = std::exchange(held_.effects, {});
   lock.unlock();
   for (auto& task : due) task->only_posts_others() ? task->run() : network_->post(std::move(task));
   if (std::ranges::any_of(freed, [](const Value& value) { return value.kind() >= Value::Kind::text; }))
@@ -34,15 +34,15 @@ bool References::change(Change work) {
 
 References::Maker::Maker(std::shared_ptr<References> references, const ReferenceId& id, std::string function)
     : references_(std::move(references)), id_(id), function_(std::move(function)) {
-  references_->change([&] { references_->estate_.retain(id_, Estate::Use::maker); });
+  references_->change([&] { references_->owned_.retain(id_, OwnerTable::Use::maker); });
 }
 
 References::Maker::~Maker() {
-  references_->change([&] { references_->estate_.release(id_, Estate::Use::maker); });
+  references_->change([&] { references_->owned_.release(id_, OwnerTable::Use::maker); });
 }
 
 void References::Maker::keep(Value value) const {
-  references_->change([&] { references_->estate_.settle(id_, {std::move(value)}); });
+  references_->change([&] { references_->owned_.settle(id_, {std::move(value)}); });
 }
 
 void References::Maker::fail(Failure failure) const {
@@ -54,8 +54,8 @@ References::References(std::uint64_t incarnation, int patience, std::unique_ptr<
     : self_(incarnation),
       patience_(patience),
       network_(std::move(network)),
-      estate_(incarnation, patience),
-      holdings_(incarnation, patience) {}
+      owned_(incarnation, patience),
+      held_(incarnation, patience) {}
 
 const detail::ReferenceBody& References::require_own(const Value& reference) const {
   const auto& handle = static_cast<const Handle&>(detail::ReferenceBody::in(reference));
@@ -66,7 +66,7 @@ const detail::ReferenceBody& References::require_own(const Value& reference) con
 
 Value References::keep(int own_rank, Value value) {
   Value reference = create(own_rank, self_);
-  change([&] { estate_.settle(detail::ReferenceBody::in(reference).id, {std::move(value)}); });
+  change([&] { owned_.settle(detail::ReferenceBody::in(reference).id, {std::move(value)}); });
   return reference;
 }
 
@@ -74,9 +74,9 @@ Value References::create(int owner_rank, std::uint64_t owner) {
   ReferenceId id{owner, self_};
   const bool is_open = change([&] {
     id.number = ++created_;
-    if (owner != self_) return holdings_.retain(id, owner_rank, nullptr);
-    estate_.promise(id);
-    estate_.retain(id, Estate::Use::handle);
+    if (owner != self_) return held_.retain(id, owner_rank, nullptr);
+    owned_.promise(id);
+    owned_.retain(id, OwnerTable::Use::handle);
   });
   if (!is_open) throw UsageError("this agent has left its group, and can make no more references");
   return handle_for(id, owner_rank);
@@ -84,14 +84,14 @@ Value References::create(int owner_rank, std::uint64_t owner) {
 
 Value References::receive(const ReferenceId& id, int owner_rank, const Receipt& receipt) {
   change([&] {
-    id.owner == self_ ? estate_.retain(id, Estate::Use::handle) : holdings_.retain(id, owner_rank, receipt);
+    id.owner == self_ ? owned_.retain(id, OwnerTable::Use::handle) : held_.retain(id, owner_rank, receipt);
   });
   return handle_for(id, owner_rank);
 }
 
 void References::report(const ReferenceId& id, Failure failure) {
   auto shared = std::make_shared<const Failure>(std::move(failure));
-  change([&] { id.owner == self_ ? estate_.settle(id, {.failure = shared}) : holdings_.report(id, shared); });
+  change([&] { id.owner == self_ ? owned_.settle(id, {.failure = shared}) : held_.report(id, shared); });
 }
 
 void References::hold_for(std::uint64_t receiver, std::vector<Value> references) {
@@ -99,13 +99,13 @@ void References::hold_for(std::uint64_t receiver, std::vector<Value> references)
 }
 
 std::optional<Outcome> References::outcome(const ReferenceId& id) {
-  if (const std::lock_guard lock(mutex_); !is_closed_) return estate_.outcome(id);
+  if (const std::lock_guard lock(mutex_); !is_closed_) return owned_.outcome(id);
   const Failure left{Failure::Kind::lost, "the owner has left its group, which has freed its values"};
   return Outcome{.failure = std::make_shared<const Failure>(left)};
 }
 
 void References::when_settled(const ReferenceId& id, std::unique_ptr<Task> task) {
-  if (!change([&] { estate_.when_settled(id, std::move(task)); })) network_->post(std::move(task));
+  if (!change([&] { owned_.when_settled(id, std::move(task)); })) network_->post(std::move(task));
 }
 
 std::optional<Outcome> References::await(const ReferenceId& id, Duration timeout) {
@@ -124,15 +124,15 @@ std::optional<Outcome> References::await(const ReferenceId& id, Duration timeout
 }
 
 bool References::apply(const Claims& claims) {
-  return claims.owner == self_ && change([&] { estate_.apply(claims); });
+  return claims.owner == self_ && change([&] { owned_.apply(claims); });
 }
 
 void References::tick() {
   const auto presence_of = [&](std::uint64_t incarnation) { return network_->presence_of(incarnation); };
   std::list<InDoubt> expired;
   change([&] {
-    estate_.tick(presence_of);
-    holdings_.tick(presence_of);
+    owned_.tick(presence_of);
+    held_.tick(presence_of);
     for (auto next = in_doubt_.begin(); next != in_doubt_.end();) {
       const auto each = next++;
       if (presence_of(each->receiver) != Presence::present) ++each->ticks_away;
@@ -146,20 +146,20 @@ void References::close() {
   std::list<InDoubt> expired;
   change([&] {
     is_closed_ = true;
-    estate_.clear();
-    holdings_.clear();
+    owned_.clear();
+    held_.clear();
     expired.swap(in_doubt_);
   });
 }
 
 std::size_t References::value_count() {
   const std::lock_guard lock(mutex_);
-  return estate_.size();
+  return owned_.size();
 }
 
 bool References::is_empty() {
   const std::lock_guard lock(mutex_);
-  return estate_.size() == 0 && holdings_.size() == 0 && in_doubt_.empty();
+  return owned_.size() == 0 && held_.size() == 0 && in_doubt_.empty();
 }
 
 Value References::handle_for(const ReferenceId& id, int owner_rank) {
@@ -168,15 +168,15 @@ Value References::handle_for(const ReferenceId& id, int owner_rank) {
 }
 
 void References::release(const ReferenceId& id) noexcept {
-  change([&] { id.owner == self_ ? estate_.release(id, Estate::Use::handle) : holdings_.release(id); });
+  change([&] { id.owner == self_ ? owned_.release(id, OwnerTable::Use::handle) : held_.release(id); });
 }
 
 void References::flush(std::uint64_t owner) {
-  std::optional<Holdings::Batch> batch;
-  change([&] { batch = holdings_.next_batch(owner); });
+  std::optional<HolderTable::Batch> batch;
+  change([&] { batch = held_.next_batch(owner); });
   if (!batch) return;
   network_->send(*batch, [self = shared_from_this(), owner](Delivery delivery) {
-    self->change([&] { self->holdings_.on_batch_end(owner, delivery); });
+    self->change([&] { self->held_.on_batch_end(owner, delivery); });
   });
 }
 

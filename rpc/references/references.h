@@ -25,7 +25,7 @@ class References : public std::enable_shared_from_this<References> {
 
     virtual Presence presence_of(std::uint64_t incarnation) = 0;
     // Calls back once, from a task.
-    virtual void send(const Holdings::Batch& batch, std::function<void(Delivery)> on_end) = 0;
+    virtual void send(const HolderTable::Batch& batch, std::function<void(Delivery)> on_end) = 0;
     // For what may run a user's code, and for the rest.
     virtual void post(std::unique_ptr<Task> task) noexcept = 0;
     virtual void post_urgent(std::unique_ptr<Task> task) noexcept = 0;
@@ -103,8 +103,8 @@ class References : public std::enable_shared_from_this<References> {
   const std::unique_ptr<Network> network_;
 
   std::mutex mutex_;
-  Estate estate_;
-  Holdings holdings_;
+  OwnerTable owned_;
+  HolderTable held_;
   std::list<InDoubt> in_doubt_;
   std::uint64_t created_ = 0;
   bool is_closed_ = false;

@@ -84,9 +84,10 @@ Encoded Answer::encode(const Value& result, detail::Guard guard) const {
   const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
   const std::optional<Mode> mode = maker ? std::nullopt : function_->options.mode;
   Encoded encoded;
-  const PeerAdmission admission(*link_);
+  const PeerSizeLimits size_limits(*link_);
   serde::encode({&result, result.is_none() ? 0U : 1U},
-                {mode, engine.checksums(), &encoded.references, &admission}, encoded.preamble, encoded.frame);
+                {mode, engine.checksums(), &encoded.references, &size_limits}, encoded.preamble,
+                encoded.frame);
   keep_shared_gifts({&result, 1}, encoded.frame);
   transport::check_outgoing(encoded.frame, link_->peer_intake());
   const bool is_guarded = guard == detail::Guard::sender;
@@ -188,13 +189,13 @@ void Answer::send(Encoded& result) {
     return send(*refusal);
   result.preamble.kind = serde::Kind::reply;
   result.preamble.id = id;
-  Cargo cargo;
+  MessageReferences refs;
   if (!result.references.empty()) {
-    cargo.listed = std::move(result.references);
-    cargo.load(link_->engine().references(), nullptr, {}, result.preamble, result.frame);
+    refs.listed = std::move(result.references);
+    refs.load(link_->engine().references(), nullptr, {}, result.preamble, result.frame);
     transport::check_outgoing(result.frame, link_->peer_intake());
   }
-  link_->answer(*this, result.preamble, result.frame, swap(credit_, 0), &cargo);
+  link_->answer(*this, result.preamble, result.frame, swap(credit_, 0), &refs);
 }
 
 void Answer::send(const Failure& failure) noexcept {

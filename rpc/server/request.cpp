@@ -20,13 +20,13 @@ void require_positional(const detail::Values& arguments, const detail::Handler& 
 }  // namespace
 
 Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble,
-                 Frame&& frame, detail::Ref<Cargo> cargo)
+                 Frame&& frame, detail::Ref<MessageReferences> refs)
     : answer_(detail::make_ref<Answer>(std::move(link), function, preamble, charge_for(frame))),
       function_(function),
       preamble_(preamble),
       frame_(std::move(frame)),
-      cargo_(std::move(cargo)) {
-  if (cargo_) answer_->maker = std::move(cargo_->maker);
+      refs_(std::move(refs)) {
+  if (refs_) answer_->maker = std::move(refs_->maker);
 }
 
 void Request::schedule(std::unique_ptr<Request> request) {
@@ -39,7 +39,7 @@ void Request::schedule(std::unique_ptr<Request> request) {
 }
 
 void Request::run() noexcept {
-  if (answer_->link().pauses(*this) || (cargo_ && awaits_subject())) return;
+  if (answer_->link().pauses(*this) || (refs_ && awaits_subject())) return;
   Scheduler::observe_wait(answer_.get());
   try {
     serve();
@@ -67,9 +67,9 @@ bool Request::shed() noexcept {
 // Moves from the request and returns true if its subject has no value yet, or is in other use. Waiting takes
 // no thread.
 bool Request::awaits_subject() {
-  if (cargo_->subject.is_none()) return false;
+  if (refs_->subject.is_none()) return false;
   References& references = answer_->link().engine().references();
-  const ReferenceId id = detail::ReferenceBody::in(cargo_->subject).id;
+  const ReferenceId id = detail::ReferenceBody::in(refs_->subject).id;
   if (const std::optional<Outcome> outcome = references.outcome(id)) return awaits_value_lock(outcome->lock);
   references.when_settled(id, std::make_unique<Request>(std::move(*this)));
   return true;
@@ -98,11 +98,11 @@ void Request::serve() {
     return answer_->refuse({Failure::Kind::unknown_function, engine.registry().describe()});
   if (answer_->cancelled()) return answer_->refuse({Failure::Kind::expired});
   detail::Values arguments;
-  const detail::Ref<Cargo> cargo = std::move(cargo_);
-  if (cargo && cargo->is_misdirected)
+  const detail::Ref<MessageReferences> refs = std::move(refs_);
+  if (refs && refs->is_misdirected)
     return answer_->refuse({Failure::Kind::lost, "the owner has been restarted, and its values are gone"});
-  if (cargo && !cargo->subject.is_none()) {
-    Outcome subject = *engine.references().outcome(detail::ReferenceBody::in(cargo->subject).id);
+  if (refs && !refs->subject.is_none()) {
+    Outcome subject = *engine.references().outcome(detail::ReferenceBody::in(refs->subject).id);
     if (subject.failure) return answer_->refuse(*subject.failure);
     arguments.push_back(std::move(subject.value));
   }
@@ -111,9 +111,9 @@ void Request::serve() {
   {
     const core::TraceScope decoding(tracer, core::Category::decode, function_->name);
     serde::decode(preamble_, frame_, engine.intake().limits, arguments,
-                  cargo ? cargo->listed : std::span<const Value>());
+                  refs ? refs->listed : std::span<const Value>());
   }
-  if (cargo) cargo->listed.clear();
+  if (refs) refs->listed.clear();
   frame_.parts.clear();
   require_positional(arguments, *function_->handler);
   const Answer::Serving serving(*answer_);

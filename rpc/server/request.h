@@ -14,9 +14,9 @@ namespace tensorcall::rpc {
 
 class Request final : public Task {
  public:
-  // `function` is null if none has the preamble's id, and `cargo` if there are no references.
+  // `function` is null if none has the preamble's id, and `refs` if there are no references.
   Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble, Frame&& frame,
-          detail::Ref<Cargo> cargo);
+          detail::Ref<MessageReferences> refs);
 
   Answer& answer() const noexcept { return *answer_; }
 
@@ -37,7 +37,7 @@ class Request final : public Task {
   Function* const function_;
   const serde::Preamble preamble_;
   Frame frame_;
-  detail::Ref<Cargo> cargo_;
+  detail::Ref<MessageReferences> refs_;
 };
 
 }  // namespace tensorcall::rpc

@@ -63,17 +63,17 @@ CallStats::Latency Histogram::summary() const noexcept {
   return {at(50), at(90), at(99), longest_};
 }
 
-void Tally::add_time(Duration time, std::uint32_t weight) {
+void Counters::add_time(Duration time, std::uint32_t weight) {
   times_.add(time, weight);
   quick_in_a_row_ = time < kQuick ? std::min(quick_in_a_row_ + 1, kQuickBeforeSampling) : 0;
 }
 
-void Tally::add_open_call(Duration age) noexcept {
+void Counters::add_open_call(Duration age) noexcept {
   ++counts_.in_flight;
   counts_.oldest = std::max(counts_.oldest, age);
 }
 
-void Tally::add(const Tally& other) {
+void Counters::add(const Counters& other) {
   counts_.calls += other.counts_.calls;
   counts_.errors += other.counts_.errors;
   counts_.in_flight += other.counts_.in_flight;
@@ -83,29 +83,29 @@ void Tally::add(const Tally& other) {
   times_.add(other.times_);
 }
 
-CallStats Tally::stats() const noexcept {
+CallStats Counters::stats() const noexcept {
   CallStats stats = counts_;
   stats.latency = times_.summary();
   return stats;
 }
 
-void Ledger::add(const Ledger& other) {
+void StatsByFunction::add(const StatsByFunction& other) {
   for (const auto& [id, account] : other.accounts_) {
-    Account& own = of(id, account.function);
+    FunctionCounters& own = of(id, account.function);
     own.made.add(account.made);
     own.served.add(account.served);
   }
 }
 
-std::map<std::string, FunctionStats> Ledger::by_function() const {
+std::map<std::string, FunctionStats> StatsByFunction::by_function() const {
   std::map<std::string, FunctionStats> all;
   for (const auto& [id, account] : accounts_)
     all[account.function] = {account.made.stats(), account.served.stats()};
   return all;
 }
 
-FunctionStats Ledger::in_all() const {
-  Account sum;
+FunctionStats StatsByFunction::in_all() const {
+  FunctionCounters sum;
   for (const auto& [id, account] : accounts_) {
     sum.made.add(account.made);
     sum.served.add(account.served);
@@ -113,7 +113,7 @@ FunctionStats Ledger::in_all() const {
   return {sum.made.stats(), sum.served.stats()};
 }
 
-Account& Ledger::find(std::uint64_t id, std::string_view name) {
+FunctionCounters& StatsByFunction::find(std::uint64_t id, std::string_view name) {
   constexpr std::string_view kOthers = "(others)";
   const bool has_room = accounts_.size() < kMostAccounts || accounts_.contains(id);
   const auto [place, is_new] = accounts_.try_emplace(has_room ? id : serde::function_id(kOthers));

@@ -32,7 +32,7 @@ class Histogram {
 };
 
 // One function's calls in one direction.
-class Tally {
+class Counters {
  public:
   // Counts a call, and returns for how many calls its time will stand, or 0 if it is not to be timed. Two
   // readings of the clock are a twentieth of a small call, so a function that stays quick is sampled: at
@@ -54,7 +54,7 @@ class Tally {
   // Only in a copy that is about to be read.
   void add_open_call(Duration age) noexcept;
 
-  void add(const Tally& other);
+  void add(const Counters& other);
   CallStats stats() const noexcept;
 
  private:
@@ -75,34 +75,34 @@ class Tally {
   std::uint32_t dice_ = 0;
 };
 
-struct Account {
+struct FunctionCounters {
   std::string function;
-  Tally made;
-  Tally served;
+  Counters made;
+  Counters served;
 };
 
-class Ledger {
+class StatsByFunction {
  public:
-  // It stays where it is for as long as the ledger lives. Past 1024 names, functions share one.
-  Account& of(std::uint64_t id, std::string_view name) {
+  // It stays where it is for as long as the table lives. Past 1024 names, functions share one.
+  FunctionCounters& of(std::uint64_t id, std::string_view name) {
     return last_ != nullptr && id == last_id_ ? *last_ : find(id, name);
   }
 
-  void add(const Ledger& other);
+  void add(const StatsByFunction& other);
   std::map<std::string, FunctionStats> by_function() const;
   FunctionStats in_all() const;
 
  private:
-  [[gnu::noinline]] Account& find(std::uint64_t id, std::string_view name);
+  [[gnu::noinline]] FunctionCounters& find(std::uint64_t id, std::string_view name);
 
-  std::unordered_map<std::uint64_t, Account> accounts_;
+  std::unordered_map<std::uint64_t, FunctionCounters> accounts_;
   std::uint64_t last_id_ = 0;
-  Account* last_ = nullptr;
+  FunctionCounters* last_ = nullptr;
 };
 
 // When a call began, and whether its time counts.
 struct Timing {
-  Account* account = nullptr;
+  FunctionCounters* account = nullptr;
   // Unless it has a weight or is traced, this is the reading that its deadline needs anyway.
   core::Time start;
   std::uint32_t weight = 0;

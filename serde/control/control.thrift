@@ -120,7 +120,7 @@ struct Address {
   3: i32 port
 }
 
-enum Standing {
+enum MemberState {
   PRESENT = 0
   // It seems to have exited, or was unreachable for too long. It may come back.
   LOST = 1
@@ -134,8 +134,8 @@ struct Member {
   2: string name
   3: list<Address> addresses
   4: i64 incarnation
-  // A Standing.
-  5: i32 standing
+  // A MemberState.
+  5: i32 state
   6: bool behind_nat
 }
 

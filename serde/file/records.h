@@ -52,7 +52,7 @@ class Records {
   void drop_unused();
 
   std::unordered_map<const detail::TensorBody*, std::size_t> numbers_;
-  Ties views_;
+  TensorDedup views_;
   // By a view's number.
   std::vector<TorchWriter::Place> places_;
   std::vector<Record> records_;

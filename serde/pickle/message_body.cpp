@@ -54,11 +54,11 @@ void add_visible_elements(const TensorBody& tensor, Frame& frame) {
 
 class BodyWriter final : public PickleWriter {
  public:
-  BodyWriter(Frame& frame, std::vector<Value>* references, const Admission* admission)
-      : PickleWriter(frame.head, kProtocol, admission),
+  BodyWriter(Frame& frame, std::vector<Value>* references, const SizeLimits* size_limits)
+      : PickleWriter(frame.head, kProtocol, size_limits),
         frame_(frame),
         references_(references),
-        admission_(admission) {}
+        size_limits_(size_limits) {}
 
   void write_message(std::span<const Value> values) {
     dump_tuple(values);
@@ -84,7 +84,7 @@ class BodyWriter final : public PickleWriter {
       size.view_bytes = saturating_add(size.view_bytes, view->nbytes);
       if (must_be_copied(*view)) size.copied_bytes = saturating_add(size.copied_bytes, view->nbytes);
     }
-    require_room_to_gather(size, admission_);
+    require_room_to_gather(size, size_limits_);
     Frame::Parts parts = std::exchange(frame_.parts, {});
     auto view = views_.begin();
     for (std::size_t i = 0; i != parts.size(); ++i) {
@@ -140,10 +140,10 @@ class BodyWriter final : public PickleWriter {
 
   Frame& frame_;
   std::vector<Value>* const references_;
-  const Admission* const admission_;
+  const SizeLimits* const size_limits_;
   std::vector<View> views_;
   std::size_t buffers_ = 0;
-  Ties ties_;
+  TensorDedup ties_;
   detail::SmallVector<Written, 8> written_;
 };
 
@@ -203,8 +203,8 @@ ByteSpan lone_descriptor(ByteSpan stream) {
 }  // namespace
 
 void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references,
-                   const Admission* admission) {
-  if (!write_lone_tensor(values, frame)) BodyWriter(frame, references, admission).write_message(values);
+                   const SizeLimits* size_limits) {
+  if (!write_lone_tensor(values, frame)) BodyWriter(frame, references, size_limits).write_message(values);
 }
 
 void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values,

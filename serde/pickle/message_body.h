@@ -16,7 +16,7 @@ namespace tensorcall::serde {
 
 // Appends to the frame, and to the references unless that is null.
 void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references = nullptr,
-                   const Admission* admission = nullptr);
+                   const SizeLimits* size_limits = nullptr);
 
 // The values take over the frame's parts.
 void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values,

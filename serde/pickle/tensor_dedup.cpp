@@ -28,14 +28,14 @@ std::uint32_t hash_of(const TensorBody& tensor) {
 
 // Returns an empty bucket if no tensor matches.
 template <class Matches>
-Ties::Bucket& Ties::search(std::uint32_t hash, Matches matches) noexcept {
+TensorDedup::Bucket& TensorDedup::search(std::uint32_t hash, Matches matches) noexcept {
   for (std::size_t at = hash;; ++at) {
     Bucket& bucket = buckets_[at & (buckets_.size() - 1)];
     if (bucket.entry == 0 || (bucket.hash == hash && matches(tensors_[bucket.entry - 1]))) return bucket;
   }
 }
 
-void Ties::grow() {
+void TensorDedup::grow() {
   const std::vector<Bucket> old = std::exchange(buckets_, std::vector<Bucket>(std::bit_ceil(8 * size())));
   const auto put = [&](Bucket bucket) {
     search(bucket.hash, [](const TensorBody&) { return false; }) = bucket;
@@ -48,7 +48,7 @@ void Ties::grow() {
   }
 }
 
-std::size_t Ties::add(const TensorBody& tensor) {
+std::size_t TensorDedup::add(const TensorBody& tensor) {
   const std::size_t next = size();
   if (tensor.numel != 0 && next < kFew) {
     for (std::size_t i = 0; i != next; ++i) {

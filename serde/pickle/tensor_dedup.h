@@ -11,7 +11,7 @@
 
 namespace tensorcall::serde {
 
-class Ties {
+class TensorDedup {
  public:
   // Returns the number of the tensor that this one is tied to. If there is none, it gets the next number,
   // which is `size()` before the call. Tensors without elements are never tied. They must outlive this.

@@ -61,7 +61,7 @@ void PickleWriter::dump_tuple(std::span<const Value> items) {
 
 void PickleWriter::ask_for(std::uint64_t size) {
   constexpr std::uint64_t kStep = std::uint64_t{1} << 20;
-  if (admission_ != nullptr) admission_->require(size, 0, size);
+  if (size_limits_ != nullptr) size_limits_->require(size, 0, size);
   admitted_ = size + kStep;
 }
 

@@ -24,9 +24,9 @@ class PickleWriter {
 
  protected:
   // Protocol 2 has no opcodes for bytes, bytearrays and sets, so those must not reach this class. The
-  // admission may be null.
-  PickleWriter(ByteVector& out, std::uint8_t protocol, const Admission* admission)
-      : out_(out), protocol_(protocol), admission_(admission) {
+  // size limits may be null.
+  PickleWriter(ByteVector& out, std::uint8_t protocol, const SizeLimits* size_limits)
+      : out_(out), protocol_(protocol), size_limits_(size_limits) {
     put(out_, Op::proto, protocol);
   }
   ~PickleWriter() = default;
@@ -72,7 +72,7 @@ class PickleWriter {
 
   ByteVector& out_;
   const std::uint8_t protocol_;
-  const Admission* const admission_;
+  const SizeLimits* const size_limits_;
   std::uint64_t admitted_ = kUnaskedBytes;
   std::map<const void*, std::uint32_t> memo_;
 };

@@ -45,12 +45,12 @@ class TorchWriter : public PickleWriter {
     bool is_untyped = false;
   };
 
-  explicit TorchWriter(ByteVector& out, const Admission* admission = nullptr)
-      : PickleWriter(out, kProtocol, admission) {}
+  explicit TorchWriter(ByteVector& out, const SizeLimits* size_limits = nullptr)
+      : PickleWriter(out, kProtocol, size_limits) {}
 
   // Each needs a record, named by its number. That of a scattered tensor holds its elements in row-major
   // order.
-  const Ties& tensors() const noexcept { return tensors_; }
+  const TensorDedup& tensors() const noexcept { return tensors_; }
 
  protected:
   void write_tensor(const detail::TensorBody& tensor) override;
@@ -83,7 +83,7 @@ class TorchWriter : public PickleWriter {
   void once(Memo& memo, Write write_in_full);
   void global(Memo& memo, std::string_view module, std::string_view name);
 
-  Ties tensors_;
+  TensorDedup tensors_;
   std::uint32_t keys_ = 0;
   Memo rebuild_v2_ = 0, rebuild_v3_ = 0, untyped_ = 0, storage_ = 0, cpu_ = 0, ordered_dict_ = 0;
   std::array<Memo, detail::kDTypeCount> storage_classes_{}, dtypes_{};

@@ -14,7 +14,7 @@ namespace tensorcall::serde {
 
 // Appends parts that refer to the tensors' memory. The value must have passed `check_mode`.
 void encode_tensor_zip(const Value& value, bool checksums, Frame& frame,
-                       const Admission* admission = nullptr);
+                       const SizeLimits* size_limits = nullptr);
 
 // No tensor refers to the archive itself. Throws SerializationError, or UsageError or
 // TypeError for a tensor that is wrongly described.

@@ -15,7 +15,7 @@ Buffer compact_copy(const TensorBody& tensor) {
   return copy;
 }
 
-GatheredSize size_of(const Ties& tensors) {
+GatheredSize size_of(const TensorDedup& tensors) {
   GatheredSize size;
   for (std::size_t i = 0; i != tensors.size(); ++i) {
     std::uint64_t& sum = tensors[i].layout == detail::Layout::scattered ? size.view_bytes : size.dense_bytes;
@@ -27,12 +27,12 @@ GatheredSize size_of(const Ties& tensors) {
 
 }  // namespace
 
-void encode_tensor_zip(const Value& value, bool checksums, Frame& frame, const Admission* admission) {
+void encode_tensor_zip(const Value& value, bool checksums, Frame& frame, const SizeLimits* size_limits) {
   ByteVector index;
-  TorchWriter writer(index, admission);
+  TorchWriter writer(index, size_limits);
   writer.dump(value);
-  const Ties& tensors = writer.tensors();
-  require_room_to_gather(size_of(tensors), admission);
+  const TensorDedup& tensors = writer.tensors();
+  require_room_to_gather(size_of(tensors), size_limits);
 
   ZipWriter archive(checksums, tensors.size() + 3);
   archive.add_copy("archive/data.pkl", index);

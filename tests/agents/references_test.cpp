@@ -9,12 +9,12 @@ using Referring = OnEachTransport;
 RUN_ON_EACH_TRANSPORT(Referring);
 
 // Counts its instances.
-class Tally {
+class Counters {
  public:
-  explicit Tally(std::atomic<int>& alive) : alive_(alive) { ++alive_; }
-  Tally(const Tally&) = delete;
-  Tally& operator=(const Tally&) = delete;
-  ~Tally() { --alive_; }
+  explicit Counters(std::atomic<int>& alive) : alive_(alive) { ++alive_; }
+  Counters(const Counters&) = delete;
+  Counters& operator=(const Counters&) = delete;
+  ~Counters() { --alive_; }
 
   std::atomic<Int> sum{0};
 
@@ -23,8 +23,8 @@ class Tally {
 };
 
 void serve_tallies(Agent& agent, std::atomic<int>& alive) {
-  agent.serve("make", [&] { return Object<Tally>::make(alive); });
-  agent.serve("add", [](const Object<Tally>& tally, Int amount) { return tally->sum += amount; });
+  agent.serve("make", [&] { return Object<Counters>::make(alive); });
+  agent.serve("add", [](const Object<Counters>& tally, Int amount) { return tally->sum += amount; });
 }
 
 TEST_P(Referring, AResultStaysOnTheCalleeUntilItIsFetched) {
@@ -131,10 +131,10 @@ TEST_P(Referring, OneInAMessageThatIsNeverReadIsFreedToo) {
   Gate gate;
   Cluster cluster(2, GetParam());
   EXPECT_FAILS(UnknownFunctionError, "",
-               cluster[0].call(1, "absent", cluster[0].keep(Object<Tally>::make(alive))));
+               cluster[0].call(1, "absent", cluster[0].keep(Object<Counters>::make(alive))));
   EXPECT_TRUE(eventually([&] { return alive == 0; }));
   cluster[1].serve("late", [&] {
-    Reference reference = cluster[1].keep(Object<Tally>::make(alive));
+    Reference reference = cluster[1].keep(Object<Counters>::make(alive));
     gate.pass();
     return reference;
   });
@@ -148,7 +148,7 @@ TEST_P(Referring, OneInAMessageThatIsNeverReadIsFreedToo) {
 TEST_P(Referring, TheValueIsFreedWhenItsLastHolderIsKilled) {
   std::atomic<int> alive{0};
   Job job(2, GetParam());
-  job.agent.call(1, "note", job.agent.keep(Object<Tally>::make(alive)));
+  job.agent.call(1, "note", job.agent.keep(Object<Counters>::make(alive)));
   EXPECT_EQ(job.agent.call<Int>(job.agent.remote(1, "echo", 1), "echo"), 1);
   EXPECT_EQ(alive, 1);
   job.process(1).kill();
@@ -170,9 +170,9 @@ TEST_P(Referring, ShutdownFreesCyclesAndReferencesOutliveIt) {
   std::atomic<int> alive{0};
   Reference survivor;
   {
-    using Cell = Object<std::pair<Object<Tally>, Reference>>;
+    using Cell = Object<std::pair<Object<Counters>, Reference>>;
     Cluster cluster(2, GetParam());
-    cluster[1].serve("cell", [&] { return Cell::make(Object<Tally>::make(alive), Reference()); });
+    cluster[1].serve("cell", [&] { return Cell::make(Object<Counters>::make(alive), Reference()); });
     cluster[1].serve("link", [](const Cell& cell, Reference next) { cell->second = std::move(next); });
     survivor = cluster[0].remote(1, "cell");
     cluster[0].call(survivor, "link", survivor);

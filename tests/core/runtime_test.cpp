@@ -81,10 +81,10 @@ TEST(EventLoop, AwaitTellsReadinessFromATimeout) {
   }
 }
 
-TEST(CopyCrew, CopiesEveryPieceForCallersThatOverlapOrPause) {
+TEST(ParallelCopier, CopiesEveryPieceForCallersThatOverlapOrPause) {
   constexpr std::size_t kPieces = 24;
-  constexpr std::size_t kSize = CopyCrew::kPiece - 3;
-  CopyCrew crew;
+  constexpr std::size_t kSize = ParallelCopier::kPiece - 3;
+  ParallelCopier copier;
   const auto copy_often = [&] {
     std::vector<std::byte> from(kPieces * kSize);
     std::vector<std::byte> to(from.size());
@@ -92,7 +92,7 @@ TEST(CopyCrew, CopiesEveryPieceForCallersThatOverlapOrPause) {
     for (std::size_t at = 0; at != from.size(); at += kSize) pieces.push_back({&from[at], &to[at], kSize});
     for (int round = 1; round != 100; ++round) {
       std::memset(from.data(), round, from.size());
-      crew.run(pieces);
+      copier.run(pieces);
       ASSERT_EQ(std::memcmp(from.data(), to.data(), from.size()), 0) << round;
       if (round % 10 == 0) std::this_thread::sleep_for(1ms);
     }

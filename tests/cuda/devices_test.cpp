@@ -80,7 +80,7 @@ TEST_P(Devices, TheReceiversOneDeviceWinsOverAMap) {
   expect_trip(pair, 0, 1, 1);
 }
 
-TEST(Arrival, AGiftOrAShareForAnotherGpuIsCopiedThere) {
+TEST(PendingTensors, AGiftOrAShareForAnotherGpuIsCopiedThere) {
   REQUIRE_TWO_GPUS();
   for (const Route route : {Route::ipc, Route::two_agents}) {
     Pair pair(route, {{.receive_cuda_on = Device::cuda(1)}});
@@ -92,7 +92,7 @@ TEST(Arrival, AGiftOrAShareForAnotherGpuIsCopiedThere) {
   }
 }
 
-TEST(Arrival, GpusThatCannotReachEachOtherStillExchangeTensors) {
+TEST(PendingTensors, GpusThatCannotReachEachOtherStillExchangeTensors) {
   REQUIRE_STAND_IN();
   REQUIRE_TWO_GPUS();
   Pair pair(Route::ipc, {{.receive_cuda_on = Device::cuda(1)}, {{"STAND_IN_CUDA_LACKS", "peer_access"}}});
@@ -111,7 +111,7 @@ TEST_P(Devices, OneMessageMayHoldTensorsOfSeveralGpus) {
   }
 }
 
-TEST(Arrival, OnAnotherMachineItIsTheGpuInUseOrElseTheSameIndexOrElseTheFirst) {
+TEST(PendingTensors, OnAnotherMachineItIsTheGpuInUseOrElseTheSameIndexOrElseTheFirst) {
   REQUIRE_STAND_IN();
   REQUIRE_TWO_GPUS();
   const auto arrival = [](int from, const std::vector<int>& visible, const std::vector<int>& in_use) {
@@ -156,7 +156,7 @@ TEST_P(Devices, AGpuThatThePeerLacksFailsThatCallOnly) {
   EXPECT_TRUE(matches(pair.echo(pattern(kSome)), pattern(kSome)));
 }
 
-TEST(Arrival, AGpuThatIsNotHereIsRefusedAtOnce) {
+TEST(PendingTensors, AGpuThatIsNotHereIsRefusedAtOnce) {
   Pair pair(Route::ipc);
   const Tensor source = pair.memory.upload(pattern(kSome));
   EXPECT_FAILS(DeviceError, "cuda:99", pair.agent().allocate({1}, DType::float32, Device::cuda(99)));
@@ -165,7 +165,7 @@ TEST(Arrival, AGpuThatIsNotHereIsRefusedAtOnce) {
   EXPECT_TRUE(matches(pair.echo(source), pattern(kSome)));
 }
 
-TEST(Arrival, ABadMapIsRefusedBeforeAnyCall) {
+TEST(PendingTensors, ABadMapIsRefusedBeforeAnyCall) {
   const auto join_with = [](const std::string& peer, const std::map<int, int>& map) {
     const Port port;
     Options options = options_for(0, 1, port);
@@ -187,7 +187,7 @@ TEST_P(Devices, AReceiverWithNoGpuFailsThatCallAndNamesTheRemedy) {
   EXPECT_TRUE(eventually([&] { return pair.stats().failed_sends == 1; }));
 }
 
-TEST(Arrival, ACallerWithNoGpuGetsAnErrorForACudaResult) {
+TEST(PendingTensors, ACallerWithNoGpuGetsAnErrorForACudaResult) {
   Team team({seeing({})});
   UserMemory memory;
   team.agent().serve("upload", [&](const Tensor& host) { return memory.upload(host); });
@@ -208,7 +208,7 @@ TEST_P(Devices, AReceiverThatAsksForCpuTensorsNeverLoadsTheDriver) {
   EXPECT_FALSE(pair.call<bool>("is driver loaded"));
 }
 
-TEST(Arrival, CpuTensorsCanBeHadWithinAProcessToo) {
+TEST(PendingTensors, CpuTensorsCanBeHadWithinAProcessToo) {
   const Settings on_cpu{.receive_cuda_on = Device::cpu()};
   for (const Route route : {Route::two_agents, Route::self}) {
     Pair pair(route, {on_cpu}, on_cpu);

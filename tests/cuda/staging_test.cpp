@@ -23,7 +23,7 @@ constexpr Int kSmall = 1000;
 class Loop {
  public:
   Loop(const transport::CudaTransport& cuda, const std::string& peer)
-      : connection_(cuda.wrap(std::make_unique<transport::SelfConnection>(pool_), peer, tally_,
+      : connection_(cuda.wrap(std::make_unique<transport::SelfConnection>(pool_), peer, counters_,
                               [](const std::function<void()>& work) { work(); })) {}
 
   Connection* operator->() const noexcept { return connection_.get(); }
@@ -63,7 +63,7 @@ class Loop {
 
   std::uint64_t sent(CudaPath path) const {
     PeerStats stats;
-    tally_->add_to(stats);
+    counters_->add_to(stats);
     return stats.sent.cuda_tensors(path);
   }
 
@@ -71,7 +71,8 @@ class Loop {
 
  private:
   core::BufferPool pool_;
-  const std::shared_ptr<transport::cuda::Tally> tally_ = std::make_shared<transport::cuda::Tally>();
+  const std::shared_ptr<transport::cuda::PathCounters> counters_ =
+      std::make_shared<transport::cuda::PathCounters>();
   const std::shared_ptr<std::counting_semaphore<>> woken_ = std::make_shared<std::counting_semaphore<>>(0);
   const std::unique_ptr<Connection> connection_;
   std::deque<Frame> arrived_;

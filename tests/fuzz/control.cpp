@@ -47,11 +47,11 @@ void claim(ByteSpan bytes) {
   } catch (const SerializationError&) {
     return;
   }
-  rpc::Estate estate(claims.owner, 2);
-  estate.apply(claims);
+  rpc::OwnerTable owned(claims.owner, 2);
+  owned.apply(claims);
   for (int i = 0; i != 2; ++i)
-    estate.tick([](std::uint64_t /*incarnation*/) { return rpc::Presence::absent; });
-  require(estate.size() == 0, "nothing is kept for those who have gone");
+    owned.tick([](std::uint64_t /*incarnation*/) { return rpc::Presence::absent; });
+  require(owned.size() == 0, "nothing is kept for those who have gone");
 }
 
 // No side takes more than three messages.

@@ -114,7 +114,7 @@ class FakeGroup {
     Presence presence_of(std::uint64_t incarnation) override {
       return group_.presence_.at(incarnation - incarnation_of(0));
     }
-    void send(const Holdings::Batch& batch, std::function<void(Delivery)> on_end) override {
+    void send(const HolderTable::Batch& batch, std::function<void(Delivery)> on_end) override {
       ++group_.batches;
       const Fate fate = group_.is_alive(batch.owner_rank) ? group_.fate() : Fate::lost;
       if (fate != Fate::delivered) group_.at(rank_, [on_end] { on_end(Delivery::failed); });

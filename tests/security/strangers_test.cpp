@@ -229,29 +229,29 @@ TEST(Stranger, GetsAFewKilobytesAndAFewSeconds) {
   first.get();
 }
 
-TEST(Lobby, MakesRoomAtTheCostOfTheOldestInTheLargestCrowd) {
-  struct Guest final : agents::Lobby::Guest {
-    void turn_away(const char* /*reason*/) override {}
+TEST(HandshakeLimiter, MakesRoomAtTheCostOfTheOldestInTheLargestCrowd) {
+  struct PendingHandshake final : agents::HandshakeLimiter::PendingHandshake {
+    void reject(const char* /*reason*/) override {}
     bool has_spoken() const noexcept override { return spoke; }
 
     bool spoke = false;
   };
   core::EventLoop loop;
-  const auto lobby = std::make_shared<agents::Lobby>(loop, std::make_shared<rpc::Poller>(),
-                                                     agents::Lobby::Rules{kPatience, kPatience, 3});
-  std::array<std::shared_ptr<Guest>, 7> guests;
-  std::ranges::generate(guests, [] { return std::make_shared<Guest>(); });
-  EXPECT_EQ(lobby->enter(guests[0], "member"), nullptr);
-  EXPECT_EQ(lobby->enter(guests[1], "stranger"), nullptr);
-  EXPECT_EQ(lobby->enter(guests[2], "stranger"), nullptr);
-  EXPECT_EQ(lobby->enter(guests[3], "stranger"), guests[1]);
-  guests[2].reset();
-  EXPECT_EQ(lobby->enter(guests[4], "second member"), nullptr);
-  EXPECT_EQ(lobby->enter(guests[5], "second member"), guests[4]);
-  guests[0]->spoke = true;
-  guests[3].reset();
-  EXPECT_EQ(lobby->enter(guests[4], "member"), nullptr);
-  EXPECT_EQ(lobby->enter(guests[6], "member"), guests[4]);
+  const auto limiter = std::make_shared<agents::HandshakeLimiter>(
+      loop, std::make_shared<rpc::Poller>(), agents::HandshakeLimiter::Rules{kPatience, kPatience, 3});
+  std::array<std::shared_ptr<PendingHandshake>, 7> handshakes;
+  std::ranges::generate(handshakes, [] { return std::make_shared<PendingHandshake>(); });
+  EXPECT_EQ(limiter->enter(handshakes[0], "member"), nullptr);
+  EXPECT_EQ(limiter->enter(handshakes[1], "stranger"), nullptr);
+  EXPECT_EQ(limiter->enter(handshakes[2], "stranger"), nullptr);
+  EXPECT_EQ(limiter->enter(handshakes[3], "stranger"), handshakes[1]);
+  handshakes[2].reset();
+  EXPECT_EQ(limiter->enter(handshakes[4], "second member"), nullptr);
+  EXPECT_EQ(limiter->enter(handshakes[5], "second member"), handshakes[4]);
+  handshakes[0]->spoke = true;
+  handshakes[3].reset();
+  EXPECT_EQ(limiter->enter(handshakes[4], "member"), nullptr);
+  EXPECT_EQ(limiter->enter(handshakes[6], "member"), handshakes[4]);
 }
 
 }  // namespace

@@ -30,7 +30,7 @@ TEST(Control, SkipsFieldsOfALaterVersion) {
 TEST(Control, KeepsEnumeratorsOfALaterVersion) {
   using namespace std::string_view_literals;
   EXPECT_EQ(from_thrift<wire::Failure>(bytes_of("\x15\x7e\0"sv)).kind, 63);
-  EXPECT_EQ(from_thrift<wire::Member>(bytes_of("\x55\x7e\0"sv)).standing, 63);
+  EXPECT_EQ(from_thrift<wire::Member>(bytes_of("\x55\x7e\0"sv)).state, 63);
 }
 
 TEST(Control, RefusesEveryTruncation) {

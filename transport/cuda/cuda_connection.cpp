@@ -5,7 +5,7 @@
 namespace tensorcall::transport::cuda {
 
 CudaConnection::~CudaConnection() {
-  if (halves_) halves_->mailbox->close();
+  if (halves_) halves_->inbox->close();
 }
 
 bool CudaConnection::send(Frame& frame, bool more) {
@@ -16,7 +16,7 @@ bool CudaConnection::send(Frame& frame, bool more) {
 
 bool CudaConnection::flush(std::vector<Frame>& finished) {
   if (!halves_) return wire_->flush(finished);
-  halves_->mailbox->run_posted();
+  halves_->inbox->run_posted();
   halves_->receiver.flush();
   const bool moved = wire_.flush(finished);
   return halves_->sender.flush(finished) || moved;
@@ -43,7 +43,7 @@ bool CudaConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) 
 Connection::Wakeup CudaConnection::arm(const Waker& waker) {
   Wakeup wakeup = wire_->arm(waker);
   if (!halves_) return wakeup;
-  wakeup.now |= halves_->mailbox->arm(waker) || halves_->receiver.has_frame();
+  wakeup.now |= halves_->inbox->arm(waker) || halves_->receiver.has_frame();
   wakeup.now |= halves_->sender.arm(waker);
   return wakeup;
 }
@@ -54,7 +54,7 @@ void CudaConnection::halt() noexcept {
 }
 
 CudaConnection::Halves& CudaConnection::halves() {
-  if (!halves_) halves_ = std::make_unique<Halves>(wire_, pairing_);
+  if (!halves_) halves_ = std::make_unique<Halves>(wire_, config_);
   return *halves_;
 }
 

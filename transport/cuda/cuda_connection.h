@@ -12,8 +12,8 @@ namespace tensorcall::transport::cuda {
 // A frame's head must not start with kNoteMark, and its device buffers must be staged.
 class CudaConnection final : public Connection {
  public:
-  CudaConnection(std::unique_ptr<Connection> connection, std::shared_ptr<const Pairing> pairing) noexcept
-      : pairing_(std::move(pairing)), wire_(std::move(connection)) {}
+  CudaConnection(std::unique_ptr<Connection> connection, std::shared_ptr<const PeerConfig> config) noexcept
+      : config_(std::move(config)), wire_(std::move(connection)) {}
   ~CudaConnection() override;
 
   bool send(Frame& frame, bool more) override;
@@ -33,10 +33,10 @@ class CudaConnection final : public Connection {
 
  private:
   struct Halves {
-    Halves(Wire& wire, const std::shared_ptr<const Pairing>& pairing)
-        : sender(wire, mailbox, *pairing), receiver(wire, mailbox, pairing) {}
+    Halves(Wire& wire, const std::shared_ptr<const PeerConfig>& config)
+        : sender(wire, inbox, *config), receiver(wire, inbox, config) {}
 
-    const std::shared_ptr<Mailbox> mailbox = std::make_shared<Mailbox>();
+    const std::shared_ptr<TaskInbox> inbox = std::make_shared<TaskInbox>();
     Sender sender;
     Receiver receiver;
   };
@@ -44,7 +44,7 @@ class CudaConnection final : public Connection {
   Halves& halves();
   Step on_note(Frame& frame, const Intake& intake);
 
-  const std::shared_ptr<const Pairing> pairing_;
+  const std::shared_ptr<const PeerConfig> config_;
   // Outlives the wire, whose notes may refer to the memory of the frames here.
   std::unique_ptr<Halves> halves_;
   Wire wire_;

@@ -36,17 +36,18 @@ void CudaTransport::stage(Frame& frame, core::Staging staging) const {
 }
 
 std::unique_ptr<Connection> CudaTransport::wrap(std::unique_ptr<Connection> connection,
-                                                const std::string& peer, std::shared_ptr<cuda::Tally> tally,
+                                                const std::string& peer,
+                                                std::shared_ptr<cuda::PathCounters> counters,
                                                 RunElsewhere run_elsewhere) const {
-  auto pairing = std::make_shared<cuda::Pairing>(common_);
+  auto config = std::make_shared<cuda::PeerConfig>(common_);
   if (peer == own_name_) {
-    pairing->allows_ipc = true;
-    pairing->local_rank = -1;
+    config->allows_ipc = true;
+    config->local_rank = -1;
   }
-  if (device_maps_.contains(peer)) pairing->device_map = device_maps_.at(peer);
-  pairing->tally = std::move(tally);
-  pairing->run_elsewhere = std::move(run_elsewhere);
-  return std::make_unique<cuda::CudaConnection>(std::move(connection), std::move(pairing));
+  if (device_maps_.contains(peer)) config->device_map = device_maps_.at(peer);
+  config->counters = std::move(counters);
+  config->run_elsewhere = std::move(run_elsewhere);
+  return std::make_unique<cuda::CudaConnection>(std::move(connection), std::move(config));
 }
 
 }  // namespace tensorcall::transport

@@ -17,7 +17,7 @@ class CudaTransport {
  public:
   static constexpr const char* kName = "cuda_ipc";
 
-  using RunElsewhere = decltype(cuda::Pairing::run_elsewhere);
+  using RunElsewhere = decltype(cuda::PeerConfig::run_elsewhere);
 
   explicit CudaTransport(const Options& options);
 
@@ -38,7 +38,8 @@ class CudaTransport {
 
   // A connection to the member of that name, which can carry staged frames.
   std::unique_ptr<Connection> wrap(std::unique_ptr<Connection> connection, const std::string& peer,
-                                   std::shared_ptr<cuda::Tally> tally, RunElsewhere run_elsewhere) const;
+                                   std::shared_ptr<cuda::PathCounters> counters,
+                                   RunElsewhere run_elsewhere) const;
 
   std::size_t pool_bytes() const { return common_.pool->bytes(); }
   void trim() { common_.pool->trim(); }
@@ -48,7 +49,7 @@ class CudaTransport {
  private:
   const std::string own_name_;
   const decltype(Options::device_maps) device_maps_;
-  cuda::Pairing common_;
+  cuda::PeerConfig common_;
 };
 
 }  // namespace tensorcall::transport

@@ -22,7 +22,9 @@ class Placement {
   Placement(const Frame& frame, SendArenas& arenas, Exporter& exporter);
 
   // Returns how many bytes it copied.
-  std::size_t copy(std::size_t most, core::CopyCrew& crew) noexcept { return copies_.run(most, crew); }
+  std::size_t copy(std::size_t most, core::ParallelCopier& copier) noexcept {
+    return copies_.run(most, copier);
+  }
   bool done() const noexcept { return copies_.done(); }
   // Those that were copied into an arena before the frame came.
   std::size_t bytes_copied_earlier() const noexcept { return bytes_copied_earlier_; }

@@ -30,7 +30,7 @@ class SharedMemory {
   const DescriptorQuota quota;
   SlabPool slabs{quota};
   SlabAllocator allocator{slabs};
-  core::CopyCrew crew;
+  core::ParallelCopier copier;
   const std::shared_ptr<Retention> retention = std::make_shared<Retention>();
 
  private:

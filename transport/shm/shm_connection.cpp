@@ -58,7 +58,7 @@ bool ShmConnection::send(Frame& frame, bool /*more*/) {
 bool ShmConnection::place(Frame& frame) {
   Placement placement(frame, *arenas_, exporter_);
   bytes_copied_ += placement.bytes_copied_earlier();
-  bytes_copied_ += placement.copy(kCopyStep, memory_->crew);
+  bytes_copied_ += placement.copy(kCopyStep, memory_->copier);
   if (placement.done()) return writer_.send(frame, false, placement.commit());
   copying_.push_back({std::move(frame), std::move(placement)});
   return false;
@@ -72,7 +72,7 @@ bool ShmConnection::write_on(std::vector<Frame>& finished) {
   for (; !detached_.empty(); detached_.pop_back()) finished.push_back(std::move(detached_.back()));
   if (copying_.empty()) return !writer_.idle() && writer_.flush(finished);
   Placement& placement = copying_.front().placement;
-  bytes_copied_ += placement.copy(kCopyStep, memory_->crew);
+  bytes_copied_ += placement.copy(kCopyStep, memory_->copier);
   if (placement.done()) send_copied(copying_.begin(), finished);
   writer_.flush(finished);
   return true;
@@ -91,7 +91,7 @@ Connection::Step ShmConnection::receive(Frame& frame, const Intake& intake) {
 
 void ShmConnection::detach(std::uint64_t ticket) {
   if (const auto copying = find(ticket); copying != copying_.end()) {
-    bytes_copied_ += copying->placement.copy(core::CopyList::kAll, memory_->crew);
+    bytes_copied_ += copying->placement.copy(core::CopyList::kAll, memory_->copier);
     send_copied(copying, detached_);
   }
   writer_.detach(ticket);

@@ -12,9 +12,10 @@
 
 namespace tensorcall::transport::pipes {
 
-class Line {
+class ControlConnection {
  public:
-  explicit Line(std::unique_ptr<Connection> connection) noexcept : connection_(std::move(connection)) {}
+  explicit ControlConnection(std::unique_ptr<Connection> connection) noexcept
+      : connection_(std::move(connection)) {}
 
   Connection* operator->() const noexcept { return connection_.get(); }
 

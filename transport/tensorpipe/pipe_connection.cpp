@@ -35,23 +35,23 @@ bool is_time_for(core::Time& next_report) noexcept {
 
 bool PipeConnection::send(Frame& frame, bool more) {
   const bool is_open = state_ == State::open;
-  if (is_small(frame) ? !is_open : !is_open && !awaits_pipe()) return line_.send(frame, more);
+  if (is_small(frame) ? !is_open : !is_open && !awaits_pipe()) return control_.send(frame, more);
   if (is_small(frame)) {
-    outbox_.send_small(frame, *pipe_, received_);
+    unacked_.send_small(frame, *pipe_, received_);
     return true;
   }
-  outbox_.hold_large(std::move(frame));
-  if (is_open) outbox_.feed(*pipe_, received_);
+  unacked_.hold_large(std::move(frame));
+  if (is_open) unacked_.feed(*pipe_, received_);
   return false;
 }
 
 bool PipeConnection::flush(std::vector<Frame>& finished) {
   collect();
-  if (state_ == State::open) outbox_.feed(*pipe_, received_);
-  outbox_.hand_back(finished);
+  if (state_ == State::open) unacked_.feed(*pipe_, received_);
+  unacked_.hand_back(finished);
   for (Frame& frame : std::exchange(diverted_, {})) finished.push_back(std::move(frame));
   const bool has_written = std::exchange(news_.has_written, false) && is_time_for(next_written_);
-  return (!last_small_ && line_->flush(finished)) || has_written;
+  return (!last_small_ && control_->flush(finished)) || has_written;
 }
 
 // A note is no sign of life, so that heartbeats find a pipe that has stalled.
@@ -73,33 +73,33 @@ Connection::Step PipeConnection::receive(Frame& frame, const Intake& intake) {
 }
 
 void PipeConnection::detach(std::uint64_t ticket) {
-  if (!outbox_.holds(ticket)) return line_->detach(ticket);
-  if (pipe_ && outbox_.has_begun(ticket)) end_pipe({});
-  if (outbox_.holds(ticket)) outbox_.detach(ticket);
+  if (!unacked_.holds(ticket)) return control_->detach(ticket);
+  if (pipe_ && unacked_.has_begun(ticket)) end_pipe({});
+  if (unacked_.holds(ticket)) unacked_.detach(ticket);
 }
 
 bool PipeConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
-  if (!outbox_.holds(ticket)) return line_->cancel(ticket, finished);
-  if (pipe_ && outbox_.has_begun(ticket)) end_pipe({});
-  if (!outbox_.holds(ticket)) return false;
-  if (outbox_.withdraw(ticket, finished)) return true;
-  outbox_.detach(ticket);
+  if (!unacked_.holds(ticket)) return control_->cancel(ticket, finished);
+  if (pipe_ && unacked_.has_begun(ticket)) end_pipe({});
+  if (!unacked_.holds(ticket)) return false;
+  if (unacked_.withdraw(ticket, finished)) return true;
+  unacked_.detach(ticket);
   return false;
 }
 
 Connection::Wakeup PipeConnection::arm(const Waker& waker) {
-  Wakeup wakeup = last_small_ ? Wakeup() : line_->arm(waker);
+  Wakeup wakeup = last_small_ ? Wakeup() : control_->arm(waker);
   wakeup.now |= (pipe_ && pipe_->arm(waker)) || has_work();
   return wakeup;
 }
 
 Connection::Wakeup PipeConnection::disarm() {
   if (pipe_) pipe_->disarm();
-  return line_->disarm();
+  return control_->disarm();
 }
 
 void PipeConnection::trim() {
-  line_->trim();
+  control_->trim();
   if (received_.small != reported_.small) report_received();
   if (state_ != State::opening) return;
   if (++seconds_opening_ >= kSecondsToOpen && pipe_)
@@ -115,14 +115,14 @@ void PipeConnection::halt() noexcept {
   const bool was_open = std::exchange(state_, State::halted) == State::open;
   if (pipe_) pipe_->close();
   try {
-    if (was_open && !last_small_) line_.send({Note::Type::farewell, outbox_.sent()});
+    if (was_open && !last_small_) control_.send({Note::Type::farewell, unacked_.sent()});
   } catch (const std::exception&) {
     // The peer has gone first.
   }
 }
 
 Connection::Traffic PipeConnection::traffic() const {
-  const Traffic line = line_->traffic();
+  const Traffic line = control_->traffic();
   const Traffic pipe = pipe_ ? pipe_->traffic() : Traffic();
   return {line.sent + pipe.sent + of_ended_pipes_.sent,
           line.received + pipe.received + of_ended_pipes_.received};
@@ -134,16 +134,16 @@ bool PipeConnection::awaits_pipe() const noexcept {
 }
 
 bool PipeConnection::has_work() const noexcept {
-  const bool must_divert = state_ != State::open && !awaits_pipe() && outbox_.holds_any();
+  const bool must_divert = state_ != State::open && !awaits_pipe() && unacked_.holds_any();
   return state_ == State::inviting || must_divert || !arrivals_.empty() || !diverted_.empty() ||
-         outbox_.has_finished() || news_.is_proved || news_.has_read || news_.has_written || news_.failure ||
+         unacked_.has_finished() || news_.is_proved || news_.has_read || news_.has_written || news_.failure ||
          news_.refusal;
 }
 
 // TensorPipe's threads allocate by it, so that a tensor is read without waiting for this one.
 void PipeConnection::adopt(const Intake& intake) {
   intake_ = intake;
-  line_.set_intake(intake);
+  control_.set_intake(intake);
   if (pipe_) pipe_->set_intake(intake);
 }
 
@@ -154,7 +154,7 @@ void PipeConnection::collect() {
     ++(arrival.is_small ? received_.small : received_.large);
     arrivals_.push_back(std::move(arrival.frame));
   }
-  outbox_.acknowledge(news.acknowledged);
+  unacked_.acknowledge(news.acknowledged);
   news_.is_proved |= news.is_proved;
   news_.has_read |= news.has_read;
   news_.has_written |= news.has_written;
@@ -165,7 +165,7 @@ void PipeConnection::collect() {
 Connection::Step PipeConnection::read_line(Frame& frame) {
   while (!last_small_ && arrivals_.empty()) {
     std::optional<Note> note;
-    const Step step = line_.receive(frame, note);
+    const Step step = control_.receive(frame, note);
     if (!note) return step;
     on_note(*note);
   }
@@ -189,7 +189,7 @@ void PipeConnection::on_note(const Note& note) {
       last_small_ = note.counts.small;
       return;
     default:
-      return outbox_.acknowledge(note.counts);
+      return unacked_.acknowledge(note.counts);
   }
 }
 
@@ -202,25 +202,25 @@ void PipeConnection::advance() {
     throw PeerLostError("the peer closed the connection");
   if (news_.failure) end_pipe(std::string(*news_.failure));
   if (std::exchange(news_.is_proved, false)) {
-    line_.send({Note::Type::proved});
+    control_.send({Note::Type::proved});
     on_open();
   }
   if (state_ == State::inviting) invite();
   if (state_ == State::open || awaits_pipe()) return;
-  divert(outbox_.release());
+  divert(unacked_.release());
 }
 
-// A small frame is the outbox's own copy, which nobody waits for.
+// A small frame is kept as a copy, which nobody waits for.
 void PipeConnection::divert(std::vector<Frame> frames) {
   for (Frame& frame : frames) {
     const bool is_held = !is_small(frame);
-    if (line_.send(frame, false) && is_held) diverted_.push_back(std::move(frame));
+    if (control_.send(frame, false) && is_held) diverted_.push_back(std::move(frame));
   }
 }
 
 // It listens at the address that the peer has reached already.
 void PipeConnection::invite() {
-  const std::string host = line_->local_host();
+  const std::string host = control_->local_host();
   while (!pipe_ && choice_ != means_->back_ends.size()) {
     try {
       pipe_.emplace(*means_->back_ends[choice_], host.empty() ? "127.0.0.1" : host, *intake_);
@@ -229,7 +229,7 @@ void PipeConnection::invite() {
     }
   }
   state_ = pipe_ ? State::opening : State::without;
-  line_.send({Note::Type::invitation, {}, pipe_ ? pipe_->invitation().to_text() : std::string()});
+  control_.send({Note::Type::invitation, {}, pipe_ ? pipe_->invitation().to_text() : std::string()});
 }
 
 void PipeConnection::on_invitation(const std::string& text) {
@@ -255,7 +255,7 @@ void PipeConnection::on_open() {
   const Invitation& terms = pipe_->invitation();
   means_->log(LogLevel::debug,
               fmt::format("opened a pipe over {}, with {} lanes", terms.back_end, terms.lanes));
-  outbox_.feed(*pipe_, received_);
+  unacked_.feed(*pipe_, received_);
 }
 
 void PipeConnection::end_pipe(const std::string& failure) {
@@ -269,15 +269,15 @@ void PipeConnection::end_pipe(const std::string& failure) {
   news_ = {.refusal = news_.refusal};
   own_failure_ = failure;
   state_ = State::ending;
-  line_.send({Note::Type::ended, std::exchange(received_, {}), failure});
+  control_.send({Note::Type::ended, std::exchange(received_, {}), failure});
   reported_ = {};
 }
 
 // When one end closes the pipe on purpose, the other may see a failure first.
 void PipeConnection::on_ended(const Note& note) {
   if (state_ != State::ending) end_pipe(note.text);
-  outbox_.acknowledge(note.counts);
-  divert(outbox_.rewind());
+  unacked_.acknowledge(note.counts);
+  divert(unacked_.rewind());
   if (is_acceptor_ && !own_failure_.empty() && !note.text.empty()) give_up_back_end(own_failure_);
   state_ = is_acceptor_ ? State::inviting : State::opening;
   seconds_opening_ = 0;
@@ -286,7 +286,7 @@ void PipeConnection::on_ended(const Note& note) {
 void PipeConnection::give_up_back_end(const std::string& reason) {
   const auto& back_ends = means_->back_ends;
   const std::string& failed = back_ends.at(choice_++)->name();
-  const std::string host = line_->remote_host();
+  const std::string host = control_->remote_host();
   means_->log(LogLevel::warning,
               fmt::format("TensorPipe cannot use {} with {}, and falls back to {}: {}", failed,
                           host.empty() ? "a peer on this machine" : host,
@@ -295,7 +295,7 @@ void PipeConnection::give_up_back_end(const std::string& reason) {
 
 void PipeConnection::report_received() {
   if (last_small_) return;
-  line_.send({Note::Type::received, received_});
+  control_.send({Note::Type::received, received_});
   reported_ = received_;
 }
 

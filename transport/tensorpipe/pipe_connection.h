@@ -29,7 +29,7 @@ class PipeConnection final : public Connection {
  public:
   PipeConnection(std::unique_ptr<Connection> line, std::shared_ptr<const Means> means,
                  bool is_acceptor) noexcept
-      : line_(std::move(line)), means_(std::move(means)), is_acceptor_(is_acceptor) {}
+      : control_(std::move(line)), means_(std::move(means)), is_acceptor_(is_acceptor) {}
   ~PipeConnection() override { halt(); }
 
   bool send(Frame& frame, bool more) override;
@@ -39,13 +39,13 @@ class PipeConnection final : public Connection {
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
   Wakeup arm(const Waker& waker) override;
   Wakeup disarm() override;
-  void on_ready() override { line_->on_ready(); }
+  void on_ready() override { control_->on_ready(); }
   void trim() override;
   void on_trusted() noexcept override;
   void halt() noexcept override;
   Traffic traffic() const override;
-  std::string local_host() const override { return line_->local_host(); }
-  std::string remote_host() const override { return line_->remote_host(); }
+  std::string local_host() const override { return control_->local_host(); }
+  std::string remote_host() const override { return control_->remote_host(); }
 
   // The one that frames go over now, or nothing.
   std::string back_end() const {
@@ -82,7 +82,7 @@ class PipeConnection final : public Connection {
   void give_up_back_end(const std::string& reason);
   void report_received();
 
-  Line line_;
+  ControlConnection control_;
   const std::shared_ptr<const Means> means_;
   const bool is_acceptor_;
   State state_ = State::untrusted;
@@ -95,10 +95,10 @@ class PipeConnection final : public Connection {
   // Once the peer has closed: how many small frames it had sent by pipe.
   std::optional<std::uint64_t> last_small_;
 
-  Outbox outbox_;
+  UnackedFrames unacked_;
   // Frames that waited for a pipe, and that the line has taken at once.
   std::vector<Frame> diverted_;
-  // After the outbox, whose memory it reads.
+  // After the unacknowledged frames, whose memory it reads.
   std::optional<Pipe> pipe_;
   Traffic of_ended_pipes_;
   // What `collect` has learnt, and has not been acted on.

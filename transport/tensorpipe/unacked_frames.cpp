@@ -4,15 +4,15 @@
 
 namespace tensorcall::transport::pipes {
 
-void Outbox::send_small(const Frame& frame, Pipe& pipe, Counts received) {
+void UnackedFrames::send_small(const Frame& frame, Pipe& pipe, Counts received) {
   tp::Message message = Packer(frame).next(received);
   small_.push_back(message.metadata);
   pipe.write(std::move(message));
 }
 
-void Outbox::hold_large(Frame frame) { large_.push_back({std::move(frame)}); }
+void UnackedFrames::hold_large(Frame frame) { large_.push_back({std::move(frame)}); }
 
-void Outbox::feed(Pipe& pipe, Counts received) {
+void UnackedFrames::feed(Pipe& pipe, Counts received) {
   if (written_ == large_.size()) return;
   auto next = std::next(large_.begin(), static_cast<std::ptrdiff_t>(written_));
   while (next != large_.end() && pipe.has_room()) {
@@ -25,7 +25,7 @@ void Outbox::feed(Pipe& pipe, Counts received) {
 }
 
 // Counts come both by pipe and by line, so they may be old.
-void Outbox::acknowledge(Counts arrived) {
+void UnackedFrames::acknowledge(Counts arrived) {
   if (arrived.small > sent().small || arrived.large > sent().large)
     throw SerializationError("the peer has acknowledged frames that were not sent");
   for (; acknowledged_.small < arrived.small; ++acknowledged_.small) small_.pop_front();
@@ -35,24 +35,24 @@ void Outbox::acknowledge(Counts arrived) {
   }
 }
 
-void Outbox::hand_back(std::vector<Frame>& finished) {
+void UnackedFrames::hand_back(std::vector<Frame>& finished) {
   std::ranges::move(finished_, std::back_inserter(finished));
   finished_.clear();
 }
 
-Counts Outbox::sent() const noexcept {
+Counts UnackedFrames::sent() const noexcept {
   return {acknowledged_.small + small_.size(), acknowledged_.large + written_};
 }
 
-bool Outbox::holds(std::uint64_t ticket) { return find(ticket) != large_.end(); }
+bool UnackedFrames::holds(std::uint64_t ticket) { return find(ticket) != large_.end(); }
 
-bool Outbox::has_begun(std::uint64_t ticket) {
+bool UnackedFrames::has_begun(std::uint64_t ticket) {
   const Large& held = *find(ticket);
   return held.packer && !held.is_detached;
 }
 
 // Each copy keeps its original, whose owner must not be released here.
-void Outbox::detach(std::uint64_t ticket) {
+void UnackedFrames::detach(std::uint64_t ticket) {
   Large& held = *find(ticket);
   if (std::exchange(held.is_detached, true)) return;
   for (Frame::Part& part : held.frame.parts) {
@@ -62,7 +62,7 @@ void Outbox::detach(std::uint64_t ticket) {
   }
 }
 
-bool Outbox::withdraw(std::uint64_t ticket, std::vector<Frame>& finished) {
+bool UnackedFrames::withdraw(std::uint64_t ticket, std::vector<Frame>& finished) {
   const auto held = find(ticket);
   if (held->is_written() || (held->is_detached && held->packer)) return false;
   finished.push_back(std::move(held->frame));
@@ -70,7 +70,7 @@ bool Outbox::withdraw(std::uint64_t ticket, std::vector<Frame>& finished) {
   return true;
 }
 
-std::vector<Frame> Outbox::rewind() {
+std::vector<Frame> UnackedFrames::rewind() {
   std::vector<Frame> lost;
   for (std::string& metadata : std::exchange(small_, {})) lost.push_back(unpack_small(std::move(metadata)));
   for (auto held = large_.begin(); held != large_.end();) {
@@ -84,13 +84,13 @@ std::vector<Frame> Outbox::rewind() {
   return lost;
 }
 
-std::vector<Frame> Outbox::release() {
+std::vector<Frame> UnackedFrames::release() {
   std::vector<Frame> frames;
   for (Large& held : std::exchange(large_, {})) frames.push_back(std::move(held.frame));
   return frames;
 }
 
-std::list<Outbox::Large>::iterator Outbox::find(std::uint64_t ticket) {
+std::list<UnackedFrames::Large>::iterator UnackedFrames::find(std::uint64_t ticket) {
   return std::ranges::find(large_, ticket, [](const Large& held) { return held.frame.ticket; });
 }
 

@@ -12,7 +12,7 @@
 
 namespace tensorcall::transport::pipes {
 
-class Outbox {
+class UnackedFrames {
  public:
   // Writes a copy of it.
   void send_small(const Frame& frame, Pipe& pipe, Counts received);

@@ -23,8 +23,8 @@ class TENSORCALL_API Observer {
   Value look(Duration patience);
 
  private:
-  class Eyes;
-  std::unique_ptr<Eyes> eyes_;
+  class Impl;
+  std::unique_ptr<Impl> impl_;
 };
 
 // What an agent with these options would find on this machine: its address, its token and its GPUs.

@@ -107,7 +107,7 @@ class Builder {
   struct Built {
     std::unordered_map<const detail::ContainerBody*, nb::object> aliases;
     std::map<std::tuple<const std::byte*, std::size_t, Kind>, nb::object> strings;
-    serde::Ties ties;
+    serde::TensorDedup ties;
     std::vector<nb::object> tensors;
     // Those with other traits than the first of their tie.
     std::map<std::pair<std::size_t, std::uint8_t>, nb::object> variants;

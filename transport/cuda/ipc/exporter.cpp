@@ -8,15 +8,15 @@ constexpr std::size_t kMostUncollected = 16;
 
 }  // namespace
 
-Lender::Lender(Wire& wire, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing)
-    : wire_(wire), mailbox_(std::move(mailbox)), pairing_(pairing) {}
+Exporter::Exporter(Wire& wire, std::shared_ptr<TaskInbox> inbox, const PeerConfig& config)
+    : wire_(wire), inbox_(std::move(inbox)), config_(config) {}
 
-Lender::~Lender() {
+Exporter::~Exporter() {
   for (const auto& [loan, range] : loans_) range->forsake();
 }
 
-bool Lender::prepare(const Item& item) {
-  if (door_ == Door::unknown && !pairing_.allows_ipc) on_no_door("this agent's transports do not list it");
+bool Exporter::prepare(const Item& item) {
+  if (door_ == Door::unknown && !config_.allows_ipc) on_no_door("this agent's transports do not list it");
   if (door_ == Door::unknown) {
     door_ = Door::knocked;
     wire_.post(make_note(NoteType::knock));
@@ -39,7 +39,7 @@ bool Lender::prepare(const Item& item) {
   return true;
 }
 
-CudaPath Lender::path_of(const Item& item) const {
+CudaPath Exporter::path_of(const Item& item) const {
   const auto known = reach_.find(item.gpu->index());
   const Reach reach = known != reach_.end() ? known->second : Reach::none;
   if (reach <= Reach::host || item.range == nullptr || !passed_.contains(item.range->segment().id()))
@@ -49,7 +49,7 @@ CudaPath Lender::path_of(const Item& item) const {
   return outlet_->is_in_process() ? CudaPath::same_process : CudaPath::ipc;
 }
 
-Entry Lender::lend(const Item& item) {
+Entry Exporter::lend(const Item& item) {
   Entry entry{
       .source = static_cast<std::int16_t>(item.gpu->index()), .path = path_of(item), .size = item.size};
   if (entry.path == CudaPath::host) return entry;
@@ -61,43 +61,43 @@ Entry Lender::lend(const Item& item) {
   return entry;
 }
 
-void Lender::on_door(const std::string& name) {
+void Exporter::on_door(const std::string& name) {
   expect(door_ == Door::knocked);
   door_ = Door::known;
   try {
     outlet_.emplace(name);
   } catch (const Error& refusal) {
-    pairing_.tally->refuse_ipc(refusal.what());
+    config_.counters->refuse_ipc(refusal.what());
   }
 }
 
-void Lender::on_no_door(std::string reason) {
+void Exporter::on_no_door(std::string reason) {
   door_ = Door::known;
-  pairing_.tally->refuse_ipc(std::move(reason));
+  config_.counters->refuse_ipc(std::move(reason));
 }
 
 // A receiver that cannot take the buffers at all may only be short of memory, so it is asked again next time.
-void Lender::on_verdict(const Verdict& verdict, std::string reason) {
+void Exporter::on_verdict(const Verdict& verdict, std::string reason) {
   expect(reach_.contains(verdict.source) && verdict.reach <= Reach::same_gpu);
   reach_[verdict.source] = verdict.reach;
   if (verdict.reach == Reach::none) {
     reach_.erase(verdict.source);
   } else if (!reason.empty()) {
-    pairing_.tally->refuse_ipc(std::move(reason));
+    config_.counters->refuse_ipc(std::move(reason));
   }
 }
 
-void Lender::on_collected() noexcept {
+void Exporter::on_collected() noexcept {
   uncollected_ = 0;
   collecting_ = false;
 }
 
-void Lender::on_release(std::uint64_t loan) { expect(loans_.erase(loan) == 1); }
+void Exporter::on_release(std::uint64_t loan) { expect(loans_.erase(loan) == 1); }
 
-void Lender::probe(const Item& item) {
+void Exporter::probe(const Item& item) {
   const Gpu& gpu = *item.gpu;
   Probe probe{.source = static_cast<std::int16_t>(gpu.index()), .access = item.access(), .uuid = gpu.uuid()};
-  if (const auto mapped = pairing_.device_map.find(gpu.index()); mapped != pairing_.device_map.end())
+  if (const auto mapped = config_.device_map.find(gpu.index()); mapped != config_.device_map.end())
     probe.target = static_cast<std::int16_t>(mapped->second);
   if (item.range == nullptr) {
     untried_.insert(gpu.index());
@@ -110,18 +110,18 @@ void Lender::probe(const Item& item) {
 }
 
 // A segment outlives its loans, so no message that is under way refers to one that is forgotten.
-bool Lender::pass(Segment& segment) {
+bool Exporter::pass(Segment& segment) {
   expect(outlet_.has_value());
   try {
     outlet_->pass(segment.id(), segment.block());
   } catch (const Error& refusal) {
-    pairing_.tally->refuse_ipc(refusal.what());
+    config_.counters->refuse_ipc(refusal.what());
     return false;
   }
   passed_.insert(segment.id());
   ++uncollected_;
-  segment.when_freed([this, mailbox = mailbox_, id = segment.id()] {
-    mailbox->post([this, id] {
+  segment.when_freed([this, inbox = inbox_, id = segment.id()] {
+    inbox->post([this, id] {
       if (passed_.erase(id) != 0) wire_.post(make_note(NoteType::forget, id));
     });
   });

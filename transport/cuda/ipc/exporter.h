@@ -16,12 +16,12 @@
 
 namespace tensorcall::transport::cuda {
 
-class Lender {
+class Exporter {
  public:
-  Lender(Wire& wire, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing);
-  Lender(const Lender&) = delete;
-  Lender& operator=(const Lender&) = delete;
-  ~Lender();
+  Exporter(Wire& wire, std::shared_ptr<TaskInbox> inbox, const PeerConfig& config);
+  Exporter(const Exporter&) = delete;
+  Exporter& operator=(const Exporter&) = delete;
+  ~Exporter();
 
   // Returns false if the item must wait for a note from the receiver. Ask again after each.
   bool prepare(const Item& item);
@@ -44,8 +44,8 @@ class Lender {
   bool pass(Segment& segment);
 
   Wire& wire_;
-  const std::shared_ptr<Mailbox> mailbox_;
-  const Pairing& pairing_;
+  const std::shared_ptr<TaskInbox> inbox_;
+  const PeerConfig& config_;
 
   Door door_ = Door::unknown;
   std::optional<Outlet> outlet_;

@@ -1,5 +1,5 @@
-// The other end from a Lender: it answers probes, keeps the sender's blocks mapped, and says when it is done
-// with a range. Calls must not overlap.
+// The other end from an Exporter: it answers probes, keeps the sender's blocks mapped, and says when it is
+// done with a range. Calls must not overlap.
 #pragma once
 
 #include <map>
@@ -13,15 +13,15 @@
 
 namespace tensorcall::transport::cuda {
 
-class Borrower {
+class Importer {
  public:
-  Borrower(Wire& wire, std::shared_ptr<Mailbox> mailbox, std::shared_ptr<const Pairing> pairing);
+  Importer(Wire& wire, std::shared_ptr<TaskInbox> inbox, std::shared_ptr<const PeerConfig> config);
 
   // For one of the sender's GPUs that was probed.
   const Route& route_from(int source) const;
   // The buffer is given back once the result's loan is gone. If it cannot be had, this fails the arrival.
-  std::optional<Arrival::Lent> borrow(const Entry& entry, Arrival& arrival);
-  // Sends what the mailbox has brought.
+  std::optional<PendingTensors::Lent> borrow(const Entry& entry, PendingTensors& arrival);
+  // Sends what the inbox has brought.
   void flush();
 
   void on_knock();
@@ -37,8 +37,8 @@ class Borrower {
   void answer(std::int16_t source, const Route& route);
 
   Wire& wire_;
-  const std::shared_ptr<Mailbox> mailbox_;
-  const std::shared_ptr<const Pairing> pairing_;
+  const std::shared_ptr<TaskInbox> inbox_;
+  const std::shared_ptr<const PeerConfig> config_;
 
   std::optional<Inlet> inlet_;
   std::map<int, Route> routes_;

@@ -39,14 +39,14 @@ std::optional<Buffer> PinnedSupply::take(Gpu& gpu, std::size_t size) {
   }
   if (!failure_.empty()) throw DeviceError(std::exchange(failure_, {}));
   if (std::exchange(is_waiting_, true)) return std::nullopt;
-  pairing_.run_elsewhere([this, &gpu, mailbox = mailbox_] {
+  config_.run_elsewhere([this, &gpu, inbox = inbox_] {
     std::string failure;
     try {
       const PinnedChunk becomes_spare(gpu.allocate_pinned(kChunkBytes));
     } catch (const DeviceError& error) {
       failure = error.what();
     }
-    mailbox->post([this, failure = std::move(failure)] {
+    inbox->post([this, failure = std::move(failure)] {
       is_waiting_ = false;
       failure_ = failure;
     });

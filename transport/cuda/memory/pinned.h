@@ -19,18 +19,18 @@ inline constexpr std::size_t kChunkBytes = std::size_t{1} << 20;
 // overlap.
 class PinnedSupply {
  public:
-  PinnedSupply(std::shared_ptr<Mailbox> mailbox, const Pairing& pairing) noexcept
-      : mailbox_(std::move(mailbox)), pairing_(pairing) {}
+  PinnedSupply(std::shared_ptr<TaskInbox> inbox, const PeerConfig& config) noexcept
+      : inbox_(std::move(inbox)), config_(config) {}
 
   // `size` is at most kChunkBytes, and every GPU can use the result. If there is no spare one, it orders one.
   // Throws DeviceError if the last order has failed.
   std::optional<Buffer> take(Gpu& gpu, std::size_t size);
-  // The mailbox ends that.
+  // The inbox ends that.
   bool is_waiting() const noexcept { return is_waiting_; }
 
  private:
-  const std::shared_ptr<Mailbox> mailbox_;
-  const Pairing& pairing_;
+  const std::shared_ptr<TaskInbox> inbox_;
+  const PeerConfig& config_;
   bool is_waiting_ = false;
   std::string failure_;
 };

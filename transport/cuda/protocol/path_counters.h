@@ -8,7 +8,7 @@
 
 namespace tensorcall::transport::cuda {
 
-class Tally {
+class PathCounters {
  public:
   void count_sent(CudaPath path) { count(sent_, path); }
   void count_received(CudaPath path) { count(received_, path); }

@@ -14,7 +14,7 @@
 
 namespace tensorcall::transport::cuda {
 
-struct Pairing {
+struct PeerConfig {
   bool receives_on_cpu() const noexcept { return receive_on && receive_on->is_cpu(); }
 
   bool allows_ipc = true;
@@ -30,7 +30,7 @@ struct Pairing {
 
   std::shared_ptr<Pool> pool;
   FindStream find_stream;
-  std::shared_ptr<Tally> tally;
+  std::shared_ptr<PathCounters> counters;
   // Runs work that is too slow for a connection's own calls, on another thread.
   std::function<void(std::function<void()>)> run_elsewhere;
 };

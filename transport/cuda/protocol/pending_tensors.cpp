@@ -29,14 +29,14 @@ std::exception_ptr on_the_receiver(const std::exception& error) {
 
 }  // namespace
 
-void Arrival::add_streamed(const Entry& entry, const Route& route) {
+void PendingTensors::add_streamed(const Entry& entry, const Route& route) {
   streamed_.push_back({entry.index, streamed_bytes_, entry.size, route.target});
   streamed_bytes_ += entry.size;
 }
 
 // A GPU's failure is this frame's alone, and the connection goes on.
 template <class Work>
-void Arrival::unless_failed(Work work) {
+void PendingTensors::unless_failed(Work work) {
   try {
     if (!error_) work();
   } catch (const DeviceError& error) {
@@ -46,7 +46,8 @@ void Arrival::unless_failed(Work work) {
 
 // Calls `visit(buffer, to, from, size)` for each buffer that the bytes at `offset` reach into.
 template <class Visit>
-void Arrival::for_each_stretch(std::uint64_t offset, std::span<const std::byte> bytes, Visit visit) const {
+void PendingTensors::for_each_stretch(std::uint64_t offset, std::span<const std::byte> bytes,
+                                      Visit visit) const {
   auto buffer = std::partition_point(streamed_.begin(), streamed_.end(),
                                      [&](const Streamed& each) { return each.offset + each.size <= offset; });
   for (; !bytes.empty(); ++buffer) {
@@ -60,19 +61,19 @@ void Arrival::for_each_stretch(std::uint64_t offset, std::span<const std::byte> 
   }
 }
 
-bool Arrival::allocate_at_once(const Intake& intake) {
+bool PendingTensors::allocate_at_once(const Intake& intake) {
   for (Streamed& buffer : streamed_) {
     if (buffer.target == nullptr) buffer.on_host = intake.allocate(buffer.size, Device::cpu());
   }
-  auto ranges = pairing_->pool->reuse(Purpose::holding, wanted());
+  auto ranges = config_->pool->reuse(Purpose::holding, wanted());
   if (ranges) unless_failed([&] { occupy(std::move(*ranges)); });
   return ranges.has_value();
 }
 
-void Arrival::allocate_slowly() {
+void PendingTensors::allocate_slowly() {
   unless_failed([&] {
-    if (!pairing_->copies_out) return occupy(pairing_->pool->allocate(Purpose::holding, wanted()));
-    if (auto ranges = pairing_->pool->allocate_if_room(Purpose::holding, wanted()))
+    if (!config_->copies_out) return occupy(config_->pool->allocate(Purpose::holding, wanted()));
+    if (auto ranges = config_->pool->allocate_if_room(Purpose::holding, wanted()))
       return occupy(std::move(*ranges));
     try {
       for (Streamed& buffer : streamed_) buffer.on_host = Buffer::allocate(buffer.size);
@@ -82,7 +83,7 @@ void Arrival::allocate_slowly() {
   });
 }
 
-std::vector<Pool::Wanted> Arrival::wanted() const {
+std::vector<Pool::Wanted> PendingTensors::wanted() const {
   std::vector<Pool::Wanted> on_gpus;
   for (const Streamed& buffer : streamed_) {
     if (buffer.target != nullptr) on_gpus.push_back({buffer.target, buffer.size});
@@ -90,7 +91,7 @@ std::vector<Pool::Wanted> Arrival::wanted() const {
   return on_gpus;
 }
 
-void Arrival::occupy(std::vector<std::shared_ptr<Range>> ranges) {
+void PendingTensors::occupy(std::vector<std::shared_ptr<Range>> ranges) {
   auto range = ranges.begin();
   for (Streamed& buffer : streamed_) {
     if (buffer.target == nullptr) continue;
@@ -101,7 +102,7 @@ void Arrival::occupy(std::vector<std::shared_ptr<Range>> ranges) {
   }
 }
 
-void Arrival::fill(std::uint64_t offset, const Buffer& bytes, std::shared_ptr<const void> token) {
+void PendingTensors::fill(std::uint64_t offset, const Buffer& bytes, std::shared_ptr<const void> token) {
   unless_failed([&] {
     Fence read;
     read.keep(std::make_shared<const Buffer>(bytes));
@@ -118,7 +119,7 @@ void Arrival::fill(std::uint64_t offset, const Buffer& bytes, std::shared_ptr<co
   });
 }
 
-std::exception_ptr Arrival::copy_slice(std::uint64_t offset, const Lent& slice) const noexcept {
+std::exception_ptr PendingTensors::copy_slice(std::uint64_t offset, const Lent& slice) const noexcept {
   Gpu& gpu = *slice.target;
   try {
     const std::byte* data = slice.block->address(gpu, Access::write) + slice.entry.offset;
@@ -137,18 +138,18 @@ std::exception_ptr Arrival::copy_slice(std::uint64_t offset, const Lent& slice) 
   }
 }
 
-void Arrival::seal() {
+void PendingTensors::seal() {
   unless_failed([&] { uploaded_.record(); });
 }
 
-void Arrival::fail(std::exception_ptr error) noexcept {
+void PendingTensors::fail(std::exception_ptr error) noexcept {
   if (!error_) error_ = std::move(error);
 }
 
 // All or nothing, so that it can be tried again.
-void Arrival::land(Frame& frame) {
+void PendingTensors::land(Frame& frame) {
   if (error_) std::rethrow_exception(error_);
-  CurrentStreams streams(pairing_->find_stream);
+  CurrentStreams streams(config_->find_stream);
   Landed landed;
   land_lent(streams, landed);
   land_streamed(streams, landed);
@@ -156,20 +157,20 @@ void Arrival::land(Frame& frame) {
 }
 
 // For a buffer that was neither given nor shared.
-Buffer Arrival::as_copy(Buffer buffer, Gpu& target) const {
-  if (!pairing_->copies_out) return buffer;
+Buffer PendingTensors::as_copy(Buffer buffer, Gpu& target) const {
+  if (!config_->copies_out) return buffer;
   return {buffer.data(), buffer.size(), detail::make_ref<Transit>(buffer, target), buffer.device()};
 }
 
 // The sender's event had passed before the frame left, so there is nothing to wait for.
-void Arrival::land_lent(CurrentStreams& streams, Landed& landed) const {
+void PendingTensors::land_lent(CurrentStreams& streams, Landed& landed) const {
   // A receiver that copies it anyway can do so from another GPU.
-  const auto stays = [&](const Lent& buffer) { return buffer.is_on_target || pairing_->copies_out; };
+  const auto stays = [&](const Lent& buffer) { return buffer.is_on_target || config_->copies_out; };
   std::vector<Pool::Wanted> wanted;
   for (const Lent& buffer : lent_) {
     if (!stays(buffer)) wanted.push_back({buffer.target, buffer.entry.size});
   }
-  auto ranges = pairing_->pool->allocate(Purpose::holding, wanted);
+  auto ranges = config_->pool->allocate(Purpose::holding, wanted);
   auto range = ranges.begin();
   Fence copied;
   for (const Lent& buffer : lent_) {
@@ -192,7 +193,7 @@ void Arrival::land_lent(CurrentStreams& streams, Landed& landed) const {
   }
 }
 
-void Arrival::land_streamed(CurrentStreams& streams, Landed& landed) const {
+void PendingTensors::land_streamed(CurrentStreams& streams, Landed& landed) const {
   const Gpu* waiting = nullptr;
   for (const auto& [index, offset, size, target, range, on_host] : streamed_) {
     if (!range) {

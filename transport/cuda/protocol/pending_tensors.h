@@ -14,7 +14,7 @@
 
 namespace tensorcall::transport::cuda {
 
-class Arrival final : public core::Arriving {
+class PendingTensors final : public core::Arriving {
  public:
   // Bytes that lie in the sender's block for as long as `loan` lives.
   struct Lent {
@@ -25,7 +25,7 @@ class Arrival final : public core::Arriving {
     std::shared_ptr<const void> loan;
   };
 
-  explicit Arrival(std::shared_ptr<const Pairing> pairing) : pairing_(std::move(pairing)) {}
+  explicit PendingTensors(std::shared_ptr<const PeerConfig> config) : config_(std::move(config)) {}
 
   void add_lent(Lent buffer) { lent_.push_back(std::move(buffer)); }
   // A buffer whose bytes come through `fill` and `copy_slice`.
@@ -77,7 +77,7 @@ class Arrival final : public core::Arriving {
   void land_lent(CurrentStreams& streams, Landed& landed) const;
   void land_streamed(CurrentStreams& streams, Landed& landed) const;
 
-  const std::shared_ptr<const Pairing> pairing_;
+  const std::shared_ptr<const PeerConfig> config_;
   std::vector<Lent> lent_;
   Fence uploaded_;
   std::vector<Streamed> streamed_;

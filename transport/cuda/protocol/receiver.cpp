@@ -17,12 +17,12 @@ Buffer copy_into(Buffer room, const Buffer& bytes) {
 
 }  // namespace
 
-Receiver::Receiver(Wire& wire, std::shared_ptr<Mailbox> mailbox, std::shared_ptr<const Pairing> pairing)
+Receiver::Receiver(Wire& wire, std::shared_ptr<TaskInbox> inbox, std::shared_ptr<const PeerConfig> config)
     : wire_(wire),
-      pairing_(std::move(pairing)),
-      mailbox_(std::move(mailbox)),
-      borrower_(wire, mailbox_, pairing_),
-      pinned_(mailbox_, *pairing_) {}
+      config_(std::move(config)),
+      inbox_(std::move(inbox)),
+      importer_(wire, inbox_, config_),
+      pinned_(inbox_, *config_) {}
 
 // A buffer gets its memory before its frame's head is known, so a chunk can only be told by its size.
 Connection::Step Receiver::read(Frame& frame, const Intake& intake) {
@@ -53,14 +53,14 @@ void Receiver::on_note(Frame note, const Intake& intake) {
       return finish(message);
     }
     case NoteType::knock:
-      return borrower_.on_knock();
+      return importer_.on_knock();
     case NoteType::probe:
-      return borrower_.on_probe(reader.read<Probe>());
+      return importer_.on_probe(reader.read<Probe>());
     case NoteType::collect:
-      return borrower_.on_collect();
+      return importer_.on_collect();
     default:
       expect(reader.type() == NoteType::forget);
-      return borrower_.on_forget(reader.read<std::uint64_t>());
+      return importer_.on_forget(reader.read<std::uint64_t>());
   }
 }
 
@@ -73,8 +73,8 @@ Frame Receiver::take_frame() {
 void Receiver::on_message(const Message& message, NoteReader& reader, Frame& note, const Intake& intake) {
   Incoming& incoming = incoming_[message.id];
   expect(incoming.frame.parts.empty() && message.entries != 0);
-  const auto shared = detail::make_ref<Arrival>(pairing_);
-  Arrival& arrival = *shared;
+  const auto shared = detail::make_ref<PendingTensors>(config_);
+  PendingTensors& arrival = *shared;
 
   Frame::Parts& parts = incoming.frame.parts;
   Frame::Part* host_part = note.parts.begin();
@@ -88,11 +88,11 @@ void Receiver::on_message(const Message& message, NoteReader& reader, Frame& not
     parts.push_back({Buffer(nullptr, entry.size, shared, Device::cuda(entry.source))});
     if (message.error_bytes != 0) continue;
     if (entry.loan == 0) {
-      arrival.add_streamed(entry, borrower_.route_from(entry.source));
-    } else if (std::optional<Arrival::Lent> lent = borrower_.borrow(entry, arrival)) {
+      arrival.add_streamed(entry, importer_.route_from(entry.source));
+    } else if (std::optional<PendingTensors::Lent> lent = importer_.borrow(entry, arrival)) {
       arrival.add_lent(std::move(*lent));
     }
-    pairing_->tally->count_received(entry.path);
+    config_->counters->count_received(entry.path);
   }
   while (host_part != note.parts.end()) parts.push_back(std::move(*host_part++));
   if (message.error_bytes != 0)
@@ -101,13 +101,13 @@ void Receiver::on_message(const Message& message, NoteReader& reader, Frame& not
 
   intake.check(note.head.size(), parts.size(), size);
   if (arrival.allocate_at_once(intake)) return on_allocated(message.id, shared);
-  pairing_->run_elsewhere([this, id = message.id, shared, mailbox = mailbox_] {
+  config_->run_elsewhere([this, id = message.id, shared, inbox = inbox_] {
     shared->allocate_slowly();
-    mailbox->post([this, id, shared] { on_allocated(id, shared); });
+    inbox->post([this, id, shared] { on_allocated(id, shared); });
   });
 }
 
-void Receiver::on_allocated(std::uint64_t message, detail::Ref<Arrival> arrival) {
+void Receiver::on_allocated(std::uint64_t message, detail::Ref<PendingTensors> arrival) {
   Incoming& incoming = incoming_.at(message);
   incoming.bytes_to_come = arrival->streamed_bytes();
   if (arrival->upload_target() != nullptr) upload_target_ = arrival->upload_target();
@@ -118,7 +118,7 @@ void Receiver::on_allocated(std::uint64_t message, detail::Ref<Arrival> arrival)
 
 void Receiver::on_chunk(Frame& note, Incoming& incoming) {
   if (!incoming.arrival) return incoming.early_chunks.push_back(std::move(note));
-  Arrival& arrival = *incoming.arrival;
+  PendingTensors& arrival = *incoming.arrival;
   NoteReader reader(note);
   const auto chunk = reader.read<Chunk>();
   expect(chunk.size != 0 && chunk.size <= incoming.bytes_to_come &&
@@ -143,12 +143,12 @@ void Receiver::on_chunk(Frame& note, Incoming& incoming) {
 
 void Receiver::on_slice(const Chunk& chunk, const Entry& entry, Incoming& incoming) {
   expect(entry.size == chunk.size);
-  std::optional<Arrival::Lent> slice = borrower_.borrow(entry, *incoming.arrival);
+  std::optional<PendingTensors::Lent> slice = importer_.borrow(entry, *incoming.arrival);
   if (!slice || incoming.arrival->has_failed()) return;
   ++incoming.slices_being_copied;
-  pairing_->run_elsewhere(
-      [this, chunk, slice = std::move(*slice), arrival = incoming.arrival, mailbox = mailbox_] {
-        mailbox->post([this, message = chunk.message, error = arrival->copy_slice(chunk.offset, slice)] {
+  config_->run_elsewhere(
+      [this, chunk, slice = std::move(*slice), arrival = incoming.arrival, inbox = inbox_] {
+        inbox->post([this, message = chunk.message, error = arrival->copy_slice(chunk.offset, slice)] {
           Incoming& copied = incoming_.at(message);
           if (error) copied.arrival->fail(error);
           --copied.slices_being_copied;

@@ -13,7 +13,7 @@ namespace tensorcall::transport::cuda {
 
 class Receiver {
  public:
-  Receiver(Wire& wire, std::shared_ptr<Mailbox> mailbox, std::shared_ptr<const Pairing> pairing);
+  Receiver(Wire& wire, std::shared_ptr<TaskInbox> inbox, std::shared_ptr<const PeerConfig> config);
 
   // Connection::receive on the wire, except that chunks are read straight into pinned memory.
   Connection::Step read(Frame& frame, const Intake& intake);
@@ -22,12 +22,12 @@ class Receiver {
   // Whether notes have made a frame whole.
   bool has_frame() const noexcept { return !whole_.empty(); }
   Frame take_frame();
-  void flush() { borrower_.flush(); }
+  void flush() { importer_.flush(); }
 
  private:
   struct Incoming {
     // Null until its message is here, which its chunks may overtake, and has its memory.
-    detail::Ref<Arrival> arrival;
+    detail::Ref<PendingTensors> arrival;
     std::vector<Frame> early_chunks;
     Frame frame;
     std::uint64_t bytes_to_come = 0;
@@ -37,14 +37,14 @@ class Receiver {
   void on_message(const Message& message, NoteReader& reader, Frame& note, const Intake& intake);
   void on_chunk(Frame& note, Incoming& incoming);
   void on_slice(const Chunk& chunk, const Entry& entry, Incoming& incoming);
-  void on_allocated(std::uint64_t message, detail::Ref<Arrival> arrival);
+  void on_allocated(std::uint64_t message, detail::Ref<PendingTensors> arrival);
   void finish(std::uint64_t message);
   std::optional<Buffer> take_pinned(std::size_t size);
 
   Wire& wire_;
-  const std::shared_ptr<const Pairing> pairing_;
-  const std::shared_ptr<Mailbox> mailbox_;
-  Borrower borrower_;
+  const std::shared_ptr<const PeerConfig> config_;
+  const std::shared_ptr<TaskInbox> inbox_;
+  Importer importer_;
   PinnedSupply pinned_;
   std::map<std::uint64_t, Incoming> incoming_;
   std::deque<Frame> whole_;

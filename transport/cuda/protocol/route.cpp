@@ -39,28 +39,28 @@ class GpusInUse {
 
 // Under torchrun each rank sees all GPUs, and by convention uses cuda:LOCAL_RANK. Null if this one seems not
 // to.
-Gpu* gpu_of_local_rank(const Pairing& pairing, const std::vector<Gpu*>& used, const Gpu* senders) {
+Gpu* gpu_of_local_rank(const PeerConfig& config, const std::vector<Gpu*>& used, const Gpu* senders) {
   const std::span<Gpu* const> all = gpus();
-  if (pairing.local_rank < 0 || pairing.local_rank >= std::ssize(all) || pairing.local_world_size == 1)
+  if (config.local_rank < 0 || config.local_rank >= std::ssize(all) || config.local_world_size == 1)
     return nullptr;
-  Gpu* own = all[pairing.local_rank];
+  Gpu* own = all[config.local_rank];
   if (!used.empty() && !own->has_context()) return nullptr;
-  const bool may_have_several = pairing.local_world_size < std::ssize(all);
+  const bool may_have_several = config.local_world_size < std::ssize(all);
   return may_have_several && std::count(used.begin(), used.end(), senders) != 0 ? nullptr : own;
 }
 
 // Indices mean nothing across processes, so they are the last resort.
-Gpu& choose_target(const Probe& probe, const Pairing& pairing) {
-  if (pairing.receive_on) return gpu_at(pairing.receive_on->index);
+Gpu& choose_target(const Probe& probe, const PeerConfig& config) {
+  if (config.receive_on) return gpu_at(config.receive_on->index);
   if (probe.target >= 0) return gpu_at(probe.target);
-  for (const auto& [here, there] : pairing.device_map) {
+  for (const auto& [here, there] : config.device_map) {
     if (there == probe.source) return gpu_at(here);
   }
   const std::span<Gpu* const> all = gpus();
   const auto same = std::find_if(all.begin(), all.end(), [&](Gpu* gpu) { return gpu->uuid() == probe.uuid; });
   Gpu* senders = same != all.end() ? *same : nullptr;
   const std::vector<Gpu*> used = GpusInUse::instance().list();
-  if (Gpu* own = gpu_of_local_rank(pairing, used, senders)) return *own;
+  if (Gpu* own = gpu_of_local_rank(config, used, senders)) return *own;
   if (senders != nullptr && (senders->has_context() || used.size() != 1)) return *senders;
   if (used.size() == 1) return *used.front();
   return gpu_at(probe.source < std::ssize(all) ? probe.source : 0);
@@ -68,11 +68,11 @@ Gpu& choose_target(const Probe& probe, const Pairing& pairing) {
 
 }  // namespace
 
-Route find_route(const Probe& probe, Block* block, const Pairing& pairing) {
-  if (pairing.receives_on_cpu()) return {.reach = Reach::host};
+Route find_route(const Probe& probe, Block* block, const PeerConfig& config) {
+  if (config.receives_on_cpu()) return {.reach = Reach::host};
   Route route;
   try {
-    route.target = &choose_target(probe, pairing);
+    route.target = &choose_target(probe, config);
     // Here, where that holds up nothing else.
     GpusInUse::instance().open_for_arrivals(*route.target);
   } catch (const DeviceError& error) {

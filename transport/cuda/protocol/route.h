@@ -17,6 +17,6 @@ struct Route {
 };
 
 // `block` is the probe's, or null. This may take seconds: it starts the driver and creates a context.
-Route find_route(const Probe& probe, Block* block, const Pairing& pairing);
+Route find_route(const Probe& probe, Block* block, const PeerConfig& config);
 
 }  // namespace tensorcall::transport::cuda

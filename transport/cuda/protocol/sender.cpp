@@ -6,11 +6,11 @@
 
 namespace tensorcall::transport::cuda {
 
-Sender::Sender(Wire& wire, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing)
+Sender::Sender(Wire& wire, std::shared_ptr<TaskInbox> inbox, const PeerConfig& config)
     : wire_(wire),
-      tally_(*pairing.tally),
-      lender_(wire, mailbox, pairing),
-      streamer_(wire, lender_, std::move(mailbox), pairing) {}
+      counters_(*config.counters),
+      exporter_(wire, inbox, config),
+      streamer_(wire, exporter_, std::move(inbox), config) {}
 
 void Sender::send(Frame& frame) {
   Outgoing& outgoing = outgoing_[frame.ticket];
@@ -77,10 +77,10 @@ bool Sender::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
 void Sender::on_note(NoteReader& note) {
   switch (note.type()) {
     case NoteType::door:
-      lender_.on_door(note.text());
+      exporter_.on_door(note.text());
       break;
     case NoteType::no_door:
-      lender_.on_no_door(note.text());
+      exporter_.on_no_door(note.text());
       break;
     case NoteType::verdict: {
       const auto verdict = note.read<Verdict>();
@@ -88,13 +88,13 @@ void Sender::on_note(NoteReader& note) {
       break;
     }
     case NoteType::missed:
-      return lender_.on_missed(note.read<std::uint64_t>());
+      return exporter_.on_missed(note.read<std::uint64_t>());
     case NoteType::collected:
-      lender_.on_collected();
+      exporter_.on_collected();
       break;
     default:
       expect(note.type() == NoteType::release);
-      while (!note.rest().empty()) lender_.on_release(note.read<std::uint64_t>());
+      while (!note.rest().empty()) exporter_.on_release(note.read<std::uint64_t>());
       return;
   }
   advance();
@@ -117,10 +117,10 @@ bool Sender::is_ready(Outgoing& outgoing) {
   const Staged& staged = *outgoing.staged;
   if (!staged.error().empty()) outgoing.error = "the sender " + staged.error();
   if (!outgoing.error.empty()) return true;
-  if (outgoing.prepared == 0 && staged.window() != nullptr && !lender_.prepare(*staged.window()))
+  if (outgoing.prepared == 0 && staged.window() != nullptr && !exporter_.prepare(*staged.window()))
     return false;
   for (; outgoing.prepared != staged.items().size(); ++outgoing.prepared) {
-    if (!lender_.prepare(staged.items()[outgoing.prepared])) return false;
+    if (!exporter_.prepare(staged.items()[outgoing.prepared])) return false;
   }
   try {
     return staged.written().has_passed();
@@ -138,19 +138,19 @@ void Sender::dispatch(Outgoing& outgoing) {
   Frame note = make_note(NoteType::message, Message{ticket, static_cast<std::uint32_t>(staged.items().size()),
                                                     static_cast<std::uint32_t>(error.size())});
   const CudaPath path_of_pieces =
-      staged.window() != nullptr ? lender_.path_of(*staged.window()) : CudaPath::host;
+      staged.window() != nullptr ? exporter_.path_of(*staged.window()) : CudaPath::host;
   std::deque<Item> in_pieces;
   auto item = staged.items().begin();
   std::uint32_t index = 0;
   for (const Frame::Part& part : outgoing.frame.parts) {
     if (core::is_on_device(part)) {
-      Entry entry = error.empty() ? lender_.lend(*item) : Entry{.size = item->size};
+      Entry entry = error.empty() ? exporter_.lend(*item) : Entry{.size = item->size};
       entry.index = index;
       if (error.empty() && entry.loan == 0) {
         entry.path = path_of_pieces;
         in_pieces.push_back(*item);
       }
-      if (error.empty()) tally_.count_sent(entry.path);
+      if (error.empty()) counters_.count_sent(entry.path);
       append(note, entry);
       ++item;
     }
@@ -167,7 +167,7 @@ void Sender::dispatch(Outgoing& outgoing) {
 }
 
 void Sender::on_verdict(const Verdict& verdict, const std::string& reason) {
-  lender_.on_verdict(verdict, reason);
+  exporter_.on_verdict(verdict, reason);
   if (verdict.reach != Reach::none) return;
   expect(!reason.empty());
   const auto is_refused = [&](const Item& item) { return item.gpu->index() == verdict.source; };

@@ -16,7 +16,7 @@ namespace tensorcall::transport::cuda {
 
 class Sender {
  public:
-  Sender(Wire& wire, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing);
+  Sender(Wire& wire, std::shared_ptr<TaskInbox> inbox, const PeerConfig& config);
 
   // These are Connection's. `send` always holds the frame, which must be staged.
   void send(Frame& frame);
@@ -40,7 +40,7 @@ class Sender {
     Staged* staged = nullptr;
     // The frame's other parts, or copies of them.
     Frame::Parts host_parts;
-    // How many of its items the lender has prepared, after its window.
+    // How many of its items the exporter has prepared, after its window.
     std::size_t prepared = 0;
     bool is_watched = false;
     // If there is one, it goes in place of the device buffers.
@@ -56,8 +56,8 @@ class Sender {
   void on_verdict(const Verdict& verdict, const std::string& reason);
 
   Wire& wire_;
-  Tally& tally_;
-  Lender lender_;
+  PathCounters& counters_;
+  Exporter exporter_;
   Streamer streamer_;
   // By ticket.
   std::map<std::uint64_t, Outgoing> outgoing_;

@@ -50,7 +50,7 @@ void Streamer::detach(std::uint64_t message) {
   }
   try {
     Fence copied;
-    Copier(*pairing_.pool, Purpose::holding, &Gpu::downloads, copied).copy(borrowed);
+    Copier(*config_.pool, Purpose::holding, &Gpu::downloads, copied).copy(borrowed);
     copied.record();
     copied.wait();
   } catch (const DeviceError& error) {
@@ -176,11 +176,11 @@ bool Streamer::send_first() {
 
 Frame Streamer::note_for(Piece& piece) {
   if (piece.error.empty() && piece.slice.owner) {
-    if (const Entry entry = lender_.lend(piece.slice); entry.loan != 0)
+    if (const Entry entry = exporter_.lend(piece.slice); entry.loan != 0)
       return make_note(NoteType::slice, piece.chunk, entry);
     piece.error = "could not pass its GPU memory to the receiver";
   }
-  if (pairing_.checksums && piece.error.empty()) {
+  if (config_.checksums && piece.error.empty()) {
     piece.chunk.has_crc = 1;
     piece.chunk.crc = libdeflate_crc32(0, piece.bytes.data(), piece.bytes.size());
   }

@@ -15,8 +15,8 @@ namespace tensorcall::transport::cuda {
 
 class Streamer {
  public:
-  Streamer(Wire& wire, Lender& lender, std::shared_ptr<Mailbox> mailbox, const Pairing& pairing) noexcept
-      : wire_(wire), lender_(lender), pairing_(pairing), pinned_(std::move(mailbox), pairing) {}
+  Streamer(Wire& wire, Exporter& lender, std::shared_ptr<TaskInbox> inbox, const PeerConfig& config) noexcept
+      : wire_(wire), exporter_(lender), config_(config), pinned_(std::move(inbox), config) {}
 
   // The items must be written already, and the window, if there is one, must be prepared.
   void add(std::uint64_t message, std::deque<Item> items, const Item* window);
@@ -75,8 +75,8 @@ class Streamer {
   static void settle(const Piece& piece) noexcept;
 
   Wire& wire_;
-  Lender& lender_;
-  const Pairing& pairing_;
+  Exporter& exporter_;
+  const PeerConfig& config_;
   PinnedSupply pinned_;
   Transfers transfers_;
   std::deque<Piece> copying_;

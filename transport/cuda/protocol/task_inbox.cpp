@@ -4,7 +4,7 @@
 
 namespace tensorcall::transport::cuda {
 
-void Mailbox::post(std::function<void()> work) {
+void TaskInbox::post(std::function<void()> work) {
   if (lineage_.forked()) return;
   std::unique_lock lock(mutex_);
   if (closed_) return;
@@ -16,7 +16,7 @@ void Mailbox::post(std::function<void()> work) {
   waker();
 }
 
-void Mailbox::run_posted() {
+void TaskInbox::run_posted() {
   if (!has_posted_.load(std::memory_order_relaxed)) return;
   std::unique_lock lock(mutex_);
   has_posted_.store(false, std::memory_order_relaxed);
@@ -25,14 +25,14 @@ void Mailbox::run_posted() {
   for (const auto& work : due) work();
 }
 
-bool Mailbox::arm(const Connection::Waker& waker) {
+bool TaskInbox::arm(const Connection::Waker& waker) {
   const std::lock_guard lock(mutex_);
   if (!waker_) waker_ = waker;
   return !posted_.empty();
 }
 
-// Tensors keep the mailbox, which must not keep the agent's poller.
-void Mailbox::close() {
+// Tensors keep the inbox, which must not keep the agent's poller.
+void TaskInbox::close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
   waker_ = {};

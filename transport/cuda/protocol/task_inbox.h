@@ -11,7 +11,7 @@
 
 namespace tensorcall::transport::cuda {
 
-class Mailbox {
+class TaskInbox {
  public:
   // The connection runs it in its next `flush`, or never if it has gone.
   void post(std::function<void()> work);
