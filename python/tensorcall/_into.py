@@ -49,6 +49,7 @@ def receive_into(destination: Any, result: Any) -> Any:
 def _check_target(target: Any, path: str, *, has_run: bool) -> None:
     adapter = adapter_for(target)
     flaw = adapter.why_unwritable(target) if adapter else f"is a {type(target).__name__}"
+    flaw = flaw or getattr(type(target), "_tensorcall_why_unwritable", None)
     if not flaw and adapter.region(target).overlaps_itself():
         flaw = "has elements that may share memory"
     if flaw:

@@ -14,8 +14,9 @@ from torch.utils._pytree import tree_leaves
 
 from .._errors import UsageError
 from ._gradient import Lookup, push
-from ._handle import MARK, Handle
-from ._optimizers import optimized_parameters
+from ._graph import leaves_of_this_pass
+from ._guarded import PENALTY
+from ._handle import HOW_TO_TRAIN, MARK, Handle
 from ._table import EmbeddingTable
 
 # A backward pass has a thread for each device.
@@ -47,13 +48,14 @@ class _Pass:
             raise UsageError(
                 f"these gradients were scaled by a GradScaler, which cannot unscale those of the table "
                 f"{handle.table.name!r}. Give the parameter of its Embedding to the optimizer, as "
-                "model.parameters() does, and leave auto_step on"
+                "model.parameters() does, and do not set auto_step"
             )
         for handle in self.due:
             _require_intent_to_train(handle)
         steps: defaultdict[EmbeddingTable, list[Handle]] = defaultdict(list)
         for handle, lookups in self.due.items():
-            if handle.auto_step:
+            handle.has_stepped_unasked = handle.steps_unasked
+            if handle.auto_step or handle.steps_unasked:
                 steps[handle.table].append(handle)
             else:
                 # A loader may fill the same tensor again before the step.
@@ -70,17 +72,22 @@ def _require_intent_to_train(handle: Handle) -> None:
             "mode. To leave the table as it is, use torch.autograd.grad or requires_grad_(False). To train "
             "it, call train() on the Embedding"
         )
-    if handle.auto_step and not handle.has_own_optimizer:
-        # PyTorch makes the node of a leaf only while gradients are on.
-        with torch.enable_grad():
-            nodes = (torch.autograd.graph.get_gradient_edge(each).node for each in optimized_parameters())
-            if any(map(torch._C._will_engine_execute_node, nodes)):
-                raise UsageError(
-                    f"an optimizer has other parameters of this model, but not that of the table "
-                    f"{handle.table.name!r}. To freeze the table, call requires_grad_(False) on its "
-                    "Embedding. To train it, give its parameter to the optimizer, or give the table an "
-                    "optimizer or an lr of its own"
-                )
+    if handle.steps_unasked and (doubt := _reason_not_to_step(handle)):
+        raise UsageError(
+            f"no optimizer has the parameter of the table {handle.table.name!r}, and {doubt}. To freeze the "
+            f"table, call requires_grad_(False) on its Embedding. {HOW_TO_TRAIN}"
+        )
+
+
+def _reason_not_to_step(handle: Handle) -> str | None:
+    """The program may mean to freeze the table by leaving it out, or to update it by hand."""
+    if not handle.has_own_optimizer:
+        return "the table was given no optimizer or lr of its own"
+    if handle.was_gradient_read:
+        return "the program reads or clears its grad, which a step in the backward pass would use up first"
+    if any(not isinstance(each, Handle) or each.steps_with_optimizer for each in leaves_of_this_pass()):
+        return "this backward pass reaches other parameters or a reentrant checkpoint"
+    return None
 
 
 def _current_pass() -> _Pass:
@@ -139,16 +146,18 @@ def _on_computed(reference: weakref.ref[Handle], gradient: Tensor | None) -> Ten
     if handle is None or gradient is None or not handle.requires_grad:
         return None
     # A NaN is an overflow that has come through a term such as 0 * parameter.sum().
-    if gradient.abs().item() > 0:
-        raise UsageError(
-            f"the loss uses the parameter that stands for the table {handle.table.name!r}, as a penalty on "
-            "all parameters does. That does not reach the rows: leave it out, or use the rows looked up"
-        )
+    if abs(gradient.item()) > 0:
+        handle.check(PENALTY)
     own = _current_pass()
     own.computed.add(handle)
     own.arrived[handle] = handle.run_hooks(own.arrived[handle])
     if not handle.steps_with_optimizer:
         return None
+    if torch.is_grad_enabled():
+        raise UsageError(
+            f"the gradient of the table {handle.table.name!r} cannot be differentiated by create_graph. "
+            "Use torch.autograd.grad for the tensors whose gradients need a graph"
+        )
     return gradient + MARK + sum((0 * each.sum()).to(gradient) for _, each in own.arrived[handle])
 
 

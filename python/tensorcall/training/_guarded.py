@@ -13,6 +13,8 @@ from .._torch import _SMALL_TYPES
 from ._stand_in import StandIn
 
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
+# In place of an operation's name: a gradient is about to flow into a combination of it with other tensors.
+PENALTY = "penalty"
 
 
 class Guarded(StandIn):
@@ -38,12 +40,15 @@ class Guarded(StandIn):
         name, kwargs = func.__name__, kwargs or {}
         subject = next(iter((*args, *kwargs.values())))
         is_in_place = name.endswith("_") and not name.endswith("__") and name not in _KEEP_VALUES
-        for each in tree_leaves(subject if is_in_place or name == "__setitem__" else kwargs.get("out")):
-            if isinstance(each, cls):
-                each.check(name.strip("_"))
+        target = subject if is_in_place or name == "__setitem__" else kwargs.get("out")
+        for each in () if target is None else tree_leaves(target):
+            if isinstance(each, Guarded):
+                each.check(name.strip("_").removeprefix("foreach_"))
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
-            if not isinstance(subject, cls):
+            if type(result) is Tensor and result.grad_fn is not None:
+                _watch_combination(result, tree_leaves((args, kwargs)))
+            if not isinstance(subject, Guarded):
                 return result
             if name == "numpy":
                 result.flags.writeable = False
@@ -52,6 +57,14 @@ class Guarded(StandIn):
     def _guard(self, result: Any) -> Any:
         is_view = type(result) is Tensor and torch._C._is_alias_of(result, self)  # type: ignore[attr-defined]
         return Guarded.of(result, self.check) if is_view else result
+
+
+def _watch_combination(result: Tensor, operands: list[Any]) -> None:
+    """A penalty on the distance from an earlier copy has a gradient of zero, so only this shows it."""
+    tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
+    for each in tensors if len(tensors) > 1 else ():
+        if isinstance(each, Guarded) and each.requires_grad:
+            result.register_hook(lambda _, check=each.check: check(PENALTY))  # type: ignore[no-untyped-call]
 
 
 _SMALL_TYPES[Guarded] = lambda guarded: ("same", (guarded.plain(),))

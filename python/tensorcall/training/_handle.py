@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from .._errors import UsageError
 from .._torch import _SMALL_TYPES
 from ._gradient import Lookup, PartialGradient, Rows
-from ._guarded import Guarded
+from ._guarded import PENALTY, Guarded
 from ._row_gradient import RowGradient
 from ._table import EmbeddingTable
 
@@ -25,11 +25,16 @@ _SHAPE = (1, 1, 1)
 # A larger table is copied into a trainer's memory only on request.
 _MOST_BYTES_TO_COPY = 4 << 30
 
+HOW_TO_TRAIN = (
+    "To train it, give the parameter of its Embedding to an optimizer of PyTorch's, or make the Embedding "
+    "with auto_step=True for a step of the table's own in each backward pass"
+)
+
 _flag: Any = vars(torch._C.TensorBase)["grad"]
 _data: Any = vars(torch._C.TensorBase)["data"]
 
 
-class Handle(nn.Parameter):
+class Handle(Guarded, nn.Parameter):
     """Through this, PyTorch's ways to freeze, clear, unscale and clip reach the table.
 
     Autograd and DistributedDataParallel see a gradient of one element, the flag. Python sees that of the
@@ -37,12 +42,15 @@ class Handle(nn.Parameter):
     """
 
     table: EmbeddingTable
-    auto_step: bool
+    auto_step: bool | None
     persistent: bool | None
     lr: float | None = None
     follows_rate = False
     # Whether the module was in eval mode at its last lookup that needed a gradient.
     is_evaluating = False
+    # Whether the program has read `grad`, and whether a backward pass has stepped, while `steps_unasked`.
+    was_gradient_read = False
+    has_stepped_unasked = False
     row_hooks: OrderedDict[int, Callable[[Tensor], Tensor | None]]
     # What waits for `Embedding.step`.
     collected: list[Lookup]
@@ -57,7 +65,7 @@ class Handle(nn.Parameter):
     _hidden: tuple[Tensor | None, Rows | None] | None = None
 
     @classmethod
-    def of(cls, table: EmbeddingTable, auto_step: bool, persistent: bool | None) -> Handle:
+    def for_table(cls, table: EmbeddingTable, auto_step: bool | None, persistent: bool | None) -> Handle:
         handle = cls(torch.full(_SHAPE, MARK))
         handle.table, handle.auto_step, handle.persistent, handle.collected = table, auto_step, persistent, []
         handle.row_hooks = OrderedDict()
@@ -65,7 +73,12 @@ class Handle(nn.Parameter):
 
     @property
     def steps_with_optimizer(self) -> bool:
-        return bool(self.tied) and self.auto_step
+        return self.auto_step is None and bool(self.tied)
+
+    @property
+    def steps_unasked(self) -> bool:
+        """Neither an optimizer nor `auto_step` says when the table steps."""
+        return self.auto_step is None and not self.tied
 
     @property
     def has_own_optimizer(self) -> bool:
@@ -73,32 +86,29 @@ class Handle(nn.Parameter):
 
     @property
     def data(self) -> Tensor:
-        return Guarded.of(_data.__get__(self), self._check_write)
+        data: Tensor = _data.__get__(self)
+        return data
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        # After `data -= update`, Python assigns the same memory again.
-        if value.data_ptr() != self.data_ptr():
-            self._check_write("copy")
+        # After `data -= update`, Python assigns the same memory again. A conversion is no write either.
+        if value.data_ptr() != self.data_ptr() and (value.dtype, value.device) == (self.dtype, self.device):
+            self.check("assignment")
         _data.__set__(self, value)
 
-    def detach(self) -> Tensor:
-        return Guarded.of(super().detach(), self._check_write)
-
-    def copy_(self, other: Tensor, non_blocking: bool = False) -> Tensor:
-        self._check_write("copy")
-        return super().copy_(other, non_blocking)
-
-    def __setitem__(self, index: Any, value: Any) -> None:
-        self._check_write("copy")
-        super().__setitem__(index, value)
-
-    def _check_write(self, name: str) -> None:
-        """An earlier copy has the same value, so `begin_lookup` would not see that it was put back."""
-        if name in ("copy", "foreach_copy", "setitem") and self.table._has_stepped:
+    def check(self, name: str) -> None:
+        """The value would not show every write: an earlier copy has the same, and so has another table's."""
+        if name == PENALTY:
             raise UsageError(
-                f"to overwrite the parameter that stands for the table {self.table.name!r} would leave its "
-                "rows as they have been trained. Use state_dict and load_state_dict, or leave it out"
+                f"the loss uses the parameter that stands for the table {self.table.name!r}, as a penalty on "
+                "all parameters does. That does not reach the rows: leave it out, or use the rows looked up"
+            )
+        # With `auto_step` its gradient is zero, so an update that is written by hand passes it by.
+        if self.auto_step is None or name not in ("add", "sub"):
+            raise UsageError(
+                f"this {name} would write to the parameter that stands for the table {self.table.name!r}, "
+                "which does not reach its rows. Leave that parameter out. Train the table with an optimizer "
+                "of PyTorch's, and set its rows with init_std, assign or load_state_dict"
             )
 
     def register_hook(self, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
@@ -132,6 +142,13 @@ class Handle(nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
+        if self.steps_unasked and self.requires_grad:
+            if self.has_stepped_unasked:
+                raise UsageError(
+                    f"the table {self.table.name!r} has stepped in the backward pass, so it has no gradient "
+                    f"to use or to clear. {HOW_TO_TRAIN}"
+                )
+            self.was_gradient_read = True
         flag: Tensor | None = _flag.__get__(self)
         if flag is None or not self.steps_with_optimizer:
             return flag
@@ -203,7 +220,7 @@ class Handle(nn.Parameter):
 
     def convert(self, function: Callable[[Tensor], Tensor]) -> None:
         flag = _flag.__get__(self)
-        with torch.no_grad():
+        with torch.no_grad(), torch._C.DisableTorchFunctionSubclass():
             converted = torch.full_like(function(_data.__get__(self)), MARK)
             _flag.__set__(self, None)
             _data.__set__(self, converted)
@@ -225,10 +242,7 @@ class Handle(nn.Parameter):
         return nn.Parameter(self.read("weight")["weight"].to(self.device, self.dtype), self.requires_grad)
 
     def plain(self) -> nn.Parameter:
-        return nn.Parameter(_data.__get__(self), self.requires_grad)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
+        return nn.Parameter(super().plain().detach(), self.requires_grad)
 
 
 # A list of a model's parameters or gradients can be sent, with no need for pickle.

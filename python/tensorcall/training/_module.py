@@ -33,22 +33,24 @@ class Embedding(nn.Module):
     """Stands in for `nn.Embedding`. The table's servers hold the rows and run their optimizer.
 
     Its one small parameter, `handle`, stands for the table. If an optimizer is given that, the table steps
-    when the optimizer does. Otherwise each backward pass that reaches this module ends with a step.
+    when the optimizer does. Otherwise a backward pass ends with a step of the table if that has its own
+    optimizer or lr and is all that the pass trains, and raises UsageError if not.
     """
 
     def __init__(
-        self, table: EmbeddingTable, *, auto_step: bool = True, persistent: bool | None = None
+        self, table: EmbeddingTable, *, auto_step: bool | None = None, persistent: bool | None = None
     ) -> None:
         """
         Args:
-            auto_step: With False, gradients are collected until `step`, whatever an optimizer does.
+            auto_step: Whatever an optimizer does, the table steps at the end of each backward pass if this is
+                True, and collects gradients until `step` if it is False.
             persistent: Whether `state_dict` has the rows. By default it does, and refuses over 4 GiB.
         """
         super().__init__()
         self.table = table
         self.num_embeddings = table.rows
         self.embedding_dim = table.dim
-        self.handle = Handle.of(table, auto_step, None if persistent is None else bool(persistent))
+        self.handle = Handle.for_table(table, auto_step, None if persistent is None else bool(persistent))
         watch_gradient(self.handle)
 
     @property
@@ -61,11 +63,11 @@ class Embedding(nn.Module):
         self.handle.lr = optional_number(value, "lr")
 
     @property
-    def auto_step(self) -> bool:
+    def auto_step(self) -> bool | None:
         return self.handle.auto_step
 
     @auto_step.setter
-    def auto_step(self, value: bool) -> None:
+    def auto_step(self, value: bool | None) -> None:
         self.handle.auto_step = value
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
@@ -148,6 +150,11 @@ class Embedding(nn.Module):
         unexpected_keys += [
             each for each in state_dict if each.startswith(prefix) and (each != key or not is_kept)
         ]
+        if prefix + "handle" in state_dict:
+            error_msgs.append(
+                f"{prefix}handle only stands for the table {self.table.name!r}, and has none of its rows. "
+                "Save the model's state_dict in place of its parameters, or leave out this key"
+            )
         if not is_kept or (key not in state_dict and local_metadata.get("is_left_out")):
             return
         weight = state_dict.get(key)

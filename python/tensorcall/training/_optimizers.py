@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from functools import partial, wraps
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from .._errors import UsageError
@@ -25,8 +23,6 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 Group = dict[str, Any]
-
-_optimizers: list[weakref.ref[Optimizer]] = []
 
 
 class _Hooks:
@@ -100,7 +96,7 @@ class _Hooks:
             for handle in handles:
                 if scale is not None and handle.rows is not None:
                     handle.rows.values.div_(scale.to(handle.device))
-            _push_all(optimizer, [each for each in handles if each.auto_step], self._identity)
+            _push_all(optimizer, [each for each in handles if each.steps_with_optimizer], self._identity)
         for handle in handles:
             handle.hide_gradient()
 
@@ -190,6 +186,12 @@ def _require_same_rule(optimizer: Optimizer, group: Group, handle: Handle, ident
                 f"{kind} has {name}={group[name]}, but the table {table.name!r} would use {default}. Make "
                 f"the table with the {name} that it should have"
             )
+    for name in ("lr_decay", "initial_accumulator_value") if table._lr is None else ():
+        if group.get(name):
+            raise UsageError(
+                f"{kind} has {name}={group[name]}, which the table {table.name!r} cannot follow. To train it "
+                "without that, give the table an lr of its own"
+            )
     if table._optimizer != "sgd" and table._state_owner not in (None, identity):
         raise UsageError(
             f"this {kind} has its own state, but the table {table.name!r} has that of another optimizer. "
@@ -215,13 +217,6 @@ def _group_of(optimizer: Optimizer, handle: Handle) -> Group:
     )
 
 
-def optimized_parameters() -> Iterator[Tensor]:
-    """Those that need a gradient, of all optimizers in this process."""
-    for reference in list(_optimizers):
-        for group in getattr(reference(), "param_groups", ()):
-            yield from (each for each in group["params"] if each.requires_grad)
-
-
 def watch_optimizers() -> None:
     """A backward pass must know whether an optimizer's step will follow, and PyTorch has no hook for that."""
     add_param_group = Optimizer.add_param_group
@@ -229,8 +224,6 @@ def watch_optimizers() -> None:
     @wraps(add_param_group)
     def watched_add_param_group(self: Optimizer, param_group: Group) -> None:
         add_param_group(self, param_group)
-        if len(self.param_groups) == 1:
-            _optimizers.append(weakref.ref(self, _optimizers.remove))
         group = self.param_groups[-1]
         for each in group["params"]:
             if isinstance(each, Handle):

@@ -51,7 +51,7 @@ class EmbeddingTable:
             trainers: The ranks that a synchronous step waits for. By default all but the servers, or all if
                 all are servers.
             optimizer: As PyTorch's SGD, Adagrad and SparseAdam, with their defaults. With neither this nor
-                `lr` it is SGD, and an Embedding refuses to step with an optimizer that is not plain SGD.
+                `lr` it is SGD, and an Embedding needs an optimizer of PyTorch's that is plain SGD.
             synchronous: A step takes one push from every trainer. Otherwise each push is a step of its own.
             average: A synchronous step takes the mean of the trainers' gradients, instead of their sum.
                 A model that averages its other gradients must say which it wants.
@@ -94,7 +94,6 @@ class EmbeddingTable:
         self._average = None if average is None and synchronous else bool(average and synchronous)
         self._has_left = False
         self._trainers = self._table.trainers()
-        self._has_stepped = False
         # Stands for the optimizer of PyTorch's in whose steps the servers' state was built up.
         self._state_owner: object = None
 
@@ -108,9 +107,7 @@ class EmbeddingTable:
         """Takes a gradient for each id, and returns once its step is done. The result is how many trainers
         took part. `lr` replaces the table's for that step."""
         self._has_left = False
-        trainers = self._table.push(_as_ids(ids), _as_rows(gradients), optional_number(lr, "lr"))
-        self._has_stepped = True
-        return trainers
+        return self._table.push(_as_ids(ids), _as_rows(gradients), optional_number(lr, "lr"))
 
     def leave(self) -> None:
         """Steps no longer wait for this trainer, until it pushes again or all trainers have left."""
