@@ -58,6 +58,7 @@ def changing_gradients_by_hand(model, optimizer):
     def change(model):
         for each in model.parameters():
             each.grad = each.grad / 3
+            each.grad.data *= 2
             each.grad.data.clamp_(-0.1, 0.2)
         return sum(each.grad.square().sum() for each in model.parameters())
 
@@ -123,6 +124,24 @@ def freezing(model, optimizer):
     for each in model.embedding.parameters():
         each.requires_grad = False
     plain(model, optimizer, BATCHES[4:])
+
+
+def freezing_before_the_pass(model, optimizer):
+    plain(model, optimizer, BATCHES[:2])
+    optimizer.zero_grad()
+    loss = model(BATCHES[2])
+    model.embedding.requires_grad_(False)
+    loss.backward()
+    optimizer.step()
+
+
+def refilling_tensors(model, optimizer):
+    ids, gradients = BATCHES[0].clone(), torch.ones(*BATCHES[0].shape, model.head.in_features)
+    for _ in range(2):
+        model.embedding(ids).backward(gradients)
+        ids += 1
+        gradients *= -0.5
+        optimizer.step()
 
 
 def evaluating(model, optimizer):
@@ -214,6 +233,10 @@ def compiled(model, optimizer):
     plain(torch.compile(model, backend="eager"), optimizer, BATCHES[:3])
 
 
+def compiled_with_its_optimizer(model, optimizer):
+    torch.compile(plain, backend="eager")(model, optimizer, BATCHES[:2])
+
+
 def touching_every_parameter(model, optimizer):
     for ids in BATCHES:
         optimizer.zero_grad()
@@ -228,6 +251,7 @@ LOOPS = {
             *(plain, scaled, overflowing_in_the_table_alone, clipped, clipped_by_value, accumulating),
             *(changing_gradients_by_hand, discarding, freezing, evaluating, taking_other_gradients),
             *(clipped_in_tensor_hooks, putting_gradients_back, maximizing),
+            *(freezing_before_the_pass, refilling_tensors, compiled_with_its_optimizer),
             *(with_a_closure, resuming, keeping_an_average, converting, compiled, touching_every_parameter),
         )
     },

@@ -99,3 +99,11 @@ def test_one_table_that_refuses_a_step_keeps_another_from_it():
         with pytest.raises(tc.UsageError, match="'b' have an infinity"):
             optimizer.step()
         assert not any(each.any() for each in modules.state_dict().values())
+
+
+def test_a_gradient_that_nobody_reads_is_not_added_up_on_the_trainer(monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "unique", lambda *_, **__: pytest.fail("the push does that"))
+    with twins() as models:
+        for model in models:
+            plain(model, sgd(model))
+        assert_alike(*models)

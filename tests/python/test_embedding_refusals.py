@@ -102,6 +102,7 @@ def with_the_copy(change, model):
                 lambda each: each.grad.mul_(torch.rand(each.grad.shape)),
                 lambda each: each.grad.norm(dim=1),
                 lambda each: each.grad.mean(),
+                lambda each: each.grad.mul_(each.data),
                 lambda each: setattr(each, "grad", torch.ones(each.grad.shape)),
             )
         ),
@@ -130,12 +131,16 @@ def with_the_copy(change, model):
         ),
         (lambda model: with_a_closure(model, torch.optim.LBFGS(model.parameters())), "LBFGS cannot"),
         (
-            lambda model: (
-                model(BATCHES[0]) + sum(each.square().sum() for each in model.parameters())
-            ).backward(),
+            lambda model: (model(BATCHES[0]) + sum(each.sum() for each in model.parameters())).backward(),
             "penalty",
         ),
         (initialising, "would write to"),
+        (partial(with_the_gradient, lambda each: each.grad.mul_(each.detach().norm())), "their norm"),
+        (lambda model: torch._foreach_norm(list(model.parameters())), "their norm"),
+        (
+            lambda model: plain(model, torch.optim.SGD(model.embedding.parameters(), lr=0.01)),
+            "Give both the same",
+        ),
         (keeping_close_to_a_copy, "penalty"),
         (differentiating_gradients, "cannot be differentiated"),
         (replacing_it_in_the_optimizer, "taken out of its optimizer"),

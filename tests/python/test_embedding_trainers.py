@@ -149,7 +149,7 @@ def test_one_trainers_part_cannot_be_clipped_but_can_be_scaled(clip, foreach):
         with pytest.raises(tc.UsageError, match="needs the whole gradient"):
             clip(model.parameters(), 0.1, foreach=foreach)
         model.handle.grad = 3 * model.handle.grad.clone()
-        model.handle.grad.data.mul_(2)
+        model.handle.grad.data *= 2
         together(optimizer.step, other.leave)
         assert contents(table).tolist() == [[0], [-6]]
 

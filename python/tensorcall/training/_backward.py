@@ -13,9 +13,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from .._errors import UsageError
-from ._gradient import Lookup, push
+from .._torch import distinct_part
+from ._gradient import Lookup, copies_of, push
 from ._graph import leaves_of_this_pass
-from ._guarded import PENALTY
+from ._guarded import USE_OF_VALUE
 from ._handle import HOW_TO_TRAIN, MARK, Handle
 from ._table import EmbeddingTable
 
@@ -58,8 +59,7 @@ class _Pass:
             if handle.auto_step or handle.steps_unasked:
                 steps[handle.table].append(handle)
             else:
-                # A loader may fill the same tensor again before the step.
-                handle.collected += [(ids.clone(), gradients) for ids, gradients in lookups]
+                handle.collected += copies_of(lookups)
         for table, handles in steps.items():
             push(table, [each for handle in handles for each in self.due[handle]], handles[-1].lr)
 
@@ -125,7 +125,8 @@ class _Lookup(torch.autograd.Function):
         (ids,) = context.saved_tensors
         with _lock:
             _current_pass().arrived[context.handle].append((ids, gradients.detach()))
-        return torch.zeros_like(context.handle), None
+        with torch._C.DisableTorchFunctionSubclass():
+            return torch.zeros_like(context.handle), None
 
 
 def look_up(handle: Handle, ids: Tensor) -> Tensor:
@@ -143,14 +144,15 @@ def watch_gradient(handle: Handle) -> None:
 
 def _on_computed(reference: weakref.ref[Handle], gradient: Tensor | None) -> Tensor | None:
     handle = reference()
-    if handle is None or gradient is None or not handle.requires_grad:
+    if handle is None or gradient is None or handle.is_frozen:
         return None
     # A NaN is an overflow that has come through a term such as 0 * parameter.sum().
     if abs(gradient.item()) > 0:
-        handle.check(PENALTY)
+        handle.check(USE_OF_VALUE)
     own = _current_pass()
     own.computed.add(handle)
-    own.arrived[handle] = handle.run_hooks(own.arrived[handle])
+    if handle.row_hooks:
+        own.arrived[handle] = handle.run_hooks(own.arrived[handle])
     if not handle.steps_with_optimizer:
         return None
     if torch.is_grad_enabled():
@@ -158,7 +160,9 @@ def _on_computed(reference: weakref.ref[Handle], gradient: Tensor | None) -> Ten
             f"the gradient of the table {handle.table.name!r} cannot be differentiated by create_graph. "
             "Use torch.autograd.grad for the tensors whose gradients need a graph"
         )
-    return gradient + MARK + sum((0 * each.sum()).to(gradient) for _, each in own.arrived[handle])
+    return (
+        gradient + MARK + sum((0 * distinct_part(each).sum()).to(gradient) for _, each in own.arrived[handle])
+    )
 
 
 def _on_accumulated(handle: Handle) -> None:
@@ -166,6 +170,9 @@ def _on_accumulated(handle: Handle) -> None:
         own = _current_pass()
         own.computed.discard(handle)
         lookups = own.arrived.pop(handle, [])
+        # It may have been frozen since the lookup.
+        if handle.is_frozen:
+            return
         if handle.steps_with_optimizer:
             handle.accumulate(lookups)
         elif lookups:

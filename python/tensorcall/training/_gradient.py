@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -11,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._errors import UsageError
+from .._torch import distinct_part
 from ._stand_in import StandIn
 from ._table import EmbeddingTable
 
@@ -26,25 +26,61 @@ def concatenate(lookups: Sequence[Lookup], dim: int, device: torch.device | str 
     return (ids[0], values[0]) if len(lookups) == 1 else (torch.cat(ids), torch.cat(values))
 
 
+def copies_of(lookups: Sequence[Lookup]) -> list[Lookup]:
+    """For those that outlive their backward pass, since a program may fill the same tensors again."""
+    return [(ids.clone(), distinct_part(each).clone().expand(each.shape)) for ids, each in lookups]
+
+
 def push(table: EmbeddingTable, lookups: Sequence[Lookup], lr: float | None) -> int:
     # A single one is read where it lies, even if it is expanded.
     return table.push(*lookups[0] if len(lookups) == 1 else concatenate(lookups, table.dim), lr=lr)
 
 
-@dataclass
 class Rows:
-    """The gradient of each distinct row."""
+    """The gradient of each distinct row.
 
-    ids: Tensor
-    values: Tensor
+    To add up the lookups here costs more than the whole step, and a push does so anyway. So that is put off
+    until `ids` or `values` is used.
+    """
+
     # After an all_reduce among this many ranks, the gradient is the mean of their values.
-    ranks: int = 1
+    ranks = 1
+    _sum: Lookup | None = None
+    _version_of_sum = -1
+
+    def __init__(self, lookups: Sequence[Lookup], dim: int, device: torch.device) -> None:
+        self._lookups, self._dim, self._device = list(lookups), dim, device
 
     @classmethod
-    def sum_of(cls, lookups: Sequence[Lookup], dim: int, device: torch.device) -> Rows:
-        ids, values = concatenate(lookups, dim, device)
-        distinct, places = ids.unique(return_inverse=True)  # type: ignore[no-untyped-call]
-        return cls(distinct, values.new_zeros(len(distinct), dim).index_add_(0, places, values))
+    def of(cls, ids: Tensor, values: Tensor, ranks: int = 1) -> Rows:
+        """The ids are distinct already."""
+        rows = cls([], 0, values.device)
+        rows._sum, rows.ranks = (ids, values), ranks
+        return rows
+
+    @property
+    def ids(self) -> Tensor:
+        return self.add_up()[0]
+
+    @property
+    def values(self) -> Tensor:
+        return self.add_up()[1]
+
+    def add_up(self) -> Lookup:
+        if self._sum is None:
+            # The sum may be used again once inference mode is over.
+            with torch.inference_mode(False):
+                ids, values = concatenate(self._lookups, self._dim, self._device)
+                distinct, places = ids.unique(return_inverse=True)  # type: ignore[no-untyped-call]
+                total = values.new_zeros(len(distinct), self._dim).index_add_(0, places, values)
+            self._sum, self._version_of_sum, self._lookups = (distinct, total), total._version, []
+        return self._sum
+
+    def lookups(self) -> list[Lookup]:
+        """There are none once it has been zeroed in place, or its ids would pile up."""
+        if self._sum is None:
+            return self._lookups
+        return [self._sum] if self.values._version == self._version_of_sum or self.values.any() else []
 
 
 # Names of PyTorch's functions, without underscores at their ends.
@@ -93,9 +129,8 @@ class PartialGradient(StandIn):
             return func(*flags, **keywords)
         if (name in _LINEAR or name == "clone") and is_subject:
             flag, values = func(*flags, **keywords), func(first.rows.values, *flags[1:], **keywords)
-            return (
-                first if flag is flags[0] else cls.of(flag, replace(first.rows, values=values), first.table)
-            )
+            rows = Rows.of(first.rows.ids, values, first.rows.ranks)
+            return first if flag is flags[0] else cls.of(flag, rows, first.table)
         if name in _LINEAR_ON_LISTS and func.__name__.endswith("_"):
             func([each.rows.values for each in (first, *others)], *flags[1:], **keywords)
             return func(*flags, **keywords)
@@ -103,6 +138,9 @@ class PartialGradient(StandIn):
             first.table._require_chosen_average()
             func(*flags, **keywords)
             return first
+        # After `grad.data /= count`, Python assigns the same rows again.
+        if name == "set" and others and others[0].rows is first.rows:
+            return None
         if name == "all_reduce" and is_subject and first._take_part_in_reduction(**keywords):
             return func(*flags, **keywords)
         raise UsageError(

@@ -13,8 +13,19 @@ from .._torch import _SMALL_TYPES
 from ._stand_in import StandIn
 
 _KEEP_VALUES = {"requires_grad_", "share_memory_", "detach_"}
-# In place of an operation's name: a gradient is about to flow into a combination of it with other tensors.
-PENALTY = "penalty"
+_MEASURES = {
+    "norm",
+    "linalg_norm",
+    "linalg_vector_norm",
+    "_foreach_norm",
+    "square",
+    "pow",
+    "abs",
+    "std",
+    "var",
+}
+# In place of the name of a write: the values are about to be measured, or to count in a loss.
+USE_OF_VALUE = "use of value"
 
 
 class Guarded(StandIn):
@@ -44,6 +55,13 @@ class Guarded(StandIn):
         for each in () if target is None else tree_leaves(target):
             if isinstance(each, Guarded):
                 each.check(name.strip("_").removeprefix("foreach_"))
+        has_gradient = not all(issubclass(each, Guarded) for each in types if issubclass(each, StandIn))
+        for each in tree_leaves(subject) if has_gradient or name in _MEASURES else ():
+            if isinstance(each, Guarded):
+                each.check(USE_OF_VALUE)
+        # A table's gradient has rules of its own.
+        if has_gradient:
+            return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
             if type(result) is Tensor and result.grad_fn is not None:
@@ -64,7 +82,7 @@ def _watch_combination(result: Tensor, operands: list[Any]) -> None:
     tensors = [each for each in operands if isinstance(each, Tensor) and each.dim()]
     for each in tensors if len(tensors) > 1 else ():
         if isinstance(each, Guarded) and each.requires_grad:
-            result.register_hook(lambda _, check=each.check: check(PENALTY))  # type: ignore[no-untyped-call]
+            result.register_hook(lambda _, check=each.check: check(USE_OF_VALUE))  # type: ignore[no-untyped-call]
 
 
 _SMALL_TYPES[Guarded] = lambda guarded: ("same", (guarded.plain(),))

@@ -12,8 +12,8 @@ from torch.utils.hooks import RemovableHandle
 
 from .._errors import UsageError
 from .._torch import _SMALL_TYPES
-from ._gradient import Lookup, PartialGradient, Rows
-from ._guarded import PENALTY, Guarded
+from ._gradient import Lookup, PartialGradient, Rows, copies_of
+from ._guarded import USE_OF_VALUE, Guarded
 from ._row_gradient import RowGradient
 from ._table import EmbeddingTable
 
@@ -59,8 +59,6 @@ class Handle(Guarded, nn.Parameter):
     tied: Sequence[Handle] = ()
     on_gradient: Callable[[], None]
     rows: Rows | None = None
-    # The version of the rows' values when a backward pass last added to them.
-    _version_of_sum = 0
     # The gradient, while the optimizer steps the other parameters.
     _hidden: tuple[Tensor | None, Rows | None] | None = None
 
@@ -70,6 +68,12 @@ class Handle(Guarded, nn.Parameter):
         handle.table, handle.auto_step, handle.persistent, handle.collected = table, auto_step, persistent, []
         handle.row_hooks = OrderedDict()
         return handle
+
+    @property
+    def is_frozen(self) -> bool:
+        """Each step asks several times, and `requires_grad` would take the long way round through Guarded."""
+        with torch._C.DisableTorchFunctionSubclass():
+            return not self.requires_grad
 
     @property
     def steps_with_optimizer(self) -> bool:
@@ -98,10 +102,11 @@ class Handle(Guarded, nn.Parameter):
 
     def check(self, name: str) -> None:
         """The value would not show every write: an earlier copy has the same, and so has another table's."""
-        if name == PENALTY:
+        if name == USE_OF_VALUE:
             raise UsageError(
-                f"the loss uses the parameter that stands for the table {self.table.name!r}, as a penalty on "
-                "all parameters does. That does not reach the rows: leave it out, or use the rows looked up"
+                f"this uses the value of the parameter that stands for the table {self.table.name!r}, as a "
+                "penalty on all parameters or their norm does. It has none of the rows: leave it out, or use "
+                "the rows looked up"
             )
         # With `auto_step` its gradient is zero, so an update that is written by hand passes it by.
         if self.auto_step is None or name not in ("add", "sub"):
@@ -118,16 +123,16 @@ class Handle(Guarded, nn.Parameter):
 
     def run_hooks(self, lookups: list[Lookup]) -> list[Lookup]:
         """The program's hooks are given the gradient of the rows, and not the flag."""
-        if not self.row_hooks or not lookups:
+        if not lookups:
             return lookups
         if len(self.tied) > 1:
             raise UsageError(
                 f"several modules use the table {self.table.name!r}, so a hook on the parameter of one would "
                 "see only a part of its gradient. Use one module, or change the gradient after the pass"
             )
-        rows = Rows.sum_of(lookups, self.table.dim, self.device)
+        rows = Rows(lookups, self.table.dim, self.device)
         for hook in list(self.row_hooks.values()):
-            gradient = RowGradient.of(rows.values, rows.ids, self.table)
+            gradient = RowGradient.of(rows, self.table)
             result = hook(gradient)
             rows = self._rows_of(gradient if result is None else result)
         return [(rows.ids, rows.values)]
@@ -142,7 +147,7 @@ class Handle(Guarded, nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
-        if self.steps_unasked and self.requires_grad:
+        if self.steps_unasked and not self.is_frozen:
             if self.has_stepped_unasked:
                 raise UsageError(
                     f"the table {self.table.name!r} has stepped in the backward pass, so it has no gradient "
@@ -153,8 +158,8 @@ class Handle(Guarded, nn.Parameter):
         if flag is None or not self.steps_with_optimizer:
             return flag
         if self.table._has_one_trainer:
-            return flag if self.rows is None else RowGradient.of(self.rows.values, self.rows.ids, self.table)
-        return PartialGradient.of(flag, self.rows or Rows.sum_of([], self.table.dim, self.device), self.table)
+            return flag if self.rows is None else RowGradient.of(self.rows, self.table)
+        return PartialGradient.of(flag, self.rows or Rows([], self.table.dim, self.device), self.table)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -179,22 +184,23 @@ class Handle(Guarded, nn.Parameter):
 
     def accumulate(self, lookups: Sequence[Lookup]) -> None:
         self.on_gradient()
-        # The ids of a gradient that was zeroed in place must go, or they would pile up.
-        earlier = [each.rows for each in self.tied if each.rows is not None and each.rows.values.any()]
-        rows = Rows.sum_of(
-            [*((each.ids, each.values) for each in earlier), *lookups], self.table.dim, self.device
-        )
+        earlier = [each.rows for each in self.tied if each.rows is not None and each.rows.lookups()]
+        lookups = [*(each for rows in earlier for each in rows.lookups()), *copies_of(lookups)]
         for each in self.tied:
             each.rows = None
-        if len(rows.ids):
-            rows.ranks = earlier[0].ranks if earlier else 1
-            self.rows, self._version_of_sum = rows, rows.values._version
+        if any(ids.numel() for ids, _ in lookups):
+            self.rows = Rows(lookups, self.table.dim, self.device)
+            if earlier:
+                self.rows.ranks = earlier[0].ranks
+                # Otherwise its memory would grow with each pass.
+                self.rows.add_up()
 
-    def gradient_to_push(self) -> Lookup | None:
-        rows = self.rows
-        if rows is None or (rows.values._version != self._version_of_sum and not rows.values.any()):
-            return None
-        return rows.ids, rows.values if self.table._average or rows.ranks == 1 else rows.values / rows.ranks
+    def gradient_to_push(self) -> list[Lookup]:
+        if self.rows is None:
+            return []
+        if self.table._average or self.rows.ranks == 1:
+            return self.rows.lookups()
+        return [(ids, values / self.rows.ranks) for ids, values in self.rows.lookups()]
 
     @property
     def is_hidden(self) -> bool:
@@ -226,7 +232,7 @@ class Handle(Guarded, nn.Parameter):
             _data.__set__(self, converted)
             _flag.__set__(self, None if flag is None else flag.to(converted))
         if self.rows is not None:
-            self.rows.values = self.rows.values.to(self.device)
+            self.rows = Rows.of(self.rows.ids, self.rows.values.to(self.device), self.rows.ranks)
 
     def read(self, which: str) -> dict[str, Tensor]:
         size = 4 * self.table.rows * self.table.dim

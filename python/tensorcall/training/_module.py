@@ -15,7 +15,7 @@ from .._errors import UsageError
 from ._arguments import optional_number
 from ._backward import look_up, watch_gradient
 from ._gradient import push
-from ._guarded import Guarded
+from ._guarded import USE_OF_VALUE, Guarded
 from ._handle import Handle
 from ._models import leaves_out_tables
 from ._optimizers import watch_optimizers
@@ -78,14 +78,15 @@ class Embedding(nn.Module):
                 f"the parameter that stands for the table {self.table.name!r} was replaced, as FSDP, "
                 "DataParallel and functional_call do. Keep this module out of their reach"
             )
-        handle.begin_lookup()
-        is_training = handle.requires_grad and torch.is_grad_enabled()
+        with torch._C.DisableTorchFunctionSubclass():
+            handle.begin_lookup()
+            is_training, dtype = handle.requires_grad and torch.is_grad_enabled(), handle.dtype
         if is_training:
             handle.is_evaluating = not self.training
         wrapper = DistributedDataParallel._active_ddp_module
         if is_training and wrapper is not None and wrapper.process_group.size() > 1:
             self.table._require_chosen_average()
-        return look_up(handle, ids).to(handle.dtype)
+        return look_up(handle, ids).to(dtype)
 
     def step(self) -> int:
         """Pushes the gradients that have been collected, even if there are none. Returns how many trainers
@@ -169,10 +170,11 @@ class Embedding(nn.Module):
 
 
 def _refuse_write(table: str, operation: str) -> None:
-    raise UsageError(
-        f"this is a copy of the rows of the table {table!r}, so {operation} would not reach them. Change a "
-        "clone of it, and give that to load_state_dict"
-    )
+    if operation != USE_OF_VALUE:
+        raise UsageError(
+            f"this is a copy of the rows of the table {table!r}, so {operation} would not reach them. Change "
+            "a clone of it, and give that to load_state_dict"
+        )
 
 
 Embedding.__module__ = "tensorcall.training"

@@ -21,6 +21,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "adagrad": {"eps": 1e-10},
     "adam": {"eps": 1e-8, "betas": (0.9, 0.999)},
 }
+_LEAVE_IT_OUT = "leave out the parameter of its Embedding, and freeze that or set its auto_step"
 
 Group = dict[str, Any]
 
@@ -56,12 +57,13 @@ class _Hooks:
             # The optimizer's may be a float32 tensor.
             handle.follows_rate |= rate is not None and abs(float(rate) - table._lr) <= 1e-6 * table._lr
 
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             return self._step(optimizer)
         for handle in self._handles if isinstance(optimizer, torch.optim.LBFGS) else ():
-            raise UsageError(f"LBFGS cannot train the table {handle.table.name!r}: leave out its parameter")
+            raise UsageError(f"LBFGS cannot train the table {handle.table.name!r}: {_LEAVE_IT_OUT}")
         closure = self._then_step(optimizer, closure)
         return (
             ((args[0], closure, *args[2:]), kwargs)
@@ -77,7 +79,7 @@ class _Hooks:
             if has_run:
                 raise UsageError(
                     f"{type(optimizer).__name__} calls its closure more than once a step, and so cannot "
-                    "train a table: leave out the parameter of training.Embedding"
+                    f"train a table: {_LEAVE_IT_OUT}"
                 )
             has_run = True
             loss = closure()
@@ -100,6 +102,7 @@ class _Hooks:
         for handle in handles:
             handle.hide_gradient()
 
+    @torch._disable_dynamo  # type: ignore[attr-defined]
     def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for handle in self._handles:
             handle.show_gradient()
@@ -153,14 +156,14 @@ def _push_all(optimizer: Optimizer, handles: list[Handle], identity: object) -> 
     for table, own in by_table.items():
         _require_same_rule(optimizer, groups[table], own[0], identity)
     # The table checks its own, but another may have stepped by then.
-    for handle, (_, values) in gradients.items() if len(by_table) > 1 else ():
-        if not values.isfinite().all():
+    for handle, lookups in gradients.items() if len(by_table) > 1 else ():
+        if not all(values.isfinite().all() for _, values in lookups):
             raise UsageError(
                 f"the gradients of the table {handle.table.name!r} have an infinity or a NaN, so no step was "
                 "taken. Skip this batch, or look for an overflow in the loss"
             )
     for table, own in by_table.items():
-        lookups = [gradients[each] for each in own if each in gradients]
+        lookups = [each for handle in own for each in gradients.get(handle, ())]
         if groups[table].get("maximize"):
             lookups = [(ids, -values) for ids, values in lookups]
         push(table, lookups, _rate(groups[table], own[0]))
@@ -177,6 +180,12 @@ def _require_same_rule(optimizer: Optimizer, group: Group, handle: Handle, ident
             f"the table {table.name!r} was given no optimizer, and would take plain SGD steps in place of "
             f"those of {kind}{' with ' + ' and '.join(extras) if extras else ''}. Make it with "
             'optimizer="sgd", "adagrad" or "adam", which have no momentum or decay, and an lr'
+        )
+    is_alone = all(isinstance(each, Handle) and each.table is table for each in group["params"])
+    if is_alone and group.get("lr") and table._lr is not None and _rate(group, handle) is None:
+        raise UsageError(
+            f"the table {table.name!r} has lr={table._lr}, but its own group in {kind} has another. "
+            "Give both the same, or set the Embedding's lr"
         )
     if not is_same_kind or not handle.follows_rate or handle.lr is not None:
         return

@@ -32,22 +32,31 @@ _AS_IT_IS = {
     *("is_contiguous", "is_floating_point", "is_complex", "isfinite", "isnan", "isinf", "cat", "stack"),
     "amp_foreach_non_finite_check_and_unscale",
 }
+_PLACEHOLDER = torch.tensor(torch.nan, device="cpu")
 
 
 class RowGradient(StandIn):
     """It has a row for each of `ids`. What depends on a row's place, or on the other rows, is refused."""
 
-    ids: Tensor
+    rows: Rows
     table: EmbeddingTable
 
     @classmethod
-    def of(cls, values: Tensor, ids: Tensor, table: EmbeddingTable) -> RowGradient:
-        gradient = values.as_subclass(cls)
-        gradient.ids, gradient.table = ids, table
+    def of(cls, rows: Rows, table: EmbeddingTable) -> RowGradient:
+        # zero_grad only asks whether there is one, so its memory is a placeholder. `plain` has the values.
+        gradient = _PLACEHOLDER.as_subclass(cls)
+        gradient.rows, gradient.table = rows, table
         return gradient
 
+    @property
+    def ids(self) -> Tensor:
+        return self.rows.ids
+
+    def plain(self) -> Tensor:
+        return self.rows.values
+
     def to_rows(self) -> Rows:
-        return Rows(self.ids, self.plain().detach().float().reshape(len(self.ids), self.table.dim))
+        return Rows.of(self.ids, self.plain().detach().float().reshape(len(self.ids), self.table.dim))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         return self.clone()
@@ -64,12 +73,15 @@ class RowGradient(StandIn):
 
         if name in _SAME_VALUES or (name in _ON_EACH_ELEMENT and first._keeps_rows(func, args, kwargs)):
             result = func(*values, **keywords)
-            return cls.of(result, first.ids, first.table) if isinstance(result, Tensor) else result
+            return cls.of(Rows.of(first.ids, result), first.table) if isinstance(result, Tensor) else result
         if name in _AS_IT_IS or name in _TO_A_NUMBER or is_getter:
             result = func(*values, **keywords)
             tensors = [each for each in tree_leaves(result) if isinstance(each, Tensor)]
             if name in _AS_IT_IS or all(each.numel() == 1 for each in tensors):
                 return result
+        # After `grad.data /= count`, Python assigns the same memory again.
+        if name == "set" and isinstance(args[1], cls) and values[0].is_set_to(values[1]):
+            return None
         if name == "all_reduce" and torch.distributed.get_world_size(kwargs.get("group")) == 1:
             return func(*values, **keywords)
         raise UsageError(
@@ -88,7 +100,7 @@ class RowGradient(StandIn):
             if isinstance(each, RowGradient):
                 if each.table is not self.table or not (each.ids is self.ids or each.ids.equal(self.ids)):
                     return False
-            elif isinstance(each, Tensor) and each.numel() != 1:
+            elif isinstance(each, StandIn) or (isinstance(each, Tensor) and each.numel() != 1):
                 return False
         zeros, keywords = tree_map_only(
             Tensor,
