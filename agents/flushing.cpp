@@ -23,11 +23,11 @@ bool flush_sends(std::span<const std::shared_ptr<rpc::Link>> links) noexcept {
   for (const auto& link : links) {
     const Duration left = deadline - core::Clock::now();
     if (left <= Duration::zero() || core::Interruption::requested()) break;
-    if (!link->has_unconfirmed_sends()) continue;
+    if (!link->outgoing().has_unconfirmed_sends()) continue;
     try {
       const auto call = link->engine().call({link}, detail::CallStyle::blocking, kFlush,
                                             std::span<const Value>(), {.timeout = left});
-      if (call->ready() && !static_cast<rpc::Call&>(*call).find_error()) link->confirm_sends();
+      if (call->ready() && !static_cast<rpc::Call&>(*call).find_error()) link->outgoing().confirm_sends();
     } catch (const std::exception&) {
       // The link logs and counts the calls when it closes.
     }

@@ -48,7 +48,8 @@ class GroupNetwork final : public rpc::References::Network {
     try {
       return call.take() == Value(true) ? Delivery::done : Delivery::pointless;
     } catch (const Error&) {
-      const bool is_leaving = call.link->peer_incarnation() == owner && call.link->peer_is_leaving();
+      const bool is_leaving =
+          call.link->peer_incarnation() == owner && call.link->liveness().peer_is_leaving();
       return is_leaving ? Delivery::pointless : Delivery::failed;
     }
   }

@@ -2,23 +2,24 @@ tensorcall_layer(rpc
   SOURCES
     engine.cpp
     client/call.cpp
+    client/outgoing_calls.cpp
     client/retried_call.cpp
     link/link.cpp
-    link/link_calling.cpp
-    link/link_counting.cpp
-    link/link_polling.cpp
-    link/link_references.cpp
-    link/link_serving.cpp
-    link/link_watching.cpp
+    link/liveness.cpp
+    link/ownership.cpp
+    link/sent_references.cpp
+    link/waiter.cpp
     message/capture.cpp
     message/failure.cpp
     message/give_check.cpp
     message/size_limits.cpp
     progress/pending.cpp
+    progress/poll_set.cpp
     progress/polled_connection.cpp
     progress/poller.cpp
     progress/scheduler.cpp
-    progress/spinner.cpp
+    progress/spin_policy.cpp
+    progress/thread_pool.cpp
     references/holder_table.cpp
     references/holder_updates.cpp
     references/message_references.cpp
@@ -26,7 +27,10 @@ tensorcall_layer(rpc
     references/references.cpp
     references/value_lock.cpp
     server/answer.cpp
+    server/incoming_calls.cpp
+    server/ordered_requests.cpp
     server/registry.cpp
     server/request.cpp
     stats/call_stats.cpp
+    stats/link_stats.cpp
   LINKS tensorcall_serde tensorcall_transport)

@@ -24,6 +24,7 @@ Engine::Engine(const Options& options, Stage stage)
       tracer_(options.trace.empty() ? nullptr : std::make_shared<core::Tracer>(options.trace, logger_)),
       call_timeout_(options.call_timeout),
       heartbeat_timeout_(options.heartbeat_timeout),
+      spin_(options.spin),
       backlog_bytes_(options.backlog_bytes),
       credit_bytes_(options.credit_bytes),
       checksums_(options.checksums),
@@ -47,7 +48,7 @@ void Engine::start(core::EventLoop& loop, std::function<void()> trim) {
       loop, [this] { scheduler_->post_urgent(detail::make_task([this] { maintain(); })); });
   heartbeat_timer_ = std::make_unique<core::Timer>(
       loop, [this] { scheduler_->post_urgent(detail::make_task([this] { beat(); })); });
-  scheduler_->start(loop);
+  scheduler_->start();
   beat_for(heartbeat_timeout_);
   maintenance_timer_->fire_every(1s);
 }
@@ -121,13 +122,13 @@ Encoded Engine::encode(std::span<const Value> arguments, const CallOptions& opti
 // A call that is about to be refused is not worth a copy.
 void Engine::capture(Call& call, std::span<const Value> arguments, bool may_retry) const {
   if (may_retry) {
-    call.may_change = !call.link->has_room_to_retain(call);
+    call.may_change = !call.link->outgoing().has_room_to_retain(call);
     if (!call.may_change) capturer_.capture_for_reuse(call.frame, arguments);
     return;
   }
   const std::uint64_t size = call.frame.size();
   call.may_change =
-      size <= kWriteFirst || !call.link->would_accept(call) ||
+      size <= kWriteFirst || !call.link->outgoing().would_accept(call) ||
       (call.link->has_peer_limits() && size > call.link->peer_intake().limits.max_message_bytes);
   if (!call.may_change) capturer_.capture_for(call.link->send_allocator(), call.frame, arguments);
 }
@@ -163,7 +164,7 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
     call->preamble.kind = serde::Kind::one_way;
     // Nobody waits for it, so once it is accepted it expires only if its sender asked for that.
     if (options.timeout) call->timeout = timeout;
-    call->link->send(*call, timeout);
+    call->link->outgoing().send(*call, timeout);
     return call;
   }
 
@@ -174,14 +175,14 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
     if (options.timeout != kNoTimeout) call->timeout = std::min(timeout, Answer::time_left_on_this_thread());
   }
   if (options.retry && call->may_change) {
-    call->link->refuse_to_retain(*call);
+    call->link->outgoing().refuse_to_retain(*call);
   } else if (options.retry) {
     call = RetriedCall::start(*call, *options.retry, std::move(callee.find_again));
     if (style == CallStyle::blocking) call->wait(kNoTimeout);
   } else if (style == CallStyle::blocking) {
-    call->link->call(*call);
+    call->link->outgoing().call(*call);
   } else {
-    call->link->call_async(*call);
+    call->link->outgoing().call_async(*call);
   }
   // After an interruption the call goes on, and so does its caller.
   if (style == CallStyle::blocking && !call->ready()) call->abandon();
@@ -212,12 +213,18 @@ void Engine::follow(Call& call, Value result) const {
       }));
 }
 
+// One message alone always fits.
+bool Engine::fits_credit_and_backlog(std::int64_t held, std::uint64_t more) const noexcept {
+  const std::uint64_t wanted = static_cast<std::uint64_t>(held) + more;
+  return held == 0 || wanted <= credit_bytes_ || wanted - credit_bytes_ <= backlog_bytes_;
+}
+
 // Work moves from links to the scheduler and back while this looks. That shows in the number, so two equal
 // results in a row prove that the engine was idle between them.
 std::optional<std::uint64_t> Engine::activity_if_idle() {
   std::optional<std::uint64_t> total = scheduler_->activity_if_idle();
   for (const auto& link : open_links()) {
-    const auto activity = link->activity_if_idle();
+    const auto activity = link->outgoing().activity_if_idle();
     total = total && activity ? std::optional(*total + *activity) : std::nullopt;
   }
   return total;
@@ -225,7 +232,8 @@ std::optional<std::uint64_t> Engine::activity_if_idle() {
 
 std::size_t Engine::awaited_calls() {
   std::size_t count = 0;
-  for (const auto& link : open_links()) count += link->awaited_calls();
+  for (const auto& link : open_links())
+    count += link->outgoing().awaited_calls() + link->incoming().awaited_calls();
   return count;
 }
 
@@ -267,7 +275,7 @@ void Engine::expire() {
   core::Time next = timed_tasks_.empty() ? core::kNever : timed_tasks_.begin()->first;
   lock.unlock();
   for (auto& task : due) scheduler_->post_urgent(std::move(task));
-  for (const auto& link : open_links()) next = std::min(next, link->expire(start));
+  for (const auto& link : open_links()) next = std::min(next, link->outgoing().expire(start));
   // A check looks at every call. Pausing for a multiple of its own time bounds its share of a core.
   const core::Time end = core::Clock::now();
   advance_expiry(std::max(next, end + 4 * (end - start)));
@@ -279,13 +287,14 @@ void Engine::beat() {
   const core::Time now = core::Clock::now();
   const Duration elapsed = std::min(now - std::exchange(last_beat_, now), 2 * heartbeat_period_);
   lock.unlock();
-  for (const auto& link : open_links()) link->beat(elapsed, heartbeat_timeout_);
+  for (const auto& link : open_links()) link->liveness().beat(elapsed, heartbeat_timeout_);
 }
 
 void Engine::maintain() {
   for (const auto& link : open_links()) link->maintain();
   if (++maintenance_count_ % core::Arena::kSecondsPerTrim == 0) pool_.trim();
   if (references_) references_->tick();
+  poller_->trim();
   trim_();
 }
 

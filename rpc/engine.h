@@ -113,6 +113,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const Intake& control_intake() const noexcept { return control_intake_; }
   std::uint64_t credit_bytes() const noexcept { return credit_bytes_; }
   std::uint64_t backlog_bytes() const noexcept { return backlog_bytes_; }
+  bool fits_credit_and_backlog(std::int64_t held, std::uint64_t more) const noexcept;
+  Duration spin() const noexcept { return spin_; }
   bool checksums() const noexcept { return checksums_; }
 
  private:
@@ -130,6 +132,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::shared_ptr<core::Tracer> tracer_;
   const Duration call_timeout_;
   const Duration heartbeat_timeout_;
+  const Duration spin_;
   const std::uint64_t backlog_bytes_;
   const std::uint64_t credit_bytes_;
   const bool checksums_;

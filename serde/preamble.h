@@ -14,7 +14,7 @@ namespace tensorcall::serde {
 
 static_assert(std::endian::native == std::endian::little, "the wire format is written as it lies in memory");
 
-inline constexpr std::uint8_t kWireVersion = 3;
+inline constexpr std::uint8_t kWireVersion = 4;
 
 enum class Kind : std::uint8_t {
   request = 0,
@@ -45,6 +45,11 @@ enum class Kind : std::uint8_t {
   // The owners know that the sender holds the references in the request `id`, or in the reply to it.
   request_references_held = 14,
   reply_references_held = 15,
+  // A call of `function` waits for credit. Asks for an `overdraft` once no request of that function holds
+  // any, and those up to `id` have all arrived.
+  overdraft_wanted = 16,
+  // One call of `function` may come without credit. The requests up to `id` have been taken into account.
+  overdraft = 17,
 };
 
 struct Preamble {

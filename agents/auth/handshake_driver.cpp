@@ -40,10 +40,10 @@ void HandshakeDriver::reject(const char* reason) {
   if (!ended_) end(lock, {.refusal = reason});
 }
 
-Duration HandshakeDriver::poll(Cause cause) noexcept {
+rpc::Source::Found HandshakeDriver::poll(Cause cause) noexcept {
   std::unique_lock lock(mutex_);
-  if (connection_) run(lock, [&] { return advance(cause == Cause::descriptor_ready); });
-  return Duration::zero();
+  if (connection_) run(lock, [&] { return advance(cause); });
+  return Found::nothing;
 }
 
 // `work` returns whether the handshake is done.
@@ -71,8 +71,8 @@ void HandshakeDriver::run(std::unique_lock<std::mutex>& lock, Work work) {
 }
 
 // What the peer sends after the handshake stays in the connection.
-bool HandshakeDriver::advance(bool ready) {
-  if (ready) (*connection_)->on_ready();
+bool HandshakeDriver::advance(Cause cause) {
+  connection_->on_wakeup(cause);
   std::vector<Frame> written;
   (*connection_)->flush(written);
   while (!handshake_.done()) {

@@ -54,12 +54,12 @@ class HandshakeDriver final : public rpc::Source,
   void start(std::unique_ptr<Connection> connection);
   bool has_spoken() const noexcept override { return has_spoken_; }
   void reject(const char* reason) override;
-  Duration poll(Cause cause) noexcept override;
+  Found poll(Cause cause) noexcept override;
 
  private:
   template <class Work>
   void run(std::unique_lock<std::mutex>& lock, Work work);
-  bool advance(bool ready);
+  bool advance(Cause cause);
   void take(const Frame& frame);
   void send_next();
   void go_over_to_tls();

@@ -55,7 +55,7 @@ void HandshakeLimiter::tick_soon() {
   });
 }
 
-Duration HandshakeLimiter::poll(Cause /*cause*/) noexcept {
+rpc::Source::Found HandshakeLimiter::poll(Cause /*cause*/) noexcept {
   std::vector<std::shared_ptr<PendingHandshake>> late;
   std::unique_lock lock(mutex_);
   std::erase_if(entries_, [](const Entry& each) { return each.pending.expired(); });
@@ -68,7 +68,7 @@ Duration HandshakeLimiter::poll(Cause /*cause*/) noexcept {
   entries_.empty() ? poller_->remove(std::exchange(token_, 0)) : tick_soon();
   lock.unlock();
   for (const auto& pending : late) pending->reject("the peer did not finish the handshake");
-  return Duration::zero();
+  return Found::nothing;
 }
 
 }  // namespace tensorcall::agents

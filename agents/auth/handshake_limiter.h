@@ -36,7 +36,7 @@ class HandshakeLimiter final : public rpc::Source, public std::enable_shared_fro
 
   // Returns the handshake that must make room, if any, for the caller to turn away.
   std::shared_ptr<PendingHandshake> enter(std::weak_ptr<PendingHandshake> pending, std::string host);
-  Duration poll(Cause cause) noexcept override;
+  Found poll(Cause cause) noexcept override;
 
  private:
   struct Entry {

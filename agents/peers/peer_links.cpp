@@ -160,7 +160,7 @@ std::vector<std::shared_ptr<rpc::Link>> PeerLinks::links_to_others() {
 bool PeerLinks::drain() {
   is_leaving_ = true;
   bool is_drained = true;
-  for (const auto& link : links_to_others()) is_drained = link->drain() && is_drained;
+  for (const auto& link : links_to_others()) is_drained = link->liveness().drain() && is_drained;
   return is_drained;
 }
 

@@ -18,13 +18,18 @@ class Interruption {
   // Whether the current thread should give up. Once true, it stays so for the rest of the scope.
   static bool requested() noexcept;
 
+  // The deadline of one sleep, after which it is time to ask.
+  static Time limit(Time deadline) noexcept {
+    return in_scope() ? std::min(deadline, after(kAskEvery)) : deadline;
+  }
+
   // Calls `sleep_until(Time)`, which returns whether the awaited thing has happened, and returns that too.
   // An interruption looks like the deadline passing.
   template <class Sleep>
   static bool wait(Time deadline, Sleep sleep_until) {
     if (!in_scope()) return sleep_until(deadline);
     while (!requested()) {
-      const Time until = std::min(deadline, after(kAskEvery));
+      const Time until = limit(deadline);
       if (sleep_until(until)) return true;
       if (until == deadline) break;
     }

@@ -149,6 +149,8 @@ struct TENSORCALL_API Options {
   // Lets the members of an elastic group evict a coordinator that has fallen silent, and go on without it. If
   // the network has split, both sides then go on. Otherwise they wait for it.
   bool failover = false;
+  // For how long a thread that expects a small message polls for it before it sleeps. Zero never spins.
+  Duration spin = std::chrono::microseconds(100);
 };
 
 // When a call is made again after a PeerLostError or an OverloadedError. Its deadline covers all attempts.

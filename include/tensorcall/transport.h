@@ -81,6 +81,11 @@ class TENSORCALL_API Connection {
 
   // Copies what is unsent of a held frame, so that its memory is not read again. Ignores other tickets.
   virtual void detach(std::uint64_t ticket) = 0;
+  // A step of `detach`, between which other calls may come. Returns whether all is done.
+  virtual bool detach_some(std::uint64_t ticket) {
+    detach(ticket);
+    return true;
+  }
   // Like `detach`, but may drop the frame instead. Returns true if it did: the frame never arrives, and
   // is appended to `finished`.
   virtual bool cancel(std::uint64_t ticket, std::vector<Frame>& /*finished*/) {

@@ -54,14 +54,15 @@ void Agent::prepare(const Request& request, Start start) const {
 // `then` gets the call, without the GIL.
 template <class Then>
 void Agent::start(CallStyle style, const Request& request, Then then) const {
+  const ServedCall::Nesting nesting;
   prepare(request, [&](auto& callee, std::string_view function, const auto& arguments) {
+    if (style != CallStyle::one_way) nesting.free_credit();
     then(group_->engine().call(std::move(callee), style, function, arguments, request.options));
   });
 }
 
 nb::object Agent::call(const Request& request) const {
   Outcome outcome;
-  const ServedCall::Nesting nesting;
   start(CallStyle::blocking, request, [&](CallRef call) { outcome.take(std::move(call)); });
   return outcome.deliver(receiver_, request.into);
 }

@@ -89,6 +89,7 @@ class Served:
             return
         from ._loop import spawn
 
+        answer.run_on_loop()
         try:
             spawn(self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
         except RuntimeError as error:  # The loop has closed.

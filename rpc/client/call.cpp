@@ -9,17 +9,17 @@
 
 namespace tensorcall::rpc {
 
-bool Call::wait(Duration patience) {
-  if (patience <= Duration::zero()) return ready();
+bool Call::wait(Duration timeout) {
+  if (timeout <= Duration::zero()) return ready();
   const Scheduler::Waiting waiting;
-  return link->wait(*this, patience);
+  return link->wait(*this, timeout);
 }
 
 void Call::abandon() noexcept {
-  if (!lineage().forked()) link->end_borrow(*this);
+  if (!lineage().forked()) link->outgoing().end_borrow(*this);
 }
 
-bool Call::cancel() noexcept { return link->cancel(*this); }
+bool Call::cancel() noexcept { return link->outgoing().cancel(*this); }
 
 void Call::execute(std::unique_ptr<detail::Task> task) noexcept {
   if (lineage().forked() || task->only_posts_others()) return task->run();

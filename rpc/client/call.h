@@ -22,7 +22,7 @@ class Link;
 struct Call : detail::PendingReply {
   Call(std::shared_ptr<Link> link, std::string_view function) : link(std::move(link)), function(function) {}
 
-  bool wait(Duration patience) override;
+  bool wait(Duration timeout) override;
   void abandon() noexcept override;
   bool cancel() noexcept override;
   void execute(std::unique_ptr<detail::Task> task) noexcept override;

@@ -49,7 +49,17 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
   deadline = core::after(timeout);
   nested = encoded.nested;
   is_blocking = encoded.is_blocking;
-  link->count_retained(retained_bytes_);
+  link->outgoing().count_retained(retained_bytes_);
+}
+
+// Its own end comes from a task, which no link knows of.
+bool RetriedCall::wait(Duration timeout) {
+  const core::Time until = core::after(timeout);
+  Lock lock(mutex_);
+  const Ref<Call> current = attempt_;
+  lock.unlock();
+  if (current) current->wait(timeout);
+  return sleep(until == core::kNever ? kNoTimeout : until - core::Clock::now());
 }
 
 void RetriedCall::abandon() noexcept {
@@ -85,7 +95,7 @@ void RetriedCall::attempt() {
   next->timeout = is_first ? timeout : left;
   next->nested = nested;
   next->is_blocking = is_blocking;
-  next->link->call_async(*next);
+  next->link->outgoing().call_async(*next);
   lock.unlock();
   next->on_end(detail::make_task([self = Ref<RetriedCall>::to(*this)] { self->on_attempt_end(); }));
 }
@@ -126,7 +136,7 @@ bool RetriedCall::may_retry(const std::exception_ptr& error) {
 void RetriedCall::end(Lock& lock, std::exception_ptr error) noexcept {
   const Scheduler::Unfinished until_finished(link->engine().scheduler().shared_from_this());
   unfinished_.reset();
-  link->count_retained(-retained_bytes_);
+  link->outgoing().count_retained(-retained_bytes_);
   error_ = nullptr;
   if (error) refs = {};
   {

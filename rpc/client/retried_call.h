@@ -16,6 +16,7 @@ class RetriedCall final : public Call {
 
   RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink find_link);
 
+  bool wait(Duration timeout) override;
   void abandon() noexcept override;
   bool cancel() noexcept override;
 

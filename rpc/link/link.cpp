@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "core/os/interruption.h"
 #include "rpc/engine.h"
+#include "rpc/link/waiter.h"
 #include "rpc/message/failure.h"
+#include "rpc/progress/timing.h"
 
 namespace tensorcall::rpc {
 namespace {
@@ -12,10 +15,10 @@ using serde::Kind;
 
 // Frames taken in before the lock is released and their handlers get to run.
 constexpr int kFramesPerPoll = 64;
-
-void count(PeerStats::Direction& direction, const serde::Preamble& preamble) noexcept {
-  if (preamble.kind <= Kind::reply) ++direction.messages_by_mode[static_cast<std::size_t>(preamble.mode)];
-}
+// What a core copies in about the default time of a spin.
+constexpr std::int64_t kBytesPerSpin = std::int64_t{200} << 10;
+// Past this many spins, a wake-up is a small part of the wait.
+constexpr std::int64_t kMostSpins = 20;
 
 }  // namespace
 
@@ -26,25 +29,21 @@ Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Cont
       peer_rank_(peer_rank),
       peer_incarnation_(peer_incarnation),
       control_(std::move(control)),
-      tracer_(control_.on_message ? nullptr : engine_->tracer().get()),
-      replies_(engine_->credit_bytes()) {}
+      stats_(control_.is_used() ? nullptr : engine_->tracer().get(), peer_rank),
+      incoming_(*this, engine_->credit_bytes()) {}
 
 void Link::attach(std::unique_ptr<Connection> connection, const PeerLimits& peer_limits) noexcept {
   locked([&] {
     if (closed()) return;
     peer_intake_.limits = peer_limits.limits;
-    own_tag_ = peer_limits.own_tag;
-    peer_tag_ = peer_limits.peer_tag;
-    heard_ = true;
-    engine_->beat_for(peer_limits.heartbeat_timeout);
-    account_ = CreditAccount(peer_limits.credit_bytes);
-    receipts_ = ReplyReceipts(peer_limits.credit_bytes);
     send_allocator_ = connection->send_allocator();
-    has_send_allocator_.store(true, std::memory_order_release);
+    has_peer_limits_.store(true, std::memory_order_release);
+    stats_.set_tags(peer_limits.own_tag, peer_limits.peer_tag);
+    liveness_.on_bytes();
+    engine_->beat_for(peer_limits.heartbeat_timeout);
     connection_.emplace(engine_->poller(), weak_from_this(), std::move(connection));
-    if (watchers_ != 0) connection_->disarm();
-    if (control_.on_open) control_.on_open(*this);
-    drain_backlog();
+    if (control_.callbacks().on_open) control_.callbacks().on_open(*this);
+    outgoing_.on_open(peer_limits.credit_bytes);
   });
 }
 
@@ -55,7 +54,7 @@ void Link::close(const std::string& reason) noexcept {
 void Link::send_control(std::string_view message) noexcept {
   locked([&] {
     if (!connection_) return;
-    serde::Preamble preamble{.kind = Kind::control, .id = ++controls_sent_};
+    serde::Preamble preamble{.kind = Kind::control, .id = control_.next_id()};
     Frame frame;
     encode_bytes(message, preamble, frame);
     transmit(preamble, frame, false);
@@ -65,143 +64,212 @@ void Link::send_control(std::string_view message) noexcept {
 void Link::maintain() noexcept {
   locked([&] {
     if (!connection_) return;
-    if (credit_.has_news() || one_ways_reported_ != one_ways_finished_) return_credit();
+    incoming_.maintain();
+    outgoing_.trim();
     (*connection_)->trim();
-    calls_.trim();
-    unanswered_.trim();
+  });
+}
+
+void Link::add_stats(PeerStats& stats, StatsByFunction& by_function) noexcept {
+  locked([&] {
+    stats_.add_to(stats, by_function, connection_ ? (*connection_)->traffic() : Connection::Traffic());
+    outgoing_.add_to(stats, by_function);
+    incoming_.add_to(by_function);
   });
 }
 
 const Connection::Allocator& Link::send_allocator() const noexcept {
   static const Connection::Allocator kNone;
-  return has_send_allocator_.load(std::memory_order_acquire) ? send_allocator_ : kNone;
+  return has_peer_limits() ? send_allocator_ : kNone;
 }
 
-void Link::unlock() noexcept {
-  Call* finished = std::exchange(finished_, nullptr);
-  const std::unique_ptr<AfterUnlock> after_unlock = std::move(after_unlock_);
-  mutex_.unlock();
-  if (after_unlock) {
-    for (const std::string& warning : after_unlock->warnings)
-      engine_->logger().log(LogLevel::warning, "{}", warning);
-  }
-  while (finished != nullptr) std::exchange(finished, finished->next)->release();
+bool Link::wait(detail::Pending& result, Duration timeout) noexcept {
+  Waiter waiter(*this, result);
+  locked([&] { waiter.begin(); });
+  return waiter.wait(timeout);
+}
+
+void Link::wait_while_writing(detail::Pending& result) noexcept {
+  std::uint64_t before = 0;
+  std::uint64_t after = 0;
+  locked([&] { after = write_steps_; });
+  do {
+    before = after;
+    if (wait(result, kStall)) return;
+    locked([&] { after = write_steps_; });
+  } while (after != before && !core::Interruption::requested());
+}
+
+void Link::detach(std::uint64_t ticket) noexcept {
+  for (bool is_done = false; !is_done;)
+    locked([&] { is_done = !connection_ || (*connection_)->detach_some(ticket); });
 }
 
 Link::AfterUnlock& Link::after_unlock() {
+  assert(mutex_.is_held());
   if (!after_unlock_) after_unlock_ = std::make_unique<AfterUnlock>();
   return *after_unlock_;
 }
 
-Link::Activity Link::move_frames() {
-  if (!connection_) return Activity::none;
-  Activity activity = Activity::none;
-  if (!batch_.empty()) batch_.on_flush(core::Clock::now());
+// Long enough for the peer to answer, and to copy as much as was last sent to it.
+Duration Link::full_spin() const noexcept {
+  const auto bytes = static_cast<std::int64_t>(last_bytes_sent_.load(std::memory_order_relaxed));
+  return engine_->spin() * std::min(1 + bytes / kBytesPerSpin, kMostSpins);
+}
+
+void Link::unlock() noexcept {
+  Call* finished = std::exchange(finished_, nullptr);
+  std::unique_ptr<AfterUnlock> rest = std::move(after_unlock_);
+  mutex_.unlock();
+  if (rest) finish_unlocking(std::move(rest));
+  while (finished != nullptr) std::exchange(finished, finished->next)->release();
+}
+
+// Deleters and log sinks may block, so a worker runs them as a task and not while it polls.
+void Link::finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept {
+  auto finish = [engine = engine_, rest = std::move(rest)]() mutable {
+    for (const std::string& warning : rest->warnings) engine->logger().log(LogLevel::warning, "{}", warning);
+    rest.reset();
+  };
+  Scheduler::is_polling() ? engine_->scheduler().post_urgent(detail::make_task(std::move(finish))) : finish();
+}
+
+// A wake-up comes once, and from a thread that may still hold the lock, so only a spinning worker defers.
+Source::Found Link::poll(Cause cause) noexcept {
+  Found found = Found::nothing;
+  if (cause != Cause::spinning) {
+    locked([&] {
+      if (connection_) connection_->on_wakeup(cause);
+      found = pump();
+    });
+  } else if (!ownership_.has_caller()) {
+    if_unlocked([&] {
+      found = pump();
+      if (found != Found::nothing) workers_budget_.on_success();
+    });
+  }
+  return found;
+}
+
+bool Link::acquire() noexcept {
+  bool is_taken = false;
+  if (engine_->spin() == Duration::zero() || is_for_control()) return false;
+  locked([&] { is_taken = connection_ && workers_budget_.begin() && ownership_.take_for_worker(); });
+  return is_taken;
+}
+
+void Link::release(bool was_silent) noexcept {
+  locked([&] {
+    ownership_.release_by_worker();
+    if (was_silent) workers_budget_.on_sleep();
+  });
+}
+
+bool Link::on_tick(core::Time now) noexcept {
+  bool wants_next = true;
+  if (!ownership_.has_caller()) if_unlocked([&] { wants_next = ownership_.on_tick(now); });
+  return wants_next;
+}
+
+Source::Found Link::move_frames() {
+  if (!connection()) return Found::nothing;
+  Found found = Found::nothing;
+  outgoing_.on_flush();
   if ((*connection_)->flush(written_)) {
     ++write_steps_;
-    activity = Activity::bulk;
+    found = Found::bulk;
   }
   if (!written_.empty()) retire_written();
-  const Intake& intake = control_.on_message ? engine_->control_intake() : engine_->intake();
+  const Intake& intake = is_for_control() ? engine_->control_intake() : engine_->intake();
   for (int frames = 0; frames < kFramesPerPoll; ++frames) {
     Frame frame;
     const Connection::Step step = (*connection_)->receive(frame, intake);
     if (step == Connection::Step::idle) break;
-    heard_ = true;
-    if (step == Connection::Step::progress) return Activity::bulk;
+    liveness_.on_bytes();
+    if (step == Connection::Step::progress) return Found::bulk;
     connection_->on_frame();
     const serde::Preamble preamble = serde::read_preamble(frame);
-    activity = std::max(activity, preamble.kind <= Kind::one_way ? Activity::requests : Activity::replies);
+    if (preamble.kind <= Kind::failure)
+      found = std::max(found, preamble.kind <= Kind::one_way ? Found::requests : Found::replies);
     receive(preamble, frame);
   }
-  return activity;
+  return found;
+}
+
+// Nothing is recorded for an empty poll.
+Source::Found Link::traced_pump() {
+  const core::Time start = core::Clock::now();
+  const Found found = move_frames();
+  if (found != Found::nothing) stats_.trace_transfer(start);
+  return found;
 }
 
 void Link::retire_written() {
   for (Frame& frame : written_) {
-    if (const auto answer = answers_held_.extract(frame.ticket)) {
-      answer.mapped().written->finish();
-    } else if (Call* call = calls_.find(frame.ticket)) {
-      on_request_written(*call);
-    }
+    incoming_.on_written(frame.ticket);
+    outgoing_.on_written(frame.ticket);
     after_unlock().frames.push_back(std::move(frame));
   }
   written_.clear();
 }
 
 void Link::receive(const serde::Preamble& preamble, Frame& frame) {
-  count(stats_.received, preamble);
-  if (tracer_ != nullptr)
-    tracer_->bytes_received.fetch_add(sizeof preamble + preamble.body_bytes, std::memory_order_relaxed);
+  stats_.on_received(preamble);
+  if (preamble.kind <= Kind::one_way) {
+    ownership_.end_lease();
+    incoming_.on_request(preamble, frame);
+  } else if (preamble.kind <= Kind::failure) {
+    outgoing_.on_reply(preamble, frame);
+  } else {
+    receive_notice(preamble, frame);
+  }
+  outgoing_.on_credit(preamble.credit);
+}
+
+void Link::receive_notice(const serde::Preamble& preamble, const Frame& frame) {
   switch (preamble.kind) {
-    case Kind::request:
-    case Kind::one_way:
-      on_request(preamble, frame);
-      break;
-    case Kind::reply:
-    case Kind::failure:
-      on_reply(preamble, frame);
-      if (const auto total = receipts_.on_read(preamble.body_bytes)) notify(Kind::receipt, *total);
-      break;
     case Kind::one_way_failure:
-      on_one_way_failure(preamble, frame);
-      break;
-    case Kind::withdrawal:
-      on_withdrawal(preamble);
-      break;
+      return outgoing_.on_one_way_failure(preamble, frame);
     case Kind::credit:
-      one_ways_confirmed_ =
-          std::clamp(preamble.id, one_ways_confirmed_, std::max(one_ways_confirmed_, one_ways_sent_));
-      break;
+      return outgoing_.on_one_ways_finished(preamble.id);
+    case Kind::overdraft:
+      return outgoing_.on_overdraft(preamble.function, preamble.id);
+    case Kind::withdrawal:
+      return incoming_.on_withdrawal(preamble.id, preamble.function);
     case Kind::credit_wanted:
-      credit_.on_asked(preamble.id);
-      if (credit_.is_due()) return_credit();
-      break;
-    case Kind::control:
-      if (control_.on_message) on_control(preamble.id, frame);
-      break;
-    case Kind::heartbeat:
-      break;
+      return incoming_.on_credit_wanted(preamble.id);
+    case Kind::overdraft_wanted:
+      return incoming_.on_overdraft_wanted(preamble.function, preamble.id);
     case Kind::cancellation:
-      if (Answer* answer = unanswered_.find(preamble.id)) answer->cancel();
-      break;
-    case Kind::leaving:
-      on_leaving();
-      break;
-    case Kind::drained:
-      peer_is_drained_ = true;
-      break;
+      return incoming_.on_cancellation(preamble.id);
     case Kind::receipt:
-      on_receipt(preamble.id);
-      break;
+      return incoming_.on_receipt(preamble.id);
+    case Kind::leaving:
+      return liveness_.on_leaving();
+    case Kind::drained:
+      return liveness_.on_drained();
     case Kind::request_references_held:
     case Kind::reply_references_held:
-      unacknowledged_.erase({preamble.kind, preamble.id});
-      break;
-  }
-  if (account_.on_returned(preamble.credit) && !backlog_.empty()) drain_backlog();
-}
-
-// News would overtake the roster of a large group, which it amends.
-void Link::on_control(std::uint64_t id, const Frame& frame) {
-  early_controls_.emplace(id, bytes_of(frame));
-  while (auto next = early_controls_.extract(controls_received_ + 1)) {
-    ++controls_received_;
-    control_.on_message(*this, std::move(next.mapped()));
+      return references_.drop(preamble.kind, preamble.id);
+    case Kind::control:
+      if (is_for_control()) control_.receive(*this, preamble.id, std::string(bytes_of(frame)));
+      return;
+    default:  // A heartbeat has done its job by arriving.
+      return;
   }
 }
 
-// Returns whether the connection is done with the frame.
 bool Link::transmit(serde::Preamble& preamble, Frame& frame, bool more) {
-  preamble.credit = credit_.total();
+  preamble.credit = incoming_.credit().total();
   serde::write_preamble(preamble, frame);
-  count(stats_.sent, preamble);
+  const core::Time start = tracer() != nullptr ? core::Clock::now() : core::Time();
+  const bool is_done = (*connection())->send(frame, more);
+  if (tracer() != nullptr) stats_.trace_send(preamble, start);
+  stats_.on_sent(preamble);
   if (preamble.kind <= Kind::reply) last_bytes_sent_.store(preamble.body_bytes, std::memory_order_relaxed);
-  const bool done =
-      tracer_ == nullptr ? (*connection_)->send(frame, more) : traced_send(preamble, frame, more);
   // A frame that is held may be withdrawn, or be slow, so the credit in it does not count as returned.
-  done ? credit_.mark_told() : break_streak();
-  return done;
+  is_done ? incoming_.credit().mark_told() : ownership_.end_lease();
+  return is_done;
 }
 
 void Link::notify(Kind kind, std::uint64_t id, std::uint64_t function) {
@@ -215,21 +283,18 @@ void Link::notify(Kind kind, std::uint64_t id, std::uint64_t function) {
 void Link::shut(const std::string& reason) noexcept {
   if (closed_.exchange(true, std::memory_order_relaxed)) return;
   close_reason_ = reason;
-  if (connection_) {
+  if (connection()) {
     (*connection_)->halt();
-    const Connection::Traffic traffic = (*connection_)->traffic();
-    stats_.sent.wire_bytes = traffic.sent;
-    stats_.received.wire_bytes = traffic.received;
+    stats_.on_close((*connection_)->traffic());
     after_unlock().connection = connection_->release();
     connection_.reset();
   }
-  hand_over_unacknowledged();
-  fail_all(reason);
-  for (const auto& [ticket, answer] : std::exchange(answers_held_, {})) answer.written->finish();
-  if (receipt_) std::exchange(receipt_, {})->finish();
-  after_unlock().requests = std::exchange(parked_, {});
-  resume_paused();
-  if (control_.on_close) control_.on_close(*this, reason);
+  references_.on_close();
+  outgoing_.on_close(reason);
+  incoming_.on_close();
+  ownership_.end_lease();
+  ownership_.settle(connection_);
+  if (control_.callbacks().on_close) control_.callbacks().on_close(*this, reason);
 }
 
 }  // namespace tensorcall::rpc

@@ -16,7 +16,7 @@ void PeerSizeLimits::require(std::uint64_t head_bytes, std::uint64_t buffer_coun
     if (head_bytes <= own.max_metadata_bytes && total_bytes <= own.max_message_bytes) return;
     // This is too rare for a link to have a signal for it.
     const Scheduler::Waiting waiting;
-    const core::Time deadline = core::after(patience_);
+    const core::Time deadline = core::after(timeout_);
     while (!link_.has_peer_limits() && !link_.closed() && core::Clock::now() < deadline &&
            !core::Interruption::requested())
       std::this_thread::sleep_for(std::chrono::milliseconds(1));

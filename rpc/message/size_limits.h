@@ -13,18 +13,18 @@ class Link;
 // For a call or a reply. The link must outlive this.
 //
 // A first call is encoded before the handshake has told the peer's limits. They are most likely this agent's
-// own, so a message within those goes ahead. Any other waits for the handshake, for at most `patience`.
+// own, so a message within those goes ahead. Any other waits for the handshake, for at most `timeout`.
 class PeerSizeLimits final : public serde::SizeLimits {
  public:
-  explicit PeerSizeLimits(const Link& link, Duration patience = {}) noexcept
-      : link_(link), patience_(patience) {}
+  explicit PeerSizeLimits(const Link& link, Duration timeout = {}) noexcept
+      : link_(link), timeout_(timeout) {}
 
   void require(std::uint64_t head_bytes, std::uint64_t buffer_count,
                std::uint64_t total_bytes) const override;
 
  private:
   const Link& link_;
-  const Duration patience_;
+  const Duration timeout_;
 };
 
 // For a message that has no receiver yet. It may have what this agent's limits allow, or the defaults.

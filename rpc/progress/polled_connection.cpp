@@ -4,12 +4,31 @@
 
 namespace tensorcall::rpc {
 
-PolledConnection::PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> owner,
+PolledConnection::PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> source,
                                    std::unique_ptr<Connection> connection)
     : poller_(poller),
-      token_(poller->add(std::move(owner))),
+      token_(poller->add(std::move(source))),
       waker_([poller, token = token_] { poller->wake(token); }),
       connection_(std::move(connection)) {}
+
+void PolledConnection::arm() {
+  is_disarmed_ = false;
+  apply(connection_->arm(waker_));
+}
+
+Connection::Wakeup PolledConnection::arm_for_caller() {
+  is_disarmed_ = false;
+  const Connection::Wakeup wakeup = connection_->arm(waker_);
+  apply({});
+  return wakeup;
+}
+
+void PolledConnection::on_wakeup(Source::Cause cause) {
+  if (cause != Source::Cause::descriptor_ready) return;
+  events_ = 0;
+  is_disarmed_ = false;
+  connection_->on_ready();
+}
 
 std::unique_ptr<Connection> PolledConnection::release() noexcept {
   unlist();

@@ -1,8 +1,9 @@
-// A connection, tied to the poller that wakes its owner. Calls must not overlap.
+// A connection, tied to the poller that wakes a worker for it. Calls must not overlap.
 #pragma once
 
 #include <cstdint>
 #include <memory>
+#include <utility>
 
 #include <tensorcall/transport.h>
 
@@ -12,7 +13,7 @@ namespace tensorcall::rpc {
 
 class PolledConnection {
  public:
-  PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> owner,
+  PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> source,
                    std::unique_ptr<Connection> connection);
   PolledConnection(const PolledConnection&) = delete;
   PolledConnection& operator=(const PolledConnection&) = delete;
@@ -20,14 +21,21 @@ class PolledConnection {
 
   Connection* operator->() const noexcept { return connection_.get(); }
 
-  void arm() { apply(connection_->arm(waker_)); }
-  void disarm() { apply(connection_->disarm()); }
+  void arm();
+  // For a thread that will block on the descriptor itself, which then wakes no worker.
+  Connection::Wakeup arm_for_caller();
+  void disarm() {
+    if (!std::exchange(is_disarmed_, true)) apply(connection_->disarm());
+  }
+  // Comes before the polling that has this cause.
+  void on_wakeup(Source::Cause cause);
   // A descriptor in the epoll set slows each arrival, even with no events asked for. Taking it out costs more
   // than that, so it goes only once frames keep coming while it is disarmed.
   void on_frame() {
-    if (events_ == 0 && descriptor_ >= 0 && ++frames_while_disarmed_ == kFramesUntilUnlisted) unlist();
+    if (events_ == 0 && is_disarmed_ && descriptor_ >= 0 && ++frames_while_disarmed_ == kFramesUntilUnlisted)
+      unlist();
   }
-  void remind() { poller_->remind(token_); }
+  void add_to_tick() { poller_->add_to_tick(token_); }
   // Unties the connection. Nothing else may be called afterwards.
   std::unique_ptr<Connection> release() noexcept;
 
@@ -41,6 +49,8 @@ class PolledConnection {
   const Poller::Token token_;
   const Connection::Waker waker_;
   std::unique_ptr<Connection> connection_;
+  bool is_disarmed_ = false;
+  // As the epoll set has them, or had them until an event that a worker is about to report.
   int descriptor_ = -1;
   std::uint32_t events_ = 0;
   int frames_while_disarmed_ = 0;

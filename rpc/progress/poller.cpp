@@ -2,35 +2,34 @@
 
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
 
-#include <algorithm>
-#include <array>
+#include <tuple>
+#include <utility>
 
-#include "rpc/progress/spinner.h"
+#include "rpc/progress/timing.h"
 
 namespace tensorcall::rpc {
 namespace {
 
-using namespace std::chrono_literals;
-
-constexpr Poller::Token kBell = 0;
-// Past this, asking epoll is cheaper than asking each connection.
-constexpr std::size_t kMaxWatched = 32;
-// How long an armed connection may wait while others keep the leader spinning. That grows while all of them
-// stay silent, but not until a caller would give up polling for its reply.
-constexpr Duration kLeastEpollGap = 40us;
-constexpr Duration kMostEpollGap = 125us;
-constexpr Duration kEpollGapStep = 2us;
-constexpr std::chrono::milliseconds kReminderEvery = 1ms;
+constexpr Poller::Token kBellToken = 1;
+constexpr Poller::Token kTickToken = 2;
 
 }  // namespace
 
 Poller::Poller()
     : epoll_(core::check(::epoll_create1(EPOLL_CLOEXEC), "cannot create an epoll set")),
-      bell_(core::check(::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "cannot create an eventfd")) {
-  // Edge-triggered, so that it never has to be read.
-  control(EPOLL_CTL_ADD, bell_.get(), EPOLLIN | EPOLLET, kBell);
-  watched_.reserve(kMaxWatched);
+      bell_(core::check(::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC), "cannot create an eventfd")),
+      tick_(core::check(::timerfd_create(CLOCK_MONOTONIC, TFD_NONBLOCK | TFD_CLOEXEC),
+                        "cannot create a timer")),
+      last_token_(kTickToken) {
+  // Edge-triggered, so that each wakes one worker, and the bell never has to be read.
+  for (const auto& [descriptor, token] :
+       {std::pair(bell_.get(), kBellToken), std::pair(tick_.get(), kTickToken)}) {
+    epoll_event event{.events = EPOLLIN | EPOLLET, .data = {.u64 = token}};
+    core::check(::epoll_ctl(epoll_.get(), EPOLL_CTL_ADD, descriptor, &event), "cannot set up an epoll set");
+  }
 }
 
 Poller::Token Poller::add(std::weak_ptr<Source> source) {
@@ -45,139 +44,99 @@ void Poller::remove(Token token) noexcept {
 }
 
 void Poller::control(int operation, int descriptor, std::uint32_t events, Token token) {
-  epoll_event event{.events = events, .data = {.u64 = token}};
+  epoll_event event{.events = events | EPOLLONESHOT, .data = {.u64 = token}};
   const int result = ::epoll_ctl(epoll_.get(), operation, descriptor, &event);
   if (operation != EPOLL_CTL_DEL) core::check(result, "cannot watch a connection");
 }
 
+// Whoever takes a token rings for the next.
 void Poller::wake(Token token) {
-  {
-    const std::lock_guard lock(mutex_);
-    if (woken_.empty() || woken_.back() != token) woken_.push_back(token);
-    has_woken_ = true;
-  }
-  rouse();
-}
-
-void Poller::remind(Token token) {
-  {
-    const std::lock_guard lock(mutex_);
-    to_remind_.push_back(token);
-    has_woken_ = true;
-  }
-  rouse();
-}
-
-void Poller::interrupt() noexcept {
-  interrupted_ = true;
-  rouse();
-}
-
-void Poller::rouse() noexcept {
-  if (asleep_ && asleep_.exchange(false)) ::eventfd_write(bell_.get(), 1);
-}
-
-void Poller::run() {
-  now_ = core::Clock::now();
-  Spinner spinner(now_);
-  while (true) {
-    if (has_woken_ || (now_ >= next_epoll_ && (!watched_.empty() || interrupted_))) {
-      poll_armed(false);
-      next_epoll_ = now_ + std::min(kLeastEpollGap + empty_epolls_ * kEpollGapStep, kMostEpollGap);
-    }
-    if (now_ >= next_reminder_) give_reminders();
-    bool busy = poll_watched();
-    for (int polls = Spinner::polls_per_pause(); --polls > 0 && !busy && !interrupted_;)
-      busy = poll_watched();
-    if (interrupted_) break;
-    const bool sleep = !busy && (watched_.empty() || !spinner.pause(now_));
-    if (sleep) {
-      unwatch_all();
-      poll_armed(true);
-    }
-    now_ = core::Clock::now();
-    if (sleep && interrupted_) break;
-    if (sleep) spinner = Spinner(now_);
-    if (busy) spinner.restart(now_);
-  }
-  // Relaxed: the caller next takes the lock under which interrupts are made.
-  interrupted_.store(false, std::memory_order_relaxed);
-}
-
-void Poller::unwatch_all() noexcept {
-  for (const Watched& watched : watched_) watched.source->unwatch();
-  watched_.clear();
-}
-
-bool Poller::poll_watched() {
-  bool busy = false;
-  for (std::size_t i = 0; i < watched_.size();) {
-    Watched& watched = watched_[i];
-    if (watched.extension != Duration::zero()) watched.until = now_ + watched.extension;
-    watched.extension = watched.source->poll(Source::Cause::watched);
-    busy = busy || watched.extension != Duration::zero();
-    if (watched.extension != Duration::zero() || now_ < watched.until) {
-      ++i;
-      continue;
-    }
-    watched.source->unwatch();
-    std::swap(watched, watched_.back());
-    watched_.pop_back();
-  }
-  return busy;
-}
-
-void Poller::poll_armed(bool sleep) {
-  if (sleep) asleep_ = true;
-  std::array<epoll_event, 64> events;
-  const int longest = reminded_.empty() ? -1 : static_cast<int>(kReminderEvery.count());
-  const int timeout = sleep && !has_woken_ && !interrupted_ ? longest : 0;
-  const int count = ::epoll_wait(epoll_.get(), events.data(), events.size(), timeout);
-  if (sleep) asleep_ = false;
-  ++empty_epolls_;
-  for (int i = 0; i < count; ++i) {
-    const Token token = events[i].data.u64;
-    if (token == kBell) continue;
-    empty_epolls_ = 0;
-    poll(token, Source::Cause::descriptor_ready);
-  }
-  if (!has_woken_) return;
   std::unique_lock lock(mutex_);
-  const std::vector<Token> woken = std::exchange(woken_, {});
-  if (reminded_.empty() && !to_remind_.empty()) next_reminder_ = core::Clock::now() + kReminderEvery;
-  reminded_.insert(reminded_.end(), to_remind_.begin(), to_remind_.end());
-  to_remind_.clear();
-  has_woken_ = false;
+  const bool is_first = woken_.empty();
+  if (is_first || woken_.back() != token) woken_.push_back(token);
   lock.unlock();
-  for (const Token token : woken) poll(token, Source::Cause::woken);
+  if (is_first) ring();
 }
 
-void Poller::give_reminders() {
-  std::erase_if(reminded_, [&](Token token) {
-    const std::shared_ptr<Source> source = find(token);
-    return !source || !source->on_reminder();
-  });
-  next_reminder_ = reminded_.empty() ? core::kNever : now_ + kReminderEvery;
+void Poller::ring() noexcept { ::eventfd_write(bell_.get(), 1); }
+
+Poller::Event Poller::wait(Duration timeout) {
+  const auto milliseconds = static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(timeout).count());
+  epoll_event event{};
+  int count = 0;
+  while ((count = ::epoll_wait(epoll_.get(), &event, 1, milliseconds)) < 0 && errno == EINTR) {
+  }
+  if (count <= 0) return {};
+  Token token = event.data.u64;
+  if (token == kTickToken) {
+    std::uint64_t expirations = 0;
+    std::ignore = ::read(tick_.get(), &expirations, sizeof expirations);
+    return {Event::Kind::tick};
+  }
+  if (token != kBellToken) return {Event::Kind::descriptor, find(token)};
+  if (const std::lock_guard lock(mutex_); !woken_.empty()) {
+    token = woken_.front();
+    woken_.pop_front();
+    if (!woken_.empty()) ring();
+  }
+  return {Event::Kind::bell, find(token)};
+}
+
+void Poller::start_ticking() noexcept {
+  const std::lock_guard lock(mutex_);
+  set_ticking(true);
+}
+
+void Poller::add_to_tick(Token token) {
+  const std::lock_guard lock(mutex_);
+  ticked_.push_back(token);
+  set_ticking(true);
+}
+
+void Poller::tick_sources(core::Time now) {
+  std::unique_lock lock(mutex_);
+  const std::vector<Token> tokens = std::exchange(ticked_, {});
+  lock.unlock();
+  for (const Token token : tokens) {
+    if (const std::shared_ptr<Source> source = find(token); source && source->on_tick(now))
+      add_to_tick(token);
+  }
+}
+
+void Poller::stop_ticking_unless_wanted() noexcept {
+  const std::lock_guard lock(mutex_);
+  set_ticking(!ticked_.empty());
+}
+
+void Poller::set_ticking(bool is_on) noexcept {
+  if (std::exchange(is_ticking_, is_on) == is_on) return;
+  const timespec period = core::to_timespec(is_on ? kTick : Duration::zero());
+  const itimerspec setting{.it_interval = period, .it_value = period};
+  ::timerfd_settime(tick_.get(), 0, &setting, nullptr);
+}
+
+core::Descriptor Poller::take_alarm() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (alarms_.empty()) return core::Descriptor(::eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC));
+  core::Descriptor alarm = std::move(alarms_.back());
+  alarms_.pop_back();
+  return alarm;
+}
+
+void Poller::give_back(core::Descriptor alarm) {
+  const std::lock_guard lock(mutex_);
+  alarms_.push_back(std::move(alarm));
+}
+
+void Poller::trim() noexcept {
+  const std::lock_guard lock(mutex_);
+  alarms_.clear();
 }
 
 std::shared_ptr<Source> Poller::find(Token token) {
   const std::lock_guard lock(mutex_);
   const auto found = sources_.find(token);
   return found != sources_.end() ? found->second.lock() : nullptr;
-}
-
-void Poller::poll(Token token, Source::Cause cause) {
-  std::shared_ptr<Source> source = find(token);
-  const Duration extension = source ? source->poll(cause) : Duration::zero();
-  if (extension == Duration::zero()) return;
-  const auto known = std::find_if(watched_.begin(), watched_.end(),
-                                  [&](const Watched& each) { return each.source == source; });
-  if (known != watched_.end()) {
-    known->extension = extension;
-  } else if (watched_.size() < kMaxWatched) {
-    source->watch();
-    watched_.push_back({.source = std::move(source), .extension = extension});
-  }
 }
 
 }  // namespace tensorcall::rpc

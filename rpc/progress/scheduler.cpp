@@ -1,46 +1,66 @@
 #include "rpc/progress/scheduler.h"
 
 #include <pthread.h>
+#include <sched.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <exception>
+#include <cassert>
 
 #include <tensorcall/error.h>
 
 #include "core/os/fork.h"
+#include "rpc/progress/poll_set.h"
+#include "rpc/progress/timing.h"
 
 namespace tensorcall::rpc {
 namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kTick = 1ms;
-// At a tick, a leader that has been away from the poller for this long is replaced.
-constexpr Duration kTooLong = 200us;
-// Unless tasks share a lock and this many have ended since the last tick. Then it may be away for longer.
-constexpr std::uint64_t kBrisk = 8;
-constexpr Duration kTooLongIfBrisk = 20ms;
+// About what it takes to wake another thread. A task's time includes the writing of its reply.
+constexpr Duration kShortRun = 20us;
+// Passing a shared lock from thread to thread takes several wake-ups.
+constexpr int kWakeUpsPerSharedLock = 5;
 constexpr Duration kThreadIdleLife = 10s;
-// The other threads that must be free before a task may start. The header says why.
-constexpr std::size_t kSparesForHandler = 2;
-constexpr std::size_t kSparesForContinuation = 1;
-// These never exit, so that one handler at a time can run in any shortage.
-constexpr std::size_t kFewestThreads = kSparesForHandler + 1;
-// For a thread to come free, before requests are refused.
-constexpr Duration kPatienceWithoutThreads = 500ms;
+
+// Each spinning worker has a caller that needs a core too.
+std::size_t half_of_the_cores() noexcept {
+  cpu_set_t cores;
+  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? std::max(CPU_COUNT(&cores) / 2, 1) : 1;
+}
 
 }  // namespace
 
 struct Worker {
   Scheduler& scheduler;
-  // Whether the current task counts towards the cap.
-  bool counted = false;
-  int wait_depth = 0;
-  // It is within a StillRunning. Under the scheduler's lock.
-  bool is_held_up = false;
-  Scheduler::WaitObserver* observer = nullptr;
   core::Lineage lineage;
+  // Its last reading of the clock.
+  core::Time now;
+  // While it is away, the scheduler's lock guards this.
+  PollSet sources;
+  bool is_polling = false;
+
+  // The task that it is about to run, and the state of the one that it is running.
+  std::unique_ptr<Task> task;
+  RunTime* run_time = nullptr;
+  bool is_capped = false;
+  // It did so before the task began.
+  bool has_stepped_aside = false;
+  int wait_depth = 0;
+  Scheduler::WaitObserver* observer = nullptr;
+
+  // These are written under the scheduler's lock, and by another thread only while this one is away.
+  bool is_attentive = true;
+  bool is_spinner = false;
+  // The tick is on for its sake.
+  bool is_guarded = false;
+
+  // When it left its sources for a short task. Release and acquire: that passes `sources` on to the tick.
+  std::atomic<core::Time> away_since{core::kNever};
+  // Sources that other workers have passed on. Under the lock, and the flag is a hint.
+  PollSet::Sources handed;
+  std::atomic<bool> has_handed{false};
 };
 
 namespace {
@@ -52,47 +72,34 @@ Worker* own_worker() noexcept {
   return current_worker != nullptr && !current_worker->lineage.forked() ? current_worker : nullptr;
 }
 
+void take_handed(Worker& worker) {
+  if (worker.handed.empty()) return;
+  worker.sources.add(std::exchange(worker.handed, {}));
+  worker.has_handed.store(false, std::memory_order_relaxed);
+}
+
 }  // namespace
 
-Scheduler::Waiting::Waiting() noexcept {
-  Worker* self = own_worker();
-  if (self == nullptr || self->wait_depth++ != 0 || !self->counted) return;
-  if (self->observer != nullptr) std::exchange(self->observer, nullptr)->on_wait();
-  Scheduler& scheduler = self->scheduler;
-  const Lock lock(scheduler.mutex_);
-  --scheduler.running_;
-  ++scheduler.waiting_;
-  if (scheduler.leader_ == self) {
-    scheduler.replace_leader(0);
-  } else if (!scheduler.tasks_.empty()) {
-    scheduler.recruit();
-  }
+Scheduler::Waiting::Waiting(Place place) noexcept : self_(own_worker()) {
+  if (self_ == nullptr || self_->wait_depth++ != 0) return;
+  assert(!self_->is_polling);
+  gives_up_place_ = place == Place::given_up && self_->is_capped;
+  if (gives_up_place_ && self_->observer != nullptr) std::exchange(self_->observer, nullptr)->on_wait();
+  Scheduler& scheduler = self_->scheduler;
+  Lock lock(scheduler.mutex_);
+  scheduler.running_ -= gives_up_place_ ? 1 : 0;
+  scheduler.waiting_ += gives_up_place_ ? 1 : 0;
+  scheduler.step_aside(*self_, lock);
 }
 
 // Resuming never waits for the cap: the task may hold something that the running ones need.
 Scheduler::Waiting::~Waiting() {
-  Worker* self = own_worker();
-  if (self == nullptr || --self->wait_depth != 0 || !self->counted) return;
-  const Lock lock(self->scheduler.mutex_);
-  ++self->scheduler.running_;
-  --self->scheduler.waiting_;
-}
-
-Scheduler::StillRunning::StillRunning() noexcept {
-  Worker* self = own_worker();
-  if (self == nullptr) return;
-  ++self->wait_depth;
-  const Lock lock(self->scheduler.mutex_);
-  self->is_held_up = true;
-  self->scheduler.relieve_leader();
-}
-
-Scheduler::StillRunning::~StillRunning() {
-  Worker* self = own_worker();
-  if (self == nullptr) return;
-  --self->wait_depth;
-  const Lock lock(self->scheduler.mutex_);
-  self->is_held_up = false;
+  if (self_ == nullptr || self_->lineage.forked() || --self_->wait_depth != 0 || !gives_up_place_) return;
+  Scheduler& scheduler = self_->scheduler;
+  const Lock lock(scheduler.mutex_);
+  ++scheduler.running_;
+  --scheduler.waiting_;
+  scheduler.announce_work();
 }
 
 Scheduler::Unfinished::Unfinished(std::shared_ptr<Scheduler> scheduler) noexcept
@@ -109,55 +116,77 @@ Scheduler::Unfinished::~Unfinished() {
 Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running, std::size_t max_waiting)
     : poller_(std::move(poller)),
       max_running_(max_running),
-      max_threads_(max_running + max_waiting + kSparesForHandler) {}
+      short_run_(kShortRun),
+      max_spinners_(half_of_the_cores()),
+      threads_(max_running + max_waiting + ThreadPool::kSparesForHandler, [this](ThreadPool::Handle thread) {
+        return [self = shared_from_this(), thread] { self->work(thread); };
+      }) {}
 
-void Scheduler::start(core::EventLoop& loop) {
-  watchdog_.emplace(loop, [this] { check_leader(); });
+void Scheduler::expect_shared_lock() noexcept {
+  short_run_ = kWakeUpsPerSharedLock * kShortRun;
+  max_spinners_ = 1;
+}
+
+void Scheduler::start() {
   const Lock lock(mutex_);
-  if (!can_spare(kSparesForHandler)) throw Error(core::kOutOfThreads);
-  recruit();
+  if (!can_spare(ThreadPool::kSparesForHandler)) throw Error(core::kOutOfThreads);
 }
 
 void Scheduler::stop() {
+  // A task may drop the last reference to its own agent.
+  const Waiting waiting(Waiting::Place::kept);
   Lock lock(mutex_);
-  if (std::exchange(stopping_, true)) return;
-  poller_->interrupt();
-  for (Thread& thread : resting_) thread.summons.notify_one();
-  // A task may drop the last reference to its own agent. Its thread cannot wait for itself.
-  const std::size_t own = owns_current_thread() ? 1 : 0;
-  if (own != 0) replace_leader(1);
-  thread_exited_.wait(lock, [&] { return thread_count() == own; });
-  stopped_ = true;
-  for (Thread& thread : active_) thread.handle.detach();
-  Threads exited = std::exchange(exited_, {});
-  for (Worker self{*this}; !tasks_.empty() && run_one(self, lock);) {
+  if (std::exchange(is_stopping_, true)) return;
+  poller_->ring();
+  announce_work();
+  threads_.await_exits(owns_current_thread(), lock);
+  has_stopped_ = true;
+  while (!urgent_.empty() || !tasks_.empty()) {
+    std::unique_ptr<Task> task = (urgent_.empty() ? tasks_ : urgent_).pop();
+    lock.unlock();
+    std::exchange(task, nullptr)->run();
+    lock.lock();
   }
-  lock.unlock();
-  for (Thread& thread : exited) thread.handle.join();
-  watchdog_.reset();
-  poller_->unwatch_all();
 }
 
-void Scheduler::post(std::unique_ptr<Task> task) noexcept { enqueue(tasks_, std::move(task)); }
-void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept { enqueue(urgent_, std::move(task)); }
+void Scheduler::post(std::unique_ptr<Task> task) noexcept {
+  if (task->run_time == nullptr) task->run_time = &of_continuations_;
+  enqueue(tasks_, std::move(task));
+}
 
-// A busy leader finds the task when it is done, or is replaced by one that does.
+void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
+  if (task->run_time == nullptr) task->run_time = &of_urgent_tasks_;
+  enqueue(urgent_, std::move(task));
+}
+
 void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
+  Worker* self = current_worker;
+  const bool is_capped = &queue == &tasks_;
   Lock lock(mutex_);
-  if (stopped_) {
+  if (has_stopped_) {
     lock.unlock();
     return task->run();
   }
-  queue.push(std::move(task));
-  posted_ += &queue == &tasks_ ? 1 : 0;
-  queued_.store(!tasks_.empty(), std::memory_order_relaxed);
-  if (stopping_) {
-    recruit();
-  } else if (!leader_busy_) {
-    leader_ != nullptr&& leader_ == current_worker ? poller_->interrupt_self() : poller_->interrupt();
-  } else {
-    relieve_leader();
+  posted_ += is_capped ? 1 : 0;
+  // The first task that a worker reads is its own, and never sees the queue.
+  if (is_capped && self != nullptr && &self->scheduler == this && self->is_polling && !self->task &&
+      tasks_.empty() && running_ < max_running_ && threads_.free() > ThreadPool::kSparesForHandler) {
+    return begin(std::move(task), true, *self);
   }
+  queue.push(std::move(task));
+  announce_work();
+}
+
+// Follows any change to the queues, to the count of running tasks, or to who is attentive. A worker that is
+// woken comes here again before it steps aside, and so wakes the next.
+void Scheduler::announce_work() noexcept {
+  const bool is_runnable =
+      !urgent_.empty() ||
+      (!tasks_.empty() && (is_stopping_ || (running_ < max_running_ && !is_short_of_threads_)));
+  has_runnable_.store(is_runnable, std::memory_order_relaxed);
+  if (!is_runnable || attentive_ != 0 || has_stopped_) return;
+  if (threads_.free() == 0) start_thread();
+  if (!std::exchange(has_rung_, true)) poller_->ring();
 }
 
 void Scheduler::add_to(AgentStats& stats) {
@@ -165,11 +194,6 @@ void Scheduler::add_to(AgentStats& stats) {
   stats.queued_handlers = tasks_.size();
   stats.running_handlers = running_;
   stats.waiting_handlers = waiting_;
-}
-
-core::Tracer* Scheduler::tracer_of_this_thread() noexcept {
-  const Worker* self = own_worker();
-  return self != nullptr ? self->scheduler.tracer_.get() : nullptr;
 }
 
 std::optional<std::uint64_t> Scheduler::activity_if_idle() {
@@ -182,183 +206,271 @@ bool Scheduler::owns_current_thread() const noexcept {
   return current_worker != nullptr && &current_worker->scheduler == this;
 }
 
+core::Tracer* Scheduler::tracer_of_this_thread() noexcept {
+  const Worker* self = own_worker();
+  return self != nullptr ? self->scheduler.tracer_.get() : nullptr;
+}
+
+bool Scheduler::is_polling() noexcept { return current_worker != nullptr && current_worker->is_polling; }
+
 void Scheduler::observe_wait(WaitObserver* observer) noexcept {
   if (current_worker != nullptr) current_worker->observer = observer;
 }
 
-void Scheduler::work(Threads::iterator thread) {
+void Scheduler::end_soon(Next next) noexcept {
+  Worker* self = own_worker();
+  if (self == nullptr || self->wait_depth != 0 || !std::exchange(self->has_stepped_aside, false)) return;
+  Scheduler& scheduler = self->scheduler;
+  self->sources.acquire_candidate();
+  if (self->sources.empty() && next == Next::request) {
+    self->has_stepped_aside = true;
+    return;
+  }
+  Lock lock(scheduler.mutex_);
+  if (!scheduler.become_spinner(*self)) return scheduler.step_aside(*self, lock);
+  scheduler.guard(*self);
+  self->away_since.store(core::Clock::now(), std::memory_order_release);
+}
+
+void Scheduler::restart_timing() noexcept {
+  if (current_worker != nullptr && current_worker->has_stepped_aside)
+    current_worker->now = core::Clock::now();
+}
+
+// `spin` returns without the lock if it has a task, so that none lies between a request and its handler.
+void Scheduler::work(ThreadPool::Handle thread) {
   ::pthread_setname_np(::pthread_self(), "tc-worker");
-  Worker self{*this};
+  Worker self{.scheduler = *this, .now = core::Clock::now()};
   current_worker = &self;
   Lock lock(mutex_);
-  while (await_summons(thread, lock)) {
-    do {
-      if (leader_ == nullptr && !stopping_) lead(self, lock);
-    } while ((leader_ == nullptr && !stopping_) || run_one(self, lock));
-    thread->is_resting = true;
-    resting_.splice(resting_.begin(), active_, thread);
+  while (true) {
+    if (!self.task) take_task(self, lock);
+    if (self.task) {
+      run(self, lock);
+    } else if (is_stopping_ || (!spin(self, lock) && !sleep(self, lock))) {
+      break;
+    }
   }
+  step_aside(self, lock);
+  self.sources.forget_candidate();
   current_worker = nullptr;
-  // Each exiting thread joins the one before it, so that at most one is ever left over.
-  Threads earlier = std::exchange(exited_, {});
-  exited_.splice(exited_.end(), resting_, thread);
-  thread_exited_.notify_all();
-  lock.unlock();
-  for (Thread& exited : earlier) exited.handle.join();
-}
-
-void Scheduler::lead(Worker& self, Lock& lock) {
-  leader_ = &self;
-  while (leader_ == &self && !stopping_) {
-    leader_busy_ = false;
-    if (!urgent_.empty() || (!tasks_.empty() && running_ < max_running_ && !short_of_threads_))
-      poller_->interrupt();
-    lock.unlock();
-    poller_->run();
-    lock.lock();
-    leader_busy_ = true;
-    busy_since_ = poller_->last_time();
-    keep_ticking();
-    while (leader_ == &self && run_one(self, lock)) {
-    }
-  }
-  if (leader_ == &self) leader_ = nullptr;
-}
-
-// Returns false if there is nothing that this thread may run.
-bool Scheduler::run_one(Worker& self, Lock& lock) {
-  if (!urgent_.empty()) {
-    run(urgent_.pop(), self, lock);
-    return true;
-  }
-  if (tasks_.empty()) return false;
-  if (!stopping_) {
-    if (running_ >= max_running_) return false;
-    if (!can_spare(kSparesForHandler)) [[unlikely]] {
-      return make_do(self, lock);
-    }
-  }
-  starved_since_.reset();
-  self.counted = true;
-  run(tasks_.pop(), self, lock);
-  return true;
-}
-
-void Scheduler::run(std::unique_ptr<Task> task, Worker& self, Lock& lock) {
-  const int count = self.counted ? 1 : 0;
-  queued_.store(!tasks_.empty(), std::memory_order_relaxed);
-  running_ += count;
-  occupied_ += count;
-  lock.unlock();
-  task->run();
-  // The task forked, and this is the child, which has nothing to come back to.
-  if (self.lineage.forked()) ::_exit(0);
-  task.reset();
   lock.lock();
-  self.counted = false;
-  running_ -= count;
-  occupied_ -= count;
-  ++ended_since_tick_;
+  if (is_stopping_) poller_->ring();
+  threads_.exit(thread, lock);
 }
 
-// `run_one` for when no thread is to be had for a handler. Each tick brings the leader back here.
-bool Scheduler::make_do(Worker& self, Lock& lock) {
+void Scheduler::take_task(Worker& self, Lock& lock) {
+  while (!self.task && !(urgent_.empty() && tasks_.empty())) {
+    const bool is_urgent = !urgent_.empty();
+    TaskQueue& queue = is_urgent ? urgent_ : tasks_;
+    if (!is_stopping_) {
+      // A second thread would only slow the spinners down.
+      if (queue.front().run_time->is_short() && !self.is_spinner && spinners_.size() == max_spinners_) break;
+      if (!is_urgent && running_ >= max_running_) break;
+      if (!can_spare(is_urgent ? ThreadPool::kSparesForOthers : ThreadPool::kSparesForHandler) &&
+          !is_urgent) {
+        if (shed_or_begin(self, lock)) continue;
+        break;
+      }
+    }
+    if (!is_urgent) starved_since_.reset();
+    begin(queue.pop(), !is_urgent, self);
+  }
+  announce_work();
+}
+
+void Scheduler::begin(std::unique_ptr<Task> task, bool is_capped, Worker& self) noexcept {
+  assert(self.is_attentive && !self.task);
+  self.run_time = task->run_time;
+  self.task = std::move(task);
+  self.is_capped = is_capped;
+  running_ += is_capped ? 1 : 0;
+  threads_.occupy();
+}
+
+// For when no thread is to be had for a handler. Each tick brings a worker back here. Returns whether
+// the queue has moved.
+bool Scheduler::shed_or_begin(Worker& self, Lock& lock) {
   const core::Time now = core::Clock::now();
   if (!starved_since_) starved_since_ = now;
-  if (now - *starved_since_ < kPatienceWithoutThreads) return false;
+  if (now - *starved_since_ < kStall / 2) return false;
   std::unique_ptr<Task> task = tasks_.pop();
-  queued_.store(!tasks_.empty(), std::memory_order_relaxed);
   ++waiting_;
   lock.unlock();
   if (task->shed()) task.reset();
   lock.lock();
+  attend(self);
   --waiting_;
-  if (!task) return true;
-  if (!stopping_ && !can_spare(kSparesForContinuation)) {
+  if (task && !is_stopping_ && !can_spare(ThreadPool::kSparesForOthers)) {
     tasks_.push(std::move(task));
     return false;
   }
-  self.counted = true;
-  run(std::move(task), self, lock);
+  if (task) begin(std::move(task), true, self);
+  return true;
+}
+
+// It may be entered without the lock, and returns with it.
+void Scheduler::run(Worker& self, Lock& lock) {
+  bool stays = self.run_time->is_short();
+  if (!stays || !self.is_guarded) {
+    if (!lock) lock.lock();
+    // A lone call is not worth starting the tick for.
+    stays = stays && !is_stopping_ && (self.is_spinner || has_runnable()) && become_spinner(self);
+    stays ? guard(self) : step_aside(self, lock);
+  }
+  if (lock) lock.unlock();
+  self.has_stepped_aside = !stays;
+  if (stays) {
+    if (self.sources.has_candidate()) self.sources.acquire_candidate();
+    self.away_since.store(self.now, std::memory_order_release);
+  } else {
+    self.now = core::Clock::now();
+  }
+
+  self.task->run();
+  // The task forked, and this is the child, which has nothing to come back to.
+  if (self.lineage.forked()) ::_exit(0);
+  const core::Time end = core::Clock::now();
+  self.run_time->record(end - std::exchange(self.now, end) < short_run_);
+  self.has_stepped_aside = false;
+  self.task.reset();
+
+  lock.lock();
+  self.away_since.store(core::kNever, std::memory_order_relaxed);
+  running_ -= std::exchange(self.is_capped, false) ? 1 : 0;
+  threads_.vacate();
+  attend(self);
+}
+
+// Returns false if there was nothing to spin on.
+bool Scheduler::spin(Worker& self, Lock& lock) {
+  take_handed(self);
+  if (self.sources.empty() && !self.sources.has_candidate()) return false;
+  if (!self.sources.is_moving_bulk() && !become_spinner(self)) {
+    hand_over(self, lock);
+    return true;
+  }
+  lock.unlock();
+  if (self.sources.has_candidate()) self.sources.acquire_candidate();
+  self.is_polling = true;
+  self.sources.spin(self.now, [&] {
+    return self.task || has_runnable() || self.has_handed.load(std::memory_order_relaxed);
+  });
+  self.is_polling = false;
+  if (self.sources.empty()) self.sources.forget_candidate();
+  if (!self.task) lock.lock();
   return true;
 }
 
 // Returns false if the thread should exit.
-bool Scheduler::await_summons(Threads::iterator thread, Lock& lock) {
-  const auto is_wanted = [&] { return !thread->is_resting || stopping_; };
-  while (!thread->summons.wait_for(lock, kThreadIdleLife, is_wanted) &&
-         thread_count() - occupied_ <= kFewestThreads) {
+bool Scheduler::sleep(Worker& self, Lock& lock) {
+  using Kind = Poller::Event::Kind;
+  assert(self.sources.empty() && self.handed.empty());
+  stop_attending(self);
+  lock.unlock();
+  Poller::Event event = poller_->wait(kThreadIdleLife);
+  if (event.kind == Kind::tick) on_tick();
+  lock.lock();
+  attend(self);
+  if (event.kind == Kind::bell) has_rung_ = false;
+  if (event.kind == Kind::timeout) return !threads_.has_surplus();
+  lock.unlock();
+  self.is_polling = true;
+  if (event.source) {
+    self.sources.poll_woken(std::move(event.source), event.kind == Kind::bell
+                                                         ? Source::Cause::woken
+                                                         : Source::Cause::descriptor_ready);
   }
-  return !thread->is_resting;
+  self.is_polling = false;
+  self.now = core::Clock::now();
+  lock.lock();
+  return true;
+}
+
+void Scheduler::on_tick() {
+  const core::Time now = core::Clock::now();
+  poller_->tick_sources(now);
+  PollSet unattended;
+  Lock lock(mutex_);
+  for (Worker* worker : std::vector(spinners_)) {
+    if (worker->away_since.load(std::memory_order_acquire) > now - kUnattended) continue;
+    // Further tasks of this kind then need not wait for a tick each.
+    worker->run_time->forget();
+    take_handed(*worker);
+    unattended.add(worker->sources.take_all());
+    stop_attending(*worker);
+  }
+  const bool tries_again = std::exchange(is_short_of_threads_, false);
+  if (!tries_again && std::ranges::none_of(spinners_, &Worker::is_guarded))
+    poller_->stop_ticking_unless_wanted();
+  lock.unlock();
+  unattended.release_all();
+}
+
+void Scheduler::attend(Worker& self) noexcept {
+  attentive_ += std::exchange(self.is_attentive, true) ? 0 : 1;
+}
+
+bool Scheduler::become_spinner(Worker& self) {
+  if (self.is_spinner || spinners_.size() == max_spinners_) return self.is_spinner;
+  attend(self);
+  spinners_.push_back(&self);
+  return self.is_spinner = true;
+}
+
+void Scheduler::guard(Worker& self) noexcept {
+  if (!std::exchange(self.is_guarded, true)) poller_->start_ticking();
+}
+
+// For a worker that may not spin. One that does so takes its sources, unless their handlers need threads of
+// their own.
+void Scheduler::hand_over(Worker& self, Lock& lock) {
+  const bool is_worth_it = self.run_time != nullptr && self.run_time->is_short();
+  lock.unlock();
+  is_worth_it ? self.sources.acquire_candidate() : self.sources.release_all();
+  self.sources.forget_candidate();
+  lock.lock();
+  // If the spinners have gone meanwhile, this worker becomes one.
+  if (self.sources.empty() || spinners_.empty()) return;
+  std::ranges::rotate(spinners_, spinners_.begin() + 1);
+  Worker& spinner = *spinners_.back();
+  std::ranges::move(self.sources.take_all(), std::back_inserter(spinner.handed));
+  spinner.has_handed.store(true, std::memory_order_relaxed);
+}
+
+void Scheduler::stop_attending(Worker& worker) noexcept {
+  attentive_ -= std::exchange(worker.is_attentive, false) ? 1 : 0;
+  if (std::exchange(worker.is_spinner, false)) std::erase(spinners_, &worker);
+  worker.is_guarded = false;
+  worker.away_since.store(core::kNever, std::memory_order_relaxed);
+}
+
+// Lets go of the lock.
+void Scheduler::step_aside(Worker& self, Lock& lock) noexcept {
+  take_handed(self);
+  stop_attending(self);
+  announce_work();
+  lock.unlock();
+  self.sources.release_all();
 }
 
 // Whether that many threads are free, or can be started, beside the one that is to run a task.
 bool Scheduler::can_spare(std::size_t others) noexcept {
-  while (thread_count() - occupied_ <= others) {
+  while (threads_.free() <= others) {
     if (!start_thread()) return false;
   }
   return true;
 }
 
-void Scheduler::replace_leader(std::size_t helpers) noexcept {
-  leader_ = nullptr;
-  for (std::size_t i = 0; i <= helpers; ++i) recruit();
-}
-
-// A small call that comes while the leader writes a large reply should not have to wait for a tick.
-void Scheduler::relieve_leader() noexcept {
-  if (leader_ != nullptr && leader_->is_held_up && !tasks_.empty() && running_ < max_running_)
-    replace_leader(0);
-}
-
-// If none can be had, a spare is on its way already, and takes the lead if that is vacant.
-void Scheduler::recruit() noexcept {
-  if (stopped_ || (resting_.empty() && !start_thread())) return;
-  active_.splice(active_.end(), resting_, resting_.begin());
-  active_.back().is_resting = false;
-  active_.back().summons.notify_one();
-}
-
-// It begins by resting.
+// A new thread is attentive.
 bool Scheduler::start_thread() noexcept {
-  try {
-    if (thread_count() < max_threads_) {
-      Threads one(1);
-      one.front().handle =
-          std::thread([self = shared_from_this(), thread = one.begin()] { self->work(thread); });
-      resting_.splice(resting_.end(), one);
-      return true;
-    }
-  } catch (const std::exception&) {
-    // The system's limit is met like this scheduler's own.
+  if (threads_.start_thread()) {
+    ++attentive_;
+    return true;
   }
-  short_of_threads_ = true;
-  if (!stopping_) keep_ticking();
+  is_short_of_threads_ = true;
+  poller_->start_ticking();
   return false;
-}
-
-void Scheduler::keep_ticking() noexcept {
-  if (!std::exchange(ticking_, true)) watchdog_->fire_every(kTick);
-}
-
-void Scheduler::check_leader() {
-  const Lock lock(mutex_);
-  if (stopping_) return;
-  const bool tries_again = std::exchange(short_of_threads_, false);
-  if (leader_ == nullptr) return tries_again ? recruit() : void();
-  if (tries_again && !leader_busy_) return poller_->interrupt();
-  const Duration away = core::Clock::now() - busy_since_;
-  const bool brisk = std::exchange(ended_since_tick_, 0) >= kBrisk && tasks_share_a_lock_;
-  if (leader_busy_ && away >= (brisk ? kTooLongIfBrisk : kTooLong)) {
-    // What is queued behind a slow task is likely slow too, so the running threads double with each tick.
-    // On a busy machine, those that earlier ticks have summoned may not have got a core yet.
-    const int coming = static_cast<int>(active_.size()) - static_cast<int>(occupied_);
-    const int helpers = std::clamp(max_running_ - running_ - std::max(coming, 0) - 1, 0, running_);
-    replace_leader(std::min(tasks_.size(), static_cast<std::size_t>(helpers)));
-  } else if (!leader_busy_ && away >= kTick) {
-    ticking_ = false;
-    watchdog_->stop();
-  }
 }
 
 }  // namespace tensorcall::rpc

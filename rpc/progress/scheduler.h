@@ -1,27 +1,26 @@
-// The agent's threads. One of them, the leader, polls the connections and then runs what it received, so that
-// a call crosses no thread. Another takes over as soon as the leader waits in the library, and within about a
-// millisecond if it is merely slow. Thread-safe.
+// The agent's threads, its workers. An idle one sleeps in the poller. One that is woken reads a connection,
+// runs what it has read, and then spins on that connection for a while. So a call crosses no thread, and as
+// many handlers run as there is work. Thread-safe.
 //
-// Any handler or continuation may block, and a new thread may not be had. So neither gets the last free
-// thread, which keeps replies, deadlines and heartbeats going, and a handler does not get the last but one,
-// since handlers may be waiting for continuations.
+// A worker is *attentive* if it will look at the queue within a tick, and only if none is does a new task
+// wake one. Before a task that may take long, a worker *steps aside*: it arms its connections, and stops
+// being attentive. A task that is known to be short runs without that, and the tick steps in if it does not
+// end.
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 #include <cstdint>
-#include <list>
 #include <memory>
-#include <mutex>
 #include <optional>
-#include <thread>
+#include <vector>
 
 #include <tensorcall/stats.h>
 
-#include "core/os/timer.h"
 #include "core/trace/tracer.h"
 #include "rpc/progress/poller.h"
+#include "rpc/progress/run_time.h"
 #include "rpc/progress/task_queue.h"
+#include "rpc/progress/thread_pool.h"
 
 namespace tensorcall::rpc {
 
@@ -38,23 +37,20 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     ~WaitObserver() = default;
   };
 
-  // Marks the current thread as waiting in the library, if it is one of a scheduler's. Scopes may nest.
+  // Marks the current thread as waiting in the library, if it is a worker. Scopes may nest.
   class Waiting {
    public:
-    Waiting() noexcept;
+    // Whether its task goes on counting towards the cap meanwhile. The outermost scope decides.
+    enum class Place : std::uint8_t { given_up, kept };
+
+    explicit Waiting(Place place = Place::given_up) noexcept;
     Waiting(const Waiting&) = delete;
     Waiting& operator=(const Waiting&) = delete;
     ~Waiting();
-  };
 
-  // Within this scope, the current task counts as running even while it waits. A leader gives up the lead as
-  // soon as another task is due.
-  class StillRunning {
-   public:
-    StillRunning() noexcept;
-    StillRunning(const StillRunning&) = delete;
-    StillRunning& operator=(const StillRunning&) = delete;
-    ~StillRunning();
+   private:
+    Worker* const self_;
+    bool gives_up_place_ = false;
   };
 
   // Keeps the agent from looking idle while a handler's work goes on elsewhere, as in an asyncio loop.
@@ -74,95 +70,95 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   // For tasks that take turns at one lock, such as Python's. While those end quickly, more threads would only
   // slow them. Before `start`.
-  void expect_shared_lock() noexcept { tasks_share_a_lock_ = true; }
+  void expect_shared_lock() noexcept;
   // Before `start`. It may be null.
   void trace_with(std::shared_ptr<core::Tracer> tracer) noexcept { tracer_ = std::move(tracer); }
   // Throws Error if the first threads cannot start.
-  void start(core::EventLoop& loop);
+  void start();
   // Runs what is queued, and waits for the threads. After this, a task runs on the thread that posts it.
   void stop();
 
   // For handlers and continuations, which are capped.
   void post(std::unique_ptr<Task> task) noexcept;
-  // For the agent's own short tasks, which run first and regardless of the cap.
+  // For the agent's own tasks, which run first and regardless of the cap.
   void post_urgent(std::unique_ptr<Task> task) noexcept;
 
   bool runs_one_at_a_time() const noexcept { return max_running_ == 1; }
-  // A hint.
-  bool has_queued() const noexcept { return queued_.load(std::memory_order_relaxed); }
+  // A hint: whether a queued task could start.
+  bool has_runnable() const noexcept { return has_runnable_.load(std::memory_order_relaxed); }
   // If no handler or continuation is queued, running or waiting: how many there have been.
   std::optional<std::uint64_t> activity_if_idle();
 
   void add_to(AgentStats& stats);
 
+  bool owns_current_thread() const noexcept;
   // That of the scheduler whose thread this is, or null.
   static core::Tracer* tracer_of_this_thread() noexcept;
-  bool owns_current_thread() const noexcept;
-  // For the task on the current thread. Null ends it.
+  // Whether this thread is a worker that is polling. No code of the user's may run then.
+  static bool is_polling() noexcept;
+
+  // These three are for the task on the current thread, if there is one.
+
+  // Null ends it.
   static void observe_wait(WaitObserver* observer) noexcept;
+  // It has only a few microseconds left to run. Its worker becomes attentive again already, so that the next
+  // task wakes no other.
+  enum class Next : std::uint8_t { request, own_successor };
+  static void end_soon(Next next) noexcept;
+  // Its time so far, such as a wait for a shared lock, says nothing about its kind.
+  static void restart_timing() noexcept;
 
  private:
-  using Lock = std::unique_lock<std::mutex>;
-
-  struct Thread {
-    std::thread handle;
-    std::condition_variable summons;
-    bool is_resting = true;
-  };
-  using Threads = std::list<Thread>;
+  using Lock = ThreadPool::Lock;
 
   void enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept;
-  void work(Threads::iterator thread);
-  void lead(Worker& self, Lock& lock);
-  bool run_one(Worker& self, Lock& lock);
-  void run(std::unique_ptr<Task> task, Worker& self, Lock& lock);
-  bool make_do(Worker& self, Lock& lock);
-  bool await_summons(Threads::iterator thread, Lock& lock);
-  std::size_t thread_count() const noexcept { return active_.size() + resting_.size(); }
+  void announce_work() noexcept;
+  void work(ThreadPool::Handle thread);
+  void take_task(Worker& self, Lock& lock);
+  void begin(std::unique_ptr<Task> task, bool is_capped, Worker& self) noexcept;
+  bool shed_or_begin(Worker& self, Lock& lock);
+  void run(Worker& self, Lock& lock);
+  bool spin(Worker& self, Lock& lock);
+  bool sleep(Worker& self, Lock& lock);
+  void on_tick();
+
+  void attend(Worker& self) noexcept;
+  bool become_spinner(Worker& self);
+  void guard(Worker& self) noexcept;
+  void hand_over(Worker& self, Lock& lock);
+  void stop_attending(Worker& worker) noexcept;
+  void step_aside(Worker& self, Lock& lock) noexcept;
   bool can_spare(std::size_t others) noexcept;
-  void replace_leader(std::size_t helpers) noexcept;
-  void relieve_leader() noexcept;
-  void recruit() noexcept;
   bool start_thread() noexcept;
-  void keep_ticking() noexcept;
-  void check_leader();
 
   const std::shared_ptr<Poller> poller_;
   const int max_running_;
-  const std::size_t max_threads_;
-  bool tasks_share_a_lock_ = false;
+  // These two are set before `start`.
+  Duration short_run_;
+  std::size_t max_spinners_;
   std::shared_ptr<core::Tracer> tracer_;
+  RunTime of_continuations_;
+  RunTime of_urgent_tasks_;
 
-  std::mutex mutex_;
+  YieldingMutex mutex_;
+  ThreadPool threads_;
   TaskQueue tasks_;
   TaskQueue urgent_;
-  std::atomic<bool> queued_{false};
+  std::atomic<bool> has_runnable_{false};
   int running_ = 0;
   int waiting_ = 0;
   std::uint64_t posted_ = 0;
 
-  Worker* leader_ = nullptr;
-  // Whether the leader has left the poller to run tasks, and when.
-  bool leader_busy_ = false;
-  core::Time busy_since_;
-  // Ticks only while tasks keep coming.
-  std::optional<core::Timer> watchdog_;
-  bool ticking_ = false;
-  std::uint64_t ended_since_tick_ = 0;
-
-  Threads active_;
-  // The last to rest is the first to be summoned, so that light work does not keep a burst's threads alive.
-  Threads resting_;
-  Threads exited_;
-  std::condition_variable thread_exited_;
-  // Threads that are inside a handler or a continuation.
-  std::size_t occupied_ = 0;
+  int attentive_ = 0;
+  // The attentive workers that may spin, and that run all short tasks.
+  std::vector<Worker*> spinners_;
+  bool has_rung_ = false;
   // A thread could not start since the last tick.
-  bool short_of_threads_ = false;
+  bool is_short_of_threads_ = false;
   // Since when the queue has stood still for that reason.
   std::optional<core::Time> starved_since_;
-  bool stopping_ = false;
-  bool stopped_ = false;
+  bool is_stopping_ = false;
+  bool has_stopped_ = false;
 };
 
 }  // namespace tensorcall::rpc

@@ -27,7 +27,8 @@ class TaskQueue {
     slot = last_ = task.release();
   }
 
-  // The queue must not be empty.
+  // The queue must not be empty for these two.
+  const Task& front() const noexcept { return *first_; }
   std::unique_ptr<Task> pop() noexcept {
     --size_;
     return std::unique_ptr<Task>(std::exchange(first_, first_->next));

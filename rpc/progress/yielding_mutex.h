@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "core/os/futex.h"
-#include "rpc/progress/spinner.h"
+#include "rpc/progress/spin_policy.h"
 
 namespace tensorcall::rpc {
 
@@ -24,6 +24,8 @@ class YieldingMutex {
     return state_.compare_exchange_strong(free, kHeld, std::memory_order_acquire, std::memory_order_relaxed);
   }
 
+  // For assertions.
+  bool is_held() const noexcept { return (state_.load(std::memory_order_relaxed) & kHeld) != 0; }
   // A hint for the holder.
   bool wanted() const noexcept { return state_.load(std::memory_order_relaxed) != kHeld; }
 

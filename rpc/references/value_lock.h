@@ -21,7 +21,7 @@ class ValueLock {
 
   // A serial function may be waiting for another one on this value, by means that the library cannot see. So
   // that one queues behind a fetch for no longer than this.
-  static constexpr Duration kPatience = std::chrono::milliseconds(100);
+  static constexpr Duration kLongestWait = std::chrono::milliseconds(100);
 
   // Returns false if the caller must wait. `make_task` is then called, and its task is posted once that
   // holds the lock.
@@ -32,21 +32,21 @@ class ValueLock {
       hold(use, function);
       return true;
     }
-    waiting_.push_back({use, function, core::after(kPatience), make_task()});
+    waiting_.push_back({use, function, core::after(kLongestWait), make_task()});
     return false;
   }
   // A serial function that holds it has begun to wait in the library, and may be waiting for another serial
   // function on this value. So until it ends, those do not queue behind a fetch.
   void on_serial_wait(Scheduler& scheduler) noexcept;
   // Some time after a serial function has begun to wait for the lock.
-  void on_patience_spent(Scheduler& scheduler) noexcept;
+  void on_wait_too_long(Scheduler& scheduler) noexcept;
   void release(std::uint64_t function, bool has_waited, Scheduler& scheduler) noexcept;
 
  private:
   struct Waiter {
     Use use;
     std::uint64_t function;
-    core::Time patience_ends;
+    core::Time may_overtake_at;
     std::unique_ptr<Task> task;
   };
 

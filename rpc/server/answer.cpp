@@ -13,6 +13,9 @@ namespace tensorcall {
 namespace rpc {
 namespace {
 
+// The built-in transports never hold a frame of this size.
+constexpr std::uint64_t kTakenAtOnce = std::uint64_t{64} << 10;
+
 thread_local constinit Answer* being_served = nullptr;
 
 // The caller keeps the exact deadline. This one may be late, so that the caller is the first to see it pass.
@@ -107,6 +110,21 @@ void Answer::reply(Encoded& result) noexcept {
   }
 }
 
+// Without room among the parked replies, waiting here is the back-pressure.
+void Answer::reply_without_waiting(Encoded result, std::unique_ptr<Task> then) noexcept {
+  const std::uint64_t bytes = result.frame.size();
+  if (bytes <= kTakenAtOnce || (parked_bytes_ == 0 && link_->incoming().park(bytes))) {
+    reply(result);
+    return then->run();
+  }
+  if (parked_bytes_ == 0) parked_bytes_ = static_cast<std::int64_t>(bytes);
+  link_->incoming().answer_in_background(detail::make_task(
+      [self = detail::Ref<Answer>::to(*this), result = std::move(result), then = std::move(then)]() mutable {
+        self->reply(result);
+        then->run();
+      }));
+}
+
 std::optional<Failure> Answer::park(const Encoded& result) {
   // A copy is offered to its connection, and what is borrowed or shared takes no memory.
   std::uint64_t bytes = 0;
@@ -114,7 +132,7 @@ std::optional<Failure> Answer::park(const Encoded& result) {
     const detail::Storage* storage = part.buffer.storage();
     if (core::is_on_device(part) || (storage != nullptr && storage->offered())) bytes += part.buffer.size();
   }
-  std::optional<Failure> refusal = link_->park(bytes);
+  std::optional<Failure> refusal = link_->incoming().park(bytes);
   if (!refusal) parked_bytes_ = static_cast<std::int64_t>(bytes);
   return refusal;
 }
@@ -146,15 +164,20 @@ bool Answer::is_fetch() const noexcept {
 }
 
 void Answer::on_wait() noexcept {
-  link_->free_credit(swap(credit_, 0), nullptr);
+  free_credit();
   has_waited_with_value_ = holds_value() && !is_fetch();
   if (has_waited_with_value_) value_lock_->on_serial_wait(link_->engine().scheduler());
 }
 
 void Answer::on_handler_end() noexcept {
   release_value();
-  if (one_way_ || credit_.load(std::memory_order_relaxed) != 0)
-    link_->free_credit(swap(credit_, 0), one_way_ ? this : nullptr);
+  if (one_way_) return link_->incoming().free_credit(*this, keeps_credit_ ? 0 : swap(credit_, 0), true);
+  if (!keeps_credit_) free_credit();
+}
+
+void Answer::free_credit() noexcept {
+  if (credit_.load(std::memory_order_relaxed) != 0 && !lineage().forked())
+    link_->incoming().free_credit(*this, swap(credit_, 0), false);
 }
 
 // Relaxed: one thread gets the old value, which stands for no other data. Unless a Responder is about, there
@@ -170,7 +193,8 @@ T Answer::swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
 // Whether this is the answer that counts.
 bool Answer::claim() noexcept {
   if (lineage().forked() || swap(answered_, true)) return false;
-  if (const std::int64_t parked = parked_bytes_.load(std::memory_order_relaxed)) link_->unpark(parked);
+  if (const std::int64_t parked = parked_bytes_.load(std::memory_order_relaxed))
+    link_->incoming().unpark(parked);
   return true;
 }
 
@@ -185,7 +209,7 @@ bool Answer::claim_for_result() noexcept {
 void Answer::send(Encoded& result) {
   // The value has been copied, so a slow reader holds up no serial function.
   if (is_fetch()) release_value();
-  if (const std::optional<Failure> refusal = link_->refusal_to_send(result.frame.size()))
+  if (const std::optional<Failure> refusal = link_->incoming().refusal_to_send(result.frame.size()))
     return send(*refusal);
   result.preamble.kind = serde::Kind::reply;
   result.preamble.id = id;
@@ -195,7 +219,8 @@ void Answer::send(Encoded& result) {
     refs.load(link_->engine().references(), nullptr, {}, result.preamble, result.frame);
     transport::check_outgoing(result.frame, link_->peer_intake());
   }
-  link_->answer(*this, result.preamble, result.frame, swap(credit_, 0), &refs);
+  if (being_served == this) Scheduler::end_soon(Scheduler::Next::request);
+  link_->incoming().answer(*this, result.preamble, result.frame, swap(credit_, 0), &refs);
 }
 
 void Answer::send(const Failure& failure) noexcept {
@@ -203,13 +228,13 @@ void Answer::send(const Failure& failure) noexcept {
   if (maker && failure.kind != Failure::Kind::expired && failure.kind != Failure::Kind::overloaded)
     maker->fail(failure);
   // Leaving is what makes calls fail now. The link is about to close, which tells the caller just that.
-  if (link_->engine().closing()) return link_->leave_unanswered(id);
+  if (link_->engine().closing()) return link_->incoming().leave_unanswered(id);
   serde::Preamble preamble{.kind = one_way_ ? serde::Kind::one_way_failure : serde::Kind::failure,
                            .id = id,
                            .function = function_id_};
   Frame frame;
   encode_failure(failure, link_->peer_intake().limits.max_message_bytes, preamble, frame);
-  link_->answer(*this, preamble, frame, swap(credit_, 0), nullptr);
+  link_->incoming().answer(*this, preamble, frame, swap(credit_, 0), nullptr);
 }
 
 }  // namespace rpc

@@ -42,6 +42,7 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
 
   Link& link() const noexcept { return *link_; }
   bool is_one_way() const noexcept { return one_way_; }
+  const Function* function() const noexcept { return function_; }
   // Only of a call whose handler has started.
   const std::string& function_name() const noexcept { return function_->name; }
   std::uint64_t function_id() const noexcept { return function_id_; }
@@ -52,6 +53,8 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   bool wants_result() const noexcept;
   Encoded encode(const Value& result, detail::Guard guard) const;
   void reply(Encoded& result) noexcept;
+  // The second, for a thread that must not wait for the peer to read. `then` runs once it is written.
+  void reply_without_waiting(Encoded result, std::unique_ptr<Task> then) noexcept;
   // Between the two, if the second does not follow at once. Returns what to refuse the call with if the link
   // has no room for the result. Takes no lock.
   std::optional<Failure> park(const Encoded& result);
@@ -70,6 +73,11 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   bool holds_value() const noexcept { return value_lock_ != nullptr; }
   void release_value() noexcept;
   bool is_fetch() const noexcept;
+
+  // The handler's work goes on after it has returned, as a coroutine's does. So the request holds its credit
+  // until it is answered, or `free_credit`, which any thread may call.
+  void keep_credit() noexcept { keeps_credit_ = true; }
+  void free_credit() noexcept;
 
   void on_wait() noexcept override;
   void on_handler_end() noexcept;
@@ -100,6 +108,7 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   std::shared_ptr<ValueLock> value_lock_;
   std::atomic<std::int64_t> parked_bytes_{0};
   bool has_waited_with_value_ = false;
+  bool keeps_credit_ = false;
 };
 
 }  // namespace tensorcall::rpc

@@ -22,6 +22,8 @@ class ArrivalOrder {
   }
 
   bool has_gap_before(std::uint64_t id) const noexcept { return !missing_.empty() && *missing_.begin() < id; }
+  // No request up to this one is still under way.
+  std::uint64_t last_complete() const noexcept { return (missing_.empty() ? next_ : *missing_.begin()) - 1; }
 
  private:
   static constexpr std::uint64_t kMaxMissing = std::uint64_t{1} << 20;

@@ -7,22 +7,6 @@
 
 namespace tensorcall::rpc {
 
-void Strand::post(std::unique_ptr<Task> task, Scheduler& scheduler) {
-  std::unique_lock lock(mutex_);
-  if (std::exchange(busy_, true)) return waiting_.push(std::move(task));
-  lock.unlock();
-  scheduler.post(std::move(task));
-}
-
-void Strand::next(Scheduler& scheduler) {
-  std::unique_lock lock(mutex_);
-  busy_ = !waiting_.empty();
-  if (!busy_) return;
-  std::unique_ptr<Task> task = waiting_.pop();
-  lock.unlock();
-  scheduler.post(std::move(task));
-}
-
 void Registry::add(std::string_view name, std::unique_ptr<detail::Handler> handler,
                    const ServeOptions& options) {
   if (name.empty()) throw UsageError("a served function needs a name");
@@ -37,6 +21,7 @@ void Registry::add(std::string_view name, std::unique_ptr<detail::Handler> handl
   Function& function = *functions_.emplace_back(std::make_unique<Function>());
   function.name = name;
   function.id = id;
+  function.index = functions_.size();
   function.handler = std::move(handler);
   function.options = options;
   auto& bucket = buckets_[id % buckets_.size()];

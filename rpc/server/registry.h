@@ -13,28 +13,18 @@
 #include <tensorcall/detail/handler.h>
 #include <tensorcall/options.h>
 
-#include "rpc/progress/scheduler.h"
+#include "rpc/progress/strand.h"
 
 namespace tensorcall::rpc {
-
-// Hands tasks to the scheduler one at a time, in order. Thread-safe.
-class Strand {
- public:
-  void post(std::unique_ptr<Task> task, Scheduler& scheduler);
-  // Each task calls this as it ends.
-  void next(Scheduler& scheduler);
-
- private:
-  std::mutex mutex_;
-  TaskQueue waiting_;
-  bool busy_ = false;
-};
 
 struct Function {
   std::string name;
   std::uint64_t id = 0;
+  // Counts the functions from 1.
+  std::size_t index = 0;
   std::unique_ptr<detail::Handler> handler;
   ServeOptions options;
+  RunTime run_time;
   // Used if the function is serial.
   Strand strand;
   Function* next = nullptr;

@@ -27,11 +27,18 @@ Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Pr
       frame_(std::move(frame)),
       refs_(std::move(refs)) {
   if (refs_) answer_->maker = std::move(refs_->maker);
+  if (function != nullptr) run_time = &function->run_time;
+}
+
+bool Request::lacks_subject() const {
+  return refs_ && !refs_->subject.is_none() && !answer_->cancelled() &&
+         !answer_->link().engine().references().outcome(subject());
 }
 
 void Request::schedule(std::unique_ptr<Request> request) {
   Scheduler& scheduler = request->answer_->link().engine().scheduler();
-  if (Function* function = request->function_; function != nullptr && function->options.serial) {
+  if (request->is_serial()) {
+    Function* function = request->function_;
     function->strand.post(std::move(request), scheduler);
   } else {
     scheduler.post(std::move(request));
@@ -39,7 +46,7 @@ void Request::schedule(std::unique_ptr<Request> request) {
 }
 
 void Request::run() noexcept {
-  if (answer_->link().pauses(*this) || (refs_ && awaits_subject())) return;
+  if (answer_->link().incoming().pauses(*this) || (refs_ && awaits_subject())) return;
   Scheduler::observe_wait(answer_.get());
   try {
     serve();
@@ -67,26 +74,25 @@ bool Request::shed() noexcept {
 // Moves from the request and returns true if its subject has no value yet, or is in other use. Waiting takes
 // no thread.
 bool Request::awaits_subject() {
-  if (refs_->subject.is_none()) return false;
+  if (refs_->subject.is_none() || answer_->cancelled()) return false;
   References& references = answer_->link().engine().references();
-  const ReferenceId id = detail::ReferenceBody::in(refs_->subject).id;
+  const ReferenceId id = subject();
   if (const std::optional<Outcome> outcome = references.outcome(id)) return awaits_value_lock(outcome->lock);
   references.when_settled(id, std::make_unique<Request>(std::move(*this)));
   return true;
 }
 
 bool Request::awaits_value_lock(std::shared_ptr<ValueLock> lock) {
-  const bool is_serial = function_ != nullptr && function_->options.serial;
-  if (!lock || answer_->holds_value() || !(is_serial || answer_->is_fetch())) return false;
+  if (!lock || answer_->holds_value() || !(is_serial() || answer_->is_fetch())) return false;
   answer_->hold_value(lock);
   const std::shared_ptr<Engine> engine = answer_->link().engine().shared_from_this();
-  if (lock->acquire(is_serial ? ValueLock::Use::serial : ValueLock::Use::fetch, answer_->function_id(),
+  if (lock->acquire(is_serial() ? ValueLock::Use::serial : ValueLock::Use::fetch, answer_->function_id(),
                     [this] { return std::make_unique<Request>(std::move(*this)); }))
     return false;
-  if (is_serial) {
+  if (is_serial()) {
     engine->run_at(
-        core::after(ValueLock::kPatience),
-        detail::make_task([lock, &scheduler = engine->scheduler()] { lock->on_patience_spent(scheduler); }));
+        core::after(ValueLock::kLongestWait),
+        detail::make_task([lock, &scheduler = engine->scheduler()] { lock->on_wait_too_long(scheduler); }));
   }
   return true;
 }
@@ -118,7 +124,7 @@ void Request::serve() {
   require_positional(arguments, *function_->handler);
   const Answer::Serving serving(*answer_);
   const core::TraceScope handling(tracer, core::Category::handler, function_->name, answer_->caller());
-  if (tracer != nullptr) answer_->link().trace_handler_start(*answer_);
+  if (tracer != nullptr) answer_->link().stats().trace_handler_start(*answer_);
   function_->handler->invoke(arguments, *answer_);
 }
 
@@ -134,8 +140,7 @@ void Request::trace_queue(core::Tracer& tracer) const noexcept {
 
 void Request::end() noexcept {
   answer_->on_handler_end();
-  if (function_ != nullptr && function_->options.serial)
-    function_->strand.next(answer_->link().engine().scheduler());
+  if (is_serial()) function_->strand.next(answer_->link().engine().scheduler());
 }
 
 }  // namespace tensorcall::rpc

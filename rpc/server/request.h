@@ -20,6 +20,13 @@ class Request final : public Task {
 
   Answer& answer() const noexcept { return *answer_; }
 
+  // Null if none has the preamble's id.
+  const Function* function() const noexcept { return function_; }
+  bool is_serial() const noexcept { return function_ != nullptr && function_->options.serial; }
+  // Whether it is made through a reference that has no value yet, and is still wanted.
+  bool lacks_subject() const;
+  ReferenceId subject() const noexcept { return detail::ReferenceBody::in(refs_->subject).id; }
+
   // Queues the request behind those that it must follow.
   static void schedule(std::unique_ptr<Request> request);
 

@@ -89,6 +89,12 @@ CallStats Counters::stats() const noexcept {
   return stats;
 }
 
+void StatsByFunction::add_open_call(const Timing& timing, Counters FunctionCounters::*direction,
+                                    core::Time now) {
+  const std::string& name = timing.account->function;
+  (of(serde::function_id(name), name).*direction).add_open_call(now - timing.start);
+}
+
 void StatsByFunction::add(const StatsByFunction& other) {
   for (const auto& [id, account] : other.accounts_) {
     FunctionCounters& own = of(id, account.function);

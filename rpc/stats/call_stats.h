@@ -51,7 +51,6 @@ class Counters {
   void add_received(const serde::Preamble& preamble, std::size_t buffers) noexcept {
     add(counts_.received, preamble, buffers);
   }
-  // Only in a copy that is about to be read.
   void add_open_call(Duration age) noexcept;
 
   void add(const Counters& other);
@@ -81,6 +80,8 @@ struct FunctionCounters {
   Counters served;
 };
 
+struct Timing;
+
 class StatsByFunction {
  public:
   // It stays where it is for as long as the table lives. Past 1024 names, functions share one.
@@ -89,6 +90,8 @@ class StatsByFunction {
   }
 
   void add(const StatsByFunction& other);
+  // Only in a copy that is about to be read.
+  void add_open_call(const Timing& timing, Counters FunctionCounters::*direction, core::Time now);
   std::map<std::string, FunctionStats> by_function() const;
   FunctionStats in_all() const;
 

@@ -42,7 +42,7 @@ TEST(Links, TakeControlMessagesInTheOrderOfSending) {
   link->attach(std::make_unique<Backwards>(), {});
   for (const char* message : {"roster", "news", "more news"}) link->send_control(message);
   // The second beat finds that nothing has come, and looks.
-  for (int i = 0; i < 2; ++i) link->beat({}, kNoTimeout);
+  for (int i = 0; i < 2; ++i) link->liveness().beat({}, kNoTimeout);
   EXPECT_THAT(messages, testing::ElementsAre("roster", "news", "more news"));
   engine->close("the test is over");
 }

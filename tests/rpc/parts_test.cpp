@@ -9,9 +9,7 @@
 
 #include "rpc/flow/request_credit.h"
 #include "rpc/progress/scheduler.h"
-#include "rpc/progress/streak.h"
 #include "rpc/progress/task_queue.h"
-#include "rpc/progress/write_batch.h"
 #include "rpc/server/arrival_order.h"
 
 namespace tensorcall::rpc {
@@ -113,17 +111,16 @@ TEST(TaskQueue, KeepsOrderAndFreesWhatIsLeft) {
 // Declare it after all that its tasks use.
 struct Running {
   explicit Running(int cap) : scheduler(std::make_shared<Scheduler>(std::make_shared<Poller>(), cap)) {
-    scheduler->start(loop);
+    scheduler->start();
   }
   ~Running() { scheduler->stop(); }
 
   void post(const std::function<void()>& task) const { scheduler->post(make_task(task)); }
 
-  core::EventLoop loop;
   std::shared_ptr<Scheduler> scheduler;
 };
 
-TEST(Scheduler, ReplacesALeaderThatBlocks) {
+TEST(Scheduler, StartsAThreadForEachTaskThatBlocks) {
   std::latch all_running(5);
   const Running running(4);
   for (int i = 0; i < 4; ++i) running.post([&] { all_running.arrive_and_wait(); });
@@ -148,7 +145,6 @@ TEST(Scheduler, HoldsTasksBeyondTheCapButNotUrgentOnes) {
   running.scheduler->post_urgent(make_task([&] { urgent.set_value(); }));
   urgent.get_future().wait();
   EXPECT_EQ(started, 2);
-  EXPECT_TRUE(running.scheduler->has_queued());
   EXPECT_EQ(running.scheduler->activity_if_idle(), std::nullopt);
   release.count_down();
   done.wait();
@@ -215,62 +211,6 @@ TEST(Scheduler, ATaskMayStopItsOwnScheduler) {
     stopped->set_value();
   });
   done.wait();
-}
-
-struct Caller {
-  // Returns whether the streak is long after the last.
-  bool calls(int count, std::chrono::microseconds gap) {
-    for (int i = 0; i < count; ++i) {
-      streak.on_call();
-      streak.is_long(now += gap);
-    }
-    return streak.is_long(now);
-  }
-
-  Streak streak;
-  core::Time now = core::Time() + std::chrono::hours(1);
-};
-
-TEST(Streaks, TakeMillisecondsOfQuickCalls) {
-  using namespace std::chrono_literals;
-  EXPECT_FALSE(Caller().calls(150, 10us));
-  EXPECT_TRUE(Caller().calls(250, 10us));
-  EXPECT_FALSE(Caller().calls(1000, 500us));
-}
-
-TEST(Streaks, EndWithAPauseOrWithOtherTraffic) {
-  using namespace std::chrono_literals;
-  Caller caller;
-  ASSERT_TRUE(caller.calls(250, 10us));
-  EXPECT_FALSE(caller.calls(1, 5ms));
-  ASSERT_TRUE(caller.calls(250, 10us));
-  caller.streak.break_off();
-  EXPECT_FALSE(caller.calls(1, 10us));
-}
-
-TEST(WriteBatches, HoldFewerRequestsThanThePeerHas) {
-  WriteBatch batch;
-  EXPECT_FALSE(batch.may_grow(3));
-  std::size_t in_flight = 10;
-  for (; batch.may_grow(in_flight); ++in_flight) batch.on_request(true, {});
-  EXPECT_EQ(in_flight, 20);
-  batch.on_request(false, {});
-  EXPECT_TRUE(batch.empty());
-}
-
-TEST(WriteBatches, StopForAWhileAfterTwoInARowWereHeldForLong) {
-  using namespace std::chrono_literals;
-  WriteBatch batch;
-  core::Time now;
-  for (const Duration hold : {500us, 50us, 500us, 500us}) {
-    batch.on_request(true, now);
-    EXPECT_TRUE(batch.may_grow(10));
-    batch.on_flush(now += hold);
-  }
-  batch.on_request(false, now + 1ms);
-  EXPECT_FALSE(batch.may_grow(10));
-  batch.on_request(false, now + 1s);
-  EXPECT_TRUE(batch.may_grow(10));
 }
 
 }  // namespace

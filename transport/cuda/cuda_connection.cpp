@@ -35,6 +35,11 @@ void CudaConnection::detach(std::uint64_t ticket) {
   halves_ && halves_->sender.holds(ticket) ? halves_->sender.detach(ticket) : wire_->detach(ticket);
 }
 
+bool CudaConnection::detach_some(std::uint64_t ticket) {
+  return halves_ && halves_->sender.holds(ticket) ? Connection::detach_some(ticket)
+                                                  : wire_->detach_some(ticket);
+}
+
 bool CudaConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
   return halves_ && halves_->sender.holds(ticket) ? halves_->sender.cancel(ticket, finished)
                                                   : wire_->cancel(ticket, finished);

@@ -20,6 +20,7 @@ class CudaConnection final : public Connection {
   bool flush(std::vector<Frame>& finished) override;
   Step receive(Frame& frame, const Intake& intake) override;
   void detach(std::uint64_t ticket) override;
+  bool detach_some(std::uint64_t ticket) override;
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
   Wakeup arm(const Waker& waker) override;
   Wakeup disarm() override { return wire_->disarm(); }

@@ -90,11 +90,16 @@ Connection::Step ShmConnection::receive(Frame& frame, const Intake& intake) {
 }
 
 void ShmConnection::detach(std::uint64_t ticket) {
-  if (const auto copying = find(ticket); copying != copying_.end()) {
-    bytes_copied_ += copying->placement.copy(core::CopyList::kAll, memory_->copier);
-    send_copied(copying, detached_);
+  while (!detach_some(ticket)) {
   }
-  writer_.detach(ticket);
+}
+
+bool ShmConnection::detach_some(std::uint64_t ticket) {
+  const auto copying = find(ticket);
+  if (copying == copying_.end()) return writer_.detach_some(ticket);
+  bytes_copied_ += copying->placement.copy(kCopyStep, memory_->copier);
+  if (copying->placement.done()) send_copied(copying, detached_);
+  return false;
 }
 
 bool ShmConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {

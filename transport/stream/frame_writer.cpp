@@ -126,13 +126,26 @@ bool FrameWriter::flush(std::vector<Frame>& finished) {
 }
 
 void FrameWriter::detach(std::uint64_t ticket) {
+  while (!detach_some(ticket)) {
+  }
+}
+
+// It copies from the end, and so meets the writing, which goes on from the start.
+bool FrameWriter::detach_some(std::uint64_t ticket) {
   const auto large = find(ticket);
-  if (large == large_.end()) return;
+  if (large == large_.end()) return true;
+  const std::size_t unsent = large->body.bytes();
+  if (large->copy.size() < unsent) large->copy = Buffer::allocate(unsent);
+  std::byte* const start = large->copy.data() + large->copy.size() - unsent;
+  const std::size_t missing = unsent - std::min(unsent, large->copied_bytes);
+  const std::size_t step = std::min(missing, kChunk);
+  large->body.peek(missing - step, {start + missing - step, step});
+  large->copied_bytes += step;
+  if (step != missing) return false;
   if (large == large_.begin()) copy_batch();
-  Buffer copy = Buffer::allocate(large->body.bytes());
-  large->body.copy_to(copy.data(), copy.size());
-  large->body.push(copy.data(), copy.size());
-  large->copy = std::move(copy);
+  large->body.clear();
+  large->body.push(start, unsent);
+  return true;
 }
 
 bool FrameWriter::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {

@@ -18,10 +18,11 @@ class FrameWriter {
  public:
   explicit FrameWriter(ByteStream& stream) : stream_(stream) {}
 
-  // These four are Connection's. `locations` is empty, or has an entry for each buffer of the frame.
+  // These five are Connection's. `locations` is empty, or has an entry for each buffer of the frame.
   bool send(Frame& frame, bool more, std::span<const Location> locations = {});
   bool flush(std::vector<Frame>& finished);
   void detach(std::uint64_t ticket);
+  bool detach_some(std::uint64_t ticket);
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished);
 
   bool idle() const noexcept { return batch_.empty() && queued_.empty() && large_.empty(); }
@@ -38,8 +39,9 @@ class FrameWriter {
     Opening opening;
     // What is in no batch yet.
     SpanQueue body;
-    // Stands in for the frame's memory after `detach`.
+    // Stands in for the frame's memory after `detach`. It is filled from its end.
     Buffer copy;
+    std::size_t copied_bytes = 0;
     bool has_locations = false;
     bool opened = false;
   };

@@ -45,6 +45,17 @@ class SpanQueue {
     if (bytes_ == 0) clear();
   }
 
+  // Copies the bytes from `offset` on, and leaves them.
+  void peek(std::size_t offset, std::span<std::byte> destination) const {
+    for (auto span = spans().begin(); !destination.empty(); ++span) {
+      const std::size_t skipped = std::min(offset, span->iov_len);
+      const std::size_t size = std::min(destination.size(), span->iov_len - skipped);
+      std::memcpy(destination.data(), static_cast<const std::byte*>(span->iov_base) + skipped, size);
+      destination = destination.subspan(size);
+      offset -= skipped;
+    }
+  }
+
   void skip(std::size_t count) {
     pop(count, [](std::byte*, std::size_t) {});
   }

@@ -18,6 +18,7 @@ class TcpConnection final : public Connection {
   bool flush(std::vector<Frame>& finished) override { return writer_.flush(finished); }
   Step receive(Frame& frame, const Intake& intake) override { return reader_.receive(frame, intake); }
   void detach(std::uint64_t ticket) override { writer_.detach(ticket); }
+  bool detach_some(std::uint64_t ticket) override { return writer_.detach_some(ticket); }
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override {
     return writer_.cancel(ticket, finished);
   }

@@ -16,6 +16,10 @@
 #include <tensorcall/options.h>
 #include <tensorcall/value.h>
 
+namespace tensorcall::rpc {
+class RunTime;
+}  // namespace tensorcall::rpc
+
 namespace tensorcall::detail {
 
 // Work for the agent's threads.
@@ -29,6 +33,8 @@ class TENSORCALL_API Task : public Recycled {
   virtual bool shed() noexcept { return false; }
 
   Task* next = nullptr;
+  // That of its kind. If it is null, the scheduler counts it among continuations, or among its own tasks.
+  rpc::RunTime* run_time = nullptr;
 };
 
 template <class F>

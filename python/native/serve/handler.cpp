@@ -47,11 +47,9 @@ void drop_surviving(nb::handle tuple) noexcept {
 class Answer {
  public:
   Answer(Invocation& invocation, rpc::Scheduler& scheduler, nb::handle classes, bool has_turn = false)
-      : invocation_(detail::Ref<Invocation>::to(invocation)),
-        classes_(nb::borrow(classes)),
-        has_turn_(has_turn) {
+      : state_{detail::Ref<Invocation>::to(invocation)}, classes_(nb::borrow(classes)), has_turn_(has_turn) {
     const Unlocked unlocked;
-    unfinished_ = std::make_unique<rpc::Scheduler::Unfinished>(scheduler.shared_from_this());
+    state_.unfinished = std::make_unique<rpc::Scheduler::Unfinished>(scheduler.shared_from_this());
   }
   Answer(Answer&&) noexcept = default;
   Answer& operator=(Answer&&) = delete;
@@ -61,7 +59,7 @@ class Answer {
   }
 
   // Becomes ready when the call is answered or dropped.
-  const detail::Ref<detail::Pending>& ended() const noexcept { return ended_; }
+  const detail::Ref<detail::Pending>& ended() const noexcept { return state_.ended; }
 
   // Takes what the result holds now. A later `reply` sends that, whatever it is given.
   void capture(nb::handle result) {
@@ -73,8 +71,20 @@ class Answer {
     drop_surviving(variables);
     take(result);
     drop(variables, [](PyObject*) { return true; });
-    if (const auto reply = std::move(captured_); reply && is_open()) reply->send();
-    end();
+    const auto reply = std::move(captured_);
+    if (!reply || !is_open()) return end();
+    if (!is_on_loop_) {
+      reply->send();
+      return end();
+    }
+    reply->send_without_waiting(detail::make_task([state = std::move(state_)]() mutable { state.end(); }));
+  }
+
+  // It is answered on an event loop, which must not wait for the peer. Its request keeps its credit until
+  // then.
+  void run_on_loop() {
+    is_on_loop_ = true;
+    state_.answer().keep_credit();
   }
 
   void fail(nb::handle type_name, nb::handle text, nb::handle traceback) {
@@ -84,48 +94,59 @@ class Answer {
   void refuse_arguments(nb::handle text) { send({Failure::Kind::wrong_arguments, from_message(text)}); }
 
   // A coroutine's steps are spans in the trace.
-  bool is_traced() const noexcept { return is_open() && tracer_of(*invocation_) != nullptr; }
+  bool is_traced() const noexcept { return is_open() && tracer_of(*state_.invocation) != nullptr; }
   void begin_step() const {
     if (!is_traced()) return;
-    tracer_of(*invocation_)
-        ->open(this, {.category = core::Category::computing,
-                      .name = static_cast<rpc::Answer&>(*invocation_).function_name()});
+    tracer_of(*state_.invocation)
+        ->open(this, {.category = core::Category::computing, .name = state_.answer().function_name()});
   }
   void end_step(const nb::args& /*exception*/) const noexcept {
-    if (is_traced()) tracer_of(*invocation_)->close(this);
+    if (is_traced()) tracer_of(*state_.invocation)->close(this);
   }
 
  private:
-  bool is_open() const noexcept { return invocation_ && !invocation_->lineage().forked(); }
+  bool is_open() const noexcept { return state_.invocation && !state_.invocation->lineage().forked(); }
 
   bool take(nb::handle result) {
     if (!is_open() || captured_) return false;
-    captured_ = std::make_unique<Reply>(static_cast<rpc::Answer&>(*invocation_), result, classes_, has_turn_);
+    captured_ = std::make_unique<Reply>(state_.answer(), result, classes_, has_turn_);
     return true;
   }
 
   void send(Failure failure) {
-    if (is_open()) python::fail(*invocation_, std::move(failure));
+    if (is_open()) python::fail(*state_.invocation, std::move(failure));
     end();
   }
 
   void end() noexcept {
     if (!is_open()) {
-      std::ignore = std::pair(invocation_.leak(), unfinished_.release());
+      std::ignore = std::pair(state_.invocation.leak(), state_.unfinished.release());
       return;
     }
     const Unlocked unlocked;
-    invocation_ = {};
-    unfinished_.reset();
-    ended_->finish();
+    state_.end();
   }
 
-  detail::Ref<Invocation> invocation_;
+  // What lasts until the answer is written. It needs no GIL.
+  struct State {
+    rpc::Answer& answer() const noexcept { return static_cast<rpc::Answer&>(*invocation); }
+    void end() noexcept {
+      answer().free_credit();
+      invocation = {};
+      unfinished.reset();
+      ended->finish();
+    }
+
+    detail::Ref<Invocation> invocation;
+    std::unique_ptr<rpc::Scheduler::Unfinished> unfinished;
+    detail::Ref<detail::Pending> ended = detail::make_ref<detail::Pending>();
+  };
+
+  State state_;
   nb::object classes_;
   bool has_turn_;
+  bool is_on_loop_ = false;
   std::unique_ptr<Reply> captured_;
-  std::unique_ptr<rpc::Scheduler::Unfinished> unfinished_;
-  detail::Ref<detail::Pending> ended_ = detail::make_ref<detail::Pending>();
 };
 
 bool is_awaitable(nb::handle object) noexcept {
@@ -151,6 +172,7 @@ class PythonHandler final : public detail::Handler {
   void invoke(detail::Values& values, Invocation& invocation) override {
     const Locked locked;
     if (!locked) return;
+    rpc::Scheduler::restart_timing();
     // The wait for the GIL may have been long.
     if (invocation.cancelled()) return fail(invocation, {Failure::Kind::expired});
     const DefaultModes modes;
@@ -233,6 +255,7 @@ void bind_handler(nb::module_& module) {
   nb::class_<Answer>(module, "Answer")
       .def("capture", &Answer::capture, "result"_a.none())
       .def("reply", &Answer::reply, "result"_a.none(), "variables"_a = nb::tuple())
+      .def("run_on_loop", &Answer::run_on_loop)
       .def_prop_ro("is_traced", &Answer::is_traced)
       .def("__enter__", &Answer::begin_step)
       .def("__exit__", &Answer::end_step)

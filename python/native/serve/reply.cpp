@@ -76,4 +76,17 @@ void Reply::send() {
   captured_ ? answer_.reply(*captured_) : answer_.reply(value_, detail::Guard::sender);
 }
 
+void Reply::send_without_waiting(std::unique_ptr<detail::Task> then) {
+  if (!failure_ && !captured_ && answer_.wants_result()) {
+    unless_it_fails([&] {
+      const Unlocked unlocked;
+      captured_ = answer_.encode(value_, detail::Guard::sender);
+    });
+  }
+  const bool has_result = captured_ && !failure_;
+  if (!has_result) send();
+  const Unlocked unlocked;
+  has_result ? answer_.reply_without_waiting(std::move(*captured_), std::move(then)) : then->run();
+}
+
 }  // namespace tensorcall::python

@@ -19,6 +19,8 @@ class Reply {
   void park();
   // Once. It answers with a failure if the result cannot be sent.
   void send();
+  // In its place. `then` runs without the GIL, once the reply is written.
+  void send_without_waiting(std::unique_ptr<detail::Task> then);
 
  private:
   template <class Work>

@@ -31,8 +31,9 @@ ServedCall::OnThread::OnThread(detail::Invocation& invocation) noexcept {
 ServedCall::OnThread::~OnThread() { thread_call = nullptr; }
 
 ServedCall::Nesting::Nesting() : call_(in_context()) {
-  if (call_ && thread_call == nullptr)
-    serving_.emplace(static_cast<rpc::Answer&>(*nb::cast<const ServedCall&>(call_).invocation_));
+  if (!call_ || thread_call != nullptr) return;
+  answer_ = &static_cast<rpc::Answer&>(*nb::cast<const ServedCall&>(call_).invocation_);
+  serving_.emplace(*answer_);
 }
 
 rpc::Answer* ServedCall::on_this_thread() noexcept { return static_cast<rpc::Answer*>(thread_call); }

@@ -20,14 +20,19 @@ class ServedCall {
     ~OnThread();
   };
 
-  // Within this scope, blocking calls end by the deadline of the coroutine's call, if there is one. The core
-  // sees to that of a plain handler.
+  // The scope of a call that a coroutine handler may be making. If that blocks, it ends by the handler's
+  // deadline. The core sees to plain handlers.
   class Nesting {
    public:
     Nesting();
+    // Without the GIL. The handler is about to wait for the call, which may need the credit that it holds.
+    void free_credit() const noexcept {
+      if (answer_ != nullptr) answer_->free_credit();
+    }
 
    private:
     nb::object call_;
+    rpc::Answer* answer_ = nullptr;
     std::optional<rpc::Answer::Serving> serving_;
   };
 

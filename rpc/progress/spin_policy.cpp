@@ -1,4 +1,4 @@
-#include "rpc/progress/spinner.h"
+#include "rpc/progress/spin_policy.h"
 
 #include <sched.h>
 

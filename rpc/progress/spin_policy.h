@@ -2,6 +2,9 @@
 // wants, and the one way to find that out is to offer the core and see how long it takes to get it back.
 #pragma once
 
+#include <algorithm>
+#include <atomic>
+
 #include "core/os/clock.h"
 
 namespace tensorcall::rpc {
@@ -13,6 +16,34 @@ inline void relax_cpu() noexcept {
   asm volatile("yield");
 #endif
 }
+
+// For how long to spin, by what has come of it: each spin that ends in sleep halves the next, and one that
+// succeeds restores it. Once it has come to nothing, a full spin now and then finds out whether that has
+// changed. Calls must not overlap, except those of `of`.
+class SpinBudget {
+ public:
+  // For a new wait. Returns whether it may spin.
+  bool begin() noexcept {
+    if (misses() < kMostHalvings) return true;
+    return ++skipped_ % kSkippedPerTry == 0;
+  }
+  Duration of(Duration full) const noexcept {
+    return misses() < kMostHalvings ? full / (1 << misses()) : full;
+  }
+  void on_success() noexcept { misses_.store(0, std::memory_order_relaxed); }
+  void on_sleep() noexcept {
+    misses_.store(std::min(misses() + 1, kMostHalvings), std::memory_order_relaxed);
+  }
+
+ private:
+  static constexpr int kMostHalvings = 4;
+  static constexpr unsigned kSkippedPerTry = 32;
+
+  int misses() const noexcept { return misses_.load(std::memory_order_relaxed); }
+
+  std::atomic<int> misses_{0};
+  unsigned skipped_ = 0;
+};
 
 // Covers one wait on one thread.
 class Spinner {

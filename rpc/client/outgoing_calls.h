@@ -1,0 +1,128 @@
+// The caller's half of a link: the backlog, the calls in flight and their deadlines.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <map>
+#include <optional>
+#include <string>
+#include <unordered_map>
+
+#include <tensorcall/stats.h>
+
+#include "rpc/client/backlog.h"
+#include "rpc/client/call.h"
+#include "rpc/flow/reply_window.h"
+#include "rpc/flow/request_credit.h"
+#include "rpc/link/id_table.h"
+
+namespace tensorcall::rpc {
+
+class OutgoingCalls {
+ public:
+  explicit OutgoingCalls(Link& link) noexcept : link_(link) {}
+
+  // Any thread may call these. Each call is encoded already.
+
+  // Returns when the call is ready, or on a core::Interruption.
+  void call(Call& call) noexcept;
+  void call_async(Call& call) noexcept;
+  // Returns when the caller's memory is no longer needed. Waits for room in the backlog for `timeout`.
+  void send(Call& call, Duration timeout) noexcept;
+  // Whether `call_async` would find room in the backlog just now.
+  bool would_accept(const Call& call) noexcept;
+  // Calls that may be retried keep their requests until they end, also while they are in no backlog. They may
+  // have as much as the credit and the backlog hold together.
+  bool has_room_to_retain(const Call& call) const noexcept;
+  void count_retained(std::int64_t bytes) noexcept {
+    retained_bytes_.fetch_add(bytes, std::memory_order_relaxed);
+  }
+  void refuse_to_retain(Call& call) noexcept;
+  // Copies what the request still borrows.
+  void end_borrow(Call& call) noexcept;
+  // Returns false if the call has ended already.
+  bool cancel(Call& call) noexcept;
+  // Fails the calls whose deadline has passed, and returns the next deadline.
+  core::Time expire(core::Time now) noexcept;
+  // If every call has ended, and its request has been dealt with by the peer: how many there have been.
+  std::optional<std::uint64_t> activity_if_idle() noexcept;
+  // Those whose caller still waits.
+  std::size_t awaited_calls() noexcept;
+  // Whether a one-way call may not have reached the peer yet.
+  bool has_unconfirmed_sends() noexcept;
+  // Those that have been written have all arrived.
+  void confirm_sends() noexcept;
+
+  // These need the link's lock.
+
+  void on_open(std::uint64_t credit_bytes);
+  void on_flush() noexcept { unflushed_ = 0; }
+  // A caller that began to wait at that time has its result.
+  void on_wait(core::Time began) noexcept;
+  void on_written(std::uint64_t ticket);
+  void on_reply(const serde::Preamble& preamble, Frame& frame);
+  void on_one_way_failure(const serde::Preamble& preamble, const Frame& frame);
+  void on_one_ways_finished(std::uint64_t total) noexcept;
+  void on_credit(std::uint64_t total) {
+    if (account_.on_returned(total) && has_backlog()) drain_backlog();
+  }
+  void on_overdraft(std::uint64_t function, std::uint64_t last_seen);
+  void on_close(const std::string& reason);
+  void fail_backlog(const std::string& reason);
+  bool has_backlog() const noexcept { return !backlog_.empty(); }
+  // If only credit is missing, this asks for it.
+  bool is_idle();
+  void trim() { calls_.trim(); }
+  void add_to(PeerStats& stats, StatsByFunction& by_function) const;
+
+ private:
+  bool has_room_for(const Call& call) const noexcept;
+  bool leaves_backlog(Call& call, core::Time deadline) noexcept;
+  detail::Ref<detail::Pending> on_backlog_change();
+  bool may_go_now(const Call& call) const noexcept;
+  bool may_join_writes() const noexcept;
+  void submit(Call& call, bool more = false);
+  void dispatch(Call& call, Duration remaining, bool more = false);
+  void dispatch_from_backlog(Call& call, core::Time now);
+  void drain_backlog();
+  void ask_for_overdraft(std::uint64_t function);
+  void capture_unsent(Call& call);
+  void on_request_written(Call& call);
+  detail::Ref<Call> take_call(std::uint64_t id) noexcept { return detail::Ref<Call>::adopt(calls_.take(id)); }
+  bool withdraw(Call& call);
+  void time_out(Call& call);
+  void finish(detail::Ref<Call> call) noexcept;
+  template <class ErrorType>
+  void fail(detail::Ref<Call> call, const std::string& what, bool may_have_run = false);
+  void fail_as_lost(detail::Ref<Call> call, const std::string& reason);
+  void count_failed_sends(std::uint64_t count, std::string warning);
+
+  Link& link_;
+  CreditAccount account_;
+  ReplyReceipts receipts_;
+  // Holds a reference to each.
+  IdTable<Call> calls_;
+  std::uint64_t last_id_ = 0;
+
+  Backlog backlog_;
+  // Becomes ready when the backlog shrinks.
+  detail::Ref<detail::Pending> room_;
+  // The functions for which an answer is still to come, each with its last call since the question.
+  std::map<std::uint64_t, std::uint64_t> overdrafts_wanted_;
+  // Needs no lock.
+  std::atomic<std::int64_t> retained_bytes_{0};
+
+  // If so, the connection is unlikely to take the next one at once.
+  bool was_last_call_held_ = false;
+  // Requests that wait in the connection for more to join them.
+  std::size_t unflushed_ = 0;
+  core::Time last_request_;
+  bool caller_waits_promptly_ = false;
+
+  std::uint64_t one_ways_sent_ = 0;
+  std::uint64_t one_ways_confirmed_ = 0;
+  // For the log line when one of them fails.
+  std::unordered_map<std::uint64_t, std::string> one_way_names_;
+};
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,30 @@
+#include "rpc/link/sent_references.h"
+
+#include "rpc/engine.h"
+#include "rpc/link/link.h"
+
+namespace tensorcall::rpc {
+
+void SentReferences::on_close() {
+  for (auto& [message, references] : std::exchange(held_, {}))
+    link_.engine().references().hold_for(link_.peer_incarnation(), std::move(references));
+}
+
+// The last copy of a receipt may go under any link's lock.
+detail::Ref<MessageReferences> SentReferences::receive(serde::Kind acknowledgement,
+                                                       const serde::Preamble& preamble, const Frame& frame) {
+  if (link_.is_for_control()) throw SerializationError("the peer sent references on a control connection");
+  const auto acknowledge = [link = link_.shared_from_this(), acknowledgement,
+                            id = preamble.id](const void* /*receipt*/) {
+    link->engine().scheduler().post_urgent(detail::make_task([link, acknowledgement, id] {
+      link->locked([&] {
+        if (link->connection()) link->notify(acknowledgement, id);
+      });
+    }));
+  };
+  Engine& engine = link_.engine();
+  return MessageReferences::unload(engine.references(), preamble, frame, engine.intake().limits,
+                                   [&] { return Receipt(this, acknowledge); });
+}
+
+}  // namespace tensorcall::rpc

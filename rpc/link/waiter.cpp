@@ -1,0 +1,127 @@
+#include "rpc/link/waiter.h"
+
+#include <poll.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+
+#include "core/os/interruption.h"
+#include "rpc/engine.h"
+#include "rpc/link/link.h"
+
+namespace tensorcall::rpc {
+
+using Found = Source::Found;
+
+// A caller that will not spin has no reason to wake another that is blocked.
+void Waiter::begin() noexcept {
+  SpinBudget& budget = link_.callers_budget();
+  if (budget.begin()) budget_ = budget.of(link_.full_spin());
+  Ownership& ownership = link_.ownership();
+  if (budget_ != Duration::zero() || !ownership.has_blocked_caller()) ownership.take(caller_);
+}
+
+bool Waiter::wait(Duration timeout) noexcept {
+  const core::TraceScope waiting(link_.tracer(), core::Category::wait, {}, link_.peer_rank());
+  began_ = now_ = core::Clock::now();
+  deadline_ = core::after(timeout, now_);
+  Next next = Next::spin;
+  while (next == Next::spin || next == Next::block) next = next == Next::spin ? spin() : block();
+  if (next == Next::end) return true;
+  link_.locked([&] { link_.ownership().release(caller_); });
+  return result_.sleep(deadline_ == core::kNever ? kNoTimeout : deadline_ - core::Clock::now());
+}
+
+Waiter::Next Waiter::spin() noexcept {
+  Spinner spinner(now_);
+  for (core::Time until = now_ + budget_; now_ < std::min(until, deadline_);) {
+    Found found = Found::nothing;
+    Next next = Next::spin;
+    link_.if_unlocked([&] { next = poll(found); });
+    if (next != Next::spin) return next;
+    now_ = core::Clock::now();
+    if (found == Found::bulk) {
+      if (core::Interruption::requested()) return Next::sleep;
+      until = now_ + budget_;
+      spinner.restart(now_);
+    } else if (!spinner.pause(now_)) {
+      break;
+    }
+  }
+  return Next::block;
+}
+
+Waiter::Next Waiter::poll(Found& found) {
+  Ownership& ownership = link_.ownership();
+  if (ownership.has_blocked_caller()) return Next::sleep;
+  if (!ownership.has_caller()) ownership.take(caller_);
+  for (int polls = Spinner::polls_per_pause(); polls != 0 && !result_.ready(); --polls) {
+    found = link_.pump();
+    if (found != Found::nothing || link_.is_lock_wanted()) break;
+  }
+  if (!result_.ready()) return Next::spin;
+  if (has_slept_ || !link_.connection() || link_.outgoing().has_backlog()) {
+    ownership.release(caller_);
+  } else {
+    ownership.release_or_lease(caller_, now_, *link_.connection());
+  }
+  if (!has_slept_) link_.callers_budget().on_success();
+  link_.outgoing().on_wait(began_);
+  return Next::end;
+}
+
+// An Interruption may take long to answer, so it is asked only once the connection is left to the workers.
+Waiter::Next Waiter::block() noexcept {
+  Poller& poller = *link_.engine().poller();
+  core::Descriptor alarm = poller.take_alarm();
+  Next next = Next::sleep;
+  link_.locked([&] { next = prepare_to_block(alarm); });
+  if (caller_.alarm >= 0) {
+    const Connection::Wakeup& awaited = caller_.awaited;
+    const int events = (awaited.readable ? POLLIN : 0) | (awaited.writable ? POLLOUT : 0);
+    std::array<pollfd, 2> descriptors{
+        {{awaited.descriptor, static_cast<short>(events)}, {alarm.get(), POLLIN}}};
+    const core::Time until = core::Interruption::limit(deadline_);
+    const timespec timeout = core::to_timespec(std::max(until - now_, Duration::zero()));
+    const int count =
+        ::ppoll(descriptors.data(), descriptors.size(), until == core::kNever ? nullptr : &timeout, nullptr);
+    next = Next::sleep;
+    link_.locked([&] {
+      caller_.alarm = -1;
+      if (count > 0) next = on_unblocked(descriptors[0].revents != 0);
+    });
+    if (eventfd_t ignored = 0; std::exchange(caller_.was_alarmed, false))
+      ::eventfd_read(alarm.get(), &ignored);
+  }
+  if (alarm) poller.give_back(std::move(alarm));
+  if (next == Next::end || next == Next::sleep) return next;
+  now_ = core::Clock::now();
+  return core::Interruption::requested() ? Next::sleep : next;
+}
+
+Waiter::Next Waiter::prepare_to_block(const core::Descriptor& alarm) {
+  Ownership& ownership = link_.ownership();
+  if (result_.ready() || now_ >= deadline_) return Next::sleep;
+  if (!std::exchange(has_slept_, true) && budget_ != Duration::zero()) link_.callers_budget().on_sleep();
+  if (!ownership.is_owner(caller_) || ownership.has_worker() || !link_.connection() || !alarm)
+    return Next::sleep;
+  ownership.end_lease();
+  caller_.awaited = link_.connection()->arm_for_caller();
+  if (caller_.awaited.now) return on_unblocked(false);
+  if (caller_.awaited.descriptor >= 0) caller_.alarm = alarm.get();
+  return Next::sleep;
+}
+
+Waiter::Next Waiter::on_unblocked(bool is_ready) {
+  if (is_ready && link_.connection()) (*link_.connection())->on_ready();
+  const Found found = result_.ready() ? Found::nothing : link_.pump();
+  if (result_.ready()) {
+    link_.ownership().release(caller_);
+    return Next::end;
+  }
+  if (found == Found::bulk) budget_ = link_.full_spin();
+  return found == Found::bulk ? Next::spin : found == Found::nothing ? Next::block : Next::sleep;
+}
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,57 @@
+#include "rpc/progress/poll_set.h"
+
+#include <utility>
+
+namespace tensorcall::rpc {
+
+void PollSet::poll_woken(std::shared_ptr<Source> source, Source::Cause cause) {
+  const Source::Found found = source->poll(cause);
+  is_moving_bulk_ = found == Source::Found::bulk;
+  if (found != Source::Found::nothing) candidate_ = std::move(source);
+}
+
+void PollSet::acquire_candidate() {
+  std::shared_ptr<Source> source = std::move(candidate_);
+  if (!source || !source->acquire()) return;
+  latest_ = source.get();
+  owned_.push_back({std::move(source)});
+}
+
+PollSet::Sources PollSet::take_all() {
+  Sources sources;
+  sources.reserve(owned_.size());
+  for (Owned& each : owned_) sources.push_back(std::move(each.source));
+  owned_.clear();
+  return sources;
+}
+
+void PollSet::add(Sources sources) {
+  for (std::shared_ptr<Source>& source : sources) owned_.push_back({std::move(source)});
+}
+
+void PollSet::release_all() noexcept {
+  for (Owned& each : owned_) {
+    each.source->release(false);
+    if (each.source.get() == latest_) candidate_ = std::move(each.source);
+  }
+  owned_.clear();
+}
+
+// Other workers then take the rest, so that the bytes of different peers move at once.
+void PollSet::keep_only(std::size_t index) noexcept {
+  std::swap(owned_.front(), owned_[index]);
+  for (; owned_.size() > 1; owned_.pop_back()) owned_.back().source->release(false);
+}
+
+void PollSet::release_silent(core::Time now) noexcept {
+  std::erase_if(owned_, [&](const Owned& each) {
+    const bool is_silent = each.until != core::Time() && now >= each.until;
+    if (is_silent) each.source->release(true);
+    return is_silent;
+  });
+  for (Owned& each : owned_) {
+    if (each.until == core::Time()) each.until = now + each.source->spin_budget();
+  }
+}
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,38 @@
+// Something that the agent's threads poll, such as a link. Any number of them may call it at once.
+#pragma once
+
+#include <cstdint>
+
+#include "core/os/clock.h"
+
+namespace tensorcall::rpc {
+
+class Source {
+ public:
+  enum class Cause : std::uint8_t {
+    // Its owner is spinning, and will be back. Only such a turn may be skipped.
+    spinning,
+    woken,
+    // The descriptor raises no further event until it is armed again.
+    descriptor_ready,
+  };
+  // The last of these that a poll came across.
+  enum class Found : std::uint8_t { nothing, replies, requests, bulk };
+
+  virtual ~Source() = default;
+
+  virtual Found poll(Cause cause) noexcept = 0;
+
+  // A worker offers to own it, which means to poll it without any wake-up until `release`. Returns whether
+  // that is accepted.
+  virtual bool acquire() noexcept { return false; }
+  // `was_silent` says that the worker has spun on it in vain.
+  virtual void release(bool /*was_silent*/) noexcept {}
+  // For how long after its last traffic the owner should poll it.
+  virtual Duration spin_budget() const noexcept { return Duration::zero(); }
+
+  // Follows Poller::add_to_tick. Returns whether it wants the next tick too.
+  virtual bool on_tick(core::Time /*now*/) noexcept { return false; }
+};
+
+}  // namespace tensorcall::rpc

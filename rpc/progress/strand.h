@@ -1,0 +1,42 @@
+// Hands tasks to the scheduler one at a time, in order. Thread-safe.
+#pragma once
+
+#include <memory>
+#include <mutex>
+
+#include "rpc/progress/scheduler.h"
+
+namespace tensorcall::rpc {
+
+class Strand {
+ public:
+  using Post = void (Scheduler::*)(std::unique_ptr<Task>) noexcept;
+
+  explicit Strand(Post post = &Scheduler::post) noexcept : post_(post) {}
+
+  void post(std::unique_ptr<Task> task, Scheduler& scheduler) {
+    std::unique_lock lock(mutex_);
+    if (std::exchange(is_busy_, true)) return waiting_.push(std::move(task));
+    lock.unlock();
+    (scheduler.*post_)(std::move(task));
+  }
+
+  // Each task calls this as it ends.
+  void next(Scheduler& scheduler) {
+    std::unique_lock lock(mutex_);
+    is_busy_ = !waiting_.empty();
+    if (!is_busy_) return;
+    std::unique_ptr<Task> task = waiting_.pop();
+    lock.unlock();
+    Scheduler::end_soon(Scheduler::Next::own_successor);
+    (scheduler.*post_)(std::move(task));
+  }
+
+ private:
+  const Post post_;
+  std::mutex mutex_;
+  TaskQueue waiting_;
+  bool is_busy_ = false;
+};
+
+}  // namespace tensorcall::rpc

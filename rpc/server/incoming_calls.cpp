@@ -1,0 +1,226 @@
+#include "rpc/server/incoming_calls.h"
+
+#include <algorithm>
+
+#include "rpc/engine.h"
+#include "rpc/link/link.h"
+
+namespace tensorcall::rpc {
+
+IncomingCalls::IncomingCalls(Link& link, std::uint64_t credit_bytes)
+    : link_(link),
+      ordered_(link),
+      overdrafts_(link.engine().scheduler().runs_one_at_a_time()),
+      replies_(credit_bytes) {}
+
+void IncomingCalls::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
+                           const MessageReferences* refs) noexcept {
+  detail::Ref<detail::Pending> written;
+  std::uint64_t ticket = 0;
+  bool is_far_ahead = false;
+  const bool borrows = std::any_of(frame.parts.begin(), frame.parts.end(), [](const Frame::Part& part) {
+    return part.buffer.is_view() || may_change(part.buffer) || core::is_on_device(part);
+  });
+  link_.locked([&] {
+    const Answer* awaited = unanswered_.take(preamble.id);
+    const std::size_t buffers = frame.buffer_count();
+    if (!link_.connection()) return LinkStats::on_answer(call, preamble, buffers);
+    if (awaited != nullptr) {
+      replies_.on_sent(awaited->function_id(), preamble.body_bytes);
+      has_paused_.store(replies_.has_paused(), std::memory_order_relaxed);
+      is_far_ahead = preamble.body_bytes > ReplyWindow::kCoveredByCredit && replies_.has_paused();
+    }
+    if (refs != nullptr) link_.references().hold(serde::Kind::reply_references_held, preamble.id, *refs);
+    take_back(call, credit);
+    frame.ticket = ticket = ++last_ticket_;
+    // The worker that drains the queue flushes when it next polls, or steps aside.
+    const bool more =
+        !unanswered_.empty() && link_.ownership().has_worker() && link_.engine().scheduler().has_runnable();
+    const bool is_on_device = borrows && core::has_device_parts(frame);
+    const bool is_written = link_.transmit(preamble, frame, more);
+    LinkStats::on_answer(call, preamble, buffers);
+    tell_what_is_due();
+    if (is_written) return;
+    written = detail::make_ref<detail::Pending>();
+    held_[ticket] = {written, is_on_device};
+  });
+  if (!written && !is_far_ahead) return;
+  // Replies need no credit, so only the cap on handlers bounds the threads and results that wait here.
+  // Writing needs no other handler, so holding the place cannot deadlock.
+  const Scheduler::Waiting waiting(Scheduler::Waiting::Place::kept);
+  if (written) link_.wait_while_writing(*written);
+  if (written && !written->ready() && borrows) link_.detach(ticket);
+  if (is_far_ahead) wait_for_reader();
+}
+
+// Pausing a function holds up no handler that has started, and over shared memory a reply is written long
+// before it is read. So past the bound, whoever replies waits for the peer, for as long as that reads.
+void IncomingCalls::wait_for_reader() noexcept {
+  for (detail::Ref<detail::Pending> receipt;; link_.wait_while_writing(*receipt)) {
+    link_.locked([&] {
+      const bool was_in_vain = receipt && !receipt->ready();
+      receipt = {};
+      if (link_.closed() || link_.engine().fits_credit_and_backlog(replies_.unread(), 0)) return;
+      if (!was_in_vain) {
+        receipt = receipt_ ? receipt_ : receipt_ = detail::make_ref<detail::Pending>();
+      } else if (std::ranges::none_of(held_, [](const auto& held) { return held.second.is_on_device; })) {
+        // One that is on a GPU may be waiting for its stream, and not for the peer.
+        has_stalled_reader_.store(true, std::memory_order_relaxed);
+      }
+    });
+    if (!receipt) return;
+  }
+}
+
+void IncomingCalls::on_receipt(std::uint64_t total) {
+  has_stalled_reader_.store(false, std::memory_order_relaxed);
+  if (receipt_) std::exchange(receipt_, {})->finish();
+  if (replies_.on_receipt(total)) resume_paused();
+}
+
+std::optional<Failure> IncomingCalls::park(std::uint64_t bytes) {
+  std::optional<Failure> refusal;
+  if (!link_.engine().fits_credit_and_backlog(parked_bytes_.load(std::memory_order_relaxed), bytes))
+    refusal = overload(bytes);
+  if (!refusal) parked_bytes_.fetch_add(static_cast<std::int64_t>(bytes), std::memory_order_relaxed);
+  return refusal;
+}
+
+std::optional<Failure> IncomingCalls::overload(std::uint64_t bytes) {
+  if (bytes <= ReplyWindow::kCoveredByCredit) return std::nullopt;
+  return Failure{.kind = Failure::Kind::overloaded,
+                 .text =
+                     "too many replies already wait for this caller. Make fewer such calls at once, or raise "
+                     "the peer's backlog_bytes",
+                 .ran = true};
+}
+
+void IncomingCalls::answer_in_background(std::unique_ptr<Task> task) noexcept {
+  Scheduler& scheduler = link_.engine().scheduler();
+  background_.post(detail::make_task(
+                       [this, link = link_.shared_from_this(), task = std::move(task), &scheduler]() mutable {
+                         std::exchange(task, nullptr)->run();
+                         background_.next(scheduler);
+                       }),
+                   scheduler);
+}
+
+void IncomingCalls::free_credit(const Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept {
+  link_.locked([&] {
+    take_back(call, credit);
+    if (has_ended_one_way) {
+      ++one_ways_finished_;
+      LinkStats::on_one_way_end(call);
+    }
+    if (link_.connection()) tell_what_is_due();
+  });
+}
+
+void IncomingCalls::take_back(const Answer& call, std::uint64_t credit) noexcept {
+  credit_.free(credit);
+  if (credit != 0) overdrafts_.on_freed(call.function());
+}
+
+void IncomingCalls::tell_what_is_due() {
+  if (credit_.is_due()) return_credit();
+  overdrafts_.grant_due(ordered_.arrivals(), [&](std::uint64_t function, std::uint64_t last_id) {
+    link_.notify(serde::Kind::overdraft, last_id, function);
+  });
+}
+
+std::size_t IncomingCalls::awaited_calls() noexcept {
+  std::size_t count = 0;
+  link_.locked(
+      [&] { count = unanswered_.size() - std::ranges::count_if(unanswered_.list(), &Answer::cancelled); });
+  return count;
+}
+
+void IncomingCalls::leave_unanswered(std::uint64_t id) noexcept {
+  link_.locked([&] { unanswered_.take(id); });
+}
+
+void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
+  ordered_.on_arrival(preamble.id);
+  Function* function = link_.engine().registry().find(preamble.function);
+  detail::Ref<MessageReferences> refs;
+  if (preamble.extension_bytes != 0)
+    refs = link_.references().receive(serde::Kind::request_references_held, preamble, frame);
+  const std::size_t buffers = frame.buffer_count();
+  auto request = std::make_unique<Request>(link_.shared_from_this(), function, preamble, std::move(frame),
+                                           std::move(refs));
+  link_.stats().on_request(request->answer(), function, preamble, buffers);
+  if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
+  overdrafts_.on_charged(function);
+  ordered_.admit(std::move(request));
+  tell_what_is_due();
+}
+
+void IncomingCalls::on_withdrawal(std::uint64_t id, std::uint64_t credit) {
+  ordered_.on_withdrawal(id);
+  credit_.free(credit);
+  tell_what_is_due();
+}
+
+void IncomingCalls::on_cancellation(std::uint64_t id) {
+  if (Answer* answer = unanswered_.find(id)) answer->cancel();
+  ordered_.reconsider();
+}
+
+void IncomingCalls::on_credit_wanted(std::uint64_t total) {
+  credit_.on_asked(total);
+  tell_what_is_due();
+}
+
+void IncomingCalls::on_overdraft_wanted(std::uint64_t function, std::uint64_t last_id) {
+  overdrafts_.on_wanted(link_.engine().registry().find(function), function, last_id);
+  tell_what_is_due();
+}
+
+void IncomingCalls::on_written(std::uint64_t ticket) {
+  if (const auto answer = held_.extract(ticket)) answer.mapped().written->finish();
+}
+
+void IncomingCalls::on_close() {
+  for (const auto& [ticket, answer] : std::exchange(held_, {})) answer.written->finish();
+  if (receipt_) std::exchange(receipt_, {})->finish();
+  ordered_.on_close(link_.after_unlock().tasks);
+  resume_paused();
+}
+
+void IncomingCalls::maintain() {
+  if (credit_.has_news() || one_ways_reported_ != one_ways_finished_) return_credit();
+  unanswered_.trim();
+}
+
+void IncomingCalls::add_to(StatsByFunction& by_function) const {
+  const core::Time now = core::Clock::now();
+  for (const Answer* answer : unanswered_.list())
+    by_function.add_open_call(answer->timing, &FunctionCounters::served, now);
+}
+
+// A serial function's turn stays with the request, which keeps its order.
+bool IncomingCalls::pause(Request& request) noexcept {
+  bool is_paused = false;
+  link_.locked([&] {
+    if (link_.closed() || request.answer().is_one_way() ||
+        !replies_.is_paused(request.answer().function_id()))
+      return;
+    request.answer().release_value();
+    paused_.push(std::make_unique<Request>(std::move(request)));
+    is_paused = true;
+  });
+  return is_paused;
+}
+
+void IncomingCalls::resume_paused() noexcept {
+  has_paused_.store(false, std::memory_order_relaxed);
+  while (!paused_.empty()) link_.engine().scheduler().post(paused_.pop());
+}
+
+void IncomingCalls::return_credit() {
+  one_ways_reported_ = one_ways_finished_;
+  link_.notify(serde::Kind::credit, one_ways_finished_);
+  credit_.mark_told();
+}
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,98 @@
+// The callee's half of a link: requests in, and answers and credit out.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <optional>
+#include <unordered_map>
+
+#include "rpc/flow/overdrafts.h"
+#include "rpc/flow/reply_window.h"
+#include "rpc/flow/request_credit.h"
+#include "rpc/link/id_table.h"
+#include "rpc/server/ordered_requests.h"
+
+namespace tensorcall::rpc {
+
+class IncomingCalls {
+ public:
+  IncomingCalls(Link& link, std::uint64_t credit_bytes);
+
+  // Any thread may call these.
+
+  // Sends a reply or a failure, and returns when its memory may change. The references may be null.
+  void answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
+              const MessageReferences* refs) noexcept;
+  // Runs tasks that answer for threads which must not wait, so that a slow peer takes one worker.
+  void answer_in_background(std::unique_ptr<Task> task) noexcept;
+  // Null unless a reply of that size must be dropped, since the peer has stopped reading and has as much
+  // unread as the credit and the backlog hold together.
+  std::optional<Failure> refusal_to_send(std::uint64_t bytes) const {
+    return has_stalled_reader_.load(std::memory_order_relaxed) ? overload(bytes) : std::nullopt;
+  }
+  // Replies that are made ahead of their sending may have as much again. These take no lock.
+  std::optional<Failure> park(std::uint64_t bytes);
+  void unpark(std::int64_t bytes) noexcept { parked_bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
+  void free_credit(const Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept;
+  void leave_unanswered(std::uint64_t id) noexcept;
+  // Moves from the request and returns true if it must wait until the peer has read earlier replies.
+  bool pauses(Request& request) noexcept {
+    return has_paused_.load(std::memory_order_relaxed) && pause(request);
+  }
+  // Those whose caller still waits.
+  std::size_t awaited_calls() noexcept;
+
+  // These need the link's lock.
+
+  CreditReturn& credit() noexcept { return credit_; }
+  void on_request(const serde::Preamble& preamble, Frame& frame);
+  void on_withdrawal(std::uint64_t id, std::uint64_t credit);
+  void on_cancellation(std::uint64_t id);
+  void on_credit_wanted(std::uint64_t total);
+  void on_overdraft_wanted(std::uint64_t function, std::uint64_t last_id);
+  void on_receipt(std::uint64_t total);
+  void on_written(std::uint64_t ticket);
+  void on_close();
+  void maintain();
+  void add_to(StatsByFunction& by_function) const;
+
+ private:
+  // One that the connection holds.
+  struct HeldAnswer {
+    detail::Ref<detail::Pending> written;
+    bool is_on_device = false;
+  };
+
+  static std::optional<Failure> overload(std::uint64_t bytes);
+  void wait_for_reader() noexcept;
+  void take_back(const Answer& call, std::uint64_t credit) noexcept;
+  void tell_what_is_due();
+  void return_credit();
+  bool pause(Request& request) noexcept;
+  void resume_paused() noexcept;
+
+  Link& link_;
+  OrderedRequests ordered_;
+  IdTable<Answer> unanswered_;
+
+  CreditReturn credit_;
+  Overdrafts overdrafts_;
+  std::uint64_t one_ways_finished_ = 0;
+  std::uint64_t one_ways_reported_ = 0;
+
+  ReplyWindow replies_;
+  TaskQueue paused_;
+  // Becomes ready when the peer has read more replies.
+  detail::Ref<detail::Pending> receipt_;
+  // By ticket. A request's ticket is its id, and these have the top bit set.
+  std::unordered_map<std::uint64_t, HeldAnswer> held_;
+  std::uint64_t last_ticket_ = std::uint64_t{1} << 63;
+
+  // These need no lock. The first two are written under it.
+  std::atomic<bool> has_paused_{false};
+  std::atomic<bool> has_stalled_reader_{false};
+  std::atomic<std::int64_t> parked_bytes_{0};
+  Strand background_{&Scheduler::post_urgent};
+};
+
+}  // namespace tensorcall::rpc

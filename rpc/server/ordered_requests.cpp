@@ -1,0 +1,62 @@
+#include "rpc/server/ordered_requests.h"
+
+#include "rpc/engine.h"
+
+namespace tensorcall::rpc {
+
+// Requests are scheduled under the lock, which keeps their order when several threads take turns at polling.
+void OrderedRequests::admit(std::unique_ptr<Request> request) {
+  const std::uint64_t id = request->answer().id;
+  const bool keeps_order = request->is_serial() || link_.engine().scheduler().runs_one_at_a_time();
+  if (keeps_order && arrivals_.has_gap_before(id)) {
+    overtakers_.emplace(id, std::move(request));
+  } else {
+    pass_on(std::move(request));
+  }
+  release_overtakers();
+}
+
+void OrderedRequests::on_withdrawal(std::uint64_t id) {
+  arrivals_.record(id);
+  release_overtakers();
+}
+
+void OrderedRequests::release_overtakers() {
+  while (!overtakers_.empty() && !arrivals_.has_gap_before(overtakers_.begin()->first))
+    pass_on(std::move(overtakers_.extract(overtakers_.begin()).mapped()));
+}
+
+void OrderedRequests::pass_on(std::unique_ptr<Request> request) {
+  if (!request->is_serial()) return Request::schedule(std::move(request));
+  if (!behind_reference_.contains(request->function())) {
+    if (!request->lacks_subject()) return Request::schedule(std::move(request));
+    watch(*request);
+  }
+  behind_reference_[request->function()].push_back(std::move(request));
+}
+
+void OrderedRequests::reconsider() {
+  for (auto& [function, queue] : behind_reference_) {
+    if (queue.front()->lacks_subject()) continue;
+    do {
+      Request::schedule(std::move(queue.front()));
+      queue.pop_front();
+    } while (!queue.empty() && !queue.front()->lacks_subject());
+    if (!queue.empty()) watch(*queue.front());
+  }
+  std::erase_if(behind_reference_, [](const auto& each) { return each.second.empty(); });
+}
+
+// The task keeps the link, since one-way calls still run once that has closed.
+void OrderedRequests::watch(const Request& request) {
+  link_.engine().references().when_settled(
+      request.subject(),
+      detail::make_task([this, link = link_.shared_from_this()] { link->locked([&] { reconsider(); }); }));
+}
+
+void OrderedRequests::on_close(std::vector<std::unique_ptr<Task>>& dropped) {
+  for (auto& [id, request] : std::exchange(overtakers_, {})) dropped.push_back(std::move(request));
+  reconsider();
+}
+
+}  // namespace tensorcall::rpc
