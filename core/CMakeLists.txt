@@ -11,6 +11,7 @@ tensorcall_layer(core
     memory/parallel_copy.cpp
     memory/read_only_range.cpp
     memory/small_object_cache.cpp
+    memory/small_object_depot.cpp
     os/event_loop.cpp
     os/fork.cpp
     os/interruption.cpp

@@ -31,6 +31,7 @@ tensorcall_layer(serde
     file/rebuild.cpp
     file/records.cpp
     pickle/builtins.cpp
+    pickle/lone_tensor.cpp
     pickle/message_body.cpp
     pickle/reader.cpp
     pickle/stack.cpp
@@ -38,6 +39,7 @@ tensorcall_layer(serde
     pickle/tensor_descriptor.cpp
     pickle/writer.cpp
     torch/data_pkl_writer.cpp
+    torch/dense_tensor.cpp
     torch/symbols.cpp
     torch/tensor_zip_decode.cpp
     torch/tensor_zip_encode.cpp

@@ -9,6 +9,7 @@
 #include "serde/bytes/byte_io.h"
 #include "serde/bytes/checksum.h"
 #include "serde/mode_selection.h"
+#include "serde/pickle/lone_tensor.h"
 #include "serde/pickle/message_body.h"
 #include "serde/torch/tensor_zip.h"
 
@@ -39,6 +40,16 @@ void encode_body(Mode mode, std::span<const Value> values, const EncodeOptions& 
   refuse("there is not enough memory for the message's metadata, and for copies of its views with gaps");
 }
 
+// Returns the mode that it used.
+[[gnu::noinline]] Mode encode_any(std::span<const Value> values, const EncodeOptions& options, Frame& frame) {
+  if (options.mode) check_mode(*options.mode, values);
+  const Mode mode = options.mode ? *options.mode : choose_mode(values);
+  encode_body(mode, values, options, frame);
+  if (options.checksums && mode != Mode::tensor_zip)
+    put(frame.head, checksum(ByteSpan(frame.head).subspan(sizeof(Preamble)), frame));
+  return mode;
+}
+
 // Returns what lies before the trailer.
 ByteSpan verify_trailer(ByteSpan head, const Frame& frame) {
   Cursor input(head);
@@ -65,10 +76,10 @@ Value decode_archive(ByteSpan stream, const Frame::Parts& parts, bool checksums,
   return decode_tensor_zip(parts[0].buffer.bytes(), std::span(parts).subspan(1), checksums, limits);
 }
 
-void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values,
-                 std::span<const Value> references) {
+[[gnu::noinline]] void decode_any(const Preamble& preamble, ByteSpan stream, Frame& frame,
+                                  const Limits& limits, detail::Values& values,
+                                  std::span<const Value> references) {
   const bool checksums = (preamble.flags & Preamble::kChecksums) != 0;
-  ByteSpan stream = ByteSpan(frame.head).subspan(sizeof preamble + preamble.extension_bytes);
   if (checksums && preamble.mode != Mode::tensor_zip) stream = verify_trailer(stream, frame);
   if (core::has_device_parts(frame)) land(frame);
 
@@ -87,15 +98,14 @@ void decode_body(const Preamble& preamble, Frame& frame, const Limits& limits, d
 
 }  // namespace
 
-void encode(std::span<const Value> values, const EncodeOptions& options, Preamble& preamble, Frame& frame) {
-  if (options.mode) check_mode(*options.mode, values);
-  const Mode mode = options.mode ? *options.mode : choose_mode(values);
+// This and `decode` are flattened around the case of a lone tensor, which is most of a small call's work
+// here.
+[[gnu::flatten]] void encode(std::span<const Value> values, const EncodeOptions& options, Preamble& preamble,
+                             Frame& frame) {
   frame.head.resize(sizeof preamble);
-  encode_body(mode, values, options, frame);
-  if (options.checksums && mode != Mode::tensor_zip) {
-    put(frame.head, checksum(ByteSpan(frame.head).subspan(sizeof preamble), frame));
-  }
-  preamble.mode = mode;
+  const bool is_plain = !options.checksums && options.mode.value_or(Mode::pickle) == Mode::pickle;
+  preamble.mode =
+      is_plain && write_lone_tensor(values, frame) ? Mode::pickle : encode_any(values, options, frame);
   preamble.flags = options.checksums ? Preamble::kChecksums : 0;
   preamble.extension_bytes = 0;
   preamble.body_bytes = frame.size() - sizeof preamble;
@@ -107,13 +117,17 @@ void add_extension(ByteSpan extension, Preamble& preamble, Frame& frame) {
   preamble.extension_bytes = static_cast<std::uint32_t>(extension.size());
 }
 
-void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values,
-            std::span<const Value> references) {
+[[gnu::flatten]] void decode(const Preamble& preamble, Frame& frame, const Limits& limits,
+                             detail::Values& values, std::span<const Value> references) {
   check_limit(sizeof preamble + preamble.extension_bytes + preamble.body_bytes, limits.max_message_bytes,
               "max_message_bytes");
+  const ByteSpan stream = ByteSpan(frame.head).subspan(sizeof preamble + preamble.extension_bytes);
+  const bool is_plain = preamble.mode == Mode::pickle && (preamble.flags & Preamble::kChecksums) == 0 &&
+                        (frame.parts.empty() || !core::is_on_device(frame.parts[0]));
   // Tensors and Values check what they are given, and here it comes from the message.
   try {
-    decode_body(preamble, frame, limits, values, references);
+    if (!is_plain || !read_lone_tensor(stream, frame, limits, values))
+      decode_any(preamble, stream, frame, limits, values, references);
   } catch (const UsageError& error) {
     refuse("the message is malformed: {}", error.what());
   } catch (const TypeError& error) {

@@ -27,7 +27,7 @@ struct EncodeOptions {
 };
 
 // Fills an empty frame, leaving room for the preamble, and sets the preamble's mode, flags and lengths. The
-// parts refer to the values' own memory. Throws SerializationError.
+// parts refer to the values' own memory, of which the smallest pieces are copied. Throws SerializationError.
 void encode(std::span<const Value> values, const EncodeOptions& options, Preamble& preamble, Frame& frame);
 
 // For an encoded frame that has none.

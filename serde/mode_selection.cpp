@@ -57,7 +57,7 @@ struct ZipFit {
   // Those that all the tensors have.
   std::uint8_t traits = 0;
 
-  bool admit(const Value& value) {
+  bool add(const Value& value) {
     if (value.kind() != Value::Kind::tensor)
       return reject("the container holds something other than a tensor");
     const detail::TensorBody& tensor = detail::ValueAccess::tensor(value);
@@ -83,12 +83,12 @@ ZipFit zip_fit(const Value& value) {
   ZipFit fit;
   if (value.kind() == Value::Kind::list) {
     for (const Value& item : value.items()) {
-      if (!fit.admit(item)) break;
+      if (!fit.add(item)) break;
     }
   } else if (value.kind() == Value::Kind::dict || value.kind() == Value::Kind::ordered_dict) {
     for (const auto& [key, item] : value.entries()) {
       if (key.kind() != Value::Kind::text) return {"the dict has a key that is not text"};
-      if (!fit.admit(item)) return fit;
+      if (!fit.add(item)) return fit;
     }
     if (std::uint64_t values_left = Limits().max_values; !torch_loads(value.attributes(), 1, values_left))
       return {"the OrderedDict has attributes that torch.load would refuse, or that share a container"};

@@ -7,7 +7,7 @@
 namespace tensorcall::serde {
 
 void require_room_to_gather(const GatheredSize& size, const SizeLimits* size_limits) {
-  if (size.view_bytes <= kUnaskedBytes) return;
+  if (size.view_bytes <= kUncheckedBytes) return;
   if (size_limits != nullptr) {
     size_limits->require(size.head_bytes, size.buffer_count,
                          saturating_add(size.head_bytes, saturating_add(size.dense_bytes, size.view_bytes)));

@@ -9,7 +9,7 @@
 namespace tensorcall::serde {
 
 // An encoder builds this much without asking. The link checks every finished message in any case.
-inline constexpr std::uint64_t kUnaskedBytes = std::uint64_t{16} << 20;
+inline constexpr std::uint64_t kUncheckedBytes = std::uint64_t{16} << 20;
 
 class SizeLimits {
  public:

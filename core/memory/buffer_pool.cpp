@@ -1,5 +1,7 @@
 #include "core/memory/buffer_pool.h"
 
+#include "core/memory/small_object_depot.h"
+
 namespace tensorcall::core {
 namespace {
 
@@ -21,7 +23,9 @@ ArenaSet<Arena>::Make arenas_of(std::size_t page) {
 
 }  // namespace
 
-BufferPool::BufferPool() : small_pages_(arenas_of(page_size())), huge_pages_(arenas_of(Mapping::kHugePage)) {}
+BufferPool::BufferPool() : small_pages_(arenas_of(page_size())), huge_pages_(arenas_of(Mapping::kHugePage)) {
+  small_object_depot::add_user();
+}
 
 Buffer BufferPool::allocate(std::size_t size) {
   if (size < smallest_in_arena()) return Buffer::allocate(size);
@@ -36,11 +40,13 @@ Buffer BufferPool::allocate(std::size_t size) {
 void BufferPool::trim() {
   small_pages_.trim();
   huge_pages_.trim();
+  small_object_depot::trim();
 }
 
 void BufferPool::close() noexcept {
   small_pages_.close();
   huge_pages_.close();
+  if (!is_closed_.exchange(true)) small_object_depot::remove_user();
 }
 
 Arena::Usage BufferPool::usage() const {

@@ -2,6 +2,7 @@
 // more than its size. Thread-safe; buffers may outlive the pool.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 
 #include <tensorcall/buffer.h>
@@ -19,7 +20,7 @@ class BufferPool {
 
   // Throws Error if the system has no room.
   Buffer allocate(std::size_t size);
-  // Frees the pages that have lain idle since the call before this one.
+  // Frees the pages and small objects that have lain idle since the call before this one.
   void trim();
   // Frees every idle page, and keeps none from now on.
   void close() noexcept;
@@ -28,6 +29,7 @@ class BufferPool {
  private:
   ArenaSet<Arena> small_pages_;
   ArenaSet<Arena> huge_pages_;
+  std::atomic<bool> is_closed_{false};
 };
 
 }  // namespace tensorcall::core

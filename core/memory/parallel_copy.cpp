@@ -16,12 +16,12 @@ using namespace std::chrono_literals;
 
 // Longer than a piece takes, and than the gap between two steps of a transfer.
 constexpr Duration kSpin = 40us;
-// A piece that takes this long was held up by a thread that wants the core. The caller then does without for
+// A piece that takes this long was held up by a thread that wants the core. The caller then copies alone for
 // a multiple of the time that it lost, which bounds the share of such losses.
-constexpr Duration kHeldUp = 500us;
-constexpr int kWithoutPerLoss = 10;
-constexpr Duration kWithout = 100ms;
-constexpr Duration kIdleLife = 2s;
+constexpr Duration kPreemptedAfter = 500us;
+constexpr int kBackOffFactor = 10;
+constexpr Duration kMaxBackOff = 100ms;
+constexpr Duration kIdleTimeout = 2s;
 
 template <class Condition>
 bool spin_until(Condition condition) noexcept {
@@ -42,7 +42,7 @@ cpu_set_t other_cores() noexcept {
 }  // namespace
 
 ParallelCopier::~ParallelCopier() {
-  state_ = dismissed;
+  state_ = stopping;
   futex_wake(state_, 1);
   if (thread_.joinable()) thread_.join();
 }
@@ -53,7 +53,7 @@ void ParallelCopier::run(std::span<const Copy> pieces) noexcept {
       pieces_ = pieces.data() + pieces.size();
       unfinished_ = static_cast<std::uint32_t>(pieces.size());
       unclaimed_ = static_cast<std::uint32_t>(pieces.size());
-      summon();
+      wake_helper();
       while (copy_one()) {
       }
       await_pieces();
@@ -65,21 +65,21 @@ void ParallelCopier::run(std::span<const Copy> pieces) noexcept {
 }
 
 // The kernel would often wake the thread on this core, since the peer spins on the next one.
-void ParallelCopier::summon() noexcept {
+void ParallelCopier::wake_helper() noexcept {
   if (state_ == awake) return;
   const cpu_set_t cores = other_cores();
   const std::uint32_t before = state_.exchange(awake);
   if (before == absent) {
     if (thread_.joinable()) thread_.join();
     try {
-      if (CPU_COUNT(&cores) != 0) thread_ = std::thread([this] { help(); });
+      if (CPU_COUNT(&cores) != 0) thread_ = std::thread([this] { run_helper(); });
     } catch (const std::system_error&) {
       // The caller copies alone.
     }
   }
   if (!thread_.joinable()) {
     state_ = absent;
-    alone_until_ = after(kWithout);
+    alone_until_ = after(kMaxBackOff);
     return;
   }
   ::pthread_setaffinity_np(thread_.native_handle(), sizeof cores, &cores);
@@ -105,10 +105,10 @@ void ParallelCopier::await_pieces() noexcept {
   for (std::uint32_t left = unfinished_; left != 0; left = unfinished_) futex_wait(unfinished_, left);
   awaited_ = false;
   const Duration lost = Clock::now() - start;
-  if (lost > kHeldUp) alone_until_ = after(std::min(kWithoutPerLoss * lost, kWithout));
+  if (lost > kPreemptedAfter) alone_until_ = after(std::min(kBackOffFactor * lost, kMaxBackOff));
 }
 
-void ParallelCopier::help() noexcept {
+void ParallelCopier::run_helper() noexcept {
   ::pthread_setname_np(::pthread_self(), "tc-copy");
   // Between two steps it holds no piece, so it can let a thread that has just woken go first.
   const auto copy_or_yield = [&] {
@@ -119,14 +119,14 @@ void ParallelCopier::help() noexcept {
   do {
     while (spin_until(copy_or_yield)) {
     }
-  } while (rest());
+  } while (sleep_until_needed());
 }
 
 // Returns false if the thread should exit.
-bool ParallelCopier::rest() noexcept {
+bool ParallelCopier::sleep_until_needed() noexcept {
   std::uint32_t state = awake;
   if (!state_.compare_exchange_strong(state, asleep)) return false;
-  const Time deadline = after(kIdleLife);
+  const Time deadline = after(kIdleTimeout);
   while (unclaimed_ == 0 && state_ == asleep && futex_wait(state_, asleep, deadline)) {
   }
   const State next = unclaimed_ != 0 ? awake : absent;

@@ -33,13 +33,13 @@ class ParallelCopier {
   void run(std::span<const Copy> pieces) noexcept;
 
  private:
-  enum State : std::uint32_t { absent, awake, asleep, dismissed };
+  enum State : std::uint32_t { absent, awake, asleep, stopping };
 
-  void summon() noexcept;
+  void wake_helper() noexcept;
   bool copy_one() noexcept;
   void await_pieces() noexcept;
-  void help() noexcept;
-  bool rest() noexcept;
+  void run_helper() noexcept;
+  bool sleep_until_needed() noexcept;
 
   // Set by the one caller that has the second thread. Acquire and release: it guards the three that follow.
   std::atomic<bool> taken_{false};

@@ -1,79 +1,109 @@
+#include <algorithm>
 #include <array>
 #include <new>
 #include <utility>
 
 #include <tensorcall/detail/recycled.h>
 
+#include "core/memory/small_object_depot.h"
+
 namespace tensorcall::detail {
 namespace {
 
-constexpr std::size_t kStep = 64;
+namespace depot = core::small_object_depot;
+
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
 // Reuse would hide a use after free.
-constexpr unsigned kBlocksPerShelf = 0;
+constexpr bool kReusesBlocks = false;
 #else
-constexpr unsigned kBlocksPerShelf = 256;
+constexpr bool kReusesBlocks = true;
 #endif
 
-struct Shelf {
-  struct Block {
-    Block* next;
-  };
+// A thread's free blocks of one size class. It is both empty and full until the thread first allocates one,
+// and again once the thread exits.
+struct BlockStack {
+  static constexpr std::size_t kCapacity = 2 * depot::kBatchSize;
 
-  Block* first = nullptr;
-  // Zero until the thread has a Cleaner, and again once that has run.
-  unsigned room = 0;
+  void** bottom() const noexcept { return end == nullptr ? nullptr : end - kCapacity; }
+
+  void** top = nullptr;
+  // The blocks below this came from the depot, and have probably left the processor's cache.
+  void** cold_end = nullptr;
+  void** end = nullptr;
 };
 
-// Trivially destructible, so that reaching it needs no check and it stays usable while the thread exits.
-thread_local constinit std::array<Shelf, 8> shelves;
-thread_local constinit bool has_cleaner = false;
+// Trivially destructible, so that reaching them needs no check and they stay usable while the thread exits.
+thread_local constinit std::array<BlockStack, depot::kSizeClasses> stacks;
+thread_local constinit bool is_exiting = false;
 
-struct Cleaner {
-  Cleaner() {
-    for (Shelf& shelf : shelves) shelf.room = kBlocksPerShelf;
-  }
-  ~Cleaner() {
-    for (Shelf& shelf : shelves) {
-      while (shelf.first != nullptr) ::operator delete(std::exchange(shelf.first, shelf.first->next));
-      shelf.room = 0;
+struct FreeStacksAtExit {
+  ~FreeStacksAtExit() {
+    is_exiting = true;
+    for (BlockStack& stack : stacks) {
+      std::for_each(stack.bottom(), stack.top, [](void* block) { ::operator delete(block); });
+      delete[] std::exchange(stack, {}).bottom();
     }
   }
 };
 
 // In a shared library, each mention of a thread-local is a call, which the compiler would sooner repeat than
 // keep the address.
-Shelf& shelf_at(std::size_t index) noexcept {
-  Shelf* shelf = &shelves[index];
-  asm("" : "+r"(shelf));
-  return *shelf;
+BlockStack& stack_of(std::size_t size_class) noexcept {
+  BlockStack* stack = &stacks[size_class];
+  asm("" : "+r"(stack));
+  return *stack;
 }
 
-[[gnu::noinline]] void* fresh_block(std::size_t index) {
-  if (!std::exchange(has_cleaner, true)) {
-    thread_local const Cleaner cleaner;
+// Lets the next few cold blocks be used, and prefetches the few after those.
+[[gnu::noinline]] void* allocate_cold(BlockStack& stack, std::size_t size_class) {
+  constexpr std::ptrdiff_t kWindow = 8;
+  const std::size_t size = depot::block_size(size_class);
+  if (kReusesBlocks && stack.end == nullptr && !is_exiting) {
+    thread_local const FreeStacksAtExit at_exit;
+    stack.top = stack.cold_end = new void*[BlockStack::kCapacity];
+    stack.end = stack.top + BlockStack::kCapacity;
   }
-  return ::operator new((index + 1) * kStep);
+  void** const bottom = stack.bottom();
+  void** unfetched_end = stack.top;
+  if (stack.top == bottom) {
+    if (bottom == nullptr || !depot::take(size_class, bottom)) return ::operator new(size);
+    unfetched_end = stack.top += depot::kBatchSize;
+  } else {
+    unfetched_end -= std::min(kWindow, stack.top - bottom);
+  }
+  stack.cold_end = stack.top - std::min(kWindow, stack.top - bottom);
+  void** const next_cold_end = stack.cold_end - std::min(kWindow, stack.cold_end - bottom);
+  for (void** block = unfetched_end; block != next_cold_end; --block) {
+    for (std::size_t at = 0; at != size; at += depot::kSizeStep)
+      __builtin_prefetch(static_cast<char*>(block[-1]) + at, 1);
+  }
+  return *--stack.top;
+}
+
+// The older half goes, so that the order in which blocks were freed is kept.
+[[gnu::noinline]] void free_when_full(BlockStack& stack, std::size_t size_class, void* block) noexcept {
+  if (stack.end == nullptr) return ::operator delete(block);
+  stack.cold_end = stack.bottom();
+  depot::put(size_class, stack.bottom());
+  stack.top = std::copy(stack.bottom() + depot::kBatchSize, stack.end, stack.bottom());
+  *stack.top++ = block;
 }
 
 }  // namespace
 
 void* Recycled::operator new(std::size_t size) {
-  const std::size_t index = (size - 1) / kStep;
-  if (index >= shelves.size()) return ::operator new(size);
-  Shelf& shelf = shelf_at(index);
-  if (shelf.first == nullptr) return fresh_block(index);
-  ++shelf.room;
-  return std::exchange(shelf.first, shelf.first->next);
+  const std::size_t size_class = (size - 1) / depot::kSizeStep;
+  if (size_class >= depot::kSizeClasses) return ::operator new(size);
+  BlockStack& stack = stack_of(size_class);
+  return stack.top == stack.cold_end ? allocate_cold(stack, size_class) : *--stack.top;
 }
 
 void Recycled::operator delete(void* block, std::size_t size) noexcept {
-  const std::size_t index = (size - 1) / kStep;
-  if (index >= shelves.size()) return ::operator delete(block);
-  Shelf& shelf = shelf_at(index);
-  if (shelf.room == 0) return ::operator delete(block);
-  --shelf.room;
-  shelf.first = ::new (block) Shelf::Block{shelf.first};
+  const std::size_t size_class = (size - 1) / depot::kSizeStep;
+  if (size_class >= depot::kSizeClasses) return ::operator delete(block);
+  BlockStack& stack = stack_of(size_class);
+  if (stack.top == stack.end) return free_when_full(stack, size_class, block);
+  *stack.top++ = block;
 }
 
 }  // namespace tensorcall::detail

@@ -12,12 +12,12 @@ namespace {
 // With a constant size, the copy is one load and one store instead of a call.
 template <class Size>
 void copy_runs(const Runs& runs, std::byte* out, Size size) {
-  constexpr std::size_t kAskEvery = std::size_t{256} << 10;
-  runs.for_each([out, size, unasked = std::size_t{0}](const std::byte* run) mutable {
+  constexpr std::size_t kCheckEvery = std::size_t{256} << 10;
+  runs.for_each([out, size, since_check = std::size_t{0}](const std::byte* run) mutable {
     std::memcpy(out, run, size);
     out += size;
-    if ((unasked += size) < kAskEvery) return;
-    unasked = 0;
+    if ((since_check += size) < kCheckEvery) return;
+    since_check = 0;
     if (Interruption::requested()) throw Error("a copy was interrupted");
   });
 }

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <functional>
 #include <string_view>
 
 #include <fmt/format.h>
@@ -13,11 +14,11 @@ namespace {
 
 using Dims = std::span<const std::int64_t>;
 
-[[noreturn, gnu::cold]] void refuse(Dims shape, std::string_view reason) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(Dims shape, std::string_view reason) {
   throw UsageError(fmt::format("a tensor of shape [{}] {}", fmt::join(shape, ", "), reason));
 }
 
-[[noreturn, gnu::cold]] void refuse_memory(Dims shape, std::size_t needed, std::size_t given) {
+[[noreturn, gnu::cold, gnu::noinline]] void refuse_memory(Dims shape, std::size_t needed, std::size_t given) {
   refuse(shape, fmt::format("takes {} bytes, but its memory has {}", needed, given));
 }
 
@@ -48,7 +49,7 @@ struct Reach {
   std::size_t total = 0;
 };
 
-Reach reach_of(Dims shape, Dims strides, DType dtype) {
+[[gnu::noinline]] Reach reach_of(Dims shape, Dims strides, DType dtype) {
   if (strides.size() != shape.size()) refuse(shape, fmt::format("cannot have {} strides", strides.size()));
   if (detail::byte_size(shape, dtype) == 0) return {};
   std::int64_t lowest = 0;
@@ -83,8 +84,8 @@ detail::Layout layout_of(Dims shape, Dims strides) {
   return is_dense() ? detail::Layout::permuted : detail::Layout::scattered;
 }
 
-// Kept out of line, so that the row-major case stays short. Returns the bytes that the tensor spans.
-[[gnu::noinline]] std::size_t apply_strides(detail::TensorBody& body, Dims strides) {
+// Returns the bytes that the tensor spans.
+std::size_t apply_strides(detail::TensorBody& body, Dims strides) {
   const Reach reach = reach_of(body.shape, strides, body.dtype);
   if (body.numel == 0 || reach.total > body.buffer.size()) return reach.total;
   body.data += reach.before;
@@ -94,6 +95,15 @@ detail::Layout layout_of(Dims shape, Dims strides) {
     if (body.shape[i] != 1 || strides[i] >= 0) body.strides[i] = strides[i];
   }
   return reach.total;
+}
+
+// Kept out of line, so that the usual case, a row-major tensor that fills its memory, stays short.
+[[gnu::noinline]] void fit_to_memory(detail::TensorBody& body, Dims strides) {
+  const bool row_major = strides.empty() || std::equal(strides.begin(), strides.end(), body.strides.begin(),
+                                                       body.strides.end(), std::equal_to());
+  const std::size_t needed = row_major ? body.nbytes : apply_strides(body, strides);
+  if (needed > body.buffer.size()) refuse_memory(body.shape, needed, body.buffer.size());
+  if (needed < body.buffer.size()) body.buffer = body.buffer.slice(0, needed);
 }
 
 class SharedStorage final : public detail::Storage {
@@ -133,11 +143,7 @@ TensorBody::TensorBody(Buffer&& memory, DType type, Dims extents, Dims steps, st
     strides[i] = stride;
   });
   nbytes = static_cast<std::size_t>(numel) * element_size(dtype);
-  const bool row_major =
-      steps.empty() || std::equal(steps.begin(), steps.end(), strides.begin(), strides.end());
-  const std::size_t needed = row_major ? nbytes : apply_strides(*this, steps);
-  if (needed > buffer.size()) refuse_memory(extents, needed, buffer.size());
-  if (needed < buffer.size()) buffer = buffer.slice(0, needed);
+  if (!steps.empty() || nbytes != buffer.size()) fit_to_memory(*this, steps);
 }
 
 const TensorBody& TensorBody::none() noexcept {
@@ -161,7 +167,9 @@ Tensor Tensor::empty(const Shape& shape, DType dtype) {
   return {Buffer::allocate(detail::byte_size(shape, dtype)), dtype, shape};
 }
 
-Tensor Tensor::view(const void* data, DType dtype, const Shape& shape, const Shape& strides) {
+// Flattened, because a small call runs this on both sides.
+[[gnu::flatten]] Tensor Tensor::view(const void* data, DType dtype, const Shape& shape,
+                                     const Shape& strides) {
   return view(Device::cpu(), data, dtype, shape, strides);
 }
 

@@ -54,7 +54,7 @@ void verify(const zip::Entry& entry, std::uint32_t crc) {
 }  // namespace
 
 ArchiveReader::ArchiveReader(const Input& input, bool map) : input_(input) {
-  const Buffer start = input.read(0, std::min(input.size(), kTellingBytes));
+  const Buffer start = input.read(0, std::min(input.size(), kIdentifyingBytes));
   if (!starts_as_zip(start.bytes())) refuse("{}", describe_file(start.bytes(), input.size()));
   read_directory();
   find_checkpoint();
@@ -64,8 +64,7 @@ ArchiveReader::ArchiveReader(const Input& input, bool map) : input_(input) {
 
 void ArchiveReader::read_directory() {
   const zip::End64 end = find_end(input_);
-  if (end.count > end.directory_size / sizeof(zip::DirectoryEntry))
-    refuse("it is damaged: it lacks records that it counts");
+  zip::check_count(end);
   directory_ = input_.read(end.directory_offset, end.directory_size);
   for (Cursor entries(directory_.bytes()); records_.size() != end.count;) {
     records_.push_back({zip::read_entry(entries)});
@@ -166,10 +165,8 @@ std::uint64_t ArchiveReader::data_offset(const Record& record) const {
         "it is compressed with zip method {}, such as Deflate64, bzip2 or LZMA: pack it again with deflate",
         entry.method);
   }
-  const auto header =
-      zip::header_at<zip::LocalHeader>(input_.read(entry.header_offset, sizeof(zip::LocalHeader)).bytes(), 0);
-  const std::uint64_t offset =
-      entry.header_offset + sizeof header + header.record.name_size + header.record.extra_size;
+  const Buffer header = input_.read(entry.header_offset, sizeof(zip::LocalHeader));
+  const std::uint64_t offset = entry.data_offset(zip::header_at<zip::LocalHeader>(header.bytes(), 0));
   if (offset > record.limit || entry.stored_size > record.limit - offset)
     refuse("it is damaged: the record {} overlaps what follows it", printable(entry.path));
   if (entry.method == zip::kStored ? entry.size != entry.stored_size

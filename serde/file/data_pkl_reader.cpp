@@ -133,10 +133,10 @@ Value original(Value equivalent, std::span<const Value> type) {
   return equivalent;
 }
 
-class IndexReader final : public PickleReader {
+class FileDataPklReader final : public PickleReader {
  public:
-  IndexReader(ByteSpan stream, const Limits& limits, ArchiveReader& archive,
-              std::span<const Value::Entry> types)
+  FileDataPklReader(ByteSpan stream, const Limits& limits, ArchiveReader& archive,
+                    std::span<const Value::Entry> types)
       : PickleReader(stream, limits), archive_(archive) {
     for (const auto& [key, type] : types) types_[key.as<std::uint32_t>()] = type.items();
   }
@@ -242,12 +242,12 @@ class IndexReader final : public PickleReader {
 Loaded read_pickle(const Buffer& pickle, ArchiveReader& archive, std::span<const Value::Entry> types) {
   const std::uint64_t most = kMostRepeated + kFreeRepeats * pickle.size();
   const Limits limits{.max_metadata_bytes = most, .max_values = most, .max_depth = kMaxDepth};
-  return IndexReader(pickle.bytes(), limits, archive, types).read();
+  return FileDataPklReader(pickle.bytes(), limits, archive, types).read();
 }
 
 }  // namespace
 
-Loaded read_index(ArchiveReader& archive) {
+Loaded read_data_pkl(ArchiveReader& archive) {
   const std::optional<Buffer> record = archive.metadata(".tensorcall/types");
   const Value types = record ? read_pickle(*record, archive, {}).value : Value::dict({});
   return read_pickle(*archive.metadata("data.pkl"), archive, types.entries());

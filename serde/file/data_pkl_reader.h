@@ -14,6 +14,6 @@ inline constexpr std::uint64_t kMostRepeated = std::uint64_t{1} << 30;
 inline constexpr std::uint64_t kFreeRepeats = 16;
 
 // Throws SerializationError, or UsageError or TypeError for something that is wrongly described.
-Loaded read_index(ArchiveReader& archive);
+Loaded read_data_pkl(ArchiveReader& archive);
 
 }  // namespace tensorcall::serde::file

@@ -390,13 +390,13 @@ Value write_pickle(const Value& value, ByteVector& pickle, Records& records) {
 
 }  // namespace
 
-Index write_index(const Value& value) {
-  Index index;
-  Value types = write_pickle(value, index.pickle, index.records);
+DataPkl write_data_pkl(const Value& value) {
+  DataPkl data_pkl;
+  Value types = write_pickle(value, data_pkl.pickle, data_pkl.records);
   // Only now is it known which tensors overlap. Few files have any.
-  if (index.records.join_overlapping()) types = write_pickle(value, index.pickle, index.records);
-  if (!types.entries().empty()) write_pickle(types, index.types, index.records);
-  return index;
+  if (data_pkl.records.join_overlapping()) types = write_pickle(value, data_pkl.pickle, data_pkl.records);
+  if (!types.entries().empty()) write_pickle(types, data_pkl.types, data_pkl.records);
+  return data_pkl;
 }
 
 }  // namespace tensorcall::serde::file

@@ -8,7 +8,7 @@
 
 namespace tensorcall::serde::file {
 
-struct Index {
+struct DataPkl {
   ByteVector pickle;
   // The record .tensorcall/types, which says what was written as its nearest equivalent. Empty if nothing
   // was.
@@ -18,6 +18,6 @@ struct Index {
 };
 
 // Throws a SerializationError that says where in the value the trouble is.
-Index write_index(const Value& value);
+DataPkl write_data_pkl(const Value& value);
 
 }  // namespace tensorcall::serde::file

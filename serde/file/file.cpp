@@ -38,14 +38,14 @@ void require_room(std::span<const file::Record> records, const file::Output& out
 
 void write_archive(const Value& value, const std::filesystem::path& path) {
   require_no_nul(path);
-  const file::Index index = file::write_index(value);
-  const std::span<const file::Record> records = index.records.all();
+  const file::DataPkl data_pkl = file::write_data_pkl(value);
+  const std::span<const file::Record> records = data_pkl.records.all();
   file::Output output(path);
   require_room(records, output);
   file::ArchiveWriter archive(output);
-  archive.add("archive/data.pkl", index.pickle);
+  archive.add("archive/data.pkl", data_pkl.pickle);
   archive.add("archive/byteorder", bytes_of("little"));
-  if (!index.types.empty()) archive.add("archive/.tensorcall/types", index.types);
+  if (!data_pkl.types.empty()) archive.add("archive/.tensorcall/types", data_pkl.types);
   for (std::size_t i = 0; i != records.size(); ++i) archive.add(RecordName(i).path(), records[i]);
   archive.add("archive/version", bytes_of("3\n"));
   archive.finish();
@@ -59,7 +59,7 @@ Loaded read_archive(const std::filesystem::path& path, bool map) {
   const std::optional<Buffer> order = archive.metadata("byteorder");
   if (order && chars_of(order->bytes()) != "little")
     refuse("it is from a big-endian machine: convert it with torch.load and torch.save");
-  return file::read_index(archive);
+  return file::read_data_pkl(archive);
 }
 
 // The parts that files share with the wire speak of a message, and of limits that an agent can set.

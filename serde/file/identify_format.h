@@ -11,7 +11,7 @@
 namespace tensorcall::serde::file {
 
 // How much of a file's start these look at.
-inline constexpr std::uint64_t kTellingBytes = 1024;
+inline constexpr std::uint64_t kIdentifyingBytes = 1024;
 
 bool starts_as_zip(ByteSpan start) noexcept;
 std::string describe_file(ByteSpan start, std::uint64_t size);

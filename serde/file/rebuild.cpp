@@ -1,10 +1,9 @@
 #include "serde/file/rebuild.h"
 
-#include <algorithm>
-
 #include <tensorcall/convert.h>
 
 #include "serde/file/annotation.h"
+#include "serde/torch/dense_tensor.h"
 #include "serde/torch/names.h"
 #include "serde/torch/symbols.h"
 
@@ -19,10 +18,6 @@ using Name = Symbol::Name;
 // No function here takes more.
 constexpr std::size_t kMostArguments = 8;
 
-void expect_torch(bool as_pytorch_writes_it) {
-  if (!as_pytorch_writes_it) refuse("it rebuilds a tensor from unknown arguments");
-}
-
 Value& tensor_in(Slot& slot) {
   expect_torch(slot.data().kind() == Kind::tensor);
   return slot.value;
@@ -30,10 +25,6 @@ Value& tensor_in(Slot& slot) {
 
 std::uint8_t gradient_trait(Slot& requires_grad) {
   return requires_grad.data().as<bool>() ? detail::kRequiresGrad : 0;
-}
-
-bool is_complex(DType dtype) {
-  return (dtype >= DType::complex32 && dtype <= DType::complex128) || dtype == DType::bcomplex32;
 }
 
 void negate(std::span<std::byte> elements, DType dtype) {
@@ -64,17 +55,10 @@ bool Rebuilder::knows(Symbol function) noexcept {
 Value Rebuilder::call(Symbol function, std::span<Slot> arguments) {
   const std::size_t count = arguments.size();
   switch (function.name) {
-    case Name::rebuild_tensor:  // (storage, offset, shape, strides)
-      expect_torch(count == 4);
-      return dense(arguments, arguments[0].symbol.dtype, 0, {});
-    case Name::rebuild_tensor_v2:  // those, requires_grad, hooks, and any metadata
-      expect_torch(count == 6 || count == 7);
-      return dense(arguments, arguments[0].symbol.dtype, gradient_trait(arguments[4]), arguments.subspan(6));
-    case Name::rebuild_tensor_v3: {  // with the dtype before the metadata
-      expect_torch((count == 7 || count == 8) && Access::tag(arguments[6].data()) == Tag::torch_dtype);
-      const DType dtype = *find_dtype(arguments[6].value.items()[0].text());
-      return dense(arguments, dtype, gradient_trait(arguments[4]), arguments.subspan(7));
-    }
+    case Name::rebuild_tensor:
+    case Name::rebuild_tensor_v2:
+    case Name::rebuild_tensor_v3:
+      return dense(function.name, arguments);
     case Name::rebuild_qtensor:
       return quantized(arguments);
     case Name::rebuild_sparse_tensor:
@@ -127,27 +111,12 @@ std::vector<Slot> Rebuilder::unpack(Slot& tuple) const {
   return items;
 }
 
-// `view` starts with (storage, offset, shape, strides). `metadata` is empty, or a dict of the lazy bits.
-Value Rebuilder::dense(std::span<Slot> view, DType dtype, std::uint8_t traits, std::span<Slot> metadata) {
-  expect_torch(view[0].symbol.name == Name::storage);
-  Buffer storage = Access::buffer(view[0].value);
+Value Rebuilder::dense(Name function, std::span<Slot> arguments) {
+  DenseArguments view = read_dense_arguments(function, arguments);
+  Buffer& storage = view.storage;
   if (storage.size() != 0) ++viewed_.try_emplace(storage.data(), Viewed{storage}).first->second.views;
-  if (!metadata.empty() && !metadata[0].data().is_none()) {
-    expect_torch(metadata[0].value.entries().size() <= kMostArguments);
-    // As in PyTorch, a bit is set if its name is there at all.
-    if (metadata[0].value.find("conj") != nullptr && is_complex(dtype)) traits |= detail::kConjugate;
-    if (metadata[0].value.find("neg") != nullptr) storage = negated(storage, dtype);
-  }
-  const Shape shape = dims_of(view[2].data());
-  const Shape strides = dims_of(view[3].data());
-  expect_torch(strides.size() == shape.size() &&
-               std::ranges::all_of(strides, [](auto each) { return each >= 0; }));
-  const auto offset = view[1].data().as<std::int64_t>();
-  // A view without elements may start anywhere.
-  const std::size_t start = detail::byte_size(shape, dtype) == 0 ? 0 : detail::byte_size({&offset, 1}, dtype);
-  if (start > storage.size()) refuse("it has a tensor that starts past the end of its storage");
-  return make_tensor(storage.slice(start, storage.size() - start), dtype, shape, strides,
-                     detail::kTorch | traits);
+  if (view.is_negated) storage = negated(storage, view.dtype);
+  return rebuild_dense(std::move(view), detail::kTorch);
 }
 
 // (storage, offset, shape, strides, (scheme, scale, zero point, and per channel the axis), requires_grad,
@@ -156,7 +125,7 @@ Value Rebuilder::quantized(std::span<Slot> arguments) {
   expect_torch(arguments.size() == 7 && is_quantized(arguments[0].symbol.dtype));
   std::vector<Slot> scheme = unpack(arguments[4]);
   expect_torch((scheme.size() == 3 || scheme.size() == 4) && scheme[0].symbol.name == Name::qscheme);
-  Value integers = dense(arguments, arguments[0].symbol.dtype, 0, {});
+  Value integers = dense(Name::rebuild_qtensor, arguments);
   if (scheme.size() == 3) {
     return Access::tagged(Tag::quantized,
                           {integers, scheme[1].data().as<double>(), scheme[2].data().as<std::int64_t>()});

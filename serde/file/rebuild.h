@@ -32,7 +32,7 @@ class Rebuilder {
   // The items of a tuple, whether held or not.
   std::vector<Slot> unpack(Slot& tuple) const;
 
-  Value dense(std::span<Slot> view, DType dtype, std::uint8_t traits, std::span<Slot> metadata);
+  Value dense(Symbol::Name function, std::span<Slot> arguments);
   Value quantized(std::span<Slot> arguments);
   Value sparse(std::span<Slot> arguments);
   Buffer negated(const Buffer& storage, DType dtype);

@@ -7,6 +7,7 @@
 
 #include "core/device/device_parts.h"
 #include "core/values/strided.h"
+#include "serde/pickle/lone_tensor.h"
 #include "serde/pickle/reader.h"
 #include "serde/pickle/tensor_dedup.h"
 #include "serde/pickle/tensor_descriptor.h"
@@ -16,8 +17,6 @@ namespace tensorcall::serde {
 namespace {
 
 using detail::TensorBody;
-
-constexpr std::uint8_t kProtocol = 5;
 
 // Shorter byte strings cost less to copy than to move as a buffer of their own.
 constexpr std::size_t kLargeBytes = 4096;
@@ -55,12 +54,17 @@ void add_visible_elements(const TensorBody& tensor, Frame& frame) {
 class BodyWriter final : public PickleWriter {
  public:
   BodyWriter(Frame& frame, std::vector<Value>* references, const SizeLimits* size_limits)
-      : PickleWriter(frame.head, kProtocol, size_limits),
+      : PickleWriter(frame.head, kMessageProtocol, size_limits),
         frame_(frame),
         references_(references),
         size_limits_(size_limits) {}
 
   void write_message(std::span<const Value> values) {
+    std::size_t count = 0;
+    for (const Value& value : values) count += likely_tensor_count(value);
+    tensors_.reserve(count);
+    written_.reserve(count);
+    frame_.parts.reserve(count);
     dump_tuple(values);
     if (!views_.empty()) add_views();
   }
@@ -103,7 +107,7 @@ class BodyWriter final : public PickleWriter {
   };
 
   void write_tensor(const TensorBody& tensor) override {
-    const std::size_t number = ties_.add(tensor);
+    const std::size_t number = tensors_.add(tensor);
     if (number == written_.size()) {
       add_buffer(tensor);
       written_.push_back({buffers_, write_descriptor(tensor, buffers_)});
@@ -113,6 +117,11 @@ class BodyWriter final : public PickleWriter {
       const std::size_t flags_at = write_descriptor(tensor, first.buffer);
       for (const std::size_t at : {first.flags_at, flags_at}) out()[at] |= std::byte{descriptor::kTied};
     }
+  }
+
+  void prefetch(const TensorBody& tensor) const noexcept override {
+    __builtin_prefetch(tensor.buffer.storage(), 1);
+    tensors_.prefetch(tensor);
   }
 
   bool write_out_of_band(const Value& bytes) override {
@@ -143,14 +152,16 @@ class BodyWriter final : public PickleWriter {
   const SizeLimits* const size_limits_;
   std::vector<View> views_;
   std::size_t buffers_ = 0;
-  TensorDedup ties_;
+  TensorDedup tensors_;
   detail::SmallVector<Written, 8> written_;
 };
 
 class BodyReader final : public PickleReader {
  public:
   BodyReader(ByteSpan stream, Frame& frame, const Limits& limits, std::span<const Value> references)
-      : PickleReader(stream, limits), frame_(frame), references_(references) {}
+      : PickleReader(stream, limits), frame_(frame), references_(references) {
+    expect_tensors(frame.parts.size());
+  }
 
  private:
   Value load_persistent_bytes(ByteSpan id) override { return descriptor::read(id, frame_, references_); }
@@ -167,39 +178,6 @@ Limits with_room_for_buffers(Limits limits, const Frame& frame) {
   return limits;
 }
 
-// The commonest message is one row-major tensor. Its stream is these bytes around a counted descriptor, so it
-// is written and read without setting up a pickler.
-constexpr std::array kBeforeLoneTensor = {Op::proto, Op{kProtocol}, Op::short_binbytes};
-constexpr std::array kAfterLoneTensor = {Op::binpersid, Op::tuple1, Op::stop};
-constexpr std::size_t kAroundLoneTensor = sizeof kBeforeLoneTensor + 1 + sizeof kAfterLoneTensor;
-
-bool write_lone_tensor(std::span<const Value> values, Frame& frame) {
-  // So that the longest descriptor still fits in the head's own room.
-  constexpr std::size_t kMostDimensions = 6;
-  if (values.size() != 1 || values[0].kind() != Value::Kind::tensor) return false;
-  const TensorBody& tensor = detail::ValueAccess::tensor(values[0]);
-  if (tensor.layout != detail::Layout::contiguous || tensor.shape.size() > kMostDimensions) return false;
-  std::byte* stream = extend(frame.head, kAroundLoneTensor + 5 + kMostDimensions * kMaxVarintBytes);
-  std::byte* id = stream + sizeof kBeforeLoneTensor + 1;
-  std::byte* end = descriptor::write(id, tensor, 0);
-  std::memcpy(stream, &kBeforeLoneTensor, sizeof kBeforeLoneTensor);
-  id[-1] = static_cast<std::byte>(end - id);
-  std::memcpy(end, &kAfterLoneTensor, sizeof kAfterLoneTensor);
-  frame.head.resize(end + sizeof kAfterLoneTensor - frame.head.data());
-  frame.parts.emplace_back().buffer = tensor.buffer;
-  return true;
-}
-
-// Empty if the stream has any other form.
-ByteSpan lone_descriptor(ByteSpan stream) {
-  if (stream.size() <= kAroundLoneTensor) return {};
-  const ByteSpan id = stream.subspan(sizeof kBeforeLoneTensor + 1, stream.size() - kAroundLoneTensor);
-  const bool matches = std::memcmp(stream.data(), &kBeforeLoneTensor, sizeof kBeforeLoneTensor) == 0 &&
-                       std::to_integer<std::size_t>(stream[sizeof kBeforeLoneTensor]) == id.size() &&
-                       std::memcmp(id.data() + id.size(), &kAfterLoneTensor, sizeof kAfterLoneTensor) == 0;
-  return matches ? id : ByteSpan();
-}
-
 }  // namespace
 
 void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Value>* references,
@@ -209,13 +187,10 @@ void encode_pickle(std::span<const Value> values, Frame& frame, std::vector<Valu
 
 void decode_pickle(ByteSpan stream, Frame& frame, const Limits& limits, detail::Values& values,
                    std::span<const Value> references) {
+  if (read_lone_tensor(stream, frame, limits, values)) return;
   check_limit(stream.size(), limits.max_metadata_bytes, "max_metadata_bytes");
   check_limit(frame.parts.size(), limits.max_tensors, "max_tensors");
-  const ByteSpan id = lone_descriptor(stream);
-  if (id.empty())
-    return BodyReader(stream, frame, with_room_for_buffers(limits, frame), references).load_tuple(values);
-  check_limit(1, limits.max_values, "max_values");
-  values.emplace_back(descriptor::read(id, frame, references));
+  BodyReader(stream, frame, with_room_for_buffers(limits, frame), references).load_tuple(values);
 }
 
 }  // namespace tensorcall::serde

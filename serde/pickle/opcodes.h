@@ -1,6 +1,7 @@
 // The opcodes of Python's pickle, protocols 2 to 5, that plain data needs. The names are pickle.py's.
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
 
 namespace tensorcall::serde {
@@ -65,5 +66,9 @@ inline constexpr std::uint32_t kLongText = 256;
 
 // NumPy's limit. It bounds what a tensor's description may allocate.
 inline constexpr std::uint32_t kMaxRank = 64;
+
+// How many items one APPENDS or SETITEMS adds at most, when we write it. With Python's 1,000, the
+// reader's stack would take fresh pages for every message.
+inline constexpr std::size_t kPickleBatch = 64;
 
 }  // namespace tensorcall::serde

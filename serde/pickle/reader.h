@@ -50,6 +50,7 @@ class PickleReader {
   // May change what LONG_BINPUT is about to remember.
   virtual void restore(std::uint32_t /*key*/, Slot& /*slot*/) {}
 
+  void expect_tensors(std::size_t count) noexcept { stack_.expect_tensors(count); }
   const Slot* memoized(std::uint64_t key) const noexcept { return stack_.peek(key); }
 
  private:

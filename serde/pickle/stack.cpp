@@ -17,13 +17,16 @@ Value& expect(Slot& slot, Value::Kind kind) {
   return slot.value;
 }
 
-// Python fills large containers in batches, so reserving for each batch would take quadratic time.
-template <class T>
-void reserve_if_empty(std::vector<T>& contents, std::size_t count) {
-  if (contents.empty()) contents.reserve(count);
-}
-
 }  // namespace
+
+// Python fills large containers in batches, so reserving for each batch would take quadratic time. The first
+// that begins with a whole batch of tensors probably gets all of them.
+template <class T>
+void PickleStack::reserve_if_empty(std::vector<T>& contents, std::size_t count) {
+  if (!contents.empty()) return;
+  const bool gets_all = count == kPickleBatch && slots_.back().value.kind() == Value::Kind::tensor;
+  contents.reserve(gets_all ? std::max(count, std::exchange(expected_tensors_, 0)) : count);
+}
 
 void PickleStack::push_mark() {
   if (marks_.size() >= kSpareMarks) check_depth(marks_.size() + 1 - kSpareMarks);

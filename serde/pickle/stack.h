@@ -100,6 +100,9 @@ class PickleStack {
  public:
   explicit PickleStack(const Limits& limits) noexcept : limits_(limits) {}
 
+  // A hint, which the input must have paid for.
+  void expect_tensors(std::size_t count) noexcept { expected_tensors_ = count; }
+
   // The arguments are those of a Slot.
   template <class... Args>
   Slot& push(Args&&... args) {
@@ -163,11 +166,14 @@ class PickleStack {
   }
   // Adds the size and depth of `contents` to `container`, which must not have been referred to.
   void grow(Slot& container, std::span<const Slot> contents, std::uint32_t levels = 1);
+  template <class T>
+  void reserve_if_empty(std::vector<T>& contents, std::size_t count);
 
   const Limits& limits_;
   std::uint64_t values_ = 0;
   std::uint64_t bytes_ = 0;
   std::uint64_t next_key_ = 0;
+  std::size_t expected_tensors_ = 0;
   detail::SmallVector<Slot, 16> slots_;
   detail::SmallVector<std::size_t, 8> marks_;
   std::vector<Memo> memo_;

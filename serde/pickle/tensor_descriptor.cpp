@@ -14,8 +14,10 @@ void check_size(std::uint64_t described, std::uint64_t found) {
   if (described != found) refuse("the pickle describes {} bytes, but their buffer has {}", described, found);
 }
 
-// Both are inlined so that the cursor and the buffer stay in registers.
-[[gnu::always_inline]] inline Value read_tensor(Cursor& input, std::uint64_t flags, Buffer&& buffer) {
+// Both are inlined so that the cursor and the buffer stay in registers. This one calls `take_buffer` once it
+// has read the descriptor.
+template <class TakeBuffer>
+[[gnu::always_inline]] inline Value read_tensor(Cursor& input, std::uint64_t flags, TakeBuffer take_buffer) {
   const auto dtype = input.read<DType>();
   const std::size_t rank = input.read<std::uint8_t>();
   if (rank > kMaxRank)
@@ -24,6 +26,7 @@ void check_size(std::uint64_t described, std::uint64_t found) {
   const std::size_t count = (flags & kStrides) != 0 ? 2 * rank : rank;
   for (std::size_t i = 0; i != count; ++i) numbers[i] = static_cast<std::int64_t>(input.varint());
 
+  Buffer buffer = take_buffer();
   const std::size_t size = buffer.size();
   const std::span<const std::int64_t> dims(numbers.data(), count);
   auto tensor = detail::make_ref<const detail::TensorBody>(std::move(buffer), dtype, dims.first(rank),
@@ -44,7 +47,15 @@ void check_size(std::uint64_t described, std::uint64_t found) {
 
 }  // namespace
 
-Value read(ByteSpan descriptor, Frame& frame, std::span<const Value> references) {
+Value read_with_elements(ByteSpan descriptor) {
+  Cursor input(descriptor);
+  const std::uint64_t flags = input.varint();
+  if ((flags & ~kTensorFlags) != 0) refuse("the pickle has a descriptor with unknown flags: {:#x}", flags);
+  if (!input.skip(0)) refuse("the pickle refers to buffer {} of 0", input.varint());
+  return read_tensor(input, flags, [&] { return Buffer::copy_of(input.rest()); });
+}
+
+[[gnu::noinline]] Value read(ByteSpan descriptor, Frame& frame, std::span<const Value> references) {
   Cursor input(descriptor);
   const std::uint64_t flags = input.varint();
   const std::uint64_t index = input.varint();
@@ -57,7 +68,7 @@ Value read(ByteSpan descriptor, Frame& frame, std::span<const Value> references)
   // Taking the buffer leaves the tensor as its only owner, so that it can be given away again.
   Buffer& part = frame.parts[index].buffer;
   Buffer buffer = (flags & kTied) != 0 ? part : std::exchange(part, {});
-  Value value = (flags & ~kTensorFlags) == 0 ? read_tensor(input, flags, std::move(buffer))
+  Value value = (flags & ~kTensorFlags) == 0 ? read_tensor(input, flags, [&] { return std::move(buffer); })
                                              : read_bytes(input, flags, std::move(buffer));
   if (!input.at_end()) refuse("the pickle has a descriptor that is too long");
   return value;

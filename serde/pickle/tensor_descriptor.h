@@ -55,5 +55,12 @@ inline std::byte* write(std::byte* out, Listed /*reference*/, std::size_t index)
 // Returns what it describes. A tensor or bytes take their buffer out of the frame unless it is tied.
 // Throws SerializationError, or UsageError for an impossible shape.
 Value read(ByteSpan descriptor, Frame& frame, std::span<const Value> references);
+// For a tensor's descriptor that is followed by its elements, and names no buffer. Throws as `read` does.
+Value read_with_elements(ByteSpan descriptor);
+
+// The descriptor must not be empty.
+inline bool is_of_tensor(ByteSpan descriptor) noexcept {
+  return (std::to_integer<std::uint8_t>(descriptor[0]) & (kBytes | kBytearray)) == 0;
+}
 
 }  // namespace tensorcall::serde::descriptor

@@ -7,6 +7,7 @@
 
 #include "core/values/tags.h"
 #include "serde/bytes/utf8.h"
+#include "serde/pickle/prefetch.h"
 
 namespace tensorcall::serde {
 namespace {
@@ -32,20 +33,33 @@ const detail::TensorBody& checked(const detail::TensorBody& tensor) {
   return tensor;
 }
 
-// As Python does, so that the reader's stack stays in the cache however large a container is.
-template <class Item, class Write>
-void in_batches(ByteVector& out, std::span<const Item> items, Op add_them, Write write) {
-  constexpr std::size_t kBatch = 1000;
-  do {
-    const std::size_t count = std::min(items.size(), kBatch);
-    put(out, Op::mark);
-    for (const Item& item : items.first(count)) write(item);
-    put(out, add_them);
-    items = items.subspan(count);
-  } while (!items.empty());
+const Value& value_of(const Value& item) noexcept { return item; }
+const Value& value_of(const Value::Entry& entry) noexcept { return entry.second; }
+
+// Null unless there is such an item, and it is a tensor.
+template <class Item>
+const detail::TensorBody* tensor_at(std::span<const Item> items, std::size_t index) noexcept {
+  if (index >= items.size() || value_of(items[index]).kind() != Value::Kind::tensor) return nullptr;
+  return &Access::tensor(value_of(items[index]));
 }
 
 }  // namespace
+
+// As Python does, so that the reader's stack stays in the cache however large a container is.
+template <class Item, class Write>
+void PickleWriter::in_batches(std::span<const Item> items, Op add_them, Write write_item) {
+  do {
+    const std::size_t count = std::min(items.size(), kPickleBatch);
+    put(out_, Op::mark);
+    for (std::size_t i = 0; i != count; ++i) {
+      if (const auto* far = tensor_at(items, i + 2 * kPrefetchDistance)) prefetch_description(*far);
+      if (const auto* near = tensor_at(items, i + kPrefetchDistance)) prefetch(*near);
+      write_item(items[i]);
+    }
+    put(out_, add_them);
+    items = items.subspan(count);
+  } while (!items.empty());
+}
 
 void PickleWriter::dump(const Value& root) {
   write(root, 0);
@@ -62,7 +76,7 @@ void PickleWriter::dump_tuple(std::span<const Value> items) {
 void PickleWriter::ask_for(std::uint64_t size) {
   constexpr std::uint64_t kStep = std::uint64_t{1} << 20;
   if (size_limits_ != nullptr) size_limits_->require(size, 0, size);
-  admitted_ = size + kStep;
+  allowed_size_ = size + kStep;
 }
 
 template <class Write>
@@ -145,7 +159,7 @@ void PickleWriter::write_container(const Value& value, std::uint32_t depth) {
     }
     case list:
       put(out_, Op::empty_list);
-      return in_batches(out_, value.items(), Op::appends, [&](const Value& item) { write(item, depth); });
+      return in_batches(value.items(), Op::appends, [&](const Value& item) { write(item, depth); });
     case set:
       put(out_, Op::empty_set, Op::mark);
       write_items(value.items(), depth);
@@ -174,7 +188,7 @@ void PickleWriter::write_items(std::span<const Value> items, std::uint32_t depth
 
 void PickleWriter::write_entries(std::span<const Value::Entry> entries, std::uint32_t depth) {
   if (entries.empty()) return;
-  in_batches(out_, entries, Op::setitems, [&](const Value::Entry& entry) {
+  in_batches(entries, Op::setitems, [&](const Value::Entry& entry) {
     write(entry.first, depth);
     write(entry.second, depth);
   });

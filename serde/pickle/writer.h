@@ -33,6 +33,8 @@ class PickleWriter {
 
   // The tensor is on the CPU, and has at most kMaxRank dimensions.
   virtual void write_tensor(const detail::TensorBody& tensor) = 0;
+  // The tensor will be written soon, and its description is in the cache.
+  virtual void prefetch(const detail::TensorBody& tensor) const noexcept = 0;
   // May write bytes or a bytearray in its own way, and returns whether it did.
   virtual bool write_out_of_band(const Value& /*bytes*/) { return false; }
   virtual void write_reference(const Value& reference);
@@ -58,12 +60,14 @@ class PickleWriter {
  private:
   // Before the stream grows by that much.
   void make_room(std::size_t bytes) {
-    if (out_.size() + bytes > admitted_) [[unlikely]]
+    if (out_.size() + bytes > allowed_size_) [[unlikely]]
       ask_for(out_.size() + bytes);
   }
   void ask_for(std::uint64_t size);
   template <class Write>
   void write_once(const void* identity, Write write_in_full);
+  template <class Item, class Write>
+  void in_batches(std::span<const Item> items, Op add_them, Write write_item);
   void write_text_or_digits(const Value& value);
   void write_container(const Value& value, std::uint32_t depth);
   void write_entries(std::span<const Value::Entry> entries, std::uint32_t depth);
@@ -73,7 +77,7 @@ class PickleWriter {
   ByteVector& out_;
   const std::uint8_t protocol_;
   const SizeLimits* const size_limits_;
-  std::uint64_t admitted_ = kUnaskedBytes;
+  std::uint64_t allowed_size_ = kUncheckedBytes;
   std::map<const void*, std::uint32_t> memo_;
 };
 

@@ -48,12 +48,14 @@ class TorchWriter : public PickleWriter {
   explicit TorchWriter(ByteVector& out, const SizeLimits* size_limits = nullptr)
       : PickleWriter(out, kProtocol, size_limits) {}
 
+  void reserve_tensors(std::size_t count) { tensors_.reserve(count); }
   // Each needs a record, named by its number. That of a scattered tensor holds its elements in row-major
   // order.
   const TensorDedup& tensors() const noexcept { return tensors_; }
 
  protected:
   void write_tensor(const detail::TensorBody& tensor) override;
+  void prefetch(const detail::TensorBody& tensor) const noexcept override { tensors_.prefetch(tensor); }
 
   // The function that rebuilds a dense tensor, and its arguments. Of the traits, they have kRequiresGrad and
   // kConjugate.

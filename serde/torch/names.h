@@ -52,6 +52,10 @@ inline std::optional<DType> find_dtype(std::string_view name) noexcept {
   return std::nullopt;
 }
 
+constexpr bool is_complex(DType dtype) noexcept {
+  return (dtype >= DType::complex32 && dtype <= DType::complex128) || dtype == DType::bcomplex32;
+}
+
 // PyTorch cannot rebuild these without a scale and a zero point.
 constexpr bool is_quantized(DType dtype) noexcept {
   return dtype >= DType::qint8 && dtype <= DType::quint2x4;

@@ -2,9 +2,8 @@
 #include <array>
 #include <vector>
 
-#include <tensorcall/convert.h>
-
 #include "serde/pickle/reader.h"
+#include "serde/torch/dense_tensor.h"
 #include "serde/torch/symbols.h"
 #include "serde/torch/tensor_zip.h"
 #include "serde/zip/memory_reader.h"
@@ -18,14 +17,8 @@ constexpr std::string_view kTensorFolder = ZipReader::kTensorFolder;
 // As many as torch.save writes that are not tensors.
 constexpr std::size_t kOtherRecords = 6;
 
-Value dense_tensor(Buffer record, DType dtype, const Shape& shape, const Shape& strides,
-                   std::uint8_t traits) {
-  Value tensor = make_tensor(std::move(record), dtype, shape, strides, traits);
-  // With a stride of zero, a few bytes could pose as a tensor of any size.
-  if (detail::ValueAccess::tensor(tensor).layout == detail::Layout::scattered) {
-    refuse("the archive has a tensor that is not dense");
-  }
-  return tensor;
+bool rebuilds_tensor(Symbol function) noexcept {
+  return function.name == Name::rebuild_tensor_v2 || function.name == Name::rebuild_tensor_v3;
 }
 
 // These three consume what they match, and return whether all of it did.
@@ -57,11 +50,12 @@ bool match_dims(Cursor& input, Shape& dims) {
          input.skip(static_cast<std::size_t>(Op::tuple1) + dims.size() - 1);
 }
 
-// Reads data.pkl.
-class IndexReader final : public PickleReader {
+class MessageDataPklReader final : public PickleReader {
  public:
-  IndexReader(ByteSpan stream, const Limits& limits, ZipReader& zip, std::uint8_t traits)
-      : PickleReader(stream, limits), zip_(zip), traits_(traits) {}
+  MessageDataPklReader(ByteSpan stream, const Limits& limits, ZipReader& zip, std::uint8_t traits)
+      : PickleReader(stream, limits), zip_(zip), traits_(traits) {
+    expect_tensors(zip.records().size());
+  }
 
  private:
   Symbol find_global(std::string_view module, std::string_view name) override {
@@ -74,30 +68,16 @@ class IndexReader final : public PickleReader {
     return Slot({Name::storage, named.dtype}, Bytes(storage(named.key, named.dtype, named.count)));
   }
 
-  // (storage, offset, shape, strides, requires_grad, backward hooks), and in version 3 the dtype
   Slot call(Symbol function, std::span<Slot> arguments) override {
-    const bool untyped = function.name == Name::rebuild_tensor_v3;
-    if (!untyped && function.name != Name::rebuild_tensor_v2) return Slot(call_builtin(function, arguments));
-    if (arguments.size() != (untyped ? 7 : 6) || arguments[0].symbol.name != Name::storage ||
-        (untyped && arguments[6].symbol.name != Name::dtype)) {
-      refuse("the archive rebuilds a tensor from unknown arguments");
-    }
-    if (Converter<bool>::from_value(arguments[4].data()))
-      refuse("the archive has a tensor that requires a gradient");
-    // An offset would break the alignment.
-    if (Converter<std::int64_t>::from_value(arguments[1].data()) != 0) {
-      refuse("the archive has a tensor that starts in the middle of its record");
-    }
-    return Slot(dense_tensor(detail::ValueAccess::buffer(std::move(arguments[0].value)),
-                             arguments[untyped ? 6 : 0].symbol.dtype, dims_of(arguments[2].data()),
-                             dims_of(arguments[3].data()), traits_));
+    if (!rebuilds_tensor(function)) return Slot(call_builtin(function, arguments));
+    return Slot(rebuild(read_dense_arguments(function.name, arguments)));
   }
 
-  // The two functions above in one go, for the form that we write ourselves. It is several times as fast as
-  // running some thirty opcodes for each tensor.
+  // Parses the arguments in one go if they have the form that TorchWriter gives them. That is several times
+  // as fast as running some thirty opcodes for each tensor, which is how any other form is read.
   std::optional<Value> read_call(Symbol function, Cursor& stream) override {
+    if (!rebuilds_tensor(function)) return std::nullopt;
     const bool untyped = function.name == Name::rebuild_tensor_v3;
-    if (!untyped && function.name != Name::rebuild_tensor_v2) return std::nullopt;
     Cursor input = stream;
     const auto next_memo = [&] {
       return input.skip(Op::binget) ? memoized(input.read<std::uint8_t>()) : nullptr;
@@ -107,11 +87,11 @@ class IndexReader final : public PickleReader {
       return slot != nullptr && slot->value.kind() == Value::Kind::text &&
              chars_of(detail::ValueAccess::bytes(slot->value)) == text;
     };
-    DType dtype{};
+    DenseArguments dense;
     const auto match_symbol = [&](Name name) {
       const Slot* slot = next_memo();
       if (slot == nullptr || slot->symbol.name != name) return false;
-      if (name != Name::ordered_dict) dtype = slot->symbol.dtype;
+      if (name != Name::ordered_dict) dense.dtype = slot->symbol.dtype;
       return true;
     };
 
@@ -119,20 +99,32 @@ class IndexReader final : public PickleReader {
           match(input, Op::binunicode))) {
       return std::nullopt;
     }
-    const DType stored = dtype;
+    const DType stored = dense.dtype;
     const std::string_view key = chars_of(input.take(input.read<std::uint32_t>()));
     std::int64_t count = 0;
-    Shape shape;
-    Shape strides;
     if (!(match_text("cpu") && match_integer(input, count) &&
-          match(input, Op::tuple, Op::binpersid, Op::binint1, 0) && match_dims(input, shape) &&
-          match_dims(input, strides) && match(input, Op::newfalse) && match_symbol(Name::ordered_dict) &&
-          match(input, Op::empty_tuple, Op::reduce) && (!untyped || match_symbol(Name::dtype)) &&
-          match(input, Op::tuple, Op::reduce))) {
+          match(input, Op::tuple, Op::binpersid, Op::binint1, 0) && match_dims(input, dense.shape) &&
+          match_dims(input, dense.strides) && match(input, Op::newfalse) &&
+          match_symbol(Name::ordered_dict) && match(input, Op::empty_tuple, Op::reduce) &&
+          (!untyped || match_symbol(Name::dtype)) && match(input, Op::tuple, Op::reduce))) {
       return std::nullopt;
     }
     stream = input;
-    return dense_tensor(storage(key, stored, count), dtype, shape, strides, traits_);
+    dense.storage = storage(key, stored, count);
+    return rebuild(std::move(dense));
+  }
+
+  // A message may hold less than a file may.
+  Value rebuild(DenseArguments&& dense) const {
+    if (dense.traits != 0 || dense.is_negated)
+      refuse("the archive has a tensor that requires a gradient, or is a conjugate or negated view");
+    // An offset would break the alignment.
+    if (dense.offset != 0) refuse("the archive has a tensor that starts in the middle of its record");
+    Value tensor = rebuild_dense(std::move(dense), traits_);
+    // With a stride of zero, a few bytes could pose as a tensor of any size.
+    if (detail::ValueAccess::tensor(tensor).layout == detail::Layout::scattered)
+      refuse("the archive has a tensor that is not dense");
+    return tensor;
   }
 
   Buffer storage(std::string_view key, DType dtype, std::int64_t count) {
@@ -153,7 +145,7 @@ class IndexReader final : public PickleReader {
     return *record;
   }
 
-  // Once for each record, so that ties hold.
+  // Once for each record, so that tensors that share a record share their memory.
   Buffer copy_of(const ZipReader::Record& record) {
     copies_.resize(zip_.records().size());
     Buffer& copy = copies_[&record - zip_.records().data()];
@@ -185,8 +177,8 @@ Value decode_tensor_zip(ByteSpan archive, std::span<const Frame::Part> apart, bo
   const ZipReader::Record* record = zip.find("data.pkl");
   if (record == nullptr) refuse("the zip archive has no data.pkl");
   check_limit(record->data.size(), limits.max_metadata_bytes, "max_metadata_bytes");
-  const Buffer index = Buffer::copy_of(record->data);
-  return IndexReader(index.bytes(), limits, zip, traits).load();
+  const Buffer pickle = Buffer::copy_of(record->data);
+  return MessageDataPklReader(pickle.bytes(), limits, zip, traits).load();
 }
 
 }  // namespace tensorcall::serde

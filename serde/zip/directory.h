@@ -46,6 +46,12 @@ inline End64 read_end(ByteSpan archive, std::uint64_t omitted = 0) {
   return {.count = end.count, .directory_size = end.directory_size, .directory_offset = end.directory_offset};
 }
 
+// Before anything is allocated for the entries.
+inline void check_count(const End64& end) {
+  if (end.count > end.directory_size / sizeof(DirectoryEntry))
+    refuse("the zip archive is damaged: it lacks records that it counts");
+}
+
 // The ZIP64 extra field, or nothing.
 inline ByteSpan wide_fields(ByteSpan extra) {
   for (Cursor input(extra); !input.at_end();) {
@@ -57,6 +63,10 @@ inline ByteSpan wide_fields(ByteSpan extra) {
 }
 
 struct Entry {
+  std::uint64_t data_offset(const LocalHeader& header) const noexcept {
+    return header_offset + sizeof header + header.record.name_size + header.record.extra_size;
+  }
+
   std::string_view path;
   std::uint64_t size;
   std::uint64_t stored_size;

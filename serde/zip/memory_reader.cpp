@@ -16,8 +16,7 @@ ZipReader::ZipReader(ByteSpan archive, const Limits& limits, std::size_t extra_r
   const std::uint64_t count = end.count;
   const ByteSpan directory = zip::range(archive, end.directory_offset - all_apart, end.directory_size);
   check_limit(directory.size(), limits.max_metadata_bytes, "max_metadata_bytes");
-  if (count > directory.size() / sizeof(zip::DirectoryEntry))
-    refuse("the zip archive lacks records that it counts");
+  zip::check_count(end);
   check_limit(count - std::min<std::uint64_t>(count, extra_records), limits.max_tensors, "max_tensors");
   directory_ = Buffer::copy_of(directory);
   records_.reserve(count);
@@ -36,9 +35,8 @@ ZipReader::ZipReader(ByteSpan archive, const Limits& limits, std::size_t extra_r
       refuse("the zip archive's records are not in one folder");
     // Records that overlapped could make a small archive cost any amount of checking or copying.
     if (entry.header_offset < used) refuse("the zip archive's records overlap or are out of order");
-    const auto header = zip::header_at<zip::LocalHeader>(contents, entry.header_offset - skipped);
     const std::uint64_t start =
-        entry.header_offset + sizeof header + header.record.name_size + header.record.extra_size;
+        entry.data_offset(zip::header_at<zip::LocalHeader>(contents, entry.header_offset - skipped));
     used = start + entry.size;
     const std::string_view name = entry.path.substr(folder.size());
     if (apart.empty() || entry.size < zip::kSmallestApart || !name.starts_with(kTensorFolder)) {

@@ -95,11 +95,11 @@ std::string records_of_archive(const Frame::Parts& parts) {
 }
 
 std::string records_of_file(const Value& value) {
-  const serde::file::Index index = serde::file::write_index(value);
-  std::string records = record("data.pkl", index.pickle);
-  if (!index.types.empty()) records += record(".tensorcall/types", index.types);
-  for (std::size_t i = 0; i != index.records.all().size(); ++i)
-    records += record(fmt::format("data/{}", i), index.records.all()[i].memory);
+  const serde::file::DataPkl data_pkl = serde::file::write_data_pkl(value);
+  std::string records = record("data.pkl", data_pkl.pickle);
+  if (!data_pkl.types.empty()) records += record(".tensorcall/types", data_pkl.types);
+  for (std::size_t i = 0; i != data_pkl.records.all().size(); ++i)
+    records += record(fmt::format("data/{}", i), data_pkl.records.all()[i].memory);
   return records;
 }
 

@@ -129,7 +129,7 @@ TEST_F(File, RefusesAttributesThatNestWithoutEnd) {
   const Value tensor = counting({1});
   const auto key = [](std::uint32_t number) { return std::string(reinterpret_cast<char*>(&number), 4); };
   constexpr std::uint32_t kFirst = 100;
-  std::string opcodes(chars_of(file::write_index(tensor).pickle));
+  std::string opcodes(chars_of(file::write_data_pkl(tensor).pickle));
   opcodes.pop_back();
   // It ends with the tensor's memo key.
   opcodes.replace(opcodes.size() - 4, 4, key(kFirst));

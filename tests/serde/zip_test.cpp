@@ -28,11 +28,12 @@ struct Described {
   std::string shape = "K\x02\x85";
   std::string strides = "K\x01\x85";
   std::string requires_grad = "\x89";
+  std::string lazy_bits;
 
   void operator()() const {
     const std::string index = "\x80\x02"s + "ctorch._utils\n_rebuild_tensor_v2\n((\x8c\x07storage" + storage +
-                              key + location + count + "tQ" + offset + shape + strides + requires_grad +
-                              "NtR.";
+                              key + location + count + "tQ" + offset + shape + strides + requires_grad + "N" +
+                              lazy_bits + "tR.";
     unzipped(archive_with({{"a/data.pkl", index}, {"a/data/0", "12345678"}}));
   }
 };
@@ -137,6 +138,13 @@ TEST(TensorZip, RefusesWhatATensorCouldNotKeep) {
   EXPECT_THAT(Described{.storage = "ctorch\nload\n"}, refuses("torch.load"));
   EXPECT_THAT(Described{.location = "\x8c\x04"s + "cuda"}, refuses("not on the CPU"));
   EXPECT_THAT(Described{.requires_grad = "\x88"}, refuses("gradient"));
+  EXPECT_THAT(Described{.lazy_bits = "}\x8c\x03neg\x88s"}, refuses("negated view"));
+  EXPECT_THAT((Described{.storage = "ctorch\nComplexFloatStorage\n",
+                         .count = "K\x01",
+                         .shape = "K\x01\x85",
+                         .lazy_bits = "}\x8c\x04"s + "conj\x88s"}),
+              refuses("conjugate"));
+  EXPECT_THAT(Described{.lazy_bits = "NN"}, refuses("unknown arguments"));
 }
 
 }  // namespace

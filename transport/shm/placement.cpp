@@ -14,7 +14,10 @@ bool Placement::applies_to(const Frame& frame) noexcept {
 }
 
 Placement::Placement(const Frame& frame, SendArenas& arenas, Exporter& exporter) {
+  const std::size_t smallest = std::min(SlabAllocator::kSmallestGift, core::smallest_in_arena());
+  locations_.reserve(frame.parts.size());
   for_each_buffer(frame, [&](Parts parts, std::size_t size) {
+    if (size < smallest && !is_shared(parts)) return locations_.push_back(kInStream);
     Location location = leave_in_slab(parts, exporter);
     if (location == kInStream) location = leave_in_arena(parts, arenas, exporter);
     if (location == kInStream) location = copy_to_arena(parts, size, arenas, exporter);
@@ -26,7 +29,7 @@ Location Placement::leave_in_arena(Parts parts, const SendArenas& arenas, Export
   const Buffer& buffer = parts.front().buffer;
   SendPages* pages = is_gift(parts) ? SendPages::of(buffer, arenas) : nullptr;
   if (pages == nullptr || !pages->take_offer()) return kInStream;
-  const Location location = lend(*pages, buffer.data(), exporter);
+  const Location location = lend(detail::Ref<SendPages>::to(*pages), buffer.data(), exporter);
   if (location != kInStream) bytes_copied_earlier_ += buffer.size();
   return location;
 }
@@ -52,18 +55,19 @@ Location Placement::leave_in_slab(Parts parts, Exporter& exporter) {
 }
 
 Location Placement::copy_to_arena(Parts parts, std::size_t size, SendArenas& arenas, Exporter& exporter) {
-  const Buffer copy = arenas.allocate(size);
+  Buffer copy = arenas.allocate(size);
   if (copy.storage() == nullptr) return kInStream;
-  const Location location = lend(static_cast<SendPages&>(*copy.storage()), copy.data(), exporter);
-  if (location == kInStream) return kInStream;
   std::byte* to = copy.data();
+  auto* pages = static_cast<SendPages*>(std::move(copy).take_storage().leak());
+  const Location location = lend(detail::Ref<SendPages>::adopt(pages), to, exporter);
+  if (location == kInStream) return kInStream;
   for (const Frame::Part& part : parts) to = copies_.add(part.buffer.bytes(), to);
   return location;
 }
 
-Location Placement::lend(SendPages& pages, const std::byte* data, Exporter& exporter) {
-  const Location location = exporter.locate(pages.arena(), data);
-  if (location != kInStream) pages_.push_back(detail::Ref<SendPages>::to(pages));
+Location Placement::lend(detail::Ref<SendPages> pages, const std::byte* data, Exporter& exporter) {
+  const Location location = exporter.locate(pages->arena(), data);
+  if (location != kInStream) pages_.push_back(std::move(pages));
   return location;
 }
 

@@ -39,7 +39,7 @@ class Placement {
   Location leave_in_arena(Parts parts, const SendArenas& arenas, Exporter& exporter);
   Location leave_in_slab(Parts parts, Exporter& exporter);
   Location copy_to_arena(Parts parts, std::size_t size, SendArenas& arenas, Exporter& exporter);
-  Location lend(SendPages& pages, const std::byte* data, Exporter& exporter);
+  Location lend(detail::Ref<SendPages> pages, const std::byte* data, Exporter& exporter);
 
   detail::SmallVector<Location, 4> locations_;
   // The frame keeps them alive.

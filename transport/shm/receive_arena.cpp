@@ -59,6 +59,8 @@ Buffer ReceiveArena::take(std::size_t offset, std::size_t size) {
   if (size == 0 || offset % core::page_size() != 0 || offset > capacity_ || size > capacity_ - offset)
     throw SerializationError("the peer referred to bytes that are not pages of its arena");
   const core::Pages pages(view_.data() + offset, core::round_up(size, core::page_size()));
+  // The sender has just written this cache line, and `release` needs it.
+  __builtin_prefetch(&ArenaTrailer::in(view_), 1);
   auto loan = detail::make_ref<Loan>(shared_from_this(), pages);
   retention_->bytes.fetch_add(pages.size(), std::memory_order_relaxed);
   const std::lock_guard lock(mutex_);

@@ -1,7 +1,8 @@
 // An encoder asks before it builds a message that is far larger than the values it was given.
+#include "serde/size_limits.h"
+
 #include "serde/bytes/byte_io.h"
 #include "serde/codec.h"
-#include "serde/size_limits.h"
 #include "tests/serde/samples.h"
 
 namespace tensorcall::serde::test {
@@ -10,7 +11,7 @@ namespace {
 struct UpTo64MiB final : SizeLimits {
   void require(std::uint64_t /*head_bytes*/, std::uint64_t /*buffer_count*/,
                std::uint64_t total_bytes) const override {
-    if (total_bytes > std::uint64_t{64} << 20) refuse("{} bytes are not admitted", total_bytes);
+    if (total_bytes > std::uint64_t{64} << 20) refuse("{} bytes are not allowed", total_bytes);
   }
 };
 
@@ -33,7 +34,7 @@ TEST(SizeLimits, IsAskedAboutAllViewsBeforeAnyIsCopied) {
   for (std::int64_t i = 0; i != 8; ++i) views.emplace_back(repeated_byte((std::int64_t{1} << 61) + i));
   for (const Mode mode : {Mode::pickle, Mode::tensor_zip}) {
     EXPECT_THAT([&] { encoded_size(Value::list(views), {.mode = mode, .size_limits = &size_limits}); },
-                refuses("not admitted"));
+                refuses("not allowed"));
   }
 }
 
@@ -41,7 +42,7 @@ TEST(SizeLimits, StopsContainersThatMultiply) {
   const UpTo64MiB size_limits;
   Value value = std::string(200, 'x');
   for (int level = 0; level != 60; ++level) value = Value::tuple({value, value});
-  EXPECT_THAT([&] { encoded_size(value, {.size_limits = &size_limits}); }, refuses("not admitted"));
+  EXPECT_THAT([&] { encoded_size(value, {.size_limits = &size_limits}); }, refuses("not allowed"));
 }
 
 TEST(SizeLimits, WithoutOneAViewMustStillFitInMemory) {
