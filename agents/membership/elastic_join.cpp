@@ -19,7 +19,7 @@ void ElasticJoin::on_join(const LinkPtr& link, const wire::Join& join, const Con
   newcomers_.push_back({link, join, control_peer});
 }
 
-void ElasticJoin::on_impatient(const LinkPtr& link) {
+void ElasticJoin::on_join_timing_out(const LinkPtr& link) {
   const auto is_its = [&](const Newcomer& each) { return each.link == link; };
   if (std::erase_if(newcomers_, is_its) != 0)
     send(*link, refusal("rank 0 cannot tell yet whether the name and the rank are free", true));

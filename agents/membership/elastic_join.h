@@ -14,7 +14,7 @@ class ElasticJoin {
   ElasticJoin(const MembershipContext& context, Coordinator& coordinator) noexcept;
 
   void on_join(const LinkPtr& link, const wire::Join& join, const ControlPeer& control_peer);
-  void on_impatient(const LinkPtr& link);
+  void on_join_timing_out(const LinkPtr& link);
   void on_pong(const LinkPtr& link);
 
   // Returns when to step again.

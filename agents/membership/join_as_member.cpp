@@ -24,7 +24,7 @@ std::optional<std::vector<MemberInfo>> await_roster(const Options& options, Even
     if (!event) {
       if (std::exchange(has_asked, true) || core::Interruption::requested())
         throw TimeoutError(timed_out + "rank 0 is still waiting for other ranks");
-      send(*link, control(&wire::Control::__set_impatient));
+      send(*link, control(&wire::Control::__set_join_timing_out));
       deadline = core::after(kLastWord);
       continue;
     }

@@ -33,7 +33,7 @@ class Gathering {
         if (const auto gone = ranks_.extract(link)) members_.erase(gone.mapped());
       } else if (event->message.__isset.join && !ranks_.contains(link)) {
         enrol(link, event->message.join);
-      } else if (event->message.__isset.impatient) {
+      } else if (event->message.__isset.join_timing_out) {
         send(*link, refusal(describe_missing(), true));
       }
     }

@@ -173,8 +173,8 @@ void Membership::on_followers_message(const LinkPtr& link, const wire::Control& 
     relay(message.dial_back);
   } else if (message.__isset.join && context_.rank == 0) {
     elastic_join_.on_join(link, message.join, links_.at(link));
-  } else if (message.__isset.impatient) {
-    elastic_join_.on_impatient(link);
+  } else if (message.__isset.join_timing_out) {
+    elastic_join_.on_join_timing_out(link);
   } else if (message.__isset.pong) {
     elastic_join_.on_pong(link);
   }

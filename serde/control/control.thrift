@@ -159,7 +159,7 @@ struct Refusal {
 }
 
 // A member whose join is timing out asks for a Refusal that says who is missing.
-struct Impatient {}
+struct JoinTimingOut {}
 
 // A member goes on with this connection as its link to the coordinator.
 struct Resume {
@@ -224,7 +224,7 @@ union Control {
   5: Round round
   6: Quiet quiet
   7: Finished finished
-  8: Impatient impatient
+  8: JoinTimingOut join_timing_out
   9: Resume resume
   10: Leave leave
   11: Ping ping
