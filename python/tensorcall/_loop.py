@@ -4,8 +4,10 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
+from . import _native
 from ._steps import OwnModes, Steps
 
 # Seconds that leaving waits for cancelled handlers.
@@ -33,12 +35,30 @@ def _make_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) 
     return asyncio.Task(coroutine, loop=loop, **options)
 
 
+class _Executor(ThreadPoolExecutor):
+    """All handlers share the threads of `asyncio.to_thread`, so each job starts from PyTorch's defaults."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        def job() -> Any:
+            _native.follow_thread_count()
+            try:
+                return function(*args, **kwargs)
+            finally:
+                if not _native.has_default_modes():
+                    from ._torch_modes import reset
+
+                    reset()
+
+        return super().submit(job)
+
+
 class HandlerLoop:
     """An event loop on a thread of its own, so that handlers run whatever the program's threads wait for."""
 
     def __init__(self) -> None:
         self.loop = asyncio.new_event_loop()
         self.loop.set_task_factory(_make_task)
+        self.loop.set_default_executor(_Executor(thread_name_prefix="asyncio"))
         self._stopped = asyncio.Event()
         self.thread = threading.Thread(target=self._run, name="tensorcall-asyncio", daemon=True)
         self.thread.start()

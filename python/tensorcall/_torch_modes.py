@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from . import _native
 from ._streams import side_streams, torch_with_cuda
 
 _C: Any = torch._C
@@ -17,18 +18,45 @@ _autocast_devices = getattr(_C, "_autocast_supported_devices", _AUTOCAST_DTYPES.
 # PyTorch has no getter for `set_flush_denormal`, which makes the least float count as zero.
 _keeps_denormals = (5e-324).__bool__
 
-# A function, its arguments, and what it returns on a new thread. The extension module asks each of these
-# after every handler, so they are few: what else a program switches, it switches together with one of them.
-PROBES: tuple[tuple[Callable[..., object], tuple[object, ...], object], ...] = (
+
+def _autocast_depth() -> int:
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
+# A function, its arguments, and what it returns on a new thread.
+Probe = tuple[Callable[..., object], tuple[object, ...], object]
+
+# The extension module asks these after every handler, since C++ code may change them.
+PROBES: tuple[Probe, ...] = (
     (torch.is_grad_enabled, (), True),
-    (_C._is_any_autocast_enabled, (), False),
-    (torch.get_autocast_dtype, ("cpu",), _AUTOCAST_DTYPES["cpu"]),
-    (_C._len_torch_function_stack, (), 0),
-    (_C._len_torch_dispatch_stack, (), 0),
-    (_top_saving_hooks, (True,), None),
+    (torch.is_inference_mode_enabled, (), False),
     (_keeps_denormals, (), True),
     (vars(torch.cuda).get, ("_initialized",), False),
 )
+# It asks these only on a thread that has called one of SETTERS.
+PROBES_AFTER_SETTERS: tuple[Probe, ...] = (
+    (_C._is_fwd_grad_enabled, (), True),
+    (_C._is_multithreading_enabled, (), True),
+    (_C._is_view_replay_enabled, (), False),
+    (_C._is_any_autocast_enabled, (), False),
+    *((torch.get_autocast_dtype, (device,), dtype) for device, dtype in _AUTOCAST_DTYPES.items()),
+    (torch.is_autocast_cache_enabled, (), True),
+    (_autocast_depth, (), 0),
+    (_C._len_torch_function_stack, (), 0),
+    (_C._len_torch_dispatch_stack, (), 0),
+    (_top_saving_hooks, (True,), None),
+)
+# Grad mode has a probe of the first kind, so `no_grad` costs nothing more.
+SETTERS = (
+    *(_C._set_fwd_grad_enabled, _C._set_multithreading_enabled, _C._set_view_replay_enabled),
+    *(each for name, each in vars(_C).items() if name.startswith("set_autocast_")),
+    *(_C.autocast_increment_nesting, _C.autocast_decrement_nesting),
+    *(_C._push_on_torch_function_stack, _C._push_on_torch_dispatch_stack, _C._set_dispatch_mode),
+    _C._autograd._push_saved_tensors_default_hooks,
+)
+
+has_defaults = _native.has_default_modes
 
 
 class Modes:
@@ -122,8 +150,7 @@ def _swap_autocast(
     # The casts in the cache would outlast an update of the weights, until the depth comes to 0.
     torch.clear_autocast_cache()
     torch.set_autocast_cache_enabled(caches)
-    torch.autocast_increment_nesting()
-    old_depth = torch.autocast_decrement_nesting()
+    old_depth = _autocast_depth()
     for _ in range(abs(depth - old_depth)):
         torch.autocast_increment_nesting() if depth > old_depth else torch.autocast_decrement_nesting()
     return old_dtypes, old_depth, cached
@@ -133,10 +160,6 @@ def _use(streams: list[Any], gpu: int) -> None:
     for stream in streams:
         torch.cuda.set_stream(stream)
     _C._cuda_maybeExchangeDevice(gpu)  # It makes no context.
-
-
-def has_defaults() -> bool:
-    return all(probe(*arguments) == default for probe, arguments, default in PROBES)
 
 
 def take() -> Modes | None:

@@ -32,10 +32,14 @@ def modes():
         depth,
         dispatches,
         sys.float_info.min / 2 > 0,
+        torch.get_autocast_dtype("cuda"),
+        torch.is_autocast_cache_enabled(),
+        torch._C._is_multithreading_enabled(),
+        torch._C._is_fwd_grad_enabled(),
     )
 
 
-DEFAULTS = (True, torch.float32, "cpu", False, torch.bfloat16, 1, 0, True)
+DEFAULTS = (True, torch.float32, "cpu", False, torch.bfloat16, 1, 0, True, torch.float16, True, True, True)
 SCOPES = {
     "no_grad": torch.no_grad,
     "inference": torch.inference_mode,
@@ -55,13 +59,19 @@ SWITCHES = {
     "grad": lambda: torch.set_grad_enabled(False),
     "autocast": lambda: torch.set_autocast_enabled("cpu", True),
     "autocast's dtype": lambda: torch.set_autocast_dtype("cpu", torch.float16),
+    "autocast's dtype for CUDA": lambda: torch.set_autocast_dtype("cuda", torch.bfloat16),
+    "autocast's cache": lambda: torch.set_autocast_cache_enabled(False),
+    "open autocast that is off": lambda: torch.autocast("cpu", enabled=False).__enter__(),
+    "multithreading": lambda: torch.autograd.set_multithreading_enabled(False),
+    "forward grad": lambda: torch.autograd.forward_ad._set_fwd_grad_enabled(False),
+    "inference with grad": lambda: (enter("inference"), torch.set_grad_enabled(True)),
     "denormals": lambda: torch.set_flush_denormal(True),
     "default device": lambda: torch.set_default_device("meta"),
     **{f"open {name}": lambda name=name: enter(name) for name in ("inference", "autocast", "saved tensors")},
 }
 
 
-@pytest.mark.parametrize("style", ["plain", "raising", "async", "callback"])
+@pytest.mark.parametrize("style", ["plain", "raising", "async", "to_thread", "callback"])
 @pytest.mark.parametrize("switch", SWITCHES)
 def test_what_a_handler_leaves_switched_reaches_no_other(switch, style):
     ran_on, seen = [], []
@@ -75,10 +85,14 @@ def test_what_a_handler_leaves_switched_reaches_no_other(switch, style):
             raise KeyError
 
     async def later():
-        plain()
+        await asyncio.to_thread(plain) if style == "to_thread" else plain()
 
     with group() as (caller, server):
-        handlers = {"async": later, "callback": lambda: server.call_async(0, "echo", 0).then(plain)}
+        handlers = {
+            "async": later,
+            "to_thread": later,
+            "callback": lambda: server.call_async(0, "echo", 0).then(plain),
+        }
         server.serve(handlers.get(style, plain), name="switch")
         # Until some thread has had a second call.
         while len(set(ran_on)) + 2 > len(ran_on):
@@ -149,16 +163,34 @@ def test_a_programs_own_loop_keeps_its_modes_and_its_handlers_get_the_defaults(p
     assert modes() == DEFAULTS
 
 
+def test_torch_compile_still_traces_the_setters_that_are_watched(pair):
+    def cast(weight):
+        with torch.autocast("cpu"):
+            product = weight @ weight
+        torch.set_autocast_cache_enabled(True)
+        return product
+
+    pair[0].call(1, "echo", torch.ones(1))
+    pair[1].serve(lambda: torch.compile(cast, backend="eager", fullgraph=True)(torch.ones(2, 2)), name="cast")
+    assert pair[0].call(1, "cast").dtype == torch.bfloat16
+
+
 def test_handlers_follow_the_thread_count_of_the_process(pair):
     async def count_later():
         return torch.get_num_threads()
 
+    async def count_in_a_thread():
+        return await asyncio.to_thread(torch.get_num_threads)
+
+    pair[1].serve(count_in_a_thread)
     pair[1].serve(torch.get_num_threads, name="count")
     pair[1].serve(count_later)
     before = torch.get_num_threads()
     try:
         for count in 1, 3, 2:
             set_num_threads(count)
-            assert {pair[0].call(1, name) for name in ["count", "count_later"] * 10} == {count}
+            assert {pair[0].call(1, name) for name in ["count", "count_later", "count_in_a_thread"] * 10} == {
+                count
+            }
     finally:
         torch.set_num_threads(before)

@@ -1,6 +1,7 @@
 #include "python/native/serve/thread_modes.h"
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -15,58 +16,136 @@ namespace {
 std::uint64_t count_changes = 1;
 thread_local constinit std::uint64_t count_changes_seen = 0;
 
-// A thread reads the process's count once, and PyTorch does not say when that changes. The function object
-// itself is redirected, because a program may have imported it by name already.
-void watch_thread_count(nb::handle set_num_threads) {
-  static PyCFunction original = nullptr;
-  static PyMethodDef watched;
-  auto* function = reinterpret_cast<PyCFunctionObject*>(set_num_threads.ptr());
-  if (original != nullptr || !PyCFunction_Check(set_num_threads.ptr()) || function->m_ml->ml_flags != METH_O)
-    return;
-  watched = *function->m_ml;
-  original = std::exchange(watched.ml_meth, [](PyObject* self, PyObject* count) {
-    PyObject* result = original(self, count);
-    ++count_changes;
+// Whether a setter has been called on this thread since it was last seen to have the defaults.
+thread_local constinit bool may_have_changed = true;
+
+// PyTorch has no hooks on its setters. The function objects themselves are redirected, because a program may
+// have imported one by name already, and torch.compile knows them by their identity.
+class Redirection {
+ public:
+  // False if that function cannot be redirected.
+  static bool add(nb::handle function, void (*note)()) noexcept {
+    static constexpr auto kFills = []<std::size_t... index>(std::index_sequence<index...>) {
+      return std::array{&fill<index>...};
+    }
+    (std::make_index_sequence<kSlots>());
+    if (used_ == kSlots || !PyCFunction_Check(function.ptr())) return false;
+    auto* object = reinterpret_cast<PyCFunctionObject*>(function.ptr());
+    Slot& slot = slots_[used_];
+    slot = {*object->m_ml, object->m_ml->ml_meth, note};
+    if (!kFills[used_]()) return false;
+    object->m_ml = &slot.definition;
+    ++used_;
+    return true;
+  }
+
+ private:
+  struct Slot {
+    PyMethodDef definition;
+    PyCFunction original;
+    void (*note)();
+  };
+
+  template <class To, class From>
+  static To cast(From function) noexcept {
+    return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
+  }
+
+  // Python does not tell a function which definition it was called by, so each slot has its own.
+  template <std::size_t index, class... Arguments>
+  static PyObject* forward(Arguments... arguments) {
+    PyObject* result = cast<PyObject* (*)(Arguments...)>(slots_[index].original)(arguments...);
+    slots_[index].note();
     return result;
-  });
-  function->m_ml = &watched;
-}
+  }
+
+  template <std::size_t index>
+  static bool fill() noexcept {
+    PyMethodDef& definition = slots_[index].definition;
+    switch (definition.ml_flags) {
+      case METH_O:
+      case METH_NOARGS:
+        definition.ml_meth = &forward<index, PyObject*, PyObject*>;
+        return true;
+      case METH_VARARGS | METH_KEYWORDS:
+        definition.ml_meth = cast<PyCFunction>(&forward<index, PyObject*, PyObject*, PyObject*>);
+        return true;
+      case METH_FASTCALL | METH_KEYWORDS:
+        definition.ml_meth =
+            cast<PyCFunction>(&forward<index, PyObject*, PyObject* const*, Py_ssize_t, PyObject*>);
+        return true;
+      default:
+        return false;
+    }
+  }
+
+  static constexpr std::size_t kSlots = 24;
+  static inline std::array<Slot, kSlots> slots_;
+  static inline std::size_t used_ = 0;
+};
 
 // The module tensorcall._torch_modes.
 class TorchModes {
  public:
-  // Null unless the program has imported PyTorch. Two threads may each make one, and the spare is harmless.
+  // Null unless the program has imported PyTorch.
   static const TorchModes* if_imported() {
     static const TorchModes* instance = nullptr;
-    if (instance == nullptr && Torch::if_imported() != nullptr) instance = new TorchModes;
+    if (instance == nullptr && Torch::if_imported() != nullptr) {
+      // Importing lets other threads run, and one of them may get here first.
+      const nb::module_ module = nb::module_::import_("tensorcall._torch_modes");
+      if (instance == nullptr) instance = new TorchModes(module);
+    }
     return instance;
   }
 
   void follow_thread_count() const { module_.attr("torch").attr("init_num_threads")(); }
 
-  void reset_if_changed() const {
-    const auto is_default = [](const Probe& probe) {
-      PyObject* arguments = probe.arguments.ptr();
-      return checked(PyObject_Vectorcall(probe.function.ptr(), &PyTuple_GET_ITEM(arguments, 0),
-                                         PyTuple_GET_SIZE(arguments), nullptr))
-          .is(probe.expected);
-    };
-    if (!std::ranges::all_of(probes_, is_default)) call_user(module_.attr("reset"), nb::tuple());
+  bool has_defaults() const {
+    if (!std::ranges::all_of(probes_, &Probe::is_default)) return false;
+    if (!may_have_changed) return true;
+    if (!std::ranges::all_of(probes_after_setters_, &Probe::is_default)) return false;
+    may_have_changed = !sees_all_setters_;
+    return true;
   }
+
+  void reset() const { call_user(module_.attr("reset"), nb::tuple()); }
 
  private:
   struct Probe {
+    bool is_default() const {
+      return checked(PyObject_Vectorcall(function.ptr(), &PyTuple_GET_ITEM(arguments.ptr(), 0),
+                                         PyTuple_GET_SIZE(arguments.ptr()), nullptr))
+          .is(expected);
+    }
+
     nb::object function, arguments, expected;
   };
 
-  TorchModes() : module_(nb::module_::import_("tensorcall._torch_modes")) {
-    for (const nb::handle probe : module_.attr("PROBES")) probes_.push_back({probe[0], probe[1], probe[2]});
-    watch_thread_count(module_.attr("torch").attr("_C").attr("set_num_threads"));
+  static std::vector<Probe> probes_in(nb::handle table) {
+    std::vector<Probe> probes;
+    for (const nb::handle probe : table) probes.push_back({probe[0], probe[1], probe[2]});
+    return probes;
+  }
+
+  explicit TorchModes(const nb::module_& module)
+      : module_(module),
+        probes_(probes_in(module.attr("PROBES"))),
+        probes_after_setters_(probes_in(module.attr("PROBES_AFTER_SETTERS"))) {
+    // A thread reads the process's count once.
+    Redirection::add(module.attr("torch").attr("_C").attr("set_num_threads"), [] { ++count_changes; });
+    for (const nb::handle setter : module.attr("SETTERS"))
+      sees_all_setters_ &= Redirection::add(setter, [] { may_have_changed = true; });
   }
 
   const nb::module_ module_;
-  std::vector<Probe> probes_;
+  const std::vector<Probe> probes_, probes_after_setters_;
+  bool sees_all_setters_ = true;
 };
+
+bool has_default_modes() {
+  const TorchModes* modes = TorchModes::if_imported();
+  return modes == nullptr || modes->has_defaults();
+}
 
 void follow_thread_count() {
   if (count_changes_seen == count_changes) return;
@@ -91,10 +170,13 @@ DefaultModes::DefaultModes() noexcept { reporting(follow_thread_count); }
 
 DefaultModes::~DefaultModes() {
   reporting([] {
-    if (const TorchModes* modes = TorchModes::if_imported()) modes->reset_if_changed();
+    if (!has_default_modes()) TorchModes::if_imported()->reset();
   });
 }
 
-void bind_thread_modes(nb::module_& module) { module.def("follow_thread_count", &follow_thread_count); }
+void bind_thread_modes(nb::module_& module) {
+  module.def("follow_thread_count", &follow_thread_count);
+  module.def("has_default_modes", &has_default_modes);
+}
 
 }  // namespace tensorcall::python
