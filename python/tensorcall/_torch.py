@@ -249,6 +249,23 @@ def _split_sparse(tensor: Tensor) -> Parts:
     return "sparse", (_name(plain.layout), tuple(plain.shape), values, *indices)
 
 
+def _graph_of(*getters: str) -> str:
+    steps = "".join(f"  %{each} : Tensor = aten::{each}(%plain)\n" for each in getters)
+    results = ", ".join(f"%{each}" for each in getters)
+    return (
+        f"graph(%sparse : Tensor):\n  %plain : Tensor = aten::detach(%sparse)\n{steps}"
+        f"  %parts : Tensor[] = prim::ListConstruct({results})\n  return (%parts)\n"
+    )
+
+
+# For the extension module: graphs that give the tensors which `_split_sparse` will send.
+SPARSE_PARTS = {
+    torch.sparse_coo: _graph_of("_values", "_indices"),
+    **dict.fromkeys((torch.sparse_csr, torch.sparse_bsr), _graph_of("values", "crow_indices", "col_indices")),
+    **dict.fromkeys((torch.sparse_csc, torch.sparse_bsc), _graph_of("values", "ccol_indices", "row_indices")),
+}
+
+
 def _like(model: Tensor, plain: Tensor) -> Tensor:
     if isinstance(model, Parameter):
         return Parameter(plain, model.requires_grad)

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from captures import LARGE, ZEROS, Box, Stateful, Writer, holds
+from numpy.lib.stride_tricks import as_strided
 from support import group
 
 import tensorcall as tc
@@ -116,6 +117,57 @@ def test_a_write_before_the_copy_fails_the_call(form):
         with pytest.raises(tc.SerializationError, match="was written to before it had been copied") as caught:
             caller.call(1, "get")
     assert caught.value.may_have_run
+
+
+@pytest.mark.filterwarnings("ignore:Sparse .* is in beta")
+@pytest.mark.parametrize("layout", ["coo", "csr", "csc", "bsr", "bsc"])
+@pytest.mark.parametrize("wrapper", [lambda each: each, Box])
+def test_the_values_of_a_sparse_tensor_are_copied_first(wrapper, layout):
+    blocks = (2, 2) if layout.startswith("b") else None
+    sparse = torch.ones(8, 8).to_sparse(layout=getattr(torch, f"sparse_{layout}"), blocksize=blocks)
+    values = sparse.values().numpy()
+    with group(allow_pickle=True) as (caller, server):
+        server.serve(lambda: (Writer(lambda: values[3:4].fill(2)), wrapper(sparse)), name="get")
+        arrived = caller.call(1, "get")[1]
+    assert getattr(arrived, "contents", arrived).to_dense().equal(torch.ones(8, 8))
+    assert sparse.values().max() == 2
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: torch.quantize_per_tensor(torch.ones(999), 1.0, 0, torch.qint8),
+        lambda: torch.nested.nested_tensor([torch.ones(500), torch.ones(3)]),
+        lambda: torch._neg_view(torch.ones(999)),
+    ],
+)
+def test_a_write_through_the_storage_of_a_tensor_that_is_read_late_fails_the_call(make):
+    tensor = make()
+    with group(allow_pickle=True) as (caller, server):
+        server.serve(lambda: tensor, name="quiet")
+        server.serve(lambda: (Writer(lambda: tensor.untyped_storage().__setitem__(5, 9)), tensor), name="get")
+        caller.call(1, "quiet")
+        with pytest.raises(tc.SerializationError, match="was written to"):
+            caller.call(1, "get")
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.broadcast_to(np.array([None]), (1 << 40,)),
+        lambda: as_strided(np.array(["ab"]), (1 << 40,), (0,)),
+        lambda: as_strided(np.array(["ab"] * 4), (1 << 40, 2), (0, 16)),
+        lambda: Stateful(torch.ones(1).expand(1 << 40).numpy()),
+        lambda: Stateful(as_strided(np.zeros(1 << 21), (1 << 20, 1 << 20), (8, 8))),
+    ],
+)
+def test_a_result_that_repeats_its_elements_is_refused_before_they_are_visited(make):
+    view = make()
+    with group(allow_pickle=isinstance(view, Stateful)) as (caller, server):
+        server.serve(lambda: view, name="get")
+        with pytest.raises(tc.SerializationError, match=r"broadcast array|max_"):
+            caller.call(1, "get")
 
 
 @pytest.mark.parametrize("columns", [64, 8])

@@ -102,7 +102,14 @@ std::optional<Value> read_array(nb::handle object) {
 
 nb::object objects_in_array(nb::handle object) {
   if (!is_array(object) || !object.attr("dtype").attr("kind").equal(nb::str("O"))) return {};
-  return checked(PySequence_List(nb::object(object.attr("flat")).ptr()));
+  // A broadcast view may have any number of elements, and has not been held against the limits yet.
+  nb::list index;
+  const nb::int_ one(1);
+  for (const nb::handle stride : object.attr("strides"))
+    index.append(
+        checked(PySlice_New(nullptr, nb::cast<Py_ssize_t>(stride) == 0 ? one.ptr() : nullptr, nullptr)));
+  index.append(nb::handle(Py_Ellipsis));
+  return checked(PySequence_List(nb::object(object[nb::tuple(index)].attr("flat")).ptr()));
 }
 
 nb::object make_array(Value tensor) {

@@ -99,8 +99,34 @@ std::optional<Value> Torch::read(nb::handle object, Copies* copies) const {
                                       : std::nullopt;
 }
 
+bool Torch::has_own_dispatch(nb::handle tensor) const {
+  return !tensor.type().attr("__torch_dispatch__").is(tensor_.attr("__torch_dispatch__"));
+}
+
+// Methods such as `values` let go of the GIL. PyTorch's interpreter of graphs runs the same operators with
+// it.
+nb::object Torch::parts_of_sparse(nb::handle tensor) const {
+  if (has_own_dispatch(tensor)) return {};
+  const nb::object source = adapter_.attr("SPARSE_PARTS").attr("get")(get(tensor, layout_));
+  if (source.is_none()) return {};
+  const nb::object native = adapter_.attr("torch").attr("_C");
+  return native.attr("_jit_interpret_graph")(native.attr("parse_ir")(source), nb::make_tuple(tensor));
+}
+
+std::span<const std::byte> Torch::storage_on_host(nb::handle tensor) const {
+  if (has_own_dispatch(tensor) || !get(tensor, layout_).is(strided_) || !is_true(tensor.attr("is_cpu")))
+    return {};
+  try {
+    const nb::object storage = call_method(tensor, untyped_storage_);
+    const void* data = PyLong_AsVoidPtr(call_method(storage, data_ptr_).ptr());
+    return {static_cast<const std::byte*>(data), data != nullptr ? nb::len(storage) : 0};
+  } catch (const nb::python_error&) {
+    return {};  // The tensors of torch.func have none.
+  }
+}
+
 std::optional<Value> Torch::try_to_read(nb::handle tensor) const {
-  if (!tensor.type().attr("__torch_dispatch__").is(tensor_.attr("__torch_dispatch__"))) return std::nullopt;
+  if (has_own_dispatch(tensor)) return std::nullopt;
   try {
     return read_as(tensor, detail::kTorch | (tensor.type().is(parameter_) ? detail::kParameter : 0), nullptr);
   } catch (const std::exception&) {

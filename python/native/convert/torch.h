@@ -3,6 +3,7 @@
 
 #include <array>
 #include <optional>
+#include <span>
 
 #include <tensorcall/value.h>
 
@@ -49,6 +50,11 @@ class Torch {
   }
   // As `read` without copies, for any of those, within Plainly. Nothing too if its memory cannot be read.
   std::optional<Value> try_to_read(nb::handle tensor) const;
+  // These two are for a tensor that `try_to_read` cannot read, and keep the GIL too. The first is a list of
+  // the dense tensors that a sparse one is made of, and null for any other.
+  nb::object parts_of_sparse(nb::handle tensor) const;
+  // Empty unless it has a storage in the host's memory.
+  std::span<const std::byte> storage_on_host(nb::handle tensor) const;
   // For a tensor that nothing else in Python refers to, and that was read as `body`: whether nothing else can
   // reach its memory.
   bool has_memory_to_itself(nb::handle tensor, const detail::TensorBody& body) const;
@@ -68,6 +74,7 @@ class Torch {
   };
 
   std::optional<Value> read_as(nb::handle tensor, std::uint8_t traits, Copies* copies) const;
+  bool has_own_dispatch(nb::handle tensor) const;
   LazyBits lazy_bits_of(nb::handle tensor, DType dtype, bool may_unlock) const;
   // Whether DLPack can describe it.
   bool is_exported(DType dtype) const noexcept;

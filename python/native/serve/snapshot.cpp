@@ -126,7 +126,7 @@ class Snapshot::Search {
         return;
       if (!is_in_doubt_ && body.nbytes != 0) plan_copy(*tensor);
       if (!snapshot_.copies_.contains(place_of(*tensor))) tensor.reset();
-    } else if (nb::object items = objects_in_array(object)) {
+    } else if (nb::object items = is_torch ? torch->parts_of_sparse(object) : objects_in_array(object)) {
       (is_in_doubt_ ? doubtful_ : certain_).push_back({std::move(items), true});
     }
     const auto signs = tensor ? WriteWatch::Signs::sample_and_counter : WriteWatch::Signs::all;

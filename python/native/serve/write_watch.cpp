@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <bit>
+#include <cstdlib>
 #include <cstring>
 #include <functional>
 #include <memory>
 #include <numeric>
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include <tensorcall/detail/value_access.h>
 #include <tensorcall/error.h>
@@ -38,6 +40,29 @@ std::uint64_t sample(const void* data, std::size_t element_bytes, Dimensions sha
   return hash;
 }
 
+std::uint64_t hash_of(const void* data, std::size_t size) noexcept {
+  return std::hash<std::string_view>()({static_cast<const char*>(data), size});
+}
+
+// A view may repeat its elements any number of times, so the work is bounded by the memory that it spans.
+std::uint64_t hash_of_all(const Py_buffer& view) {
+  if (PyBuffer_IsContiguous(&view, 'A') != 0) return hash_of(view.buf, static_cast<std::size_t>(view.len));
+  std::vector<std::int64_t> shape(view.shape, view.shape + view.ndim);
+  const auto* lowest = static_cast<const std::byte*>(view.buf);
+  std::int64_t span = view.itemsize;
+  std::int64_t bytes = view.itemsize;
+  for (std::size_t axis = 0; axis != shape.size(); ++axis) {
+    if (view.strides[axis] == 0) shape[axis] = 1;
+    const std::int64_t reach = (shape[axis] - 1) * view.strides[axis];
+    lowest += std::min<std::int64_t>(reach, 0);
+    span += std::abs(reach);
+    bytes *= shape[axis];
+  }
+  if (span <= bytes) return hash_of(lowest, static_cast<std::size_t>(span));
+  return sample(view.buf, static_cast<std::size_t>(view.itemsize), shape, {view.strides, shape.size()}, 1,
+                true);
+}
+
 }  // namespace
 
 std::optional<WriteWatch> WriteWatch::of(nb::handle object, Signs signs) {
@@ -62,6 +87,11 @@ std::optional<WriteWatch::State> WriteWatch::state_of(nb::handle object, Signs s
       state.address = body.data;
       if (body.buffer.device().is_cpu())
         state.sample = sample(body.data, size, body.shape, body.strides, static_cast<std::int64_t>(size));
+    } else if (signs == Signs::all) {
+      // Another tensor on the same storage may have a counter of its own.
+      const std::span<const std::byte> storage = torch->storage_on_host(object);
+      state.address = storage.data();
+      state.sample = hash_of(storage.data(), storage.size());
     }
     return state;
   }
@@ -72,16 +102,11 @@ std::optional<WriteWatch::State> WriteWatch::state_of(nb::handle object, Signs s
     return std::nullopt;
   }
   const std::unique_ptr<Py_buffer, decltype(&PyBuffer_Release)> release(&view, &PyBuffer_Release);
+  if (signs == Signs::all && view.readonly == 0) return State{std::nullopt, view.buf, hash_of_all(view)};
   // ctypes gives no strides.
   const auto rank = static_cast<std::size_t>(view.strides != nullptr ? view.ndim : 0);
   const auto size = static_cast<std::size_t>(std::min(view.itemsize, view.len));
-  const bool takes_all = signs == Signs::all && view.readonly == 0;
-  if (takes_all && PyBuffer_IsContiguous(&view, 'A') != 0) {
-    const std::string_view bytes(static_cast<const char*>(view.buf), static_cast<std::size_t>(view.len));
-    return State{std::nullopt, view.buf, std::hash<std::string_view>()(bytes)};
-  }
-  return State{std::nullopt, view.buf,
-               sample(view.buf, size, {view.shape, rank}, {view.strides, rank}, 1, takes_all)};
+  return State{std::nullopt, view.buf, sample(view.buf, size, {view.shape, rank}, {view.strides, rank}, 1)};
 }
 
 }  // namespace tensorcall::python

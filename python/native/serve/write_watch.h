@@ -16,7 +16,8 @@ class WriteWatch {
   enum class Signs : std::uint8_t {
     sample,
     sample_and_counter,
-    // Those, or every element of a writable array, which has no counter.
+    // Those, or every element of a writable array, which has no counter, and the whole storage
+    // of a tensor whose elements cannot be read, such as a quantized one.
     all,
   };
 
