@@ -5,6 +5,7 @@ from functools import partial
 
 import torch
 from torch import nn
+from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.optim import lr_scheduler
 from torch.utils.checkpoint import checkpoint
 from twins import BATCHES, RATE, plain, through_a_file
@@ -244,6 +245,51 @@ def touching_every_parameter(model, optimizer):
         optimizer.step()
 
 
+def with_a_step_of_its_own(model, optimizer):
+    class Own(type(optimizer)):
+        calls = 0
+
+        def step(self):
+            self.calls += 1
+            if self.calls % 2 == 0:
+                self.param_groups[0]["lr"] = 0.02 * self.calls
+                nn.utils.clip_grad_value_(model.parameters(), 0.05)
+                super().step()
+                self.zero_grad()
+
+    own = Own(model.parameters(), lr=RATE)
+    for ids in BATCHES:
+        model(ids).backward()
+        own.step()
+
+
+def with_a_wrapped_optimizer(model, optimizer):
+    class Clipping(torch.optim.Optimizer):
+        def step(self):
+            nn.utils.clip_grad_value_(model.parameters(), 0.05)
+            optimizer.step()
+
+    plain(model, Clipping(model.parameters(), {}))
+
+
+def stepping_in_the_backward_pass(model, optimizer):
+    _apply_optimizer_in_backward(type(optimizer), model.parameters(), {"lr": RATE})
+    for ids in BATCHES:
+        model(ids).backward()
+
+
+def going_by_names(model, optimizer):
+    plain(model, optimizer, BATCHES[:2])
+    names = [name for name, each in model.named_parameters() if each.requires_grad]
+    saved = {name: each.clone() for name, each in model.state_dict().items() if name in names}
+    plain(model, optimizer, BATCHES[2:4])
+    model.load_state_dict(saved, strict=False)
+    for name, each in model.named_parameters():
+        each.requires_grad = name != "embedding.weight"
+    plain(model, optimizer, BATCHES[4:])
+    return [len(saved)]
+
+
 LOOPS = {
     **{
         each.__name__: each
@@ -252,6 +298,12 @@ LOOPS = {
             *(changing_gradients_by_hand, discarding, freezing, evaluating, taking_other_gradients),
             *(clipped_in_tensor_hooks, putting_gradients_back, maximizing),
             *(freezing_before_the_pass, refilling_tensors, compiled_with_its_optimizer),
+            *(
+                with_a_step_of_its_own,
+                with_a_wrapped_optimizer,
+                stepping_in_the_backward_pass,
+                going_by_names,
+            ),
             *(with_a_closure, resuming, keeping_an_average, converting, compiled, touching_every_parameter),
         )
     },

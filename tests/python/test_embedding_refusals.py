@@ -1,5 +1,6 @@
 """What training.Embedding cannot do as nn.Embedding does must raise, and change nothing."""
 
+import copy
 import warnings
 from functools import partial
 
@@ -135,6 +136,7 @@ def with_the_copy(change, model):
             "penalty",
         ),
         (initialising, "would write to"),
+        (lambda model: model.embedding.reset_parameters(), "cannot draw new rows"),
         (partial(with_the_gradient, lambda each: each.grad.mul_(each.detach().norm())), "their norm"),
         (lambda model: torch._foreach_norm(list(model.parameters())), "their norm"),
         (
@@ -147,7 +149,7 @@ def with_the_copy(change, model):
         (lambda model: (sgd(model), model.embedding.step()), "steps with its optimizer"),
         (lambda model: setattr(model.embedding, "weight", model.head.weight), "has no weight"),
         (
-            lambda model: torch.func.functional_call(model, {"embedding.handle": torch.ones(1)}, BATCHES[0]),
+            lambda model: torch.func.functional_call(model, {"embedding.weight": torch.ones(1)}, BATCHES[0]),
             "was replaced",
         ),
     ],
@@ -157,6 +159,28 @@ def test_what_cannot_be_done_is_refused_and_changes_nothing(habit, text):
         with pytest.raises(tc.UsageError, match=text):
             habit(ours)
         assert_alike(ours, theirs, tolerance=0)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.Adagrad, torch.optim.Adam])
+@pytest.mark.parametrize(
+    "clear",
+    [
+        lambda state: state.clear(),
+        lambda state: [each.zero_() for own in state.values() for each in own.values()],
+    ],
+)
+def test_a_step_is_refused_once_the_optimizers_state_has_been_cleared_by_hand(clear, kind):
+    with twins(optimizer=kind.__name__.lower()) as (ours, _):
+        optimizer = kind(ours.parameters(), lr=0.1)
+        fresh = copy.deepcopy(optimizer.state_dict())
+        plain(ours, optimizer, BATCHES[:2])
+        before = copy.deepcopy(ours.state_dict())
+        clear(optimizer.state)
+        with pytest.raises(tc.UsageError, match="cleared or changed by hand"):
+            plain(ours, optimizer)
+        torch.testing.assert_close(ours.state_dict(), before, rtol=0, atol=0)
+        optimizer.load_state_dict(fresh)
+        plain(ours, optimizer)
 
 
 def one_by_one(write, parameters, saved):

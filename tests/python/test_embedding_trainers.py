@@ -93,8 +93,53 @@ def by_hand(model):
         optimizer.step()
 
 
+def as_one_tensor(model):
+    optimizer = sgd(model)
+    for step, ids in enumerate(batches):
+        optimizer.zero_grad()
+        model(ids).backward()
+        parameters = list(model.parameters())[:: 1 if step < 3 else -1]
+        flat = torch.cat([each.grad.view(-1) for each in parameters]) * (1 + agent.rank)
+        dist.all_reduce(flat)
+        flat /= 5
+        for each, piece in zip(parameters, flat.split([each.numel() for each in parameters])):
+            if step % 2:
+                each.grad.copy_(piece.view_as(each))
+            else:
+                each.grad = piece.view(each.shape)
+        optimizer.step()
+
+
+def gathered_and_summed(model):
+    optimizer = sgd(model)
+    for ids in batches:
+        optimizer.zero_grad()
+        for half in ids[: 1 + agent.rank]:
+            model(half).backward()
+        gathered = agent.all_gather([each.grad for each in model.parameters()])
+        for each, *gradients in zip(model.parameters(), *gathered):
+            each.grad = torch.stack(gradients).sum(0)
+        optimizer.step()
+
+
+def uneven(model, **options):
+    wrapper, optimizer = DistributedDataParallel(model), sgd(model)
+    with wrapper.join(**options):
+        for ids in batches[agent.rank :]:
+            optimizer.zero_grad()
+            wrapper(ids).backward()
+            optimizer.step()
+        if isinstance(model.embedding, training.Embedding):
+            model.embedding.table.leave()
+
+
+def joining(model):
+    uneven(model, divide_by_initial_world_size=False)
+
+
 with agent:
-    loops = scaled, in_buckets, sometimes_unused, sharded, by_hand
+    loops = scaled, in_buckets, sometimes_unused, sharded, by_hand, as_one_tensor
+    loops += gathered_and_summed, joining
     for loop, average in *((each, True) for each in loops), (by_hand, False), (scaled, None), (by_hand, None):
         name = f"{{loop.__name__}} {{average}}"
         table = training.EmbeddingTable(agent, name, 20, 3, servers=[0, 1], lr=0.1, average=average)
@@ -105,6 +150,9 @@ with agent:
             loop(ours)
             loop(theirs)
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), msg=lambda text: name + text)
+    table = training.EmbeddingTable(agent, "uneven", 20, 3, servers=[0, 1], lr=0.1, average=True)
+    with pytest.raises(tc.UsageError, match="divide_by_initial_world_size=False"):
+        uneven(Model(training.Embedding(table)))
 dist.destroy_process_group()
 print("alike")
 """
@@ -137,6 +185,39 @@ def test_gradients_that_an_agent_averages_stay_tied_to_the_rows():
     with tables(2, 3, 1, trainers=[0, 1], average=True, init_std=0) as (agents, both):
         together(*(partial(train, *each) for each in zip(agents, both, strict=True)))
         assert contents(both[0]).tolist() == [[-1.5], [-1.5], [-3]]
+
+
+@pytest.mark.parametrize("weights", [(1 / 12, 1 / 12), (0.25, 0.75), (1, 0)])
+def test_a_combination_that_the_servers_cannot_make_is_refused(weights):
+    def train(agent, table):
+        model = training.Embedding(table)
+        optimizer = torch.optim.SGD(model.parameters(), lr=1)
+        model(torch.tensor([agent.rank])).backward()
+        gathered = torch.stack(agent.all_gather(model.handle.grad))
+        combined = (gathered * torch.tensor(weights).view(2, 1, 1, 1)).sum(0)
+        # The first trainer cannot tell its own gradient from one that was never combined.
+        if weights != (1, 0) or agent.rank == 1:
+            for write in model.handle.grad.copy_, partial(setattr, model.handle, "grad"):
+                with pytest.raises(tc.UsageError, match="neither the mean nor the sum"):
+                    write(combined)
+        optimizer.step()
+
+    with tables(2, 2, 1, trainers=[0, 1], average=True, init_std=0) as (agents, both):
+        together(*(partial(train, *each) for each in zip(agents, both, strict=True)))
+        assert contents(both[0]).tolist() == [[-0.5], [-0.5]]
+
+
+@pytest.mark.parametrize("flatten", [torch.cat, torch._utils._flatten_dense_tensors])
+def test_all_gradients_as_one_tensor_cannot_be_measured_or_sent(flatten):
+    with tables(2, 2, 1, trainers=[0, 1], average=True) as ((agent, _), (table, _)):
+        model = nn.Sequential(training.Embedding(table), nn.Linear(1, 1))
+        torch.optim.SGD(model.parameters())
+        model(torch.tensor([1])).backward()
+        flat = flatten([each.grad.flatten() for each in model.parameters()])
+        for use in torch.norm, lambda each: (each / 2)[:2].abs(), partial(agent.call, 1, "echo"):
+            with pytest.raises(tc.Error, match="needs the whole gradient"):
+                use(flat)
+        assert flat[1:].tolist() == [model[1].weight.grad.item(), 1]
 
 
 @pytest.mark.parametrize("foreach", [False, True])

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -76,6 +78,10 @@ class Rows:
             self._sum, self._version_of_sum, self._lookups = (distinct, total), total._version, []
         return self._sum
 
+    def assign(self, other: Rows) -> None:
+        self._sum, self._version_of_sum, self._lookups = (other.ids, other.values.clone()), -1, []
+        self.ranks = other.ranks
+
     def lookups(self) -> list[Lookup]:
         """There are none once it has been zeroed in place, or its ids would pile up."""
         if self._sum is None:
@@ -83,17 +89,26 @@ class Rows:
         return [self._sum] if self.values._version == self._version_of_sum or self.values.any() else []
 
 
-# Names of PyTorch's functions, without underscores at their ends.
+def name_of(func: Any) -> str:
+    """That of one of PyTorch's functions or properties, without underscores at its ends."""
+    return getattr(func.__self__, "__name__", "") if func.__name__ == "__get__" else func.__name__.strip("_")
+
+
 # On each trainer's part, these give the same as on the sum of all.
-_LINEAR = {"mul", "rmul", "imul", "div", "truediv", "itruediv", "true_divide", "neg", "zero", "nan_to_num"}
+LINEAR = {"mul", "rmul", "imul", "div", "truediv", "itruediv", "true_divide", "neg", "zero", "nan_to_num"}
 _LINEAR_ON_LISTS = {"foreach_mul", "foreach_div", "foreach_zero", "amp_foreach_non_finite_check_and_unscale"}
-_SAME_VALUES = {"data", "detach", "contiguous", "view", "reshape", "flatten", "to", "cpu", "float"}
-# These describe it, test it for overflow or gather it for other ranks, for which the flag is enough.
-_ON_THE_FLAG = {
+SAME_VALUES = {"data", "detach", "contiguous", "view", "reshape", "flatten", "to", "cpu", "float"}
+# These describe it or test it for overflow, for which the flag is enough.
+ON_THE_FLAG = {
     *("size", "numel", "nelement", "dim", "stride", "element_size", "data_ptr", "repr", "requires_grad"),
     *("is_contiguous", "is_floating_point", "is_complex", "empty_like", "zeros_like"),
-    *("isfinite", "isnan", "isinf", "cat", "stack", "flatten_dense_tensors", "unflatten_dense_tensors"),
+    *("isfinite", "isnan", "isinf", "unflatten_dense_tensors"),
 }
+
+
+def _number_of(rank: int) -> float:
+    """It is as small as a flag, and no simple multiple of another rank's."""
+    return math.log(3 + rank) * 2.0**-13
 
 
 class PartialGradient(StandIn):
@@ -107,49 +122,105 @@ class PartialGradient(StandIn):
     rows: Rows
     table: EmbeddingTable
 
+    # The flag of the table's gradient, of which this may be a scaled copy.
+    origin: Tensor
+
     @classmethod
-    def of(cls, flag: Tensor, rows: Rows, table: EmbeddingTable) -> PartialGradient:
+    def of(cls, flag: Tensor, rows: Rows, table: EmbeddingTable, origin: Tensor) -> PartialGradient:
         gradient = flag.as_subclass(cls)
-        gradient.rows, gradient.table = rows, table
+        gradient.rows, gradient.table, gradient.origin = rows, table, origin
         return gradient
+
+    def on_flag(self, flag: Tensor, rows: Rows | None = None) -> PartialGradient:
+        return self.of(flag, rows or self.rows, self.table, self.origin)
+
+    def for_others(self) -> Tensor:
+        """What other ranks get of it. Each rank has another number, so the tensor that comes back of all
+        these shows `take_combined` how they were combined."""
+        flag = self.plain()
+        origin = self.origin.to(flag).reshape(flag.shape)
+        return torch.where(origin == 0, 1, flag / origin) * _number_of(self.table._agent.rank)
+
+    def take_combined(self, combined: Tensor) -> None:
+        """Does to the rows what has made that plain tensor of the flags."""
+        self.table._require_chosen_average()
+        value, trainers = combined.item(), self.table._trainers
+        total, own = sum(map(_number_of, trainers)), _number_of(self.table._agent.rank)
+        is_near = partial(math.isclose, value, rel_tol=max(1e-5, 2 * torch.finfo(combined.dtype).eps))
+        if not math.isfinite(value) or any(map(is_near, (total / len(trainers), own, self.plain().item()))):
+            return
+        if value == 0:
+            self.rows.values.zero_()
+        elif not is_near(total):
+            raise UsageError(
+                f"this gradient for the table {self.table.name!r} is neither the mean nor the sum of all its "
+                "trainers' gradients, so the servers cannot make the same of the rows. Scale the parameter's "
+                "grad in place before or after you combine them, or leave out that parameter"
+            )
+        elif self.table._average or self.rows.ranks > 1:
+            self.rows.values.mul_(len(trainers))
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.for_others().__reduce_ex__(protocol)  # type: ignore[no-untyped-call]
 
     @classmethod
     def __torch_function__(
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        is_getter = func.__name__ == "__get__"
-        name = getattr(func.__self__, "__name__", "") if is_getter else func.__name__.strip("_")  # type: ignore[attr-defined]
+        name = name_of(func)
         first, *others = (each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
         flags, keywords = tree_map_only(cls, cls.plain, (args, kwargs or {}))
         is_subject = not others and bool(args) and args[0] is first
 
-        if name in _SAME_VALUES and is_subject:
-            return cls.of(func(*flags, **keywords), first.rows, first.table)
-        if name in _ON_THE_FLAG or is_getter:
+        if (name in SAME_VALUES and is_subject) or (name == "view_as" and args[0] is first):
+            return first.on_flag(func(*flags, **keywords))
+        if name in ON_THE_FLAG or func.__name__ == "__get__":
             return func(*flags, **keywords)
-        if (name in _LINEAR or name == "clone") and is_subject:
+        # What an agent has gathered includes this rank's own.
+        if name == "stack":
+            flags, keywords = tree_map_only(cls, cls.for_others, (args, kwargs or {}))
+            return func(*flags, **keywords)
+        if name in ("cat", "concat", "flatten_dense_tensors") and args and "out" not in keywords:
+            from ._flat_gradients import FlatGradients
+
+            if all(each.dim() == 1 or name == "flatten_dense_tensors" for each in flags[0]):
+                flat = func(*flags, **keywords)
+                return (
+                    first.on_flag(flat)
+                    if flat.is_set_to(first.plain().view(-1))
+                    else FlatGradients.of(flat, args[0])
+                )
+        if (name in LINEAR or name == "clone") and is_subject:
             flag, values = func(*flags, **keywords), func(first.rows.values, *flags[1:], **keywords)
             rows = Rows.of(first.rows.ids, values, first.rows.ranks)
-            return first if flag is flags[0] else cls.of(flag, rows, first.table)
+            return first if flag is flags[0] else first.on_flag(flag, rows)
         if name in _LINEAR_ON_LISTS and func.__name__.endswith("_"):
             func([each.rows.values for each in (first, *others)], *flags[1:], **keywords)
             return func(*flags, **keywords)
-        if name == "copy" and is_subject:
-            first.table._require_chosen_average()
+        if name == "copy" and len(args) > 1 and args[0] is first:
+            if not others:
+                first.take_combined(args[1])
+            elif others[0].table is first.table:
+                first.rows.assign(others[0].rows)
+            else:
+                first.refuse("a copy from another table's gradient")
             func(*flags, **keywords)
             return first
         # After `grad.data /= count`, Python assigns the same rows again.
         if name == "set" and others and others[0].rows is first.rows:
             return None
-        if name == "all_reduce" and is_subject and first._take_part_in_reduction(**keywords):
+        if name == "all_reduce" and is_subject and first.take_part_in_reduction(**keywords):
             return func(*flags, **keywords)
+        return first.refuse(func.__name__)
+
+    def refuse(self, operation: str) -> NoReturn:
         raise UsageError(
-            f"{func.__name__} needs the whole gradient of the table {first.table.name!r}, but each of its "
+            f"{operation} needs the whole gradient of the table {self.table.name!r}, but each of its "
             "trainers has only a part. To clip or measure gradients, leave out the parameter of "
             "training.Embedding"
         )
 
-    def _take_part_in_reduction(self, op: Any, group: Any, **_: Any) -> bool:
+    def take_part_in_reduction(self, op: Any, group: Any, **_: Any) -> bool:
         """The servers do the adding, so only the factor is noted."""
         self.table._require_chosen_average()
         is_sum = op == torch.distributed.ReduceOp.SUM

@@ -64,6 +64,9 @@ class Guarded(StandIn):
             return NotImplemented
         with torch._C.DisableTorchFunctionSubclass():
             result = func(*args, **kwargs)
+            # PyTorch finds a parameter's accumulator one node behind such a view, and a guard adds a node.
+            if name in ("view_as", "expand_as") and args[-1] is subject and result.grad_fn is not None:
+                return result
             if type(result) is Tensor and result.grad_fn is not None:
                 _watch_combination(result, tree_leaves((args, kwargs)))
             if not isinstance(subject, Guarded):

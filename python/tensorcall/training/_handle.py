@@ -159,7 +159,7 @@ class Handle(Guarded, nn.Parameter):
             return flag
         if self.table._has_one_trainer:
             return flag if self.rows is None else RowGradient.of(self.rows, self.table)
-        return PartialGradient.of(flag, self.rows or Rows([], self.table.dim, self.device), self.table)
+        return PartialGradient.of(flag, self.rows or Rows([], self.table.dim, self.device), self.table, flag)
 
     @grad.setter
     def grad(self, value: Tensor | None) -> None:
@@ -170,7 +170,8 @@ class Handle(Guarded, nn.Parameter):
             _flag.__set__(self, value)
             self.rows = None
         elif value.shape == _SHAPE and not self.table._has_one_trainer:
-            self.table._require_chosen_average()
+            if isinstance(own := self.grad, PartialGradient):
+                own.take_combined(value)
             _flag.__set__(self, value)
         # A mean over one trainer gives the same values back, without their ids.
         elif isinstance(value, RowGradient) or self.rows is None or not value.equal(self.rows.values):
@@ -254,4 +255,4 @@ class Handle(Guarded, nn.Parameter):
 # A list of a model's parameters or gradients can be sent, with no need for pickle.
 _SMALL_TYPES[Handle] = lambda handle: ("same", (handle.plain(),))
 _SMALL_TYPES[RowGradient] = lambda gradient: ("same", (gradient.plain(),))
-_SMALL_TYPES[PartialGradient] = lambda gradient: ("same", (gradient.plain(),))
+_SMALL_TYPES[PartialGradient] = lambda gradient: ("same", (gradient.for_others(),))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -32,9 +32,10 @@ watch_optimizers()
 class Embedding(nn.Module):
     """Stands in for `nn.Embedding`. The table's servers hold the rows and run their optimizer.
 
-    Its one small parameter, `handle`, stands for the table. If an optimizer is given that, the table steps
-    when the optimizer does. Otherwise a backward pass ends with a step of the table if that has its own
-    optimizer or lr and is all that the pass trains, and raises UsageError if not.
+    Its one small parameter, `handle`, stands for the table, and is named "weight" as the rows are in a state
+    dict. If an optimizer is given that, the table steps when the optimizer does. Otherwise a backward pass
+    ends with a step of the table if that has its own optimizer or lr and is all that the pass trains, and
+    raises UsageError if not.
     """
 
     def __init__(
@@ -50,8 +51,14 @@ class Embedding(nn.Module):
         self.table = table
         self.num_embeddings = table.rows
         self.embedding_dim = table.dim
-        self.handle = Handle.for_table(table, auto_step, None if persistent is None else bool(persistent))
-        watch_gradient(self.handle)
+        handle = Handle.for_table(table, auto_step, None if persistent is None else bool(persistent))
+        self._parameters["weight"] = handle
+        watch_gradient(handle)
+
+    @property
+    def handle(self) -> Handle:
+        """It is not the attribute `weight`, which a program would take for the rows."""
+        return cast("Handle", self._parameters["weight"])
 
     @property
     def lr(self) -> float | None:
@@ -86,6 +93,12 @@ class Embedding(nn.Module):
         wrapper = DistributedDataParallel._active_ddp_module
         if is_training and wrapper is not None and wrapper.process_group.size() > 1:
             self.table._require_chosen_average()
+            if self.table._average and _counts_joined_ranks(wrapper):
+                raise UsageError(
+                    f"under join, this model divides its gradients by the number of all ranks, while the "
+                    f"table {self.table.name!r} takes the mean of the trainers that have not left. Pass "
+                    "divide_by_initial_world_size=False to join"
+                )
         return look_up(handle, ids).to(dtype)
 
     def step(self) -> int:
@@ -98,6 +111,13 @@ class Embedding(nn.Module):
             )
         lookups, self.handle.collected = self.handle.collected, []
         return push(self.table, lookups, self.lr)
+
+    def reset_parameters(self) -> None:
+        """Raises UsageError, so that code which initialises every module anew does not pass the table by."""
+        raise UsageError(
+            f"reset_parameters cannot draw new rows for the table {self.table.name!r}, which all ranks "
+            "share. Leave this module out, and call the table's reset for its initial rows, or its assign"
+        )
 
     def extra_repr(self) -> str:
         return f"{self.table.name!r}, {self.num_embeddings}, {self.embedding_dim}"
@@ -151,22 +171,27 @@ class Embedding(nn.Module):
         unexpected_keys += [
             each for each in state_dict if each.startswith(prefix) and (each != key or not is_kept)
         ]
-        if prefix + "handle" in state_dict:
-            error_msgs.append(
-                f"{prefix}handle only stands for the table {self.table.name!r}, and has none of its rows. "
-                "Save the model's state_dict in place of its parameters, or leave out this key"
-            )
         if not is_kept or (key not in state_dict and local_metadata.get("is_left_out")):
             return
         weight = state_dict.get(key)
         if weight is None:
             missing_keys.append(key)
+        elif isinstance(weight, Tensor) and weight.shape == self.handle.shape:
+            error_msgs.append(
+                f"this {key} only stands for the table {self.table.name!r}, and has none of its rows. "
+                "Save the model's state_dict in place of its parameters, or leave out this key"
+            )
         elif not isinstance(weight, Tensor) or weight.shape != shape:
             error_msgs.append(
                 f"size mismatch for {key}: the table {self.table.name!r} needs a tensor of shape {shape}"
             )
         else:
             self.table._load_state("weight", {"weight": weight.detach().cpu().float()})
+
+
+def _counts_joined_ranks(wrapper: Any) -> bool:
+    join = wrapper._join_config
+    return bool(join.enable and not join.throw_on_early_termination and wrapper._divide_by_initial_world_size)
 
 
 def _refuse_write(table: str, operation: str) -> None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from functools import partial, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer, SparseAdam
 
 from .._errors import UsageError
 from ._gradient import push
-from ._handle import Handle
+from ._handle import MARK, Handle
 from ._table import EmbeddingTable
 
 _SAME_KIND = {"sgd": (SGD,), "adagrad": (Adagrad,), "adam": (Adam, AdamW, SparseAdam)}
@@ -21,6 +22,7 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "adagrad": {"eps": 1e-10},
     "adam": {"eps": 1e-8, "betas": (0.9, 0.999)},
 }
+_STATE = {"sgd": (), "adagrad": ("sum",), "adam": ("exp_avg", "exp_avg_sq")}
 _LEAVE_IT_OUT = "leave out the parameter of its Embedding, and freeze that or set its auto_step"
 
 Group = dict[str, Any]
@@ -34,11 +36,19 @@ class _Hooks:
         # A table keeps this, and so does not keep the optimizer alive.
         self._identity = object()
         self._loaded: dict[Handle, dict[str, Any]] = {}
-        registration = optimizer.register_step_pre_hook(self._before_step)
-        # The program's own hooks may clip gradients, so those that it adds later must still run first.
-        pre_hooks: Any = optimizer._optimizer_step_pre_hooks
-        self._run_last = partial(pre_hooks.move_to_end, registration.id)
-        optimizer.register_step_post_hook(self._after_step)
+        # The tables step when the step of this class begins, since one that calls it may first clip the
+        # gradients or set a rate, or not call it at all. If it is Optimizer, a wrapped optimizer steps them.
+        classes = [each for each in type(optimizer).__mro__ if "step" in vars(each)]
+        self.updater = next(each for each in classes if not _may_call_another_step(each))
+        self._run_last: Callable[[], None] = lambda: None
+        if self.updater is classes[0]:
+            registration = optimizer.register_step_pre_hook(self.before_step)
+            # The program's own hooks may clip gradients, so those that it adds later must still run first.
+            pre_hooks: Any = optimizer._optimizer_step_pre_hooks
+            self._run_last = partial(pre_hooks.move_to_end, registration.id)
+            optimizer.register_step_post_hook(self.after_step)
+        elif self.updater is not Optimizer:
+            _watch_step(self.updater)
         optimizer.register_state_dict_post_hook(self._after_save)
         optimizer.register_load_state_dict_pre_hook(self._before_load)
         optimizer.register_load_state_dict_post_hook(self._after_load)
@@ -46,7 +56,9 @@ class _Hooks:
     def add(self, optimizer: Optimizer, group: Group, handle: Handle) -> None:
         if not any(each is handle for each in self._handles):
             self._handles.append(handle)
-        handle.on_gradient = self._run_last
+        # A wrapper must not replace what the optimizer within it has set.
+        if self.updater is not Optimizer or not handle.tied:
+            handle.on_gradient = self._run_last
         tied = [each for each in self._handles if each.table is handle.table]
         for each in tied:
             each.tied = tied
@@ -58,7 +70,7 @@ class _Hooks:
             handle.follows_rate |= rate is not None and abs(float(rate) - table._lr) <= 1e-6 * table._lr
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
-    def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+    def before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         closure = args[1] if len(args) > 1 else kwargs.get("closure")
         if not callable(closure):
             return self._step(optimizer)
@@ -103,7 +115,7 @@ class _Hooks:
             handle.hide_gradient()
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
-    def _after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
+    def after_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> None:
         for handle in self._handles:
             handle.show_gradient()
 
@@ -132,7 +144,52 @@ class _Hooks:
                 {name: each.long() if name == "step" else each.float() for name, each in tensors.items()},
             )
         for handle in self._handles:
-            handle.table._state_owner = self._identity
+            _take_state(optimizer, handle, None if self.updater is Optimizer else self._identity)
+
+
+def _may_call_another_step(cls: type) -> bool:
+    """Whether the class is a program's own, and one of its methods uses an attribute `step`."""
+    if inspect.unwrap(vars(cls)["step"]).__module__.startswith("torch."):
+        return False
+    methods = (inspect.unwrap(each) for each in vars(cls).values() if inspect.isfunction(each))
+    return any("step" in each.__code__.co_names for each in methods if inspect.isfunction(each))
+
+
+@cache
+def _watch_step(cls: Any) -> None:
+    """PyTorch runs its hooks around a subclass's step, and not always around that of its base."""
+    step = cls.step
+
+    @wraps(step)
+    def watched_step(*args: Any, **kwargs: Any) -> Any:
+        optimizer = args[0]
+        hooks = vars(optimizer).get("_tensorcall_hooks")
+        if hooks is None or hooks.updater is not cls or type(optimizer).step is cls.step:
+            return step(*args, **kwargs)
+        args, kwargs = hooks.before_step(optimizer, args, kwargs) or (args, kwargs)
+        result = step(*args, **kwargs)
+        hooks.after_step(optimizer, args, kwargs)
+        return result
+
+    cls.step = watched_step
+
+
+def _take_state(optimizer: Optimizer, handle: Handle, identity: object) -> None:
+    """Marks stand for the servers' state in the optimizer's, so that a change by hand shows."""
+    table = handle.table
+    table._state_owner = identity
+    names = _STATE[table._optimizer] if isinstance(optimizer, _SAME_KIND[table._optimizer]) else ()
+    for each in (each for group in optimizer.param_groups for each in group["params"]):
+        for name in names if isinstance(each, Handle) and each.table is table else ():
+            optimizer.state[each].setdefault("step", torch.tensor(0.0))
+            optimizer.state[each][name] = torch.full(each.shape, MARK, device="cpu")
+
+
+def _has_marks(optimizer: Optimizer, handle: Handle) -> bool:
+    state = optimizer.state.get(handle, {})
+    return all(
+        name in state and state[name].tolist() == [[[MARK]]] for name in _STATE[handle.table._optimizer]
+    )
 
 
 def _with_state(optimizer: Optimizer, saved: dict[str, Any]) -> Iterator[tuple[int, Handle]]:
@@ -167,7 +224,8 @@ def _push_all(optimizer: Optimizer, handles: list[Handle], identity: object) -> 
         if groups[table].get("maximize"):
             lookups = [(ids, -values) for ids, values in lookups]
         push(table, lookups, _rate(groups[table], own[0]))
-        table._state_owner = identity
+        if table._state_owner is not identity:
+            _take_state(optimizer, own[0], identity)
 
 
 def _require_same_rule(optimizer: Optimizer, group: Group, handle: Handle, identity: object) -> None:
@@ -201,6 +259,12 @@ def _require_same_rule(optimizer: Optimizer, group: Group, handle: Handle, ident
                 f"{kind} has {name}={group[name]}, which the table {table.name!r} cannot follow. To train it "
                 "without that, give the table an lr of its own"
             )
+    if table._state_owner is identity and not _has_marks(optimizer, handle):
+        raise UsageError(
+            f"the state of this {kind} was cleared or changed by hand, which does not reach that of the "
+            f"table {table.name!r}. To keep the table's, set the Embedding's lr. To clear it, load a state "
+            "dict that the optimizer gave before its first step, or reset the table and load its rows again"
+        )
     if table._optimizer != "sgd" and table._state_owner not in (None, identity):
         raise UsageError(
             f"this {kind} has its own state, but the table {table.name!r} has that of another optimizer. "

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._errors import UsageError
-from ._gradient import Rows
+from ._gradient import Rows, name_of
 from ._stand_in import StandIn
 from ._table import EmbeddingTable
 
@@ -66,8 +66,7 @@ class RowGradient(StandIn):
         cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         is_getter = func.__name__ == "__get__"
-        name = getattr(func.__self__, "__name__", "") if is_getter else func.__name__.strip("_")  # type: ignore[attr-defined]
-        name, kwargs = name.removeprefix("foreach_"), kwargs or {}
+        name, kwargs = name_of(func).removeprefix("foreach_"), kwargs or {}
         first = next(each for each in tree_leaves((args, kwargs)) if isinstance(each, cls))
         values, keywords = tree_map_only(cls, cls.plain, (args, kwargs))
 
