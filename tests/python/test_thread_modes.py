@@ -1,8 +1,10 @@
 """Each call starts from PyTorch's defaults, whatever ran on its thread before."""
 
 import asyncio
+import subprocess
 import sys
 import threading
+from pathlib import Path
 
 import pytest
 import torch
@@ -163,16 +165,40 @@ def test_a_programs_own_loop_keeps_its_modes_and_its_handlers_get_the_defaults(p
     assert modes() == DEFAULTS
 
 
-def test_torch_compile_still_traces_the_setters_that_are_watched(pair):
-    def cast(weight):
-        with torch.autocast("cpu"):
-            product = weight @ weight
-        torch.set_autocast_cache_enabled(True)
-        return product
+COMPILES = """
+import torch
+from support import group
 
-    pair[0].call(1, "echo", torch.ones(1))
-    pair[1].serve(lambda: torch.compile(cast, backend="eager", fullgraph=True)(torch.ones(2, 2)), name="cast")
-    assert pair[0].call(1, "cast").dtype == torch.bfloat16
+def cast(weight):
+    with torch.autocast("cpu"):
+        product = weight @ weight
+    torch.set_autocast_cache_enabled(True)
+    return product
+
+def compiled():
+    torch.compiler.reset()
+    return torch.compile(cast, backend="eager", fullgraph=True)(torch.ones(2, 2)).dtype
+
+# This fills the compiler's tables of functions, before the first handler has them watched.
+compiled()
+with group() as (caller, server):
+    server.serve(compiled)
+    assert caller.call(1, "compiled") == torch.bfloat16
+"""
+
+
+def test_torch_compile_still_knows_the_setters_that_are_watched():
+    subprocess.run([sys.executable, "-c", COMPILES], cwd=Path(__file__).parent, check=True)
+
+
+def test_a_setter_is_still_watched_once_the_interpreter_has_specialised_its_call(pair):
+    def switch():
+        was_on = torch.is_autocast_cache_enabled()
+        torch.set_autocast_cache_enabled(False)
+        return was_on
+
+    pair[1].serve(switch)
+    assert all(pair[0].call(1, "switch") for _ in range(300))
 
 
 def test_handlers_follow_the_thread_count_of_the_process(pair):

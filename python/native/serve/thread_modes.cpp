@@ -1,7 +1,6 @@
 #include "python/native/serve/thread_modes.h"
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <utility>
 #include <vector>
@@ -19,70 +18,33 @@ thread_local constinit std::uint64_t count_changes_seen = 0;
 // Whether a setter has been called on this thread since it was last seen to have the defaults.
 thread_local constinit bool may_have_changed = true;
 
-// PyTorch has no hooks on its setters. The function objects themselves are redirected, because a program may
-// have imported one by name already, and torch.compile knows them by their identity.
-class Redirection {
- public:
-  // False if that function cannot be redirected.
-  static bool add(nb::handle function, void (*note)()) noexcept {
-    static constexpr auto kFills = []<std::size_t... index>(std::index_sequence<index...>) {
-      return std::array{&fill<index>...};
-    }
-    (std::make_index_sequence<kSlots>());
-    if (used_ == kSlots || !PyCFunction_Check(function.ptr())) return false;
-    auto* object = reinterpret_cast<PyCFunctionObject*>(function.ptr());
-    Slot& slot = slots_[used_];
-    slot = {*object->m_ml, object->m_ml->ml_meth, note};
-    if (!kFills[used_]()) return false;
-    object->m_ml = &slot.definition;
-    ++used_;
-    return true;
-  }
-
- private:
-  struct Slot {
-    PyMethodDef definition;
-    PyCFunction original;
-    void (*note)();
-  };
-
-  template <class To, class From>
-  static To cast(From function) noexcept {
-    return reinterpret_cast<To>(reinterpret_cast<void (*)()>(function));
-  }
-
-  // Python does not tell a function which definition it was called by, so each slot has its own.
-  template <std::size_t index, class... Arguments>
-  static PyObject* forward(Arguments... arguments) {
-    PyObject* result = cast<PyObject* (*)(Arguments...)>(slots_[index].original)(arguments...);
-    slots_[index].note();
-    return result;
-  }
-
-  template <std::size_t index>
-  static bool fill() noexcept {
-    PyMethodDef& definition = slots_[index].definition;
-    switch (definition.ml_flags) {
-      case METH_O:
-      case METH_NOARGS:
-        definition.ml_meth = &forward<index, PyObject*, PyObject*>;
-        return true;
-      case METH_VARARGS | METH_KEYWORDS:
-        definition.ml_meth = cast<PyCFunction>(&forward<index, PyObject*, PyObject*, PyObject*>);
-        return true;
-      case METH_FASTCALL | METH_KEYWORDS:
-        definition.ml_meth =
-            cast<PyCFunction>(&forward<index, PyObject*, PyObject* const*, Py_ssize_t, PyObject*>);
-        return true;
-      default:
-        return false;
-    }
-  }
-
-  static constexpr std::size_t kSlots = 24;
-  static inline std::array<Slot, kSlots> slots_;
-  static inline std::size_t used_ = 0;
+struct Redirection {
+  // First, so that the function leads here.
+  PyMethodDef definition;
+  PyObject* original;
+  void (*note)();
 };
+
+// PyTorch has no hooks on its setters. The function object itself is redirected, because a program may have
+// imported it by name already. Its C function stays, since its hash comes from that, and torch.compile looks
+// it up in dicts. Returns false if it is no built-in function.
+bool call_after(nb::handle setter, void (*note)()) {
+  if (!PyCFunction_CheckExact(setter.ptr())) return false;
+  auto* function = reinterpret_cast<PyCFunctionObject*>(setter.ptr());
+  nb::object original = checked(PyCFunction_NewEx(function->m_ml, function->m_self, function->m_module));
+  // It is never freed, as the function is not.
+  auto* redirection = new Redirection{*function->m_ml, original.release().ptr(), note};
+  // The interpreter calls the C function directly unless there is a further flag. This one has no effect.
+  redirection->definition.ml_flags |= METH_COEXIST;
+  function->m_ml = &redirection->definition;
+  function->vectorcall = [](PyObject* self, PyObject* const* arguments, std::size_t count, PyObject* names) {
+    const auto* own = reinterpret_cast<Redirection*>(reinterpret_cast<PyCFunctionObject*>(self)->m_ml);
+    PyObject* result = PyObject_Vectorcall(own->original, arguments, count, names);
+    own->note();
+    return result;
+  };
+  return true;
+}
 
 // The module tensorcall._torch_modes.
 class TorchModes {
@@ -132,9 +94,9 @@ class TorchModes {
         probes_(probes_in(module.attr("PROBES"))),
         probes_after_setters_(probes_in(module.attr("PROBES_AFTER_SETTERS"))) {
     // A thread reads the process's count once.
-    Redirection::add(module.attr("torch").attr("_C").attr("set_num_threads"), [] { ++count_changes; });
+    call_after(module.attr("torch").attr("_C").attr("set_num_threads"), [] { ++count_changes; });
     for (const nb::handle setter : module.attr("SETTERS"))
-      sees_all_setters_ &= Redirection::add(setter, [] { may_have_changed = true; });
+      sees_all_setters_ &= call_after(setter, [] { may_have_changed = true; });
   }
 
   const nb::module_ module_;
