@@ -4,6 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
 from torch import Tensor
 
@@ -100,7 +101,7 @@ class Conductor:
 def serve_passes(worker: Worker) -> None:
     def reach(context_id: int, pass_id: int, receivers: dict[int, int]) -> list[Message]:
         context = worker.contexts.find(context_id)
-        share = context.passes.get(pass_id) or Pass(
+        share = _passes_of(context).get(pass_id) or Pass(
             context, pass_id, partial(_ask, worker, context_id, pass_id)
         )
         return share.reach(receivers)
@@ -119,16 +120,20 @@ def serve_passes(worker: Worker) -> None:
                 answer[number] = gradients
             return sender == answer_to
 
-        share = worker.contexts.find(context_id).passes[pass_id]
+        share = _passes_of(worker.contexts.find(context_id))[pass_id]
         share.at_hand, share.offer = at_hand, add_to_answer
         share.run((), retain_graph)
         return answer
 
     def claim(context_id: int, pass_id: int, message: Message) -> Deferred:
-        return Deferred(partial(worker.contexts.find(context_id).passes[pass_id].claim, message))
+        return Deferred(partial(_passes_of(worker.contexts.find(context_id))[pass_id].claim, message))
 
     for function in reach, run, claim:
         worker.offer(function)
+
+
+def _passes_of(context: Context) -> dict[int, Pass]:
+    return cast("dict[int, Pass]", context.passes)
 
 
 def _ask(worker: Worker, context_id: int, pass_id: int, receiver: int, number: int) -> Gradients:

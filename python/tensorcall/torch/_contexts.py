@@ -1,24 +1,28 @@
 """Autograd contexts: what one worker knows of each, and which is current on a thread."""
 
-from __future__ import annotations
-
 import itertools
 import threading
 from collections import OrderedDict
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import Protocol
 
 from torch import Tensor
 
 from .._errors import UsageError
-
-if TYPE_CHECKING:
-    from ._passes import Pass
 
 # An id is its creator's rank, some bits of its incarnation, and a count.
 _RANK_SHIFT = 48
 _COUNT_BITS = 36
 # A call may arrive after the news that its context is over, and must not bring that back.
 _REMEMBERED = 1 << 14
+
+
+class RunningPass(Protocol):
+    """What a context and the nodes of messages need of a `Pass`, which is built on them."""
+
+    def collect(self, number: int) -> Sequence[Tensor | None]: ...
+    def deliver(self, sender: int, number: int, gradients: tuple[Tensor | None, ...]) -> None: ...
+    def abort(self, failure: str) -> None: ...
 
 
 class Context:
@@ -32,7 +36,7 @@ class Context:
         self.callees: set[int] = set()
         # The end of the graph of each message that this worker has sent, by its number.
         self.sent: dict[int, Tensor] = {}
-        self.passes: dict[int, Pass] = {}
+        self.passes: dict[int, RunningPass] = {}
         self.gradients: dict[Tensor, Tensor] = {}
         self.lock = threading.Lock()
 
@@ -96,7 +100,7 @@ class Contexts:
 
 class _ThisThread(threading.local):
     context: Context | None = None
-    running: Pass | None = None
+    running: RunningPass | None = None
 
 
 this_thread = _ThisThread()

@@ -7,12 +7,13 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel import DistributedDataParallel, distributed
 
 from .._errors import UsageError
 from ._compiling import skips_frames
 
 _pytorchs_post_forward: Any = DistributedDataParallel._post_forward
+_pytorchs_rrefs = {name: vars(distributed).get(name) for name in ("RRef", "RPC_AVAILABLE")}
 _lock = threading.Lock()
 _replicas: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()
 
@@ -29,6 +30,12 @@ def _post_forward(replica: DistributedDataParallel, output: object) -> Any:
 def watch_replicas(watches: bool) -> None:
     module: Any = DistributedDataParallel
     module._post_forward = _post_forward if watches else _pytorchs_post_forward
+
+
+def look_into_rrefs(kind: type | None) -> None:
+    """To find unused parameters, the module looks for the tensors in its output, and into an RRef. It knows
+    one class of those, or none in a PyTorch without RPC. None restores that."""
+    vars(distributed).update({"RRef": kind, "RPC_AVAILABLE": True} if kind else _pytorchs_rrefs)
 
 
 def replicas_of(leaves: Iterable[Tensor]) -> list[DistributedDataParallel]:

@@ -1,6 +1,6 @@
 """Any picklable values as a packet of plain data and tensors, which the agent carries as it is."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,8 @@ Packet = tuple[Any, ...]
 
 _PLAIN = frozenset({type(None), bool, int, float, str, bytes})
 _ANY_CLASS = Classes(allow_pickle=True)
+# By class, how a program wants its objects pickled in calls.
+reducers: dict[type, Callable[[Any], Any]] = {}
 
 
 class Travels:
@@ -35,7 +37,7 @@ class Travels:
 
 
 def pack(values: tuple[object, ...], context: Context | None) -> Packet:
-    stream, parts = (None, values) if _are_plain(values) else _dump(values, context is not None)
+    stream, parts = (None, values) if _are_plain(values) else dump(values, context is not None)
     return (context and record_sending(context, parts), stream, *parts)
 
 
@@ -71,7 +73,7 @@ def _is_compact(tensor: Tensor) -> bool:
     return tensor.layout is strided and tensor.is_contiguous()
 
 
-def _dump(values: object, is_recorded: bool) -> tuple[tuple[bytes, object], list[object]]:
+def dump(values: object, is_recorded: bool) -> tuple[tuple[bytes, object], list[object]]:
     owned: set[int] = set()
     while True:
         pickler = _Pickler(is_recorded, owned)
@@ -115,6 +117,8 @@ class _Pickler(Pickler):
             return _as_parameter, (plain,), vars(value) or None, None, None, _set_attributes
         if kind is Borrowed and self._is_recorded and getattr(value.tensor, "requires_grad", False):
             return self.reduce_to_leaf(value.tensor)
+        if kind in reducers:
+            return reducers[kind](value)
         if isinstance(value, Travels):
             return value._reduce_in_call()
         if self._is_recorded and isinstance(value, Module):

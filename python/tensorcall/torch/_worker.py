@@ -18,6 +18,7 @@ from .._serving import Served
 from .._streams import on_current_streams
 from ._back_pressure import Window
 from ._contexts import Context, Contexts
+from ._mixing import require_pytorchs_rpc_is_off
 from ._thread_pool import Job, ThreadPool
 
 UNSET_TIMEOUT = -1.0
@@ -83,8 +84,7 @@ class Worker(ProcessGroupAgent):
             **options,
         )
         self.info = info
-        self.rpc_timeout = rpc_timeout
-        self.caller = self.with_options(timeout=rpc_timeout or None)
+        self.set_rpc_timeout(rpc_timeout)
         self.contexts = Contexts(info.id)
         self.has_lost_a_peer = False
         self._gone: set[int] = set()
@@ -100,6 +100,17 @@ class Worker(ProcessGroupAgent):
     def offer(self, function: Callable[..., object]) -> None:
         """Like `serve`, for a function that may return a Deferred, and whose calls inherit no deadline."""
         self._agent.serve(function.__name__, _Served(function, self._handlers.own_loop), False, None)
+
+    def info_of(self, worker: str | int | None) -> WorkerInfo:
+        if worker is None:
+            return self.info
+        if isinstance(worker, str):
+            return WorkerInfo(worker, self.rank_of(worker))
+        return WorkerInfo(self.name_of(worker), worker)
+
+    def set_rpc_timeout(self, seconds: float) -> None:
+        self.rpc_timeout = seconds
+        self.caller = self.with_options(timeout=seconds or None)
 
     def caller_with(self, timeout: float) -> Caller:
         if timeout == UNSET_TIMEOUT:
@@ -174,5 +185,6 @@ process = _Process()
 
 def current() -> Worker:
     if (worker := process.worker) is None:
+        require_pytorchs_rpc_is_off("tensorcall.torch")
         raise UsageError("RPC is not initialized: call init_rpc first, and make no calls after shutdown")
     return worker

@@ -65,3 +65,8 @@ def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
     found = current().contexts.find(context_id)
     with found.lock:
         return dict(found.gradients)
+
+
+def _is_valid_context(context_id: int) -> None:
+    """As PyTorch's, it raises if this worker has no such context."""
+    current().contexts.find(context_id)

@@ -15,9 +15,9 @@ from fnmatch import fnmatchcase
 
 os.environ.update(OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo", TENSORCALL_TOKEN="pytorch suite")
 
+from pytorch_suite.loading import load_suites
 from pytorch_suite.running import run
 from pytorch_suite.selection import obstacles
-from pytorch_suite.substitution import load_suites
 
 # They count as failures.
 KNOWN = {
@@ -25,6 +25,7 @@ KNOWN = {
     "test_custom_exception_throw_during_reconstruction": "It compares the error's wording.",
     "test_init_rpc_twice": "It expects a warning that RPC is deprecated.",
     "test_rref_str": "It compares an RRef's wording.",
+    "test_send_remote_module_over_the_wire": "It compares the names and the order of private attributes.",
 }
 
 

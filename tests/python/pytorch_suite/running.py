@@ -1,4 +1,4 @@
-"""Runs one of PyTorch's tests on four forked ranks."""
+"""Runs one of PyTorch's tests on forked ranks."""
 
 import faulthandler
 import multiprocessing
@@ -56,9 +56,10 @@ def run_rank(suite, test, rank, folder):
 def run(suite, test):
     """Returns "passed", "failed" or "skipped", and the output of the first rank that failed."""
     context = multiprocessing.get_context("fork")
+    size = suite.world_size.fget(None)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        ranks = [context.Process(target=run_rank, args=(suite, test, rank, folder)) for rank in range(4)]
+        ranks = [context.Process(target=run_rank, args=(suite, test, rank, folder)) for rank in range(size)]
         for process in ranks:
             process.start()
         try:

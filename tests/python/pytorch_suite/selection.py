@@ -1,12 +1,12 @@
-"""Which of PyTorch's tests need only the public API and a CPU. That is read from their source, never from how
+"""Which of PyTorch's tests need only the API below and a CPU. That is read from their source, never from how
 they fare."""
 
 import ast
 import inspect
 from functools import cache
 
-# What the tests may name in the two modules.
-PUBLIC = {
+# What the tests may name in these modules: the public API, and the private names that libraries use.
+OFFERED = {
     "rpc": {
         *("init_rpc", "shutdown", "rpc_sync", "rpc_async", "remote", "get_worker_info", "get_rpc_timeout"),
         *(
@@ -17,7 +17,10 @@ PUBLIC = {
             "RpcBackendOptions",
             "TensorPipeRpcBackendOptions",
         ),
+        *("api", "constants", "backend_registry", "_get_current_rpc_agent", "_set_rpc_timeout"),
     },
+    "api": {"_all_gather", "_barrier", "_wait_all_workers"},
+    "backend_registry": {"BackendType", "construct_rpc_backend_options"},
     "dist_autograd": {"context", "backward", "get_gradients"},
 }
 # Internals of RRefs, TorchScript, the profiler, and GPUs.
@@ -39,10 +42,10 @@ class Source:
                     if isinstance(each, ast.FunctionDef | ast.ClassDef):
                         self.methods.setdefault(each.name, each)
             if isinstance(node, ast.ImportFrom) and node.module.startswith("torch.distributed.rpc"):
-                self.internals |= {alias.name for alias in node.names} - PUBLIC["rpc"] - {"RPCExecMode"}
+                self.internals |= {alias.name for alias in node.names} - OFFERED["rpc"] - {"RPCExecMode"}
 
     def obstacles(self, test):
-        """What it uses that is not public, itself or through what it names."""
+        """What it uses that is not offered, itself or through what it names."""
         found, seen, waiting = set(), set(), [self.methods[test]]
         while waiting:
             if (definition := waiting.pop()) is None or definition in seen:
@@ -54,7 +57,7 @@ class Source:
                     waiting.append(self.globals.get(node.id))
                 elif isinstance(node, ast.Attribute):
                     module = getattr(node.value, "id", getattr(node.value, "attr", None))
-                    found |= {node.attr} - PUBLIC[module] if module in PUBLIC else {node.attr} & OUT_OF_SCOPE
+                    found |= {node.attr} - OFFERED[module] if module in OFFERED else {node.attr} & OUT_OF_SCOPE
                     waiting.append(self.methods.get(node.attr))
                 elif isinstance(node, ast.Import | ast.ImportFrom) and "rpc" in ast.unparse(node):
                     found.add(ast.unparse(node))

@@ -2,21 +2,40 @@
 
 import operator
 import threading
+from dataclasses import dataclass
 
 from ..._errors import UsageError
 from .._backward import serve_passes
 from .._compiling import never_compiled
-from .._data_parallel import watch_replicas
+from .._data_parallel import look_into_rrefs, watch_replicas
 from .._futures import make_collections_fail_early
+from .._mixing import REMEDY, is_pytorchs, keep_pytorchs_rpc_out, require_pytorchs_rpc_is_off
 from .._serving import serve_calls
 from .._worker import Worker, WorkerInfo, current, process
 from ._device_maps import count_gpus, require_gpus_exist, require_one_to_one
+from ._gathering import Gathering
 from ._leaving import Leaving
-from ._meeting import Meeting, meeting_at
+from ._meeting import Meeting, explaining_delay, meeting_at
 from ._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
+from ._rref import RRef
+
+
+@dataclass(frozen=True)
+class Stay:
+    """What a worker has from `init_rpc` to `shutdown`."""
+
+    options: TensorPipeRpcBackendOptions
+    meeting: Meeting
+    leaving: Leaving
+    gathering: Gathering
+
 
 _claiming = threading.Lock()
-_stays: dict[Worker, tuple[Meeting, Leaving]] = {}
+_stays: dict[Worker, Stay] = {}
+
+
+def stay_of(worker: Worker) -> Stay:
+    return _stays[worker]
 
 
 def is_available() -> bool:
@@ -32,6 +51,12 @@ def init_rpc(
 ) -> None:
     """Makes this process a worker, and waits for all the others. Without a world size the group is dynamic:
     workers join and leave at any time."""
+    require_pytorchs_rpc_is_off("tensorcall's init_rpc")
+    if is_pytorchs(backend) or is_pytorchs(rpc_backend_options):
+        raise TypeError(
+            "this program mixes PyTorch's RPC with tensorcall's: it gives PyTorch's backend or options to our "
+            f"init_rpc. {REMEDY}"
+        )
     if not isinstance(backend, BackendType | None):
         raise TypeError(f"backend is {backend!r}, but must be BackendType.TENSORPIPE or None")
     options = TensorPipeRpcBackendOptions() if rpc_backend_options is None else rpc_backend_options
@@ -50,14 +75,17 @@ def init_rpc(
         )
         # Its handlers may run before `join` returns.
         process.worker = worker
-    _stays[worker] = meeting, Leaving(worker, meeting.is_dynamic)
+    _stays[worker] = Stay(options, meeting, Leaving(worker, meeting.is_dynamic), Gathering(worker))
     try:
+        keep_pytorchs_rpc_out(True)
         make_collections_fail_early(True)
         watch_replicas(True)
+        look_into_rrefs(RRef)
         serve_calls(worker)
         serve_passes(worker)
         worker.offer(count_gpus)
-        meeting.join(worker)
+        with explaining_delay(name):
+            meeting.join(worker)
         require_gpus_exist(worker, options.device_maps)
     except BaseException:
         shutdown(graceful=False)
@@ -69,25 +97,27 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     that is 0. In a dynamic group it waits only for this worker's calls, and unless `graceful`, for
     nothing."""
     worker = current()
-    meeting, leaving = _stays[worker]
+    stay = stay_of(worker)
     try:
         if graceful:
-            meeting.prepare_to_leave()
-            leaving.wait(timeout or None)
+            stay.meeting.prepare_to_leave()
+            stay.leaving.wait(timeout or None)
     finally:
         worker.close()
         if _stays.pop(worker, None):
-            meeting.close()
+            stay.meeting.close()
+            stay.gathering.close()
+            keep_pytorchs_rpc_out(False)
             make_collections_fail_early(False)
             watch_replicas(False)
+            look_into_rrefs(None)
             process.worker = None
 
 
 @never_compiled
-def get_worker_info(worker_name: str | None = None) -> WorkerInfo:
+def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
     """By default this worker's."""
-    worker = current()
-    return worker.info if worker_name is None else WorkerInfo(worker_name, worker.rank_of(worker_name))
+    return current().info_of(worker_name)
 
 
 def get_rpc_timeout() -> float:

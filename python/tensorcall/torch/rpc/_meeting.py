@@ -2,14 +2,18 @@
 
 import contextlib
 import os
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any
 from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed
 
 from ..._agent import ProcessGroupAgent
-from ..._errors import Error, JoinError
+from ..._errors import Error, JoinError, TimeoutError
+from ..._log import logger
+from .._mixing import REMEDY
 from .._worker import Worker
 from ._register import Register
 
@@ -17,6 +21,8 @@ from ._register import Register
 _PATIENCE = 30
 # As long as PyTorch's rendezvous waits.
 _JOIN_TIMEOUT = 30 * 60
+# Seconds of joining after which a worker says what may be wrong.
+_SLOW_JOIN = 60.0
 
 
 class Meeting:
@@ -91,6 +97,24 @@ class FileMeeting(Meeting):
     def close(self) -> None:
         if self._register:
             self._register.close()
+
+
+@contextlib.contextmanager
+def explaining_delay(name: str) -> Iterator[None]:
+    """A worker on PyTorch's RPC cannot be told from one that has not started: all that it shows is a store,
+    as `init_process_group` does."""
+    hint = f"Workers on PyTorch's RPC and on tensorcall's cannot join each other. {REMEDY}"
+    warning = threading.Timer(_SLOW_JOIN, logger.warning, ("%s still waits in init_rpc. %s", name, hint))
+    warning.daemon = True
+    warning.start()
+    try:
+        yield
+    except TimeoutError as error:
+        error.args = (f"{error}. {hint}",)
+        raise
+    finally:
+        warning.cancel()
+        warning.join()
 
 
 def _store_has_master_port() -> bool:

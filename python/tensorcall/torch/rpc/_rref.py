@@ -10,13 +10,13 @@ from torch import Tensor
 
 from ..._errors import Error, UsageError
 from ..._native import Reference
-from .. import autograd
 from .._calling import Started, call, make
 from .._compiling import never_compiled
 from .._futures import CallFuture
 from .._packing import Travels
 from .._raising import raise_as_pytorch_would
 from .._worker import UNSET_TIMEOUT, WorkerInfo, current
+from ..autograd import backward
 
 T = TypeVar("T")
 
@@ -90,17 +90,17 @@ class RRef(Travels, Generic[T]):
     @never_compiled
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """A proxy whose methods run those of the value on the owner, and return their results."""
-        return _Proxy(partial(call, self._worker, self._reference), timeout)
+        return Proxy(partial(call, self._worker, self._reference), timeout)
 
     @never_compiled
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """Such a proxy, whose methods return futures."""
-        return _Proxy(self._start, timeout)
+        return Proxy(self._start, timeout)
 
     @never_compiled
     def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
         """Such a proxy, whose methods return RRefs. The first use of each waits until the value exists."""
-        return _Proxy(self._make_with, timeout)
+        return Proxy(self._make_with, timeout)
 
     @never_compiled
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
@@ -147,7 +147,7 @@ def adopt(reference: Reference) -> RRef[Any]:
     return rref
 
 
-class _Proxy:
+class Proxy:
     """Its attributes have mangled names, since any other might be that of a method."""
 
     def __init__(self, invoke: Callable[[str, Any, Any, float], object], timeout: float) -> None:
@@ -172,4 +172,4 @@ def _backward(value: object, context_id: int, retain_graph: bool) -> None:
     if context_id == -1:
         value.backward(retain_graph=retain_graph)  # type: ignore[no-untyped-call]
     else:
-        autograd.backward(context_id, [value], retain_graph)
+        backward(context_id, [value], retain_graph)
