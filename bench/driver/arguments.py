@@ -45,6 +45,7 @@ EXAMPLES = """examples:
   --sections overtaking                           small calls beside large transfers
   --sections python                               the comparison between Python processes
   --sections python_echo --only tensorcall        three figures of it
+  --sections python_replay                        TorchRL's remote replay buffer
   --sections sparse                               an embedding table, against torch RPC and Gloo
   --sections gpu                                  CUDA tensors between Python processes
 """

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 # In these sections a case's transport is one of several settings, of which a contender's best counts.
-PYTHON_SECTIONS = ("python_echo", "python_state_dict", "python_step")
+PYTHON_SECTIONS = ("python_echo", "python_state_dict", "python_step", "python_replay")
 
 BUILD_IT = "build the target `benchmarks`, as ./dev bench does"
 

@@ -1,6 +1,7 @@
 """Offers the cases of the Python echo, and has python_echo measure them."""
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -20,6 +21,10 @@ Layout = list[tuple[str, str, list[int]]]
 
 FIND_MODULES = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
 PACKAGES = {"grpc": "grpcio"}
+# The steps in a sample and the numbers in an observation, as in TorchRL's own benchmark. A step has two.
+REPLAY_SHAPE = [256, 3 * 86 * 86]
+# Such a sample takes tens of milliseconds.
+REPLAY_LONGER = 10
 
 
 class Interpreter(ExitStack):
@@ -67,6 +72,8 @@ class PythonBenchmark:
     layout: Layout
 
     def run(self, seconds: float) -> Counters:
+        if self.result.section == "python_replay":
+            seconds *= REPLAY_LONGER
         return self.interpreter.measure(
             section=self.result.section,
             contender=self.result.contender,
@@ -98,8 +105,12 @@ def python_benchmarks(
         layout = [(name, dtype, list(map(int, shape))) for name, dtype, _, *shape in rows]
         payloads.append(("python_state_dict", sum(int(row[2]) for row in rows), layout))
     payloads.append(("python_step", 4 * 16 * 32, [("", "float32", [16, 32])]))
+    if output_of([str(interpreter.python), "-c", FIND_MODULES, "torchrl"]).strip():
+        payloads.append(("python_replay", 2 * 4 * math.prod(REPLAY_SHAPE), [("", "float32", REPLAY_SHAPE)]))
+    else:
+        print(f"Skipping python_replay: install torchrl for {interpreter.python}.", file=sys.stderr)
     for name in installed_contenders(interpreter.python):
         for setting in CONTENDERS[name].settings:
             for section, size, layout in payloads:
-                if section != "python_step" or CONTENDERS[name].steps:
+                if section not in ("python_step", "python_replay") or CONTENDERS[name].steps:
                     yield PythonBenchmark(interpreter, Case(section, setting, name, size), layout)

@@ -32,4 +32,5 @@ def format_rate(per_second: float) -> str:
 
 
 def payload_name(section: str, size: int) -> str:
-    return {"python_state_dict": "state dict", "python_step": "training step"}.get(section, format_size(size))
+    names = {"python_state_dict": "state dict", "python_step": "training step", "python_replay": "replay sample"}
+    return names.get(section, format_size(size))

@@ -65,6 +65,12 @@ class Trial:
         if self.section == "python_step":
             with module.halves(self.setting, folder) as step:
                 return measure_steps(step, list(self.layout[0][2]), self.seconds)
+        if self.section == "python_replay":
+            count, width = self.layout[0][2]
+            with module.replay_buffer(self.setting, width, folder) as sample:
+                replay = importlib.import_module("python_echo.replay")
+                counters: dict[str, float] = replay.measure_samples(sample, count, width, self.seconds)
+                return counters
         with module.pair(self.setting, folder) as remote:
             return measure(remote, self.layout, self.seconds)
 

@@ -12,7 +12,7 @@ class Contender:
     # The candidates for its best. The module says what they mean.
     settings: tuple[str, ...]
     keeps_freed_memory: bool = False
-    # Whether its module also has `halves`, for the training step.
+    # Whether its module also has `halves` and `replay_buffer`, for the training step and for TorchRL.
     steps: bool = False
 
 

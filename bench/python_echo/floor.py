@@ -1,9 +1,10 @@
-"""The work in one process: there and back with `copy_`, into warm memory, and a step with no calls."""
+"""The work in one process: there and back with `copy_`, into warm memory, and steps with no calls."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -41,3 +42,10 @@ def pair(setting: str, folder: Path) -> Iterator[Remote]:
 @contextmanager
 def halves(setting: str, folder: Path) -> Iterator[Step]:
     yield local_step
+
+
+@contextmanager
+def replay_buffer(setting: str, width: int, folder: Path) -> Iterator[Callable[[int], Any]]:
+    from python_echo.replay import filled_buffer
+
+    yield filled_buffer(width).sample

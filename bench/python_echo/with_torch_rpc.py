@@ -1,5 +1,6 @@
 """torch.distributed.rpc. A setting is `default`, or TensorPipe's TRANSPORT+CHANNEL with one worker thread."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -29,3 +30,9 @@ def pair(setting: str, folder: Path) -> AbstractContextManager[Remote]:
 
 def halves(setting: str, folder: Path) -> AbstractContextManager[Step]:
     return stepping(rpc, autograd, folder, options_for(setting))
+
+
+def replay_buffer(setting: str, width: int, folder: Path) -> AbstractContextManager[Callable[[int], Any]]:
+    from python_echo.replay import remote_buffer
+
+    return remote_buffer(width, folder, options_for(setting))

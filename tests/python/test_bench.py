@@ -26,15 +26,16 @@ def test_a_run_compares_tensorcall_with_torch_rpc(tmp_path):
     done = subprocess.run([*command, "--bin", tmp_path / "bin"], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
     records = list(map(json.loads, (tmp_path / "bench.jsonl").read_text().splitlines()))
-    echoes, steps = (
+    echoes, steps, samples = (
         {each["contender"]: each["p50_us"] for each in records if each["section"] == section}
-        for section in ("python_echo", "python_step")
+        for section in ("python_echo", "python_step", "python_replay")
     )
     assert list(echoes) == ["tensorcall", "tensorcall_tcp", "drop_in", "torch_rpc"]
     assert [each["value"] for each in records if each["section"] == "target"] == [
         echoes["torch_rpc"] / echoes["tensorcall"],
         echoes["torch_rpc"] / echoes["drop_in"],
         steps["torch_rpc"] / steps["drop_in"],
+        samples["torch_rpc"] / samples["drop_in"],
     ]
 
 

@@ -22,6 +22,7 @@ _NATIVE = "torch._C._distributed_rpc"
 _GUARDED = {
     "torch.distributed.rpc": ("init_rpc", "_init_rpc_backend", "_get_current_rpc_agent", "get_rpc_timeout"),
     "torch.distributed.rpc.api": ("_get_current_rpc_agent", "_to_worker_info", "_destroy_rref_context"),
+    "torch.distributed.rpc.backend_registry": ("construct_rpc_backend_options",),
     "torch.distributed.autograd": ("_new_context", "_is_valid_context", "backward", "get_gradients"),
 }
 _IS_SET = "_is_current_rpc_agent_set"

@@ -20,13 +20,14 @@ _OPTIM = "torch.distributed.optim"
 
 def replace_pytorchs_rpc() -> None:
     retire_pytorchs_rpc()
-    _replace(_aliases.RPC)
-    vars(sys.modules["torch.distributed.nn"])["RemoteModule"] = RemoteModule
     # Importing that package takes a second, and many programs have no use for it.
     if _OPTIM in sys.modules:
         _replace_optimizer()
     else:
         call_after_import(_OPTIM.__eq__, _replace_optimizer)
+    # Only now, or PyTorch's optimizer would be among the modules that are rebound, and run half on ours.
+    _replace(_aliases.RPC)
+    vars(sys.modules["torch.distributed.nn"])["RemoteModule"] = RemoteModule
 
 
 def _replace_optimizer() -> None:
