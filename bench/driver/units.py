@@ -32,5 +32,9 @@ def format_rate(per_second: float) -> str:
 
 
 def payload_name(section: str, size: int) -> str:
-    names = {"python_state_dict": "state dict", "python_step": "training step", "python_replay": "replay sample"}
+    names = {
+        "python_state_dict": "state dict",
+        "python_step": "training step",
+        "python_replay": "replay sample",
+    }
     return names.get(section, format_size(size))

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from python_echo.echo import Handler, Payload, Remote, named, payload_of
+from python_echo.processes import keep_freed_memory
 from python_echo.step import Step, local_step
 
 
@@ -48,4 +49,6 @@ def halves(setting: str, folder: Path) -> Iterator[Step]:
 def replay_buffer(setting: str, width: int, folder: Path) -> Iterator[Callable[[int], Any]]:
     from python_echo.replay import filled_buffer
 
+    # TorchRL allocates for each sample, and fresh pages would take most of the time.
+    keep_freed_memory()
     yield filled_buffer(width).sample

@@ -1,5 +1,5 @@
-"""A trainer samples from TorchRL's remote replay buffer, and reads the sample. It is one script for PyTorch's RPC,
-which the drop-in runs after `install()`."""
+"""A trainer samples from TorchRL's remote replay buffer, and reads the sample. It is one script for
+PyTorch's RPC, which the drop-in runs after `install()`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,7 +42,7 @@ def remote_buffer(width: int, folder: Path, options: dict[str, Any]) -> Iterator
 
 
 class Trainer:
-    """As in TorchRL's benchmark of this, it copies each sample into one that it keeps, and computes on that."""
+    """As in TorchRL's benchmark, it copies each sample into one that it keeps, and computes on that."""
 
     def __init__(self, sample: Callable[[], Any]) -> None:
         self.sample = sample

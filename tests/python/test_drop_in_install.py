@@ -94,7 +94,10 @@ def test_constants_are_pytorchs_and_what_we_lack_says_so():
     modules = [name for name in sys.modules if name.startswith("torch.distributed.rpc")]
     tensorcall.torch.install()
     for name, value in theirs.items():
-        assert getattr(torch.distributed.rpc if name[0] == "_" else torch.distributed.rpc.constants, name) == value
+        assert (
+            getattr(torch.distributed.rpc if name[0] == "_" else torch.distributed.rpc.constants, name)
+            == value
+        )
     for name in modules:
         with pytest.raises(AttributeError, match=r"is tensorcall's since .* has no '_use_rpc_pickler'"):
             _ = importlib.import_module(name)._use_rpc_pickler
@@ -180,7 +183,8 @@ SHOWING = """
         return Own()
 
     if __name__ == "__main__":
-        print(sys.argv, sys.path[:2], __file__, __package__, __spec__ and __spec__.name, "torch" in sys.modules)
+        print(sys.argv, sys.path[:2], __file__, __package__, __spec__ and __spec__.name)
+        print("torch" in sys.modules)
         if __spec__ is None or not __spec__.name.endswith("__main__"):
             with multiprocessing.get_context("spawn").Pool(1) as pool:
                 print(type(pool.apply(make)) is Own)

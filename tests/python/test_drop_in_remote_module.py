@@ -41,7 +41,11 @@ def gradient_of(parameter, context):
 def test_it_works_on_every_worker_that_it_is_sent_to():
     remote = RemoteModule("rank:1/cpu", Scale, kwargs={"factor": 2.0})
     for rank in range(3):
-        assert rpc.rpc_sync(rank, use, (remote, torch.tensor(3.0))) == (6, 6, "RemoteModule(on=1, device='cpu')")
+        assert rpc.rpc_sync(rank, use, (remote, torch.tensor(3.0))) == (
+            6,
+            6,
+            "RemoteModule(on=1, device='cpu')",
+        )
     assert remote(1, device=10, module=100, function=1000) == 1112
     assert rpc.rpc_sync(2, use, (Shifted(10), torch.tensor(3.0)))[:2] == (16, 6)
     with pytest.raises(tc.UsageError, match="only as part of a call"):

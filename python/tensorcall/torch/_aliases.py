@@ -25,7 +25,9 @@ _CONSTANTS = {
 }
 _NATIVE = {
     **_members(rpc, "RpcBackendOptions", "WorkerInfo", "get_rpc_timeout"),
-    **_members(_private, "RpcAgent", "_get_current_rpc_agent", "_is_current_rpc_agent_set", "_set_rpc_timeout"),
+    **_members(
+        _private, "RpcAgent", "_get_current_rpc_agent", "_is_current_rpc_agent_set", "_set_rpc_timeout"
+    ),
     **{f"_{name}": value for name, value in _CONSTANTS.items()},
     "PyRRef": rpc.RRef,
     "TensorPipeAgent": _private.RpcAgent,
@@ -62,6 +64,9 @@ RPC: dict[str, Members] = {
     "torch.distributed.rpc.server_process_global_profiler": {},
     "torch.distributed.rpc._utils": {},
     "torch.distributed.nn.api": {},
-    "torch.distributed.nn.api.remote_module": {"RemoteModule": nn.RemoteModule, "_RemoteModule": nn.RemoteModule},
+    "torch.distributed.nn.api.remote_module": {
+        "RemoteModule": nn.RemoteModule,
+        "_RemoteModule": nn.RemoteModule,
+    },
 }
 OPTIMIZER: dict[str, Members] = {"torch.distributed.optim.optimizer": _members(optim)}

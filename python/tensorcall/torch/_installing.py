@@ -38,8 +38,8 @@ def _replace_once_imported() -> None:
 
 
 def _install_in_children() -> None:
-    """A child that is not forked from this process first unpickles the preparation data, and only then imports
-    the main module."""
+    """A child that is not forked from this process first unpickles the preparation data, and only then
+    imports the main module."""
     prepare = spawn.get_preparation_data
 
     def get_preparation_data(name: str) -> dict[str, Any]:
@@ -53,7 +53,9 @@ def _install_in_children() -> None:
 def _install_in_fork_server() -> None:
     """It would import the main module before any other, so that is left to each child."""
     if module := sys.modules.get("multiprocessing.forkserver"):
-        others = [name for name in module._forkserver._preload_modules if name not in ("__main__", _INSTALLED)]
+        others = [
+            name for name in module._forkserver._preload_modules if name not in ("__main__", _INSTALLED)
+        ]
         module.set_forkserver_preload([_INSTALLED, *others])
 
 

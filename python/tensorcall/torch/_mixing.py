@@ -1,5 +1,5 @@
-"""A process runs PyTorch's RPC or ours. Neither sees the other's RRefs and autograd contexts, so a mixture would
-fail in obscure ways, or lose gradients in silence. These guards make it an error that says so."""
+"""A process runs PyTorch's RPC or ours. Neither sees the other's RRefs and autograd contexts, so a mixture
+would fail in obscure ways, or lose gradients in silence. These guards make it an error that says so."""
 
 import functools
 import sys
@@ -38,9 +38,7 @@ _state = _State()
 
 def is_pytorchs(value: object) -> bool:
     """Whether it is an object of PyTorch's RPC, such as its options."""
-    return any(
-        kind.__module__.startswith(("torch.distributed.rpc", _NATIVE)) for kind in type(value).__mro__
-    )
+    return any(kind.__module__.startswith(("torch.distributed.rpc", _NATIVE)) for kind in type(value).__mro__)
 
 
 def require_pytorchs_rpc_is_off(what: str) -> None:

@@ -57,7 +57,9 @@ class Source:
                     waiting.append(self.globals.get(node.id))
                 elif isinstance(node, ast.Attribute):
                     module = getattr(node.value, "id", getattr(node.value, "attr", None))
-                    found |= {node.attr} - OFFERED[module] if module in OFFERED else {node.attr} & OUT_OF_SCOPE
+                    found |= (
+                        {node.attr} - OFFERED[module] if module in OFFERED else {node.attr} & OUT_OF_SCOPE
+                    )
                     waiting.append(self.methods.get(node.attr))
                 elif isinstance(node, ast.Import | ast.ImportFrom) and "rpc" in ast.unparse(node):
                     found.add(ast.unparse(node))

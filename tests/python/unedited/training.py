@@ -132,7 +132,7 @@ def train_replica(remote, seed):
 
 
 def hybrid():
-    """Each trainer has a module on the server, and they share the next layer through DistributedDataParallel."""
+    """Each trainer has a module on the server, and they share the next layer by data parallelism."""
     remotes = [RemoteModule(f"{SERVER}/cpu", linear, (seed,)) for seed in (0, 1)]
     runs = [rpc.rpc_async(name, train_replica, (remotes[i], i)) for i, name in enumerate(TRAINERS)]
     shared = torch.futures.wait_all(runs)

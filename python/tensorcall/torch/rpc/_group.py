@@ -54,8 +54,8 @@ def init_rpc(
     require_pytorchs_rpc_is_off("tensorcall's init_rpc")
     if is_pytorchs(backend) or is_pytorchs(rpc_backend_options):
         raise TypeError(
-            "this program mixes PyTorch's RPC with tensorcall's: it gives PyTorch's backend or options to our "
-            f"init_rpc. {REMEDY}"
+            "this program mixes PyTorch's RPC with tensorcall's: it gives PyTorch's backend or options to "
+            f"our init_rpc. {REMEDY}"
         )
     if not isinstance(backend, BackendType | None):
         raise TypeError(f"backend is {backend!r}, but must be BackendType.TENSORPIPE or None")

@@ -102,6 +102,6 @@ def construct_rpc_backend_options(
 
 def register_backend(backend_name: str, *handlers: object, **named_handlers: object) -> NoReturn:
     raise UsageError(
-        f"cannot register the backend {backend_name}: tensorcall has replaced PyTorch's RPC, and has only its "
-        "own. Choose transports with TENSORCALL_TRANSPORTS"
+        f"cannot register the backend {backend_name}: tensorcall has replaced PyTorch's RPC, and has only "
+        "its own. Choose transports with TENSORCALL_TRANSPORTS"
     )
