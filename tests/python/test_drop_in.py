@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import environment, eventually, meeting
+from torch.utils._python_dispatch import TorchDispatchMode
 from workers import child, forking, init, on_rank_zero, succeeds
 
 import tensorcall as tc
@@ -225,6 +226,22 @@ def test_callbacks_run_in_the_modes_of_their_call():
     rpc.rpc_sync(1, open_gate)
     expected = [(False, False, False), (False, True, False), (True, False, True), (True, False, False)]
     assert torch.futures.wait_all(futures) == expected
+
+
+class Doubling(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **(kwargs or {})) * 2
+
+
+@on_rank_zero()
+def test_callbacks_have_the_default_device_and_the_operator_modes_of_their_call():
+    futures = []
+    for mode in torch.device("meta"), Doubling(), contextlib.nullcontext():
+        with mode:
+            futures.append(rpc.rpc_async(1, wait_for_the_gate).then(lambda _: torch.ones(1)))
+    rpc.rpc_sync(1, open_gate)
+    on_meta, doubled, plain = torch.futures.wait_all(futures)
+    assert on_meta.is_meta and (doubled.item(), plain.item()) == (2, 1)
 
 
 class Detailed(Exception):  # noqa: N818

@@ -70,9 +70,11 @@ class CallFuture(_Failing):
             try:
                 value = self._call.finish()
             except BaseException as error:
-                self.set_exception(error)
+                with modes.overriding_operators():
+                    self.set_exception(error)
             else:
-                self.set_result(value)
+                with modes.overriding_operators():
+                    self.set_result(value)
 
 
 _pytorchs_collect_all = torch._C._collect_all

@@ -56,7 +56,7 @@ class Received(torch.autograd.Function):
         _, sender, number, _ = node.record
         if this_thread.running is None:
             raise UsageError(
-                f"this graph goes on to rank {sender}: use tensorcall.torch.autograd.backward, or detach "
+                f"this graph goes on to rank {sender}: use the backward of distributed autograd, or detach "
                 "what came from there"
             )
         this_thread.running.deliver(sender, number, gradients)
