@@ -36,9 +36,24 @@ def written(path, source):
 
 
 def test_a_program_that_spawns_its_workers_trains_on_a_pytorch_without_rpc(tmp_path):
-    status, _, errors = python(TRAINING, tmp_path, path=[WITHOUT_RPC])
-    assert status == 1 and "No module named 'torch.distributed.autograd'" in errors
     assert printed_by(*LAUNCHER, TRAINING, tmp_path, path=[WITHOUT_RPC]) == "trained on tensorcall\n"
+
+
+def test_our_own_names_work_on_a_pytorch_without_rpc(tmp_path):
+    source = f"""
+        import torch
+        from tensorcall.torch import RemoteModule, autograd, optim, rpc
+        options = rpc.TensorPipeRpcBackendOptions(init_method="file://{tmp_path}/meeting")
+        rpc.init_rpc("only", rank=0, world_size=1, rpc_backend_options=options)
+        value = torch.ones(1, requires_grad=True)
+        with autograd.context() as context:
+            autograd.backward(context, [RemoteModule("only", torch.nn.Identity)(value * 3)])
+            print(autograd.get_gradients(context)[value].item())
+        rpc.shutdown()
+        import torch.distributed.rpc
+    """
+    status, output, errors = python("-c", textwrap.dedent(source), path=[WITHOUT_RPC])
+    assert (status, output) == (1, "3.0\n") and errors.endswith("No module named 'torch.distributed.rpc'\n")
 
 
 def test_it_trains_under_torchrun(tmp_path):

@@ -62,6 +62,7 @@ def test_an_all_gather_needs_none_of_the_worker_threads(on_each_rank):
 @pytest.mark.parametrize("dead", [0, 2])
 def test_an_all_gather_fails_on_all_if_one_dies(dead, on_each_rank):
     def work(rank):
+        gather_rank()
         if rank == dead:
             os._exit(0)
         with pytest.raises(tc.Error, match=f"worker{dead}|rank {dead}"):

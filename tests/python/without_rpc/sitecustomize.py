@@ -1,6 +1,6 @@
-"""With this folder on PYTHONPATH, PyTorch looks as if it had removed its RPC, in every process. It is imported
-as a build without RPC would be, so its native modules are never made, and then it loses the Python modules
-too."""
+"""With this folder on PYTHONPATH, PyTorch looks as if it had removed its RPC, in every process. It is
+imported as a build without RPC would be, so its native modules are never made, and then it loses the Python
+modules too."""
 
 import sys
 from importlib.machinery import PathFinder
