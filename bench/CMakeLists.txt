@@ -8,7 +8,7 @@ add_custom_target(benchmarks)
 add_custom_target(bench_generated)
 
 add_library(bench_harness STATIC harness/child_process.cpp harness/harness.cpp harness/load.cpp
-                                 ../cli/bench/echo.cpp)
+                                 harness/silence.cpp ../cli/bench/echo.cpp ../cli/bench/work.cpp)
 target_include_directories(bench_harness PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(bench_harness PUBLIC fmt::fmt Threads::Threads PRIVATE benchmark::benchmark CLI11::CLI11)
 
@@ -26,9 +26,9 @@ add_dependencies(benchmarks unpaced)
 add_subdirectory(peers)
 
 tensorcall_benchmark(agent_bench
-  SOURCES agent/capture.cpp agent/echo.cpp agent/first.cpp agent/idle.cpp agent/load.cpp agent/main.cpp
-          agent/memory.cpp agent/overtaking.cpp agent/scaling.cpp agent/state_dict.cpp agent/value_echo.cpp
-          agent/warm.cpp ../cli/bench/tensor_echo.cpp
+  SOURCES agent/capture.cpp agent/echo.cpp agent/first.cpp agent/idle.cpp agent/instructions.cpp agent/load.cpp
+          agent/main.cpp agent/memory.cpp agent/overtaking.cpp agent/scaling.cpp agent/state_dict.cpp
+          agent/value_echo.cpp agent/warm.cpp ../cli/bench/tensor_echo.cpp
   LINKS bench_harness tensorcall::tensorcall)
 tensorcall_benchmark(codec_bench SOURCES codec_bench.cpp LINKS tensorcall_serde benchmark::benchmark)
 tensorcall_benchmark(mobilenet_layout SOURCES mobilenet_layout.cpp LINKS tensorcall_core)

@@ -3,12 +3,15 @@ find_package(CLI11 REQUIRED)
 add_executable(tensorcall_cli
   inspection_commands.cpp
   main.cpp
+  bench/callers.cpp
   bench/command.cpp
+  bench/duration.cpp
   bench/echo.cpp
   bench/pair.cpp
   bench/size.cpp
   bench/sparse.cpp
   bench/tensor_echo.cpp
+  bench/work.cpp
   common/display.cpp
   common/group_address.cpp
   common/json.cpp

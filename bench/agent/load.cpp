@@ -1,24 +1,19 @@
-// Many small calls at once, made with futures.
+// Small calls without end. A client blocks in those whose handler has work to do, and otherwise uses futures.
 
 #include "bench/agent/scenarios.h"
+#include "cli/bench/tensor_echo.h"
 
 namespace tensorcall::bench {
 
-void serve_load(ProcessGroupAgent& agent) {
-  // Handlers run side by side, and a reply is written before its thread takes the next call.
-  agent.serve("echo", [](const Tensor& request) {
-    thread_local Stamp own;
-    answer_echo(request.buffer().bytes(), own);
-    return Tensor::view(own.data(), {own.size()});
-  });
-}
-
-void drive_load(ProcessGroupAgent& agent, int in_flight, Meter& meter) {
+void drive_load(ProcessGroupAgent& agent, const Load& load, Meter& meter) {
+  if (!load.work.is_empty()) {
+    while (true) call_small_echo(agent, kServer, meter);
+  }
   struct Slot {
     Stamp request;
     Future<Tensor> reply;
   };
-  for (std::vector<Slot> slots(in_flight);;) {
+  for (std::vector<Slot> slots(load.in_flight);;) {
     for (auto& [request, reply] : slots) {
       if (reply.valid()) meter.check(reply.get().buffer().bytes());
       meter.ask(request);

@@ -1,46 +1,38 @@
 // Runs each of tensorcall's scenarios over each transport.
+#include <memory>
 #include <stdexcept>
 
 #include <fmt/core.h>
 
-#include "bench/agent/scenarios.h"
-#include "bench/harness/loopback.h"
+#include "bench/agent/group.h"
+#include "bench/harness/silence.h"
+#include "cli/bench/tensor_echo.h"
 
 namespace tensorcall::bench {
 namespace {
 
-Options member_options(int rank, int clients, const std::string& transport, int port) {
-  return {.rank = rank,
-          .world_size = clients + 1,
-          .master_addr = "127.0.0.1",
-          .rendezvous_port = port,
-          .transports = {transport}};
-}
-
-template <class AddFunctions>
-void run_server(int clients, const std::string& transport, AddFunctions add_functions) {
-  const cli::Descriptor reservation = tcp_socket();
-  const int port = reserve_port(reservation);
-  ProcessGroupAgent agent(member_options(kServer, clients, transport, port));
-  add_functions(agent);
-  announce(std::to_string(port));
-  agent.join();
-  agent.shutdown();
-}
-
 Scenario over(const std::string& transport, const Load& load) {
+  const auto serve = [=](std::size_t /*bytes*/) {
+    const PublishedAccount account;
+    run_server(load.clients, transport, [&](ProcessGroupAgent& agent, const std::string& address) {
+      serve_small_echo(agent, load.work, account.get());
+      account.announce_with(address);
+    });
+  };
   return under(
-      load, transport + "/tensorcall", [=](std::size_t) { run_server(load.clients, transport, serve_load); },
-      [=](const std::string& address, int client, Meter& meter) {
+      load, transport + "/tensorcall", serve, [=](const std::string& address, int client, Meter& meter) {
         ProcessGroupAgent agent(member_options(1 + client, load.clients, transport, std::stoi(address)));
         agent.join();
-        drive_load(agent, load.in_flight, meter);
+        drive_load(agent, load, meter);
       });
 }
 
 Scenario over(const std::string& transport, const AgentScenario& scenario) {
   const auto serve = [=](std::size_t bytes) {
-    run_server(1, transport, [&](ProcessGroupAgent& agent) { scenario.serve(agent, bytes); });
+    run_server(1, transport, [&](ProcessGroupAgent& agent, const std::string& address) {
+      scenario.serve(agent, bytes);
+      announce(address);
+    });
   };
   const auto measure = [=](const Trial& trial) {
     ProcessGroupAgent agent(member_options(1, 1, transport, std::stoi(trial.address)));
@@ -56,20 +48,30 @@ Scenario over(const std::string& transport, const AgentScenario& scenario) {
           scenario.sizes};
 }
 
+Scenario over(const std::string& transport, const Silence& silence) {
+  AgentScenario echo = echo_scenarios().front();
+  echo.serve = [work = silence.work, account = std::make_shared<WorkAccount>()](ProcessGroupAgent& agent,
+                                                                                std::size_t /*bytes*/) {
+    serve_small_echo(agent, work, *account);
+  };
+  return after(silence, over(transport, echo));
+}
+
 }  // namespace
 }  // namespace tensorcall::bench
 
 int main(int argc, char** argv) {
   using namespace tensorcall::bench;
-  std::vector<Scenario> scenarios = {join_scenario()};
+  std::vector<Scenario> scenarios = {join_scenario(), instructions_scenario()};
   for (const char* transport : {"shm", "tcp"}) {
     for (const auto& section :
          {echo_scenarios(), capture_scenarios(), first_scenarios(), idle_scenarios(), memory_scenarios(),
           overtaking_scenarios(), scaling_scenarios(), state_dict_scenarios()}) {
       for (const AgentScenario& scenario : section) scenarios.push_back(over(transport, scenario));
     }
-    for (const Load& load : {kPipelined, kCrowd}) scenarios.push_back(over(transport, load));
-    scenarios.push_back(after_silence(over(transport, echo_scenarios().front())));
+    for (const Load& load : {kPipelined, kCrowd, kSleeping, kComputing})
+      scenarios.push_back(over(transport, load));
+    for (const Silence& silence : {kSilence, kSlowSilence}) scenarios.push_back(over(transport, silence));
   }
   for (const AgentScenario& scenario : warm_scenarios()) scenarios.push_back(over("shm", scenario));
   scenarios.push_back(over("tensorpipe", echo_scenarios().front()));

@@ -33,13 +33,13 @@ std::vector<AgentScenario> overtaking_scenarios();
 std::vector<AgentScenario> scaling_scenarios();
 std::vector<AgentScenario> state_dict_scenarios();
 std::vector<AgentScenario> warm_scenarios();
+Scenario instructions_scenario();
 Scenario join_scenario();
 
 // Both sides send what `make` returns.
 AgentScenario value_echo(const char* section, Mode mode, Value (*make)(std::size_t size),
                          std::vector<std::size_t> sizes);
 
-void serve_load(ProcessGroupAgent& agent);
-[[noreturn]] void drive_load(ProcessGroupAgent& agent, int in_flight, Meter& meter);
+[[noreturn]] void drive_load(ProcessGroupAgent& agent, const Load& load, Meter& meter);
 
 }  // namespace tensorcall::bench

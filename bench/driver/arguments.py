@@ -19,7 +19,11 @@ SECTIONS = (
     "first",
     "pipelined",
     "crowd",
+    "sleeping",
+    "computing",
     "silence",
+    "silence_1ms",
+    "instructions",
     "scaling",
     "warm",
     "pinned",
@@ -42,6 +46,7 @@ EXAMPLES = """examples:
   --only 'shm/*' --bytes 64M                      all that use shared memory
   --sections pinned,idle,memory                   the targets that are not about speed
   --sections pipelined,crowd                      calls a second
+  --sections sleeping,computing                   handlers that run side by side
   --sections overtaking                           small calls beside large transfers
   --sections python                               the comparison between Python processes
   --sections python_echo --only tensorcall        three figures of it

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from driver.programs import Case
 from driver.rounds import Results
 from driver.units import format_size
-from driver.verdict import Verdict, at_most, slowdown, times, under
+from driver.verdict import Verdict, at_most, not_measured, slowdown, times, under
 
 
 def warm(results: Results) -> Iterator[Verdict]:
@@ -17,6 +17,17 @@ def warm(results: Results) -> Iterator[Verdict]:
                 for side in ("client", "server")
             )
             yield under(f"shm, warm 8 B: calls that {name}", share, 1, f"the {side}'s thread")
+
+
+def instructions(results: Results) -> Iterator[Verdict]:
+    goal = 1500
+    for case in results.cases("instructions"):
+        for side in "client", "server":
+            target = f"shm, 8 B: instructions of the {side}"
+            if count := results.median(case, f"{side}_instructions"):
+                yield at_most(target, count, goal, "a warm call", "")
+            else:
+                yield not_measured(target, f"at most {goal}", "it takes a perf counter or valgrind")
 
 
 def pinned(results: Results) -> Iterator[Verdict]:
@@ -63,4 +74,4 @@ def direction(case: Case) -> str:
     return case.contender.removeprefix("tensorcall_")
 
 
-JUDGES = warm, pinned, overtaking, idle, memory
+JUDGES = warm, instructions, pinned, overtaking, idle, memory

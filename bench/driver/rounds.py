@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from driver.programs import PYTHON_SECTIONS, Benchmark, Case, Counters, ProgramError
 
 # These take seconds each and measure no times, so a second round would tell nothing new.
-SINGLE_ROUND = {"idle", "memory"}
+SINGLE_ROUND = {"idle", "instructions", "memory"}
 # Its processes take many seconds to start, and no target depends on it.
 SINGLE_ROUND_CONTENDERS = {"ray"}
 # After the first round, only so many of a contender's settings are measured: the fastest so far.

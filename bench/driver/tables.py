@@ -14,6 +14,8 @@ Column = tuple[str, str, Callable[[float], str]]
 
 LATENCY: list[Column] = [("p50", "p50_us", format_time), ("p99", "p99_us", format_time)]
 RATE: Column = ("calls", "calls_per_s", format_rate)
+FAIRNESS: Column = ("least served, of the mean", "least_percent", "{:.0f}%".format)
+SWITCHES: Column = ("context switches a call", "switches_per_call", "{:.2f}".format)
 PERCENT = "{:.2f}%".format
 
 # The title of each section with a row for each case, and each column's heading, counter and format.
@@ -25,11 +27,21 @@ LISTS: dict[str, tuple[str, list[Column]]] = {
         [("first", "first_us", format_time), ("slowest of 8", "slowest_us", format_time), LATENCY[0]],
     ),
     "pipelined": ("64 calls in flight", [RATE]),
-    "crowd": (
-        "16 clients of one server",
-        [RATE, ("least served, of the mean", "least_percent", "{:.0f}%".format)],
+    "crowd": ("16 clients of one server", [RATE, FAIRNESS]),
+    "sleeping": (
+        "8 callers of a handler that sleeps",
+        [RATE, ("handlers at once", "handlers_at_once", "{:.2f}".format), FAIRNESS],
     ),
-    "silence": ("Echo after 10 ms of silence", LATENCY),
+    "computing": (
+        "2 callers of a handler that computes for 200 µs",
+        [RATE, ("cores in handlers", "handler_cores", "{:.2f}".format), FAIRNESS],
+    ),
+    "silence": ("Echo after 10 ms of silence", [*LATENCY, SWITCHES]),
+    "silence_1ms": ("Echo after 10 ms of silence, with a handler of 1 ms", [*LATENCY, SWITCHES]),
+    "instructions": (
+        "Instructions of a warm call",
+        [(side, f"{side}_instructions", "{:.0f}".format) for side in ("client", "server")],
+    ),
     "scaling": ("Echo of so many tensors, and join of so many ranks", LATENCY[:1]),
     "warm": (
         "Warm calls in which a thread allocates or makes a system call",
@@ -131,9 +143,12 @@ def print_results(results: Results) -> None:
     print_python_echoes(results)
 
 
+def outcome(verdict: Verdict) -> tuple[str, str]:
+    if verdict.value is None:
+        return "", "not measured"
+    return f"{verdict.value:.2f}{verdict.unit}", "met" if verdict.met else "MISSED"
+
+
 def print_verdicts(verdicts: Sequence[Verdict]) -> None:
-    rows = [
-        [each.target, each.goal, each.basis, f"{each.value:.2f}{each.unit}", "met" if each.met else "MISSED"]
-        for each in verdicts
-    ]
+    rows = [[each.target, each.goal, each.basis, *outcome(each)] for each in verdicts]
     print_table("Targets", ["target", "goal", "from", "measured", ""], rows, labels=3)

@@ -12,15 +12,13 @@ from driver.verdict import Verdict, at_least, at_most, rates, slowdown, speedup
 
 # Transport, size, rival, and the ratio: of speed for `speedup`, and of time for `slowdown`.
 ECHOES = (
-    ("shm", 8, "TensorPipe", speedup, 25),
-    ("shm", 8, "UCX", slowdown, 3),
+    ("shm", 8, "UCX", slowdown, 1.6),
     ("shm", MIB, "two memcpy", slowdown, 1.5),
     ("shm", MIB, "UCX", speedup, 1),
-    ("shm", MIB, "TensorPipe", speedup, 6),
     ("shm", 64 * MIB, "two memcpy", slowdown, 1.15),
     ("shm", 64 * MIB, "UCX", speedup, 1),
     ("shm", 64 * MIB, "TensorPipe", speedup, 1.1),
-    ("tcp", 8, "a spinning socket", slowdown, 1.3),
+    ("tcp", 8, "a spinning socket", slowdown, 1.15),
     ("tcp", 8, "UCX", speedup, 1),
     ("tcp", 8, "Thrift", speedup, 1.5),
     ("tcp", MIB, "a spinning socket", slowdown, 1.1),
@@ -31,7 +29,17 @@ ECHOES = (
     *(("tensorpipe", size * MIB, "a bare pipe", slowdown, 1.15) for size in (1, 8, 64)),
 )
 # Section, what it is called, rival, and how many times the rival's calls a second.
-LOADS = (("pipelined", "64 in flight", "TensorPipe", 10), ("crowd", "16 clients", "the best peer", 1))
+LOADS = (
+    ("pipelined", "64 in flight", "TensorPipe", 10),
+    ("crowd", "16 clients", "the best peer", 1),
+    ("sleeping", "8 callers, sleeping handler", "Thrift", 0.9),
+)
+# Section, what is judged, its counter, and the least.
+OCCUPANCIES = (
+    ("sleeping", "8 callers, sleeping handler: handlers at once", "handlers_at_once", 5),
+    ("computing", "2 callers, computing handler: cores in handlers", "handler_cores", 1.6),
+)
+SILENCES = {"silence": "after silence", "silence_1ms": "after silence, 1 ms handler"}
 # Contender, section, size if it matters, and how many times faster than torch RPC.
 PYTHON_SPEEDUPS = (
     ("tensorcall", "python_echo", 8, 30),
@@ -52,13 +60,14 @@ STEEPEST_TENFOLD = 12
 
 
 def verdicts(results: Results) -> list[Verdict]:
-    judges = echoes, cliffs, sweep, gifts, first, loads, silence, modes, scaling, python_speedups, sparse
-    return [verdict for judge in (*judges, *bounds.JUDGES) for verdict in judge(results)]
+    judges = echoes, cliffs, sweep, gifts, first, loads, occupancies, silence, modes, scaling
+    in_python = python_speedups, bare_bytes, sparse
+    return [verdict for judge in (*judges, *in_python, *bounds.JUDGES) for verdict in judge(results)]
 
 
 def figures(results: Results, like: Case, rival: str, counter: str = "p50_us") -> list[float]:
     # Some peers have only TCP, and use it on one machine too.
-    transports = {like.transport, "tcp"} if rival == "the best peer" else {like.transport}
+    transports = {like.transport, "tcp"} if rival in ("Thrift", "the best peer") else {like.transport}
     cases = (Case(like.section, each, way, like.bytes) for each in transports for way in RIVALS[rival])
     return [value for case in cases if (value := results.median(case, counter))]
 
@@ -133,11 +142,25 @@ def loads(results: Results) -> Iterator[Verdict]:
             yield at_least(target, least, 50, "the mean, in the worst round", "%")
 
 
+def occupancies(results: Results) -> Iterator[Verdict]:
+    for section, name, counter, goal in OCCUPANCIES:
+        for case, ours in own(results, section, counter):
+            yield at_least(f"{case.transport}, {name}", ours, goal, beside_thrift(results, case, counter), "")
+
+
+def beside_thrift(results: Results, case: Case, counter: str) -> str:
+    return "".join(f"Thrift has {theirs:.2f}" for theirs in figures(results, case, "Thrift", counter))
+
+
 def silence(results: Results) -> Iterator[Verdict]:
-    thrift = results.median(Case("silence", "tcp", "thrift", 8), "p50_us")
-    for case, ours in own(results, "silence"):
-        if thrift:
-            yield slowdown(f"{case.transport}, after silence: time against Thrift", ours, thrift, 1)
+    for section, name in SILENCES.items():
+        for case, ours in own(results, section):
+            for thrift in figures(results, case, "Thrift"):
+                yield slowdown(f"{case.transport}, {name}: time against Thrift", ours, thrift, 1)
+            if (switches := results.median(case, "switches_per_call")) is not None:
+                basis = beside_thrift(results, case, "switches_per_call")
+                # To a tenth, since the kernel's own threads take a core from any process now and then.
+                yield at_most(f"{case.transport}, {name}: context switches", round(switches, 1), 2, basis, "")
 
 
 def modes(results: Results) -> Iterator[Verdict]:
@@ -178,6 +201,13 @@ def python_speedups(results: Results) -> Iterator[Verdict]:
                 yield speedup(
                     f"{who}, {payload_name(section, case.bytes)}: speed against torch RPC", ours, theirs, goal
                 )
+
+
+def bare_bytes(results: Results) -> Iterator[Verdict]:
+    ours = results.median(Case("python_echo", "shm", "tensorcall", 8), "p50_us")
+    for best in results.ranked("python_echo", "pyzmq", 8)[:1]:
+        if ours and (theirs := results.median(best, "p50_us")):
+            yield speedup("Python, 8 B: speed against pyzmq's bare bytes", ours, theirs, 18)
 
 
 def sparse(results: Results) -> Iterator[Verdict]:

@@ -28,7 +28,9 @@ def format_time(microseconds: float) -> str:
 
 
 def format_rate(per_second: float) -> str:
-    return f"{per_second / 1e6:.2f}M/s" if per_second >= 1e6 else f"{per_second / 1e3:.0f}k/s"
+    if per_second >= 1e6:
+        return f"{per_second / 1e6:.2f}M/s"
+    return f"{per_second / 1e3:.{1 if per_second < 1e4 else 0}f}k/s"
 
 
 def payload_name(section: str, size: int) -> str:

@@ -9,7 +9,8 @@ from driver.units import format_rate, format_time
 class Verdict:
     target: str
     goal: str
-    value: float
+    # None if this machine has no way to measure it.
+    value: float | None
     unit: str
     basis: str
     met: bool
@@ -25,6 +26,10 @@ def at_most(target: str, value: float, goal: float, basis: str, unit: str = "x")
 
 def under(target: str, percent: float, goal: float, basis: str) -> Verdict:
     return Verdict(target, f"under {goal:g}%", percent, "%", basis, percent < goal)
+
+
+def not_measured(target: str, goal: str, reason: str) -> Verdict:
+    return Verdict(target, goal, None, "", reason, False)
 
 
 def times(ours: float, theirs: float) -> str:

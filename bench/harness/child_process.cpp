@@ -20,17 +20,20 @@ using cli::check;
 using cli::Descriptor;
 
 // A new image and not a bare fork, since this process's libraries may have started threads already.
-pid_t spawn(std::vector<std::string> arguments, const Descriptor& output) {
-  std::string program = std::filesystem::read_symlink("/proc/self/exe");
-  std::vector<char*> argv = {program.data()};
-  for (std::string& argument : arguments) argv.push_back(argument.data());
+pid_t spawn(const std::vector<std::string>& arguments, std::vector<std::string> command,
+            const Descriptor& output) {
+  command.push_back(std::filesystem::read_symlink("/proc/self/exe"));
+  command.insert(command.end(), arguments.begin(), arguments.end());
+  std::vector<char*> argv;
+  argv.reserve(command.size() + 1);
+  for (std::string& word : command) argv.push_back(word.data());
   argv.push_back(nullptr);
   const pid_t parent = ::getpid();
   const pid_t child = check(::fork(), "fork");
   if (child != 0) return child;
 
   ::prctl(PR_SET_PDEATHSIG, SIGKILL);
-  if (::getppid() == parent && ::dup2(output.get(), STDOUT_FILENO) >= 0) ::execv(argv[0], argv.data());
+  if (::getppid() == parent && ::dup2(output.get(), STDOUT_FILENO) >= 0) ::execvp(argv[0], argv.data());
   ::_exit(1);
 }
 
@@ -41,11 +44,11 @@ void announce(const std::string& address) {
   check(::write(STDOUT_FILENO, address.data(), address.size()), "write");
 }
 
-ChildProcess::ChildProcess(std::vector<std::string> arguments) {
+ChildProcess::ChildProcess(const std::vector<std::string>& arguments, std::vector<std::string> wrapper) {
   std::array<int, 2> ends{};
   check(::pipe2(ends.data(), O_CLOEXEC), "pipe2");
   const Descriptor input(ends[0]);
-  pid_ = spawn(std::move(arguments), Descriptor(ends[1]));
+  pid_ = spawn(arguments, std::move(wrapper), Descriptor(ends[1]));
 
   std::array<char, 256> text{};
   const ssize_t size = ::read(input.get(), text.data(), text.size());

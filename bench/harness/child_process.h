@@ -11,8 +11,9 @@ namespace tensorcall::bench {
 
 class ChildProcess {
  public:
-  // Waits until the child has called `announce`. Throws if it exits first.
-  explicit ChildProcess(std::vector<std::string> arguments);
+  // Waits until the child has called `announce`. Throws if it exits first. `wrapper` is a command, such as a
+  // profiler, that runs the program in its own process.
+  explicit ChildProcess(const std::vector<std::string>& arguments, std::vector<std::string> wrapper = {});
   ChildProcess(const ChildProcess&) = delete;
   ChildProcess& operator=(const ChildProcess&) = delete;
   ~ChildProcess();

@@ -17,25 +17,27 @@ namespace {
 struct Flags {
   std::vector<std::size_t> sizes = {8, 4 << 10, 1 << 20};
   double seconds = 0.1;
+  std::string profiles;
   std::string serve;
   std::string assist;
   std::vector<std::string> with;
 };
 
-Counters run_trial(const Scenario& scenario, std::size_t bytes, Seconds duration) {
-  if (!scenario.serve) return scenario.measure({.bytes = bytes, .duration = duration});
-  const ChildProcess server({"--serve", scenario.name, "--bytes", std::to_string(bytes)});
-  return scenario.measure(
-      {.bytes = bytes, .duration = duration, .address = server.address(), .server = server.pid()});
+Counters run_trial(const Scenario& scenario, Trial trial) {
+  if (!scenario.serve) return scenario.measure(trial);
+  const ChildProcess server({"--serve", scenario.name, "--bytes", std::to_string(trial.bytes)});
+  trial.address = server.address();
+  trial.server = server.pid();
+  return scenario.measure(trial);
 }
 
 // Google Benchmark gives means, and percentiles need each call timed. So a whole trial is one iteration,
 // whose time is the median call's.
-void add_benchmark(const Scenario& scenario, std::size_t bytes, Seconds duration, bool& failed) {
-  const auto body = [&scenario, bytes, duration, &failed](benchmark::State& state) {
+void add_benchmark(const Scenario& scenario, const Trial& trial, bool& failed) {
+  const auto body = [&scenario, trial, &failed](benchmark::State& state) {
     while (state.KeepRunning()) {
       try {
-        const Counters counters = run_trial(scenario, bytes, duration);
+        const Counters counters = run_trial(scenario, trial);
         state.counters.insert(counters.begin(), counters.end());
         if (counters.contains("p50_us")) state.SetIterationTime(counters.at("p50_us") / 1e6);
       } catch (const std::exception& error) {
@@ -44,7 +46,7 @@ void add_benchmark(const Scenario& scenario, std::size_t bytes, Seconds duration
       }
     }
   };
-  benchmark::RegisterBenchmark(fmt::format("{}/{}", scenario.name, bytes).c_str(), body)
+  benchmark::RegisterBenchmark(fmt::format("{}/{}", scenario.name, trial.bytes).c_str(), body)
       ->Iterations(1)
       ->UseManualTime()
       ->Unit(benchmark::kMicrosecond);
@@ -54,7 +56,8 @@ int run_client(const Flags& flags, const std::vector<Scenario>& scenarios) {
   bool failed = false;
   for (const Scenario& scenario : scenarios) {
     for (const std::size_t bytes : scenario.sizes.empty() ? flags.sizes : scenario.sizes) {
-      add_benchmark(scenario, bytes, Seconds(flags.seconds), failed);
+      add_benchmark(scenario,
+                    {.bytes = bytes, .duration = Seconds(flags.seconds), .profiles = flags.profiles}, failed);
     }
   }
   benchmark::RunSpecifiedBenchmarks();
@@ -83,17 +86,6 @@ Counters counters_of(const Latency& latency) {
       {"p50_us", latency.p50_us}, {"p99_us", latency.p99_us}, {"calls", static_cast<double>(latency.calls)}};
 }
 
-Scenario after_silence(Scenario echo) {
-  echo.name.replace(0, echo.name.find('/'), "silence");
-  echo.sizes = {8};
-  echo.measure = [measure = std::move(echo.measure)](Trial trial) {
-    trial.pause = Seconds(0.01);
-    trial.duration *= 5;
-    return measure(trial);
-  };
-  return echo;
-}
-
 int run_program(int argc, char** argv, const std::vector<Scenario>& scenarios) {
   Flags flags;
   CLI::App app("Google Benchmark's own flags work too, such as --benchmark_filter and --benchmark_format.");
@@ -102,6 +94,9 @@ int run_program(int argc, char** argv, const std::vector<Scenario>& scenarios) {
       ->transform(CLI::AsSizeValue(false))
       ->check(CLI::PositiveNumber);
   app.add_option("--seconds", flags.seconds, "Time to sample each size for")->check(CLI::PositiveNumber);
+  app.add_option("--profiles", flags.profiles,
+                 "A folder for callgrind's profiles of the instructions section")
+      ->check(CLI::ExistingDirectory);
   app.add_option("--serve", flags.serve)->group("");
   app.add_option("--assist", flags.assist)->group("");
   app.add_option("--with", flags.with)->group("");

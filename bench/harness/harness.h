@@ -21,8 +21,10 @@ struct Trial {
   // What the server announced.
   std::string address;
   pid_t server = 0;
-  // Before each call.
-  Seconds pause{};
+  // What to do before each call, if anything.
+  std::function<void()> pause;
+  // The folder in which to keep profiles, if any.
+  std::string profiles;
 };
 
 using Counters = std::map<std::string, double>;
@@ -40,9 +42,6 @@ struct Scenario {
   // Runs in a child process that `measure` starts with `--assist NAME --with ARGUMENTS...`.
   std::function<void(const std::vector<std::string>& with)> assist;
 };
-
-// The same echo for 8 bytes, with 10 ms of silence before each call.
-Scenario after_silence(Scenario echo);
 
 // Tells the client where its server listens.
 void announce(const std::string& address);

@@ -1,13 +1,15 @@
 #include "bench/harness/load.h"
 
 #include <algorithm>
+#include <array>
+#include <atomic>
 #include <list>
 #include <numeric>
+#include <optional>
 #include <stdexcept>
 #include <thread>
 
 #include "bench/harness/child_process.h"
-#include "bench/harness/shared.h"
 
 namespace tensorcall::bench {
 namespace {
@@ -22,11 +24,17 @@ struct Board {
   std::array<Count, kCrowd.clients> counts;
 };
 
-Counters count_calls(const std::string& scenario, int client_count, const Trial& trial) {
+Counters count_calls(const std::string& scenario, const Load& load, const Trial& trial) {
+  const int client_count = load.clients;
+  const std::size_t space = trial.address.find(' ');
+  const std::string address = trial.address.substr(0, space);
+  std::optional<Shared<WorkAccount>> account;
+  if (!load.work.is_empty()) account.emplace(trial.address.substr(space + 1));
+
   const Shared<Board> board;
   std::list<ChildProcess> clients;
   for (int client = 0; client < client_count; ++client) {
-    clients.emplace_back(std::vector<std::string>{"--assist", scenario, "--with", trial.address,
+    clients.emplace_back(std::vector<std::string>{"--assist", scenario, "--with", address,
                                                   std::to_string(client), board.path()});
   }
   const auto counts_after = [&](Seconds time) {
@@ -40,31 +48,30 @@ Counters count_calls(const std::string& scenario, int client_count, const Trial&
   }
 
   const std::vector<double> before = counts_after(trial.duration);
+  const auto reading = account ? (*account)->read() : WorkAccount::Reading();
   const auto start = std::chrono::steady_clock::now();
   std::vector<double> calls = counts_after(kTimesLonger * trial.duration);
   const Seconds time = std::chrono::steady_clock::now() - start;
   std::ranges::transform(calls, before, calls.begin(), std::minus());
   const double total = std::reduce(calls.begin(), calls.end());
-  return {{"calls_per_s", total / time.count()},
-          {"least_percent", 100 * std::ranges::min(calls) * client_count / total}};
+  Counters counters = {{"calls_per_s", total / time.count()},
+                       {"least_percent", 100 * std::ranges::min(calls) * client_count / total}};
+  if (account) {
+    const Occupancy occupancy = (*account)->since(reading);
+    counters["handlers_at_once"] = occupancy.handlers_at_once;
+    counters["handler_cores"] = occupancy.handler_cores;
+  }
+  return counters;
 }
 
 }  // namespace
-
-// Relaxed: it is only a count, with one writer.
-void Meter::check(ConstByteSpan reply) {
-  const std::uint64_t answered = answered_.load(std::memory_order_relaxed);
-  if (reply.size() != sizeof(Stamp)) throw std::runtime_error("a reply has the wrong size");
-  check_pattern(reply, ~(2 * answered));
-  answered_.store(answered + 1, std::memory_order_relaxed);
-}
 
 Scenario under(const Load& load, const std::string& contender, std::function<void(std::size_t)> serve,
                Drive drive) {
   const std::string name = fmt::format("{}/{}", load.section, contender);
   return {.name = name,
           .serve = std::move(serve),
-          .measure = [=](const Trial& trial) { return count_calls(name, load.clients, trial); },
+          .measure = [=](const Trial& trial) { return count_calls(name, load, trial); },
           .sizes = {sizeof(Stamp)},
           .assist =
               [drive = std::move(drive)](const std::vector<std::string>& with) {

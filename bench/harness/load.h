@@ -1,13 +1,12 @@
 // Calls per second. Client processes make 8-byte echoes without end, and the measuring process counts them.
 #pragma once
 
-#include <array>
-#include <atomic>
-#include <cstdint>
 #include <functional>
 #include <string>
 
 #include "bench/harness/harness.h"
+#include "bench/harness/shared.h"
+#include "cli/bench/work.h"
 
 namespace tensorcall::bench {
 
@@ -16,25 +15,23 @@ struct Load {
   int clients;
   // For each client.
   int in_flight;
+  Work work;
 };
 
 inline constexpr Load kPipelined = {"pipelined", 1, 64};
 inline constexpr Load kCrowd = {"crowd", 16, 1};
+inline constexpr Load kSleeping = {"sleeping", 8, 1, {.sleep = Seconds(50e-6)}};
+inline constexpr Load kComputing = {"computing", 2, 1, {.compute = Seconds(200e-6)}};
 
-using Stamp = std::array<std::byte, 8>;
-
-// What one client asks, and its count of right answers. One thread at a time may use it.
-class Meter {
+// A server's account of its handlers' work, which the measuring process reads while the server runs.
+class PublishedAccount {
  public:
-  explicit Meter(std::atomic<std::uint64_t>& answered) : answered_(answered) {}
-
-  void ask(ByteSpan request) { fill_pattern(request, 2 * asked_++); }
-  // In the order of the requests. Throws std::runtime_error for a wrong reply.
-  void check(ConstByteSpan reply);
+  WorkAccount& get() const { return *account_; }
+  // The server of a load with work calls this in place of `announce`.
+  void announce_with(const std::string& address) const { announce(address + " " + account_.path()); }
 
  private:
-  std::uint64_t asked_ = 0;
-  std::atomic<std::uint64_t>& answered_;
+  Shared<WorkAccount> account_;
 };
 
 // Calls the server at that address until the process is killed. Clients count from 0.

@@ -30,6 +30,7 @@ class Shared {
 
   std::string path() const { return fmt::format("/proc/{}/fd/{}", ::getpid(), file_.get()); }
   T* operator->() const { return static_cast<T*>(memory_); }
+  T& operator*() const { return *static_cast<T*>(memory_); }
 
  private:
   cli::Descriptor file_;

@@ -9,6 +9,7 @@
 #include "bench/harness/harness.h"
 #include "bench/harness/loopback.h"
 #include "bench/harness/shared.h"
+#include "bench/harness/silence.h"
 
 namespace tensorcall::bench {
 namespace {
@@ -147,5 +148,5 @@ int main(int argc, char** argv) {
                       {"echo/shm/floor_memcpy", nullptr, measure_memcpy},
                       socket_echo("echo/tcp/floor_spinning", MSG_DONTWAIT),
                       socket_echo("echo/tcp/floor_blocking", 0),
-                      after_silence(socket_echo("echo/tcp/floor_blocking", 0))});
+                      after(kSilence, socket_echo("echo/tcp/floor_blocking", 0))});
 }

@@ -11,6 +11,7 @@
 #include <grpcpp/grpcpp.h>
 
 #include "bench/harness/load.h"
+#include "bench/harness/silence.h"
 #include "bench/peers/strings.h"
 
 namespace tensorcall::bench {
@@ -118,5 +119,6 @@ int main(int argc, char** argv) {
   keep_freed_memory();
   const Scenario echo = {"echo/tcp/grpc", [](std::size_t bytes) { serve(bytes, 1); }, measure};
   const auto serve_crowd = [](std::size_t bytes) { serve(bytes, kCrowd.clients); };
-  return run_program(argc, argv, {echo, after_silence(echo), under(kCrowd, "tcp/grpc", serve_crowd, drive)});
+  return run_program(argc, argv,
+                     {echo, after(kSilence, echo), under(kCrowd, "tcp/grpc", serve_crowd, drive)});
 }

@@ -12,6 +12,7 @@
 #include <thrift/transport/TSocket.h>
 
 #include "bench/harness/load.h"
+#include "bench/harness/silence.h"
 #include "bench/peers/strings.h"
 
 namespace tensorcall::bench {
@@ -40,48 +41,56 @@ struct BufferedFactory : thrift::transport::TTransportFactory {
 
 class Handler : public thrift_echo::EchoIf {
  public:
-  explicit Handler(std::size_t bytes) : own_(bytes, '\0') {}
+  Handler(std::size_t bytes, const Work& work, WorkAccount& account)
+      : own_(bytes, '\0'), work_(work), account_(account) {}
 
   // The generated server owns the result, so it has to be a copy.
   void echo(std::string& result, const std::string& data) override {
+    account_.perform(work_);
     answer_echo(bytes_of(data), bytes_of(own_));
     result = own_;
   }
 
  private:
   std::string own_;
+  Work work_;
+  WorkAccount& account_;
 };
 
 class Processors : public thrift::TProcessorFactory {
  public:
-  explicit Processors(std::size_t bytes) : bytes_(bytes) {}
+  explicit Processors(const Handler& prototype) : prototype_(prototype) {}
 
   std::shared_ptr<thrift::TProcessor> getProcessor(const thrift::TConnectionInfo& /*client*/) override {
-    return std::make_shared<thrift_echo::EchoProcessorT<Protocol>>(std::make_shared<Handler>(bytes_));
+    return std::make_shared<thrift_echo::EchoProcessorT<Protocol>>(std::make_shared<Handler>(prototype_));
   }
 
  private:
-  std::size_t bytes_;
+  const Handler& prototype_;
 };
 
 class Announcer : public thrift::server::TServerEventHandler {
  public:
-  explicit Announcer(std::shared_ptr<TServerSocket> socket) : socket_(std::move(socket)) {}
+  Announcer(std::shared_ptr<TServerSocket> socket, const PublishedAccount& account)
+      : socket_(std::move(socket)), account_(account) {}
 
-  void preServe() override { announce(std::to_string(socket_->getPort())); }
+  void preServe() override { account_.announce_with(std::to_string(socket_->getPort())); }
 
  private:
   std::shared_ptr<TServerSocket> socket_;
+  const PublishedAccount& account_;
 };
 
-void serve_thrift(std::size_t bytes) {
+void serve_thrift(std::size_t bytes, const Work& work) {
+  const PublishedAccount account;
+  const Handler prototype(bytes, work, account.get());
   const auto socket = std::make_shared<TServerSocket>("127.0.0.1", 0);
   // Saves a poll before every read.
   socket->setInterruptableChildren(false);
   thrift::server::TThreadedServer server(
-      std::make_shared<Processors>(bytes), socket, std::make_shared<BufferedFactory>(),
+      std::make_shared<Processors>(prototype), socket, std::make_shared<BufferedFactory>(),
       std::make_shared<thrift::protocol::TBinaryProtocolFactoryT<TBufferedTransport>>());
-  server.setServerEventHandler(std::make_shared<Announcer>(socket));
+  server.setServerEventHandler(std::make_shared<Announcer>(socket, account));
   server.serve();
 }
 
@@ -117,7 +126,16 @@ Counters measure_thrift(const Trial& trial) {
 int main(int argc, char** argv) {
   using namespace tensorcall::bench;
   keep_freed_memory();
-  const Scenario echo = {"echo/tcp/thrift", serve_thrift, measure_thrift};
-  return run_program(argc, argv,
-                     {echo, after_silence(echo), under(kCrowd, "tcp/thrift", serve_thrift, drive_thrift)});
+  const auto server = [](const Work& work) {
+    return [work](std::size_t bytes) { serve_thrift(bytes, work); };
+  };
+  const auto echo = [&](const Work& work) {
+    return Scenario{"echo/tcp/thrift", server(work), measure_thrift};
+  };
+  std::vector<Scenario> scenarios = {echo({})};
+  for (const Silence& silence : {kSilence, kSlowSilence})
+    scenarios.push_back(after(silence, echo(silence.work)));
+  for (const Load& load : {kCrowd, kSleeping, kComputing})
+    scenarios.push_back(under(load, "tcp/thrift", server(load.work), drive_thrift));
+  return run_program(argc, argv, scenarios);
 }

@@ -4,7 +4,6 @@
 #include <bit>
 #include <cstring>
 #include <stdexcept>
-#include <thread>
 
 #include <fmt/core.h>
 
@@ -73,7 +72,7 @@ bool EchoRun::start(ByteSpan request) {
   ++calls_;
   size_ = request.size();
   fill_pattern(covered(request, stamp_), stamp_);
-  std::this_thread::sleep_for(pause_);
+  if (pause_) pause_();
   sampler_.start();
   return true;
 }
@@ -82,6 +81,14 @@ void EchoRun::stop(ConstByteSpan reply) {
   if (!is_audit(stamp_)) sampler_.stop();
   check_size(reply.size(), size_);
   check_pattern(covered(reply, stamp_), ~stamp_);
+}
+
+// Relaxed: it is only a count, with one writer.
+void Meter::check(ConstByteSpan reply) {
+  const std::uint64_t answered = answered_.load(std::memory_order_relaxed);
+  if (reply.size() != sizeof(Stamp)) throw std::runtime_error("a reply has the wrong size");
+  check_pattern(reply, ~(2 * answered));
+  answered_.store(answered + 1, std::memory_order_relaxed);
 }
 
 }  // namespace tensorcall::bench

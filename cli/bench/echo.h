@@ -5,9 +5,13 @@
 // call are audits, and are not timed: both sides fill their bytes from the stamp and check all that arrive.
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <span>
+#include <utility>
 
 #include "cli/bench/sampler.h"
 
@@ -29,8 +33,9 @@ void answer_echo(ConstByteSpan request, ByteSpan reply);
 //   while (run.start(request)) run.stop(call(request));
 class EchoRun {
  public:
-  // It sleeps for `pause` before each call.
-  explicit EchoRun(Seconds duration, Seconds pause = {}) : sampler_(duration), pause_(pause) {}
+  // `pause` runs before each call, and is not timed.
+  explicit EchoRun(Seconds duration, std::function<void()> pause = {})
+      : sampler_(duration), pause_(std::move(pause)) {}
 
   // Writes the next request and starts the clock. Returns false once the run is over.
   bool start(ByteSpan request);
@@ -41,11 +46,28 @@ class EchoRun {
 
  private:
   Sampler sampler_;
-  Seconds pause_;
+  std::function<void()> pause_;
   std::uint64_t calls_ = 0;
   std::uint64_t stamp_ = 0;
   std::size_t size_ = 0;
   bool over_ = false;
+};
+
+using Stamp = std::array<std::byte, 8>;
+
+// The client's side where calls are counted and not timed: what it asks, and its count of right answers. One
+// thread at a time may use it.
+class Meter {
+ public:
+  explicit Meter(std::atomic<std::uint64_t>& answered) : answered_(answered) {}
+
+  void ask(ByteSpan request) { fill_pattern(request, 2 * asked_++); }
+  // In the order of the requests. Throws std::runtime_error for a wrong reply.
+  void check(ConstByteSpan reply);
+
+ private:
+  std::uint64_t asked_ = 0;
+  std::atomic<std::uint64_t>& answered_;
 };
 
 }  // namespace tensorcall::bench

@@ -5,9 +5,9 @@
 
 #include <fmt/core.h>
 
-#include <tensorcall/detail/escaping.h>
 #include <tensorcall/tensorcall.h>
 
+#include "cli/bench/group.h"
 #include "cli/bench/size.h"
 #include "cli/bench/tensor_echo.h"
 #include "cli/run/launch.h"
@@ -47,11 +47,7 @@ void print_row(const BenchPlan& plan, const std::string& transport, std::size_t 
 // Returns false, and says why, if the pair cannot use the transport.
 bool measure(ProcessGroupAgent& agent, const std::string& transport, const BenchPlan& plan) {
   agent.call<void>(kServer, "connect");
-  if (PeerStats stats = agent.stats(kServer); stats.transport != transport) {
-    fmt::print(stderr, "tensorcall: these ranks cannot use {}: {}\n", transport,
-               detail::escaped(stats.refusals[transport]));
-    return false;
-  }
+  if (!uses_transport(agent, kServer, transport)) return false;
   for (const std::size_t bytes : plan.sizes) {
     const bench::Latency latency =
         bench::measure_tensor_echo(agent, kServer, bytes, bench::EchoRun(kTimePerSize));
@@ -60,14 +56,8 @@ bool measure(ProcessGroupAgent& agent, const std::string& transport, const Bench
   return true;
 }
 
-// A pair keeps the transport it chose first, so each transport gets a group of its own.
-bool run_group(Options options, const std::string& transport, const BenchPlan& plan) {
-  options.job_id += "/bench/" + transport;
-  options.transports = {transport};
-  // With TCP to fall back on, a refusal can be told from a lost peer.
-  if (transport != "tcp") options.transports.emplace_back("tcp");
-
-  ProcessGroupAgent agent(options);
+bool run_group(const Options& options, const std::string& transport, const BenchPlan& plan) {
+  ProcessGroupAgent agent(options_for(options, transport));
   agent.serve("connect", [] {});
   bench::serve_tensor_echo(agent);
   agent.join();
@@ -80,15 +70,12 @@ bool run_group(Options options, const std::string& transport, const BenchPlan& p
 
 int run_bench(const BenchPlan& plan) {
   const Options options = Options::from_env();
-  const bool alone = options.world_size == 1 || (options.rank < 0 && options.world_size < 0);
-  if (alone) return launch_pair(plan);
+  if (is_alone(options)) return launch_pair(plan);
 
   if (options.rank == kClient && !plan.json) print_heading();
   bool any = false;
-  for (const std::string& transport :
-       plan.transport.empty() ? options.transports : std::vector{plan.transport}) {
+  for (const std::string& transport : transports_to_measure(options, plan.transport))
     any |= run_group(options, transport, plan);
-  }
   return any ? 0 : 1;
 }
 

@@ -13,6 +13,7 @@
 #include <tensorcall/tensorcall.h>
 #include <tensorcall/training/embedding.h>
 
+#include "cli/bench/group.h"
 #include "cli/bench/sampler.h"
 #include "cli/run/launch.h"
 
@@ -124,7 +125,7 @@ void train_and_report(ProcessGroupAgent& agent, training::EmbeddingTable& table,
 
 int run_sparse_bench(const SparsePlan& plan) {
   const Options options = Options::from_env();
-  if (options.world_size == 1 || (options.rank < 0 && options.world_size < 0)) {
+  if (is_alone(options)) {
     Job job{.ranks = 3,
             .command = {std::filesystem::read_symlink("/proc/self/exe"), "bench", "sparse",
                         fmt::format("--rows={}", plan.rows), fmt::format("--seconds={}", plan.seconds)}};

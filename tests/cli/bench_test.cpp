@@ -5,6 +5,7 @@
 #include <sstream>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <utility>
 #include <vector>
 
@@ -12,8 +13,10 @@
 #include <gtest/gtest.h>
 #include <nlohmann/json.hpp>
 
+#include "cli/bench/duration.h"
 #include "cli/bench/echo.h"
 #include "cli/bench/size.h"
+#include "cli/bench/work.h"
 
 namespace tensorcall {
 namespace {
@@ -98,6 +101,77 @@ TEST(BenchCommand, TrainsASparseTable) {
   EXPECT_GT(report["steps_per_s"], 0);
   EXPECT_LT(report["last_loss"], report["first_loss"]);
   EXPECT_EQ(shell(kCommand + " bench --bytes 8 sparse 2>&1").status, 2);
+}
+
+const std::string kCallers = kCommand + " bench callers --seconds 0.01 ";
+
+// Checks what holds for every line, however fast the machine is, and returns its transport and callers.
+std::vector<std::pair<std::string, int>> curve_of(const std::string& command, bool sleeps, bool computes) {
+  const Outcome outcome = shell(command + " --json");
+  EXPECT_EQ(outcome.status, 0);
+  std::vector<std::pair<std::string, int>> rows;
+  std::istringstream lines(outcome.output);
+  for (std::string line; std::getline(lines, line);) {
+    const auto row = nlohmann::json::parse(line);
+    EXPECT_GT(row.at("calls_per_s").get<double>(), 0) << line;
+    EXPECT_LE(row.at("least_percent").get<double>(), 100) << line;
+    EXPECT_EQ(row.at("handlers_at_once").get<double>() > 0, sleeps || computes) << line;
+    EXPECT_EQ(row.at("handler_cores").get<double>() > 0, computes) << line;
+    rows.emplace_back(row.at("transport"), row.at("callers"));
+  }
+  return rows;
+}
+
+TEST(BenchCallers, MeasuresEachNumberOverEachTransport) {
+  EXPECT_THAT(curve_of(kCallers + "--callers 3,1", false, false),
+              ElementsAre(Pair("shm", 3), Pair("shm", 1), Pair("tcp", 3), Pair("tcp", 1)));
+}
+
+TEST(BenchCallers, TellsHandlersThatSleepFromThoseThatCompute) {
+  const std::string command = kCallers + "--callers 2 --transport tcp ";
+  EXPECT_THAT(curve_of(command + "--sleep 2ms", true, false), ElementsAre(Pair("tcp", 2)));
+  EXPECT_THAT(curve_of(command + "--compute 2ms", false, true), ElementsAre(Pair("tcp", 2)));
+}
+
+TEST(BenchCallers, UsesAllOfALaunchersRanksAndSaysIfTheyAreTooFew) {
+  const std::string launched = kCommand + " run -n 4 " + kCallers + "--transport shm";
+  EXPECT_THAT(curve_of(launched, false, false), ElementsAre(Pair("shm", 1), Pair("shm", 2), Pair("shm", 3)));
+  const Outcome outcome = shell(launched + " --callers 4 2>&1");
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_THAT(outcome.output, HasSubstr("take 5 ranks, but this job has 4"));
+}
+
+TEST(BenchCallers, NamesABadOption) {
+  for (const auto& [options, named] : {std::pair{"--sleep 50", "50us"},
+                                       {"--callers 0", "--callers"},
+                                       {"--sleep 1ms --compute 1ms", "--compute"}}) {
+    const Outcome outcome = shell(kCallers + options + " 2>&1 >/dev/null");
+    EXPECT_EQ(outcome.status, 2);
+    EXPECT_THAT(outcome.output, HasSubstr(named));
+  }
+}
+
+TEST(BenchDuration, ReadsEachUnitAndRefusesAnythingElse) {
+  for (const char* text : {"50us", "50 us", "50US", "50\u00b5s", "0.05ms", "50000ns", "5e-5s"})
+    EXPECT_DOUBLE_EQ(cli::parse_duration(text).count(), 50e-6) << text;
+  EXPECT_EQ(cli::parse_duration("0").count(), 0);
+  for (const char* text : {"", "50", "us", "-1ms", "nan s", "inf s", "1min", "11s"})
+    EXPECT_THROW(cli::parse_duration(text), std::invalid_argument) << text;
+}
+
+TEST(BenchWork, AddsUpTheWorkOfAllThreads) {
+  using std::chrono::milliseconds;
+  bench::WorkAccount account;
+  account.perform({});
+  EXPECT_EQ(account.read().elapsed.count(), 0);
+  {
+    const std::jthread other([&] { account.perform({.sleep = milliseconds(2)}); });
+    account.perform({.sleep = milliseconds(2)});
+  }
+  EXPECT_GE(account.read().elapsed, milliseconds(4));
+  EXPECT_EQ(account.read().computed.count(), 0);
+  account.perform({.compute = milliseconds(2)});
+  EXPECT_GE(account.read().computed, milliseconds(2));
 }
 
 TEST(BenchSize, ReadsUnitsAsPowersOf1024) {
