@@ -19,7 +19,7 @@ namespace {
 
 using bench::Seconds;
 
-constexpr int kServer = 0;
+constexpr int kServerRank = 0;
 constexpr int kDefaultCallers = 16;
 
 std::vector<int> doublings_up_to(int most) {
@@ -49,7 +49,7 @@ struct Progress {
   double seconds;
 };
 
-struct Row {
+struct CurvePoint {
   int callers = 0;
   double calls_per_s = 0;
   // The calls of the least served caller, as a share of the mean.
@@ -57,30 +57,30 @@ struct Row {
   bench::Occupancy occupancy;
 };
 
-void print_heading() {
+void print_curve_heading() {
   fmt::print("{:<9} {:>8} {:>12} {:>13} {:>17} {:>14}\n", "transport", "callers", "calls/s", "least served",
              "handlers at once", "handler cores");
 }
 
-void print_row(const CallersPlan& plan, const std::string& transport, const Row& row) {
+void print_point(const CallersPlan& plan, const std::string& transport, const CurvePoint& point) {
   if (plan.json) {
     fmt::print(
         "{{\"transport\": \"{}\", \"callers\": {}, \"calls_per_s\": {:.1f}, \"least_percent\": {:.1f}, "
         "\"handlers_at_once\": {:.4f}, \"handler_cores\": {:.4f}}}\n",
-        transport, row.callers, row.calls_per_s, row.least_percent, row.occupancy.handlers_at_once,
-        row.occupancy.handler_cores);
+        transport, point.callers, point.calls_per_s, point.least_percent, point.occupancy.handlers_at_once,
+        point.occupancy.handler_cores);
   } else {
-    fmt::print("{:<9} {:>8} {:>12.0f} {:>12.0f}% {:>17.2f} {:>14.2f}\n", transport, row.callers,
-               row.calls_per_s, row.least_percent, row.occupancy.handlers_at_once,
-               row.occupancy.handler_cores);
+    fmt::print("{:<9} {:>8} {:>12.0f} {:>12.0f}% {:>17.2f} {:>14.2f}\n", transport, point.callers,
+               point.calls_per_s, point.least_percent, point.occupancy.handlers_at_once,
+               point.occupancy.handler_cores);
   }
   std::fflush(stdout);
 }
 
 // One rank's part in the measurements over one transport.
-class Member {
+class CurveRank {
  public:
-  Member(const Options& options, const CallersPlan& plan) : plan_(plan), agent_(options) {
+  CurveRank(const Options& options, const CallersPlan& plan) : plan_(plan), agent_(options) {
     bench::serve_small_echo(agent_, plan.work, account_);
     agent_.serve("stop", [this] { is_stopped_ = true; });
     agent_.serve("progress", [this] {
@@ -94,15 +94,15 @@ class Member {
     agent_.join();
     // A rank that is not calling waits for as long as the others are measured.
     const Caller patient = agent_.with_options({.timeout = kNoTimeout});
-    const bool is_server = agent_.rank() == kServer;
-    const bool is_usable = patient.broadcast(is_server && all_use(transport), kServer);
+    const bool is_server = agent_.rank() == kServerRank;
+    const bool is_usable = patient.broadcast(is_server && all_use(transport), kServerRank);
     for (const int callers : is_usable ? plan_.callers : std::vector<int>()) {
       is_stopped_ = false;
       patient.barrier();
       if (is_server) {
-        print_row(plan_, transport, measure(callers));
+        print_point(plan_, transport, measure(callers));
       } else if (agent_.rank() <= callers) {
-        while (!is_stopped_) bench::call_small_echo(patient, kServer, meter_);
+        while (!is_stopped_) bench::call_small_echo(patient, kServerRank, meter_);
       }
       patient.barrier();
     }
@@ -140,22 +140,22 @@ class Member {
     }
   }
 
-  Row measure(int callers) {
+  CurvePoint measure(int callers) {
     const Seconds time(plan_.seconds);
     progress_after(time / 3, progress(callers));
     const bench::WorkAccount::Reading reading = account_.read();
     const std::vector<Progress> warm = progress(callers);
     const std::vector<Progress> end = progress_after(time, warm);
-    Row row{.callers = callers, .occupancy = account_.since(reading)};
+    CurvePoint point{.callers = callers, .occupancy = account_.since(reading)};
     for (int rank = 1; rank <= callers; ++rank) agent_.call<void>(rank, "stop");
 
     std::vector<double> rates;
     for (int i = 0; i < callers; ++i) {
       rates.push_back((end[i].answered - warm[i].answered) / (end[i].seconds - warm[i].seconds));
-      row.calls_per_s += rates.back();
+      point.calls_per_s += rates.back();
     }
-    row.least_percent = 100 * std::ranges::min(rates) * callers / row.calls_per_s;
-    return row;
+    point.least_percent = 100 * std::ranges::min(rates) * callers / point.calls_per_s;
+    return point;
   }
 
   const CallersPlan& plan_;
@@ -181,10 +181,10 @@ int run_callers_bench(const CallersPlan& plan) {
                                  most + 1, options.world_size));
   }
 
-  if (options.rank == kServer && !plan.json) print_heading();
+  if (options.rank == kServerRank && !plan.json) print_curve_heading();
   bool any = false;
   for (const std::string& transport : transports_to_measure(options, plan.transport))
-    any |= Member(options_for(options, transport), settled).run(transport);
+    any |= CurveRank(options_for(options, transport), settled).run(transport);
   return any ? 0 : 1;
 }
 
