@@ -12,15 +12,16 @@ from functools import cached_property
 from pathlib import Path
 from typing import IO, cast
 
+from python_echo import loopback_only
 from python_echo.contenders import CONTENDERS
 
-from driver.programs import TIMEOUT_S, Case, Counters, ProgramError, output_of
+from driver.programs import TIMEOUT_S, Case, Counters, ProgramError, execute, output_of
 
 # Each tensor's name, dtype and shape. A lone tensor has an empty name.
 Layout = list[tuple[str, str, list[int]]]
 
 FIND_MODULES = "import importlib.util, sys; print(*filter(importlib.util.find_spec, sys.argv[1:]))"
-PACKAGES = {"grpc": "grpcio"}
+PACKAGES = {"grpc": "grpcio", "monarch": "torchmonarch", "zmq": "pyzmq"}
 # The steps in a sample and the numbers in an observation, as in TorchRL's own benchmark. A step has two.
 REPLAY_SHAPE = [256, 3 * 86 * 86]
 # Such a sample takes tens of milliseconds.
@@ -90,6 +91,8 @@ def installed_contenders(python: Path) -> Iterator[str]:
     for name, modules in needs.items():
         if missing := sorted(PACKAGES.get(module, module) for module in modules - found):
             print(f"Skipping {name} in Python: install {', '.join(missing)} for {python}.", file=sys.stderr)
+        elif CONTENDERS[name].loopback_only and execute([str(python), loopback_only.__file__]).returncode:
+            print(f"Skipping {name} in Python: allow this user to make network namespaces.", file=sys.stderr)
         else:
             yield name
 

@@ -10,8 +10,8 @@ from driver.programs import PYTHON_SECTIONS, Benchmark, Case, Counters, ProgramE
 
 # These take seconds each and measure no times, so a second round would tell nothing new.
 SINGLE_ROUND = {"idle", "instructions", "memory"}
-# Its processes take many seconds to start, and no target depends on it.
-SINGLE_ROUND_CONTENDERS = {"ray"}
+# Their processes take many seconds to start, and no target depends on them.
+SINGLE_ROUND_CONTENDERS = {"monarch", "ray"}
 # After the first round, only so many of a contender's settings are measured: the fastest so far.
 FINALISTS = 2
 

@@ -14,8 +14,10 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
+from python_echo.bare_bytes import measure_bytes, size_of
 from python_echo.contenders import CONTENDERS
 from python_echo.echo import Layout, measure
+from python_echo.loopback_only import leave_the_network
 from python_echo.processes import Tell, die_with, forked, keep_freed_memory, leaving_no_process
 from python_echo.sparse import measure_sparse
 from python_echo.step import measure_steps
@@ -60,8 +62,14 @@ class Trial:
         contender = CONTENDERS[self.contender]
         if contender.keeps_freed_memory:
             keep_freed_memory()
+        if contender.loopback_only:
+            leave_the_network()
         # Only here, so that no contender's processes hold another's libraries or threads.
         module = importlib.import_module(f"python_echo.{contender.module}")
+        if contender.bare_bytes:
+            size = size_of(self.layout)
+            with module.bytes_pair(self.setting, size, folder) as call:
+                return measure_bytes(call, size, self.seconds)
         if self.section == "python_step":
             with module.halves(self.setting, folder) as step:
                 return measure_steps(step, list(self.layout[0][2]), self.seconds)

@@ -14,6 +14,10 @@ class Contender:
     keeps_freed_memory: bool = False
     # Whether its module also has `halves` and `replay_buffer`, for the training step and for TorchRL.
     steps: bool = False
+    # Whether its module has `bytes_pair` in place of `pair`, since it carries no tensors.
+    bare_bytes: bool = False
+    # Whether it may run only in a network namespace that has nothing but loopback.
+    loopback_only: bool = False
 
 
 TENSORPIPE = ("shm+cma", "shm+basic", "uv+cma", "uv+basic")
@@ -30,6 +34,10 @@ CONTENDERS = {
     "torch_rpc": Contender("with_torch_rpc", "torch", ("default", *TENSORPIPE, "uv+mpt_uv"), steps=True),
     "torch_rpc_malloc": Contender("with_torch_rpc", "torch", TENSORPIPE, keeps_freed_memory=True),
     "grpc": Contender("with_grpc", "grpc", ("unix", "tcp"), keeps_freed_memory=True),
-    "ray": Contender("with_ray", "ray", ("zero_copy",)),
+    "ray": Contender("with_ray", "ray", ("zero_copy",), loopback_only=True),
+    "monarch": Contender(
+        "with_monarch", "monarch", ("tensors", "arrays"), keeps_freed_memory=True, loopback_only=True
+    ),
+    "pyzmq": Contender("with_pyzmq", "zmq", ("ipc", "tcp"), keeps_freed_memory=True, bare_bytes=True),
     "floor_copy": Contender("floor", "torch", ("none",), steps=True),
 }

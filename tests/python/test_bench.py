@@ -1,5 +1,6 @@
 """The Python sections of ./dev bench, and the checks that keep them honest."""
 
+import importlib.util
 import json
 import subprocess
 import sys
@@ -14,8 +15,9 @@ sys.path.insert(0, str(BENCH))
 from driver.plot import draw  # noqa: E402
 from driver.programs import Case  # noqa: E402
 from driver.rounds import Progress, Results, measure, schedule  # noqa: E402
+from driver.tables import print_verdicts  # noqa: E402
 from driver.targets import verdicts  # noqa: E402
-from python_echo import echo, step  # noqa: E402
+from python_echo import bare_bytes, echo, loopback_only, step  # noqa: E402
 
 LAYOUT = [("weight", "float32", [3, 2]), ("steps", "int64", [])]
 
@@ -90,6 +92,86 @@ def test_the_sweep_finds_a_cliff_and_a_size_at_which_a_peer_wins():
 def test_ten_times_the_work_is_judged_at_its_steepest_step():
     joins = [("scaling", "tcp", "join", ranks, time) for ranks, time in [(1, 1), (10, 5), (100, 100)]]
     assert judged(*joins) == {"tcp, 10x the ranks: growth in time": (20, False)}
+
+
+def judged_by_counters(section, **counters):
+    """The keywords are contenders. Ours is over shm, and the peers are over TCP."""
+    results = Results()
+    for contender, figures in counters.items():
+        transport = "shm" if contender == "tensorcall" else "tcp"
+        results.rounds[Case(section, transport, contender, 8)] = [figures]
+    return verdicts(results)
+
+
+def outcomes(section, **counters):
+    return [(each.value, each.met) for each in judged_by_counters(section, **counters)]
+
+
+def test_handlers_that_run_side_by_side_are_judged_alone_and_against_thrift():
+    ours, thrift = {"calls_per_s": 40, "handlers_at_once": 5.5}, {"calls_per_s": 50, "handlers_at_once": 7}
+    assert outcomes("sleeping", tensorcall=ours, thrift=thrift) == [(0.8, False), (5.5, True)]
+    # Two handlers that take turns on one core have not used two.
+    assert outcomes("computing", tensorcall={"handlers_at_once": 2, "handler_cores": 1}) == [(1, False)]
+
+
+@pytest.mark.parametrize("section", ["silence", "silence_1ms"])
+@pytest.mark.parametrize(("switches", "outcome"), [(2.03, (2, True)), (2.2, (2.2, False))])
+def test_a_call_after_silence_is_judged_by_its_time_and_its_context_switches(section, switches, outcome):
+    ours = {"p50_us": 90, "switches_per_call": switches}
+    assert outcomes(section, tensorcall=ours, thrift={"p50_us": 100}) == [(0.9, True), outcome]
+
+
+def test_instructions_are_judged_for_each_side_or_said_to_be_missing(capsys):
+    counts = {"client_instructions": 1400, "server_instructions": 1600}
+    assert outcomes("instructions", tensorcall=counts) == [(1400, True), (1600, False)]
+    print_verdicts(judged_by_counters("instructions", tensorcall={}))
+    assert capsys.readouterr().out.count("not measured") == 2
+
+
+def test_a_small_tensor_is_judged_against_the_best_setting_of_pyzmq():
+    theirs = [("python_echo", setting, "pyzmq", 8, time) for setting, time in [("tcp", 60), ("ipc", 34)]]
+    assert judged(("python_echo", "shm", "tensorcall", 8, 2), *theirs) == {
+        "Python, 8 B: speed against pyzmq's bare bytes": (17, False)
+    }
+
+
+def test_bare_bytes_are_as_many_as_the_tensors_have_and_must_reach_the_server():
+    assert bare_bytes.size_of(LAYOUT) == 32
+    with pytest.raises(RuntimeError, match="reply"):
+        bare_bytes.measure_bytes(lambda request: request, 32, seconds=0)
+
+
+def needs_namespaces():
+    if subprocess.run([sys.executable, loopback_only.__file__], capture_output=True).returncode:
+        pytest.skip("this user may not make a network namespace")
+
+
+def test_a_confined_peer_has_a_loopback_of_its_own_and_no_route():
+    needs_namespaces()
+    program = """
+import os, socket
+from python_echo.loopback_only import leave_the_network
+before = os.readlink("/proc/self/ns/net")
+leave_the_network()
+assert os.readlink("/proc/self/ns/net") != before
+assert not open("/proc/self/net/route").readlines()[1:]
+with socket.create_server(("127.0.0.1", 0)) as server:
+    socket.create_connection(server.getsockname()).close()
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=BENCH, check=True)
+
+
+@pytest.mark.parametrize(("case", "module"), [("ipc/pyzmq", "zmq"), ("arrays/monarch", "monarch")])
+def test_a_run_measures_an_optional_peer(case, module, tmp_path):
+    if not importlib.util.find_spec(module):
+        pytest.skip(f"{module} is not installed; ./dev bench installs it")
+    if module == "monarch":
+        needs_namespaces()
+    flags = f"--sections python_echo --only {case} --bytes 128K --rounds 1 --seconds 0.001"
+    command = [sys.executable, BENCH / "run", *flags.split(), "--python", sys.executable]
+    done = subprocess.run([*command, "--bin", tmp_path / "bin"], capture_output=True, text=True, timeout=200)
+    assert done.returncode == 0, done.stderr
+    assert json.loads((tmp_path / "bench.jsonl").read_text())["calls"] >= echo.MIN_CALLS
 
 
 def test_the_plot_shows_each_peer_at_its_best_for_each_size():
