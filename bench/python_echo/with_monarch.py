@@ -1,6 +1,7 @@
 """A Monarch actor in a process of its own, over the default Unix sockets.
 
-The setting is what travels: `tensors`, which Monarch pickles through `torch.save`, or `arrays` that view them.
+The setting is what travels: `tensors`, which Monarch pickles through `torch.save`, or `arrays` that view
+them.
 """
 
 import importlib
