@@ -1,0 +1,14 @@
+# Every lock and every reading of the clock passes through these, so they are optimised.
+set(kernel heap.cpp kernel.cpp system_calls.cpp)
+set_source_files_properties(${kernel} PROPERTIES COMPILE_OPTIONS -O2)
+
+add_executable(simulation ${kernel} collectives.cpp faults.cpp handlers.cpp ledger.cpp main.cpp member.cpp
+                          network.cpp run.cpp scenario.cpp script.cpp socket.cpp)
+target_include_directories(simulation PRIVATE ${PROJECT_SOURCE_DIR})
+target_link_libraries(simulation PRIVATE tensorcall fmt::fmt ${CMAKE_DL_LIBS})
+# The libraries must find the replacements.
+set_target_properties(simulation PROPERTIES ENABLE_EXPORTS ON)
+
+add_test(NAME simulation COMMAND simulation --seeds 300)
+set_tests_properties(simulation PROPERTIES TIMEOUT 600)
+tensorcall_python_test(simulation_check ENVIRONMENT SIMULATION=$<TARGET_FILE:simulation>)

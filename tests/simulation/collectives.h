@@ -1,0 +1,42 @@
+// The rounds of collectives that the founders of a group make beside their calls, and the checks on them.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "tests/simulation/world.h"
+
+namespace tensorcall::simulation {
+
+class CollectiveRounds {
+ public:
+  explicit CollectiveRounds(World& world);
+
+  // Call this before the process joins.
+  static void serve_blocker(Process& process);
+  void take_part(Process& process);
+
+ private:
+  enum class Kind : std::uint8_t { barrier, broadcast, all_gather };
+
+  struct Round {
+    Kind kind;
+    int root;
+    int bytes;
+    // All of this rank's handlers are blocked until its collective returns.
+    int blocked_rank = -1;
+    int late_rank = -1;
+    // A rank has been late for this round, or for one of the two before it.
+    bool may_fail = false;
+    int arrivals = 0;
+  };
+
+  void make(Process& process, int number);
+  bool gives_right_values(Process& process, int number) const;
+
+  World& world_;
+  std::vector<int> ranks_;
+  std::vector<Round> rounds_;
+};
+
+}  // namespace tensorcall::simulation

@@ -1,0 +1,10 @@
+// The functions that every member serves, one for each way of answering a call.
+#pragma once
+
+#include "tests/simulation/world.h"
+
+namespace tensorcall::simulation {
+
+void serve_functions(Process& process);
+
+}  // namespace tensorcall::simulation

@@ -1,0 +1,196 @@
+#include "tests/simulation/script.h"
+
+#include <algorithm>
+
+namespace tensorcall::simulation {
+namespace {
+
+using kernel::random;
+
+constexpr int kDeepestNesting = 3;
+constexpr std::size_t kMostReferences = 4;
+
+int draw_size() { return random().pick({8, 8, 300, 3000, 20'000, 70'000}); }
+
+}  // namespace
+
+Script::Script(Process& process, const Call& served, const std::vector<Reference>& references)
+    : process_(process), served_(&served), last_serial_(served.last_serial) {
+  for (std::size_t i = 0; i < references.size(); ++i) held_.push_back({references[i], served.passed.at(i)});
+}
+
+void Script::run(int steps) {
+  for (int i = 0; i < steps; ++i) step();
+  for (auto& [call, future] : std::exchange(kept_, {}))
+    finish(ledger(), *call, ledger().begin_wait(true), future);
+}
+
+void Script::step() {
+  const int choice = random().below(10);
+  if (choice < 4 && may_go_async()) {
+    call_async();
+  } else if (choice == 4 && may_go_async() && has(Feature::sends)) {
+    call_without_result(Style::send);
+  } else if ((choice == 5 || choice == 6) && may_go_async() && has(Feature::references)) {
+    if (held_.size() >= kMostReferences) held_.erase(held_.begin() + random().below(held_.size()));
+    random().one_in(5) ? keep() : call_without_result(Style::remote);
+  } else {
+    call_blocking();
+  }
+}
+
+bool Script::may_go_async() const { return !last_serial_ || has(Feature::async_callbacks); }
+
+int Script::draw_target() const {
+  // Calls back to the caller are the ones that close circles.
+  if (served_ != nullptr && random().one_in(2)) return served_->caller;
+  if (!has(Feature::elastic)) return random().below(process_.world.scenario.ranks);
+  const std::vector<Member> members = process_.agent->members();
+  return members.empty() ? process_.rank : members[random().below(members.size())].rank;
+}
+
+Function Script::draw_function(bool is_leaf) const {
+  using enum Function;
+  const Function function = random().pick({serial0, serial0, serial1, plain, deferred, future, coroutine});
+  if (is_serial(function)) return has(Feature::serial) && last_serial_ < function ? function : plain;
+  return function >= future && (is_leaf || !may_go_async()) ? plain : function;
+}
+
+CallOptions Script::draw_options() const {
+  CallOptions options;
+  if (has(Feature::deadlines) && random().one_in(5))
+    options.timeout = 1us + random().up_to(random().pick<Duration>({200us, 5ms, 50ms}));
+  if (random().one_in(20)) options.timeout = kNoTimeout;
+  if (has(Feature::retries) && random().one_in(5))
+    options.retry = Retry{.attempts = 3, .backoff = 2ms, .idempotent = random().one_in(2)};
+  return options;
+}
+
+bool Script::may_use(const Call& maker, Function function) const {
+  // A fetch waits for whichever serial function runs on the value.
+  if (function == Function::fetch) return !last_serial_;
+  if (is_serial(function) && !has(Feature::serial_references)) return false;
+  if (!is_serial(maker.function)) return true;
+  return last_serial_ < maker.function && (!is_serial(function) || function <= maker.function);
+}
+
+Call& Script::draw(Style style) {
+  const int depth = served_ != nullptr ? served_->depth + 1 : 0;
+  const bool makes_value = style == Style::remote || style == Style::keep;
+  const bool is_leaf = depth >= kDeepestNesting || makes_value;
+  Call call{.caller = process_.rank,
+            .target = draw_target(),
+            .style = style,
+            .function = draw_function(is_leaf),
+            .options = draw_options(),
+            .parent = served_,
+            .depth = depth,
+            .request_bytes = draw_size(),
+            .reply_bytes = draw_size(),
+            .work = random().one_in(2) ? random().up_to(process_.world.scenario.longest_work) : Duration(),
+            .throws = random().one_in(20),
+            .may_nest = !is_leaf};
+  if (!makes_value && !held_.empty() && random().one_in(2)) {
+    const Call& maker = *held_[random().below(held_.size())].maker;
+    const Function function = style != Style::send && random().one_in(3) ? Function::fetch : call.function;
+    if (may_use(maker, function)) {
+      call.subject = &maker;
+      call.target = maker.target;
+      call.function = function;
+    }
+  }
+  if (is_serial(call.function) && (call.subject != nullptr || !has(Feature::serial_callbacks)))
+    call.may_nest = false;
+  for (const Held& held : held_) {
+    if (!random().one_in(3)) call.passed.push_back(held.maker);
+  }
+  call.last_serial = is_serial(call.function) ? call.function : last_serial_;
+  if (style == Style::keep)
+    call = {.caller = call.caller, .target = call.caller, .style = style, .reply_bytes = 8};
+  return ledger().add(std::move(call));
+}
+
+// Every function takes a value first, so that the same one can run on a reference or without.
+template <class Make>
+void Script::make(Call& call, Make how) {
+  const auto reference_of = [&](const Call* maker) {
+    return std::ranges::find(held_, maker, &Held::maker)->reference;
+  };
+  std::vector<Reference> passed(call.passed.size());
+  std::ranges::transform(call.passed, passed.begin(), reference_of);
+  const Caller caller = process_.agent->with_options(call.options);
+  const std::string_view name = kFunctionNames[static_cast<int>(call.function)];
+  const Tensor request = payload(call.id, call.request_bytes);
+  const Ledger::Wait wait = ledger().begin_wait(call.style == Style::blocking);
+  try {
+    if (call.subject != nullptr) {
+      how(caller, reference_of(call.subject), name, call.id, request, passed);
+    } else {
+      how(caller, call.target, name, Value(), call.id, request, passed);
+    }
+  } catch (const std::exception& error) {
+    ledger().on_error(call, wait, error);
+  }
+  ledger().on_accepted(call);
+}
+
+void Script::call_blocking() {
+  Call& call = draw(Style::blocking);
+  const Ledger::Wait wait = ledger().begin_wait(true);
+  make(call,
+       [&]<class To>(const Caller& caller, const To& to, std::string_view name, const auto&... arguments) {
+         if constexpr (std::same_as<To, Reference>) {
+           if (call.function == Function::fetch)
+             return ledger().on_result(call, wait, caller.fetch<Tensor>(to));
+         }
+         ledger().on_result(call, wait, caller.call<Tensor>(to, name, arguments...));
+       });
+}
+
+Script::Started Script::start_async() {
+  Call& call = draw(Style::async);
+  Future<Tensor> future;
+  make(call,
+       [&]<class To>(const Caller& caller, const To& to, std::string_view name, const auto&... arguments) {
+         if constexpr (std::same_as<To, Reference>) {
+           if (call.function == Function::fetch) future = caller.fetch_async<Tensor>(to);
+         }
+         if (!future.valid()) future = caller.call_async<Tensor>(to, name, arguments...);
+       });
+  return {&call, std::move(future)};
+}
+
+void Script::call_async() {
+  auto [call, future] = start_async();
+  if (!future.valid()) return;
+  if (has(Feature::cancellation) && random().one_in(5)) {
+    future.wait(random().up_to(random().pick<Duration>({0us, 100us, 5ms})));
+    call->is_cancelled = future.cancel();
+  }
+  if (random().one_in(2)) return kept_.push_back({call, std::move(future)});
+  future.then([&ledger = ledger(), call = call, wait = ledger().begin_wait(false)](Future<Tensor> done) {
+    finish(ledger, *call, wait, done);
+  });
+}
+
+void Script::call_without_result(Style style) {
+  Call& call = draw(style);
+  make(call, [&](const Caller& caller, const auto&... arguments) {
+    style == Style::send ? caller.send(arguments...) : held_.push_back({caller.remote(arguments...), &call});
+  });
+}
+
+void Script::keep() {
+  const Call& call = draw(Style::keep);
+  held_.push_back({process_.agent->keep(payload(call.id, call.reply_bytes)), &call});
+}
+
+void Script::finish(Ledger& ledger, Call& call, const Ledger::Wait& wait, Future<Tensor>& future) {
+  try {
+    ledger.on_result(call, wait, future.get());
+  } catch (const std::exception& error) {
+    ledger.on_error(call, wait, error);
+  }
+}
+
+}  // namespace tensorcall::simulation

@@ -1,0 +1,63 @@
+// The random program of one client thread or one handler. It makes only calls that the manual allows, so that
+// it has no deadlock of its own making: a serial function waits only for later serial functions, and the
+// calls that make a value or hold one's lock wait for nothing.
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "tests/simulation/world.h"
+
+namespace tensorcall::simulation {
+
+class Script {
+ public:
+  // A call under way. Its future is empty if it could not start.
+  struct Started {
+    Call* call;
+    Future<Tensor> future;
+  };
+
+  explicit Script(Process& process) : process_(process) {}
+  // For the handler of `served`, which was given those references.
+  Script(Process& process, const Call& served, const std::vector<Reference>& references);
+
+  // Takes that many random steps, and waits for the futures that it has kept.
+  void run(int steps);
+  Started start_async();
+
+  // Waits for the result, and has the ledger check it.
+  static void finish(Ledger& ledger, Call& call, const Ledger::Wait& wait, Future<Tensor>& future);
+
+ private:
+  struct Held {
+    Reference reference;
+    const Call* maker;
+  };
+
+  void step();
+  void call_blocking();
+  void call_async();
+  void call_without_result(Style style);
+  void keep();
+
+  Call& draw(Style style);
+  int draw_target() const;
+  Function draw_function(bool is_leaf) const;
+  CallOptions draw_options() const;
+  bool may_use(const Call& maker, Function function) const;
+  bool may_go_async() const;
+  template <class Make>
+  void make(Call& call, Make how);
+
+  bool has(Feature feature) const { return process_.world.scenario.has(feature); }
+  Ledger& ledger() const { return process_.world.ledger; }
+
+  Process& process_;
+  const Call* served_ = nullptr;
+  std::optional<Function> last_serial_;
+  std::vector<Held> held_;
+  std::vector<Started> kept_;
+};
+
+}  // namespace tensorcall::simulation
