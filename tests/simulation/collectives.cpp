@@ -10,7 +10,6 @@ namespace {
 
 // This is longer than all of a run's work.
 constexpr Duration kCollectiveTimeout = 4s;
-constexpr int kRoundsToRecover = 2;
 
 }  // namespace
 
@@ -26,10 +25,8 @@ CollectiveRounds::CollectiveRounds(World& world) : world_(world), ranks_(world.s
       round.blocked_rank = random.below(ranks_.size());
   }
   if (scenario.has(Feature::late_ranks) && random.one_in(3)) {
-    const std::size_t late = random.below(rounds_.size());
-    rounds_[late].late_rank = random.below(ranks_.size());
-    for (std::size_t i = late; i <= late + kRoundsToRecover && i < rounds_.size(); ++i)
-      rounds_[i].may_fail = true;
+    Round& round = rounds_[random.below(rounds_.size())];
+    round.late_rank = random.below(ranks_.size());
   }
 }
 
@@ -53,7 +50,8 @@ void CollectiveRounds::take_part(Process& process) {
     // The others' blocked handlers hold calls up until this rank comes.
     world_.history.work_for(round.late_rank == process.rank ? kCollectiveTimeout * 3 / 2
                                                             : kernel::random().up_to(30ms));
-    const bool blocks = round.blocked_rank == process.rank && !round.may_fail && world_.scenario.faults == 0;
+    const bool blocks =
+        round.blocked_rank == process.rank && round.late_rank < 0 && world_.scenario.faults == 0;
     for (int i = 0; blocks && i < world_.scenario.max_running_handlers; ++i)
       process.agent->call_async<void>(process.rank, "block", number);
     make(process, number);
@@ -76,7 +74,7 @@ void CollectiveRounds::make(Process& process, int number) {
     kernel::trace("ends " + what);
   } catch (const Error& error) {
     kernel::trace(fmt::format("{} ends with {}", what, error.what()));
-    if (!round.may_fail && !world_.history.has_had_faults())
+    if (round.late_rank < 0 && !world_.history.has_had_faults())
       kernel::fail(fmt::format("failed collective: {} ends with {}", what, error.what()));
   }
   if (kernel::now() > std::max(deadline, kernel::frozen_until(process.id)) + 100ms)

@@ -25,9 +25,8 @@ class CollectiveRounds {
     int bytes;
     // All of this rank's handlers are blocked until its collective returns.
     int blocked_rank = -1;
+    // This rank comes after the others have timed out. It is in time for the next round.
     int late_rank = -1;
-    // A rank has been late for this round, or for one of the two before it.
-    bool may_fail = false;
     int arrivals = 0;
   };
 

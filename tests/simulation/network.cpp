@@ -33,8 +33,9 @@ void Network::close_all_of(const Host& host) {
 
 Time Network::arrival(const Host& from, const Host& to) {
   const bool crosses = ((side_ & only(from.rank)) != 0) != ((side_ & only(to.rank)) != 0);
-  const Time time =
-      std::max(kernel::now(), crosses ? heals_at_ : Time()) + kernel::random().up_to(scenario.longest_delay);
+  const Duration extra = to.rank == (from.rank + 1) % scenario.ranks ? scenario.slow_way_delay : Duration();
+  const Time time = extra + std::max(kernel::now(), crosses ? heals_at_ : Time()) +
+                    kernel::random().up_to(scenario.longest_delay);
   history_.busy_until(time);
   return time;
 }

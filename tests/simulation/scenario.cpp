@@ -20,6 +20,7 @@ Scenario::Scenario(Random& random, Features without, Sabotage sabotage) : sabota
   settles = random.one_in(2);
   longest_work = random.pick<Duration>({100us, 3ms, 20ms});
   longest_delay = random.pick<Duration>({5us, 200us, 3ms});
+  slow_way_delay = random.pick<Duration>({0ms, 0ms, 5ms});
   holds_frames = random.one_in(2);
   window = random.pick({4, 1000});
   has_descriptors = !random.one_in(3);
@@ -28,9 +29,9 @@ Scenario::Scenario(Random& random, Features without, Sabotage sabotage) : sabota
 std::string Scenario::describe() const {
   std::string text = fmt::format(
       "ranks {}, founders {}, failover {}, credit {}, backlog {}, handlers {}, faults {}, settles {}, delays "
-      "of {} us, holds frames {}, window {}, descriptors {}, with",
+      "of {} + {} us, holds frames {}, window {}, descriptors {}, with",
       ranks, founders, failover, credit_bytes, backlog_bytes, max_running_handlers, faults, settles,
-      longest_delay / 1us, holds_frames, window, has_descriptors);
+      longest_delay / 1us, slow_way_delay / 1us, holds_frames, window, has_descriptors);
   for (std::size_t i = 0; i < features.size(); ++i) {
     if (features[i]) text += fmt::format(" {}", kFeatureNames[i]);
   }

@@ -83,6 +83,8 @@ struct Scenario {
   Duration longest_work;
 
   Duration longest_delay;
+  // A rank's frames to the next rank take this much longer, so that those which go round overtake them.
+  Duration slow_way_delay;
   bool holds_frames;
   // How many frames a connection takes before its peer reads.
   std::size_t window;

@@ -91,7 +91,10 @@ Call& Script::draw(Style style) {
             .throws = random().one_in(20),
             .may_nest = !is_leaf};
   if (!makes_value && !held_.empty() && random().one_in(2)) {
-    const Call& maker = *held_[random().below(held_.size())].maker;
+    // The newest is the likeliest to have no value yet, and a method is often the one that made its value.
+    const Call& maker = *(random().one_in(2) ? held_.back() : held_[random().below(held_.size())]).maker;
+    if (is_serial(maker.function) && last_serial_ < maker.function && random().one_in(2))
+      call.function = maker.function;
     const Function function = style != Style::send && random().one_in(3) ? Function::fetch : call.function;
     if (may_use(maker, function)) {
       call.subject = &maker;
