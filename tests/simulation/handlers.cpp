@@ -19,7 +19,7 @@ class Serving {
     world_.ledger.on_handler_start(call_, process.rank);
     const Call* const maker = call_.subject;
     if (!is_payload(request, id, call_.request_bytes) || ServedCall::current().caller() != call_.caller ||
-        (maker != nullptr && !is_payload(value.as<Tensor>(), maker->id, maker->reply_bytes)))
+        (maker != nullptr && !is_payload(std::get<Tensor>(value.as<Reply>()), maker->id, maker->reply_bytes)))
       Ledger::fail("wrong arguments", call_, "did not get what it was sent");
   }
   Serving(const Serving&) = delete;
@@ -30,9 +30,9 @@ class Serving {
   void make_calls() { script_.run(call_.may_nest ? kernel::random().pick({0, 0, 1, 1, 2}) : 0); }
   Script::Started start_async() { return script_.start_async(); }
 
-  Tensor result() const {
+  Reply result() const {
     if (call_.throws) throw std::runtime_error(std::to_string(call_.id));
-    return payload(call_.id, call_.reply_bytes);
+    return script_.reply();
   }
 
  private:
@@ -41,7 +41,7 @@ class Serving {
   Script script_;
 };
 
-void answer_later(Responder<Tensor> responder, std::unique_ptr<Serving> serving) {
+void answer_later(Responder<Reply> responder, std::unique_ptr<Serving> serving) {
   serving->work();
   try {
     responder.reply(serving->result());
@@ -50,15 +50,15 @@ void answer_later(Responder<Tensor> responder, std::unique_ptr<Serving> serving)
   }
 }
 
-Future<Tensor> answer_in_coroutine(Ledger& ledger, std::unique_ptr<Serving> serving) {
+Future<Reply> answer_in_coroutine(Ledger& ledger, std::unique_ptr<Serving> serving) {
   serving->work();
   for (int calls = 1 + kernel::random().below(2); calls > 0; --calls) {
     Script::Started nested = serving->start_async();
     if (!nested.future.valid()) continue;
     const Ledger::Wait wait = ledger.begin_wait(false);
     try {
-      const Tensor result = co_await nested.future;
-      ledger.on_result(*nested.call, wait, result);
+      const Reply reply = co_await nested.future;
+      ledger.on_result(*nested.call, wait, std::get<Tensor>(reply));
     } catch (const std::exception& error) {
       ledger.on_error(*nested.call, wait, error);
     }
@@ -66,14 +66,14 @@ Future<Tensor> answer_in_coroutine(Ledger& ledger, std::unique_ptr<Serving> serv
   co_return serving->result();
 }
 
-Future<Tensor> answer_at_once(std::unique_ptr<Serving> serving) { co_return serving->result(); }
+Future<Reply> answer_at_once(std::unique_ptr<Serving> serving) { co_return serving->result(); }
 
-Future<Tensor> answer_in_continuation(Ledger& ledger, std::unique_ptr<Serving> serving) {
+Future<Reply> answer_in_continuation(Ledger& ledger, std::unique_ptr<Serving> serving) {
   serving->work();
   Script::Started nested = serving->start_async();
   if (!nested.future.valid()) return answer_at_once(std::move(serving));
   return nested.future.then([&ledger, call = nested.call, wait = ledger.begin_wait(false),
-                             serving = std::move(serving)](Future<Tensor> done) mutable {
+                             serving = std::move(serving)](Future<Reply> done) mutable {
     Script::finish(ledger, *call, wait, done);
     return std::exchange(serving, nullptr)->result();
   });
@@ -92,7 +92,7 @@ void serve_functions(Process& process) {
   agent.serve("plain", plain);
   agent.serve("serial0", plain, {.serial = true});
   agent.serve("serial1", plain, {.serial = true});
-  agent.serve("deferred", [&](Responder<Tensor> responder, const Value& value, int id, const Tensor& request,
+  agent.serve("deferred", [&](Responder<Reply> responder, const Value& value, int id, const Tensor& request,
                               const References& references) {
     auto serving = std::make_unique<Serving>(process, value, id, request, references);
     serving->make_calls();

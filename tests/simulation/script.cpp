@@ -140,25 +140,35 @@ void Script::make(Call& call, Make how) {
 void Script::call_blocking() {
   Call& call = draw(Style::blocking);
   const Ledger::Wait wait = ledger().begin_wait(true);
+  const auto take = [&](const Reply& reply) {
+    const auto& [result, references, maker] = reply;
+    ledger().on_result(call, wait, result);
+    for (const Reference& reference : references) held_.push_back({reference, &ledger().find(maker)});
+  };
   make(call,
        [&]<class To>(const Caller& caller, const To& to, std::string_view name, const auto&... arguments) {
          if constexpr (std::same_as<To, Reference>) {
-           if (call.function == Function::fetch)
-             return ledger().on_result(call, wait, caller.fetch<Tensor>(to));
+           if (call.function == Function::fetch) return take(caller.fetch<Reply>(to));
          }
-         ledger().on_result(call, wait, caller.call<Tensor>(to, name, arguments...));
+         take(caller.call<Reply>(to, name, arguments...));
        });
+}
+
+Reply Script::reply() const {
+  Tensor result = payload(served_->id, served_->reply_bytes);
+  if (held_.empty()) return {std::move(result), {}, 0};
+  return {std::move(result), {held_.back().reference}, held_.back().maker->id};
 }
 
 Script::Started Script::start_async() {
   Call& call = draw(Style::async);
-  Future<Tensor> future;
+  Future<Reply> future;
   make(call,
        [&]<class To>(const Caller& caller, const To& to, std::string_view name, const auto&... arguments) {
          if constexpr (std::same_as<To, Reference>) {
-           if (call.function == Function::fetch) future = caller.fetch_async<Tensor>(to);
+           if (call.function == Function::fetch) future = caller.fetch_async<Reply>(to);
          }
-         if (!future.valid()) future = caller.call_async<Tensor>(to, name, arguments...);
+         if (!future.valid()) future = caller.call_async<Reply>(to, name, arguments...);
        });
   return {&call, std::move(future)};
 }
@@ -171,7 +181,7 @@ void Script::call_async() {
     call->is_cancelled = future.cancel();
   }
   if (random().one_in(2)) return kept_.push_back({call, std::move(future)});
-  future.then([&ledger = ledger(), call = call, wait = ledger().begin_wait(false)](Future<Tensor> done) {
+  future.then([&ledger = ledger(), call = call, wait = ledger().begin_wait(false)](Future<Reply> done) {
     finish(ledger, *call, wait, done);
   });
 }
@@ -185,12 +195,12 @@ void Script::call_without_result(Style style) {
 
 void Script::keep() {
   const Call& call = draw(Style::keep);
-  held_.push_back({process_.agent->keep(payload(call.id, call.reply_bytes)), &call});
+  held_.push_back({process_.agent->keep(Reply(payload(call.id, call.reply_bytes), {}, 0)), &call});
 }
 
-void Script::finish(Ledger& ledger, Call& call, const Ledger::Wait& wait, Future<Tensor>& future) {
+void Script::finish(Ledger& ledger, Call& call, const Ledger::Wait& wait, Future<Reply>& future) {
   try {
-    ledger.on_result(call, wait, future.get());
+    ledger.on_result(call, wait, std::get<Tensor>(future.get()));
   } catch (const std::exception& error) {
     ledger.on_error(call, wait, error);
   }

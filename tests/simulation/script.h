@@ -4,18 +4,22 @@
 #pragma once
 
 #include <optional>
+#include <tuple>
 #include <vector>
 
 #include "tests/simulation/world.h"
 
 namespace tensorcall::simulation {
 
+// Every function returns a payload. It may add a reference, with the id of the call that made that.
+using Reply = std::tuple<Tensor, std::vector<Reference>, int>;
+
 class Script {
  public:
   // A call under way. Its future is empty if it could not start.
   struct Started {
     Call* call;
-    Future<Tensor> future;
+    Future<Reply> future;
   };
 
   explicit Script(Process& process) : process_(process) {}
@@ -25,9 +29,10 @@ class Script {
   // Takes that many random steps, and waits for the futures that it has kept.
   void run(int steps);
   Started start_async();
+  Reply reply() const;
 
   // Waits for the result, and has the ledger check it.
-  static void finish(Ledger& ledger, Call& call, const Ledger::Wait& wait, Future<Tensor>& future);
+  static void finish(Ledger& ledger, Call& call, const Ledger::Wait& wait, Future<Reply>& future);
 
  private:
   struct Held {
