@@ -10,6 +10,9 @@ namespace {
 // A silence no longer than this must fail no call, even if all of a run's faults come in a row.
 constexpr Duration kHarmlessSilence = kHeartbeatTimeout / 8;
 
+// The manual gives an owner about two seconds to give up what a dead member held or had promised.
+constexpr Duration kTimeToGiveUpReferences = 2s;
+
 // Silences the ranks of `side` for a while, with `begin`, and waits until that is over.
 template <class Begin>
 void silence(World& world, const std::string& what, Ranks side, Begin begin) {
@@ -34,7 +37,7 @@ void reset(World& world, int one, int other) {
 void kill(World& world, const Process& victim) {
   kernel::trace(fmt::format("kills rank {}", victim.rank));
   world.history.separate(History::Cause::fault, only(victim.rank), kAllRanks, kNever);
-  world.history.busy_until(kernel::now() + kRecoveryTime);
+  world.history.busy_until(kernel::now() + kTimeToGiveUpReferences);
   kernel::freeze(victim.id, kNever);
   world.network.close_all_of(*victim.host);
   if (world.scenario.has(Feature::elastic) && kernel::random().one_in(2))

@@ -72,6 +72,10 @@ struct State {
   pthread_key_t exit_key{};
 };
 
+// Threads call this out of turn, so it must not be looked up on first use: two of them would meet in the
+// guard of that variable, which waits on a futex of the simulation.
+auto* const real_syscall = REAL(syscall);
+
 State* state = nullptr;
 thread_local constinit Thread* self = nullptr;
 
@@ -145,12 +149,12 @@ Thread& choose_thread() {
 void give_turn(Thread& next) {
   state->hash = Random(state->hash ^ (state->now.count() * 1024 + next.id)).next();
   next.has_turn.store(1, std::memory_order_release);
-  REAL(syscall)(SYS_futex, &next.has_turn, FUTEX_WAKE_PRIVATE, 1);
+  real_syscall(SYS_futex, &next.has_turn, FUTEX_WAKE_PRIVATE, 1);
 }
 
 void await_turn() {
   while (self->has_turn.exchange(0, std::memory_order_acquire) == 0)
-    REAL(syscall)(SYS_futex, &self->has_turn, FUTEX_WAIT_PRIVATE, 0, nullptr);
+    real_syscall(SYS_futex, &self->has_turn, FUTEX_WAIT_PRIVATE, 0, nullptr);
 }
 
 void block_until(Time time, const char* what) {
