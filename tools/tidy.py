@@ -26,6 +26,7 @@ UNITS = (
     ("bench", "cli", "examples"),
     ("tests/chaos", "tests/fuzz", "tests/main.cpp", "tests/python", "tests/resources"),
     ("tests/cuda", "tests/training"),
+    ("tests/simulation",),
     ("examples/websocket", "tests/gateway"),
 )
 # Every program, and every fuzz target, defines these.
