@@ -155,9 +155,9 @@ void Script::call_blocking() {
 }
 
 Reply Script::reply() const {
-  Tensor result = payload(served_->id, served_->reply_bytes);
-  if (held_.empty()) return {std::move(result), {}, 0};
-  return {std::move(result), {held_.back().reference}, held_.back().maker->id};
+  const Tensor result = payload(served_->id, served_->reply_bytes);
+  if (held_.empty()) return {result, {}, 0};
+  return {result, {held_.back().reference}, held_.back().maker->id};
 }
 
 Script::Started Script::start_async() {
