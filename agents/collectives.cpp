@@ -9,7 +9,7 @@
 namespace tensorcall::agents {
 namespace {
 
-constexpr std::string_view kAsk = "tensorcall:collective";
+constexpr std::string_view kAsk = "tensorcall:internal/collective";
 // How soon a rank with a value notices that another has left.
 constexpr Duration kLookAtRosterEvery = std::chrono::milliseconds(20);
 

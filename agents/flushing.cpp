@@ -1,20 +1,20 @@
 #include "agents/flushing.h"
 
 #include <tensorcall/detail/handler.h>
+#include <tensorcall/detail/internal_functions.h>
 
 #include "core/os/interruption.h"
 
 namespace tensorcall::agents {
 namespace {
 
-// A serial function starts only once every earlier request of its caller has arrived.
-constexpr std::string_view kFlush = "tensorcall:flush";
 constexpr Duration kFlushTimeout = std::chrono::seconds(30);
 
 }  // namespace
 
+// A serial function starts only once every earlier request of its caller has arrived.
 void enable_flushing(rpc::Engine& engine) {
-  engine.registry().add(kFlush, detail::make_handler([] {}), {.serial = true});
+  engine.registry().add(detail::kFlush, detail::make_handler([] {}), {.serial = true});
 }
 
 // All links write meanwhile, so asking one after another takes no longer than the slowest does.
@@ -25,7 +25,7 @@ bool flush_sends(std::span<const std::shared_ptr<rpc::Link>> links) noexcept {
     if (left <= Duration::zero() || core::Interruption::requested()) break;
     if (!link->outgoing().has_unconfirmed_sends()) continue;
     try {
-      const auto call = link->engine().call({link}, detail::CallStyle::blocking, kFlush,
+      const auto call = link->engine().call({link}, detail::CallStyle::blocking, detail::kFlush,
                                             std::span<const Value>(), {.timeout = left});
       if (call->ready() && !static_cast<rpc::Call&>(*call).find_error()) link->outgoing().confirm_sends();
     } catch (const std::exception&) {

@@ -4,6 +4,8 @@
 
 #include <fmt/core.h>
 
+#include <tensorcall/detail/internal_functions.h>
+
 #include "core/trace/text.h"
 #include "rpc/engine.h"
 #include "rpc/link/link.h"
@@ -28,6 +30,13 @@ bool is_borrowed(const Buffer& buffer, const Call& call) noexcept {
   if (!buffer.device().is_cpu()) return call.is_blocking;
   if (buffer.is_view() || (call.is_blocking && may_change(buffer))) return true;
   return call.is_one_way() && buffer.size() != 0 && !buffer.storage()->offered() && !buffer.is_shared();
+}
+
+// It proves that the requests before it have arrived, so it overtakes none.
+constexpr std::uint64_t kFlushId = serde::function_id(detail::kFlush);
+
+bool overtakes_backlog(const Call& call) noexcept {
+  return detail::is_internal(call.function) && call.preamble.function != kFlushId;
 }
 
 std::uint64_t bytes_on_host(const Frame& frame) noexcept {
@@ -269,15 +278,15 @@ bool OutgoingCalls::is_idle() {
 }
 
 bool OutgoingCalls::has_room_for(const Call& call) const noexcept {
-  return backlog_.empty() || backlog_.bytes() + charge_for(call.frame) <= link_.engine().backlog_bytes();
+  return backlog_.empty() || backlog_.bytes() + charge_for(call.frame) <= link_.engine().backlog_bytes() || detail::is_internal(call.function);
 }
 
 // The threads that wait for nested blocking calls bound those, so they need no credit. They only keep behind
 // calls of their own function, whose order may matter.
 bool OutgoingCalls::may_go_now(const Call& call) const noexcept {
   if (!link_.connection()) return false;
-  if (backlog_.empty() && account_.admits(call.charge)) return true;
-  return call.nested && backlog_.first_of(call.preamble.function) == nullptr;
+  if ((backlog_.empty() && account_.admits(call.charge)) || overtakes_backlog(call)) return true;
+  return call.nested && call.preamble.function != kFlushId && backlog_.first_of(call.preamble.function) == nullptr;
 }
 
 // A request waits for others only while the peer has more to do than is held back, and a thread is about to
@@ -299,6 +308,9 @@ void OutgoingCalls::on_wait(core::Time began) noexcept {
 void OutgoingCalls::on_open(std::uint64_t credit_bytes) {
   account_ = CreditAccount(credit_bytes);
   receipts_ = ReplyReceipts(credit_bytes);
+  for (Call* call : backlog_.list()) {
+    if (overtakes_backlog(*call)) dispatch_from_backlog(*call, core::Clock::now());
+  }
   drain_backlog();
 }
 
@@ -375,7 +387,7 @@ void OutgoingCalls::drain_backlog() {
   const core::Time now = core::Clock::now();
   while (link_.connection() && !backlog_.empty()) {
     Call& call = backlog_.oldest();
-    if (!account_.admits(call.charge)) {
+    if (!account_.admits(call.charge) && !detail::is_internal(call.function)) {
       if (const auto total = account_.ask_for(call.charge)) link_.notify(Kind::credit_wanted, *total);
       backlog_.for_each_function([&](std::uint64_t function) { ask_for_overdraft(function); });
       break;
@@ -387,7 +399,7 @@ void OutgoingCalls::drain_backlog() {
 
 // The calls that hold the credit may be waiting for this very function.
 void OutgoingCalls::ask_for_overdraft(std::uint64_t function) {
-  if (overdrafts_wanted_.try_emplace(function, 0).second)
+  if (function != kFlushId && overdrafts_wanted_.try_emplace(function, 0).second)
     link_.notify(Kind::overdraft_wanted, last_id_, function);
 }
 

@@ -16,7 +16,7 @@ namespace tensorcall::rpc {
 using detail::ReferenceId;
 
 // The function that every agent serves to take them.
-inline constexpr std::string_view kClaim = "tensorcall:claim";
+inline constexpr std::string_view kClaim = "tensorcall:internal/claim";
 
 struct Claim {
   bool is_held = false;

@@ -2,6 +2,8 @@
 
 #include <fmt/core.h>
 
+#include <tensorcall/detail/internal_functions.h>
+
 #include "core/trace/text.h"
 #include "serde/preamble.h"
 
@@ -24,6 +26,7 @@ void Registry::add(std::string_view name, std::unique_ptr<detail::Handler> handl
   function.index = functions_.size();
   function.handler = std::move(handler);
   function.options = options;
+  function.is_internal = detail::is_internal(name);
   auto& bucket = buckets_[id % buckets_.size()];
   function.next = bucket.load(std::memory_order_relaxed);
   bucket.store(&function, std::memory_order_release);

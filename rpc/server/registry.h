@@ -24,6 +24,8 @@ struct Function {
   std::size_t index = 0;
   std::unique_ptr<detail::Handler> handler;
   ServeOptions options;
+  // Its requests are urgent tasks. If it is serial, they follow earlier requests but take no turns.
+  bool is_internal = false;
   RunTime run_time;
   // Used if the function is serial.
   Strand strand;

@@ -37,7 +37,9 @@ bool Request::lacks_subject() const {
 
 void Request::schedule(std::unique_ptr<Request> request) {
   Scheduler& scheduler = request->answer_->link().engine().scheduler();
-  if (request->is_serial()) {
+  if (request->is_internal()) {
+    scheduler.post_urgent(std::move(request));
+  } else if (request->is_serial()) {
     Function* function = request->function_;
     function->strand.post(std::move(request), scheduler);
   } else {
@@ -46,7 +48,7 @@ void Request::schedule(std::unique_ptr<Request> request) {
 }
 
 void Request::run() noexcept {
-  if (answer_->link().incoming().pauses(*this) || (refs_ && awaits_subject())) return;
+  if ((!is_internal() && answer_->link().incoming().pauses(*this)) || (refs_ && awaits_subject())) return;
   Scheduler::observe_wait(answer_.get());
   try {
     serve();

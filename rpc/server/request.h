@@ -22,7 +22,10 @@ class Request final : public Task {
 
   // Null if none has the preamble's id.
   const Function* function() const noexcept { return function_; }
-  bool is_serial() const noexcept { return function_ != nullptr && function_->options.serial; }
+  bool is_internal() const noexcept { return function_ != nullptr && function_->is_internal; }
+  // Whether it must start after its sender's earlier requests have arrived.
+  bool is_ordered() const noexcept { return function_ != nullptr && function_->options.serial; }
+  bool is_serial() const noexcept { return is_ordered() && !is_internal(); }
   // Whether it is made through a reference that has no value yet, and is still wanted.
   bool lacks_subject() const;
   ReferenceId subject() const noexcept { return detail::ReferenceBody::in(refs_->subject).id; }
