@@ -16,7 +16,6 @@ add_custom_target(tensorcall_gateway_types DEPENDS ${gateway_types})
 tensorcall_layer(agents
   SOURCES
     agent.cpp
-    collectives.cpp
     flushing.cpp
     group.cpp
     reference_network.cpp
@@ -26,6 +25,10 @@ tensorcall_layer(agents
     auth/handshake_driver.cpp
     auth/handshake_limiter.cpp
     auth/listen_ports.cpp
+    collectives/collective_failure.cpp
+    collectives/collectives.cpp
+    collectives/series_retirer.cpp
+    collectives/series_table.cpp
     config/addresses.cpp
     config/environment.cpp
     config/launchers.cpp

@@ -7,7 +7,7 @@
 #include <fmt/core.h>
 
 #include "agents/auth/listen_ports.h"
-#include "agents/collectives.h"
+#include "agents/collectives/collectives.h"
 #include "agents/config/option_text.h"
 #include "agents/config/token.h"
 #include "agents/config/validate_options.h"
@@ -214,6 +214,7 @@ void Group::enter(core::Time deadline) {
     shm_->trim();
     cuda_->trim();
     peers_->trim();
+    collectives_->trim(peers_);
   });
   // Control links carry little, and only TCP can tell a member that has exited from one that is cut off.
   Transports for_control = {tcp_};

@@ -36,6 +36,7 @@ class Group {
   const Options& options() const noexcept { return options_; }
   rpc::Engine& engine() const noexcept { return *engine_; }
   agents::Roster& roster() const noexcept { return *roster_; }
+  agents::Collectives& collectives() const noexcept { return *collectives_; }
   // In an elastic group, -1 until it is given one.
   int rank() const noexcept { return rank_.load(std::memory_order_relaxed); }
   int world_size() const noexcept;
