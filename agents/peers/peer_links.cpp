@@ -32,8 +32,7 @@ PeerLinks::PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const 
 // A peer may learn the roster first, and call at once. Its handler here may need the roster too.
 void PeerLinks::admit(const std::string& transport, HandshakeResult result) {
   std::unique_lock lock(mutex_);
-  const std::optional<int> rank = serving_ ? roster_->rank_of_incarnation(result.incarnation) : std::nullopt;
-  if (rank && knows(*rank)) {
+  if (const std::optional<int> rank = rank_ready_for(result.incarnation)) {
     lock.unlock();
     return adopt(*rank, transport, std::move(result));
   }
@@ -43,9 +42,12 @@ void PeerLinks::admit(const std::string& transport, HandshakeResult result) {
 // The links of one that has left may still hold what it sent. They end by themselves.
 void PeerLinks::on_member_change(const MemberInfo& info) {
   std::vector<std::shared_ptr<rpc::Link>> of_predecessor;
-  const bool is_new = !knows(info.rank);
-  Entry& entry = entries_.add(info.rank);
-  {
+  if (!knows(info.rank)) {
+    entries_.add(info.rank, [&](Entry& entry) { entry.member = info; });
+    const std::lock_guard lock(mutex_);
+    ranks_.push_back(info.rank);
+  } else {
+    Entry& entry = *entries_.find(info.rank);
     const Lock lock(entry.mutex);
     if (entry.member.incarnation != info.incarnation) {
       of_predecessor = entry.links;
@@ -56,7 +58,6 @@ void PeerLinks::on_member_change(const MemberInfo& info) {
     entry.member = info;
   }
   for (const auto& link : of_predecessor) link->close("the peer has been restarted");
-  if (const std::lock_guard lock(mutex_); is_new) ranks_.push_back(info.rank);
   admit_early();
 }
 
@@ -313,13 +314,22 @@ void PeerLinks::close_if_refused(Entry& entry, Lock& lock, bool waited_enough) {
                                   *opening.own_refusal, opening.peers_refusal.value_or("no answer")));
 }
 
+// Under `mutex_`. The roster lists a new incarnation before its entry does, and `adopt` would drop a
+// connection that came in between.
+std::optional<int> PeerLinks::rank_ready_for(std::uint64_t incarnation) {
+  const std::optional<int> rank = serving_ ? roster_->rank_of_incarnation(incarnation) : std::nullopt;
+  if (!rank || !knows(*rank)) return std::nullopt;
+  Entry& entry = *entries_.find(*rank);
+  const Lock lock(entry.mutex);
+  return entry.member.incarnation == incarnation ? rank : std::nullopt;
+}
+
 void PeerLinks::admit_early() {
   std::vector<std::pair<int, Early>> due;
   {
     const std::lock_guard lock(mutex_);
-    if (!serving_) return;
     for (Early& each : std::exchange(early_, {})) {
-      const std::optional<int> rank = roster_->rank_of_incarnation(each.result.incarnation);
+      const std::optional<int> rank = rank_ready_for(each.result.incarnation);
       rank ? void(due.emplace_back(*rank, std::move(each))) : early_.push_back(std::move(each));
     }
   }

@@ -25,7 +25,8 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
             std::shared_ptr<const transport::CudaTransport> cuda, const Options& options);
 
-  // Takes a connection that a peer opened. It waits until `serve`, and until the roster has that peer.
+  // Takes a connection that a peer opened. It is set aside until `serve`, and until `on_member_change` has
+  // announced that incarnation.
   void admit(const std::string& transport, HandshakeResult result);
   // For the roster's writer, after each change.
   void on_member_change(const MemberInfo& info);
@@ -94,6 +95,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   void keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause = std::chrono::milliseconds(200));
   bool lacks_connection(int rank);
   static void close_if_refused(Entry& entry, Lock& lock, bool waited_enough);
+  std::optional<int> rank_ready_for(std::uint64_t incarnation);
   void admit_early();
 
   const std::shared_ptr<rpc::Engine> engine_;

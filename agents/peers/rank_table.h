@@ -22,15 +22,15 @@ class RankTable {
     return page != nullptr ? (*page)[rank % kPageSize].load(std::memory_order_acquire) : nullptr;
   }
 
-  // Returns the one that is there, if any.
-  Item& add(int rank) {
-    if (Item* known = find(rank)) return *known;
+  // For a rank that has no item. `fill` gets the new item before any other thread can find it.
+  template <class Fill>
+  void add(int rank, Fill fill) {
     std::atomic<Page*>& page = index_.at(rank / kPageSize);
     if (page == nullptr)
       page.store(pages_.emplace_back(std::make_unique<Page>()).get(), std::memory_order_release);
     Item& item = *items_.emplace_back(std::make_unique<Item>());
+    fill(item);
     (*page)[rank % kPageSize].store(&item, std::memory_order_release);
-    return item;
   }
 
  private:
