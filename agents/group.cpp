@@ -6,6 +6,8 @@
 
 #include <fmt/core.h>
 
+#include <tensorcall/detail/backoff.h>
+
 #include "agents/auth/listen_ports.h"
 #include "agents/collectives/collectives.h"
 #include "agents/config/option_text.h"
@@ -299,13 +301,13 @@ void Group::drain(core::Time deadline) {
   using namespace std::chrono_literals;
   listeners_.clear();
   std::optional<std::uint64_t> before;
-  for (Duration pause = 100us;; pause = std::min<Duration>(2 * pause, 20ms)) {
+  for (Backoff backoff(100us, 20ms);;) {
     const auto activity = peers_->drain() ? engine_->activity_if_idle() : std::nullopt;
     if (activity && activity == before) return;
     before = activity;
     if (core::Clock::now() >= deadline || core::Interruption::requested())
       throw TimeoutError("shutdown timed out: this rank still has calls in flight");
-    std::this_thread::sleep_for(pause);
+    std::this_thread::sleep_for(backoff.next());
   }
 }
 

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <tensorcall/detail/backoff.h>
+
 #include "training/condition.h"
 
 namespace tensorcall::training {
@@ -32,14 +34,14 @@ void Service::serve_description(std::string description) const {
 
 std::string Service::await_description(int rank) const {
   const Clock::time_point deadline = deadline_after(agent_->options().call_timeout);
-  for (Duration delay = 1ms;; delay = std::min<Duration>(2 * delay, 100ms)) {
+  for (detail::Backoff backoff(1ms, 100ms);;) {
     try {
       return call<std::string>(rank, kDescribe);
     } catch (const UnknownFunctionError&) {
       if (Clock::now() >= deadline)
         throw TimeoutError(fmt::format("rank {} has not made {}: make it on every rank", rank, title_));
     }
-    pause(delay);
+    pause(backoff.next());
   }
 }
 

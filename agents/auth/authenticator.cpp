@@ -5,6 +5,8 @@
 #include <atomic>
 #include <random>
 
+#include <tensorcall/detail/backoff.h>
+
 #include "agents/config/addresses.h"
 #include "transport/socket_listener.h"
 #include "transport/tcp/tcp_connection.h"
@@ -22,8 +24,7 @@ constexpr HandshakeLimiter::Rules kRulesForAcceptors{.patience_with_silent = 20s
 constexpr int kMostDials = 20;
 // Starved members that dial one listener push each other out. They get through once their pauses have grown
 // so long that fewer come in the time of a handshake than it has room for.
-constexpr Duration kFirstPause = 10ms;
-constexpr Duration kLongestPauseInDialling = 5s;
+constexpr detail::Backoff kDiallingBackoff(10ms, 5s);
 
 // This goes by the socket, and never by what the peer says. The kernel delivers packets for its own addresses
 // to itself, so nobody on the network can hold a connection from one.
@@ -75,7 +76,7 @@ struct Authenticator::Dial {
   const Approach approach;
   const OnHandshake on_handshake;
   int tries = 0;
-  Duration pause = kFirstPause;
+  detail::Backoff backoff = kDiallingBackoff;
 };
 
 Authenticator::Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoop& loop,
@@ -148,9 +149,8 @@ void Authenticator::dial(const std::shared_ptr<Dial>& order) {
 }
 
 void Authenticator::dial_again(const std::shared_ptr<Dial>& order) {
-  const Duration longest = std::exchange(order->pause, std::min(2 * order->pause, kLongestPauseInDialling));
   std::mt19937_64 random(credentials_.incarnation + order->tries);
-  const Duration pause(std::uniform_int_distribution(longest.count() / 2, longest.count())(random));
+  const Duration pause = order->backoff.next_jittered(random());
   const auto again = [weak = weak_from_this(), order] {
     try {
       if (const auto self = weak.lock()) self->dial(order);

@@ -18,8 +18,10 @@ core::Time FailureDetector::step(const std::vector<const MemberInfo*>& wanted,
   const MemberInfo* silent_coordinator = nullptr;
   for (const MemberInfo* member : wanted) {
     auto known = before.extract(member->incarnation);
-    Suspect& suspect = suspects_[member->incarnation] =
-        known ? std::move(known.mapped()) : Suspect{now, now, 10ms};
+    const auto listed =
+        known ? suspects_.insert(std::move(known)).position
+              : suspects_.emplace(member->incarnation, Suspect{now, now, {10ms, longest_pause()}}).first;
+    Suspect& suspect = listed->second;
     const std::optional<std::string> absence = std::exchange(suspect.absence, {});
     // One that cannot be dialled comes by itself at once, if it is alive.
     const Duration patience =
@@ -86,8 +88,7 @@ void FailureDetector::on_dialled(std::uint64_t incarnation, std::optional<std::s
   Suspect& suspect = found->second;
   suspect.dials_under_way = std::max(suspect.dials_under_way - 1, 0);
   suspect.absence = std::move(absence);
-  suspect.next_dial = std::min(suspect.next_dial, core::after(suspect.pause));
-  suspect.pause = std::min(2 * suspect.pause, longest_pause());
+  suspect.next_dial = std::min(suspect.next_dial, core::after(suspect.backoff.next()));
 }
 
 Duration FailureDetector::longest_pause() const noexcept {

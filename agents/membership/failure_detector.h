@@ -7,6 +7,8 @@
 #include <set>
 #include <vector>
 
+#include <tensorcall/detail/backoff.h>
+
 #include "agents/membership/context.h"
 
 namespace tensorcall::agents {
@@ -27,7 +29,7 @@ class FailureDetector {
   struct Suspect {
     core::Time since;
     core::Time next_dial;
-    Duration pause;
+    detail::Backoff backoff;
     std::optional<std::string> absence;
     int dials_under_way = 0;
   };

@@ -4,13 +4,11 @@
 
 namespace tensorcall::agents {
 
-using namespace std::chrono_literals;
-
 void ShutdownProtocol::on_round(std::int64_t number) {
   unanswered_ = number;
   asked_over_ = follower_.link();
   next_look_ = core::Clock::now();
-  pause_ = 100us;
+  backoff_ = kIdleCheckBackoff;
 }
 
 void ShutdownProtocol::on_quiet(const LinkPtr& link, const wire::Quiet& quiet) {
@@ -76,7 +74,7 @@ void ShutdownProtocol::begin_round() {
 
 void ShutdownProtocol::answer_if_idle() {
   const std::optional<std::uint64_t> activity = context_.meeting.engine->activity_if_idle();
-  next_look_ = core::after(std::exchange(pause_, std::min<Duration>(2 * pause_, 20ms)));
+  next_look_ = core::after(backoff_.next());
   if (!activity) return;
   wire::Quiet quiet;
   quiet.activity = static_cast<std::int64_t>(*activity);

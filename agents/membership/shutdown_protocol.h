@@ -8,6 +8,8 @@
 #include <optional>
 #include <string>
 
+#include <tensorcall/detail/backoff.h>
+
 #include "agents/membership/coordinator.h"
 #include "agents/membership/follower.h"
 
@@ -31,6 +33,9 @@ class ShutdownProtocol {
   std::string describe_delay() const;
 
  private:
+  static constexpr detail::Backoff kIdleCheckBackoff{std::chrono::microseconds(100),
+                                                     std::chrono::milliseconds(20)};
+
   std::vector<int> not_arrived() const;
   void coordinate();
   void begin_round();
@@ -46,7 +51,7 @@ class ShutdownProtocol {
   std::optional<std::int64_t> unanswered_;
   LinkPtr asked_over_;
   core::Time next_look_;
-  Duration pause_{};
+  detail::Backoff backoff_ = kIdleCheckBackoff;
 
   // On the coordinator. Rounds start over if its generation changes.
   std::optional<std::uint64_t> generation_;

@@ -14,7 +14,7 @@ constexpr Duration kPatienceWithStrangers = 30s;
 // A closed port most likely means that the peer has exited, and its calls must fail promptly even if the
 // coordinator is stuck.
 constexpr Duration kPatienceIfAbsent = 700ms;
-constexpr Duration kLongestPauseInAsking = 2s;
+constexpr detail::Backoff kAskingBackoff(200ms, 2s);
 
 }  // namespace
 
@@ -191,7 +191,7 @@ std::shared_ptr<rpc::Link> PeerLinks::open(Entry& entry, Lock& lock) {
           {std::make_unique<transport::SelfConnection>(engine_->pool()), member.rank, own_terms_,
            member.incarnation});
   } else {
-    if (asks_at_once) keep_asking(link);
+    if (asks_at_once) keep_asking(link, kAskingBackoff);
     dials_.add(own_rank_, member.rank, [this, member, link] { return dial_if_wanted(member, link); });
   }
   return link;
@@ -269,7 +269,7 @@ void PeerLinks::on_dialled(const MemberInfo& member, const std::shared_ptr<rpc::
   entry.opening.own_refusal = describe(dialled.refusals);
   if (std::exchange(entry.opening.has_asked, true)) return close_if_refused(entry, lock, false);
   lock.unlock();
-  keep_asking(link);
+  keep_asking(link, kAskingBackoff);
   if (!dialled.is_absent) return;
   engine_->run_at(core::after(kPatienceIfAbsent),
                   detail::make_task([weak = weak_from_this(), &entry, weak_link = std::weak_ptr(link)] {
@@ -282,7 +282,8 @@ void PeerLinks::on_dialled(const MemberInfo& member, const std::shared_ptr<rpc::
 
 // The request is lost or refused if a control link on its way is down, as it is when a reset has hit them
 // all.
-void PeerLinks::keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause) {
+void PeerLinks::keep_asking(const std::shared_ptr<rpc::Link>& link, detail::Backoff backoff) {
+  const Duration pause = backoff.next();
   Entry& entry = *entries_.find(link->peer_rank());
   Lock lock(entry.mutex);
   if (entry.opening.link != link || link->closed()) return;
@@ -294,9 +295,8 @@ void PeerLinks::keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pau
   entry.opening.peers_refusal.reset();
   lock.unlock();
   ask_to_dial_back_(link->peer_rank());
-  engine_->run_at(core::after(pause), detail::make_task([weak = weak_from_this(), link, pause] {
-                    if (const auto self = weak.lock())
-                      self->keep_asking(link, std::min(2 * pause, kLongestPauseInAsking));
+  engine_->run_at(core::after(pause), detail::make_task([weak = weak_from_this(), link, backoff] {
+                    if (const auto self = weak.lock()) self->keep_asking(link, backoff);
                   }));
 }
 

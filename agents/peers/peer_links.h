@@ -10,6 +10,8 @@
 #include <string>
 #include <vector>
 
+#include <tensorcall/detail/backoff.h>
+
 #include "agents/peers/dial_queue.h"
 #include "agents/peers/dialler.h"
 #include "agents/peers/rank_table.h"
@@ -92,7 +94,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   void adopt(int rank, const std::string& transport, HandshakeResult result);
   bool dial_if_wanted(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link);
   void on_dialled(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled);
-  void keep_asking(const std::shared_ptr<rpc::Link>& link, Duration pause = std::chrono::milliseconds(200));
+  void keep_asking(const std::shared_ptr<rpc::Link>& link, detail::Backoff backoff);
   bool lacks_connection(int rank);
   static void close_if_refused(Entry& entry, Lock& lock, bool waited_enough);
   std::optional<int> rank_ready_for(std::uint64_t incarnation);

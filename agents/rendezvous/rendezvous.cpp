@@ -8,6 +8,8 @@
 
 #include <fmt/format.h>
 
+#include <tensorcall/detail/backoff.h>
+
 #include "agents/config/addresses.h"
 #include "agents/config/launchers.h"
 #include "agents/config/validate_options.h"
@@ -239,10 +241,11 @@ Contact find_rank_zero(const RendezvousContext& meeting, core::Time deadline) {
   const std::unique_ptr<RootAddress> locator = find_root_address(meeting.options);
   const auto search = std::make_shared<Search>(meeting, deadline);
   Location location;
-  for (Duration pause = 2ms; !search->over(); pause = std::min(pause * 3 / 2, search->longest_pause())) {
+  detail::Backoff backoff(2ms, kLongestPauseWhilePending, detail::Backoff::Growth::by_half);
+  for (; !search->over(); backoff.grow_within(search->longest_pause())) {
     location = locator->poll();
     search->knock_around(location);
-    search->pause(pause);
+    search->pause(backoff.pause());
   }
   std::optional<Contact> contact = search->take_contact();
   if (!contact) {

@@ -22,10 +22,9 @@ Retry suited_to(const Frame& frame, Retry retry) noexcept {
   return retry;
 }
 
-// So that callers who lost one peer at the same moment do not all come back at the same moment.
-Duration jittered(Duration backoff) {
+std::uint64_t random_number() {
   thread_local std::minstd_rand generator(std::random_device{}());
-  return Duration(std::uniform_int_distribution(backoff.count() / 2, backoff.count())(generator));
+  return std::uniform_int_distribution<std::uint64_t>()(generator);
 }
 
 }  // namespace
@@ -42,7 +41,7 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
       find_link_(std::move(find_link)),
       retained_bytes_(encoded.is_blocking ? 0 : static_cast<std::int64_t>(encoded.frame.size())),
       request_{encoded.preamble, std::move(encoded.frame)},
-      backoff_(retry.backoff),
+      backoff_(retry.backoff, retry.max_backoff),
       unfinished_(link->engine().scheduler().shared_from_this()) {
   refs = std::move(encoded.refs);
   timeout = encoded.timeout;
@@ -111,10 +110,9 @@ void RetriedCall::on_attempt_end() {
     refs = std::move(last->refs);
     return end(lock, nullptr);
   }
-  const core::Time next = core::after(jittered(backoff_));
+  const core::Time next = core::after(backoff_.next_jittered(random_number()));
   const bool may_pass = may_retry(std::exchange(error, nullptr));
   if (!may_pass || attempts_ >= retry_.attempts || next >= deadline) return end(lock, error_);
-  backoff_ = backoff_ > retry_.max_backoff / 2 ? retry_.max_backoff : 2 * backoff_;
   lock.unlock();
   link->engine().run_at(next, detail::make_task([self = Ref<RetriedCall>::to(*this)] { self->attempt(); }));
 }

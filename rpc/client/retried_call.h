@@ -5,6 +5,8 @@
 #include <mutex>
 #include <optional>
 
+#include <tensorcall/detail/backoff.h>
+
 #include "rpc/engine.h"
 
 namespace tensorcall::rpc {
@@ -37,7 +39,7 @@ class RetriedCall final : public Call {
   // Null between attempts.
   detail::Ref<Call> attempt_;
   int attempts_ = 0;
-  Duration backoff_;
+  detail::Backoff backoff_;
   // The last, unless an earlier one may have run and that one has not.
   std::exception_ptr error_;
   bool may_have_run_ = false;

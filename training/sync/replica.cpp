@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include <tensorcall/detail/backoff.h>
+
 #include "training/condition.h"
 #include "training/mean.h"
 
@@ -101,14 +103,14 @@ bool Replica::upload(Stamp base, const Changes& changes, double weight) const {
   std::uint64_t bytes = 0;
   for (const auto& [index, change] : changes) bytes += change.bytes.size();
   const Clock::time_point deadline = deadline_after(service_.agent().options().call_timeout);
-  for (Duration delay = 2ms; bytes >= kOfferFrom; delay = std::min<Duration>(2 * delay, 200ms)) {
+  for (detail::Backoff backoff(2ms, 200ms); bytes >= kOfferFrom;) {
     const auto admission = service_.call<Admission>(options_.server, verb::kOffer, base, bytes);
     if (admission == Admission::late) return false;
     if (admission == Admission::send) break;
     if (Clock::now() >= deadline)
       throw TimeoutError(
           fmt::format("the server of {} had no room for this update in time", service_.title()));
-    pause(delay);
+    pause(backoff.next());
   }
   return service_.call<bool>(options_.server, verb::kPut, base, changes, weight);
 }
