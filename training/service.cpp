@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include <tensorcall/detail/backoff.h>
+#include <tensorcall/detail/internal_functions.h>
 
 #include "training/condition.h"
 
@@ -11,6 +12,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
+constexpr std::string_view kPrefix = "tensorcall:";
 constexpr std::string_view kDescribe = "describe";
 
 }  // namespace
@@ -18,9 +20,15 @@ constexpr std::string_view kDescribe = "describe";
 Service::Service(ProcessGroupAgent& agent, std::string_view kind, std::string_view name)
     : agent_(&agent),
       name_(name),
-      prefix_(fmt::format("tensorcall:{}/{}/", kind, name)),
+      prefix_(fmt::format("{}{}/{}/", kPrefix, kind, name)),
       title_(fmt::format("the {} '{}'", kind, name)) {
   if (name.empty()) misuse("a {} needs a name", kind);
+}
+
+Service Service::internal() const {
+  Service service = *this;
+  service.prefix_.replace(0, kPrefix.size(), detail::kInternalPrefix);
+  return service;
 }
 
 void Service::call_for_at_least(Duration timeout, int rank, std::string_view verb) const {
@@ -29,14 +37,14 @@ void Service::call_for_at_least(Duration timeout, int rank, std::string_view ver
 }
 
 void Service::serve_description(std::string description) const {
-  serve(kDescribe, [description = std::move(description)] { return description; });
+  internal().serve(kDescribe, [description = std::move(description)] { return description; });
 }
 
 std::string Service::await_description(int rank) const {
   const Clock::time_point deadline = deadline_after(agent_->options().call_timeout);
   for (detail::Backoff backoff(1ms, 100ms);;) {
     try {
-      return call<std::string>(rank, kDescribe);
+      return internal().call<std::string>(rank, kDescribe);
     } catch (const UnknownFunctionError&) {
       if (Clock::now() >= deadline)
         throw TimeoutError(fmt::format("rank {} has not made {}: make it on every rank", rank, title_));

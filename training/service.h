@@ -28,6 +28,9 @@ class Service {
   // Such as "the table 'items'".
   const std::string& title() const noexcept { return title_; }
 
+  // The same service, for its functions that never block. Those do not wait for the user's handlers.
+  Service internal() const;
+
   template <class F>
   void serve(std::string_view verb, F function, const ServeOptions& options = {}) const {
     agent_->serve(prefix_ + std::string(verb), std::move(function), options);

@@ -15,7 +15,7 @@ constexpr Duration kAnswerTimeout = std::chrono::seconds(5);
 Used serve_used(const Service& service) {
   auto used = std::make_shared<std::atomic<bool>>(false);
   try {
-    service.serve(verb::kUsed, [used] { return used->load(); });
+    service.internal().serve(verb::kUsed, [used] { return used->load(); });
   } catch (const UsageError&) {
     // A trainer may make several objects for one table, and the first answers.
   }
@@ -62,7 +62,7 @@ bool RestartDetector::was_used_by_a_member() const {
   }
   std::vector<Future<bool>> answers;
   for (const Member& member : service_.agent().members())
-    answers.push_back(service_.start<bool>(member.rank, verb::kUsed));
+    answers.push_back(service_.internal().start<bool>(member.rank, verb::kUsed));
   const Clock::time_point deadline =
       deadline_after(std::min(kAnswerTimeout, service_.agent().options().call_timeout / 2));
   for (Future<bool>& answer : answers) {
