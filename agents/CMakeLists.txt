@@ -52,6 +52,7 @@ tensorcall_layer(agents
     membership/membership.cpp
     membership/shutdown_protocol.cpp
     monitoring/machine_probe.cpp
+    monitoring/resource_sampler.cpp
     monitoring/stats_to_value.cpp
     monitoring/status_client.cpp
     monitoring/status_server.cpp

@@ -15,6 +15,7 @@
 #include "agents/config/validate_options.h"
 #include "agents/flushing.h"
 #include "agents/membership/membership.h"
+#include "agents/monitoring/resource_sampler.h"
 #include "agents/monitoring/status_server.h"
 #include "agents/reference_network.h"
 #include "agents/transport_choice.h"

@@ -1,7 +1,6 @@
 find_package(CLI11 REQUIRED)
 
 add_executable(tensorcall_cli
-  inspection_commands.cpp
   main.cpp
   bench/callers.cpp
   bench/command.cpp
@@ -34,4 +33,4 @@ target_include_directories(tensorcall_cli PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(tensorcall_cli PRIVATE TENSORCALL_VERSION="${PROJECT_VERSION}")
 target_link_libraries(tensorcall_cli PRIVATE tensorcall::tensorcall CLI11::CLI11 fmt::fmt nlohmann_json::nlohmann_json)
 # CLI11 is slow to optimise, and runs once.
-set_source_files_properties(main.cpp inspection_commands.cpp bench/command.cpp PROPERTIES COMPILE_OPTIONS -O0)
+set_source_files_properties(main.cpp bench/command.cpp PROPERTIES COMPILE_OPTIONS -O0)

@@ -1,4 +1,5 @@
-// The tensorcall command.
+// The tensorcall command. CLI11 is slow to compile, so most command lines are in headers that only this file
+// includes.
 #include <cstdio>
 #include <exception>
 
@@ -8,8 +9,10 @@
 #include <tensorcall/detail/escaping.h>
 
 #include "cli/bench/command.h"
-#include "cli/inspection_commands.h"
+#include "cli/doctor/command.h"
 #include "cli/run/command.h"
+#include "cli/top/command.h"
+#include "cli/trace/command.h"
 
 int main(int argc, char** argv) try {
   CLI::App app("Starts, measures and watches jobs that use tensorcall.", "tensorcall");
@@ -19,7 +22,9 @@ int main(int argc, char** argv) try {
   int status = 0;
   tensorcall::cli::RunCommand run(app, status);
   tensorcall::cli::add_bench_command(app, status);
-  tensorcall::cli::add_observing_commands(app, status);
+  tensorcall::cli::add_doctor_command(app, status);
+  tensorcall::cli::add_top_command(app);
+  tensorcall::cli::add_trace_commands(app);
   const auto own = run.take_program_arguments({argv, argv + argc});
   try {
     app.parse(static_cast<int>(own.size()), own.data());

@@ -1,9 +1,8 @@
-// The member's side of being observed, and of being traced. None of it waits for a handler's place or for
-// Python.
+// Answers `tensorcall top` and `tensorcall doctor` with a member's status. It waits neither for the user's
+// handlers nor for Python.
 #pragma once
 
-#include <functional>
-#include <memory>
+#include <string>
 
 #include "agents/config/validate_options.h"
 #include "agents/group.h"
@@ -17,8 +16,5 @@ inline std::string observers_group_id(const Options& options) {
 
 // Answers each message on that connection with a report, as a pickle.
 void answer_observer(const detail::Group& group, HandshakeResult result);
-
-// On the thread that has joined. The result records the trace's counters, each time that it is called.
-std::function<void()> make_sampler(core::Tracer& tracer);
 
 }  // namespace tensorcall::agents
