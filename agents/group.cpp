@@ -234,8 +234,8 @@ void Group::enter(core::Time deadline) {
 
   const agents::MemberInfo self = listen(*for_members, context.events);
   agents::Joined joined = options_.rank == 0
-                              ? agents::found_group(context.meeting, context.events, self, deadline)
-                              : agents::enter_group(context.meeting, *context.events, self, deadline);
+                              ? agents::found_group(context.rendezvous, context.events, self, deadline)
+                              : agents::enter_group(context.rendezvous, *context.events, self, deadline);
   rank_ = context.rank = std::ranges::find(joined.members, incarnation_, &Member::incarnation)->rank;
   membership_ = std::make_unique<agents::Membership>(std::move(context), std::move(joined));
   for (const auto& [name, map] : options_.device_maps) {

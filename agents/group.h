@@ -1,5 +1,5 @@
-// What is behind a ProcessGroupAgent: it puts the parts together, and takes them from new to joined to left.
-// Thread-safe.
+// The implementation of ProcessGroupAgent. It owns the transports, the engine and the membership, and starts
+// and stops them as the agent joins and leaves. Thread-safe.
 #pragma once
 
 #include <atomic>

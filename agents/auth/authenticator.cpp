@@ -18,9 +18,9 @@ namespace {
 using namespace std::chrono_literals;
 
 // A member that needs longer is starved or frozen, and dials again.
-constexpr Duration kPatienceWithDialers = 5s;
+constexpr Duration kDialersTimeout = 5s;
 // An agent's own dials are few, and one that has been greeted may be in a long queue.
-constexpr HandshakeLimiter::Rules kRulesForAcceptors{.patience_with_silent = 20s, .patience = 60s};
+constexpr HandshakeLimiter::Rules kRulesForAcceptors{.silence_timeout = 20s, .timeout = 60s};
 constexpr int kMostDials = 20;
 // Starved members that dial one listener push each other out. They get through once their pauses have grown
 // so long that fewer come in the time of a handshake than it has room for.
@@ -38,7 +38,8 @@ class RefusalLog {
  public:
   explicit RefusalLog(std::shared_ptr<rpc::Engine> engine) : engine_(std::move(engine)) {}
 
-  // Ranks of other groups knock and leave as they look for their own rank 0, which is no cause for a warning.
+  // Ranks of other groups connect and hang up as they look for their own rank 0, which is no cause for a
+  // warning.
   void write(const std::string& host, const HandshakeResult& result) {
     const bool matters = result.final || result.was_relayed;
     const int count = count_in(minutes_.at(matters ? 1 : 0));
@@ -98,10 +99,9 @@ std::unique_ptr<Listener> Authenticator::listen(Transport& transport, const Endp
       return dialled.port == *port && (hosts.empty() || std::ranges::count(hosts, dialled.host) != 0);
     };
   }
-  const auto limiter =
-      std::make_shared<HandshakeLimiter>(loop_, engine_->poller(),
-                                         HandshakeLimiter::Rules{kPatienceWithDialers, kPatienceWithDialers,
-                                                                 transport::most_unproved_connections()});
+  const auto limiter = std::make_shared<HandshakeLimiter>(
+      loop_, engine_->poller(),
+      HandshakeLimiter::Rules{kDialersTimeout, kDialersTimeout, transport::most_unproved_connections()});
   auto listener = transport.listen(
       where, [self = shared_from_this(), approach, limiter, on_handshake = std::move(on_handshake),
               log = std::make_shared<RefusalLog>(engine_)](std::unique_ptr<Connection> connection) {
@@ -125,7 +125,7 @@ void Authenticator::connect(Transport& transport, const Endpoint& where, Purpose
 void Authenticator::close() {
   std::unique_lock lock(mutex_);
   closed_ = true;
-  const auto dropped = std::exchange(attempts_, {});
+  const auto dropped = std::exchange(handshakes_, {});
   lock.unlock();
 }
 
@@ -172,7 +172,7 @@ void Authenticator::begin(std::unique_ptr<Connection> connection, HandshakeLimit
     approach.tls_is_automatic = tls_.is_automatic;
   }
   approach.local_host = connection->local_host();
-  const auto attempt = std::make_shared<HandshakeDriver>(
+  const auto handshake = std::make_shared<HandshakeDriver>(
       engine_->poller(), Handshake(role, credentials_, purpose, std::move(approach)), tls_.key,
       [weak = weak_from_this(), on_handshake = std::move(on_handshake)](const auto& ended,
                                                                         HandshakeResult result) {
@@ -184,17 +184,17 @@ void Authenticator::begin(std::unique_ptr<Connection> connection, HandshakeLimit
   std::string host = connection->remote_host();
   std::unique_lock lock(mutex_);
   if (closed_) return;
-  attempts_.insert(attempt);
+  handshakes_.insert(handshake);
   const std::shared_ptr<HandshakeLimiter::PendingHandshake> crowded_out =
-      limiter.enter(attempt, std::move(host));
+      limiter.enter(handshake, std::move(host));
   lock.unlock();
   if (crowded_out) crowded_out->reject("too many connections have yet to finish the handshake");
-  attempt->start(std::move(connection));
+  handshake->start(std::move(connection));
 }
 
-void Authenticator::forget(const std::shared_ptr<HandshakeDriver>& attempt) {
+void Authenticator::forget(const std::shared_ptr<HandshakeDriver>& handshake) {
   const std::lock_guard lock(mutex_);
-  attempts_.erase(attempt);
+  handshakes_.erase(handshake);
 }
 
 }  // namespace tensorcall::agents

@@ -35,7 +35,7 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
   // Calls back once, unless `close` comes first. With an incarnation, no other agent will do.
   void connect(Transport& transport, const Endpoint& where, Purpose purpose, OnHandshake on_handshake,
                std::uint64_t incarnation = 0);
-  // Drops the attempts that are under way, and makes no more.
+  // Drops the handshakes that are under way, and makes no more.
   void close();
 
  private:
@@ -45,7 +45,7 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
   void dial_again(const std::shared_ptr<Dial>& order);
   void begin(std::unique_ptr<Connection> connection, HandshakeLimiter& limiter, Role role, Purpose purpose,
              Approach approach, OnHandshake on_handshake);
-  void forget(const std::shared_ptr<HandshakeDriver>& attempt);
+  void forget(const std::shared_ptr<HandshakeDriver>& handshake);
 
   const std::shared_ptr<rpc::Engine> engine_;
   core::EventLoop& loop_;
@@ -55,7 +55,7 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
   std::optional<std::vector<std::string>> own_hosts_;
 
   std::mutex mutex_;
-  std::unordered_set<std::shared_ptr<HandshakeDriver>> attempts_;
+  std::unordered_set<std::shared_ptr<HandshakeDriver>> handshakes_;
   bool closed_ = false;
 };
 

@@ -72,7 +72,7 @@ Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose,
   hello.dialled_host = approach_.dialled.host;
   hello.dialled_port = approach_.dialled.port;
   own_hello_ = serde::to_thrift(hello);
-  if (role_ == Role::acceptor) outgoing_ = greeting(approach_.tls ? card() : own_hello_);
+  if (role_ == Role::acceptor) outgoing_ = greeting(approach_.tls ? minimal_hello() : own_hello_);
 }
 
 void Handshake::receive(std::string_view message) {
@@ -131,13 +131,13 @@ void Handshake::answer(const wire::Greeting& received) {
 void Handshake::negotiate(const wire::Hello& offer) {
   check(offer);
   if (offer.tls != approach_.tls && !(offer.tls_is_automatic && approach_.tls_is_automatic)) {
-    if (role_ == Role::dialer) outgoing_ = greeting(card());
+    if (role_ == Role::dialer) outgoing_ = greeting(minimal_hello());
     throw Mismatch(fmt::format(
         "the peer {}: give tls (TENSORCALL_TLS) the same value on every member, or leave it unset on all",
         offer.tls ? "uses TLS, and this agent does not" : "does not use TLS, and this agent does"));
   }
   is_tls_due_ = approach_.tls = approach_.tls || offer.tls;
-  if (is_tls_due_ && role_ == Role::dialer) outgoing_ = greeting(card());
+  if (is_tls_due_ && role_ == Role::dialer) outgoing_ = greeting(minimal_hello());
 }
 
 void Handshake::check(const wire::Hello& offer) {
@@ -146,7 +146,7 @@ void Handshake::check(const wire::Hello& offer) {
         "another group listens there; if it should be this one, its MASTER_PORT or job id differs");
   }
   if (offer.wire_version == serde::kWireVersion) return;
-  if (role_ == Role::dialer) outgoing_ = greeting(card());
+  if (role_ == Role::dialer) outgoing_ = greeting(minimal_hello());
   throw Mismatch(
       fmt::format("the peer speaks wire version {}, and this agent {}: install the same release on both",
                   offer.wire_version, serde::kWireVersion));
@@ -160,17 +160,17 @@ void Handshake::take_hello(const std::string& hello, const wire::Hello& offer) {
   peer_host_ = offer.local_host;
   peer_incarnation_ = static_cast<std::uint64_t>(offer.incarnation);
   peer_purpose_ = offer.observer ? Purpose::observing : offer.control ? Purpose::control : Purpose::calls;
-  peer_terms_ = {static_cast<std::uint64_t>(offer.credit_bytes),
-                 {.max_message_bytes = static_cast<std::uint64_t>(offer.max_message_bytes),
-                  .max_metadata_bytes = static_cast<std::uint64_t>(offer.max_metadata_bytes),
-                  .max_tensors = static_cast<std::uint64_t>(offer.max_tensors)},
-                 Duration(offer.heartbeat_timeout_ns),
-                 serde::function_id(own_hello_),
-                 serde::function_id(peer_hello_)};
+  peer_limits_ = {static_cast<std::uint64_t>(offer.credit_bytes),
+                  {.max_message_bytes = static_cast<std::uint64_t>(offer.max_message_bytes),
+                   .max_metadata_bytes = static_cast<std::uint64_t>(offer.max_metadata_bytes),
+                   .max_tensors = static_cast<std::uint64_t>(offer.max_tensors)},
+                  Duration(offer.heartbeat_timeout_ns),
+                  serde::function_id(own_hello_),
+                  serde::function_id(peer_hello_)};
 }
 
 // As much of a Hello as tells whether two agents can talk at all.
-std::string Handshake::card() const {
+std::string Handshake::minimal_hello() const {
   wire::Hello hello;
   hello.wire_version = serde::kWireVersion;
   hello.group = group_;

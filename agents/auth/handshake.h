@@ -91,7 +91,7 @@ class Handshake {
   int peer_rank() const noexcept { return peer_rank_; }
   std::uint64_t peer_incarnation() const noexcept { return peer_incarnation_; }
   Purpose peer_purpose() const noexcept { return peer_purpose_; }
-  const rpc::PeerLimits& peer_terms() const noexcept { return peer_terms_; }
+  const rpc::PeerLimits& peer_limits() const noexcept { return peer_limits_; }
   const std::string& peer_host() const noexcept { return peer_host_; }
 
  private:
@@ -100,7 +100,7 @@ class Handshake {
   void negotiate(const wire::Hello& offer);
   void check(const wire::Hello& offer);
   void take_hello(const std::string& hello, const wire::Hello& offer);
-  std::string card() const;
+  std::string minimal_hello() const;
   std::string proof_by(Role role) const;
   bool is_peers_proof(const std::string& proof) const;
 
@@ -115,7 +115,7 @@ class Handshake {
   int peer_rank_ = -1;
   std::uint64_t peer_incarnation_ = 0;
   Purpose peer_purpose_ = Purpose::calls;
-  rpc::PeerLimits peer_terms_;
+  rpc::PeerLimits peer_limits_;
   std::string peer_host_;
   bool has_negotiated_ = false;
   bool is_tls_due_ = false;

@@ -52,7 +52,7 @@ void HandshakeDriver::run(std::unique_lock<std::mutex>& lock, Work work) {
   HandshakeResult result;
   try {
     if (!work()) return;
-    result = {connection_->release(),        handshake_.peer_rank(),    handshake_.peer_terms(),
+    result = {connection_->release(),        handshake_.peer_rank(),    handshake_.peer_limits(),
               handshake_.peer_incarnation(), handshake_.peer_purpose(), handshake_.peer_host()};
   } catch (const Handshake::Mismatch& mismatch) {
     result = {.refusal = mismatch.what(), .final = true};

@@ -1,4 +1,5 @@
-// Runs one handshake over one connection, on the leading thread, and with it the change to TLS. Thread-safe.
+// Carries the messages of one Handshake over its connection, and switches that to TLS when the handshake
+// asks. It runs on the thread that polls. Thread-safe.
 #pragma once
 
 #include <atomic>
@@ -21,7 +22,7 @@ class TlsKey;
 namespace tensorcall::agents {
 
 struct HandshakeResult {
-  // Null if the attempt failed.
+  // Null if the handshake failed.
   std::unique_ptr<Connection> connection;
   int rank = -1;
   rpc::PeerLimits peer_limits;
@@ -35,7 +36,7 @@ struct HandshakeResult {
   bool final = false;
   // The machine answered, and nobody of this group listens there.
   bool is_absent = false;
-  // The peer began the handshake and hung up, as it does when it is crowded or has waited too long.
+  // The peer began the handshake and hung up, as it does when it has too many or this one has timed out.
   bool was_dropped = false;
   bool was_relayed = false;
 };

@@ -36,9 +36,9 @@ std::shared_ptr<HandshakeLimiter::PendingHandshake> HandshakeLimiter::enter(
 std::shared_ptr<HandshakeLimiter::PendingHandshake> HandshakeLimiter::make_room() {
   std::map<std::pair<std::string_view, bool>, std::size_t> crowds;
   std::vector<const std::size_t*> sizes;
-  for (const Entry& stay : entries_) {
-    const auto pending = stay.pending.lock();
-    sizes.push_back(&++crowds[{stay.host, pending && pending->has_spoken()}]);
+  for (const Entry& entry : entries_) {
+    const auto pending = entry.pending.lock();
+    sizes.push_back(&++crowds[{entry.host, pending && pending->has_spoken()}]);
   }
   const auto largest = std::ranges::max_element(sizes, {}, [](const std::size_t* size) { return *size; });
   const auto loser = entries_.begin() + (largest - sizes.begin());
@@ -59,10 +59,10 @@ rpc::Source::Found HandshakeLimiter::poll(Cause /*cause*/) noexcept {
   std::vector<std::shared_ptr<PendingHandshake>> late;
   std::unique_lock lock(mutex_);
   std::erase_if(entries_, [](const Entry& each) { return each.pending.expired(); });
-  for (Entry& stay : entries_) {
-    auto pending = stay.pending.lock();
-    stay.waited += kTick;
-    if (pending && stay.waited >= (pending->has_spoken() ? rules_.patience : rules_.patience_with_silent))
+  for (Entry& entry : entries_) {
+    auto pending = entry.pending.lock();
+    entry.waited += kTick;
+    if (pending && entry.waited >= (pending->has_spoken() ? rules_.timeout : rules_.silence_timeout))
       late.push_back(std::move(pending));
   }
   entries_.empty() ? poller_->remove(std::exchange(token_, 0)) : tick_soon();

@@ -1,4 +1,4 @@
-// Limits the connections that have proved nothing yet, in number and in time. Thread-safe.
+// Limits how many connections may be unauthenticated at once, and for how long. Thread-safe.
 #pragma once
 
 #include <cstddef>
@@ -15,26 +15,27 @@ namespace tensorcall::agents {
 
 class HandshakeLimiter final : public rpc::Source, public std::enable_shared_from_this<HandshakeLimiter> {
  public:
-  // It leaves by being destroyed.
+  // It counts until it is destroyed.
   class PendingHandshake {
    public:
     virtual ~PendingHandshake() = default;
-    // It has sent a whole message that makes sense. This takes no lock.
+    // Whether the peer has sent one whole, valid message. This takes no lock.
     virtual bool has_spoken() const noexcept = 0;
     virtual void reject(const char* reason) = 0;
   };
 
   // Time in which this process is frozen, or is behind with its connections, does not count.
   struct Rules {
-    Duration patience_with_silent;
-    Duration patience;
+    // For a peer that has not spoken.
+    Duration silence_timeout;
+    Duration timeout;
     std::size_t capacity = std::numeric_limits<std::size_t>::max();
   };
 
   HandshakeLimiter(core::EventLoop& loop, std::shared_ptr<rpc::Poller> poller, Rules rules);
   ~HandshakeLimiter() override { poller_->remove(token_); }
 
-  // Returns the handshake that must make room, if any, for the caller to turn away.
+  // Returns the handshake that must make room, if any, for the caller to reject.
   std::shared_ptr<PendingHandshake> enter(std::weak_ptr<PendingHandshake> pending, std::string host);
   Found poll(Cause cause) noexcept override;
 

@@ -1,4 +1,4 @@
-// What the parts of a member's membership all work with. For the membership's thread.
+// The state that the parts of the membership protocol share. For the membership's thread.
 #pragma once
 
 #include <tuple>
@@ -10,8 +10,8 @@
 namespace tensorcall::agents {
 
 struct MembershipContext {
-  const Options& options() const noexcept { return meeting.options; }
-  const core::Logger& logger() const noexcept { return meeting.engine->logger(); }
+  const Options& options() const noexcept { return rendezvous.options; }
+  const core::Logger& logger() const noexcept { return rendezvous.engine->logger(); }
   const MemberInfo& self() const noexcept { return *roster.at(rank); }
 
   // Changes the roster, and tells those who use it.
@@ -20,7 +20,7 @@ struct MembershipContext {
     roster.set(info, [&] { peers.on_member_change(*roster.find(changed)); });
   }
 
-  RendezvousContext meeting;
+  RendezvousContext rendezvous;
   std::shared_ptr<EventQueue> events;
   Roster& roster;
   PeerLinks& peers;

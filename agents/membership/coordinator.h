@@ -1,6 +1,6 @@
-// A member's side of the links from those who follow it. While it is the most senior, it decides who is in
-// the group and tells them. Otherwise they wait, for it may be the most senior soon. For the membership's
-// thread.
+// The coordinator's role in the membership protocol. Every member holds the control links of those who follow
+// it. While it is the most senior member, it decides who is in the group and tells them. Otherwise it lets
+// them wait, since it may be about to take over. For the membership's thread.
 #pragma once
 
 #include <map>

@@ -1,4 +1,4 @@
-// Where newcomers to an elastic group are given their rank, or refused. It is on rank 0, and for the
+// Rank 0's side of joining an elastic group: it gives each newcomer a rank, or refuses it. For the
 // membership's thread.
 #pragma once
 
@@ -25,7 +25,7 @@ class ElasticJoin {
     LinkPtr link;
     wire::Join join;
     ControlPeer control_peer;
-    // The links of its rivals.
+    // The links of the members that have its name or its rank.
     std::set<LinkPtr> pinged;
     std::set<LinkPtr> answered;
   };

@@ -1,5 +1,4 @@
-// Brings all that concerns membership to one thread: the news of control links, and tasks from other
-// threads.
+// The input of the membership's thread: events on control links, and tasks that other threads post.
 #pragma once
 
 #include <condition_variable>
@@ -25,13 +24,13 @@ struct ControlPeer {
   std::string remote_host;
 };
 
-// It has a link and one of the three things after that, or else a task.
+// Either a task, or a link with one of `opened`, `message` and `closed`.
 struct Event {
   LinkPtr from;
-  // A link's first.
+  // A link's first event.
   std::optional<ControlPeer> opened;
   wire::Control message;
-  // Its last, with the reason.
+  // A link's last event, with the reason.
   std::optional<std::string> closed;
   std::function<void()> task;
 };
@@ -44,7 +43,7 @@ class EventQueue : public std::enable_shared_from_this<EventQueue> {
   // Drops what is there and what is still to come.
   void close();
 
-  // Returns nothing if the deadline comes first. With `only`, it leaves the events of all others.
+  // Returns nothing if the deadline comes first. With `only`, the events of other links stay queued.
   std::optional<Event> take(core::Time deadline, const LinkPtr& only = {});
   // Sends a last message, and waits a little for the other ends to close, since closing first could discard
   // it.

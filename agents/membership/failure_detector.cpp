@@ -24,18 +24,18 @@ core::Time FailureDetector::step(const std::vector<const MemberInfo*>& wanted,
     Suspect& suspect = listed->second;
     const std::optional<std::string> absence = std::exchange(suspect.absence, {});
     // One that cannot be dialled comes by itself at once, if it is alive.
-    const Duration patience =
+    const Duration timeout =
         member->can_be_dialled()
             ? *options.eviction_timeout
             : std::min({*options.eviction_timeout, options.heartbeat_timeout, kLongestWaitForADial});
-    const core::Time give_up = member->is_present() ? core::after(patience, suspect.since) : core::kNever;
+    const core::Time give_up = member->is_present() ? core::after(timeout, suspect.since) : core::kNever;
     const bool has_link = linked.contains(member->incarnation);
     if (member->is_present() && absence && !has_link) {
       lost.emplace_back(*member, *absence);
     } else if (now >= give_up && must_wait_for(*member)) {
       silent_coordinator = member;
     } else if (now >= give_up) {
-      lost.emplace_back(*member, fmt::format("it has been unreachable for {:g} s", core::seconds(patience)));
+      lost.emplace_back(*member, fmt::format("it has been unreachable for {:g} s", core::seconds(timeout)));
     }
     if (now < give_up) next = std::min(next, give_up);
     if (has_link || member->endpoints.empty()) continue;
@@ -72,8 +72,9 @@ void FailureDetector::note_cut_off(const MemberInfo* coordinator) {
 void FailureDetector::dial(const MemberInfo& member, Suspect& suspect, core::Time now) {
   suspect.next_dial = now + longest_pause() * (1 << std::min(suspect.dials_under_way++, 3));
   context_.dialler.dial(
-      *context_.roster.find(member.rank), [this, events = context_.events, engine = context_.meeting.engine,
-                                           incarnation = member.incarnation](Dialled dialled) {
+      *context_.roster.find(member.rank),
+      [this, events = context_.events, engine = context_.rendezvous.engine,
+       incarnation = member.incarnation](Dialled dialled) {
         if (dialled.result.connection) events->open(*engine, std::move(dialled.result));
         auto absence =
             dialled.is_absent ? std::optional("it has exited; " + describe(dialled.refusals)) : std::nullopt;

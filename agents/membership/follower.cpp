@@ -19,7 +19,7 @@ class Follower::Search {
           const UntilStopped interruption(stop);
           while (!stop.stop_requested()) {
             try {
-              auto contact = std::make_shared<Contact>(find_rank_zero(context.meeting, core::kNever));
+              auto contact = std::make_shared<Contact>(find_rank_zero(context.rendezvous, core::kNever));
               return context.events->post([on_contact, contact] { on_contact(std::move(*contact)); });
             } catch (const std::exception& error) {
               if (stop.stop_requested()) return;
@@ -55,7 +55,7 @@ bool Follower::is_most_senior() const {
 // Lost ones stay wanted. If a partition has left each side with a coordinator, that is how they find
 // together.
 std::vector<const MemberInfo*> Follower::wanted() const {
-  const MemberInfo* best = link_ ? &leader_ : &context_.self();
+  const MemberInfo* best = link_ ? &followed_ : &context_.self();
   for (const auto& [rank, info] : context_.roster.all()) {
     if (!link_ && info.is_present() && is_senior(info, *best)) best = &info;
   }
@@ -68,7 +68,7 @@ std::vector<const MemberInfo*> Follower::wanted() const {
 }
 
 void Follower::step() {
-  if (!context_.options().elastic || context_.rank == 0 || (link_ && leader_.rank == 0))
+  if (!context_.options().elastic || context_.rank == 0 || (link_ && followed_.rank == 0))
     return search_.reset();
   try {
     if (!search_)
@@ -80,13 +80,13 @@ void Follower::step() {
 
 void Follower::follow_founder(LinkPtr link) {
   link_ = std::move(link);
-  leader_ = *context_.roster.at(0);
+  followed_ = *context_.roster.at(0);
 }
 
 // A second link to the same one replaces the first, which may have failed without a sign at this end.
 bool Follower::offer(const LinkPtr& link, const MemberInfo& senior) {
-  if (link_ && (is_senior(leader_, senior) ||
-                (leader_.rank == senior.rank && leader_.incarnation != senior.incarnation)))
+  if (link_ && (is_senior(followed_, senior) ||
+                (followed_.rank == senior.rank && followed_.incarnation != senior.incarnation)))
     return false;
   MemberInfo alive = senior;
   alive.state = MemberState::present;
@@ -105,7 +105,7 @@ void Follower::on_roster(const wire::Roster& roster) {
     const MemberInfo info = from_wire(member);
     if (info.rank == context_.rank) continue;
     context_.list(info);
-    if (link_ && info.incarnation == leader_.incarnation && !info.is_present())
+    if (link_ && info.incarnation == followed_.incarnation && !info.is_present())
       std::exchange(link_, {})->close("the coordinator has left");
   }
 }
@@ -116,18 +116,18 @@ void Follower::on_closed(const LinkPtr& link) {
   if (link != link_) return;
   link_ = {};
   if (!earlier_links_.empty())
-    follow(earlier_links_.extract(earlier_links_.begin()).value(), MemberInfo(leader_));
+    follow(earlier_links_.extract(earlier_links_.begin()).value(), MemberInfo(followed_));
 }
 
 // In a shutdown the old link may be bringing the news that it is over, so the coordinator closes that one.
 void Follower::follow(const LinkPtr& link, const MemberInfo& senior) {
   if (link_) earlier_links_.insert(link_);
-  if (!has_arrived_ || leader_.incarnation != senior.incarnation) {
+  if (!has_arrived_ || followed_.incarnation != senior.incarnation) {
     for (const LinkPtr& earlier : std::exchange(earlier_links_, {}))
       earlier->close("a newer link has taken its place");
   }
   link_ = link;
-  leader_ = senior;
+  followed_ = senior;
   wire::Resume resume;
   resume.member = to_wire(context_.self());
   resume.arrived = has_arrived_;
@@ -142,10 +142,10 @@ void Follower::follow(const LinkPtr& link, const MemberInfo& senior) {
 // Its entry comes with its roster.
 void Follower::on_rank_zero(Contact contact) {
   search_.reset();
-  if (link_ && leader_.rank == 0) return;
+  if (link_ && followed_.rank == 0) return;
   const MemberInfo founder{{.rank = 0, .incarnation = contact.result.incarnation}};
   if (meets_through_store(context_.options())) context_.roster.set_home(contact.host);
-  follow(context_.events->open(*context_.meeting.engine, std::move(contact.result)), founder);
+  follow(context_.events->open(*context_.rendezvous.engine, std::move(contact.result)), founder);
 }
 
 }  // namespace tensorcall::agents

@@ -1,4 +1,5 @@
-// A member's side of its link to the most senior one that it can reach. For the membership's thread.
+// The follower's role in the membership protocol: it keeps a control link to the most senior member that it
+// can reach, and copies the roster from there. For the membership's thread.
 #pragma once
 
 #include <memory>
@@ -18,7 +19,7 @@ class Follower {
   const LinkPtr& link() const noexcept { return link_; }
   // Whether no member that is present is senior to this one.
   bool is_most_senior() const;
-  // The members that it would rather follow than as it does.
+  // The members that it would rather follow than the current one.
   std::vector<const MemberInfo*> wanted() const;
   // Starts or ends the search for a new rank 0.
   void step();
@@ -43,7 +44,7 @@ class Follower {
   LinkPtr link_;
   // To the same member, and only in a shutdown.
   std::set<LinkPtr> earlier_links_;
-  MemberInfo leader_;
+  MemberInfo followed_;
   bool has_arrived_ = false;
   std::int64_t resumes_ = 0;
   const core::Time joined_at_ = core::Clock::now();

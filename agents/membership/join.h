@@ -23,9 +23,9 @@ struct Joined {
 };
 
 // Both throw JoinError or TimeoutError.
-Joined found_group(const RendezvousContext& meeting, const std::shared_ptr<EventQueue>& events,
+Joined found_group(const RendezvousContext& rendezvous, const std::shared_ptr<EventQueue>& events,
                    const MemberInfo& self, core::Time deadline);
-Joined enter_group(const RendezvousContext& meeting, EventQueue& events, MemberInfo self,
+Joined enter_group(const RendezvousContext& rendezvous, EventQueue& events, MemberInfo self,
                    core::Time deadline);
 
 // Why rank 0 cannot take that member at all, or nothing.

@@ -42,10 +42,10 @@ std::optional<std::vector<MemberInfo>> await_roster(const Options& options, Even
   }
 }
 
-std::optional<Joined> try_to_enter(const RendezvousContext& meeting, EventQueue& events,
+std::optional<Joined> try_to_enter(const RendezvousContext& rendezvous, EventQueue& events,
                                    const MemberInfo& self, core::Time deadline) {
-  const Options& options = meeting.options;
-  auto [result, home] = find_rank_zero(meeting, deadline);
+  const Options& options = rendezvous.options;
+  auto [result, home] = find_rank_zero(rendezvous, deadline);
   wire::Join join;
   join.world_size = options.world_size;
   join.tls_is_off = options.tls == false;
@@ -53,7 +53,7 @@ std::optional<Joined> try_to_enter(const RendezvousContext& meeting, EventQueue&
   // The address that routes to rank 0 is the best guess at one that the others can reach. On rank 0's own
   // machine that may be loopback or a private bridge, and the others know better: they reached rank 0.
   join.member = to_wire(is_on_this_machine(home) ? self : self.with_hosts(join.local_host));
-  const LinkPtr link = events.open(*meeting.engine, std::move(result));
+  const LinkPtr link = events.open(*rendezvous.engine, std::move(result));
   send(*link, control(&wire::Control::__set_join, join));
 
   std::optional<std::vector<MemberInfo>> members = await_roster(options, events, link, deadline);
@@ -67,10 +67,10 @@ std::optional<Joined> try_to_enter(const RendezvousContext& meeting, EventQueue&
 
 }  // namespace
 
-Joined enter_group(const RendezvousContext& meeting, EventQueue& events, MemberInfo self,
+Joined enter_group(const RendezvousContext& rendezvous, EventQueue& events, MemberInfo self,
                    core::Time deadline) {
   while (true) {
-    if (std::optional<Joined> joined = try_to_enter(meeting, events, self, deadline))
+    if (std::optional<Joined> joined = try_to_enter(rendezvous, events, self, deadline))
       return std::move(*joined);
   }
 }

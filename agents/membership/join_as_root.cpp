@@ -114,16 +114,17 @@ class Gathering {
 
 }  // namespace
 
-Joined found_group(const RendezvousContext& meeting, const std::shared_ptr<EventQueue>& events,
+Joined found_group(const RendezvousContext& rendezvous, const std::shared_ptr<EventQueue>& events,
                    const MemberInfo& self, core::Time deadline) {
   std::unique_ptr<Listener> listener;
-  if (meeting.options.world_size != 1) {
-    listener = await_ranks(meeting, [engine = meeting.engine, events](HandshakeResult result) {
+  if (rendezvous.options.world_size != 1) {
+    listener = await_ranks(rendezvous, [engine = rendezvous.engine, events](HandshakeResult result) {
       events->open(*engine, std::move(result));
     });
   }
-  if (meeting.options.elastic) return {.members = {self}, .home = kLoopback, .listener = std::move(listener)};
-  Gathering gathering(meeting.options, *events, self);
+  if (rendezvous.options.elastic)
+    return {.members = {self}, .home = kLoopback, .listener = std::move(listener)};
+  Gathering gathering(rendezvous.options, *events, self);
   gathering.gather(deadline);
   // So that nobody mistakes this group for its successor on the same port.
   listener.reset();

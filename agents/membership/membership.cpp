@@ -126,7 +126,7 @@ void Membership::on_event(const Event& event) {
     follower_.on_closed(link);
     coordinator_.on_closed(link);
   } else if (link == follower_.link() || event.message.__isset.finished) {
-    on_leaders_message(event.message);
+    on_coordinators_message(event.message);
   } else if (links_.contains(link)) {
     on_followers_message(link, event.message);
   }
@@ -141,7 +141,7 @@ void Membership::on_opened(const LinkPtr& link, const ControlPeer& control_peer)
     link->close("this member follows a more senior one");
 }
 
-void Membership::on_leaders_message(const wire::Control& message) {
+void Membership::on_coordinators_message(const wire::Control& message) {
   if (message.__isset.roster) {
     follower_.on_roster(message.roster);
   } else if (message.__isset.ping) {
@@ -155,7 +155,7 @@ void Membership::on_leaders_message(const wire::Control& message) {
   } else if (message.__isset.refusal) {
     const std::string reason = "this agent has been put out of its group: " + message.refusal.reason;
     context_.logger().log(LogLevel::error, "{}", reason);
-    context_.meeting.engine->close(reason);
+    context_.rendezvous.engine->close(reason);
     std::exchange(end_, {})->set_exception(std::make_exception_ptr(PeerLostError(reason)));
   }
 }

@@ -38,7 +38,7 @@ class Membership {
 
   void on_event(const Event& event);
   void on_opened(const LinkPtr& link, const ControlPeer& control_peer);
-  void on_leaders_message(const wire::Control& message);
+  void on_coordinators_message(const wire::Control& message);
   void on_followers_message(const LinkPtr& link, const wire::Control& message);
   void on_lost(MemberInfo member, const std::string& reason);
   void relay(wire::DialBack request);

@@ -73,7 +73,7 @@ void ShutdownProtocol::begin_round() {
 }
 
 void ShutdownProtocol::answer_if_idle() {
-  const std::optional<std::uint64_t> activity = context_.meeting.engine->activity_if_idle();
+  const std::optional<std::uint64_t> activity = context_.rendezvous.engine->activity_if_idle();
   next_look_ = core::after(backoff_.next());
   if (!activity) return;
   wire::Quiet quiet;

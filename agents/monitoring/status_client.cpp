@@ -24,7 +24,7 @@ namespace {
 
 using namespace std::chrono_literals;
 
-constexpr Duration kPatienceWithRankZero = 3s;
+constexpr Duration kRankZeroTimeout = 3s;
 
 Value unpickled(const std::string& bytes) {
   Frame frame;
@@ -67,15 +67,17 @@ class [[gnu::visibility("hidden")]] Observer::Impl {
     const auto authenticator = make_authenticator(agents::observers_group_id(options_));
     std::string refusal = "no group answers. One with a port range needs TENSORCALL_OBSERVER_PORT";
     for (const std::string& host : find_hosts()) {
-      std::vector<ProbePtr> doors;
+      std::vector<ProbePtr> candidates;
       for (const std::uint16_t port : agents::observer_ports(options_)) {
-        doors.push_back(std::make_shared<MemberProbe>(MemberProbe{.is_dialling = true}));
-        authenticator->connect(
-            *tcp_, {host, port}, agents::Purpose::observing,
-            [this, door = doors.back()](agents::HandshakeResult result) { open(door, std::move(result)); });
+        candidates.push_back(std::make_shared<MemberProbe>(MemberProbe{.is_dialling = true}));
+        authenticator->connect(*tcp_, {host, port}, agents::Purpose::observing,
+                               [this, candidate = candidates.back()](agents::HandshakeResult result) {
+                                 open(candidate, std::move(result));
+                               });
       }
-      for (const ProbePtr& door : doors) {
-        const MemberProbe seen = await({door}, door == doors.front() ? kPatienceWithRankZero : 300ms).front();
+      for (const ProbePtr& candidate : candidates) {
+        const MemberProbe seen =
+            await({candidate}, candidate == candidates.front() ? kRankZeroTimeout : 300ms).front();
         if (seen.link) seen.link->close("the observer has what it came for");
         if (seen.report && is_wanted(*seen.report)) return follow(*seen.report, host);
         if (seen.report) refusal = "the group there has another job id or rendezvous file";
@@ -88,7 +90,7 @@ class [[gnu::visibility("hidden")]] Observer::Impl {
                     options_.master_port, fmt::join(agents::observer_ports(options_), ", "), refusal));
   }
 
-  Value look(Duration patience) {
+  Value look(Duration timeout) {
     std::vector<ProbePtr> probes;
     std::map<std::uint64_t, ProbePtr> before = std::exchange(probes_, {});
     for (const agents::MemberInfo& member : members_) {
@@ -96,7 +98,7 @@ class [[gnu::visibility("hidden")]] Observer::Impl {
       probes.push_back(probes_[member.incarnation] = known ? known : std::make_shared<MemberProbe>());
       ask(probes.back(), member);
     }
-    const std::vector<MemberProbe> seen = await(probes, patience);
+    const std::vector<MemberProbe> seen = await(probes, timeout);
     std::vector<Value> rows;
     for (std::size_t i = 0; i != seen.size(); ++i) rows.push_back(row_of(members_[i], seen[i]));
     if (const auto first =
@@ -129,12 +131,12 @@ class [[gnu::visibility("hidden")]] Observer::Impl {
   }
 
   std::vector<std::string> find_hosts() const {
-    const auto locator = agents::find_root_address(options_);
-    for (const core::Time end = core::after(kPatienceWithRankZero); core::Clock::now() < end;
+    const auto root_address = agents::find_root_address(options_);
+    for (const core::Time end = core::after(kRankZeroTimeout); core::Clock::now() < end;
          std::this_thread::sleep_for(5ms)) {
-      if (std::vector<std::string> hosts = locator->poll().hosts; !hosts.empty()) return hosts;
+      if (std::vector<std::string> hosts = root_address->poll().hosts; !hosts.empty()) return hosts;
     }
-    throw JoinError("rank 0 was not found " + locator->describe_failure({}));
+    throw JoinError("rank 0 was not found " + root_address->describe_failure({}));
   }
 
   // Jobs of one user may share a MASTER_PORT. Machines may know a file by different paths.
@@ -218,9 +220,9 @@ class [[gnu::visibility("hidden")]] Observer::Impl {
     changed_.notify_all();
   }
 
-  std::vector<MemberProbe> await(const std::vector<ProbePtr>& probes, Duration patience) {
+  std::vector<MemberProbe> await(const std::vector<ProbePtr>& probes, Duration timeout) {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, patience, [&] { return std::ranges::all_of(probes, &MemberProbe::is_settled); });
+    changed_.wait_for(lock, timeout, [&] { return std::ranges::all_of(probes, &MemberProbe::is_settled); });
     std::vector<MemberProbe> copies;
     copies.reserve(probes.size());
     for (const ProbePtr& probe : probes) copies.push_back(*probe);
@@ -268,6 +270,6 @@ class [[gnu::visibility("hidden")]] Observer::Impl {
 
 Observer::Observer(Options options) : impl_(std::make_unique<Impl>(std::move(options))) { impl_->attach(); }
 Observer::~Observer() = default;
-Value Observer::look(Duration patience) { return impl_->look(patience); }
+Value Observer::look(Duration timeout) { return impl_->look(timeout); }
 
 }  // namespace tensorcall::detail

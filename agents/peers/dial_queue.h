@@ -1,4 +1,4 @@
-// Has an agent dial only a few peers at a time. If every rank of a large group dialled all others at once,
+// Limits how many peers an agent dials at a time. If every rank of a large group dialled all others at once,
 // each handshake would last as long as all together, and each pair would end up with two connections.
 // Thread-safe.
 #pragma once

@@ -10,10 +10,10 @@ namespace {
 using namespace std::chrono_literals;
 
 // For news of a member to come, after its connection has.
-constexpr Duration kPatienceWithStrangers = 30s;
+constexpr Duration kUnknownMemberTimeout = 30s;
 // A closed port most likely means that the peer has exited, and its calls must fail promptly even if the
 // coordinator is stuck.
-constexpr Duration kPatienceIfAbsent = 700ms;
+constexpr Duration kDialBackTimeoutIfAbsent = 700ms;
 constexpr detail::Backoff kAskingBackoff(200ms, 2s);
 
 }  // namespace
@@ -25,8 +25,8 @@ PeerLinks::PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const 
       roster_(std::move(roster)),
       dialler_(std::move(dialler)),
       cuda_(std::move(cuda)),
-      own_terms_{options.credit_bytes, options.limits} {
-  own_terms_.own_tag = own_terms_.peer_tag = serde::function_id(core::random_bytes(8));
+      own_limits_{options.credit_bytes, options.limits} {
+  own_limits_.own_tag = own_limits_.peer_tag = serde::function_id(core::random_bytes(8));
 }
 
 // A peer may learn the roster first, and call at once. Its handler here may need the roster too.
@@ -36,7 +36,7 @@ void PeerLinks::admit(const std::string& transport, HandshakeResult result) {
     lock.unlock();
     return adopt(*rank, transport, std::move(result));
   }
-  early_.push_back({transport, std::move(result), core::after(kPatienceWithStrangers)});
+  early_.push_back({transport, std::move(result), core::after(kUnknownMemberTimeout)});
 }
 
 // The links of one that has left may still hold what it sent. They end by themselves.
@@ -188,7 +188,7 @@ std::shared_ptr<rpc::Link> PeerLinks::open(Entry& entry, Lock& lock) {
     link->close("the peer has left the group");
   } else if (member.rank == own_rank_) {
     adopt(member.rank, "self",
-          {std::make_unique<transport::SelfConnection>(engine_->pool()), member.rank, own_terms_,
+          {std::make_unique<transport::SelfConnection>(engine_->pool()), member.rank, own_limits_,
            member.incarnation});
   } else {
     if (asks_at_once) keep_asking(link, kAskingBackoff);
@@ -271,7 +271,7 @@ void PeerLinks::on_dialled(const MemberInfo& member, const std::shared_ptr<rpc::
   lock.unlock();
   keep_asking(link, kAskingBackoff);
   if (!dialled.is_absent) return;
-  engine_->run_at(core::after(kPatienceIfAbsent),
+  engine_->run_at(core::after(kDialBackTimeoutIfAbsent),
                   detail::make_task([weak = weak_from_this(), &entry, weak_link = std::weak_ptr(link)] {
                     const auto self = weak.lock();
                     if (!self) return;
@@ -288,7 +288,7 @@ void PeerLinks::keep_asking(const std::shared_ptr<rpc::Link>& link, detail::Back
   Lock lock(entry.mutex);
   if (entry.opening.link != link || link->closed()) return;
   // A dial into NAT gets no answer, whether or not the member is alive.
-  if (pause >= kPatienceIfAbsent && entry.member.behind_nat && entry.opening.peers_refusal) {
+  if (pause >= kDialBackTimeoutIfAbsent && entry.member.behind_nat && entry.opening.peers_refusal) {
     entry.opening.own_refusal = "it is behind NAT";
     return close_if_refused(entry, lock, true);
   }

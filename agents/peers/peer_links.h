@@ -104,7 +104,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   const std::shared_ptr<const Roster> roster_;
   const Dialler dialler_;
   const std::shared_ptr<const transport::CudaTransport> cuda_;
-  rpc::PeerLimits own_terms_;
+  rpc::PeerLimits own_limits_;
   int own_rank_ = -1;
   AskToDialBack ask_to_dial_back_;
   RankTable<Entry> entries_;

@@ -48,7 +48,7 @@ class Roster {
   // Replaces the entry of its rank, and takes its name from any other. Neither watchers nor `present` show
   // that until `prepare` has returned, since whoever sees a member may call it.
   void set(MemberInfo info, const std::function<void()>& prepare);
-  // This member's address for rank 0's machine. Listings that meant another machine go on meaning that.
+  // This member's address for rank 0's machine. Endpoints that stood for its old address keep that.
   void set_home(const std::string& host);
   // While this member is cut off from its group, it has no members. Watchers hear that it has left, and then
   // that the others have.

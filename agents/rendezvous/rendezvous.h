@@ -11,7 +11,7 @@
 
 namespace tensorcall::agents {
 
-// What both sides of a group's membership protocol work with.
+// What rank 0 and the other ranks need in order to find each other.
 struct RendezvousContext {
   const Options& options;
   std::shared_ptr<rpc::Engine> engine;
@@ -27,10 +27,10 @@ struct Contact {
 };
 
 // For rank 0. Throws JoinError if every port is taken, or another rank 0 is waiting.
-std::unique_ptr<Listener> await_ranks(const RendezvousContext& meeting,
+std::unique_ptr<Listener> await_ranks(const RendezvousContext& rendezvous,
                                       const Authenticator::OnHandshake& on_handshake);
 
 // For the others. Blocks until rank 0 is found. Throws JoinError or TimeoutError.
-Contact find_rank_zero(const RendezvousContext& meeting, core::Time deadline);
+Contact find_rank_zero(const RendezvousContext& rendezvous, core::Time deadline);
 
 }  // namespace tensorcall::agents

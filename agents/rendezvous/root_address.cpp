@@ -18,7 +18,7 @@ using namespace std::chrono_literals;
 
 // A container's name may appear, or move, only once rank 0 has started.
 constexpr Duration kLookUpEvery = 1s;
-// Each address gets a knock, so a forged value must not list thousands.
+// Each address is dialled, so a forged value must not list thousands.
 constexpr std::size_t kMostAddresses = 64;
 
 std::string advice_on_absence(const Options& options) {

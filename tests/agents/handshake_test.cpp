@@ -41,7 +41,7 @@ TEST(Handshake, ProvesRanksAndTermsWithoutSendingTheToken) {
   }
   EXPECT_TRUE(pair.acceptor.done() && pair.dialer.done());
   EXPECT_EQ(pair.acceptor.peer_rank(), 1);
-  EXPECT_EQ(pair.dialer.peer_terms().credit_bytes, 1000);
+  EXPECT_EQ(pair.dialer.peer_limits().credit_bytes, 1000);
 }
 
 TEST(Handshake, TellsBothSidesOfAWrongToken) {
@@ -162,8 +162,8 @@ TEST(Handshake, NeverAcceptsAnOfferThatWasChangedOnItsWay) {
     }
     // Only the envelope, which means nothing, can have changed.
     EXPECT_EQ(pair.dialer.peer_rank(), 0) << i;
-    EXPECT_EQ(pair.dialer.peer_terms().credit_bytes, 1000) << i;
-    EXPECT_EQ(pair.dialer.peer_terms().limits.max_tensors, Limits().max_tensors) << i;
+    EXPECT_EQ(pair.dialer.peer_limits().credit_bytes, 1000) << i;
+    EXPECT_EQ(pair.dialer.peer_limits().limits.max_tensors, Limits().max_tensors) << i;
   }
 }
 

@@ -19,8 +19,8 @@ class TENSORCALL_API Observer {
   Observer& operator=(const Observer&) = delete;
   ~Observer();
 
-  // A dict for each member, with either its report or why none has come within `patience`.
-  Value look(Duration patience);
+  // A dict for each member, with either its report or why none has come within `timeout`.
+  Value look(Duration timeout);
 
  private:
   class Impl;
