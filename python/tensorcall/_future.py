@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, Generic, NoReturn, TypeVar, overload
 
 from . import _frames, _native
-from ._errors import CancelledError, TimeoutError
+from ._errors import CancelledError, TimeoutError, UsageError
 from ._exceptions import raise_a_copy
 from ._log import logger
 from ._streams import Streams, arrival_streams, arrived_on, on_current_streams, wait_for
@@ -25,11 +25,22 @@ class Future(Generic[T]):
     Dropping it does not cancel its call, nor does cancelling a task that awaits it.
     """
 
-    __slots__ = ("__weakref__", "_captures", "_lock", "_outcome", "_pending", "_source", "_streams")
+    __slots__ = (
+        "__weakref__",
+        "_captures",
+        "_is_decoding",
+        "_lock",
+        "_outcome",
+        "_pending",
+        "_source",
+        "_streams",
+    )
 
     def __init__(self, pending: _native.Pending) -> None:
         self._pending = pending
-        self._lock = threading.Lock()
+        # Re-entrant, since a finalizer may run on the thread that holds it, and use this future.
+        self._lock = threading.RLock()
+        self._is_decoding = False
         # The result and the error. A reply is decoded by the first thread that wants it.
         self._outcome: tuple[Any, BaseException | None] | None = None
         # Those on which the result's CUDA tensors are ready.
@@ -138,13 +149,22 @@ class Future(Generic[T]):
                 f"the result was not ready after {timeout:g} s, and the call goes on", may_have_run=True
             )
         with self._lock:
-            if self._outcome is None:
-                try:
+            if self._is_decoding and self._outcome is None:
+                raise UsageError(
+                    "this thread is decoding that result, so a finalizer or signal handler that has "
+                    "interrupted it cannot wait for it: use add_done_callback",
+                    may_have_run=True,
+                )
+            try:
+                self._is_decoding = True
+                if self._outcome is None:
                     self._outcome = self._pending.take(), None
                     if arrived_on:
                         self._streams = arrival_streams()
-                except Exception as error:
-                    self._outcome = None, _without_frames(error)
+            except Exception as error:
+                self._outcome = None, _without_frames(error)
+            finally:
+                self._is_decoding = False
             return self._outcome
 
     def _follow(self, source: Future[Any], produce: Callable[[], object]) -> None:
