@@ -7,14 +7,18 @@ target_precompile_headers(agents_support REUSE_FROM tensorcall_test_main)
 add_dependencies(agents_support agents_peer)
 
 tensorcall_test(agents
-  SOURCES calls_test.cpp collectives_test.cpp flow_test.cpp futures_test.cpp joining_test.cpp
+  SOURCES calls_test.cpp flow_test.cpp futures_test.cpp joining_test.cpp
           processes_test.cpp references_test.cpp share_test.cpp shutdown_test.cpp stats_test.cpp streak_test.cpp
   LINKS agents_support)
 tensorcall_test(capture SOURCES capture_test.cpp LINKS agents_support)
+tensorcall_test(collectives SOURCES collectives_test.cpp internal_calls_test.cpp LINKS agents_support)
 tensorcall_test(faults SOURCES elastic_test.cpp endings_test.cpp faults_test.cpp LINKS agents_support)
 tensorcall_test(handshake SOURCES handshake_test.cpp LINKS tensorcall_agents)
 tensorcall_test(huge SOURCES huge_test.cpp LINKS agents_support)
-# It needs private names, so it cannot share agents_support, which links the shared library.
+# These need private names, so they cannot share agents_support, which links the shared library.
+tensorcall_test(agent_parts
+  SOURCES collective_memory_test.cpp peer_links_test.cpp support.cpp
+  LINKS tensorcall_agents ${CMAKE_DL_LIBS})
 tensorcall_test(rendezvous
   SOURCES launchers_test.cpp rendezvous_test.cpp support.cpp
   LINKS tensorcall_agents ${CMAKE_DL_LIBS})

@@ -48,9 +48,73 @@ TEST(Collective, ATimeoutNamesWhoIsMissingAndTheNextOneWorks) {
   in_parallel(3, [&](int rank) { EXPECT_EQ(group[rank].broadcast(rank + 5, 0), 5); });
 }
 
+// Each makes a collective of that kind, and requires the values of that step.
+using Kind = std::function<void(const Caller&, int rank, int step)>;
+const std::vector<Kind> kKinds = {
+    [](const Caller& caller, int /*rank*/, int /*step*/) { caller.barrier(); },
+    [](const Caller& caller, int rank, int step) { EXPECT_EQ(caller.broadcast(step + rank, 0), step); },
+    [](const Caller& caller, int rank, int step) {
+      EXPECT_THAT(caller.all_gather(10 * step + rank), ElementsAre(10 * step, 10 * step + 1, 10 * step + 2));
+    }};
+
+// Only one rank has a timeout, so the others can end only by learning that it has given up.
+TEST(Collective, ARankThatIsLateForSeveralCatchesUp) {
+  constexpr int kMissed = 3;
+  Cluster group(3, "tcp", [](Options& options) { options.call_timeout = kNoTimeout; });
+  for (const Kind& kind : kKinds) {
+    for (const auto& [late, hasty] : {std::pair(2, 0), {2, 1}, {1, 2}}) {
+      std::atomic<int> given_up = 0;
+      in_parallel(3, [&, late = late, hasty = hasty](int rank) {
+        ASSERT_TRUE(eventually([&] { return rank != late || given_up == 2; }));
+        const Caller first = group[rank].with_options({.timeout = rank == hasty ? kBrief : kNoTimeout});
+        // A thread that is slow to start is missing too, so other tests check the names.
+        for (int step = 0; step != kMissed; ++step)
+          EXPECT_FAILS(TimeoutError, "without rank", kind(first, rank, step));
+        ++given_up;
+        for (int step = kMissed; step != 10; ++step) kind(group[rank], rank, step);
+      });
+    }
+  }
+}
+
+TEST(Collective, ARootThatIsLateCatchesUp) {
+  Cluster group(3, "tcp", [](Options& options) { options.call_timeout = kNoTimeout; });
+  for (const Kind& kind : kKinds) {
+    for (int step = 0; step != 3; ++step) {
+      EXPECT_FAILS(TimeoutError, "without rank", kind(group[1].with_options({.timeout = kBrief}), 1, step));
+    }
+    in_parallel(3, [&](int rank) {
+      for (int step = 0; step != 3 && rank != 1; ++step)
+        EXPECT_FAILS(TimeoutError, "without rank", kind(group[rank], rank, step));
+      kind(group[rank], rank, 3);
+    });
+  }
+}
+
+TEST(Collective, ARankThatTimesOutLearnsFromTheRootWhoIsMissing) {
+  Cluster group(3, "tcp", [](Options& options) { options.call_timeout = kNoTimeout; });
+  group[1].call(0, "echo", 0);
+  in_parallel(2, [&](int rank) {
+    // Only a root that is in the barrier probes rank 2.
+    ASSERT_TRUE(eventually([&] { return rank == 0 || messages(group[2].stats(0).received) != 0; }));
+    const Caller caller = group[rank].with_options({.timeout = rank == 0 ? kNoTimeout : kBrief});
+    EXPECT_FAILS(TimeoutError, "without rank 2", caller.barrier());
+  });
+}
+
 TEST(Collective, OneThatTheRootNeverComesToDoesNotKeepTheGroupFromEnding) {
   Cluster group(2, "tcp");
-  EXPECT_FAILS(TimeoutError, "not every rank has come", group[1].with_options({.timeout = kBrief}).barrier());
+  EXPECT_FAILS(TimeoutError, "without rank 0", group[1].with_options({.timeout = kBrief}).barrier());
+}
+
+TEST(Collective, ALateRankIsToldThatItWasTheMissingOne) {
+  Cluster group(2, "tcp", [](Options& options) { options.call_timeout = kNoTimeout; });
+  for (const int late : {0, 1}) {
+    const std::string named = "without rank " + std::to_string(late);
+    const Caller hasty = group[1 - late].with_options({.timeout = kBrief});
+    for (const Kind& kind : kKinds) EXPECT_FAILS(TimeoutError, named, kind(hasty, 1 - late, 0));
+    for (const Kind& kind : kKinds) EXPECT_FAILS(TimeoutError, named, kind(group[late], late, 0));
+  }
 }
 
 TEST(Collective, ALostRankFailsItOnAllAndTheRestCanGoOn) {
@@ -70,6 +134,7 @@ TEST(Collective, RanksThatMakeDifferentOnesAreToldSo) {
   in_parallel(2, [&](int rank) {
     EXPECT_FAILS(UsageError, "in a barrier", rank == 0 ? group[0].barrier() : void(group[1].broadcast(1, 0)));
     EXPECT_FAILS(UsageError, "in a", group[rank].broadcast(1, 1 - rank));
+    EXPECT_FAILS(UsageError, "in a", group[rank].broadcast(1, rank));
     group[rank].barrier();
   });
 }

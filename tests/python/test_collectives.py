@@ -88,7 +88,57 @@ def test_a_value_that_cannot_be_encoded_fails_one_collective_and_not_the_next(ki
         assert together(failing, partial(take_part, second, 1, tc.UsageError)) == [[0, 1]] * 2
 
 
-def test_a_mismatch_is_told_to_a_rank_that_never_sees_the_others_ask():
+@pytest.mark.parametrize("kind", ["barrier", "all_gather"])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_collective_after_ctrl_c_works(rank, kind):
+    source = f"""
+        import tensorcall as tc
+        agent = tc.ProcessGroupAgent(call_timeout=None)
+        agent.join()
+        try:
+            print("waiting")
+            agent.{kind}(*{["stale"] if kind == "all_gather" else []})
+        except KeyboardInterrupt:
+            print("interrupted")
+        print(agent.all_gather(agent.rank))
+        agent.shutdown()
+    """
+    options = meeting()
+    with program(source, options, rank, 2) as process, joined(options, rank=1 - rank, world_size=2) as agent:
+        assert process.stdout.readline() == "waiting\n"
+        # The first request shows that the other rank is inside the collective.
+        eventually(lambda: agent.stats(rank).functions)
+        process.send_signal(signal.SIGINT)
+        assert process.stdout.readline() == "interrupted\n"
+        with pytest.raises(tc.CancelledError, match=f"interrupted on rank {rank}"):
+            agent.barrier() if kind == "barrier" else agent.all_gather("stale")
+        assert agent.all_gather(agent.rank) == [0, 1]
+        agent.shutdown()
+        assert process.stdout.readline() == "[0, 1]\n"
+
+
+def test_collectives_go_on_while_handlers_hold_every_place_and_all_credit():
+    release = threading.Event()
+    with group(max_running_handlers=2, credit_bytes=1 << 17, backlog_bytes=1 << 17) as agents:
+        calls = []
+        try:
+            for agent in agents:
+                agent.serve(lambda _: release.wait(), name="block")
+            for agent in agents:
+                agent.call(1 - agent.rank, "echo", 0)
+                while not (call := agent.call_async(1 - agent.rank, "block", bytes(1 << 14))).done():
+                    calls.append(call)
+                assert isinstance(call.exception(), tc.OverloadedError)
+            eventually(lambda: all(agent.stats().running_handlers == 2 for agent in agents))
+            on_each(agents, lambda agent: agent.barrier())
+            assert on_each(agents, lambda agent: agent.all_gather(agent.rank)) == [[0, 1]] * 2
+            assert not any(call.done() for call in calls)
+        finally:
+            release.set()
+        assert all(call.result() for call in calls)
+
+
+def test_a_mismatch_is_told_to_a_rank_whose_handlers_are_busy():
     release = threading.Event()
 
     def refused(collective):
