@@ -87,7 +87,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   using Lock = std::unique_lock<rpc::YieldingMutex>;
 
   std::shared_ptr<rpc::Link> open(Entry& entry, Lock& lock);
-  PeerStats stats(int rank, rpc::StatsByFunction& by_function);
+  PeerStats stats(int rank, rpc::StatsByFunction& calls);
   std::vector<int> known_ranks();
   static void forget_closed_links(Entry& entry);
   std::shared_ptr<rpc::Link> add_link(Entry& entry);
