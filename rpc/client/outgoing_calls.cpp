@@ -278,7 +278,8 @@ bool OutgoingCalls::is_idle() {
 }
 
 bool OutgoingCalls::has_room_for(const Call& call) const noexcept {
-  return backlog_.empty() || backlog_.bytes() + charge_for(call.frame) <= link_.engine().backlog_bytes() || detail::is_internal(call.function);
+  return backlog_.empty() || backlog_.bytes() + charge_for(call.frame) <= link_.engine().backlog_bytes() ||
+         detail::is_internal(call.function);
 }
 
 // The threads that wait for nested blocking calls bound those, so they need no credit. They only keep behind
@@ -286,7 +287,8 @@ bool OutgoingCalls::has_room_for(const Call& call) const noexcept {
 bool OutgoingCalls::may_go_now(const Call& call) const noexcept {
   if (!link_.connection()) return false;
   if ((backlog_.empty() && account_.admits(call.charge)) || overtakes_backlog(call)) return true;
-  return call.nested && call.preamble.function != kFlushId && backlog_.first_of(call.preamble.function) == nullptr;
+  return call.nested && call.preamble.function != kFlushId &&
+         backlog_.first_of(call.preamble.function) == nullptr;
 }
 
 // A request waits for others only while the peer has more to do than is held back, and a thread is about to

@@ -7,7 +7,8 @@ namespace tensorcall::rpc {
 // Requests are scheduled under the lock, which keeps their order when several threads take turns at polling.
 void OrderedRequests::admit(std::unique_ptr<Request> request) {
   const std::uint64_t id = request->answer().id;
-  const bool keeps_order = request->is_ordered() || (link_.engine().scheduler().runs_one_at_a_time() && !request->is_internal());
+  const bool keeps_order =
+      request->is_ordered() || (link_.engine().scheduler().runs_one_at_a_time() && !request->is_internal());
   if (keeps_order && arrivals_.has_gap_before(id)) {
     overtakers_.emplace(id, std::move(request));
   } else {
