@@ -64,27 +64,31 @@ void Group::join() {
   }
 }
 
-void Group::shutdown(Duration timeout) {
+void Group::shutdown(Duration timeout, Duration orphan_timeout) {
   if (engine_->scheduler().owns_current_thread()) {
     throw UsageError("a handler or continuation cannot call shutdown, which would wait for it");
   }
   const std::lock_guard lock(mutex_);
   if (!membership_ && engine_->closing()) return;
   is_in_shutdown_ = true;
+  agents::IdleCheck check(*engine_, *roster_, orphan_timeout);
   try {
     const core::TraceScope waiting(engine_->tracer().get(), core::Category::wait, "shutdown");
     // One that was put out of its group has nothing to wait for, and learns that here.
     if (membership_ && (!options_.elastic || engine_->closing())) {
-      membership_->shutdown(core::after(timeout));
+      membership_->shutdown(core::after(timeout), check);
     } else if (membership_) {
-      drain(core::after(timeout));
+      drain(core::after(timeout), check);
     }
   } catch (...) {
     // A handler that is stuck may be the very cause, so only the destructor waits for handlers.
     disconnect();
     throw;
   }
-  leave();
+  if (!check.leaves_orphans()) return leave();
+  engine_->logger().log(LogLevel::warning, "{} shuts down without the functions that run for nobody",
+                        options_.name);
+  disconnect();
 }
 
 void Group::find_streams_with(std::function<void*(int)> find) { cuda_->find_streams_with(std::move(find)); }
@@ -298,12 +302,12 @@ void Group::listen_for_observers(const agents::Secret& secret) {
 
 // An elastic group waits for nobody, so this member only sees its own calls out. Two looks with the same
 // activity prove that it was idle between them.
-void Group::drain(core::Time deadline) {
+void Group::drain(core::Time deadline, agents::IdleCheck& check) {
   using namespace std::chrono_literals;
   listeners_.clear();
   std::optional<std::uint64_t> before;
   for (Backoff backoff(100us, 20ms);;) {
-    const auto activity = peers_->drain() ? engine_->activity_if_idle() : std::nullopt;
+    const auto activity = peers_->drain() ? check.activity() : std::nullopt;
     if (activity && activity == before) return;
     before = activity;
     if (core::Clock::now() >= deadline || core::Interruption::requested())

@@ -19,6 +19,7 @@ namespace agents {
 
 class Collectives;
 class EventQueue;
+class IdleCheck;
 class Membership;
 struct Secret;
 
@@ -43,7 +44,8 @@ class Group {
 
   void serve(std::string_view name, std::unique_ptr<Handler> handler, const ServeOptions& options);
   void join();
-  void shutdown(Duration timeout);
+  // If it leaves handlers behind, as agents::IdleCheck says, it only disconnects.
+  void shutdown(Duration timeout, Duration orphan_timeout = kNoTimeout);
   // Waits for a while until the peers have the one-way calls that this agent has accepted.
   void flush_sends() noexcept;
   // Fails every call and closes every connection, and waits for nothing. Not beside `join` or `shutdown`.
@@ -82,7 +84,7 @@ class Group {
   agents::MemberInfo listen(agents::Authenticator& authenticator,
                             const std::shared_ptr<agents::EventQueue>& events);
   void listen_for_observers(const agents::Secret& secret);
-  void drain(core::Time deadline);
+  void drain(core::Time deadline, agents::IdleCheck& check);
 
   const Options options_;
   const std::uint64_t incarnation_;

@@ -47,8 +47,8 @@ std::shared_ptr<HandshakeLimiter::PendingHandshake> HandshakeLimiter::make_room(
   return pending;
 }
 
-// A tick waits its turn with the leading thread, behind the answers that have come. Otherwise a starved agent
-// would blame its handshakes for its own delay, and they would all begin again, for ever.
+// A tick waits its turn with a worker that polls, behind the answers that have come. Otherwise a starved
+// agent would blame its handshakes for its own delay, and they would all begin again, for ever.
 void HandshakeLimiter::tick_soon() {
   loop_.post([&loop = loop_, poller = poller_, token = token_] {
     loop.after(kTick, [poller, token] { poller->wake(token); });

@@ -28,6 +28,7 @@ Options Options::from_env() {
   options.join_timeout = timeout_in("TENSORCALL_JOIN_TIMEOUT").value_or(options.join_timeout);
   options.heartbeat_timeout = timeout_in("TENSORCALL_HEARTBEAT_TIMEOUT").value_or(options.heartbeat_timeout);
   options.eviction_timeout = timeout_in("TENSORCALL_EVICTION_TIMEOUT");
+  read("TENSORCALL_SPIN", options.spin);
   read("TENSORCALL_OBSERVER_PORT", options.observer_port);
   read("TENSORCALL_TRACE", options.trace);
   read("TENSORCALL_LOG", options.log_level);

@@ -129,6 +129,7 @@ Options checked(Options options) {
   require_range("rendezvous_port (TENSORCALL_RENDEZVOUS_PORT)", options.rendezvous_port, 0, 65535);
   require_range("observer_port (TENSORCALL_OBSERVER_PORT)", options.observer_port, 0, 65535);
   require_range("max_running_handlers", options.max_running_handlers, 1, 1 << 20);
+  require_range("spin (TENSORCALL_SPIN), in seconds,", core::seconds(options.spin), 0, 1);
   require_range("the length of the name", options.name.size(), 0, kMaxName);
   require_at_least("credit_bytes", options.credit_bytes, 1);
   require_at_least("limits.max_message_bytes", options.limits.max_message_bytes, kMinMessageBytes);

@@ -27,6 +27,16 @@ bool parse(std::string_view text, int& number) {
   return error == std::errc() && end == text.data() + text.size() && number >= 0;
 }
 
+std::optional<Duration> parse_seconds(std::string_view text) {
+  double seconds = 0;
+  const char* last = text.data() + text.size();
+  const auto [end, error] = std::from_chars(text.data(), last, seconds);
+  const std::string_view unit = trimmed({end, last});
+  if (error != std::errc() || !(seconds >= 0) || (!unit.empty() && unit != "s")) return std::nullopt;
+  const std::chrono::duration<double> time(seconds);
+  return time < kNoTimeout / 2 ? std::chrono::ceil<Duration>(time) : kNoTimeout;
+}
+
 }  // namespace
 
 std::string text_of(const char* name) {
@@ -90,19 +100,20 @@ void read(const char* name, std::optional<bool>& option) {
   if (is_set(name)) read(name, option.emplace());
 }
 
+void read(const char* name, Duration& option) {
+  const std::string text = lower_case_of(name);
+  if (text.empty()) return;
+  const std::optional<Duration> time = parse_seconds(text);
+  if (!time) throw UsageError(fmt::format("{} is '{}', but must be a number of seconds", name, text));
+  option = *time;
+}
+
 std::optional<Duration> timeout_in(const char* name) {
   const std::string text = lower_case_of(name);
   if (text.empty()) return std::nullopt;
-  if (text == "none") return kNoTimeout;
-  double seconds = 0;
-  const char* last = text.data() + text.size();
-  const auto [end, error] = std::from_chars(text.data(), last, seconds);
-  const std::string_view unit = trimmed({end, last});
-  if (error != std::errc() || !(seconds > 0) || (!unit.empty() && unit != "s"))
-    throw UsageError(
-        fmt::format("{} is '{}', but must be a positive number of seconds, or none", name, text));
-  const std::chrono::duration<double> time(seconds);
-  return time < kNoTimeout / 2 ? std::chrono::ceil<Duration>(time) : kNoTimeout;
+  const std::optional<Duration> time = text == "none" ? kNoTimeout : parse_seconds(text);
+  if (time > Duration::zero()) return time;
+  throw UsageError(fmt::format("{} is '{}', but must be a positive number of seconds, or none", name, text));
 }
 
 }  // namespace tensorcall::agents::variables

@@ -20,6 +20,7 @@ void read(const char* name, std::vector<std::string>& option);
 void read(const char* name, LogLevel& option);
 void read(const char* name, bool& option);
 void read(const char* name, std::optional<bool>& option);
+void read(const char* name, Duration& option);
 std::optional<Duration> timeout_in(const char* name);
 
 }  // namespace tensorcall::agents::variables

@@ -58,9 +58,9 @@ void Membership::start() {
   }
 }
 
-void Membership::shutdown(core::Time deadline) {
-  context_.events->post([this] {
-    shutdown_.arrive();
+void Membership::shutdown(core::Time deadline, IdleCheck& check) {
+  context_.events->post([this, &check] {
+    shutdown_.arrive(check);
     follower_.arrive();
   });
   core::Interruption::wait(

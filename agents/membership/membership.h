@@ -27,7 +27,7 @@ class Membership {
   void start();
   // For a group with a fixed size. Returns once every member is here and all are idle. Throws TimeoutError,
   // or PeerLostError if this member has been replaced.
-  void shutdown(core::Time deadline);
+  void shutdown(core::Time deadline, IdleCheck& check);
 
  private:
   void run();

@@ -20,7 +20,7 @@ void ShutdownProtocol::on_quiet(const LinkPtr& link, const wire::Quiet& quiet) {
 core::Time ShutdownProtocol::step() {
   if (asked_over_ != follower_.link()) unanswered_.reset();
   if (unanswered_ && core::Clock::now() >= next_look_) answer_if_idle();
-  if (coordinator_.is_in_charge() && has_arrived_) {
+  if (coordinator_.is_in_charge() && idle_check_ != nullptr) {
     coordinate();
   } else {
     generation_.reset();
@@ -73,7 +73,8 @@ void ShutdownProtocol::begin_round() {
 }
 
 void ShutdownProtocol::answer_if_idle() {
-  const std::optional<std::uint64_t> activity = context_.rendezvous.engine->activity_if_idle();
+  const std::optional<std::uint64_t> activity =
+      idle_check_ != nullptr ? idle_check_->activity() : std::nullopt;
   next_look_ = core::after(backoff_.next());
   if (!activity) return;
   wire::Quiet quiet;

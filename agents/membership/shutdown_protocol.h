@@ -12,6 +12,7 @@
 
 #include "agents/membership/coordinator.h"
 #include "agents/membership/follower.h"
+#include "agents/membership/idle_check.h"
 
 namespace tensorcall::agents {
 
@@ -21,7 +22,8 @@ class ShutdownProtocol {
                    const Follower& follower) noexcept
       : context_(context), coordinator_(coordinator), follower_(follower) {}
 
-  void arrive() noexcept { has_arrived_ = true; }
+  // The check must last until the membership's thread has stopped.
+  void arrive(IdleCheck& check) noexcept { idle_check_ = &check; }
   void on_round(std::int64_t number);
   void on_quiet(const LinkPtr& link, const wire::Quiet& quiet);
 
@@ -44,7 +46,8 @@ class ShutdownProtocol {
   const MembershipContext& context_;
   const Coordinator& coordinator_;
   const Follower& follower_;
-  bool has_arrived_ = false;
+  // Null until this member has arrived.
+  IdleCheck* idle_check_ = nullptr;
 
   // The round that this member has yet to answer. Looking now and then keeps every trace of shutdown off the
   // path of a call, and a server that waits in shutdown for hours does not look at all.

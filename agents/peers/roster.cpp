@@ -43,9 +43,9 @@ void Roster::set(MemberInfo info, const std::function<void()>& prepare) {
   }
   prepare();
   const bool was_present = old && old->is_present();
-  if (!is_announcing_ || is_cut_off_ ||
-      (was_present && info.is_present() && old->incarnation == info.incarnation))
-    return;
+  if (was_present && info.is_present() && old->incarnation == info.incarnation) return;
+  if (was_present) has_lost_a_member_ = true;
+  if (!is_announcing_ || is_cut_off_) return;
   if (was_present) announce(watchers_, Kind::left, *old);
   if (info.is_present()) announce(watchers_, Kind::joined, info);
 }
@@ -61,6 +61,7 @@ void Roster::set_cut_off(bool is_cut_off, int own_rank) {
   const std::lock_guard announcing(announcing_mutex_);
   if (std::exchange(is_cut_off_, is_cut_off) == is_cut_off || !is_announcing_) return;
   if (!is_cut_off) return announce_present(watchers_);
+  has_lost_a_member_ = true;
   // A program that takes over when it is the only one left must know by then that it is out itself.
   std::vector<Member> gone = present();
   std::stable_partition(gone.begin(), gone.end(), [&](const Member& each) { return each.rank == own_rank; });

@@ -1,6 +1,7 @@
 // Who is or was in the group, and where each of them listens. Thread-safe, with one writer.
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <map>
 #include <mutex>
@@ -65,6 +66,8 @@ class Roster {
   std::optional<int> rank_named(std::string_view name) const;
   std::optional<int> rank_of_incarnation(std::uint64_t incarnation) const;
   std::optional<MemberState> state_of(std::uint64_t incarnation) const;
+  // Whether any has left or been lost since this one joined, even if it is back.
+  bool has_lost_a_member() const noexcept { return has_lost_a_member_; }
   std::vector<Member> present() const;
   // As the program sees them: those who are present, or none while this member is cut off.
   std::vector<Member> members() const;
@@ -86,6 +89,7 @@ class Roster {
   std::map<std::string, int, std::less<>> by_name_;
   std::unordered_map<std::uint64_t, int> by_incarnation_;
   std::string home_;
+  std::atomic<bool> has_lost_a_member_{false};
 
   // Held around each change. Once the agent has stopped, a watcher runs under it.
   mutable std::recursive_mutex announcing_mutex_;

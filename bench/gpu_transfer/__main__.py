@@ -26,7 +26,7 @@ from gpu_transfer.trial import Trial
 SIZES = (4 * KIB, MIB, 16 * MIB, TARGET_SIZE)
 REHEARSAL_SIZES = (4 * KIB, 5 * MIB)
 # A step takes a few seconds at most, beyond the time that it is told to sample for.
-PATIENCE_S = 25
+STEP_TIMEOUT_S = 25
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -57,7 +57,7 @@ def chosen_trials(arguments: argparse.Namespace, gpu: Gpu) -> Iterator[Trial]:
         usual = (*SIZES, HAND_OVER_SIZE) if contender.hands_over else SIZES
         sizes = tuple(sorted(arguments.bytes or (REHEARSAL_SIZES if gpu.is_stand_in else usual)))
         for setting in contender.settings:
-            trial = Trial(name, setting, sizes, arguments.seconds, PATIENCE_S + 2 * arguments.seconds)
+            trial = Trial(name, setting, sizes, arguments.seconds, STEP_TIMEOUT_S + 2 * arguments.seconds)
             if any(fnmatchcase(label, pattern) for label in (name, str(trial)) for pattern in arguments.only):
                 yield trial
 

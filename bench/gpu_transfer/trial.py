@@ -33,7 +33,7 @@ class Trial:
     sizes: tuple[int, ...]
     seconds: float
     # The longest that starting, one size or stopping may take.
-    patience_s: float
+    step_timeout_s: float
 
     def __str__(self) -> str:
         return f"{self.setting}/{self.contender}"
@@ -56,10 +56,10 @@ class Trial:
 
             def answer(step: str) -> Counters:
                 left = deadline - time.monotonic()
-                if not sender.poll(min(self.patience_s, max(left, 0))):
-                    if left < self.patience_s:
+                if not sender.poll(min(self.step_timeout_s, max(left, 0))):
+                    if left < self.step_timeout_s:
                         raise OutOfTimeError
-                    raise ProgramError(f"it hung for {self.patience_s:.0f} s while {step}")
+                    raise ProgramError(f"it hung for {self.step_timeout_s:.0f} s while {step}")
                 try:
                     counters: Counters = sender.recv()
                 except EOFError:

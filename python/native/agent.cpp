@@ -20,7 +20,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // Long enough for an agent without running handlers to have no threads left when `close` returns.
-constexpr Duration kLeavePatience = 50ms;
+constexpr Duration kLeaveTimeout = 50ms;
 
 nb::tuple to_tuple(const Member& member) {
   return nb::make_tuple(member.rank, to_message(member.name), member.incarnation);
@@ -109,8 +109,8 @@ void Agent::join() {
   take_turn("join", [&] { group_->join(); });
 }
 
-void Agent::shutdown(Duration timeout) {
-  take_turn("shutdown", [&] { group_->shutdown(timeout); });
+void Agent::shutdown(Duration timeout, Duration orphan_timeout) {
+  take_turn("shutdown", [&] { group_->shutdown(timeout, orphan_timeout); });
 }
 
 void Agent::flush_sends() const {
@@ -130,7 +130,7 @@ void Agent::close() {
   const std::future<void> left = leave.get_future();
   try {
     std::thread(std::move(leave), group_).detach();
-    left.wait_for(kLeavePatience);
+    left.wait_for(kLeaveTimeout);
   } catch (const std::system_error&) {
     group_->leave();
   }
@@ -176,11 +176,6 @@ nb::object Agent::all_stats() const {
   Value plain;
   interruptibly([&] { plain = agents::as_value(owner_->stats()); });
   return to_python(plain, {});
-}
-
-std::size_t Agent::awaited_calls() const {
-  const Unlocked unlocked;
-  return group().engine().awaited_calls();
 }
 
 nb::list Agent::members() const {

@@ -33,7 +33,7 @@ class Agent {
   // `callback` gets whether the member has joined, and that member as `members` has it.
   void watch_members(nb::object callback);
   void join();
-  void shutdown(Duration timeout);
+  void shutdown(Duration timeout, Duration orphan_timeout);
   // Leaves without waiting for peers or for handlers, and ends a `join` or `shutdown` on another thread.
   void flush_sends() const;
   void close();
@@ -50,7 +50,6 @@ class Agent {
   // Both are plain data.
   nb::object stats(nb::handle peer) const;
   nb::object all_stats() const;
-  std::size_t awaited_calls() const;
   // Each as its rank, name and incarnation.
   nb::list members() const;
 

@@ -53,11 +53,13 @@ void bind_agent(nb::module_& module) {
       .def("serve", &Agent::serve, "name"_a, "served"_a, "serial"_a, "mode"_a.none())
       .def("watch_members", &Agent::watch_members)
       .def("members", &Agent::members)
-      .def("awaited_calls", &Agent::awaited_calls)
       .def("join", &Agent::join)
       .def(
-          "shutdown", [](Agent& self, std::optional<double> seconds) { self.shutdown(to_duration(seconds)); },
-          "seconds"_a.none())
+          "shutdown",
+          [](Agent& self, std::optional<double> seconds, std::optional<double> orphan_seconds) {
+            self.shutdown(to_duration(seconds), to_duration(orphan_seconds));
+          },
+          "seconds"_a.none(), "orphan_seconds"_a.none())
       .def("flush_sends", &Agent::flush_sends)
       .def("close", &Agent::close)
       .def("allocate",

@@ -108,6 +108,10 @@ void bind_agent_options(nb::module_& module) {
              [](Options& self, Seconds time) { self.heartbeat_timeout = to_duration(time); });
   def_setter(options, "eviction_timeout",
              [](Options& self, Seconds time) { self.eviction_timeout = to_duration(time); });
+  def_setter(options, "spin", [](Options& self, double seconds) {
+    if (!(seconds >= 0)) throw nb::type_error();
+    self.spin = to_duration(seconds);
+  });
   def_setter(options, "port_range", [](Options& self, std::pair<int, int> ports) {
     self.port_range = {ports.first, ports.second};
   });

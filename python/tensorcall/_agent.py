@@ -41,6 +41,9 @@ class ProcessGroupAgent(Caller):
     As a context manager it joins, and then shuts down. An exception closes it instead.
     """
 
+    # Seconds after which `shutdown` leaves behind handlers that may be waiting for a member that has gone.
+    _orphan_timeout: float | None = None
+
     def __init__(
         self,
         *,
@@ -66,6 +69,7 @@ class ProcessGroupAgent(Caller):
         eviction_timeout: float | EllipsisType | None = ...,
         failover: bool | None = None,
         max_running_handlers: int | None = None,
+        spin: float | None = None,
         credit_bytes: int | None = None,
         backlog_bytes: int | None = None,
         limits: Limits | None = None,
@@ -91,6 +95,8 @@ class ProcessGroupAgent(Caller):
             eviction_timeout: A member that stays unreachable for this much longer counts as having left.
             failover: Lets the members of an elastic group evict a coordinator that has fallen silent. If the
                 network has split, both sides then go on.
+            spin: Seconds for which a thread that expects a message polls for it before it sleeps, by default
+                0.0001. With 0, nothing spins.
             receive_cuda_on: The one device on which all CUDA tensors arrive here. It may be "cpu".
             device_maps: By a peer's name: for a GPU here, the peer's GPU on which its tensors arrive.
             allow: Classes whose instances may arrive here, and the functions that their pickles name.
@@ -117,6 +123,7 @@ class ProcessGroupAgent(Caller):
             "tls": tls,
             "transports": transports,
             "max_running_handlers": max_running_handlers,
+            "spin": spin,
             "credit_bytes": credit_bytes,
             "backlog_bytes": backlog_bytes,
             "checksums": checksums,
@@ -247,7 +254,7 @@ class ProcessGroupAgent(Caller):
         if self._handlers.run_on(threading.current_thread()):
             raise UsageError("a handler or callback cannot call shutdown, which would wait for it")
         try:
-            self._agent.shutdown(timeout)
+            self._agent.shutdown(timeout, self._orphan_timeout)
         finally:
             self._tidy_if_left()
 

@@ -11,7 +11,7 @@ from . import _native
 from ._steps import OwnModes, Steps
 
 # Seconds that leaving waits for cancelled handlers.
-_PATIENCE = 0.05
+_JOIN_TIMEOUT = 0.05
 
 # A loop holds its tasks weakly.
 _tasks: set[asyncio.Task[None]] = set()
@@ -70,7 +70,7 @@ class HandlerLoop:
         with contextlib.suppress(RuntimeError):  # It has closed meanwhile.
             self.loop.call_soon_threadsafe(self._stopped.set)
         if self.thread is not threading.current_thread():
-            self.thread.join(_PATIENCE)
+            self.thread.join(_JOIN_TIMEOUT)
 
     def _run(self) -> None:
         with contextlib.closing(self.loop):

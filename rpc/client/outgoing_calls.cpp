@@ -92,7 +92,7 @@ void OutgoingCalls::call(Call& call) noexcept {
 void OutgoingCalls::call_async(Call& call) noexcept {
   link_.locked([&] {
     link_.stats().on_call(call);
-    if (has_room_for(call)) {
+    if (call.is_blocking || has_room_for(call)) {
       // The connection would copy it to the heap, which may keep a whole burst for ever.
       if (was_last_call_held_ && std::exchange(call.may_change, false))
         link_.engine().capturer().capture_for(link_.send_allocator(), call.frame, {});

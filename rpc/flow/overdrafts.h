@@ -3,6 +3,7 @@
 // call. That adds at most one request for each function to what a peer can have here. Not thread-safe.
 #pragma once
 
+#include <cassert>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -15,18 +16,25 @@ namespace tensorcall::rpc {
 class Overdrafts {
  public:
   // If a sender's requests must all start in order, one may be passed over only where it would be anyway:
-  // behind calls that wait for a turn.
+  // behind calls that wait for a turn or a reference.
   explicit Overdrafts(bool keeps_order) noexcept : keeps_order_(keeps_order) {}
 
   // In all of these, a function is null if it is not served.
   void on_charged(const Function* function) {
     if (index_of(function) >= holders_.size()) holders_.resize(index_of(function) + 1);
     ++holders_[index_of(function)];
-    ++(is_serial(function) ? serial_holders_ : other_holders_);
+    ++in_line_;
   }
-  void on_freed(const Function* function) noexcept {
+  // A request that holds credit no longer keeps later ones from starting.
+  void on_set_aside() noexcept {
+    assert(in_line_ != 0);
+    --in_line_;
+    ++set_aside_;
+  }
+  void on_freed(const Function* function, bool was_set_aside) noexcept {
+    assert(holders_[index_of(function)] != 0 && (was_set_aside ? set_aside_ : in_line_) != 0);
     --holders_[index_of(function)];
-    --(is_serial(function) ? serial_holders_ : other_holders_);
+    --(was_set_aside ? set_aside_ : in_line_);
   }
   // The caller asked after it had sent the request `last_id`.
   void on_wanted(const Function* function, std::uint64_t function_id, std::uint64_t last_id) {
@@ -36,7 +44,7 @@ class Overdrafts {
   // Calls `grant(function_id, last_id)` for each that is due.
   template <class Grant>
   void grant_due(const ArrivalOrder& arrivals, Grant grant) {
-    if (wanted_.empty() || (keeps_order_ && (serial_holders_ == 0 || other_holders_ != 0))) return;
+    if (wanted_.empty() || (keeps_order_ && (set_aside_ == 0 || in_line_ != 0))) return;
     const std::uint64_t complete = arrivals.last_complete();
     std::erase_if(wanted_, [&](const Wanted& each) {
       const std::size_t index = index_of(each.function);
@@ -56,15 +64,12 @@ class Overdrafts {
   static std::size_t index_of(const Function* function) noexcept {
     return function != nullptr ? function->index : 0;
   }
-  static bool is_serial(const Function* function) noexcept {
-    return function != nullptr && function->options.serial;
-  }
 
   const bool keeps_order_;
   // Requests that hold credit, by their function's index.
   std::vector<std::uint32_t> holders_;
-  std::size_t serial_holders_ = 0;
-  std::size_t other_holders_ = 0;
+  std::size_t in_line_ = 0;
+  std::size_t set_aside_ = 0;
   std::vector<Wanted> wanted_;
 };
 

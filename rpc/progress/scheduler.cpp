@@ -353,8 +353,11 @@ bool Scheduler::spin(Worker& self, Lock& lock) {
   lock.unlock();
   if (self.sources.has_candidate()) self.sources.acquire_candidate();
   self.is_polling = true;
+  // What is queued now has been left to the spinners, so any other worker polls for a round first.
+  const core::Time start = self.now;
   self.sources.spin(self.now, [&] {
-    return self.task || has_runnable() || self.has_handed.load(std::memory_order_relaxed);
+    return self.task || (has_runnable() && (self.is_spinner || self.now != start)) ||
+           self.has_handed.load(std::memory_order_relaxed);
   });
   self.is_polling = false;
   if (self.sources.empty()) self.sources.forget_candidate();

@@ -51,7 +51,7 @@ void HolderTable::on_batch_end(std::uint64_t owner, Delivery delivery) {
     }
     for (Receipt& receipt : std::exchange(account.receipts_under_way, {}))
       account.receipts.push_back(std::move(receipt));
-    account.failures = std::min(account.failures + 1, patience_);
+    account.failures = std::min(account.failures + 1, max_failures_);
     account.batch_size = std::max<std::size_t>(std::min(account.batch_size, 2 * batch.size()) / 4, 1);
     return;
   }
@@ -70,7 +70,7 @@ void HolderTable::tick(const std::function<Presence(std::uint64_t)>& presence_of
     auto& [owner, account] = *next++;
     if (account.unsent.empty() || !account.under_way.empty()) continue;
     const Presence presence = presence_of(owner);
-    const bool is_hopeless = account.failures == patience_;
+    const bool is_hopeless = account.failures == max_failures_;
     if (presence == Presence::absent || is_hopeless) give_back(account.receipts);
     if (presence == Presence::unknown && is_hopeless) {
       on_batch_end(owner, Delivery::pointless);

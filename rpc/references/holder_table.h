@@ -36,8 +36,8 @@ class HolderTable {
     Claims claims;
   };
 
-  // `patience` is how many batches in a row may fail before senders stop waiting for them.
-  HolderTable(std::uint64_t self, int patience) noexcept : self_(self), patience_(patience) {}
+  // `max_failures` is how many batches in a row may fail before senders stop waiting for them.
+  HolderTable(std::uint64_t self, int max_failures) noexcept : self_(self), max_failures_(max_failures) {}
 
   // The receipt is kept until the owner knows of the hold. A creator has none, and holds its id without a
   // word.
@@ -77,7 +77,7 @@ class HolderTable {
   void give_back(std::vector<Receipt>& receipts);
 
   const std::uint64_t self_;
-  const int patience_;
+  const int max_failures_;
   std::map<std::uint64_t, Account> accounts_;
   std::uint64_t sequence_ = 0;
 };

@@ -52,8 +52,8 @@ void OwnerTable::tick(const std::function<Presence(std::uint64_t)>& presence_of)
     const Presence presence = presence_of(incarnation);
     holder.was_present = holder.was_present || presence != Presence::unknown;
     if (presence == Presence::present) reinstate(incarnation, holder);
-    holder.ticks_away = presence == Presence::present ? 0 : std::min(holder.ticks_away + 1, patience_);
-    if (holder.ticks_away < (holder.was_present ? kTicksOfGrace : patience_)) continue;
+    holder.ticks_away = presence == Presence::present ? 0 : std::min(holder.ticks_away + 1, timeout_ticks_);
+    if (holder.ticks_away < (holder.was_present ? kTicksOfGrace : timeout_ticks_)) continue;
     if (holder.may_hold) dispossess(incarnation, holder);
     // One that is only absent may come back, and its mark must still stand then.
     if (presence == Presence::unknown) holders_.erase(current);

@@ -39,8 +39,8 @@ class OwnerTable {
   // Counts what is here, apart from the holders.
   enum class Use : std::uint8_t { handle, maker };
 
-  // `patience` is how many ticks a member that is not known yet has to become so.
-  OwnerTable(std::uint64_t self, int patience) noexcept : self_(self), patience_(patience) {}
+  // `timeout_ticks` is how many ticks a member that is not known yet has to become so.
+  OwnerTable(std::uint64_t self, int timeout_ticks) noexcept : self_(self), timeout_ticks_(timeout_ticks) {}
 
   void retain(const ReferenceId& id, Use use);
   void release(const ReferenceId& id, Use use);
@@ -91,7 +91,7 @@ class OwnerTable {
   void reinstate(std::uint64_t incarnation, Holder& holder);
 
   const std::uint64_t self_;
-  const int patience_;
+  const int timeout_ticks_;
   Entries entries_;
   std::map<std::uint64_t, Holder> holders_;
 };

@@ -50,12 +50,12 @@ void References::Maker::fail(Failure failure) const {
   references_->report(id_, std::move(failure));
 }
 
-References::References(std::uint64_t incarnation, int patience, std::unique_ptr<Network> network)
+References::References(std::uint64_t incarnation, int timeout_ticks, std::unique_ptr<Network> network)
     : self_(incarnation),
-      patience_(patience),
+      timeout_ticks_(timeout_ticks),
       network_(std::move(network)),
-      owned_(incarnation, patience),
-      held_(incarnation, patience) {}
+      owned_(incarnation, timeout_ticks),
+      held_(incarnation, timeout_ticks) {}
 
 const detail::ReferenceBody& References::require_own(const Value& reference) const {
   const auto& handle = static_cast<const Handle&>(detail::ReferenceBody::in(reference));
@@ -136,7 +136,7 @@ void References::tick() {
     for (auto next = in_doubt_.begin(); next != in_doubt_.end();) {
       const auto each = next++;
       if (presence_of(each->receiver) != Presence::present) ++each->ticks_away;
-      if (++each->ticks > patience_ || each->ticks_away == kTicksOfGrace)
+      if (++each->ticks > timeout_ticks_ || each->ticks_away == kTicksOfGrace)
         expired.splice(expired.end(), in_doubt_, each);
     }
   });

@@ -48,8 +48,8 @@ class References : public std::enable_shared_from_this<References> {
     const std::string function_;
   };
 
-  // `patience` is how many ticks a member may be silent, and stay one.
-  References(std::uint64_t incarnation, int patience, std::unique_ptr<Network> network);
+  // `timeout_ticks` is how many ticks a member may be silent, and stay one.
+  References(std::uint64_t incarnation, int timeout_ticks, std::unique_ptr<Network> network);
 
   std::uint64_t incarnation() const noexcept { return self_; }
   // Throws UsageError for a reference that another agent of this process holds.
@@ -99,7 +99,7 @@ class References : public std::enable_shared_from_this<References> {
 
   const detail::Lineage lineage_;
   const std::uint64_t self_;
-  const int patience_;
+  const int timeout_ticks_;
   const std::unique_ptr<Network> network_;
 
   std::mutex mutex_;

@@ -86,6 +86,8 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   const std::uint64_t id;
   Answer* next = nullptr;
   Timing timing;
+  // For Overdrafts, under the link's lock.
+  bool is_set_aside = false;
   // Null unless the result stays here, as the value of a reference. Set before the handler runs.
   std::unique_ptr<const References::Maker> maker;
 

@@ -118,7 +118,14 @@ void IncomingCalls::free_credit(const Answer& call, std::uint64_t credit, bool h
 
 void IncomingCalls::take_back(const Answer& call, std::uint64_t credit) noexcept {
   credit_.free(credit);
-  if (credit != 0) overdrafts_.on_freed(call.function());
+  if (credit != 0) overdrafts_.on_freed(call.function(), call.is_set_aside);
+}
+
+void IncomingCalls::set_aside(Answer& call) noexcept {
+  link_.locked([&] {
+    if (!std::exchange(call.is_set_aside, true)) overdrafts_.on_set_aside();
+    if (link_.connection()) tell_what_is_due();
+  });
 }
 
 void IncomingCalls::tell_what_is_due() {
@@ -151,6 +158,8 @@ void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
   link_.stats().on_request(request->answer(), function, preamble, buffers);
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
   overdrafts_.on_charged(function);
+  request->answer().is_set_aside = request->is_serial();
+  if (request->is_serial()) overdrafts_.on_set_aside();
   ordered_.admit(std::move(request));
   tell_what_is_due();
 }

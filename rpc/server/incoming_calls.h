@@ -34,6 +34,8 @@ class IncomingCalls {
   std::optional<Failure> park(std::uint64_t bytes);
   void unpark(std::int64_t bytes) noexcept { parked_bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
   void free_credit(const Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept;
+  // For a request that is about to wait for a reference.
+  void set_aside(Answer& call) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
   // Moves from the request and returns true if it must wait until the peer has read earlier replies.
   bool pauses(Request& request) noexcept {

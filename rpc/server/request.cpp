@@ -80,6 +80,7 @@ bool Request::awaits_subject() {
   References& references = answer_->link().engine().references();
   const ReferenceId id = subject();
   if (const std::optional<Outcome> outcome = references.outcome(id)) return awaits_value_lock(outcome->lock);
+  answer_->link().incoming().set_aside(*answer_);
   references.when_settled(id, std::make_unique<Request>(std::move(*this)));
   return true;
 }

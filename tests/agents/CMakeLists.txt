@@ -7,8 +7,8 @@ target_precompile_headers(agents_support REUSE_FROM tensorcall_test_main)
 add_dependencies(agents_support agents_peer)
 
 tensorcall_test(agents
-  SOURCES calls_test.cpp flow_test.cpp futures_test.cpp joining_test.cpp
-          processes_test.cpp references_test.cpp share_test.cpp shutdown_test.cpp stats_test.cpp streak_test.cpp
+  SOURCES calls_test.cpp deadlocks_test.cpp flow_test.cpp futures_test.cpp joining_test.cpp lease_test.cpp
+          processes_test.cpp references_test.cpp share_test.cpp shutdown_test.cpp stats_test.cpp
   LINKS agents_support)
 tensorcall_test(capture SOURCES capture_test.cpp LINKS agents_support)
 tensorcall_test(collectives SOURCES collectives_test.cpp internal_calls_test.cpp LINKS agents_support)

@@ -12,7 +12,7 @@ RUN_ON_EACH_TRANSPORT(Capture);
 
 constexpr std::uint64_t kLargeBytes = kLarge * sizeof(float);
 
-// Until the gate opens, every call from rank 0 to rank 1 waits in the backlog.
+// Until the gate opens, every call of "block" from rank 0 to rank 1 waits in the backlog.
 class Stalled {
  public:
   explicit Stalled(const std::string& transport, std::uint64_t backlog_bytes = Options().backlog_bytes)
@@ -20,7 +20,10 @@ class Stalled {
           options.credit_bytes = 1 << 20;
           options.backlog_bytes = backlog_bytes;
         }) {
-    cluster[1].serve("block", [this](const Tensor&) { gate.pass(); });
+    cluster[1].serve("block", [this](Value value) {
+      gate.pass();
+      return value;
+    });
     for (int i = 0; i < 2; ++i)
       cluster[0].call_async(1, "block", Tensor::view(filler_.data(), {filler_.size()}));
     EXPECT_TRUE(gate.await_arrivals(1));
@@ -71,14 +74,14 @@ TEST_P(Capture, OnlyWhatTheCallerCanStillReachIsCopied) {
   const Tensor kept = pattern(kLarge);
   const std::uint64_t before = agent.stats().held_bytes;
   std::vector<Future<>> futures;
-  futures.push_back(agent.call_async(1, "echo", pattern(kLarge)));
-  futures.push_back(agent.call_async(1, "echo", Tensor::from(std::vector<float>(kLarge), {kLarge})));
-  futures.push_back(agent.call_async(1, "echo", Tensor::view(kept.data<float>(), {kLarge})));
+  futures.push_back(agent.call_async(1, "block", pattern(kLarge)));
+  futures.push_back(agent.call_async(1, "block", Tensor::from(std::vector<float>(kLarge), {kLarge})));
+  futures.push_back(agent.call_async(1, "block", Tensor::view(kept.data<float>(), {kLarge})));
   EXPECT_EQ(agent.stats().held_bytes, before);
 
   const Tensor changed = pattern(kLarge, 1);
   std::vector both = {pattern(kLarge), changed};
-  auto mixed = agent.call_async<std::vector<Tensor>>(1, "echo", std::move(both));
+  auto mixed = agent.call_async<std::vector<Tensor>>(1, "block", std::move(both));
   EXPECT_EQ(agent.stats().held_bytes, before + kLargeBytes);
   fill(changed, 2);
   stalled.gate.open();
@@ -92,7 +95,7 @@ TEST_P(Capture, CopiesAreBoundedByTheBacklogAndGoWithTheirCall) {
   const Tensor weights = pattern(kLarge);
   const std::uint64_t before = agent.stats().held_bytes;
   std::vector<Future<>> futures(10);
-  for (Future<>& future : futures) future = agent.call_async(1, "echo", weights);
+  for (Future<>& future : futures) future = agent.call_async(1, "block", weights);
   EXPECT_EQ(agent.stats().held_bytes, before + 2 * kLargeBytes);
   EXPECT_NOT_RUN(OverloadedError, "backlog_bytes", futures.back().get());
   EXPECT_TRUE(futures[0].cancel() && futures[1].cancel());

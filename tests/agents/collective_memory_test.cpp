@@ -78,7 +78,7 @@ class SeriesTables : public testing::Test {
       std::make_shared<rpc::Engine>(Options(), [](Frame&, core::Staging) {});
   agents::Roster roster_{engine_->scheduler(), engine_->logger()};
   agents::SeriesTable table_{roster_};
-  const agents::Collective barrier_{"barrier", {0, 1}, 0, 0, kPatience};
+  const agents::Collective barrier_{"barrier", {0, 1}, 0, 0, kWaitLimit};
   std::uint64_t incarnation_ = 1;
 };
 

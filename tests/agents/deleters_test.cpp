@@ -31,7 +31,7 @@ TEST_P(Deleters, ABlockingCallFromOneEndsByItsTimeout) {
   const Future<> echo = group[0].call_async(1, "echo", std::move(argument));
 
   std::future<bool> outcome = timed_out.get_future();
-  const bool has_ended = outcome.wait_for(kPatience / 2) == std::future_status::ready;
+  const bool has_ended = outcome.wait_for(kWaitLimit / 2) == std::future_status::ready;
   gate.open();
   EXPECT_TRUE(has_ended && outcome.get());
   if (!has_ended) group.destroy(0);

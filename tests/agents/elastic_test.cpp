@@ -92,7 +92,7 @@ TEST_P(Elastic, MembersJoinAndLeaveAtAnyTimeAndEachChangeIsTold) {
   EXPECT_TRUE(comes_to_know(*a, {"hub", "a", "b"}));
   EXPECT_EQ(a->call<int>("b", "echo", 1), 1);
 
-  a->shutdown(kPatience);
+  a->shutdown(kWaitLimit);
   EXPECT_TRUE(comes_to_know(*b, {"hub", "b"}));
   EXPECT_NOT_RUN(PeerLostError, "rank 1 (a)", b->call("a", "echo", 1));
   EXPECT_EQ(join(options("c"))->rank(), 3);
@@ -124,7 +124,7 @@ TEST_P(Elastic, MembersMayStartBeforeRankZeroAndAllAtOnce) {
     ASSERT_TRUE(eventually([&] { return agent->world_size() == 8; }));
     for (int rank = 0; rank < 8; ++rank) EXPECT_EQ(agent->call<int>(rank, "echo", rank), rank);
   }
-  in_parallel(8, [&](int i) { agents[i]->shutdown(kPatience); });
+  in_parallel(8, [&](int i) { agents[i]->shutdown(kWaitLimit); });
 }
 
 TEST_P(Elastic, RefusesANameOrRankThatIsInUseAndAMemberThatIsNotElastic) {
@@ -150,7 +150,7 @@ TEST_P(Elastic, LeavingFinishesTheCallsThatWereTakenAndRefusesNewOnes) {
   a->serve("block", [&] { gate.pass(); });
   auto taken = hub->call_async("a", "block");
   ASSERT_TRUE(gate.await_arrivals(1));
-  auto shutdown = std::async(std::launch::async, [&] { a->shutdown(kPatience); });
+  auto shutdown = std::async(std::launch::async, [&] { a->shutdown(kWaitLimit); });
   EXPECT_TRUE(eventually(
       [&] { return fails(typeid(PeerLostError), "is leaving", false, [&] { hub->call("a", "echo", 1); }); }));
   EXPECT_NOT_RUN(PeerLostError, "is leaving", unconnected->call("a", "echo", 1));

@@ -150,7 +150,7 @@ TEST_P(Endings, EachCallEndsOnceThoughRepliesDeadlinesAndCancellationsRace) {
   group[1].serve("run", [&](int id) { return runs[id]++ == 0 ? id : -1; });
   in_parallel(3, [&](int thread) {
     for (int id = thread; id < kCalls; id += 3) {
-      const CallOptions options{.timeout = thread == 0 ? Duration(1us * (1 + id)) : kPatience,
+      const CallOptions options{.timeout = thread == 0 ? Duration(1us * (1 + id)) : kWaitLimit,
                                 .retry = id % 2 == 0 ? std::optional(Retry()) : std::nullopt};
       auto end = group[0].with_options(options).call_async<int>(1, "run", id).then([&, id](Future<int> call) {
         ++ends[id];

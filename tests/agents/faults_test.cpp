@@ -69,7 +69,7 @@ TEST_P(Faults, AKilledPeerFailsCallsWithoutTheHelpOfATimeout) {
   auto connecting = job.agent.call_async(2, "echo", 0);
   for (const int rank : {1, 2, 3}) job.process(rank).kill();
   auto first = job.agent.call_async(3, "echo", 0);
-  ASSERT_TRUE(sent.wait(kPatience) && connecting.wait(kPatience) && first.wait(kPatience));
+  ASSERT_TRUE(sent.wait(kWaitLimit) && connecting.wait(kWaitLimit) && first.wait(kWaitLimit));
   EXPECT_MAY_HAVE_RUN(PeerLostError, "rank 1", sent.get());
   EXPECT_NOT_RUN(PeerLostError, "rank 2", connecting.get());
   EXPECT_NOT_RUN(PeerLostError, "rank 3", first.get());
@@ -90,14 +90,14 @@ TEST_P(Faults, TheOthersCarryOnAndShutDownAsOneCoordinatorAfterAnotherIsKilled) 
     EXPECT_TRUE(group.shrinks_to(4 - rank));
     EXPECT_EQ(group.agent.call<int>(2, "forward", "worker3", "pid"), group.process(3).id());
   }
-  group.agent.shutdown(kPatience);
+  group.agent.shutdown(kWaitLimit);
   for (const int rank : {2, 3}) EXPECT_EQ(group.process(rank).wait(), 0);
 }
 
 TEST_P(Faults, ShutdownEndsWhenTheLastRanksThatItWaitsForAreKilled) {
   Survivor group(4, GetParam());
   for (const int rank : {0, 1}) group.process(rank).stop();
-  auto shutdown = std::async(std::launch::async, [&] { group.agent.shutdown(kPatience); });
+  auto shutdown = std::async(std::launch::async, [&] { group.agent.shutdown(kWaitLimit); });
   EXPECT_EQ(shutdown.wait_for(kBrief), std::future_status::timeout);
   for (const int rank : {1, 0}) group.process(rank).kill();
   shutdown.get();
@@ -136,7 +136,7 @@ TEST_P(Faults, BusyHandlersAndIdleConnectionsAreNotDeaths) {
 TEST_P(Faults, ShutdownGoesOnWithoutAFrozenCoordinatorWhichEndsTooWhenItResumes) {
   Survivor group(2, GetParam(), kQuickToEvict);
   group.process(0).stop();
-  group.agent.shutdown(kPatience);
+  group.agent.shutdown(kWaitLimit);
   group.process(0).resume();
   EXPECT_EQ(group.process(0).wait(), 0);
 }
@@ -145,7 +145,7 @@ TEST_P(Faults, ShutdownGoesOnWithoutAFrozenFollower) {
   Job job(2, GetParam(),
           [](Options& options) { options.heartbeat_timeout = options.eviction_timeout.emplace(kHeartbeat); });
   job.process(1).stop();
-  job.agent.shutdown(kPatience);
+  job.agent.shutdown(kWaitLimit);
   EXPECT_EQ(job.agent.members().size(), 1);
 }
 
@@ -175,7 +175,7 @@ TEST_P(Faults, CallsToAKilledMemberThatOnlyDialledOutFailWithoutTheHelpOfATimeou
   hidden.kill();
   for (int i = 0; i != 2; ++i) {
     auto call = agent.call_async(1, "echo", 0);
-    ASSERT_TRUE(call.wait(kPatience / 2));
+    ASSERT_TRUE(call.wait(kWaitLimit / 2));
     EXPECT_FAILS(PeerLostError, "rank 1", call.get());
   }
 }

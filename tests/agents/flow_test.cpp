@@ -135,7 +135,8 @@ TEST_P(Flow, CreditBoundsWhatIsSentAndTheBacklogWhatWaits) {
   std::vector<Future<>> futures;
   start(futures, 4, group[0], "block", kUnit);
   EXPECT_FAILS(OverloadedError, "backlog_bytes", group[0].call_async(1, "block", pattern(kUnit)).get());
-  EXPECT_FAILS(TimeoutError, "was not sent", group[0].with_options({.timeout = kBrief}).call(1, "echo", 1));
+  EXPECT_FAILS(TimeoutError, "was not sent",
+               group[0].with_options({.timeout = kBrief}).call(1, "block", pattern(1)));
   EXPECT_TRUE(gate.await_arrivals(2));
   EXPECT_EQ(messages(group[0].stats(1).sent), 3);
   // The reply to this goes the way that has no credit left.
@@ -215,7 +216,7 @@ TEST_P(Flow, ANestedCallPassesASerialQueueThatHoldsAllTheCredit) {
   group[1].serve("in turn",
                  [&](const Tensor&) {
                    gate.pass();
-                   group[1].with_options({.timeout = kPatience}).call(0, "call back");
+                   group[1].with_options({.timeout = kWaitLimit}).call(0, "call back");
                  },
                  {.serial = true});
   connect(group);

@@ -75,7 +75,7 @@ TEST_P(Forks, AKilledParentIsLostAndFreesItsPortThoughItsChildLives) {
 
   EXPECT_FAILS(PeerLostError, "rank 0", call.get());
   EXPECT_FAILS(PeerLostError, "no transport reaches", agent.call(0, "ignore"));
-  agent.shutdown(kPatience);
+  agent.shutdown(kWaitLimit);
   port.occupy();
   parent.signal();
   EXPECT_TRUE(parent.await()) << "the child should have outlived all of that";

@@ -26,7 +26,7 @@ void attend(const Options& options, int group = 0) {
   agent.serve("group", [group] { return group; });
   agent.join();
   EXPECT_EQ(agent.call<int>((agent.rank() + 1) % agent.world_size(), "group"), group);
-  agent.shutdown(kPatience);
+  agent.shutdown(kWaitLimit);
 }
 
 // A MASTER_PORT, and the eight ports that derive from it.
@@ -80,9 +80,11 @@ TEST(Environment, IsReadAsUsersTypeIt) {
                                     {"TENSORCALL_EVICTION_TIMEOUT", "None"},
                                     {"TENSORCALL_JOIN_TIMEOUT", " 1800 s"},
                                     {"TENSORCALL_TLS", "No"},
+                                    {"TENSORCALL_SPIN", "0"},
                                     {"TENSORCALL_LOG", "Debug"}});
   EXPECT_EQ(options.join_timeout, 30min);
   EXPECT_EQ(options.tls, false);
+  EXPECT_EQ(options.spin, Duration::zero());
   EXPECT_EQ(from_env({{"TENSORCALL_TLS", " "}}).tls, std::nullopt);
   EXPECT_TRUE(options.elastic && !options.dial_only);
   EXPECT_EQ(options.heartbeat_timeout, 2500ms);
@@ -126,6 +128,8 @@ TEST(Environment, MistakesNameTheVariable) {
                               {"TENSORCALL_TRANSPORTS", "smh"},
                               {"TENSORCALL_TRANSPORTS", ","},
                               {"TENSORCALL_TLS", "maybe"},
+                              {"TENSORCALL_SPIN", "50us"},
+                              {"TENSORCALL_SPIN", "50"},
                               {"TENSORCALL_JOIN_TIMEOUT", "30m"},
                               {"TENSORCALL_HEARTBEAT_TIMEOUT", "0.001"},
                               {"TENSORCALL_HEARTBEAT_TIMEOUT", "500ms"},

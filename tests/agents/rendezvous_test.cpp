@@ -53,7 +53,7 @@ void join_and_call(const Options& options, int group = 0) {
   agent.serve("group", [group] { return group; });
   agent.join();
   for (int rank = 0; rank < agent.world_size(); ++rank) EXPECT_EQ(agent.call<int>(rank, "group"), group);
-  agent.shutdown(kPatience);
+  agent.shutdown(kWaitLimit);
 }
 
 std::future<void> start(const Options& options, int group = 0) {
@@ -437,7 +437,7 @@ TEST(Ports, ThatAreTakenOrMeantForTheRendezvousAreSkipped) {
       EXPECT_THAT(listening(), testing::ElementsAre(testing::Pair("127.0.0.1", range.get().first + 1),
                                                     testing::Pair("127.0.0.1", range.get().last)));
     }
-    agent.shutdown(kPatience);
+    agent.shutdown(kWaitLimit);
   });
 }
 

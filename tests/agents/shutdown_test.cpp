@@ -14,7 +14,7 @@ using Shutdown = OnEachTransport;
 RUN_ON_EACH_TRANSPORT(Shutdown);
 
 std::future<void> begin_shutdown(Agent& agent) {
-  return std::async(std::launch::async, [&agent] { agent.shutdown(kPatience); });
+  return std::async(std::launch::async, [&agent] { agent.shutdown(kWaitLimit); });
 }
 
 bool is_waiting(const std::future<void>& future) {
@@ -104,7 +104,7 @@ TEST_P(Shutdown, WaitsForAOneWayHandlerAContinuationAndAResponder) {
 TEST_P(Shutdown, TimesOutAndSaysWhoIsMissing) {
   Cluster group(2, GetParam());
   EXPECT_FAILS(TimeoutError, "rank 1 did not call shutdown", group[0].shutdown(kBrief));
-  group[1].shutdown(kPatience);
+  group[1].shutdown(kWaitLimit);
 }
 
 TEST_P(Shutdown, TimesOutThoughAHandlerIsStuck) {
@@ -125,7 +125,7 @@ TEST_P(Shutdown, GoesOnWithoutRankZero) {
   auto first = begin_shutdown(group[1]);
   EXPECT_TRUE(is_waiting(first));
   EXPECT_EQ(group[2].call<int>(1, "echo", 1), 1);
-  group[2].shutdown(kPatience);
+  group[2].shutdown(kWaitLimit);
   first.get();
 }
 
@@ -172,9 +172,9 @@ TEST_P(Shutdown, ACallThatMeetsTheDestructorIsLostRatherThanAnswered) {
   Gate handler;
   Gate deleter;
   Cluster group(3, GetParam(), [](Options& options) { options.credit_bytes = 1; });
-  group[2].serve("block", [&] { handler.pass(); });
-  group[1].call_async(2, "block");
-  group[1].call_async(2, "echo", on_release([&] { deleter.pass(); }));
+  group[2].serve("block", [&](const Value&) { handler.pass(); });
+  group[1].call_async(2, "block", 0);
+  group[1].call_async(2, "block", on_release([&] { deleter.pass(); }));
   group[0].call(1, "echo", 0);
   std::jthread destructor([&] { group.destroy(1); });
   EXPECT_TRUE(deleter.await_arrivals(1));

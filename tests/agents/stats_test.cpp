@@ -26,7 +26,7 @@ TEST(Stats, NoCallIsMissedWhileThreadsCallAndAnObserverLooks) {
     }
     detail::Observer observer(cluster[0].options());
     do {
-      const Value members = observer.look(kPatience);
+      const Value members = observer.look(kWaitLimit);
       ASSERT_EQ(members.items().size(), 2);
       EXPECT_EQ(members.items()[1].find("state")->text(), "answers");
       EXPECT_LE(cluster[0].stats(1).made.in_flight, kCallers);

@@ -40,7 +40,7 @@ Options adjusted(Options options, const std::function<void(Options&)>& adjust) {
 }  // namespace
 
 bool eventually(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + kPatience;
+  const auto deadline = std::chrono::steady_clock::now() + kWaitLimit;
   while (!condition()) {
     if (std::chrono::steady_clock::now() > deadline) return false;
     std::this_thread::sleep_for(500us);
@@ -114,7 +114,7 @@ std::uint64_t messages(const PeerStats::Direction& direction) {
 void Gate::pass() {
   ++arrivals_;
   std::unique_lock lock(mutex_);
-  EXPECT_TRUE(opened_.wait_for(lock, kPatience, [&] { return open_; }));
+  EXPECT_TRUE(opened_.wait_for(lock, kWaitLimit, [&] { return open_; }));
 }
 
 void Gate::open() {
@@ -150,7 +150,7 @@ Options options_for(int rank, int world_size, const Port& port, const std::strin
   options.rendezvous_port = port.number();
   options.token = kToken;
   options.transports = {transport};
-  options.join_timeout = options.call_timeout = kPatience;
+  options.join_timeout = options.call_timeout = kWaitLimit;
   options.log_level = LogLevel::error;
   return options;
 }
@@ -188,7 +188,7 @@ Cluster::~Cluster() {
 
 void Cluster::shutdown() {
   in_parallel(static_cast<int>(agents_.size()), [&](int rank) {
-    if (agents_[rank]) agents_[rank]->shutdown(kPatience);
+    if (agents_[rank]) agents_[rank]->shutdown(kWaitLimit);
   });
 }
 
@@ -255,7 +255,7 @@ Job::Job(int size, const std::string& transport, const std::function<void(Option
 
 void Job::shutdown() {
   for (const auto& process : processes_) process->resume();
-  ASSERT_NO_THROW(agent.shutdown(kPatience));
+  ASSERT_NO_THROW(agent.shutdown(kWaitLimit));
   for (const auto& process : processes_) EXPECT_EQ(process->wait(), 0);
 }
 

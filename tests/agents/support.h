@@ -28,7 +28,7 @@ using Int = std::int64_t;
 using Variables = std::map<std::string, std::string>;
 
 // How long a test waits for something that should happen, before it fails instead of hanging.
-inline constexpr Duration kPatience = 30s;
+inline constexpr Duration kWaitLimit = 30s;
 // For timeouts that are meant to pass.
 inline constexpr Duration kBrief = 30ms;
 // Too many floats for a ring or a socket to hold.

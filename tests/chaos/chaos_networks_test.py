@@ -11,7 +11,7 @@ from pathlib import Path
 
 import sandbox
 from check import History
-from group import PATIENCE, Group, Rank, eventually
+from group import WAIT_LIMIT, Group, Rank, eventually
 from network import Host, Network
 
 
@@ -53,7 +53,7 @@ class NetworksTest(unittest.TestCase):
                 raise
             finally:
                 lives = group.bury()
-        found = "\n".join(History(lives).violations(slack=PATIENCE))
+        found = "\n".join(History(lives).violations(slack=WAIT_LIMIT))
         self.assertIn(violation, found) if violation else self.assertEqual(found, "")
 
     def assert_recovers(self, caller: Rank, callee: Rank) -> None:
@@ -157,7 +157,7 @@ class NetworksTest(unittest.TestCase):
 
     def test_one_wrong_bit_fails_the_check(self) -> None:
         with self.group(Network(1).hosts, violation="request with a wrong byte") as (rank,):
-            self.assertIn("RemoteError", rank.ask("garble", rank.name, 1 << 20, 0, PATIENCE))
+            self.assertIn("RemoteError", rank.ask("garble", rank.name, 1 << 20, 0, WAIT_LIMIT))
 
 
 if __name__ == "__main__":

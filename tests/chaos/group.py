@@ -13,7 +13,7 @@ from journal import Life
 from network import Host
 
 # For anything that must happen, however slow the machine.
-PATIENCE = 60
+WAIT_LIMIT = 60
 
 
 class StuckError(Exception):
@@ -22,10 +22,10 @@ class StuckError(Exception):
 
 def eventually(obstacle: Callable[[], str | None]) -> None:
     """Asks what is still wrong, until nothing is."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_LIMIT
     while problem := obstacle():
         if time.monotonic() > deadline:
-            raise StuckError(f"after {PATIENCE} s, {problem}")
+            raise StuckError(f"after {WAIT_LIMIT} s, {problem}")
         time.sleep(0.05)
 
 
@@ -52,14 +52,16 @@ class Rank:
         question = " ".join(map(str, words))
         try:
             self.process.stdin.write(f"{question}\n".encode())
-            ready = select.select([self.process.stdout], [], [], 2 * PATIENCE)[0]
+            ready = select.select([self.process.stdout], [], [], 2 * WAIT_LIMIT)[0]
         except BrokenPipeError:
             ready = []
         if not ready or not (answer := self.process.stdout.readline()):
             raise StuckError(f"{self.life} did not answer '{question}'")
         return answer.decode().strip()
 
-    def call(self, peer: "Rank", size: int = 0, reply_size: int = 0, timeout: float = PATIENCE) -> str | None:
+    def call(
+        self, peer: "Rank", size: int = 0, reply_size: int = 0, timeout: float = WAIT_LIMIT
+    ) -> str | None:
         """Returns what went wrong, if anything did."""
         outcome = self.ask("call", peer.name, size, reply_size, timeout)
         worked = outcome.startswith("outcome=result") and f" from={peer.life.number} " in outcome

@@ -13,7 +13,7 @@ import textwrap
 import unittest
 
 TENSORCALL = os.environ["TENSORCALL"]
-PATIENCE = 60
+WAIT_LIMIT = 60
 JOB_VARIABLES = {"MASTER_PORT", "TENSORCALL_TOKEN"}
 
 # Ranks that wait to be stopped do so for longer than a test waits, but not for ever.
@@ -21,7 +21,7 @@ PRELUDE = f"""
 import json, os, signal, socket, subprocess, sys, time
 rank = int(os.environ["RANK"])
 def say(line): os.write(1, f"{{line}}\\n".encode())
-def wait(): time.sleep({2 * PATIENCE})
+def wait(): time.sleep({2 * WAIT_LIMIT})
 """
 
 
@@ -47,7 +47,7 @@ class Job(subprocess.Popen[str]):
         assert sorted(found) == sorted(lines), found
 
     def finish(self, stdin: str = "") -> tuple[int, str, str]:
-        output, errors = self.communicate(stdin, timeout=PATIENCE)
+        output, errors = self.communicate(stdin, timeout=WAIT_LIMIT)
         return self.returncode, output, errors
 
 
@@ -141,7 +141,7 @@ class Stopping(unittest.TestCase):
     def test_stops_the_ranks_children_even_orphans_in_other_sessions(self) -> None:
         script = f"""
             for own_session in (False, True):
-                subprocess.Popen(["sleep", "{2 * PATIENCE}"], start_new_session=own_session)
+                subprocess.Popen(["sleep", "{2 * WAIT_LIMIT}"], start_new_session=own_session)
             say("ready")
             sys.exit(input()) if rank == 0 else wait()
         """

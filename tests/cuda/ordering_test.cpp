@@ -17,7 +17,7 @@ constexpr std::array kStreams{Stream::standard, Stream::side};
 constexpr Int kManyChunks = 5 * kChunk;
 
 // How long a message is given to leave too soon. Where it is meant to, it must not miss its chance.
-Duration temptation() { return std::getenv("STAND_IN_CUDA_IGNORES") != nullptr ? kPatience / 2 : kBrief; }
+Duration temptation() { return std::getenv("STAND_IN_CUDA_IGNORES") != nullptr ? kWaitLimit / 2 : kBrief; }
 
 TEST_P(Ordering, ARequestFollowsTheCallersStream) {
   Pair pair(GetParam());
@@ -131,7 +131,7 @@ TEST_P(Ordering, AFuturesResultIsReadyOnTheStreamOfWhoeverTakesIt) {
 // Runs `work` on another thread, and ends the stall after it. A real driver may hold it up until then.
 void end_after(Stall& stall, const std::function<void()>& work) {
   auto done = std::async(std::launch::async, work);
-  done.wait_for(is_stand_in() ? kPatience / 2 : 1s);
+  done.wait_for(is_stand_in() ? kWaitLimit / 2 : 1s);
   stall.end();
   done.get();
 }
@@ -198,7 +198,7 @@ TEST_P(Ordering, AStreamMayBeDestroyedBeforeItsTensorsWhichOutlastItsWork) {
   auto others = std::async(std::launch::async, [&] {
     for (int i = 0; i < 10; ++i) download(pair.make(kSome, 2));
   });
-  others.wait_for(is_stand_in() ? kPatience / 2 : 1s);
+  others.wait_for(is_stand_in() ? kWaitLimit / 2 : 1s);
   gate.set_value();
   others.get();
   DRIVER(cuCtxSynchronize);

@@ -79,8 +79,8 @@ PeerProcess::~PeerProcess() {
 void PeerProcess::take(const Seat& seat) const { ::send(line_, &seat, sizeof seat, MSG_NOSIGNAL); }
 
 bool PeerProcess::await_leaving() const {
-  const timeval patience{.tv_sec = std::chrono::duration_cast<std::chrono::seconds>(kPatience).count()};
-  ::setsockopt(line_, SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
+  const timeval wait_limit{.tv_sec = std::chrono::duration_cast<std::chrono::seconds>(kWaitLimit).count()};
+  ::setsockopt(line_, SOL_SOCKET, SO_RCVTIMEO, &wait_limit, sizeof wait_limit);
   char byte = 0;
   return ::recv(line_, &byte, 1, 0) == 1;
 }

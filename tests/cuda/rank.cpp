@@ -10,7 +10,7 @@ Options options_of(const Seat& seat) {
   options.world_size = seat.world_size;
   options.rendezvous_port = seat.port;
   options.token = "the CUDA tests' secret";
-  options.join_timeout = options.call_timeout = kPatience;
+  options.join_timeout = options.call_timeout = kWaitLimit;
   options.log_level = LogLevel::error;
   if (!settings.shm) std::erase(options.transports, "shm");
   if (!settings.cuda_ipc) std::erase(options.transports, "cuda_ipc");

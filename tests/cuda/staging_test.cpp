@@ -38,7 +38,7 @@ class Loop {
   // Takes one step at a time, and expects to be woken whenever it cannot.
   void poll_until(const std::function<bool()>& is_done) {
     while (!is_done()) {
-      if (!has_work() && !woken_->try_acquire_for(kPatience))
+      if (!has_work() && !woken_->try_acquire_for(kWaitLimit))
         throw std::runtime_error("the connection was not woken");
       connection_->flush(finished);
       Frame frame;

@@ -52,7 +52,7 @@ Team::Team(const std::vector<Member>& others, const Settings& own) {
 void Team::shutdown() {
   for (const auto& [rank, process] : processes_) process->resume();
   in_parallel(static_cast<int>(ranks_.size()),
-              [&](int i) { std::next(ranks_.begin(), i)->second->agent().shutdown(kPatience); });
+              [&](int i) { std::next(ranks_.begin(), i)->second->agent().shutdown(kWaitLimit); });
   ranks_.clear();
   for (const auto& [rank, process] : std::exchange(processes_, {})) {
     if (!process->is_alive() || process->await_leaving()) continue;

@@ -18,7 +18,7 @@ import working_tree
 CMAKE = os.environ["CMAKE"]
 EXAMPLE = working_tree.ROOT / "examples/websocket"
 NGINX = shutil.which("nginx", path=os.environ["PATH"] + ":/usr/sbin")
-PATIENCE = 120
+WAIT_LIMIT = 120
 ROUNDS = [
     f"round {number}: 2 updates of 4194304 bytes, weights at {weights}"
     for number, weights in enumerate((0.75, 1.125, 1.3125, 1.40625), 1)
@@ -99,7 +99,7 @@ class WebSocketExample(unittest.TestCase):
 
     def federate(self, *arguments):
         command = [self.prefix / "bin/tensorcall", "run", "-n", "3", self.build / "federated"]
-        output = subprocess.check_output([*command, *map(str, arguments)], text=True, timeout=PATIENCE)
+        output = subprocess.check_output([*command, *map(str, arguments)], text=True, timeout=WAIT_LIMIT)
         self.assertEqual(output.splitlines(), ROUNDS)
 
     def test_conforms_directly_and_through_nginx(self):
@@ -117,7 +117,7 @@ class WebSocketExample(unittest.TestCase):
         with nginx() as (port, url, log):
             self.federate(port, url)
             # Each client has a link for membership and one for calls. nginx logs one once it has closed.
-            deadline = time.monotonic() + PATIENCE
+            deadline = time.monotonic() + WAIT_LIMIT
             while len(tunnels := re.findall(r"^101 (\d+) (\d+)$", log.read_text(), re.MULTILINE)) < 4:
                 self.assertLess(time.monotonic(), deadline)
                 time.sleep(0.01)

@@ -5,7 +5,7 @@ import os
 import subprocess
 from pathlib import Path
 
-from support import PATIENCE
+from support import WAIT_LIMIT
 
 BUILD = Path(os.environ.get("BUILD_DIR", Path(__file__).parents[2] / "build")).resolve()
 TENSORCALL = BUILD / "bin/tensorcall"
@@ -21,7 +21,7 @@ def command(*arguments, status=0, prefix=(), **variables):
         env={**os.environ, "TENSORCALL_TOKEN": TOKEN, **variables},
         capture_output=True,
         text=True,
-        timeout=2 * PATIENCE,
+        timeout=2 * WAIT_LIMIT,
         check=False,
     )
     assert done.returncode == status, done.stdout + done.stderr

@@ -18,3 +18,9 @@ def echo(request):
     with group(transports=[request.param]) as (caller, _):
         yield partial(caller.call, 1, "echo")
         assert caller.stats(1).transport in ("", request.param)
+
+
+@pytest.fixture
+def short_orphan_timeout(monkeypatch):
+    """For workers of the drop-in that are forked from here on."""
+    monkeypatch.setattr("tensorcall.torch._worker.Worker._orphan_timeout", 2.0)

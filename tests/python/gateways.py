@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 import pytest
-from support import PATIENCE, group
+from support import WAIT_LIMIT, group
 from thrift.protocol.TBinaryProtocol import TBinaryProtocol
 from thrift.protocol.TCompactProtocol import TCompactProtocol
 from thrift.transport.TSocket import TSocket
@@ -47,7 +47,7 @@ def serving(*functions, agent_options=None, **options):
 @contextlib.contextmanager
 def client_of(port, protocol=TBinaryProtocol, secret=SECRET, socket=None, framing=None):
     socket = socket or TSocket("127.0.0.1", port)
-    socket.setTimeout(1000 * PATIENCE)
+    socket.setTimeout(1000 * WAIT_LIMIT)
     transport = framing(socket) if framing else TFramedTransport(socket, max_frame_size=LARGEST)
     transport.open()
     try:

@@ -16,7 +16,7 @@ SCRIPTS = Path(__file__).parent / "launchers"
 SCRIPT = SCRIPTS / "all_to_all.py"
 PYTHON = sys.executable
 DROP_IN = [PYTHON, SCRIPTS / "drop_in.py"]
-PATIENCE = 120
+WAIT_LIMIT = 120
 
 # What each rank uses to reach each: all on one machine, and two on node 0 with one on node 1.
 PAIR = [["self", "shm"], ["shm", "self"]]
@@ -120,12 +120,12 @@ class Process:
         return os.pread(self.output.fileno(), 1 << 20, 0).decode(errors="replace")
 
     def finish(self):
-        return self.popen.wait(PATIENCE), self.said()
+        return self.popen.wait(WAIT_LIMIT), self.said()
 
     def close(self):
         # Unlike SIGKILL, this lets a launcher end its ranks.
         self.popen.terminate()
-        self.popen.wait(PATIENCE)
+        self.popen.wait(WAIT_LIMIT)
         self.output.close()
 
 
@@ -189,7 +189,7 @@ def transports(job):
 
 
 def await_that(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_LIMIT
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.02)

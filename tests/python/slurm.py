@@ -5,7 +5,7 @@ import shutil
 import subprocess
 from contextlib import ExitStack, contextmanager
 
-from machines import PATIENCE, Process, await_that
+from machines import WAIT_LIMIT, Process, await_that
 
 PROGRAMS = ["munged", "slurmctld", "slurmd", "srun", "sbatch", "sinfo", "scancel", "squeue"]
 
@@ -55,7 +55,7 @@ def cluster(nodes, folder):
 
     def ask(*command):
         words = [*nodes[0].prefix, *command]
-        return subprocess.run(words, env=variables, capture_output=True, text=True, timeout=PATIENCE).stdout
+        return subprocess.run(words, env=variables, capture_output=True, text=True, timeout=WAIT_LIMIT).stdout
 
     with ExitStack() as cleanup:
         daemons = []

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import tensorcall as tc
 
 # Seconds after which something that should have happened has not.
-PATIENCE = 60
+WAIT_LIMIT = 60
 
 
 def meeting():
@@ -75,13 +75,13 @@ def program(source, options=None, rank=0, world_size=1):
 
 def output_of(process, status=0):
     """Requires that exit status, and nothing on standard error."""
-    out, errors = process.communicate(timeout=PATIENCE)
+    out, errors = process.communicate(timeout=WAIT_LIMIT)
     assert (process.returncode, errors) == (status, ""), f"{process.returncode}: {errors}"
     return out
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + WAIT_LIMIT
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
@@ -109,7 +109,7 @@ def worker(options, source="", **keywords):
 @contextlib.contextmanager
 def joined(options, **keywords):
     """An agent in this process, which is closed afterwards."""
-    agent = tc.ProcessGroupAgent(**{"join_timeout": PATIENCE, **options, **keywords})
+    agent = tc.ProcessGroupAgent(**{"join_timeout": WAIT_LIMIT, **options, **keywords})
     try:
         agent.join()
         yield agent

@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, group
+from support import WAIT_LIMIT, group
 
 import tensorcall as tc
 from tensorcall import training
@@ -133,7 +133,7 @@ def test_results_of_calls_are_added_without_those_that_fail_or_are_late():
         @client.serve
         def train(value):
             if value == 0:
-                over.wait(PATIENCE)
+                over.wait(WAIT_LIMIT)
             return [np.array([1 / value])], value
 
         average = training.Average()

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pytest
-from support import PATIENCE, eventually, group
+from support import WAIT_LIMIT, eventually, group
 
 import tensorcall as tc
 
@@ -26,8 +26,8 @@ def gate():
 def calls(pair, gate):
     """Rank 1's "wait" puts its call here, and returns True once the gate opens."""
     served = queue.Queue()
-    pair[1].serve(lambda: served.put(tc.current_call()) or gate.wait(PATIENCE), name="wait")
-    return lambda: served.get(timeout=PATIENCE)
+    pair[1].serve(lambda: served.put(tc.current_call()) or gate.wait(WAIT_LIMIT), name="wait")
+    return lambda: served.get(timeout=WAIT_LIMIT)
 
 
 def error_of(function, *args):
@@ -58,7 +58,7 @@ def test_a_call_that_has_ended_keeps_its_result(pair):
 def test_a_call_that_is_cancelled_in_the_backlog_never_runs(gate):
     with group(credit_bytes=1) as (caller, callee):
         ran = []
-        callee.serve(lambda n: gate.wait(PATIENCE) and ran.append(n), name="record", serial=True)
+        callee.serve(lambda n: gate.wait(WAIT_LIMIT) and ran.append(n), name="record", serial=True)
         futures = [caller.call_async(1, "record", n) for n in range(4)]
         assert futures[2].cancel()
         assert not error_of(futures[2].result).may_have_run
@@ -84,7 +84,7 @@ def test_cancelling_reaches_a_call_that_a_step_has_made(pair, calls):
 
 
 def test_a_cancelled_call_leaves_its_destination_alone(pair, gate):
-    pair[1].serve(lambda: gate.wait(PATIENCE) and np.ones(3), name="ones", serial=True)
+    pair[1].serve(lambda: gate.wait(WAIT_LIMIT) and np.ones(3), name="ones", serial=True)
     destination = np.zeros(3)
     assert pair[0].with_options(into=destination).call_async(1, "ones").cancel()
     gate.set()
@@ -122,7 +122,7 @@ def test_a_handler_knows_its_caller_and_its_deadline(pair):
         pair[1].serve(function)
         assert pair[1].with_options(timeout=None).call(1, function.__name__) == (1, None, False)
         caller, remaining, cancelled = pair[0].with_options(timeout=1000).call(1, function.__name__)
-        assert (caller, remaining, cancelled) == (0, pytest.approx(1000, abs=PATIENCE), False)
+        assert (caller, remaining, cancelled) == (0, pytest.approx(1000, abs=WAIT_LIMIT), False)
 
 
 def test_coroutines_that_interleave_each_keep_their_own_call(pair):
@@ -173,7 +173,7 @@ def test_a_dropped_coroutine_fails_its_call_though_that_is_kept(pair):
     future = pair[0].with_options(timeout=None).call_async(1, "never")
     eventually(lambda: loop._ready)
     loop.close()
-    assert "dropped before it answered" in str(future.exception(PATIENCE))
+    assert "dropped before it answered" in str(future.exception(WAIT_LIMIT))
     assert kept[0].caller == 0
 
 

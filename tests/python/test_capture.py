@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 from captures import LARGE, LINKS, Box, holds, leaves
-from support import PATIENCE, eventually, group, together
+from support import WAIT_LIMIT, eventually, group, together
 
 import tensorcall as tc
 
@@ -151,7 +151,7 @@ def stalled(**options):
     """An agent whose calls wait in its backlog until the block ends."""
     opened = threading.Event()
     with group(credit_bytes=1 << 20, **options) as (caller, callee):
-        callee.serve(lambda _: opened.wait(PATIENCE), name="block")
+        callee.serve(lambda _: opened.wait(WAIT_LIMIT), name="block")
         caller.call(1, "echo", 0)
         blocked = [caller.call_async(1, "block", bytes(1 << 20)) for _ in range(2)]
         yield caller, opened.set
@@ -196,7 +196,7 @@ def test_an_encoded_result_holds_the_values_that_it_was_made_of(agents):
 def test_copies_for_retries_are_bounded():
     gate, tensor = threading.Event(), np.zeros(1 << 20, np.uint8)
     with group(credit_bytes=4 << 20, backlog_bytes=4 << 20) as (caller, server):
-        server.serve(lambda _: gate.wait(PATIENCE), name="block")
+        server.serve(lambda _: gate.wait(WAIT_LIMIT), name="block")
         retrying = caller.with_options(retry=tc.Retry(attempts=1000, max_backoff=0.1))
         futures = [retrying.call_async(1, "block", tensor) for _ in range(30)]
         borrowed = retrying.call_async(1, "block", tc.borrow(tensor))

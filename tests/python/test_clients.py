@@ -13,7 +13,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, eventually, group, joined, meeting, output_of, program, together, worker
+from support import WAIT_LIMIT, eventually, group, joined, meeting, output_of, program, together, worker
 
 import tensorcall as tc
 from tensorcall import training
@@ -142,7 +142,7 @@ def test_10_000_clients_on_4_workers_stay_within_the_budget_and_load_only_their_
             calls = {rank: agent.call_async(rank, "train", own) for rank, own in assignment.items()}
             for rank, call in calls.items():
                 before = held[rank]
-                loads, held[rank], growth = call.result(PATIENCE)
+                loads, held[rank], growth = call.result(WAIT_LIMIT)
                 assert sorted(loads) == sorted({*assignment[rank]} - {*before})
                 # The rest is a shard that is just being freed, and gaps in the heap that are not yet trimmed.
                 assert budget / 2 < growth < budget + (4 << 20)

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, environment, meeting, output_of, program
+from support import WAIT_LIMIT, environment, meeting, output_of, program
 from test_plain_data import VALUES
 
 import tensorcall as tc
@@ -30,7 +30,7 @@ def cpp_peer(options):
     with subprocess.Popen([BUILD / "tests/bin/cpp_peer"], env=environment(options, 1, 2)) as process:
         try:
             yield
-            assert process.wait(PATIENCE) == 0
+            assert process.wait(WAIT_LIMIT) == 0
         finally:
             process.kill()
 
@@ -118,6 +118,6 @@ def test_cpp_refuses_what_only_python_can_take(agent):
 
 def test_the_documented_first_program_runs():
     command = [BUILD / "bin/tensorcall", "run", "-n", "2", sys.executable, ROOT / "examples/hello.py"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    done = subprocess.run(command, capture_output=True, text=True, timeout=WAIT_LIMIT)
     assert (done.returncode, done.stderr) == (0, "")
     assert "tensor([6., 6., 6.])" in done.stdout

@@ -24,7 +24,7 @@ from cuda_tensors import (  # noqa: F401
     paths,
     side_stream,
 )
-from support import PATIENCE, eventually, group, together
+from support import WAIT_LIMIT, eventually, group, together
 from torch import nn
 
 import tensorcall as tc
@@ -219,7 +219,7 @@ def test_a_result_holds_what_it_held_when_the_handler_let_go_of_its_lock(pair, c
 
     pair[1].serve(read)
     future = pair[0].call_async(1, "read")
-    assert returning.wait(PATIENCE)
+    assert returning.wait(WAIT_LIMIT)
     with lock:
         weights.copy_(twos)
     assert future.result().cpu().unique().tolist() == [1]
@@ -249,17 +249,17 @@ def test_a_call_that_is_interrupted_in_the_backlog_goes_on_with_its_values():
         _thread.interrupt_main()
 
     with group(credit_bytes=8 << 10) as (caller, callee):
-        callee.serve(lambda _: seen.put(None) or gate.wait(PATIENCE), name="block")
+        callee.serve(lambda _: seen.put(None) or gate.wait(WAIT_LIMIT), name="block")
         callee.serve(seen.put, name="keep")
         blocker = caller.call_async(1, "block", bytes(16 << 10))
-        seen.get(timeout=PATIENCE)
+        seen.get(timeout=WAIT_LIMIT)
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):
             caller.call(1, "keep", tensor)
         tensor.copy_(twos)
         gate.set()
         assert blocker.result()
-        assert seen.get(timeout=PATIENCE).cpu().unique().tolist() == [1]
+        assert seen.get(timeout=WAIT_LIMIT).cpu().unique().tolist() == [1]
 
 
 def test_a_call_does_not_wait_for_its_stream_and_others_overtake_it(agent, echo):
@@ -269,7 +269,7 @@ def test_a_call_does_not_wait_for_its_stream_and_others_overtake_it(agent, echo)
     stream, tensor = torch.cuda.Stream(), filled(1)
     with torch.cuda.stream(stream):
         echo(tensor)  # The driver may wait for every stream while it sets memory up.
-        rescue = threading.Timer(PATIENCE, libc.sem_post, [gate])
+        rescue = threading.Timer(WAIT_LIMIT, libc.sem_post, [gate])
         assert driver.cuLaunchHostFunc(ctypes.c_void_p(stream.cuda_stream), libc.sem_wait, gate) == 0
         rescue.start()
         try:

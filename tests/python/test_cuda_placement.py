@@ -18,7 +18,7 @@ from cuda_tensors import (  # noqa: F401
     paths,
     side_stream,
 )
-from support import PATIENCE, group, meeting, program
+from support import WAIT_LIMIT, group, meeting, program
 from torch import nn
 
 import tensorcall as tc
@@ -96,7 +96,7 @@ def test_the_example_keeps_weights_in_sync():
         pytest.skip("the examples are not here")
     options = meeting()
     with program(example.read_text(), options, 0, 2) as trainer, program(example.read_text(), options, 1, 2):
-        out, errors = trainer.communicate(timeout=PATIENCE)
+        out, errors = trainer.communicate(timeout=WAIT_LIMIT)
         assert out.count("in sync: True") == 3, errors
 
 

@@ -16,7 +16,6 @@ from workers import child, forking, init, on_rank_zero, succeeds
 
 import tensorcall as tc
 from tensorcall.torch import autograd, rpc
-from tensorcall.torch.rpc import _leaving
 
 gate = threading.Event()
 arrivals = []
@@ -70,9 +69,9 @@ def never_answer():
     return future
 
 
+@pytest.mark.usefixtures("short_orphan_timeout")
 @on_rank_zero(size=3, survivors=(0, 1))
 def test_shutdown_does_not_wait_for_functions_that_wait_for_a_killed_peer():
-    _leaving.QUIET_LOOKS = 2
     for function in block, never_answer:
         rpc.rpc_async(2, rpc.rpc_sync, (1, function))
     eventually(lambda: rpc.rpc_sync(1, count_arrivals) == 2)

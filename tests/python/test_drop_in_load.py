@@ -12,7 +12,6 @@ from workers import forking, on_rank_zero
 
 import tensorcall as tc
 from tensorcall.torch import _back_pressure, autograd, rpc
-from tensorcall.torch.rpc import _leaving
 
 gate = forking.Event()
 lock = threading.Lock()
@@ -177,9 +176,9 @@ def block_worker_one():
     return os.getpid()
 
 
+@pytest.mark.usefixtures("short_orphan_timeout")
 @on_rank_zero(size=3, survivors=(0, 1), num_worker_threads=1)
 def test_shutdown_does_not_wait_for_a_thread_that_waits_for_a_killed_peer():
-    _leaving.QUIET_LOOKS = 2
     os.kill(rpc.rpc_sync(2, block_worker_one), signal.SIGKILL)
 
 

@@ -120,7 +120,7 @@ def test_a_worker_that_waits_for_one_on_pytorchs_rpc_names_that_cause(ours, capl
 
     def wait_on_ours():
         os.environ.update(ENVIRONMENT, TENSORCALL_JOIN_TIMEOUT="1")
-        rpc._meeting._SLOW_JOIN = 0
+        rpc._init_method._SLOW_JOIN = 0
         with pytest.raises(tc.TimeoutError, match=f"join timed out.*{cause}"):
             init(url, ours, 2)
         eventually(lambda: f"worker{ours} still waits in init_rpc. {cause}" in caplog.text)

@@ -9,7 +9,7 @@ import weakref
 from pathlib import Path
 
 import pytest
-from support import PATIENCE, eventually, group, joined, meeting, output_of, program, worker
+from support import WAIT_LIMIT, eventually, group, joined, meeting, output_of, program, worker
 
 import tensorcall as tc
 
@@ -30,8 +30,8 @@ def news(founder):
     """Returns the next change after the founder's own joining."""
     changes = queue.Queue()
     founder.watch_members(changes.put)
-    assert changes.get(timeout=PATIENCE) == tc.MemberChange(kind="joined", member=founder.members()[0])
-    return lambda: changes.get(timeout=PATIENCE)
+    assert changes.get(timeout=WAIT_LIMIT) == tc.MemberChange(kind="joined", member=founder.members()[0])
+    return lambda: changes.get(timeout=WAIT_LIMIT)
 
 
 def actor(options, name="actor", rank=-1, source=""):
@@ -64,7 +64,7 @@ def test_a_member_is_given_a_rank_and_a_name(options, founder):
     assert (agent.rank, agent.world_size) == (-1, 0)
     with agent:
         assert (agent.rank, agent.world_size, founder.name_of(1)) == (1, 2, agent.name)
-        assert [seen.get(timeout=PATIENCE) for _ in range(2)] == agent.members()
+        assert [seen.get(timeout=WAIT_LIMIT) for _ in range(2)] == agent.members()
         assert repr(agent).endswith("rank 1 of an elastic group>")
 
 
@@ -81,7 +81,7 @@ def test_members_keep_working_when_rank_0_is_killed(options):
         agent.call("actor", "stop")
         assert output_of(other) == ""
         eventually(lambda: agent.world_size == 1)
-        agent.shutdown(PATIENCE)
+        agent.shutdown(WAIT_LIMIT)
 
 
 def test_a_retry_reaches_the_restarted_peer_unless_the_call_may_have_run(options, founder, news):

@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, eventually, group, joined, meeting, together, worker
+from support import WAIT_LIMIT, eventually, group, joined, meeting, together, worker
 from tables import contents, tables
 from torch import nn
 
@@ -191,7 +191,7 @@ def test_a_killed_trainer_fails_or_shrinks_the_step(on_loss):
     ):
         table = training.EmbeddingTable(agent, "items", 4, 1, **keywords)
         theirs = agent.call_async(1, "push")
-        assert table.push([0], [[2]]) == theirs.result(PATIENCE) == 2
+        assert table.push([0], [[2]]) == theirs.result(WAIT_LIMIT) == 2
         for _ in range(2):
             try:
                 outcome = together(partial(table.push, [0], [[2]]), process.kill)[0]
@@ -215,7 +215,7 @@ def test_an_elastic_table_takes_a_restarted_trainer_back():
                 back = other.call_async(1, "push")
                 # Steps go on without it until its push has arrived.
                 eventually(lambda: ours.push([0], [[1]]) == 2)
-                assert back.result(PATIENCE) == 2
+                assert back.result(WAIT_LIMIT) == 2
             assert ours.push([0], [[1]]) == 1
 
 

@@ -5,7 +5,7 @@ import threading
 import traceback
 
 import pytest
-from support import PATIENCE, group
+from support import WAIT_LIMIT, group
 
 import tensorcall as tc
 
@@ -100,7 +100,7 @@ def test_a_nested_timeout_is_not_the_callers_own(allow_pickle):
     gate = threading.Event()
     with group(allow_pickle=allow_pickle) as (caller, callee):
         caller.serve(gate.wait)
-        callee.serve(lambda: callee.with_options(timeout=0.01).call(0, "wait", PATIENCE), name="nested")
+        callee.serve(lambda: callee.with_options(timeout=0.01).call(0, "wait", WAIT_LIMIT), name="nested")
         with pytest.raises(tc.RemoteError) as caught:
             caller.call(1, "nested")
         gate.set()
@@ -111,7 +111,7 @@ def test_a_timeout_is_also_pythons(pair):
     gate = threading.Event()
     pair[1].serve(gate.wait)
     with pytest.raises(TimeoutError, match="'wait' on rank 1") as caught:
-        pair[0].with_options(timeout=0.01).call(1, "wait", PATIENCE)
+        pair[0].with_options(timeout=0.01).call(1, "wait", WAIT_LIMIT)
     gate.set()
     assert isinstance(caught.value, tc.TimeoutError)
     assert isinstance(caught.value, RuntimeError)

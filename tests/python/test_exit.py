@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from support import PATIENCE, eventually, meeting, output_of, program
+from support import WAIT_LIMIT, eventually, meeting, output_of, program
 
 import tensorcall as tc
 
@@ -41,7 +41,7 @@ def test_accepted_sends_arrive_and_exit_does_not_wait_for_their_handlers(ending,
     options, logged, has_exited = meeting(), [], threading.Event()
 
     def log(number, array):
-        assert has_exited.wait(PATIENCE)
+        assert has_exited.wait(WAIT_LIMIT)
         logged.append(number if (array == number).all() else None)
 
     source = (SENDS + ENDINGS[ending]).format(transport=transport)
@@ -74,7 +74,7 @@ def test_ctrl_c_ends_the_wait_for_a_peer_that_takes_no_more():
     """
     options, gate, calls = meeting(), threading.Event(), []
     agent = tc.ProcessGroupAgent(rank=0, world_size=2, credit_bytes=1, **options)
-    agent.serve(lambda: calls.append(None) or gate.wait(PATIENCE), name="block")
+    agent.serve(lambda: calls.append(None) or gate.wait(WAIT_LIMIT), name="block")
     try:
         with program(source, options, 1, 2) as sender:
             agent.join()

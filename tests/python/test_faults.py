@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import PATIENCE, joined, meeting, output_of, worker
+from support import WAIT_LIMIT, joined, meeting, output_of, worker
 
 import tensorcall as tc
 
@@ -41,8 +41,8 @@ def test_a_killed_rank_fails_its_calls_and_the_others_carry_on_and_shut_down(tra
         assert not refused.value.may_have_run
         assert agent.call(2, "echo", 1) == 1
         agent.call(2, "stop")
-        agent.shutdown(PATIENCE)
-        assert survivor.wait(PATIENCE) == 0
+        agent.shutdown(WAIT_LIMIT)
+        assert survivor.wait(WAIT_LIMIT) == 0
 
 
 @on_each_transport
@@ -51,7 +51,7 @@ def test_a_frozen_peer_is_lost_and_works_again_once_it_resumes(transport):
         future = agent.with_options(timeout=None).call_async(1, "block")
         assert process.stdout.readline() == "blocked\n"
         process.send_signal(signal.SIGSTOP)
-        lost = future.exception(PATIENCE)
+        lost = future.exception(WAIT_LIMIT)
         assert (type(lost), lost.may_have_run) == (tc.PeerLostError, True)
         assert "heartbeat_timeout" in str(lost)
         process.send_signal(signal.SIGCONT)
@@ -84,9 +84,9 @@ HOLDS_THE_GIL = """
 def test_holding_the_gil_is_not_a_death_and_deadlines_still_pass():
     count, gate = 1000, threading.Event()
     with with_workers(1, HOLDS_THE_GIL, heartbeat_timeout=HEARTBEAT) as (agent, process):
-        agent.serve(lambda: gate.wait(PATIENCE), name="later", serial=True)
-        agent.serve(lambda: gate.wait(PATIENCE) / 0, name="fail_later", serial=True)
-        agent.serve(lambda data: gate.wait(PATIENCE) * len(data), name="size_later")
+        agent.serve(lambda: gate.wait(WAIT_LIMIT), name="later", serial=True)
+        agent.serve(lambda: gate.wait(WAIT_LIMIT) / 0, name="fail_later", serial=True)
+        agent.serve(lambda data: gate.wait(WAIT_LIMIT) * len(data), name="size_later")
         held = agent.call_async(1, "hold", count)
         assert process.stdout.readline() == "holding\n"
         gate.set()
@@ -146,7 +146,7 @@ def test_a_handler_sees_that_its_call_has_ended_and_its_late_reply_is_dropped(tr
         assert cancelled.cancelled()
         assert type(expired.exception()) is tc.TimeoutError
         agent.call(1, "stop")
-        agent.shutdown(PATIENCE)
+        agent.shutdown(WAIT_LIMIT)
         output_of(process)
 
 
@@ -156,7 +156,7 @@ def test_a_nested_call_ends_by_the_deadline_of_the_outer_one():
         with contextlib.suppress(tc.TimeoutError):
             agent.with_options(timeout=0.5).call(1, "forward")
         agent.call(1, "stop")
-        agent.shutdown(PATIENCE)
+        agent.shutdown(WAIT_LIMIT)
         assert output_of(process).endswith("timed out\n")
 
 

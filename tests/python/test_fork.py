@@ -1,7 +1,7 @@
 """Children forked from a process with agents. Each parent is a program of its own, so pytest never forks."""
 
 import pytest
-from support import PATIENCE, meeting, output_of, program
+from support import WAIT_LIMIT, meeting, output_of, program
 
 import tensorcall as tc
 
@@ -26,7 +26,7 @@ PRELUDE = """
 def server():
     """Rank 1, not yet joined, and the options of its group."""
     options = meeting()
-    agent = tc.ProcessGroupAgent(rank=1, world_size=2, join_timeout=PATIENCE, **options)
+    agent = tc.ProcessGroupAgent(rank=1, world_size=2, join_timeout=WAIT_LIMIT, **options)
     agent.serve(lambda value: value, name="echo")
     yield agent, options
     agent.close()
@@ -107,7 +107,7 @@ def test_a_killed_parent_is_lost_though_its_child_lives(server, transport):
             call.result()
         with pytest.raises(tc.PeerLostError, match="no transport reaches"):
             agent.call(0, "block")
-        assert parent.communicate("still alive\n", timeout=PATIENCE) == ("still alive\n", "")
+        assert parent.communicate("still alive\n", timeout=WAIT_LIMIT) == ("still alive\n", "")
 
 
 def test_a_child_is_refused_its_parents_agent_and_exits_without_harm(server):

@@ -4,7 +4,7 @@ import threading
 from functools import partial
 
 import pytest
-from support import PATIENCE, eventually, group, together
+from support import WAIT_LIMIT, eventually, group, together
 
 import tensorcall as tc
 
@@ -13,7 +13,7 @@ import tensorcall as tc
 def gate(pair):
     """Rank 1's "wait" returns True once this is set."""
     event = threading.Event()
-    pair[1].serve(partial(event.wait, PATIENCE), name="wait")
+    pair[1].serve(partial(event.wait, WAIT_LIMIT), name="wait")
     yield event
     event.set()
 
@@ -65,7 +65,7 @@ def test_callbacks_run_on_the_agents_threads_and_one_that_fails_is_logged(pair, 
     future.add_done_callback(lambda done: 1 / 0)
     future.add_done_callback(lambda done: ran.put((done.result(), threading.get_ident())))
     gate.set()
-    result, thread = ran.get(timeout=PATIENCE)
+    result, thread = ran.get(timeout=WAIT_LIMIT)
     assert result
     assert thread != threading.get_ident()
     eventually(lambda: "ZeroDivisionError" in caplog.text)
@@ -76,14 +76,14 @@ def test_a_callback_may_wait_for_a_later_one(pair, gate):
     steps = []
     steps += future.then(lambda _: steps[1].result()), future.then(str)
     gate.set()
-    assert steps[0].result(PATIENCE) == "True"
+    assert steps[0].result(WAIT_LIMIT) == "True"
 
 
 def test_a_future_outlives_its_agent():
     with group() as (caller, _):
         future = caller.call_async(1, "echo", 1)
         future.wait()
-    assert future.then(str).result(PATIENCE) == "1"
+    assert future.then(str).result(WAIT_LIMIT) == "1"
 
 
 def test_awaiting_leaves_the_loop_free(pair, gate):
@@ -190,9 +190,9 @@ def test_blocking_calls_nest_past_the_cap_on_handlers():
 def test_awaiting_needs_no_free_handler():
     with group(max_running_handlers=1) as (first, second):
         started, gate = threading.Event(), threading.Event()
-        first.serve(lambda: started.set() or gate.wait(PATIENCE), name="block")
+        first.serve(lambda: started.set() or gate.wait(WAIT_LIMIT), name="block")
         blocked = second.call_async(0, "block")
-        started.wait(PATIENCE)
+        started.wait(WAIT_LIMIT)
 
         async def main():
             future = first.call_async(1, "echo", 1)

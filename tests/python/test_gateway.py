@@ -11,7 +11,7 @@ import numpy
 import pytest
 import torch
 from gateways import PROTOCOLS, SECRET, Value, call, client_of, idl, nested, refusal, serving
-from support import PATIENCE, eventually, group, meeting, output_of, program
+from support import WAIT_LIMIT, eventually, group, meeting, output_of, program
 from thrift.transport.TSSLSocket import TSSLSocket
 from thrift.transport.TTransport import TTransportException
 
@@ -208,7 +208,7 @@ def test_a_forked_child_holds_no_port_and_an_open_gateway_does_not_hold_up_the_e
             client.send_call("block", [], {}, 0)
             assert process.stdout.readline() == "blocked\n"
             print(file=process.stdin, flush=True)
-            assert process.wait(PATIENCE) == 0
+            assert process.wait(WAIT_LIMIT) == 0
             with pytest.raises((TTransportException, idl.GatewayError)):
                 client.recv_call()
         with socket.socket() as probe:

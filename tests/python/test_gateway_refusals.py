@@ -9,7 +9,7 @@ import threading
 
 import pytest
 from gateways import PROTOCOLS, SECRET, Value, call, client_of, idl, nested, refusal, serving
-from support import PATIENCE, eventually
+from support import WAIT_LIMIT, eventually
 from thrift.protocol.TBinaryProtocol import TBinaryProtocol
 from thrift.Thrift import TApplicationException, TType
 from thrift.transport.TTransport import TBufferedTransport, TMemoryBuffer, TTransportException
@@ -34,7 +34,10 @@ def framed(message):
 
 
 def is_closed_after(port, data, *, logs_in=True, hangs_up=False):
-    with socket.create_connection(("127.0.0.1", port), PATIENCE) as raw, contextlib.suppress(ConnectionError):
+    with (
+        socket.create_connection(("127.0.0.1", port), WAIT_LIMIT) as raw,
+        contextlib.suppress(ConnectionError),
+    ):
         raw.sendall(framed(encoded(TBinaryProtocol, "login", SECRET)) * logs_in + data)
         if hangs_up:
             raw.shutdown(socket.SHUT_WR)
@@ -159,7 +162,7 @@ def test_it_survives_damaged_frames(port, protocol):
 def test_silent_strangers_keep_nobody_out_and_are_closed(port):
     with contextlib.ExitStack() as stack, client_of(port) as early:
         strangers = [
-            stack.enter_context(socket.create_connection(("127.0.0.1", port), PATIENCE)) for _ in range(300)
+            stack.enter_context(socket.create_connection(("127.0.0.1", port), WAIT_LIMIT)) for _ in range(300)
         ]
         with client_of(port) as client:
             assert call(client, "echo", ONE) == ONE

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import PATIENCE
+from support import WAIT_LIMIT
 
 sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
 
@@ -72,7 +72,7 @@ def scripted(monkeypatch):
     monkeypatch.setitem(CONTENDERS, "scripted", Contender("scripted", ()))
     monkeypatch.setitem(sys.modules, "gpu_transfer.scripted", SimpleNamespace(pair=pair))
     monkeypatch.setattr(trial, "measure", measure)
-    return lambda setting, patience_s=PATIENCE: trial.Trial("scripted", setting, (8,), 0, patience_s)
+    return lambda setting, wait_limit_s=WAIT_LIMIT: trial.Trial("scripted", setting, (8,), 0, wait_limit_s)
 
 
 def rounds_by_setting(results):
@@ -80,8 +80,8 @@ def rounds_by_setting(results):
 
 
 def test_a_trial_that_hangs_or_fails_is_reported_and_the_others_go_on(scripted):
-    trials = [scripted("hangs", patience_s=0.2), scripted("dies"), scripted("wrong_path"), scripted("fine")]
-    results, rounds = run_rounds(trials, rounds=2, limit_s=10 * PATIENCE)
+    trials = [scripted("hangs", wait_limit_s=0.2), scripted("dies"), scripted("wrong_path"), scripted("fine")]
+    results, rounds = run_rounds(trials, rounds=2, limit_s=10 * WAIT_LIMIT)
     assert (rounds, rounds_by_setting(results)) == (2, {"fine": 2})
     assert "it hung" in results.failures["hangs/scripted"]
     assert results.failures["dies/scripted"] == "it failed while sending 8 bytes\nlast words"
@@ -94,7 +94,7 @@ def test_the_limit_ends_a_run_without_blaming_the_trial(scripted):
 
 
 def test_only_the_two_fastest_settings_get_more_rounds(scripted):
-    results, _ = run_rounds([scripted("slowest"), scripted("a"), scripted("bb")], 3, 10 * PATIENCE)
+    results, _ = run_rounds([scripted("slowest"), scripted("a"), scripted("bb")], 3, 10 * WAIT_LIMIT)
     assert rounds_by_setting(results) == {"slowest": 1, "a": 3, "bb": 3}
 
 

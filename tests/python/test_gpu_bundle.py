@@ -15,7 +15,7 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from support import PATIENCE
+from support import WAIT_LIMIT
 
 ROOT = Path(__file__).resolve().parents[2]
 BUILD = Path(os.environ.get("BUILD_DIR", ROOT / "build"))
@@ -110,7 +110,7 @@ def test_another_version_of_python_is_refused_with_the_remedy(bundle):
 def test_a_step_that_hangs_or_fails_does_not_stop_the_next(packed, tmp_path):
     runner = runpy.run_path(str(packed / "run"))
     now = time.monotonic()
-    deadlines = {"hangs": now + 0.1, "fails": now + PATIENCE, "fine": now + PATIENCE}
+    deadlines = {"hangs": now + 0.1, "fails": now + WAIT_LIMIT, "fine": now + WAIT_LIMIT}
     steps = runner["Steps"](tmp_path, dict(os.environ), deadlines)
     steps.run("hangs", ["sleep", "infinity"])
     steps.run("fails", ["false"])

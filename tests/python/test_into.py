@@ -8,7 +8,7 @@ import types
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, group, together
+from support import WAIT_LIMIT, group, together
 
 import tensorcall as tc
 from tensorcall import _into
@@ -254,13 +254,13 @@ def test_a_future_whose_result_is_being_stored_cannot_be_cancelled(pair, monkeyp
 
     def slowly(writes):
         storing.set()
-        go_on.wait(PATIENCE)
+        go_on.wait(WAIT_LIMIT)
         return check(writes)
 
     monkeypatch.setattr(_into, "without_conflicts", slowly)
     targets = [np.zeros(2), np.zeros(2)]
     future = pair[0].with_options(into=targets).call_async(1, "echo", [np.ones(2), np.ones(2)])
-    assert storing.wait(PATIENCE)
+    assert storing.wait(WAIT_LIMIT)
     was_cancelled = future.cancel()
     go_on.set()
     assert not was_cancelled

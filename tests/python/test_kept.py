@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torch.multiprocessing
-from support import PATIENCE, eventually, group, meeting, output_of, program, together
+from support import WAIT_LIMIT, eventually, group, meeting, output_of, program, together
 from torch.utils.data import DataLoader, TensorDataset
 
 import tensorcall as tc
@@ -175,7 +175,7 @@ def test_shared_tensors_stay_shared_with_a_spawned_worker_and_with_their_sender(
     worker = context.Process(target=report_twice, args=(tensors, theirs), daemon=True)
     worker.start()
     for step in range(2):
-        assert pipe.poll(PATIENCE)
+        assert pipe.poll(WAIT_LIMIT)
         assert pipe.recv() == [step] * 4 + [0, 5] == [tensor[-1].item() for tensor in tensors]
         for each in weights:
             each += 1

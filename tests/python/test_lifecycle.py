@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PATIENCE, eventually, group, meeting, output_of, program, together
+from support import WAIT_LIMIT, eventually, group, meeting, output_of, program, together
 
 import tensorcall as tc
 
@@ -84,7 +84,7 @@ def test_a_signal_handler_that_returns_lets_the_wait_go_on_and_may_make_calls(pa
     @pair[1].serve
     def signal_and_wait():
         os.kill(os.getpid(), signal.SIGUSR1)
-        return gate.wait(PATIENCE)
+        return gate.wait(WAIT_LIMIT)
 
     before = signal.signal(signal.SIGUSR1, lambda *_: pair[0].call(1, "echo", 1) and gate.set())
     try:
@@ -110,7 +110,7 @@ def test_an_exception_leaves_without_waiting_for_peers_or_handlers():
 
     def fail():
         with pytest.raises(ZeroDivisionError), first:
-            _ = started.wait(PATIENCE) / 0
+            _ = started.wait(WAIT_LIMIT) / 0
 
     def call():
         with pytest.raises(tc.PeerLostError), second:
@@ -233,4 +233,4 @@ def test_the_log_variable_works_without_setting_up_logging(monkeypatch):
     with program(source, options, 0, 2) as process:
         with peer:
             pass
-        assert "connected to rank 1" in process.communicate(timeout=PATIENCE)[1]
+        assert "connected to rank 1" in process.communicate(timeout=WAIT_LIMIT)[1]

@@ -10,7 +10,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, group, meeting, output_of, program
+from support import WAIT_LIMIT, group, meeting, output_of, program
 from torch import nn
 
 import tensorcall as tc
@@ -245,7 +245,7 @@ def test_a_write_to_what_is_shared_is_explained_and_no_other_fault_is(fault, has
             {fault}
     """
     with program(source) as process:
-        errors = process.communicate(timeout=PATIENCE)[1]
+        errors = process.communicate(timeout=WAIT_LIMIT)[1]
     assert process.returncode == -signal.SIGSEGV
     assert errors.count("wrote to a tensor that it received by share") == ("arrived" in fault)
     assert ("Fatal Python error" in errors) == has_own_handler

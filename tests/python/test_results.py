@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from captures import LARGE, ZEROS, Box, holds, leaves
-from support import PATIENCE, eventually, group, joined, meeting, together, worker
+from support import WAIT_LIMIT, eventually, group, joined, meeting, together, worker
 
 import tensorcall as tc
 
@@ -35,7 +35,7 @@ def answered_later(agent, function):
 def no_forced_switches():
     """Python may otherwise change threads between the end of a `with` block and the return."""
     before = sys.getswitchinterval()
-    sys.setswitchinterval(PATIENCE)
+    sys.setswitchinterval(WAIT_LIMIT)
     yield
     sys.setswitchinterval(before)
 
@@ -99,11 +99,13 @@ def test_a_handlers_variables_are_gone_and_its_bytearray_is_free_before_its_repl
 def test_a_fetch_does_not_keep_a_serial_function_from_waking_another(pair):
     caller, server = pair
     popping, pushed = threading.Event(), threading.Event()
-    server.serve(lambda items: popping.set() or (pushed.wait(PATIENCE) and items[0]), name="pop", serial=True)
+    server.serve(
+        lambda items: popping.set() or (pushed.wait(WAIT_LIMIT) and items[0]), name="pop", serial=True
+    )
     server.serve(lambda items, item: items.append(item) or pushed.set(), name="push", serial=True)
     items = caller.remote(1, "echo", [])
     popped = caller.call_async(items, "pop")
-    assert popping.wait(PATIENCE)
+    assert popping.wait(WAIT_LIMIT)
     fetched = caller.fetch_async(items)
     assert not fetched.wait(0.1)
     caller.call(items, "push", 7)
@@ -185,7 +187,7 @@ def test_replies_for_a_frozen_caller_are_bounded_and_it_is_told(transport):
 
     async def later():
         started.append(None)
-        await asyncio.to_thread(frozen.wait, PATIENCE)
+        await asyncio.to_thread(frozen.wait, WAIT_LIMIT)
         return weights
 
     with (
@@ -300,12 +302,12 @@ def test_fetch_waits_for_a_serial_function_on_its_value(agents):
     async def update(weights):
         weights["a"] += 1
         half_done.set()
-        await asyncio.to_thread(go_on.wait, PATIENCE)
+        await asyncio.to_thread(go_on.wait, WAIT_LIMIT)
         weights["b"] += 1
 
     busy, other = (caller.remote(1, "echo", {"a": torch.zeros(2), "b": torch.zeros(2)}) for _ in range(2))
     caller.send(busy, "update")
-    assert half_done.wait(PATIENCE)
+    assert half_done.wait(WAIT_LIMIT)
     fetched = caller.fetch_async(busy)
     assert holds(caller.fetch(other), 0)
     assert not fetched.done()

@@ -11,7 +11,7 @@ import threading
 
 import pytest
 from commands import AWKWARD, STAND_IN_NVML, TENSORCALL, TOKEN, address_of, answer, command
-from support import PATIENCE, eventually, group, joined, meeting, worker
+from support import WAIT_LIMIT, eventually, group, joined, meeting, worker
 
 
 @pytest.fixture
@@ -84,7 +84,7 @@ def test_it_is_live_on_a_terminal_fits_it_and_ends_with_the_group(place):
         rest = []
         with contextlib.suppress(OSError):
             rest.extend(terminal)
-    assert top.wait(PATIENCE) == 0
+    assert top.wait(WAIT_LIMIT) == 0
     screens = "".join(rest).split("\x1b[H")
     assert "RANK" in screens[-1] and all(each.count("\n") < 24 for each in screens)
 

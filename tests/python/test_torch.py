@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, eventually, group
+from support import WAIT_LIMIT, eventually, group
 from torch import nn
 
 import tensorcall as tc
@@ -189,7 +189,7 @@ def test_a_waiting_call_keeps_borrowed_memory_that_its_tensor_has_let_go_of_and_
     with group(credit_bytes=1) as (caller, callee):
         gate = threading.Event()
         callee.serve(gate.wait)
-        blocker = caller.call_async(1, "wait", PATIENCE)
+        blocker = caller.call_async(1, "wait", WAIT_LIMIT)
         tensor = torch.ones(1 << 22)
         storage = weakref.ref(tensor.untyped_storage())
         waiting = caller.call_async(1, "echo", tc.borrow(tensor))

@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy
 import pytest
 from commands import AWKWARD, STAND_IN_NVML, command
-from support import PATIENCE, eventually, group, joined, meeting, program, worker
+from support import WAIT_LIMIT, eventually, group, joined, meeting, program, worker
 
 import tensorcall as tc
 
@@ -53,7 +53,7 @@ def assert_arrows_point_forward(events):
     for end in ends:
         start = starts[end["id"]]
         assert (start["cat"], start["name"]) == (end["cat"], end["name"])
-        assert start["pid"] != end["pid"] and 0 <= end["ts"] - start["ts"] < PATIENCE * 1e6
+        assert start["pid"] != end["pid"] and 0 <= end["ts"] - start["ts"] < WAIT_LIMIT * 1e6
 
 
 def test_a_trace_has_every_stage_and_an_arrow_to_each_handler(traces):
@@ -189,7 +189,7 @@ def test_memory_is_bounded_and_a_full_disk_ends_only_the_trace(tmp_path):
             print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
     """
     with program(source) as process:
-        out, errors = process.communicate(timeout=PATIENCE)
+        out, errors = process.communicate(timeout=WAIT_LIMIT)
     assert process.returncode == 0 and "the trace ends here" in errors
     assert int(out) < 40_000
 
@@ -203,7 +203,7 @@ def in_chromium(page, profile):
         "--host-resolver-rules=MAP * ~NOTFOUND",
     ]
     shown = ["chromium", *flags, f"--user-data-dir={profile}", "--dump-dom", page.as_uri()]
-    return subprocess.run(shown, capture_output=True, text=True, check=True, timeout=2 * PATIENCE).stdout
+    return subprocess.run(shown, capture_output=True, text=True, check=True, timeout=2 * WAIT_LIMIT).stdout
 
 
 def test_the_report_shows_names_as_text_in_a_browser(traces, tmp_path):

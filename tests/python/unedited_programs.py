@@ -7,7 +7,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from support import PATIENCE
+from support import WAIT_LIMIT
 
 PROGRAMS = Path(__file__).parent / "unedited"
 WITHOUT_RPC = Path(__file__).parent / "without_rpc"
@@ -35,7 +35,7 @@ def python(*arguments, path=(), cwd=None):
     ) as process:
         try:
             # Several processes may import PyTorch, one after the other.
-            output, errors = process.communicate(timeout=4 * PATIENCE)
+            output, errors = process.communicate(timeout=4 * WAIT_LIMIT)
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

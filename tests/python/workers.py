@@ -8,7 +8,7 @@ import sys
 import tempfile
 
 import torch
-from support import PATIENCE
+from support import WAIT_LIMIT
 
 from tensorcall.torch import rpc
 
@@ -19,7 +19,7 @@ forking = multiprocessing.get_context("fork")
 def child(function, *args):
     def run():
         os.environ.setdefault("TENSORCALL_TOKEN", "test")
-        faulthandler.dump_traceback_later(PATIENCE, exit=True, file=sys.__stderr__)
+        faulthandler.dump_traceback_later(WAIT_LIMIT, exit=True, file=sys.__stderr__)
         torch.set_num_threads(1)
         function(*args)
 
@@ -34,7 +34,7 @@ def child(function, *args):
 
 def allow_time_to_compile():
     """`torch.compile` takes most of a minute to warm up on a busy machine."""
-    faulthandler.dump_traceback_later(5 * PATIENCE, exit=True, file=sys.__stderr__)
+    faulthandler.dump_traceback_later(5 * WAIT_LIMIT, exit=True, file=sys.__stderr__)
 
 
 def succeeds(process):

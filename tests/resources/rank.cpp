@@ -137,9 +137,9 @@ class Rank {
     agent_.serve("run short",
                  [](int shortage, Int amount) { run_short_of(static_cast<Shortage>(shortage), amount); });
     // Returns the error's text, if there was one.
-    agent_.serve("echo tensors", [this](int peer, int patience_ms) -> std::string {
+    agent_.serve("echo tensors", [this](int peer, int wait_limit_ms) -> std::string {
       try {
-        const Caller caller = agent_.with_options({.timeout = std::chrono::milliseconds(patience_ms)});
+        const Caller caller = agent_.with_options({.timeout = std::chrono::milliseconds(wait_limit_ms)});
         echo_tensors(agent_, caller, peer);
         // It is received into a mapping of its own.
         caller.call(peer, "echo", bytes_of(3'000'000));

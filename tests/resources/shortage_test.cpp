@@ -13,7 +13,7 @@ namespace {
 using testing::Each;
 using testing::IsEmpty;
 
-constexpr int kLongMs = std::chrono::duration_cast<std::chrono::milliseconds>(kPatience).count();
+constexpr int kLongMs = std::chrono::duration_cast<std::chrono::milliseconds>(kWaitLimit).count();
 // For what may wait until the shortage ends. On a busy machine it times out early, which is an Error too.
 constexpr int kShortMs = 250;
 
@@ -57,13 +57,13 @@ INSTANTIATE_TEST_SUITE_P(Of, Short,
                                          Case{"SharedMappings", Shortage::shared_mmap, 4}),
                          [](const auto& each) { return each.param.name; });
 
-Stage start_short(Shortage shortage, Int amount, int rank, const std::string& transports, int patience_ms) {
+Stage start_short(Shortage shortage, Int amount, int rank, const std::string& transports, int wait_limit_ms) {
   const Port port;
   const Process other(variables_for(1 - rank, 2, port, transports), kRank);
   Variables variables = variables_for(rank, 2, port, transports);
   variables.insert({{"SHORTAGE", std::to_string(static_cast<int>(shortage))},
                     {"AMOUNT", std::to_string(amount)},
-                    {"PATIENCE_MS", std::to_string(patience_ms)},
+                    {"WAIT_LIMIT_MS", std::to_string(wait_limit_ms)},
                     // A name, so that it must be looked up.
                     {"MASTER_ADDR", "localhost"},
                     {"GLIBC_TUNABLES", kRoomyMalloc}});
@@ -76,14 +76,14 @@ Stage start_short(Shortage shortage, Int amount, int rank, const std::string& tr
 
 TEST_P(Short, FromTheStartEndsInAFallbackOrAnError) {
   const Case& lack = GetParam();
-  const int patience = lack.has_fallback ? kLongMs : kShortMs;
+  const int wait_limit = lack.has_fallback ? kLongMs : kShortMs;
   // Each amount gets each rank and, between the two, each transport.
   std::vector<Stage> stages(2 * lack.steps);
   constexpr int kAtOnce = 4;
   in_parallel(kAtOnce, [&](int first) {
     for (int i = first; i < std::ssize(stages); i += kAtOnce)
       stages[i] = start_short(lack.shortage, i / 2 * lack.step, i % 2,
-                              (i / 2 + i) % 2 == 0 ? "shm,tcp" : "tcp", patience);
+                              (i / 2 + i) % 2 == 0 ? "shm,tcp" : "tcp", wait_limit);
   });
   if (lack.has_fallback) {
     EXPECT_THAT(stages, Each(Stage::end));
@@ -101,8 +101,8 @@ struct Neighbours : Job {
   void run_short(int rank, Shortage shortage, Int amount = 0) {
     agent.call(rank, "run short", static_cast<int>(shortage), amount);
   }
-  std::string error_of_echoes(int patience_ms) {
-    return agent.call<std::string>(1, "echo tensors", 2, patience_ms);
+  std::string error_of_echoes(int wait_limit_ms) {
+    return agent.call<std::string>(1, "echo tensors", 2, wait_limit_ms);
   }
 };
 

@@ -15,7 +15,7 @@ Stage live_once() {
   Stage stage = Stage::construction;
   try {
     Options options = Options::from_env();
-    options.join_timeout = options.call_timeout = std::chrono::milliseconds(setting("PATIENCE_MS"));
+    options.join_timeout = options.call_timeout = std::chrono::milliseconds(setting("WAIT_LIMIT_MS"));
     options.log_level = LogLevel::error;
     ProcessGroupAgent agent(options);
     stage = Stage::join;

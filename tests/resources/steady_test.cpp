@@ -182,7 +182,7 @@ void expect_level_as_members_come_and_go(const std::string& transport, int ranks
   const auto come_and_go = [&](int i) {
     const auto member = join_as(2 + i % ranks);
     EXPECT_EQ(member->call<int>(0, "echo", i), i);
-    if (i % 2 == 0) member->shutdown(kPatience);
+    if (i % 2 == 0) member->shutdown(kWaitLimit);
   };
   expect_level(founder, *join_as(1), 0, come_and_go, bytes_per_member);
 }

@@ -19,9 +19,9 @@ class FakeGroup {
     std::weak_ptr<const void> value;
   };
 
-  explicit FakeGroup(int size, int patience = 1000) : presence_(size, Presence::present) {
+  explicit FakeGroup(int size, int wait_limit = 1000) : presence_(size, Presence::present) {
     for (int rank = 0; rank < size; ++rank) {
-      members_.push_back(std::make_shared<References>(incarnation_of(rank), patience,
+      members_.push_back(std::make_shared<References>(incarnation_of(rank), wait_limit,
                                                       std::make_unique<Network>(*this, rank)));
     }
   }

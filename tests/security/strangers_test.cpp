@@ -148,7 +148,7 @@ TEST_P(Besieged, MembersJoinAndCallThroughACrowdOnEveryPort) {
     EXPECT_LT(descriptors_of(id).size(), kDescriptors / 2);
   });
   at_shm.reset();
-  in_parallel(2, [&](int i) { agents[i].shutdown(kPatience); });
+  in_parallel(2, [&](int i) { agents[i].shutdown(kWaitLimit); });
   EXPECT_EQ(first_->wait(), 0);
 }
 
@@ -238,7 +238,7 @@ TEST(HandshakeLimiter, MakesRoomAtTheCostOfTheOldestInTheLargestCrowd) {
   };
   core::EventLoop loop;
   const auto limiter = std::make_shared<agents::HandshakeLimiter>(
-      loop, std::make_shared<rpc::Poller>(), agents::HandshakeLimiter::Rules{kPatience, kPatience, 3});
+      loop, std::make_shared<rpc::Poller>(), agents::HandshakeLimiter::Rules{kWaitLimit, kWaitLimit, 3});
   std::array<std::shared_ptr<PendingHandshake>, 7> handshakes;
   std::ranges::generate(handshakes, [] { return std::make_shared<PendingHandshake>(); });
   EXPECT_EQ(limiter->enter(handshakes[0], "member"), nullptr);

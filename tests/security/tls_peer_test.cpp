@@ -153,7 +153,7 @@ TEST(TlsConnection, CountsEachByteOfARecordAsProgress) {
     ASSERT_EQ(step(*receiver), Step::idle);
     ::send(to_receiver, &record[i], 1, MSG_NOSIGNAL);
     pollfd watch{receiver->arm({}).descriptor, POLLIN};
-    ASSERT_EQ(::poll(&watch, 1, kPatience / 1ms), 1);
+    ASSERT_EQ(::poll(&watch, 1, kWaitLimit / 1ms), 1);
     ASSERT_EQ(step(*receiver), i + 1 == record.size() ? Step::frame : Step::progress) << i;
   }
 }

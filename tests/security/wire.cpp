@@ -36,9 +36,9 @@ Socket open_socket() { return Socket(core::Descriptor(::socket(AF_INET, SOCK_STR
 
 Socket::Socket(core::Descriptor descriptor) : descriptor_(std::move(descriptor)) {
   core::check(get(), "no socket");
-  const timeval patience{std::chrono::duration_cast<std::chrono::seconds>(kPatience).count()};
-  ::setsockopt(get(), SOL_SOCKET, SO_RCVTIMEO, &patience, sizeof patience);
-  ::setsockopt(get(), SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+  const timeval wait_limit{std::chrono::duration_cast<std::chrono::seconds>(kWaitLimit).count()};
+  ::setsockopt(get(), SOL_SOCKET, SO_RCVTIMEO, &wait_limit, sizeof wait_limit);
+  ::setsockopt(get(), SOL_SOCKET, SO_SNDTIMEO, &wait_limit, sizeof wait_limit);
   const int on = 1;
   ::setsockopt(get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on);
 }
@@ -212,7 +212,7 @@ void take_part(const Options& options) {
   agent.serve("echo", [](Value value) { return value; });
   agent.join();
   for (int rank = 0; rank < agent.world_size(); ++rank) EXPECT_EQ(agent.call<int>(rank, "echo", rank), rank);
-  agent.shutdown(kPatience);
+  agent.shutdown(kWaitLimit);
 }
 
 std::future<void> start(const Options& options) { return std::async(std::launch::async, take_part, options); }

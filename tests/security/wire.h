@@ -12,7 +12,7 @@
 
 namespace tensorcall::test {
 
-// A blocking socket on the loopback interface. No call waits longer than kPatience.
+// A blocking socket on the loopback interface. No call waits longer than kWaitLimit.
 class Socket {
  public:
   Socket() = default;

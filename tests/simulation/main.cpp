@@ -20,7 +20,7 @@ namespace tensorcall::simulation {
 namespace {
 
 // A thread that spins without a system call, or blocks in one that is not replaced, never gives way.
-constexpr unsigned kRealSecondsPerSeed = 120;
+constexpr unsigned kRealSecondsPerSeed = 20;
 
 struct Arguments {
   std::uint64_t first = 1;

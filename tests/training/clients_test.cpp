@@ -56,7 +56,7 @@ TEST(Cache, StaysWithinItsBudgetInAnyOrderOfUse) {
     cache.assign(clients, sizes);
     for (int use = 0; use != 10; ++use) {
       const Int client = clients[round % 2 == 0 ? use : random.below(10)];
-      ASSERT_EQ(cache.get(client, kPatience).items()[0], client);
+      ASSERT_EQ(cache.get(client, kWaitLimit).items()[0], client);
       ASSERT_LE(cache.bytes(), 100);
     }
   }
@@ -69,7 +69,7 @@ TEST(Cache, ThreadsWhoseShardsDoNotFitTogetherAllGetThem) {
   ShardCache cache([&](Int client) { return shards.load(client, 10); }, 10);
   cache.assign({0, 1, 2, 3});
   in_parallel(4, [&](int client) {
-    for (int use = 0; use != 50; ++use) EXPECT_EQ(cache.get(client, kPatience).items()[0], client);
+    for (int use = 0; use != 50; ++use) EXPECT_EQ(cache.get(client, kWaitLimit).items()[0], client);
   });
 }
 

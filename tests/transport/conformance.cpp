@@ -15,7 +15,7 @@ namespace tensorcall::conformance {
 namespace {
 
 // Only a test that is failing waits this long.
-constexpr std::chrono::milliseconds kPatience{30'000};
+constexpr std::chrono::milliseconds kWaitLimit{30'000};
 constexpr int kReceivesPerStep = 16;
 
 bool equal(const std::byte* a, const std::byte* b, std::size_t size) {
@@ -43,7 +43,7 @@ bool is_arrival_of(const Frame& sent, const Frame& got) {
 
 template <class T>
 T await(std::future<T> future, const char* callback) {
-  if (future.wait_for(kPatience) != std::future_status::ready)
+  if (future.wait_for(kWaitLimit) != std::future_status::ready)
     throw std::runtime_error(std::string("the transport never called ") + callback);
   return future.get();
 }
@@ -142,7 +142,7 @@ void End::wait_and_step(const std::vector<End*>& ends) {
     watches.push_back({*end->bell_, POLLIN, 0});
     watches.push_back({events != 0 ? wakeup.descriptor : -1, events, 0});
   }
-  if (::poll(watches.data(), watches.size(), kPatience.count()) == 0)
+  if (::poll(watches.data(), watches.size(), kWaitLimit.count()) == 0)
     throw std::runtime_error("the connection is not done, and no wake-up came");
   for (std::size_t i = 0; i < ends.size(); ++i) {
     const bool rung = watches[2 * i].revents != 0;

@@ -175,7 +175,12 @@ void interrupt(const Pair& pair, int steps, bool cancel) {
   }
   std::vector<Frame> expected = {frame_of(8), frame_of(8, {kShort})};
   for (const int i : {steps % 2, 1 - steps % 2}) {
-    if (!cancel) sender.connection->detach(tickets[i]);
+    // Writing may go on between the steps.
+    while (!cancel && steps % 3 != 0 && !sender.connection->detach_some(tickets[i])) {
+      sender.step();
+      pair.b->step();
+    }
+    if (!cancel && steps % 3 == 0) sender.connection->detach(tickets[i]);
     if (cancel && sender.connection->cancel(tickets[i], sender.finished)) {
       EXPECT_EQ(sender.finished.back().ticket, tickets[i]);
     } else {

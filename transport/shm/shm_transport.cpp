@@ -12,8 +12,8 @@ namespace {
 using namespace std::chrono_literals;
 using core::Descriptor;
 
-constexpr Duration kPatienceWithRings = 20s;
-constexpr Duration kPatienceWithPassing = kPatienceWithRings / 2;
+constexpr Duration kRingsTimeout = 20s;
+constexpr Duration kPassingTimeout = kRingsTimeout / 2;
 
 // All of a user's processes together may have only `ulimit -n` descriptors sent and not yet received. A large
 // group that connects at once has more rings than that, so dialers may have to wait for theirs.
@@ -25,7 +25,7 @@ class ShmListener final : public Listener {
     socket_.emplace(loop, std::move(bound.socket), Endpoint{bound.name}, [this](Descriptor accepted) {
       // Memory is shared before the token is proved.
       if (!is_same_user(accepted)) return;
-      dialers_.push_back({SideChannel(std::move(accepted)), core::after(kPatienceWithPassing)});
+      dialers_.push_back({SideChannel(std::move(accepted)), core::after(kPassingTimeout)});
       if (dialers_.size() == 1) serve();
     });
   }
@@ -82,7 +82,7 @@ void ShmTransport::connect(const Endpoint& where, OnConnect on_connect) {
     } catch (const std::exception& refusal) {
       return on_connect(nullptr, refusal.what());
     }
-    loop.await(channel->descriptor(), core::EventLoop::Event::readable, kPatienceWithRings,
+    loop.await(channel->descriptor(), core::EventLoop::Event::readable, kRingsTimeout,
                [channel, memory, on_connect](bool ready) {
                  if (!ready) return on_connect(nullptr, "the peer did not answer on its Unix socket");
                  std::unique_ptr<Connection> connection;

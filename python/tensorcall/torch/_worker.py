@@ -71,6 +71,8 @@ class _Served(Served):
 
 
 class Worker(ProcessGroupAgent):
+    _orphan_timeout = 10.0
+
     def __init__(self, info: WorkerInfo, rpc_timeout: float, threads: int | None, **options: Any) -> None:
         super().__init__(
             name=info.name,
@@ -86,7 +88,6 @@ class Worker(ProcessGroupAgent):
         self.info = info
         self.set_rpc_timeout(rpc_timeout)
         self.contexts = Contexts(info.id)
-        self.has_lost_a_peer = False
         self._gone: set[int] = set()
         self.pool = ThreadPool(threads) if threads else None
         self._callbacks: dict[int, Job] = {}
@@ -170,7 +171,6 @@ class Worker(ProcessGroupAgent):
         if change.kind == "joined":
             self._gone.discard(change.member.rank)
             return
-        self.has_lost_a_peer = True
         self._gone.add(change.member.rank)
         for context_id in self.contexts.created_by(change.member.rank, change.member.incarnation):
             self.contexts.end(context_id)

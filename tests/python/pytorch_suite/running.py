@@ -14,7 +14,7 @@ from torch.testing._internal.common_utils import TestCase
 
 from tensorcall.torch import rpc
 
-PATIENCE = 90
+WAIT_LIMIT = 90
 SKIPPED = 77
 
 
@@ -39,7 +39,7 @@ def run_rank(suite, test, rank, folder):
     with (folder / f"rank{rank}.log").open("w") as log:
         os.dup2(log.fileno(), sys.stdout.fileno())
         os.dup2(log.fileno(), sys.stderr.fileno())
-    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    faulthandler.dump_traceback_later(WAIT_LIMIT, exit=True)
     # Some tests pickle their own class.
     globals()["Case"] = type("Case", (Fixture, suite, TestCase), {"__module__": __name__})
     case = globals()["Case"](test)

@@ -22,7 +22,7 @@ constexpr std::size_t kSmallSegment = std::size_t{2} << 20;
 constexpr std::size_t kLargeRange = std::size_t{1} << 20;
 // A training step may take a few seconds, and its memory should still be there for the next one.
 constexpr Duration kIdleTime = 10s;
-constexpr Duration kPatienceWhenFull = 100ms;
+constexpr Duration kTimeoutWhenFull = 100ms;
 // A tensor that is kept keeps its segment, so an idle one serves only messages of at least this part of its
 // size.
 constexpr std::size_t kMostOversize = 4;
@@ -72,7 +72,7 @@ void Range::forsake() const noexcept {
 std::vector<std::shared_ptr<Range>> Pool::allocate(Purpose purpose, std::span<const Wanted> wanted) {
   std::vector<std::shared_ptr<Range>> ranges;
   for (const Need& need : needs_of(purpose, wanted)) {
-    if (ranges.emplace_back(allocate_one(need, kPatienceWhenFull))) continue;
+    if (ranges.emplace_back(allocate_one(need, kTimeoutWhenFull))) continue;
     throw DeviceError(
         fmt::format("cuda:{} is out of memory: {} more bytes are needed. Free some there, as "
                     "torch.cuda.empty_cache() does, or send less at a time",
@@ -145,7 +145,7 @@ bool Pool::has_room_for(std::span<const Wanted> wanted) {
   return true;
 }
 
-std::shared_ptr<Range> Pool::allocate_one(Need need, Duration patience) {
+std::shared_ptr<Range> Pool::allocate_one(Need need, Duration timeout) {
   if (auto range = cut(need, false)) return range;
   // The new one can do the work of those that are a little too small. Tensors that grow would pile them up.
   retire_if([&](const Segment& segment) {
@@ -156,7 +156,7 @@ std::shared_ptr<Range> Pool::allocate_one(Need need, Duration patience) {
   if (auto range = grow(need)) return range;
   const Gpu& gpu = *std::get<Gpu*>(need.kind);
   need.segment_size = need.size;
-  for (const core::Time give_up = core::after(patience);;) {
+  for (const core::Time give_up = core::after(timeout);;) {
     if (auto range = cut(need, true)) return range;
     retire_if([&](const Segment& segment) { return &segment.gpu() == &gpu && is_idle(segment); });
     if (auto range = grow(need)) return range;

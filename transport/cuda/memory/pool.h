@@ -130,7 +130,7 @@ class Pool : public std::enable_shared_from_this<Pool> {
   static std::vector<Need> needs_of(Purpose purpose, std::span<const Wanted> wanted);
   bool has_room_for(std::span<const Wanted> wanted);
   // These three return null if they find no room.
-  std::shared_ptr<Range> allocate_one(Need need, Duration patience);
+  std::shared_ptr<Range> allocate_one(Need need, Duration timeout);
   std::shared_ptr<Range> cut(const Need& need, bool at_any_price);
   std::shared_ptr<Range> grow(const Need& need);
   // Returns whether that has retired the segment.

@@ -14,8 +14,7 @@ from .._serving import serve_calls
 from .._worker import Worker, WorkerInfo, current, process
 from ._device_maps import count_gpus, require_gpus_exist, require_one_to_one
 from ._gathering import Gathering
-from ._leaving import Leaving
-from ._meeting import Meeting, explaining_delay, meeting_at
+from ._init_method import Meeting, explaining_delay, meeting_at
 from ._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
 from ._rref import RRef
 
@@ -26,7 +25,6 @@ class Stay:
 
     options: TensorPipeRpcBackendOptions
     meeting: Meeting
-    leaving: Leaving
     gathering: Gathering
 
 
@@ -75,7 +73,7 @@ def init_rpc(
         )
         # Its handlers may run before `join` returns.
         process.worker = worker
-    _stays[worker] = Stay(options, meeting, Leaving(worker, meeting.is_dynamic), Gathering(worker))
+    _stays[worker] = Stay(options, meeting, Gathering(worker))
     try:
         keep_pytorchs_rpc_out(True)
         make_collections_fail_early(True)
@@ -101,7 +99,7 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     try:
         if graceful:
             stay.meeting.prepare_to_leave()
-            stay.leaving.wait(timeout or None)
+            worker.shutdown(timeout or None)
     finally:
         worker.close()
         if _stays.pop(worker, None):

@@ -15,10 +15,10 @@ from ..._errors import Error, JoinError, TimeoutError
 from ..._log import logger
 from .._mixing import REMEDY
 from .._worker import Worker
-from ._register import Register
+from ._lock_file import LockFile
 
 # Seconds that a dynamic worker waits to hear of another that is alive, but may be frozen.
-_PATIENCE = 30
+_ROSTER_TIMEOUT = 30
 # As long as PyTorch's rendezvous waits.
 _JOIN_TIMEOUT = 30 * 60
 # Seconds of joining after which a worker says what may be wrong.
@@ -59,44 +59,44 @@ class FileMeeting(Meeting):
     def __init__(self, rank: int, world_size: int | None, path: str) -> None:
         super().__init__(rank, world_size, rendezvous_file=f"{path}.tensorcall")
         self._path = path
-        self._register: Register | None = None
+        self._lock_file: LockFile | None = None
 
     def join(self, worker: Worker) -> None:
-        self._register = register = Register(f"{self._path}.tensorcall-ranks")
+        self._lock_file = lock_file = LockFile(f"{self._path}.tensorcall-ranks")
         if self.is_dynamic:
-            self._join_in_turn(worker, register)
+            self._join_in_turn(worker, lock_file)
         else:
-            register.sign_as_static()
+            lock_file.sign_as_static()
             worker.join()
 
-    def _join_in_turn(self, worker: Worker, register: Register) -> None:
-        with register.turn(), contextlib.ExitStack() as cleanup:
-            if register.has_static_workers():
+    def _join_in_turn(self, worker: Worker, lock_file: LockFile) -> None:
+        with lock_file.turn(), contextlib.ExitStack() as cleanup:
+            if lock_file.has_static_workers():
                 raise JoinError(f"the group at {self._path} has a world_size, so it takes no dynamic workers")
             # Only a rank 0 takes workers in, so an agent stands in for it meanwhile.
-            if self.rank != 0 and 0 not in register.ranks():
+            if self.rank != 0 and 0 not in lock_file.ranks():
                 stand_in = ProcessGroupAgent(rank=0, name="stand-in", **self.options)
                 stand_in.serve(lambda: True, name="greet")
                 cleanup.enter_context(stand_in)
             worker.join()
             # Those who were without a rank 0 take a moment to find the new one.
-            deadline = time.monotonic() + _PATIENCE
+            deadline = time.monotonic() + _ROSTER_TIMEOUT
             while (
-                register.ranks() - {member.rank for member in worker.members()}
+                lock_file.ranks() - {member.rank for member in worker.members()}
                 and time.monotonic() < deadline
             ):
                 time.sleep(0.01)
             self._greet(worker)
-            register.sign(self.rank)
+            lock_file.sign(self.rank)
 
     # Whoever is joining counts on it until then.
     def prepare_to_leave(self) -> None:
-        if self._register and self.is_dynamic and self.rank == 0:
-            self._register.take_last_turn()
+        if self._lock_file and self.is_dynamic and self.rank == 0:
+            self._lock_file.take_last_turn()
 
     def close(self) -> None:
-        if self._register:
-            self._register.close()
+        if self._lock_file:
+            self._lock_file.close()
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ from ..._errors import JoinError
 _TURN, _STATIC, _RANK_ZERO = range(3)
 
 
-class Register:
+class LockFile:
     def __init__(self, path: str) -> None:
         try:
             self._file = os.open(path, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o666)

@@ -1,4 +1,4 @@
-// A caller that makes calls in quick succession has its connection left unarmed, and its requests written
+// A caller that makes calls in quick succession keeps a lease on its connection, and has its requests written
 // together. Whatever comes after its last wait must still be seen to.
 
 #include <deque>
@@ -8,32 +8,33 @@
 namespace tensorcall::test {
 namespace {
 
-using AfterAStreak = OnEachTransport;
-RUN_ON_EACH_TRANSPORT(AfterAStreak);
+using AfterALease = OnEachTransport;
+RUN_ON_EACH_TRANSPORT(AfterALease);
 
-// Whether a streak forms depends on the machine's load, so each test has several.
-constexpr int kStreaks = 5;
-constexpr Duration kStreak = 10ms;
+// Whether a run earns a lease depends on the machine's load, so each test has several. tests/rpc has the
+// rules.
+constexpr int kRuns = 5;
+constexpr Duration kRun = 10ms;
 
 void keep_calling(Agent& agent) {
-  const auto end = std::chrono::steady_clock::now() + kStreak;
+  const auto end = std::chrono::steady_clock::now() + kRun;
   while (std::chrono::steady_clock::now() < end) agent.call(1, "echo", 0);
 }
 
-TEST_P(AfterAStreak, TheCallerIsStillServing) {
+TEST_P(AfterALease, TheCallerIsStillServing) {
   Cluster group(2, GetParam());
-  for (int i = 0; i < kStreaks; ++i) {
+  for (int i = 0; i < kRuns; ++i) {
     keep_calling(group[0]);
     EXPECT_EQ(group[1].call<int>(0, "echo", i), i);
   }
 }
 
-TEST_P(AfterAStreak, CallsThatNobodyWaitsForAreWrittenAndCompleted) {
+TEST_P(AfterALease, CallsThatNobodyWaitsForAreWrittenAndCompleted) {
   constexpr int kCalls = 40;
   std::atomic<int> sum = 0;
   // Heartbeats would move the frames too.
   Cluster group(2, GetParam(), [](Options& options) { options.heartbeat_timeout = kNoTimeout; });
-  for (int i = 1; i <= kStreaks; ++i) {
+  for (int i = 1; i <= kRuns; ++i) {
     keep_calling(group[0]);
     for (int call = 0; call < kCalls; ++call)
       group[0].call_async<int>(1, "echo", 1).then([&](int one) { sum += one; });
@@ -41,7 +42,7 @@ TEST_P(AfterAStreak, CallsThatNobodyWaitsForAreWrittenAndCompleted) {
   }
 }
 
-TEST_P(AfterAStreak, TheCallsOfAHandlerThatThenBlocksAreWritten) {
+TEST_P(AfterALease, TheCallsOfAHandlerThatThenBlocksAreWritten) {
   constexpr int kHandlers = 8;
   constexpr int kCalls = 20;
   Gate gate;
@@ -58,7 +59,7 @@ TEST_P(AfterAStreak, TheCallsOfAHandlerThatThenBlocksAreWritten) {
   gate.open();
 }
 
-TEST_P(AfterAStreak, EachOfManyCallsInFlightGetsItsOwnReply) {
+TEST_P(AfterALease, EachOfManyCallsInFlightGetsItsOwnReply) {
   constexpr std::size_t kInFlight = 64;
   constexpr int kCalls = 10'000;
   Cluster group(2, GetParam());

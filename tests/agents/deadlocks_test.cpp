@@ -1,0 +1,134 @@
+// Nothing that waits for a turn, a reference or a future holds what another call needs in order to end.
+#include "tests/agents/support.h"
+
+namespace tensorcall::test {
+namespace {
+
+using Waits = OnEachTransport;
+RUN_ON_EACH_TRANSPORT(Waits);
+
+// One of these takes all the credit that a request can.
+const std::string kBallast(70'000, 'x');
+
+void little_credit(Options& options) {
+  options.credit_bytes = 100'000;
+  options.call_timeout = kWaitLimit;
+}
+
+TEST_P(Waits, AUseOfAReferenceMayOvertakeTheSerialCallThatMakesIt) {
+  Gate gate;
+  Cluster group(3, GetParam(), little_credit);
+  group[0].serve("step", [](int state, const Value&) { return state + 1; }, {.serial = true});
+  group[0].serve("busy", [&] {
+    gate.pass();
+    return 0;
+  });
+  group[2].serve("use", [&](const Reference& state) { return group[2].call<int>(state, "step", 0); });
+  // This holds the function's credit, so the call that makes the reference stays in the backlog.
+  auto earlier = group[1].call_async(group[1].remote(0, "busy"), "step", kBallast);
+  const Reference state = group[1].remote(0, "step", 0, kBallast);
+  auto used = group[1].call_async<int>(2, "use", state);
+  ASSERT_TRUE(eventually([&] { return messages(group[0].stats(2).received) != 0; }));
+  gate.open();
+  EXPECT_EQ(used.get(), 2);
+}
+
+TEST_P(Waits, ACallThatWaitsForAReferenceHoldsUpOnlyItsOwnSendersCalls) {
+  Gate gate;
+  Cluster group(3, GetParam());
+  std::vector<int> order;
+  group[0].serve("make", [&] {
+    gate.pass();
+    return 1;
+  });
+  group[0].serve("note", [&](int number) { order.push_back(number); }, {.serial = true});
+  const Reference one = group[1].remote(0, "make");
+  auto waiting = group[1].call_async(one, "note");
+  auto behind = group[1].call_async(0, "note", 2);
+  group[1].call(0, "echo", 0);
+  group[2].call(0, "note", 0);
+  gate.open();
+  behind.get();
+  waiting.get();
+  EXPECT_THAT(order, testing::ElementsAre(0, 1, 2));
+}
+
+TEST_P(Waits, CancellingThatCallLetsItsSendersLaterOnesRun) {
+  Gate gate;
+  Cluster group(2, GetParam());
+  group[0].serve("make", [&] { gate.pass(); });
+  group[0].serve("note", [](const Value&) {}, {.serial = true});
+  const Reference value = group[1].remote(0, "make");
+  auto waiting = group[1].call_async(value, "note");
+  auto behind = group[1].call_async(0, "note", 2);
+  EXPECT_TRUE(waiting.cancel());
+  EXPECT_TRUE(behind.wait(kWaitLimit));
+  gate.open();
+}
+
+TEST_P(Waits, AFutureMayCallBackWhileQueuedCallsHoldTheCredit) {
+  Cluster group(2, GetParam(), little_credit);
+  group[1].serve("version", [](const std::string&) { return 7; });
+  group[0].serve("ask", [&] { return group[0].call_async<int>(1, "version", kBallast); });
+  group[1].serve("apply", [&](const std::string&) { return group[1].call<int>(0, "ask"); }, {.serial = true});
+  std::vector<Future<int>> futures(12);
+  for (Future<int>& future : futures) future = group[0].call_async<int>(1, "apply", kBallast);
+  for (Future<int>& future : futures) EXPECT_EQ(future.get(), 7);
+}
+
+TEST_P(Waits, EachFunctionHasOnlyOneCallBeyondTheCredit) {
+  Gate gate;
+  Cluster group(2, GetParam(), little_credit);
+  for (const char* name : {"first", "second"}) group[1].serve(name, [&](const std::string&) { gate.pass(); });
+  for (const char* name : {"first", "second"}) {
+    for (int i = 0; i < 3; ++i) group[0].call_async(1, name, kBallast);
+  }
+  EXPECT_TRUE(gate.await_arrivals(2));
+  EXPECT_EQ(group[0].call<int>(1, "echo", 1), 1);
+  EXPECT_EQ(group[0].stats(1).backlog_calls, 4);
+  gate.open();
+}
+
+TEST_P(Waits, WithOneHandlerAtATimeANestedUseOfAReferenceLeavesRoomForItsMaker) {
+  Gate gate;
+  Cluster group(2, GetParam(), [](Options& options) {
+    little_credit(options);
+    options.max_running_handlers = 1;
+  });
+  group[1].serve("busy", [&](const std::string&) { gate.pass(); });
+  group[1].serve("make", [](const std::string&) { return 3; });
+  group[1].serve("use", [](int value, const std::string&) { return value; });
+  group[0].serve("work", [&] {
+    group[0].call_async(1, "busy", kBallast);
+    return group[0].call<int>(group[0].remote(1, "make", kBallast), "use", kBallast);
+  });
+  auto result = group[0].call_async<int>(0, "work");
+  ASSERT_TRUE(eventually([&] { return messages(group[1].stats(0).received) == 2; }));
+  gate.open();
+  EXPECT_EQ(result.get(), 3);
+}
+
+TEST_P(Waits, ABlockingCallThatMayBeRetriedIsAcceptedByAFullBacklog) {
+  Gate gate;
+  Cluster group(2, GetParam(), [](Options& options) {
+    little_credit(options);
+    options.backlog_bytes = 1;
+  });
+  group[1].serve("busy", [&](const std::string&) { gate.pass(); });
+  group[0].call(1, "echo", 0);
+  for (int i = 0; i < 2; ++i) group[0].call_async(1, "busy", kBallast);
+  EXPECT_EQ(group[0].with_options({.retry = Retry{.attempts = 1}}).call<int>(1, "echo", 1), 1);
+  gate.open();
+}
+
+TEST_P(Waits, AllWorksWithoutSpinning) {
+  Cluster group(2, GetParam(), [](Options& options) { options.spin = {}; });
+  group[1].serve("call_back", [&](const Value& value) { return group[1].call(0, "echo", value); });
+  in_parallel(4, [&](int thread) {
+    for (int i = 0; i < 200; ++i) ASSERT_EQ(group[0].call<int>(1, "call_back", i), i);
+    EXPECT_TRUE(has_pattern(group[0].call<Tensor>(1, "echo", pattern(kLarge, thread)), kLarge, thread));
+  });
+}
+
+}  // namespace
+}  // namespace tensorcall::test
