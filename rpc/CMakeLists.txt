@@ -13,6 +13,7 @@ tensorcall_layer(rpc
     message/failure.cpp
     message/give_check.cpp
     message/size_limits.cpp
+    progress/connection_sleep.cpp
     progress/pending.cpp
     progress/poll_set.cpp
     progress/polled_connection.cpp

@@ -2,6 +2,7 @@
 // authentication: the agent provides those on top of it. docs/writing-a-transport.md has the contract.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -54,6 +55,8 @@ class TENSORCALL_API Connection {
     int descriptor = -1;
     bool readable = false;
     bool writable = false;
+    // Since `on_ready`, a read has emptied the descriptor. Saying so spares a system call for each wake-up.
+    bool is_drained = false;
   };
 
   // Another way to ask for `flush` and `receive`. A copy may be called from any thread, at any time.
@@ -62,6 +65,8 @@ class TENSORCALL_API Connection {
   // Returns host memory of that size, or an empty buffer if it has none. Any thread may call it at any time,
   // even after the connection is gone.
   using Allocator = std::function<Buffer(std::size_t)>;
+
+  using WakeWord = std::shared_ptr<std::atomic<std::uint32_t>>;
 
   // Bytes moved so far, framing included. Memory that is handed over without a copy does not count.
   struct Traffic {
@@ -97,6 +102,9 @@ class TENSORCALL_API Connection {
   virtual Wakeup arm(const Waker& waker) = 0;
   // A thread polls from here on, so no wake-up is needed.
   virtual Wakeup disarm() { return {}; }
+  // A futex in memory that the peer shares, if there is one. While it is not zero, the peer clears it and
+  // wakes all its sleepers, in place of making an armed descriptor ready. The agent asks once.
+  virtual WakeWord wake_word() { return nullptr; }
   // The descriptor became ready. `flush` and `receive` follow.
   virtual void on_ready() {}
   // Called about once a second: gives back what has lain idle.

@@ -69,6 +69,7 @@ class OutgoingCalls {
   void on_overdraft(std::uint64_t function, std::uint64_t last_seen);
   void on_close(const std::string& reason);
   void fail_backlog(const std::string& reason);
+  bool expects_replies() const noexcept { return !calls_.empty(); }
   bool has_backlog() const noexcept { return !backlog_.empty(); }
   // If only credit is missing, this asks for it.
   bool is_idle();

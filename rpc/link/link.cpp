@@ -151,10 +151,12 @@ Source::Found Link::poll(Cause cause) noexcept {
   return found;
 }
 
-bool Link::acquire() noexcept {
+bool Link::acquire(bool is_spinning) noexcept {
   bool is_taken = false;
   if (engine_->spin() == Duration::zero() || is_for_control()) return false;
-  locked([&] { is_taken = connection_ && workers_budget_.begin() && ownership_.take_for_worker(); });
+  locked([&] {
+    is_taken = connection_ && (is_spinning || workers_budget_.begin()) && ownership_.take_for_worker();
+  });
   return is_taken;
 }
 
@@ -163,6 +165,28 @@ void Link::release(bool was_silent) noexcept {
     ownership_.release_by_worker();
     if (was_silent) workers_budget_.on_sleep();
   });
+}
+
+// The worker stands in the place of a caller, whose result never comes.
+Source::Found Link::sleep_on(core::Time until, const std::function<void()>& on_waking) noexcept {
+  const detail::Pending never;
+  Ownership::Caller sleeper{never};
+  locked([&] {
+    if (!connection_ || ownership_.has_worker() || ownership_.has_caller() || ownership_.is_leased()) return;
+    ownership_.take(sleeper);
+    sleeper.sleep.begin(*connection_);
+  });
+  const bool is_ready =
+      sleeper.sleep.is_on() && sleeper.sleep.sleep(until) == ConnectionSleep::End::descriptor_ready;
+  on_waking();
+  Found found = Found::nothing;
+  locked([&] {
+    sleeper.sleep.end();
+    ownership_.release(sleeper);
+    if (is_ready && connection_) (*connection_)->on_ready();
+    found = pump();
+  });
+  return found;
 }
 
 bool Link::on_tick(core::Time now) noexcept {
@@ -192,6 +216,8 @@ Source::Found Link::move_frames() {
     if (preamble.kind <= Kind::failure)
       found = std::max(found, preamble.kind <= Kind::one_way ? Found::requests : Found::replies);
     receive(preamble, frame);
+    // Whoever waits for this should not wait for a look at what is unlikely to be there.
+    if (found == Found::replies && !outgoing_.expects_replies()) break;
   }
   return found;
 }

@@ -146,9 +146,10 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   [[gnu::noinline]] void finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept;
 
   Found poll(Cause cause) noexcept override;
-  bool acquire() noexcept override;
+  bool acquire(bool is_spinning) noexcept override;
   void release(bool was_silent) noexcept override;
   Duration spin_budget() const noexcept override { return workers_budget_.of(full_spin()); }
+  Found sleep_on(core::Time until, const std::function<void()>& on_waking) noexcept override;
   bool on_tick(core::Time now) noexcept override;
 
   Found move_frames();

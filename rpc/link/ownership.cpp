@@ -1,7 +1,5 @@
 #include "rpc/link/ownership.h"
 
-#include <sys/eventfd.h>
-
 #include <algorithm>
 #include <utility>
 
@@ -30,18 +28,6 @@ void Ownership::release_or_lease(const Caller& one, core::Time now, PolledConnec
 bool Ownership::on_tick(core::Time now) noexcept {
   if (!has_caller() && now - last_wait_ended_ >= kUnattended) is_leased_ = false;
   return expects_tick_ = is_leased_;
-}
-
-void Ownership::settle_blocked(std::optional<PolledConnection>& connection) {
-  if (!connection || caller()->result.ready()) return wake_caller();
-  const Connection::Wakeup wakeup = connection->arm_for_caller();
-  const Connection::Wakeup& awaited = caller()->awaited;
-  if (wakeup.now || (wakeup.readable && !awaited.readable) || (wakeup.writable && !awaited.writable))
-    wake_caller();
-}
-
-void Ownership::wake_caller() const noexcept {
-  if (!std::exchange(caller()->was_alarmed, true)) ::eventfd_write(caller()->alarm, 1);
 }
 
 }  // namespace tensorcall::rpc

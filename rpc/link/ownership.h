@@ -12,7 +12,7 @@
 
 #include <tensorcall/detail/pending.h>
 
-#include "rpc/progress/polled_connection.h"
+#include "rpc/progress/connection_sleep.h"
 
 namespace tensorcall::rpc {
 
@@ -21,10 +21,7 @@ class Ownership {
   // A thread that waits for `result`. It lies on that thread's stack.
   struct Caller {
     const detail::Pending& result;
-    // Not negative while it blocks on the connection: the eventfd that wakes it, and what else does.
-    int alarm = -1;
-    Connection::Wakeup awaited;
-    bool was_alarmed = false;
+    ConnectionSleep sleep;
   };
 
   bool has_worker() const noexcept { return has_worker_; }
@@ -34,12 +31,12 @@ class Ownership {
 
   // A hint, which needs no lock.
   bool has_caller() const noexcept { return caller() != nullptr; }
-  bool has_blocked_caller() const noexcept { return has_caller() && caller()->alarm >= 0; }
+  bool has_blocked_caller() const noexcept { return has_caller() && caller()->sleep.is_on(); }
   bool is_owner(const Caller& one) const noexcept { return caller() == &one; }
   bool is_leased() const noexcept { return is_leased_; }
   // The caller that had it, if any, no longer does.
   void take(Caller& next) noexcept {
-    if (has_blocked_caller()) wake_caller();
+    if (has_blocked_caller()) caller()->sleep.wake();
     caller_.store(&next, std::memory_order_relaxed);
   }
   // For a caller that goes to sleep, or was asleep.
@@ -58,15 +55,14 @@ class Ownership {
   // change.
   void settle(std::optional<PolledConnection>& connection) {
     if (has_blocked_caller()) [[unlikely]] {
-      return settle_blocked(connection);
+      ConnectionSleep& sleep = caller()->sleep;
+      return connection && !caller()->result.ready() ? sleep.keep_armed(*connection) : sleep.wake();
     }
     if (connection) has_worker_ || has_caller() || is_leased_ ? connection->disarm() : connection->arm();
   }
 
  private:
   Caller* caller() const noexcept { return caller_.load(std::memory_order_relaxed); }
-  void settle_blocked(std::optional<PolledConnection>& connection);
-  void wake_caller() const noexcept;
 
   bool has_worker_ = false;
   std::atomic<Caller*> caller_{nullptr};

@@ -1,10 +1,6 @@
 #include "rpc/link/waiter.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-
 #include <algorithm>
-#include <array>
 
 #include "core/os/interruption.h"
 #include "rpc/engine.h"
@@ -73,44 +69,28 @@ Waiter::Next Waiter::poll(Found& found) {
 
 // An Interruption may take long to answer, so it is asked only once the connection is left to the workers.
 Waiter::Next Waiter::block() noexcept {
-  Poller& poller = *link_.engine().poller();
-  core::Descriptor alarm = poller.take_alarm();
   Next next = Next::sleep;
-  link_.locked([&] { next = prepare_to_block(alarm); });
-  if (caller_.alarm >= 0) {
-    const Connection::Wakeup& awaited = caller_.awaited;
-    const int events = (awaited.readable ? POLLIN : 0) | (awaited.writable ? POLLOUT : 0);
-    std::array<pollfd, 2> descriptors{
-        {{awaited.descriptor, static_cast<short>(events)}, {alarm.get(), POLLIN}}};
-    const core::Time until = core::Interruption::limit(deadline_);
-    const timespec timeout = core::to_timespec(std::max(until - now_, Duration::zero()));
-    const int count =
-        ::ppoll(descriptors.data(), descriptors.size(), until == core::kNever ? nullptr : &timeout, nullptr);
-    next = Next::sleep;
+  link_.locked([&] { next = prepare_to_block(); });
+  if (caller_.sleep.is_on()) {
+    const ConnectionSleep::End end = caller_.sleep.sleep(core::Interruption::limit(deadline_));
     link_.locked([&] {
-      caller_.alarm = -1;
-      if (count > 0) next = on_unblocked(descriptors[0].revents != 0);
+      caller_.sleep.end();
+      if (end != ConnectionSleep::End::timeout)
+        next = on_unblocked(end == ConnectionSleep::End::descriptor_ready);
     });
-    if (eventfd_t ignored = 0; std::exchange(caller_.was_alarmed, false))
-      ::eventfd_read(alarm.get(), &ignored);
   }
-  if (alarm) poller.give_back(std::move(alarm));
   if (next == Next::end || next == Next::sleep) return next;
   now_ = core::Clock::now();
   return core::Interruption::requested() ? Next::sleep : next;
 }
 
-Waiter::Next Waiter::prepare_to_block(const core::Descriptor& alarm) {
+Waiter::Next Waiter::prepare_to_block() {
   Ownership& ownership = link_.ownership();
   if (result_.ready() || now_ >= deadline_) return Next::sleep;
   if (!std::exchange(has_slept_, true) && budget_ != Duration::zero()) link_.callers_budget().on_sleep();
-  if (!ownership.is_owner(caller_) || ownership.has_worker() || !link_.connection() || !alarm)
-    return Next::sleep;
+  if (!ownership.is_owner(caller_) || ownership.has_worker() || !link_.connection()) return Next::sleep;
   ownership.end_lease();
-  caller_.awaited = link_.connection()->arm_for_caller();
-  if (caller_.awaited.now) return on_unblocked(false);
-  if (caller_.awaited.descriptor >= 0) caller_.alarm = alarm.get();
-  return Next::sleep;
+  return caller_.sleep.begin(*link_.connection()) ? Next::sleep : on_unblocked(false);
 }
 
 Waiter::Next Waiter::on_unblocked(bool is_ready) {

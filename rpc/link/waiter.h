@@ -1,5 +1,5 @@
 // One wait of one thread for something that comes over a link. The thread owns the connection meanwhile: it
-// spins on it, and then blocks on its descriptor, so that the reply wakes this thread and no other. If other
+// spins on it, and then blocks on it, so that the reply wakes this thread and no other. If other
 // traffic comes, it leaves the connection to the workers.
 #pragma once
 
@@ -29,7 +29,7 @@ class Waiter {
   Next spin() noexcept;
   Next poll(Source::Found& found);
   Next block() noexcept;
-  Next prepare_to_block(const core::Descriptor& alarm);
+  Next prepare_to_block();
   Next on_unblocked(bool is_ready);
 
   Link& link_;

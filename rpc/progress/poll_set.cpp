@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "rpc/progress/timing.h"
+
 namespace tensorcall::rpc {
 
 void PollSet::poll_woken(std::shared_ptr<Source> source, Source::Cause cause) {
@@ -10,9 +12,16 @@ void PollSet::poll_woken(std::shared_ptr<Source> source, Source::Cause cause) {
   if (found != Source::Found::nothing) candidate_ = std::move(source);
 }
 
-void PollSet::acquire_candidate() {
+void PollSet::sleep_on_candidate(core::Time until, const std::function<void()>& on_waking) {
+  if (!candidate_) return on_waking();
+  const Source::Found found = candidate_->sleep_on(until, on_waking);
+  is_moving_bulk_ = found == Source::Found::bulk;
+  if (found == Source::Found::nothing || found == Source::Found::replies) candidate_ = nullptr;
+}
+
+void PollSet::acquire_candidate(bool is_spinning) {
   std::shared_ptr<Source> source = std::move(candidate_);
-  if (!source || !source->acquire()) return;
+  if (!source || !source->acquire(is_spinning)) return;
   latest_ = source.get();
   owned_.push_back({std::move(source)});
 }
@@ -43,15 +52,17 @@ void PollSet::keep_only(std::size_t index) noexcept {
   for (; owned_.size() > 1; owned_.pop_back()) owned_.back().source->release(false);
 }
 
+// While any has traffic, polling the others costs less than waking a thread for them would.
 void PollSet::release_silent(core::Time now) noexcept {
+  for (Owned& each : owned_) {
+    if (each.silent_since == core::Time()) silent_since_ = each.silent_since = now;
+  }
   std::erase_if(owned_, [&](const Owned& each) {
-    const bool is_silent = each.until != core::Time() && now >= each.until;
+    const Duration budget = each.source->spin_budget();
+    const bool is_silent = now - silent_since_ >= budget || now - each.silent_since >= budget + kTick;
     if (is_silent) each.source->release(true);
     return is_silent;
   });
-  for (Owned& each : owned_) {
-    if (each.until == core::Time()) each.until = now + each.source->spin_budget();
-  }
 }
 
 }  // namespace tensorcall::rpc

@@ -18,10 +18,12 @@ class PollSet {
 
   // Polls a source that it need not own.
   void poll_woken(std::shared_ptr<Source> source, Source::Cause cause);
+  // As Source::sleep_on. The source stays the candidate if more requests are likely.
+  void sleep_on_candidate(core::Time until, const std::function<void()>& on_waking);
   // Whether the source that last had traffic is not owned, and may well have more.
   bool has_candidate() const noexcept { return candidate_ != nullptr; }
   // Both end that state.
-  void acquire_candidate();
+  void acquire_candidate(bool is_spinning = false);
   void forget_candidate() noexcept { candidate_ = nullptr; }
 
   // These pass ownership on without a word to the sources.
@@ -53,7 +55,7 @@ class PollSet {
   struct Owned {
     std::shared_ptr<Source> source;
     // Unset after traffic, until the next look at the clock. So a handler's own time does not use it up.
-    core::Time until;
+    core::Time silent_since;
   };
 
   // After a reply it is the caller's turn, unless that had a continuation.
@@ -63,7 +65,7 @@ class PollSet {
     for (std::size_t i = 0; i < owned_.size(); ++i) {
       const Source::Found found = owned_[i].source->poll(Source::Cause::spinning);
       if (found == Source::Found::nothing || (found == Source::Found::replies && !has_work())) continue;
-      owned_[i].until = {};
+      owned_[i].silent_since = {};
       latest_ = owned_[i].source.get();
       is_busy = true;
       is_moving_bulk_ = found == Source::Found::bulk;
@@ -75,6 +77,7 @@ class PollSet {
   void release_silent(core::Time now) noexcept;
 
   std::vector<Owned> owned_;
+  core::Time silent_since_;
   // Only compared.
   const Source* latest_ = nullptr;
   std::shared_ptr<Source> candidate_;

@@ -16,16 +16,19 @@ void PolledConnection::arm() {
   apply(connection_->arm(waker_));
 }
 
-Connection::Wakeup PolledConnection::arm_for_caller() {
+Connection::Wakeup PolledConnection::arm_for_sleeper() {
   is_disarmed_ = false;
   const Connection::Wakeup wakeup = connection_->arm(waker_);
-  apply({});
+  Connection::Wakeup for_workers = wake_word_ ? wakeup : Connection::Wakeup();
+  for_workers.now = false;
+  apply(for_workers);
   return wakeup;
 }
 
 void PolledConnection::on_wakeup(Source::Cause cause) {
-  if (cause != Source::Cause::descriptor_ready) return;
-  events_ = 0;
+  if (cause != Source::Cause::descriptor_ready && cause != Source::Cause::hung_up) return;
+  has_used_edge_ = true;
+  has_hung_up_ = has_hung_up_ || cause == Source::Cause::hung_up;
   is_disarmed_ = false;
   connection_->on_ready();
 }
@@ -41,8 +44,11 @@ void PolledConnection::unlist() noexcept {
 }
 
 void PolledConnection::apply(const Connection::Wakeup& wakeup) {
-  const std::uint32_t events = (wakeup.readable ? EPOLLIN : 0U) | (wakeup.writable ? EPOLLOUT : 0U);
-  if (events != events_) {
+  const std::uint32_t events =
+      (wakeup.readable ? EPOLLIN | EPOLLRDHUP : 0U) | (wakeup.writable ? EPOLLOUT : 0U);
+  // Setting the events again raises a new one for whatever is left. A short read leaves the end of a stream.
+  const bool may_have_more = !wakeup.is_drained || wakeup.writable || has_hung_up_;
+  if ((std::exchange(has_used_edge_, false) && may_have_more && events != 0) || events != events_) {
     const bool added = descriptor_ >= 0;
     poller_->control(added ? EPOLL_CTL_MOD : EPOLL_CTL_ADD, added ? descriptor_ : wakeup.descriptor, events,
                      token_);

@@ -22,8 +22,13 @@ class PolledConnection {
   Connection* operator->() const noexcept { return connection_.get(); }
 
   void arm();
-  // For a thread that will block on the descriptor itself, which then wakes no worker.
-  Connection::Wakeup arm_for_caller();
+  // These four are for ConnectionSleep. Without a wake word, the descriptor then wakes no worker.
+  Connection::Wakeup arm_for_sleeper();
+  const Connection::WakeWord& wake_word() const noexcept { return wake_word_; }
+  // Odd, and so never zero.
+  std::uint32_t next_sleep() noexcept { return last_sleep_ += 2; }
+  const std::shared_ptr<Poller>& poller() const noexcept { return poller_; }
+
   void disarm() {
     if (!std::exchange(is_disarmed_, true)) apply(connection_->disarm());
   }
@@ -49,10 +54,15 @@ class PolledConnection {
   const Poller::Token token_;
   const Connection::Waker waker_;
   std::unique_ptr<Connection> connection_;
+  const Connection::WakeWord wake_word_ = connection_->wake_word();
+  std::uint32_t last_sleep_ = 1;
   bool is_disarmed_ = false;
-  // As the epoll set has them, or had them until an event that a worker is about to report.
+  // As the epoll set has them.
   int descriptor_ = -1;
   std::uint32_t events_ = 0;
+  // An event has been reported since they were last looked at.
+  bool has_used_edge_ = false;
+  bool has_hung_up_ = false;
   int frames_while_disarmed_ = 0;
 };
 

@@ -44,7 +44,7 @@ void Poller::remove(Token token) noexcept {
 }
 
 void Poller::control(int operation, int descriptor, std::uint32_t events, Token token) {
-  epoll_event event{.events = events | EPOLLONESHOT, .data = {.u64 = token}};
+  epoll_event event{.events = events | EPOLLET, .data = {.u64 = token}};
   const int result = ::epoll_ctl(epoll_.get(), operation, descriptor, &event);
   if (operation != EPOLL_CTL_DEL) core::check(result, "cannot watch a connection");
 }
@@ -73,7 +73,11 @@ Poller::Event Poller::wait(Duration timeout) {
     std::ignore = ::read(tick_.get(), &expirations, sizeof expirations);
     return {Event::Kind::tick};
   }
-  if (token != kBellToken) return {Event::Kind::descriptor, find(token)};
+  if (token != kBellToken) {
+    const bool is_over = (event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
+    return {Event::Kind::descriptor, find(token),
+            is_over ? Source::Cause::hung_up : Source::Cause::descriptor_ready};
+  }
   if (const std::lock_guard lock(mutex_); !woken_.empty()) {
     token = woken_.front();
     woken_.pop_front();

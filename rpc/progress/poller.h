@@ -24,6 +24,7 @@ class Poller {
     Kind kind = Kind::timeout;
     // What is to be polled, if anything.
     std::shared_ptr<Source> source;
+    Source::Cause cause = Source::Cause::woken;
   };
 
   Poller();
@@ -31,7 +32,7 @@ class Poller {
   // A token is never reused, so a stale one is harmless.
   Token add(std::weak_ptr<Source> source);
   void remove(Token token) noexcept;
-  // epoll_ctl, on behalf of a source. The events come once.
+  // epoll_ctl, on behalf of a source. The events are edge-triggered.
   void control(int operation, int descriptor, std::uint32_t events, Token token);
   // Has the source polled soon.
   void wake(Token token);

@@ -18,10 +18,13 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// About what it takes to wake another thread. A task's time includes the writing of its reply.
+// About what it takes to wake another thread.
 constexpr Duration kShortRun = 20us;
 // Passing a shared lock from thread to thread takes several wake-ups.
 constexpr int kWakeUpsPerSharedLock = 5;
+// After a task that was long in all.
+constexpr int kRepliesToTime = 16;
+constexpr Duration kSleepOnSource = 10 * kTick;
 constexpr Duration kThreadIdleLife = 10s;
 
 // Each spinning worker has a caller that needs a core too.
@@ -47,6 +50,9 @@ struct Worker {
   bool is_capped = false;
   // It did so before the task began.
   bool has_stepped_aside = false;
+  // For how many more tasks it times their replies, and what that of this one has taken.
+  int replies_to_time = 1;
+  Duration replying{};
   int wait_depth = 0;
   Scheduler::WaitObserver* observer = nullptr;
 
@@ -58,6 +64,8 @@ struct Worker {
 
   // When it left its sources for a short task. Release and acquire: that passes `sources` on to the tick.
   std::atomic<core::Time> away_since{core::kNever};
+  // It will be back as soon as it has a core. A hint.
+  std::atomic<bool> is_replying{false};
   // Sources that other workers have passed on. Under the lock, and the flag is a hint.
   PollSet::Sources handed;
   std::atomic<bool> has_handed{false};
@@ -70,6 +78,10 @@ thread_local constinit Worker* current_worker = nullptr;
 // A task that forks leaves a copy of its thread in the child, where it works for no scheduler.
 Worker* own_worker() noexcept {
   return current_worker != nullptr && !current_worker->lineage.forked() ? current_worker : nullptr;
+}
+
+bool has_short_tasks(const Worker& worker) noexcept {
+  return worker.run_time != nullptr && worker.run_time->is_short();
 }
 
 void take_handed(Worker& worker) {
@@ -100,6 +112,18 @@ Scheduler::Waiting::~Waiting() {
   ++scheduler.running_;
   --scheduler.waiting_;
   scheduler.announce_work();
+}
+
+// Reading the clock is worth it only once a task has been long.
+Scheduler::Replying::Replying() noexcept : self_(current_worker) {
+  if (self_ == nullptr) return;
+  self_->is_replying.store(true, std::memory_order_relaxed);
+  if (self_->replies_to_time != 0) start_ = core::Clock::now();
+}
+
+Scheduler::Replying::~Replying() {
+  if (self_ != nullptr) self_->is_replying.store(false, std::memory_order_relaxed);
+  if (start_ != core::Time()) self_->replying += core::Clock::now() - start_;
 }
 
 Scheduler::Unfinished::Unfinished(std::shared_ptr<Scheduler> scheduler) noexcept
@@ -221,13 +245,12 @@ void Scheduler::end_soon(Next next) noexcept {
   Worker* self = own_worker();
   if (self == nullptr || self->wait_depth != 0 || !std::exchange(self->has_stepped_aside, false)) return;
   Scheduler& scheduler = self->scheduler;
-  self->sources.acquire_candidate();
-  if (self->sources.empty() && next == Next::request) {
-    self->has_stepped_aside = true;
-    return;
-  }
   Lock lock(scheduler.mutex_);
-  if (!scheduler.become_spinner(*self)) return scheduler.step_aside(*self, lock);
+  if ((!self->sources.has_candidate() && next == Next::request) || !scheduler.become_spinner(*self)) return;
+  lock.unlock();
+  self->sources.acquire_candidate();
+  lock.lock();
+  if (self->sources.empty() && next == Next::request) return scheduler.step_aside(*self, lock);
   scheduler.guard(*self);
   self->away_since.store(core::Clock::now(), std::memory_order_release);
 }
@@ -331,7 +354,9 @@ void Scheduler::run(Worker& self, Lock& lock) {
   // The task forked, and this is the child, which has nothing to come back to.
   if (self.lineage.forked()) ::_exit(0);
   const core::Time end = core::Clock::now();
-  self.run_time->record(end - std::exchange(self.now, end) < short_run_);
+  const Duration time = end - std::exchange(self.now, end);
+  self.run_time->record(time - std::exchange(self.replying, {}) < short_run_);
+  self.replies_to_time = time >= short_run_ ? kRepliesToTime : std::max(self.replies_to_time - 1, 0);
   self.has_stepped_aside = false;
   self.task.reset();
 
@@ -347,7 +372,7 @@ bool Scheduler::spin(Worker& self, Lock& lock) {
   take_handed(self);
   if (self.sources.empty() && !self.sources.has_candidate()) return false;
   if (!self.sources.is_moving_bulk() && !become_spinner(self)) {
-    hand_over(self, lock);
+    has_short_tasks(self) ? hand_over(self, lock) : sleep_on_source(self, lock);
     return true;
   }
   lock.unlock();
@@ -379,11 +404,7 @@ bool Scheduler::sleep(Worker& self, Lock& lock) {
   if (event.kind == Kind::timeout) return !threads_.has_surplus();
   lock.unlock();
   self.is_polling = true;
-  if (event.source) {
-    self.sources.poll_woken(std::move(event.source), event.kind == Kind::bell
-                                                         ? Source::Cause::woken
-                                                         : Source::Cause::descriptor_ready);
-  }
+  if (event.source) self.sources.poll_woken(std::move(event.source), event.cause);
   self.is_polling = false;
   self.now = core::Clock::now();
   lock.lock();
@@ -396,7 +417,9 @@ void Scheduler::on_tick() {
   PollSet unattended;
   Lock lock(mutex_);
   for (Worker* worker : std::vector(spinners_)) {
-    if (worker->away_since.load(std::memory_order_acquire) > now - kUnattended) continue;
+    if (worker->away_since.load(std::memory_order_acquire) > now - kUnattended ||
+        worker->is_replying.load(std::memory_order_relaxed))
+      continue;
     // Further tasks of this kind then need not wait for a tick each.
     worker->run_time->forget();
     take_handed(*worker);
@@ -416,6 +439,9 @@ void Scheduler::attend(Worker& self) noexcept {
 
 bool Scheduler::become_spinner(Worker& self) {
   if (self.is_spinner || spinners_.size() == max_spinners_) return self.is_spinner;
+  // Beside other long tasks, a wake-up costs less than the core does.
+  if (!has_short_tasks(self) && spinners_.size() + running_ - (self.is_capped ? 1 : 0) >= max_spinners_)
+    return false;
   attend(self);
   spinners_.push_back(&self);
   return self.is_spinner = true;
@@ -425,12 +451,10 @@ void Scheduler::guard(Worker& self) noexcept {
   if (!std::exchange(self.is_guarded, true)) poller_->start_ticking();
 }
 
-// For a worker that may not spin. One that does so takes its sources, unless their handlers need threads of
-// their own.
+// For a worker with short tasks that may not spin. One that does so takes its sources.
 void Scheduler::hand_over(Worker& self, Lock& lock) {
-  const bool is_worth_it = self.run_time != nullptr && self.run_time->is_short();
   lock.unlock();
-  is_worth_it ? self.sources.acquire_candidate() : self.sources.release_all();
+  self.sources.acquire_candidate(true);
   self.sources.forget_candidate();
   lock.lock();
   // If the spinners have gone meanwhile, this worker becomes one.
@@ -439,6 +463,25 @@ void Scheduler::hand_over(Worker& self, Lock& lock) {
   Worker& spinner = *spinners_.back();
   std::ranges::move(self.sources.take_all(), std::back_inserter(spinner.handed));
   spinner.has_handed.store(true, std::memory_order_relaxed);
+}
+
+// For one with long tasks. A caller and the worker that serves it then stay together on a core, where the
+// poller would wake whichever worker slept last.
+void Scheduler::sleep_on_source(Worker& self, Lock& lock) {
+  const bool may_sleep = can_spare(ThreadPool::kSparesForHandler + 1);
+  threads_.occupy();
+  step_aside(self, lock);
+  if (!may_sleep) self.sources.forget_candidate();
+  const auto on_waking = [&] {
+    const Lock held(mutex_);
+    threads_.vacate();
+    attend(self);
+    self.is_polling = true;
+  };
+  self.sources.sleep_on_candidate(self.now + kSleepOnSource, on_waking);
+  self.is_polling = false;
+  self.now = core::Clock::now();
+  lock.lock();
 }
 
 void Scheduler::stop_attending(Worker& worker) noexcept {

@@ -1,6 +1,6 @@
 // The agent's threads, its workers. An idle one sleeps in the poller. One that is woken reads a connection,
-// runs what it has read, and then spins on that connection for a while. So a call crosses no thread, and as
-// many handlers run as there is work. Thread-safe.
+// runs what it has read, and then spins or sleeps on that connection for a while. So a call crosses no
+// thread, and as many handlers run as there is work. Thread-safe.
 //
 // A worker is *attentive* if it will look at the queue within a tick, and only if none is does a new task
 // wake one. Before a task that may take long, a worker *steps aside*: it arms its connections, and stops
@@ -51,6 +51,20 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
    private:
     Worker* const self_;
     bool gives_up_place_ = false;
+  };
+
+  // Marks the current thread as writing a small reply. That wakes a peer, which may take the core. So the
+  // time says nothing about the task's kind, and the tick has no reason to step in.
+  class Replying {
+   public:
+    Replying() noexcept;
+    Replying(const Replying&) = delete;
+    Replying& operator=(const Replying&) = delete;
+    ~Replying();
+
+   private:
+    Worker* const self_;
+    core::Time start_;
   };
 
   // Keeps the agent from looking idle while a handler's work goes on elsewhere, as in an asyncio loop.
@@ -126,6 +140,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool become_spinner(Worker& self);
   void guard(Worker& self) noexcept;
   void hand_over(Worker& self, Lock& lock);
+  void sleep_on_source(Worker& self, Lock& lock);
   void stop_attending(Worker& worker) noexcept;
   void step_aside(Worker& self, Lock& lock) noexcept;
   bool can_spare(std::size_t others) noexcept;

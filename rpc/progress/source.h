@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 
 #include "core/os/clock.h"
 
@@ -13,8 +14,10 @@ class Source {
     // Its owner is spinning, and will be back. Only such a turn may be skipped.
     spinning,
     woken,
-    // The descriptor raises no further event until it is armed again.
+    // The descriptor raises no further event for what it has now.
     descriptor_ready,
+    // The same, and the end of the stream is among that.
+    hung_up,
   };
   // The last of these that a poll came across.
   enum class Found : std::uint8_t { nothing, replies, requests, bulk };
@@ -24,12 +27,18 @@ class Source {
   virtual Found poll(Cause cause) noexcept = 0;
 
   // A worker offers to own it, which means to poll it without any wake-up until `release`. Returns whether
-  // that is accepted.
-  virtual bool acquire() noexcept { return false; }
+  // that is accepted. A worker that is spinning anyway has nothing to lose by it.
+  virtual bool acquire(bool /*is_spinning*/) noexcept { return false; }
   // `was_silent` says that the worker has spun on it in vain.
   virtual void release(bool /*was_silent*/) noexcept {}
   // For how long after its last traffic the owner should poll it.
   virtual Duration spin_budget() const noexcept { return Duration::zero(); }
+
+  // A worker owns it asleep, unless it has an owner. `on_waking` comes before the poll that ends that.
+  virtual Found sleep_on(core::Time /*until*/, const std::function<void()>& on_waking) noexcept {
+    on_waking();
+    return Found::nothing;
+  }
 
   // Follows Poller::add_to_tick. Returns whether it wants the next tick too.
   virtual bool on_tick(core::Time /*now*/) noexcept { return false; }

@@ -16,6 +16,9 @@ namespace {
 // The built-in transports never hold a frame of this size.
 constexpr std::uint64_t kTakenAtOnce = std::uint64_t{64} << 10;
 
+// Writing more than this is work that other threads could share.
+constexpr std::uint64_t kQuicklyWritten = std::uint64_t{16} << 10;
+
 thread_local constinit Answer* being_served = nullptr;
 
 // The caller keeps the exact deadline. This one may be late, so that the caller is the first to see it pass.
@@ -220,6 +223,8 @@ void Answer::send(Encoded& result) {
     transport::check_outgoing(result.frame, link_->peer_intake());
   }
   if (being_served == this) Scheduler::end_soon(Scheduler::Next::request);
+  std::optional<Scheduler::Replying> replying;
+  if (result.preamble.body_bytes <= kQuicklyWritten) replying.emplace();
   link_->incoming().answer(*this, result.preamble, result.frame, swap(credit_, 0), &refs);
 }
 

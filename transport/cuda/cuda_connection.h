@@ -24,6 +24,7 @@ class CudaConnection final : public Connection {
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
   Wakeup arm(const Waker& waker) override;
   Wakeup disarm() override { return wire_->disarm(); }
+  WakeWord wake_word() override { return wire_->wake_word(); }
   void on_ready() override { wire_->on_ready(); }
   void trim() override { wire_->trim(); }
   void halt() noexcept override;

@@ -28,6 +28,9 @@ struct RecordHeader {
   std::atomic<std::uint64_t> size;
 };
 
+// Added to the size of a record that is no part of the stream.
+constexpr std::uint64_t kMessage = std::uint64_t{1} << 32;
+
 // The bytes that share a line with the header.
 using FirstLine = std::array<std::byte, kLine - sizeof(RecordHeader)>;
 
@@ -90,24 +93,32 @@ class SpanCursor {
 }  // namespace
 
 std::size_t RingWriter::write(std::span<const iovec> spans) {
-  const bool is_one_record = spans.size() == 1 && spans[0].iov_len >= sizeof(FirstLine) &&
-                             footprint(spans[0].iov_len) <= room_for_record();
-  const std::size_t total = is_one_record ? write_record(spans[0]) : write_records(spans);
-  // The next write is likely of the same size. Taking its lines from the reader's cache now hides those
-  // misses behind the wait for an answer. The first two lines are left alone, as the reader polls them.
-  const std::size_t ahead = std::min({footprint(total), room(0), kMaxPrefetch});
-  for (std::size_t offset = 2 * kLine; offset < ahead; offset += kLine) {
-    prefetch_for_writing(&header_at(ring_, position_ + offset));
-  }
+  if (spans.size() == 1 &&
+      write_record({static_cast<const std::byte*>(spans[0].iov_base), spans[0].iov_len}, 0))
+    return spans[0].iov_len;
+  const std::size_t total = write_records(spans);
+  prefetch(total);
   return total;
 }
 
-std::size_t RingWriter::write_record(const iovec& span) noexcept {
-  const auto* bytes = static_cast<const std::byte*>(span.iov_base);
-  std::copy(bytes + sizeof(FirstLine), bytes + span.iov_len,
-            bytes_of(header_at(ring_, position_)) + sizeof(FirstLine));
-  publish(bytes, span.iov_len);
-  return span.iov_len;
+bool RingWriter::write_message(std::span<const std::byte> message) { return write_record(message, kMessage); }
+
+bool RingWriter::write_record(std::span<const std::byte> bytes, std::uint64_t flags) {
+  if (bytes.size() < sizeof(FirstLine) || footprint(bytes.size()) > room_for_record()) return false;
+  std::ranges::copy(bytes.subspan(sizeof(FirstLine)),
+                    bytes_of(header_at(ring_, position_)) + sizeof(FirstLine));
+  publish(bytes.data(), bytes.size(), flags);
+  prefetch(bytes.size());
+  return true;
+}
+
+// The next write is likely of the same size. Taking its lines from the reader's cache now hides those misses
+// behind the wait for an answer. The first two lines are left alone, as the reader polls them.
+void RingWriter::prefetch(std::size_t size) {
+  if (footprint(size) <= 2 * kLine) return;
+  const std::size_t ahead = std::min({footprint(size), room(0), kMaxPrefetch});
+  for (std::size_t offset = 2 * kLine; offset < ahead; offset += kLine)
+    prefetch_for_writing(&header_at(ring_, position_ + offset));
 }
 
 std::size_t RingWriter::write_records(std::span<const iovec> spans) {
@@ -126,10 +137,10 @@ std::size_t RingWriter::write_records(std::span<const iovec> spans) {
 
 // The reader polls the first line, and takes it back between any two stores that are not close together. So
 // that line is written last, in one go.
-void RingWriter::publish(const std::byte* first_line, std::size_t size) noexcept {
+void RingWriter::publish(const std::byte* first_line, std::size_t size, std::uint64_t flags) noexcept {
   RecordHeader& header = header_at(ring_, position_);
   std::memcpy(bytes_of(header), first_line, sizeof(FirstLine));
-  header.size.store(size, std::memory_order_relaxed);
+  header.size.store(size | flags, std::memory_order_relaxed);
   header.stamp.store(stamp_for(position_, salt_));
   position_ += footprint(size);
 }
@@ -159,17 +170,12 @@ std::size_t RingWriter::room(std::size_t wanted) {
 }
 
 std::size_t RingReader::read(std::span<const iovec> spans) {
-  // A reader that woke for one reply sleeps again right after it. The writer has just looked at that word,
-  // and this gets it back while the reply is being parsed.
-  if (std::exchange(just_woke_, false)) prefetch_for_writing(&ring_.reader_asleep);
   std::size_t total = 0;
   // Stopping after a step lets the caller release room, so that the writer never runs dry.
   for (SpanCursor destination(spans); !destination.done() && total < kReleaseStep && has_data();) {
     RecordHeader& header = header_at(ring_, position_);
-    if (size_ == 0) {
-      size_ = header.size.load(std::memory_order_relaxed);
-      if (size_ == 0 || size_ > until_wrap(position_) - sizeof header) throw_corrupt();
-    }
+    if (size_ == 0) open_record();
+    if (is_message_) break;
     while (!destination.done() && taken_ < size_) {
       const auto piece = destination.take(size_ - taken_);
       std::memcpy(piece.data(), bytes_of(header) + taken_, piece.size());
@@ -182,6 +188,24 @@ std::size_t RingReader::read(std::span<const iovec> spans) {
     }
   }
   return total;
+}
+
+std::span<const std::byte> RingReader::take_message() {
+  if (size_ == 0) open_record();
+  if (!is_message_) return {};
+  const std::span message(bytes_of(header_at(ring_, position_)), std::exchange(size_, 0));
+  position_ += footprint(message.size());
+  return message;
+}
+
+void RingReader::open_record() {
+  // A reader that woke for one reply sleeps again right after it. The writer has just looked at that word,
+  // and this gets it back while the reply is being parsed.
+  if (std::exchange(just_woke_, false)) prefetch_for_writing(&ring_.reader_asleep);
+  const std::uint64_t word = header_at(ring_, position_).size.load(std::memory_order_relaxed);
+  is_message_ = (word & kMessage) != 0;
+  size_ = word & ~kMessage;
+  if (size_ == 0 || size_ > until_wrap(position_) - sizeof(RecordHeader)) throw_corrupt();
 }
 
 bool RingReader::must_wake_writer() noexcept {

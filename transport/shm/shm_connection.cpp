@@ -1,8 +1,10 @@
 #include "transport/shm/shm_connection.h"
 
 #include <algorithm>
+#include <climits>
 #include <cstring>
 
+#include "core/os/futex.h"
 #include "transport/shm/shared_file.h"
 
 namespace tensorcall::transport {
@@ -45,13 +47,20 @@ std::unique_ptr<Connection> ShmConnection::dial(SideChannel channel, std::shared
 ShmConnection::ShmConnection(SideChannel channel, core::Mapping rings, int side,
                              std::shared_ptr<SharedMemory> memory)
     : channel_(std::move(channel)),
-      rings_(std::move(rings)),
+      rings_(std::make_shared<core::Mapping>(std::move(rings))),
       memory_(std::move(memory)),
-      outgoing_(ring_of(rings_, side)),
-      incoming_(ring_of(rings_, 1 - side)) {}
+      outgoing_(ring_of(*rings_, side)),
+      incoming_(ring_of(*rings_, 1 - side)),
+      own_word_(ring_of(*rings_, 1 - side).wake_word),
+      peers_word_(ring_of(*rings_, side).wake_word) {}
 
 // A write to the ring costs too little to be worth putting off.
 bool ShmConnection::send(Frame& frame, bool /*more*/) {
+  if (frame.parts.empty() && writer_.idle() && outgoing_.write_message(frame.head)) {
+    if (outgoing_.must_wake_reader()) wake_peer();
+    messages_.sent += sizeof(ChunkHeader) + frame.head.size();
+    return true;
+  }
   return Placement::applies_to(frame) ? place(frame) : writer_.send(frame, false);
 }
 
@@ -79,14 +88,25 @@ bool ShmConnection::write_on(std::vector<Frame>& finished) {
 }
 
 Connection::Step ShmConnection::receive(Frame& frame, const Intake& intake) {
-  if (reader_.has_work() || incoming_.has_data()) {
-    reader_.expect_bytes();
-    return reader_.receive(frame, intake);
+  if (reader_.has_work()) return read_stream(frame, intake);
+  if (incoming_.has_data()) {
+    const std::span<const std::byte> message = incoming_.take_message();
+    if (message.empty()) return read_stream(frame, intake);
+    intake.check(message.size(), 0, message.size());
+    frame.head.append(message);
+    if (incoming_.must_wake_writer()) wake_peer();
+    messages_.received += sizeof(ChunkHeader) + message.size();
+    return Step::frame;
   }
   if (importer_.has_forgotten()) importer_.drop_forgotten();
   // What the peer wrote before it left has been read by now.
   if (channel_.closed()) throw PeerLostError("the peer closed the connection");
   return Step::idle;
+}
+
+Connection::Step ShmConnection::read_stream(Frame& frame, const Intake& intake) {
+  reader_.expect_bytes();
+  return reader_.receive(frame, intake);
 }
 
 void ShmConnection::detach(std::uint64_t ticket) {
@@ -114,13 +134,16 @@ Connection::Wakeup ShmConnection::arm(const Waker& /*waker*/) {
   const bool can_read =
       !incoming_.sleep() || reader_.has_work() || channel_.closed() || importer_.has_forgotten();
   const bool can_write = !copying_.empty() || !detached_.empty() || (!writer_.idle() && !outgoing_.sleep());
-  return {.now = can_read || can_write, .descriptor = channel_.descriptor(), .readable = true};
+  return {.now = can_read || can_write,
+          .descriptor = channel_.descriptor(),
+          .readable = true,
+          .is_drained = channel_.is_drained()};
 }
 
 // The socket stays watched: that costs nothing while nobody rings, and it is how the peer's end shows.
 Connection::Wakeup ShmConnection::disarm() {
   incoming_.stay_awake();
-  return {.descriptor = channel_.descriptor(), .readable = true};
+  return {.descriptor = channel_.descriptor(), .readable = true, .is_drained = channel_.is_drained()};
 }
 
 void ShmConnection::trim() {
@@ -134,19 +157,27 @@ Connection::Allocator ShmConnection::send_allocator() {
 }
 
 Connection::Traffic ShmConnection::traffic() const {
-  return {writer_.bytes_written() + bytes_copied_, reader_.bytes_read() + importer_.bytes_received()};
+  return {writer_.bytes_written() + messages_.sent + bytes_copied_,
+          reader_.bytes_read() + messages_.received + importer_.bytes_received()};
 }
 
+Connection::WakeWord ShmConnection::wake_word() { return {rings_, &own_word_}; }
+
 // A doorbell that does not fit in the socket is not needed: the socket is readable already.
+void ShmConnection::wake_peer() noexcept {
+  if (peers_word_.exchange(0) != 0) return core::futex_wake(peers_word_, INT_MAX, core::Futex::shared);
+  channel_.send({Note::Type::doorbell});
+}
+
 std::size_t ShmConnection::write(std::span<const iovec> spans) {
   const std::size_t size = outgoing_.write(spans);
-  if (size != 0 && outgoing_.must_wake_reader()) channel_.send({Note::Type::doorbell});
+  if (size != 0 && outgoing_.must_wake_reader()) wake_peer();
   return size;
 }
 
 std::size_t ShmConnection::read(std::span<const iovec> spans) {
   const std::size_t size = incoming_.read(spans);
-  if (incoming_.must_wake_writer()) channel_.send({Note::Type::doorbell});
+  if (incoming_.must_wake_writer()) wake_peer();
   return size;
 }
 

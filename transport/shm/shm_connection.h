@@ -38,6 +38,7 @@ class ShmConnection final : public Connection, private ByteStream {
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
   Wakeup arm(const Waker& waker) override;
   Wakeup disarm() override;
+  WakeWord wake_word() override;
   void on_ready() override { importer_.read_notes(); }
   void trim() override;
   Allocator send_allocator() override;
@@ -62,15 +63,19 @@ class ShmConnection final : public Connection, private ByteStream {
   // Out of line, so that small frames and empty polls do not pay for their stack frames.
   [[gnu::noinline]] bool place(Frame& frame);
   [[gnu::noinline]] bool write_on(std::vector<Frame>& finished);
+  [[gnu::noinline]] Step read_stream(Frame& frame, const Intake& intake);
+  [[gnu::noinline]] void wake_peer() noexcept;
 
   std::list<Copying>::iterator find(std::uint64_t ticket);
   void send_copied(std::list<Copying>::iterator copied, std::vector<Frame>& finished);
 
   SideChannel channel_;
-  core::Mapping rings_;
+  const std::shared_ptr<core::Mapping> rings_;
   std::shared_ptr<SharedMemory> memory_;
   RingWriter outgoing_;
   RingReader incoming_;
+  std::atomic<std::uint32_t>& own_word_;
+  std::atomic<std::uint32_t>& peers_word_;
   const std::shared_ptr<SendArenas> arenas_ = memory_->make_arenas();
   Exporter exporter_{channel_};
   Importer importer_{channel_, memory_->quota, memory_->retention};
@@ -80,6 +85,8 @@ class ShmConnection final : public Connection, private ByteStream {
   // Finished by `detach`, and waiting for `flush` to hand them back.
   std::vector<Frame> detached_;
   std::uint64_t bytes_copied_ = 0;
+  // Of the frames that were records of their own, whose header is as long as a chunk's.
+  Traffic messages_;
 };
 
 }  // namespace tensorcall::transport

@@ -40,11 +40,14 @@ class SideChannel {
 
   // Once `receive` has found that the peer is gone.
   bool closed() const noexcept { return closed_; }
+  // Whether the last `receive` found nothing.
+  bool is_drained() const noexcept { return is_drained_; }
   int descriptor() const noexcept { return socket_.get(); }
 
  private:
   core::Descriptor socket_;
   bool closed_ = false;
+  bool is_drained_ = false;
 };
 
 }  // namespace tensorcall::transport

@@ -26,7 +26,12 @@ class TcpConnection final : public Connection {
     return {.now = reader_.has_work(),
             .descriptor = socket_.descriptor(),
             .readable = true,
-            .writable = !writer_.idle()};
+            .writable = !writer_.idle(),
+            .is_drained = socket_.is_drained()};
+  }
+  void on_ready() override {
+    socket_.on_ready();
+    reader_.expect_bytes();
   }
   void trim() override { writer_.trim(); }
   Traffic traffic() const override { return {writer_.bytes_written(), reader_.bytes_read()}; }

@@ -71,6 +71,8 @@ std::size_t TcpSocket::read(std::span<const iovec> spans) {
   const ssize_t result = spans.size() == 1 ? ::recv(socket_.get(), spans[0].iov_base, spans[0].iov_len, 0)
                                            : ::recvmsg(socket_.get(), &message, 0);
   if (result == 0) throw PeerLostError("the peer closed the connection");
+  // Counting only the first range errs on the safe side.
+  is_drained_ = result < 0 ? errno == EAGAIN : static_cast<std::size_t>(result) < spans[0].iov_len;
   return moved(result);
 }
 

@@ -17,6 +17,9 @@ class TcpSocket final : public ByteStream {
   std::size_t write(std::span<const iovec> spans) override;
   std::size_t read(std::span<const iovec> spans) override;
 
+  // Whether a read has emptied it since `on_ready`.
+  bool is_drained() const noexcept { return is_drained_; }
+  void on_ready() noexcept { is_drained_ = false; }
   int descriptor() const noexcept { return socket_.get(); }
   // Empty for a loopback address.
   std::string local_host() const;
@@ -24,6 +27,7 @@ class TcpSocket final : public ByteStream {
 
  private:
   core::Descriptor socket_;
+  bool is_drained_ = false;
 };
 
 }  // namespace tensorcall::transport

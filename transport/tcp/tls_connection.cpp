@@ -22,7 +22,13 @@ Connection::Wakeup TlsConnection::arm(const Waker& /*waker*/) {
   return {.now = reader_.has_work() || stream_.has_unread(),
           .descriptor = stream_.socket().descriptor(),
           .readable = true,
-          .writable = stream_.has_unsent() || (is_established() && !writer_.idle())};
+          .writable = stream_.has_unsent() || (is_established() && !writer_.idle()),
+          .is_drained = stream_.socket().is_drained()};
+}
+
+void TlsConnection::on_ready() {
+  stream_.on_ready();
+  reader_.expect_bytes();
 }
 
 void TlsConnection::trim() {

@@ -21,6 +21,7 @@ class TlsConnection final : public Connection {
     return writer_.cancel(ticket, finished);
   }
   Wakeup arm(const Waker& waker) override;
+  void on_ready() override;
   void trim() override;
   Traffic traffic() const override { return stream_.traffic(); }
   std::string local_host() const override { return stream_.socket().local_host(); }

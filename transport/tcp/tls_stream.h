@@ -34,6 +34,7 @@ class TlsStream final : public ByteStream {
   std::size_t read(std::span<const iovec> spans) override;
   // Returns whether nothing is left unsent.
   bool flush();
+  void on_ready() noexcept { socket_.on_ready(); }
   void trim();
 
   bool is_established() const noexcept { return is_established_; }

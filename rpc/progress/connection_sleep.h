@@ -1,0 +1,39 @@
+// One thread's sleep on a connection: on its futex if it has one, and otherwise on its descriptor. Meanwhile
+// the connection wakes no worker. All calls but `sleep` need the lock that guards the connection.
+#pragma once
+
+#include <cstdint>
+
+#include "rpc/progress/polled_connection.h"
+
+namespace tensorcall::rpc {
+
+class ConnectionSleep {
+ public:
+  enum class End : std::uint8_t { timeout, woken, descriptor_ready };
+
+  bool is_on() const noexcept { return is_on_; }
+
+  // Returns false if the connection has work already. If the sleep is on afterwards, `sleep` and `end` must
+  // follow. It is not if there is nothing to sleep on, or no descriptor left.
+  bool begin(PolledConnection& connection);
+  End sleep(core::Time until) noexcept;
+  void end() noexcept;
+
+  // These are for other threads, while it is on. The first follows any use of the connection.
+  void keep_armed(PolledConnection& connection);
+  void wake() noexcept;
+
+ private:
+  bool is_on_ = false;
+  // It sleeps for as long as the word has this value.
+  Connection::WakeWord word_;
+  std::uint32_t value_ = 0;
+  // Without a word: what it polls, and an eventfd.
+  Connection::Wakeup awaited_;
+  core::Descriptor alarm_;
+  std::shared_ptr<Poller> poller_;
+  bool was_woken_ = false;
+};
+
+}  // namespace tensorcall::rpc
