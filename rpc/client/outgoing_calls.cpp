@@ -71,6 +71,7 @@ void OutgoingCalls::fail_as_lost(Ref<Call> call, const std::string& reason) {
 
 // Under the lock, so that a continuation is queued before the link can look idle.
 void OutgoingCalls::finish(Ref<Call> call) noexcept {
+  assert(calls_.find(call->id) == nullptr);
   link_.stats().on_call_end(*call, call->preamble.kind == Kind::failure);
   if (call->has_listener()) link_.ownership().end_lease();
   call->finish();
@@ -347,6 +348,7 @@ void OutgoingCalls::submit(Call& call, bool more) {
 
 // Ids are given out here, so that the peer sees no gap for a call that never left the backlog.
 void OutgoingCalls::dispatch(Call& call, Duration remaining, bool more) {
+  assert(call.id == 0 && !call.ready());
   try {
     transport::check_outgoing(call.frame, link_.peer_intake());
   } catch (const SerializationError& error) {
@@ -510,6 +512,7 @@ void OutgoingCalls::on_close(const std::string& reason) {
     fail_as_lost(take_call(call->id), reason);
   }
   fail_backlog(reason);
+  assert(calls_.empty() && backlog_.bytes() == 0);
   if (!account_.settled() && one_ways_sent_ > one_ways_confirmed_) {
     const std::uint64_t count = one_ways_sent_ - one_ways_confirmed_;
     count_failed_sends(

@@ -7,6 +7,7 @@
 #pragma once
 
 #include <atomic>
+#include <cassert>
 #include <cstdint>
 #include <optional>
 
@@ -27,7 +28,10 @@ class Ownership {
   bool has_worker() const noexcept { return has_worker_; }
   // Returns false if another worker has it, or a caller is blocked on it.
   bool take_for_worker() noexcept;
-  void release_by_worker() noexcept { has_worker_ = false; }
+  void release_by_worker() noexcept {
+    assert(has_worker_);
+    has_worker_ = false;
+  }
 
   // A hint, which needs no lock.
   bool has_caller() const noexcept { return caller() != nullptr; }
@@ -55,6 +59,7 @@ class Ownership {
   // change.
   void settle(std::optional<PolledConnection>& connection) {
     if (has_blocked_caller()) [[unlikely]] {
+      assert(!has_worker_ && !is_leased_);
       ConnectionSleep& sleep = caller()->sleep;
       return connection && !caller()->result.ready() ? sleep.keep_armed(*connection) : sleep.wake();
     }

@@ -1,3 +1,4 @@
+#include <cassert>
 #include <climits>
 
 #include <tensorcall/detail/pending.h>
@@ -18,6 +19,7 @@ void Pending::on_ready(std::unique_ptr<Task> task) noexcept {
 
 void Pending::finish() noexcept {
   const std::uint32_t before = state_.fetch_add(kReady, std::memory_order_acq_rel);
+  assert((before & kReady) == 0);
   if ((before & kSleeper) != 0) core::futex_wake(state_, INT_MAX);
   if ((before & kTask) != 0) execute(std::move(task_));
 }

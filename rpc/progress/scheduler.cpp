@@ -204,6 +204,8 @@ void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
 // Follows any change to the queues, to the count of running tasks, or to who is attentive. A worker that is
 // woken comes here again before it steps aside, and so wakes the next.
 void Scheduler::announce_work() noexcept {
+  assert(mutex_.is_held() && running_ >= 0 && waiting_ >= 0);
+  assert(spinners_.size() <= max_spinners_ && std::cmp_less_equal(spinners_.size(), attentive_));
   const bool is_runnable =
       !urgent_.empty() ||
       (!tasks_.empty() && (is_stopping_ || (running_ < max_running_ && !is_short_of_threads_)));

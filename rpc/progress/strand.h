@@ -1,6 +1,7 @@
 // Hands tasks to the scheduler one at a time, in order. Thread-safe.
 #pragma once
 
+#include <cassert>
 #include <memory>
 #include <mutex>
 
@@ -24,6 +25,7 @@ class Strand {
   // Each task calls this as it ends.
   void next(Scheduler& scheduler) {
     std::unique_lock lock(mutex_);
+    assert(is_busy_);
     is_busy_ = !waiting_.empty();
     if (!is_busy_) return;
     std::unique_ptr<Task> task = waiting_.pop();

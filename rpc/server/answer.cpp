@@ -116,16 +116,21 @@ void Answer::reply(Encoded& result) noexcept {
 // Without room among the parked replies, waiting here is the back-pressure.
 void Answer::reply_without_waiting(Encoded result, std::unique_ptr<Task> then) noexcept {
   const std::uint64_t bytes = result.frame.size();
-  if (bytes <= kTakenAtOnce || (parked_bytes_ == 0 && link_->incoming().park(bytes))) {
+  if (bytes <= kTakenAtOnce) {
     reply(result);
     return then->run();
   }
-  if (parked_bytes_ == 0) parked_bytes_ = static_cast<std::int64_t>(bytes);
-  link_->incoming().answer_in_background(detail::make_task(
-      [self = detail::Ref<Answer>::to(*this), result = std::move(result), then = std::move(then)]() mutable {
+  const bool has_room = parked_bytes_ != 0 || !link_->incoming().park(bytes);
+  if (has_room && parked_bytes_ == 0) parked_bytes_ = static_cast<std::int64_t>(bytes);
+  const auto sent = detail::make_ref<detail::Pending>();
+  link_->incoming().answer_in_background(
+      detail::make_task([self = detail::Ref<Answer>::to(*this), result = std::move(result),
+                         then = std::move(then), sent]() mutable {
         self->reply(result);
         then->run();
+        sent->finish();
       }));
+  if (!has_room) sent->sleep(kNoTimeout);
 }
 
 std::optional<Failure> Answer::park(const Encoded& result) {

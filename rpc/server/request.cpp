@@ -48,6 +48,7 @@ void Request::schedule(std::unique_ptr<Request> request) {
 }
 
 void Request::run() noexcept {
+  assert(!Scheduler::is_polling());
   if ((!is_internal() && answer_->link().incoming().pauses(*this)) || (refs_ && awaits_subject())) return;
   Scheduler::observe_wait(answer_.get());
   try {

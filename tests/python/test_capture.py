@@ -148,10 +148,10 @@ def agents(request):
 
 @contextlib.contextmanager
 def stalled(**options):
-    """An agent whose calls wait in its backlog until the block ends."""
+    """An agent whose calls of `block` wait in its backlog until the block ends."""
     opened = threading.Event()
     with group(credit_bytes=1 << 20, **options) as (caller, callee):
-        callee.serve(lambda _: opened.wait(WAIT_LIMIT), name="block")
+        callee.serve(lambda value: opened.wait(WAIT_LIMIT) and value, name="block")
         caller.call(1, "echo", 0)
         blocked = [caller.call_async(1, "block", bytes(1 << 20)) for _ in range(2)]
         yield caller, opened.set
@@ -163,9 +163,9 @@ def test_copies_count_against_the_backlog_and_borrowed_tensors_take_none():
     weights = torch.zeros(LARGE, dtype=torch.uint8)
     with stalled(backlog_bytes=5 * LARGE) as (caller, release):
         before = caller.stats().held_bytes
-        borrowed = [caller.call_async(1, "echo", tc.borrow({"w": [weights], "step": 1})) for _ in range(2)]
+        borrowed = [caller.call_async(1, "block", tc.borrow({"w": [weights], "step": 1})) for _ in range(2)]
         assert caller.stats().held_bytes == before
-        copied = [caller.call_async(1, "echo", weights) for _ in range(10)]
+        copied = [caller.call_async(1, "block", weights) for _ in range(10)]
         assert caller.stats().held_bytes == before + 2 * LARGE
         assert isinstance(copied[2].exception(), tc.OverloadedError)
         weights += 1

@@ -12,7 +12,6 @@ from support import WAIT_LIMIT, eventually, group, joined, meeting, worker
 import tensorcall as tc
 
 CREDIT = 1 << 20
-# Three of these fit in the credit, and four do not.
 QUARTER = np.zeros(CREDIT // 4, np.uint8)
 
 
@@ -23,7 +22,7 @@ def test_requests_keep_their_credit_until_their_coroutine_ends(start, serial):
 
     async def put(data):
         started.append(len(data))
-        await asyncio.to_thread(gate.wait)
+        await asyncio.to_thread(gate.wait, WAIT_LIMIT)
 
     with group(credit_bytes=CREDIT) as (caller, callee):
         callee.serve(put, serial=serial)
@@ -31,7 +30,8 @@ def test_requests_keep_their_credit_until_their_coroutine_ends(start, serial):
             getattr(caller, start)(1, "put", QUARTER[:-2000])
         eventually(lambda: started)
         caller.call(1, "echo", 0)
-        assert caller.stats(1).backlog_calls >= 6
+        # Four fit in the credit, and the one that has a serial function's turn holds none.
+        assert caller.stats(1).backlog_calls >= 5
         gate.set()
         eventually(lambda: len(started) == 10)
 

@@ -249,9 +249,8 @@ def test_a_call_that_is_interrupted_in_the_backlog_goes_on_with_its_values():
         _thread.interrupt_main()
 
     with group(credit_bytes=8 << 10) as (caller, callee):
-        callee.serve(lambda _: seen.put(None) or gate.wait(WAIT_LIMIT), name="block")
-        callee.serve(seen.put, name="keep")
-        blocker = caller.call_async(1, "block", bytes(16 << 10))
+        callee.serve(lambda value: seen.put(value) or gate.wait(WAIT_LIMIT), name="keep")
+        blocker = caller.call_async(1, "keep", bytes(16 << 10))
         seen.get(timeout=WAIT_LIMIT)
         threading.Thread(target=interrupt).start()
         with pytest.raises(KeyboardInterrupt):

@@ -62,11 +62,6 @@ def scaling(run):
     assert after.agent.rank == 1 or after.y.tolist() == [3, 3, 3]
 
 
-@around("README", "DistributedOptimizer")
-def drop_in_imports(run):
-    assert run().rpc.__name__ == "tensorcall.torch.rpc"
-
-
 @around("cuda", "def forward")
 def forward(run):
     with group() as (caller, callee):

@@ -122,9 +122,12 @@ def test_a_heterogeneous_job_finds_task_0_on_the_later_node(srun, job):
     assert transports(job) == APART
 
 
-def test_a_task_0_that_is_placed_elsewhere_asks_for_master_addr(srun):
-    step = ["--kill-on-bad-exit", "--distribution=arbitrary", "--nodelist=node1,node0", "-n2", *meet(2)]
-    fail(srun(*step), "Set MASTER_ADDR")
+def test_a_task_0_that_is_placed_elsewhere_asks_for_master_addr(srun, tmp_path):
+    # srun may drop the output of a step that it kills.
+    logged = ["sh", "-c", 'exec "$@" 2>>"$0"', tmp_path / "errors", *meet(2)]
+    step = ["--kill-on-bad-exit", "--distribution=arbitrary", "--nodelist=node1,node0", "-n2", *logged]
+    fail(srun(*step), "Exited with exit code 1")
+    assert "Set MASTER_ADDR" in (tmp_path / "errors").read_text()
     assert ranks_in(srun(*step, MASTER_ADDR="node1")) == whole(2)
 
 

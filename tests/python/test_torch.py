@@ -188,11 +188,11 @@ def test_a_received_leaf_takes_gradients(echo):
 def test_a_waiting_call_keeps_borrowed_memory_that_its_tensor_has_let_go_of_and_then_frees_it():
     with group(credit_bytes=1) as (caller, callee):
         gate = threading.Event()
-        callee.serve(gate.wait)
-        blocker = caller.call_async(1, "wait", WAIT_LIMIT)
+        callee.serve(lambda value: gate.wait(WAIT_LIMIT) and value, name="wait")
+        blocker = caller.call_async(1, "wait", True)
         tensor = torch.ones(1 << 22)
         storage = weakref.ref(tensor.untyped_storage())
-        waiting = caller.call_async(1, "echo", tc.borrow(tensor))
+        waiting = caller.call_async(1, "wait", tc.borrow(tensor))
         tensor.data = torch.zeros(1)
         gc.collect()
         assert storage() is not None

@@ -2,10 +2,17 @@
 set(kernel heap.cpp kernel.cpp system_calls.cpp)
 set_source_files_properties(${kernel} PROPERTIES COMPILE_OPTIONS -O2)
 
+# The engine once more, with its assertions. The linker then takes nothing from the other copy.
+get_target_property(engine tensorcall_rpc_objects SOURCES)
+list(TRANSFORM engine PREPEND ${PROJECT_SOURCE_DIR}/rpc/)
+add_library(simulation_engine OBJECT ${engine})
+target_compile_options(simulation_engine PRIVATE -O1 -UNDEBUG)
+target_link_libraries(simulation_engine PRIVATE tensorcall_rpc)
+set_target_properties(simulation_engine PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
 add_executable(simulation ${kernel} collectives.cpp faults.cpp handlers.cpp ledger.cpp main.cpp member.cpp
                           network.cpp run.cpp scenario.cpp script.cpp socket.cpp)
-target_include_directories(simulation PRIVATE ${PROJECT_SOURCE_DIR})
-target_link_libraries(simulation PRIVATE tensorcall fmt::fmt ${CMAKE_DL_LIBS})
+target_link_libraries(simulation PRIVATE simulation_engine tensorcall_agents fmt::fmt ${CMAKE_DL_LIBS})
 # The libraries must find the replacements.
 set_target_properties(simulation PROPERTIES ENABLE_EXPORTS ON)
 

@@ -18,6 +18,7 @@ SOURCES = (
     "bench/python_echo/*.py",
     "examples/weight_sync.py",
     "tests/cuda/stand_in/with_driver",
+    "tests/python/captures.py",
     "tests/python/conftest.py",
     "tests/python/support.py",
     "tests/python/*cuda*.py",
