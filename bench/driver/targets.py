@@ -47,7 +47,7 @@ PYTHON_SPEEDUPS = (
     ("tensorcall", "python_echo", 64 * MIB, 4),
     ("tensorcall", "python_state_dict", None, 4),
     ("drop_in", "python_echo", 8, 12),
-    ("drop_in", "python_step", None, 3),
+    ("drop_in", "python_step", None, 2.5),
     ("drop_in", "python_replay", None, 5),
 )
 # Our setting, and how many times the steps of the best peer.

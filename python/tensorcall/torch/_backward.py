@@ -1,7 +1,7 @@
 """A backward pass across workers: what the one that starts it does, and what it asks of the others."""
 
 import itertools
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from functools import partial
 from typing import cast
@@ -12,7 +12,8 @@ from .._errors import Error
 from .._future import Future
 from ._contexts import Context
 from ._leaves import Gradients
-from ._passes import Message, Pass
+from ._passes import Pass
+from ._recording import Message
 from ._worker import Deferred, Worker
 
 _count = itertools.count()
@@ -30,7 +31,10 @@ class Conductor:
         self._own = Pass(context, self._key[1], self._ask)
         self._own.offer = self._start_with
         # By rank, how many of its messages were reached.
-        self._unstarted: dict[int, int] = {}
+        self._unstarted: Counter[int] = Counter()
+        # By rank, those of them that it has not been asked about: each one's number and its receiver.
+        self._untold: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        self._seen: set[Message] = set()
         self._started: dict[int, Future[dict[int, Gradients]]] = {}
         # Those that got all their gradients at the start. They wait for nobody, so they answer with ours.
         self._answering: set[int] = set()
@@ -55,23 +59,34 @@ class Conductor:
 
     def _find_graph(self, roots: Sequence[Tensor]) -> None:
         reached = {self._rank: self._own.walk(root.grad_fn for root in roots)}
-        while True:
-            senders: defaultdict[int, dict[int, int]] = defaultdict(dict)
-            for receiver, messages in reached.items():
-                for sender, number in messages:
-                    senders[sender][number] = receiver
-            if not senders:
-                return
+        while senders := self._senders_to_ask(reached):
             reached = {self._rank: self._own.reach(senders.pop(self._rank))} if self._rank in senders else {}
             replies = {}
             for rank, receivers in senders.items():
-                self._unstarted[rank] = self._unstarted.get(rank, 0) + len(receivers)
                 if len(senders) == 1:
                     reached[rank] = self._worker.caller.call(rank, "reach", *self._key, receivers)
                 else:
                     replies[rank] = self._worker.caller.call_async(rank, "reach", *self._key, receivers)
             for rank, reply in replies.items():
                 reached[rank] = reply.result()
+
+    def _senders_to_ask(self, reached: dict[int, list[Message]]) -> dict[int, dict[int, int]]:
+        """From messages by receiver, returns their numbers and receivers by sender."""
+        senders: defaultdict[int, dict[int, int]] = defaultdict(dict)
+        arrivals = [(receiver, message) for receiver, messages in reached.items() for message in messages]
+        for receiver, message in arrivals:
+            if message in self._seen:
+                continue
+            self._seen.add(message)
+            sender, number = message
+            if sender != self._rank:
+                self._unstarted[sender] += 1
+            if sender == self._rank or (sources := self._own.sources.get(message)) is None:
+                senders[sender][number] = receiver
+            else:
+                self._untold[sender][number] = receiver
+                arrivals += [(sender, source) for source in sources]
+        return senders
 
     # A worker can do nothing before its first gradients, so they go with the call that starts it.
     def _start_with(self, rank: int, number: int, gradients: Gradients) -> bool:
@@ -88,7 +103,7 @@ class Conductor:
         answers = self._unstarted.pop(rank) == len(at_hand)
         if answers:
             self._answering.add(rank)
-        request = *self._key, at_hand, self._retain_graph, self._rank if answers else None
+        request = *self._key, self._untold[rank], at_hand, self._retain_graph, self._rank if answers else None
         self._started[rank] = self._worker.caller.call_async(rank, "run", *request)
 
     def _ask(self, receiver: int, number: int) -> Gradients:
@@ -99,16 +114,19 @@ class Conductor:
 
 
 def serve_passes(worker: Worker) -> None:
-    def reach(context_id: int, pass_id: int, receivers: dict[int, int]) -> list[Message]:
+    def share_of(context_id: int, pass_id: int) -> Pass:
         context = worker.contexts.find(context_id)
-        share = _passes_of(context).get(pass_id) or Pass(
-            context, pass_id, partial(_ask, worker, context_id, pass_id)
-        )
-        return share.reach(receivers)
+        with context.lock:
+            known = cast("Pass | None", context.passes.get(pass_id))
+            return known or Pass(context, pass_id, partial(_ask, worker, context_id, pass_id))
+
+    def reach(context_id: int, pass_id: int, receivers: dict[int, int]) -> list[Message]:
+        return share_of(context_id, pass_id).reach(receivers)
 
     def run(
         context_id: int,
         pass_id: int,
+        untold: dict[int, int],
         at_hand: dict[int, Gradients],
         retain_graph: bool,
         answer_to: int | None,
@@ -120,20 +138,17 @@ def serve_passes(worker: Worker) -> None:
                 answer[number] = gradients
             return sender == answer_to
 
-        share = _passes_of(worker.contexts.find(context_id))[pass_id]
+        share = share_of(context_id, pass_id)
+        share.reach(untold)
         share.at_hand, share.offer = at_hand, add_to_answer
         share.run((), retain_graph)
         return answer
 
     def claim(context_id: int, pass_id: int, message: Message) -> Deferred:
-        return Deferred(partial(_passes_of(worker.contexts.find(context_id))[pass_id].claim, message))
+        return Deferred(partial(share_of(context_id, pass_id).claim, message))
 
     for function in reach, run, claim:
         worker.offer(function)
-
-
-def _passes_of(context: Context) -> dict[int, Pass]:
-    return cast("dict[int, Pass]", context.passes)
 
 
 def _ask(worker: Worker, context_id: int, pass_id: int, receiver: int, number: int) -> Gradients:

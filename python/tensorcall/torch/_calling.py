@@ -101,7 +101,7 @@ def _request(target: Target, function: object, args: Any, kwargs: Any) -> Packet
         return pack(values, None)
     if is_recording():
         return pack(values, context)
-    return ((context.id, context.rank, NO_GRAD, ()), *pack(values, None)[1:])
+    return ((context.id, context.rank, NO_GRAD, (), None), *pack(values, None)[1:])
 
 
 def _name_of(function: Function) -> str:

@@ -36,17 +36,17 @@ class Travels:
         raise NotImplementedError
 
 
-def pack(values: tuple[object, ...], context: Context | None) -> Packet:
+def pack(values: tuple[object, ...], context: Context | None, is_result: bool = False) -> Packet:
     stream, parts = (None, values) if _are_plain(values) else dump(values, context is not None)
-    return (context and record_sending(context, parts), stream, *parts)
+    return (context and record_sending(context, parts, is_result), stream, *parts)
 
 
 def pack_result(values: tuple[object, ...], context: Context | None) -> Packet | Converted:
     """Other threads can run while it is pickled, so its tensors are copied first."""
     if _are_plain(values):
-        return (context and record_sending(context, values), None, *values)
+        return (context and record_sending(context, values, is_result=True), None, *values)
     converted = Converted(values)
-    converted.result = pack(values, context)
+    converted.result = pack(values, context, is_result=True)
     return converted
 
 

@@ -1,7 +1,8 @@
 """One worker's share of a backward pass.
 
 First the pass finds its graph: each worker walks from the messages that others have reached to those that it
-has received. So a result that is not used is never waited for. Then each worker runs PyTorch's engine once,
+has received. So a result that is not used is never waited for. A result with a small graph says where that
+leads, which spares the round trip. Then each worker runs PyTorch's engine once,
 from all of its messages that were reached, and so every node and hook runs once.
 
 A sent message's node blocks until the receiver has its gradients. Such nodes run only when no other is ready,
@@ -22,12 +23,8 @@ from .._native import Answer
 from ._compiling import refuse_compiled_autograd
 from ._contexts import Context, this_thread
 from ._leaves import Gradients, Leaves
-from ._recording import NOTHING, Received
+from ._recording import NOTHING, RECEIVED, Message
 
-# Its sender's rank, and its number there.
-Message = tuple[int, int]
-
-_RECEIVED: Any = Received._backward_cls
 _ACCUMULATES: Any = torch._C._functions.AccumulateGrad
 _ENGINE: Any = torch.autograd.Variable._execution_engine
 # The sequence numbers below this one are left to the nodes of sent messages.
@@ -45,6 +42,8 @@ class Pass:
         self._seen: set[Any] = set()
         self._accumulators: list[Any] = []
         self._receivers: dict[int, int] = {}
+        # For each received message that has been reached, what its sender has said of its graph.
+        self.sources: dict[Message, list[Message] | None] = {}
         # Gradients that need not be asked for, by the message's number.
         self.at_hand: dict[int, Gradients] = {}
         # Takes gradients that have a quicker way to their sender than being asked for, or returns False.
@@ -77,10 +76,11 @@ class Pass:
                     "the graph has a checkpoint that hides what is in it from a distributed pass: "
                     "make it with use_reentrant=False"
                 )
-            if kind is not _RECEIVED:
+            if kind is not RECEIVED:
                 stack += [following for following, _ in node.next_functions]
             elif node.record[0] == self._context.id:
-                reached.append(node.record[1:3])
+                reached.append(message := node.record[1:3])
+                self.sources[message] = node.record[4]
             else:
                 raise UsageError(
                     f"the graph has a tensor that came from rank {node.record[1]} in another autograd "

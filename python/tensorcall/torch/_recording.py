@@ -6,14 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from .._errors import UsageError
 from ._contexts import Context, this_thread
 
-# The context's id, the sender's rank, the message's number, and which of its parts need a gradient.
-Record = tuple[int, int, int, tuple[int, ...]]
+# Its sender's rank, and its number there.
+Message = tuple[int, int]
+# The context's id, the sender's rank, the message's number, which of its parts need a gradient, and perhaps
+# the received messages to which its graph leads on the sender.
+Record = tuple[int, int, int, tuple[int, ...], list[Message] | None]
 # In place of the number, for a call that is made with grad mode off. Neither it nor its reply is recorded.
 NO_GRAD = -1
+
+# Walking a graph of so many nodes takes less time than asking for that would.
+_SMALL_GRAPH = 32
 
 _numbers = itertools.count()
 # An output needs a gradient only if an input does. Received tensors cannot be that input, since PyTorch would
@@ -53,7 +60,7 @@ class Received(torch.autograd.Function):
 
     @staticmethod
     def backward(node: Any, *gradients: Tensor | None) -> tuple[None, None, None]:
-        _, sender, number, _ = node.record
+        sender, number = node.record[1:3]
         if this_thread.running is None:
             raise UsageError(
                 f"this graph goes on to rank {sender}: use the backward of distributed autograd, or detach "
@@ -63,20 +70,39 @@ class Received(torch.autograd.Function):
         return None, None, None
 
 
+RECEIVED: Any = Received._backward_cls
+
+
 def is_recording() -> bool:
     return torch.is_grad_enabled() and not torch.is_inference_mode_enabled()
 
 
-def record_sending(context: Context, parts: Sequence[object]) -> Record:
+def record_sending(context: Context, parts: Sequence[object], is_result: bool = False) -> Record:
     wanting = {i: part for i, part in enumerate(parts) if isinstance(part, Tensor) and part.requires_grad}
     if not wanting:
-        return context.id, context.rank, 0, ()
+        return context.id, context.rank, 0, (), None
     end = _apply(Sent, *wanting.values())
     end.grad_fn.number = number = next(_numbers)
     # Of the nodes that are ready, the engine takes the one with the highest number. See `Pass`.
     end.grad_fn._set_sequence_nr(number)
     context.sent[number] = end
-    return context.id, context.rank, number, tuple(wanting)
+    return context.id, context.rank, number, tuple(wanting), _sources(end, context) if is_result else None
+
+
+def _sources(end: Tensor, context: Context) -> list[Message] | None:
+    """None unless the graph is small, and has no node that a pass might refuse."""
+    nodes: list[Any] = [end.grad_fn]
+    sources = []
+    for node in nodes:
+        if len(nodes) > _SMALL_GRAPH:
+            return None
+        if type(node) is RECEIVED and node.record[0] == context.id:
+            sources.append(node.record[1:3])
+        elif node is nodes[0] or not isinstance(node, BackwardCFunction):
+            nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
+        else:
+            return None
+    return sources
 
 
 def record_receipt(record: Record, parts: Sequence[Any]) -> Sequence[Any]:
