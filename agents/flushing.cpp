@@ -1,5 +1,8 @@
 #include "agents/flushing.h"
 
+#include <thread>
+
+#include <tensorcall/detail/backoff.h>
 #include <tensorcall/detail/handler.h>
 #include <tensorcall/detail/internal_functions.h>
 
@@ -8,7 +11,19 @@
 namespace tensorcall::agents {
 namespace {
 
+using namespace std::chrono_literals;
+
 constexpr Duration kFlushTimeout = std::chrono::seconds(30);
+
+// The answer proves nothing of what other threads send meanwhile.
+void flush(const std::shared_ptr<rpc::Link>& link, core::Time deadline) noexcept try {
+  const std::uint64_t before = link->outgoing().dispatched_sends();
+  const auto call = link->engine().call({link}, detail::CallStyle::blocking, detail::kFlush,
+                                        std::span<const Value>(), {.timeout = deadline - core::Clock::now()});
+  if (call->ready() && !static_cast<rpc::Call&>(*call).find_error()) link->outgoing().confirm_sends(before);
+} catch (const std::exception&) {
+  // The link logs and counts the calls when it closes.
+}
 
 }  // namespace
 
@@ -18,21 +33,22 @@ void enable_flushing(rpc::Engine& engine) {
 }
 
 // All links write meanwhile, so asking one after another takes no longer than the slowest does.
-bool flush_sends(std::span<const std::shared_ptr<rpc::Link>> links) noexcept {
+bool flush_sends(std::span<const std::shared_ptr<rpc::Link>> links, int own_rank) noexcept {
   const core::Time deadline = core::after(kFlushTimeout);
+  const auto may_go_on = [&] { return core::Clock::now() < deadline && !core::Interruption::requested(); };
   for (const auto& link : links) {
-    const Duration left = deadline - core::Clock::now();
-    if (left <= Duration::zero() || core::Interruption::requested()) break;
-    if (!link->outgoing().has_unconfirmed_sends()) continue;
-    try {
-      const auto call = link->engine().call({link}, detail::CallStyle::blocking, detail::kFlush,
-                                            std::span<const Value>(), {.timeout = left});
-      if (call->ready() && !static_cast<rpc::Call&>(*call).find_error()) link->outgoing().confirm_sends();
-    } catch (const std::exception&) {
-      // The link logs and counts the calls when it closes.
+    if (link->peer_rank() != own_rank || link->engine().scheduler().owns_current_thread()) continue;
+    // These must have run, since there is nobody to run them later. They may send more.
+    for (detail::Backoff backoff(100us, 20ms); link->outgoing().has_unconfirmed_sends() && may_go_on();) {
+      std::this_thread::sleep_for(backoff.next());
+      link->maintain();
     }
   }
-  return core::Clock::now() < deadline && !core::Interruption::requested();
+  for (const auto& link : links) {
+    if (link->peer_rank() != own_rank && link->outgoing().has_unconfirmed_sends() && may_go_on())
+      flush(link, deadline);
+  }
+  return may_go_on();
 }
 
 }  // namespace tensorcall::agents

@@ -319,7 +319,7 @@ void Group::drain(core::Time deadline, agents::IdleCheck& check) {
 // An exit may ask more than once, and the wait must not start over.
 void Group::flush_sends() noexcept {
   if (joined_.load(std::memory_order_acquire) && may_flush_)
-    may_flush_ = agents::flush_sends(peers_->links_to_others());
+    may_flush_ = agents::flush_sends(peers_->all_links(), rank());
 }
 
 void Group::disconnect() noexcept {

@@ -12,13 +12,6 @@ namespace tensorcall::rpc {
 using namespace std::chrono_literals;
 using detail::CallStyle;
 
-namespace {
-
-// A connection often takes this much at once, which spares the copy. More would be copied under its lock.
-constexpr std::uint64_t kWriteFirst = (std::uint64_t{1} << 20) + (std::uint64_t{64} << 10);
-
-}  // namespace
-
 Engine::Engine(const Options& options, Stage stage)
     : logger_(options),
       tracer_(options.trace.empty() ? nullptr : std::make_shared<core::Tracer>(options.trace, logger_)),

@@ -35,7 +35,7 @@ class IdleCheck {
       next_look_ = core::after(orphan_timeout_ / kLooks);
       quiet_looks_ = roster_.has_lost_a_member() && engine_.awaited_calls() == 0 ? quiet_looks_ + 1 : 0;
     }
-    return quiet_looks_ > kLooks;
+    return quiet_looks_ > kLooks && engine_.awaited_calls() == 0;
   }
 
   rpc::Engine& engine_;

@@ -148,12 +148,12 @@ void PeerLinks::on_no_dial_back(int rank, const std::string& reason) {
   close_if_refused(entry, lock, false);
 }
 
-std::vector<std::shared_ptr<rpc::Link>> PeerLinks::links_to_others() {
+std::vector<std::shared_ptr<rpc::Link>> PeerLinks::all_links() {
   std::vector<std::shared_ptr<rpc::Link>> links;
   for (const int rank : known_ranks()) {
     Entry& entry = *entries_.find(rank);
-    if (const Lock held(entry.mutex); rank != own_rank_)
-      links.insert(links.end(), entry.links.begin(), entry.links.end());
+    const Lock held(entry.mutex);
+    links.insert(links.end(), entry.links.begin(), entry.links.end());
   }
   return links;
 }
@@ -161,7 +161,8 @@ std::vector<std::shared_ptr<rpc::Link>> PeerLinks::links_to_others() {
 bool PeerLinks::drain() {
   is_leaving_ = true;
   bool is_drained = true;
-  for (const auto& link : links_to_others()) is_drained = link->liveness().drain() && is_drained;
+  for (const auto& link : all_links())
+    is_drained = (link->peer_rank() == own_rank_ || link->liveness().drain()) && is_drained;
   return is_drained;
 }
 

@@ -47,8 +47,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
 
   // Has every peer start no more calls here. Call it until it returns true.
   bool drain();
-  // All but those of this agent with itself.
-  std::vector<std::shared_ptr<rpc::Link>> links_to_others();
+  std::vector<std::shared_ptr<rpc::Link>> all_links();
   // About once a second.
   void trim();
 

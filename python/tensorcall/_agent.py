@@ -337,7 +337,8 @@ class ProcessGroupAgent(Caller):
 
 
 def _flush_sends() -> None:
-    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt):
+    # An interactive interpreter outlives its errors.
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
         return
     with contextlib.suppress(KeyboardInterrupt):
         for agent in list(_members):

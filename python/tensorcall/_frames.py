@@ -23,19 +23,24 @@ _END_OF_WITH = dis.opmap["WITH_EXCEPT_START"]
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
-def code_to_watch(function: object) -> CodeType | None:
-    """None unless it is a plain function in Python that has variables and a `with` statement."""
+def code_that_may_lock(function: object) -> CodeType | None:
+    """None unless it is a function in Python that has a `with` statement."""
     while True:
         if type(function) is FunctionType:
             if (wrapped := function.__dict__.get("__wrapped__")) is None:
-                code = function.__code__
-                # The byte may also be an instruction's argument, which costs only a needless watch.
-                return code if _END_OF_WITH in code.co_code and _has_variables(code) else None
+                # The byte may also be an instruction's argument, which costs only needless care.
+                return function.__code__ if _END_OF_WITH in function.__code__.co_code else None
             function = wrapped
         elif isinstance(function, MethodType | partial):
             function = function.__func__ if isinstance(function, MethodType) else function.func
         else:
             return None
+
+
+def code_to_watch(function: object) -> CodeType | None:
+    """None unless it is also a plain function that has variables."""
+    code = code_that_may_lock(function)
+    return code if code and _has_variables(code) else None
 
 
 def _has_variables(code: CodeType) -> bool:

@@ -72,6 +72,7 @@ class Served:
         code = _frames.code_to_watch(function)
         self.watch = code and partial(_frames.watch, code)
         self.take_variables = code and _frames.take_variables
+        self.may_lock = _frames.code_that_may_lock(function) is not None
 
     def on_error(
         self, answer: _native.Answer, error: BaseException, args: tuple[Any, ...], kwargs: dict[str, Any]

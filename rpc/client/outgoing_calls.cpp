@@ -93,7 +93,10 @@ void OutgoingCalls::call(Call& call) noexcept {
 void OutgoingCalls::call_async(Call& call) noexcept {
   link_.locked([&] {
     link_.stats().on_call(call);
-    if (call.is_blocking || has_room_for(call)) {
+    // A large one has not been copied only if it was found to fit either no backlog or no message.
+    if (call.may_change && call.frame.size() > kWriteFirst) {
+      if (link_.has_peer_limits() && fails_peers_limits(call)) return;
+    } else if (call.is_blocking || has_room_for(call)) {
       // The connection would copy it to the heap, which may keep a whole burst for ever.
       if (was_last_call_held_ && std::exchange(call.may_change, false))
         link_.engine().capturer().capture_for(link_.send_allocator(), call.frame, {});
@@ -261,8 +264,14 @@ bool OutgoingCalls::has_unconfirmed_sends() noexcept {
   return has_some;
 }
 
-void OutgoingCalls::confirm_sends() noexcept {
-  link_.locked([&] { one_ways_confirmed_ = one_ways_sent_; });
+std::uint64_t OutgoingCalls::dispatched_sends() noexcept {
+  std::uint64_t total = 0;
+  link_.locked([&] { total = one_ways_sent_; });
+  return total;
+}
+
+void OutgoingCalls::confirm_sends(std::uint64_t total) noexcept {
+  link_.locked([&] { on_one_ways_finished(total); });
 }
 
 std::size_t OutgoingCalls::awaited_calls() noexcept {
@@ -346,14 +355,20 @@ void OutgoingCalls::submit(Call& call, bool more) {
   if (is_first) drain_backlog();
 }
 
+bool OutgoingCalls::fails_peers_limits(Call& call) {
+  try {
+    transport::check_outgoing(call.frame, link_.peer_intake());
+    return false;
+  } catch (const SerializationError& error) {
+    fail<SerializationError>(Ref<Call>::to(call), fmt::format("was not sent: {}", error.what()));
+    return true;
+  }
+}
+
 // Ids are given out here, so that the peer sees no gap for a call that never left the backlog.
 void OutgoingCalls::dispatch(Call& call, Duration remaining, bool more) {
   assert(call.id == 0 && !call.ready());
-  try {
-    transport::check_outgoing(call.frame, link_.peer_intake());
-  } catch (const SerializationError& error) {
-    return fail<SerializationError>(Ref<Call>::to(call), fmt::format("was not sent: {}", error.what()));
-  }
+  if (fails_peers_limits(call)) return;
   call.frame.ticket = call.preamble.id = call.id = ++last_id_;
   if (call.timeout != kNoTimeout) {
     const auto microseconds = std::chrono::duration_cast<std::chrono::microseconds>(remaining).count();

@@ -18,6 +18,9 @@
 
 namespace tensorcall::rpc {
 
+// A connection often takes this much at once, which spares the copy. More would be copied under its lock.
+inline constexpr std::uint64_t kWriteFirst = (std::uint64_t{1} << 20) + (std::uint64_t{64} << 10);
+
 class OutgoingCalls {
  public:
   explicit OutgoingCalls(Link& link) noexcept : link_(link) {}
@@ -50,8 +53,9 @@ class OutgoingCalls {
   std::size_t awaited_calls() noexcept;
   // Whether a one-way call may not have reached the peer yet.
   bool has_unconfirmed_sends() noexcept;
-  // Those that have been written have all arrived.
-  void confirm_sends() noexcept;
+  // How many have been given to the connection so far, and the news that so many have arrived.
+  std::uint64_t dispatched_sends() noexcept;
+  void confirm_sends(std::uint64_t total) noexcept;
 
   // These need the link's lock.
 
@@ -80,6 +84,7 @@ class OutgoingCalls {
   bool has_room_for(const Call& call) const noexcept;
   bool leaves_backlog(Call& call, core::Time deadline) noexcept;
   detail::Ref<detail::Pending> on_backlog_change();
+  bool fails_peers_limits(Call& call);
   bool may_go_now(const Call& call) const noexcept;
   bool may_join_writes() const noexcept;
   void submit(Call& call, bool more = false);

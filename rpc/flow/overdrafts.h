@@ -6,6 +6,7 @@
 #include <cassert>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "rpc/server/arrival_order.h"
@@ -15,8 +16,11 @@ namespace tensorcall::rpc {
 
 class Overdrafts {
  public:
+  // That of one request.
+  enum class Standing : std::uint8_t { in_line, set_aside, freed };
+
   // If a sender's requests must all start in order, one may be passed over only where it would be anyway:
-  // behind calls that wait for a turn or a reference.
+  // behind calls that wait for a turn, a reference or a coroutine.
   explicit Overdrafts(bool keeps_order) noexcept : keeps_order_(keeps_order) {}
 
   // In all of these, a function is null if it is not served.
@@ -26,15 +30,16 @@ class Overdrafts {
     ++in_line_;
   }
   // A request that holds credit no longer keeps later ones from starting.
-  void on_set_aside() noexcept {
-    assert(in_line_ != 0);
+  void set_aside(Standing& standing) noexcept {
+    if (standing != Standing::in_line) return;
+    standing = Standing::set_aside;
     --in_line_;
     ++set_aside_;
   }
-  void on_freed(const Function* function, bool was_set_aside) noexcept {
-    assert(holders_[index_of(function)] != 0 && (was_set_aside ? set_aside_ : in_line_) != 0);
+  void on_freed(const Function* function, Standing& standing) noexcept {
+    assert(standing != Standing::freed && holders_[index_of(function)] != 0);
     --holders_[index_of(function)];
-    --(was_set_aside ? set_aside_ : in_line_);
+    --(std::exchange(standing, Standing::freed) == Standing::set_aside ? set_aside_ : in_line_);
   }
   // The caller asked after it had sent the request `last_id`.
   void on_wanted(const Function* function, std::uint64_t function_id, std::uint64_t last_id) {

@@ -31,6 +31,9 @@ class PollSet {
   void add(Sources sources);
   void release_all() noexcept;
 
+  void poll_once() {
+    poll_each([] { return true; });
+  }
   // Polls until `has_work()`, or until every source has been silent for its budget and is released. `now`
   // follows the clock.
   template <class HasWork>

@@ -25,6 +25,7 @@ constexpr int kWakeUpsPerSharedLock = 5;
 // After a task that was long in all.
 constexpr int kRepliesToTime = 16;
 constexpr Duration kSleepOnSource = 10 * kTick;
+constexpr Duration kWary = 4 * kTick;
 constexpr Duration kThreadIdleLife = 10s;
 
 // Each spinning worker has a caller that needs a core too.
@@ -43,6 +44,7 @@ struct Worker {
   // While it is away, the scheduler's lock guards this.
   PollSet sources;
   bool is_polling = false;
+  core::Time last_poll;
 
   // The task that it is about to run, and the state of the one that it is running.
   std::unique_ptr<Task> task;
@@ -59,6 +61,7 @@ struct Worker {
   // These are written under the scheduler's lock, and by another thread only while this one is away.
   bool is_attentive = true;
   bool is_spinner = false;
+  bool counts_as_poller = false;
   // The tick is on for its sake.
   bool is_guarded = false;
 
@@ -78,10 +81,6 @@ thread_local constinit Worker* current_worker = nullptr;
 // A task that forks leaves a copy of its thread in the child, where it works for no scheduler.
 Worker* own_worker() noexcept {
   return current_worker != nullptr && !current_worker->lineage.forked() ? current_worker : nullptr;
-}
-
-bool has_short_tasks(const Worker& worker) noexcept {
-  return worker.run_time != nullptr && worker.run_time->is_short();
 }
 
 void take_handed(Worker& worker) {
@@ -193,9 +192,10 @@ void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
   }
   posted_ += is_capped ? 1 : 0;
   // The first task that a worker reads is its own, and never sees the queue.
-  if (is_capped && self != nullptr && &self->scheduler == this && self->is_polling && !self->task &&
-      tasks_.empty() && running_ < max_running_ && threads_.free() > ThreadPool::kSparesForHandler) {
-    return begin(std::move(task), true, *self);
+  if (is_capped && self != nullptr && &self->scheduler == this && self->is_polling && !self->task) {
+    count_as_poller(*self, false);
+    if (tasks_.empty() && running_ < max_running_ && threads_.has_spares(ThreadPool::kSparesForHandler))
+      return begin(std::move(task), true, *self);
   }
   queue.push(std::move(task));
   announce_work();
@@ -269,6 +269,7 @@ void Scheduler::work(ThreadPool::Handle thread) {
   current_worker = &self;
   Lock lock(mutex_);
   while (true) {
+    if (!self.task && self.now - self.last_poll >= kUnattended) poll_between_tasks(self, lock);
     if (!self.task) take_task(self, lock);
     if (self.task) {
       run(self, lock);
@@ -290,7 +291,8 @@ void Scheduler::take_task(Worker& self, Lock& lock) {
     TaskQueue& queue = is_urgent ? urgent_ : tasks_;
     if (!is_stopping_) {
       // A second thread would only slow the spinners down.
-      if (queue.front().run_time->is_short() && !self.is_spinner && spinners_.size() == max_spinners_) break;
+      if (is_short(queue.front().run_time, self) && !self.is_spinner && spinners_.size() == max_spinners_)
+        break;
       if (!is_urgent && running_ >= max_running_) break;
       if (!can_spare(is_urgent ? ThreadPool::kSparesForOthers : ThreadPool::kSparesForHandler) &&
           !is_urgent) {
@@ -336,7 +338,7 @@ bool Scheduler::shed_or_begin(Worker& self, Lock& lock) {
 
 // It may be entered without the lock, and returns with it.
 void Scheduler::run(Worker& self, Lock& lock) {
-  bool stays = self.run_time->is_short();
+  bool stays = is_short(self.run_time, self);
   if (!stays || !self.is_guarded) {
     if (!lock) lock.lock();
     // A lone call is not worth starting the tick for.
@@ -374,9 +376,17 @@ bool Scheduler::spin(Worker& self, Lock& lock) {
   take_handed(self);
   if (self.sources.empty() && !self.sources.has_candidate()) return false;
   if (!self.sources.is_moving_bulk() && !become_spinner(self)) {
-    has_short_tasks(self) ? hand_over(self, lock) : sleep_on_source(self, lock);
+    is_short(self.run_time, self) ? hand_over(self, lock) : sleep_on_source(self, lock);
     return true;
   }
+  if (!can_spare(ThreadPool::kSparesForOthers)) {
+    step_aside(self, lock);
+    self.sources.forget_candidate();
+    lock.lock();
+    attend(self);
+    return true;
+  }
+  count_as_poller(self, true);
   lock.unlock();
   if (self.sources.has_candidate()) self.sources.acquire_candidate();
   self.is_polling = true;
@@ -387,9 +397,33 @@ bool Scheduler::spin(Worker& self, Lock& lock) {
            self.has_handed.load(std::memory_order_relaxed);
   });
   self.is_polling = false;
+  self.last_poll = self.now;
   if (self.sources.empty()) self.sources.forget_candidate();
-  if (!self.task) lock.lock();
+  if (self.task) return true;
+  lock.lock();
+  count_as_poller(self, false);
   return true;
+}
+
+// A queue that never runs dry must not keep a worker from its sources.
+void Scheduler::poll_between_tasks(Worker& self, Lock& lock) {
+  self.last_poll = self.now;
+  take_handed(self);
+  if (self.sources.empty()) return;
+  lock.unlock();
+  self.is_polling = true;
+  self.sources.poll_once();
+  self.is_polling = false;
+  lock.lock();
+}
+
+void Scheduler::count_as_poller(Worker& self, bool does) noexcept {
+  if (std::exchange(self.counts_as_poller, does) != does) threads_.add_pollers(does ? 1 : -1);
+}
+
+// What has blocked one short task, such as a lock, may well block those of other kinds.
+bool Scheduler::is_short(const RunTime* kind, const Worker& self) const noexcept {
+  return kind != nullptr && kind->is_short() && self.now >= wary_until_.load(std::memory_order_relaxed);
 }
 
 // Returns false if the thread should exit.
@@ -424,6 +458,7 @@ void Scheduler::on_tick() {
       continue;
     // Further tasks of this kind then need not wait for a tick each.
     worker->run_time->forget();
+    wary_until_.store(now + kWary, std::memory_order_relaxed);
     take_handed(*worker);
     unattended.add(worker->sources.take_all());
     stop_attending(*worker);
@@ -442,7 +477,8 @@ void Scheduler::attend(Worker& self) noexcept {
 bool Scheduler::become_spinner(Worker& self) {
   if (self.is_spinner || spinners_.size() == max_spinners_) return self.is_spinner;
   // Beside other long tasks, a wake-up costs less than the core does.
-  if (!has_short_tasks(self) && spinners_.size() + running_ - (self.is_capped ? 1 : 0) >= max_spinners_)
+  if (!is_short(self.run_time, self) &&
+      spinners_.size() + running_ - (self.is_capped ? 1 : 0) >= max_spinners_)
     return false;
   attend(self);
   spinners_.push_back(&self);
@@ -504,7 +540,7 @@ void Scheduler::step_aside(Worker& self, Lock& lock) noexcept {
 
 // Whether that many threads are free, or can be started, beside the one that is to run a task.
 bool Scheduler::can_spare(std::size_t others) noexcept {
-  while (threads_.free() <= others) {
+  while (!threads_.has_spares(others)) {
     if (!start_thread()) return false;
   }
   return true;

@@ -133,9 +133,12 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool shed_or_begin(Worker& self, Lock& lock);
   void run(Worker& self, Lock& lock);
   bool spin(Worker& self, Lock& lock);
+  void poll_between_tasks(Worker& self, Lock& lock);
   bool sleep(Worker& self, Lock& lock);
   void on_tick();
 
+  bool is_short(const RunTime* kind, const Worker& self) const noexcept;
+  void count_as_poller(Worker& self, bool does) noexcept;
   void attend(Worker& self) noexcept;
   bool become_spinner(Worker& self);
   void guard(Worker& self) noexcept;
@@ -167,6 +170,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   int attentive_ = 0;
   // The attentive workers that may spin, and that run all short tasks.
   std::vector<Worker*> spinners_;
+  // Until then no task counts as short. A hint.
+  std::atomic<core::Time> wary_until_{};
   bool has_rung_ = false;
   // A thread could not start since the last tick.
   bool is_short_of_threads_ = false;

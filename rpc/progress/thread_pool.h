@@ -4,6 +4,7 @@
 // which keep replies, deadlines and heartbeats going.
 #pragma once
 
+#include <algorithm>
 #include <condition_variable>
 #include <cstddef>
 #include <functional>
@@ -32,8 +33,12 @@ class ThreadPool {
   std::size_t free() const noexcept { return threads_.size() - occupied_; }
   void occupy() noexcept { ++occupied_; }
   void vacate() noexcept { --occupied_; }
+  // Free ones that poll their own connections, and so miss what comes on any other.
+  void add_pollers(int count) noexcept { pollers_ += count; }
+  // Whether so many are free beside the current one, and one of those is left to the poller.
+  bool has_spares(std::size_t others) const noexcept { return free() > std::max(others, pollers_ + 1); }
   // Enough are kept for one handler at a time in any shortage.
-  bool has_surplus() const noexcept { return free() > kSparesForHandler + 1; }
+  bool has_surplus() const noexcept { return free() > pollers_ + kSparesForHandler + 1; }
 
   // Returns false if the system's limit or this pool's is met.
   bool start_thread() noexcept;
@@ -47,6 +52,7 @@ class ThreadPool {
   const MakeBody make_body_;
   std::list<std::thread> threads_;
   std::size_t occupied_ = 0;
+  std::size_t pollers_ = 0;
   std::list<std::thread> exited_;
   std::condition_variable_any thread_exited_;
 };

@@ -116,7 +116,7 @@ void Answer::reply(Encoded& result) noexcept {
 // Without room among the parked replies, waiting here is the back-pressure.
 void Answer::reply_without_waiting(Encoded result, std::unique_ptr<Task> then) noexcept {
   const std::uint64_t bytes = result.frame.size();
-  if (bytes <= kTakenAtOnce) {
+  if (bytes <= kTakenAtOnce && !link_->incoming().has_slow_reader()) {
     reply(result);
     return then->run();
   }
@@ -179,6 +179,7 @@ void Answer::on_wait() noexcept {
 
 void Answer::on_handler_end() noexcept {
   release_value();
+  if (keeps_credit_ && link_->engine().scheduler().runs_one_at_a_time()) link_->incoming().set_aside(*this);
   if (one_way_) return link_->incoming().free_credit(*this, keeps_credit_ ? 0 : swap(credit_, 0), true);
   if (!keeps_credit_) free_credit();
 }

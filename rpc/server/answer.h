@@ -9,6 +9,7 @@
 #include <tensorcall/served_call.h>
 
 #include "core/os/clock.h"
+#include "rpc/flow/overdrafts.h"
 #include "rpc/message/encoded.h"
 #include "rpc/message/failure.h"
 #include "rpc/references/references.h"
@@ -87,7 +88,7 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   Answer* next = nullptr;
   Timing timing;
   // For Overdrafts, under the link's lock.
-  bool is_set_aside = false;
+  Overdrafts::Standing standing = Overdrafts::Standing::in_line;
   // Null unless the result stays here, as the value of a reference. Set before the handler runs.
   std::unique_ptr<const References::Maker> maker;
 

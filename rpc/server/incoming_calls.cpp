@@ -27,7 +27,7 @@ void IncomingCalls::answer(Answer& call, serde::Preamble& preamble, Frame& frame
     if (!link_.connection()) return LinkStats::on_answer(call, preamble, buffers);
     if (awaited != nullptr) {
       replies_.on_sent(awaited->function_id(), preamble.body_bytes);
-      has_paused_.store(replies_.has_paused(), std::memory_order_relaxed);
+      note_pauses();
       is_far_ahead = preamble.body_bytes > ReplyWindow::kCoveredByCredit && replies_.has_paused();
     }
     if (refs != nullptr) link_.references().hold(serde::Kind::reply_references_held, preamble.id, *refs);
@@ -48,7 +48,10 @@ void IncomingCalls::answer(Answer& call, serde::Preamble& preamble, Frame& frame
   // Replies need no credit, so only the cap on handlers bounds the threads and results that wait here.
   // Writing needs no other handler, so holding the place cannot deadlock.
   const Scheduler::Waiting waiting(Scheduler::Waiting::Place::kept);
-  if (written) link_.wait_while_writing(*written);
+  if (written && !is_write_stalled_) {
+    link_.wait_while_writing(*written);
+    link_.locked([&] { is_write_stalled_ = !written->ready(); });
+  }
   if (written && !written->ready() && borrows) link_.detach(ticket);
   if (is_far_ahead) wait_for_reader();
 }
@@ -105,7 +108,7 @@ void IncomingCalls::answer_in_background(std::unique_ptr<Task> task) noexcept {
                    scheduler);
 }
 
-void IncomingCalls::free_credit(const Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept {
+void IncomingCalls::free_credit(Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept {
   link_.locked([&] {
     take_back(call, credit);
     if (has_ended_one_way) {
@@ -116,14 +119,14 @@ void IncomingCalls::free_credit(const Answer& call, std::uint64_t credit, bool h
   });
 }
 
-void IncomingCalls::take_back(const Answer& call, std::uint64_t credit) noexcept {
+void IncomingCalls::take_back(Answer& call, std::uint64_t credit) noexcept {
   credit_.free(credit);
-  if (credit != 0) overdrafts_.on_freed(call.function(), call.is_set_aside);
+  if (credit != 0) overdrafts_.on_freed(call.function(), call.standing);
 }
 
 void IncomingCalls::set_aside(Answer& call) noexcept {
   link_.locked([&] {
-    if (!std::exchange(call.is_set_aside, true)) overdrafts_.on_set_aside();
+    overdrafts_.set_aside(call.standing);
     if (link_.connection()) tell_what_is_due();
   });
 }
@@ -158,8 +161,7 @@ void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
   link_.stats().on_request(request->answer(), function, preamble, buffers);
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
   overdrafts_.on_charged(function);
-  request->answer().is_set_aside = request->is_serial();
-  if (request->is_serial()) overdrafts_.on_set_aside();
+  if (request->is_serial()) overdrafts_.set_aside(request->answer().standing);
   ordered_.admit(std::move(request));
   tell_what_is_due();
 }
@@ -186,6 +188,7 @@ void IncomingCalls::on_overdraft_wanted(std::uint64_t function, std::uint64_t la
 }
 
 void IncomingCalls::on_written(std::uint64_t ticket) {
+  is_write_stalled_ = false;
   if (const auto answer = held_.extract(ticket)) answer.mapped().written->finish();
 }
 
@@ -207,23 +210,30 @@ void IncomingCalls::add_to(StatsByFunction& by_function) const {
     by_function.add_open_call(answer->timing, &FunctionCounters::served, now);
 }
 
-// A serial function's turn stays with the request, which keeps its order.
 bool IncomingCalls::pause(Request& request) noexcept {
   bool is_paused = false;
   link_.locked([&] {
-    if (link_.closed() || request.answer().is_one_way() ||
-        !replies_.is_paused(request.answer().function_id()))
-      return;
+    is_paused = !link_.closed() && !request.answer().is_one_way() &&
+                replies_.is_paused(request.answer().function_id());
+    if (request.is_serial()) {
+      is_paused = ordered_.holds_back(request, is_paused);
+      return note_pauses();
+    }
+    if (!is_paused) return;
     request.answer().release_value();
     paused_.push(std::make_unique<Request>(std::move(request)));
-    is_paused = true;
   });
   return is_paused;
 }
 
+void IncomingCalls::note_pauses() noexcept {
+  has_paused_.store(replies_.has_paused() || ordered_.has_held_back(), std::memory_order_relaxed);
+}
+
 void IncomingCalls::resume_paused() noexcept {
-  has_paused_.store(false, std::memory_order_relaxed);
+  note_pauses();
   while (!paused_.empty()) link_.engine().scheduler().post(paused_.pop());
+  ordered_.resume_held_back();
 }
 
 void IncomingCalls::return_credit() {

@@ -33,14 +33,13 @@ class IncomingCalls {
   // Replies that are made ahead of their sending may have as much again. These take no lock.
   std::optional<Failure> park(std::uint64_t bytes);
   void unpark(std::int64_t bytes) noexcept { parked_bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
-  void free_credit(const Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept;
-  // For a request that is about to wait for a reference.
+  void free_credit(Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept;
+  // For a request that is about to wait for a reference or a coroutine.
   void set_aside(Answer& call) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
+  bool has_slow_reader() const noexcept { return has_paused_.load(std::memory_order_relaxed); }
   // Moves from the request and returns true if it must wait until the peer has read earlier replies.
-  bool pauses(Request& request) noexcept {
-    return has_paused_.load(std::memory_order_relaxed) && pause(request);
-  }
+  bool pauses(Request& request) noexcept { return has_slow_reader() && pause(request); }
   // Those whose caller still waits.
   std::size_t awaited_calls() noexcept;
 
@@ -67,10 +66,11 @@ class IncomingCalls {
 
   static std::optional<Failure> overload(std::uint64_t bytes);
   void wait_for_reader() noexcept;
-  void take_back(const Answer& call, std::uint64_t credit) noexcept;
+  void take_back(Answer& call, std::uint64_t credit) noexcept;
   void tell_what_is_due();
   void return_credit();
   bool pause(Request& request) noexcept;
+  void note_pauses() noexcept;
   void resume_paused() noexcept;
 
   Link& link_;
@@ -90,9 +90,11 @@ class IncomingCalls {
   std::unordered_map<std::uint64_t, HeldAnswer> held_;
   std::uint64_t last_ticket_ = std::uint64_t{1} << 63;
 
-  // These need no lock. The first two are written under it.
+  // These need no lock. The first three are written under it.
   std::atomic<bool> has_paused_{false};
   std::atomic<bool> has_stalled_reader_{false};
+  // One reply has waited for the connection in vain, so the next ones need not.
+  std::atomic<bool> is_write_stalled_{false};
   std::atomic<std::int64_t> parked_bytes_{0};
   Strand background_{&Scheduler::post_urgent};
 };

@@ -55,6 +55,29 @@ void OrderedRequests::watch(const Request& request) {
       detail::make_task([this, link = link_.shared_from_this()] { link->locked([&] { reconsider(); }); }));
 }
 
+bool OrderedRequests::holds_back(Request& request, bool must_wait) {
+  auto& line = behind_reader_[request.function()];
+  const auto place = line.try_emplace(request.answer().id).first;
+  if (must_wait || place != line.begin()) {
+    request.answer().release_value();
+    place->second = std::make_unique<Request>(std::move(request));
+    return true;
+  }
+  line.erase(place);
+  if (line.empty()) {
+    behind_reader_.erase(request.function());
+  } else if (std::unique_ptr<Request>& next = line.begin()->second) {
+    Request::schedule(std::move(next));
+  }
+  return false;
+}
+
+void OrderedRequests::resume_held_back() {
+  for (auto& [function, line] : behind_reader_) {
+    if (std::unique_ptr<Request>& first = line.begin()->second) Request::schedule(std::move(first));
+  }
+}
+
 void OrderedRequests::on_close(std::vector<std::unique_ptr<Task>>& dropped) {
   for (auto& [id, request] : std::exchange(overtakers_, {})) dropped.push_back(std::move(request));
   reconsider();

@@ -26,6 +26,11 @@ class OrderedRequests {
   void on_withdrawal(std::uint64_t id);
   // A request that was waiting for a reference's value may no longer be.
   void reconsider();
+  // For a serial function's request that has its turn. Moves from it and returns true if it must wait for the
+  // peer to read, or behind an earlier one that has had to.
+  bool holds_back(Request& request, bool must_wait);
+  bool has_held_back() const noexcept { return !behind_reader_.empty(); }
+  void resume_held_back();
   // Takes those that wait for an earlier request, which can no longer come.
   void on_close(std::vector<std::unique_ptr<Task>>& dropped);
 
@@ -40,6 +45,8 @@ class OrderedRequests {
   std::map<std::uint64_t, std::unique_ptr<Request>> overtakers_;
   // By serial function. The first of each is made through a reference that has no value yet.
   std::map<const Function*, std::deque<std::unique_ptr<Request>>> behind_reference_;
+  // By serial function and id. The first of each is null while it is queued for another turn.
+  std::map<const Function*, std::map<std::uint64_t, std::unique_ptr<Request>>> behind_reader_;
 };
 
 }  // namespace tensorcall::rpc

@@ -49,7 +49,7 @@ void Request::schedule(std::unique_ptr<Request> request) {
 
 void Request::run() noexcept {
   assert(!Scheduler::is_polling());
-  if ((!is_internal() && answer_->link().incoming().pauses(*this)) || (refs_ && awaits_subject())) return;
+  if (awaits_reader() || (refs_ && awaits_subject())) return;
   Scheduler::observe_wait(answer_.get());
   try {
     serve();
@@ -69,8 +69,16 @@ void Request::run() noexcept {
 }
 
 bool Request::shed() noexcept {
+  if (awaits_reader()) return true;
   answer_->refuse({Failure::Kind::overloaded, "the peer cannot start a thread for it (see ulimit -u)"});
   end();
+  return true;
+}
+
+// Moves from the request and returns true if its caller must first read earlier replies.
+bool Request::awaits_reader() {
+  if (is_internal() || !answer_->link().incoming().pauses(*this)) return false;
+  if (is_serial()) function_->strand.next(answer_->link().engine().scheduler());
   return true;
 }
 

@@ -37,6 +37,7 @@ class Request final : public Task {
   bool shed() noexcept override;
 
  private:
+  bool awaits_reader();
   bool awaits_subject();
   bool awaits_value_lock(std::shared_ptr<ValueLock> lock);
   void serve();

@@ -121,6 +121,31 @@ TEST_P(Waits, ABlockingCallThatMayBeRetriedIsAcceptedByAFullBacklog) {
   gate.open();
 }
 
+TEST_P(Waits, AFrozenCallerDoesNotKeepASerialFunctionsTurn) {
+  Gate gate;
+  std::atomic<int> runs = 0;
+  Job job(2, GetParam(), [](Options& options) {
+    options.credit_bytes = 64 << 10;
+    options.heartbeat_timeout = kNoTimeout;
+  });
+  job.agent.serve("weights",
+                  [&] {
+                    gate.pass();
+                    ++runs;
+                    return pattern(20'000);
+                  },
+                  {.serial = true});
+  std::vector<Future<>> relayed(6);
+  for (Future<>& each : relayed) each = job.agent.call_async(1, "forward", job.agent.name(), "weights");
+  ASSERT_TRUE(eventually([&] { return job.agent.stats(1).served.in_flight == relayed.size(); }));
+  job.process(1).stop();
+  gate.open();
+  EXPECT_NO_THROW(job.agent.with_options({.timeout = kWaitLimit}).call(0, "weights"));
+  EXPECT_LT(runs, 7);
+  job.process(1).resume();
+  for (Future<>& each : relayed) each.get();
+}
+
 TEST_P(Waits, AllWorksWithoutSpinning) {
   Cluster group(2, GetParam(), [](Options& options) { options.spin = {}; });
   group[1].serve("call_back", [&](const Value& value) { return group[1].call(0, "echo", value); });

@@ -40,7 +40,7 @@ class PeerLinksTest : public testing::Test {
 
   std::vector<std::uint64_t> connected() const {
     std::vector<std::uint64_t> incarnations;
-    for (const auto& link : peers_->links_to_others()) {
+    for (const auto& link : peers_->all_links()) {
       if (!link->closed()) incarnations.push_back(link->peer_incarnation());
     }
     return incarnations;

@@ -52,6 +52,27 @@ def test_a_handler_may_call_back_while_queued_calls_hold_the_credit(kind):
         assert [each.result() for each in futures] == [len(QUARTER)] * 12
 
 
+@pytest.mark.parametrize("handlers", [1, None])
+def test_coroutines_that_hold_the_credit_may_wait_for_a_later_call_of_another_function(handlers):
+    with group(credit_bytes=CREDIT, max_running_handlers=handlers, call_timeout=WAIT_LIMIT) as (
+        caller,
+        callee,
+    ):
+        opened = asyncio.Event()
+
+        @callee.serve
+        async def wait(data):
+            return await opened.wait()
+
+        @callee.serve
+        async def release(data):
+            opened.set()
+
+        waiting = [caller.call_async(1, "wait", QUARTER) for _ in range(6)]
+        caller.call(1, "release", QUARTER)
+        assert all(future.result() for future in waiting)
+
+
 def test_coroutines_that_call_each_other_may_nest_deeper_than_the_credit():
     with group(credit_bytes=CREDIT, call_timeout=WAIT_LIMIT) as agents:
         for agent in agents:

@@ -73,13 +73,39 @@ def first_of(first, second):
 
 
 @on_rank_zero()
-def test_the_unused_part_of_a_message_gets_zeros_and_callbacks_record_their_calls():
+def test_the_unused_part_of_a_message_gets_no_gradient_and_callbacks_record_their_calls():
     used, unused = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True)
     with autograd.context() as context:
         future = rpc.rpc_async(1, first_of, (used, unused))
         result = future.then(lambda done: rpc.rpc_sync(1, torch.mul, (done.wait(), 3))).wait()
         autograd.backward(context, [result])
-        assert [autograd.get_gradients(context)[each].item() for each in (used, unused)] == [3, 0]
+        assert autograd.get_gradients(context) == {used: 3}
+
+
+def doubled_and_root(tensor):
+    return 2 * tensor, tensor.sqrt()
+
+
+@on_rank_zero()
+def test_an_unused_result_with_an_infinite_derivative_and_a_frozen_leaf_add_nothing():
+    zero, frozen = torch.zeros(1, requires_grad=True), torch.ones(1, requires_grad=True)
+    with autograd.context() as context:
+        loss = rpc.rpc_sync(1, doubled_and_root, (zero,))[0] + rpc.rpc_sync(1, torch.neg, (frozen,))
+        frozen.requires_grad_(False)
+        autograd.backward(context, [loss])
+        assert autograd.get_gradients(context) == {zero: 2}
+
+
+def change_part(whole, part):
+    part.mul_(3)
+    return whole * 1
+
+
+@on_rank_zero()
+def test_a_change_to_one_of_two_views_that_overlap_is_refused():
+    hidden = torch.ones(4, requires_grad=True) * 1
+    with autograd.context() as context, pytest.raises(RuntimeError, match="overlap"):
+        autograd.backward(context, [rpc.rpc_sync(1, change_part, (hidden, hidden[:2])).sum()])
 
 
 @on_rank_zero()

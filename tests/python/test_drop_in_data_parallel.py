@@ -134,3 +134,65 @@ def test_a_delayed_all_reduce_is_refused(tmp_path):
             autograd.backward(context, [replica(torch.ones(1))])
 
     on_two_ranks(tmp_path, refuse)
+
+
+def replica(batch):
+    return served[0](batch)
+
+
+def on(rank, function, batch):
+    return rpc.rpc_sync(rank, function, (batch,))
+
+
+def routed(batch):
+    return on(1, replica, on(2, replica, batch))
+
+
+def chained(batch):
+    return on(1, replica, replica(batch))
+
+
+def relayed(batch):
+    return replica(batch) + on(2, replica, batch)
+
+
+def tree(batch):
+    return replica(batch) + on(1, relayed, batch)
+
+
+def nested(batch):
+    return on(2, chained, batch)
+
+
+def replicas_gradient(context):
+    return autograd.get_gradients(context)[served[0].module.weight]
+
+
+@pytest.mark.parametrize(
+    ("forward", "members", "options"),
+    [
+        (routed, [1, 2], {}),
+        (chained, [0, 1], {}),
+        (tree, [0, 1, 2], {}),
+        (nested, [1, 2], {"num_worker_threads": 1}),
+    ],
+)
+def test_one_pass_may_go_through_several_replicas(tmp_path, forward, members, options):
+    def work(rank):
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        torch.distributed.init_process_group("gloo", f"file://{tmp_path}/gloo", rank=rank, world_size=3)
+        replicas = torch.distributed.new_group(members)
+        if rank in members:
+            served.append(
+                DistributedDataParallel(nn.Linear(2, 2), process_group=replicas, broadcast_buffers=False)
+            )
+        init(f"file://{tmp_path}/meeting", rank, 3, **options)
+        if rank == 0:
+            with autograd.context() as context:
+                autograd.backward(context, [forward(torch.ones(1, 2)).sum()])
+                first, *others = (on(member, replicas_gradient, context) for member in members)
+            torch.testing.assert_close(others, [first] * len(others))
+        rpc.shutdown()
+
+    with child(work, 0) as first, child(work, 1) as second, child(work, 2) as third:
+        assert all(map(succeeds, [first, second, third]))

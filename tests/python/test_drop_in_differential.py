@@ -99,12 +99,12 @@ def or_zeros(gradient):
 
 def outcome(rank, context):
     try:
-        gradient = or_zeros(autograd.get_gradients(context).get(weights[rank]))
+        gradient = autograd.get_gradients(context).get(weights[rank])
     except RuntimeError:  # No call came here.
-        gradient = or_zeros(None)
+        gradient = None
     hooked, seen[rank] = seen[rank], []
     assert weights[rank].grad is None
-    assert [each.tolist() for each in hooked] in ([], [gradient.tolist()])
+    assert [each.tolist() for each in hooked] in ([], [or_zeros(gradient).tolist()])
     return gradient
 
 
@@ -121,12 +121,12 @@ def test_random_graphs_give_the_local_gradients_and_run_hooks_once():
             return (sum(tangle(is_local, 0, seed, 2, *leaves)) + leaves[1]).sum()
 
         local = loss(True)
-        expected = torch.autograd.grad(local, leaves + weights, materialize_grads=True)
+        expected = torch.autograd.grad(local, leaves + weights, allow_unused=True)
         hooked = []
         leaves[0].register_hook(hooked.append)
         with autograd.context() as context:
             autograd.backward(context, [distributed := loss(False)])
-            found = [or_zeros(autograd.get_gradients(context).get(leaf)) for leaf in leaves]
+            found = [autograd.get_gradients(context).get(leaf) for leaf in leaves]
             found += [rpc.rpc_sync(rank, outcome, (rank, context)) for rank in range(WORKERS)]
         torch.testing.assert_close([distributed, *found], [local, *expected], msg=f"seed {seed}: {{}}".format)
         assert len(hooked) <= 1

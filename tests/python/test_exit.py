@@ -3,7 +3,7 @@
 import threading
 
 import pytest
-from support import WAIT_LIMIT, eventually, meeting, output_of, program
+from support import WAIT_LIMIT, eventually, meeting, output_of, program, worker
 
 import tensorcall as tc
 
@@ -83,3 +83,48 @@ def test_ctrl_c_ends_the_wait_for_a_peer_that_takes_no_more():
     finally:
         gate.set()
         agent.close()
+
+
+def test_sends_to_the_agent_itself_have_run():
+    source = """
+        import time
+        import tensorcall as tc
+        agent = tc.ProcessGroupAgent()
+        agent.serve(lambda number: time.sleep(0.01) or print(number), name="log", serial=True)
+        agent.join()
+        for number in range(20):
+            agent.send(0, "log", number)
+    """
+    with program(source) as process:
+        assert output_of(process).split() == list(map(str, range(20)))
+
+
+def test_sends_that_follow_the_first_flush_before_its_answer_arrive_too():
+    source = """
+        import os, signal, threading, time
+        import tensorcall as tc
+        agent = tc.ProcessGroupAgent(transports=["tcp"])
+        agent.join()
+        receiver = agent.call(0, "getpid")
+        os.kill(receiver, signal.SIGSTOP)
+
+        def send_more():
+            while agent.stats(0).made.calls < 3:
+                time.sleep(0.01)
+            for _ in range(1000):
+                agent.send(0, "log", bytes(60_000))
+            os.kill(receiver, signal.SIGCONT)
+
+        agent.send(0, "log", b"")
+        threading.Thread(target=send_more).start()
+    """
+    counting = (
+        "count = iter(range(1, 2000)); agent.serve(lambda _: next(count) == 1001 and stop.set(), name='log')"
+    )
+    options = meeting()
+    with (
+        worker(options, counting, rank=0, world_size=2) as receiver,
+        program(source, options, 1, 2) as sender,
+    ):
+        output_of(sender)
+        assert receiver.wait(WAIT_LIMIT) == 0

@@ -42,7 +42,7 @@ def no_forced_switches():
 
 @pytest.mark.usefixtures("no_forced_switches")
 @pytest.mark.parametrize("kind", ZEROS)
-@pytest.mark.parametrize("style", ["plain", "async", "then", "pickled"])
+@pytest.mark.parametrize("style", ["plain", "async", "then", "pickled", "serial", "serial async"])
 def test_what_is_returned_under_a_lock_is_one_version(agents, kind, style):
     caller, server = agents
     weights, lock, done = {name: ZEROS[kind]() for name in "ab"}, threading.Lock(), threading.Event()
@@ -70,7 +70,8 @@ def test_what_is_returned_under_a_lock_is_one_version(agents, kind, style):
         finally:
             done.set()
 
-    server.serve({"async": get_later, "then": get_then}.get(style, get), name="get")
+    handler = {"async": get_later, "serial async": get_later, "then": get_then}.get(style, get)
+    server.serve(handler, name="get", serial="serial" in style)
     _, seen = together(train, versions)
     assert {len(each) for each in seen} == {1}
     assert len(set.union(*seen)) > 1

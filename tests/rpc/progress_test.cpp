@@ -3,6 +3,7 @@
 
 #include "rpc/link/ownership.h"
 #include "rpc/progress/run_time.h"
+#include "rpc/progress/scheduler.h"
 #include "rpc/progress/spin_policy.h"
 #include "rpc/progress/timing.h"
 
@@ -94,6 +95,35 @@ TEST_F(Owners, OtherTrafficEndsALeaseAndItsRun) {
   ownership.end_lease();
   call_every(10us, kTick);
   EXPECT_TRUE(is_armed());
+}
+
+// Always has traffic.
+class Busy final : public Source {
+ public:
+  Found poll(Cause /*cause*/) noexcept override {
+    ++polls;
+    return is_over ? Found::nothing : Found::bulk;
+  }
+  bool acquire(bool /*is_spinning*/) noexcept override { return true; }
+  Duration spin_budget() const noexcept override { return 1ms; }
+
+  std::atomic<int> polls = 0;
+  std::atomic<bool> is_over = false;
+};
+
+TEST(Scheduler, AlwaysLeavesAWorkerToThePoller) {
+  const auto poller = std::make_shared<Poller>();
+  const auto scheduler = std::make_shared<Scheduler>(poller, 1);
+  scheduler->start();
+  std::vector<std::shared_ptr<Busy>> sources(6);
+  for (auto& source : sources) {
+    poller->wake(poller->add(source = std::make_shared<Busy>()));
+    const core::Time deadline = core::after(30s);
+    while (source->polls < 10 && core::Clock::now() < deadline) std::this_thread::sleep_for(1ms);
+    EXPECT_GE(source->polls, 10);
+  }
+  for (const auto& source : sources) source->is_over = true;
+  scheduler->stop();
 }
 
 TEST(SpinBudget, HalvesAfterEachSleepAndIsRestoredByASuccess) {

@@ -46,8 +46,8 @@ void drop_surviving(nb::handle tuple) noexcept {
 // A call that Python answers, at once or after its handler has returned.
 class Answer {
  public:
-  Answer(Invocation& invocation, rpc::Scheduler& scheduler, nb::handle classes, bool has_turn = false)
-      : state_{detail::Ref<Invocation>::to(invocation)}, classes_(nb::borrow(classes)), has_turn_(has_turn) {
+  Answer(Invocation& invocation, rpc::Scheduler& scheduler, nb::handle classes)
+      : state_{detail::Ref<Invocation>::to(invocation)}, classes_(nb::borrow(classes)) {
     const Unlocked unlocked;
     state_.unfinished = std::make_unique<rpc::Scheduler::Unfinished>(scheduler.shared_from_this());
   }
@@ -109,7 +109,7 @@ class Answer {
 
   bool take(nb::handle result) {
     if (!is_open() || captured_) return false;
-    captured_ = std::make_unique<Reply>(state_.answer(), result, classes_, has_turn_);
+    captured_ = std::make_unique<Reply>(state_.answer(), result, classes_, false);
     return true;
   }
 
@@ -144,7 +144,6 @@ class Answer {
 
   State state_;
   nb::object classes_;
-  bool has_turn_;
   bool is_on_loop_ = false;
   std::unique_ptr<Reply> captured_;
 };
@@ -161,6 +160,7 @@ class PythonHandler final : public detail::Handler {
         watch_(served.attr("watch")),
         take_variables_(served.attr("take_variables")),
         passes_deadline_on_(nb::cast<bool>(served.attr("passes_deadline_on"))),
+        turn_guards_result_(serial && !nb::cast<bool>(served.attr("may_lock"))),
         served_(std::move(served)),
         classes_(nb::borrow(receiver.classes)),
         receiver_(receiver),
@@ -211,11 +211,11 @@ class PythonHandler final : public detail::Handler {
     if (!is_awaitable(result)) {
       drop_surviving(variables);
       drop_surviving(arguments.args);
-      Reply reply(static_cast<rpc::Answer&>(invocation), result, classes_.get(), serial_);
+      Reply reply(static_cast<rpc::Answer&>(invocation), result, classes_.get(), turn_guards_result_);
       variables = {};
       return reply.send();
     }
-    Answer answer(invocation, scheduler_, classes_.get(), serial_);
+    Answer answer(invocation, scheduler_, classes_.get());
     const auto ended = answer.ended();
     call_user(served_.get().attr("on_awaitable"), nb::make_tuple(std::move(answer), result));
     arguments = {};
@@ -234,6 +234,8 @@ class PythonHandler final : public detail::Handler {
   const Held watch_;
   const Held take_variables_;
   const bool passes_deadline_on_;
+  // A function that takes a lock shares its result with others than itself.
+  const bool turn_guards_result_;
   const Held served_;
   const Held classes_;
   const Receiver receiver_;

@@ -2,15 +2,20 @@
 
 import itertools
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
+from threading import Thread
 from typing import cast
 
 from torch import Tensor
 
 from .._errors import Error
 from .._future import Future
+from .._native import Answer
+from .._serving import fail
+from .._streams import on_current_streams
 from ._contexts import Context
+from ._data_parallel import has_replicas
 from ._leaves import Gradients
 from ._passes import Pass
 from ._recording import Message
@@ -38,10 +43,14 @@ class Conductor:
         self._started: dict[int, Future[dict[int, Gradients]]] = {}
         # Those that got all their gradients at the start. They wait for nobody, so they answer with ours.
         self._answering: set[int] = set()
+        # These may wait for other replicas, and so for the gradients that they have given us.
+        self._replicating: set[int] = set()
 
     def conduct(self, roots: Sequence[Tensor]) -> None:
         try:
             self._find_graph(roots)
+            if has_replicas():
+                self._start_the_rest()
             try:
                 self._own.run(roots, self._retain_graph)
             finally:
@@ -61,14 +70,16 @@ class Conductor:
         reached = {self._rank: self._own.walk(root.grad_fn for root in roots)}
         while senders := self._senders_to_ask(reached):
             reached = {self._rank: self._own.reach(senders.pop(self._rank))} if self._rank in senders else {}
-            replies = {}
-            for rank, receivers in senders.items():
-                if len(senders) == 1:
-                    reached[rank] = self._worker.caller.call(rank, "reach", *self._key, receivers)
-                else:
-                    replies[rank] = self._worker.caller.call_async(rank, "reach", *self._key, receivers)
-            for rank, reply in replies.items():
-                reached[rank] = reply.result()
+            caller = self._worker.caller
+            if len(senders) == 1:
+                replies = [caller.call(rank, "reach", *self._key, each) for rank, each in senders.items()]
+            else:
+                calls = [caller.call_async(rank, "reach", *self._key, each) for rank, each in senders.items()]
+                replies = [call.result() for call in calls]
+            for rank, (messages, replicates) in zip(senders, replies, strict=True):
+                reached[rank] = messages
+                if replicates:
+                    self._replicating.add(rank)
 
     def _senders_to_ask(self, reached: dict[int, list[Message]]) -> dict[int, dict[int, int]]:
         """From messages by receiver, returns their numbers and receivers by sender."""
@@ -100,7 +111,7 @@ class Conductor:
             self._start(rank, {})
 
     def _start(self, rank: int, at_hand: dict[int, Gradients]) -> None:
-        answers = self._unstarted.pop(rank) == len(at_hand)
+        answers = self._unstarted.pop(rank) == len(at_hand) and rank not in self._replicating
         if answers:
             self._answering.add(rank)
         request = *self._key, self._untold[rank], at_hand, self._retain_graph, self._rank if answers else None
@@ -120,8 +131,8 @@ def serve_passes(worker: Worker) -> None:
             known = cast("Pass | None", context.passes.get(pass_id))
             return known or Pass(context, pass_id, partial(_ask, worker, context_id, pass_id))
 
-    def reach(context_id: int, pass_id: int, receivers: dict[int, int]) -> list[Message]:
-        return share_of(context_id, pass_id).reach(receivers)
+    def reach(context_id: int, pass_id: int, receivers: dict[int, int]) -> tuple[list[Message], bool]:
+        return share_of(context_id, pass_id).reach(receivers), has_replicas()
 
     def run(
         context_id: int,
@@ -130,7 +141,7 @@ def serve_passes(worker: Worker) -> None:
         at_hand: dict[int, Gradients],
         retain_graph: bool,
         answer_to: int | None,
-    ) -> dict[int, Gradients]:
+    ) -> dict[int, Gradients] | Deferred:
         answer = {}
 
         def add_to_answer(sender: int, number: int, gradients: Gradients) -> bool:
@@ -141,14 +152,31 @@ def serve_passes(worker: Worker) -> None:
         share = share_of(context_id, pass_id)
         share.reach(untold)
         share.at_hand, share.offer = at_hand, add_to_answer
-        share.run((), retain_graph)
-        return answer
+
+        def run_share() -> dict[int, Gradients]:
+            share.run((), retain_graph)
+            return answer
+
+        # With a pool, this may be the agent's only thread for handlers, which `claim` needs meanwhile.
+        return _on_own_thread(run_share) if worker.pool and has_replicas() else run_share()
 
     def claim(context_id: int, pass_id: int, message: Message) -> Deferred:
         return Deferred(partial(share_of(context_id, pass_id).claim, message))
 
     for function in reach, run, claim:
         worker.offer(function)
+
+
+def _on_own_thread(function: Callable[[], object]) -> Deferred:
+    def run(answer: Answer) -> None:
+        try:
+            answer.reply(function())
+        except BaseException as error:
+            fail(answer, error)
+
+    return Deferred(
+        lambda answer: Thread(target=on_current_streams(partial(run, answer)), daemon=True).start()
+    )
 
 
 def _ask(worker: Worker, context_id: int, pass_id: int, receiver: int, number: int) -> Gradients:

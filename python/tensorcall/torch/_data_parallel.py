@@ -38,6 +38,11 @@ def look_into_rrefs(kind: type | None) -> None:
     vars(distributed).update({"RRef": kind, "RPC_AVAILABLE": True} if kind else _pytorchs_rrefs)
 
 
+def has_replicas() -> bool:
+    """If so, this process's part of a backward pass may wait for other ranks at its end."""
+    return bool(_replicas)
+
+
 def replicas_of(leaves: Iterable[Tensor]) -> list[DistributedDataParallel]:
     """The modules that have any of the leaves."""
     if not _replicas:

@@ -81,7 +81,7 @@ class Leaves:
 
     # Given None, the node leaves `.grad` alone.
     def _divert(self, leaf: Tensor, gradients: Gradients) -> Gradients | None:
-        if gradients[0] is None or not self._is_running():
+        if gradients[0] is None or not leaf.requires_grad or not self._is_running():
             return None
         self._diverted.append((leaf, gradients[0]))
         return (None,)

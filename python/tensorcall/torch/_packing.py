@@ -14,7 +14,7 @@ from .._native import Converted
 from .._pickling import Pickler, Unpickler
 from .._values import Borrowed
 from ._contexts import Context
-from ._recording import record_receipt, record_sending
+from ._recording import record_receipt, record_sending, watch_overlapping
 from ._views import find_overlaps, reduce_view, restore_overlaps
 
 # A record or None; a pickle and the overlaps of the parts, or None; and the parts. Without a pickle, the
@@ -55,7 +55,10 @@ def unpack(packet: Packet) -> Sequence[Any]:
     if packet[1] is None:
         return parts
     stream, overlaps = packet[1]
-    values: Sequence[Any] = Unpickler(stream, restore_overlaps(parts, overlaps)).load()
+    restore_overlaps(parts, overlaps)
+    for _, views in overlaps:
+        watch_overlapping([parts[index] for index, *_ in views])
+    values: Sequence[Any] = Unpickler(stream, parts).load()
     return values
 
 

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch.autograd.function import BackwardCFunction
 
 from .._errors import UsageError
 from ._contexts import Context, this_thread
+from ._data_parallel import has_replicas
 
 # Its sender's rank, and its number there.
 Message = tuple[int, int]
@@ -35,20 +36,15 @@ class Sent(torch.autograd.Function):
 
     @staticmethod
     def forward(node: Any, *tensors: Tensor) -> Tensor:
-        node.forms = [(tensor.shape, tensor.dtype, tensor.layout, tensor.device) for tensor in tensors]
+        node.devices = [tensor.device for tensor in tensors]
         return _ANCHOR.detach()
 
     @staticmethod
-    def backward(node: Any, _: Tensor) -> tuple[Tensor, ...]:
+    def backward(node: Any, _: Tensor) -> tuple[Tensor | None, ...]:
         assert this_thread.running
-        gradients = zip(this_thread.running.collect(node.number), node.forms, strict=True)
-        # As in PyTorch, what the receiver has not used gets zeros if it has used any of the message.
-        return tuple(
-            torch.zeros(shape, dtype=dtype, layout=layout, device=device)
-            if gradient is None
-            else gradient.to(device)
-            for gradient, (shape, dtype, layout, device) in gradients
-        )
+        gradients = zip(this_thread.running.collect(node.number), node.devices, strict=True)
+        # Zeros for what the receiver has not used would turn an infinite derivative into a NaN.
+        return tuple(None if gradient is None else gradient.to(device) for gradient, device in gradients)
 
 
 class Received(torch.autograd.Function):
@@ -56,6 +52,7 @@ class Received(torch.autograd.Function):
     def forward(node: Any, _: Tensor, record: Record, tensors: list[Tensor]) -> tuple[Tensor, ...]:
         node.set_materialize_grads(False)
         node.record = record
+        node.overlapping = []
         return tuple(tensor.detach() for tensor in tensors)
 
     @staticmethod
@@ -65,6 +62,11 @@ class Received(torch.autograd.Function):
             raise UsageError(
                 f"this graph goes on to rank {sender}: use the backward of distributed autograd, or detach "
                 "what came from there"
+            )
+        if any(tensor._version != version for tensor, version in node.overlapping):
+            raise UsageError(
+                f"tensors that overlap came from rank {sender}, and one was then changed in place, which the "
+                "gradient of the others cannot follow: change a clone, or send only their base"
             )
         this_thread.running.deliver(sender, number, gradients)
         return None, None, None
@@ -91,6 +93,9 @@ def record_sending(context: Context, parts: Sequence[object], is_result: bool = 
 
 def _sources(end: Tensor, context: Context) -> list[Message] | None:
     """None unless the graph is small, and has no node that a pass might refuse."""
+    # A pass learns of those when it asks.
+    if has_replicas():
+        return None
     nodes: list[Any] = [end.grad_fn]
     sources = []
     for node in nodes:
@@ -115,6 +120,13 @@ def record_receipt(record: Record, parts: Sequence[Any]) -> Sequence[Any]:
     ):
         tied[index] = tensor
     return tied
+
+
+def watch_overlapping(parts: Sequence[Tensor]) -> None:
+    """For received tensors that share memory, which autograd does not know."""
+    if node := next((part.grad_fn for part in parts if part.grad_fn), None):
+        watched = [(part.detach(), part._version) for part in parts if not part.is_inference()]
+        cast("Any", node).overlapping += watched
 
 
 # The mode in which a call was made decides whether it is recorded, and not that of the thread which sends or

@@ -50,7 +50,7 @@ def _form_of(view: Tensor) -> tuple[tuple[int, int], tuple[int, ...], tuple[int,
     return region(view).span(), view.shape, view.stride(), str(view.dtype)
 
 
-def restore_overlaps(parts: Sequence[Any], overlaps: list[Overlap]) -> Sequence[Any]:
+def restore_overlaps(parts: Sequence[Any], overlaps: list[Overlap]) -> None:
     for size, views in overlaps:
         storage = parts[views[0][0]].new_empty(size, dtype=torch.uint8).untyped_storage()
         for index, offset, strides in views:
@@ -59,7 +59,6 @@ def restore_overlaps(parts: Sequence[Any], overlaps: list[Overlap]) -> Sequence[
             view = part.new_empty(0).set_(storage, offset, part.shape, strides)
             distinct_part(view).copy_(part.detach()[tuple(map(slice, distinct_part(view).shape))])
             part.data = view
-    return parts
 
 
 def reduce_view(view: Tensor, is_recorded: bool) -> tuple[Callable[..., Tensor], Tensor, tuple[Any, ...]]:
