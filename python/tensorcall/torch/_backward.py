@@ -1,7 +1,7 @@
 """A backward pass across workers: what the one that starts it does, and what it asks of the others."""
 
 import itertools
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import Thread
@@ -17,8 +17,8 @@ from .._streams import on_current_streams
 from ._contexts import Context
 from ._data_parallel import has_replicas
 from ._leaves import Gradients
-from ._passes import Pass
-from ._recording import Message
+from ._passes import Pass, Reached
+from ._recording import Message, Part
 from ._worker import Deferred, Worker
 
 _count = itertools.count()
@@ -35,11 +35,11 @@ class Conductor:
         self._retain_graph = retain_graph
         self._own = Pass(context, self._key[1], self._ask)
         self._own.offer = self._start_with
-        # By rank, how many of its messages were reached.
-        self._unstarted: Counter[int] = Counter()
-        # By rank, those of them that it has not been asked about: each one's number and its receiver.
-        self._untold: defaultdict[int, dict[int, int]] = defaultdict(dict)
-        self._seen: set[Message] = set()
+        # By rank, the numbers of its messages that were reached.
+        self._unstarted: defaultdict[int, set[int]] = defaultdict(set)
+        # By rank, the parts of those that it has not been asked about.
+        self._untold: defaultdict[int, Reached] = defaultdict(list)
+        self._seen: set[Part] = set()
         self._started: dict[int, Future[dict[int, Gradients]]] = {}
         # Those that got all their gradients at the start. They wait for nobody, so they answer with ours.
         self._answering: set[int] = set()
@@ -67,7 +67,7 @@ class Conductor:
                 raise error
 
     def _find_graph(self, roots: Sequence[Tensor]) -> None:
-        reached = {self._rank: self._own.walk(root.grad_fn for root in roots)}
+        reached = {self._rank: self._own.walk((root.grad_fn, root.output_nr) for root in roots)}
         while senders := self._senders_to_ask(reached):
             reached = {self._rank: self._own.reach(senders.pop(self._rank))} if self._rank in senders else {}
             caller = self._worker.caller
@@ -76,26 +76,26 @@ class Conductor:
             else:
                 calls = [caller.call_async(rank, "reach", *self._key, each) for rank, each in senders.items()]
                 replies = [call.result() for call in calls]
-            for rank, (messages, replicates) in zip(senders, replies, strict=True):
-                reached[rank] = messages
+            for rank, (parts, replicates) in zip(senders, replies, strict=True):
+                reached[rank] = parts
                 if replicates:
                     self._replicating.add(rank)
 
-    def _senders_to_ask(self, reached: dict[int, list[Message]]) -> dict[int, dict[int, int]]:
-        """From messages by receiver, returns their numbers and receivers by sender."""
-        senders: defaultdict[int, dict[int, int]] = defaultdict(dict)
-        arrivals = [(receiver, message) for receiver, messages in reached.items() for message in messages]
-        for receiver, message in arrivals:
-            if message in self._seen:
+    def _senders_to_ask(self, reached: dict[int, list[Part]]) -> dict[int, Reached]:
+        """From parts by receiver, returns the new ones by sender."""
+        senders: defaultdict[int, Reached] = defaultdict(list)
+        arrivals = [(receiver, part) for receiver, parts in reached.items() for part in parts]
+        for receiver, part in arrivals:
+            if part in self._seen:
                 continue
-            self._seen.add(message)
-            sender, number = message
+            self._seen.add(part)
+            sender, number, place = part
             if sender != self._rank:
-                self._unstarted[sender] += 1
-            if sender == self._rank or (sources := self._own.sources.get(message)) is None:
-                senders[sender][number] = receiver
+                self._unstarted[sender].add(number)
+            if sender == self._rank or (sources := self._own.sources.get(part)) is None:
+                senders[sender].append((number, place, receiver))
             else:
-                self._untold[sender][number] = receiver
+                self._untold[sender].append((number, place, receiver))
                 arrivals += [(sender, source) for source in sources]
         return senders
 
@@ -111,7 +111,7 @@ class Conductor:
             self._start(rank, {})
 
     def _start(self, rank: int, at_hand: dict[int, Gradients]) -> None:
-        answers = self._unstarted.pop(rank) == len(at_hand) and rank not in self._replicating
+        answers = self._unstarted.pop(rank) == at_hand.keys() and rank not in self._replicating
         if answers:
             self._answering.add(rank)
         request = *self._key, self._untold[rank], at_hand, self._retain_graph, self._rank if answers else None
@@ -131,13 +131,13 @@ def serve_passes(worker: Worker) -> None:
             known = cast("Pass | None", context.passes.get(pass_id))
             return known or Pass(context, pass_id, partial(_ask, worker, context_id, pass_id))
 
-    def reach(context_id: int, pass_id: int, receivers: dict[int, int]) -> tuple[list[Message], bool]:
-        return share_of(context_id, pass_id).reach(receivers), has_replicas()
+    def reach(context_id: int, pass_id: int, parts: Reached) -> tuple[list[Part], bool]:
+        return share_of(context_id, pass_id).reach(parts), has_replicas()
 
     def run(
         context_id: int,
         pass_id: int,
-        untold: dict[int, int],
+        untold: Reached,
         at_hand: dict[int, Gradients],
         retain_graph: bool,
         answer_to: int | None,

@@ -3,7 +3,6 @@
 import itertools
 import threading
 from collections import OrderedDict
-from collections.abc import Sequence
 from typing import Protocol
 
 from torch import Tensor
@@ -20,7 +19,7 @@ _REMEMBERED = 1 << 14
 class RunningPass(Protocol):
     """What a context and the nodes of messages need of a `Pass`, which is built on them."""
 
-    def collect(self, number: int) -> Sequence[Tensor | None]: ...
+    def collect(self, number: int, place: int) -> Tensor | None: ...
     def deliver(self, sender: int, number: int, gradients: tuple[Tensor | None, ...]) -> None: ...
     def abort(self, failure: str) -> None: ...
 
@@ -34,8 +33,8 @@ class Context:
         self.is_over = False
         # The workers that this one has called in it, and must tell when it is over.
         self.callees: set[int] = set()
-        # The end of the graph of each message that this worker has sent, by its number.
-        self.sent: dict[int, Tensor] = {}
+        # The ends of the graph of each message that this worker has sent, by its number.
+        self.sent: dict[int, list[Tensor]] = {}
         self.passes: dict[int, RunningPass] = {}
         self.gradients: dict[Tensor, Tensor] = {}
         self.lock = threading.Lock()

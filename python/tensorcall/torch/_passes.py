@@ -12,7 +12,7 @@ and the latest first. That cannot deadlock: the latest of all waits for nothing 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -23,7 +23,10 @@ from .._native import Answer
 from ._compiling import refuse_compiled_autograd
 from ._contexts import Context, this_thread
 from ._leaves import Gradients, Leaves
-from ._recording import NOTHING, RECEIVED, Message
+from ._recording import NOTHING, RECEIVED, Message, Part, Record
+
+# Parts of one worker's messages: each one's number, its place, and its receiver.
+Reached = list[tuple[int, int, int]]
 
 _ACCUMULATES: Any = torch._C._functions.AccumulateGrad
 _ENGINE: Any = torch.autograd.Variable._execution_engine
@@ -42,8 +45,10 @@ class Pass:
         self._seen: set[Any] = set()
         self._accumulators: list[Any] = []
         self._receivers: dict[int, int] = {}
-        # For each received message that has been reached, what its sender has said of its graph.
-        self.sources: dict[Message, list[Message] | None] = {}
+        self._ends: list[Tensor] = []
+        self._collected: dict[int, dict[int, Tensor | None]] = {}
+        # For received parts that have been reached, what their senders have said of their graphs.
+        self.sources: dict[Part, list[Part]] = {}
         # Gradients that need not be asked for, by the message's number.
         self.at_hand: dict[int, Gradients] = {}
         # Takes gradients that have a quicker way to their sender than being asked for, or returns False.
@@ -56,16 +61,18 @@ class Pass:
         self._failure: str | None = None
         context.passes[pass_id] = self
 
-    def walk(self, nodes: Iterable[Any]) -> list[Message]:
-        """Returns the received messages that it reaches for the first time."""
+    def walk(self, edges: Iterable[tuple[Any, int]]) -> list[Part]:
+        """From nodes, each with one of its outputs. Returns the received parts that it reaches."""
         reached = []
-        stack = list(nodes)
+        stack = list(edges)
         while stack:
-            node = stack.pop()
+            node, place = stack.pop()
+            kind: Any = type(node)
+            if kind is RECEIVED:
+                reached.append(self._part_of(node.record, place))
             if node is None or node in self._seen:
                 continue
             self._seen.add(node)
-            kind: Any = type(node)
             if kind is _ACCUMULATES:
                 self._accumulators.append(node)
                 continue
@@ -77,25 +84,29 @@ class Pass:
                     "make it with use_reentrant=False"
                 )
             if kind is not RECEIVED:
-                stack += [following for following, _ in node.next_functions]
-            elif node.record[0] == self._context.id:
-                reached.append(message := node.record[1:3])
-                self.sources[message] = node.record[4]
-            else:
-                raise UsageError(
-                    f"the graph has a tensor that came from rank {node.record[1]} in another autograd "
-                    "context: detach what is kept from one context to the next"
-                )
+                stack += node.next_functions
         return reached
 
-    def reach(self, receivers: Mapping[int, int]) -> list[Message]:
-        """Walks on from sent messages, which are given as each one's number and its receiver."""
-        self._receivers.update(receivers)
-        nodes: list[Any] = [self._context.sent[number].grad_fn for number in receivers]
-        return self.walk(following for node in nodes for following, _ in node.next_functions)
+    def _part_of(self, record: Record, place: int) -> Part:
+        context_id, sender, number, _, sources = record
+        if context_id != self._context.id:
+            raise UsageError(
+                f"the graph has a tensor that came from rank {sender} in another autograd context: detach "
+                "what is kept from one context to the next"
+            )
+        if sources is not None:
+            self.sources[sender, number, place] = sources[place]
+        return sender, number, place
+
+    def reach(self, parts: Reached) -> list[Part]:
+        """Walks on from parts that this worker has sent. Each comes once in a pass."""
+        self._receivers.update((number, receiver) for number, _, receiver in parts)
+        ends: list[Any] = [self._context.sent[number][place] for number, place, _ in parts]
+        self._ends += ends
+        return self.walk(edge for end in ends for edge in end.grad_fn.next_functions)
 
     def run(self, roots: Sequence[Tensor], retain_graph: bool) -> None:
-        ends = [self._context.sent[number] for number in self._receivers]
+        ends, self._ends = self._ends, []
         seeds = (*map(torch.ones_like, roots), *[NOTHING] * len(ends))
         leaves = Leaves(self._context, lambda: this_thread.running is self)
         outer, this_thread.running = this_thread.running, self
@@ -120,10 +131,12 @@ class Pass:
             self._has_run = True
             self._retire_if_done()
 
-    def collect(self, number: int) -> Gradients:
-        """For the node of a sent message."""
-        gradients = self.at_hand.pop(number, None)
-        return self._ask(self._receivers[number], number) if gradients is None else gradients
+    def collect(self, number: int, place: int) -> Tensor | None:
+        """For the node of a sent part. A message's gradients all come at once."""
+        if number not in self._collected:
+            gradients = self.at_hand.pop(number, None) or self._ask(self._receivers[number], number)
+            self._collected[number] = dict(enumerate(gradients))
+        return self._collected[number].pop(place)
 
     def deliver(self, sender: int, number: int, gradients: Gradients) -> None:
         """For the node of a received message."""

@@ -14,9 +14,11 @@ from ._data_parallel import has_replicas
 
 # Its sender's rank, and its number there.
 Message = tuple[int, int]
-# The context's id, the sender's rank, the message's number, which of its parts need a gradient, and perhaps
-# the received messages to which its graph leads on the sender.
-Record = tuple[int, int, int, tuple[int, ...], list[Message] | None]
+# The same, and the place of one of its tensors among those that need a gradient.
+Part = tuple[int, int, int]
+# The context's id, the sender's rank, the message's number, which of its values need a gradient, and perhaps
+# for each of those the received parts to which its graph leads on the sender.
+Record = tuple[int, int, int, tuple[int, ...], list[list[Part]] | None]
 # In place of the number, for a call that is made with grad mode off. Neither it nor its reply is recorded.
 NO_GRAD = -1
 
@@ -32,19 +34,19 @@ with torch.inference_mode(False):
 
 
 class Sent(torch.autograd.Function):
-    """Its output only stands for the node, whose gradients come from the receiver."""
+    """Its output only stands for the node, whose gradient comes from the receiver. Each tensor of a message
+    has one, so that a pass runs nothing that lies only behind an unused one."""
 
     @staticmethod
-    def forward(node: Any, *tensors: Tensor) -> Tensor:
-        node.devices = [tensor.device for tensor in tensors]
+    def forward(node: Any, tensor: Tensor, number: int, place: int) -> Tensor:
+        node.device, node.number, node.place = tensor.device, number, place
         return _ANCHOR.detach()
 
     @staticmethod
-    def backward(node: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(node: Any, _: Tensor) -> tuple[Tensor | None, None, None]:
         assert this_thread.running
-        gradients = zip(this_thread.running.collect(node.number), node.devices, strict=True)
-        # Zeros for what the receiver has not used would turn an infinite derivative into a NaN.
-        return tuple(None if gradient is None else gradient.to(device) for gradient, device in gradients)
+        gradient = this_thread.running.collect(node.number, node.place)
+        return None if gradient is None else gradient.to(node.device), None, None
 
 
 class Received(torch.autograd.Function):
@@ -83,31 +85,35 @@ def record_sending(context: Context, parts: Sequence[object], is_result: bool = 
     wanting = {i: part for i, part in enumerate(parts) if isinstance(part, Tensor) and part.requires_grad}
     if not wanting:
         return context.id, context.rank, 0, (), None
-    end = _apply(Sent, *wanting.values())
-    end.grad_fn.number = number = next(_numbers)
-    # Of the nodes that are ready, the engine takes the one with the highest number. See `Pass`.
-    end.grad_fn._set_sequence_nr(number)
-    context.sent[number] = end
-    return context.id, context.rank, number, tuple(wanting), _sources(end, context) if is_result else None
+    number = next(_numbers)
+    ends = [_apply(Sent, tensor, number, place) for place, tensor in enumerate(wanting.values())]
+    for end in ends:
+        # Of the nodes that are ready, the engine takes the one with the highest number. See `Pass`.
+        end.grad_fn._set_sequence_nr(number)
+    context.sent[number] = ends
+    return context.id, context.rank, number, tuple(wanting), _sources(ends, context) if is_result else None
 
 
-def _sources(end: Tensor, context: Context) -> list[Message] | None:
+def _sources(ends: Sequence[Any], context: Context) -> list[list[Part]] | None:
     """None unless the graph is small, and has no node that a pass might refuse."""
     # A pass learns of those when it asks.
     if has_replicas():
         return None
-    nodes: list[Any] = [end.grad_fn]
-    sources = []
-    for node in nodes:
-        if len(nodes) > _SMALL_GRAPH:
-            return None
-        if type(node) is RECEIVED and node.record[0] == context.id:
-            sources.append(node.record[1:3])
-        elif node is nodes[0] or not isinstance(node, BackwardCFunction):
-            nodes += [each for each, _ in node.next_functions if each is not None and each not in nodes]
-        else:
-            return None
-    return sources
+    found: list[list[Part]] = []
+    room = _SMALL_GRAPH
+    for end in ends:
+        found.append([])
+        edges = list(end.grad_fn.next_functions)
+        for node, place in edges:
+            if (room := room - 1) < 0:
+                return None
+            if type(node) is RECEIVED and node.record[0] == context.id:
+                found[-1].append((node.record[1], node.record[2], place))
+            elif isinstance(node, BackwardCFunction):
+                return None
+            else:
+                edges += [edge for edge in node.next_functions if edge[0] is not None and edge not in edges]
+    return found
 
 
 def record_receipt(record: Record, parts: Sequence[Any]) -> Sequence[Any]:
