@@ -12,6 +12,13 @@ namespace tensorcall::rpc {
 using namespace std::chrono_literals;
 using detail::CallStyle;
 
+namespace {
+
+// A connection often takes this much at once, which spares the copy. More would be copied under its lock.
+constexpr std::uint64_t kWriteFirst = (std::uint64_t{1} << 20) + (std::uint64_t{64} << 10);
+
+}  // namespace
+
 Engine::Engine(const Options& options, Stage stage)
     : logger_(options),
       tracer_(options.trace.empty() ? nullptr : std::make_shared<core::Tracer>(options.trace, logger_)),
@@ -120,9 +127,11 @@ void Engine::capture(Call& call, std::span<const Value> arguments, bool may_retr
     return;
   }
   const std::uint64_t size = call.frame.size();
-  call.may_change =
-      size <= kWriteFirst || !call.link->outgoing().would_accept(call) ||
-      (call.link->has_peer_limits() && size > call.link->peer_intake().limits.max_message_bytes);
+  call.is_too_large =
+      size > kWriteFirst &&
+      (!call.link->outgoing().would_accept(call) ||
+       (call.link->has_peer_limits() && size > call.link->peer_intake().limits.max_message_bytes));
+  call.may_change = size <= kWriteFirst || call.is_too_large;
   if (!call.may_change) capturer_.capture_for(call.link->send_allocator(), call.frame, arguments);
 }
 

@@ -13,7 +13,7 @@
 namespace tensorcall::bench {
 namespace {
 
-constexpr Seconds kPause{0.01};
+constexpr Seconds kSilence{0.01};
 // The pauses leave room for few calls.
 constexpr int kStretch = 5;
 
@@ -47,7 +47,7 @@ class Pauses {
       counted_ = pauses_ - kWarmUp;
     }
     ++pauses_;
-    std::this_thread::sleep_for(kPause);
+    std::this_thread::sleep_for(kSilence);
   }
 
   // Each pause is one switch, which is left out.

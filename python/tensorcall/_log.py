@@ -6,7 +6,8 @@ import re
 
 logger = logging.getLogger("tensorcall")
 
-# As in core/trace/text.h: control characters but for tabs and line feeds, those that reorder text, and surrogates.
+# As in core/trace/text.h: control characters but for tabs and line feeds, those that reorder text, and
+# surrogates.
 _HIDDEN = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
 

@@ -188,8 +188,9 @@ def require_room_to_expand(array: NDArray[Any]) -> None:
     """For an array of objects, which becomes a list of them before the receiver's limits are known."""
     if array.size > max(_MOST_EXPANDED, _distinct(array).size):
         raise SerializationError(
-            f"a broadcast array of objects may have {_MOST_EXPANDED} elements, and this one has {array.size}. "
-            "Send what it is a view of, or a copy if the receiver's max_values allows that many"
+            f"a broadcast array of objects may have {_MOST_EXPANDED} elements, and this one has "
+            f"{array.size}. Send what it is a view of, or a copy if the receiver's max_values allows "
+            "that many"
         )
 
 

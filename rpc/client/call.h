@@ -59,6 +59,8 @@ struct Call : detail::PendingReply {
   bool is_blocking = false;
   // Its caller goes on at once, and may then change the request's memory.
   bool may_change = false;
+  // For the backlog or for the peer. It has not been copied, and must fail even if there is room by now.
+  bool is_too_large = false;
   // The connection has not handed the request back yet.
   bool held = false;
   // The request refers to memory that only the caller keeps alive or unchanged.

@@ -93,8 +93,7 @@ void OutgoingCalls::call(Call& call) noexcept {
 void OutgoingCalls::call_async(Call& call) noexcept {
   link_.locked([&] {
     link_.stats().on_call(call);
-    // A large one has not been copied only if it was found to fit either no backlog or no message.
-    if (call.may_change && call.frame.size() > kWriteFirst) {
+    if (call.is_too_large) {
       if (link_.has_peer_limits() && fails_peers_limits(call)) return;
     } else if (call.is_blocking || has_room_for(call)) {
       // The connection would copy it to the heap, which may keep a whole burst for ever.

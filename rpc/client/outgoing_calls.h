@@ -18,9 +18,6 @@
 
 namespace tensorcall::rpc {
 
-// A connection often takes this much at once, which spares the copy. More would be copied under its lock.
-inline constexpr std::uint64_t kWriteFirst = (std::uint64_t{1} << 20) + (std::uint64_t{64} << 10);
-
 class OutgoingCalls {
  public:
   explicit OutgoingCalls(Link& link) noexcept : link_(link) {}

@@ -497,7 +497,7 @@ void Scheduler::hand_over(Worker& self, Lock& lock) {
   lock.lock();
   // If the spinners have gone meanwhile, this worker becomes one.
   if (self.sources.empty() || spinners_.empty()) return;
-  std::ranges::rotate(spinners_, spinners_.begin() + 1);
+  std::rotate(spinners_.begin(), spinners_.begin() + 1, spinners_.end());
   Worker& spinner = *spinners_.back();
   std::ranges::move(self.sources.take_all(), std::back_inserter(spinner.handed));
   spinner.has_handed.store(true, std::memory_order_relaxed);
