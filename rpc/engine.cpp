@@ -148,6 +148,7 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
   if (!references.empty() || callee.subject != nullptr || callee.result != nullptr) {
     call->refs = detail::make_ref<MessageReferences>();
     call->refs->listed = std::move(references);
+    call->makes_reference = callee.result != nullptr;
     if (callee.subject != nullptr) call->refs->subject = *callee.subject;
     // Nobody waits for the call, so its subject has to be held as an argument is.
     if (callee.subject != nullptr && style == CallStyle::one_way)

@@ -13,7 +13,7 @@
 namespace tensorcall::bench {
 namespace {
 
-constexpr Seconds kSilence{0.01};
+constexpr Seconds kQuietTime{0.01};
 // The pauses leave room for few calls.
 constexpr int kStretch = 5;
 
@@ -47,7 +47,7 @@ class Pauses {
       counted_ = pauses_ - kWarmUp;
     }
     ++pauses_;
-    std::this_thread::sleep_for(kSilence);
+    std::this_thread::sleep_for(kQuietTime);
   }
 
   // Each pause is one switch, which is left out.

@@ -20,6 +20,14 @@ class Backlog {
     const auto found = by_function_.find(function);
     return found != by_function_.end() ? found->second.front().call.get() : nullptr;
   }
+  // Among the oldest calls of each function, or null.
+  template <class Choose>
+  Call* first_such(Choose choose) const {
+    for (const auto& [function, queue] : by_function_) {
+      if (choose(*queue.front().call)) return queue.front().call.get();
+    }
+    return nullptr;
+  }
   // It must not be empty.
   Call& oldest() const noexcept {
     const auto age = [](const auto& queue) { return queue.second.front().number; };

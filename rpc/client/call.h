@@ -55,6 +55,9 @@ struct Call : detail::PendingReply {
   std::uint64_t charge = 0;
   // A handler or continuation is blocked until the call ends.
   bool nested = false;
+  // Later calls may have overtaken it, and wait on the peer for the reference that it makes.
+  bool is_awaited_by_peer = false;
+  bool makes_reference = false;
   // Its caller leaves all of the request's memory alone for as long as it waits.
   bool is_blocking = false;
   // Its caller goes on at once, and may then change the request's memory.

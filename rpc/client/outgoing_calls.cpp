@@ -36,7 +36,8 @@ bool is_borrowed(const Buffer& buffer, const Call& call) noexcept {
 constexpr std::uint64_t kFlushId = serde::function_id(detail::kFlush);
 
 bool overtakes_backlog(const Call& call) noexcept {
-  return detail::is_internal(call.function) && call.preamble.function != kFlushId;
+  return call.is_awaited_by_peer ||
+         (detail::is_internal(call.function) && call.preamble.function != kFlushId);
 }
 
 std::uint64_t bytes_on_host(const Frame& frame) noexcept {
@@ -286,9 +287,11 @@ bool OutgoingCalls::is_idle() {
   return false;
 }
 
+// A handler that waits to send may hold a turn that all calls in the backlog need.
 bool OutgoingCalls::has_room_for(const Call& call) const noexcept {
   return backlog_.empty() || backlog_.bytes() + charge_for(call.frame) <= link_.engine().backlog_bytes() ||
-         detail::is_internal(call.function);
+         call.is_awaited_by_peer || detail::is_internal(call.function) ||
+         (call.is_one_way() && backlog_.first_of(call.preamble.function) == nullptr);
 }
 
 // The threads that wait for nested blocking calls bound those, so they need no credit. They only keep behind
@@ -326,7 +329,8 @@ void OutgoingCalls::on_open(std::uint64_t credit_bytes) {
 }
 
 void OutgoingCalls::submit(Call& call, bool more) {
-  if (link_.closed() || !link_.liveness().takes_calls())
+  // A peer that is leaving may be waiting to hear that a reference will get no value.
+  if (link_.closed() || (!link_.liveness().takes_calls() && call.function != kClaim))
     return fail_as_lost(Ref<Call>::to(call), link_.closed() ? link_.close_reason() : Liveness::kLeaving);
   if (call.timeout <= Duration::zero())
     return fail<TimeoutError>(Ref<Call>::to(call),
@@ -404,8 +408,10 @@ void OutgoingCalls::dispatch_from_backlog(Call& call, core::Time now) {
 void OutgoingCalls::drain_backlog() {
   const core::Time now = core::Clock::now();
   while (link_.connection() && !backlog_.empty()) {
-    Call& call = backlog_.oldest();
-    if (!account_.admits(call.charge) && !detail::is_internal(call.function)) {
+    Call* const nested = backlog_.first_such(
+        [&](const Call& first) { return first.nested && first.preamble.function != kFlushId; });
+    Call& call = nested != nullptr ? *nested : backlog_.oldest();
+    if (nested == nullptr && !account_.admits(call.charge) && !detail::is_internal(call.function)) {
       if (const auto total = account_.ask_for(call.charge)) link_.notify(Kind::credit_wanted, *total);
       backlog_.for_each_function([&](std::uint64_t function) { ask_for_overdraft(function); });
       break;

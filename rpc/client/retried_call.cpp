@@ -47,6 +47,7 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
   timeout = encoded.timeout;
   deadline = core::after(timeout);
   nested = encoded.nested;
+  makes_reference = encoded.makes_reference;
   is_blocking = encoded.is_blocking;
   link->outgoing().count_retained(retained_bytes_);
 }
@@ -93,6 +94,7 @@ void RetriedCall::attempt() {
   next->refs = refs;
   next->timeout = is_first ? timeout : left;
   next->nested = nested;
+  next->is_awaited_by_peer = makes_reference && !is_first;
   next->is_blocking = is_blocking;
   next->link->outgoing().call_async(*next);
   lock.unlock();

@@ -21,7 +21,7 @@ void PollSet::sleep_on_candidate(core::Time until, const std::function<void()>& 
 
 void PollSet::acquire_candidate(bool is_spinning) {
   std::shared_ptr<Source> source = std::move(candidate_);
-  if (!source || !source->acquire(is_spinning)) return;
+  if (!source || !source->acquire(is_spinning || is_moving_bulk_)) return;
   latest_ = source.get();
   owned_.push_back({std::move(source)});
 }

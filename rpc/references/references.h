@@ -39,6 +39,7 @@ class References : public std::enable_shared_from_this<References> {
     Maker& operator=(const Maker&) = delete;
     ~Maker();
 
+    const ReferenceId& id() const noexcept { return id_; }
     void keep(Value value) const;
     void fail(Failure failure) const;
 

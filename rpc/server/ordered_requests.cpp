@@ -29,9 +29,13 @@ void OrderedRequests::release_overtakers() {
 
 void OrderedRequests::pass_on(std::unique_ptr<Request> request) {
   if (!request->is_serial()) return Request::schedule(std::move(request));
-  if (!behind_reference_.contains(request->function())) {
+  const auto queue = behind_reference_.find(request->function());
+  if (queue == behind_reference_.end()) {
     if (!request->lacks_subject()) return Request::schedule(std::move(request));
     watch(*request);
+  } else if (request->makes(queue->second.front()->subject())) {
+    // It has been retried, and so comes after a use of its own result.
+    return Request::schedule(std::move(request));
   }
   behind_reference_[request->function()].push_back(std::move(request));
 }

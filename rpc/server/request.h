@@ -29,6 +29,7 @@ class Request final : public Task {
   // Whether it is made through a reference that has no value yet, and is still wanted.
   bool lacks_subject() const;
   ReferenceId subject() const noexcept { return detail::ReferenceBody::in(refs_->subject).id; }
+  bool makes(const ReferenceId& id) const noexcept { return answer_->maker && answer_->maker->id() == id; }
 
   // Queues the request behind those that it must follow.
   static void schedule(std::unique_ptr<Request> request);

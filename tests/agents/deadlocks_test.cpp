@@ -28,7 +28,7 @@ TEST_P(Waits, AUseOfAReferenceMayOvertakeTheSerialCallThatMakesIt) {
   auto earlier = group[1].call_async(group[1].remote(0, "busy"), "step", kBallast);
   const Reference state = group[1].remote(0, "step", 0, kBallast);
   auto used = group[1].call_async<int>(2, "use", state);
-  ASSERT_TRUE(eventually([&] { return messages(group[0].stats(2).received) != 0; }));
+  ASSERT_TRUE(eventually([&] { return group[0].stats(2).served.in_flight != 0; }));
   gate.open();
   EXPECT_EQ(used.get(), 2);
 }
@@ -103,7 +103,7 @@ TEST_P(Waits, WithOneHandlerAtATimeANestedUseOfAReferenceLeavesRoomForItsMaker) 
     return group[0].call<int>(group[0].remote(1, "make", kBallast), "use", kBallast);
   });
   auto result = group[0].call_async<int>(0, "work");
-  ASSERT_TRUE(eventually([&] { return messages(group[1].stats(0).received) == 2; }));
+  ASSERT_TRUE(eventually([&] { return group[1].stats().functions["use"].served.calls == 1; }));
   gate.open();
   EXPECT_EQ(result.get(), 3);
 }
@@ -144,6 +144,43 @@ TEST_P(Waits, AFrozenCallerDoesNotKeepASerialFunctionsTurn) {
   EXPECT_LT(runs, 7);
   job.process(1).resume();
   for (Future<>& each : relayed) each.get();
+}
+
+TEST_P(Waits, ASerialHandlerMaySendThoughCallsOfItsFunctionFillTheBacklog) {
+  Gate gate;
+  std::atomic<int> notes = 0;
+  Cluster group(1, GetParam(), [](Options& options) {
+    little_credit(options);
+    options.backlog_bytes = 1;
+  });
+  group[0].serve("note", [&] { ++notes; });
+  group[0].serve("step",
+                 [&](const std::string&) {
+                   gate.pass();
+                   group[0].send(0, "note");
+                 },
+                 {.serial = true});
+  auto first = group[0].call_async(0, "step", kBallast);
+  auto second = group[0].call_async(0, "step", kBallast);
+  gate.open();
+  first.get();
+  second.get();
+  EXPECT_TRUE(eventually([&] { return notes == 2; }));
+}
+
+TEST_P(Waits, ARetriedSerialCallMayComeAfterAUseOfItsResult) {
+  Gate gate;
+  Cluster group(2, GetParam(), [](Options& options) {
+    little_credit(options);
+    options.backlog_bytes = 1;
+  });
+  group[1].serve("busy", [&](const std::string&) { gate.pass(); });
+  group[1].serve("step", [](int state) { return state + 1; }, {.serial = true});
+  group[0].call(1, "echo", 0);
+  for (int i = 0; i < 2; ++i) group[0].call_async(1, "busy", kBallast);
+  const Reference state = group[0].with_options({.retry = Retry{.backoff = kBrief}}).remote(1, "step", 0);
+  EXPECT_EQ(group[0].call<int>(state, "step"), 2);
+  gate.open();
 }
 
 TEST_P(Waits, AllWorksWithoutSpinning) {
