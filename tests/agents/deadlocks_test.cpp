@@ -35,22 +35,26 @@ TEST_P(Waits, AUseOfAReferenceMayOvertakeTheSerialCallThatMakesIt) {
 
 TEST_P(Waits, ACallThatWaitsForAReferenceHoldsUpOnlyItsOwnSendersCalls) {
   Gate gate;
-  Cluster group(3, GetParam());
   std::vector<int> order;
+  Cluster group(3, GetParam());
   group[0].serve("make", [&] {
     gate.pass();
     return 1;
   });
-  group[0].serve("note", [&](int number) { order.push_back(number); }, {.serial = true});
+  group[0].serve("note",
+                 [&](int number) {
+                   order.push_back(number);
+                   return order;
+                 },
+                 {.serial = true});
   const Reference one = group[1].remote(0, "make");
   auto waiting = group[1].call_async(one, "note");
-  auto behind = group[1].call_async(0, "note", 2);
+  auto behind = group[1].call_async<std::vector<int>>(0, "note", 2);
   group[1].call(0, "echo", 0);
   group[2].call(0, "note", 0);
   gate.open();
-  behind.get();
   waiting.get();
-  EXPECT_THAT(order, testing::ElementsAre(0, 1, 2));
+  EXPECT_THAT(behind.get(), testing::ElementsAre(0, 1, 2));
 }
 
 TEST_P(Waits, CancellingThatCallLetsItsSendersLaterOnesRun) {
