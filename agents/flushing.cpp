@@ -17,10 +17,12 @@ constexpr Duration kFlushTimeout = std::chrono::seconds(30);
 
 // The answer proves nothing of what other threads send meanwhile.
 void flush(const std::shared_ptr<rpc::Link>& link, core::Time deadline) noexcept try {
-  const std::uint64_t before = link->outgoing().dispatched_sends();
+  std::uint64_t before = 0;
+  link->locked([&] { before = link->outgoing().one_ways().dispatched(); });
   const auto call = link->engine().call({link}, detail::CallStyle::blocking, detail::kFlush,
                                         std::span<const Value>(), {.timeout = deadline - core::Clock::now()});
-  if (call->ready() && !static_cast<rpc::Call&>(*call).find_error()) link->outgoing().confirm_sends(before);
+  if (call->ready() && !static_cast<rpc::Call&>(*call).find_error())
+    link->locked([&] { link->outgoing().one_ways().confirm(before); });
 } catch (const std::exception&) {
   // The link logs and counts the calls when it closes.
 }

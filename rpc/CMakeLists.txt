@@ -1,9 +1,13 @@
 tensorcall_layer(rpc
   SOURCES
     engine.cpp
+    client/backlog.cpp
+    client/borrowed_memory.cpp
     client/call.cpp
+    client/one_way_sends.cpp
     client/outgoing_calls.cpp
     client/retried_call.cpp
+    client/write_joining.cpp
     link/link.cpp
     link/liveness.cpp
     link/ownership.cpp
@@ -21,6 +25,7 @@ tensorcall_layer(rpc
     progress/scheduler.cpp
     progress/spin_policy.cpp
     progress/thread_pool.cpp
+    progress/worker.cpp
     references/holder_table.cpp
     references/holder_updates.cpp
     references/message_references.cpp

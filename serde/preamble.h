@@ -14,7 +14,7 @@ namespace tensorcall::serde {
 
 static_assert(std::endian::native == std::endian::little, "the wire format is written as it lies in memory");
 
-inline constexpr std::uint8_t kWireVersion = 4;
+inline constexpr std::uint8_t kWireVersion = 5;
 
 enum class Kind : std::uint8_t {
   request = 0,
@@ -50,6 +50,10 @@ enum class Kind : std::uint8_t {
   overdraft_wanted = 16,
   // One call of `function` may come without credit. The requests up to `id` have been taken into account.
   overdraft = 17,
+  // A call of `function` would like to overtake others. Asks for an `order`.
+  order_wanted = 18,
+  // `id` says which calls those of `function` must stay behind.
+  order = 19,
 };
 
 struct Preamble {

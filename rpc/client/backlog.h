@@ -1,89 +1,79 @@
-// The calls that wait for a connection or for credit, oldest first, and also by function. Not thread-safe.
+// The calls that wait for a connection or for credit, and the rules by which one may overtake the others.
+// Calls need the link's lock.
+//
+// They leave oldest first. But those that hold the credit may be waiting for a later one, so a nested
+// blocking call needs none, and any other can get an overdraft. Neither may pass a call whose order matters,
+// which only the callee can tell.
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
 #include <deque>
 #include <map>
+#include <optional>
 #include <vector>
 
 #include "rpc/client/call.h"
+#include "rpc/flow/call_order.h"
+#include "rpc/flow/request_credit.h"
 
 namespace tensorcall::rpc {
 
 class Backlog {
  public:
-  bool empty() const noexcept { return by_function_.empty(); }
+  explicit Backlog(Link& link) noexcept : link_(link) {}
+
+  bool empty() const noexcept { return queues_.empty(); }
   std::uint64_t bytes() const noexcept { return bytes_; }
-  // The oldest call of that function, or null.
-  Call* first_of(std::uint64_t function) const noexcept {
-    const auto found = by_function_.find(function);
-    return found != by_function_.end() ? found->second.front().call.get() : nullptr;
-  }
-  // Among the oldest calls of each function, or null.
-  template <class Choose>
-  Call* first_such(Choose choose) const {
-    for (const auto& [function, queue] : by_function_) {
-      if (choose(*queue.front().call)) return queue.front().call.get();
-    }
-    return nullptr;
-  }
-  // It must not be empty.
-  Call& oldest() const noexcept {
-    const auto age = [](const auto& queue) { return queue.second.front().number; };
-    return *std::ranges::min_element(by_function_, {}, age)->second.front().call;
-  }
-  std::vector<Call*> list() const {
-    std::vector<Call*> calls;
-    for (const auto& [function, queue] : by_function_) {
-      for (const Entry& entry : queue) calls.push_back(entry.call.get());
-    }
-    return calls;
-  }
-  template <class Visit>
-  void for_each_function(Visit visit) const {
-    for (const auto& [function, queue] : by_function_) visit(function);
-  }
+  bool has_any_like(const Call& call) const noexcept { return queues_.contains(call.queue()); }
+  std::vector<Call*> list() const;
 
-  void push(Call& call) {
-    by_function_[call.preamble.function].push_back({++pushed_, detail::Ref<Call>::to(call)});
-    bytes_ += call.charge;
-  }
-
-  // A task may be cancelling many, from either end.
-  detail::Ref<Call> take(Call& call) {
-    const auto found = by_function_.find(call.preamble.function);
-    std::deque<Entry>& queue = found->second;
-    auto taken = detail::Ref<Call>::to(call);
-    const auto is_it = [&](const Entry& each) { return each.call.get() == &call; };
-    queue.erase(is_it(queue.back()) ? queue.end() - 1 : std::ranges::find_if(queue, is_it));
-    if (queue.empty()) by_function_.erase(found);
-    bytes_ -= call.charge;
-    return taken;
-  }
-
+  void push(Call& call);
+  detail::Ref<Call> take(Call& call);
   template <class Choose>
   std::vector<detail::Ref<Call>> take_if(Choose choose) {
     std::vector<detail::Ref<Call>> taken;
-    for (auto& [function, queue] : by_function_) {
-      std::erase_if(
-          queue, [&](const Entry& entry) { return choose(*entry.call) && taken.emplace_back(entry.call); });
+    for (Call* call : list()) {
+      if (choose(*call)) taken.push_back(take(*call));
     }
-    std::erase_if(by_function_, [](const auto& each) { return each.second.empty(); });
-    for (const detail::Ref<Call>& call : taken) bytes_ -= call->charge;
     return taken;
   }
 
- private:
-  struct Entry {
-    std::uint64_t number;
-    detail::Ref<Call> call;
-  };
+  // The call that may leave now. If there is none, this asks the callee for what would let one.
+  Call* next(CreditAccount& account, std::uint64_t last_id);
+  void on_dispatch(const Call& call) noexcept {
+    if (overdrafts_wanted_.empty()) return;
+    if (const auto asked = overdrafts_wanted_.find(call.queue()); asked != overdrafts_wanted_.end())
+      asked->second = call.id;
+  }
+  void on_order(std::uint64_t function, CallOrder order) { orders_[function] = order; }
+  // Returns the call that may leave on it, if any.
+  Call* on_overdraft(std::uint64_t queue, std::uint64_t last_seen);
+  void trim() noexcept;
 
-  // None is empty.
-  std::map<std::uint64_t, std::deque<Entry>> by_function_;
+  // Becomes ready at the next `announce_change`.
+  detail::Ref<detail::Pending> next_change();
+  void announce_change() noexcept {
+    if (change_) std::exchange(change_, {})->finish();
+  }
+
+ private:
+  bool may_overtake(const Call& call);
+  std::optional<CallOrder> order_of(const Call& call);
+
+  Link& link_;
+  // By `Call::queue`. None is empty.
+  std::map<std::uint64_t, std::deque<detail::Ref<Call>>> queues_;
+  // Those that are made through a reference, by its hash and their place.
+  std::map<std::pair<std::uint64_t, std::uint64_t>, const Call*> by_subject_;
+  std::vector<Call*> nested_;
   std::uint64_t pushed_ = 0;
   std::uint64_t bytes_ = 0;
+  detail::Ref<detail::Pending> change_;
+
+  // By function. One is unset until the callee has answered.
+  std::map<std::uint64_t, std::optional<CallOrder>> orders_;
+  // The queues for which an answer is still to come, each with its last call since the question.
+  std::map<std::uint64_t, std::uint64_t> overdrafts_wanted_;
 };
 
 }  // namespace tensorcall::rpc

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "core/trace/text.h"
+#include "rpc/client/borrowed_memory.h"
 #include "rpc/engine.h"
 #include "rpc/message/failure.h"
 #include "serde/codec.h"
@@ -16,7 +17,7 @@ bool Call::wait(Duration timeout) {
 }
 
 void Call::abandon() noexcept {
-  if (!lineage().forked()) link->outgoing().end_borrow(*this);
+  if (!lineage().forked()) end_borrow(*this);
 }
 
 bool Call::cancel() noexcept { return link->outgoing().cancel(*this); }

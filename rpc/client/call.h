@@ -35,6 +35,8 @@ struct Call : detail::PendingReply {
   std::exception_ptr find_error() const noexcept;
 
   bool is_one_way() const noexcept { return preamble.kind == serde::Kind::one_way; }
+  // The calls that share a queue in the backlog, and an overdraft.
+  std::uint64_t queue() const noexcept { return preamble.function; }
   // Such as "call of 'add' on rank 1 (worker1)".
   std::string describe() const;
 
@@ -53,6 +55,10 @@ struct Call : detail::PendingReply {
   // 0 while the call is in the backlog.
   std::uint64_t id = 0;
   std::uint64_t charge = 0;
+  // Counts the calls that have been in the backlog.
+  std::uint64_t place = 0;
+  // The hash of the reference through which it is made, or 0.
+  std::uint64_t subject = 0;
   // A handler or continuation is blocked until the call ends.
   bool nested = false;
   // Later calls may have overtaken it, and wait on the peer for the reference that it makes.

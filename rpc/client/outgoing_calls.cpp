@@ -6,12 +6,10 @@
 
 #include <tensorcall/detail/internal_functions.h>
 
-#include "core/trace/text.h"
+#include "rpc/client/borrowed_memory.h"
 #include "rpc/engine.h"
 #include "rpc/link/link.h"
 #include "rpc/link/waiter.h"
-#include "rpc/message/failure.h"
-#include "rpc/progress/timing.h"
 #include "transport/outgoing.h"
 
 namespace tensorcall::rpc {
@@ -22,15 +20,6 @@ using serde::Kind;
 
 // Copying less than this is quicker than waiting until it is written.
 constexpr std::uint64_t kCopyRatherThanWait = std::uint64_t{256} << 10;
-constexpr std::size_t kMaxOneWayNames = 1024;
-
-// The caller of a one-way send cannot tell when it has left, so even memory that it has promised to leave
-// alone must not be read after the send returns. What is on a GPU has been staged, unless the caller waits.
-bool is_borrowed(const Buffer& buffer, const Call& call) noexcept {
-  if (!buffer.device().is_cpu()) return call.is_blocking;
-  if (buffer.is_view() || (call.is_blocking && may_change(buffer))) return true;
-  return call.is_one_way() && buffer.size() != 0 && !buffer.storage()->offered() && !buffer.is_shared();
-}
 
 // It proves that the requests before it have arrived, so it overtakes none.
 constexpr std::uint64_t kFlushId = serde::function_id(detail::kFlush);
@@ -53,7 +42,7 @@ template <class ErrorType>
 void OutgoingCalls::fail(Ref<Call> call, const std::string& what, bool may_have_run) {
   const std::string message =
       fmt::format("the {}{} {}", call->is_one_way() ? "one-way " : "", call->describe(), what);
-  if (call->is_one_way()) count_failed_sends(1, message);
+  if (call->is_one_way()) one_ways_.count_failures(1, message);
   link_.stats().on_call_end(*call, true);
   link_.after_unlock().frames.push_back(std::move(call->frame));
   call->refs = {};
@@ -100,7 +89,7 @@ void OutgoingCalls::call_async(Call& call) noexcept {
       // The connection would copy it to the heap, which may keep a whole burst for ever.
       if (was_last_call_held_ && std::exchange(call.may_change, false))
         link_.engine().capturer().capture_for(link_.send_allocator(), call.frame, {});
-      submit(call, may_join_writes());
+      submit(call, joining_.may_join(link_, calls_.size()));
       return capture_unsent(call);
     }
     fail<OverloadedError>(
@@ -133,13 +122,6 @@ void OutgoingCalls::refuse_to_retain(Call& call) noexcept {
   });
 }
 
-// The caller still holds the arguments, so this runs no deleter.
-void OutgoingCalls::capture_unsent(Call& call) {
-  if (!call.may_change || call.ready()) return;
-  if (call.held) return (*link_.connection())->detach(call.id);
-  if (call.id == 0) link_.engine().capturer().capture_for(link_.send_allocator(), call.frame, {});
-}
-
 void OutgoingCalls::send(Call& call, Duration timeout) noexcept {
   core::Time give_up = core::after(timeout);
   const bool large = bytes_on_host(call.frame) > kCopyRatherThanWait;
@@ -149,7 +131,7 @@ void OutgoingCalls::send(Call& call, Duration timeout) noexcept {
       if (has_room_for(call)) return submit(call);
       if (core::Clock::now() >= give_up)
         return fail<OverloadedError>(Ref<Call>::to(call), "was not sent: the backlog stayed full");
-      room = on_backlog_change();
+      room = backlog_.next_change();
     });
     if (!room) break;
     if (!room->sleep(give_up - core::Clock::now())) give_up = core::Clock::now();
@@ -164,46 +146,11 @@ bool OutgoingCalls::leaves_backlog(Call& call, core::Time deadline) noexcept {
   while (true) {
     Ref<detail::Pending> shrunk;
     link_.locked([&] {
-      if (call.id == 0 && !call.ready()) shrunk = on_backlog_change();
+      if (call.id == 0 && !call.ready()) shrunk = backlog_.next_change();
     });
     if (!shrunk) return true;
     if (!shrunk->sleep(deadline - core::Clock::now())) return false;
   }
-}
-
-Ref<detail::Pending> OutgoingCalls::on_backlog_change() {
-  if (!room_) room_ = detail::make_ref<detail::Pending>();
-  return room_;
-}
-
-// A message may have gigabytes, so it is not copied under the lock.
-void OutgoingCalls::end_borrow(Call& call) noexcept {
-  bool borrows = false;
-  Frame::Parts parts;
-  link_.locked([&] {
-    borrows = !call.ready() && std::exchange(call.borrows, false);
-    if (!borrows || call.held) return;
-    link_.engine().stage(call.frame, core::Staging::at_once);
-    parts = call.frame.parts;
-  });
-  if (!borrows) return;
-  std::string shortage;
-  try {
-    for (Frame::Part& part : parts) {
-      if (!core::is_on_device(part) && is_borrowed(part.buffer, call))
-        part.buffer = Buffer::copy_of(part.buffer.bytes());
-    }
-  } catch (const std::exception& error) {
-    shortage = error.what();
-  }
-  std::uint64_t ticket = 0;
-  link_.locked([&] {
-    if (!shortage.empty()) return link_.shut(shortage);
-    if (call.ready()) return;
-    if (call.id == 0) std::swap(call.frame.parts, parts);
-    if (call.held) ticket = call.id;
-  });
-  if (ticket != 0) link_.detach(ticket);
 }
 
 bool OutgoingCalls::cancel(Call& call) noexcept {
@@ -258,20 +205,10 @@ std::optional<std::uint64_t> OutgoingCalls::activity_if_idle() noexcept {
 bool OutgoingCalls::has_unconfirmed_sends() noexcept {
   bool has_some = false;
   link_.locked([&] {
-    has_some = !link_.closed() && (one_ways_sent_ > one_ways_confirmed_ ||
-                                   std::ranges::any_of(backlog_.list(), &Call::is_one_way));
+    has_some = !link_.closed() &&
+               (one_ways_.unconfirmed() != 0 || std::ranges::any_of(backlog_.list(), &Call::is_one_way));
   });
   return has_some;
-}
-
-std::uint64_t OutgoingCalls::dispatched_sends() noexcept {
-  std::uint64_t total = 0;
-  link_.locked([&] { total = one_ways_sent_; });
-  return total;
-}
-
-void OutgoingCalls::confirm_sends(std::uint64_t total) noexcept {
-  link_.locked([&] { on_one_ways_finished(total); });
 }
 
 std::size_t OutgoingCalls::awaited_calls() noexcept {
@@ -291,32 +228,13 @@ bool OutgoingCalls::is_idle() {
 bool OutgoingCalls::has_room_for(const Call& call) const noexcept {
   return backlog_.empty() || backlog_.bytes() + charge_for(call.frame) <= link_.engine().backlog_bytes() ||
          call.is_awaited_by_peer || detail::is_internal(call.function) ||
-         (call.is_one_way() && backlog_.first_of(call.preamble.function) == nullptr);
+         (call.is_one_way() && !backlog_.has_any_like(call));
 }
 
-// The threads that wait for nested blocking calls bound those, so they need no credit. They only keep behind
-// calls of their own function, whose order may matter.
+// The threads that wait for nested blocking calls bound those, so they need no credit.
 bool OutgoingCalls::may_go_now(const Call& call) const noexcept {
-  if (!link_.connection()) return false;
-  if ((backlog_.empty() && account_.admits(call.charge)) || overtakes_backlog(call)) return true;
-  return call.nested && call.preamble.function != kFlushId &&
-         backlog_.first_of(call.preamble.function) == nullptr;
-}
-
-// A request waits for others only while the peer has more to do than is held back, and a thread is about to
-// poll: a caller with a lease, or a worker that drains its queue.
-bool OutgoingCalls::may_join_writes() const noexcept {
-  constexpr std::size_t kFewestAhead = 4;
-  if (calls_.size() < unflushed_ + std::max(unflushed_ + 1, kFewestAhead)) return false;
-  const Ownership& ownership = link_.ownership();
-  const Scheduler& scheduler = link_.engine().scheduler();
-  return (ownership.is_leased() && caller_waits_promptly_) ||
-         (ownership.has_worker() && scheduler.has_runnable() && scheduler.owns_current_thread());
-}
-
-// A caller that computes between its calls and their results wants the peer to work meanwhile.
-void OutgoingCalls::on_wait(core::Time began) noexcept {
-  caller_waits_promptly_ = began - last_request_ < kUnattended / 4;
+  return link_.connection() &&
+         ((backlog_.empty() && (account_.admits(call.charge) || call.nested)) || overtakes_backlog(call));
 }
 
 void OutgoingCalls::on_open(std::uint64_t credit_bytes) {
@@ -336,8 +254,7 @@ void OutgoingCalls::submit(Call& call, bool more) {
     return fail<TimeoutError>(Ref<Call>::to(call),
                               "was not sent: the call that is being served has timed out");
   call.charge = charge_for(call.frame);
-  call.borrows = std::any_of(call.frame.parts.begin(), call.frame.parts.end(),
-                             [&](const Frame::Part& part) { return is_borrowed(part.buffer, call); });
+  call.borrows = borrows_memory(call);
   const bool at_once = may_go_now(call);
   if (at_once) dispatch(call, call.timeout, more);
   // Reading the clock takes a while, so it is done when the request is on its way. A one-way call may have
@@ -346,16 +263,15 @@ void OutgoingCalls::submit(Call& call, bool more) {
   call.deadline = core::after(call.timeout, call.is_one_way() ? core::Clock::now() : call.timing.start);
   link_.engine().expect_deadline(call.deadline);
   if (at_once) {
-    unflushed_ = more ? unflushed_ + 1 : 0;
-    last_request_ = call.timing.start;
+    joining_.on_request(more, call.timing.start);
     // The caller still holds the arguments, so this runs no deleter.
     if (!call.ready()) call.frame.parts.clear();
     return;
   }
   link_.ownership().end_lease();
-  const bool is_first = backlog_.first_of(call.preamble.function) == nullptr;
+  const bool is_first = !backlog_.has_any_like(call);
   backlog_.push(call);
-  if (is_first) drain_backlog();
+  if (is_first || call.nested) drain_backlog();
 }
 
 bool OutgoingCalls::fails_peers_limits(Call& call) {
@@ -377,18 +293,11 @@ void OutgoingCalls::dispatch(Call& call, Duration remaining, bool more) {
     const auto microseconds = std::chrono::duration_cast<std::chrono::microseconds>(remaining).count();
     call.preamble.remaining_us = static_cast<std::uint64_t>(std::max<std::int64_t>(microseconds, 1));
   }
-  if (!overdrafts_wanted_.empty()) {
-    if (const auto asked = overdrafts_wanted_.find(call.preamble.function); asked != overdrafts_wanted_.end())
-      asked->second = call.id;
-  }
+  backlog_.on_dispatch(call);
   calls_.insert(call);
   call.retain();
   account_.spend(call.charge);
-  if (call.is_one_way()) {
-    ++one_ways_sent_;
-    if (one_way_names_.size() < kMaxOneWayNames)
-      one_way_names_.try_emplace(call.preamble.function, call.function);
-  }
+  if (call.is_one_way()) one_ways_.on_dispatch(call);
   if (call.refs) link_.references().hold(Kind::request_references_held, call.id, *call.refs);
   call.held = true;
   const std::size_t buffers = call.frame.buffer_count();
@@ -407,41 +316,23 @@ void OutgoingCalls::dispatch_from_backlog(Call& call, core::Time now) {
 
 void OutgoingCalls::drain_backlog() {
   const core::Time now = core::Clock::now();
-  while (link_.connection() && !backlog_.empty()) {
-    Call* const nested = backlog_.first_such(
-        [&](const Call& first) { return first.nested && first.preamble.function != kFlushId; });
-    Call& call = nested != nullptr ? *nested : backlog_.oldest();
-    if (nested == nullptr && !account_.admits(call.charge) && !detail::is_internal(call.function)) {
-      if (const auto total = account_.ask_for(call.charge)) link_.notify(Kind::credit_wanted, *total);
-      backlog_.for_each_function([&](std::uint64_t function) { ask_for_overdraft(function); });
-      break;
-    }
-    dispatch_from_backlog(call, now);
-  }
-  if (room_) std::exchange(room_, {})->finish();
+  while (Call* call = link_.connection() ? backlog_.next(account_, last_id_) : nullptr)
+    dispatch_from_backlog(*call, now);
+  backlog_.announce_change();
 }
 
-// The calls that hold the credit may be waiting for this very function.
-void OutgoingCalls::ask_for_overdraft(std::uint64_t function) {
-  if (function != kFlushId && overdrafts_wanted_.try_emplace(function, 0).second)
-    link_.notify(Kind::overdraft_wanted, last_id_, function);
+void OutgoingCalls::on_order(std::uint64_t function, CallOrder order) {
+  backlog_.on_order(function, order);
+  drain_backlog();
 }
 
-// Calls of that function may have gone since the question, and hold credit now.
-void OutgoingCalls::on_overdraft(std::uint64_t function, std::uint64_t last_seen) {
-  const auto asked = overdrafts_wanted_.extract(function);
-  Call* call = backlog_.first_of(function);
-  if (asked && call != nullptr && asked.mapped() <= last_seen)
-    dispatch_from_backlog(*call, core::Clock::now());
+void OutgoingCalls::on_overdraft(std::uint64_t queue, std::uint64_t last_seen) {
+  if (Call* call = backlog_.on_overdraft(queue, last_seen)) dispatch_from_backlog(*call, core::Clock::now());
   drain_backlog();
 }
 
 void OutgoingCalls::on_written(std::uint64_t ticket) {
   if (Call* call = calls_.find(ticket)) on_request_written(*call);
-}
-
-void OutgoingCalls::on_one_ways_finished(std::uint64_t total) noexcept {
-  one_ways_confirmed_ = std::clamp(total, one_ways_confirmed_, std::max(one_ways_confirmed_, one_ways_sent_));
 }
 
 void OutgoingCalls::add_to(PeerStats& stats, StatsByFunction& by_function) const {
@@ -475,19 +366,6 @@ void OutgoingCalls::on_reply(const serde::Preamble& preamble, Frame& frame) {
   finish(take_call(call->id));
 }
 
-void OutgoingCalls::on_one_way_failure(const serde::Preamble& preamble, const Frame& frame) {
-  const auto name = one_way_names_.find(preamble.function);
-  const std::string function =
-      name != one_way_names_.end() ? name->second : fmt::format("#{:x}", preamble.function);
-  link_.stats().on_one_way_failure(preamble.function, function);
-  try {
-    decode_failure(frame).raise(
-        fmt::format("one-way call of '{}' on {}", core::escaped_name(function), link_.peer()));
-  } catch (const Error& error) {
-    count_failed_sends(1, error.what());
-  }
-}
-
 // Returns whether the request will never arrive. Either way, its memory is not read again.
 bool OutgoingCalls::withdraw(Call& call) {
   if (!call.held) return false;
@@ -505,7 +383,7 @@ void OutgoingCalls::time_out(Call& call) {
   if (call.is_one_way()) {
     // It will arrive, and the peer reports what becomes of it.
     if (!withdrawn) return finish(std::move(taken));
-    --one_ways_sent_;
+    one_ways_.on_withdrawal();
   }
   fail<TimeoutError>(std::move(taken),
                      fmt::format("timed out after {:g} s, and {}", core::seconds(call.timeout),
@@ -515,29 +393,20 @@ void OutgoingCalls::time_out(Call& call) {
   if (!withdrawn) link_.notify(Kind::cancellation, id);
 }
 
-void OutgoingCalls::count_failed_sends(std::uint64_t count, std::string warning) {
-  link_.stats().on_failed_sends(count);
-  link_.after_unlock().warnings.push_back(std::move(warning));
-}
-
 void OutgoingCalls::fail_backlog(const std::string& reason) {
   for (Ref<Call>& call : backlog_.take_if([](const Call&) { return true; }))
     fail_as_lost(std::move(call), reason);
-  if (room_) std::exchange(room_, {})->finish();
+  backlog_.announce_change();
 }
 
 void OutgoingCalls::on_close(const std::string& reason) {
   for (Call* call : calls_.list()) {
-    if (call->is_one_way()) --one_ways_sent_;
+    if (call->is_one_way()) one_ways_.on_withdrawal();
     fail_as_lost(take_call(call->id), reason);
   }
   fail_backlog(reason);
   assert(calls_.empty() && backlog_.bytes() == 0);
-  if (!account_.settled() && one_ways_sent_ > one_ways_confirmed_) {
-    const std::uint64_t count = one_ways_sent_ - one_ways_confirmed_;
-    count_failed_sends(
-        count, fmt::format("{} one-way calls on {} may not have run: {}", count, link_.peer(), reason));
-  }
+  if (!account_.settled()) one_ways_.on_close(reason);
 }
 
 }  // namespace tensorcall::rpc

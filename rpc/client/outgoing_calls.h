@@ -3,15 +3,15 @@
 
 #include <atomic>
 #include <cstdint>
-#include <map>
 #include <optional>
 #include <string>
-#include <unordered_map>
 
 #include <tensorcall/stats.h>
 
 #include "rpc/client/backlog.h"
 #include "rpc/client/call.h"
+#include "rpc/client/one_way_sends.h"
+#include "rpc/client/write_joining.h"
 #include "rpc/flow/reply_window.h"
 #include "rpc/flow/request_credit.h"
 #include "rpc/link/id_table.h"
@@ -38,8 +38,6 @@ class OutgoingCalls {
     retained_bytes_.fetch_add(bytes, std::memory_order_relaxed);
   }
   void refuse_to_retain(Call& call) noexcept;
-  // Copies what the request still borrows.
-  void end_borrow(Call& call) noexcept;
   // Returns false if the call has ended already.
   bool cancel(Call& call) noexcept;
   // Fails the calls whose deadline has passed, and returns the next deadline.
@@ -50,46 +48,40 @@ class OutgoingCalls {
   std::size_t awaited_calls() noexcept;
   // Whether a one-way call may not have reached the peer yet.
   bool has_unconfirmed_sends() noexcept;
-  // How many have been given to the connection so far, and the news that so many have arrived.
-  std::uint64_t dispatched_sends() noexcept;
-  void confirm_sends(std::uint64_t total) noexcept;
 
   // These need the link's lock.
 
+  OneWaySends& one_ways() noexcept { return one_ways_; }
+  WriteJoining& joining() noexcept { return joining_; }
   void on_open(std::uint64_t credit_bytes);
-  void on_flush() noexcept { unflushed_ = 0; }
-  // A caller that began to wait at that time has its result.
-  void on_wait(core::Time began) noexcept;
   void on_written(std::uint64_t ticket);
   void on_reply(const serde::Preamble& preamble, Frame& frame);
-  void on_one_way_failure(const serde::Preamble& preamble, const Frame& frame);
-  void on_one_ways_finished(std::uint64_t total) noexcept;
   void on_credit(std::uint64_t total) {
     if (account_.on_returned(total) && has_backlog()) drain_backlog();
   }
-  void on_overdraft(std::uint64_t function, std::uint64_t last_seen);
+  void on_order(std::uint64_t function, CallOrder order);
+  void on_overdraft(std::uint64_t queue, std::uint64_t last_seen);
   void on_close(const std::string& reason);
   void fail_backlog(const std::string& reason);
   bool expects_replies() const noexcept { return !calls_.empty(); }
   bool has_backlog() const noexcept { return !backlog_.empty(); }
   // If only credit is missing, this asks for it.
   bool is_idle();
-  void trim() { calls_.trim(); }
+  void trim() {
+    calls_.trim();
+    backlog_.trim();
+  }
   void add_to(PeerStats& stats, StatsByFunction& by_function) const;
 
  private:
   bool has_room_for(const Call& call) const noexcept;
   bool leaves_backlog(Call& call, core::Time deadline) noexcept;
-  detail::Ref<detail::Pending> on_backlog_change();
   bool fails_peers_limits(Call& call);
   bool may_go_now(const Call& call) const noexcept;
-  bool may_join_writes() const noexcept;
   void submit(Call& call, bool more = false);
   void dispatch(Call& call, Duration remaining, bool more = false);
   void dispatch_from_backlog(Call& call, core::Time now);
   void drain_backlog();
-  void ask_for_overdraft(std::uint64_t function);
-  void capture_unsent(Call& call);
   void on_request_written(Call& call);
   detail::Ref<Call> take_call(std::uint64_t id) noexcept { return detail::Ref<Call>::adopt(calls_.take(id)); }
   bool withdraw(Call& call);
@@ -98,7 +90,6 @@ class OutgoingCalls {
   template <class ErrorType>
   void fail(detail::Ref<Call> call, const std::string& what, bool may_have_run = false);
   void fail_as_lost(detail::Ref<Call> call, const std::string& reason);
-  void count_failed_sends(std::uint64_t count, std::string warning);
 
   Link& link_;
   CreditAccount account_;
@@ -107,25 +98,13 @@ class OutgoingCalls {
   IdTable<Call> calls_;
   std::uint64_t last_id_ = 0;
 
-  Backlog backlog_;
-  // Becomes ready when the backlog shrinks.
-  detail::Ref<detail::Pending> room_;
-  // The functions for which an answer is still to come, each with its last call since the question.
-  std::map<std::uint64_t, std::uint64_t> overdrafts_wanted_;
+  Backlog backlog_{link_};
+  OneWaySends one_ways_{link_};
+  WriteJoining joining_;
   // Needs no lock.
   std::atomic<std::int64_t> retained_bytes_{0};
-
   // If so, the connection is unlikely to take the next one at once.
   bool was_last_call_held_ = false;
-  // Requests that wait in the connection for more to join them.
-  std::size_t unflushed_ = 0;
-  core::Time last_request_;
-  bool caller_waits_promptly_ = false;
-
-  std::uint64_t one_ways_sent_ = 0;
-  std::uint64_t one_ways_confirmed_ = 0;
-  // For the log line when one of them fails.
-  std::unordered_map<std::uint64_t, std::string> one_way_names_;
 };
 
 }  // namespace tensorcall::rpc

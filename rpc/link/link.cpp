@@ -198,7 +198,7 @@ bool Link::on_tick(core::Time now) noexcept {
 Source::Found Link::move_frames() {
   if (!connection()) return Found::nothing;
   Found found = Found::nothing;
-  outgoing_.on_flush();
+  outgoing_.joining().on_flush();
   if ((*connection_)->flush(written_)) {
     ++write_steps_;
     found = Found::bulk;
@@ -255,11 +255,15 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
 void Link::receive_notice(const serde::Preamble& preamble, const Frame& frame) {
   switch (preamble.kind) {
     case Kind::one_way_failure:
-      return outgoing_.on_one_way_failure(preamble, frame);
+      return outgoing_.one_ways().on_failure(preamble, frame);
     case Kind::credit:
-      return outgoing_.on_one_ways_finished(preamble.id);
+      return outgoing_.one_ways().confirm(preamble.id);
     case Kind::overdraft:
       return outgoing_.on_overdraft(preamble.function, preamble.id);
+    case Kind::order:
+      return outgoing_.on_order(preamble.function, CallOrder::from_wire(preamble.id));
+    case Kind::order_wanted:
+      return incoming_.on_order_wanted(preamble.function);
     case Kind::withdrawal:
       return incoming_.on_withdrawal(preamble.id, preamble.function);
     case Kind::credit_wanted:

@@ -63,7 +63,7 @@ Waiter::Next Waiter::poll(Found& found) {
     ownership.release_or_lease(caller_, now_, *link_.connection());
   }
   if (!has_slept_) link_.callers_budget().on_success();
-  link_.outgoing().on_wait(began_);
+  link_.outgoing().joining().on_wait(began_);
   return Next::end;
 }
 

@@ -123,29 +123,17 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   static void restart_timing() noexcept;
 
  private:
+  friend struct Worker;
   using Lock = ThreadPool::Lock;
 
   void enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept;
   void announce_work() noexcept;
-  void work(ThreadPool::Handle thread);
   void take_task(Worker& self, Lock& lock);
   void begin(std::unique_ptr<Task> task, bool is_capped, Worker& self) noexcept;
   bool shed_or_begin(Worker& self, Lock& lock);
-  void run(Worker& self, Lock& lock);
-  bool spin(Worker& self, Lock& lock);
-  void poll_between_tasks(Worker& self, Lock& lock);
-  bool sleep(Worker& self, Lock& lock);
   void on_tick();
 
   bool is_short(const RunTime* kind, const Worker& self) const noexcept;
-  void count_as_poller(Worker& self, bool does) noexcept;
-  void attend(Worker& self) noexcept;
-  bool become_spinner(Worker& self);
-  void guard(Worker& self) noexcept;
-  void hand_over(Worker& self, Lock& lock);
-  void sleep_on_source(Worker& self, Lock& lock);
-  void stop_attending(Worker& worker) noexcept;
-  void step_aside(Worker& self, Lock& lock) noexcept;
   bool can_spare(std::size_t others) noexcept;
   bool start_thread() noexcept;
 

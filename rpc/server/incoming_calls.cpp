@@ -187,6 +187,14 @@ void IncomingCalls::on_overdraft_wanted(std::uint64_t function, std::uint64_t la
   tell_what_is_due();
 }
 
+// A function that is not served yet may turn out to be serial.
+void IncomingCalls::on_order_wanted(std::uint64_t id) {
+  const Function* function = link_.engine().registry().find(id);
+  const bool is_ordered =
+      function == nullptr || function->options.serial || link_.engine().scheduler().runs_one_at_a_time();
+  link_.notify(serde::Kind::order, CallOrder{is_ordered ? id : 0}.to_wire(), id);
+}
+
 void IncomingCalls::on_written(std::uint64_t ticket) {
   is_write_stalled_ = false;
   if (const auto answer = held_.extract(ticket)) answer.mapped().written->finish();

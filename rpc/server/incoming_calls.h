@@ -51,6 +51,7 @@ class IncomingCalls {
   void on_cancellation(std::uint64_t id);
   void on_credit_wanted(std::uint64_t total);
   void on_overdraft_wanted(std::uint64_t function, std::uint64_t last_id);
+  void on_order_wanted(std::uint64_t id);
   void on_receipt(std::uint64_t total);
   void on_written(std::uint64_t ticket);
   void on_close();

@@ -187,6 +187,27 @@ TEST_P(Waits, ARetriedSerialCallMayComeAfterAUseOfItsResult) {
   gate.open();
 }
 
+TEST_P(Waits, ANestedCallPassesCallsOfItsFunctionThatWaitForItsCallersTurn) {
+  Gate gate;
+  Cluster group(1, GetParam(), little_credit);
+  group[0].serve("use", [](int value, const std::string&) { return value; });
+  group[0].serve("step",
+                 [&](bool nests) {
+                   gate.pass();
+                   return nests ? group[0].call<int>(0, "use", 1, "") : 2;
+                 },
+                 {.serial = true});
+  auto first = group[0].call_async<int>(0, "step", true);
+  ASSERT_TRUE(gate.await_arrivals(1));
+  const Reference second = group[0].remote(0, "step", false);
+  std::vector<Future<int>> uses(3);
+  for (Future<int>& use : uses) use = group[0].call_async<int>(second, "use", kBallast);
+  gate.open();
+  ASSERT_TRUE(first.wait(kWaitLimit));
+  EXPECT_EQ(first.get(), 1);
+  for (Future<int>& use : uses) EXPECT_EQ(use.get(), 2);
+}
+
 TEST_P(Waits, AllWorksWithoutSpinning) {
   Cluster group(2, GetParam(), [](Options& options) { options.spin = {}; });
   group[1].serve("call_back", [&](const Value& value) { return group[1].call(0, "echo", value); });

@@ -1,0 +1,221 @@
+#include "rpc/progress/worker.h"
+
+#include <pthread.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cassert>
+
+#include "rpc/progress/timing.h"
+
+namespace tensorcall::rpc {
+namespace {
+
+// After a task that was long in all.
+constexpr int kRepliesToTime = 16;
+constexpr Duration kSleepOnSource = 10 * kTick;
+constexpr Duration kThreadIdleLife = std::chrono::seconds(10);
+
+}  // namespace
+
+// `spin` returns without the lock if it has a task, so that none lies between a request and its handler.
+void Worker::work(ThreadPool::Handle thread) {
+  ::pthread_setname_np(::pthread_self(), "tc-worker");
+  current_worker = this;
+  Lock lock(scheduler.mutex_);
+  while (true) {
+    if (!task && now - last_poll >= kUnattended) poll_between_tasks(lock);
+    if (!task) scheduler.take_task(*this, lock);
+    if (task) {
+      run(lock);
+    } else if (scheduler.is_stopping_ || (!spin(lock) && !sleep(lock))) {
+      break;
+    }
+  }
+  step_aside(lock);
+  sources.forget_candidate();
+  current_worker = nullptr;
+  lock.lock();
+  if (scheduler.is_stopping_) scheduler.poller_->ring();
+  scheduler.threads_.exit(thread, lock);
+}
+
+// It may be entered without the lock, and returns with it.
+void Worker::run(Lock& lock) {
+  bool stays = has_short_task();
+  if (!stays || !is_guarded) {
+    if (!lock) lock.lock();
+    // A lone call is not worth starting the tick for.
+    stays = stays && !scheduler.is_stopping_ && (is_spinner || scheduler.has_runnable()) && become_spinner();
+    stays ? guard() : step_aside(lock);
+  }
+  if (lock) lock.unlock();
+  has_stepped_aside = !stays;
+  if (stays) {
+    if (sources.has_candidate()) sources.acquire_candidate();
+    away_since.store(now, std::memory_order_release);
+  } else {
+    now = core::Clock::now();
+  }
+
+  task->run();
+  // The task forked, and this is the child, which has nothing to come back to.
+  if (lineage.forked()) ::_exit(0);
+  const core::Time end = core::Clock::now();
+  const Duration time = end - std::exchange(now, end);
+  run_time->record(time - std::exchange(replying, {}) < scheduler.short_run_);
+  replies_to_time = time >= scheduler.short_run_ ? kRepliesToTime : std::max(replies_to_time - 1, 0);
+  has_stepped_aside = false;
+  task.reset();
+
+  lock.lock();
+  away_since.store(core::kNever, std::memory_order_relaxed);
+  scheduler.running_ -= std::exchange(is_capped, false) ? 1 : 0;
+  scheduler.threads_.vacate();
+  attend();
+}
+
+// Returns false if there was nothing to spin on.
+bool Worker::spin(Lock& lock) {
+  take_handed();
+  if (sources.empty() && !sources.has_candidate()) return false;
+  if (!sources.is_moving_bulk() && !become_spinner()) {
+    has_short_task() ? hand_over(lock) : sleep_on_source(lock);
+    return true;
+  }
+  if (!scheduler.can_spare(ThreadPool::kSparesForOthers)) {
+    step_aside(lock);
+    sources.forget_candidate();
+    lock.lock();
+    attend();
+    return true;
+  }
+  count_as_poller(true);
+  lock.unlock();
+  if (sources.has_candidate()) sources.acquire_candidate();
+  is_polling = true;
+  // What is queued now has been left to the spinners, so any other worker polls for a round first.
+  const core::Time start = now;
+  sources.spin(now, [&] {
+    return task || (scheduler.has_runnable() && (is_spinner || now != start)) ||
+           has_handed.load(std::memory_order_relaxed);
+  });
+  is_polling = false;
+  last_poll = now;
+  if (sources.empty()) sources.forget_candidate();
+  if (task) return true;
+  lock.lock();
+  count_as_poller(false);
+  return true;
+}
+
+// A queue that never runs dry must not keep a worker from its sources.
+void Worker::poll_between_tasks(Lock& lock) {
+  last_poll = now;
+  take_handed();
+  if (sources.empty()) return;
+  lock.unlock();
+  is_polling = true;
+  sources.poll_once();
+  is_polling = false;
+  lock.lock();
+}
+
+// Returns false if the thread should exit.
+bool Worker::sleep(Lock& lock) {
+  using Kind = Poller::Event::Kind;
+  assert(sources.empty() && handed.empty());
+  stop_attending();
+  lock.unlock();
+  Poller::Event event = scheduler.poller_->wait(kThreadIdleLife);
+  if (event.kind == Kind::tick) scheduler.on_tick();
+  lock.lock();
+  attend();
+  if (event.kind == Kind::bell) scheduler.has_rung_ = false;
+  if (event.kind == Kind::timeout) return !scheduler.threads_.has_surplus();
+  lock.unlock();
+  is_polling = true;
+  if (event.source) sources.poll_woken(std::move(event.source), event.cause);
+  is_polling = false;
+  now = core::Clock::now();
+  lock.lock();
+  return true;
+}
+
+// For a worker with short tasks that may not spin. One that does so takes its sources.
+void Worker::hand_over(Lock& lock) {
+  lock.unlock();
+  sources.acquire_candidate(true);
+  sources.forget_candidate();
+  lock.lock();
+  // If the spinners have gone meanwhile, this worker becomes one.
+  if (sources.empty() || scheduler.spinners_.empty()) return;
+  std::rotate(scheduler.spinners_.begin(), scheduler.spinners_.begin() + 1, scheduler.spinners_.end());
+  Worker& spinner = *scheduler.spinners_.back();
+  std::ranges::move(sources.take_all(), std::back_inserter(spinner.handed));
+  spinner.has_handed.store(true, std::memory_order_relaxed);
+}
+
+// For one with long tasks. A caller and the worker that serves it then stay together on a core, where the
+// poller would wake whichever worker slept last.
+void Worker::sleep_on_source(Lock& lock) {
+  const bool may_sleep = scheduler.can_spare(ThreadPool::kSparesForHandler + 1);
+  scheduler.threads_.occupy();
+  step_aside(lock);
+  if (!may_sleep) sources.forget_candidate();
+  const auto on_waking = [&] {
+    const Lock held(scheduler.mutex_);
+    scheduler.threads_.vacate();
+    attend();
+    is_polling = true;
+  };
+  sources.sleep_on_candidate(now + kSleepOnSource, on_waking);
+  is_polling = false;
+  now = core::Clock::now();
+  lock.lock();
+}
+
+void Worker::attend() noexcept { scheduler.attentive_ += std::exchange(is_attentive, true) ? 0 : 1; }
+
+bool Worker::become_spinner() {
+  if (is_spinner || scheduler.spinners_.size() == scheduler.max_spinners_) return is_spinner;
+  // Beside other long tasks, a wake-up costs less than the core does.
+  if (!has_short_task() &&
+      scheduler.spinners_.size() + scheduler.running_ - (is_capped ? 1 : 0) >= scheduler.max_spinners_)
+    return false;
+  attend();
+  scheduler.spinners_.push_back(this);
+  return is_spinner = true;
+}
+
+void Worker::guard() noexcept {
+  if (!std::exchange(is_guarded, true)) scheduler.poller_->start_ticking();
+}
+
+void Worker::count_as_poller(bool does) noexcept {
+  if (std::exchange(counts_as_poller, does) != does) scheduler.threads_.add_pollers(does ? 1 : -1);
+}
+
+void Worker::stop_attending() noexcept {
+  scheduler.attentive_ -= std::exchange(is_attentive, false) ? 1 : 0;
+  if (std::exchange(is_spinner, false)) std::erase(scheduler.spinners_, this);
+  is_guarded = false;
+  away_since.store(core::kNever, std::memory_order_relaxed);
+}
+
+// Lets go of the lock.
+void Worker::step_aside(Lock& lock) noexcept {
+  take_handed();
+  stop_attending();
+  scheduler.announce_work();
+  lock.unlock();
+  sources.release_all();
+}
+
+void Worker::take_handed() {
+  if (handed.empty()) return;
+  sources.add(std::exchange(handed, {}));
+  has_handed.store(false, std::memory_order_relaxed);
+}
+
+}  // namespace tensorcall::rpc

@@ -1,0 +1,82 @@
+// One thread of a scheduler: it runs tasks, and between them spins on its connections or sleeps. Only the
+// scheduler uses it, and on the worker's own thread except as said.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "core/os/fork.h"
+#include "rpc/progress/poll_set.h"
+#include "rpc/progress/scheduler.h"
+
+namespace tensorcall::rpc {
+
+inline thread_local constinit Worker* current_worker = nullptr;
+
+struct Worker {
+  using Lock = ThreadPool::Lock;
+
+  // A task that forks leaves a copy of its thread in the child, where it works for no scheduler.
+  static Worker* of_this_thread() noexcept {
+    return current_worker != nullptr && !current_worker->lineage.forked() ? current_worker : nullptr;
+  }
+
+  // The thread's whole life.
+  void work(ThreadPool::Handle thread);
+
+  // These need the scheduler's lock.
+  void attend() noexcept;
+  void stop_attending() noexcept;
+  void step_aside(Lock& lock) noexcept;
+  bool become_spinner();
+  void guard() noexcept;
+  void count_as_poller(bool does) noexcept;
+  void take_handed();
+
+  // The steps of `work`.
+  void run(Lock& lock);
+  bool spin(Lock& lock);
+  void poll_between_tasks(Lock& lock);
+  bool sleep(Lock& lock);
+  void hand_over(Lock& lock);
+  void sleep_on_source(Lock& lock);
+  bool has_short_task() const noexcept { return scheduler.is_short(run_time, *this); }
+
+  Scheduler& scheduler;
+  core::Lineage lineage;
+  // Its last reading of the clock.
+  core::Time now = core::Clock::now();
+  // While it is away, the scheduler's lock guards this.
+  PollSet sources;
+  bool is_polling = false;
+  core::Time last_poll;
+
+  // The task that it is about to run, and the state of the one that it is running.
+  std::unique_ptr<Task> task;
+  RunTime* run_time = nullptr;
+  bool is_capped = false;
+  // It did so before the task began.
+  bool has_stepped_aside = false;
+  // For how many more tasks it times their replies, and what that of this one has taken.
+  int replies_to_time = 1;
+  Duration replying{};
+  int wait_depth = 0;
+  Scheduler::WaitObserver* observer = nullptr;
+
+  // These are written under the scheduler's lock, and by another thread only while this one is away.
+  bool is_attentive = true;
+  bool is_spinner = false;
+  bool counts_as_poller = false;
+  // The tick is on for its sake.
+  bool is_guarded = false;
+
+  // When it left its sources for a short task. Release and acquire: that passes `sources` on to the tick.
+  std::atomic<core::Time> away_since{core::kNever};
+  // It will be back as soon as it has a core. A hint.
+  std::atomic<bool> is_replying{false};
+  // Sources that other workers have passed on. Under the lock, and the flag is a hint.
+  PollSet::Sources handed;
+  std::atomic<bool> has_handed{false};
+};
+
+}  // namespace tensorcall::rpc
