@@ -25,12 +25,15 @@ tensorcall_layer(agents
     auth/handshake_driver.cpp
     auth/handshake_limiter.cpp
     auth/listen_ports.cpp
+    clients/client.cpp
+    clients/directory.cpp
     collectives/collective_failure.cpp
     collectives/collectives.cpp
     collectives/series_retirer.cpp
     collectives/series_table.cpp
     config/addresses.cpp
     config/environment.cpp
+    config/group_address.cpp
     config/launchers.cpp
     config/slurm_hosts.cpp
     config/token.cpp
@@ -55,6 +58,7 @@ tensorcall_layer(agents
     monitoring/resource_sampler.cpp
     monitoring/stats_to_value.cpp
     monitoring/status_client.cpp
+    monitoring/status_probes.cpp
     monitoring/status_server.cpp
     monitoring/trace_span.cpp
     peers/dialler.cpp

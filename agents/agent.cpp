@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <tuple>
 
 #include <tensorcall/agent.h>
 
@@ -31,6 +30,27 @@ detail::Ref<detail::Pending> Caller::start(detail::CallStyle style, Peer peer, s
   return own.engine().call(own.callee(peer, options_), style, function, arguments, options_);
 }
 
+detail::Ref<detail::ItemSource> Caller::start_stream(Peer peer, std::string_view function,
+                                                     std::span<const Value> arguments) const {
+  detail::Group& own = group();
+  return own.engine().stream(own.callee(peer, options_), function, arguments, options_);
+}
+
+// A peer that is unknown fails it before any call has been made.
+std::vector<detail::Ref<detail::Pending>> Caller::start_all(const std::vector<Peer>& peers,
+                                                            std::string_view function,
+                                                            std::span<const Value> arguments) const {
+  detail::Group& own = group();
+  for (const Peer& peer : peers) own.rank_of(peer);
+  const rpc::Encoded encoded = own.engine().encode(arguments, options_);
+  std::vector<detail::Ref<detail::Pending>> calls;
+  calls.reserve(peers.size());
+  for (const Peer& peer : peers)
+    calls.push_back(
+        own.engine().call(own.callee(peer, options_), detail::CallStyle::async, function, encoded, options_));
+  return calls;
+}
+
 Reference Caller::start_remote(Peer peer, std::string_view function, std::span<const Value> arguments) const {
   detail::Group& own = group();
   return own.engine().remote(own.callee(peer, options_), function, arguments, options_).as<Reference>();
@@ -56,16 +76,7 @@ ProcessGroupAgent::ProcessGroupAgent(Options options)
 ProcessGroupAgent::ProcessGroupAgent(std::unique_ptr<detail::Group> group)
     : Caller(group.get()), owned_(std::move(group)) {}
 
-ProcessGroupAgent::~ProcessGroupAgent() {
-  if (lineage_.forked()) {
-    // The parent's threads may have left any part locked or half changed, so a child keeps all of it.
-    std::ignore = owned_.release();
-    return;
-  }
-  if (std::uncaught_exceptions() == 0) group_->flush_sends();
-  // Handlers that are still running may use the agent, so it leaves before any part of it is destroyed.
-  group_->leave();
-}
+ProcessGroupAgent::~ProcessGroupAgent() { detail::Group::end(owned_, lineage_); }
 
 void ProcessGroupAgent::add_handler(std::string_view name, std::unique_ptr<detail::Handler> handler,
                                     const ServeOptions& options) {

@@ -9,6 +9,7 @@
 #include <tensorcall/detail/backoff.h>
 
 #include "agents/auth/listen_ports.h"
+#include "agents/clients/directory.h"
 #include "agents/collectives/collectives.h"
 #include "agents/config/option_text.h"
 #include "agents/config/token.h"
@@ -27,8 +28,9 @@
 
 namespace tensorcall::detail {
 
-Group::Group(Options options)
-    : options_(agents::checked(agents::with_sound_text(std::move(options)))),
+Group::Group(Options options, Role role)
+    : options_((role == Role::client ? agents::checked_for_outsider
+                                     : agents::checked)(agents::with_sound_text(std::move(options)))),
       incarnation_(std::stoull(core::random_hex(7), nullptr, 16) + 1),
       cuda_(std::make_shared<transport::CudaTransport>(options_)),
       engine_(
@@ -39,9 +41,23 @@ Group::Group(Options options)
       for_rendezvous_(agents::transport_for_rendezvous(options_, tcp_)),
       roster_(std::make_shared<agents::Roster>(engine_->scheduler(), engine_->logger())),
       collectives_(std::make_unique<agents::Collectives>(*engine_, *roster_)),
-      rank_(options_.rank) {}
+      directory_(role == Role::client ? std::make_unique<agents::Directory>(engine_, *roster_) : nullptr),
+      rank_(options_.rank) {
+  engine_->stack_with(std::bind_front(&transport::CudaTransport::stack, cuda_));
+}
 
 Group::~Group() = default;
+
+void Group::end(std::unique_ptr<Group>& group, const Lineage& lineage) noexcept {
+  if (lineage.forked()) {
+    // The parent's threads may have left any part locked or half changed, so a child keeps all of it.
+    std::ignore = group.release();
+    return;
+  }
+  if (std::uncaught_exceptions() == 0) group->flush_sends();
+  // Handlers that are still running may use the agent, so it leaves before any part of it is destroyed.
+  group->leave();
+}
 
 int Group::world_size() const noexcept {
   return options_.elastic ? static_cast<int>(roster_->members().size()) : options_.world_size;
@@ -57,7 +73,7 @@ void Group::join() {
   const std::lock_guard lock(mutex_);
   if (peers_ || engine_->closing()) throw UsageError("an agent joins once: make a new one to join again");
   try {
-    enter(core::after(options_.join_timeout));
+    is_client() ? connect() : enter(core::after(options_.join_timeout));
   } catch (...) {
     leave();
     throw;
@@ -70,7 +86,7 @@ void Group::shutdown(Duration timeout, Duration orphan_timeout) {
   }
   const std::lock_guard lock(mutex_);
   if (!membership_ && engine_->closing()) return;
-  is_in_shutdown_ = true;
+  engine_->begin_shutdown();
   agents::IdleCheck check(*engine_, *roster_, orphan_timeout);
   try {
     const core::TraceScope waiting(engine_->tracer().get(), core::Category::wait, "shutdown");
@@ -85,9 +101,10 @@ void Group::shutdown(Duration timeout, Duration orphan_timeout) {
     disconnect();
     throw;
   }
-  if (!check.leaves_orphans()) return leave();
-  engine_->logger().log(LogLevel::warning, "{} shuts down without the functions that run for nobody",
-                        options_.name);
+  if (!check.leaves_orphans() && !engine_->scheduler().has_ignored_tasks()) return leave();
+  if (check.leaves_orphans())
+    engine_->logger().log(LogLevel::warning, "{} shuts down without the functions that run for nobody",
+                          options_.name);
   disconnect();
 }
 
@@ -121,17 +138,22 @@ agents::PeerLinks& Group::peers() const {
 
 std::vector<Member> Group::members() const {
   peers();
+  if (is_client() && !engine_->closing()) directory_->refresh();
   return roster_->members();
 }
 
-int Group::rank_of(Peer peer) const {
+std::optional<int> Group::find(Peer peer) const {
   const agents::PeerLinks& known = peers();
-  if (peer.named_) {
-    const std::optional<int> rank = roster_->rank_named(peer.name_);
-    if (rank && known.knows(*rank)) return *rank;
+  const std::int64_t rank = peer.named_ ? roster_->rank_named(peer.name_).value_or(-1) : peer.rank_;
+  return known.knows(rank) ? std::optional(static_cast<int>(rank)) : std::nullopt;
+}
+
+int Group::rank_of(Peer peer) const {
+  if (const std::optional<int> rank = find(peer)) return *rank;
+  if (is_client() && !engine_->closing()) directory_->refresh();
+  if (const std::optional<int> rank = find(peer)) return *rank;
+  if (peer.named_)
     throw UsageError(fmt::format("no member of the group is named '{}'", core::escaped_name(peer.name_)));
-  }
-  if (known.knows(peer.rank_)) return static_cast<int>(peer.rank_);
   throw UsageError(options_.elastic
                        ? fmt::format("there is no rank {}: no member has had it so far", peer.rank_)
                        : fmt::format("there is no rank {}: the group has ranks 0 to {}", peer.rank_,
@@ -141,14 +163,14 @@ int Group::rank_of(Peer peer) const {
 rpc::Engine::Callee Group::callee(Peer peer, const CallOptions& options) const {
   const int rank = rank_of(peer);
   if (engine_->closing()) throw UsageError("this agent has left its group, and can make no more calls");
-  if (!options.retry) return {peers_->link_to(rank), {}, peer.subject_};
+  if (!options.retry) return {peers_->link_to(rank), {}, peer.subject_, nullptr, peer.is_actor_};
   const auto link = peers_->link_to(rank);
   return {link,
           [weak = std::weak_ptr(peers_), rank, link] {
             const auto peers = weak.lock();
             return peers ? peers->link_to(rank) : link;
           },
-          peer.subject_};
+          peer.subject_, nullptr, peer.is_actor_};
 }
 
 Value Group::keep(const Value& value) const {
@@ -173,6 +195,7 @@ Value Group::local(const Value& reference, Duration timeout) const {
 std::vector<Value> Group::collect(const Caller& caller, const std::string& what, std::vector<int> ranks,
                                   std::optional<int> root, const Value& own) const {
   peers();
+  if (is_client()) throw UsageError("a client is no member, and can take no part in a " + what);
   if (engine_->closing())
     throw UsageError("this agent has left its group, and can take no part in a " + what);
   if (ranks.empty()) {
@@ -209,20 +232,42 @@ std::shared_ptr<agents::Authenticator> Group::make_authenticator(const agents::S
   return authenticator;
 }
 
+void Group::make_peers(std::shared_ptr<agents::Authenticator> authenticator, agents::Purpose purpose) {
+  peers_ = std::make_shared<agents::PeerLinks>(
+      engine_, roster_, agents::Dialler(engine_, std::move(authenticator), transports_, purpose), cuda_,
+      options_);
+  agents::enable_references(engine_, peers_, roster_, incarnation_, options_);
+  agents::enable_flushing(*engine_);
+}
+
+void Group::trim() {
+  shm_->trim();
+  cuda_->trim();
+  peers_->trim();
+  is_client() ? directory_->tick() : collectives_->trim(peers_);
+}
+
+// Only rank 0's report tells the group's id, and the engine must run to fetch that.
+void Group::connect() {
+  const agents::Secret secret = agents::secret_for_joining(options_);
+  const auto for_members = make_authenticator(secret, {});
+  make_peers(for_members, agents::Purpose::client);
+  peers_->introduce(-1, [this](int rank) { peers_->on_no_dial_back(rank, "a client takes no connections"); });
+  engine_->start(loop_, [this] { trim(); });
+  const wire::Report report = directory_->find_group(
+      options_, *make_authenticator(secret, agents::observers_group_id(options_)), *tcp_);
+  for_members->set_group_id(agents::group_id(
+      "calls", {.master_port = options_.master_port, .job_id = report.job_id, .group = report.group}));
+  directory_->follow(report, peers_, {engine_, for_members, transports_, agents::Purpose::observing});
+  joined_.store(true, std::memory_order_release);
+}
+
 void Group::enter(core::Time deadline) {
   using agents::Purpose;
   const agents::Secret secret = agents::secret_for_joining(options_);
   const auto for_members = make_authenticator(secret, agents::group_id("calls", options_));
-  peers_ = std::make_shared<agents::PeerLinks>(
-      engine_, roster_, agents::Dialler(engine_, for_members, transports_, Purpose::calls), cuda_, options_);
-  agents::enable_references(engine_, peers_, roster_, incarnation_, options_);
-  agents::enable_flushing(*engine_);
-  engine_->start(loop_, [this] {
-    shm_->trim();
-    cuda_->trim();
-    peers_->trim();
-    collectives_->trim(peers_);
-  });
+  make_peers(for_members, Purpose::calls);
+  engine_->start(loop_, [this] { trim(); });
   // Control links carry little, and only TCP can tell a member that has exited from one that is cut off.
   Transports for_control = {tcp_};
   std::ranges::copy_if(transports_, std::back_inserter(for_control),
@@ -258,7 +303,7 @@ void Group::enter(core::Time deadline) {
 agents::MemberInfo Group::listen(agents::Authenticator& authenticator,
                                  const std::shared_ptr<agents::EventQueue>& events) {
   agents::MemberInfo self{{options_.rank, options_.name, incarnation_}};
-  if (options_.world_size == 1 || options_.dial_only) return self;
+  if (options_.dial_only) return self;
   const std::string host = agents::call_host(options_);
   for (const auto& transport : transports_) {
     const std::string name = transport->name();
@@ -270,7 +315,7 @@ agents::MemberInfo Group::listen(agents::Authenticator& authenticator,
           [this, peers = peers_, engine = engine_, events, name](agents::HandshakeResult result) {
             if (result.purpose == agents::Purpose::observing)
               return agents::answer_observer(*this, std::move(result));
-            if (result.purpose == agents::Purpose::calls) return peers->admit(name, std::move(result));
+            if (result.purpose != agents::Purpose::control) return peers->admit(name, std::move(result));
             events->open(*engine, std::move(result));
           });
       if (!listener) continue;
@@ -287,7 +332,7 @@ agents::MemberInfo Group::listen(agents::Authenticator& authenticator,
 
 // A group runs just as well unobserved.
 void Group::listen_for_observers(const agents::Secret& secret) {
-  if (rank() != 0 || options_.world_size == 1 || options_.dial_only) return;
+  if (rank() != 0 || options_.dial_only) return;
   if (options_.port_range.last != 0 && options_.observer_port == 0) return;
   try {
     listeners_.push_back(agents::listen_on_first_free(
@@ -296,7 +341,7 @@ void Group::listen_for_observers(const agents::Secret& secret) {
         [this](agents::HandshakeResult result) { agents::answer_observer(*this, std::move(result)); }));
   } catch (const Error& error) {
     engine_->logger().log(options_.observer_port != 0 ? LogLevel::warning : LogLevel::info,
-                          "top and doctor cannot attach to this group: {}", error.what());
+                          "clients, top and doctor cannot attach to this group: {}", error.what());
   }
 }
 
@@ -305,6 +350,7 @@ void Group::listen_for_observers(const agents::Secret& secret) {
 void Group::drain(core::Time deadline, agents::IdleCheck& check) {
   using namespace std::chrono_literals;
   listeners_.clear();
+  engine_->dismiss_clients();
   std::optional<std::uint64_t> before;
   for (Backoff backoff(100us, 20ms);;) {
     const auto activity = peers_->drain() ? check.activity() : std::nullopt;

@@ -1,5 +1,5 @@
-// The implementation of ProcessGroupAgent. It owns the transports, the engine and the membership, and starts
-// and stops them as the agent joins and leaves. Thread-safe.
+// The implementation of ProcessGroupAgent and of Client. It owns the transports, the engine and the
+// membership, and starts and stops them as the agent joins and leaves. Thread-safe.
 #pragma once
 
 #include <atomic>
@@ -18,6 +18,7 @@ namespace tensorcall {
 namespace agents {
 
 class Collectives;
+class Directory;
 class EventQueue;
 class IdleCheck;
 class Membership;
@@ -29,12 +30,21 @@ namespace detail {
 
 class Group {
  public:
-  explicit Group(Options options);
+  enum class Role : std::uint8_t { member, client };
+
+  explicit Group(Options options, Role role = Role::member);
   ~Group();
 
+  // For the destructor of its owner, which was made in `lineage`.
+  static void end(std::unique_ptr<Group>& group, const Lineage& lineage) noexcept;
+  static std::unique_ptr<ProcessGroupAgent> make_owner(Options options, Role role) {
+    return std::unique_ptr<ProcessGroupAgent>(
+        new ProcessGroupAgent(std::make_unique<Group>(std::move(options), role)));
+  }
   static Group& of(const ProcessGroupAgent& agent) noexcept { return *agent.owned_; }
 
   const Options& options() const noexcept { return options_; }
+  bool is_client() const noexcept { return directory_ != nullptr; }
   rpc::Engine& engine() const noexcept { return *engine_; }
   agents::Roster& roster() const noexcept { return *roster_; }
   agents::Collectives& collectives() const noexcept { return *collectives_; }
@@ -59,13 +69,25 @@ class Group {
   void expect_copies_out() noexcept { cuda_->expect_copies_out(); }
   static constexpr auto kHandOverTo = transport::CudaTransport::hand_over_to;
 
+  // A peer like an actor's handle, which must not outlive the reference.
+  static Peer methods_of(const Reference& reference) {
+    Peer peer = reference;
+    peer.is_actor_ = true;
+    return peer;
+  }
+  // The same peer without its name, which spares a second search.
+  static Peer with_rank(Peer peer, int rank) noexcept { return peer.named_ ? Peer(rank) : peer; }
+  bool holds(const Value& reference) const noexcept {
+    return joined_.load(std::memory_order_acquire) && engine_->references().holds(reference);
+  }
+
   // From when it listens.
   AgentStats stats() const;
-  bool is_in_shutdown() const noexcept { return is_in_shutdown_; }
 
   // These throw UsageError before `join`, and `callee` and `keep` also after leaving.
   agents::PeerLinks& peers() const;
   std::vector<Member> members() const;
+  std::optional<int> find(Peer peer) const;
   int rank_of(Peer peer) const;
   std::string name_of(Peer peer) const { return roster_->find(rank_of(peer))->name; }
   rpc::Engine::Callee callee(Peer peer, const CallOptions& options) const;
@@ -80,6 +102,9 @@ class Group {
 
   std::shared_ptr<agents::Authenticator> make_authenticator(const agents::Secret& secret,
                                                             std::string group_id);
+  void make_peers(std::shared_ptr<agents::Authenticator> authenticator, agents::Purpose purpose);
+  void trim();
+  void connect();
   void enter(core::Time deadline);
   agents::MemberInfo listen(agents::Authenticator& authenticator,
                             const std::shared_ptr<agents::EventQueue>& events);
@@ -97,8 +122,9 @@ class Group {
   const std::shared_ptr<Transport> for_rendezvous_;
   const std::shared_ptr<agents::Roster> roster_;
   const std::unique_ptr<agents::Collectives> collectives_;
+  // Null unless it is a client.
+  const std::unique_ptr<agents::Directory> directory_;
   std::atomic<int> rank_;
-  std::atomic<bool> is_in_shutdown_{false};
 
   std::mutex authenticators_mutex_;
   std::vector<std::weak_ptr<agents::Authenticator>> authenticators_;

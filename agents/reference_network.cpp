@@ -17,7 +17,9 @@ class GroupNetwork final : public rpc::References::Network {
   Presence presence_of(std::uint64_t incarnation) override {
     const auto roster = roster_.lock();
     const std::optional<MemberState> state = roster ? roster->state_of(incarnation) : std::nullopt;
-    return !state ? Presence::unknown : *state == MemberState::present ? Presence::present : Presence::absent;
+    if (state) return *state == MemberState::present ? Presence::present : Presence::absent;
+    const auto peers = peers_.lock();
+    return peers ? peers->presence_of_client(incarnation) : Presence::unknown;
   }
 
   // Heartbeats end it if the owner is silent. A deadline would only repeat it while the owner is busy.

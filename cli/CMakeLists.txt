@@ -11,6 +11,7 @@ add_executable(tensorcall_cli
   bench/sparse.cpp
   bench/tensor_echo.cpp
   bench/work.cpp
+  call/call.cpp
   common/display.cpp
   common/group_address.cpp
   common/json.cpp

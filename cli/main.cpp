@@ -9,6 +9,7 @@
 #include <tensorcall/detail/escaping.h>
 
 #include "cli/bench/command.h"
+#include "cli/call/command.h"
 #include "cli/doctor/command.h"
 #include "cli/run/command.h"
 #include "cli/top/command.h"
@@ -22,6 +23,7 @@ int main(int argc, char** argv) try {
   int status = 0;
   tensorcall::cli::RunCommand run(app, status);
   tensorcall::cli::add_bench_command(app, status);
+  tensorcall::cli::add_call_command(app);
   tensorcall::cli::add_doctor_command(app, status);
   tensorcall::cli::add_top_command(app);
   tensorcall::cli::add_trace_commands(app);

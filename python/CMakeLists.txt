@@ -28,6 +28,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/options.cpp
   native/pending.cpp
   native/references.cpp
+  native/serve/answer.cpp
   native/serve/exposure.cpp
   native/serve/handler.cpp
   native/serve/reply.cpp
@@ -36,6 +37,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/serve/thread_modes.cpp
   native/serve/write_watch.cpp
   native/spans.cpp
+  native/stream.cpp
   native/training/clients.cpp
   native/training/embedding.cpp
   native/training/federated.cpp

@@ -25,18 +25,22 @@ tensorcall_layer(rpc
     progress/scheduler.cpp
     progress/spin_policy.cpp
     progress/thread_pool.cpp
+    progress/turns.cpp
     progress/worker.cpp
     references/holder_table.cpp
     references/holder_updates.cpp
     references/message_references.cpp
     references/owner_table.cpp
     references/references.cpp
-    references/value_lock.cpp
     server/answer.cpp
+    server/batch_values.cpp
+    server/batcher.cpp
     server/incoming_calls.cpp
     server/ordered_requests.cpp
     server/registry.cpp
     server/request.cpp
     stats/call_stats.cpp
     stats/link_stats.cpp
+    stream/item_receiver.cpp
+    stream/item_sender.cpp
   LINKS tensorcall_serde tensorcall_transport)

@@ -76,12 +76,19 @@ void Engine::stop() {
   pool_.close();
 }
 
+void Engine::dismiss_clients() {
+  if (const std::lock_guard lock(mutex_); !std::exchange(takes_clients_, false)) return;
+  for (const auto& link : open_links()) {
+    if (link->is_for_client()) link->close("this agent is leaving its group");
+  }
+}
+
 std::shared_ptr<Link> Engine::add_link(std::string peer, int peer_rank, Link::Control control,
                                        std::uint64_t peer_incarnation) {
   auto link = std::make_shared<Link>(shared_from_this(), std::move(peer), peer_rank, std::move(control),
                                      peer_incarnation);
   std::unique_lock lock(mutex_);
-  if (closing()) {
+  if (closing() || (link->is_for_client() && !takes_clients_)) {
     lock.unlock();
     link->close("this agent has left its group");
   } else {
@@ -143,18 +150,27 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
   return submit(std::move(call), callee, std::vector(arguments.references), style, options);
 }
 
+void Engine::add_references(Call& call, const Callee& callee, std::vector<Value>&& references,
+                            CallStyle style, std::uint64_t chain) const {
+  call.refs = detail::make_ref<MessageReferences>();
+  call.refs->listed = std::move(references);
+  call.refs->chain = chain;
+  call.makes_reference = callee.result != nullptr;
+  if (callee.subject != nullptr) {
+    call.refs->subject = *callee.subject;
+    call.subject = detail::ReferenceBody::in(*callee.subject).id.hash();
+    call.is_for_method = call.refs->is_for_method = callee.is_for_method;
+    // Nobody waits for the call, so its subject has to be held as an argument is.
+    if (style == CallStyle::one_way) call.refs->listed.push_back(*callee.subject);
+  }
+  call.refs->load(*references_, callee.result, call.function, call.preamble, call.frame);
+}
+
 detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references,
                                  CallStyle style, const CallOptions& options) const {
-  if (!references.empty() || callee.subject != nullptr || callee.result != nullptr) {
-    call->refs = detail::make_ref<MessageReferences>();
-    call->refs->listed = std::move(references);
-    call->makes_reference = callee.result != nullptr;
-    if (callee.subject != nullptr) call->refs->subject = *callee.subject;
-    // Nobody waits for the call, so its subject has to be held as an argument is.
-    if (callee.subject != nullptr && style == CallStyle::one_way)
-      call->refs->listed.push_back(*callee.subject);
-    call->refs->load(*references_, callee.result, call->function, call->preamble, call->frame);
-  }
+  const std::uint64_t chain = style == CallStyle::blocking ? Answer::chain_on_this_thread() : 0;
+  if (!references.empty() || callee.subject != nullptr || callee.result != nullptr || chain != 0)
+    add_references(*call, callee, std::move(references), style, chain);
   try {
     const bool waits = style == CallStyle::blocking && !options.retry;
     stage(call->frame, waits ? core::Staging::while_sender_waits : core::Staging::at_once);
@@ -172,7 +188,11 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
   }
 
   call->timeout = timeout;
-  if (style == CallStyle::blocking) {
+  if (callee.items != nullptr) {
+    call->preamble.flags |= serde::Preamble::kStream;
+    call->timeout = options.timeout.value_or(kNoTimeout);
+    *callee.items = detail::make_ref<ItemReceiver>(call, options.timeout ? kNoTimeout : timeout);
+  } else if (style == CallStyle::blocking) {
     call->is_blocking = true;
     call->nested = scheduler_->owns_current_thread();
     if (options.timeout != kNoTimeout) call->timeout = std::min(timeout, Answer::time_left_on_this_thread());

@@ -22,6 +22,7 @@
 #include "rpc/message/encoded.h"
 #include "rpc/progress/scheduler.h"
 #include "rpc/server/registry.h"
+#include "rpc/stream/item_receiver.h"
 
 namespace tensorcall::rpc {
 
@@ -37,6 +38,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   // Before `start`, if references are to be counted.
   void count_with(std::shared_ptr<References> references) noexcept { references_ = std::move(references); }
+  // Before any call, if C++ handlers are to get batches on a GPU.
+  void stack_with(StackOnDevice stack) noexcept { stack_on_device_ = std::move(stack); }
   // Starts the threads. `trim` is called about once a second, until `close`.
   void start(core::EventLoop& loop, std::function<void()> trim);
   // Fails every call, and starts no more handlers.
@@ -44,6 +47,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // After `close`. Runs the continuations that are due, and waits for the running handlers.
   void stop();
   bool closing() const noexcept { return closing_.load(std::memory_order_relaxed); }
+
+  void begin_shutdown() noexcept { is_in_shutdown_ = true; }
+  bool is_in_shutdown() const noexcept { return is_in_shutdown_; }
+  // Closes the links of clients, and any that come later.
+  void dismiss_clients();
 
   // After `close`, the new link is closed too.
   std::shared_ptr<Link> add_link(std::string peer, int peer_rank, Link::Control control = {},
@@ -56,6 +64,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
     // The reference through which the call is made, and the one whose value it makes. Either may be null.
     const Value* subject = nullptr;
     const Value* result = nullptr;
+    // The subject is an actor's handle.
+    bool is_for_method = false;
+    // For a stream, this gets the source of its items.
+    detail::Ref<ItemReceiver>* items = nullptr;
   };
 
   // Encodes a call and starts it.
@@ -65,6 +77,16 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Encoded encode(std::span<const Value> arguments, const CallOptions& options) const;
   detail::Ref<detail::Pending> call(Callee callee, detail::CallStyle style, std::string_view function,
                                     const Encoded& arguments, const CallOptions& options);
+
+  template <class Arguments>
+  detail::Ref<ItemReceiver> stream(Callee callee, std::string_view function, const Arguments& arguments,
+                                   CallOptions options) {
+    detail::Ref<ItemReceiver> items;
+    callee.items = &items;
+    options.retry.reset();
+    call(std::move(callee), detail::CallStyle::async, function, arguments, options);
+    return items;
+  }
 
   // Starts a call whose result stays on the callee, and returns the reference to that.
   template <class Arguments>
@@ -103,6 +125,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Scheduler& scheduler() const noexcept { return *scheduler_; }
   References& references() const noexcept { return *references_; }
   Registry& registry() noexcept { return registry_; }
+  Turns& turns() noexcept { return turns_; }
+  const StackOnDevice& stack_on_device() const noexcept { return stack_on_device_; }
   Capturer& capturer() const noexcept { return capturer_; }
   core::BufferPool& pool() noexcept { return pool_; }
   const core::Logger& logger() const noexcept { return logger_; }
@@ -120,6 +144,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
  private:
   detail::Ref<Call> submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references,
                            detail::CallStyle style, const CallOptions& options) const;
+  void add_references(Call& call, const Callee& callee, std::vector<Value>&& references,
+                      detail::CallStyle style, std::uint64_t chain) const;
   void capture(Call& call, std::span<const Value> arguments, bool may_retry) const;
   void follow(Call& call, Value result) const;
   std::vector<std::shared_ptr<Link>> open_links();
@@ -145,10 +171,14 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::shared_ptr<References> references_;
   const std::shared_ptr<Poller> poller_;
   const std::shared_ptr<Scheduler> scheduler_;
+  Turns turns_{*scheduler_};
+  StackOnDevice stack_on_device_;
+  std::atomic<bool> is_in_shutdown_{false};
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<Link>> links_;
   std::atomic<bool> closing_{false};
+  bool takes_clients_ = true;
   // Deadlines mostly come in rising order, so one timer serves them all and is rarely set.
   std::atomic<core::Time> next_expiry_{core::kNever};
   std::unique_ptr<core::Timer> expiry_timer_;

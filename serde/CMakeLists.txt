@@ -13,6 +13,7 @@ set_source_files_properties(${control_types} PROPERTIES COMPILE_OPTIONS -w)
 tensorcall_layer(serde
   SOURCES
     codec.cpp
+    extension.cpp
     mode_selection.cpp
     preamble.cpp
     size_limits.cpp

@@ -111,12 +111,6 @@ Value decode_archive(ByteSpan stream, const Frame::Parts& parts, bool checksums,
   preamble.body_bytes = frame.size() - sizeof preamble;
 }
 
-void add_extension(ByteSpan extension, Preamble& preamble, Frame& frame) {
-  frame.head.append(extension);
-  std::rotate(frame.head.begin() + sizeof preamble, frame.head.end() - extension.size(), frame.head.end());
-  preamble.extension_bytes = static_cast<std::uint32_t>(extension.size());
-}
-
 [[gnu::flatten]] void decode(const Preamble& preamble, Frame& frame, const Limits& limits,
                              detail::Values& values, std::span<const Value> references) {
   check_limit(sizeof preamble + preamble.extension_bytes + preamble.body_bytes, limits.max_message_bytes,

@@ -30,9 +30,6 @@ struct EncodeOptions {
 // parts refer to the values' own memory, of which the smallest pieces are copied. Throws SerializationError.
 void encode(std::span<const Value> values, const EncodeOptions& options, Preamble& preamble, Frame& frame);
 
-// For an encoded frame that has none.
-void add_extension(std::span<const std::byte> extension, Preamble& preamble, Frame& frame);
-
 // Appends a received frame's values, which take over its parts. `preamble` comes from `read_preamble`.
 // Throws SerializationError, or DeviceError.
 void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values,

@@ -11,11 +11,11 @@ Preamble read_preamble(const Frame& frame) {
   if (preamble.version != kWireVersion) {
     refuse("the message has wire version {}, but this build speaks {}", preamble.version, kWireVersion);
   }
-  if (preamble.kind > Kind::order)
+  if (preamble.kind > Kind::demand)
     refuse("the message has the unknown kind {}", static_cast<int>(preamble.kind));
   if (preamble.mode > Mode::pickle)
     refuse("the message has the unknown mode {}", static_cast<int>(preamble.mode));
-  if ((preamble.flags & ~Preamble::kChecksums) != 0)
+  if ((preamble.flags & ~(Preamble::kChecksums | Preamble::kStream)) != 0)
     refuse("the message has unknown flags: {:#x}", preamble.flags);
   if (core::has_device_parts(frame) && (preamble.kind > Kind::reply || preamble.mode != Mode::pickle))
     refuse("the message has buffers on a GPU, which only a pickle of arguments or of a result can have");

@@ -19,52 +19,61 @@ inline constexpr std::uint8_t kWireVersion = 5;
 enum class Kind : std::uint8_t {
   request = 0,
   one_way = 1,
-  reply = 2,
+  // The item of the stream `id` that has the number `function`, counted from 0.
+  item = 2,
+  // To a stream, this and a failure have the count of its items in `function`.
+  reply = 3,
   // The body is a Thrift Failure. It answers the request `id`.
-  failure = 3,
+  failure = 4,
   // The body is a Thrift Failure. A one-way call of `function` failed.
-  one_way_failure = 4,
+  one_way_failure = 5,
   // The request `id` will never arrive. `function` holds the credit that it was charged.
-  withdrawal = 5,
+  withdrawal = 6,
   // `id` one-way calls have finished so far.
-  credit = 6,
+  credit = 7,
   // Asks for a `credit` message once `id` bytes of credit have been freed in all.
-  credit_wanted = 7,
+  credit_wanted = 8,
   // The body is a Thrift Control.
-  control = 8,
+  control = 9,
   // Says only that the sender is alive.
-  heartbeat = 9,
+  heartbeat = 10,
   // Nobody waits for the answer to the request `id` any more.
-  cancellation = 10,
+  cancellation = 11,
   // The sender takes no new requests, and asks for `drained`.
-  leaving = 11,
+  leaving = 12,
   // The sender has no request under way, and makes no more.
-  drained = 12,
+  drained = 13,
   // The sender has read `id` bytes of replies and failures so far.
-  receipt = 13,
+  receipt = 14,
   // The owners know that the sender holds the references in the request `id`, or in the reply to it.
-  request_references_held = 14,
-  reply_references_held = 15,
+  request_references_held = 15,
+  reply_references_held = 16,
+  // The same for an item. `id` is from `item_id`.
+  item_references_held = 17,
   // A call of `function` waits for credit. Asks for an `overdraft` once no request of that function holds
   // any, and those up to `id` have all arrived.
-  overdraft_wanted = 16,
+  overdraft_wanted = 18,
   // One call of `function` may come without credit. The requests up to `id` have been taken into account.
-  overdraft = 17,
+  overdraft = 19,
   // A call of `function` would like to overtake others. Asks for an `order`.
-  order_wanted = 18,
+  order_wanted = 20,
   // `id` says which calls those of `function` must stay behind.
-  order = 19,
+  order = 21,
+  // The consumer has taken `function` items of the stream `id` so far, and wants those that are held back.
+  demand = 22,
 };
 
 struct Preamble {
   // The body carries CRC-32s.
   static constexpr std::uint8_t kChecksums = 1;
+  // The request is for a stream.
+  static constexpr std::uint8_t kStream = 2;
 
   std::uint8_t version = kWireVersion;
   Kind kind = Kind::request;
   Mode mode = Mode::payload_only;
   std::uint8_t flags = 0;
-  // A Thrift struct between the preamble and the body, which a reader may skip.
+  // An Extension between the preamble and the body, which a reader may skip.
   std::uint32_t extension_bytes = 0;
   std::uint64_t id = 0;
   std::uint64_t function = 0;
@@ -77,6 +86,11 @@ struct Preamble {
 };
 
 static_assert(sizeof(Preamble) == 48);
+
+// Tells an item from all others that are under way on its connection.
+constexpr std::uint64_t item_id(const Preamble& item) noexcept {
+  return std::rotl(item.id, 32) ^ item.function;
+}
 
 // 64-bit FNV-1a of the name.
 constexpr std::uint64_t function_id(std::string_view name) noexcept {

@@ -27,6 +27,8 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
   Authenticator(std::shared_ptr<rpc::Engine> engine, core::EventLoop& loop, Credentials credentials,
                 Encryption tls);
 
+  // Before `listen` or `connect`.
+  void set_group_id(std::string id) { credentials_.group_id = std::move(id); }
   // Before `listen`. A dialer must then have dialled the listener's own port, and one of `hosts` if there are
   // any. That does not hold under TLS, where a relay gains nothing.
   void refuse_relays(std::vector<std::string> hosts);
@@ -49,7 +51,7 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
 
   const std::shared_ptr<rpc::Engine> engine_;
   core::EventLoop& loop_;
-  const Credentials credentials_;
+  Credentials credentials_;
   const Encryption tls_;
   const std::shared_ptr<HandshakeLimiter> dialled_;
   std::optional<std::vector<std::string>> own_hosts_;

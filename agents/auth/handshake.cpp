@@ -67,6 +67,7 @@ Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose,
   hello.heartbeat_timeout_ns = credentials.peer_limits.heartbeat_timeout.count();
   hello.control = purpose == Purpose::control;
   hello.observer = purpose == Purpose::observing;
+  hello.client = purpose == Purpose::client;
   hello.tls_is_automatic = approach_.tls_is_automatic;
   hello.local_host = approach_.local_host;
   hello.dialled_host = approach_.dialled.host;
@@ -143,7 +144,7 @@ void Handshake::negotiate(const wire::Hello& offer) {
 void Handshake::check(const wire::Hello& offer) {
   if (offer.group != group_) {
     throw Stranger(
-        "another group listens there; if it should be this one, its MASTER_PORT or job id differs");
+        "another group listens there; if it should be this one, its MASTER_PORT, job id or group differs");
   }
   if (offer.wire_version == serde::kWireVersion) return;
   if (role_ == Role::dialer) outgoing_ = greeting(minimal_hello());
@@ -159,7 +160,10 @@ void Handshake::take_hello(const std::string& hello, const wire::Hello& offer) {
   peer_rank_ = offer.rank;
   peer_host_ = offer.local_host;
   peer_incarnation_ = static_cast<std::uint64_t>(offer.incarnation);
-  peer_purpose_ = offer.observer ? Purpose::observing : offer.control ? Purpose::control : Purpose::calls;
+  peer_purpose_ = offer.client     ? Purpose::client
+                  : offer.observer ? Purpose::observing
+                  : offer.control  ? Purpose::control
+                                   : Purpose::calls;
   peer_limits_ = {static_cast<std::uint64_t>(offer.credit_bytes),
                   {.max_message_bytes = static_cast<std::uint64_t>(offer.max_message_bytes),
                    .max_metadata_bytes = static_cast<std::uint64_t>(offer.max_metadata_bytes),

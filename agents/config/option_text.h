@@ -25,6 +25,7 @@ inline void require_sound_text(std::string_view option, std::string_view text) {
 inline Options with_sound_text(Options options) {
   require_sound_text("name", options.name);
   require_sound_text("master_addr", options.master_addr);
+  require_sound_text("group", options.group);
   require_sound_text("job_id", options.job_id);
   require_sound_text("rendezvous_file", options.rendezvous_file);
   require_sound_text("rendezvous_transport", options.rendezvous_transport);

@@ -1,6 +1,7 @@
 #include "agents/config/validate_options.h"
 
 #include <algorithm>
+#include <cstring>
 #include <limits>
 #include <set>
 
@@ -12,12 +13,14 @@
 #include "agents/config/launchers.h"
 #include "core/os/clock.h"
 #include "core/os/system.h"
+#include "core/trace/text.h"
 
 namespace tensorcall::agents {
 namespace {
 
 constexpr Duration kShortestHeartbeat = std::chrono::milliseconds(50);
 constexpr std::size_t kMaxName = 255;
+constexpr std::size_t kMaxGroupName = 64;
 // An error reply must always fit.
 constexpr std::uint64_t kMinMessageBytes = 1024;
 
@@ -98,6 +101,18 @@ void require_place(Options& options) {
   require_range("rank (RANK)", options.rank, 0, options.world_size - 1);
 }
 
+// It becomes part of a store's key and of a file's name.
+void require_group_name(const std::string& group) {
+  const auto is_plain = [](unsigned char c) {
+    return c < 128 && (std::isalnum(c) != 0 || std::strchr("._-", c) != nullptr);
+  };
+  if (group.size() > kMaxGroupName || !std::ranges::all_of(group, is_plain)) {
+    throw UsageError(
+        fmt::format("group is '{}', but must be at most {} letters, digits, dots, dashes and underscores",
+                    core::escaped_name(group), kMaxGroupName));
+  }
+}
+
 void settle_timeouts(Options& options) {
   const Duration heartbeat = options.heartbeat_timeout;
   if (heartbeat < kShortestHeartbeat) {
@@ -125,6 +140,8 @@ Options checked(Options options) {
   apply_hints(options);
   require_place(options);
   settle_timeouts(options);
+  options.group = std::string(trimmed(options.group));
+  require_group_name(options.group);
   require_range("master_port (MASTER_PORT)", options.master_port, 1, 65535);
   require_range("rendezvous_port (TENSORCALL_RENDEZVOUS_PORT)", options.rendezvous_port, 0, 65535);
   require_range("observer_port (TENSORCALL_OBSERVER_PORT)", options.observer_port, 0, 65535);
@@ -157,6 +174,16 @@ Options checked(Options options) {
   options.token = std::string(trimmed(options.token));
   if (options.name.empty()) options.name = fmt::format("worker{}", options.rank);
   return options;
+}
+
+Options checked_for_outsider(Options options) {
+  options.elastic = true;
+  options.rank = -1;
+  const detail::LauncherHints hints = std::exchange(options.launcher_hints, {});
+  options.launcher_hints.job_id = hints.job_id;
+  options.launcher_hints.step_id = hints.step_id;
+  options.trace.clear();
+  return checked(std::move(options));
 }
 
 std::string_view trimmed(std::string_view text) {

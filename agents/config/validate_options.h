@@ -12,6 +12,8 @@ inline constexpr int kMaxWorldSize = 65536;
 
 // Throws a UsageError that names the option and what it may be.
 Options checked(Options options);
+// The same for a client or an observer, which has no place in its group.
+Options checked_for_outsider(Options options);
 // Throws UsageError.
 void require_valid(const Retry& retry);
 
@@ -22,7 +24,7 @@ inline bool meets_through_store(const Options& options) {
 
 // The purpose keeps a rank that is looking for rank 0 from mistaking another listener of the group for it.
 inline std::string group_id(const std::string& purpose, const Options& options) {
-  return purpose + " " + std::to_string(options.master_port) + " " + options.job_id;
+  return purpose + " " + std::to_string(options.master_port) + " " + options.job_id + "\n" + options.group;
 }
 
 // Without the white space that editors and shells leave around a setting.

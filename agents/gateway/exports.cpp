@@ -105,7 +105,8 @@ idl::Statistics Exports::statistics() const {
 
 bool Exports::is_served(const std::string& name) const {
   auto& engine = detail::Group::of(agent_).engine();
-  if (engine.registry().find(serde::function_id(name)) != nullptr) return true;
+  const rpc::Function* function = engine.registry().find(serde::function_id(name));
+  if (function != nullptr && function->direct != nullptr) return true;
   if (!functions_.at(name).was_missed.exchange(true))
     engine.logger().log(LogLevel::warning, "the gateway exports '{}', but nothing is served by that name",
                         name);

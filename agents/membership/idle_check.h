@@ -16,8 +16,10 @@ class IdleCheck {
   IdleCheck(rpc::Engine& engine, const Roster& roster, Duration orphan_timeout) noexcept
       : engine_(engine), roster_(roster), orphan_timeout_(orphan_timeout) {}
 
-  // If it is idle: a number that changes whenever it has not been.
+  // If it is idle: a number that changes whenever it has not been. This is first asked once all members are
+  // in `shutdown`, and clients have been served until then.
   std::optional<std::uint64_t> activity() {
+    engine_.dismiss_clients();
     const std::optional<std::uint64_t> activity = engine_.activity_if_idle();
     leaves_orphans_ = !activity && has_only_orphans();
     return leaves_orphans_ ? kOnlyOrphans : activity;

@@ -29,7 +29,7 @@ Value report_of(const detail::Group& group) {
   }
   return Value::dict({{"host", host.data()},
                       {"pid", ::getpid()},
-                      {"in_shutdown", group.is_in_shutdown()},
+                      {"in_shutdown", group.engine().is_in_shutdown()},
                       {"clock_seconds", core::seconds(core::Clock::now().time_since_epoch())},
                       {"cpu_seconds", core::cpu_seconds()},
                       {"resident_bytes", core::resident_bytes()},
@@ -45,13 +45,14 @@ std::string pickled(const Value& value) {
   return {reinterpret_cast<const char*>(frame.head.data()), frame.head.size()};
 }
 
-std::string answer_of(const detail::Group& group) {
+std::string answer_of(const detail::Group& group, bool with_figures) {
   wire::Report answer;
   answer.job_id = group.options().job_id;
   answer.rendezvous_file = group.options().rendezvous_file;
   for (const Member& member : group.roster().present())
     answer.members.push_back(to_wire(*group.roster().find_as_listed(member.rank)));
-  answer.figures = pickled(report_of(group));
+  answer.group = group.options().group;
+  if (with_figures) answer.figures = pickled(report_of(group));
   return serde::to_thrift(answer);
 }
 
@@ -59,14 +60,15 @@ std::string answer_of(const detail::Group& group) {
 
 // The group outlives its engine's tasks.
 void answer_observer(const detail::Group& group, HandshakeResult result) {
-  const auto on_message = [&group](rpc::Link& link, const std::string& /*question*/) {
-    group.engine().scheduler().post_urgent(detail::make_task([&group, link = link.shared_from_this()] {
-      try {
-        link->send_control(answer_of(group));
-      } catch (const std::exception& error) {
-        link->close(error.what());
-      }
-    }));
+  const auto on_message = [&group](rpc::Link& link, const std::string& question) {
+    group.engine().scheduler().post_urgent(
+        detail::make_task([&group, link = link.shared_from_this(), question] {
+          try {
+            link->send_control(answer_of(group, question == kAskForFigures));
+          } catch (const std::exception& error) {
+            link->close(error.what());
+          }
+        }));
   };
   group.engine()
       .add_link("an observer", -1, {.on_message = on_message})

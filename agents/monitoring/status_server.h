@@ -9,6 +9,10 @@
 
 namespace tensorcall::agents {
 
+// What an outsider may ask. Each answer has the roster.
+inline constexpr const char* kAskForFigures = "figures";
+inline constexpr const char* kAskForRoster = "roster";
+
 // Observers know no job id.
 inline std::string observers_group_id(const Options& options) {
   return group_id("observe", {.master_port = options.master_port});

@@ -32,7 +32,7 @@ PeerLinks::PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const 
 // A peer may learn the roster first, and call at once. Its handler here may need the roster too.
 void PeerLinks::admit(const std::string& transport, HandshakeResult result) {
   std::unique_lock lock(mutex_);
-  if (const std::optional<int> rank = rank_ready_for(result.incarnation)) {
+  if (const std::optional<int> rank = rank_ready_for(result)) {
     lock.unlock();
     return adopt(*rank, transport, std::move(result));
   }
@@ -92,6 +92,7 @@ void PeerLinks::add_to(AgentStats& stats) {
     all.add(by_function);
     if (!own.functions.empty()) stats.peers[rank] = std::move(own);
   }
+  clients_.add_to(all);
   stats.functions = all.by_function();
   for (const auto& [rank, peer] : stats.peers) {
     for (const auto& [name, function] : peer.functions) {
@@ -168,6 +169,7 @@ bool PeerLinks::drain() {
 
 void PeerLinks::trim() {
   dials_.on_tick();
+  clients_.trim();
   for (const int rank : known_ranks()) {
     Entry& entry = *entries_.find(rank);
     const Lock lock(entry.mutex);
@@ -233,6 +235,11 @@ std::shared_ptr<rpc::Link> PeerLinks::add_link(Entry& entry) {
 
 // Whichever connection comes first serves the calls that wait.
 void PeerLinks::adopt(int rank, const std::string& transport, HandshakeResult result) {
+  if (rank == -1) {
+    const auto link = engine_->add_link("a client", -1, {}, result.incarnation);
+    clients_.add(link);
+    return attach(*link, {}, std::move(result), std::make_shared<transport::cuda::PathCounters>());
+  }
   Entry& entry = *entries_.find(rank);
   Lock lock(entry.mutex);
   if (result.incarnation != entry.member.incarnation) return;
@@ -242,13 +249,19 @@ void PeerLinks::adopt(int rank, const std::string& transport, HandshakeResult re
   if (entry.outbound == link) entry.stats.transport = transport;
   const std::string name = entry.member.name;
   lock.unlock();
+  attach(*link, name, std::move(result), entry.cuda_paths);
+}
+
+void PeerLinks::attach(rpc::Link& link, const std::string& name, HandshakeResult result,
+                       std::shared_ptr<transport::cuda::PathCounters> cuda_paths) {
   // A received tensor may be kept for long, and must not keep the agent's threads and descriptors.
   auto run_elsewhere = [weak = engine_->scheduler().weak_from_this()](std::function<void()> work) {
     if (const auto scheduler = weak.lock()) scheduler->post_urgent(detail::make_task(std::move(work)));
   };
   result.connection->on_trusted();
-  link->attach(cuda_->wrap(std::move(result.connection), name, entry.cuda_paths, std::move(run_elsewhere)),
-               result.peer_limits);
+  link.attach(
+      cuda_->wrap(std::move(result.connection), name, std::move(cuda_paths), std::move(run_elsewhere)),
+      result.peer_limits);
 }
 
 void PeerLinks::on_dialled(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link,
@@ -317,7 +330,9 @@ void PeerLinks::close_if_refused(Entry& entry, Lock& lock, bool waited_enough) {
 
 // Under `mutex_`. The roster lists a new incarnation before its entry does, and `adopt` would drop a
 // connection that came in between.
-std::optional<int> PeerLinks::rank_ready_for(std::uint64_t incarnation) {
+std::optional<int> PeerLinks::rank_ready_for(const HandshakeResult& result) {
+  if (serving_ && result.purpose == Purpose::client) return -1;
+  const std::uint64_t incarnation = result.incarnation;
   const std::optional<int> rank = serving_ ? roster_->rank_of_incarnation(incarnation) : std::nullopt;
   if (!rank || !knows(*rank)) return std::nullopt;
   Entry& entry = *entries_.find(*rank);
@@ -330,7 +345,7 @@ void PeerLinks::admit_early() {
   {
     const std::lock_guard lock(mutex_);
     for (Early& each : std::exchange(early_, {})) {
-      const std::optional<int> rank = rank_ready_for(each.result.incarnation);
+      const std::optional<int> rank = rank_ready_for(each.result);
       rank ? void(due.emplace_back(*rank, std::move(each))) : early_.push_back(std::move(each));
     }
   }

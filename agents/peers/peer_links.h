@@ -12,6 +12,7 @@
 
 #include <tensorcall/detail/backoff.h>
 
+#include "agents/clients/client_links.h"
 #include "agents/peers/dial_queue.h"
 #include "agents/peers/dialler.h"
 #include "agents/peers/rank_table.h"
@@ -27,8 +28,8 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
             std::shared_ptr<const transport::CudaTransport> cuda, const Options& options);
 
-  // Takes a connection that a peer opened. It is set aside until `serve`, and until `on_member_change` has
-  // announced that incarnation.
+  // Takes a connection that a peer or a client opened. It is set aside until `serve`, and until
+  // `on_member_change` has announced that incarnation.
   void admit(const std::string& transport, HandshakeResult result);
   // For the roster's writer, after each change.
   void on_member_change(const MemberInfo& info);
@@ -41,6 +42,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   std::shared_ptr<rpc::Link> link_to(int rank);
   PeerStats stats(int rank);
   void add_to(AgentStats& stats);
+  rpc::Presence presence_of_client(std::uint64_t incarnation) { return clients_.presence_of(incarnation); }
   // For a peer that has asked.
   void dial_back(int rank, std::function<void(std::string)> on_refusal);
   void on_no_dial_back(int rank, const std::string& reason);
@@ -91,12 +93,14 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   static void forget_closed_links(Entry& entry);
   std::shared_ptr<rpc::Link> add_link(Entry& entry);
   void adopt(int rank, const std::string& transport, HandshakeResult result);
+  void attach(rpc::Link& link, const std::string& name, HandshakeResult result,
+              std::shared_ptr<transport::cuda::PathCounters> cuda_paths);
   bool dial_if_wanted(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link);
   void on_dialled(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link, Dialled dialled);
   void keep_asking(const std::shared_ptr<rpc::Link>& link, detail::Backoff backoff);
   bool lacks_connection(int rank);
   static void close_if_refused(Entry& entry, Lock& lock, bool waited_enough);
-  std::optional<int> rank_ready_for(std::uint64_t incarnation);
+  std::optional<int> rank_ready_for(const HandshakeResult& result);
   void admit_early();
 
   const std::shared_ptr<rpc::Engine> engine_;
@@ -107,6 +111,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   int own_rank_ = -1;
   AskToDialBack ask_to_dial_back_;
   RankTable<Entry> entries_;
+  ClientLinks clients_;
   DialQueue dials_;
   std::atomic<bool> is_leaving_{false};
 

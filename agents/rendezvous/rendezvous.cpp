@@ -151,7 +151,7 @@ void refuse_a_second_rank_zero(const RendezvousContext& rendezvous, const Locati
   if (const std::optional<Contact> contact = search->take_contact(); contact && contact->result.connection) {
     throw JoinError(
         fmt::format("two processes claim rank 0: another is waiting on {}. If that is another job, give each "
-                    "its own {}{}",
+                    "its own {}. If it is another library in this job, give each its own group{}",
                     contact->host,
                     options.rendezvous_file.empty() ? "MASTER_PORT or TENSORCALL_JOB_ID" : "rendezvous file",
                     advice_on_launcher(options)));
@@ -250,9 +250,11 @@ Contact find_rank_zero(const RendezvousContext& rendezvous, core::Time deadline)
   }
   std::optional<Contact> contact = search->take_contact();
   if (!contact) {
-    throw TimeoutError(fmt::format("join timed out after {:g} s: rank 0 was not found {}",
-                                   core::seconds(rendezvous.options.join_timeout),
-                                   root_address->describe_failure(search->refusal_at_best_of(location))));
+    throw TimeoutError(fmt::format(
+        "join timed out after {:g} s: rank 0{} was not found {}",
+        core::seconds(rendezvous.options.join_timeout),
+        rendezvous.options.group.empty() ? "" : " of the group '" + rendezvous.options.group + "'",
+        root_address->describe_failure(search->refusal_at_best_of(location))));
   }
   if (!contact->result.connection) {
     throw JoinError(fmt::format("cannot join rank 0 on {}: {}", contact->host, contact->result.refusal));

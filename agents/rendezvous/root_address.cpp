@@ -77,13 +77,19 @@ class MasterLocator final : public RootAddress {
   std::string lookup_failure_ = "the lookup of that name has not ended";
 };
 
+// A file holds one address, so each named group has its own beside it.
+std::string file_of(const Options& options) {
+  return options.group.empty() ? options.rendezvous_file : options.rendezvous_file + "." + options.group;
+}
+
 std::shared_ptr<Store> store_of(const Options& options) {
-  return options.store ? options.store : std::make_shared<FileStore>(options.rendezvous_file);
+  return options.store ? options.store : std::make_shared<FileStore>(file_of(options));
 }
 
 // Jobs that share a store have a key each.
 std::string key_of(const Options& options) {
   std::string key = fmt::format("tensorcall/{}/{}", options.master_port, options.job_id);
+  if (!options.group.empty()) key += "/" + options.group;
   std::ranges::replace_if(
       key, [](unsigned char c) { return c > 127 || std::isgraph(c) == 0; }, '_');
   return key;
@@ -104,7 +110,7 @@ class StoreLocator final : public RootAddress {
   explicit StoreLocator(const Options& options)
       : store_(store_of(options)),
         key_(key_of(options)),
-        name_(options.store ? "the store" : options.rendezvous_file) {}
+        name_(options.store ? "the store" : file_of(options)) {}
 
   Location poll() override { return location_ = parse(store_->get(key_).value_or("")); }
 

@@ -12,6 +12,8 @@ struct Target {
   std::string address;
   // A rank on this machine, whose variables count instead of ours.
   int process = 0;
+  // As in Options.
+  std::string group;
 
   bool is_given() const noexcept { return !address.empty() || process != 0; }
   // The environment's, but for what the above say. Call it before any thread is started. Throws UsageError.

@@ -11,8 +11,10 @@ namespace tensorcall::cli {
 
 using Json = nlohmann::ordered_json;
 
-// Of plain data. Keys that are numbers become text.
+// Keys become text, a tensor becomes nested lists, and bytes become a list of numbers. Throws
+// SerializationError for what JSON cannot hold.
 Json json_of(const Value& value);
+Value value_of(const Json& json);
 
 // On one line, even if some text in it is not UTF-8.
 std::string line_of(const Json& json);

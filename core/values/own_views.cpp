@@ -9,6 +9,14 @@ namespace {
 
 using detail::ValueAccess;
 
+std::vector<Value::Entry> entries_without_views(std::span<const Value::Entry> entries) {
+  std::vector<Value::Entry> copies;
+  for (const auto& [key, item] : entries) copies.emplace_back(without_views(key), without_views(item));
+  return copies;
+}
+
+}  // namespace
+
 bool has_views(const Value& value) {
   using enum Value::Kind;
   if (value.kind() == tensor) return ValueAccess::tensor(value).buffer.is_view();
@@ -20,14 +28,6 @@ bool has_views(const Value& value) {
   };
   return std::ranges::any_of(value.entries(), in_entry) || std::ranges::any_of(value.attributes(), in_entry);
 }
-
-std::vector<Value::Entry> entries_without_views(std::span<const Value::Entry> entries) {
-  std::vector<Value::Entry> copies;
-  for (const auto& [key, item] : entries) copies.emplace_back(without_views(key), without_views(item));
-  return copies;
-}
-
-}  // namespace
 
 Value without_views(const Value& value) {
   using enum Value::Kind;

@@ -10,6 +10,8 @@ void detail::ObjectBody::fetch(Invocation& /*invocation*/) const {
   throw SerializationError("a tc::Object stays on its owner: call a function through its reference instead");
 }
 
+std::string detail::name_of_class(const std::type_info& type) { return core::name_of(type); }
+
 void detail::throw_wrong_object(const std::type_info& expected, const Value& found) {
   const std::string wanted = fmt::format("an Object<{}>", core::name_of(expected));
   if (found.kind() != Value::Kind::object) throw_mismatch(wanted, found);

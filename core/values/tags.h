@@ -9,9 +9,10 @@
 
 namespace tensorcall::core {
 
-inline constexpr std::array<std::string_view, 12> kTagNames = {
+inline constexpr std::array<std::string_view, 14> kTagNames = {
     "",           "keywords",    "pickled_arguments", "pickled", "counter",   "numpy_array",
-    "torch_size", "torch_dtype", "torch_device",      "sparse",  "quantized", "standard"};
+    "torch_size", "torch_dtype", "torch_device",      "sparse",  "quantized", "standard",
+    "actor",      "stack"};
 
 constexpr std::string_view name_of(detail::Tag tag) noexcept {
   return kTagNames[static_cast<std::size_t>(tag)];

@@ -14,6 +14,7 @@
 #include <utility>
 #include <vector>
 
+#include <tensorcall/actor.h>
 #include <tensorcall/convert.h>
 #include <tensorcall/detail/export.h>
 #include <tensorcall/detail/handler.h>
@@ -23,6 +24,7 @@
 #include <tensorcall/options.h>
 #include <tensorcall/reference.h>
 #include <tensorcall/stats.h>
+#include <tensorcall/stream.h>
 #include <tensorcall/tensor.h>
 
 namespace tensorcall {
@@ -32,9 +34,14 @@ class Group;
 
 enum class CallStyle : std::uint8_t { blocking, async, one_way };
 
+// Stands for all of a call's arguments, where their number is not known to the compiler.
+struct ArgumentList {
+  std::vector<Value> values;
+};
+
 }  // namespace detail
 
-// A rank, a name or a reference, as an argument. It does not own the name or the reference.
+// A rank, a name, a reference or an actor, as an argument. It owns none of them.
 class Peer {
  public:
   template <std::integral Rank>
@@ -43,6 +50,10 @@ class Peer {
   Peer(const Name& name) noexcept : name_(name), named_(true) {}
   // Its owner, where the function gets the value as its first argument, once that exists.
   Peer(const Reference& reference) : rank_(reference.owner()), subject_(&reference.value_) {}
+  template <class T>
+  Peer(const Actor<T>& actor) : Peer(actor.reference()) {
+    is_actor_ = true;
+  }
 
  private:
   friend class detail::Group;
@@ -51,6 +62,7 @@ class Peer {
   std::string_view name_;
   bool named_ = false;
   const Value* subject_ = nullptr;
+  bool is_actor_ = false;
 };
 
 // Makes calls with one set of options. It must not outlive its agent.
@@ -80,6 +92,52 @@ class TENSORCALL_API Caller {
   template <class... Args>
   void send(Peer peer, std::string_view function, Args&&... args) const {
     start(detail::CallStyle::one_way, peer, function, pack(std::forward<Args>(args)...));
+  }
+
+  // Starts a call of a generator, and never blocks. A timeout in the options is for the whole stream. Without
+  // one, `call_timeout` is for each wait for an item.
+  template <class Item = Value, class... Args>
+  Stream<Item> stream(Peer peer, std::string_view function, Args&&... args) const {
+    return Stream<Item>(start_stream(peer, function, pack(std::forward<Args>(args)...)));
+  }
+
+  // `call_async` for each of a range of peers, with the arguments encoded once.
+  template <class Result = Value, class Peers = std::initializer_list<Peer>, class... Args>
+  std::vector<Future<Result>> call_all(const Peers& peers, std::string_view function, Args&&... args) const {
+    std::vector<Future<Result>> futures;
+    for (auto& call :
+         start_all({std::begin(peers), std::end(peers)}, function, pack(std::forward<Args>(args)...)))
+      futures.emplace_back(std::move(call), &detail::take_reply<Result>);
+    return futures;
+  }
+
+  // Makes an object of a class that the peer serves by that name. It never blocks, as `remote` does not.
+  template <class T = void, class... Args>
+  Actor<T> create(Peer peer, std::string_view class_name, Args&&... args) const {
+    return Actor<T>(remote(peer, class_name, std::forward<Args>(args)...));
+  }
+
+  // The calls of an actor's methods, with their arguments and results typed.
+  template <auto kPointer, detail::Has<kPointer> T, class... Args>
+  auto call(const Actor<T>& actor, Method<kPointer> method, Args&&... args) const {
+    return detail::take_reply<typename Method<kPointer>::Result>(*start(
+        detail::CallStyle::blocking, actor, method.name, pack_for(method, std::forward<Args>(args)...)));
+  }
+  template <auto kPointer, detail::Has<kPointer> T, class... Args>
+  auto call_async(const Actor<T>& actor, Method<kPointer> method, Args&&... args) const {
+    using Result = typename Method<kPointer>::Result;
+    return Future<Result>(
+        start(detail::CallStyle::async, actor, method.name, pack_for(method, std::forward<Args>(args)...)),
+        &detail::take_reply<Result>);
+  }
+  template <auto kPointer, detail::Has<kPointer> T, class... Args>
+  void send(const Actor<T>& actor, Method<kPointer> method, Args&&... args) const {
+    start(detail::CallStyle::one_way, actor, method.name, pack_for(method, std::forward<Args>(args)...));
+  }
+  template <auto kPointer, detail::Has<kPointer> T, class... Args>
+  auto stream(const Actor<T>& actor, Method<kPointer> method, Args&&... args) const {
+    return Stream<typename Method<kPointer>::Result>(
+        start_stream(actor, method.name, pack_for(method, std::forward<Args>(args)...)));
   }
 
   // Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every use of
@@ -118,6 +176,7 @@ class TENSORCALL_API Caller {
   Caller with_options(const CallOptions& options) const;
 
  private:
+  friend class Client;
   friend class ProcessGroupAgent;
   friend class detail::Group;
 
@@ -128,10 +187,21 @@ class TENSORCALL_API Caller {
     return {detail::to_value(std::forward<Args>(args))...};
   }
 
+  static std::span<const Value> pack(detail::ArgumentList& list) noexcept { return list.values; }
+  template <auto kPointer, class... Args>
+  static auto pack_for(Method<kPointer> /*method*/, Args&&... args) {
+    return Method<kPointer>::Signature::pack(std::forward<Args>(args)...);
+  }
+
   // Throws UsageError in a forked child.
   detail::Group& group() const;
   detail::Ref<detail::Pending> start(detail::CallStyle style, Peer peer, std::string_view function,
                                      std::span<const Value> arguments) const;
+  detail::Ref<detail::ItemSource> start_stream(Peer peer, std::string_view function,
+                                               std::span<const Value> arguments) const;
+  std::vector<detail::Ref<detail::Pending>> start_all(const std::vector<Peer>& peers,
+                                                      std::string_view function,
+                                                      std::span<const Value> arguments) const;
   Reference start_remote(Peer peer, std::string_view function, std::span<const Value> arguments) const;
   Value broadcast_value(const Value& value, Peer root, const std::vector<int>& ranks) const;
   std::vector<Value> gather_values(const Value& value, const std::vector<int>& ranks) const;
@@ -152,10 +222,21 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
 
   // Lets peers call `function` as `name`, before or after `join`. Calls run concurrently on the agent's
   // threads, and may block and make calls of their own. To answer later, return a Future or take a
-  // Responder as the first parameter.
+  // Responder as the first parameter. To stream, return a Generator.
   template <class F>
   void serve(std::string_view name, F function, const ServeOptions& options = {}) {
     add_handler(name, detail::make_handler(std::move(function)), options);
+  }
+
+  // Lets peers `create` objects of a class, and call these of their methods. `Class` has the constructor's
+  // parameters, if any: `serve_class<Engine(std::string)>("Engine", {}, kLoad, kGenerate)`.
+  template <class Class, auto... kPointers>
+  void serve_class(std::string_view name, const ClassOptions& options, Method<kPointers>... methods) {
+    using Constructor = detail::Constructor<Class>;
+    (add_handler(methods.name, detail::make_method_handler<typename Constructor::Class, kPointers>(options),
+                 {}),
+     ...);
+    serve(name, &Constructor::invoke);
   }
 
   // Calls back once for each member that is present, this one included, and then for each change. Callbacks

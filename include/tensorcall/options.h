@@ -67,6 +67,8 @@ struct LauncherHints {
 struct TENSORCALL_API Options {
   // Reads the variables that docs/configuration.md lists. Throws UsageError for a malformed one.
   static Options from_env();
+  // For a Client. It reads none of the variables that place a process in a job.
+  static Options for_client();
 
   int rank = -1;
   int world_size = -1;
@@ -151,6 +153,8 @@ struct TENSORCALL_API Options {
   bool failover = false;
   // For how long a thread that expects a small message polls for it before it sleeps. Zero never spins.
   Duration spin = std::chrono::microseconds(100);
+  // Keeps this agent apart from those that another library makes in the same job. All members give the same.
+  std::string group;
 };
 
 // When a call is made again after a PeerLostError or an OverloadedError. Its deadline covers all attempts.
@@ -175,11 +179,21 @@ struct CallOptions {
   std::optional<Retry> retry;
 };
 
+// Stacks concurrent calls of a function into one. docs/services.md has the rules.
+struct Batch {
+  int max_size = 64;
+  // For how long the first call of a batch waits for others.
+  Duration max_wait = std::chrono::milliseconds(2);
+};
+
 struct ServeOptions {
-  // Runs one call at a time, in each sender's order.
+  // Runs one call at a time, in each sender's order. Through a reference, it also takes that value's turn.
   bool serial = false;
   // The reply's mode. Unset means the one that suits the result.
   std::optional<Mode> mode;
+  // If not empty, the function is serial together with all others that name this turn.
+  std::string turn;
+  std::optional<Batch> batch;
 };
 
 }  // namespace tensorcall

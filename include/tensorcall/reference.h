@@ -25,6 +25,9 @@ struct ReferenceId {
   std::uint64_t creator = 0;
   std::uint64_t number = 0;
 
+  // Tells the values of one owner apart. It is odd, and so never 0.
+  std::uint64_t hash() const noexcept { return (creator + number * 0x9e3779b97f4a7c15) << 1 | 1; }
+
   // NOLINTNEXTLINE(modernize-use-nullptr): it sees the compiler's own comparisons with 0.
   friend auto operator<=>(const ReferenceId&, const ReferenceId&) = default;
 };
@@ -44,8 +47,18 @@ struct TENSORCALL_API ReferenceBody : Counted {
 struct TENSORCALL_API ObjectBody : Counted {
   // Answers a `fetch`. Throws SerializationError if there is nothing to send.
   virtual void fetch(Invocation& invocation) const;
+  // The ids of its class and of that one's bases, in the order in which methods are looked up.
+  virtual std::span<const std::uint64_t> classes() const noexcept = 0;
+  virtual std::string class_name() const = 0;
 };
 
+template <class T>
+const std::uint64_t& class_id() noexcept {
+  static const std::uint64_t kId = typeid(T).hash_code();
+  return kId;
+}
+
+TENSORCALL_API std::string name_of_class(const std::type_info& type);
 [[noreturn]] TENSORCALL_API void throw_wrong_object(const std::type_info& expected, const Value& found);
 
 }  // namespace detail
@@ -98,6 +111,9 @@ class Object {
     template <class... Args>
     explicit Body(Args&&... args) : instance(std::forward<Args>(args)...) {}
 
+    std::span<const std::uint64_t> classes() const noexcept override { return {&detail::class_id<T>(), 1}; }
+    std::string class_name() const override { return detail::name_of_class(typeid(T)); }
+
     mutable T instance;
   };
 
@@ -110,6 +126,8 @@ template <>
 struct Converter<Reference> {
   static Value to_value(const Reference& reference) { return reference; }
   static Reference from_value(Value&& value) {
+    if (detail::ValueAccess::tag(value) == detail::Tag::actor && value.items().size() == 1)
+      value = Value(value.items()[0]);
     if (value.kind() != Value::Kind::reference) detail::throw_mismatch("a reference", value);
     return Reference(std::move(value));
   }

@@ -7,6 +7,7 @@
 
 #include <tensorcall/detail/export.h>
 #include <tensorcall/detail/lineage.h>
+#include <tensorcall/detail/pending.h>
 #include <tensorcall/detail/ref.h>
 #include <tensorcall/options.h>
 #include <tensorcall/value.h>
@@ -20,12 +21,25 @@ enum class Guard : std::uint8_t {
   sender,  // the thread that replies does, and waits until then
 };
 
+// What a generator does after an item.
+enum class AfterItem : std::uint8_t { go_on, pause, stop };
+
 // A call that is being served. The first answer counts. If the last reference goes without one, the caller
 // gets an error. In a forked child, none of that does anything.
 class TENSORCALL_API Invocation : public Counted {
  public:
   virtual void reply(const Value& result, Guard guard) noexcept = 0;
   virtual void fail(const std::exception_ptr& error) noexcept = 0;
+
+  // Before the handler returns: its turns last until the call is answered.
+  virtual void keep_turns() noexcept = 0;
+
+  // For a generator, which ends its stream with an empty reply. The first returns false, and fails the call,
+  // unless the caller has asked for a stream. `pause` gives the turns up, and posts its task once it has them
+  // again and the consumer has made room or has gone.
+  virtual bool begin_stream() noexcept = 0;
+  virtual AfterItem send_item(const Value& item) noexcept = 0;
+  virtual void pause(std::unique_ptr<Task> resume) noexcept = 0;
 
   virtual bool cancelled() const noexcept = 0;
   virtual Duration remaining() const noexcept = 0;
@@ -52,7 +66,7 @@ class TENSORCALL_API ServedCall {
   bool cancelled() const noexcept { return invocation_->cancelled(); }
   // Until the deadline, to within 20 ms. Zero after it, and kNoTimeout without one.
   Duration remaining() const noexcept { return invocation_->remaining(); }
-  // The rank that made the call.
+  // The rank that made the call, or -1 for a client.
   int caller() const noexcept { return invocation_->caller(); }
 
  private:

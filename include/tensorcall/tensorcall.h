@@ -2,7 +2,9 @@
 // in <tensorcall/training/>, and what transport authors need in <tensorcall/transport.h>.
 #pragma once
 
+#include <tensorcall/actor.h>
 #include <tensorcall/agent.h>
+#include <tensorcall/client.h>
 #include <tensorcall/convert.h>
 #include <tensorcall/cuda_stream.h>
 #include <tensorcall/error.h>
@@ -13,6 +15,7 @@
 #include <tensorcall/reference.h>
 #include <tensorcall/responder.h>
 #include <tensorcall/served_call.h>
+#include <tensorcall/stream.h>
 #include <tensorcall/tensor.h>
 #include <tensorcall/trace_span.h>
 #include <tensorcall/value.h>

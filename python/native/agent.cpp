@@ -28,7 +28,7 @@ nb::tuple to_tuple(const Member& member) {
 
 }  // namespace
 
-Agent::Agent(Options options, nb::object classes, nb::handle tensors)
+Agent::Agent(Options options, nb::object classes, nb::handle tensors, bool is_client)
     : classes_(std::move(classes)), receiver_{tensor_kind(tensors), classes_, options.limits.max_values} {
   const auto lines = std::make_shared<GilTaskQueue>();
   // Lines are rare, so `logging` is left to choose among them.
@@ -36,7 +36,9 @@ Agent::Agent(Options options, nb::object classes, nb::handle tensors)
   options.log = [lines](LogLevel level, std::string_view line) { log_line(*lines, level, line); };
   if (receiver_.kind == detail::kNumpy && !options.receive_cuda_on) options.receive_cuda_on = Device::cpu();
   const Unlocked unlocked;
-  const auto owner = std::make_shared<ProcessGroupAgent>(std::move(options));
+  using Role = detail::Group::Role;
+  const std::shared_ptr owner =
+      detail::Group::make_owner(std::move(options), is_client ? Role::client : Role::member);
   owner_ = owner.get();
   group_ = {owner, &detail::Group::of(*owner)};
   group_->find_streams_with(&current_stream);
@@ -64,10 +66,9 @@ int Agent::world_size() const noexcept {
   return group_->world_size();
 }
 
-void Agent::serve(nb::handle function, nb::object served, bool serial, nb::handle mode) {
+void Agent::serve(nb::handle function, nb::handle served, const ServeOptions& options) {
   const std::string_view name = to_name(function, "the function's name");
-  const ServeOptions options{serial, to_mode(mode)};
-  auto handler = make_handler(std::move(served), serial, receiver_, group().engine().scheduler());
+  auto handler = make_handler(served, options, {group().engine().scheduler(), receiver_, wakeups_});
   const Unlocked unlocked;
   group_->serve(name, std::move(handler), options);
 }
@@ -145,6 +146,8 @@ nb::object Agent::allocate(const Shape& shape, DType dtype, Device device, nb::h
   return to_python(Tensor(std::move(memory), dtype, shape), {.kind = tensor_kind(kind)});
 }
 
+bool Agent::holds(const Reference& reference) const { return group_->holds(reference); }
+
 Reference Agent::keep(nb::handle object) const {
   const Value value = kept(object, classes_);
   const Unlocked unlocked;
@@ -161,9 +164,15 @@ nb::object Agent::local(const Reference& reference) const {
   return to_python(value, receiver_);
 }
 
-int Agent::rank_of(nb::handle peer) const { return group().rank_of(to_peer(peer)); }
+// A client asks its group about a peer that it does not know.
+int Agent::rank_of(nb::handle peer) const {
+  const Peer wanted = to_peer(peer);
+  if (const std::optional<int> rank = group().find(wanted)) return *rank;
+  const Unlocked unlocked;
+  return group().rank_of(wanted);
+}
 
-std::string Agent::name_of(nb::handle peer) const { return group().name_of(to_peer(peer)); }
+std::string Agent::name_of(nb::handle peer) const { return group().name_of(rank_of(peer)); }
 
 nb::object Agent::stats(nb::handle peer) const {
   const int rank = rank_of(peer);
@@ -192,8 +201,11 @@ nb::list Agent::members() const {
 Peer Agent::to_peer(nb::handle peer) {
   if (nb::isinstance<nb::str>(peer)) return to_name(peer, "the peer's name");
   if (const Reference* reference = reference_in(peer)) return *reference;
-  if (PyIndex_Check(peer.ptr()) == 0 || PyBool_Check(peer.ptr()))
-    throw UsageError(fmt::format("a peer is a rank or a name, or a reference, and not {}", shown(peer)));
+  if (PyIndex_Check(peer.ptr()) == 0 || PyBool_Check(peer.ptr())) {
+    if (const Subject* subject = subject_in(peer)) return detail::Group::methods_of(subject->reference);
+    throw UsageError(
+        fmt::format("a peer is a rank or a name, or a reference or an actor, and not {}", shown(peer)));
+  }
   const Py_ssize_t rank = PyNumber_AsSsize_t(peer.ptr(), nullptr);
   if (rank == -1 && PyErr_Occurred() != nullptr) throw nb::python_error();
   return rank;

@@ -1,4 +1,4 @@
-// What is behind a Python ProcessGroupAgent. Any thread may call it, with the GIL.
+// What is behind a Python ProcessGroupAgent or Client. Any thread may call it, with the GIL.
 #pragma once
 
 #include <atomic>
@@ -11,12 +11,13 @@
 #include "core/os/fork.h"
 #include "python/native/encoded.h"
 #include "python/native/pending.h"
+#include "python/native/stream.h"
 
 namespace tensorcall::python {
 
 class Agent {
  public:
-  Agent(Options options, nb::object classes, nb::handle tensors);
+  Agent(Options options, nb::object classes, nb::handle tensors, bool is_client);
   Agent(const Agent&) = delete;
   Agent& operator=(const Agent&) = delete;
   ~Agent();
@@ -29,7 +30,7 @@ class Agent {
   // For what is built on the public interface.
   ProcessGroupAgent& in_cpp() const noexcept { return *owner_; }
   const Receiver& receiver() const noexcept { return receiver_; }
-  void serve(nb::handle function, nb::object served, bool serial, nb::handle mode);
+  void serve(nb::handle function, nb::handle served, const ServeOptions& options);
   // `callback` gets whether the member has joined, and that member as `members` has it.
   void watch_members(nb::object callback);
   void join();
@@ -42,6 +43,7 @@ class Agent {
   // `kind` is as for `tensor_kind`.
   nb::object allocate(const Shape& shape, DType dtype, Device device, nb::handle kind) const;
 
+  bool holds(const Reference& reference) const;
   Reference keep(nb::handle object) const;
   nb::object local(const Reference& reference) const;
 
@@ -67,6 +69,7 @@ class Agent {
   nb::object call(const Request& request) const;
   Pending call_async(const Request& request) const;
   void send(const Request& request) const;
+  Items stream(const Request& request) const;
   Reference remote(const Request& request) const;
   Encoded encode(const CallOptions& options, const nb::tuple& args, const nb::dict& kwargs) const;
 

@@ -44,9 +44,9 @@ void Agent::prepare(const Request& request, Start start) const {
     rethrow_in(fmt::format("cannot encode the call of '{}' on rank {} ({})", core::escaped_name(function),
                            rank, name_of(request.peer)));
   }
-  const Reference* subject = reference_in(request.peer);
+  const Peer peer = detail::Group::with_rank(to_peer(request.peer), rank);
   interruptibly([&] {
-    auto callee = group_->callee(subject != nullptr ? Peer(*subject) : Peer(rank), request.options);
+    auto callee = group_->callee(peer, request.options);
     encoded != nullptr ? start(callee, function, encoded->message) : start(callee, function, values);
   });
 }
@@ -75,6 +75,16 @@ Pending Agent::call_async(const Request& request) const {
 
 void Agent::send(const Request& request) const {
   start(CallStyle::one_way, request, [](const CallRef& /*call*/) {});
+}
+
+Items Agent::stream(const Request& request) const {
+  const ServedCall::Nesting nesting;
+  detail::Ref<rpc::ItemReceiver> source;
+  prepare(request, [&](auto& callee, std::string_view function, const auto& arguments) {
+    nesting.free_credit();
+    source = group_->engine().stream(std::move(callee), function, arguments, request.options);
+  });
+  return {std::move(source), receiver_, wakeups_, nb::borrow(request.into)};
 }
 
 Reference Agent::remote(const Request& request) const {

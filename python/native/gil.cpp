@@ -190,6 +190,12 @@ nb::object call_user(nb::handle function, nb::handle args, nb::handle kwargs) {
   return nb::steal(result);
 }
 
+nb::object next_of_user(nb::handle iterator) {
+  PyObject* item = parking([&] { return PyIter_Next(iterator.ptr()); });
+  if (item == nullptr && PyErr_Occurred() != nullptr) throw nb::python_error();
+  return nb::steal(item);
+}
+
 bool must_end_quietly() noexcept { return is_exiting && !Signals::reach_this_thread(); }
 
 void bind_gil(nb::module_& module) {

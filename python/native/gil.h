@@ -98,6 +98,8 @@ void interruptibly(Work&& work, const std::atomic<bool>* abandon = nullptr) {
 
 // Calls a user's function from one of the agent's threads.
 nb::object call_user(nb::handle function, nb::handle args, nb::handle kwargs = {});
+// The same for the next item of an iterator. Null at its end.
+nb::object next_of_user(nb::handle iterator);
 
 // Whether the interpreter is exiting, and this is not its main thread. Exit fails the calls of such threads,
 // which should end as quietly as they do without this library.

@@ -16,7 +16,7 @@
 #include "python/native/memory/streams.h"
 #include "python/native/options.h"
 #include "python/native/references.h"
-#include "python/native/serve/handler.h"
+#include "python/native/serve/answer.h"
 #include "python/native/serve/served_call.h"
 #include "python/native/serve/snapshot.h"
 #include "python/native/serve/thread_modes.h"
@@ -44,13 +44,15 @@ void bind_agent(nb::module_& module) {
       nb::class_<Encoded>(module, "Encoded", "Arguments that `encode` has prepared for any number of calls.");
 
   nb::class_<Agent> agent(module, "Agent");
-  agent.def(nb::init<Options, nb::object, nb::handle>(), "options"_a, "classes"_a, "tensors"_a.none())
+  agent
+      .def(nb::init<Options, nb::object, nb::handle, bool>(), "options"_a, "classes"_a, "tensors"_a.none(),
+           "is_client"_a = false)
       .def_prop_ro("rank", &Agent::rank)
       .def_prop_ro("world_size", &Agent::world_size)
       .def_prop_ro("name", [](const Agent& self) { return self.options().name; })
       .def_prop_ro("is_elastic", [](const Agent& self) { return self.options().elastic; })
       .def_prop_ro("has_left", &Agent::has_left)
-      .def("serve", &Agent::serve, "name"_a, "served"_a, "serial"_a, "mode"_a.none())
+      .def("serve", &Agent::serve, "name"_a, "served"_a, "options"_a)
       .def("watch_members", &Agent::watch_members)
       .def("members", &Agent::members)
       .def("join", &Agent::join)
@@ -65,6 +67,7 @@ void bind_agent(nb::module_& module) {
       .def("allocate",
            [](const Agent& self, const std::vector<std::int64_t>& shape, std::string_view dtype, int device,
               nb::handle kind) { return self.allocate(shape, dtype_named(dtype), to_device(device), kind); })
+      .def("holds", &Agent::holds)
       .def("keep", &Agent::keep, "value"_a.none())
       .def("local", &Agent::local)
       .def("rank_of", &Agent::rank_of, "peer"_a.none())
@@ -79,6 +82,7 @@ void bind_agent(nb::module_& module) {
   def_call<&Agent::call>(agent, "call");
   def_call<&Agent::call_async>(agent, "call_async");
   def_call<&Agent::send>(agent, "send");
+  def_call<&Agent::stream>(agent, "stream");
   def_call<&Agent::remote>(agent, "remote");
 }
 
@@ -97,7 +101,8 @@ NB_MODULE(_native, module) {
   bind_options(module);
   bind_pending(module);
   bind_served_call(module);
-  bind_handler(module);
+  bind_answer(module);
+  bind_items(module);
   bind_thread_modes(module);
   bind_gift(module);
   bind_sharing(module);

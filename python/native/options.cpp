@@ -11,6 +11,7 @@
 
 #include <fmt/core.h>
 
+#include <tensorcall/detail/inspection.h>
 #include <tensorcall/error.h>
 #include <tensorcall/store.h>
 
@@ -80,6 +81,13 @@ void bind_agent_options(nb::module_& module) {
 
   nb::class_<Options> options(module, "Options");
   options.def_static("from_env", &Options::from_env)
+      .def_static("for_client",
+                  [](nb::handle address) {
+                    Options own = Options::for_client();
+                    detail::read_address(to_name(address, "the address"), own);
+                    return own;
+                  })
+      .def_rw("group", &Options::group)
       .def_rw("world_size", &Options::world_size)
       .def_rw("name", &Options::name)
       .def_rw("observer_port", &Options::observer_port)
@@ -164,6 +172,16 @@ std::optional<Mode> to_mode(nb::handle name) {
 
 void bind_options(nb::module_& module) {
   bind_agent_options(module);
+  nb::class_<ServeOptions>(module, "ServeOptions")
+      .def(
+          "__init__",
+          [](ServeOptions* self, bool serial, nb::handle turn, nb::handle mode,
+             std::optional<std::pair<int, double>> batch) {
+            ServeOptions own{serial, to_mode(mode), std::string(to_name(turn, "the turn"))};
+            if (batch) own.batch = {batch->first, to_duration(batch->second)};
+            new (self) ServeOptions(std::move(own));
+          },
+          "serial"_a = false, "turn"_a = "", "mode"_a = nb::none(), "batch"_a = nb::none());
   nb::class_<CallOptions>(module, "CallOptions")
       .def(nb::init<>())
       .def("with_timeout", &with_timeout, "seconds"_a.none())

@@ -7,6 +7,13 @@
 
 namespace tensorcall::python {
 
+// What an actor's handle gives as its peer.
+struct Subject {
+  Reference reference;
+};
+
+// Null unless the object is one, or is a handle.
+const Subject* subject_in(nb::handle object) noexcept;
 // Null unless the object is a tensorcall.Reference.
 const Reference* reference_in(nb::handle object) noexcept;
 

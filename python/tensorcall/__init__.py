@@ -1,7 +1,9 @@
 """Call functions and move tensors between the processes of a training job."""
 
+from ._actors import Actor, Method, method
 from ._agent import ProcessGroupAgent
 from ._caller import Caller
+from ._client import Client, connect
 from ._errors import (
     CancelledError,
     DeviceError,
@@ -23,15 +25,19 @@ from ._members import Member, MemberChange
 from ._memory import borrow, give, share
 from ._native import Encoded, Reference, ServedCall
 from ._native import __version__ as __version__
-from ._options import Limits, Retry
+from ._options import Batch, Limits, Retry
 from ._serving import current_call
 from ._stats import AgentStats, CallStats, FunctionStats, PeerStats
+from ._stream import Stream
 
 __all__ = [
+    "Actor",
     "AgentStats",
+    "Batch",
     "CallStats",
     "Caller",
     "CancelledError",
+    "Client",
     "DeviceError",
     "Encoded",
     "Error",
@@ -42,6 +48,7 @@ __all__ = [
     "Limits",
     "Member",
     "MemberChange",
+    "Method",
     "OverloadedError",
     "PeerLostError",
     "PeerStats",
@@ -51,14 +58,17 @@ __all__ = [
     "Retry",
     "SerializationError",
     "ServedCall",
+    "Stream",
     "TimeoutError",
     "UnknownFunctionError",
     "UsageError",
     "WrongArgumentsError",
     "borrow",
+    "connect",
     "current_call",
     "give",
     "load",
+    "method",
     "save",
     "share",
 ]

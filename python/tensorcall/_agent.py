@@ -1,23 +1,21 @@
-"""A member of a process group, and what becomes of the members when the process forks or exits."""
+"""A member of a process group."""
 
 from __future__ import annotations
 
-import atexit
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from types import EllipsisType, TracebackType
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args, overload
 
-from . import _log, _memory, _native
+from . import _lifetime, _log, _memory, _native
 from ._caller import Caller, Peer, require_reference
 from ._classes import Classes
 from ._devices import Device
 from ._errors import UsageError
 from ._members import Member, MemberChange, Watcher, member
-from ._options import Limits, Mode, Store, TensorKind, native_options
+from ._options import Batch, Limits, Mode, Store, TensorKind, native_options, serve_options
 from ._serving import Handlers
 from ._stats import AgentStats, PeerStats, agent_stats, peer_stats
 
@@ -27,18 +25,16 @@ if TYPE_CHECKING:
 Handler = TypeVar("Handler", bound=Callable[..., object])
 Callback = TypeVar("Callback", bound=Callable[[MemberChange], object])
 Class = TypeVar("Class")
+ServedClass = TypeVar("ServedClass", bound=type)
 Agent = TypeVar("Agent", bound="ProcessGroupAgent")
 Activity = Literal["computing", "communicating", "waiting"]
 _ACTIVITIES = get_args(Activity)
-
-# An agent serves from `join` until it leaves, whether or not the program still refers to it.
-_members: set[ProcessGroupAgent] = set()
 
 
 class ProcessGroupAgent(Caller):
     """Serves functions, and calls those of its peers. Any thread may use it.
 
-    As a context manager it joins, and then shuts down. An exception closes it instead.
+    As a context manager, plain or async, it joins, and then shuts down. An exception closes it instead.
     """
 
     # Seconds after which `shutdown` leaves behind handlers that may be waiting for a member that has gone.
@@ -48,6 +44,7 @@ class ProcessGroupAgent(Caller):
         self,
         *,
         name: str | None = None,
+        group: str | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         elastic: bool | None = None,
@@ -86,6 +83,7 @@ class ProcessGroupAgent(Caller):
         """Keywords override the environment. Nothing listens before `join`.
 
         Args:
+            group: Keeps this agent apart from those that another library makes in the same job.
             elastic: A group of no fixed size, which members join and leave at any time. Rank 0 founds it.
             dial_only: Listens for no connections. A peer that wants to call has this agent dial it.
             tls: Whether TCP is encrypted with TLS 1.3, keyed by the token. By default it is with every peer
@@ -106,6 +104,7 @@ class ProcessGroupAgent(Caller):
         """
         given = {
             "name": name,
+            "group": group,
             "rank": rank,
             "world_size": world_size,
             "elastic": elastic,
@@ -139,13 +138,9 @@ class ProcessGroupAgent(Caller):
             "heartbeat_timeout": heartbeat_timeout,
             "eviction_timeout": eviction_timeout,
         }
-        options = native_options(given, limits, timeouts)
+        options = native_options(_native.Options.from_env(), given, limits, timeouts)
         _log.apply_environment()
-        if not isinstance(allow_pickle, bool):
-            raise UsageError(f"allow_pickle is {allow_pickle!r}, but must be True or False")
-        self._classes = Classes(allow_pickle)
-        for cls in [allow] if callable(allow) else allow:
-            self._classes.add(cls)
+        self._classes = Classes(allow_pickle, allow)
         self._handlers = Handlers()
         self._watchers: list[Watcher] = []
         self._gateways: list[_native.Gateway] = []
@@ -172,7 +167,8 @@ class ProcessGroupAgent(Caller):
         /,
         *,
         name: str | None = None,
-        serial: bool = False,
+        serial: bool | str = False,
+        batch: Batch | None = None,
         mode: Mode | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> Handler: ...
@@ -182,7 +178,8 @@ class ProcessGroupAgent(Caller):
         /,
         *,
         name: str | None = None,
-        serial: bool = False,
+        serial: bool | str = False,
+        batch: Batch | None = None,
         mode: Mode | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> Callable[[Handler], Handler]: ...
@@ -192,23 +189,28 @@ class ProcessGroupAgent(Caller):
         /,
         *,
         name: str | None = None,
-        serial: bool = False,
+        serial: bool | str = False,
+        batch: Batch | None = None,
         mode: Mode | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> Callable[..., object]:
         """Lets peers call a function, before or after `join`. Works as a decorator, with or without options.
 
         Calls run concurrently on the agent's threads, and may block and make calls of their own. To answer
-        later, return a Future or use `async def`.
+        later, return a future or use `async def`. A generator, plain or async, is a stream.
 
         Args:
             name: What peers call it. By default its `__name__`.
-            serial: Runs one call at a time, in each sender's order.
+            serial: Runs one call at a time, in each sender's order. Functions that give the same text here
+                do so together.
+            batch: Stacks concurrent calls into one, and gives each caller its row of the result.
             mode: How results are written. By default the mode that suits each.
             loop: Runs the coroutines. By default that is a loop on a thread of the agent's.
         """
         if function is None:
-            return lambda function: self.serve(function, name=name, serial=serial, mode=mode, loop=loop)
+            return lambda function: self.serve(
+                function, name=name, serial=serial, batch=batch, mode=mode, loop=loop
+            )
         if not callable(function):
             raise UsageError(
                 f"serve takes the function first, as in serve(f, name='f'), and not {function!r}"
@@ -217,8 +219,55 @@ class ProcessGroupAgent(Caller):
             name = str(getattr(function, "__name__", "<"))
             if name.startswith("<"):
                 raise UsageError(f"{function!r} has no name of its own: serve it with name='...'")
-        self._agent.serve(name, self._handlers.wrap(function, loop), bool(serial), mode)
+        self._agent.serve(
+            name, self._handlers.wrap(function, loop), serve_options(function, serial, batch, mode)
+        )
         return function
+
+    @overload
+    def serve_class(
+        self,
+        cls: ServedClass,
+        /,
+        *,
+        name: str | None = None,
+        concurrent: bool = False,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> ServedClass: ...
+    @overload
+    def serve_class(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        concurrent: bool = False,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Callable[[ServedClass], ServedClass]: ...
+    def serve_class(
+        self,
+        cls: type | None = None,
+        /,
+        *,
+        name: str | None = None,
+        concurrent: bool = False,
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> Callable[..., object]:
+        """Lets peers `create` objects of a class, and call their public methods. Works as a decorator, with or
+        without options. Each object takes one call at a time, in each sender's order.
+
+        Args:
+            name: What peers call the class. By default its `__name__`.
+            concurrent: Lets any number of calls run on an object at once.
+            loop: Runs the coroutines, as for `serve`.
+        """
+        if cls is None:
+            return lambda cls: self.serve_class(cls, name=name, concurrent=concurrent, loop=loop)
+        if not isinstance(cls, type):
+            raise UsageError(f"serve_class takes a class, and not {cls!r}")
+        for method, served in self._handlers.wrap_methods(cls, bool(concurrent), loop):
+            self._agent.serve(method, served, _native.ServeOptions())
+        # Last, so that no object can exist before its methods are served.
+        return self.serve(cls, name=name)
 
     def allow(self, cls: Class, /, *more: object) -> Class:
         """Lets instances of these classes arrive here, and pickles name these functions. Works as a
@@ -241,7 +290,7 @@ class ProcessGroupAgent(Caller):
 
     def join(self) -> None:
         """Waits until every rank has joined or, in an elastic group, until rank 0 has taken this one in."""
-        _members.add(self)
+        _lifetime.members.add(self)
         try:
             self._agent.join()
         finally:
@@ -264,7 +313,7 @@ class ProcessGroupAgent(Caller):
         for gateway in self._gateways:
             gateway.close()
         self._handlers.stop()
-        _members.discard(self)
+        _lifetime.members.discard(self)
 
     def allocate(self, shape: int | Sequence[int], dtype: Any, device: Device = "cpu") -> Any:
         """Uninitialised memory that `give` and `share` can hand to a peer on this machine without a copy. It
@@ -275,19 +324,13 @@ class ProcessGroupAgent(Caller):
         """A reference to an object that this agent owns."""
         return self._agent.keep(value)
 
-    def local(self, reference: _native.Reference, /) -> Any:
-        """On its owner, the object itself. Waits for it for up to `call_timeout`."""
+    def local(self, reference: object, /) -> Any:
+        """On its owner, the object of a reference or an actor itself. Waits for it for up to `call_timeout`."""
         return self._agent.local(require_reference(reference))
 
     def members(self) -> list[Member]:
         """Those that are present, by rank."""
         return [member(*each) for each in self._agent.members()]
-
-    def rank_of(self, peer: Peer) -> int:
-        return self._agent.rank_of(peer)
-
-    def name_of(self, peer: Peer) -> str:
-        return self._agent.name_of(peer)
 
     @overload
     def stats(self) -> AgentStats: ...
@@ -327,33 +370,34 @@ class ProcessGroupAgent(Caller):
         finally:
             self.close()
 
+    async def __aenter__(self: Agent) -> Agent:
+        await self._off_the_loop(self.join)
+        return self
+
+    async def __aexit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        await self._off_the_loop(lambda: self.__exit__(kind, error, traceback))
+
     def __repr__(self) -> str:
         group = "an elastic group" if self._agent.is_elastic else self.world_size
         return f"<tensorcall.ProcessGroupAgent {self.name!r}, rank {self.rank} of {group}>"
 
+    async def _off_the_loop(self, step: Callable[[], None]) -> None:
+        """The loop may have handlers to run meanwhile. Cancelling closes the agent, which ends the step."""
+        import asyncio
+
+        from ._loop import in_own_thread
+
+        try:
+            await in_own_thread(step)
+        except asyncio.CancelledError:
+            self.close()
+            raise
+
+    def _leave(self) -> None:
+        self.close()
+
     def _tidy_if_left(self) -> None:
         if self._agent.has_left:
             self.close()
-
-
-def _flush_sends() -> None:
-    # An interactive interpreter outlives its errors.
-    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
-        return
-    with contextlib.suppress(KeyboardInterrupt):
-        for agent in list(_members):
-            agent._agent.flush_sends()
-
-
-def _at_exit() -> None:
-    _flush_sends()
-    _native.begin_exit()
-    for agent in list(_members):
-        agent.close()
-    _native.end_handlers()
-
-
-atexit.register(_at_exit)
-# A process that multiprocessing has forked runs only these.
-threading._register_atexit(_flush_sends)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=_native.after_fork)

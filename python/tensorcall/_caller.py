@@ -2,21 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from types import EllipsisType
-from typing import Any
+from typing import Any, ParamSpec, TypeVar, overload
 
 from . import _native
+from ._actors import Actor, reference_of
 from ._errors import UsageError
 from ._future import Future
 from ._into import check_destination, outline, receive_into
 from ._options import Mode, Retry
+from ._stream import Stream
 
-Peer = int | str | _native.Reference
+# A rank, a name, a reference or an actor. To a type checker, an actor is an object of its own class.
+Peer = object
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
-def require_reference(reference: _native.Reference) -> _native.Reference:
+def require_reference(reference: object) -> _native.Reference:
+    if isinstance(reference, Actor):
+        return reference_of(reference)
     if not isinstance(reference, _native.Reference):
         raise UsageError(f"a reference comes from remote or keep, and {reference!r} is not one")
     return reference
@@ -25,8 +32,8 @@ def require_reference(reference: _native.Reference) -> _native.Reference:
 class Caller:
     """Makes calls with one set of options. Any thread may use it.
 
-    A peer is a rank, a name or a reference. Through a reference, the function runs on the owner, with the
-    value as its first argument.
+    A peer is a rank, a name, a reference or an actor. Through a reference, the function runs on the owner, with
+    the value as its first argument. Through an actor, it must be one of that object's methods.
     """
 
     def __init__(self, agent: _native.Agent, options: _native.CallOptions, into: object = None) -> None:
@@ -53,16 +60,54 @@ class Caller:
         """Calls a function and wants no result. A failure is logged and counted, not raised."""
         self._agent.send(self._options, peer, function, args, kwargs)
 
+    def stream(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Stream[Any]:
+        """Starts a call of a generator, and never blocks. A timeout from `with_options` is for the whole stream.
+        Without one, `call_timeout` is for each wait for an item."""
+        into = outline(self._into)
+        return Stream(self._agent.stream(self._options, peer, function, args, kwargs, into), into)
+
+    def call_all(
+        self, peers: Iterable[Peer], function: str, /, *args: Any, **kwargs: Any
+    ) -> list[Future[Any]]:
+        """`call_async` for each of the peers, with the arguments encoded once."""
+        if isinstance(peers, str) or not isinstance(peers, Iterable):
+            raise UsageError(f"call_all takes a list of peers, and not {peers!r}")
+        if self._into is not None:
+            raise UsageError("call_all has several results, which cannot all be stored in one `into`")
+        peers = list(peers)
+        for peer in peers:
+            self._agent.rank_of(peer)
+        is_encoded = len(args) == 1 and not kwargs and isinstance(args[0], _native.Encoded)
+        encoded = args[0] if is_encoded else self.encode(*args, **kwargs)
+        return [self.call_async(peer, function, encoded) for peer in peers]
+
+    @overload
+    def create(self, peer: Peer, cls: str, /, *args: Any, **kwargs: Any) -> Actor: ...
+    @overload
+    def create(self, peer: Peer, cls: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
+    def create(self, peer: Peer, cls: str | Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
+        """Makes an object of a class that the peer serves, and returns an `Actor` for it. It never blocks, and if
+        the constructor fails, so does every call. A type checker takes the result for an instance of the class.
+
+        Args:
+            cls: The class, of which only the name travels, or that name.
+        """
+        name = cls if isinstance(cls, str) else getattr(cls, "__name__", None)
+        if name is None:
+            raise UsageError(f"create takes a class or its name, and not {cls!r}")
+        reference = self.remote(peer, name, *args, **kwargs)
+        return Actor(Caller(self._agent, self._options), reference, cls if isinstance(cls, type) else None)
+
     def remote(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> _native.Reference:
         """Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every
         use of the reference."""
         return self._agent.remote(self._options, peer, function, args, kwargs)
 
-    def fetch(self, reference: _native.Reference, /) -> Any:
+    def fetch(self, reference: object, /) -> Any:
         """A copy of the value, once it exists. Raises PeerLostError if the owner has died."""
         return self.call(require_reference(reference), _native.FETCH)
 
-    def fetch_async(self, reference: _native.Reference, /) -> Future[Any]:
+    def fetch_async(self, reference: object, /) -> Future[Any]:
         return self.call_async(require_reference(reference), _native.FETCH)
 
     def encode(self, /, *args: Any, **kwargs: Any) -> _native.Encoded:
@@ -95,6 +140,12 @@ class Caller:
         return list(
             receive_into(into, self._agent.all_gather(self._options, value, self._ranks(ranks), into))
         )
+
+    def rank_of(self, peer: Peer) -> int:
+        return self._agent.rank_of(peer)
+
+    def name_of(self, peer: Peer) -> str:
+        return self._agent.name_of(peer)
 
     def with_options(
         self,

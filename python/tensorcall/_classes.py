@@ -7,6 +7,7 @@ import importlib
 import io
 import math
 import pickle
+from collections.abc import Iterable
 from functools import reduce
 from typing import Any, NoReturn
 
@@ -46,9 +47,13 @@ _ALWAYS = {name_of(each): each for each in (*_PLAIN, *_ROLES)}
 class Classes:
     """The classes and functions that one agent accepts."""
 
-    def __init__(self, allow_pickle: bool) -> None:
+    def __init__(self, allow_pickle: bool, allow: Iterable[object] = ()) -> None:
+        if not isinstance(allow_pickle, bool):
+            raise UsageError(f"allow_pickle is {allow_pickle!r}, but must be True or False")
         self.allow_pickle = allow_pickle
         self.listed: dict[str, object] = {}
+        for named in [allow] if callable(allow) else allow:
+            self.add(named)
 
     def add(self, named: object) -> None:
         self.listed[name_of(named) if isinstance(named, type) else _name_in_a_pickle(named)] = named

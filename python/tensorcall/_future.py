@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-import contextlib
 import threading
 import weakref
 from collections.abc import Callable, Generator
 from functools import partial
-from typing import Any, Generic, NoReturn, TypeVar, overload
+from typing import Any, NoReturn, TypeVar, overload
 
 from . import _frames, _native
 from ._errors import CancelledError, TimeoutError, UsageError
 from ._exceptions import raise_a_copy
 from ._log import logger
 from ._streams import Streams, arrival_streams, arrived_on, on_current_streams, wait_for
+from ._waiting import Waitable, until_ready
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 
-class Future(Generic[T]):
-    """Block for it, chain a function to it, or await it, from any threads and any number of times.
+class Future(Waitable[T]):
+    """Block for it, chain a function to it, or await it, from any threads and any number of times. It is a
+    `concurrent.futures.Future`, and `asyncio.wait` takes it too.
 
     Dropping it does not cancel its call, nor does cancelling a task that awaits it.
     """
 
     __slots__ = (
-        "__weakref__",
         "_captures",
         "_is_decoding",
         "_lock",
         "_outcome",
-        "_pending",
         "_source",
         "_streams",
     )
@@ -108,7 +107,10 @@ class Future(Generic[T]):
         return step
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
-        """Calls `callback` with this future once it is done, where `then` would."""
+        """Calls `callback` with this future once it is done, where `then` would. One of asyncio's own runs on its
+        loop."""
+        if self._add_for_asyncio(callback):
+            return
 
         def run() -> None:
             try:
@@ -119,19 +121,7 @@ class Future(Generic[T]):
         self._when_done(run)
 
     def __await__(self) -> Generator[Any, None, T]:
-        # Importing it takes longer than importing all the rest.
-        import asyncio
-
-        if not self.done():
-            loop = asyncio.get_running_loop()
-            done = asyncio.Event()
-
-            def wake() -> None:
-                with contextlib.suppress(RuntimeError):  # The loop has closed.
-                    loop.call_soon_threadsafe(done.set)
-
-            self._pending.on_ready(wake, urgent=True)
-            yield from done.wait().__await__()
+        yield from until_ready(self._pending).__await__()
         return self.result()
 
     def _capture_with(self, capture: Callable[[object], None]) -> None:

@@ -80,3 +80,12 @@ class HandlerLoop:
                     task.cancel()
                 self.loop.run_until_complete(asyncio.wait(tasks))
             self.loop.run_until_complete(self.loop.shutdown_asyncgens())
+
+
+async def in_own_thread(function: Callable[[], None]) -> None:
+    """For a wait that may last as long as the program, and so must take no thread of the loop's pool."""
+    pool = ThreadPoolExecutor(1)
+    try:
+        await asyncio.wrap_future(pool.submit(function))
+    finally:
+        pool.shutdown(wait=False)

@@ -1,5 +1,7 @@
 """An agent's keywords, on top of the environment."""
 
+import inspect
+import math
 import numbers
 import os
 from dataclasses import asdict, dataclass
@@ -51,6 +53,36 @@ class Retry:
             raise UsageError(f"idempotent is {self.idempotent!r}, but must be True or False")
 
 
+@dataclass(frozen=True, kw_only=True)
+class Batch:
+    """Stacks concurrent calls of a function into one."""
+
+    max_size: int = 64
+    max_wait: float = 0.002
+    """Seconds for which the first call of a batch waits for others."""
+
+    def __post_init__(self) -> None:
+        if not (_is_a(numbers.Integral, self.max_size) and 1 <= self.max_size < 2**31):
+            raise UsageError(
+                f"max_size is {self.max_size!r}, but must be a whole number from 1 to 2147483647"
+            )
+        if not (_is_a(numbers.Real, self.max_wait) and 0 <= self.max_wait < math.inf):
+            raise UsageError(
+                f"max_wait is {self.max_wait!r}, but must be a finite number of seconds from 0 up"
+            )
+
+
+def serve_options(
+    function: object, serial: bool | str, batch: Batch | None, mode: Mode | None
+) -> _native.ServeOptions:
+    if not isinstance(batch, Batch | None):
+        raise UsageError(f"batch is {batch!r}, but must be a tc.Batch or None")
+    if batch and (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)):
+        raise UsageError(f"{function!r} is a generator, and a stream cannot be batched")
+    limits = batch and (int(batch.max_size), float(batch.max_wait))
+    return _native.ServeOptions(bool(serial), serial if isinstance(serial, str) else "", mode, limits)
+
+
 class Store(Protocol):
     """A key-value store that every rank can reach. `get` returns None for a missing key, unless the store has
     PyTorch's `check`, which is then asked first."""
@@ -76,10 +108,12 @@ class _PolledStore:
 
 
 def native_options(
-    given: dict[str, Any], limits: Limits | None, timeouts: dict[str, float | EllipsisType | None]
+    options: _native.Options,
+    given: dict[str, Any],
+    limits: Limits | None,
+    timeouts: dict[str, float | EllipsisType | None],
 ) -> _native.Options:
     """A value of None in `given` leaves the environment's, or the default. In `timeouts`, `...` does."""
-    options = _native.Options.from_env()
     for name, value in given.items():
         if value is not None:
             _assign(options, name, value)

@@ -1,15 +1,20 @@
-"""What happens when a handler does anything but return a value."""
+"""Served functions, and what happens when one does anything but return a value."""
 
 from __future__ import annotations
 
+import concurrent.futures
+import copy
+import enum
 import inspect
+import sys
 import threading
 import traceback
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from . import _frames, _native
+from ._actors import public_methods
 from ._future import Future
 from ._pickling import name_of
 from ._steps import Steps
@@ -27,6 +32,25 @@ def current_call() -> _native.ServedCall:
     return _native.current_call()
 
 
+class Role(enum.IntEnum):
+    """As in the core's Handler."""
+
+    FUNCTION = 0
+    METHOD = 1
+    CONCURRENT_METHOD = 2
+
+
+def _class_of_method(function: Callable[..., object]) -> str | None:
+    """The qualified name of the class, if it is a plain method that is not bound."""
+    if not inspect.isfunction(function):
+        return None
+    owner, _, name = function.__qualname__.rpartition(".")
+    is_in_class = owner and not owner.endswith("<locals>") and name == function.__name__
+    return (
+        owner if is_in_class and next(iter(inspect.signature(function).parameters), None) == "self" else None
+    )
+
+
 class Handlers:
     """The event loop of one agent's handlers, which starts when the first coroutine needs it."""
 
@@ -36,7 +60,20 @@ class Handlers:
         self._stopped = False
 
     def wrap(self, function: Callable[..., object], loop: asyncio.AbstractEventLoop | None) -> Served:
-        return Served(function, (lambda: loop) if loop else self.own_loop)
+        served = Served(function, (lambda: loop) if loop else self.own_loop)
+        if owner := _class_of_method(function):
+            served.class_id, served.method = _native.class_id(function.__module__, owner), function.__name__
+        return served
+
+    def wrap_methods(
+        self, cls: type, is_concurrent: bool, loop: asyncio.AbstractEventLoop | None
+    ) -> Iterator[tuple[str, Served]]:
+        for name in public_methods(cls):
+            # One that is not a plain function is found through its object, as an override is.
+            served = self.wrap(getattr(cls, name), loop)
+            served.class_id, served.method = _native.class_id(cls), name
+            served.role = Role.CONCURRENT_METHOD if is_concurrent else Role.METHOD
+            yield name, served
 
     def run_on(self, thread: threading.Thread) -> bool:
         return self._loop is not None and self._loop.thread is thread
@@ -62,12 +99,31 @@ class Served:
 
     # Whether its blocking calls end by its own deadline.
     passes_deadline_on = True
+    # For a method: its class, and the name by which an object has it.
+    role = Role.FUNCTION
+    class_id = 0
+    method: str | None = None
 
     def __init__(
         self, function: Callable[..., object], loop: Callable[[], asyncio.AbstractEventLoop]
     ) -> None:
         self.function = function
         self._loop = loop
+        self._inspect(function)
+
+    def override(self, instance: object, bound: Callable[..., object]) -> Served | None:
+        """For an object whose method is not the very function that was served. None if that is to run all the
+        same, because it is what the program has wrapped around that method."""
+        if self.role is Role.FUNCTION and self.method not in getattr(instance, "__dict__", ()):
+            definer = next((cls for cls in type(instance).__mro__ if self.method in vars(cls)), None)
+            if definer is None or _native.class_id(definer) == self.class_id:
+                return None
+        other = copy.copy(self)
+        other.function = bound
+        other._inspect(bound)
+        return other
+
+    def _inspect(self, function: Callable[..., object]) -> None:
         # The extension module calls one before the function, and the other after it.
         code = _frames.code_to_watch(function)
         self.watch = code and partial(_frames.watch, code)
@@ -83,16 +139,38 @@ class Served:
         else:
             fail(answer, error)
 
-    def on_awaitable(self, answer: _native.Answer, awaitable: Awaitable[object]) -> None:
-        if isinstance(awaitable, Future):
-            awaitable._capture_with(answer.capture)
-            awaitable.add_done_callback(partial(_answer_with, answer))
-            return
+    def fail(self, answer: _native.Answer, error: BaseException) -> None:
+        fail(answer, error)
+
+    def on_async_items(self, answer: _native.Answer, items: AsyncIterator[object]) -> None:
+        from ._async_items import send_all
+
+        self._run_on_loop(answer, send_all(answer, items))
+
+    def on_future(self, answer: _native.Answer, future: Any) -> None:
+        if isinstance(future, Future):
+            future._capture_with(answer.capture)
+        if isinstance(future, concurrent.futures.Future):
+            # Whichever thread ends another library's future must not wait for the peer.
+            if not isinstance(future, Future):
+                answer.run_on_loop()
+            future.add_done_callback(partial(_answer_with, answer))
+        elif (asyncio := sys.modules.get("asyncio")) and asyncio.isfuture(future):
+            self._run_on_loop(answer, future, future.get_loop())
+        else:
+            self._run_on_loop(answer, future)
+
+    def _run_on_loop(
+        self,
+        answer: _native.Answer,
+        awaitable: Awaitable[object],
+        loop: asyncio.AbstractEventLoop | None = None,
+    ) -> None:
         from ._loop import spawn
 
         answer.run_on_loop()
         try:
-            spawn(self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
+            spawn(loop or self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
         except RuntimeError as error:  # The loop has closed.
             fail(answer, error)
             if inspect.iscoroutine(awaitable):
@@ -108,7 +186,7 @@ class Served:
         return True
 
 
-def _answer_with(answer: _native.Answer, future: Future[Any]) -> None:
+def _answer_with(answer: _native.Answer, future: concurrent.futures.Future[Any]) -> None:
     try:
         result = future.result()
     except BaseException as error:
@@ -132,6 +210,8 @@ async def _await(
         if isinstance(result[0], Future):
             result[0]._capture_with(answer.capture)
             result[0] = await result[0]
+        elif isinstance(result[0], concurrent.futures.Future):
+            result[0] = await sys.modules["asyncio"].wrap_future(result[0])
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
         frame.clear()
         fail(answer, error)

@@ -9,6 +9,7 @@ from functools import cache
 from typing import Any, Protocol
 
 from . import _standard
+from ._actors import Actor, arrived, reference_of
 from ._errors import SerializationError
 from ._native import CUPY_TRAIT, JAX_TRAIT, Encoded, Gift, Reference, current_handle
 
@@ -85,11 +86,13 @@ def adapter_for_dtype(dtype: object) -> Any:
 
 
 def splitter_for(value: object) -> Splitter | None:
-    """None unless it is a tensor, a reference, or one of the small types that go with tensors."""
+    """None unless it is a tensor, a reference, an actor, or one of the small types that go with tensors."""
     if type(value) is Gift:
         return lambda gift: ("gift", (gift,))
     if type(value) is Reference:
         return lambda reference: ("same", (reference,))
+    if type(value) is Actor:
+        return lambda actor: ("actor", (reference_of(actor),))
     if type(value) is Shared:
         return lambda shared: ("shared", (shared.tensor,))
     if type(value) is Borrowed:
@@ -143,6 +146,10 @@ def put_together(tag: str, items: tuple[Any, ...], numpy_only: bool) -> object:
         return Counter(dict(*items))
     if tag == "standard":
         return _standard.build(*items)
+    if tag == "actor":
+        return arrived(*items)
+    if tag == "stack":
+        return _stack(items)
     if tag == "numpy_array":
         return _adapter("numpy").from_bytes(*items)
     if tag in ("keywords", "pickled_arguments"):
@@ -151,6 +158,14 @@ def put_together(tag: str, items: tuple[Any, ...], numpy_only: bool) -> object:
         return torch.BUILDERS[tag](*items)
     # Without PyTorch a dtype or device is its name, and anything else its parts.
     return items[0] if tag in ("torch_dtype", "torch_device") else items
+
+
+def _stack(rows: tuple[Any, ...]) -> object:
+    """The core leaves a batch's tensors on a GPU to the library that they arrive in."""
+    if _is_a(rows[0], "torch", "Tensor"):
+        stacked = sys.modules["torch"].stack([row.detach() for row in rows])
+        return stacked.requires_grad_(rows[0].requires_grad)
+    return importlib.import_module("cupy" if _is_a(rows[0], "cupy", "ndarray") else "jax.numpy").stack(rows)
 
 
 @cache

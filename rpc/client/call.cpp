@@ -23,18 +23,24 @@ void Call::abandon() noexcept {
 bool Call::cancel() noexcept { return link->outgoing().cancel(*this); }
 
 void Call::execute(std::unique_ptr<detail::Task> task) noexcept {
-  if (lineage().forked() || task->only_posts_others()) return task->run();
-  link->engine().scheduler().post(std::move(task));
+  lineage().forked() ? task->run() : link->engine().scheduler().post_or_run(std::move(task));
 }
 
 Value Call::take() {
   rethrow();
   if (preamble.kind == serde::Kind::failure) decode_failure(frame).raise(describe());
+  Value result = decode(preamble, frame, refs.get());
+  frame.parts.clear();
+  refs = {};
+  return result;
+}
+
+Value Call::decode(const serde::Preamble& head, Frame& body, const MessageReferences* listed) const {
   const core::TraceScope decoding(link->tracer(), core::Category::decode, function);
   detail::Values values;
   try {
-    serde::decode(preamble, frame, link->engine().intake().limits, values,
-                  refs ? refs->listed : std::span<const Value>());
+    serde::decode(head, body, link->engine().intake().limits, values,
+                  listed != nullptr ? listed->listed : std::span<const Value>());
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot read the result of the {}: {}", describe(), error.what()),
                              true);
@@ -42,8 +48,6 @@ Value Call::take() {
     throw DeviceError(fmt::format("the {} ran, but its result cannot arrive: {}", describe(), error.what()),
                       true);
   }
-  frame.parts.clear();
-  refs = {};
   return values.empty() ? Value() : std::move(values[0]);
 }
 
@@ -53,15 +57,9 @@ void Call::reject(const std::exception& mismatch) const {
 
 // A call ends under its link's lock, and the task must not wait for a handler's place.
 void Call::on_end(std::unique_ptr<Task> task) noexcept {
-  struct Trigger final : Task {
-    Trigger(Scheduler& scheduler, std::unique_ptr<Task> task) : scheduler(scheduler), task(std::move(task)) {}
-    bool only_posts_others() const noexcept override { return true; }
-    void run() noexcept override { scheduler.post_urgent(std::move(task)); }
-
-    Scheduler& scheduler;
-    std::unique_ptr<Task> task;
-  };
-  on_ready(std::make_unique<Trigger>(link->engine().scheduler(), std::move(task)));
+  on_ready(make_trigger([&scheduler = link->engine().scheduler(), task = std::move(task)]() mutable {
+    scheduler.post_urgent(std::move(task));
+  }));
 }
 
 std::exception_ptr Call::find_error() const noexcept {

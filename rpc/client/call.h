@@ -11,12 +11,14 @@
 #include <tensorcall/frame.h>
 
 #include "core/os/clock.h"
+#include "rpc/flow/call_order.h"
 #include "rpc/references/message_references.h"
 #include "rpc/stats/call_stats.h"
 #include "serde/preamble.h"
 
 namespace tensorcall::rpc {
 
+class ItemReceiver;
 class Link;
 
 struct Call : detail::PendingReply {
@@ -29,6 +31,9 @@ struct Call : detail::PendingReply {
   Value take() override;
   [[noreturn]] void reject(const std::exception& mismatch) const override;
 
+  // Its result, or one of its items. The references may be null.
+  Value decode(const serde::Preamble& head, Frame& body, const MessageReferences* listed) const;
+
   // Posts an urgent task once the call has ended, in the place of a continuation.
   void on_end(std::unique_ptr<Task> task) noexcept;
   // After that. Null if it has its result.
@@ -36,7 +41,7 @@ struct Call : detail::PendingReply {
 
   bool is_one_way() const noexcept { return preamble.kind == serde::Kind::one_way; }
   // The calls that share a queue in the backlog, and an overdraft.
-  std::uint64_t queue() const noexcept { return preamble.function; }
+  std::uint64_t queue() const noexcept { return queue_of(preamble.function, is_for_method ? subject : 0); }
   // Such as "call of 'add' on rank 1 (worker1)".
   std::string describe() const;
 
@@ -59,6 +64,9 @@ struct Call : detail::PendingReply {
   std::uint64_t place = 0;
   // The hash of the reference through which it is made, or 0.
   std::uint64_t subject = 0;
+  bool is_for_method = false;
+  // Null unless it is a stream. It is not used once the call has ended.
+  ItemReceiver* items = nullptr;
   // A handler or continuation is blocked until the call ends.
   bool nested = false;
   // Later calls may have overtaken it, and wait on the peer for the reference that it makes.

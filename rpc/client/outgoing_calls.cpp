@@ -10,6 +10,7 @@
 #include "rpc/engine.h"
 #include "rpc/link/link.h"
 #include "rpc/link/waiter.h"
+#include "rpc/stream/item_receiver.h"
 #include "transport/outgoing.h"
 
 namespace tensorcall::rpc {
@@ -27,6 +28,13 @@ constexpr std::uint64_t kFlushId = serde::function_id(detail::kFlush);
 bool overtakes_backlog(const Call& call) noexcept {
   return call.is_awaited_by_peer ||
          (detail::is_internal(call.function) && call.preamble.function != kFlushId);
+}
+
+std::string timed_out(const Call& call) {
+  if (call.items == nullptr || call.timeout != kNoTimeout)
+    return fmt::format("timed out after {:g} s", core::seconds(call.timeout));
+  return fmt::format("timed out after {:g} s in which no item was taken",
+                     core::seconds(call.items->wait_timeout()));
 }
 
 std::uint64_t bytes_on_host(const Frame& frame) noexcept {
@@ -48,6 +56,7 @@ void OutgoingCalls::fail(Ref<Call> call, const std::string& what, bool may_have_
   call->refs = {};
   // On its own line, so that no temporary shares the text once another thread can see it.
   std::exception_ptr error = std::make_exception_ptr(ErrorType(message, may_have_run));
+  if (call->items != nullptr) call->items->on_end();
   call->fail(std::move(error));
   link_.release_after_unlock(std::move(call));
 }
@@ -64,6 +73,7 @@ void OutgoingCalls::finish(Ref<Call> call) noexcept {
   assert(calls_.find(call->id) == nullptr);
   link_.stats().on_call_end(*call, call->preamble.kind == Kind::failure);
   if (call->has_listener()) link_.ownership().end_lease();
+  if (call->items != nullptr) call->items->on_end();
   call->finish();
   link_.release_after_unlock(std::move(call));
 }
@@ -183,10 +193,9 @@ core::Time OutgoingCalls::expire(core::Time now) noexcept {
     }
     std::vector<Ref<Call>> expired = backlog_.take_if(has_expired);
     for (Ref<Call>& call : expired) {
-      const std::string what =
-          fmt::format("timed out after {:g} s, and was not sent: {}", core::seconds(call->timeout),
-                      link_.connection() ? "the peer is still busy with earlier calls"
-                                         : "the peer has not accepted a connection");
+      const std::string what = fmt::format("{}, and was not sent: {}", timed_out(*call),
+                                           link_.connection() ? "the peer is still busy with earlier calls"
+                                                              : "the peer has not accepted a connection");
       fail<TimeoutError>(std::move(call), what);
     }
     if (!expired.empty()) drain_backlog();
@@ -363,7 +372,27 @@ void OutgoingCalls::on_reply(const serde::Preamble& preamble, Frame& frame) {
   call->frame = std::move(frame);
   call->refs = std::move(refs);
   link_.stats().on_reply(*call);
-  finish(take_call(call->id));
+  if (call->items == nullptr || call->items->is_complete(preamble)) finish(take_call(call->id));
+}
+
+void OutgoingCalls::on_item(const serde::Preamble& preamble, Frame& frame) {
+  Ref<MessageReferences> refs;
+  if (preamble.extension_bytes != 0)
+    refs = link_.references().receive(Kind::item_references_held, preamble, frame);
+  Call* call = calls_.find(preamble.id);
+  if (call == nullptr || call->items == nullptr)
+    return link_.after_unlock().frames.push_back(std::move(frame));
+  call->items->on_item(preamble, frame, std::move(refs));
+  if (call->items->is_complete(call->preamble)) finish(take_call(call->id));
+}
+
+void OutgoingCalls::maintain() {
+  calls_.trim();
+  backlog_.trim();
+  if (!link_.engine().is_in_shutdown()) return;
+  for (const Call* call : calls_.list()) {
+    if (call->items != nullptr) call->items->expect_reader();
+  }
 }
 
 // Returns whether the request will never arrive. Either way, its memory is not read again.
@@ -385,10 +414,10 @@ void OutgoingCalls::time_out(Call& call) {
     if (!withdrawn) return finish(std::move(taken));
     one_ways_.on_withdrawal();
   }
-  fail<TimeoutError>(std::move(taken),
-                     fmt::format("timed out after {:g} s, and {}", core::seconds(call.timeout),
-                                 withdrawn ? "was not fully sent" : "may have run"),
-                     !withdrawn);
+  fail<TimeoutError>(
+      std::move(taken),
+      fmt::format("{}, and {}", timed_out(call), withdrawn ? "was not fully sent" : "may have run"),
+      !withdrawn);
   // The peer's own deadline is later by the time that the request took to reach it.
   if (!withdrawn) link_.notify(Kind::cancellation, id);
 }

@@ -55,6 +55,7 @@ class OutgoingCalls {
   WriteJoining& joining() noexcept { return joining_; }
   void on_open(std::uint64_t credit_bytes);
   void on_written(std::uint64_t ticket);
+  void on_item(const serde::Preamble& preamble, Frame& frame);
   void on_reply(const serde::Preamble& preamble, Frame& frame);
   void on_credit(std::uint64_t total) {
     if (account_.on_returned(total) && has_backlog()) drain_backlog();
@@ -67,10 +68,7 @@ class OutgoingCalls {
   bool has_backlog() const noexcept { return !backlog_.empty(); }
   // If only credit is missing, this asks for it.
   bool is_idle();
-  void trim() {
-    calls_.trim();
-    backlog_.trim();
-  }
+  void maintain();
   void add_to(PeerStats& stats, StatsByFunction& by_function) const;
 
  private:

@@ -47,6 +47,8 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
   timeout = encoded.timeout;
   deadline = core::after(timeout);
   nested = encoded.nested;
+  subject = encoded.subject;
+  is_for_method = encoded.is_for_method;
   makes_reference = encoded.makes_reference;
   is_blocking = encoded.is_blocking;
   link->outgoing().count_retained(retained_bytes_);
@@ -94,6 +96,8 @@ void RetriedCall::attempt() {
   next->refs = refs;
   next->timeout = is_first ? timeout : left;
   next->nested = nested;
+  next->subject = subject;
+  next->is_for_method = is_for_method;
   next->is_awaited_by_peer = makes_reference && !is_first;
   next->is_blocking = is_blocking;
   next->link->outgoing().call_async(*next);

@@ -16,4 +16,10 @@ struct CallOrder {
   bool is_by_object = false;
 };
 
+// Calls share a queue in the backlog, and an overdraft, if they are of one function and, through an actor's
+// handle, for one object. `actor` is that object's hash, or 0.
+constexpr std::uint64_t queue_of(std::uint64_t function, std::uint64_t actor) noexcept {
+  return function ^ actor;
+}
+
 }  // namespace tensorcall::rpc

@@ -1,11 +1,13 @@
 // The callee's end of overdrafts. Requests that wait for a turn, a reference or a coroutine keep their
 // credit, and may be waiting for a call that has none. So a function that holds no credit may always have one
-// call. That adds at most one request for each function to what a peer can have here. Not thread-safe.
+// call. That adds at most one request for each function, and for each method of each actor, to what a peer
+// can have here. Not thread-safe.
 #pragma once
 
 #include <cassert>
 #include <cstddef>
 #include <cstdint>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -23,10 +25,10 @@ class Overdrafts {
   // behind calls that wait for a turn, a reference or a coroutine.
   explicit Overdrafts(bool keeps_order) noexcept : keeps_order_(keeps_order) {}
 
-  // In all of these, a function is null if it is not served.
-  void on_charged(const Function* function) {
-    if (index_of(function) >= holders_.size()) holders_.resize(index_of(function) + 1);
-    ++holders_[index_of(function)];
+  // In all of these, a function is null if it is not served, and a queue is from `queue_of`.
+  void on_charged(const Function* function, std::uint64_t queue) {
+    if (is_whole(function, queue) && function->index >= holders_.size()) holders_.resize(function->index + 1);
+    ++(is_whole(function, queue) ? holders_[function->index] : other_holders_[queue]);
     ++in_line_;
   }
   // A request that holds credit no longer keeps later ones from starting.
@@ -36,25 +38,28 @@ class Overdrafts {
     --in_line_;
     ++set_aside_;
   }
-  void on_freed(const Function* function, Standing& standing) noexcept {
-    assert(standing != Standing::freed && holders_[index_of(function)] != 0);
-    --holders_[index_of(function)];
+  void on_freed(const Function* function, std::uint64_t queue, Standing& standing) noexcept {
+    assert(standing != Standing::freed && holds_credit(function, queue));
+    if (is_whole(function, queue)) {
+      --holders_[function->index];
+    } else if (const auto found = other_holders_.find(queue); --found->second == 0) {
+      other_holders_.erase(found);
+    }
     --(std::exchange(standing, Standing::freed) == Standing::set_aside ? set_aside_ : in_line_);
   }
   // The caller asked after it had sent the request `last_id`.
-  void on_wanted(const Function* function, std::uint64_t function_id, std::uint64_t last_id) {
-    wanted_.push_back({function, function_id, last_id});
+  void on_wanted(const Function* function, std::uint64_t queue, std::uint64_t last_id) {
+    wanted_.push_back({function, queue, last_id});
   }
 
-  // Calls `grant(function_id, last_id)` for each that is due.
+  // Calls `grant(queue, last_id)` for each that is due.
   template <class Grant>
   void grant_due(const ArrivalOrder& arrivals, Grant grant) {
     if (wanted_.empty() || (keeps_order_ && (set_aside_ == 0 || in_line_ != 0))) return;
     const std::uint64_t complete = arrivals.last_complete();
     std::erase_if(wanted_, [&](const Wanted& each) {
-      const std::size_t index = index_of(each.function);
-      if (each.last_id > complete || (index < holders_.size() && holders_[index] != 0)) return false;
-      grant(each.function_id, complete);
+      if (each.last_id > complete || holds_credit(each.function, each.queue)) return false;
+      grant(each.queue, complete);
       return true;
     });
   }
@@ -62,17 +67,22 @@ class Overdrafts {
  private:
   struct Wanted {
     const Function* function;
-    std::uint64_t function_id;
+    std::uint64_t queue;
     std::uint64_t last_id;
   };
 
-  static std::size_t index_of(const Function* function) noexcept {
-    return function != nullptr ? function->index : 0;
+  static bool is_whole(const Function* function, std::uint64_t queue) noexcept {
+    return function != nullptr && function->id == queue;
+  }
+  bool holds_credit(const Function* function, std::uint64_t queue) const noexcept {
+    if (!is_whole(function, queue)) return other_holders_.contains(queue);
+    return function->index < holders_.size() && holders_[function->index] != 0;
   }
 
   const bool keeps_order_;
-  // Requests that hold credit, by their function's index.
+  // Requests that hold credit, by their function's index or else by their queue.
   std::vector<std::uint32_t> holders_;
+  std::unordered_map<std::uint64_t, std::uint32_t> other_holders_;
   std::size_t in_line_ = 0;
   std::size_t set_aside_ = 0;
   std::vector<Wanted> wanted_;

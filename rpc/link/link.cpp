@@ -65,7 +65,7 @@ void Link::maintain() noexcept {
   locked([&] {
     if (!connection_) return;
     incoming_.maintain();
-    outgoing_.trim();
+    outgoing_.maintain();
     (*connection_)->trim();
   });
 }
@@ -244,6 +244,8 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
   if (preamble.kind <= Kind::one_way) {
     ownership_.end_lease();
     incoming_.on_request(preamble, frame);
+  } else if (preamble.kind == Kind::item) {
+    outgoing_.on_item(preamble, frame);
   } else if (preamble.kind <= Kind::failure) {
     outgoing_.on_reply(preamble, frame);
   } else {
@@ -272,6 +274,8 @@ void Link::receive_notice(const serde::Preamble& preamble, const Frame& frame) {
       return incoming_.on_overdraft_wanted(preamble.function, preamble.id);
     case Kind::cancellation:
       return incoming_.on_cancellation(preamble.id);
+    case Kind::demand:
+      return incoming_.on_demand(preamble.id, preamble.function);
     case Kind::receipt:
       return incoming_.on_receipt(preamble.id);
     case Kind::leaving:
@@ -280,6 +284,7 @@ void Link::receive_notice(const serde::Preamble& preamble, const Frame& frame) {
       return liveness_.on_drained();
     case Kind::request_references_held:
     case Kind::reply_references_held:
+    case Kind::item_references_held:
       return references_.drop(preamble.kind, preamble.id);
     case Kind::control:
       if (is_for_control()) control_.receive(*this, preamble.id, std::string(bytes_of(frame)));

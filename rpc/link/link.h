@@ -53,6 +53,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   int peer_rank() const noexcept { return peer_rank_; }
   std::uint64_t peer_incarnation() const noexcept { return peer_incarnation_; }
   bool is_for_control() const noexcept { return control_.is_used(); }
+  // Whether the peer is a client, which has no rank.
+  bool is_for_client() const noexcept { return peer_rank_ < 0 && !is_for_control(); }
   bool closed() const noexcept { return closed_.load(std::memory_order_relaxed); }
   // Null if the agent is not traced.
   core::Tracer* tracer() const noexcept { return stats_.tracer(); }

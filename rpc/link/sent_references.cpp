@@ -14,17 +14,19 @@ void SentReferences::on_close() {
 detail::Ref<MessageReferences> SentReferences::receive(serde::Kind acknowledgement,
                                                        const serde::Preamble& preamble, const Frame& frame) {
   if (link_.is_for_control()) throw SerializationError("the peer sent references on a control connection");
-  const auto acknowledge = [link = link_.shared_from_this(), acknowledgement,
-                            id = preamble.id](const void* /*receipt*/) {
-    link->engine().scheduler().post_urgent(detail::make_task([link, acknowledgement, id] {
-      link->locked([&] {
-        if (link->connection()) link->notify(acknowledgement, id);
-      });
-    }));
+  const auto make_receipt = [&] {
+    const std::uint64_t id = preamble.kind == serde::Kind::item ? serde::item_id(preamble) : preamble.id;
+    return Receipt(this, [link = link_.shared_from_this(), acknowledgement, id](const void* /*receipt*/) {
+      link->engine().scheduler().post_urgent(detail::make_task([link, acknowledgement, id] {
+        link->locked([&] {
+          if (link->connection()) link->notify(acknowledgement, id);
+        });
+      }));
+    });
   };
   Engine& engine = link_.engine();
   return MessageReferences::unload(engine.references(), preamble, frame, engine.intake().limits,
-                                   [&] { return Receipt(this, acknowledge); });
+                                   std::cref(make_receipt));
 }
 
 }  // namespace tensorcall::rpc

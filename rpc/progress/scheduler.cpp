@@ -162,7 +162,7 @@ void Scheduler::add_to(AgentStats& stats) {
 
 std::optional<std::uint64_t> Scheduler::activity_if_idle() {
   const Lock lock(mutex_);
-  if (!tasks_.empty() || running_ != 0 || waiting_ != 0) return std::nullopt;
+  if (!tasks_.empty() || running_ + waiting_ != ignored_) return std::nullopt;
   return posted_;
 }
 

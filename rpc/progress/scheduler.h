@@ -79,6 +79,18 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     const std::shared_ptr<Scheduler> scheduler_;
   };
 
+  // The opposite, within a task that serves a client: the agent may look idle while that runs.
+  class Ignored {
+   public:
+    explicit Ignored(Scheduler& scheduler) noexcept : count_(scheduler.ignored_) { ++count_; }
+    Ignored(const Ignored&) = delete;
+    Ignored& operator=(const Ignored&) = delete;
+    ~Ignored() { --count_; }
+
+   private:
+    std::atomic<int>& count_;
+  };
+
   // Tasks that wait in the library have a thread each, and only `max_waiting` bounds those.
   Scheduler(std::shared_ptr<Poller> poller, int max_running, std::size_t max_waiting = 4096);
 
@@ -94,6 +106,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   // For handlers and continuations, which are capped.
   void post(std::unique_ptr<Task> task) noexcept;
+  // The same, but one that `only_posts_others` runs at once.
+  void post_or_run(std::unique_ptr<Task> task) noexcept {
+    task->only_posts_others() ? task->run() : post(std::move(task));
+  }
   // For the agent's own tasks, which run first and regardless of the cap.
   void post_urgent(std::unique_ptr<Task> task) noexcept;
 
@@ -102,6 +118,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool has_runnable() const noexcept { return has_runnable_.load(std::memory_order_relaxed); }
   // If no handler or continuation is queued, running or waiting: how many there have been.
   std::optional<std::uint64_t> activity_if_idle();
+  bool has_ignored_tasks() const noexcept { return ignored_ != 0; }
 
   void add_to(AgentStats& stats);
 
@@ -153,6 +170,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::atomic<bool> has_runnable_{false};
   int running_ = 0;
   int waiting_ = 0;
+  // Among those two. It needs no lock.
+  std::atomic<int> ignored_{0};
   std::uint64_t posted_ = 0;
 
   int attentive_ = 0;

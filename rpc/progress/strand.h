@@ -22,15 +22,15 @@ class Strand {
     (scheduler.*post_)(std::move(task));
   }
 
-  // Each task calls this as it ends.
-  void next(Scheduler& scheduler) {
+  // Follows each task. `ends_task` says that the current one is about to end.
+  void next(Scheduler& scheduler, bool ends_task = true) {
     std::unique_lock lock(mutex_);
     assert(is_busy_);
     is_busy_ = !waiting_.empty();
     if (!is_busy_) return;
     std::unique_ptr<Task> task = waiting_.pop();
     lock.unlock();
-    Scheduler::end_soon(Scheduler::Next::own_successor);
+    if (ends_task) Scheduler::end_soon(Scheduler::Next::own_successor);
     (scheduler.*post_)(std::move(task));
   }
 

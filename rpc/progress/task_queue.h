@@ -10,6 +10,18 @@ namespace tensorcall::rpc {
 
 using detail::Task;
 
+// A task that `only_posts_others`, and so runs wherever it becomes due.
+template <class F>
+std::unique_ptr<Task> make_trigger(F function) {
+  struct Trigger final : Task {
+    explicit Trigger(F&& f) : function(std::move(f)) {}
+    bool only_posts_others() const noexcept override { return true; }
+    void run() noexcept override { function(); }
+    F function;
+  };
+  return std::make_unique<Trigger>(std::move(function));
+}
+
 class TaskQueue {
  public:
   TaskQueue() = default;

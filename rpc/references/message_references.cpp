@@ -1,62 +1,59 @@
 #include "rpc/references/message_references.h"
 
 #include "serde/bytes/byte_io.h"
-#include "serde/codec.h"
-#include "serde/control/control.h"
-#include "serde/control_types.h"
+#include "serde/extension.h"
 
 namespace tensorcall::rpc {
 namespace {
 
-wire::Reference to_wire(const detail::ReferenceBody& reference) {
-  wire::Reference message;
-  message.owner = reference.id.owner;
-  message.creator = reference.id.creator;
-  message.number = reference.id.number;
-  message.owner_rank = reference.owner_rank;
-  return message;
+using serde::Extension;
+
+Extension::Reference to_wire(const detail::ReferenceBody& reference) noexcept {
+  return {reference.id.owner, reference.id.creator, reference.id.number, reference.owner_rank};
 }
 
-ReferenceId id_of(const wire::Reference& message) noexcept {
-  return {std::uint64_t(message.owner), std::uint64_t(message.creator), std::uint64_t(message.number)};
+ReferenceId id_of(const Extension::Reference& each) noexcept {
+  return {each.owner, each.creator, each.number};
 }
 
 }  // namespace
 
 void MessageReferences::load(const References& references, const Value* result, std::string_view function,
                              serde::Preamble& preamble, Frame& frame) const {
-  wire::Extension extension;
+  Extension extension{.is_for_method = is_for_method, .chain = chain};
   for (const Value& each : listed) extension.references.push_back(to_wire(references.require_own(each)));
-  if (!subject.is_none()) extension.__set_subject(to_wire(references.require_own(subject)));
+  if (!subject.is_none()) extension.subject = to_wire(references.require_own(subject));
   if (result != nullptr) {
-    extension.__set_result(to_wire(references.require_own(*result)));
-    extension.__set_maker(std::string(function));
+    extension.result = to_wire(references.require_own(*result));
+    extension.maker = function;
   }
-  serde::add_extension(serde::bytes_of(serde::to_thrift(extension)), preamble, frame);
+  extension.add_to(preamble, frame);
 }
 
 detail::Ref<MessageReferences> MessageReferences::unload(References& references,
                                                          const serde::Preamble& preamble, const Frame& frame,
                                                          const Limits& limits,
                                                          const std::function<Receipt()>& acknowledge) {
-  const auto extension = serde::from_thrift<wire::Extension>(
-      serde::ByteSpan(frame.head).subspan(sizeof preamble, preamble.extension_bytes), limits.max_tensors);
-  auto refs = detail::make_ref<MessageReferences>();
-  const Receipt receipt = extension.references.empty() ? nullptr : acknowledge();
-  for (const wire::Reference& each : extension.references)
-    refs->listed.push_back(references.receive(id_of(each), each.owner_rank, receipt));
-
-  const auto is_foreign = [&](const wire::Reference& each) {
-    return id_of(each).owner != references.incarnation();
+  const auto extension =
+      Extension::read(serde::ByteSpan(frame.head).subspan(sizeof preamble, preamble.extension_bytes));
+  serde::check_limit(extension.references.size(), limits.max_tensors, "max_tensors");
+  const auto receive = [&](const Extension::Reference& each, const Receipt& receipt) {
+    return references.receive(id_of(each), static_cast<int>(each.owner_rank), receipt);
   };
-  refs->is_misdirected = (extension.__isset.subject && is_foreign(extension.subject)) ||
-                         (extension.__isset.result && is_foreign(extension.result));
+  auto refs = detail::make_ref<MessageReferences>();
+  refs->is_for_method = extension.is_for_method;
+  refs->chain = extension.chain;
+  const Receipt receipt = extension.references.empty() ? nullptr : acknowledge();
+  for (const Extension::Reference& each : extension.references)
+    refs->listed.push_back(receive(each, receipt));
+
+  const auto is_foreign = [&](const auto& each) { return each && each->owner != references.incarnation(); };
+  refs->is_misdirected = is_foreign(extension.subject) || is_foreign(extension.result);
   if (refs->is_misdirected) return refs;
-  if (extension.__isset.subject)
-    refs->subject = references.receive(id_of(extension.subject), extension.subject.owner_rank, nullptr);
-  if (extension.__isset.result) {
-    refs->maker = std::make_unique<References::Maker>(references.shared_from_this(), id_of(extension.result),
-                                                      extension.maker);
+  if (extension.subject) refs->subject = receive(*extension.subject, nullptr);
+  if (extension.result) {
+    refs->maker = std::make_unique<References::Maker>(references.shared_from_this(), id_of(*extension.result),
+                                                      std::string(extension.maker));
   }
   return refs;
 }

@@ -24,6 +24,9 @@ struct MessageReferences final : detail::Counted {
   std::vector<Value> listed;
   // The reference through which a call is made, or None. A caller that waits for an answer holds it anyway.
   Value subject;
+  // As in serde::Extension.
+  bool is_for_method = false;
+  std::uint64_t chain = 0;
 
   // On the callee.
   std::unique_ptr<References::Maker> maker;

@@ -79,7 +79,7 @@ OwnerTable::Entries::iterator OwnerTable::find_or_add(const ReferenceId& id) {
 
 void OwnerTable::settle(Entry& entry, Outcome outcome) {
   if (entry.outcome) return effects.freed.push_back(std::move(outcome.value));
-  if (!outcome.failure) outcome.lock = std::make_shared<ValueLock>();
+  if (!outcome.failure) outcome.turn = std::make_shared<Turn>();
   entry.outcome = std::move(outcome);
   for (auto& task : std::exchange(entry.waiting, {})) effects.due.push_back(std::move(task));
 }

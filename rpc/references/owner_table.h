@@ -13,8 +13,8 @@
 #include <vector>
 
 #include "rpc/progress/task_queue.h"
+#include "rpc/progress/turns.h"
 #include "rpc/references/holder_updates.h"
-#include "rpc/references/value_lock.h"
 
 namespace tensorcall::rpc {
 
@@ -26,7 +26,7 @@ struct Outcome {
   Value value;
   std::shared_ptr<const Failure> failure;
   // Set with the value, as it is settled.
-  std::shared_ptr<ValueLock> lock;
+  std::shared_ptr<Turn> turn;
 };
 
 class OwnerTable {

@@ -57,11 +57,14 @@ References::References(std::uint64_t incarnation, int timeout_ticks, std::unique
       owned_(incarnation, timeout_ticks),
       held_(incarnation, timeout_ticks) {}
 
+bool References::holds(const Value& reference) const noexcept {
+  return static_cast<const Handle&>(detail::ReferenceBody::in(reference)).references.get() == this;
+}
+
 const detail::ReferenceBody& References::require_own(const Value& reference) const {
-  const auto& handle = static_cast<const Handle&>(detail::ReferenceBody::in(reference));
-  if (handle.references.get() != this)
+  if (!holds(reference))
     throw UsageError("a reference can be used only with the agent that made or received it");
-  return handle;
+  return detail::ReferenceBody::in(reference);
 }
 
 Value References::keep(int own_rank, Value value) {
@@ -109,16 +112,9 @@ void References::when_settled(const ReferenceId& id, std::unique_ptr<Task> task)
 }
 
 std::optional<Outcome> References::await(const ReferenceId& id, Duration timeout) {
-  struct Alarm final : Task {
-    bool only_posts_others() const noexcept override { return true; }
-    void run() noexcept override { settled->finish(); }
-
-    const detail::Ref<detail::Pending> settled = detail::make_ref<detail::Pending>();
-  };
   if (std::optional<Outcome> known = outcome(id); known || timeout <= Duration::zero()) return known;
-  auto alarm = std::make_unique<Alarm>();
-  const auto settled = alarm->settled;
-  when_settled(id, std::move(alarm));
+  const auto settled = detail::make_ref<detail::Pending>();
+  when_settled(id, make_trigger([settled] { settled->finish(); }));
   settled->sleep(timeout);
   return outcome(id);
 }

@@ -53,6 +53,7 @@ class References : public std::enable_shared_from_this<References> {
   References(std::uint64_t incarnation, int timeout_ticks, std::unique_ptr<Network> network);
 
   std::uint64_t incarnation() const noexcept { return self_; }
+  bool holds(const Value& reference) const noexcept;
   // Throws UsageError for a reference that another agent of this process holds.
   const detail::ReferenceBody& require_own(const Value& reference) const;
 

@@ -29,6 +29,10 @@ core::Time deadline_of(const serde::Preamble& preamble, core::Time coarse_now) n
   return core::after(std::chrono::microseconds(preamble.remaining_us), coarse_now + core::kCoarseLag);
 }
 
+bool is_for_stream(const serde::Preamble& preamble) noexcept {
+  return preamble.kind == serde::Kind::request && (preamble.flags & serde::Preamble::kStream) != 0;
+}
+
 Failure failure_to_send(const std::exception& error) {
   const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
   return {.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
@@ -46,6 +50,8 @@ Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde
                std::uint64_t charge) noexcept
     : id(preamble.id),
       timing{.start = core::coarse_now()},
+      queue(preamble.function),
+      items(is_for_stream(preamble) ? std::make_unique<ItemSender>(*link, *this) : nullptr),
       link_(std::move(link)),
       function_(function),
       function_id_(preamble.function),
@@ -54,8 +60,15 @@ Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde
       credit_(share_of(link_->engine().credit_bytes(), charge)) {}
 
 Answer::~Answer() {
-  if (one_way_ || answered_.load(std::memory_order_relaxed)) return;
-  fail(std::make_exception_ptr(UsageError("the handler dropped its Responder without answering")));
+  if (!one_way_ && !answered_.load(std::memory_order_relaxed))
+    Answer::refuse(Failure::from(
+        std::make_exception_ptr(UsageError("the handler dropped its Responder without answering"))));
+  on_answered();
+}
+
+std::uint64_t Answer::chain_on_this_thread() noexcept {
+  const Answer* answer = being_served;
+  return answer != nullptr && !answer->answered_.load(std::memory_order_relaxed) ? answer->turns.chain : 0;
 }
 
 // Nobody waits for a one-way call, or for one that is answered already.
@@ -69,9 +82,14 @@ Duration Answer::time_left_on_this_thread() noexcept {
 }
 
 void Answer::reply(const Value& result, detail::Guard guard) noexcept {
-  if (!claim_for_result()) return;
-  // A turn lasts until its handler's result is written.
-  if (function_->options.serial && being_served == this) guard = detail::Guard::sender;
+  if (claim_for_result()) send_value(result, guard);
+  on_answered();
+}
+
+void Answer::send_value(const Value& result, detail::Guard guard) noexcept {
+  // A turn lasts until its handler's result is written. That of an object does not guard what others share.
+  if (turns.of_function != nullptr && turns.shared_as == 0 && being_served == this)
+    guard = detail::Guard::sender;
   try {
     if (maker) maker->keep(core::without_views(result));
     Encoded encoded = maker ? encode(Value(), guard) : encode(result, guard);
@@ -82,13 +100,14 @@ void Answer::reply(const Value& result, detail::Guard guard) noexcept {
 }
 
 bool Answer::wants_result() const noexcept {
-  return !one_way_ && !maker && !cancelled_.load(std::memory_order_relaxed) && !lineage().forked();
+  return !one_way_ && !maker && !is_batch() && !cancelled_.load(std::memory_order_relaxed) &&
+         !lineage().forked();
 }
 
 Encoded Answer::encode(const Value& result, detail::Guard guard) const {
   Engine& engine = link_->engine();
   const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
-  const std::optional<Mode> mode = maker ? std::nullopt : function_->options.mode;
+  const std::optional<Mode> mode = maker ? std::nullopt : overload->mode;
   Encoded encoded;
   const PeerSizeLimits size_limits(*link_);
   serde::encode({&result, result.is_none() ? 0U : 1U},
@@ -104,13 +123,53 @@ Encoded Answer::encode(const Value& result, detail::Guard guard) const {
 }
 
 void Answer::reply(Encoded& result) noexcept {
-  if (!claim_for_result()) return;
   try {
-    transport::check_outgoing(result.frame, link_->peer_intake());
-    send(result);
+    if (claim_for_result()) {
+      transport::check_outgoing(result.frame, link_->peer_intake());
+      send(result);
+    }
   } catch (const std::exception& error) {
     send(failure_to_send(error));
   }
+  on_answered();
+}
+
+bool Answer::begin_stream() noexcept {
+  if (items) return items->has_begun = true;
+  refuse({Failure::Kind::wrong_arguments, "it is a generator, whose items only `stream` can take"});
+  return false;
+}
+
+// The generator goes on while the item waits, so not even a view may be left as it is.
+detail::AfterItem Answer::send_item(const Value& item) noexcept try {
+  Encoded encoded = core::has_views(item) ? encode(core::without_views(item), detail::Guard::none)
+                                          : encode(item, detail::Guard::none);
+  return send_item(encoded);
+} catch (const std::exception& error) {
+  return fail_item(failure_to_send(error));
+}
+
+detail::AfterItem Answer::send_item(Encoded& item) noexcept try {
+  return lineage().forked() || cancelled() ? detail::AfterItem::stop : items->send(item);
+} catch (const std::exception& error) {
+  return fail_item(failure_to_send(error));
+}
+
+detail::AfterItem Answer::fail_item(Failure failure) noexcept {
+  items->failure = std::move(failure);
+  return detail::AfterItem::stop;
+}
+
+// What waits for a slow consumer holds nothing that another call needs.
+void Answer::pause(std::unique_ptr<Task> resume) noexcept {
+  free_credit();
+  release_turns();
+  items->when_room(
+      make_trigger([self = detail::Ref<Answer>::to(*this), resume = std::move(resume)]() mutable {
+        Engine& engine = self->link().engine();
+        if (self->turns.empty() || engine.turns().acquire(self->turns, [&] { return std::move(resume); }))
+          engine.scheduler().post_or_run(std::move(resume));
+      }));
 }
 
 // Without room among the parked replies, waiting here is the back-pressure.
@@ -133,6 +192,23 @@ void Answer::reply_without_waiting(Encoded result, std::unique_ptr<Task> then) n
   if (!has_room) sent->sleep(kNoTimeout);
 }
 
+void Answer::reply_without_waiting(const Value& result) noexcept try {
+  if (!wants_result()) return reply(result, detail::Guard::none);
+  reply_without_waiting(encode(result, detail::Guard::none), detail::make_task([] {}));
+} catch (const std::exception& error) {
+  refuse(failure_to_send(error));
+}
+
+void Answer::refuse_to_start() noexcept try { throw; } catch (const WrongArgumentsError& error) {
+  refuse({Failure::Kind::wrong_arguments, error.what()});
+} catch (const SerializationError& error) {
+  refuse({Failure::Kind::serialization, fmt::format("the peer cannot read its arguments: {}", error.what())});
+} catch (const DeviceError& error) {
+  refuse({Failure::Kind::device, fmt::format("it did not run: {}", error.what())});
+} catch (...) {
+  fail(std::current_exception());
+}
+
 std::optional<Failure> Answer::park(const Encoded& result) {
   // A copy is offered to its connection, and what is borrowed or shared takes no memory.
   std::uint64_t bytes = 0;
@@ -147,6 +223,7 @@ std::optional<Failure> Answer::park(const Encoded& result) {
 
 void Answer::refuse(const Failure& failure) noexcept {
   if (claim()) send(failure);
+  on_answered();
 }
 
 // The sender of a one-way call may have left on purpose.
@@ -161,9 +238,8 @@ Duration Answer::remaining() const noexcept {
 
 int Answer::caller() const noexcept { return link_->peer_rank(); }
 
-void Answer::release_value() noexcept {
-  if (const auto lock = std::exchange(value_lock_, nullptr))
-    lock->release(function_id_, has_waited_with_value_, link_->engine().scheduler());
+void Answer::release_turns(bool ends_task) noexcept {
+  if (!turns.empty() && !lineage().forked()) link_->engine().turns().release(turns, ends_task);
 }
 
 bool Answer::is_fetch() const noexcept {
@@ -171,14 +247,8 @@ bool Answer::is_fetch() const noexcept {
   return function_id_ == kId;
 }
 
-void Answer::on_wait() noexcept {
-  free_credit();
-  has_waited_with_value_ = holds_value() && !is_fetch();
-  if (has_waited_with_value_) value_lock_->on_serial_wait(link_->engine().scheduler());
-}
-
 void Answer::on_handler_end() noexcept {
-  release_value();
+  if (!keeps_turns_.load(std::memory_order_relaxed)) release_turns(true);
   if (keeps_credit_ && link_->engine().scheduler().runs_one_at_a_time()) link_->incoming().set_aside(*this);
   if (one_way_) return link_->incoming().free_credit(*this, keeps_credit_ ? 0 : swap(credit_, 0), true);
   if (!keeps_credit_) free_credit();
@@ -199,7 +269,6 @@ T Answer::swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept {
   return old;
 }
 
-// Whether this is the answer that counts.
 bool Answer::claim() noexcept {
   if (lineage().forked() || swap(answered_, true)) return false;
   if (const std::int64_t parked = parked_bytes_.load(std::memory_order_relaxed))
@@ -217,7 +286,10 @@ bool Answer::claim_for_result() noexcept {
 
 void Answer::send(Encoded& result) {
   // The value has been copied, so a slow reader holds up no serial function.
-  if (is_fetch()) release_value();
+  if (is_fetch()) release_turns();
+  if (items && items->failure) return send(*items->failure);
+  if (items && !items->has_begun)
+    return send({.kind = Failure::Kind::serialization, .text = "it ran, but is no generator", .ran = true});
   if (const std::optional<Failure> refusal = link_->incoming().refusal_to_send(result.frame.size()))
     return send(*refusal);
   result.preamble.kind = serde::Kind::reply;

@@ -15,12 +15,13 @@
 #include "rpc/references/references.h"
 #include "rpc/server/registry.h"
 #include "rpc/stats/call_stats.h"
+#include "rpc/stream/item_sender.h"
 
 namespace tensorcall::rpc {
 
 class Link;
 
-class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
+class Answer : public detail::Invocation, public Scheduler::WaitObserver {
  public:
   // Makes an answer the current thread's, for as long as its handler runs.
   class Serving {
@@ -40,6 +41,8 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
 
   // For a blocking call that the current thread makes: how long its own caller will still wait.
   static Duration time_left_on_this_thread() noexcept;
+  // And the chain that it continues, or 0.
+  static std::uint64_t chain_on_this_thread() noexcept;
 
   Link& link() const noexcept { return *link_; }
   bool is_one_way() const noexcept { return one_way_; }
@@ -56,23 +59,45 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   void reply(Encoded& result) noexcept;
   // The second, for a thread that must not wait for the peer to read. `then` runs once it is written.
   void reply_without_waiting(Encoded result, std::unique_ptr<Task> then) noexcept;
+  // Both steps, in that way.
+  void reply_without_waiting(const Value& result) noexcept;
   // Between the two, if the second does not follow at once. Returns what to refuse the call with if the link
   // has no room for the result. Takes no lock.
   std::optional<Failure> park(const Encoded& result);
 
   void fail(const std::exception_ptr& error) noexcept override { refuse(Failure::from(error)); }
-  void refuse(const Failure& failure) noexcept;
+  virtual void refuse(const Failure& failure) noexcept;
+  // Runs what decodes the arguments and invokes the handler, and answers with what that throws.
+  template <class Work>
+  void run_handler(Work work) noexcept {
+    try {
+      work();
+    } catch (...) {
+      refuse_to_start();
+    }
+  }
+  // Whether it stands for the calls of a batch. Its result is then copied by `reply` alone.
+  virtual bool is_batch() const noexcept { return false; }
+
+  bool begin_stream() noexcept override;
+  detail::AfterItem send_item(const Value& item) noexcept override;
+  // The same for an item from `encode`.
+  detail::AfterItem send_item(Encoded& item) noexcept;
+  // In place of an item that cannot be sent. The stream ends with this, whatever the reply is.
+  detail::AfterItem fail_item(Failure failure) noexcept;
+  void pause(std::unique_ptr<Task> resume) noexcept override;
 
   bool cancelled() const noexcept override;
   Duration remaining() const noexcept override;
   int caller() const noexcept override;
-  // Relaxed: it stands for no other data.
-  void cancel() noexcept { cancelled_.store(true, std::memory_order_relaxed); }
+  // Under the link's lock. Relaxed: it stands for no other data.
+  void cancel() noexcept {
+    cancelled_.store(true, std::memory_order_relaxed);
+    if (items) items->on_close();
+  }
 
-  // These are for the thread that runs the handler. The lock is that of the call's subject.
-  void hold_value(std::shared_ptr<ValueLock> lock) noexcept { value_lock_ = std::move(lock); }
-  bool holds_value() const noexcept { return value_lock_ != nullptr; }
-  void release_value() noexcept;
+  void keep_turns() noexcept override { keeps_turns_ = true; }
+  void release_turns(bool ends_task = false) noexcept;
   bool is_fetch() const noexcept;
 
   // The handler's work goes on after it has returned, as a coroutine's does. So the request holds its credit
@@ -80,7 +105,7 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   void keep_credit() noexcept { keeps_credit_ = true; }
   void free_credit() noexcept;
 
-  void on_wait() noexcept override;
+  void on_wait() noexcept override { free_credit(); }
   void on_handler_end() noexcept;
 
   // For the link's table, which lists it until it is answered, unless it is one-way.
@@ -89,14 +114,31 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   Timing timing;
   // For Overdrafts, under the link's lock.
   Overdrafts::Standing standing = Overdrafts::Standing::in_line;
-  // Null unless the result stays here, as the value of a reference. Set before the handler runs.
+  std::uint64_t queue;
+  // The hash of the reference through which it is made, or 0.
+  std::uint64_t subject = 0;
+  // Null unless the caller has asked for a stream.
+  const std::unique_ptr<ItemSender> items;
+
+  // These are set before the handler runs.
+  Overload* overload = nullptr;
+  TurnClaim turns;
+  // Null unless the result stays here, as the value of a reference.
   std::unique_ptr<const References::Maker> maker;
+
+ protected:
+  // Whether this is the answer that counts.
+  bool claim() noexcept;
 
  private:
   template <class T>
   T swap(std::atomic<T>& word, std::type_identity_t<T> value) noexcept;
-  bool claim() noexcept;
+  void on_answered() noexcept {
+    if (keeps_turns_.load(std::memory_order_relaxed)) release_turns();
+  }
+  [[gnu::cold]] void refuse_to_start() noexcept;
   bool claim_for_result() noexcept;
+  void send_value(const Value& result, detail::Guard guard) noexcept;
   void send(Encoded& result);
   void send(const Failure& failure) noexcept;
 
@@ -108,9 +150,8 @@ class Answer final : public detail::Invocation, public Scheduler::WaitObserver {
   std::atomic<std::uint64_t> credit_;
   std::atomic<bool> answered_{false};
   std::atomic<bool> cancelled_{false};
-  std::shared_ptr<ValueLock> value_lock_;
   std::atomic<std::int64_t> parked_bytes_{0};
-  bool has_waited_with_value_ = false;
+  std::atomic<bool> keeps_turns_{false};
   bool keeps_credit_ = false;
 };
 

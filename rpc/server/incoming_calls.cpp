@@ -24,6 +24,7 @@ void IncomingCalls::answer(Answer& call, serde::Preamble& preamble, Frame& frame
   link_.locked([&] {
     const Answer* awaited = unanswered_.take(preamble.id);
     const std::size_t buffers = frame.buffer_count();
+    if (call.items) preamble.function = call.items->finish();
     if (!link_.connection()) return LinkStats::on_answer(call, preamble, buffers);
     if (awaited != nullptr) {
       replies_.on_sent(awaited->function_id(), preamble.body_bytes);
@@ -32,7 +33,7 @@ void IncomingCalls::answer(Answer& call, serde::Preamble& preamble, Frame& frame
     }
     if (refs != nullptr) link_.references().hold(serde::Kind::reply_references_held, preamble.id, *refs);
     take_back(call, credit);
-    frame.ticket = ticket = ++last_ticket_;
+    frame.ticket = ticket = next_ticket();
     // The worker that drains the queue flushes when it next polls, or steps aside.
     const bool more =
         !unanswered_.empty() && link_.ownership().has_worker() && link_.engine().scheduler().has_runnable();
@@ -121,7 +122,7 @@ void IncomingCalls::free_credit(Answer& call, std::uint64_t credit, bool has_end
 
 void IncomingCalls::take_back(Answer& call, std::uint64_t credit) noexcept {
   credit_.free(credit);
-  if (credit != 0) overdrafts_.on_freed(call.function(), call.standing);
+  if (credit != 0) overdrafts_.on_freed(call.function(), call.queue, call.standing);
 }
 
 void IncomingCalls::set_aside(Answer& call) noexcept {
@@ -160,8 +161,8 @@ void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
                                            std::move(refs));
   link_.stats().on_request(request->answer(), function, preamble, buffers);
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
-  overdrafts_.on_charged(function);
-  if (request->is_serial()) overdrafts_.set_aside(request->answer().standing);
+  overdrafts_.on_charged(function, request->answer().queue);
+  if (request->is_ordered() && !request->is_internal()) overdrafts_.set_aside(request->answer().standing);
   ordered_.admit(std::move(request));
   tell_what_is_due();
 }
@@ -174,7 +175,12 @@ void IncomingCalls::on_withdrawal(std::uint64_t id, std::uint64_t credit) {
 
 void IncomingCalls::on_cancellation(std::uint64_t id) {
   if (Answer* answer = unanswered_.find(id)) answer->cancel();
-  ordered_.reconsider();
+  ordered_.reconsider(id);
+}
+
+void IncomingCalls::on_demand(std::uint64_t id, std::uint64_t taken) {
+  if (Answer* answer = unanswered_.find(id); answer != nullptr && answer->items)
+    answer->items->on_demand(taken);
 }
 
 void IncomingCalls::on_credit_wanted(std::uint64_t total) {
@@ -182,17 +188,17 @@ void IncomingCalls::on_credit_wanted(std::uint64_t total) {
   tell_what_is_due();
 }
 
-void IncomingCalls::on_overdraft_wanted(std::uint64_t function, std::uint64_t last_id) {
-  overdrafts_.on_wanted(link_.engine().registry().find(function), function, last_id);
+void IncomingCalls::on_overdraft_wanted(std::uint64_t queue, std::uint64_t last_id) {
+  overdrafts_.on_wanted(link_.engine().registry().find(queue), queue, last_id);
   tell_what_is_due();
 }
 
 // A function that is not served yet may turn out to be serial.
 void IncomingCalls::on_order_wanted(std::uint64_t id) {
   const Function* function = link_.engine().registry().find(id);
-  const bool is_ordered =
-      function == nullptr || function->options.serial || link_.engine().scheduler().runs_one_at_a_time();
-  link_.notify(serde::Kind::order, CallOrder{is_ordered ? id : 0}.to_wire(), id);
+  CallOrder order = function != nullptr ? function->order() : CallOrder{id, true};
+  if (order.turn == 0 && link_.engine().scheduler().runs_one_at_a_time()) order.turn = id;
+  link_.notify(serde::Kind::order, order.to_wire(), id);
 }
 
 void IncomingCalls::on_written(std::uint64_t ticket) {
@@ -203,6 +209,9 @@ void IncomingCalls::on_written(std::uint64_t ticket) {
 void IncomingCalls::on_close() {
   for (const auto& [ticket, answer] : std::exchange(held_, {})) answer.written->finish();
   if (receipt_) std::exchange(receipt_, {})->finish();
+  for (Answer* answer : unanswered_.list()) {
+    if (answer->items) answer->items->on_close();
+  }
   ordered_.on_close(link_.after_unlock().tasks);
   resume_paused();
 }
@@ -218,30 +227,29 @@ void IncomingCalls::add_to(StatsByFunction& by_function) const {
     by_function.add_open_call(answer->timing, &FunctionCounters::served, now);
 }
 
-bool IncomingCalls::pause(Request& request) noexcept {
+// One that is paused stays first in its lines.
+bool IncomingCalls::start_or_pause(Request& request) noexcept {
   bool is_paused = false;
   link_.locked([&] {
     is_paused = !link_.closed() && !request.answer().is_one_way() &&
                 replies_.is_paused(request.answer().function_id());
-    if (request.is_serial()) {
-      is_paused = ordered_.holds_back(request, is_paused);
-      return note_pauses();
+    if (is_paused) {
+      request.give_up_turns();
+      paused_.push(std::make_unique<Request>(std::move(request)));
+    } else if (request.place != nullptr) {
+      ordered_.on_start(std::unique_ptr<PlaceInLine>(std::exchange(request.place, nullptr)));
     }
-    if (!is_paused) return;
-    request.answer().release_value();
-    paused_.push(std::make_unique<Request>(std::move(request)));
   });
-  return is_paused;
+  return !is_paused;
 }
 
 void IncomingCalls::note_pauses() noexcept {
-  has_paused_.store(replies_.has_paused() || ordered_.has_held_back(), std::memory_order_relaxed);
+  has_paused_.store(replies_.has_paused(), std::memory_order_relaxed);
 }
 
 void IncomingCalls::resume_paused() noexcept {
   note_pauses();
   while (!paused_.empty()) link_.engine().scheduler().post(paused_.pop());
-  ordered_.resume_held_back();
 }
 
 void IncomingCalls::return_credit() {

@@ -38,19 +38,23 @@ class IncomingCalls {
   void set_aside(Answer& call) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
   bool has_slow_reader() const noexcept { return has_paused_.load(std::memory_order_relaxed); }
-  // Moves from the request and returns true if it must wait until the peer has read earlier replies.
-  bool pauses(Request& request) noexcept { return has_slow_reader() && pause(request); }
+  // Moves from the request and returns false if it must wait until the peer has read earlier replies.
+  bool starts(Request& request) noexcept {
+    return (request.place == nullptr && !has_slow_reader()) || start_or_pause(request);
+  }
   // Those whose caller still waits.
   std::size_t awaited_calls() noexcept;
 
   // These need the link's lock.
 
   CreditReturn& credit() noexcept { return credit_; }
+  std::uint64_t next_ticket() noexcept { return ++last_ticket_; }
+  void on_demand(std::uint64_t id, std::uint64_t taken);
   void on_request(const serde::Preamble& preamble, Frame& frame);
   void on_withdrawal(std::uint64_t id, std::uint64_t credit);
   void on_cancellation(std::uint64_t id);
   void on_credit_wanted(std::uint64_t total);
-  void on_overdraft_wanted(std::uint64_t function, std::uint64_t last_id);
+  void on_overdraft_wanted(std::uint64_t queue, std::uint64_t last_id);
   void on_order_wanted(std::uint64_t id);
   void on_receipt(std::uint64_t total);
   void on_written(std::uint64_t ticket);
@@ -70,7 +74,7 @@ class IncomingCalls {
   void take_back(Answer& call, std::uint64_t credit) noexcept;
   void tell_what_is_due();
   void return_credit();
-  bool pause(Request& request) noexcept;
+  bool start_or_pause(Request& request) noexcept;
   void note_pauses() noexcept;
   void resume_paused() noexcept;
 

@@ -12,7 +12,7 @@ void OrderedRequests::admit(std::unique_ptr<Request> request) {
   if (keeps_order && arrivals_.has_gap_before(id)) {
     overtakers_.emplace(id, std::move(request));
   } else {
-    pass_on(std::move(request));
+    line_up(std::move(request));
   }
   release_overtakers();
 }
@@ -24,67 +24,58 @@ void OrderedRequests::on_withdrawal(std::uint64_t id) {
 
 void OrderedRequests::release_overtakers() {
   while (!overtakers_.empty() && !arrivals_.has_gap_before(overtakers_.begin()->first))
-    pass_on(std::move(overtakers_.extract(overtakers_.begin()).mapped()));
+    line_up(std::move(overtakers_.extract(overtakers_.begin()).mapped()));
 }
 
-void OrderedRequests::pass_on(std::unique_ptr<Request> request) {
-  if (!request->is_serial()) return Request::schedule(std::move(request));
-  const auto queue = behind_reference_.find(request->function());
-  if (queue == behind_reference_.end()) {
-    if (!request->lacks_subject()) return Request::schedule(std::move(request));
-    watch(*request);
-  } else if (request->makes(queue->second.front()->subject())) {
-    // It has been retried, and so comes after a use of its own result.
+void OrderedRequests::line_up(std::unique_ptr<Request> request) {
+  if (!request->is_ordered() || request->is_internal() || skips_lines(*request))
     return Request::schedule(std::move(request));
+  auto* place = request->place = new PlaceInLine{.lines = request->lines()};
+  for (std::size_t i = 0; i != last_.size(); ++i) {
+    PlaceInLine* ahead = place->lines[i] != 0 ? std::exchange(last_[i][place->lines[i]], place) : nullptr;
+    if (ahead == nullptr) continue;
+    ahead->next[i] = place;
+    ++place->lines_with_others_ahead;
   }
-  behind_reference_[request->function()].push_back(std::move(request));
+  if (place->lines_with_others_ahead == 0) return on_first(std::move(request));
+  place->request = std::move(request);
 }
 
-void OrderedRequests::reconsider() {
-  for (auto& [function, queue] : behind_reference_) {
-    if (queue.front()->lacks_subject()) continue;
-    do {
-      Request::schedule(std::move(queue.front()));
-      queue.pop_front();
-    } while (!queue.empty() && !queue.front()->lacks_subject());
-    if (!queue.empty()) watch(*queue.front());
-  }
-  std::erase_if(behind_reference_, [](const auto& each) { return each.second.empty(); });
+// Those ahead of it would be waiting for it. A call that has been retried may come after a use of its own
+// result, and one may come from within a call on its own object.
+bool OrderedRequests::skips_lines(const Request& request) const {
+  const auto& maker = request.answer().maker;
+  return (maker && last_[1].contains(maker->id().hash())) || request.reenters();
 }
 
 // The task keeps the link, since one-way calls still run once that has closed.
-void OrderedRequests::watch(const Request& request) {
+void OrderedRequests::on_first(std::unique_ptr<Request> request) {
+  if (request->find_subject()) return Request::schedule(std::move(request));
+  const std::uint64_t id = request->answer().id;
+  const ReferenceId subject = request->subject();
+  lacking_subject_.emplace(id, std::move(request));
   link_.engine().references().when_settled(
-      request.subject(),
-      detail::make_task([this, link = link_.shared_from_this()] { link->locked([&] { reconsider(); }); }));
+      subject, detail::make_task(
+                   [this, id, link = link_.shared_from_this()] { link->locked([&] { reconsider(id); }); }));
 }
 
-bool OrderedRequests::holds_back(Request& request, bool must_wait) {
-  auto& line = behind_reader_[request.function()];
-  const auto place = line.try_emplace(request.answer().id).first;
-  if (must_wait || place != line.begin()) {
-    request.answer().release_value();
-    place->second = std::make_unique<Request>(std::move(request));
-    return true;
+void OrderedRequests::on_start(std::unique_ptr<PlaceInLine> place) {
+  for (std::size_t i = 0; i != last_.size(); ++i) {
+    PlaceInLine* next = place->next[i];
+    if (next == nullptr && place->lines[i] != 0) last_[i].erase(place->lines[i]);
+    if (next != nullptr && --next->lines_with_others_ahead == 0) on_first(std::move(next->request));
   }
-  line.erase(place);
-  if (line.empty()) {
-    behind_reader_.erase(request.function());
-  } else if (std::unique_ptr<Request>& next = line.begin()->second) {
-    Request::schedule(std::move(next));
-  }
-  return false;
 }
 
-void OrderedRequests::resume_held_back() {
-  for (auto& [function, line] : behind_reader_) {
-    if (std::unique_ptr<Request>& first = line.begin()->second) Request::schedule(std::move(first));
-  }
+void OrderedRequests::reconsider(std::uint64_t id) {
+  const auto found = lacking_subject_.find(id);
+  if (found != lacking_subject_.end() && found->second->find_subject())
+    Request::schedule(std::move(lacking_subject_.extract(found).mapped()));
 }
 
 void OrderedRequests::on_close(std::vector<std::unique_ptr<Task>>& dropped) {
   for (auto& [id, request] : std::exchange(overtakers_, {})) dropped.push_back(std::move(request));
-  reconsider();
+  for (auto next = lacking_subject_.begin(); next != lacking_subject_.end();) reconsider(next++->first);
 }
 
 }  // namespace tensorcall::rpc

@@ -1,17 +1,30 @@
-// Keeps one sender's requests in order where that matters: those of a serial function, or all if handlers run
-// one at a time. What waits here holds no turn, so it holds up no other sender. Calls need the link's lock.
+// Starts one sender's requests in order where that matters: those that take the same turn, or all if handlers
+// run one at a time. Each such request stands in a line for its function's turn, one for its object's, or
+// both, and asks for its turns only once those ahead of it have started. So what waits here, for that or for
+// a reference's value, holds up no other sender. Calls need the link's lock.
 #pragma once
 
+#include <array>
 #include <cstdint>
-#include <deque>
 #include <map>
 #include <memory>
+#include <unordered_map>
 #include <vector>
 
 #include "rpc/server/arrival_order.h"
 #include "rpc/server/request.h"
 
 namespace tensorcall::rpc {
+
+// That of one request, until it starts.
+struct PlaceInLine final : detail::Recycled {
+  // The ids of its two lines, or 0, and the next in each.
+  std::array<std::uint64_t, 2> lines{};
+  std::array<PlaceInLine*, 2> next{};
+  int lines_with_others_ahead = 0;
+  // Null once it has gone on to its turns.
+  std::unique_ptr<Request> request;
+};
 
 class OrderedRequests {
  public:
@@ -23,30 +36,27 @@ class OrderedRequests {
   void on_arrival(std::uint64_t id) { arrivals_.record(id); }
   // Schedules it, now or when its time has come.
   void admit(std::unique_ptr<Request> request);
+  void on_start(std::unique_ptr<PlaceInLine> place);
   void on_withdrawal(std::uint64_t id);
-  // A request that was waiting for a reference's value may no longer be.
-  void reconsider();
-  // For a serial function's request that has its turn. Moves from it and returns true if it must wait for the
-  // peer to read, or behind an earlier one that has had to.
-  bool holds_back(Request& request, bool must_wait);
-  bool has_held_back() const noexcept { return !behind_reader_.empty(); }
-  void resume_held_back();
+  // That request may have been waiting for a reference's value, and no longer be.
+  void reconsider(std::uint64_t id);
   // Takes those that wait for an earlier request, which can no longer come.
   void on_close(std::vector<std::unique_ptr<Task>>& dropped);
 
  private:
   void release_overtakers();
-  void pass_on(std::unique_ptr<Request> request);
-  void watch(const Request& request);
+  void line_up(std::unique_ptr<Request> request);
+  bool skips_lines(const Request& request) const;
+  void on_first(std::unique_ptr<Request> request);
 
   Link& link_;
   ArrivalOrder arrivals_;
-  // Small requests that have overtaken a large one on the way, by id.
+  // Both are by id: small requests that have overtaken a large one on the way, and those that are first in
+  // line and are made through a reference that has no value yet.
   std::map<std::uint64_t, std::unique_ptr<Request>> overtakers_;
-  // By serial function. The first of each is made through a reference that has no value yet.
-  std::map<const Function*, std::deque<std::unique_ptr<Request>>> behind_reference_;
-  // By serial function and id. The first of each is null while it is queued for another turn.
-  std::map<const Function*, std::map<std::uint64_t, std::unique_ptr<Request>>> behind_reader_;
+  std::map<std::uint64_t, std::unique_ptr<Request>> lacking_subject_;
+  // The end of each line.
+  std::array<std::unordered_map<std::uint64_t, PlaceInLine*>, 2> last_;
 };
 
 }  // namespace tensorcall::rpc

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/trace/text.h"
 #include "rpc/engine.h"
 #include "serde/codec.h"
 
@@ -26,104 +27,129 @@ Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Pr
       preamble_(preamble),
       frame_(std::move(frame)),
       refs_(std::move(refs)) {
-  if (refs_) answer_->maker = std::move(refs_->maker);
-  if (function != nullptr) run_time = &function->run_time;
+  const std::uint64_t object = has_subject() ? subject().hash() : 0;
+  if (refs_) {
+    answer_->maker = std::move(refs_->maker);
+    answer_->subject = object;
+    answer_->turns.chain = refs_->chain;
+    answer_->queue = queue_of(preamble.function, refs_->is_for_method ? object : 0);
+  }
+  if (function == nullptr) return;
+  const CallOrder order = function->order();
+  lines_ = {order.turn, order.is_by_object ? object : 0};
+  // The function's first handler stands in for that of an object that is not known yet.
+  Overload* likely = object != 0 ? function->overloads.load() : answer_->overload = function->direct;
+  if (likely != nullptr) run_time = &likely->run_time;
 }
 
-bool Request::lacks_subject() const {
-  return refs_ && !refs_->subject.is_none() && !answer_->cancelled() &&
-         !answer_->link().engine().references().outcome(subject());
+bool Request::find_subject() {
+  if (!has_subject() || subject_) return true;
+  subject_ = answer_->link().engine().references().outcome(subject());
+  if (!subject_) return answer_->cancelled();
+  if (function_ != nullptr) answer_->overload = function_->find(subject_->value, refs_->is_for_method);
+  if (answer_->overload != nullptr) run_time = &answer_->overload->run_time;
+  return true;
+}
+
+bool Request::reenters() const {
+  if (!has_subject() || refs_->chain == 0) return false;
+  Engine& engine = answer_->link().engine();
+  const std::optional<Outcome> outcome = engine.references().outcome(subject());
+  return outcome && outcome->turn && engine.turns().is_held_by(*outcome->turn, refs_->chain);
+}
+
+// Calls `make_task` and returns true if it must wait.
+template <class MakeTask>
+bool Request::awaits_turns(MakeTask make_task) {
+  if (std::exchange(has_turns_, true) || answer_->overload == nullptr) return false;
+  claim_turns();
+  return !answer_->turns.empty() && !answer_->link().engine().turns().acquire(answer_->turns, make_task);
+}
+
+void Request::claim_turns() {
+  if (is_internal() || (subject_ && subject_->failure)) return;
+  const Overload& overload = *answer_->overload;
+  TurnClaim& claim = answer_->turns;
+  if (overload.is_serial) claim.of_function = function_->turn;
+  if (subject_ && (overload.takes_objects_turn || answer_->is_fetch())) claim.of_object = subject_->turn;
+  if (overload.batcher || answer_->is_fetch()) claim.shared_as = function_->id;
+}
+
+void Request::give_up_turns() noexcept {
+  has_turns_ = false;
+  answer_->release_turns();
 }
 
 void Request::schedule(std::unique_ptr<Request> request) {
   Scheduler& scheduler = request->answer_->link().engine().scheduler();
-  if (request->is_internal()) {
-    scheduler.post_urgent(std::move(request));
-  } else if (request->is_serial()) {
-    Function* function = request->function_;
-    function->strand.post(std::move(request), scheduler);
-  } else {
+  if (request->is_internal()) return scheduler.post_urgent(std::move(request));
+  if (request->place == nullptr || !request->awaits_turns([&] { return std::move(request); }))
     scheduler.post(std::move(request));
+}
+
+// Moves from the request and returns true if it must wait for its subject's value, for a turn, or until its
+// caller has read earlier replies. None of that takes a thread.
+bool Request::is_put_off() {
+  const auto moved = [this] { return std::make_unique<Request>(std::move(*this)); };
+  Link& link = answer_->link();
+  if (!find_subject()) {
+    link.incoming().set_aside(*answer_);
+    const ReferenceId id = subject();
+    link.engine().references().when_settled(id, moved());
+    return true;
   }
+  return ((refs_ || is_ordered()) && awaits_turns(moved)) ||
+         (!is_internal() && !link.incoming().starts(*this));
 }
 
 void Request::run() noexcept {
   assert(!Scheduler::is_polling());
-  if (awaits_reader() || (refs_ && awaits_subject())) return;
+  if (is_put_off()) return;
+  std::optional<Scheduler::Ignored> by_shutdown;
+  if (answer_->link().is_for_client() && !is_internal())
+    by_shutdown.emplace(answer_->link().engine().scheduler());
   Scheduler::observe_wait(answer_.get());
-  try {
-    serve();
-  } catch (const WrongArgumentsError& error) {
-    answer_->refuse({Failure::Kind::wrong_arguments, error.what()});
-  } catch (const SerializationError& error) {
-    answer_->refuse(
-        {Failure::Kind::serialization, fmt::format("the peer cannot read its arguments: {}", error.what())});
-  } catch (const DeviceError& error) {
-    answer_->refuse({Failure::Kind::device, fmt::format("it did not run: {}", error.what())});
-  } catch (...) {
-    answer_->fail(std::current_exception());
-  }
+  answer_->run_handler([&] { serve(); });
   if (answer_->lineage().forked()) return;
   Scheduler::observe_wait(nullptr);
-  end();
+  answer_->on_handler_end();
 }
 
 bool Request::shed() noexcept {
-  if (awaits_reader()) return true;
+  if (!answer_->link().incoming().starts(*this)) return true;
   answer_->refuse({Failure::Kind::overloaded, "the peer cannot start a thread for it (see ulimit -u)"});
-  end();
+  answer_->on_handler_end();
   return true;
 }
 
-// Moves from the request and returns true if its caller must first read earlier replies.
-bool Request::awaits_reader() {
-  if (is_internal() || !answer_->link().incoming().pauses(*this)) return false;
-  if (is_serial()) function_->strand.next(answer_->link().engine().scheduler());
-  return true;
-}
-
-// Moves from the request and returns true if its subject has no value yet, or is in other use. Waiting takes
-// no thread.
-bool Request::awaits_subject() {
-  if (refs_->subject.is_none() || answer_->cancelled()) return false;
-  References& references = answer_->link().engine().references();
-  const ReferenceId id = subject();
-  if (const std::optional<Outcome> outcome = references.outcome(id)) return awaits_value_lock(outcome->lock);
-  answer_->link().incoming().set_aside(*answer_);
-  references.when_settled(id, std::make_unique<Request>(std::move(*this)));
-  return true;
-}
-
-bool Request::awaits_value_lock(std::shared_ptr<ValueLock> lock) {
-  if (!lock || answer_->holds_value() || !(is_serial() || answer_->is_fetch())) return false;
-  answer_->hold_value(lock);
-  const std::shared_ptr<Engine> engine = answer_->link().engine().shared_from_this();
-  if (lock->acquire(is_serial() ? ValueLock::Use::serial : ValueLock::Use::fetch, answer_->function_id(),
-                    [this] { return std::make_unique<Request>(std::move(*this)); }))
-    return false;
-  if (is_serial()) {
-    engine->run_at(
-        core::after(ValueLock::kLongestWait),
-        detail::make_task([lock, &scheduler = engine->scheduler()] { lock->on_wait_too_long(scheduler); }));
-  }
-  return true;
+Failure Request::describe_no_handler() const {
+  using enum Failure::Kind;
+  const bool is_for_method = refs_ && refs_->is_for_method;
+  if (!subject_ && function_ != nullptr)
+    return {unknown_function, "It is a method: call it through an actor, or through a reference."};
+  if (function_ == nullptr && !is_for_method)
+    return {unknown_function, answer_->link().engine().registry().describe()};
+  const Value value = subject_ ? subject_->value : Value();
+  const std::string kind = core::escaped_name(
+      value.kind() == Value::Kind::object ? detail::ValueAccess::body<detail::ObjectBody>(value).class_name()
+                                          : std::string(to_string(value.kind())));
+  if (!is_for_method && function_->direct != nullptr)
+    return {wrong_arguments, fmt::format("it is a method of another class than its object's, {}", kind)};
+  return {unknown_function, fmt::format("The class {} has no served method of that name.", kind)};
 }
 
 void Request::serve() {
   Engine& engine = answer_->link().engine();
   if (engine.closing()) return;
-  if (function_ == nullptr)
-    return answer_->refuse({Failure::Kind::unknown_function, engine.registry().describe()});
   if (answer_->cancelled()) return answer_->refuse({Failure::Kind::expired});
+  if (refs_ && refs_->is_misdirected)
+    return answer_->refuse({Failure::Kind::lost, "the owner has been restarted, and its values are gone"});
+  if (subject_ && subject_->failure) return answer_->refuse(*subject_->failure);
+  Overload* const overload = answer_->overload;
+  if (overload == nullptr) return answer_->refuse(describe_no_handler());
   detail::Values arguments;
   const detail::Ref<MessageReferences> refs = std::move(refs_);
-  if (refs && refs->is_misdirected)
-    return answer_->refuse({Failure::Kind::lost, "the owner has been restarted, and its values are gone"});
-  if (refs && !refs->subject.is_none()) {
-    Outcome subject = *engine.references().outcome(detail::ReferenceBody::in(refs->subject).id);
-    if (subject.failure) return answer_->refuse(*subject.failure);
-    arguments.push_back(std::move(subject.value));
-  }
+  if (subject_) arguments.push_back(std::move(subject_->value));
   core::Tracer* const tracer = answer_->link().tracer();
   if (tracer != nullptr) trace_queue(*tracer);
   {
@@ -133,11 +159,12 @@ void Request::serve() {
   }
   if (refs) refs->listed.clear();
   frame_.parts.clear();
-  require_positional(arguments, *function_->handler);
+  require_positional(arguments, *overload->handler);
+  if (overload->batcher) return overload->batcher->add(*answer_, std::move(arguments), subject_.has_value());
   const Answer::Serving serving(*answer_);
   const core::TraceScope handling(tracer, core::Category::handler, function_->name, answer_->caller());
   if (tracer != nullptr) answer_->link().stats().trace_handler_start(*answer_);
-  function_->handler->invoke(arguments, *answer_);
+  overload->handler->invoke(arguments, *answer_);
 }
 
 void Request::trace_queue(core::Tracer& tracer) const noexcept {
@@ -148,11 +175,6 @@ void Request::trace_queue(core::Tracer& tracer) const noexcept {
                  .end = core::Clock::now(),
                  .id = reinterpret_cast<std::uintptr_t>(answer_.get()),
                  .peer = answer_->caller()});
-}
-
-void Request::end() noexcept {
-  answer_->on_handler_end();
-  if (is_serial()) function_->strand.next(answer_->link().engine().scheduler());
 }
 
 }  // namespace tensorcall::rpc

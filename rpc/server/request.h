@@ -12,6 +12,8 @@
 
 namespace tensorcall::rpc {
 
+struct PlaceInLine;
+
 class Request final : public Task {
  public:
   // `function` is null if none has the preamble's id, and `refs` if there are no references.
@@ -20,36 +22,46 @@ class Request final : public Task {
 
   Answer& answer() const noexcept { return *answer_; }
 
-  // Null if none has the preamble's id.
-  const Function* function() const noexcept { return function_; }
   bool is_internal() const noexcept { return function_ != nullptr && function_->is_internal; }
   // Whether it must start after its sender's earlier requests have arrived.
-  bool is_ordered() const noexcept { return function_ != nullptr && function_->options.serial; }
-  bool is_serial() const noexcept { return is_ordered() && !is_internal(); }
-  // Whether it is made through a reference that has no value yet, and is still wanted.
-  bool lacks_subject() const;
+  bool is_ordered() const noexcept { return lines_[0] != 0 || lines_[1] != 0; }
+  // The ids of its function's turn and of its object, or 0 where its order does not matter.
+  const std::array<std::uint64_t, 2>& lines() const noexcept { return lines_; }
   ReferenceId subject() const noexcept { return detail::ReferenceBody::in(refs_->subject).id; }
-  bool makes(const ReferenceId& id) const noexcept { return answer_->maker && answer_->maker->id() == id; }
+  // Returns false if it is made through a reference that has no value yet, and is still wanted.
+  bool find_subject();
+  // Whether its own chain of calls holds its object's turn.
+  bool reenters() const;
 
-  // Queues the request behind those that it must follow.
+  // Posts it, once it has its turns if it is in line.
   static void schedule(std::unique_ptr<Request> request);
+  // For one that is put off after it was posted.
+  void give_up_turns() noexcept;
 
   void run() noexcept override;
   bool shed() noexcept override;
 
- private:
-  bool awaits_reader();
-  bool awaits_subject();
-  bool awaits_value_lock(std::shared_ptr<ValueLock> lock);
-  void serve();
-  [[gnu::cold]] void trace_queue(core::Tracer& tracer) const noexcept;
-  void end() noexcept;
+  // Null unless it is in line. It belongs to the link's OrderedRequests.
+  PlaceInLine* place = nullptr;
 
-  const detail::Ref<Answer> answer_;
+ private:
+  bool has_subject() const noexcept { return refs_ && !refs_->subject.is_none(); }
+  bool is_put_off();
+  template <class MakeTask>
+  bool awaits_turns(MakeTask make_task);
+  void claim_turns();
+  void serve();
+  [[gnu::cold]] Failure describe_no_handler() const;
+  [[gnu::cold]] void trace_queue(core::Tracer& tracer) const noexcept;
+
+  detail::Ref<Answer> answer_;
   Function* const function_;
   const serde::Preamble preamble_;
   Frame frame_;
   detail::Ref<MessageReferences> refs_;
+  std::array<std::uint64_t, 2> lines_{};
+  std::optional<Outcome> subject_;
+  bool has_turns_ = false;
 };
 
 }  // namespace tensorcall::rpc

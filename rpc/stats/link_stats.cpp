@@ -60,6 +60,7 @@ void LinkStats::trace_send(const serde::Preamble& preamble, core::Time start) co
                    .end = core::Clock::now(),
                    .peer = peer_rank_,
                    .value = static_cast<double>(preamble.body_bytes)});
+  if (preamble.kind == Kind::item) return;
   tracer_->record({.type = TraceEvent::Type::arrow_from,
                    .name = is_request ? "" : "reply",
                    .start = start + Duration(1),

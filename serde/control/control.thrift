@@ -31,6 +31,8 @@ struct Hello {
   16: bool tls_is_automatic
   // The sender's own address on this connection, unless that is loopback.
   17: string local_host
+  // From a dialer: it is no member, and makes calls.
+  18: bool client
 }
 
 struct Greeting {
@@ -73,26 +75,6 @@ struct Failure {
 }
 
 // References
-
-struct Reference {
-  // Incarnations.
-  1: i64 owner
-  2: i64 creator
-  3: i64 number
-  4: i32 owner_rank
-}
-
-// Between a message's preamble and its body.
-struct Extension {
-  // The body refers to them by index. If there are any, the receiver acknowledges the message.
-  1: list<Reference> references
-  // Its value is the first argument.
-  2: optional Reference subject
-  // The callee keeps the result as its value, and replies with nothing.
-  3: optional Reference result
-  // With a result, the name of the function that makes it.
-  4: optional binary maker
-}
 
 struct Claim {
   1: i64 creator
@@ -194,8 +176,9 @@ struct Report {
   2: binary rendezvous_file
   // Those that are present.
   3: list<Member> members
-  // A reply's head, with a dict of plain data.
+  // A reply's head, with a dict of plain data. It is empty unless the question was "figures".
   4: binary figures
+  5: binary group
 }
 
 // Shutdown

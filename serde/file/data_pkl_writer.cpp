@@ -175,6 +175,8 @@ class IndexWriter final : public TorchWriter {
       case Tag::pickled:
         refuse("an instance of {} could only be loaded by running code: convert it to plain data and tensors",
                std::string(parts_of(value, 1)[0].text()));
+      case Tag::actor:
+        refuse("an actor means nothing outside its group, and cannot be stored");
       default:
         refuse("the arguments of a call cannot be saved");
     }

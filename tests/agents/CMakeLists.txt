@@ -10,6 +10,9 @@ tensorcall_test(agents
   SOURCES calls_test.cpp deadlocks_test.cpp flow_test.cpp futures_test.cpp joining_test.cpp lease_test.cpp
           processes_test.cpp references_test.cpp share_test.cpp shutdown_test.cpp stats_test.cpp
   LINKS agents_support)
+tensorcall_test(services
+  SOURCES actors_test.cpp batches_test.cpp clients_test.cpp streams_test.cpp
+  LINKS agents_support)
 tensorcall_test(capture SOURCES capture_test.cpp LINKS agents_support)
 tensorcall_test(collectives SOURCES collectives_test.cpp internal_calls_test.cpp LINKS agents_support)
 tensorcall_test(deleters SOURCES deleters_test.cpp LINKS agents_support)

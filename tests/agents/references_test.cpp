@@ -190,7 +190,8 @@ TEST(Reference, MisuseIsExplained) {
   const Reference number = cluster[0].remote(1, "echo", 1);
   EXPECT_FAILS(UsageError, "refers to nothing", cluster[0].fetch(Reference()));
   EXPECT_FAILS(UsageError, "the agent that made or received it", cluster[1].fetch(number));
-  EXPECT_FAILS(WrongArgumentsError, "Object<", cluster[0].call(number, "add", 1));
+  EXPECT_FAILS(WrongArgumentsError, "another class than its object's, int",
+               cluster[0].call(number, "add", 1));
   EXPECT_FAILS(SerializationError, "make it with remote or keep", cluster[0].call(1, "make"));
 }
 

@@ -6,6 +6,7 @@
 #include "rpc/message/failure.h"
 #include "rpc/references/owner_table.h"
 #include "serde/control_types.h"
+#include "serde/extension.h"
 #include "tests/fuzz/support.h"
 
 namespace tensorcall::fuzz {
@@ -18,6 +19,25 @@ enum class Form : std::uint8_t { control, failure, hello, greeting, extension, c
 
 Handshake handshake(Role role, const char* token, bool tls = false) {
   return {role, {.token = token, .group_id = "fuzz"}, agents::Purpose::calls, {.tls = tls}};
+}
+
+std::string written(const serde::Extension& extension) {
+  serde::Preamble preamble;
+  Frame frame;
+  frame.head.resize(sizeof preamble);
+  extension.add_to(preamble, frame);
+  return std::string(serde::chars_of(ByteSpan(frame.head).subspan(sizeof preamble)));
+}
+
+void check_extension(ByteSpan bytes) {
+  serde::Extension extension;
+  try {
+    extension = serde::Extension::read(bytes);
+  } catch (const SerializationError&) {
+    return;
+  }
+  require(serde::Extension::read(serde::bytes_of(written(extension))) == extension,
+          "an extension changes when it is written and read again");
 }
 
 template <class Message>
@@ -104,10 +124,9 @@ std::vector<std::string> seeds() {
                       frame);
   inputs.push_back(packed(Form::failure).append(rpc::bytes_of(frame)));
 
-  wire::Extension extension;
-  extension.references.emplace_back().number = 1;
-  extension.__set_result(extension.references[0]);
-  inputs.push_back(packed(Form::extension) + serde::to_thrift(extension));
+  const serde::Extension::Reference reference{.number = 1};
+  inputs.push_back(packed(Form::extension) +
+                   written({.references = {reference}, .result = reference, .maker = "make"}));
   const rpc::Claims claims{1, 2, 3, {{{2, 1, 1}, {true, std::make_shared<rpc::Failure>()}}, {{2, 4, 1}, {}}}};
   inputs.push_back(packed(Form::claims).append(serde::chars_of(claims.encode().buffer().bytes())));
 
@@ -138,7 +157,7 @@ void test_one(ByteSpan input) {
       greet(Role::acceptor, serde::chars_of(message));
       return greet(Role::dialer, serde::chars_of(message));
     case Form::extension:
-      return check_round_trip<wire::Extension>(message);
+      return check_extension(message);
     case Form::claims:
       return claim(message);
   }

@@ -53,3 +53,12 @@ set_property(TEST python_install APPEND PROPERTY ENVIRONMENT CXX=${CMAKE_CXX_COM
 
 add_executable(cpp_peer cpp_peer.cpp)
 target_link_libraries(cpp_peer PRIVATE tensorcall::tensorcall)
+
+# <tensorcall/torch.h>, against the libtorch that PyTorch's wheel has.
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -c "import importlib.util as u; print(u.find_spec('torch').submodule_search_locations[0])"
+  OUTPUT_VARIABLE torch OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
+add_executable(libtorch_peer libtorch_peer.cpp)
+target_include_directories(libtorch_peer SYSTEM PRIVATE ${torch}/include)
+target_link_libraries(libtorch_peer PRIVATE tensorcall::tensorcall ${torch}/lib/libtorch_cpu.so ${torch}/lib/libc10.so)
+target_link_options(libtorch_peer PRIVATE LINKER:--allow-shlib-undefined)

@@ -114,7 +114,7 @@ def test_a_cycle_is_named_in_its_refusal(pair):
 
 def test_what_cannot_be_pickled_fails_that_call_alone(pair):
     caller, callee = pair
-    callee.serve(lambda: (n for n in range(3)), name="generate")
+    callee.serve(lambda: [(n for n in range(3))], name="generate")
     with pytest.raises(tc.SerializationError, match=r"cannot encode the call of 'echo'.*lambda"):
         caller.call_async(1, "echo", lambda: 0)
     with pytest.raises(tc.SerializationError, match=r"its result cannot be sent.*generator"):

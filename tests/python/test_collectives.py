@@ -99,6 +99,8 @@ def test_the_collective_after_ctrl_c_works(rank, kind):
             print("waiting")
             agent.{kind}(*{["stale"] if kind == "all_gather" else []})
         except KeyboardInterrupt:
+            # Its answer proves that the other rank has heard of the interruption.
+            agent.call_async(1 - agent.rank, "anything").wait()
             print("interrupted")
         print(agent.all_gather(agent.rank))
         agent.shutdown()

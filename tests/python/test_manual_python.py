@@ -15,7 +15,7 @@ import pytest
 import torch
 from gateways import SECRET, serving
 from manual import snippet, snippets
-from support import environment, eventually, group, meeting, together
+from support import environment, eventually, group, joined, meeting, together
 from workers import child, succeeds
 
 import tensorcall as tc
@@ -60,6 +60,43 @@ def test_a_snippet_works(each, tmp_path):
 def scaling(run):
     after = run(x=ONES)
     assert after.agent.rank == 1 or after.y.tolist() == [3, 3, 3]
+
+
+def as_gen0():
+    return joined(meeting(), rank=0, world_size=1, name="gen0")
+
+
+@around("services", "serve_class")
+def an_actor(run):
+    with as_gen0() as agent:
+        after = run(agent=agent)
+        assert after.status == ("gpt2", 1) and after.engine.status() == ("gpt2", 2)
+
+
+@around("services", "agent.stream")
+def a_stream(run):
+    with as_gen0() as agent:
+        assert run(agent=agent).words == ["to", "be", "or", "not"]
+
+
+@around("services", "tc.Batch")
+def a_batch(run):
+    with as_gen0() as agent:
+        assert run(agent=agent, policy=lambda rows: rows + torch.arange(4)).action == 3
+
+
+@around("services", "tc.connect")
+def a_client(run):
+    with joined({}, name="gen0") as agent:
+        agent.serve(lambda: "ready", name="status")
+        address = f"127.0.0.1:{os.environ['MASTER_PORT']}"
+        assert run(lambda text: text.replace("node0:29500", address)).status == "ready"
+
+
+@around("services", "mylib", ranks=2)
+def a_named_group(run):
+    with run().agent as agent:
+        assert agent.all_gather(agent.rank) == [0, 1]
 
 
 @around("cuda", "def forward")

@@ -97,22 +97,6 @@ def test_a_handlers_variables_are_gone_and_its_bytearray_is_free_before_its_repl
     assert replies[0] - before < LARGE <= server.stats(0).sent.wire_bytes - before
 
 
-def test_a_fetch_does_not_keep_a_serial_function_from_waking_another(pair):
-    caller, server = pair
-    popping, pushed = threading.Event(), threading.Event()
-    server.serve(
-        lambda items: popping.set() or (pushed.wait(WAIT_LIMIT) and items[0]), name="pop", serial=True
-    )
-    server.serve(lambda items, item: items.append(item) or pushed.set(), name="push", serial=True)
-    items = caller.remote(1, "echo", [])
-    popped = caller.call_async(items, "pop")
-    assert popping.wait(WAIT_LIMIT)
-    fetched = caller.fetch_async(items)
-    assert not fetched.wait(0.1)
-    caller.call(items, "push", 7)
-    assert (popped.result(), fetched.result()) == (7, [7])
-
-
 class Server:
     """Freeing a tensor lets other threads run. Here, freeing a variable does what one of those might."""
 

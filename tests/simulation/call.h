@@ -14,9 +14,9 @@
 
 namespace tensorcall::simulation {
 
-enum class Style : std::uint8_t { blocking, async, send, remote, keep };
+enum class Style : std::uint8_t { blocking, async, send, remote, keep, stream };
 inline constexpr auto kStyleNames =
-    std::to_array<std::string_view>({"call", "async", "send", "remote", "keep"});
+    std::to_array<std::string_view>({"call", "async", "send", "remote", "keep", "stream"});
 
 // The serial functions come first, in the order in which they may wait for each other.
 enum class Function : std::uint8_t { serial0, serial1, plain, deferred, future, coroutine, fetch };
@@ -43,6 +43,8 @@ struct Call {
 
   int request_bytes = 0;
   int reply_bytes = 0;
+  // Of a stream. Each has the reply.
+  int items = 0;
   Duration work{};
   bool throws = false;
   bool may_nest = false;

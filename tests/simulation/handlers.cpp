@@ -41,6 +41,14 @@ class Serving {
   Script script_;
 };
 
+Reply answer_plainly(Process& process, const Value& value, int id, const Tensor& request,
+                     const References& references) {
+  Serving serving(process, value, id, request, references);
+  serving.work();
+  serving.make_calls();
+  return serving.result();
+}
+
 void answer_later(Responder<Reply> responder, std::unique_ptr<Serving> serving) {
   serving->work();
   try {
@@ -84,14 +92,24 @@ Future<Reply> answer_in_continuation(Ledger& ledger, std::unique_ptr<Serving> se
 void serve_functions(Process& process) {
   ProcessGroupAgent& agent = *process.agent;
   const auto plain = [&](const Value& value, int id, const Tensor& request, const References& references) {
-    Serving serving(process, value, id, request, references);
-    serving.work();
-    serving.make_calls();
-    return serving.result();
+    return answer_plainly(process, value, id, request, references);
   };
   agent.serve("plain", plain);
-  agent.serve("serial0", plain, {.serial = true});
-  agent.serve("serial1", plain, {.serial = true});
+  // Other calls may have its turn between two items.
+  const auto generator = [&](const Value& value, int id, const Tensor& request,
+                             const References& references) -> Generator<std::pair<int, Reply>> {
+    const int items = process.world.ledger.find(id).items;
+    const Reply reply = answer_plainly(process, value, id, request, references);
+    for (int number = 0; number < items; ++number) {
+      std::pair item(number, reply);
+      co_yield std::move(item);
+    }
+  };
+  agent.serve("plain_items", generator);
+  for (const std::string name : {"serial0", "serial1"}) {
+    agent.serve(name, plain, {.turn = name});
+    agent.serve(name + "_items", generator, {.turn = name});
+  }
   agent.serve("deferred", [&](Responder<Reply> responder, const Value& value, int id, const Tensor& request,
                               const References& references) {
     auto serving = std::make_unique<Serving>(process, value, id, request, references);

@@ -18,7 +18,7 @@ bool is_a(const std::exception& error) {
 }
 
 bool is_dead(int process) { return kernel::frozen_until(process) == kNever; }
-bool has_result(const Call& call) { return call.style == Style::blocking || call.style == Style::async; }
+bool has_result(const Call& call) { return call.style <= Style::async || call.style == Style::stream; }
 
 std::string describe(const Call& call) {
   std::string text =

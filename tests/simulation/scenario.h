@@ -22,6 +22,7 @@ enum class Feature : std::uint8_t {
   small_backlog,
   few_handlers,
   sends,
+  streams,
   cancellation,
   deadlines,
   retries,
@@ -36,13 +37,28 @@ enum class Feature : std::uint8_t {
   deaths,
 };
 
-inline constexpr auto kFeatureNames = std::to_array<std::string_view>(
-    {"serial",          "references",   "serial_references", "serial_callbacks",
-     "async_callbacks", "small_credit", "small_backlog",     "few_handlers",
-     "sends",           "cancellation", "deadlines",         "retries",
-     "collectives",     "late_ranks",   "blocked_handlers",  "elastic",
-     "reordering",      "resets",       "partitions",        "freezes",
-     "deaths"});
+inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"serial",
+                                                                       "references",
+                                                                       "serial_references",
+                                                                       "serial_callbacks",
+                                                                       "async_callbacks",
+                                                                       "small_credit",
+                                                                       "small_backlog",
+                                                                       "few_handlers",
+                                                                       "sends",
+                                                                       "streams",
+                                                                       "cancellation",
+                                                                       "deadlines",
+                                                                       "retries",
+                                                                       "collectives",
+                                                                       "late_ranks",
+                                                                       "blocked_handlers",
+                                                                       "elastic",
+                                                                       "reordering",
+                                                                       "resets",
+                                                                       "partitions",
+                                                                       "freezes",
+                                                                       "deaths"});
 
 using Features = std::bitset<kFeatureNames.size()>;
 

@@ -34,6 +34,8 @@ void Script::step() {
   } else if ((choice == 5 || choice == 6) && may_go_async() && has(Feature::references)) {
     if (held_.size() >= kMostReferences) held_.erase(held_.begin() + random().below(held_.size()));
     random().one_in(5) ? keep() : call_without_result(Style::remote);
+  } else if (choice == 7 && may_go_async() && has(Feature::streams)) {
+    take_stream();
   } else {
     call_blocking();
   }
@@ -95,12 +97,16 @@ Call& Script::draw(Style style) {
     const Call& maker = *(random().one_in(2) ? held_.back() : held_[random().below(held_.size())]).maker;
     if (is_serial(maker.function) && last_serial_ < maker.function && random().one_in(2))
       call.function = maker.function;
-    const Function function = style != Style::send && random().one_in(3) ? Function::fetch : call.function;
+    const Function function = style <= Style::async && random().one_in(3) ? Function::fetch : call.function;
     if (may_use(maker, function)) {
       call.subject = &maker;
       call.target = maker.target;
       call.function = function;
     }
+  }
+  if (style == Style::stream) {
+    call.items = random().pick({1, 3, 40});
+    if (!is_serial(call.function)) call.function = Function::plain;
   }
   if (is_serial(call.function) && (call.subject != nullptr || !has(Feature::serial_callbacks)))
     call.may_nest = false;
@@ -183,6 +189,28 @@ void Script::call_async() {
   if (random().one_in(2)) return kept_.push_back({call, std::move(future)});
   future.then([&ledger = ledger(), call = call, wait = ledger().begin_wait(false)](Future<Reply> done) {
     finish(ledger, *call, wait, done);
+  });
+}
+
+// It may stop early, and may leave the stream waiting meanwhile.
+void Script::take_stream() {
+  Call& call = draw(Style::stream);
+  const int wanted = has(Feature::cancellation) && random().one_in(3) ? 1 + random().below(call.items) : -1;
+  const Ledger::Wait wait = ledger().begin_wait(false);
+  make(call, [&](const Caller& caller, const auto& to, std::string_view name, const auto&... arguments) {
+    auto stream = caller.stream<std::pair<int, Reply>>(to, std::string(name) + "_items", arguments...);
+    ledger().on_accepted(call);
+    int taken = 0;
+    Tensor last;
+    for (const auto& [number, reply] : stream) {
+      last = std::get<Tensor>(reply);
+      if (number != taken++ || !is_payload(last, call.id, call.reply_bytes))
+        Ledger::fail("wrong result", call, "has an item out of place");
+      if (taken == wanted) break;
+      if (random().one_in(10)) process_.world.history.work_for(random().up_to(1ms));
+    }
+    if (wanted == -1 && taken != call.items) Ledger::fail("wrong result", call, "ends early");
+    ledger().on_result(call, wait, last);
   });
 }
 

@@ -43,6 +43,7 @@ class Script {
   void step();
   void call_blocking();
   void call_async();
+  void take_stream();
   void call_without_result(Style style);
   void keep();
 

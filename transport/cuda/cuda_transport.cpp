@@ -3,8 +3,10 @@
 #include <algorithm>
 
 #include <tensorcall/cuda_stream.h>
+#include <tensorcall/detail/value_access.h>
 
 #include "transport/cuda/cuda_connection.h"
+#include "transport/cuda/memory/gather.h"
 #include "transport/cuda/memory/memory.h"
 
 namespace tensorcall::transport {
@@ -29,6 +31,17 @@ Buffer CudaTransport::allocate(std::size_t size, int index) {
   const auto range = common_.pool->allocate(cuda::Purpose::lending, {&wanted, 1}).front();
   return cuda::Memory::buffer(range->data(), size,
                               {.lease = range, .gpu = gpu, .stream = stream, .lendable = range.get()});
+}
+
+Buffer CudaTransport::stack(std::span<const Value> tensors) {
+  const detail::TensorBody& first = detail::ValueAccess::tensor(tensors[0]);
+  const int index = first.buffer.device().index;
+  Buffer all = allocate(first.nbytes * tensors.size(), index);
+  cuda::Gpu& gpu = cuda::gpu_at(index);
+  cuda::Stream stream = cuda::CurrentStreams(common_.find_stream).on(gpu);
+  for (std::size_t i = 0; first.nbytes != 0 && i != tensors.size(); ++i)
+    cuda::gather(detail::ValueAccess::tensor(tensors[i]), all.data() + i * first.nbytes, gpu, stream);
+  return all;
 }
 
 void CudaTransport::stage(Frame& frame, core::Staging staging) const {

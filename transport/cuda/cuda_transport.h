@@ -7,6 +7,7 @@
 
 #include <tensorcall/options.h>
 #include <tensorcall/transport.h>
+#include <tensorcall/value.h>
 
 #include "core/device/device_parts.h"
 #include "transport/cuda/protocol/peer_config.h"
@@ -32,6 +33,9 @@ class CudaTransport {
 
   // Memory that can be given or shared without a copy. Throws DeviceError.
   Buffer allocate(std::size_t size, int index);
+  // The elements of tensors of one shape on one GPU, one after another, on the current stream. Throws
+  // DeviceError.
+  Buffer stack(std::span<const Value> tensors);
   // Readies a frame's device buffers for a connection from `wrap`, on the thread whose streams they are on.
   // It waits for no stream and no other thread. Throws DeviceError.
   void stage(Frame& frame, core::Staging staging) const;

@@ -12,19 +12,39 @@
 #include <tensorcall/convert.h>
 #include <tensorcall/detail/export.h>
 #include <tensorcall/future.h>
+#include <tensorcall/reference.h>
 #include <tensorcall/responder.h>
+#include <tensorcall/stream.h>
 
 namespace tensorcall::detail {
 
 class TENSORCALL_API Handler {
  public:
+  // The last two are those of a served class.
+  enum class Role : std::uint8_t { function, method, concurrent_method };
+
   virtual ~Handler() = default;
   // Consumes the arguments. Throws WrongArgumentsError only if the function did not run; what the function
   // itself throws goes to the invocation.
   virtual void invoke(Values& arguments, Invocation& invocation) = 0;
   // Whether it reads what only Python can: keyword arguments, and arguments that were pickled together.
   virtual bool is_python() const noexcept { return false; }
+
+  // Set before it is served. Unless the id is 0, its first argument is an object of that class.
+  Role role = Role::function;
+  std::uint64_t class_id = 0;
 };
+
+template <class T>
+inline constexpr bool kIsGenerator = false;
+template <class T>
+inline constexpr bool kIsGenerator<Generator<T>> = true;
+
+inline std::uint64_t class_of_first(const void* /*parameters*/) noexcept { return 0; }
+template <class T, class... Others>
+std::uint64_t class_of_first(const std::tuple<Object<T>, Others...>* /*parameters*/) noexcept {
+  return class_id<T>();
+}
 
 [[noreturn]] TENSORCALL_API void throw_wrong_count(std::size_t expected, std::size_t given);
 [[noreturn]] TENSORCALL_API void throw_wrong_argument(std::size_t index, const std::exception& mismatch);
@@ -33,7 +53,9 @@ class TENSORCALL_API Handler {
 template <class F, class Result, class Reply, class... Parameters>
 class TypedHandler final : public Handler {
  public:
-  explicit TypedHandler(F function) : function_(std::move(function)) {}
+  explicit TypedHandler(F function) : function_(std::move(function)) {
+    class_id = class_of_first(static_cast<const Arguments*>(nullptr));
+  }
 
   void invoke(Values& values, Invocation& invocation) override {
     if (values.size() != sizeof...(Parameters)) throw_wrong_count(sizeof...(Parameters), values.size());
@@ -87,7 +109,12 @@ class TypedHandler final : public Handler {
     if constexpr (!std::is_void_v<Reply>) {
       static_assert(std::is_void_v<Result>, "a handler that takes a Responder returns void");
       call(arguments, Reply(Ref<Invocation>::to(invocation)));
+    } else if constexpr (kIsGenerator<Result>) {
+      auto kept = std::make_shared<Arguments>(std::move(arguments));
+      Result generator = call(*kept);
+      std::move(generator).start(invocation, std::move(kept));
     } else if constexpr (FutureTraits<Result>::kIsFuture) {
+      if (role == Role::method) invocation.keep_turns();
       // A coroutine may refer to its arguments until it ends.
       auto kept = std::make_unique<Arguments>(std::move(arguments));
       Result future = call(*kept);

@@ -27,6 +27,10 @@ class TENSORCALL_API Observer {
   std::unique_ptr<Impl> impl_;
 };
 
+// Sets the options from HOST, HOST:PORT or PORT, as in MASTER_ADDR and MASTER_PORT, or from the path of a
+// rendezvous file. Throws UsageError.
+TENSORCALL_API void read_address(std::string_view address, Options& options);
+
 // What an agent with these options would find on this machine: its address, its token and its GPUs.
 TENSORCALL_API Value survey_machine(const Options& options);
 

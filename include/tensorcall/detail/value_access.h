@@ -30,6 +30,8 @@ enum class Tag : std::uint8_t {
   sparse,
   quantized,
   standard,
+  actor,
+  stack,
 };
 
 struct TENSORCALL_API ContainerBody : Counted {

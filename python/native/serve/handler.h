@@ -5,15 +5,12 @@
 
 #include <tensorcall/detail/handler.h>
 
-#include "python/native/convert/values.h"
-#include "rpc/progress/scheduler.h"
+#include "python/native/serve/answer.h"
 
 namespace tensorcall::python {
 
 // `served` is a tensorcall._serving.Served.
-std::unique_ptr<detail::Handler> make_handler(nb::object served, bool serial, const Receiver& receiver,
-                                              rpc::Scheduler& scheduler);
-
-void bind_handler(nb::module_& module);
+std::unique_ptr<detail::Handler> make_handler(nb::handle served, const ServeOptions& options,
+                                              const Host& host);
 
 }  // namespace tensorcall::python

@@ -25,6 +25,7 @@ Reply::Reply(rpc::Answer& answer, nb::handle result, nb::handle classes, bool ha
       value_ = kept(result, classes);
       return;
     }
+    if (answer.is_batch()) return take_rows(result);
     if (const Encoded* encoded = Encoded::in(result)) {
       if (!encoded->can_be_result)
         throw SerializationError("an Encoded can be a result only if it holds one positional value");
@@ -58,6 +59,18 @@ void Reply::take(nb::handle result) {
   exposure.require_unwritten();
 }
 
+// A TensorDict knows its batch size, which its rows would keep.
+void Reply::take_rows(nb::handle result) {
+  Exposure exposure;
+  Snapshot none;
+  const Value value = to_value(result, classes_, exposure, none);
+  if (detail::ValueAccess::tag(value) == detail::Tag::pickled &&
+      value.items()[0].text().starts_with("tensordict."))
+    throw SerializationError("a TensorDict cannot be split into rows: return its to_dict()");
+  value_ = rpc::with_stable_tensors(value);
+  exposure.require_unwritten();
+}
+
 void Reply::take(const rpc::Encoded& encoded) {
   captured_ = encoded;
   const Unlocked unlocked;
@@ -74,6 +87,12 @@ void Reply::send() {
   const Unlocked unlocked;
   if (failure_) return answer_.refuse(*failure_);
   captured_ ? answer_.reply(*captured_) : answer_.reply(value_, detail::Guard::sender);
+}
+
+detail::AfterItem Reply::send_as_item() {
+  const Unlocked unlocked;
+  if (failure_) return answer_.fail_item(std::move(*failure_));
+  return captured_ ? answer_.send_item(*captured_) : answer_.send_item(value_);
 }
 
 void Reply::send_without_waiting(std::unique_ptr<detail::Task> then) {

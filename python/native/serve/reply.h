@@ -19,7 +19,9 @@ class Reply {
   void park();
   // Once. It answers with a failure if the result cannot be sent.
   void send();
-  // In its place. `then` runs without the GIL, once the reply is written.
+  // In its place, for a generator.
+  detail::AfterItem send_as_item();
+  // In its place too. `then` runs without the GIL, once the reply is written.
   void send_without_waiting(std::unique_ptr<detail::Task> then);
 
  private:
@@ -27,6 +29,7 @@ class Reply {
   void unless_it_fails(Work work);
   bool must_copy() const noexcept { return !has_turn_ && answer_.wants_result(); }
   void take(nb::handle result);
+  void take_rows(nb::handle result);
   void take(const rpc::Encoded& encoded);
 
   rpc::Answer& answer_;

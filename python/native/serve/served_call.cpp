@@ -70,7 +70,7 @@ void bind_served_call(nb::module_& module) {
   nb::class_<ServedCall>(module, "ServedCall", "The call that a handler serves. Any thread may use it.")
       .def_prop_ro("cancelled", &ServedCall::cancelled, "True once nobody will take the result.")
       .def_prop_ro("remaining", &ServedCall::remaining, "Seconds until the deadline, or None without one.")
-      .def_prop_ro("caller", &ServedCall::caller, "The rank that made the call.");
+      .def_prop_ro("caller", &ServedCall::caller, "The rank that made the call, or -1 for a client.");
 }
 
 }  // namespace tensorcall::python

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import re
-from collections.abc import Awaitable, Callable, Generator
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -13,7 +13,7 @@ from .._agent import ProcessGroupAgent
 from .._caller import Caller
 from .._errors import UsageError
 from .._members import MemberChange
-from .._native import Answer
+from .._native import Answer, ServeOptions
 from .._serving import Served
 from .._streams import on_current_streams
 from ._back_pressure import Window
@@ -65,9 +65,9 @@ class _Served(Served):
         # The function itself watches the user's.
         self.take_variables = _frames.take_variables
 
-    def on_awaitable(self, answer: Answer, awaitable: Awaitable[object]) -> None:
-        assert isinstance(awaitable, Deferred)
-        awaitable.take(answer)
+    def on_future(self, answer: Answer, future: object) -> None:
+        assert isinstance(future, Deferred)
+        future.take(answer)
 
 
 class Worker(ProcessGroupAgent):
@@ -100,7 +100,7 @@ class Worker(ProcessGroupAgent):
 
     def offer(self, function: Callable[..., object]) -> None:
         """Like `serve`, for a function that may return a Deferred, and whose calls inherit no deadline."""
-        self._agent.serve(function.__name__, _Served(function, self._handlers.own_loop), False, None)
+        self._agent.serve(function.__name__, _Served(function, self._handlers.own_loop), ServeOptions())
 
     def info_of(self, worker: str | int | None) -> WorkerInfo:
         if worker is None:

@@ -1,0 +1,45 @@
+"""Streams the items of an asynchronous generator, on its event loop."""
+
+import asyncio
+import itertools
+from collections.abc import AsyncIterator
+
+from . import _native
+from ._waiting import on_loop
+
+# A generator that never awaits, with a consumer that keeps up, would hold its loop for ever.
+_ITEMS_IN_A_ROW = 64
+
+
+async def send_all(answer: _native.Answer, items: AsyncIterator[object]) -> None:
+    task = asyncio.current_task()
+    is_awaiting_item = False
+
+    def interrupt() -> None:
+        if is_awaiting_item and task:
+            task.cancel()
+
+    answer.when_closed(on_loop(interrupt))
+    call = _native.current_call()
+    try:
+        for count in itertools.count(1):
+            if call.cancelled:
+                return
+            try:
+                is_awaiting_item = True
+                after = answer.send_item(await anext(items))
+            except StopAsyncIteration:
+                return
+            finally:
+                is_awaiting_item = False
+            if after == _native.PAUSE:
+                resumed = asyncio.Event()
+                answer.pause(on_loop(resumed.set))
+                await resumed.wait()
+            elif after != _native.GO_ON:
+                return
+            elif count % _ITEMS_IN_A_ROW == 0:
+                await asyncio.sleep(0)
+    finally:
+        if close := getattr(items, "aclose", None):
+            await close()

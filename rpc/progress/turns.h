@@ -1,0 +1,88 @@
+// Lets calls run one at a time. A call may need its function's turn, its object's, or both. It takes both
+// together, so one that waits holds nothing that another could need, and waiting takes no thread.
+// Thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <mutex>
+
+#include "rpc/progress/task_queue.h"
+
+namespace tensorcall::rpc {
+
+class Scheduler;
+class Turn;
+
+// What one call needs. Only Turns changes it once it has been to `acquire`.
+struct TurnClaim {
+  bool empty() const noexcept { return of_function == nullptr && !of_object; }
+
+  Turn* of_function = nullptr;
+  std::shared_ptr<Turn> of_object;
+  // Unless 0, calls that have the same number hold the turns together, as fetches do, or the calls of a
+  // batch.
+  std::uint64_t shared_as = 0;
+  // A blocking call continues its handler's chain, and enters an object whose turn that chain holds, as it
+  // would if it were local. A call that gets an object's turn for itself and has no chain begins one.
+  std::uint64_t chain = 0;
+
+  bool holds_function = false;
+  bool holds_object = false;
+  // How often it has been offered one turn while the other was taken.
+  int misses = 0;
+};
+
+class Turn {
+ public:
+  explicit Turn(std::uint64_t id = 0) noexcept : id(id) {}
+
+  // Of a function's turn, from its name.
+  const std::uint64_t id;
+
+ private:
+  friend class Turns;
+
+  struct Waiter {
+    TurnClaim* claim;
+    std::unique_ptr<Task> task;
+  };
+
+  int holders_ = 0;
+  // Those of the claim that took it.
+  std::uint64_t shared_as_ = 0;
+  std::uint64_t chain_ = 0;
+  // Empty unless it has holders.
+  std::list<Waiter> waiting_;
+};
+
+class Turns {
+ public:
+  explicit Turns(Scheduler& scheduler);
+
+  // Returns false if the call must wait. `make_task` is then called, and its task, which must keep the claim
+  // alive, is posted once that holds its turns.
+  template <class MakeTask>
+  bool acquire(TurnClaim& claim, MakeTask make_task) {
+    const std::lock_guard lock(mutex_);
+    Turn* taken = obstacle(claim, nullptr);
+    taken == nullptr ? hold(claim) : taken->waiting_.push_back({&claim, make_task()});
+    return taken == nullptr;
+  }
+  // Does nothing unless it holds them. `ends_task` says that the current task is about to end.
+  void release(TurnClaim& claim, bool ends_task = false) noexcept;
+  bool is_held_by(const Turn& turn, std::uint64_t chain) noexcept;
+
+ private:
+  static Turn* obstacle(const TurnClaim& claim, const Turn* offered) noexcept;
+  static void hold(Turn& turn, const TurnClaim& claim) noexcept;
+  void hold(TurnClaim& claim) noexcept;
+  void pass_on(Turn& turn, TaskQueue& admitted) noexcept;
+
+  Scheduler& scheduler_;
+  std::mutex mutex_;
+  std::uint64_t last_chain_;
+};
+
+}  // namespace tensorcall::rpc
