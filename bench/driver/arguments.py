@@ -51,6 +51,7 @@ EXAMPLES = """examples:
   --sections python                               the comparison between Python processes
   --sections python_echo --only tensorcall        three figures of it
   --sections python_replay                        TorchRL's remote replay buffer
+  --sections python_stream,python_batch           small items, and 64 callers of a batched model
   --sections sparse                               an embedding table, against torch RPC and Gloo
   --sections gpu                                  CUDA tensors between Python processes
 """

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
+PYTHON_ECHOES = ("python_echo", "python_state_dict", "python_step", "python_replay")
 # In these sections a case's transport is one of several settings, of which a contender's best counts.
-PYTHON_SECTIONS = ("python_echo", "python_state_dict", "python_step", "python_replay")
+PYTHON_SECTIONS = (*PYTHON_ECHOES, "python_stream", "python_tensor_stream", "python_batch")
 
 BUILD_IT = "build the target `benchmarks`, as ./dev bench does"
 

@@ -1,4 +1,4 @@
-"""Offers the cases of the Python echo, and has python_echo measure them."""
+"""Offers the cases of the Python sections, and has python_echo measure them."""
 
 import json
 import math
@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import IO, cast
 
 from python_echo import loopback_only
-from python_echo.contenders import CONTENDERS
+from python_echo.contenders import CONTENDERS, SERVICES
 
 from driver.programs import TIMEOUT_S, Case, Counters, ProgramError, execute, output_of
+from driver.rounds import SINGLE_ROUND_CONTENDERS
+from driver.units import MIB
 
 # Each tensor's name, dtype and shape. A lone tensor has an empty name.
 Layout = list[tuple[str, str, list[int]]]
@@ -26,6 +28,10 @@ PACKAGES = {"grpc": "grpcio", "monarch": "torchmonarch", "zmq": "pyzmq"}
 REPLAY_SHAPE = [256, 3 * 86 * 86]
 # Such a sample takes tens of milliseconds.
 REPLAY_LONGER = 10
+# For a rate, which includes filling and emptying a pipeline, and for a contender that has only one round.
+LONGER = 5
+# The bytes of an item or an observation.
+SERVICE_SIZES = {"python_stream": 8, "python_tensor_stream": MIB, "python_batch": 4 * 64}
 
 
 class Interpreter(ExitStack):
@@ -75,6 +81,8 @@ class PythonBenchmark:
     def run(self, seconds: float) -> Counters:
         if self.result.section == "python_replay":
             seconds *= REPLAY_LONGER
+        elif self.result.section in SERVICES or self.result.contender in SINGLE_ROUND_CONTENDERS:
+            seconds *= LONGER
         return self.interpreter.measure(
             section=self.result.section,
             contender=self.result.contender,
@@ -86,12 +94,14 @@ class PythonBenchmark:
 
 
 def installed_contenders(python: Path) -> Iterator[str]:
-    needs = {name: {"torch", "numpy", contender.needs} for name, contender in CONTENDERS.items()}
+    """A name stands for the same library in every section."""
+    contenders = {name: each for group in (CONTENDERS, *SERVICES.values()) for name, each in group.items()}
+    needs = {name: {"torch", "numpy", contender.needs} for name, contender in contenders.items()}
     found = set(output_of([str(python), "-c", FIND_MODULES, *set.union(*needs.values())]).split())
     for name, modules in needs.items():
         if missing := sorted(PACKAGES.get(module, module) for module in modules - found):
             print(f"Skipping {name} in Python: install {', '.join(missing)} for {python}.", file=sys.stderr)
-        elif CONTENDERS[name].loopback_only and execute([str(python), loopback_only.__file__]).returncode:
+        elif contenders[name].loopback_only and execute([str(python), loopback_only.__file__]).returncode:
             print(f"Skipping {name} in Python: allow this user to make network namespaces.", file=sys.stderr)
         else:
             yield name
@@ -112,8 +122,15 @@ def python_benchmarks(
         payloads.append(("python_replay", 2 * 4 * math.prod(REPLAY_SHAPE), [("", "float32", REPLAY_SHAPE)]))
     else:
         print(f"Skipping python_replay: install torchrl for {interpreter.python}.", file=sys.stderr)
-    for name in installed_contenders(interpreter.python):
+    installed = list(installed_contenders(interpreter.python))
+    for name in filter(installed.__contains__, CONTENDERS):
         for setting in CONTENDERS[name].settings:
             for section, size, layout in payloads:
                 if section not in ("python_step", "python_replay") or CONTENDERS[name].steps:
                     yield PythonBenchmark(interpreter, Case(section, setting, name, size), layout)
+    for section, size in SERVICE_SIZES.items():
+        for name in filter(installed.__contains__, SERVICES[section]):
+            for setting in SERVICES[section][name].settings:
+                yield PythonBenchmark(
+                    interpreter, Case(section, setting, name, size), [("", "uint8", [size])]
+                )

@@ -10,7 +10,7 @@ from driver.programs import PYTHON_SECTIONS, Benchmark, Case, Counters, ProgramE
 
 # These take seconds each and measure no times, so a second round would tell nothing new.
 SINGLE_ROUND = {"idle", "instructions", "memory"}
-# Their processes take many seconds to start, and no target depends on them.
+# Their processes take many seconds to start, so they are sampled once and for longer.
 SINGLE_ROUND_CONTENDERS = {"monarch", "ray"}
 # After the first round, only so many of a contender's settings are measured: the fastest so far.
 FINALISTS = 2
@@ -33,7 +33,9 @@ class Results:
     def ranked(self, section: str, contender: str, size: int) -> list[Case]:
         """A contender's case with each setting that has figures, the fastest first."""
         cases = [case for case in self.cases(section) if (case.contender, case.bytes) == (contender, size)]
-        return sorted(cases, key=lambda case: self.median(case, "p50_us") or 0)
+        return sorted(
+            cases, key=lambda case: self.median(case, "p50_us") or -(self.median(case, "per_s") or 0)
+        )
 
     def outpaced(self, case: Case) -> bool:
         if case.section not in PYTHON_SECTIONS:

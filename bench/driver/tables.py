@@ -5,7 +5,7 @@ from functools import partial
 
 from python_echo.contenders import CONTENDERS
 
-from driver.programs import PYTHON_SECTIONS, Case
+from driver.programs import PYTHON_ECHOES, PYTHON_SECTIONS, Case
 from driver.rounds import Results
 from driver.units import format_rate, format_size, format_time, payload_name
 from driver.verdict import Verdict
@@ -60,6 +60,12 @@ LISTS: dict[str, tuple[str, list[Column]]] = {
         "Idle CPU, as a share of one core",
         [("client", "client_percent", PERCENT), ("server", "server_percent", PERCENT)],
     ),
+    "python_stream": ("A stream of small items in Python", [("items", "per_s", format_rate)]),
+    "python_tensor_stream": (
+        "A stream of tensors in Python",
+        [("items", "per_s", format_rate), ("bytes", "bytes_per_s", lambda rate: f"{rate / 1e9:.1f} GB/s")],
+    ),
+    "python_batch": ("64 callers of a small MLP in Python", [("calls", "per_s", format_rate)]),
     "sparse": (
         "Steps of an embedding table",
         [
@@ -114,7 +120,7 @@ def print_echoes(results: Results) -> None:
 
 
 def print_python_echoes(results: Results) -> None:
-    cases = [case for section in PYTHON_SECTIONS for case in results.cases(section)]
+    cases = [case for section in PYTHON_ECHOES for case in results.cases(section)]
     payloads = sorted({(case.section, case.bytes) for case in cases})
     heading = ["", *(payload_name(section, size) for section, size in payloads)]
 
@@ -138,7 +144,7 @@ def print_results(results: Results) -> None:
             + [cell(results, case, column) for column in columns]
             for case in results.cases(section)
         ]
-        first = "setting" if section == "sparse" else "transport"
+        first = "setting" if section in ("sparse", *PYTHON_SECTIONS) else "transport"
         print_table(title, [first, "", "size", *(column[0] for column in columns)], rows, labels=2)
     print_python_echoes(results)
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from itertools import product
 
-from driver import bounds
+from driver import bounds, services
 from driver.programs import Case
 from driver.rivals import RIVALS
 from driver.rounds import Results
@@ -61,7 +61,7 @@ STEEPEST_TENFOLD = 12
 
 def verdicts(results: Results) -> list[Verdict]:
     judges = echoes, cliffs, sweep, gifts, first, loads, occupancies, silence, modes, scaling
-    in_python = python_speedups, bare_bytes, sparse
+    in_python = python_speedups, bare_bytes, *services.JUDGES, sparse
     return [verdict for judge in (*judges, *in_python, *bounds.JUDGES) for verdict in judge(results)]
 
 

@@ -15,12 +15,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from python_echo.bare_bytes import measure_bytes, size_of
-from python_echo.contenders import CONTENDERS
+from python_echo.contenders import CONTENDERS, SERVICES
 from python_echo.echo import Layout, measure
+from python_echo.inference import measure_callers
 from python_echo.loopback_only import leave_the_network
 from python_echo.processes import Tell, die_with, forked, keep_freed_memory, leaving_no_process
 from python_echo.sparse import measure_sparse
 from python_echo.step import measure_steps
+from python_echo.streams import measure_numbers, measure_tensors
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class Trial:
     def measure(self, folder: Path) -> dict[str, float]:
         if self.section == "sparse":
             return measure_sparse(self.contender, self.setting, self.layout[0][2][0], folder, self.seconds)
-        contender = CONTENDERS[self.contender]
+        contender = SERVICES.get(self.section, CONTENDERS)[self.contender]
         if contender.keeps_freed_memory:
             keep_freed_memory()
         if contender.loopback_only:
@@ -79,6 +81,16 @@ class Trial:
                 replay = importlib.import_module("python_echo.replay")
                 counters: dict[str, float] = replay.measure_samples(sample, count, width, self.seconds)
                 return counters
+        if self.section == "python_stream":
+            with module.number_stream(self.setting, folder) as stream:
+                return measure_numbers(stream, self.seconds)
+        if self.section == "python_tensor_stream":
+            size = size_of(self.layout)
+            with module.tensor_stream(self.setting, size, folder) as stream:
+                return measure_tensors(stream, size, self.seconds)
+        if self.section == "python_batch":
+            with module.callers(self.setting, folder) as callers:
+                return measure_callers(callers, self.seconds)
         with module.pair(self.setting, folder) as remote:
             return measure(remote, self.layout, self.seconds)
 

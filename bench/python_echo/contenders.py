@@ -1,11 +1,11 @@
 """Who takes part, and with which settings. The driver imports this too, so it needs no package."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Contender:
-    # The module of this package that has its `pair`.
+    # The module of this package that has its `pair`, or what `SERVICES` asks for.
     module: str
     # What it imports, besides torch and numpy.
     needs: str
@@ -30,6 +30,7 @@ CONTENDERS = {
         for transport in ("shm", "tcp")
         for style in ("async", "async_borrow", "kept_result", "kept_result_borrow")
     },
+    "shm_actor": Contender("with_tensorcall", "tensorcall", ("shm+actor",)),
     "drop_in": Contender("with_drop_in", "tensorcall", ("default",), steps=True),
     "torch_rpc": Contender("with_torch_rpc", "torch", ("default", *TENSORPIPE, "uv+mpt_uv"), steps=True),
     "torch_rpc_malloc": Contender("with_torch_rpc", "torch", TENSORPIPE, keeps_freed_memory=True),
@@ -40,4 +41,30 @@ CONTENDERS = {
     ),
     "pyzmq": Contender("with_pyzmq", "zmq", ("ipc", "tcp"), keeps_freed_memory=True, bare_bytes=True),
     "floor_copy": Contender("floor", "torch", ("none",), steps=True),
+}
+
+OURS = CONTENDERS["tensorcall"]
+MIN_BATCH_SIZES = (1, 32, 64)
+
+# The sections that have contenders of their own. Their modules have `number_stream`, `tensor_stream` and
+# `callers`, in this order.
+SERVICES = {
+    "python_stream": {
+        "tensorcall": OURS,
+        "grpc": replace(CONTENDERS["grpc"], settings=("unix", "tcp", "unix+one_thread", "tcp+one_thread")),
+        "ray": replace(CONTENDERS["ray"], settings=("generator",)),
+    },
+    "python_tensor_stream": {"tensorcall": OURS, "plain_calls": replace(OURS, settings=("shm+calls",))},
+    "python_batch": {
+        "tensorcall": OURS,
+        "unbatched": replace(OURS, settings=("shm+unbatched",)),
+        "torchrl": Contender(
+            "with_torchrl",
+            "torchrl",
+            (*(f"process_slot+{least}" for least in MIN_BATCH_SIZES), "shared_memory+32", "queue+32"),
+        ),
+        "torchrl_on_tensorcall": Contender(
+            "with_torchrl", "torchrl", tuple(f"shm+{least}" for least in MIN_BATCH_SIZES)
+        ),
+    },
 }

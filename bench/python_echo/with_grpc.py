@@ -1,11 +1,16 @@
-"""gRPC's unary call, with raw bytes in place of protobuf. The setting is the socket: `unix` or `tcp`."""
+"""gRPC's unary call and server stream, with raw bytes in place of protobuf.
+
+The setting is the socket: `unix` or `tcp`. With `+one_thread`, a stream has no reader thread of its own.
+"""
 
 import json
 from collections import OrderedDict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import grpc  # type: ignore[import-not-found, import-untyped, unused-ignore]
 import numpy
@@ -13,6 +18,7 @@ import torch
 
 from python_echo.echo import HANDLERS, Handler, Payload, Remote, named, payload_of
 from python_echo.processes import Tell, forked
+from python_echo.streams import Open, numbers
 
 # As in peers/grpc.cpp.
 OPTIONS = [
@@ -49,16 +55,33 @@ def method(handler: Handler) -> object:
 
 
 @contextmanager
-def pair(setting: str, folder: Path) -> Iterator[Remote]:
+def channel_to(methods: dict[str, object], setting: str, folder: Path) -> Iterator[Any]:
+    socket, _, one_thread = setting.partition("+")
     path = f"unix:{folder}/socket"
 
     def serve(tell: Tell) -> None:
         server = grpc.server(ThreadPoolExecutor(1), options=OPTIONS)
-        server.add_registered_method_handlers("Echo", {each.__name__: method(each) for each in HANDLERS})
-        port = server.add_insecure_port(path if setting == "unix" else "127.0.0.1:0")
+        server.add_registered_method_handlers("Echo", methods)
+        port = server.add_insecure_port(path if socket == "unix" else "127.0.0.1:0")
         server.start()
-        tell(path if setting == "unix" else f"ipv4:127.0.0.1:{port}")
+        tell(path if socket == "unix" else f"ipv4:127.0.0.1:{port}")
         server.wait_for_termination()
 
-    with forked(serve) as server, grpc.insecure_channel(server.recv(), OPTIONS) as channel:
+    options = [*OPTIONS, ("SingleThreadedUnaryStream", 1)] if one_thread else OPTIONS
+    with forked(serve) as server, grpc.insecure_channel(server.recv(), options) as channel:
+        yield channel
+
+
+@contextmanager
+def pair(setting: str, folder: Path) -> Iterator[Remote]:
+    with channel_to({each.__name__: method(each) for each in HANDLERS}, setting, folder) as channel:
         yield lambda handler: channel.unary_unary(f"/Echo/{handler.__name__}", encode, decode)
+
+
+@contextmanager
+def number_stream(setting: str, folder: Path) -> Iterator[Open[int]]:
+    write = partial(int.to_bytes, length=8, byteorder="little")
+    read = partial(int.from_bytes, byteorder="little")
+    served = grpc.unary_stream_rpc_method_handler(lambda count, _: numbers(count), read, write)
+    with channel_to({"numbers": served}, setting, folder) as channel:
+        yield channel.unary_stream("/Echo/numbers", write, read)

@@ -5,13 +5,18 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from python_echo.echo import Handler, Remote, echo, invert
+from python_echo.streams import Open, numbers
 
 
 class Server:
     echo = staticmethod(echo)
     invert = staticmethod(invert)
+
+    def numbers(self, count: int) -> Iterator[int]:
+        yield from numbers(count)
 
 
 def confine(folder: Path) -> None:
@@ -27,7 +32,8 @@ def confine(folder: Path) -> None:
 
 
 @contextmanager
-def pair(setting: str, folder: Path) -> Iterator[Remote]:
+def started(folder: Path) -> Iterator[tuple[Any, Any]]:
+    """Yields the module `ray` and an actor."""
     confine(folder)
     os.environ["RAY_ENABLE_ZERO_COPY_TORCH_TENSORS"] = "1"
     # Ray reads its variables as it is imported.
@@ -43,12 +49,24 @@ def pair(setting: str, folder: Path) -> Iterator[Remote]:
         _temp_dir=str(folder),
     )
     try:
-        actor = ray.remote(Server).remote()
+        # Task events serve only Ray's dashboard and state API.
+        yield ray, ray.remote(enable_task_events=False)(Server).remote()
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def pair(setting: str, folder: Path) -> Iterator[Remote]:
+    with started(folder) as (ray, actor):
 
         def remote(handler: Handler) -> Handler:
             method = getattr(actor, handler.__name__)
             return lambda payload: ray.get(method.remote(payload))
 
         yield remote
-    finally:
-        ray.shutdown()
+
+
+@contextmanager
+def number_stream(setting: str, folder: Path) -> Iterator[Open[int]]:
+    with started(folder) as (ray, actor):
+        yield lambda count: map(ray.get, actor.numbers.remote(count))

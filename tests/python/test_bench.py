@@ -5,7 +5,9 @@ import json
 import subprocess
 import sys
 from collections import OrderedDict
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,13 +19,14 @@ from driver.programs import Case  # noqa: E402
 from driver.rounds import Progress, Results, measure, schedule  # noqa: E402
 from driver.tables import print_verdicts  # noqa: E402
 from driver.targets import verdicts  # noqa: E402
-from python_echo import bare_bytes, echo, loopback_only, step  # noqa: E402
+from python_echo import bare_bytes, echo, inference, loopback_only, step, streams  # noqa: E402
 
 LAYOUT = [("weight", "float32", [3, 2]), ("steps", "int64", [])]
 
 
-def test_a_run_compares_tensorcall_with_torch_rpc(tmp_path):
-    flags = "--sections python --only tensorcall*,drop_in,uv+basic/torch_rpc --bytes 8 --rounds 1"
+def test_a_run_compares_tensorcall_with_its_peers(tmp_path):
+    ours = "tensorcall*,shm_actor,drop_in,plain_calls,unbatched"
+    flags = f"--sections python --only {ours},uv+basic/torch_rpc,process_slot+32/torchrl --bytes 8 --rounds 1"
     command = [sys.executable, BENCH / "run", *flags.split(), "--seconds=0.01", "--python", sys.executable]
     done = subprocess.run([*command, "--bin", tmp_path / "bin"], capture_output=True, text=True, timeout=200)
     assert done.returncode == 0, done.stderr
@@ -32,12 +35,20 @@ def test_a_run_compares_tensorcall_with_torch_rpc(tmp_path):
         {each["contender"]: each["p50_us"] for each in records if each["section"] == section}
         for section in ("python_echo", "python_step", "python_replay")
     )
-    assert list(echoes) == ["tensorcall", "tensorcall_tcp", "drop_in", "torch_rpc"]
+    tensors, batches = (
+        {each["contender"]: each["per_s"] for each in records if each["section"] == section}
+        for section in ("python_tensor_stream", "python_batch")
+    )
+    assert list(echoes) == ["tensorcall", "tensorcall_tcp", "shm_actor", "drop_in", "torch_rpc"]
     assert [each["value"] for each in records if each["section"] == "target"] == [
         echoes["torch_rpc"] / echoes["tensorcall"],
         echoes["torch_rpc"] / echoes["drop_in"],
         steps["torch_rpc"] / steps["drop_in"],
         samples["torch_rpc"] / samples["drop_in"],
+        echoes["shm_actor"] / echoes["tensorcall"],
+        tensors["tensorcall"] / tensors["plain_calls"],
+        batches["tensorcall"] / batches["unbatched"],
+        batches["tensorcall"] / batches["torchrl"],
     ]
 
 
@@ -133,6 +144,40 @@ def test_a_small_tensor_is_judged_against_the_best_setting_of_pyzmq():
     assert judged(("python_echo", "shm", "tensorcall", 8, 2), *theirs) == {
         "Python, 8 B: speed against pyzmq's bare bytes": (17, False)
     }
+
+
+def test_an_actor_is_judged_against_a_plain_call_and_the_best_settings_of_its_peers():
+    times = [("shm+actor", "shm_actor", 4), ("shm", "tensorcall", 2), ("zero_copy", "ray", 400)]
+    times += [("tensors", "monarch", 900), ("arrays", "monarch", 100)]
+    figures = [("python_echo", setting, name, 8, time) for setting, name, time in times]
+    assert list(judged(*figures).values()) == [(2, False), (100, True), (25, False)]
+
+
+def test_the_highest_rate_is_a_peers_best_setting():
+    results = Results()
+    rates = {("shm", "tensorcall"): 900, ("a", "grpc"): 10, ("b", "grpc"): 100, ("c", "grpc"): 50}
+    for (setting, contender), rate in rates.items():
+        results.rounds[Case("python_stream", setting, contender, 8)] = [{"per_s": rate}]
+    assert [case.transport for case in results.rounds if results.outpaced(case)] == ["a"]
+    assert [(each.value, each.met) for each in verdicts(results)] == [(9, False)]
+
+
+def test_a_stream_in_the_wrong_order_is_refused():
+    with pytest.raises(RuntimeError, match="not those that were sent"):
+        streams.measure_numbers(lambda count: reversed(range(count)), seconds=0)
+    with pytest.raises(RuntimeError, match="not what was expected"):
+        streams.measure_tensors(lambda count: reversed([*streams.tensors(16, count)]), 16, seconds=0)
+
+
+def test_a_caller_that_gets_the_action_of_another_is_refused():
+    asked = []
+
+    def submit(observation):
+        asked.append(observation)
+        return SimpleNamespace(result=partial(inference.policy(), asked[0]))
+
+    with pytest.raises(AssertionError, match="not close"):
+        inference.measure_callers(inference.Callers([submit] * inference.CALLERS), seconds=0)
 
 
 def test_bare_bytes_are_as_many_as_the_tensors_have_and_must_reach_the_server():
