@@ -1,6 +1,6 @@
 """A small language model streams its answers to clients outside the group, and stops when a client does.
 
-Start it with: python examples/llm_server.py     (it needs the package transformers)
+Start it with: python examples/llm_server.py     (it needs transformers 5.27 or later)
 Ask it with:   python examples/llm_client.py "Why is the sky blue?"
 """
 
@@ -34,7 +34,7 @@ def generate(prompt: str, most_tokens: int = 500) -> Iterator[str]:
     count = 0
     try:
         while count < most_tokens:
-            tokens = model(tokens, past_key_values=cache).logits[:, -1:].argmax(dim=-1)
+            tokens = model(tokens, cache=cache).logits[:, -1:].argmax(dim=-1)
             if int(tokens) == tokenizer.eos_token_id:
                 break
             count += 1

@@ -1,5 +1,6 @@
 """The examples of services do what they say."""
 
+import importlib.util
 import os
 import re
 import select
@@ -26,7 +27,9 @@ def test_actors_learn_cartpole_from_a_batched_server(capfd):
 
 
 def downloaded_model():
-    hub = pytest.importorskip("huggingface_hub")
+    if not importlib.util.find_spec("transformers"):
+        pytest.skip("transformers is not installed")
+    hub = importlib.import_module("huggingface_hub")
     try:
         return hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     except Exception as error:
