@@ -86,7 +86,7 @@ void Group::shutdown(Duration timeout, Duration orphan_timeout) {
   }
   const std::lock_guard lock(mutex_);
   if (!membership_ && engine_->closing()) return;
-  engine_->begin_shutdown();
+  engine_->begin_shutdown(options_.elastic);
   agents::IdleCheck check(*engine_, *roster_, orphan_timeout);
   try {
     const core::TraceScope waiting(engine_->tracer().get(), core::Category::wait, "shutdown");

@@ -197,6 +197,7 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
     call->nested = scheduler_->owns_current_thread();
     if (options.timeout != kNoTimeout) call->timeout = std::min(timeout, Answer::time_left_on_this_thread());
   }
+  const Answer::Lending lending(chain != 0);
   if (options.retry && call->may_change) {
     call->link->outgoing().refuse_to_retain(*call);
   } else if (options.retry) {

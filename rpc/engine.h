@@ -48,7 +48,13 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void stop();
   bool closing() const noexcept { return closing_.load(std::memory_order_relaxed); }
 
-  void begin_shutdown() noexcept { is_in_shutdown_ = true; }
+  // One that drains does not wait for its peers to shut down.
+  void begin_shutdown(bool drains) noexcept {
+    is_in_shutdown_ = true;
+    is_draining_ = drains;
+  }
+  bool is_draining() const noexcept { return is_draining_; }
+  Duration call_timeout() const noexcept { return call_timeout_; }
   bool is_in_shutdown() const noexcept { return is_in_shutdown_; }
   // Closes the links of clients, and any that come later.
   void dismiss_clients();
@@ -174,6 +180,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Turns turns_{*scheduler_};
   StackOnDevice stack_on_device_;
   std::atomic<bool> is_in_shutdown_{false};
+  std::atomic<bool> is_draining_{false};
 
   std::mutex mutex_;
   std::vector<std::shared_ptr<Link>> links_;

@@ -125,8 +125,8 @@ def method(function: Callable[P, Coroutine[Any, Any, T]], /) -> Method[P, T]: ..
 @overload
 def method(function: Callable[P, T], /) -> Method[P, T]: ...
 def method(function: Any, /) -> Any:
-    """Returns its argument, and tells a type checker that it is an actor's `Method`. Use it on a handle, as in
-    `tc.method(engine.load).call_async(weights)`, or as a decorator in the class."""
+    """Returns its argument, and tells a type checker that it is an actor's `Method`. Use it on a handle, as
+    in `tc.method(engine.load).call_async(weights)`, or as a decorator in the class."""
     return function
 
 
@@ -137,7 +137,8 @@ def public_methods(cls: type) -> list[str]:
 
 
 def _is_method(member: object) -> bool:
-    """A decorator such as `functools.cache` leaves something else than a function, which binds as one does."""
+    """A decorator such as `functools.cache` leaves something else than a function, which binds as one
+    does."""
     binds = hasattr(type(member), "__get__") and callable(member) and not isinstance(member, type)
     return binds or isinstance(member, staticmethod | classmethod | partialmethod | singledispatchmethod)
 

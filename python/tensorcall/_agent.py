@@ -252,8 +252,8 @@ class ProcessGroupAgent(Caller):
         concurrent: bool = False,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> Callable[..., object]:
-        """Lets peers `create` objects of a class, and call their public methods. Works as a decorator, with or
-        without options. Each object takes one call at a time, in each sender's order.
+        """Lets peers `create` objects of a class, and call their public methods. Works as a decorator, with
+        or without options. Each object takes one call at a time, in each sender's order.
 
         Args:
             name: What peers call the class. By default its `__name__`.
@@ -325,7 +325,8 @@ class ProcessGroupAgent(Caller):
         return self._agent.keep(value)
 
     def local(self, reference: object, /) -> Any:
-        """On its owner, the object of a reference or an actor itself. Waits for it for up to `call_timeout`."""
+        """On its owner, the object of a reference or an actor itself. Waits for it for up to
+        `call_timeout`."""
         return self._agent.local(require_reference(reference))
 
     def members(self) -> list[Member]:

@@ -2,7 +2,7 @@
 
 import asyncio
 import itertools
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 
 from . import _native
 from ._waiting import on_loop
@@ -11,7 +11,18 @@ from ._waiting import on_loop
 _ITEMS_IN_A_ROW = 64
 
 
-async def send_all(answer: _native.Answer, items: AsyncIterator[object]) -> None:
+async def _as_async(items: Iterator[object]) -> AsyncIterator[object]:
+    try:
+        for item in items:
+            yield item
+    finally:
+        if close := getattr(items, "close", None):
+            close()
+
+
+async def send_all(answer: _native.Answer, items: AsyncIterator[object] | Iterator[object]) -> None:
+    """A plain iterator is one that a coroutine has returned, and runs where that did."""
+    items = items if isinstance(items, AsyncIterator) else _as_async(items)
     task = asyncio.current_task()
     is_awaiting_item = False
 

@@ -32,8 +32,8 @@ def require_reference(reference: object) -> _native.Reference:
 class Caller:
     """Makes calls with one set of options. Any thread may use it.
 
-    A peer is a rank, a name, a reference or an actor. Through a reference, the function runs on the owner, with
-    the value as its first argument. Through an actor, it must be one of that object's methods.
+    A peer is a rank, a name, a reference or an actor. Through a reference, the function runs on the owner,
+    with the value as its first argument. Through an actor, it must be one of that object's methods.
     """
 
     def __init__(self, agent: _native.Agent, options: _native.CallOptions, into: object = None) -> None:
@@ -61,8 +61,8 @@ class Caller:
         self._agent.send(self._options, peer, function, args, kwargs)
 
     def stream(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Stream[Any]:
-        """Starts a call of a generator, and never blocks. A timeout from `with_options` is for the whole stream.
-        Without one, `call_timeout` is for each wait for an item."""
+        """Starts a call of a generator, and never blocks. A timeout from `with_options` is for the whole
+        stream. Without one, `call_timeout` is for each wait for an item."""
         into = outline(self._into)
         return Stream(self._agent.stream(self._options, peer, function, args, kwargs, into), into)
 
@@ -86,8 +86,9 @@ class Caller:
     @overload
     def create(self, peer: Peer, cls: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T: ...
     def create(self, peer: Peer, cls: str | Callable[..., object], /, *args: Any, **kwargs: Any) -> Any:
-        """Makes an object of a class that the peer serves, and returns an `Actor` for it. It never blocks, and if
-        the constructor fails, so does every call. A type checker takes the result for an instance of the class.
+        """Makes an object of a class that the peer serves, and returns an `Actor` for it. It never blocks,
+        and if the constructor fails, so does every call. A type checker takes the result for an instance of
+        the class.
 
         Args:
             cls: The class, of which only the name travels, or that name.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from types import TracebackType
 
 from . import _lifetime, _log, _native
@@ -15,7 +16,8 @@ from ._options import Limits, TensorKind, native_options
 
 
 class Client(Caller):
-    """What `connect` returns. It has no rank, serves nothing, and holds up no shutdown. Any thread may use it.
+    """What `connect` returns. It has no rank, serves nothing, and holds up no shutdown. Any thread may use
+    it.
 
     As a context manager, plain or async, it closes at the end.
     """
@@ -90,7 +92,7 @@ def connect(
         "receive_cuda_on": receive_cuda_on,
     }
     place = _native.Options.for_client(
-        os.path.abspath(address) if isinstance(address, os.PathLike) else address
+        str(Path(address).absolute()) if isinstance(address, os.PathLike) else address
     )
     options = native_options(place, given, limits, {"join_timeout": timeout, "call_timeout": call_timeout})
     _log.apply_environment()

@@ -107,8 +107,8 @@ class Future(Waitable[T]):
         return step
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
-        """Calls `callback` with this future once it is done, where `then` would. One of asyncio's own runs on its
-        loop."""
+        """Calls `callback` with this future once it is done, where `then` would. One of asyncio's own runs on
+        its loop."""
         if self._add_for_asyncio(callback):
             return
 

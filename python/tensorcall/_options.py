@@ -79,7 +79,7 @@ def serve_options(
         raise UsageError(f"batch is {batch!r}, but must be a tc.Batch or None")
     if batch and (inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)):
         raise UsageError(f"{function!r} is a generator, and a stream cannot be batched")
-    limits = batch and (int(batch.max_size), float(batch.max_wait))
+    limits = (int(batch.max_size), float(batch.max_wait)) if batch else None
     return _native.ServeOptions(bool(serial), serial if isinstance(serial, str) else "", mode, limits)
 
 

@@ -58,6 +58,7 @@ class Handlers:
         self._lock = threading.Lock()
         self._loop: HandlerLoop | None = None
         self._stopped = False
+        self._methods: set[tuple[object, ...]] = set()
 
     def wrap(self, function: Callable[..., object], loop: asyncio.AbstractEventLoop | None) -> Served:
         served = Served(function, (lambda: loop) if loop else self.own_loop)
@@ -69,6 +70,11 @@ class Handlers:
         self, cls: type, is_concurrent: bool, loop: asyncio.AbstractEventLoop | None
     ) -> Iterator[tuple[str, Served]]:
         for name in public_methods(cls):
+            # Classes of one name, as from a factory, share a handler, which asks the object for its method.
+            key = (_native.class_id(cls), name, is_concurrent, loop)
+            if key in self._methods:
+                continue
+            self._methods.add(key)
             # One that is not a plain function is found through its object, as an override is.
             served = self.wrap(getattr(cls, name), loop)
             served.class_id, served.method = _native.class_id(cls), name
@@ -212,6 +218,10 @@ async def _await(
             result[0] = await result[0]
         elif isinstance(result[0], concurrent.futures.Future):
             result[0] = await sys.modules["asyncio"].wrap_future(result[0])
+        if answer.is_for_stream and isinstance(result[0], Iterator | AsyncIterator) and answer.begin_stream():
+            from ._async_items import send_all
+
+            result.append(await send_all(answer, result.pop()))
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
         frame.clear()
         fail(answer, error)

@@ -56,7 +56,8 @@ class _Waiting:
 
 
 class Waitable(concurrent.futures.Future[T]):
-    """Most futures are never waited for in these ways, so the base's state is made only when it is first read."""
+    """Most futures are never waited for in these ways, so the base's state is made only when it is first
+    read."""
 
     __slots__ = ("_pending",)
     _pending: _native.Pending
@@ -78,7 +79,8 @@ class Waitable(concurrent.futures.Future[T]):
         return f"<tensorcall.Future, {'done' if self.done() else 'pending'}>"
 
     def _add_for_asyncio(self, callback: Callable[[Any], object]) -> bool:
-        """`asyncio.wait` takes any future for one of its own loop's. Returns whether the callback is from there."""
+        """`asyncio.wait` takes any future for one of its own loop's. Returns whether the callback is from
+        there."""
         if getattr(callback, "__module__", None) != "asyncio.tasks":
             return False
         fresh: dict[object, Callable[[], None]] = {}

@@ -1,5 +1,6 @@
 #include "rpc/progress/turns.h"
 
+#include <algorithm>
 #include <random>
 
 #include "rpc/progress/scheduler.h"
@@ -17,8 +18,11 @@ void Turns::release(TurnClaim& claim, bool ends_task) noexcept {
   std::unique_lock lock(mutex_);
   Turn* const of_object = std::exchange(claim.holds_object, false) ? claim.of_object.get() : nullptr;
   Turn* const of_function = std::exchange(claim.holds_function, false) ? claim.of_function : nullptr;
+  if (std::exchange(claim.has_lent, false)) --of_object->lenders_;
   for (Turn* turn : {of_object, of_function}) {
-    if (turn != nullptr && --turn->holders_ == 0) pass_on(*turn, admitted);
+    if (turn == nullptr) continue;
+    for (const auto& reclaimer : std::exchange(turn->reclaimers_, {})) reclaimer->finish();
+    --turn->holders_ == 0 ? pass_on(*turn, admitted) : admit_chain(*turn, admitted);
   }
   lock.unlock();
   if (ends_task && !admitted.empty()) Scheduler::end_soon(Scheduler::Next::own_successor);
@@ -30,6 +34,34 @@ bool Turns::is_held_by(const Turn& turn, std::uint64_t chain) noexcept {
   return turn.holders_ != 0 && turn.chain_ == chain;
 }
 
+bool Turns::is_wanted(const TurnClaim& claim) noexcept {
+  const std::lock_guard lock(mutex_);
+  return (claim.holds_object && !claim.of_object->waiting_.empty()) ||
+         (claim.holds_function && !claim.of_function->waiting_.empty());
+}
+
+bool Turns::lend(TurnClaim& claim) noexcept {
+  TaskQueue admitted;
+  std::unique_lock lock(mutex_);
+  if (!claim.holds_object || claim.shared_as != 0 || std::exchange(claim.has_lent, true)) return false;
+  ++claim.of_object->lenders_;
+  admit_chain(*claim.of_object, admitted);
+  lock.unlock();
+  while (!admitted.empty()) scheduler_.post_or_run(admitted.pop());
+  return true;
+}
+
+void Turns::reclaim(TurnClaim& claim) noexcept {
+  std::unique_lock lock(mutex_);
+  while (claim.has_lent && claim.of_object->holders_ > claim.depth) {
+    const auto released = claim.of_object->reclaimers_.emplace_back(detail::make_ref<detail::Pending>());
+    lock.unlock();
+    released->sleep(kNoTimeout);
+    lock.lock();
+  }
+  if (std::exchange(claim.has_lent, false)) --claim.of_object->lenders_;
+}
+
 // A call joins those that share a turn only while nobody waits, or they could keep it for ever.
 Turn* Turns::obstacle(const TurnClaim& claim, const Turn* offered) noexcept {
   const auto admits = [&](const Turn& turn) {
@@ -37,8 +69,10 @@ Turn* Turns::obstacle(const TurnClaim& claim, const Turn* offered) noexcept {
                                   (&turn == offered || turn.waiting_.empty()));
   };
   Turn* const object = claim.of_object.get();
-  if (object != nullptr && !admits(*object) && (claim.chain == 0 || claim.chain != object->chain_))
-    return object;
+  const auto is_lent_to = [&](const Turn& turn) {
+    return claim.chain == turn.chain_ && turn.lenders_ == turn.holders_;
+  };
+  if (object != nullptr && !admits(*object) && !is_lent_to(*object)) return object;
   const bool needs_function = claim.of_function != nullptr && !claim.holds_function;
   return needs_function && !admits(*claim.of_function) ? claim.of_function : nullptr;
 }
@@ -54,7 +88,22 @@ void Turns::hold(TurnClaim& claim) noexcept {
   if (claim.of_function != nullptr && !std::exchange(claim.holds_function, true))
     hold(*claim.of_function, claim);
   claim.holds_object = claim.of_object != nullptr;
-  if (claim.holds_object) hold(*claim.of_object, claim);
+  if (!claim.holds_object) return;
+  hold(*claim.of_object, claim);
+  claim.depth = claim.of_object->holders_;
+}
+
+// One that is in the way of its function's turn waits there instead.
+void Turns::admit_chain(Turn& turn, TaskQueue& admitted) noexcept {
+  if (turn.lenders_ != turn.holders_) return;
+  const auto waiter = std::ranges::find(turn.waiting_, turn.chain_,
+                                        [](const Turn::Waiter& each) { return each.claim->chain; });
+  if (waiter == turn.waiting_.end()) return;
+  if (Turn* const taken = obstacle(*waiter->claim, &turn))
+    return taken->waiting_.splice(taken->waiting_.end(), turn.waiting_, waiter);
+  hold(*waiter->claim);
+  admitted.push(std::move(waiter->task));
+  turn.waiting_.erase(waiter);
 }
 
 // Two busy turns may never be free together. So a call that keeps missing holds on to its function's.

@@ -7,6 +7,9 @@
 #include <list>
 #include <memory>
 #include <mutex>
+#include <vector>
+
+#include <tensorcall/detail/pending.h>
 
 #include "rpc/progress/task_queue.h"
 
@@ -24,12 +27,15 @@ struct TurnClaim {
   // Unless 0, calls that have the same number hold the turns together, as fetches do, or the calls of a
   // batch.
   std::uint64_t shared_as = 0;
-  // A blocking call continues its handler's chain, and enters an object whose turn that chain holds, as it
+  // A blocking call continues its handler's chain, and enters an object whose turn that chain has lent, as it
   // would if it were local. A call that gets an object's turn for itself and has no chain begins one.
   std::uint64_t chain = 0;
 
   bool holds_function = false;
   bool holds_object = false;
+  bool has_lent = false;
+  // How many held the object's turn once it did.
+  int depth = 0;
   // How often it has been offered one turn while the other was taken.
   int misses = 0;
 };
@@ -50,6 +56,9 @@ class Turn {
   };
 
   int holders_ = 0;
+  int lenders_ = 0;
+  // Lenders that wait to have it back.
+  std::vector<detail::Ref<detail::Pending>> reclaimers_;
   // Those of the claim that took it.
   std::uint64_t shared_as_ = 0;
   std::uint64_t chain_ = 0;
@@ -73,12 +82,20 @@ class Turns {
   // Does nothing unless it holds them. `ends_task` says that the current task is about to end.
   void release(TurnClaim& claim, bool ends_task = false) noexcept;
   bool is_held_by(const Turn& turn, std::uint64_t chain) noexcept;
+  bool is_wanted(const TurnClaim& claim) noexcept;
+
+  // Around a blocking call, which may come back to the object. The first returns whether the second must
+  // follow. That waits until all that came back have ended, since a call that has timed out may still be
+  // running.
+  bool lend(TurnClaim& claim) noexcept;
+  void reclaim(TurnClaim& claim) noexcept;
 
  private:
   static Turn* obstacle(const TurnClaim& claim, const Turn* offered) noexcept;
   static void hold(Turn& turn, const TurnClaim& claim) noexcept;
   void hold(TurnClaim& claim) noexcept;
   void pass_on(Turn& turn, TaskQueue& admitted) noexcept;
+  void admit_chain(Turn& turn, TaskQueue& admitted) noexcept;
 
   Scheduler& scheduler_;
   std::mutex mutex_;

@@ -6,6 +6,7 @@
 #include "rpc/engine.h"
 #include "rpc/message/give_check.h"
 #include "rpc/message/size_limits.h"
+#include "rpc/stream/item_window.h"
 #include "serde/codec.h"
 #include "transport/outgoing.h"
 
@@ -33,6 +34,8 @@ bool is_for_stream(const serde::Preamble& preamble) noexcept {
   return preamble.kind == serde::Kind::request && (preamble.flags & serde::Preamble::kStream) != 0;
 }
 
+Failure stopped() { return {.kind = Failure::Kind::expired, .ran = true}; }
+
 Failure failure_to_send(const std::exception& error) {
   const bool on_device = dynamic_cast<const DeviceError*>(&error) != nullptr;
   return {.kind = on_device ? Failure::Kind::device : Failure::Kind::serialization,
@@ -45,6 +48,17 @@ Failure failure_to_send(const std::exception& error) {
 Answer::Serving::Serving(Answer& answer) noexcept { being_served = &answer; }
 Answer::Serving::~Serving() { end_early(); }
 void Answer::Serving::end_early() noexcept { being_served = nullptr; }
+
+Answer::Lending::Lending(bool continues_chain) noexcept {
+  Answer* const answer = being_served;
+  if (!continues_chain || answer->lineage().forked()) return;
+  if (answer->link().engine().turns().lend(answer->turns)) lender_ = answer;
+}
+
+Answer::Lending::~Lending() {
+  if (lender_ != nullptr && !lender_->lineage().forked())
+    lender_->link().engine().turns().reclaim(lender_->turns);
+}
 
 Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde::Preamble& preamble,
                std::uint64_t charge) noexcept
@@ -135,8 +149,11 @@ void Answer::reply(Encoded& result) noexcept {
 }
 
 bool Answer::begin_stream() noexcept {
-  if (items) return items->has_begun = true;
-  refuse({Failure::Kind::wrong_arguments, "it is a generator, whose items only `stream` can take"});
+  if (items && items->begin()) return true;
+  refuse(items ? Failure{Failure::Kind::overloaded,
+                         fmt::format("the peer has {} streams open for this caller already", kMostStreams)}
+               : Failure{Failure::Kind::wrong_arguments,
+                         "it is a generator, whose items only `stream` can take"});
   return false;
 }
 
@@ -150,7 +167,11 @@ detail::AfterItem Answer::send_item(const Value& item) noexcept try {
 }
 
 detail::AfterItem Answer::send_item(Encoded& item) noexcept try {
-  return lineage().forked() || cancelled() ? detail::AfterItem::stop : items->send(item);
+  if (lineage().forked() || cancelled()) return detail::AfterItem::stop;
+  const detail::AfterItem next = items->send(item);
+  const bool gives_way =
+      next == detail::AfterItem::go_on && !turns.empty() && link_->engine().turns().is_wanted(turns);
+  return gives_way ? detail::AfterItem::pause : next;
 } catch (const std::exception& error) {
   return fail_item(failure_to_send(error));
 }
@@ -222,7 +243,8 @@ std::optional<Failure> Answer::park(const Encoded& result) {
 }
 
 void Answer::refuse(const Failure& failure) noexcept {
-  if (claim()) send(failure);
+  // What a generator throws as it is stopped is not why its stream has ended.
+  if (claim()) items && items->has_begun() && cancelled() ? send(stopped()) : send(failure);
   on_answered();
 }
 
@@ -276,11 +298,11 @@ bool Answer::claim() noexcept {
   return true;
 }
 
-// Also returns false if the caller wants none.
+// Also returns false if the caller wants none. A stream that was stopped must not look complete.
 bool Answer::claim_for_result() noexcept {
   if (!claim() || one_way_) return false;
-  if (!cancelled_.load(std::memory_order_relaxed)) return true;
-  send(Failure{.kind = Failure::Kind::expired, .ran = true});
+  if (!(items ? cancelled() : cancelled_.load(std::memory_order_relaxed))) return true;
+  send(stopped());
   return false;
 }
 
@@ -288,7 +310,7 @@ void Answer::send(Encoded& result) {
   // The value has been copied, so a slow reader holds up no serial function.
   if (is_fetch()) release_turns();
   if (items && items->failure) return send(*items->failure);
-  if (items && !items->has_begun)
+  if (items && !items->has_begun())
     return send({.kind = Failure::Kind::serialization, .text = "it ran, but is no generator", .ran = true});
   if (const std::optional<Failure> refusal = link_->incoming().refusal_to_send(result.frame.size()))
     return send(*refusal);

@@ -34,6 +34,18 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
     static void end_early() noexcept;
   };
 
+  // Lends the turn of the object whose method runs on this thread, if any, for a blocking call.
+  class Lending {
+   public:
+    explicit Lending(bool continues_chain) noexcept;
+    Lending(const Lending&) = delete;
+    Lending& operator=(const Lending&) = delete;
+    ~Lending();
+
+   private:
+    Answer* lender_ = nullptr;
+  };
+
   // `function` is null if none has the preamble's id.
   Answer(std::shared_ptr<Link> link, const Function* function, const serde::Preamble& preamble,
          std::uint64_t charge) noexcept;

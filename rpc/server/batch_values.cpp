@@ -1,6 +1,7 @@
 #include "rpc/server/batch_values.h"
 
 #include <algorithm>
+#include <bit>
 #include <cstring>
 
 #include <fmt/core.h>
@@ -156,6 +157,8 @@ bool have_same_form(const Value& one, const Value& other) {
     return a.dtype == b.dtype && a.traits == b.traits && std::ranges::equal(a.shape, b.shape) &&
            destination_of(a) == destination_of(b);
   }
+  if (one.kind() == Value::Kind::real)
+    return std::bit_cast<std::uint64_t>(one.as<double>()) == std::bit_cast<std::uint64_t>(other.as<double>());
   if (!is_sequence(one) && !is_mapping(one)) return one == other;
   if (child_count(one) != child_count(other) || ValueAccess::tag(one) != ValueAccess::tag(other))
     return false;

@@ -27,7 +27,7 @@ struct Batcher::Group {
   // Calls that share a turn may be in several batches, which must not overlap. Null if they take none.
   const std::shared_ptr<Strand> strand;
   std::vector<Row> rows;
-  std::atomic<bool> is_due{false};
+  bool is_due = false;
   Scheduler::Unfinished unfinished{engine->scheduler().shared_from_this()};
 };
 
@@ -100,25 +100,43 @@ void Batcher::add(Answer& call, detail::Values arguments, bool has_subject) {
   call.keep_turns();
   Engine& engine = call.link().engine();
   std::unique_lock lock(mutex_);
-  auto found = std::ranges::find_if(
-      open_, [&](const auto& each) { return each->fits(call, arguments, stacked_from); });
-  if (found == open_.end()) {
-    found = open_.emplace(found, new Group{engine.shared_from_this(), stacked_from, strand_for(call.turns)});
-  }
-  const std::shared_ptr<Group> group = *found;
+  const std::shared_ptr<Group> group = group_for(call, arguments, stacked_from);
   group->rows.push_back({detail::Ref<Answer>::to(call), std::move(arguments)});
   const std::size_t size = group->rows.size();
   const bool is_full = std::cmp_equal(size, limits_.max_size);
-  if (is_full) open_.erase(found);
+  if (is_full || limits_.max_wait == Duration::zero()) make_due(group);
+  if (is_full) close(*group);
+  if (size != 1 || group->is_due) return;
   lock.unlock();
-  if (is_full || limits_.max_wait == Duration::zero()) return make_due(group);
-  if (size != 1) return;
   engine.run_at(core::after(limits_.max_wait), detail::make_task([this, weak = std::weak_ptr(group)] {
-                  if (const auto waiting = weak.lock()) make_due(waiting);
+                  const auto waiting = weak.lock();
+                  const std::lock_guard guard(mutex_);
+                  if (waiting) make_due(waiting);
                 }));
 }
 
-// Under the lock. There is one for the function's turn, and otherwise one for each object.
+// Batches that share a turn run in the order in which they were opened. So a call joins none that is older
+// than one with a call of its sender.
+std::shared_ptr<Batcher::Group> Batcher::group_for(Answer& call, const detail::Values& arguments,
+                                                   std::size_t stacked_from) {
+  std::shared_ptr<Strand> strand = strand_for(call.turns);
+  const auto is_of_sender = [&](const Group::Row& row) { return &row.call->link() == &call.link(); };
+  for (auto group = open_.rbegin(); group != open_.rend(); ++group) {
+    if ((*group)->fits(call, arguments, stacked_from)) return *group;
+    if (strand && (*group)->strand == strand && std::ranges::any_of((*group)->rows, is_of_sender)) break;
+  }
+  return open_.emplace_back(
+      new Group{call.link().engine().shared_from_this(), stacked_from, std::move(strand)});
+}
+
+void Batcher::close(const Group& group) {
+  const auto found = std::ranges::find(open_, &group, &std::shared_ptr<Group>::get);
+  if (found == open_.end()) return;
+  const auto is_ahead = [&](const auto& each) { return group.strand && each->strand == group.strand; };
+  open_.erase(std::remove_if(open_.begin(), found, is_ahead), std::next(found));
+}
+
+// There is one for the function's turn, and otherwise one for each object.
 std::shared_ptr<Strand> Batcher::strand_for(const TurnClaim& turns) {
   if (turns.empty()) return nullptr;
   std::erase_if(strands_, [](const auto& each) { return each.second.expired(); });
@@ -131,7 +149,14 @@ std::shared_ptr<Strand> Batcher::strand_for(const TurnClaim& turns) {
 
 // It goes on taking calls until it has a thread, and the one before it has ended if that matters.
 void Batcher::make_due(const std::shared_ptr<Group>& group) {
-  if (group->is_due.exchange(true)) return;
+  for (const std::shared_ptr<Group>& each : open_) {
+    if (group->is_due) return;
+    if (each == group || (group->strand && each->strand == group->strand)) post(each);
+  }
+}
+
+void Batcher::post(const std::shared_ptr<Group>& group) {
+  if (std::exchange(group->is_due, true)) return;
   std::unique_ptr<Task> task = detail::make_task([this, group] { run(*group); });
   task->run_time = &run_time_;
   Scheduler& scheduler = group->engine->scheduler();
@@ -139,8 +164,7 @@ void Batcher::make_due(const std::shared_ptr<Group>& group) {
 }
 
 void Batcher::run(Group& group) noexcept {
-  if (const std::lock_guard lock(mutex_); !open_.empty())
-    std::erase_if(open_, [&](const auto& each) { return each.get() == &group; });
+  if (const std::lock_guard lock(mutex_); !open_.empty()) close(group);
   std::vector<detail::Ref<Answer>> calls;
   std::vector<Value> rows;
   for (auto& [call, arguments] : std::exchange(group.rows, {})) {

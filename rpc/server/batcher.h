@@ -30,9 +30,15 @@ class Batcher {
   struct Group;
   class GroupAnswer;
 
-  std::shared_ptr<Strand> strand_for(const TurnClaim& turns);
-  void make_due(const std::shared_ptr<Group>& group);
   void run(Group& group) noexcept;
+
+  // These need the lock.
+  std::shared_ptr<Group> group_for(Answer& call, const detail::Values& arguments, std::size_t stacked_from);
+  std::shared_ptr<Strand> strand_for(const TurnClaim& turns);
+  // Each does the same to the older batches that share its turn.
+  void make_due(const std::shared_ptr<Group>& group);
+  void close(const Group& group);
+  void post(const std::shared_ptr<Group>& group);
 
   Overload& overload_;
   const Batch limits_;

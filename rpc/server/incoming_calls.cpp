@@ -219,6 +219,10 @@ void IncomingCalls::on_close() {
 void IncomingCalls::maintain() {
   if (credit_.has_news() || one_ways_reported_ != one_ways_finished_) return_credit();
   unanswered_.trim();
+  if (open_streams == 0 || !link_.engine().is_draining()) return;
+  for (Answer* answer : unanswered_.list()) {
+    if (answer->items && answer->items->is_forgotten()) answer->cancel();
+  }
 }
 
 void IncomingCalls::add_to(StatsByFunction& by_function) const {
@@ -236,11 +240,15 @@ bool IncomingCalls::start_or_pause(Request& request) noexcept {
     if (is_paused) {
       request.give_up_turns();
       paused_.push(std::make_unique<Request>(std::move(request)));
-    } else if (request.place != nullptr) {
-      ordered_.on_start(std::unique_ptr<PlaceInLine>(std::exchange(request.place, nullptr)));
+    } else if (request.place != nullptr && !request.is_batched()) {
+      ordered_.on_start(request);
     }
   });
   return !is_paused;
+}
+
+void IncomingCalls::leave_lines(Request& request) noexcept {
+  if (request.place != nullptr) link_.locked([&] { ordered_.on_start(request); });
 }
 
 void IncomingCalls::note_pauses() noexcept {

@@ -42,10 +42,14 @@ class IncomingCalls {
   bool starts(Request& request) noexcept {
     return (request.place == nullptr && !has_slow_reader()) || start_or_pause(request);
   }
+  // For a batched request, which keeps its place until it has joined a batch.
+  void leave_lines(Request& request) noexcept;
   // Those whose caller still waits.
   std::size_t awaited_calls() noexcept;
 
   // These need the link's lock.
+
+  int open_streams = 0;
 
   CreditReturn& credit() noexcept { return credit_; }
   std::uint64_t next_ticket() noexcept { return ++last_ticket_; }

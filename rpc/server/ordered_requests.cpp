@@ -59,7 +59,8 @@ void OrderedRequests::on_first(std::unique_ptr<Request> request) {
                    [this, id, link = link_.shared_from_this()] { link->locked([&] { reconsider(id); }); }));
 }
 
-void OrderedRequests::on_start(std::unique_ptr<PlaceInLine> place) {
+void OrderedRequests::on_start(Request& request) {
+  const std::unique_ptr<PlaceInLine> place(std::exchange(request.place, nullptr));
   for (std::size_t i = 0; i != last_.size(); ++i) {
     PlaceInLine* next = place->next[i];
     if (next == nullptr && place->lines[i] != 0) last_[i].erase(place->lines[i]);

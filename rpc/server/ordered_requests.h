@@ -36,7 +36,7 @@ class OrderedRequests {
   void on_arrival(std::uint64_t id) { arrivals_.record(id); }
   // Schedules it, now or when its time has come.
   void admit(std::unique_ptr<Request> request);
-  void on_start(std::unique_ptr<PlaceInLine> place);
+  void on_start(Request& request);
   void on_withdrawal(std::uint64_t id);
   // That request may have been waiting for a reference's value, and no longer be.
   void reconsider(std::uint64_t id);

@@ -112,11 +112,13 @@ void Request::run() noexcept {
   answer_->run_handler([&] { serve(); });
   if (answer_->lineage().forked()) return;
   Scheduler::observe_wait(nullptr);
+  answer_->link().incoming().leave_lines(*this);
   answer_->on_handler_end();
 }
 
 bool Request::shed() noexcept {
   if (!answer_->link().incoming().starts(*this)) return true;
+  answer_->link().incoming().leave_lines(*this);
   answer_->refuse({Failure::Kind::overloaded, "the peer cannot start a thread for it (see ulimit -u)"});
   answer_->on_handler_end();
   return true;

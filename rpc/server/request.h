@@ -23,6 +23,7 @@ class Request final : public Task {
   Answer& answer() const noexcept { return *answer_; }
 
   bool is_internal() const noexcept { return function_ != nullptr && function_->is_internal; }
+  bool is_batched() const noexcept { return answer_->overload != nullptr && answer_->overload->batcher; }
   // Whether it must start after its sender's earlier requests have arrived.
   bool is_ordered() const noexcept { return lines_[0] != 0 || lines_[1] != 0; }
   // The ids of its function's turn and of its object, or 0 where its order does not matter.

@@ -104,11 +104,8 @@ void ItemReceiver::on_item(const serde::Preamble& preamble, Frame& frame,
   wake();
 }
 
-void ItemReceiver::expect_reader() noexcept {
-  if (!ready_.empty()) start_timeout();
-}
-
 detail::Ref<detail::Pending> ItemReceiver::add_signal() {
+  if (signals_.empty()) stop_timeout();
   detail::Ref<detail::Pending> signal =
       signals_.emplace_back(detail::make_ref<detail::PendingResult<void>>(call_));
   !ready_.empty() || is_over_ || call_->ready() ? wake() : start_timeout();

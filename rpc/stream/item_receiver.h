@@ -38,7 +38,7 @@ class ItemReceiver final : public detail::ItemSource {
   }
   void on_end() noexcept { wake(); }
   // About once a second in a shutdown, which would wait for ever for a stream that nobody reads.
-  void expect_reader() noexcept;
+  void expect_reader() noexcept { start_timeout(); }
 
  private:
   struct Item {

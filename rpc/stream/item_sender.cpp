@@ -12,6 +12,15 @@ constexpr std::uint64_t kWorthHolding = std::uint64_t{16} << 10;
 
 }  // namespace
 
+bool ItemSender::begin() noexcept {
+  link_.locked([&] {
+    int& open = link_.incoming().open_streams;
+    has_begun_ = open < kMostStreams;
+    open += has_begun_ ? 1 : 0;
+  });
+  return has_begun_;
+}
+
 // One that has references is not held, since its frame has yet to name them and may then be too large.
 detail::AfterItem ItemSender::send(Encoded& item) {
   MessageReferences refs;
@@ -59,6 +68,7 @@ void ItemSender::on_demand(std::uint64_t taken) {
     ahead_.pop_front();
   }
   is_wanted_ = held_.empty();
+  forgotten_at_ = core::kNever;
   flush(false);
   if (has_room()) fire(on_room_);
 }
@@ -70,7 +80,13 @@ void ItemSender::on_close() noexcept {
   fire(on_room_);
 }
 
+bool ItemSender::is_forgotten() noexcept {
+  if (forgotten_at_ == core::kNever) forgotten_at_ = core::after(link_.engine().call_timeout());
+  return core::Clock::now() >= forgotten_at_;
+}
+
 std::uint64_t ItemSender::finish() {
+  link_.incoming().open_streams -= has_begun_ ? 1 : 0;
   if (link_.connection()) flush(true);
   for (std::unique_ptr<Task>* trigger : {&on_room_, &on_closed_}) {
     if (*trigger) link_.after_unlock().tasks.push_back(std::move(*trigger));

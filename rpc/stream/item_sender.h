@@ -10,6 +10,7 @@
 
 #include <tensorcall/served_call.h>
 
+#include "core/os/clock.h"
 #include "rpc/message/encoded.h"
 #include "rpc/message/failure.h"
 #include "rpc/progress/task_queue.h"
@@ -25,6 +26,9 @@ class ItemSender {
 
   // These are for the generator, and take the link's lock.
 
+  // Returns false if the caller has too many streams open.
+  bool begin() noexcept;
+  bool has_begun() const noexcept { return has_begun_; }
   // The item must own its memory. Throws if the peer cannot take it.
   detail::AfterItem send(Encoded& item);
   // Both run a task that `only_posts_others`: once there is room or the consumer has gone, and once that has
@@ -32,7 +36,6 @@ class ItemSender {
   void when_room(std::unique_ptr<Task> trigger) noexcept;
   void when_closed(std::unique_ptr<Task> trigger) noexcept;
 
-  bool has_begun = false;
   // Of an item that could not be sent.
   std::optional<Failure> failure;
 
@@ -40,6 +43,9 @@ class ItemSender {
 
   void on_demand(std::uint64_t taken);
   void on_close() noexcept;
+  // About once a second while the agent drains. Returns whether the consumer has asked for nothing for as
+  // long as a call may take.
+  bool is_forgotten() noexcept;
   // Comes before the reply. Returns how many items there have been.
   std::uint64_t finish();
 
@@ -57,6 +63,8 @@ class ItemSender {
   std::deque<std::uint64_t> ahead_;
   std::uint64_t bytes_ahead_ = 0;
   std::vector<Encoded> held_;
+  core::Time forgotten_at_ = core::kNever;
+  bool has_begun_ = false;
   bool is_wanted_ = true;
   bool is_closed_ = false;
   std::unique_ptr<Task> on_room_;

@@ -14,4 +14,7 @@ constexpr std::uint64_t items_ahead(std::uint64_t taken) noexcept {
 // Two items may always be ahead, however large, so that one is made while the other travels.
 inline constexpr std::uint64_t kBytesAhead = std::uint64_t{8} << 20;
 
+// For each caller. A paused generator holds no credit, so this is what bounds their memory and threads.
+inline constexpr int kMostStreams = 1024;
+
 }  // namespace tensorcall::rpc

@@ -175,7 +175,9 @@ TEST_P(Streams, APausedGeneratorGivesUpItsTurn) {
   serve_patterns(group[1], production, {.turn = "model"});
   group[1].serve("made", [&] { return production.made.load(); }, {.turn = "model"});
   auto stream = group[0].stream<Tensor>(1, "patterns", kSmall, 100);
-  EXPECT_EQ(group[0].call<int>(1, "made"), 16);
+  int made = 0;
+  while (made < 16) made = group[0].call<int>(1, "made");
+  EXPECT_EQ(made, 16);
   EXPECT_EQ(drain(std::move(stream)), 100);
 }
 

@@ -37,9 +37,8 @@ engine.generate.stream(1)  # error
 def test_mypy_checks_calls_through_a_handle(tmp_path):
     (tmp_path / "program.py").write_text(PROGRAM)
     # The package's own imports, such as PyTorch, would take a minute and tell nothing here.
-    (tmp_path / "mypy.ini").write_text(
-        f"[mypy]\nmypy_path = {Path(__file__).parents[2] / 'python'}\nno_site_packages = True\nfollow_imports = silent\n"
-    )
+    settings = "no_site_packages = True\nfollow_imports = silent\n"
+    (tmp_path / "mypy.ini").write_text(f"[mypy]\nmypy_path = {Path(__file__).parents[2]}/python\n{settings}")
     command = [sys.executable, "-m", "mypy", "--strict", "program.py"]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False).stdout
     found = re.findall(

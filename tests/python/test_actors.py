@@ -1,6 +1,7 @@
 """Served classes, and methods that are served alone."""
 
 import asyncio
+import contextlib
 import copy
 import functools
 import inspect
@@ -278,3 +279,35 @@ def test_a_method_keeps_its_own_options_and_takes_the_objects_turn(agents):
     policies[0].rescale.send(5)
     after = [policies[0].act.call_async(torch.ones(1)) for _ in range(2)]
     assert [each.result().item() for each in before + after] == [2, 3, 2, 3, 5, 5]
+
+
+def test_a_method_does_not_go_on_beside_its_own_call_that_timed_out(agents):
+    @agents[1].serve_class
+    class Nested:
+        is_inside = False
+
+        def slow(self):
+            self.is_inside = True
+            time.sleep(0.3)
+            self.is_inside = False
+
+        def outer(self, handle):
+            with contextlib.suppress(tc.TimeoutError):
+                handle.slow.with_options(timeout=0.05)()
+            return self.is_inside
+
+    actor = agents[0].create(1, Nested)
+    assert actor.outer(actor) is False
+
+
+def test_classes_from_one_factory_are_told_apart(agents):
+    def make(value):
+        class Made:
+            def get(self):
+                return value
+
+        return Made
+
+    for value in "ab":
+        agents[1].serve_class(make(value), name=value)
+    assert [agents[0].create(1, value).get() for value in "ab"] == ["a", "b"]

@@ -143,3 +143,22 @@ def test_bad_settings_are_named(agents):
         agents[1].serve(len, batch=64)
     with pytest.raises(tc.UsageError, match="cannot be batched"):
         agents[1].serve(lambda: (yield), name="items", batch=THREE)
+
+
+def test_a_serial_function_gets_its_senders_rows_in_order(agents):
+    seen = []
+
+    @agents[1].serve(serial=True, batch=tc.Batch(max_size=3, max_wait=0.01))
+    def append(rows):
+        seen.extend(rows[:, 0].tolist())
+
+    sizes = [1, 2, 2, 1, 1, 1, 1, 2, 1, 2, 2, 2] * 20
+    for future in [agents[0].call_async(1, "append", np.full(size, i)) for i, size in enumerate(sizes)]:
+        future.result()
+    assert seen == list(range(len(sizes)))
+
+
+def test_the_sign_of_a_zero_sets_calls_apart(agents):
+    agents[1].serve(np.copysign, name="sign", batch=tc.Batch(max_size=2, max_wait=0.05))
+    futures = [agents[0].call_async(1, "sign", np.ones(1), zero) for zero in (0.0, -0.0)]
+    assert [future.result()[0] for future in futures] == [1, -1]

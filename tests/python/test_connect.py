@@ -115,9 +115,9 @@ def test_a_member_that_only_dials_out_cannot_be_called():
         joined(options, rank=0),
         joined(options, name="hidden", dial_only=True),
         tc.connect(address_of(options), token="test") as client,
+        pytest.raises(tc.PeerLostError, match="a client takes no connections"),
     ):
-        with pytest.raises(tc.PeerLostError, match="a client takes no connections"):
-            client.call("hidden", "echo", 0)
+        client.call("hidden", "echo", 0)
 
 
 def test_the_command_takes_and_prints_json(job):

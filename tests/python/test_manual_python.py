@@ -85,6 +85,19 @@ def a_batch(run):
         assert run(agent=agent, policy=lambda rows: rows + torch.arange(4)).action == 3
 
 
+@around("services", "PolicyClient")
+def torchrls_server(run):
+    from tensordict import TensorDict
+    from torchrl.modules.inference_server import InferenceServer
+
+    def policy(batch):
+        return batch.set("action", batch["observation"].sum(1))
+
+    with as_gen0() as agent:
+        after = run(agent=agent, policy=policy, TensorDict=TensorDict, InferenceServer=InferenceServer)
+        assert after.step["action"] == 3
+
+
 @around("services", "tc.connect")
 def a_client(run):
     with joined({}, name="gen0") as agent:

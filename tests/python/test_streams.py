@@ -46,7 +46,7 @@ class Endless:
 
     def items(self):
         try:
-            for self.made in itertools.count(1):  # noqa: B020
+            for self.made in itertools.count(1):
                 yield self.made
         finally:
             self.closed.set()
@@ -227,3 +227,72 @@ def test_ctrl_c_ends_the_wait_and_open_streams_do_not_hold_up_exit():
         assert process.stdout.readline() == "waiting\n"
         process.send_signal(signal.SIGINT)
         assert output_of(process) == "0\n"
+
+
+def test_a_stream_that_its_callee_cuts_short_ends_with_an_error(agents, serve):
+    serve(Endless().items)
+    stream = agents[0].stream(1, "items")
+    next(stream)
+
+    def consume():
+        with pytest.raises(tc.PeerLostError):
+            list(stream)
+
+    together(consume, agents[1].close)
+
+
+def test_a_generator_that_never_pauses_lets_other_calls_have_its_turn(agents):
+    stopped = threading.Event()
+    agents[1].serve(stopped.set, name="stop", serial="shared")
+
+    @agents[1].serve(serial="shared")
+    def items():
+        for _ in range(10):  # fewer than it may run ahead
+            yield stopped.wait(0.05)
+
+    stream = agents[0].stream(1, "items")
+    next(stream)
+    agents[0].call(1, "stop")
+    assert list(stream)[-1] is True
+
+
+def test_a_coroutine_may_return_the_generator(agents):
+    @agents[1].serve
+    async def items(is_async):
+        async def counting():
+            for number in range(40):
+                yield number
+
+        return counting() if is_async else (number for number in range(40))
+
+    assert [list(agents[0].stream(1, "items", each)) for each in (False, True)] == [list(range(40))] * 2
+
+
+def test_one_caller_has_a_limited_number_of_streams():
+    with group() as (consumer, producer):
+
+        @producer.serve
+        async def events():
+            yield 1
+            await asyncio.Event().wait()
+
+        streams = [consumer.stream(1, "events") for _ in range(1024)]
+        assert sum(map(next, streams)) == 1024
+        with pytest.raises(tc.OverloadedError, match="1024 streams"):
+            next(consumer.stream(1, "events"))
+        streams.clear()
+
+
+@pytest.mark.parametrize("elastic", [False, True])
+def test_a_forgotten_stream_does_not_hold_up_shutdown(elastic):
+    async def events():
+        yield 1
+        await asyncio.Event().wait()
+
+    with group(call_timeout=0.5, elastic=elastic) as agents:
+        agents[1].serve(events)
+        stream = agents[0].stream(1, "events")
+        next(stream)
+        together(*[lambda agent=agent: agent.shutdown(WAIT_LIMIT) for agent in agents[elastic:]])
+        with pytest.raises(tc.TimeoutError):
+            next(stream)

@@ -74,6 +74,11 @@ void Answer::fail(nb::handle type_name, nb::handle text, nb::handle traceback) {
 
 void Answer::refuse_arguments(nb::handle text) { send({Failure::Kind::wrong_arguments, from_message(text)}); }
 
+bool Answer::begin_stream() {
+  const Unlocked unlocked;
+  return state_.answer().begin_stream();
+}
+
 detail::AfterItem Answer::send_item(nb::handle item) {
   return is_open() ? Reply(state_.answer(), item, classes_, false).send_as_item() : detail::AfterItem::stop;
 }
@@ -144,6 +149,8 @@ void bind_answer(nb::module_& module) {
       .def(
           "send_item", [](Answer& self, nb::handle item) { return static_cast<int>(self.send_item(item)); },
           "item"_a.none())
+      .def("begin_stream", &Answer::begin_stream)
+      .def_prop_ro("is_for_stream", &Answer::is_for_stream)
       .def("pause", &Answer::pause)
       .def("when_closed", &Answer::when_closed)
       .def_prop_ro("is_traced", &Answer::is_traced)

@@ -42,6 +42,8 @@ class Answer {
   void refuse_arguments(nb::handle text);
 
   // For an asynchronous generator. The callbacks come on one of the agent's threads, and must be quick.
+  bool is_for_stream() const noexcept { return is_open() && state_.answer().items; }
+  bool begin_stream();
   detail::AfterItem send_item(nb::handle item);
   void pause(nb::object on_resume);
   void when_closed(nb::object callback);
