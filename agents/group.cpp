@@ -307,8 +307,8 @@ agents::MemberInfo Group::listen(agents::Authenticator& authenticator,
   const std::string host = agents::call_host(options_);
   for (const auto& transport : transports_) {
     const std::string name = transport->name();
-    const bool in_range =
-        (transport == tcp_ || name == transport::kTensorPipe) && options_.port_range.first != 0;
+    const bool in_range = (transport == tcp_ || name == transport::kTensorPipe || name == "ucx") &&
+                          options_.port_range.first != 0;
     try {
       auto listener = agents::listen_on_first_free(
           authenticator, *transport, host, in_range ? agents::call_ports(options_) : agents::Ports{0},

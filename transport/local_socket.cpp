@@ -56,7 +56,7 @@ Descriptor connect_local(const std::string& name) {
   const core::SocketAddress address = abstract_address(name);
   if (::connect(socket.get(), address.get(), address.size) != 0) {
     if (errno != ECONNREFUSED) core::throw_system_error("cannot connect to the peer's Unix socket");
-    throw Error(kNobodyListensLocally);
+    throw NobodyListensLocally();
   }
   if (!is_same_user(socket)) throw Error("the peer runs as another user");
   return socket;

@@ -7,6 +7,8 @@
 #include <span>
 #include <string>
 
+#include <tensorcall/error.h>
+
 #include "core/os/system.h"
 
 namespace tensorcall::transport {
@@ -18,8 +20,11 @@ struct BoundSocket {
 };
 
 // What `connect_local` throws if no socket has that name.
-inline constexpr const char* kNobodyListensLocally =
-    "the peer is on another machine or in another network namespace, or has exited";
+class NobodyListensLocally : public Error {
+ public:
+  NobodyListensLocally()
+      : Error("the peer is on another machine or in another network namespace, or has exited") {}
+};
 
 BoundSocket bind_local();
 core::Descriptor connect_local(const std::string& name);

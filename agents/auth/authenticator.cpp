@@ -10,7 +10,6 @@
 #include "agents/config/addresses.h"
 #include "transport/socket_listener.h"
 #include "transport/tcp/tcp_connection.h"
-#include "transport/tcp/tcp_transport.h"
 
 namespace tensorcall::agents {
 namespace {
@@ -135,17 +134,15 @@ void Authenticator::dial(const std::shared_ptr<Dial>& order) {
     if (!result.was_dropped || ++order->tries == kMostDials) return order->on_handshake(std::move(result));
     if (const auto self = weak.lock()) self->dial_again(order);
   };
-  order->transport.connect(order->approach.dialled,
-                           [weak = weak_from_this(), order, on_outcome](
-                               std::unique_ptr<Connection> connection, std::string refusal) {
-                             const auto self = weak.lock();
-                             if (!self) return;
-                             const bool is_absent = transport::TcpTransport::found_port_closed(refusal);
-                             if (!connection)
-                               return on_outcome({.refusal = std::move(refusal), .is_absent = is_absent});
-                             self->begin(std::move(connection), *self->dialled_, Role::dialer, order->purpose,
-                                         order->approach, on_outcome);
-                           });
+  const auto on_connect = [weak = weak_from_this(), order, on_outcome](std::unique_ptr<Connection> connection,
+                                                                       Refusal refusal) {
+    const auto self = weak.lock();
+    if (!self) return;
+    if (!connection) return on_outcome({.refusal = std::move(refusal.text), .kind = refusal.kind});
+    self->begin(std::move(connection), *self->dialled_, Role::dialer, order->purpose, order->approach,
+                on_outcome);
+  };
+  order->transport.connect(order->approach.dialled, on_connect);
 }
 
 void Authenticator::dial_again(const std::shared_ptr<Dial>& order) {

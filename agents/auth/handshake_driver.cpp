@@ -59,7 +59,7 @@ void HandshakeDriver::run(std::unique_lock<std::mutex>& lock, Work work) {
   } catch (const transport::TlsStream::WrongKey&) {
     result = {.refusal = kWrongToken, .final = true};
   } catch (const Handshake::Stranger& stranger) {
-    result = {.refusal = failed(stranger), .is_absent = true};
+    result = {.refusal = failed(stranger), .kind = Refusal::Kind::nobody_listens};
   } catch (const Handshake::Relayed& relayed) {
     result = {.refusal = relayed.what(), .was_relayed = true};
   } catch (const PeerLostError& lost) {

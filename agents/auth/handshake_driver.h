@@ -34,8 +34,8 @@ struct HandshakeResult {
   std::string refusal;
   // Trying again is of no use.
   bool final = false;
-  // The machine answered, and nobody of this group listens there.
-  bool is_absent = false;
+  // An agent of another group counts as nobody.
+  Refusal::Kind kind = Refusal::Kind::other;
   // The peer began the handshake and hung up, as it does when it has too many or this one has timed out.
   bool was_dropped = false;
   bool was_relayed = false;

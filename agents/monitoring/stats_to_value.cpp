@@ -64,6 +64,7 @@ Value as_part(const PeerStats::Direction& direction) {
 Value as_value(const PeerStats& stats) {
   return Value::dict({{"transport", stats.transport},
                       {"refusals", Value::from(stats.refusals)},
+                      {"lanes", Value::from(stats.lanes)},
                       {"sent", as_part(stats.sent)},
                       {"received", as_part(stats.received)},
                       {"failed_sends", stats.failed_sends},

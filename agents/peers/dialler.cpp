@@ -2,8 +2,6 @@
 
 #include <fmt/core.h>
 
-#include "transport/local_socket.h"
-
 namespace tensorcall::agents {
 
 using namespace std::chrono_literals;
@@ -49,19 +47,20 @@ class Dialler::Attempt : public std::enable_shared_from_this<Attempt> {
     const std::string name = means->transports[choice]->name();
     if (result.connection) return on_dialled_({std::move(result), name, std::move(refusals_)});
     refusals_[name] = result.refusal;
-    is_absent_ = is_absent_ || result.is_absent;
+    // A member with no other transport can only be on this machine.
+    is_absent_ = is_absent_ || result.kind == Refusal::Kind::nobody_listens ||
+                 (result.kind == Refusal::Kind::nobody_listens_here && member_.endpoints.size() == 1);
     if (choice + 1 != means->transports.size()) return try_transport(*means, choice + 1);
     on_dialled_({.refusals = refusals_, .is_absent = member_.can_be_dialled() && found_nobody()});
   }
 
-  // TCP tells a closed port from a silent network. A member without it can only be on this machine, unless it
-  // has a transport of the user's, of which a quick refusal must do.
-  bool found_nobody() {
-    if (is_absent_ || member_.endpoints.contains("tcp") || member_.endpoints.contains("tensorpipe"))
-      return is_absent_;
-    if (member_.endpoints.size() == 1 && member_.endpoints.contains("shm"))
-      return refusals_["shm"] == transport::kNobodyListensLocally;
-    return core::Clock::now() < soon_;
+  // The built-in transports tell a closed port from a silent network. A user's need not, so of that a quick
+  // refusal must do.
+  bool found_nobody() const {
+    const auto has = [&](const char* name) { return member_.endpoints.contains(name); };
+    const bool can_tell =
+        has("tcp") || has("tensorpipe") || has("ucx") || (has("shm") && member_.endpoints.size() == 1);
+    return is_absent_ || (!can_tell && core::Clock::now() < soon_);
   }
 
   const std::weak_ptr<const Means> means_;

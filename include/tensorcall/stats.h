@@ -80,6 +80,9 @@ struct PeerStats {
   // Why each better transport was not used, by name. "cuda_ipc" is here once a CUDA tensor has gone without
   // it.
   std::map<std::string, std::string> refusals;
+  // What carries bulk data to and from the peer at present: further TCP connections, or UCX's transports and
+  // devices.
+  std::vector<std::string> lanes;
   Direction sent;
   Direction received;
   // One-way sends that failed, here or on the peer, or were not confirmed before the peer was lost.

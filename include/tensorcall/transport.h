@@ -119,6 +119,8 @@ class TENSORCALL_API Connection {
   virtual Allocator send_allocator() { return {}; }
 
   virtual Traffic traffic() const = 0;
+  // A name for each way that carries its bytes at present, if there can be several.
+  virtual std::vector<std::string> lanes() const { return {}; }
   // This end's address as the other end sees it, if that would mean anything on another machine.
   virtual std::string local_host() const { return {}; }
   // Likewise the other end's address as this end sees it.
@@ -132,12 +134,32 @@ class TENSORCALL_API Listener {
   virtual Endpoint endpoint() const = 0;
 };
 
+// Why there is no connection. It converts from and to its text.
+struct Refusal {
+  enum class Kind : std::uint8_t {
+    other,
+    // The peer's machine has answered that nothing listens there, so the peer has most likely exited.
+    nobody_listens,
+    // The transport reaches only this machine, and nothing listens here.
+    nobody_listens_here,
+  };
+
+  Refusal() = default;
+  Refusal(std::string words, Kind what = Kind::other) noexcept : text(std::move(words)), kind(what) {}
+  Refusal(const char* words) : text(words) {}
+  operator std::string() const { return text; }
+
+  // In words that a user can act on.
+  std::string text;
+  Kind kind = Kind::other;
+};
+
 // Any thread may call a transport, and it may call back on any thread. Callbacks do not block.
 class TENSORCALL_API Transport {
  public:
   using OnAccept = std::function<void(std::unique_ptr<Connection>)>;
-  // Gets a connection, or null and the reason in words that a user can act on.
-  using OnConnect = std::function<void(std::unique_ptr<Connection>, std::string refusal)>;
+  // Gets a connection, or null and the reason.
+  using OnConnect = std::function<void(std::unique_ptr<Connection>, Refusal)>;
 
   virtual ~Transport() = default;
 

@@ -78,6 +78,8 @@ class PeerStats:
     backlog_calls: int = 0
     """Those that wait here for a connection or for the peer's credit."""
     backlog_bytes: int = 0
+    lanes: list[str] = field(default_factory=list)
+    """What carries bulk data at present: further TCP connections, or UCX's transports and devices."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +91,8 @@ class AgentStats:
     """These three count continuations too."""
     running_handlers: int
     waiting_handlers: int
-    kept_values: int
     """In the library, as for a nested call."""
+    kept_values: int
     held_bytes: int
     """The host memory of received tensors that are still alive, and of copies that wait to be sent. Those
     under 16 KiB come from the heap, and are not counted."""

@@ -73,6 +73,7 @@ void Link::maintain() noexcept {
 void Link::add_stats(PeerStats& stats, StatsByFunction& by_function) noexcept {
   locked([&] {
     stats_.add_to(stats, by_function, connection_ ? (*connection_)->traffic() : Connection::Traffic());
+    if (connection_) std::ranges::move((*connection_)->lanes(), std::back_inserter(stats.lanes));
     outgoing_.add_to(stats, by_function);
     incoming_.add_to(by_function);
   });

@@ -33,6 +33,8 @@ struct Hello {
   17: string local_host
   // From a dialer: it is no member, and makes calls.
   18: bool client
+  // From a dialer, unless 0: the connection is a lane of the one for which its Hello had this hash.
+  19: i64 lane_of
 }
 
 struct Greeting {

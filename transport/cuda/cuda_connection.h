@@ -30,6 +30,7 @@ class CudaConnection final : public Connection {
   void halt() noexcept override;
   Allocator send_allocator() override { return wire_->send_allocator(); }
   Traffic traffic() const override { return wire_->traffic(); }
+  std::vector<std::string> lanes() const override { return wire_->lanes(); }
   std::string local_host() const override { return wire_->local_host(); }
   std::string remote_host() const override { return wire_->remote_host(); }
 

@@ -79,6 +79,8 @@ void ShmTransport::connect(const Endpoint& where, OnConnect on_connect) {
     std::shared_ptr<SideChannel> channel;
     try {
       channel = std::make_shared<SideChannel>(connect_local(name));
+    } catch (const NobodyListensLocally& refusal) {
+      return on_connect(nullptr, {refusal.what(), Refusal::Kind::nobody_listens_here});
     } catch (const std::exception& refusal) {
       return on_connect(nullptr, refusal.what());
     }

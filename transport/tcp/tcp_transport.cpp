@@ -55,14 +55,19 @@ struct Dial : std::enable_shared_from_this<Dial> {
     if (!parse(where.host, where.port, address)) return fail("that is not an IP address");
     socket = open_socket(address.storage.ss_family);
     if (!socket || (::connect(socket.get(), address.get(), address.size) != 0 && errno != EINPROGRESS)) {
-      return fail(core::error_text(errno));
+      return fail(errno);
     }
     loop.await(socket.get(), core::EventLoop::Event::writable, kConnectTimeout,
                [self = shared_from_this()](bool ready) { self->finish(ready); });
   }
 
-  void fail(const std::string& reason) const {
-    on_connect(nullptr, fmt::format("cannot connect to {} port {}: {}", where.host, where.port, reason));
+  void fail(const std::string& reason, Refusal::Kind kind = Refusal::Kind::other) const {
+    on_connect(nullptr,
+               {fmt::format("cannot connect to {} port {}: {}", where.host, where.port, reason), kind});
+  }
+  void fail(int error) const {
+    fail(core::error_text(error),
+         error == ECONNREFUSED ? Refusal::Kind::nobody_listens : Refusal::Kind::other);
   }
 
   void finish(bool ready) {
@@ -71,7 +76,7 @@ struct Dial : std::enable_shared_from_this<Dial> {
     // A process that was frozen finds its time up before it looks at the socket.
     if (ready || is_connected(socket)) ::getsockopt(socket.get(), SOL_SOCKET, SO_ERROR, &error, &size);
     if (error == 0 && is_connected_to_itself(socket)) error = ECONNREFUSED;
-    if (error != 0) return fail(core::error_text(error));
+    if (error != 0) return fail(error);
     std::unique_ptr<Connection> connection;
     try {
       connection = std::make_unique<TcpConnection>(std::move(socket));
@@ -113,10 +118,6 @@ std::unique_ptr<Listener> TcpTransport::listen(const Endpoint& where, OnAccept o
   return listen_for_sockets(loop_, where, [on_accept = std::move(on_accept)](Descriptor accepted) {
     on_accept(std::make_unique<TcpConnection>(std::move(accepted)));
   });
-}
-
-bool TcpTransport::found_port_closed(std::string_view refusal) {
-  return refusal.ends_with(core::error_text(ECONNREFUSED));
 }
 
 void TcpTransport::connect(const Endpoint& where, OnConnect on_connect) {

@@ -20,9 +20,6 @@ class TcpTransport final : public Transport {
   std::unique_ptr<Listener> listen(const Endpoint& where, OnAccept on_accept) override;
   void connect(const Endpoint& where, OnConnect on_connect) override;
 
-  // Whether a refusal from `connect` says that the host is up and nothing listens on the port.
-  static bool found_port_closed(std::string_view refusal);
-
  private:
   core::EventLoop& loop_;
 };

@@ -19,7 +19,7 @@ class TensorPipeTransport final : public Transport {
   }
 
   void connect(const Endpoint& where, OnConnect on_connect) override {
-    tcp_->connect(where, [means = means_, on_connect](std::unique_ptr<Connection> line, std::string refusal) {
+    tcp_->connect(where, [means = means_, on_connect](std::unique_ptr<Connection> line, Refusal refusal) {
       if (line) line = std::make_unique<pipes::PipeConnection>(std::move(line), means, false);
       on_connect(std::move(line), std::move(refusal));
     });
