@@ -62,6 +62,7 @@ tensorcall_layer(agents
     monitoring/status_server.cpp
     monitoring/trace_span.cpp
     peers/dialler.cpp
+    peers/lane_broker.cpp
     peers/peer_links.cpp
     peers/roster.cpp
     rendezvous/file_store.cpp

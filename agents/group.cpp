@@ -233,9 +233,10 @@ std::shared_ptr<agents::Authenticator> Group::make_authenticator(const agents::S
 }
 
 void Group::make_peers(std::shared_ptr<agents::Authenticator> authenticator, agents::Purpose purpose) {
+  lanes_ = std::make_shared<agents::LaneBroker>(authenticator, tcp_, options_.heartbeat_timeout);
   peers_ = std::make_shared<agents::PeerLinks>(
-      engine_, roster_, agents::Dialler(engine_, std::move(authenticator), transports_, purpose), cuda_,
-      options_);
+      engine_, roster_, agents::Dialler(engine_, std::move(authenticator), transports_, purpose), lanes_,
+      cuda_, options_);
   agents::enable_references(engine_, peers_, roster_, incarnation_, options_);
   agents::enable_flushing(*engine_);
 }
@@ -327,7 +328,19 @@ agents::MemberInfo Group::listen(agents::Authenticator& authenticator,
                             error.what());
     }
   }
+  if (self.endpoints.contains(tcp_->name())) listen_for_lanes(authenticator);
   return self;
+}
+
+void Group::listen_for_lanes(agents::Authenticator& authenticator) {
+  const agents::Ports ports =
+      options_.port_range.first != 0 ? agents::call_ports(options_) : agents::Ports{0};
+  for (const std::string& host : agents::further_hosts(options_)) {
+    listeners_.push_back(agents::listen_on_first_free(
+        authenticator, *tcp_, host, ports,
+        [lanes = lanes_](agents::HandshakeResult result) { lanes->admit(std::move(result)); }));
+    lanes_->add_endpoint(listeners_.back()->endpoint());
+  }
 }
 
 // A group runs just as well unobserved.

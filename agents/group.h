@@ -108,6 +108,7 @@ class Group {
   void enter(core::Time deadline);
   agents::MemberInfo listen(agents::Authenticator& authenticator,
                             const std::shared_ptr<agents::EventQueue>& events);
+  void listen_for_lanes(agents::Authenticator& authenticator);
   void listen_for_observers(const agents::Secret& secret);
   void drain(core::Time deadline, agents::IdleCheck& check);
 
@@ -132,6 +133,7 @@ class Group {
   // Held through `join` and `shutdown`.
   std::mutex mutex_;
   std::vector<std::unique_ptr<Listener>> listeners_;
+  std::shared_ptr<agents::LaneBroker> lanes_;
   std::shared_ptr<agents::PeerLinks> peers_;
   std::atomic<bool> may_flush_{true};
   std::unique_ptr<agents::Membership> membership_;

@@ -25,7 +25,7 @@ MAY_INCLUDE: dict[str, set[str]] = {
 }
 MAY_NAME_BACK_ENDS = {"agents", "bench", "tests"}
 # Every other folder in transport/ is a back end.
-SHARED_BY_BACK_ENDS = {"stream"}
+SHARED_BY_BACK_ENDS = {"bulk", "stream"}
 
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)[>"]')
 STANDARD_HEADER = re.compile(r"[a-z_]+")

@@ -3,8 +3,10 @@ tensorcall_layer(transport
     intake.cpp
     local_socket.cpp
     socket_listener.cpp
-    cuda/cuda_connection.cpp
+    bulk/bulk_path.cpp
+    bulk/wire.cpp
     cuda/cuda_transport.cpp
+    cuda/device_path.cpp
     cuda/gpu.cpp
     cuda/ipc/exporter.cpp
     cuda/ipc/handle_socket.cpp
@@ -24,7 +26,12 @@ tensorcall_layer(transport
     cuda/protocol/staged.cpp
     cuda/protocol/streamer.cpp
     cuda/protocol/task_inbox.cpp
-    cuda/protocol/wire.cpp
+    lanes/arrivals.cpp
+    lanes/departures.cpp
+    lanes/lane.cpp
+    lanes/lane_path.cpp
+    lanes/lane_set.cpp
+    lanes/lane_threads.cpp
     self/self_connection.cpp
     shm/exporter.cpp
     shm/gift_slab.cpp

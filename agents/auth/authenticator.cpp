@@ -25,13 +25,6 @@ constexpr int kMostDials = 20;
 // so long that fewer come in the time of a handshake than it has room for.
 constexpr detail::Backoff kDiallingBackoff(10ms, 5s);
 
-// This goes by the socket, and never by what the peer says. The kernel delivers packets for its own addresses
-// to itself, so nobody on the network can hold a connection from one.
-bool leaves_this_machine(const Connection& connection) {
-  const std::string host = connection.remote_host();
-  return !host.empty() && !is_loopback(host) && host != connection.local_host();
-}
-
 // Strangers decide how many refusals there are, so only a few a minute are logged.
 class RefusalLog {
  public:
@@ -68,6 +61,13 @@ class RefusalLog {
 };
 
 }  // namespace
+
+// This goes by the socket, and never by what the peer says. The kernel delivers packets for its own addresses
+// to itself, so nobody on the network can hold a connection from one.
+bool leaves_this_machine(const Connection& connection) {
+  const std::string host = connection.remote_host();
+  return !host.empty() && !is_loopback(host) && host != connection.local_host();
+}
 
 // One `connect`, through all its tries.
 struct Authenticator::Dial {
@@ -116,9 +116,11 @@ std::unique_ptr<Listener> Authenticator::listen(Transport& transport, const Endp
 }
 
 void Authenticator::connect(Transport& transport, const Endpoint& where, Purpose purpose,
-                            OnHandshake on_handshake, std::uint64_t incarnation) {
-  dial(std::make_shared<Dial>(
-      Dial{transport, purpose, {.dialled = where, .incarnation = incarnation}, std::move(on_handshake)}));
+                            OnHandshake on_handshake, std::uint64_t incarnation, std::uint64_t lane_of) {
+  dial(std::make_shared<Dial>(Dial{transport,
+                                   purpose,
+                                   {.dialled = where, .incarnation = incarnation, .lane_of = lane_of},
+                                   std::move(on_handshake)}));
 }
 
 void Authenticator::close() {

@@ -19,6 +19,8 @@
 
 namespace tensorcall::agents {
 
+bool leaves_this_machine(const Connection& connection);
+
 class Authenticator : public std::enable_shared_from_this<Authenticator> {
  public:
   // Called on any thread, and must not block.
@@ -36,7 +38,7 @@ class Authenticator : public std::enable_shared_from_this<Authenticator> {
   std::unique_ptr<Listener> listen(Transport& transport, const Endpoint& where, OnHandshake on_handshake);
   // Calls back once, unless `close` comes first. With an incarnation, no other agent will do.
   void connect(Transport& transport, const Endpoint& where, Purpose purpose, OnHandshake on_handshake,
-               std::uint64_t incarnation = 0);
+               std::uint64_t incarnation = 0, std::uint64_t lane_of = 0);
   // Drops the handshakes that are under way, and makes no more.
   void close();
 

@@ -68,6 +68,7 @@ Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose,
   hello.control = purpose == Purpose::control;
   hello.observer = purpose == Purpose::observing;
   hello.client = purpose == Purpose::client;
+  hello.lane_of = static_cast<std::int64_t>(approach_.lane_of);
   hello.tls_is_automatic = approach_.tls_is_automatic;
   hello.local_host = approach_.local_host;
   hello.dialled_host = approach_.dialled.host;
@@ -160,7 +161,9 @@ void Handshake::take_hello(const std::string& hello, const wire::Hello& offer) {
   peer_rank_ = offer.rank;
   peer_host_ = offer.local_host;
   peer_incarnation_ = static_cast<std::uint64_t>(offer.incarnation);
-  peer_purpose_ = offer.client     ? Purpose::client
+  lane_of_ = static_cast<std::uint64_t>(offer.lane_of);
+  peer_purpose_ = lane_of_ != 0    ? Purpose::lane
+                  : offer.client   ? Purpose::client
                   : offer.observer ? Purpose::observing
                   : offer.control  ? Purpose::control
                                    : Purpose::calls;

@@ -27,7 +27,7 @@ inline constexpr const char* kWrongToken =
 enum class Role : std::uint8_t { acceptor, dialer };
 
 // What a connection is for. The dialer says.
-enum class Purpose : std::uint8_t { calls, control, observing, client };
+enum class Purpose : std::uint8_t { calls, control, observing, client, lane };
 
 struct Credentials {
   std::string token;
@@ -49,6 +49,8 @@ struct Approach {
   // For a dialer: where it has dialled, and whom, unless that is 0.
   Endpoint dialled;
   std::uint64_t incarnation = 0;
+  // For the dialer of a lane: its own tag on the connection that this is a lane of.
+  std::uint64_t lane_of = 0;
   // For an acceptor: whether it listens where a dialer has dialled. Unset means that a relay is welcome,
   // as it always is under TLS, where it gains nothing.
   std::function<bool(const Endpoint&)> listens_at;
@@ -86,11 +88,13 @@ class Handshake {
   bool begin_tls();
 
   Role role() const noexcept { return role_; }
+  const Endpoint& dialled() const noexcept { return approach_.dialled; }
   bool done() const noexcept { return done_; }
   // These are proved once it is done.
   int peer_rank() const noexcept { return peer_rank_; }
   std::uint64_t peer_incarnation() const noexcept { return peer_incarnation_; }
   Purpose peer_purpose() const noexcept { return peer_purpose_; }
+  std::uint64_t lane_of() const noexcept { return lane_of_; }
   const rpc::PeerLimits& peer_limits() const noexcept { return peer_limits_; }
   const std::string& peer_host() const noexcept { return peer_host_; }
 
@@ -115,6 +119,7 @@ class Handshake {
   int peer_rank_ = -1;
   std::uint64_t peer_incarnation_ = 0;
   Purpose peer_purpose_ = Purpose::calls;
+  std::uint64_t lane_of_ = 0;
   rpc::PeerLimits peer_limits_;
   std::string peer_host_;
   bool has_negotiated_ = false;

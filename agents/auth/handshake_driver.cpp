@@ -53,7 +53,9 @@ void HandshakeDriver::run(std::unique_lock<std::mutex>& lock, Work work) {
   try {
     if (!work()) return;
     result = {connection_->release(),        handshake_.peer_rank(),    handshake_.peer_limits(),
-              handshake_.peer_incarnation(), handshake_.peer_purpose(), handshake_.peer_host()};
+              handshake_.peer_incarnation(), handshake_.peer_purpose(), handshake_.peer_host(),
+              handshake_.lane_of()};
+    if (handshake_.role() == Role::dialer) result.dialled = handshake_.dialled();
   } catch (const Handshake::Mismatch& mismatch) {
     result = {.refusal = mismatch.what(), .final = true};
   } catch (const transport::TlsStream::WrongKey&) {

@@ -30,6 +30,9 @@ struct HandshakeResult {
   Purpose purpose = Purpose::calls;
   // The peer's address as the peer knows it, unless that is loopback.
   std::string peer_host;
+  std::uint64_t lane_of = 0;
+  // Unset for the acceptor.
+  std::optional<Endpoint> dialled;
 
   std::string refusal;
   // Trying again is of no use.

@@ -55,6 +55,12 @@ std::string call_host(const Options& options) {
   return meets_through_store(options) ? std::string() : host_for_master(options);
 }
 
+std::vector<std::string> further_hosts(const Options& options) {
+  std::vector<std::string> hosts = addresses_of_interfaces(options.network_interface);
+  if (!hosts.empty()) hosts.erase(hosts.begin());
+  return hosts;
+}
+
 // Without a store the others come to master_addr, which need not be on the interface that calls use.
 std::string rendezvous_host(const Options& options) {
   return meets_through_store(options) ? call_host(options) : host_for_master(options);

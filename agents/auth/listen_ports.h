@@ -15,6 +15,8 @@ using Ports = std::vector<std::uint16_t>;
 // Empty means every address.
 std::string call_host(const Options& options);
 std::string rendezvous_host(const Options& options);
+// Those of the interfaces that the user has named after the first. Only lanes come there.
+std::vector<std::string> further_hosts(const Options& options);
 
 // In the order in which to try them. Port 0 lets the system pick.
 Ports call_ports(const Options& options);

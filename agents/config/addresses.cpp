@@ -9,6 +9,7 @@
 #include <array>
 #include <memory>
 #include <set>
+#include <sstream>
 #include <system_error>
 #include <thread>
 
@@ -113,16 +114,29 @@ std::string address_towards(const std::string& address) {
   return text_of(*own.get());
 }
 
-std::string address_of_interface(const std::string& name) {
-  std::set<std::string> names;
-  for (const Interface& each : interfaces()) {
-    if (each.name == name) return each.address;
-    names.insert(each.name);
+std::vector<std::string> addresses_of_interfaces(const std::string& names) {
+  // A lane's offer lists them, and must fit any limit on metadata.
+  constexpr std::size_t kMostInterfaces = 8;
+  if (names.empty()) return {};
+  const std::vector<Interface> all = interfaces();
+  std::string spaced = names;
+  std::ranges::replace(spaced, ',', ' ');
+  std::istringstream words(spaced);
+  std::vector<std::string> addresses;
+  bool are_known = true;
+  for (std::string name; words >> name;) {
+    const auto found = std::ranges::find(all, name, &Interface::name);
+    are_known = are_known && found != all.end();
+    if (are_known && std::ranges::count(addresses, found->address) == 0) addresses.push_back(found->address);
   }
-  throw UsageError(
-      fmt::format("network_interface (TENSORCALL_NETWORK_INTERFACE) is '{}', but the interfaces that are up "
-                  "and have an address here are: {}",
-                  name, fmt::join(names, ", ")));
+  const std::string setting = fmt::format("network_interface (TENSORCALL_NETWORK_INTERFACE) is '{}'", names);
+  if (addresses.size() > kMostInterfaces)
+    throw UsageError(fmt::format("{}, but may name at most {} interfaces", setting, kMostInterfaces));
+  if (are_known && !addresses.empty()) return addresses;
+  std::set<std::string> known;
+  for (const Interface& each : all) known.insert(each.name);
+  throw UsageError(fmt::format("{}, but the interfaces that are up and have an address here are: {}", setting,
+                               fmt::join(known, ", ")));
 }
 
 // Nothing can cancel getaddrinfo, and a silent name server holds it for many seconds. So it gets a thread

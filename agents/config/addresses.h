@@ -19,8 +19,12 @@ bool is_on_this_machine(const std::string& address);
 std::vector<std::string> outward_addresses();
 // The one of this machine's from which packets to that address would leave. Throws Error if none would.
 std::string address_towards(const std::string& address);
-// Throws a UsageError that lists the interfaces there are.
-std::string address_of_interface(const std::string& name);
+// One for each name in a list with commas or spaces. Throws a UsageError that lists the interfaces there are.
+std::vector<std::string> addresses_of_interfaces(const std::string& names);
+// The first of those.
+inline std::string address_of_interface(const std::string& names) {
+  return addresses_of_interfaces(names).at(0);
+}
 
 struct Lookup {
   std::vector<std::string> addresses;

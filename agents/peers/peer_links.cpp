@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 
 #include "transport/self/self_connection.h"
+#include "transport/tcp/tls_connection.h"
 
 namespace tensorcall::agents {
 namespace {
@@ -16,14 +17,20 @@ constexpr Duration kUnknownMemberTimeout = 30s;
 constexpr Duration kDialBackTimeoutIfAbsent = 700ms;
 constexpr detail::Backoff kAskingBackoff(200ms, 2s);
 
+bool is_built_in_tcp(const Connection& connection) {
+  return typeid(connection) == typeid(transport::TcpConnection) ||
+         typeid(connection) == typeid(transport::TlsConnection);
+}
+
 }  // namespace
 
 PeerLinks::PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster,
-                     Dialler dialler, std::shared_ptr<const transport::CudaTransport> cuda,
-                     const Options& options)
+                     Dialler dialler, std::shared_ptr<LaneBroker> lanes,
+                     std::shared_ptr<const transport::CudaTransport> cuda, const Options& options)
     : engine_(std::move(engine)),
       roster_(std::move(roster)),
       dialler_(std::move(dialler)),
+      lanes_(std::move(lanes)),
       cuda_(std::move(cuda)),
       own_limits_{options.credit_bytes, options.limits} {
   own_limits_.own_tag = own_limits_.peer_tag = serde::function_id(core::random_bytes(8));
@@ -31,6 +38,7 @@ PeerLinks::PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const 
 
 // A peer may learn the roster first, and call at once. Its handler here may need the roster too.
 void PeerLinks::admit(const std::string& transport, HandshakeResult result) {
+  if (result.purpose == Purpose::lane) return lanes_->admit(std::move(result));
   std::unique_lock lock(mutex_);
   if (const std::optional<int> rank = rank_ready_for(result)) {
     lock.unlock();
@@ -235,6 +243,7 @@ std::shared_ptr<rpc::Link> PeerLinks::add_link(Entry& entry) {
 
 // Whichever connection comes first serves the calls that wait.
 void PeerLinks::adopt(int rank, const std::string& transport, HandshakeResult result) {
+  if (is_built_in_tcp(*result.connection)) result.connection = lanes_->with_lanes(result);
   if (rank == -1) {
     const auto link = engine_->add_link("a client", -1, {}, result.incarnation);
     clients_.add(link);

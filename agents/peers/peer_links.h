@@ -15,6 +15,7 @@
 #include "agents/clients/client_links.h"
 #include "agents/peers/dial_queue.h"
 #include "agents/peers/dialler.h"
+#include "agents/peers/lane_broker.h"
 #include "agents/peers/rank_table.h"
 #include "transport/cuda/cuda_transport.h"
 
@@ -26,7 +27,8 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   using AskToDialBack = std::function<void(int)>;
 
   PeerLinks(std::shared_ptr<rpc::Engine> engine, std::shared_ptr<const Roster> roster, Dialler dialler,
-            std::shared_ptr<const transport::CudaTransport> cuda, const Options& options);
+            std::shared_ptr<LaneBroker> lanes, std::shared_ptr<const transport::CudaTransport> cuda,
+            const Options& options);
 
   // Takes a connection that a peer or a client opened. It is set aside until `serve`, and until
   // `on_member_change` has announced that incarnation.
@@ -106,6 +108,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   const std::shared_ptr<rpc::Engine> engine_;
   const std::shared_ptr<const Roster> roster_;
   const Dialler dialler_;
+  const std::shared_ptr<LaneBroker> lanes_;
   const std::shared_ptr<const transport::CudaTransport> cuda_;
   rpc::PeerLimits own_limits_;
   int own_rank_ = -1;

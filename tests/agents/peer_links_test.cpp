@@ -52,7 +52,7 @@ class PeerLinksTest : public testing::Test {
       std::make_shared<rpc::Engine>(options_, [](Frame&, core::Staging) {});
   const std::shared_ptr<Roster> roster_ = std::make_shared<Roster>(engine_->scheduler(), engine_->logger());
   const std::shared_ptr<PeerLinks> peers_ =
-      std::make_shared<PeerLinks>(engine_, roster_, Dialler(engine_, nullptr, {}, Purpose::calls),
+      std::make_shared<PeerLinks>(engine_, roster_, Dialler(engine_, nullptr, {}, Purpose::calls), nullptr,
                                   std::make_shared<transport::CudaTransport>(options_), options_);
 };
 

@@ -5,9 +5,10 @@
 #include <tensorcall/cuda_stream.h>
 #include <tensorcall/detail/value_access.h>
 
-#include "transport/cuda/cuda_connection.h"
+#include "transport/cuda/device_path.h"
 #include "transport/cuda/memory/gather.h"
 #include "transport/cuda/memory/memory.h"
+#include "transport/cuda/protocol/staged.h"
 
 namespace tensorcall::transport {
 
@@ -60,7 +61,7 @@ std::unique_ptr<Connection> CudaTransport::wrap(std::unique_ptr<Connection> conn
   if (device_maps_.contains(peer)) config->device_map = device_maps_.at(peer);
   config->counters = std::move(counters);
   config->run_elsewhere = std::move(run_elsewhere);
-  return std::make_unique<cuda::CudaConnection>(std::move(connection), std::move(config));
+  return with_bulk_path(std::move(connection), cuda::device_route(std::move(config)));
 }
 
 }  // namespace tensorcall::transport

@@ -7,12 +7,12 @@
 #include <set>
 #include <unordered_map>
 
+#include "transport/bulk/wire.h"
 #include "transport/cuda/ipc/handle_socket.h"
 #include "transport/cuda/protocol/control_messages.h"
 #include "transport/cuda/protocol/item.h"
 #include "transport/cuda/protocol/peer_config.h"
 #include "transport/cuda/protocol/task_inbox.h"
-#include "transport/cuda/protocol/wire.h"
 
 namespace tensorcall::transport::cuda {
 

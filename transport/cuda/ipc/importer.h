@@ -6,10 +6,10 @@
 #include <optional>
 #include <vector>
 
+#include "transport/bulk/wire.h"
 #include "transport/cuda/ipc/handle_socket.h"
 #include "transport/cuda/protocol/pending_tensors.h"
 #include "transport/cuda/protocol/task_inbox.h"
-#include "transport/cuda/protocol/wire.h"
 
 namespace tensorcall::transport::cuda {
 

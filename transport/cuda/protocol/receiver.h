@@ -1,4 +1,4 @@
-// The half of a CudaConnection that turns a sender's notes back into frames. Calls must not overlap.
+// The half of the device path that turns a sender's notes back into frames. Calls must not overlap.
 #pragma once
 
 #include <deque>

@@ -1,4 +1,4 @@
-// The half of a CudaConnection that sends frames with device buffers. Calls must not overlap.
+// The half of the device path that sends frames with device buffers. Calls must not overlap.
 //
 // A frame leaves only when its event has passed. Sending the event instead would let it leave sooner, but a
 // stream that waits for the event of a process that has died can never be made to go on.

@@ -1,6 +1,6 @@
-#include "transport/cuda/protocol/wire.h"
+#include "transport/bulk/wire.h"
 
-namespace tensorcall::transport::cuda {
+namespace tensorcall::transport {
 
 std::uint64_t Wire::post(Frame note, std::function<void()> on_written) {
   const std::uint64_t ticket = note.ticket = ++last_ticket_;
@@ -28,4 +28,4 @@ bool Wire::flush_with_notes(std::vector<Frame>& finished) {
   return moved;
 }
 
-}  // namespace tensorcall::transport::cuda
+}  // namespace tensorcall::transport

@@ -1,4 +1,4 @@
-// The connection underneath, which notes share with other frames. Calls must not overlap.
+// The connection under a bulk path, which its notes share with other frames. Calls must not overlap.
 #pragma once
 
 #include <functional>
@@ -8,11 +8,12 @@
 
 #include <tensorcall/transport.h>
 
-namespace tensorcall::transport::cuda {
+namespace tensorcall::transport {
 
 class Wire {
  public:
-  explicit Wire(std::unique_ptr<Connection> connection) noexcept : connection_(std::move(connection)) {}
+  Wire(std::unique_ptr<Connection> connection, std::uint64_t first_ticket) noexcept
+      : connection_(std::move(connection)), last_ticket_(first_ticket) {}
 
   Connection* operator->() const noexcept { return connection_.get(); }
 
@@ -28,8 +29,7 @@ class Wire {
 
   std::unique_ptr<Connection> connection_;
   std::map<std::uint64_t, std::function<void()>> held_;
-  // Far from the tickets of other frames, which count up from 0 and from 2^63.
-  std::uint64_t last_ticket_ = std::uint64_t{1} << 62;
+  std::uint64_t last_ticket_;
 };
 
-}  // namespace tensorcall::transport::cuda
+}  // namespace tensorcall::transport
