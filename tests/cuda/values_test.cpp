@@ -37,6 +37,21 @@ TEST_P(Values, ATensorArrivesOnTheGpuAsTheReceiversOwnCopy) {
   EXPECT_TRUE(matches(source, pattern(kSome)));
 }
 
+TEST(Batches, RowsAreStackedAndSplitOnTheGpu) {
+  Pair pair(Route::two_agents);
+  const auto same = [](Tensor rows) {
+    EXPECT_EQ(rows.device(), Device::cuda(0));
+    EXPECT_EQ(rows.shape(), (Shape{3, kSome}));
+    return rows;
+  };
+  pair.team.agent(1).serve("same", same,
+                           {.batch = Batch{.max_size = 3, .max_wait = std::chrono::minutes(1)}});
+  std::vector<Future<>> rows;
+  for (int row = 0; row < 3; ++row)
+    rows.push_back(pair.start("same", pair.memory.upload(pattern(kSome, row))));
+  for (int row = 0; row < 3; ++row) EXPECT_TRUE(matches(rows[row].get().as<Tensor>(), pattern(kSome, row)));
+}
+
 TEST_P(Values, CudaAndCpuTensorsMixAtAnyDepth) {
   Pair pair(GetParam());
   using Inner = std::tuple<Tensor, std::string, Bytes, std::vector<Tensor>>;

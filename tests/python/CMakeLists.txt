@@ -18,7 +18,7 @@ if(TENSORCALL_SANITIZE)
   endforeach()
   list(APPEND environment "LD_PRELOAD=${preloaded}" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0)
   # The files that work the extension module hardest and measure no memory. PyTorch is imported only twice.
-  set(calls cancel collectives coroutine_flow errors futures references results)
+  set(calls actors batches cancel collectives coroutine_flow errors futures references results streams)
   set(values capture classes into numpy pickles_refused plain_data torch)
   foreach(group IN ITEMS calls values)
     list(TRANSFORM ${group} REPLACE ".+" "tests/python/test_\\0.py")

@@ -120,6 +120,23 @@ def test_sparse_indices_are_checked_without_harm_to_the_gpu(pair):
     assert echo_row([2, 0]).col_indices().tolist() == [2, 0]
 
 
+@needs_kernels
+def test_a_batch_is_stacked_on_the_gpu(pair):
+    @pair[1].serve(batch=tc.Batch(max_size=3, max_wait=WAIT_LIMIT))
+    def same(rows):
+        assert rows.is_cuda and rows.shape == (3, COUNT)
+        return rows
+
+    for number, row in enumerate([pair[0].call_async(1, "same", filled(number)) for number in range(3)]):
+        assert row.result().is_cuda and is_filled(row.result(), number)
+
+
+def test_the_items_of_a_stream_stay_on_the_gpu(pair):
+    pair[1].serve(lambda: map(filled, range(3)), name="items")
+    items = pair[0].stream(1, "items")
+    assert [item.is_cuda and is_filled(item, number) for number, item in enumerate(items)] == [True] * 3
+
+
 def test_dense_strides_are_kept(echo):
     assert echo(MATRIX.cuda().T).stride() == (1, 256)
 
