@@ -27,6 +27,9 @@ MAY_NAME_BACK_ENDS = {"agents", "bench", "tests"}
 # Every other folder in transport/ is a back end.
 SHARED_BY_BACK_ENDS = {"bulk", "stream"}
 
+# No other header includes it.
+FOR_LIBTORCH = "include/tensorcall/torch.h"
+
 INCLUDE = re.compile(r'\s*#\s*include\s*([<"])([^>"]+)[>"]')
 STANDARD_HEADER = re.compile(r"[a-z_]+")
 SUFFIXES = {".h", ".cpp"}
@@ -46,7 +49,7 @@ def objection(source: str, header: str) -> str | None:
     if target == "tensorcall":
         return None
     if folder == "include":
-        if STANDARD_HEADER.fullmatch(header):
+        if STANDARD_HEADER.fullmatch(header) or (source == FOR_LIBTORCH and target in ("ATen", "c10")):
             return None
         return "a public header may include only public and standard headers"
     if target in MAY_INCLUDE and target != folder and target not in MAY_INCLUDE[folder]:

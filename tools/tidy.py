@@ -27,7 +27,8 @@ UNITS = (
     ("tests/chaos", "tests/fuzz", "tests/main.cpp", "tests/python", "tests/resources"),
     ("tests/cuda", "tests/training"),
     ("tests/simulation",),
-    ("examples/websocket", "tests/gateway"),
+    # libtorch has a fmt of its own.
+    ("examples/websocket", "tests/gateway", "tests/python/libtorch_peer.cpp"),
 )
 # Every program, and every fuzz target, defines these.
 ENTRY_POINTS = ("main", "seeds", "test_one")

@@ -56,9 +56,8 @@ def network(cap: int | None) -> Iterator[None]:
         if cap:
             rules = ["qdisc add dev eth0 root handle 1: htb"]
             for number, port in enumerate(SOURCE_PORTS, 1):
-                rules.append(
-                    f"class add dev eth0 parent 1: classid 1:{number} htb rate {cap}mbit burst 128k cburst 128k"
-                )
+                limits = f"rate {cap}mbit burst 128k cburst 128k"
+                rules.append(f"class add dev eth0 parent 1: classid 1:{number} htb {limits}")
                 rules.append(
                     f"filter add dev eth0 parent 1: prio 1 u32 match ip sport {port} 0xffff flowid 1:{number}"
                 )
@@ -141,7 +140,7 @@ def measure(agent: tc.ProcessGroupAgent, has_lanes: bool) -> Figures:
     times = [seconds_of(send)]
     while sum(times) < 1:
         times.append(seconds_of(send))
-    sender = threading.Thread(target=lambda: [send() for _ in range(len(times) // 2 + 1)])
+    sender = threading.Thread(target=lambda: [seconds_of(send) for _ in range(len(times) // 2 + 1)])
     sender.start()
     beside = ping_until(agent, lambda: not sender.is_alive())
     lanes = len(agent.stats(1).lanes)
@@ -182,7 +181,8 @@ def main() -> None:
     parser.add_argument("--no-lanes", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.rank is None:
-        return compare(arguments.cap, arguments.rounds)
+        compare(arguments.cap, arguments.rounds)
+        return
     agent = tc.ProcessGroupAgent(rank=arguments.rank)
     agent.serve(lambda items: int(items[-1]), name="last")
     with agent:

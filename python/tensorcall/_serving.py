@@ -212,7 +212,7 @@ async def _await(
     _native.enter_context(call)
     try:
         wait_for(streams)  # The arguments arrived on another thread's.
-        result = [await (Steps(answer, awaitable) if answer.is_traced else awaitable)]
+        result: list[Any] = [await (Steps(answer, awaitable) if answer.is_traced else awaitable)]
         if isinstance(result[0], Future):
             result[0]._capture_with(answer.capture)
             result[0] = await result[0]
@@ -221,7 +221,8 @@ async def _await(
         if answer.is_for_stream and isinstance(result[0], Iterator | AsyncIterator) and answer.begin_stream():
             from ._async_items import send_all
 
-            result.append(await send_all(answer, result.pop()))
+            await send_all(answer, result[0])
+            result[0] = None
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
         frame.clear()
         fail(answer, error)

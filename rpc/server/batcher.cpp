@@ -121,10 +121,12 @@ std::shared_ptr<Batcher::Group> Batcher::group_for(Answer& call, const detail::V
                                                    std::size_t stacked_from) {
   std::shared_ptr<Strand> strand = strand_for(call.turns);
   const auto is_of_sender = [&](const Group::Row& row) { return &row.call->link() == &call.link(); };
-  for (auto group = open_.rbegin(); group != open_.rend(); ++group) {
-    if ((*group)->fits(call, arguments, stacked_from)) return *group;
-    if (strand && (*group)->strand == strand && std::ranges::any_of((*group)->rows, is_of_sender)) break;
-  }
+  const auto ends_search = [&](const std::shared_ptr<Group>& group) {
+    return group->fits(call, arguments, stacked_from) ||
+           (strand && group->strand == strand && std::ranges::any_of(group->rows, is_of_sender));
+  };
+  const auto found = std::find_if(open_.rbegin(), open_.rend(), ends_search);
+  if (found != open_.rend() && (*found)->fits(call, arguments, stacked_from)) return *found;
   return open_.emplace_back(
       new Group{call.link().engine().shared_from_this(), stacked_from, std::move(strand)});
 }

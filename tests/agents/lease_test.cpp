@@ -14,10 +14,10 @@ RUN_ON_EACH_TRANSPORT(AfterALease);
 // Whether a run earns a lease depends on the machine's load, so each test has several. tests/rpc has the
 // rules.
 constexpr int kRuns = 5;
-constexpr Duration kRun = 10ms;
+constexpr Duration kRunTime = 10ms;
 
 void keep_calling(Agent& agent) {
-  const auto end = std::chrono::steady_clock::now() + kRun;
+  const auto end = std::chrono::steady_clock::now() + kRunTime;
   while (std::chrono::steady_clock::now() < end) agent.call(1, "echo", 0);
 }
 

@@ -47,6 +47,7 @@ TEST(Batches, RowsAreStackedAndSplitOnTheGpu) {
   pair.team.agent(1).serve("same", same,
                            {.batch = Batch{.max_size = 3, .max_wait = std::chrono::minutes(1)}});
   std::vector<Future<>> rows;
+  rows.reserve(3);
   for (int row = 0; row < 3; ++row)
     rows.push_back(pair.start("same", pair.memory.upload(pattern(kSome, row))));
   for (int row = 0; row < 3; ++row) EXPECT_TRUE(matches(rows[row].get().as<Tensor>(), pattern(kSome, row)));
