@@ -90,7 +90,8 @@ def iperf(flows: int) -> Figures:
 
 
 def ucx() -> Figures:
-    program = ["env", "UCX_TLS=tcp", "UCX_NET_DEVICES=eth0", "ucx_perftest"]
+    segments = [f"UCX_TCP_{way}_SEG_SIZE=256K" for way in ("TX", "RX")]
+    program = ["env", "UCX_TLS=tcp", "UCX_NET_DEVICES=eth0", *segments, "ucx_perftest"]
     report = between(
         [*program], [*program, HOSTS[1], "-t", "tag_bw", "-s", SIZE, "-n", 30, "-w", 3, "-f", "-v"], 13337
     )
