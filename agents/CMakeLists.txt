@@ -27,6 +27,7 @@ tensorcall_layer(agents
     auth/listen_ports.cpp
     clients/client.cpp
     clients/directory.cpp
+    collectives/broadcast_relay.cpp
     collectives/collective_failure.cpp
     collectives/collectives.cpp
     collectives/series_retirer.cpp
@@ -64,6 +65,13 @@ tensorcall_layer(agents
     peers/dialler.cpp
     peers/peer_links.cpp
     peers/roster.cpp
+    relay/chunks.cpp
+    relay/copy.cpp
+    relay/download.cpp
+    relay/manifest.cpp
+    relay/relay.cpp
+    relay/route.cpp
+    relay/upload.cpp
     rendezvous/file_store.cpp
     rendezvous/rendezvous.cpp
     rendezvous/root_address.cpp

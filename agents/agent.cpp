@@ -3,6 +3,7 @@
 #include <tensorcall/agent.h>
 
 #include "agents/group.h"
+#include "agents/relay/relay.h"
 
 namespace tensorcall {
 
@@ -43,12 +44,10 @@ std::vector<detail::Ref<detail::Pending>> Caller::start_all(const std::vector<Pe
   detail::Group& own = group();
   for (const Peer& peer : peers) own.rank_of(peer);
   const rpc::Encoded encoded = own.engine().encode(arguments, options_);
-  std::vector<detail::Ref<detail::Pending>> calls;
-  calls.reserve(peers.size());
-  for (const Peer& peer : peers)
-    calls.push_back(
-        own.engine().call(own.callee(peer, options_), detail::CallStyle::async, function, encoded, options_));
-  return calls;
+  agents::Relay::Callees callees;
+  callees.reserve(peers.size());
+  for (const Peer& peer : peers) callees.push_back(own.callee(peer, options_));
+  return own.relay().call_all(std::move(callees), function, encoded, options_);
 }
 
 Reference Caller::start_remote(Peer peer, std::string_view function, std::span<const Value> arguments) const {

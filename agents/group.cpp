@@ -19,6 +19,7 @@
 #include "agents/monitoring/resource_sampler.h"
 #include "agents/monitoring/status_server.h"
 #include "agents/reference_network.h"
+#include "agents/relay/relay.h"
 #include "agents/transport_choice.h"
 #include "core/os/interruption.h"
 #include "core/trace/text.h"
@@ -40,7 +41,13 @@ Group::Group(Options options, Role role)
       transports_(agents::transports_for_calls(options_, shm_, tcp_, engine_)),
       for_rendezvous_(agents::transport_for_rendezvous(options_, tcp_)),
       roster_(std::make_shared<agents::Roster>(engine_->scheduler(), engine_->logger())),
-      collectives_(std::make_unique<agents::Collectives>(*engine_, *roster_)),
+      relay_(std::make_unique<agents::Relay>(*engine_, *roster_, incarnation_,
+                                             [this](std::int64_t rank) {
+                                               return peers_->knows(rank)
+                                                          ? peers_->link_to(static_cast<int>(rank))
+                                                          : nullptr;
+                                             })),
+      collectives_(std::make_unique<agents::Collectives>(*engine_, *roster_, *relay_)),
       directory_(role == Role::client ? std::make_unique<agents::Directory>(engine_, *roster_) : nullptr),
       rank_(options_.rank) {
   engine_->stack_with(std::bind_front(&transport::CudaTransport::stack, cuda_));

@@ -22,6 +22,7 @@ class Directory;
 class EventQueue;
 class IdleCheck;
 class Membership;
+class Relay;
 struct Secret;
 
 }  // namespace agents
@@ -47,6 +48,7 @@ class Group {
   bool is_client() const noexcept { return directory_ != nullptr; }
   rpc::Engine& engine() const noexcept { return *engine_; }
   agents::Roster& roster() const noexcept { return *roster_; }
+  agents::Relay& relay() const noexcept { return *relay_; }
   agents::Collectives& collectives() const noexcept { return *collectives_; }
   // In an elastic group, -1 until it is given one.
   int rank() const noexcept { return rank_.load(std::memory_order_relaxed); }
@@ -121,6 +123,7 @@ class Group {
   const Transports transports_;
   const std::shared_ptr<Transport> for_rendezvous_;
   const std::shared_ptr<agents::Roster> roster_;
+  const std::unique_ptr<agents::Relay> relay_;
   const std::unique_ptr<agents::Collectives> collectives_;
   // Null unless it is a client.
   const std::unique_ptr<agents::Directory> directory_;

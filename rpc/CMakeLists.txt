@@ -38,6 +38,7 @@ tensorcall_layer(rpc
     server/incoming_calls.cpp
     server/ordered_requests.cpp
     server/registry.cpp
+    server/relayed_requests.cpp
     server/request.cpp
     stats/call_stats.cpp
     stats/link_stats.cpp

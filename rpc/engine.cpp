@@ -147,6 +147,7 @@ detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::s
   auto call = detail::make_ref<Call>(std::move(callee.link), function);
   call->preamble = arguments.preamble;
   call->frame = arguments.frame;
+  call->charge = arguments.relayed_bytes;
   return submit(std::move(call), callee, std::vector(arguments.references), style, options);
 }
 

@@ -40,6 +40,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void count_with(std::shared_ptr<References> references) noexcept { references_ = std::move(references); }
   // Before any call, if C++ handlers are to get batches on a GPU.
   void stack_with(StackOnDevice stack) noexcept { stack_on_device_ = std::move(stack); }
+  // Before `start`, if requests may come through a relay. `fetch` runs as an urgent task.
+  void relay_with(FetchRelayed fetch) noexcept { fetch_relayed_ = std::move(fetch); }
   // Starts the threads. `trim` is called about once a second, until `close`.
   void start(core::EventLoop& loop, std::function<void()> trim);
   // Fails every call, and starts no more handlers.
@@ -133,6 +135,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Registry& registry() noexcept { return registry_; }
   Turns& turns() noexcept { return turns_; }
   const StackOnDevice& stack_on_device() const noexcept { return stack_on_device_; }
+  const FetchRelayed& fetch_relayed() const noexcept { return fetch_relayed_; }
   Capturer& capturer() const noexcept { return capturer_; }
   core::BufferPool& pool() noexcept { return pool_; }
   const core::Logger& logger() const noexcept { return logger_; }
@@ -179,6 +182,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::shared_ptr<Scheduler> scheduler_;
   Turns turns_{*scheduler_};
   StackOnDevice stack_on_device_;
+  FetchRelayed fetch_relayed_;
   std::atomic<bool> is_in_shutdown_{false};
   std::atomic<bool> is_draining_{false};
 

@@ -68,6 +68,8 @@ struct Preamble {
   static constexpr std::uint8_t kChecksums = 1;
   // The request is for a stream.
   static constexpr std::uint8_t kStream = 2;
+  // The request's buffers come through a relay. In their place it has one, which says how to get them.
+  static constexpr std::uint8_t kRelayed = 4;
 
   std::uint8_t version = kWireVersion;
   Kind kind = Kind::request;

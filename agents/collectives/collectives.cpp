@@ -51,13 +51,20 @@ class Collectives::Exchange {
   std::vector<Value> run(const Value& own) try {
     require_present(collective_.ranks);
     await_number();
+    const BroadcastRelay::Key key{ticket_.series, number_};
+    if (!collective_.has_value()) inbox_.emplace(owner_.broadcasts_, key);
     const std::vector<int> sources = collective_.root ? std::vector{*collective_.root} : collective_.ranks;
     for (const int rank : sources) {
       if (rank != collective_.own_rank) asks_.emplace(rank, call(rank, kAsk));
     }
     if (collective_.has_value()) {
       await_asks();
-      for (auto& [rank, ask] : owner_.table_.close(ticket_, std::nullopt)) ask.responder.reply(own);
+      SeriesTable::Asks asks = owner_.table_.close(ticket_, std::nullopt);
+      if (collective_.root) {
+        owner_.broadcasts_.answer(key, std::move(asks), own, deadline_);
+      } else {
+        for (auto& [rank, ask] : asks) ask.responder.reply(own);
+      }
     } else {
       // This throws if a rank has taken this one for the root.
       owner_.table_.awaited(ticket_, collective_, {});
@@ -143,7 +150,8 @@ class Collectives::Exchange {
 
   void take_value(int rank) {
     try {
-      values_[rank] = asks_.extract(rank).mapped().get();
+      Value answer = asks_.extract(rank).mapped().get();
+      values_[rank] = inbox_ ? inbox_->value_for(std::move(answer)) : std::move(answer);
     } catch (const RemoteError& error) {
       CollectiveFailure::from_refusal(error).raise();
     } catch (const PeerLostError& error) {
@@ -234,10 +242,15 @@ class Collectives::Exchange {
   Calls asks_;
   Calls probes_;
   std::map<int, Value> values_;
+  std::optional<BroadcastRelay::Inbox> inbox_;
 };
 
-Collectives::Collectives(rpc::Engine& engine, const Roster& roster)
-    : engine_(engine), roster_(roster), table_(roster), retirer_(engine, roster, table_) {
+Collectives::Collectives(rpc::Engine& engine, const Roster& roster, Relay& relay)
+    : engine_(engine),
+      roster_(roster),
+      table_(roster),
+      retirer_(engine, roster, table_),
+      broadcasts_(engine, relay) {
   const auto serve = [&](std::string_view function, auto on_request) {
     const auto handler = [this, on_request](Responder<> responder, std::uint64_t series, std::uint64_t number,
                                             std::string what) {

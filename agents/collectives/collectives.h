@@ -13,6 +13,7 @@
 
 #include <tensorcall/agent.h>
 
+#include "agents/collectives/broadcast_relay.h"
 #include "agents/collectives/series_retirer.h"
 #include "agents/collectives/series_table.h"
 
@@ -21,7 +22,7 @@ namespace tensorcall::agents {
 class Collectives {
  public:
   // It serves functions, so the engine must stop before this is destroyed.
-  Collectives(rpc::Engine& engine, const Roster& roster);
+  Collectives(rpc::Engine& engine, const Roster& roster, Relay& relay);
 
   // Returns the values, by rank.
   std::vector<Value> run(const Caller& caller, const Collective& collective, const Value& own);
@@ -37,6 +38,7 @@ class Collectives {
   const Roster& roster_;
   SeriesTable table_;
   SeriesRetirer retirer_;
+  BroadcastRelay broadcasts_;
 };
 
 }  // namespace tensorcall::agents

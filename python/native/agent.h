@@ -68,6 +68,8 @@ class Agent {
   };
   nb::object call(const Request& request) const;
   Pending call_async(const Request& request) const;
+  // The request's peer is a list of them, and its one argument is encoded.
+  nb::list call_all(const Request& request) const;
   void send(const Request& request) const;
   Items stream(const Request& request) const;
   Reference remote(const Request& request) const;

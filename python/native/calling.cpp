@@ -4,6 +4,7 @@
 
 #include <tensorcall/detail/value_access.h>
 
+#include "agents/relay/relay.h"
 #include "core/trace/text.h"
 #include "python/native/agent.h"
 #include "python/native/errors.h"
@@ -19,6 +20,14 @@ bool is_one_positional(const detail::Values& values) noexcept {
   return tag != detail::Tag::keywords && tag != detail::Tag::pickled_arguments;
 }
 
+std::string_view name_of_function(nb::handle function) {
+  if (!nb::isinstance<nb::str>(function)) {
+    throw UsageError(fmt::format("a function is called by the name that it is served as, and {} is not a str",
+                                 shown(function)));
+  }
+  return to_name(function, "the function's name");
+}
+
 }  // namespace
 
 using detail::CallStyle;
@@ -28,11 +37,7 @@ using CallRef = detail::Ref<detail::Pending>;
 // it.
 template <class Start>
 void Agent::prepare(const Request& request, Start start) const {
-  if (!nb::isinstance<nb::str>(request.function)) {
-    throw UsageError(fmt::format("a function is called by the name that it is served as, and {} is not a str",
-                                 shown(request.function)));
-  }
-  const std::string_view function = to_name(request.function, "the function's name");
+  const std::string_view function = name_of_function(request.function);
   const int rank = rank_of(request.peer);
   const Encoded* encoded =
       request.args.size() == 1 && request.kwargs.empty() ? Encoded::in(request.args[0]) : nullptr;
@@ -71,6 +76,25 @@ Pending Agent::call_async(const Request& request) const {
   CallRef started;
   start(CallStyle::async, request, [&](CallRef call) { started = std::move(call); });
   return {std::move(started), receiver_, wakeups_, nb::borrow(request.into)};
+}
+
+nb::list Agent::call_all(const Request& request) const {
+  const std::string_view function = name_of_function(request.function);
+  const rpc::Encoded& arguments = nb::cast<const Encoded&>(request.args[0]).message;
+  std::vector<Peer> peers;
+  for (const nb::handle peer : request.peer)
+    peers.push_back(detail::Group::with_rank(to_peer(peer), rank_of(peer)));
+  const ServedCall::Nesting nesting;
+  agents::Relay::Calls calls;
+  interruptibly([&] {
+    agents::Relay::Callees callees;
+    for (const Peer& peer : peers) callees.push_back(group_->callee(peer, request.options));
+    nesting.free_credit();
+    calls = group_->relay().call_all(std::move(callees), function, arguments, request.options);
+  });
+  nb::list started;
+  for (CallRef& call : calls) started.append(Pending(std::move(call), receiver_, wakeups_, nb::none()));
+  return started;
 }
 
 void Agent::send(const Request& request) const {

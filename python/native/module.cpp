@@ -81,6 +81,7 @@ void bind_agent(nb::module_& module) {
       .def("all_gather", &Agent::all_gather, "options"_a, "value"_a.none(), "ranks"_a, "into"_a.none());
   def_call<&Agent::call>(agent, "call");
   def_call<&Agent::call_async>(agent, "call_async");
+  def_call<&Agent::call_all>(agent, "call_all");
   def_call<&Agent::send>(agent, "send");
   def_call<&Agent::stream>(agent, "stream");
   def_call<&Agent::remote>(agent, "remote");

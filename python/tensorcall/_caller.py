@@ -69,7 +69,8 @@ class Caller:
     def call_all(
         self, peers: Iterable[Peer], function: str, /, *args: Any, **kwargs: Any
     ) -> list[Future[Any]]:
-        """`call_async` for each of the peers, with the arguments encoded once."""
+        """`call_async` for each of the peers, with the arguments encoded once. Large ones leave this machine
+        once, and the peers relay them to each other."""
         if isinstance(peers, str) or not isinstance(peers, Iterable):
             raise UsageError(f"call_all takes a list of peers, and not {peers!r}")
         if self._into is not None:
@@ -79,7 +80,7 @@ class Caller:
             self._agent.rank_of(peer)
         is_encoded = len(args) == 1 and not kwargs and isinstance(args[0], _native.Encoded)
         encoded = args[0] if is_encoded else self.encode(*args, **kwargs)
-        return [self.call_async(peer, function, encoded) for peer in peers]
+        return [Future(call) for call in self._agent.call_all(self._options, peers, function, (encoded,), {})]
 
     @overload
     def create(self, peer: Peer, cls: str, /, *args: Any, **kwargs: Any) -> Actor: ...

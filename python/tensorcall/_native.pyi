@@ -191,6 +191,9 @@ class Agent:
         kwargs: _Kwargs,
         into: object = None,
     ) -> Pending: ...
+    def call_all(
+        self, options: CallOptions, peers: list[_Peer], function: str, args: _Args, kwargs: _Kwargs, /
+    ) -> list[Pending]: ...
     def send(
         self,
         options: CallOptions,

@@ -59,6 +59,7 @@ struct Call : detail::PendingReply {
   Timing timing;
   // 0 while the call is in the backlog.
   std::uint64_t id = 0;
+  // Until the call is submitted, only that for its relayed bytes.
   std::uint64_t charge = 0;
   // Counts the calls that have been in the backlog.
   std::uint64_t place = 0;

@@ -30,6 +30,11 @@ bool overtakes_backlog(const Call& call) noexcept {
          (detail::is_internal(call.function) && call.preamble.function != kFlushId);
 }
 
+// Such a peer may be waiting to hear that a reference will get no value, or for a relayed call to end.
+bool reaches_leaving_peer(const Call& call) noexcept {
+  return call.function == kClaim || call.function.starts_with(kRelayPrefix);
+}
+
 std::string timed_out(const Call& call) {
   if (call.items == nullptr || call.timeout != kNoTimeout)
     return fmt::format("timed out after {:g} s", core::seconds(call.timeout));
@@ -235,7 +240,8 @@ bool OutgoingCalls::is_idle() {
 
 // A handler that waits to send may hold a turn that all calls in the backlog need.
 bool OutgoingCalls::has_room_for(const Call& call) const noexcept {
-  return backlog_.empty() || backlog_.bytes() + charge_for(call.frame) <= link_.engine().backlog_bytes() ||
+  return backlog_.empty() ||
+         backlog_.bytes() + call.charge + charge_for(call.frame) <= link_.engine().backlog_bytes() ||
          call.is_awaited_by_peer || detail::is_internal(call.function) ||
          (call.is_one_way() && !backlog_.has_any_like(call));
 }
@@ -256,13 +262,12 @@ void OutgoingCalls::on_open(std::uint64_t credit_bytes) {
 }
 
 void OutgoingCalls::submit(Call& call, bool more) {
-  // A peer that is leaving may be waiting to hear that a reference will get no value.
-  if (link_.closed() || (!link_.liveness().takes_calls() && call.function != kClaim))
+  if (link_.closed() || (!link_.liveness().takes_calls() && !reaches_leaving_peer(call)))
     return fail_as_lost(Ref<Call>::to(call), link_.closed() ? link_.close_reason() : Liveness::kLeaving);
   if (call.timeout <= Duration::zero())
     return fail<TimeoutError>(Ref<Call>::to(call),
                               "was not sent: the call that is being served has timed out");
-  call.charge = charge_for(call.frame);
+  call.charge += charge_for(call.frame);
   call.borrows = borrows_memory(call);
   const bool at_once = may_go_now(call);
   if (at_once) dispatch(call, call.timeout, more);

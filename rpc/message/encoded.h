@@ -14,6 +14,8 @@ struct Encoded {
   serde::Preamble preamble;
   Frame frame;
   std::vector<Value> references;
+  // How much larger the frame will be once a relay has brought its buffers.
+  std::uint64_t relayed_bytes = 0;
 };
 
 }  // namespace tensorcall::rpc

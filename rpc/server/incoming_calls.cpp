@@ -151,6 +151,7 @@ void IncomingCalls::leave_unanswered(std::uint64_t id) noexcept {
 }
 
 void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
+  if ((preamble.flags & serde::Preamble::kRelayed) != 0) return relayed_.on_request(preamble, frame);
   ordered_.on_arrival(preamble.id);
   Function* function = link_.engine().registry().find(preamble.function);
   detail::Ref<MessageReferences> refs;
@@ -176,6 +177,7 @@ void IncomingCalls::on_withdrawal(std::uint64_t id, std::uint64_t credit) {
 void IncomingCalls::on_cancellation(std::uint64_t id) {
   if (Answer* answer = unanswered_.find(id)) answer->cancel();
   ordered_.reconsider(id);
+  relayed_.drop(id);
 }
 
 void IncomingCalls::on_demand(std::uint64_t id, std::uint64_t taken) {
@@ -212,6 +214,7 @@ void IncomingCalls::on_close() {
   for (Answer* answer : unanswered_.list()) {
     if (answer->items) answer->items->on_close();
   }
+  relayed_.on_close();
   ordered_.on_close(link_.after_unlock().tasks);
   resume_paused();
 }

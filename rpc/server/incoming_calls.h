@@ -11,6 +11,7 @@
 #include "rpc/flow/request_credit.h"
 #include "rpc/link/id_table.h"
 #include "rpc/server/ordered_requests.h"
+#include "rpc/server/relayed_requests.h"
 
 namespace tensorcall::rpc {
 
@@ -46,6 +47,7 @@ class IncomingCalls {
   void leave_lines(Request& request) noexcept;
   // Those whose caller still waits.
   std::size_t awaited_calls() noexcept;
+  RelayedRequests& relayed() noexcept { return relayed_; }
 
   // These need the link's lock.
 
@@ -106,6 +108,8 @@ class IncomingCalls {
   std::atomic<bool> is_write_stalled_{false};
   std::atomic<std::int64_t> parked_bytes_{0};
   Strand background_{&Scheduler::post_urgent};
+
+  RelayedRequests relayed_{link_};
 };
 
 }  // namespace tensorcall::rpc

@@ -21,8 +21,9 @@ tensorcall_test(handshake SOURCES handshake_test.cpp LINKS tensorcall_agents)
 tensorcall_test(huge SOURCES huge_test.cpp LINKS agents_support)
 # These need private names, so they cannot share agents_support, which links the shared library.
 tensorcall_test(agent_parts
-  SOURCES collective_memory_test.cpp peer_links_test.cpp support.cpp
+  SOURCES collective_memory_test.cpp peer_links_test.cpp relay_test.cpp support.cpp
   LINKS tensorcall_agents ${CMAKE_DL_LIBS})
+add_dependencies(agent_parts_test agents_peer)
 tensorcall_test(rendezvous
   SOURCES launchers_test.cpp rendezvous_test.cpp support.cpp
   LINKS tensorcall_agents ${CMAKE_DL_LIBS})

@@ -1,0 +1,106 @@
+"""Times `broadcast` and `call_all` on capped links, beside one plain transfer and Gloo's broadcast.
+
+The hosts are network namespaces on one bridge, so this needs root, `ip` and `tc`. Keep the rate so low that
+the links are the limit, and not this machine's cores.
+"""
+
+import argparse
+import json
+import os
+import secrets
+import statistics
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+RANK_PROGRAM = Path(__file__).with_name("broadcast_rank.py")
+LIMIT_SECONDS = 900
+
+
+def run(command: str) -> None:
+    subprocess.run(command.split(), check=True)
+
+
+@contextmanager
+def hosts_on_a_bridge(count: int, megabits: int) -> Iterator[list[str]]:
+    """Yields their namespaces. Host N has 10.9.0.N+1 on eth0, and may send and receive at that rate."""
+    switch, *hosts = (f"tensorcall-{os.getpid()}-{name}" for name in ("switch", *range(count)))
+    cap = f"root tbf rate {megabits}mbit burst {max(128, megabits // 4)}kb latency 20ms"
+    with ExitStack() as cleanup:
+        for namespace in switch, *hosts:
+            run(f"ip netns add {namespace}")
+            cleanup.callback(run, f"ip netns delete {namespace}")
+        run(f"ip -n {switch} link add br0 up type bridge")
+        for number, host in enumerate(hosts):
+            run(f"ip -n {switch} link add port{number} up master br0 type veth peer name eth0 netns {host}")
+            run(f"ip -n {host} address add 10.9.0.{number + 1}/24 dev eth0")
+            run(f"ip -n {host} link set eth0 up")
+            run(f"ip -n {host} link set lo up")
+            run(f"tc -n {host} qdisc add dev eth0 {cap}")
+            run(f"tc -n {switch} qdisc add dev port{number} {cap}")
+        yield hosts
+
+
+def measure(settings: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
+    """Returns the rounds of each contender."""
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TENSORCALL_")}
+    size = settings.hosts * settings.ranks_per_host
+    variables = inherited | {
+        "WORLD_SIZE": str(size),
+        "MASTER_ADDR": "10.9.0.1",
+        "MASTER_PORT": "29500",
+        "TENSORCALL_TOKEN": secrets.token_hex(16),
+        "GLOO_SOCKET_IFNAME": "eth0",
+        "OMP_NUM_THREADS": "1",
+    }
+    with hosts_on_a_bridge(settings.hosts, settings.megabits) as hosts, ExitStack() as cleanup:
+        ranks = []
+        for rank in range(size):
+            enter = ["ip", "netns", "exec", hosts[rank // settings.ranks_per_host]]
+            process = subprocess.Popen(
+                [*enter, sys.executable, str(RANK_PROGRAM), json.dumps(vars(settings))],
+                env=variables | {"RANK": str(rank)},
+                stdout=subprocess.PIPE if rank == 0 else None,
+            )
+            cleanup.enter_context(process)
+            cleanup.callback(process.kill)
+            ranks.append(process)
+        output, _ = ranks[0].communicate(timeout=LIMIT_SECONDS)
+        if ranks[0].returncode != 0:
+            sys.exit("rank 0 has failed")
+        return dict(json.loads(output))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--hosts", type=int, default=8, choices=range(2, 255), metavar="N")
+    parser.add_argument("--ranks-per-host", type=int, default=1)
+    parser.add_argument("--megabits", type=int, default=200, help="each link's rate, in each direction")
+    parser.add_argument("--mebibytes", type=int, default=32, help="the size of the value")
+    parser.add_argument("--rounds", type=int, default=5, help="after one that opens the connections")
+    parser.add_argument("--no-gloo", action="store_true")
+    parser.add_argument("--faults", action="store_true", help="then kill one relay and freeze another")
+    parser.add_argument("--json", action="store_true", help="print every round, and no table")
+    settings = parser.parse_args()
+    if settings.faults and settings.hosts < 5:
+        parser.error("--faults needs 5 hosts")
+    results = measure(settings)
+    if settings.json:
+        return print(json.dumps(results))
+    medians = {
+        name: {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
+        for name, rounds in results.items()
+    }
+    print("| | seconds | to one transfer | the root's host sends | the most that a host receives |")
+    print("|---|---|---|---|---|")
+    for name, row in medians.items():
+        ratio = row["seconds"] / medians["one transfer"]["seconds"]
+        print(
+            f"| {name} | {row['seconds']:.3f} | {ratio:.2f}x | {row['sent']:.2f}x | {row['received']:.2f}x |"
+        )
+
+
+if __name__ == "__main__":
+    main()
