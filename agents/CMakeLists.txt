@@ -63,6 +63,7 @@ tensorcall_layer(agents
     monitoring/status_server.cpp
     monitoring/trace_span.cpp
     peers/dialler.cpp
+    peers/lane_broker.cpp
     peers/peer_links.cpp
     peers/roster.cpp
     relay/chunks.cpp
