@@ -3,10 +3,10 @@
 
 #include <array>
 #include <chrono>
-#include <compare>
 #include <cstdint>
 #include <memory>
 #include <string_view>
+#include <utility>
 
 #include "rpc/engine.h"
 
@@ -25,7 +25,9 @@ inline constexpr Duration kSilenceTimeout = std::chrono::seconds(2);
 
 // Names one copy of a value: that of the root, or that for one call.
 struct CopyId {
-  auto operator<=>(const CopyId&) const = default;
+  bool operator<(const CopyId& other) const noexcept {
+    return std::pair(origin, number) < std::pair(other.origin, other.number);
+  }
 
   // The root's incarnation.
   std::uint64_t origin = 0;

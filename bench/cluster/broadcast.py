@@ -88,7 +88,8 @@ def main() -> None:
         parser.error("--faults needs 5 hosts")
     results = measure(settings)
     if settings.json:
-        return print(json.dumps(results))
+        print(json.dumps(results))
+        return
     medians = {
         name: {key: statistics.median(each[key] for each in rounds) for key in rounds[0]}
         for name, rounds in results.items()
