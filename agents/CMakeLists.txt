@@ -45,6 +45,7 @@ tensorcall_layer(agents
     gateway/session.cpp
     gateway/stream.cpp
     gateway/values.cpp
+    membership/control_codec.cpp
     membership/coordinator.cpp
     membership/elastic_join.cpp
     membership/event_queue.cpp
@@ -53,6 +54,7 @@ tensorcall_layer(agents
     membership/join_as_member.cpp
     membership/join_as_root.cpp
     membership/membership.cpp
+    membership/roster_relay.cpp
     membership/shutdown_protocol.cpp
     monitoring/machine_probe.cpp
     monitoring/resource_sampler.cpp

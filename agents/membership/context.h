@@ -38,4 +38,9 @@ inline bool is_senior(const MemberInfo& one, const MemberInfo& other) noexcept {
   return place(one) < place(other);
 }
 
+// Whether a search for its seniors, in the order of ranks, can end at `rank`.
+inline bool is_senior_to_all_from(const MemberInfo& member, int rank) noexcept {
+  return rank >= member.rank && (member.rank == 0 || member.can_be_dialled());
+}
+
 }  // namespace tensorcall::agents

@@ -2,16 +2,20 @@
 
 #include <fmt/core.h>
 
-#include "serde/control/control.h"
-
 namespace tensorcall::agents {
 namespace {
 
-template <class Ranks>
-std::string encode_roster(const Roster& roster, const Ranks& ranks) {
+std::string encode_entries(const Roster& roster, const std::set<int>& ranks) {
   wire::Roster message;
   for (const int rank : ranks) message.members.push_back(to_wire(*roster.at(rank)));
-  return serde::to_thrift(control(&wire::Control::__set_roster, message));
+  return encode_control(control(&wire::Control::__set_roster, message));
+}
+
+std::string encode_whole(const Roster& roster) {
+  wire::Roster message;
+  message.is_whole = true;
+  for (const auto& [rank, info] : roster.all()) message.members.push_back(to_wire(info));
+  return encode_control(control(&wire::Control::__set_roster, message));
 }
 
 }  // namespace
@@ -21,34 +25,54 @@ void Coordinator::step(bool is_in_charge) {
   if (std::exchange(is_in_charge_, is_in_charge) && !is_in_charge) {
     for (const auto& [rank, link] : std::exchange(by_rank_, {})) {
       link->close("a more senior member coordinates now");
-      followers_.erase(link);
+      on_closed(link);
     }
   }
   if (!is_in_charge) return changed_.clear();
+  admit_waiting();
+  announce();
+}
 
-  std::set<LinkPtr> waiting;
-  for (const auto& [link, follower] : followers_) {
-    if (follower.resume) waiting.insert(link);
-  }
-  std::set<LinkPtr> admitted;
-  for (const LinkPtr& link : waiting) {
+void Coordinator::admit_waiting() {
+  for (auto& [link, resume] : std::exchange(waiting_, {})) {
     // A later link of the same member may just have taken its place.
     if (!followers_.contains(link)) continue;
-    admit(link, followers_.at(link)) ? void(admitted.insert(link)) : on_closed(link);
+    if (admit(link, followers_.at(link))) {
+      learn(std::exchange(resume.known, {}));
+      admitted_.insert_or_assign(link, std::move(resume));
+    } else {
+      on_closed(link);
+    }
   }
-  if (changed_.empty() && admitted.empty()) return;
+}
 
-  std::vector<int> everyone;
-  for (const auto& [rank, info] : context_.roster.all()) everyone.push_back(rank);
-  const std::string whole = admitted.empty() ? "" : encode_roster(context_.roster, everyone);
-  const std::string news =
-      changed_.empty() ? "" : encode_roster(context_.roster, std::exchange(changed_, {}));
-  // Newcomers first. If this member dies in between, the others must not know of one that is still joining.
-  for (const auto& [link, follower] : followers_) {
-    if (admitted.contains(link)) link->send_control(whole);
+// Newcomers first. If this member dies in between, the others must not know of one that is still joining.
+void Coordinator::announce() {
+  const Roster& roster = context_.roster;
+  std::set<LinkPtr> have_whole;
+  // Most of those who resume at once get the same message, which is encoded once.
+  std::string whole;
+  std::map<std::vector<std::int32_t>, std::string> by_absent;
+  for (const auto& [link, resume] : std::exchange(admitted_, {})) {
+    if (static_cast<std::uint64_t>(resume.digest) != roster.digest()) {
+      if (whole.empty()) whole = encode_whole(roster);
+      link->send_control(whole);
+      have_whole.insert(link);
+      continue;
+    }
+    std::string& states = by_absent[resume.absent];
+    if (states.empty()) {
+      std::set<int> ranks = roster.absent();
+      std::ranges::copy_if(resume.absent, std::inserter(ranks, ranks.end()),
+                           [&](int rank) { return roster.at(rank) != nullptr; });
+      states = encode_entries(roster, ranks);
+    }
+    link->send_control(states);
   }
+  if (changed_.empty()) return;
+  const std::string news = encode_entries(roster, std::exchange(changed_, {}));
   for (const auto& [link, follower] : followers_) {
-    if (!admitted.contains(link) && !news.empty()) link->send_control(news);
+    if (!have_whole.contains(link)) link->send_control(news);
   }
 }
 
@@ -57,22 +81,23 @@ LinkPtr Coordinator::link_to(int rank) const {
   return found != by_rank_.end() ? found->second : nullptr;
 }
 
-std::vector<const MemberInfo*> Coordinator::missing() const {
-  std::vector<const MemberInfo*> members;
+const std::vector<const MemberInfo*>& Coordinator::missing() {
+  if (std::exchange(missing_as_of_, generation()) == generation()) return missing_;
+  missing_.clear();
   for (const auto& [rank, info] : context_.roster.all()) {
-    if (info.is_present() && rank != context_.rank && !by_rank_.contains(rank)) members.push_back(&info);
+    if (info.is_present() && rank != context_.rank && !by_rank_.contains(rank)) missing_.push_back(&info);
   }
-  return members;
+  return missing_;
 }
 
 void Coordinator::add_founding_follower(const LinkPtr& link, const MemberInfo& member) {
   followers_[link] = {member};
   by_rank_[member.rank] = link;
+  ++generation_;
 }
 
 void Coordinator::decide(const MemberInfo& info) {
   changed_.insert(info.rank);
-  ++generation_;
   context_.list(info);
 }
 
@@ -88,8 +113,9 @@ std::vector<MemberInfo> Coordinator::rivals_of(const MemberInfo& member) const {
 
 void Coordinator::on_resume(const LinkPtr& link, const wire::Resume& resume) {
   const core::Time joined_at = core::Clock::now() - std::max(Duration(resume.age_ns), Duration::zero());
-  followers_.insert_or_assign(
-      link, Follower{from_wire(resume.member), resume.arrived, resume, resume.number, joined_at});
+  followers_.insert_or_assign(link,
+                              Follower{from_wire(resume.member), resume.arrived, resume.number, joined_at});
+  waiting_.insert_or_assign(link, resume);
 }
 
 void Coordinator::on_arrived(const LinkPtr& link) {
@@ -107,14 +133,15 @@ void Coordinator::on_leave(const LinkPtr& link) {
 void Coordinator::on_closed(const LinkPtr& link) {
   const auto gone = followers_.extract(link);
   if (!gone) return;
+  waiting_.erase(link);
+  admitted_.erase(link);
   if (link_to(gone.mapped().member.rank) == link) by_rank_.erase(gone.mapped().member.rank);
   ++generation_;
 }
 
 // Of two with one name, the one that is connected keeps it. Of two with one rank and different names, the
 // older member does: a rank 0 that is restarted out of reach of its members gives their ranks to newcomers.
-bool Coordinator::admit(const LinkPtr& link, Follower& follower) {
-  const wire::Resume resume = *std::exchange(follower.resume, {});
+bool Coordinator::admit(const LinkPtr& link, const Follower& follower) {
   MemberInfo member = follower.member;
   member.state = MemberState::present;
   std::vector<MemberInfo> rivals = rivals_of(member);
@@ -140,17 +167,15 @@ bool Coordinator::admit(const LinkPtr& link, Follower& follower) {
     const bool is_stale = follower.resume_number < followers_.at(other).resume_number;
     (is_stale ? link : other)->close("the member has connected again");
     if (is_stale) return false;
-    followers_.erase(other);
+    on_closed(other);
   }
   by_rank_[member.rank] = link;
   ++generation_;
   const MemberInfo* known = context_.roster.with_incarnation(member.incarnation);
   if (known == nullptr || !known->is_present()) decide(member);
-  learn(resume.known);
   return true;
 }
 
-// A coordinator that is new to its post, or to the group, may have missed some members.
 void Coordinator::learn(const std::vector<wire::Member>& known) {
   for (const wire::Member& member : known) {
     if (member.rank < 0 || member.rank >= kMaxWorldSize || context_.roster.at(member.rank) != nullptr)

@@ -17,8 +17,6 @@ class Coordinator {
     MemberInfo member;
     // It has called shutdown.
     bool arrived = false;
-    // Until it has been admitted and sent the roster.
-    std::optional<wire::Resume> resume;
     std::int64_t resume_number = 0;
     core::Time joined_at;
   };
@@ -26,17 +24,21 @@ class Coordinator {
   explicit Coordinator(const MembershipContext& context) noexcept : context_(context) {}
 
   bool is_in_charge() const noexcept { return is_in_charge_; }
-  // Admits those who wait, and sends what has changed.
+  // While in charge, it does the next two.
   void step(bool is_in_charge);
+  // Gives those who have resumed their place in the roster, or refuses them.
+  void admit_waiting();
+  // Brings the rosters of those who have been admitted up to date, and sends the others what has changed.
+  void announce();
 
   // While in charge and after a step, all of these are members.
   const std::map<LinkPtr, Follower>& followers() const noexcept { return followers_; }
   // Null if that member does not follow.
   LinkPtr link_to(int rank) const;
   // The members that should follow, and do not.
-  std::vector<const MemberInfo*> missing() const;
+  const std::vector<const MemberInfo*>& missing();
   // Changes with the followers, and with the roster.
-  std::uint64_t generation() const noexcept { return generation_; }
+  std::uint64_t generation() const noexcept { return generation_ + context_.roster.version(); }
 
   // For one that has the roster already.
   void add_founding_follower(const LinkPtr& link, const MemberInfo& member);
@@ -51,16 +53,21 @@ class Coordinator {
   void on_closed(const LinkPtr& link);
 
  private:
-  bool admit(const LinkPtr& link, Follower& follower);
+  bool admit(const LinkPtr& link, const Follower& follower);
   void learn(const std::vector<wire::Member>& known);
 
   const MembershipContext& context_;
   bool is_in_charge_ = false;
   std::map<LinkPtr, Follower> followers_;
+  // The followers that have yet to be admitted, and those that have yet to be answered.
+  std::map<LinkPtr, wire::Resume> waiting_;
+  std::map<LinkPtr, wire::Resume> admitted_;
   // Of those who have been admitted.
   std::map<int, LinkPtr> by_rank_;
   std::set<int> changed_;
   std::uint64_t generation_ = 0;
+  std::vector<const MemberInfo*> missing_;
+  std::optional<std::uint64_t> missing_as_of_;
 };
 
 }  // namespace tensorcall::agents

@@ -31,11 +31,14 @@ void ElasticJoin::on_pong(const LinkPtr& link) {
   }
 }
 
+// All who are settled in one step share one message to each member.
 core::Time ElasticJoin::step() {
+  if (newcomers_.empty()) return core::kNever;
   const bool is_early = core::Clock::now() < ranks_are_known_;
   newcomers_.remove_if([&](Newcomer& each) {
     return each.link->closed() || (!(is_early && each.join.member.rank == -1) && settle(each));
   });
+  coordinator_.announce();
   return is_early && !newcomers_.empty() ? ranks_are_known_ : core::kNever;
 }
 
@@ -58,29 +61,29 @@ bool ElasticJoin::settle(Newcomer& newcomer) {
                         ? fmt::format("two processes claim rank {}", rival.rank)
                         : fmt::format("rank {} is named '{}' already, and is alive", rival.rank, rival.name));
     }
-    if (link && newcomer.pinged.insert(link).second) send(*link, control(&wire::Control::__set_ping));
+    if (link && newcomer.pinged.insert(link).second) {
+      // One that has only just been admitted ignores all that comes before its roster.
+      coordinator_.announce();
+      send(*link, control(&wire::Control::__set_ping));
+    }
     must_wait = must_wait || link;
   }
   if (must_wait) return false;
   wire::Resume resume;
   resume.member = to_wire(member);
   coordinator_.on_resume(newcomer.link, resume);
-  coordinator_.step(true);
+  coordinator_.admit_waiting();
   return true;
 }
 
 // A rank goes to another name only when no fresh one is left, so that a stale rank calls no stranger.
-std::optional<int> ElasticJoin::rank_for(const wire::Member& member) const {
+std::optional<int> ElasticJoin::rank_for(const wire::Member& member) {
   if (member.rank != -1) return member.rank;
   if (const std::optional<int> earlier = context_.roster.rank_named(member.name)) return earlier;
-  int fresh = 0;
-  std::optional<int> vacant;
-  for (const auto& [rank, info] : context_.roster.all()) {
-    if (rank != fresh) break;
-    ++fresh;
-    if (!vacant && !info.is_present()) vacant = rank;
-  }
-  return fresh < kMaxWorldSize ? fresh : vacant;
+  while (context_.roster.at(lowest_fresh_rank_) != nullptr) ++lowest_fresh_rank_;
+  if (lowest_fresh_rank_ < kMaxWorldSize) return lowest_fresh_rank_;
+  const std::set<int>& vacant = context_.roster.absent();
+  return vacant.empty() ? std::nullopt : std::optional(*vacant.begin());
 }
 
 }  // namespace tensorcall::agents

@@ -31,12 +31,14 @@ class ElasticJoin {
   };
 
   bool settle(Newcomer& newcomer);
-  std::optional<int> rank_for(const wire::Member& member) const;
+  std::optional<int> rank_for(const wire::Member& member);
 
   const MembershipContext& context_;
   Coordinator& coordinator_;
   const core::Time ranks_are_known_;
   std::list<Newcomer> newcomers_;
+  // Every rank below this has had a member.
+  int lowest_fresh_rank_ = 0;
 };
 
 }  // namespace tensorcall::agents

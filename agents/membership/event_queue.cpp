@@ -6,7 +6,6 @@
 
 #include "agents/config/validate_options.h"
 #include "core/os/interruption.h"
-#include "serde/control/control.h"
 
 namespace tensorcall::agents {
 namespace {
@@ -26,9 +25,9 @@ LinkPtr EventQueue::open(rpc::Engine& engine, HandshakeResult result) {
   const auto on_open = [deliver, control_peer](rpc::Link& link) {
     deliver({.from = link.shared_from_this(), .opened = control_peer});
   };
-  const auto on_message = [deliver](rpc::Link& link, const std::string& bytes) {
-    deliver({.from = link.shared_from_this(),
-             .message = serde::from_thrift<wire::Control>(std::as_bytes(std::span(bytes)))});
+  const auto on_message = [deliver](rpc::Link& link, std::string bytes) {
+    wire::Control message = decode_control(bytes);
+    deliver({.from = link.shared_from_this(), .message = std::move(message), .bytes = std::move(bytes)});
   };
   const auto on_close = [deliver](rpc::Link& link, std::string reason) {
     deliver({.from = link.shared_from_this(), .closed = std::move(reason)});
@@ -64,6 +63,11 @@ std::optional<Event> EventQueue::take(core::Time deadline, const LinkPtr& only) 
   return event;
 }
 
+void EventQueue::put_back(std::vector<Event> events) {
+  const std::lock_guard lock(mutex_);
+  events_.insert(events_.begin(), std::move_iterator(events.begin()), std::move_iterator(events.end()));
+}
+
 // One that comes meanwhile is told the same.
 void EventQueue::dismiss(std::set<LinkPtr> links, const wire::Control& message) {
   for (const LinkPtr& link : links) send(*link, message);
@@ -86,7 +90,7 @@ void EventQueue::put(Event event) {
   delivered_.notify_one();
 }
 
-void send(rpc::Link& link, const wire::Control& message) { link.send_control(serde::to_thrift(message)); }
+void send(rpc::Link& link, const wire::Control& message) { link.send_control(encode_control(message)); }
 
 wire::Control refusal(const std::string& reason, bool timed_out) {
   wire::Refusal body;
@@ -122,6 +126,13 @@ MemberInfo from_wire(const wire::Member& member) {
   for (const wire::Address& address : member.addresses)
     info.endpoints[address.transport] = {address.host, static_cast<std::uint16_t>(address.port)};
   return info;
+}
+
+std::vector<MemberInfo> from_wire(const wire::Roster& roster) {
+  std::vector<MemberInfo> members;
+  members.reserve(roster.members.size());
+  for (const wire::Member& member : roster.members) members.push_back(from_wire(member));
+  return members;
 }
 
 }  // namespace tensorcall::agents

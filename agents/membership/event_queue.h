@@ -9,10 +9,11 @@
 #include <optional>
 #include <set>
 #include <string>
+#include <vector>
 
 #include "agents/auth/authenticator.h"
+#include "agents/membership/control_codec.h"
 #include "agents/peers/roster.h"
-#include "serde/control_types.h"
 
 namespace tensorcall::agents {
 
@@ -30,6 +31,8 @@ struct Event {
   // A link's first event.
   std::optional<ControlPeer> opened;
   wire::Control message;
+  // The message as it came.
+  std::string bytes;
   // A link's last event, with the reason.
   std::optional<std::string> closed;
   std::function<void()> task;
@@ -45,6 +48,8 @@ class EventQueue : public std::enable_shared_from_this<EventQueue> {
 
   // Returns nothing if the deadline comes first. With `only`, the events of other links stay queued.
   std::optional<Event> take(core::Time deadline, const LinkPtr& only = {});
+  // These are taken next, in their order.
+  void put_back(std::vector<Event> events);
   // Sends a last message, and waits a little for the other ends to close, since closing first could discard
   // it.
   void dismiss(std::set<LinkPtr> links, const wire::Control& message);
@@ -72,5 +77,6 @@ wire::Control refusal(const std::string& reason, bool timed_out = false);
 wire::Member to_wire(const MemberInfo& info);
 // Throws SerializationError for an impossible one.
 MemberInfo from_wire(const wire::Member& member);
+std::vector<MemberInfo> from_wire(const wire::Roster& roster);
 
 }  // namespace tensorcall::agents

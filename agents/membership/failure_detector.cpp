@@ -7,20 +7,29 @@ namespace tensorcall::agents {
 using namespace std::chrono_literals;
 
 constexpr Duration kLongestWaitForADial = 30s;
+// A new coordinator misses every member at once. Those that are alive come by themselves, so it dials them a
+// few at a time, and most have come before their turn.
+constexpr int kFirstDialsAtOnce = 64;
+constexpr Duration kPauseBetweenFirstDials = 50ms;
+constexpr std::size_t kSuspectsPerMillisecondOfRest = 64;
 
 core::Time FailureDetector::step(const std::vector<const MemberInfo*>& wanted,
-                                 const std::set<std::uint64_t>& linked) {
+                                 const std::multiset<std::uint64_t>& linked) {
   const Options& options = context_.options();
   const core::Time now = core::Clock::now();
   core::Time next = core::kNever;
   std::map<std::uint64_t, Suspect> before = std::exchange(suspects_, {});
   std::vector<std::pair<MemberInfo, std::string>> lost;
   const MemberInfo* silent_coordinator = nullptr;
+  auto new_suspect = [&, count = 0]() mutable {
+    const Duration delay =
+        std::min(count++ / kFirstDialsAtOnce * kPauseBetweenFirstDials, *options.eviction_timeout / 4);
+    return Suspect{now, now + delay, {10ms, longest_pause()}};
+  };
   for (const MemberInfo* member : wanted) {
     auto known = before.extract(member->incarnation);
-    const auto listed =
-        known ? suspects_.insert(std::move(known)).position
-              : suspects_.emplace(member->incarnation, Suspect{now, now, {10ms, longest_pause()}}).first;
+    const auto listed = known ? suspects_.insert(std::move(known)).position
+                              : suspects_.emplace(member->incarnation, new_suspect()).first;
     Suspect& suspect = listed->second;
     const std::optional<std::string> absence = std::exchange(suspect.absence, {});
     // One that cannot be dialled comes by itself at once, if it is alive.
@@ -42,6 +51,7 @@ core::Time FailureDetector::step(const std::vector<const MemberInfo*>& wanted,
     if (now >= suspect.next_dial) dial(*member, suspect, now);
     next = std::min(next, suspect.next_dial);
   }
+  rests_until_ = now + std::chrono::milliseconds(wanted.size() / kSuspectsPerMillisecondOfRest);
   // If it has turned out to have exited, watchers are not told first that it is back.
   const bool is_cut_off = silent_coordinator != nullptr;
   if (is_cut_off) note_cut_off(silent_coordinator);

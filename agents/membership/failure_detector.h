@@ -23,7 +23,9 @@ class FailureDetector {
 
   // `linked` has the incarnations that need no dialling, because a link to them is open, though it may not
   // serve yet. Returns when to step again.
-  core::Time step(const std::vector<const MemberInfo*>& wanted, const std::set<std::uint64_t>& linked);
+  core::Time step(const std::vector<const MemberInfo*>& wanted, const std::multiset<std::uint64_t>& linked);
+  // A step looks at every suspect, so with many of them the next should wait until then.
+  core::Time rests_until() const noexcept { return rests_until_; }
 
  private:
   struct Suspect {
@@ -44,6 +46,7 @@ class FailureDetector {
   const OnLost on_lost_;
   // By incarnation.
   std::map<std::uint64_t, Suspect> suspects_;
+  core::Time rests_until_;
   bool is_cut_off_ = false;
 };
 

@@ -46,25 +46,28 @@ class Follower::Search {
 Follower::Follower(const MembershipContext& context) : context_(context) {}
 Follower::~Follower() = default;
 
-bool Follower::is_most_senior() const {
-  return !link_ && std::ranges::none_of(context_.roster.all(), [&](const auto& each) {
-    return each.second.is_present() && is_senior(each.second, context_.self());
-  });
-}
+bool Follower::is_most_senior() const { return !link_ && most_senior_present().rank == context_.rank; }
 
 // Lost ones stay wanted. If a partition has left each side with a coordinator, that is how they find
 // together.
 std::vector<const MemberInfo*> Follower::wanted() const {
-  const MemberInfo* best = link_ ? &followed_ : &context_.self();
-  for (const auto& [rank, info] : context_.roster.all()) {
-    if (!link_ && info.is_present() && is_senior(info, *best)) best = &info;
-  }
+  const MemberInfo& best = link_ ? followed_ : most_senior_present();
   std::vector<const MemberInfo*> seniors;
-  if (!link_ && best->rank != context_.rank) seniors.push_back(best);
+  if (!link_ && best.rank != context_.rank) seniors.push_back(&best);
   for (const auto& [rank, info] : context_.roster.all()) {
-    if (info.state != MemberState::left && is_senior(info, *best)) seniors.push_back(&info);
+    if (is_senior_to_all_from(best, rank)) break;
+    if (info.state != MemberState::left && is_senior(info, best)) seniors.push_back(&info);
   }
   return seniors;
+}
+
+const MemberInfo& Follower::most_senior_present() const {
+  const MemberInfo* best = &context_.self();
+  for (const auto& [rank, info] : context_.roster.all()) {
+    if (is_senior_to_all_from(*best, rank)) break;
+    if (info.is_present() && is_senior(info, *best)) best = &info;
+  }
+  return *best;
 }
 
 void Follower::step() {
@@ -101,6 +104,8 @@ void Follower::arrive() {
 }
 
 void Follower::on_roster(const wire::Roster& roster) {
+  // Rank 0 has tired of waiting for the relay, which has delivered after all.
+  if (roster.is_relayed) return;
   for (const wire::Member& member : roster.members) {
     const MemberInfo info = from_wire(member);
     if (info.rank == context_.rank) continue;
@@ -108,6 +113,7 @@ void Follower::on_roster(const wire::Roster& roster) {
     if (link_ && info.incarnation == followed_.incarnation && !info.is_present())
       std::exchange(link_, {})->close("the coordinator has left");
   }
+  if (link_ && roster.is_whole) report_unlisted(roster);
 }
 
 // While an earlier link is open, neither end would dial.
@@ -128,15 +134,31 @@ void Follower::follow(const LinkPtr& link, const MemberInfo& senior) {
   }
   link_ = link;
   followed_ = senior;
-  wire::Resume resume;
-  resume.member = to_wire(context_.self());
-  resume.arrived = has_arrived_;
-  resume.number = ++resumes_;
-  resume.age_ns = Duration(core::Clock::now() - joined_at_).count();
+  resume({});
+}
+
+void Follower::resume(std::vector<wire::Member> known) {
+  const Roster& roster = context_.roster;
+  wire::Resume message;
+  message.member = to_wire(context_.self());
+  message.arrived = has_arrived_;
+  message.known = std::move(known);
+  message.number = ++resumes_;
+  message.age_ns = Duration(core::Clock::now() - joined_at_).count();
+  message.digest = static_cast<std::int64_t>(roster.digest());
+  message.absent.assign(roster.absent().begin(), roster.absent().end());
+  send(*link_, control(&wire::Control::__set_resume, message));
+}
+
+// A coordinator that is new to its post, or to the group, may have missed some members.
+void Follower::report_unlisted(const wire::Roster& whole) {
+  std::set<int> listed;
+  for (const wire::Member& member : whole.members) listed.insert(listed.end(), member.rank);
+  std::vector<wire::Member> unlisted;
   for (const auto& [rank, info] : context_.roster.all()) {
-    if (context_.options().elastic) resume.known.push_back(to_wire(info));
+    if (!listed.contains(rank)) unlisted.push_back(to_wire(info));
   }
-  send(*link_, control(&wire::Control::__set_resume, resume));
+  if (!unlisted.empty()) resume(std::move(unlisted));
 }
 
 // Its entry comes with its roster.

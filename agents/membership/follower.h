@@ -37,7 +37,10 @@ class Follower {
  private:
   class Search;
 
+  const MemberInfo& most_senior_present() const;
   void follow(const LinkPtr& link, const MemberInfo& senior);
+  void resume(std::vector<wire::Member> known);
+  void report_unlisted(const wire::Roster& whole);
   void on_rank_zero(Contact contact);
 
   const MembershipContext& context_;

@@ -3,6 +3,8 @@
 
 #include <map>
 #include <memory>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -12,7 +14,7 @@
 namespace tensorcall::agents {
 
 struct Joined {
-  // With this member.
+  // With this member. If there is a `relay`, it has only that until `fetch_roster` has filled it.
   std::vector<MemberInfo> members;
   // This member's address for rank 0's machine.
   std::string home;
@@ -20,7 +22,16 @@ struct Joined {
   std::map<LinkPtr, int> links;
   // On rank 0 of an elastic group: where others go on joining.
   std::unique_ptr<Listener> listener;
+
+  // In a large fixed group: the member from which to fetch the roster, and by when.
+  std::optional<MemberInfo> relay;
+  core::Time deadline;
+  // The message with the roster, if other members may fetch it from this one.
+  std::string roster_to_relay;
 };
+
+// How long a member whose join has timed out waits for rank 0's answer to that.
+inline constexpr Duration kLastWord = std::chrono::seconds(1);
 
 // Both throw JoinError or TimeoutError.
 Joined found_group(const RendezvousContext& rendezvous, const std::shared_ptr<EventQueue>& events,
@@ -33,6 +44,6 @@ std::optional<std::string> objection_to(const wire::Join& join, const Options& o
 MemberInfo info_for(const wire::Join& join, int rank, const ControlPeer& control_peer);
 
 // Such as "ranks 1, 4 and 30 more".
-std::string describe_ranks(const std::vector<int>& ranks);
+std::string describe_ranks(const std::set<int>& ranks);
 
 }  // namespace tensorcall::agents

@@ -4,23 +4,20 @@
 
 #include "agents/config/addresses.h"
 #include "agents/membership/join.h"
+#include "agents/membership/roster_relay.h"
 #include "core/os/interruption.h"
 
 namespace tensorcall::agents {
 namespace {
 
-using namespace std::chrono_literals;
-
-// For rank 0 to say who is missing.
-constexpr Duration kLastWord = 1s;
-
-// Nothing if the link ends and the group is elastic, where rank 0 may come back and has nothing to undo.
-std::optional<std::vector<MemberInfo>> await_roster(const Options& options, EventQueue& events,
-                                                    const LinkPtr& link, core::Time deadline) {
+// Returns the roster, or where to fetch it. Nothing if the link ends and the group is elastic, where rank 0
+// may come back and has nothing to undo.
+std::optional<Event> await_admission(const Options& options, EventQueue& events, const LinkPtr& link,
+                                     core::Time deadline) {
   const std::string timed_out =
       fmt::format("join timed out after {:g} s: ", core::seconds(options.join_timeout));
   for (bool has_asked = false;;) {
-    const std::optional<Event> event = events.take(deadline, link);
+    std::optional<Event> event = events.take(deadline, link);
     if (!event) {
       if (std::exchange(has_asked, true) || core::Interruption::requested())
         throw TimeoutError(timed_out + "rank 0 is still waiting for other ranks");
@@ -35,10 +32,7 @@ std::optional<std::vector<MemberInfo>> await_roster(const Options& options, Even
     if (message.__isset.refusal) {
       throw TimeoutError((has_asked ? timed_out : "join timed out on rank 0: ") + message.refusal.reason);
     }
-    if (!message.__isset.roster) continue;
-    std::vector<MemberInfo> members;
-    for (const wire::Member& member : message.roster.members) members.push_back(from_wire(member));
-    return members;
+    if (message.__isset.roster || message.__isset.fetch_roster) return event;
   }
 }
 
@@ -56,12 +50,14 @@ std::optional<Joined> try_to_enter(const RendezvousContext& rendezvous, EventQue
   const LinkPtr link = events.open(*rendezvous.engine, std::move(result));
   send(*link, control(&wire::Control::__set_join, join));
 
-  std::optional<std::vector<MemberInfo>> members = await_roster(options, events, link, deadline);
-  if (!members) return std::nullopt;
-  Joined joined{std::move(*members), home, {{link, 0}}};
-  const auto is_self = [&](const MemberInfo& each) { return each.incarnation == self.incarnation; };
-  if (std::ranges::none_of(joined.members, is_self))
-    throw JoinError("rank 0 sent a roster without this member");
+  std::optional<Event> answer = await_admission(options, events, link, deadline);
+  if (!answer) return std::nullopt;
+  Joined joined{.members = {self}, .home = home, .links = {{link, 0}}, .deadline = deadline};
+  if (answer->message.__isset.fetch_roster) {
+    joined.relay = from_wire(answer->message.fetch_roster.relay).with_hosts(home);
+  } else {
+    accept_roster(std::move(*answer), joined);
+  }
   return joined;
 }
 

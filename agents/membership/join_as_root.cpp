@@ -7,8 +7,8 @@
 #include "agents/config/launchers.h"
 #include "agents/config/validate_options.h"
 #include "agents/membership/join.h"
+#include "agents/membership/roster_relay.h"
 #include "core/os/interruption.h"
-#include "serde/control/control.h"
 
 namespace tensorcall::agents {
 namespace {
@@ -17,10 +17,12 @@ namespace {
 class Gathering {
  public:
   Gathering(const Options& options, EventQueue& events, const MemberInfo& self)
-      : options_(options), events_(events), members_{{0, self}} {}
+      : options_(options), events_(events), members_{{0, self}} {
+    for (int rank = 1; rank < options.world_size; ++rank) missing_.insert(missing_.end(), rank);
+  }
 
   void gather(core::Time deadline) {
-    while (std::ssize(members_) < options_.world_size) {
+    while (!missing_.empty()) {
       const std::optional<Event> event = events_.take(deadline);
       if (!event && core::Interruption::requested()) refuse("rank 0 was interrupted in join");
       if (!event) time_out();
@@ -30,7 +32,10 @@ class Gathering {
       } else if (event->closed) {
         control_peers_.erase(link);
         // It may start again while the others are still coming.
-        if (const auto gone = ranks_.extract(link)) members_.erase(gone.mapped());
+        if (const auto gone = ranks_.extract(link)) {
+          members_.erase(gone.mapped());
+          missing_.insert(gone.mapped());
+        }
       } else if (event->message.__isset.join && !ranks_.contains(link)) {
         enrol(link, event->message.join);
       } else if (event->message.__isset.join_timing_out) {
@@ -40,19 +45,13 @@ class Gathering {
     require_distinct_names();
   }
 
-  // Each rank gets one message, which is encoded once.
-  Joined announce() {
+  Joined announce(core::Time deadline) {
     Joined joined{.home = kLoopback, .links = ranks_};
-    wire::Roster roster;
-    for (const auto& [rank, member] : members_) {
-      roster.members.push_back(to_wire(member));
-      joined.members.push_back(member);
-    }
-    const std::string bytes = serde::to_thrift(control(&wire::Control::__set_roster, roster));
-    for (const auto& [link, rank] : ranks_) link->send_control(bytes);
+    for (const auto& [rank, member] : members_) joined.members.push_back(member);
     for (const auto& [link, control_peer] : control_peers_) {
       if (!ranks_.contains(link)) send(*link, refusal("every rank of the group has come already"));
     }
+    distribute_roster(options_, events_, joined, deadline);
     return joined;
   }
 
@@ -62,6 +61,7 @@ class Gathering {
     if (const auto objection = objection_to(join, options_)) refuse(*objection);
     if (!members_.emplace(rank, info_for(join, rank, control_peers_[link])).second)
       refuse(fmt::format("two processes claim rank {}{}", rank, advice_on_launcher(options_)));
+    missing_.erase(rank);
   }
 
   // Only once all have come, since one that came after the refusal would find nobody to tell it.
@@ -74,13 +74,9 @@ class Gathering {
   }
 
   std::string describe_missing() const {
-    std::vector<int> missing;
-    for (int rank = 0; rank < options_.world_size; ++rank) {
-      if (!members_.contains(rank)) missing.push_back(rank);
-    }
     const bool only_here = options_.network_interface.empty() && is_loopback(rendezvous_host(options_));
     return fmt::format(
-        "{} did not come{}", describe_ranks(missing),
+        "{} did not come{}", describe_ranks(missing_),
         only_here && !is_launched_on_one_machine(options_)
             ? ". Ranks on other machines cannot, unless MASTER_ADDR names rank 0's on every rank"
             : "");
@@ -110,6 +106,7 @@ class Gathering {
   std::map<LinkPtr, ControlPeer> control_peers_;
   std::map<LinkPtr, int> ranks_;
   std::map<int, MemberInfo> members_;
+  std::set<int> missing_;
 };
 
 }  // namespace
@@ -128,7 +125,7 @@ Joined found_group(const RendezvousContext& rendezvous, const std::shared_ptr<Ev
   gathering.gather(deadline);
   // So that nobody mistakes this group for its successor on the same port.
   listener.reset();
-  return gathering.announce();
+  return gathering.announce(deadline);
 }
 
 std::optional<std::string> objection_to(const wire::Join& join, const Options& options) {
@@ -159,9 +156,9 @@ MemberInfo info_for(const wire::Join& join, int rank, const ControlPeer& control
   return from_wire(member);
 }
 
-std::string describe_ranks(const std::vector<int>& ranks) {
+std::string describe_ranks(const std::set<int>& ranks) {
   constexpr std::size_t kMostListed = 32;
-  const auto end = ranks.begin() + std::min(ranks.size(), kMostListed);
+  const auto end = std::ranges::next(ranks.begin(), kMostListed, ranks.end());
   return fmt::format("rank{} {}{}", ranks.size() == 1 ? "" : "s", fmt::join(ranks.begin(), end, ", "),
                      end == ranks.end() ? "" : fmt::format(" and {} more", ranks.size() - kMostListed));
 }

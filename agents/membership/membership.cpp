@@ -4,24 +4,29 @@
 
 #include <fmt/core.h>
 
+#include "agents/membership/roster_relay.h"
 #include "core/os/interruption.h"
 
 namespace tensorcall::agents {
 namespace {
 
-// Taken in before the parts step, so that a burst costs few steps and cannot put them off for ever.
-constexpr int kEventsPerStep = 256;
+// Taken in before the parts step, so that a burst costs few steps and cannot put them off for ever. A step
+// may look at every link, so each link adds one.
+constexpr std::size_t kEventsPerStep = 256;
 
 }  // namespace
 
 Membership::Membership(MembershipContext context, Joined joined)
     : context_(std::move(context)), listener_(std::move(joined.listener)) {
+  if (joined.relay) fetch_roster(context_, joined);
+  roster_to_relay_ = std::move(joined.roster_to_relay);
   context_.roster.set_home(joined.home);
   for (const MemberInfo& info : joined.members) context_.list(info);
   for (const auto& [link, rank] : joined.links) {
     const MemberInfo* member = context_.roster.at(rank);
     if (member == nullptr) throw JoinError("rank 0 sent a roster without itself");
     links_[link] = {member->incarnation};
+    linked_.insert(member->incarnation);
     context_.rank == 0 ? coordinator_.add_founding_follower(link, *member) : follower_.follow_founder(link);
   }
   context_.peers.introduce(context_.rank,
@@ -75,7 +80,8 @@ void Membership::run() {
   while (end_ && !is_stopping_) {
     core::Time next = step();
     if (shutdown_.are_over()) return finish();
-    for (int taken = 0; taken != kEventsPerStep && end_; ++taken, next = core::Time()) {
+    const std::size_t most = kEventsPerStep + links_.size();
+    for (std::size_t taken = 0; taken != most && end_; ++taken, next = core::Time()) {
       const std::optional<Event> event = context_.events->take(next);
       if (!event) break;
       try {
@@ -97,18 +103,19 @@ core::Time Membership::step() {
   follower_.step();
   coordinator_.step(follower_.is_most_senior());
   const core::Time next = elastic_join_.step();
+  return std::min({next, detect_failures(), shutdown_.step()});
+}
 
+core::Time Membership::detect_failures() {
+  if (core::Clock::now() < failure_detector_.rests_until()) return failure_detector_.rests_until();
   std::vector<const MemberInfo*> wanted = follower_.wanted();
   if (coordinator_.is_in_charge()) std::ranges::copy(coordinator_.missing(), std::back_inserter(wanted));
-  std::set<std::uint64_t> linked;
-  for (const auto& [link, control_peer] : links_) linked.insert(control_peer.incarnation);
-  return std::min({next, failure_detector_.step(wanted, linked), shutdown_.step()});
+  return failure_detector_.step(wanted, linked_);
 }
 
 void Membership::finish() {
-  for (const auto& [rank, member] : context_.roster.all()) {
-    if (!member.is_present()) context_.logger().log(LogLevel::warning, "rank {} left without shutdown", rank);
-  }
+  for (const int rank : context_.roster.absent())
+    context_.logger().log(LogLevel::warning, "rank {} left without shutdown", rank);
   std::set<LinkPtr> links;
   for (const auto& [link, follower] : coordinator_.followers()) links.insert(link);
   context_.events->dismiss(std::move(links), control(&wire::Control::__set_finished));
@@ -122,7 +129,7 @@ void Membership::on_event(const Event& event) {
   } else if (event.opened) {
     on_opened(link, *event.opened);
   } else if (event.closed) {
-    links_.erase(link);
+    if (const auto gone = links_.extract(link)) linked_.erase(linked_.find(gone.mapped().incarnation));
     follower_.on_closed(link);
     coordinator_.on_closed(link);
   } else if (link == follower_.link() || event.message.__isset.finished) {
@@ -134,7 +141,7 @@ void Membership::on_event(const Event& event) {
 
 // Whichever end has dialled, the junior follows. One that is not known yet says who it is.
 void Membership::on_opened(const LinkPtr& link, const ControlPeer& control_peer) {
-  links_[link] = control_peer;
+  if (links_.emplace(link, control_peer).second) linked_.insert(control_peer.incarnation);
   const MemberInfo* member = context_.roster.with_incarnation(control_peer.incarnation);
   if (link == follower_.link() || member == nullptr || !is_senior(*member, context_.self())) return;
   if (member->state == MemberState::left || !follower_.offer(link, MemberInfo(*member)))
@@ -177,6 +184,8 @@ void Membership::on_followers_message(const LinkPtr& link, const wire::Control& 
     elastic_join_.on_join_timing_out(link);
   } else if (message.__isset.pong) {
     elastic_join_.on_pong(link);
+  } else if (message.__isset.roster_wanted && !roster_to_relay_.empty()) {
+    link->send_control(roster_to_relay_);
   }
 }
 

@@ -16,7 +16,7 @@ namespace tensorcall::agents {
 
 class Membership {
  public:
-  // Fills the roster.
+  // Fills the roster, which it may have to fetch first. Throws JoinError or TimeoutError.
   Membership(MembershipContext context, Joined joined);
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
@@ -33,6 +33,7 @@ class Membership {
   void run();
   void stop();
   core::Time step();
+  core::Time detect_failures();
   void finish();
   void say_goodbye();
 
@@ -47,6 +48,9 @@ class Membership {
   std::unique_ptr<Listener> listener_;
   // All that are open.
   std::map<LinkPtr, ControlPeer> links_;
+  // The incarnations at their other ends.
+  std::multiset<std::uint64_t> linked_;
+  std::string roster_to_relay_;
   Coordinator coordinator_{context_};
   Follower follower_{context_};
   ElasticJoin elastic_join_{context_, coordinator_};

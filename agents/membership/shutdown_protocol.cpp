@@ -31,29 +31,35 @@ core::Time ShutdownProtocol::step() {
 std::string ShutdownProtocol::describe_delay() const {
   if (unanswered_) return "this rank still has calls in flight";
   if (!coordinator_.is_in_charge()) return "other ranks have not called it, or have calls in flight";
-  if (!generation_) return describe_ranks(not_arrived()) + " did not call shutdown";
-  std::vector<int> busy;
-  for (const Member& member : context_.roster.present()) {
-    if (!activity_.contains(member.rank)) busy.push_back(member.rank);
+  std::set<int> late;
+  for (const auto& [rank, info] : context_.roster.all()) {
+    if (generation_ ? info.is_present() && !activity_.contains(rank) : is_awaited(info)) late.insert(rank);
   }
-  return describe_ranks(busy) + " still had calls in flight";
+  return describe_ranks(late) + (generation_ ? " still had calls in flight" : " did not call shutdown");
 }
 
-std::vector<int> ShutdownProtocol::not_arrived() const {
-  std::vector<int> ranks;
-  for (const auto& [rank, info] : context_.roster.all()) {
-    if (!info.is_present() || rank == context_.rank) continue;
-    const LinkPtr link = coordinator_.link_to(rank);
-    if (!link || !coordinator_.followers().at(link).arrived) ranks.push_back(rank);
-  }
-  return ranks;
+bool ShutdownProtocol::is_awaited(const MemberInfo& member) const {
+  if (!member.is_present() || member.rank == context_.rank) return false;
+  const LinkPtr link = coordinator_.link_to(member.rank);
+  return !link || !coordinator_.followers().at(link).arrived;
+}
+
+// It is asked after each arrival, so it begins with the member that it waited for last time.
+bool ShutdownProtocol::have_all_arrived() {
+  const std::map<int, MemberInfo>& members = context_.roster.all();
+  const auto awaited = [&](const auto& each) { return is_awaited(each.second); };
+  auto found = std::find_if(members.lower_bound(last_awaited_), members.end(), awaited);
+  if (found == members.end()) found = std::ranges::find_if(members, awaited);
+  if (found == members.end()) return true;
+  last_awaited_ = found->first;
+  return false;
 }
 
 void ShutdownProtocol::coordinate() {
   if (generation_ != coordinator_.generation()) {
     generation_.reset();
     unanswered_.reset();
-    if (!not_arrived().empty()) return;
+    if (!have_all_arrived()) return;
     generation_ = coordinator_.generation();
     activity_.clear();
     begin_round();

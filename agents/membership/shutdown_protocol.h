@@ -38,7 +38,8 @@ class ShutdownProtocol {
   static constexpr detail::Backoff kIdleCheckBackoff{std::chrono::microseconds(100),
                                                      std::chrono::milliseconds(20)};
 
-  std::vector<int> not_arrived() const;
+  bool is_awaited(const MemberInfo& member) const;
+  bool have_all_arrived();
   void coordinate();
   void begin_round();
   void answer_if_idle();
@@ -58,6 +59,7 @@ class ShutdownProtocol {
 
   // On the coordinator. Rounds start over if its generation changes.
   std::optional<std::uint64_t> generation_;
+  int last_awaited_ = 0;
   std::int64_t round_ = 0;
   std::map<int, std::int64_t> activity_;
   std::map<int, std::int64_t> before_;

@@ -3,6 +3,14 @@
 #include <algorithm>
 
 namespace tensorcall::agents {
+namespace {
+
+// Incarnations are random already. The factor is odd, and ties one to its rank.
+std::uint64_t share_of_digest(const Member& member) noexcept {
+  return member.incarnation * (2 * static_cast<std::uint64_t>(member.rank) + 1);
+}
+
+}  // namespace
 
 using Kind = MemberChange::Kind;
 
@@ -31,6 +39,7 @@ void Roster::set(MemberInfo info, const std::function<void()>& prepare) {
     const std::lock_guard lock(mutex_);
     if (const MemberInfo* known = at(info.rank)) {
       old = *known;
+      digest_ -= share_of_digest(*old);
       by_incarnation_.erase(old->incarnation);
       if (const auto named = by_name_.find(old->name); named != by_name_.end() && named->second == old->rank)
         by_name_.erase(named);
@@ -40,6 +49,9 @@ void Roster::set(MemberInfo info, const std::function<void()>& prepare) {
     if (info.is_present() || !by_name_.contains(info.name)) by_name_[info.name] = info.rank;
     by_incarnation_[info.incarnation] = info.rank;
     infos_[info.rank] = info;
+    info.is_present() ? void(absent_.erase(info.rank)) : void(absent_.insert(info.rank));
+    digest_ += share_of_digest(info);
+    ++version_;
   }
   prepare();
   const bool was_present = old && old->is_present();

@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <string_view>
 #include <unordered_map>
@@ -46,6 +47,12 @@ class Roster {
   // Both are null if there is none.
   const MemberInfo* at(int rank) const noexcept;
   const MemberInfo* with_incarnation(std::uint64_t incarnation) const noexcept;
+  // The ranks whose members are lost or have left.
+  const std::set<int>& absent() const noexcept { return absent_; }
+  // A hash of the ranks and their incarnations. Two rosters with the same one differ at most in their states.
+  std::uint64_t digest() const noexcept { return digest_; }
+  // Counts the calls of `set`.
+  std::uint64_t version() const noexcept { return version_; }
   // Replaces the entry of its rank, and takes its name from any other. Neither watchers nor `present` show
   // that until `prepare` has returned, since whoever sees a member may call it.
   void set(MemberInfo info, const std::function<void()>& prepare);
@@ -88,6 +95,9 @@ class Roster {
   std::map<int, MemberInfo> infos_;
   std::map<std::string, int, std::less<>> by_name_;
   std::unordered_map<std::uint64_t, int> by_incarnation_;
+  std::set<int> absent_;
+  std::uint64_t digest_ = 0;
+  std::uint64_t version_ = 0;
   std::string home_;
   std::atomic<bool> has_lost_a_member_{false};
 

@@ -132,10 +132,25 @@ struct Join {
   4: bool tls_is_off
 }
 
-// Replaces the entries of these ranks. The first on a connection has them all.
+// Replaces the entries of these ranks.
 struct Roster {
   1: list<Member> members
+  // It has every entry that the sender has.
+  2: bool is_whole
+  // It is the first roster of a large fixed group. The member answers rank 0 with RosterReceived, and sends
+  // the same bytes to each member that asks with RosterWanted.
+  3: bool is_relayed
 }
+
+// Answers a Join in place of the Roster: the group is complete, and that member has its roster.
+struct FetchRoster {
+  1: Member relay
+}
+
+// To the relay, or to rank 0 if the relay fails.
+struct RosterWanted {}
+
+struct RosterReceived {}
 
 struct Refusal {
   1: string reason
@@ -150,12 +165,17 @@ struct Resume {
   1: Member member
   // It has called shutdown.
   2: bool arrived
-  // In an elastic group, its roster. The coordinator may know less.
+  // The entries that the coordinator's whole roster has lacked.
   3: list<Member> known
   // Counts the member's Resumes. If two connections have one, the later replaces the earlier.
   4: i64 number
   // For how long it has been a member.
   5: i64 age_ns
+  // A hash of the ranks and incarnations in its roster. If the coordinator's is the same, it sends only the
+  // entries that either of them has as lost or left.
+  6: i64 digest
+  // The ranks that its roster has as lost or left.
+  7: list<i32> absent
 }
 
 struct Leave {}
@@ -201,6 +221,12 @@ struct Quiet {
 
 struct Finished {}
 
+// Another Control, compressed as in RFC 1951.
+struct Deflated {
+  1: i32 size
+  2: binary bytes
+}
+
 union Control {
   1: Join join
   2: Roster roster
@@ -215,4 +241,8 @@ union Control {
   11: Ping ping
   12: Pong pong
   13: DialBack dial_back
+  14: Deflated deflated
+  15: FetchRoster fetch_roster
+  16: RosterWanted roster_wanted
+  17: RosterReceived roster_received
 }

@@ -1,0 +1,20 @@
+// How the members of a fixed group get their first roster. In a large group, rank 0 sends it to a few, and
+// has each member that confirms it serve a few more. So only a member that has just answered becomes a relay,
+// and nobody depends on one that has failed. Rank 0 itself serves those who cannot be dialled, those whose
+// relay fails, and all that are left if the confirmations stop. For the thread that is in `join`.
+#pragma once
+
+#include "agents/membership/context.h"
+#include "agents/membership/join.h"
+
+namespace tensorcall::agents {
+
+// For rank 0. Returns once each member has the roster, has been sent it or has gone.
+void distribute_roster(const Options& options, EventQueue& events, const Joined& joined, core::Time deadline);
+
+// For the others, whose `joined` lists only themselves so far. Both throw JoinError, and the second also
+// TimeoutError.
+void accept_roster(Event event, Joined& joined);
+void fetch_roster(const MembershipContext& context, Joined& joined);
+
+}  // namespace tensorcall::agents
