@@ -11,7 +11,7 @@ target_link_libraries(simulation_engine PRIVATE tensorcall_rpc)
 set_target_properties(simulation_engine PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
 
 add_executable(simulation ${kernel} collectives.cpp faults.cpp handlers.cpp ledger.cpp main.cpp member.cpp
-                          network.cpp run.cpp scenario.cpp script.cpp socket.cpp)
+                          network.cpp run.cpp scale.cpp scenario.cpp script.cpp socket.cpp stand_in.cpp)
 target_link_libraries(simulation PRIVATE simulation_engine tensorcall_agents fmt::fmt ${CMAKE_DL_LIBS})
 # The libraries must find the replacements.
 set_target_properties(simulation PROPERTIES ENABLE_EXPORTS ON)
@@ -19,3 +19,4 @@ set_target_properties(simulation PROPERTIES ENABLE_EXPORTS ON)
 add_test(NAME simulation COMMAND simulation --seeds 300)
 set_tests_properties(simulation PROPERTIES TIMEOUT 600)
 tensorcall_python_test(simulation_check ENVIRONMENT SIMULATION=$<TARGET_FILE:simulation>)
+tensorcall_python_test(simulation_scale ENVIRONMENT SIMULATION=$<TARGET_FILE:simulation>)

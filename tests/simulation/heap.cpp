@@ -15,7 +15,7 @@ namespace tensorcall::simulation {
 namespace {
 
 constexpr std::uintptr_t kHeapAddress = std::uintptr_t{1} << 37;
-constexpr std::size_t kHeapSize = std::size_t{1} << 30;
+constexpr std::size_t kHeapSize = std::size_t{6} << 30;
 
 // It comes before each block, whose size is a power of two.
 struct alignas(std::max_align_t) Header {

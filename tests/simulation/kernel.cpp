@@ -11,6 +11,7 @@
 #include <cerrno>
 #include <cstdio>
 #include <map>
+#include <optional>
 #include <utility>
 #include <vector>
 
@@ -28,6 +29,8 @@ struct Thread {
   std::atomic<std::uint32_t> has_turn{0};
   bool has_exited = false;
   int no_preemption = 0;
+  // Of its processor time, once it has run.
+  std::optional<clockid_t> clock;
 
   // It can run from this time on.
   Time ready_at{};
@@ -47,6 +50,7 @@ constexpr Duration kLongestStall = 3ms;
 struct Process {
   std::string name;
   Time frozen_until{};
+  Duration used_by_exited_threads{};
 };
 
 struct Timer {
@@ -80,6 +84,12 @@ State* state = nullptr;
 thread_local constinit Thread* self = nullptr;
 
 double seconds(Time time) { return std::chrono::duration<double>(time).count(); }
+
+Duration used_by(const Thread& thread) {
+  timespec time{};
+  if (thread.clock) REAL(clock_gettime)(*thread.clock, &time);
+  return std::chrono::seconds(time.tv_sec) + Duration(time.tv_nsec);
+}
 
 Time runs_at(const Thread& thread) {
   if (thread.lock_wanted_elsewhere != nullptr) return thread.ready_at;
@@ -175,6 +185,7 @@ void end_thread(void* round) {
     return;
   }
   self->has_exited = true;
+  state->processes[self->process].used_by_exited_threads += used_by(*self);
   wake(self);
   std::erase(state->threads, self);
   Thread& next = choose_thread();
@@ -223,6 +234,19 @@ void freeze(int process, Time until) {
 
 Time frozen_until(int process) { return state->processes[process].frozen_until; }
 
+Duration processor_time(int process) {
+  Duration used = state->processes[process].used_by_exited_threads;
+  for (const Thread* thread : state->threads) {
+    if (thread->process == process) used += used_by(*thread);
+  }
+  return used;
+}
+
+void preempt_seldom() noexcept {
+  state->preempt_one_in = 400;
+  state->stall_one_in = INT32_MAX;
+}
+
 void preempt() {
   state->now += 300ns;
   if (self->no_preemption != 0) return;
@@ -269,6 +293,7 @@ Thread* add_thread() {
 void begin_thread(Thread* thread) {
   self = thread;
   await_turn();
+  ::pthread_getcpuclockid(::pthread_self(), &self->clock.emplace());
   ::pthread_setspecific(state->exit_key, state);
 }
 

@@ -43,7 +43,11 @@ int enter_new_process(std::string name);
 // A process that is frozen until kNever is dead.
 void freeze(int process, Time until);
 Time frozen_until(int process);
+// The real processor time that its threads have used so far. No seed decides this.
+Duration processor_time(int process);
 
+// From now on, threads seldom give way unless they block, and never stall.
+void preempt_seldom() noexcept;
 // Lets a little time pass, and perhaps another thread run.
 void preempt();
 void yield();

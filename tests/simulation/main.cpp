@@ -15,18 +15,22 @@
 #include <fmt/format.h>
 
 #include "tests/simulation/run.h"
+#include "tests/simulation/scale.h"
 
 namespace tensorcall::simulation {
 namespace {
 
 // A thread that spins without a system call, or blocks in one that is not replaced, never gives way.
 constexpr unsigned kRealSecondsPerSeed = 20;
+constexpr unsigned kRealSecondsPerLargeGroup = 900;
 
 struct Arguments {
   std::uint64_t first = 1;
   std::uint64_t seeds = 1;
   bool prints_hashes = false;
   RunOptions run;
+  // With a number of ranks, each seed is a large group in place of a random program.
+  ScaleOptions scale;
 };
 
 std::uint64_t parse_number(std::string_view text) {
@@ -35,6 +39,13 @@ std::uint64_t parse_number(std::string_view text) {
   if (error != std::errc() || end != text.data() + text.size())
     throw std::invalid_argument(fmt::format("'{}' is not a number", text));
   return number;
+}
+
+int parse_size(std::string_view text, std::uint64_t least) {
+  const std::uint64_t number = parse_number(text);
+  if (number < least || number > kLargestGroup)
+    throw std::invalid_argument(fmt::format("{} is not between {} and {}", number, least, kLargestGroup));
+  return static_cast<int>(number);
 }
 
 std::size_t parse_choice(std::string_view text, std::span<const std::string_view> names) {
@@ -60,6 +71,14 @@ Arguments parse(std::span<char*> words) {
       arguments.run.without.set(parse_choice(value(), kFeatureNames));
     } else if (option == "--sabotage") {
       arguments.run.sabotage = static_cast<Sabotage>(parse_choice(value(), kSabotageNames));
+    } else if (option == "--ranks") {
+      arguments.scale.ranks = parse_size(value(), kSmallestLargeGroup);
+    } else if (option == "--agents") {
+      arguments.scale.agents = parse_size(value(), 3);
+    } else if (option == "--elastic") {
+      arguments.scale.elastic = true;
+    } else if (option == "--relays") {
+      arguments.scale.relays = static_cast<Relays>(parse_choice(value(), kRelaysNames));
     } else if (option == "--verbose") {
       arguments.run.verbose = true;
     } else if (option == "--hashes") {
@@ -80,14 +99,17 @@ void stay_on_this_core() {
 }
 
 // `summary` is shared with the child.
-bool passes(std::uint64_t seed, const RunOptions& options, RunSummary& summary) {
+bool passes(std::uint64_t seed, const Arguments& arguments, RunSummary& summary) {
   std::fflush(stdout);
   const pid_t child = ::fork();
   if (child < 0) throw std::runtime_error(fmt::format("cannot fork: {}", std::strerror(errno)));
   if (child == 0) {
-    ::alarm(kRealSecondsPerSeed);
+    const bool is_large = arguments.scale.ranks != 0;
+    ::alarm(is_large ? kRealSecondsPerLargeGroup : kRealSecondsPerSeed);
     stay_on_this_core();
-    summary = run(seed, options);
+    summary =
+        is_large ? run_at_scale(seed, arguments.scale, arguments.run.verbose) : run(seed, arguments.run);
+    std::fflush(stdout);
     ::_exit(0);
   }
   int status = 0;
@@ -105,7 +127,7 @@ int run_seeds(const Arguments& arguments) {
   std::uint64_t calls = 0;
   Duration length{};
   for (std::uint64_t seed = arguments.first; seed != arguments.first + arguments.seeds; ++seed) {
-    if (!passes(seed, arguments.run, summary)) {
+    if (!passes(seed, arguments, summary)) {
       fmt::print("seed {} FAILED\n", seed);
       ++failures;
       continue;
@@ -128,7 +150,7 @@ int main(int count, char** words) try {
 } catch (const std::exception& error) {
   fmt::print(stderr,
              "simulation: {}\nusage: simulation [--seeds N] [--first K | --seed K] [--without FEATURE]... "
-             "[--sabotage HOW] [--hashes] [--verbose]\n",
+             "[--sabotage HOW] [--hashes] [--verbose] [--ranks N [--agents N] [--elastic] [--relays HOW]]\n",
              error.what());
   return 2;
 }

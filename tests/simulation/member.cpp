@@ -15,18 +15,11 @@ using Stage = Process::Stage;
 
 Options options_of(const Process& process) {
   const Scenario& scenario = process.world.scenario;
-  Options options;
+  Options options = options_for(*process.host);
   options.rank = process.rank;
   options.elastic = scenario.has(Feature::elastic);
   if (!options.elastic) options.world_size = scenario.ranks;
   options.failover = scenario.failover;
-  options.token = "the token of a simulated group";
-  options.custom_transports = {std::shared_ptr<Transport>(process.host, [](Transport* /*host*/) {})};
-  options.transports = {process.host->name()};
-  options.rendezvous_transport = process.host->name();
-  options.rendezvous_port = 29500;
-  // With a range of ports, rank 0 does not listen for observers over TCP.
-  options.port_range = {20000, 20100};
   options.join_timeout = 10s;
   options.call_timeout = kCallTimeout;
   options.heartbeat_timeout = kHeartbeatTimeout;
@@ -34,10 +27,6 @@ Options options_of(const Process& process) {
   options.credit_bytes = scenario.credit_bytes;
   options.backlog_bytes = scenario.backlog_bytes;
   options.max_running_handlers = scenario.max_running_handlers;
-  options.log_level = LogLevel::info;
-  options.log = [](LogLevel /*level*/, std::string_view line) {
-    kernel::trace(fmt::format("logs {}", line));
-  };
   return options;
 }
 
@@ -114,6 +103,22 @@ void live(Process& process, CollectiveRounds* collectives) {
 }
 
 }  // namespace
+
+Options options_for(Host& host) {
+  Options options;
+  options.token = "the token of a simulated group";
+  options.custom_transports = {std::shared_ptr<Transport>(&host, [](Transport* /*host*/) {})};
+  options.transports = {host.name()};
+  options.rendezvous_transport = host.name();
+  options.rendezvous_port = 29500;
+  // With a range of ports, rank 0 does not listen for observers over TCP.
+  options.port_range = {20000, 20100};
+  options.log_level = LogLevel::info;
+  options.log = [](LogLevel /*level*/, std::string_view line) {
+    kernel::trace(fmt::format("logs {}", line));
+  };
+  return options;
+}
 
 void start_member(World& world, int rank, Time time, CollectiveRounds* collectives) {
   Process& process = world.processes.emplace_back(Process{world, rank});

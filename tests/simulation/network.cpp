@@ -81,7 +81,12 @@ void Host::reach(std::uint16_t number, const OnConnect& on_connect) {
   Socket& far = *network.sockets_.emplace_back(std::make_shared<Socket>(*port->host));
   near.peer = &far;
   far.peer = &near;
-  port->host->run_at(network.arrival(*this, *port->host), [port, &far] {
+  Time accepted = network.arrival(*this, *port->host);
+  if (const Duration interval = network.scenario.accept_interval; interval != Duration::zero()) {
+    accepted = std::max(accepted, port->next_accept);
+    port->next_accept = accepted + interval;
+  }
+  port->host->run_at(accepted, [port, &far] {
     if (!port->is_open) return far.close();
     port->is_accepting = true;
     port->on_accept(far.open());

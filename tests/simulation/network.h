@@ -40,6 +40,7 @@ class Network {
     Transport::OnAccept on_accept;
     bool is_open = true;
     bool is_accepting = false;
+    Time next_accept{};
   };
 
   History& history_;
@@ -64,6 +65,8 @@ class Host final : public Transport {
 
   Network& network;
   const int rank;
+  // Over all its connections.
+  Connection::Traffic traffic;
 
  private:
   class OpenPort;

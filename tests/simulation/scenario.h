@@ -105,6 +105,8 @@ struct Scenario {
   // How many frames a connection takes before its peer reads.
   std::size_t window;
   bool has_descriptors;
+  // The least time between two connections that one port accepts.
+  Duration accept_interval{};
 };
 
 }  // namespace tensorcall::simulation

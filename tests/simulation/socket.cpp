@@ -31,6 +31,7 @@ class Socket::OpenSocket final : public Connection {
     const Use use(*this);
     const Scenario& scenario = socket_.host.network.scenario;
     traffic_.sent += frame.size();
+    socket_.host.traffic.sent += frame.size();
     const bool holds = scenario.holds_frames && kernel::random().one_in(4);
     if (!holds && socket_.held_.empty() && socket_.has_room()) {
       socket_.transmit(frame);
@@ -65,6 +66,7 @@ class Socket::OpenSocket final : public Connection {
       std::ranges::copy(bytes, frame.parts.back().buffer.data());
     }
     traffic_.received += size;
+    socket_.host.traffic.received += size;
     return Step::frame;
   }
 
