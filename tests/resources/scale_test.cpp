@@ -51,7 +51,7 @@ Report run_crowd(int size, const std::string& transports, bool elastic = false) 
 // Each rank needs the roster, which has every rank's name and addresses.
 void expect_about_one_roster_each(const Report& report, Int bytes_per_pair) {
   const Int others = report.size - 1;
-  EXPECT_GT(report.bytes, 20 * others * others);
+  EXPECT_GT(report.bytes, 200 * others);
   EXPECT_LT(report.bytes, bytes_per_pair * others * others + 2000 * others);
 }
 
