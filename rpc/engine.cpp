@@ -156,7 +156,7 @@ void Engine::add_references(Call& call, const Callee& callee, std::vector<Value>
   call.refs = detail::make_ref<MessageReferences>();
   call.refs->listed = std::move(references);
   call.refs->chain = chain;
-  call.makes_reference = callee.result != nullptr;
+  if (callee.result != nullptr) call.result = detail::ReferenceBody::in(*callee.result).id.hash();
   if (callee.subject != nullptr) {
     call.refs->subject = *callee.subject;
     call.subject = detail::ReferenceBody::in(*callee.subject).id.hash();

@@ -20,8 +20,20 @@ void Backlog::push(Call& call) {
   call.place = ++pushed_;
   queues_[call.queue()].push_back(detail::Ref<Call>::to(call));
   if (call.subject != 0) by_subject_[{call.subject, call.place}] = &call;
-  if (call.nested) nested_.push_back(&call);
   bytes_ += call.charge;
+  if (call.nested) add_nested(call);
+}
+
+// On the callee it will wait for its subject's value, so the same thread waits for the call that makes that.
+void Backlog::add_nested(Call& call) {
+  const std::vector<Call*> calls = call.subject != 0 ? list() : std::vector<Call*>();
+  for (Call* next = &call; next != nullptr;) {
+    next->nested = true;
+    nested_.push_back(next);
+    const auto maker =
+        next->subject != 0 ? std::ranges::find(calls, next->subject, &Call::result) : calls.end();
+    next = maker != calls.end() && !(*maker)->nested ? *maker : nullptr;
+  }
 }
 
 detail::Ref<Call> Backlog::take(Call& call) {

@@ -57,6 +57,7 @@ class Backlog {
   }
 
  private:
+  void add_nested(Call& call);
   bool may_overtake(const Call& call);
   std::optional<CallOrder> order_of(const Call& call);
 

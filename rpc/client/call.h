@@ -63,8 +63,9 @@ struct Call : detail::PendingReply {
   std::uint64_t charge = 0;
   // Counts the calls that have been in the backlog.
   std::uint64_t place = 0;
-  // The hash of the reference through which it is made, or 0.
+  // The hashes of the reference through which it is made and of the one whose value it makes, or 0.
   std::uint64_t subject = 0;
+  std::uint64_t result = 0;
   bool is_for_method = false;
   // Null unless it is a stream. It is not used once the call has ended.
   ItemReceiver* items = nullptr;
@@ -72,7 +73,6 @@ struct Call : detail::PendingReply {
   bool nested = false;
   // Later calls may have overtaken it, and wait on the peer for the reference that it makes.
   bool is_awaited_by_peer = false;
-  bool makes_reference = false;
   // Its caller leaves all of the request's memory alone for as long as it waits.
   bool is_blocking = false;
   // Its caller goes on at once, and may then change the request's memory.

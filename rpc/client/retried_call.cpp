@@ -49,7 +49,7 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
   nested = encoded.nested;
   subject = encoded.subject;
   is_for_method = encoded.is_for_method;
-  makes_reference = encoded.makes_reference;
+  result = encoded.result;
   is_blocking = encoded.is_blocking;
   link->outgoing().count_retained(retained_bytes_);
 }
@@ -98,7 +98,8 @@ void RetriedCall::attempt() {
   next->nested = nested;
   next->subject = subject;
   next->is_for_method = is_for_method;
-  next->is_awaited_by_peer = makes_reference && !is_first;
+  next->result = result;
+  next->is_awaited_by_peer = result != 0 && !is_first;
   next->is_blocking = is_blocking;
   next->link->outgoing().call_async(*next);
   lock.unlock();

@@ -11,14 +11,19 @@ namespace tensorcall::rpc {
 
 class ArrivalOrder {
  public:
-  // The request arrived or was withdrawn. Throws if that cannot be.
-  void record(std::uint64_t id) {
+  // The request arrived or was withdrawn. Returns whether it has been cancelled. Throws if that cannot be.
+  bool record(std::uint64_t id) {
     if (id < next_ ? missing_.erase(id) == 0 : id - next_ > kMaxMissing - missing_.size()) {
       throw SerializationError("the peer sent a request twice, or far out of order");
     }
     for (; next_ <= id; ++next_) {
       if (next_ != id) missing_.insert(missing_.end(), next_);
     }
+    return !cancelled_.empty() && cancelled_.erase(id) != 0;
+  }
+  // A cancellation is small, and may overtake its request.
+  void on_cancellation(std::uint64_t id) {
+    if (id < next_ ? missing_.contains(id) : id - next_ <= kMaxMissing) cancelled_.insert(id);
   }
 
   bool has_gap_before(std::uint64_t id) const noexcept { return !missing_.empty() && *missing_.begin() < id; }
@@ -30,6 +35,7 @@ class ArrivalOrder {
 
   std::uint64_t next_ = 1;
   std::set<std::uint64_t> missing_;
+  std::set<std::uint64_t> cancelled_;
 };
 
 }  // namespace tensorcall::rpc

@@ -152,7 +152,7 @@ void IncomingCalls::leave_unanswered(std::uint64_t id) noexcept {
 
 void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
   if ((preamble.flags & serde::Preamble::kRelayed) != 0) return relayed_.on_request(preamble, frame);
-  ordered_.on_arrival(preamble.id);
+  const bool is_cancelled = ordered_.on_arrival(preamble.id);
   Function* function = link_.engine().registry().find(preamble.function);
   detail::Ref<MessageReferences> refs;
   if (preamble.extension_bytes != 0)
@@ -162,6 +162,7 @@ void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
                                            std::move(refs));
   link_.stats().on_request(request->answer(), function, preamble, buffers);
   if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
+  if (is_cancelled) request->answer().cancel();
   overdrafts_.on_charged(function, request->answer().queue);
   if (request->is_ordered() && !request->is_internal()) overdrafts_.set_aside(request->answer().standing);
   ordered_.admit(std::move(request));
@@ -176,7 +177,7 @@ void IncomingCalls::on_withdrawal(std::uint64_t id, std::uint64_t credit) {
 
 void IncomingCalls::on_cancellation(std::uint64_t id) {
   if (Answer* answer = unanswered_.find(id)) answer->cancel();
-  ordered_.reconsider(id);
+  ordered_.on_cancellation(id);
   relayed_.drop(id);
 }
 

@@ -32,18 +32,23 @@ class OrderedRequests {
 
   const ArrivalOrder& arrivals() const noexcept { return arrivals_; }
 
-  // Comes first for each request. Throws if the peer cannot have sent it.
-  void on_arrival(std::uint64_t id) { arrivals_.record(id); }
+  // Comes first for each request. Returns whether it has been cancelled, and throws if the peer cannot have
+  // sent it.
+  bool on_arrival(std::uint64_t id) { return arrivals_.record(id); }
+  void on_cancellation(std::uint64_t id) {
+    arrivals_.on_cancellation(id);
+    reconsider(id);
+  }
   // Schedules it, now or when its time has come.
   void admit(std::unique_ptr<Request> request);
   void on_start(Request& request);
   void on_withdrawal(std::uint64_t id);
-  // That request may have been waiting for a reference's value, and no longer be.
-  void reconsider(std::uint64_t id);
   // Takes those that wait for an earlier request, which can no longer come.
   void on_close(std::vector<std::unique_ptr<Task>>& dropped);
 
  private:
+  // That request may have been waiting for a reference's value, and no longer be.
+  void reconsider(std::uint64_t id);
   void release_overtakers();
   void line_up(std::unique_ptr<Request> request);
   bool skips_lines(const Request& request) const;

@@ -208,6 +208,23 @@ TEST_P(Waits, ANestedCallPassesCallsOfItsFunctionThatWaitForItsCallersTurn) {
   for (Future<int>& use : uses) EXPECT_EQ(use.get(), 2);
 }
 
+TEST_P(Waits, ANestedCallDoesNotShutOutTheCallThatMakesItsSubject) {
+  Gate gate;
+  Cluster group(2, GetParam(), little_credit);
+  group[1].serve("hold", [&](const std::string&) { gate.pass(); });
+  group[1].serve("step", [](int state, const std::string&) { return state + 1; });
+  group[0].serve("nest", [&] {
+    group[0].call_async(1, "hold", kBallast);
+    const Reference state = group[0].remote(1, "step", 0, kBallast + kBallast);
+    return group[0].call<int>(state, "step", "");
+  });
+  group[0].call(1, "echo", 0);
+  auto result = group[0].call_async<int>(0, "nest");
+  ASSERT_TRUE(result.wait(kWaitLimit));
+  EXPECT_EQ(result.get(), 2);
+  gate.open();
+}
+
 TEST_P(Waits, AllWorksWithoutSpinning) {
   Cluster group(2, GetParam(), [](Options& options) { options.spin = {}; });
   group[1].serve("call_back", [&](const Value& value) { return group[1].call(0, "echo", value); });

@@ -83,6 +83,15 @@ TEST(ArrivalOrder, KnowsWhichRequestsWereOvertaken) {
   EXPECT_FALSE(order.has_gap_before(5));
 }
 
+TEST(ArrivalOrder, RemembersACancellationThatHasOvertakenItsRequest) {
+  ArrivalOrder order;
+  order.record(2);
+  for (const int id : {1, 2, 4}) order.on_cancellation(id);
+  EXPECT_TRUE(order.record(1));
+  EXPECT_FALSE(order.record(3));
+  EXPECT_TRUE(order.record(4));
+}
+
 TEST(ArrivalOrder, RefusesRepeatsAndWildJumps) {
   ArrivalOrder order;
   order.record(2);
