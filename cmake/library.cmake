@@ -31,6 +31,20 @@ if(TENSORCALL_TENSORPIPE)
   endif()
 endif()
 
+option(TENSORCALL_UCX "Build the transport over UCX if its headers are found" ON)
+set(TENSORCALL_HAS_UCX OFF)
+if(TENSORCALL_UCX)
+  # The library itself is loaded at run time.
+  find_path(TENSORCALL_UCX_HEADERS ucp/api/ucp.h)
+  if(TENSORCALL_UCX_HEADERS)
+    # Older headers may lack what the transport uses.
+    file(STRINGS ${TENSORCALL_UCX_HEADERS}/ucp/api/ucp_version.h ucx_minor REGEX "define UCP_API_MINOR")
+    if(ucx_minor MATCHES "([0-9]+)" AND CMAKE_MATCH_1 GREATER_EQUAL 13)
+      set(TENSORCALL_HAS_UCX ON)
+    endif()
+  endif()
+endif()
+
 add_library(tensorcall SHARED)
 add_library(tensorcall::tensorcall ALIAS tensorcall)
 target_compile_features(tensorcall PUBLIC cxx_std_20)

@@ -71,3 +71,17 @@ if(TENSORCALL_HAS_TENSORPIPE)
 else()
   target_sources(tensorcall_transport_objects PRIVATE tensorpipe/no_tensorpipe.cpp)
 endif()
+
+target_sources(tensorcall_transport_objects PRIVATE ucx/rdma_ports.cpp)
+if(TENSORCALL_HAS_UCX)
+  set(ucx ucx/inbox.cpp ucx/library.cpp ucx/outbox.cpp ucx/session.cpp ucx/ucx_connection.cpp
+          ucx/ucx_transport.cpp ucx/worker.cpp)
+  # A unit of their own keeps UCX's macros from the other back ends.
+  add_library(tensorcall_ucx_objects OBJECT ${ucx})
+  target_include_directories(tensorcall_ucx_objects SYSTEM PRIVATE ${TENSORCALL_UCX_HEADERS})
+  target_link_libraries(tensorcall_ucx_objects PRIVATE tensorcall_core)
+  target_sources(tensorcall_transport PRIVATE $<TARGET_OBJECTS:tensorcall_ucx_objects>)
+  target_sources(tensorcall PRIVATE $<TARGET_OBJECTS:tensorcall_ucx_objects>)
+else()
+  target_sources(tensorcall_transport_objects PRIVATE ucx/no_ucx.cpp)
+endif()

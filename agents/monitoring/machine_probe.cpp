@@ -7,6 +7,7 @@
 #include "agents/config/token.h"
 #include "agents/config/validate_options.h"
 #include "transport/cuda/nvml.h"
+#include "transport/ucx/rdma_ports.h"
 
 namespace tensorcall::detail {
 namespace {
@@ -64,12 +65,17 @@ void survey_gpus(Entries& found) {
   found.emplace_back("all", Value::list(std::move(all)));
 }
 
+void survey_rdma(Entries& found) {
+  const std::vector<std::string> ports = transport::ucx::rdma_ports();
+  found.emplace_back("ports", Value::list({ports.begin(), ports.end()}));
+}
+
 }  // namespace
 
 Value survey_machine(const Options& options) {
   return Value::dict({{"address", surveyed([&](Entries& found) { survey_address(options, found); })},
                       {"token", surveyed([&](Entries& found) { survey_token(options, found); })},
-                      {"gpus", surveyed(survey_gpus)}});
+                      {"gpus", surveyed(survey_gpus)}, {"rdma", surveyed(survey_rdma)}});
 }
 
 }  // namespace tensorcall::detail

@@ -28,6 +28,9 @@ const char* remedy_for(const std::string& transport) {
   if (transport == "tensorpipe")
     return "Build with libtensorpipe-dev and leave TENSORCALL_TLS unset, or take it out of "
            "TENSORCALL_TRANSPORTS.";
+  if (transport == "ucx")
+    return "Build with libucx-dev, have UCX 1.13 or later in the library path, check UCX_TLS and UCX_NET_DEVICES, "
+           "and leave TENSORCALL_TLS unset. Or take it out of TENSORCALL_TRANSPORTS.";
   return "Use a GPU and a driver that can export memory, in the default compute mode. Until then CUDA "
          "tensors go through the host.";
 }
@@ -44,8 +47,9 @@ class Examination {
     }
     if (!examine_limits()) return;
     const Json machine = json_of(detail::survey_machine(options_));
-    for (const char* name : {"shm", "tcp", "tensorpipe"})
+    for (const char* name : {"shm", "tcp", "ucx", "tensorpipe"})
       add_transport(name, run_probe({name}), is_wanted(name));
+    examine_rdma(machine["rdma"]);
     examine_gpus(machine["gpus"]);
     examine_choice();
     examine_trace_folder();
@@ -76,20 +80,38 @@ class Examination {
   }
 
   static std::string in_words(const ProbeResult& result) {
-    return result.failure.empty()
-               ? "works between two processes, at " + in_time(result.round_trip_seconds) + " a call"
-               : "cannot be used: " + result.failure;
+    if (!result.failure.empty()) return "cannot be used: " + result.failure;
+    return fmt::format("works between two processes, at {} a call{}{}", in_time(result.round_trip_seconds),
+                       result.lanes.empty() ? "" : ", over ", fmt::join(result.lanes, ", "));
   }
 
   static Json as_json(const ProbeResult& result) {
-    if (result.failure.empty()) return {{"works", true}, {"round_trip_seconds", result.round_trip_seconds}};
-    return {{"works", false}, {"reason", result.failure}};
+    if (!result.failure.empty()) return {{"works", false}, {"reason", result.failure}};
+    Json found = {{"works", true}, {"round_trip_seconds", result.round_trip_seconds}};
+    if (!result.lanes.empty()) found["lanes"] = result.lanes;
+    return found;
   }
 
   void add_transport(const std::string& name, const ProbeResult& result, bool is_needed) {
     found_["transports"][name] = as_json(result);
     rows_.push_back({name, in_words(result) + (is_wanted(name) ? "" : " (not in TENSORCALL_TRANSPORTS)")});
     if (is_needed && !result.failure.empty()) add_problem(name + " " + in_words(result), remedy_for(name));
+  }
+
+  // UCX drops a module that does not load without a word, and is then left with its tcp.
+  void examine_rdma(const Json& survey) {
+    found_["rdma"] = survey;
+    const auto ports = survey.value("ports", std::vector<std::string>());
+    if (ports.empty()) return;
+    const std::string names = fmt::format("{}", fmt::join(ports, ", "));
+    const std::string advice = is_wanted("ucx") ? "" : "set TENSORCALL_TRANSPORTS=shm,ucx to use RDMA between machines, unencrypted";
+    if (!advice.empty()) found_["rdma"]["advice"] = advice;
+    rows_.push_back({"rdma", advice.empty() ? names : names + ": " + advice});
+    const auto lanes = found_["transports"]["ucx"].value("lanes", std::vector<std::string>());
+    const auto is_tcp = [](const std::string& lane) { return lane.starts_with("tcp/"); };
+    if (is_wanted("ucx") && !lanes.empty() && std::ranges::all_of(lanes, is_tcp))
+      add_problem(fmt::format("UCX takes its tcp, and not {}", names),
+                  "See that `ucx_info -d` lists the device, and check UCX_TLS, UCX_NET_DEVICES and `ulimit -l`.");
   }
 
   void examine_gpus(const Json& survey) {
@@ -159,8 +181,12 @@ class Examination {
   void examine_encryption() {
     const std::optional<bool>& tls = options_.tls;
     found_["tls"] = !tls ? "between machines" : *tls ? "on all TCP connections" : "off";
-    const bool has_gap = !tls && is_wanted("tensorpipe");
-    rows_.push_back({"tls", found_["tls"].get<std::string>() + (has_gap ? ", but not over tensorpipe" : "")});
+    std::vector<std::string> gaps;
+    for (const char* name : {"ucx", "tensorpipe"}) {
+      if (!tls && is_wanted(name)) gaps.emplace_back(name);
+    }
+    rows_.push_back({"tls", fmt::format("{}{}{}", found_["tls"].get<std::string>(),
+                                        gaps.empty() ? "" : ", but not over ", fmt::join(gaps, " or "))});
   }
 
   // Returns false if there are too few descriptors to learn anything from a call.

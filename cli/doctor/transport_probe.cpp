@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 #include <numeric>
@@ -18,6 +19,7 @@ namespace tensorcall::cli {
 namespace {
 
 constexpr std::string_view kWorks = "works: ";
+constexpr std::string_view kLane = "lane: ";
 
 // The user's settings count where they bear on a transport.
 Options options_for(const Probe& probe) {
@@ -54,6 +56,9 @@ double make_calls(const Probe& probe, ProcessGroupAgent& agent) {
                               : stats.sent.cuda_tensors(CudaPath::ipc) == 0)
     throw Error(stats.refusals.contains(probe.transport) ? stats.refusals[probe.transport]
                                                          : "it was not used");
+  if (probe.transport == "ucx") {
+    for (const std::string& lane : stats.lanes) fmt::print(stderr, "{}{}\n", kLane, lane);
+  }
   const Tensor small = sample_for(probe, agent, 2);
   for (int i = 0; i != 99; ++i) agent.call<Tensor>(1, "echo", small);
   return std::chrono::duration<double>(agent.stats(1).made.latency.p50).count();
@@ -73,6 +78,8 @@ ProbeResult run_probe(const Probe& probe) {
     const std::string line(buffer.data(), std::strcspn(buffer.data(), "\n"));
     if (line.starts_with(kWorks)) {
       result.round_trip_seconds = std::stod(line.substr(kWorks.size()));
+    } else if (line.starts_with(kLane)) {
+      result.lanes.push_back(line.substr(kLane.size()));
     } else if (result.failure.empty()) {
       result.failure = line;
     }
@@ -84,6 +91,8 @@ ProbeResult run_probe(const Probe& probe) {
 
 void act_in_probe(const Probe& probe) try {
   ::alarm(60);
+  // Any line counts as a failure, and UCX warns of much that is none.
+  ::setenv("UCX_LOG_LEVEL", "fatal", 1);
   ProcessGroupAgent agent(options_for(probe));
   agent.serve("echo", [](Tensor tensor) { return tensor; });
   agent.join();

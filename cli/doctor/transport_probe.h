@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string>
+#include <vector>
 
 namespace tensorcall::cli {
 
@@ -15,6 +16,8 @@ struct ProbeResult {
   // Empty if it works.
   std::string failure;
   double round_trip_seconds = 0;
+  // As PeerStats has them.
+  std::vector<std::string> lanes;
 };
 
 // Starts the two, which give up after a minute.

@@ -10,6 +10,9 @@ namespace {
 
 using Faults = OnEachTransport;
 RUN_ON_EACH_TRANSPORT(Faults);
+#ifdef TENSORCALL_HAS_UCX
+INSTANTIATE_TEST_SUITE_P(Ucx, Faults, testing::Values("ucx"));
+#endif
 
 // Short enough to wait for. A busy machine may miss it, so the tests take a peer that is lost for a moment.
 constexpr Duration kHeartbeat = 300ms;
@@ -193,6 +196,76 @@ TEST_P(Faults, AMemberThatOnlyDialsOutCanBeCalledEvenAfterAReset) {
     }
   }
 }
+
+#ifdef TENSORCALL_HAS_UCX
+
+// A connection's first calls may go by TCP.
+void await_ucx(Agent& agent, int rank) {
+  ASSERT_TRUE(eventually([&] {
+    agent.call(rank, "echo", 0);
+    return !agent.stats(rank).lanes.empty();
+  }));
+}
+
+TEST(UcxFaults, ACallToAFrozenPeerEndsAtItsDeadlineAndItsMemoryIsNotReadWhenThePeerResumes) {
+  Job job(2, "ucx");
+  // The first is all with UCX when its call ends, and the second only in part.
+  for (const Int floats : {kLarge / 8, kLarge}) {
+    await_ucx(job.agent, 1);
+    job.process(1).stop();
+    Tensor tensor = pattern(floats);
+    const Tensor view = Tensor::view(tensor.data<float>(), {floats});
+    EXPECT_FAILS(TimeoutError, "note", job.agent.with_options({.timeout = 100ms}).call(1, "note", view));
+    fill(tensor, 7);
+    job.process(1).resume();
+  }
+  EXPECT_TRUE(has_pattern(job.agent.call<Tensor>(1, "echo", pattern(kLarge / 8)), kLarge / 8));
+  for (const Tensor& kept : job.agent.call<std::vector<Tensor>>(1, "note", Value()))
+    EXPECT_TRUE(has_pattern(kept, kept.numel()));
+  await_ucx(job.agent, 1);
+}
+
+TEST(UcxFaults, APeerThatIsKilledInTheMiddleOfATransferFailsTheCall) {
+  Job job(2, "ucx", without_timers);
+  await_ucx(job.agent, 1);
+  job.process(1).stop();
+  const std::uint64_t before = job.agent.stats(1).sent.wire_bytes;
+  auto call = job.agent.call_async(1, "echo", pattern(kLarge));
+  ASSERT_TRUE(eventually([&] { return job.agent.stats(1).sent.wire_bytes > before + kLarge; }));
+  job.process(1).kill();
+  ASSERT_TRUE(call.wait(kWaitLimit));
+  EXPECT_FAILS(PeerLostError, "rank 1", call.get());
+}
+
+TEST(UcxFaults, APairThatUcxCannotJoinSaysSoAndUsesTcp) {
+  std::atomic<bool> has_warned{false};
+  const auto watch_log = [&](Options& options) {
+    options.log_level = LogLevel::warning;
+    options.log = [&](LogLevel /*level*/, std::string_view line) {
+      if (line.find("UCX cannot start on nosuch0") != line.npos) has_warned = true;
+    };
+  };
+  Job job(2, "ucx", watch_log, {{"UCX_NET_DEVICES", "nosuch0"}, {"UCX_LOG_LEVEL", "fatal"}});
+  EXPECT_TRUE(has_pattern(job.agent.call<Tensor>(1, "echo", pattern(kLarge)), kLarge));
+  EXPECT_TRUE(eventually([&] { return has_warned.load(); }));
+  EXPECT_THAT(job.agent.stats(1).lanes, testing::IsEmpty());
+}
+
+TEST(UcxFaults, ARankThatCannotLoadUcxTakesTheNextTransport) {
+  Job job(2, "ucx", [](Options& options) { options.transports = {"ucx", "tcp"}; },
+          {{"TENSORCALL_TRANSPORTS", "ucx,tcp"}, {"TENSORCALL_UCX_LIBRARY", "/nowhere/libucp.so.0"}});
+  job.agent.call(1, "echo", 0);
+  EXPECT_EQ(job.agent.stats(1).transport, "tcp");
+}
+
+TEST(UcxFaults, ItIsRefusedWhereAllMustBeEncrypted) {
+  const Port port;
+  Options options = options_for(0, 1, port, "ucx");
+  options.tls = true;
+  EXPECT_FAILS(UsageError, "'ucx', which tls cannot encrypt", Agent(options).join());
+}
+
+#endif
 
 }  // namespace
 }  // namespace tensorcall::test

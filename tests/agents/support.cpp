@@ -39,6 +39,15 @@ Options adjusted(Options options, const std::function<void(Options&)>& adjust) {
 
 }  // namespace
 
+std::vector<std::string> tested_transports() {
+  if (const char* only = std::getenv("TENSORCALL_TEST_TRANSPORT")) return {only};
+#ifdef TENSORCALL_HAS_TENSORPIPE
+  return {"shm", "tcp", "tensorpipe"};
+#else
+  return {"shm", "tcp"};
+#endif
+}
+
 bool eventually(const std::function<bool()>& condition) {
   const auto deadline = std::chrono::steady_clock::now() + kWaitLimit;
   while (!condition()) {
@@ -210,7 +219,10 @@ Process::Process(const Variables& variables, const std::string& name) {
   for (const auto& [name, value] : variables) entries.emplace_back(name).append("=").append(value);
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
-    if (text.starts_with("LD_") || text.find("SAN_OPTIONS=") != text.npos) entries.emplace_back(text);
+    const bool is_passed_on = text.starts_with("LD_") || text.find("SAN_OPTIONS=") != text.npos ||
+                              text.starts_with("UCX_") || text.starts_with("TENSORCALL_UCX_LIBRARY=");
+    if (is_passed_on && !variables.contains(std::string(text.substr(0, text.find('=')))))
+      entries.emplace_back(text);
   }
   std::vector<char*> environment(entries.size() + 1);
   std::transform(entries.begin(), entries.end(), environment.begin(), [](auto& each) { return each.data(); });

@@ -187,13 +187,9 @@ class Mapping {
 };
 
 using OnEachTransport = testing::TestWithParam<std::string>;
-inline const std::vector<std::string> kTransports = {
-    "shm",
-    "tcp",
-#ifdef TENSORCALL_HAS_TENSORPIPE
-    "tensorpipe",
-#endif
-};
+// Those that every suite runs on. TENSORCALL_TEST_TRANSPORT names one to take their place.
+std::vector<std::string> tested_transports();
+inline const std::vector<std::string> kTransports = tested_transports();
 #define RUN_ON_EACH_TRANSPORT(Suite)                                \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(kTransports), \
                            [](const auto& transport) { return transport.param; })

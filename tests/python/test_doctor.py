@@ -13,6 +13,7 @@ def test_a_sound_machine_fits_one_screen_and_shows_no_token():
     found = answer("doctor", RANK="3", WORLD_SIZE="8")
     assert found["problems"] == []
     assert all(found["transports"][name]["round_trip_seconds"] > 0 for name in ("shm", "tcp", "tensorpipe"))
+    assert found["transports"]["ucx"]["lanes"]
     assert found["address"]["address"] == "127.0.0.1"
     assert found["tls"] == "between machines"
     assert found["token"] == {"source": "TENSORCALL_TOKEN", "length": len(TOKEN)}
@@ -39,6 +40,7 @@ def test_a_sound_machine_fits_one_screen_and_shows_no_token():
             "tensorpipe cannot",
             "TENSORCALL_TLS unset",
         ),
+        (None, {"TENSORCALL_TRANSPORTS": "ucx", "TENSORCALL_UCX_LIBRARY": "/no/libucp.so"}, "/no/libucp.so", "1.13"),
     ],
 )
 def test_each_problem_comes_with_its_remedy(limit, variables, problem, remedy):

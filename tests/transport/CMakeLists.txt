@@ -13,3 +13,8 @@ if(TENSORCALL_HAS_TENSORPIPE)
   set_target_properties(faulty_verbs PROPERTIES
     OUTPUT_NAME ibverbs SOVERSION 1 LIBRARY_OUTPUT_DIRECTORY ${CMAKE_CURRENT_BINARY_DIR}/faulty_verbs)
 endif()
+
+if(TENSORCALL_HAS_UCX)
+  target_sources(transport_test PRIVATE ucx_test.cpp)
+  target_compile_definitions(tensorcall_test_main PUBLIC TENSORCALL_HAS_UCX)
+endif()

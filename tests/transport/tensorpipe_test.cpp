@@ -7,7 +7,7 @@
 
 #include <gmock/gmock.h>
 
-#include "tests/transport/conformance.h"
+#include "tests/transport/opened_transport.h"
 #include "transport/tcp/tcp_transport.h"
 #include "transport/tensorpipe/pipe_connection.h"
 #include "transport/tensorpipe/tensorpipe_transport.h"
@@ -44,8 +44,6 @@ class Piped {
   const std::shared_ptr<std::string> warnings_ = std::make_shared<std::string>();
 };
 
-const Subject kLoopback{.listen_host = "127.0.0.1"};
-
 std::string back_end_of(const End& end) {
   return dynamic_cast<pipes::PipeConnection&>(*end.connection).back_end();
 }
@@ -59,54 +57,31 @@ void expect_transfers(const Pair& pair) {
   EXPECT_TRUE(arrived(frames, pair.transfer(frames)));
 }
 
-// Hands out connections whose pipe is open, so that no case is met by the line alone.
-class Opened final : public Transport {
- public:
-  explicit Opened(int lanes) : piped_({uv_with(lanes)}) {}
-
-  std::string name() const override { return "opened"; }
-
-  std::unique_ptr<Listener> listen(const Endpoint& /*where*/, OnAccept on_accept) override {
-    auto listener = std::make_unique<Entrance>(std::move(on_accept));
-    on_accept_ = listener->on_accept;
-    return listener;
-  }
-
-  void connect(const Endpoint& /*where*/, OnConnect on_connect) override {
-    const auto on_accept = on_accept_.lock();
-    if (!on_accept) return on_connect(nullptr, "nothing listens");
-    const Pair pair(*piped_.transport, *piped_.transport, kLoopback);
-    open_pipe(pair);
-    (*on_accept)(std::move(pair.b->connection));
-    on_connect(std::move(pair.a->connection), {});
-  }
-
- private:
-  struct Entrance final : Listener {
-    explicit Entrance(OnAccept callback) : on_accept(std::make_shared<OnAccept>(std::move(callback))) {}
-    Endpoint endpoint() const override { return {}; }
-
-    const std::shared_ptr<OnAccept> on_accept;
-  };
-
-  Piped piped_;
-  std::weak_ptr<OnAccept> on_accept_;
-};
-
-std::shared_ptr<Transport> make_unopened() {
-  const auto piped = std::make_shared<Piped>(std::vector{pipes::multiplexed_tcp()});
+std::shared_ptr<Transport> make_piped(const BackEndKind& kind) {
+  const auto piped = std::make_shared<Piped>(std::vector{kind});
   return {piped, piped->transport.get()};
 }
 
-Subject opened_with(int lanes) {
-  return {.make = [lanes] { return std::make_shared<Opened>(lanes); }, .overtakes = true};
+std::shared_ptr<Transport> make_unopened() { return make_piped(pipes::multiplexed_tcp()); }
+
+Subject opened_with(const BackEndKind& kind, std::function<std::string()> obstacle = {}) {
+  const auto open = [name = kind.name](const Pair& pair) {
+    open_pipe(pair);
+    EXPECT_EQ(back_end_of(*pair.a), name);
+  };
+  return {.make = [=] { return std::make_shared<OpenedTransport>(make_piped(kind), open); },
+          .overtakes = true,
+          .obstacle = std::move(obstacle)};
 }
 
 INSTANTIATE_TEST_SUITE_P(TensorPipe, Conformance,
                          testing::Values(Subject{
                              .make = make_unopened, .listen_host = "127.0.0.1", .overtakes = true}));
-INSTANTIATE_TEST_SUITE_P(TensorPipeBasic, Conformance, testing::Values(opened_with(0)));
-INSTANTIATE_TEST_SUITE_P(TensorPipeThreeLanes, Conformance, testing::Values(opened_with(3)));
+INSTANTIATE_TEST_SUITE_P(TensorPipeBasic, Conformance, testing::Values(opened_with(uv_with(0))));
+INSTANTIATE_TEST_SUITE_P(TensorPipeThreeLanes, Conformance, testing::Values(opened_with(uv_with(3))));
+// ./dev rdma has a device.
+INSTANTIATE_TEST_SUITE_P(TensorPipeIbv, Conformance,
+                         testing::Values(opened_with(pipes::infiniband(), pipes::why_no_infiniband)));
 
 // Those of this process.
 std::vector<std::uint16_t> listening_ports() {

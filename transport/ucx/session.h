@@ -1,0 +1,109 @@
+// The trusted part of a connection's life. It sends packets through a worker while one reaches the peer, and
+// by TCP otherwise, and sends again what a worker took with it. Calls must not overlap.
+#pragma once
+
+#include <chrono>
+#include <deque>
+#include <exception>
+#include <functional>
+#include <optional>
+
+#include <tensorcall/options.h>
+#include <tensorcall/transport.h>
+
+#include "transport/ucx/inbox.h"
+#include "transport/ucx/outbox.h"
+#include "transport/ucx/worker.h"
+
+namespace tensorcall::transport::ucx {
+
+using Log = std::function<void(LogLevel, std::string)>;
+
+class Session {
+ public:
+  Session(Connection& tcp, int epoll, const Log& log) noexcept : tcp_(tcp), epoll_(epoll), log_(log) {}
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { close(); }
+
+  // These are Connection's.
+  bool send(Frame& frame);
+  bool flush(std::vector<Frame>& finished);
+  Connection::Step receive(Frame& frame, const Intake& intake);
+  bool detach_some(std::uint64_t ticket);
+  bool cancel(std::uint64_t ticket, std::vector<Frame>& finished);
+  void trim();
+  Connection::Traffic traffic() const noexcept;
+  std::vector<std::string> lanes() const;
+
+  // Returns false if there is work already.
+  bool arm();
+  // The next `receive` reads the socket too.
+  void expect_tcp() noexcept { polls_until_tcp_ = 0; }
+  void close() noexcept;
+
+ private:
+  using Kind = PacketHeader::Kind;
+  using Time = std::chrono::steady_clock::time_point;
+
+  enum class State : std::uint8_t {
+    no_worker,  // one is to be made
+    opening,    // the peer's probe has not come
+    open,
+    given_up,  // TCP carries everything from here on
+  };
+
+  bool can_send_piece() const noexcept;
+  PacketHeader acknowledging(Kind kind, std::uint64_t position) noexcept;
+  void send_record(Kind kind, Buffer payload);
+  void send_by_tcp(const PacketHeader& header, Buffer payload);
+  void acknowledge_if_due();
+
+  bool poll_worker();
+  bool poll_tcp(const Intake& intake);
+  void on_arrival(Arrival arrival);
+  void on_address(const Packet& packet);
+  void on_give_up(const Packet& packet);
+
+  void make_worker();
+  void open_if_ready() noexcept;
+  void destroy_worker(State next);
+  void renew_worker();
+  void on_worker_failure(ucs_status_t status);
+  void count_failed_opening(const std::string& reason);
+  void give_up(const std::string& reason);
+
+  Connection& tcp_;
+  const int epoll_;
+  const Log& log_;
+  // How the TCP connection has ended. Frames that came before are delivered first.
+  std::exception_ptr ending_;
+  int polls_until_tcp_ = 0;
+
+  Inbox inbox_;
+  Outbox outbox_;
+  // Those that went through the worker, until the peer has them.
+  std::deque<Packet> unacknowledged_;
+  std::uint64_t records_sent_ = 0;
+  std::uint64_t record_bytes_sent_ = 0;
+  // What the peer has last been told of the inbox, and the payload that has come since.
+  std::uint64_t records_told_ = 0;
+  std::uint64_t piece_bytes_told_ = 0;
+  std::uint64_t untold_bytes_ = 0;
+  // Pieces have moved since the last `flush`.
+  bool has_moved_ = false;
+
+
+  State state_ = State::no_worker;
+  // Workers pair up only within a generation. Either side starts the next by sending an address.
+  std::uint64_t generation_ = 0;
+  bool is_probed_ = false;
+  int failed_openings_ = 0;
+  Time opening_deadline_;
+  // Why we have given up, until the peer's answer shows that it is not simply gone.
+  std::string reason_;
+  // Last, since it refers to memory of the members above.
+  std::optional<Worker> worker_;
+};
+
+}  // namespace tensorcall::transport::ucx
