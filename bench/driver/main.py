@@ -25,6 +25,7 @@ from driver.verdict import Verdict
 
 PINNED_CONTENDERS = {"tensorcall", "floor_blocking"}
 PINNED_BYTES = 8
+OPTIONAL_TRANSPORTS = {"tensorpipe", "ucx"}
 NOT_SWEPT = {"tensorcall_give", "floor_blocking"}
 
 
@@ -55,7 +56,7 @@ def offered_by_programs(arguments: Arguments) -> Iterator[Benchmark]:
             continue
         for each in list_benchmarks(program, arguments.sizes):
             case = each.case
-            is_swept = case.contender not in NOT_SWEPT and case.transport != "tensorpipe"
+            is_swept = case.contender not in NOT_SWEPT and case.transport not in OPTIONAL_TRANSPORTS
             if case.section != "echo" or case.bytes in (arguments.sizes if is_swept else arguments.few_sizes):
                 yield each
         for each in list_benchmarks(program, [PINNED_BYTES]):
@@ -63,7 +64,7 @@ def offered_by_programs(arguments: Arguments) -> Iterator[Benchmark]:
             if (
                 case.section == "echo"
                 and case.contender in PINNED_CONTENDERS
-                and case.transport != "tensorpipe"
+                and case.transport not in OPTIONAL_TRANSPORTS
             ):
                 yield replace(each, pinned=True)
 

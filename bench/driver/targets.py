@@ -27,6 +27,8 @@ ECHOES = (
     ("tcp", 64 * MIB, "the best peer", speedup, 1),
     ("tcp", 64 * MIB, "UCX", speedup, 1),
     *(("tensorpipe", size * MIB, "a bare pipe", slowdown, 1.15) for size in (1, 8, 64)),
+    ("ucx", 8, "UCX", slowdown, 1.3),
+    *(("ucx", size * MIB, "UCX", slowdown, 1.1) for size in (1, 8, 64)),
 )
 # Section, what it is called, rival, and how many times the rival's calls a second.
 LOADS = (
@@ -68,6 +70,9 @@ def verdicts(results: Results) -> list[Verdict]:
 def figures(results: Results, like: Case, rival: str, counter: str = "p50_us") -> list[float]:
     # Some peers have only TCP, and use it on one machine too.
     transports = {like.transport, "tcp"} if rival in ("Thrift", "the best peer") else {like.transport}
+    # On loopback the transport "ucx" runs over UCX's tcp.
+    if like.transport == "ucx":
+        transports = {"tcp"}
     cases = (Case(like.section, each, way, like.bytes) for each in transports for way in RIVALS[rival])
     return [value for case in cases if (value := results.median(case, counter))]
 

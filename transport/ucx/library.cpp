@@ -160,6 +160,8 @@ Context make_context(const Api& ucp, const std::string& devices) {
   // With these the peer's process reads our memory itself, and nothing can stop it.
   set("SHM_DEVICES", "");
   set("SELF_DEVICES", "");
+  // The agent has heartbeats. With a lane for its own, UCX 1.13 aborts if an endpoint closes while it connects.
+  set("KEEPALIVE_INTERVAL", "inf");
 
   const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
                             .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,

@@ -50,7 +50,7 @@ bool Session::send(Frame& frame) {
 }
 
 bool Session::flush(std::vector<Frame>& finished) {
-  if (state_ == State::no_worker && !ending_) make_worker();
+  if (pending_ ? pending_->is_ready() : state_ == State::no_worker && !ending_) make_worker();
   while (can_send_piece()) {
     auto [opening, piece] = outbox_.next();
     if (opening.size() != 0) send_record(Kind::open, std::move(opening));
@@ -132,9 +132,11 @@ std::vector<std::string> Session::lanes() const {
   return state_ == State::open ? worker_->lanes() : std::vector<std::string>();
 }
 
-bool Session::arm() {
+bool Session::arm(const Connection::Waker& waker) {
+  if (pending_) pending_->set_waker(waker);
+  if (pending_ ? pending_->is_ready() : state_ == State::no_worker) return false;
   if (worker_ && !(worker_->arm() && worker_->arrivals().empty() && worker_->status() == UCS_OK)) return false;
-  return state_ != State::no_worker && !ending_ && !inbox_.has_work() && !outbox_.has_finished() &&
+  return !ending_ && !inbox_.has_work() && !outbox_.has_finished() &&
          !can_send_piece();
 }
 
@@ -250,17 +252,9 @@ void Session::on_address(const Packet& packet) {
     renew_worker();
     generation_ = packet.header.position;
   }
-  if (state_ == State::no_worker) make_worker();
-  if (state_ == State::given_up) return;
-  if (worker_->is_connected()) throw SerializationError("the peer sent its address twice");
-  try {
-    worker_->connect(packet.payload);
-  } catch (const Error& error) {
-    return count_failed_opening(error.what());
-  }
-  worker_->send(kProbe, {}, false);
-  opening_deadline_ = SteadyClock::now() + kOpeningTimeout;
-  open_if_ready();
+  if (peer_address_.size() != 0) throw SerializationError("the peer sent its address twice");
+  peer_address_ = packet.payload;
+  connect_if_ready();
 }
 
 // Each side warns once it has the other's word, so a peer that has only died is not taken for a fault of UCX.
@@ -273,15 +267,34 @@ void Session::on_give_up(const Packet& packet) {
                                       detail::escaped(std::exchange(reason_, {}))));
 }
 
+// Starts making one, or takes the one that is ready.
 void Session::make_worker() {
   Buffer address;
   try {
-    address = worker_.emplace(tcp_.local_host(), epoll_).address();
-  } catch (const Error& error) {
+    if (!pending_) return static_cast<void>(pending_.emplace(tcp_.local_host(), epoll_));
+    if (state_ == State::given_up) return pending_.reset();
+    worker_ = pending_->take();
+    address = worker_->address();
+  } catch (const std::exception& error) {
+    pending_.reset();
     return give_up(error.what());
   }
+  pending_.reset();
   state_ = State::opening;
   send_by_tcp(acknowledging(Kind::address, generation_), std::move(address));
+  connect_if_ready();
+}
+
+void Session::connect_if_ready() {
+  if (!worker_ || peer_address_.size() == 0) return;
+  try {
+    worker_->connect(peer_address_);
+  } catch (const Error& error) {
+    return count_failed_opening(error.what());
+  }
+  worker_->send(kProbe, {}, false);
+  opening_deadline_ = SteadyClock::now() + kOpeningTimeout;
+  open_if_ready();
 }
 
 // The peer's probe may overtake its address.
@@ -296,6 +309,7 @@ void Session::destroy_worker(State next) {
   worker_.reset();
   state_ = next;
   is_probed_ = false;
+  peer_address_ = {};
   outbox_.rewind();
   for (Packet& record : std::exchange(unacknowledged_, {})) send_by_tcp(record.header, std::move(record.payload));
 }

@@ -13,7 +13,7 @@
 
 #include "transport/ucx/inbox.h"
 #include "transport/ucx/outbox.h"
-#include "transport/ucx/worker.h"
+#include "transport/ucx/pending_worker.h"
 
 namespace tensorcall::transport::ucx {
 
@@ -37,7 +37,7 @@ class Session {
   std::vector<std::string> lanes() const;
 
   // Returns false if there is work already.
-  bool arm();
+  bool arm(const Connection::Waker& waker);
   // The next `receive` reads the socket too.
   void expect_tcp() noexcept { polls_until_tcp_ = 0; }
   void close() noexcept;
@@ -47,7 +47,7 @@ class Session {
   using Time = std::chrono::steady_clock::time_point;
 
   enum class State : std::uint8_t {
-    no_worker,  // one is to be made
+    no_worker,  // one is being made, or is to be
     opening,    // the peer's probe has not come
     open,
     given_up,  // TCP carries everything from here on
@@ -66,6 +66,7 @@ class Session {
   void on_give_up(const Packet& packet);
 
   void make_worker();
+  void connect_if_ready();
   void open_if_ready() noexcept;
   void destroy_worker(State next);
   void renew_worker();
@@ -97,13 +98,15 @@ class Session {
   State state_ = State::no_worker;
   // Workers pair up only within a generation. Either side starts the next by sending an address.
   std::uint64_t generation_ = 0;
+  Buffer peer_address_;
   bool is_probed_ = false;
   int failed_openings_ = 0;
   Time opening_deadline_;
   // Why we have given up, until the peer's answer shows that it is not simply gone.
   std::string reason_;
+  std::optional<PendingWorker> pending_;
   // Last, since it refers to memory of the members above.
-  std::optional<Worker> worker_;
+  std::unique_ptr<Worker> worker_;
 };
 
 }  // namespace tensorcall::transport::ucx

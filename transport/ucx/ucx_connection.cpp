@@ -5,7 +5,7 @@
 namespace tensorcall::transport::ucx {
 
 Connection::Wakeup UcxConnection::arm(const Waker& waker) {
-  const bool has_work = is_trusted_ && !session().arm();
+  const bool has_work = is_trusted_ && !session().arm(waker);
   const Wakeup tcp = tcp_->arm(waker);
   if (tcp.now && session_) session_->expect_tcp();
   epoll_event event{.events = (tcp.readable ? EPOLLIN : 0U) | (tcp.writable ? EPOLLOUT : 0U)};

@@ -11,7 +11,6 @@ namespace {
 constexpr unsigned kMessageId = 0;
 // A forced close needs nothing from the peer, and ends after a few rounds of progress.
 constexpr std::chrono::seconds kCloseTimeout{1};
-constexpr int kIdleRoundsAfterClose = 4;
 
 // Naming the type spares UCX a look-up that can mistake it.
 ucp_request_param_t on_host(std::uint32_t flags) noexcept {
@@ -25,19 +24,19 @@ ucp_request_param_t on_host(std::uint32_t flags) noexcept {
 }  // namespace
 
 Rendezvous::~Rendezvous() {
-  if (descriptor_ != nullptr) ucp_.ucp_am_data_release(worker_, descriptor_);
-  if (UCS_PTR_IS_PTR(request_)) ucp_.ucp_request_free(request_);
+  if (descriptor_ != nullptr) worker_.ucp_.ucp_am_data_release(worker_.worker_.get(), descriptor_);
+  if (!UCS_PTR_IS_PTR(request_)) return;
+  status() == UCS_INPROGRESS ? worker_.abandoned_receives_.push_back(request_) : worker_.ucp_.ucp_request_free(request_);
 }
 
 void Rendezvous::start(std::byte* destination) noexcept {
   const ucp_request_param_t params = on_host(0);
-  request_ =
-      ucp_.ucp_am_recv_data_nbx(worker_, std::exchange(descriptor_, nullptr), destination, size_, &params);
+  request_ = worker_.ucp_.ucp_am_recv_data_nbx(worker_.worker_.get(), std::exchange(descriptor_, nullptr), destination, size_, &params);
 }
 
 ucs_status_t Rendezvous::status() const noexcept {
   if (descriptor_ != nullptr) return UCS_INPROGRESS;
-  return UCS_PTR_IS_PTR(request_) ? ucp_.ucp_request_check_status(request_) : UCS_PTR_RAW_STATUS(request_);
+  return UCS_PTR_IS_PTR(request_) ? worker_.ucp_.ucp_request_check_status(request_) : UCS_PTR_RAW_STATUS(request_);
 }
 
 Worker::Worker(const std::string& local_host, int epoll) {
@@ -63,14 +62,13 @@ Worker::~Worker() {
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   params.flags = UCP_EP_CLOSE_FLAG_FORCE;
-  ucs_status_ptr_t closing = ucp_.ucp_ep_close_nbx(endpoint_, &params);
+  std::vector<void*> requests = std::move(abandoned_receives_);
+  if (void* closing = ucp_.ucp_ep_close_nbx(endpoint_, &params); UCS_PTR_IS_PTR(closing)) requests.push_back(closing);
+  const auto is_pending = [&](void* request) { return ucp_.ucp_request_check_status(request) == UCS_INPROGRESS; };
   const auto deadline = std::chrono::steady_clock::now() + kCloseTimeout;
-  // UCX lets go of the cancelled sends some rounds after the close has ended.
-  for (int idle = 0; idle != kIdleRoundsAfterClose && std::chrono::steady_clock::now() < deadline;) {
-    const bool is_closing = UCS_PTR_IS_PTR(closing) && ucp_.ucp_request_check_status(closing) == UCS_INPROGRESS;
-    idle = progress() || is_closing ? 0 : idle + 1;
+  while ((progress() || sends_ != 0 || std::ranges::any_of(requests, is_pending)) && std::chrono::steady_clock::now() < deadline) {
   }
-  if (UCS_PTR_IS_PTR(closing)) ucp_.ucp_request_free(closing);
+  for (void* request : requests) ucp_.ucp_request_free(request);
 }
 
 Buffer Worker::address() const {
@@ -95,14 +93,26 @@ void Worker::connect(const Buffer& address) {
   endpoint_ = endpoint;
 }
 
-// Nobody waits for the request. A send that is complete may still be lost, so only the peer's word counts.
+// A send that is complete may still be lost, so only the peer's word counts.
 void Worker::send(const PacketHeader& header, std::span<const std::byte> payload,
                   bool by_rendezvous) noexcept {
   if (status_ != UCS_OK) return;
-  const ucp_request_param_t params = on_host(by_rendezvous ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER);
+  ucp_request_param_t params = on_host(by_rendezvous ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER);
+  params.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
+  params.user_data = this;
+  params.cb.send = [](void* done, ucs_status_t status, void* self) {
+    Worker& worker = *static_cast<Worker*>(self);
+    worker.fail(status);
+    --worker.sends_;
+    worker.ucp_.ucp_request_free(done);
+  };
   ucs_status_ptr_t request = ucp_.ucp_am_send_nbx(endpoint_, kMessageId, &header, sizeof header,
                                                   payload.data(), payload.size(), &params);
-  UCS_PTR_IS_PTR(request) ? ucp_.ucp_request_free(request) : fail(UCS_PTR_RAW_STATUS(request));
+  if (UCS_PTR_IS_PTR(request)) {
+    ++sends_;
+  } else {
+    fail(UCS_PTR_RAW_STATUS(request));
+  }
 }
 
 // Over verbs, a completion that comes just before the arming raises no event, so it looks once more.
@@ -142,7 +152,7 @@ ucs_status_t Worker::on_message(void* self, const void* header, std::size_t head
     if (!is_rendezvous) packet.payload = Buffer::copy_of({static_cast<const std::byte*>(data), size});
     Arrival& arrival = worker.arrivals_.emplace_back(Arrival{std::move(packet)});
     if (!is_rendezvous) return UCS_OK;
-    arrival.rendezvous = std::make_unique<Rendezvous>(worker.ucp_, worker.worker_.get(), data, size);
+    arrival.rendezvous = std::make_unique<Rendezvous>(worker, data, size);
     return UCS_INPROGRESS;
   } catch (const std::exception&) {
     // Nothing of a failed worker's is taken in, and the peer sends it all again.

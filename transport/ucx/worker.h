@@ -12,12 +12,13 @@
 
 namespace tensorcall::transport::ucx {
 
+class Worker;
+
 // A payload that is still in the sender's memory. It must be destroyed before its worker, and its destination
 // after.
 class Rendezvous {
  public:
-  Rendezvous(const Api& ucp, ucp_worker_h worker, void* descriptor, std::size_t size) noexcept
-      : ucp_(ucp), worker_(worker), descriptor_(descriptor), size_(size) {}
+  Rendezvous(Worker& worker, void* descriptor, std::size_t size) noexcept : worker_(worker), descriptor_(descriptor), size_(size) {}
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
   ~Rendezvous();
@@ -28,8 +29,7 @@ class Rendezvous {
   ucs_status_t status() const noexcept;
 
  private:
-  const Api& ucp_;
-  ucp_worker_h worker_;
+  Worker& worker_;
   void* descriptor_;
   const std::size_t size_;
   ucs_status_ptr_t request_ = nullptr;
@@ -67,15 +67,21 @@ class Worker {
   std::vector<std::string> lanes() const;
 
  private:
+  friend class Rendezvous;
+
   void fail(ucs_status_t status) noexcept;
   static ucs_status_t on_message(void* self, const void* header, std::size_t header_size, void* data,
                                  std::size_t size, const ucp_am_recv_param_t* about) noexcept;
 
   const Api& ucp_ = api();
-  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucp_.ucp_worker_destroy};
   ucp_ep_h endpoint_ = nullptr;
   std::vector<Arrival> arrivals_;
+  // UCX has not let go of these yet.
+  std::size_t sends_ = 0;
+  std::vector<void*> abandoned_receives_;
   ucs_status_t status_ = UCS_OK;
+  // Last, since its end may call back.
+  std::unique_ptr<ucp_worker, void (*)(ucp_worker_h)> worker_{nullptr, ucp_.ucp_worker_destroy};
 };
 
 }  // namespace tensorcall::transport::ucx
