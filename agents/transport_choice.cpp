@@ -66,17 +66,18 @@ std::vector<std::shared_ptr<Transport>> transports_for_calls(const Options& opti
         skipped += fmt::format(". It skips '{}', {}", name, obstacle);
       }
     } else if (name != transport::CudaTransport::kName) {
-      throw UsageError(
-          fmt::format("transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp, cuda_ipc, "
-                      "ucx and tensorpipe",
-                      name));
+      throw UsageError(fmt::format(
+          "transports (TENSORCALL_TRANSPORTS) names '{}', but the choices are shm, tcp, cuda_ipc, "
+          "ucx and tensorpipe",
+          name));
     }
   }
   // It carries no calls itself.
   if (chosen.empty() && std::ranges::count(options.transports, transport::CudaTransport::kName) != 0)
     chosen = {shm, tcp};
   if (chosen.empty())
-    throw UsageError("transports (TENSORCALL_TRANSPORTS) names none that can be used: add shm or tcp" + skipped);
+    throw UsageError("transports (TENSORCALL_TRANSPORTS) names none that can be used: add shm or tcp" +
+                     skipped);
   return chosen;
 }
 

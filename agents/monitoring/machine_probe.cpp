@@ -75,7 +75,8 @@ void survey_rdma(Entries& found) {
 Value survey_machine(const Options& options) {
   return Value::dict({{"address", surveyed([&](Entries& found) { survey_address(options, found); })},
                       {"token", surveyed([&](Entries& found) { survey_token(options, found); })},
-                      {"gpus", surveyed(survey_gpus)}, {"rdma", surveyed(survey_rdma)}});
+                      {"gpus", surveyed(survey_gpus)},
+                      {"rdma", surveyed(survey_rdma)}});
 }
 
 }  // namespace tensorcall::detail

@@ -74,6 +74,7 @@ int main(int argc, char** argv) {
     for (const Silence& silence : {kSilence, kSlowSilence}) scenarios.push_back(over(transport, silence));
   }
   for (const AgentScenario& scenario : warm_scenarios()) scenarios.push_back(over("shm", scenario));
-  for (const char* transport : {"tensorpipe", "ucx"}) scenarios.push_back(over(transport, echo_scenarios().front()));
+  for (const char* transport : {"tensorpipe", "ucx"})
+    scenarios.push_back(over(transport, echo_scenarios().front()));
   return run_program(argc, argv, scenarios);
 }

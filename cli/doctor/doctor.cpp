@@ -29,7 +29,8 @@ const char* remedy_for(const std::string& transport) {
     return "Build with libtensorpipe-dev and leave TENSORCALL_TLS unset, or take it out of "
            "TENSORCALL_TRANSPORTS.";
   if (transport == "ucx")
-    return "Build with libucx-dev, have UCX 1.13 or later in the library path, check UCX_TLS and UCX_NET_DEVICES, "
+    return "Build with libucx-dev, have UCX 1.13 or later in the library path, check UCX_TLS and "
+           "UCX_NET_DEVICES, "
            "and leave TENSORCALL_TLS unset. Or take it out of TENSORCALL_TRANSPORTS.";
   return "Use a GPU and a driver that can export memory, in the default compute mode. Until then CUDA "
          "tensors go through the host.";
@@ -104,14 +105,16 @@ class Examination {
     const auto ports = survey.value("ports", std::vector<std::string>());
     if (ports.empty()) return;
     const std::string names = fmt::format("{}", fmt::join(ports, ", "));
-    const std::string advice = is_wanted("ucx") ? "" : "set TENSORCALL_TRANSPORTS=shm,ucx to use RDMA between machines, unencrypted";
+    const std::string advice =
+        is_wanted("ucx") ? "" : "set TENSORCALL_TRANSPORTS=shm,ucx to use RDMA between machines, unencrypted";
     if (!advice.empty()) found_["rdma"]["advice"] = advice;
     rows_.push_back({"rdma", advice.empty() ? names : names + ": " + advice});
     const auto lanes = found_["transports"]["ucx"].value("lanes", std::vector<std::string>());
     const auto is_tcp = [](const std::string& lane) { return lane.starts_with("tcp/"); };
     if (is_wanted("ucx") && !lanes.empty() && std::ranges::all_of(lanes, is_tcp))
-      add_problem(fmt::format("UCX takes its tcp, and not {}", names),
-                  "See that `ucx_info -d` lists the device, and check UCX_TLS, UCX_NET_DEVICES and `ulimit -l`.");
+      add_problem(
+          fmt::format("UCX takes its tcp, and not {}", names),
+          "See that `ucx_info -d` lists the device, and check UCX_TLS, UCX_NET_DEVICES and `ulimit -l`.");
   }
 
   void examine_gpus(const Json& survey) {

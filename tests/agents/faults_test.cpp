@@ -64,6 +64,17 @@ void quick_to_notice(Options& options) {
   options.eviction_timeout = kNoTimeout;
 }
 
+// Debian's UCX 1.13 fails an assertion if one of its sockets is reset in the middle of its own handshake.
+void reset_when_open(Cluster& group, int size) {
+  for (int pair = 0; pair < size * size; ++pair) {
+    EXPECT_TRUE(eventually([&] {
+      const PeerStats stats = group[pair / size].stats(pair % size);
+      return stats.transport != "ucx" || !stats.lanes.empty();
+    }));
+  }
+  reset_connections();
+}
+
 TEST_P(Faults, AKilledPeerFailsCallsWithoutTheHelpOfATimeout) {
   Job job(4, GetParam(), without_timers);
   auto sent = job.agent.call_async(1, "ignore");
@@ -159,7 +170,7 @@ TEST_P(Faults, ConnectionsThatWereResetOpenAgainAndNobodyHasLeft) {
   for (int round = 0; round < 10; ++round) {
     for (int pair = 0; pair < 9; ++pair)
       EXPECT_EQ(persistent(group[pair / 3]).call<int>(pair % 3, "echo", 1), 1);
-    reset_connections();
+    reset_when_open(group, 3);
   }
   group.shutdown();
   EXPECT_EQ(changes, 9) << group.log();
@@ -192,7 +203,7 @@ TEST_P(Faults, AMemberThatOnlyDialsOutCanBeCalledEvenAfterAReset) {
     }
     if (round == 0) {
       EXPECT_NOT_RUN(PeerLostError, "nor can it dial back", group[3].call(2, "echo", 0));
-      reset_connections();
+      reset_when_open(group, 4);
     }
   }
 }
@@ -252,7 +263,10 @@ TEST(UcxFaults, APairThatUcxCannotJoinSaysSoAndUsesTcp) {
 }
 
 TEST(UcxFaults, ARankThatCannotLoadUcxTakesTheNextTransport) {
-  Job job(2, "ucx", [](Options& options) { options.transports = {"ucx", "tcp"}; },
+  Job job(2, "ucx",
+          [](Options& options) {
+            options.transports = {"ucx", "tcp"};
+          },
           {{"TENSORCALL_TRANSPORTS", "ucx,tcp"}, {"TENSORCALL_UCX_LIBRARY", "/nowhere/libucp.so.0"}});
   job.agent.call(1, "echo", 0);
   EXPECT_EQ(job.agent.stats(1).transport, "tcp");

@@ -1,5 +1,6 @@
 #include "tests/agents/support.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <spawn.h>
 #include <sys/mman.h>
@@ -89,11 +90,18 @@ testing::AssertionResult fails(const std::type_info& type, const std::string& te
   });
 }
 
+// It takes hold of them all first, so that it spares whatever is opened in their place.
 void reset_connections() {
+  std::vector<int> connected;
   for (int fd = STDERR_FILENO + 1; fd < 1024; ++fd) {
     sockaddr_storage address{};
     socklen_t size = sizeof address;
-    if (::getpeername(fd, reinterpret_cast<sockaddr*>(&address), &size) == 0) ::shutdown(fd, SHUT_RDWR);
+    if (::getpeername(fd, reinterpret_cast<sockaddr*>(&address), &size) == 0) connected.push_back(fd);
+  }
+  for (int& fd : connected) fd = ::fcntl(fd, F_DUPFD_CLOEXEC, 0);
+  for (const int fd : connected) {
+    ::shutdown(fd, SHUT_RDWR);
+    ::close(fd);
   }
 }
 

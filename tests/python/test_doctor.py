@@ -40,7 +40,12 @@ def test_a_sound_machine_fits_one_screen_and_shows_no_token():
             "tensorpipe cannot",
             "TENSORCALL_TLS unset",
         ),
-        (None, {"TENSORCALL_TRANSPORTS": "ucx", "TENSORCALL_UCX_LIBRARY": "/no/libucp.so"}, "/no/libucp.so", "1.13"),
+        (
+            None,
+            {"TENSORCALL_TRANSPORTS": "ucx", "TENSORCALL_UCX_LIBRARY": "/no/libucp.so"},
+            "/no/libucp.so",
+            "1.13",
+        ),
     ],
 )
 def test_each_problem_comes_with_its_remedy(limit, variables, problem, remedy):

@@ -40,10 +40,11 @@ void open_workers(const Pair& pair) {
 INSTANTIATE_TEST_SUITE_P(UcxUnopened, Conformance,
                          testing::Values(Subject{
                              .make = make_ucx, .listen_host = "127.0.0.1", .overtakes = true}));
-INSTANTIATE_TEST_SUITE_P(
-    Ucx, Conformance,
-    testing::Values(Subject{.make = [] { return std::make_shared<OpenedTransport>(make_ucx(), open_workers); },
-                            .overtakes = true}));
+INSTANTIATE_TEST_SUITE_P(Ucx, Conformance,
+                         testing::Values(Subject{
+                             .make =
+                                 [] { return std::make_shared<OpenedTransport>(make_ucx(), open_workers); },
+                             .overtakes = true}));
 
 class UcxPair : public testing::Test {
  protected:
@@ -127,7 +128,8 @@ TEST_F(UcxPair, RenewingTheWorkersLosesNoFrameInEitherDirectionAndLeaksNoDescrip
              pair.a->held() + pair.b->held() == 0;
     });
     std::erase_if(pair.a->received, [](const Frame& frame) { return frame.size() == 0; });
-    for (End* end : {pair.a.get(), pair.b.get()}) EXPECT_TRUE(arrived(frames, std::exchange(end->received, {})));
+    for (End* end : {pair.a.get(), pair.b.get()})
+      EXPECT_TRUE(arrived(frames, std::exchange(end->received, {})));
     open_workers(pair);
   }
   // UCX's tcp may not yet have closed the second socket of a pair that dialled each other at once.

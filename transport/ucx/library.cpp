@@ -60,8 +60,8 @@ bool fork_copies_pinned_pages() {
 // While UCX reads its settings and starts its thread. The lock must be held.
 class SetUpScope {
  public:
-  // Some settings come from the environment alone, so it gets the `defaults` that it lacks. The whole array is
-  // swapped, since `setenv` may free one that another thread is reading.
+  // Some settings come from the environment alone, so it gets the `defaults` that it lacks. The whole array
+  // is swapped, since `setenv` may free one that another thread is reading.
   explicit SetUpScope(const std::vector<const char*>& defaults) {
     for (char** entry = theirs_; entry != nullptr && *entry != nullptr; ++entry) shown_.push_back(*entry);
     for (const char* setting : defaults) {
@@ -102,7 +102,8 @@ void find_function(void* library, const char* name, Function*& function) {
 Api load_library() {
   const char* const path = std::getenv("TENSORCALL_UCX_LIBRARY");
   // It would take SIGHUP and the signals of crashes, and rewrite the code of mmap under running threads.
-  const SetUpScope scope({"UCX_DEBUG_SIGNO=0", "UCX_ERROR_SIGNALS=", "UCX_HANDLE_ERRORS=none", "UCX_MEM_EVENTS=no", "UCX_VFS_ENABLE=no"});
+  const SetUpScope scope({"UCX_DEBUG_SIGNO=0", "UCX_ERROR_SIGNALS=", "UCX_HANDLE_ERRORS=none",
+                          "UCX_MEM_EVENTS=no", "UCX_VFS_ENABLE=no"});
   void* const library = ::dlopen(path != nullptr && *path != 0 ? path : "libucp.so.0", RTLD_NOW | RTLD_LOCAL);
   if (library == nullptr) throw Error(fmt::format("UCX cannot be loaded: {}", ::dlerror()));
 
@@ -160,7 +161,8 @@ Context make_context(const Api& ucp, const std::string& devices) {
   // With these the peer's process reads our memory itself, and nothing can stop it.
   set("SHM_DEVICES", "");
   set("SELF_DEVICES", "");
-  // The agent has heartbeats. With a lane for its own, UCX 1.13 aborts if an endpoint closes while it connects.
+  // The agent has heartbeats. With a lane for its own, UCX 1.13 aborts if an endpoint closes while it
+  // connects.
   set("KEEPALIVE_INTERVAL", "inf");
 
   const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
@@ -188,8 +190,12 @@ ucp_worker_h create_worker(const std::string& local_host, const ucp_worker_param
   const std::string devices = devices_for(local_host);
   Context& context = loaded().contexts[devices];
   if (context.handle == nullptr) context = make_context(ucp, devices);
-  // Its tcp would block in `connect`. UCX warns of a setting for a transport that it does not have.
-  const SetUpScope scope(std::vector<const char*>(context.has_tcp ? 1 : 0, "UCX_TCP_CONN_NB=yes"));
+  // Its tcp would block in `connect`, and move a rendezvous in small segments.
+  std::vector<const char*> defaults = {"UCX_TCP_CONN_NB=yes", "UCX_TCP_TX_SEG_SIZE=256K",
+                                       "UCX_TCP_RX_SEG_SIZE=256K"};
+  // UCX warns of a setting for a transport that it does not have.
+  if (!context.has_tcp) defaults.clear();
+  const SetUpScope scope(defaults);
   ucp_worker_h worker = nullptr;
   require_ok(ucp.ucp_worker_create(context.handle, &params, &worker), "cannot make a worker");
   return worker;

@@ -135,9 +135,9 @@ std::vector<std::string> Session::lanes() const {
 bool Session::arm(const Connection::Waker& waker) {
   if (pending_) pending_->set_waker(waker);
   if (pending_ ? pending_->is_ready() : state_ == State::no_worker) return false;
-  if (worker_ && !(worker_->arm() && worker_->arrivals().empty() && worker_->status() == UCS_OK)) return false;
-  return !ending_ && !inbox_.has_work() && !outbox_.has_finished() &&
-         !can_send_piece();
+  if (worker_ && !(worker_->arm() && worker_->arrivals().empty() && worker_->status() == UCS_OK))
+    return false;
+  return !ending_ && !inbox_.has_work() && !outbox_.has_finished() && !can_send_piece();
 }
 
 // The socket outlives us in the kernel, so it delivers the records that the worker may not have.
@@ -202,6 +202,7 @@ bool Session::poll_worker() {
   if (arrivals.empty()) return false;
   for (Arrival& arrival : arrivals) on_arrival(std::move(arrival));
   arrivals.clear();
+  continue_opening();
   return true;
 }
 
@@ -235,7 +236,7 @@ void Session::on_arrival(Arrival arrival) {
   const PacketHeader& header = arrival.packet.header;
   if (header.kind == Kind::probe) {
     is_probed_ = true;
-    return open_if_ready();
+    return;
   }
   if (header.kind != Kind::piece) {
     while (!unacknowledged_.empty() && unacknowledged_.front().header.position < header.records)
@@ -254,7 +255,7 @@ void Session::on_address(const Packet& packet) {
   }
   if (peer_address_.size() != 0) throw SerializationError("the peer sent its address twice");
   peer_address_ = packet.payload;
-  connect_if_ready();
+  continue_opening();
 }
 
 // Each side warns once it has the other's word, so a peer that has only died is not taken for a fault of UCX.
@@ -263,7 +264,8 @@ void Session::on_give_up(const Packet& packet) {
   if (state_ != State::given_up) give_up(theirs);
   if (reason_.empty()) return;
   const std::string host = tcp_.remote_host();
-  log_(LogLevel::warning, fmt::format("UCX cannot be used with {}, so calls go by TCP: {}", host.empty() ? "a peer on this machine" : host,
+  log_(LogLevel::warning, fmt::format("UCX cannot be used with {}, so calls go by TCP: {}",
+                                      host.empty() ? "a peer on this machine" : host,
                                       detail::escaped(std::exchange(reason_, {}))));
 }
 
@@ -282,24 +284,24 @@ void Session::make_worker() {
   pending_.reset();
   state_ = State::opening;
   send_by_tcp(acknowledging(Kind::address, generation_), std::move(address));
-  connect_if_ready();
+  continue_opening();
 }
 
-void Session::connect_if_ready() {
-  if (!worker_ || peer_address_.size() == 0) return;
-  try {
-    worker_->connect(peer_address_);
-  } catch (const Error& error) {
-    return count_failed_opening(error.what());
+// The side that was dialled waits for the probe, and then takes over the endpoint that has brought it. If
+// both connect at once and are cut off meanwhile, UCX 1.13 aborts.
+void Session::continue_opening() {
+  if (state_ != State::opening || peer_address_.size() == 0) return;
+  if (!worker_->is_connected()) {
+    opening_deadline_ = SteadyClock::now() + kOpeningTimeout;
+    if (!has_dialled_ && !is_probed_) return;
+    try {
+      worker_->connect(peer_address_);
+    } catch (const Error& error) {
+      return count_failed_opening(error.what());
+    }
+    worker_->send(kProbe, {}, false);
   }
-  worker_->send(kProbe, {}, false);
-  opening_deadline_ = SteadyClock::now() + kOpeningTimeout;
-  open_if_ready();
-}
-
-// The peer's probe may overtake its address.
-void Session::open_if_ready() noexcept {
-  if (state_ != State::opening || !is_probed_ || !worker_->is_connected()) return;
+  if (!is_probed_) return;
   state_ = State::open;
   failed_openings_ = 0;
 }
@@ -311,7 +313,8 @@ void Session::destroy_worker(State next) {
   is_probed_ = false;
   peer_address_ = {};
   outbox_.rewind();
-  for (Packet& record : std::exchange(unacknowledged_, {})) send_by_tcp(record.header, std::move(record.payload));
+  for (Packet& record : std::exchange(unacknowledged_, {}))
+    send_by_tcp(record.header, std::move(record.payload));
 }
 
 void Session::renew_worker() {

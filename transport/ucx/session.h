@@ -21,7 +21,8 @@ using Log = std::function<void(LogLevel, std::string)>;
 
 class Session {
  public:
-  Session(Connection& tcp, int epoll, const Log& log) noexcept : tcp_(tcp), epoll_(epoll), log_(log) {}
+  Session(Connection& tcp, bool has_dialled, int epoll, const Log& log) noexcept
+      : tcp_(tcp), has_dialled_(has_dialled), epoll_(epoll), log_(log) {}
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() { close(); }
@@ -66,8 +67,7 @@ class Session {
   void on_give_up(const Packet& packet);
 
   void make_worker();
-  void connect_if_ready();
-  void open_if_ready() noexcept;
+  void continue_opening();
   void destroy_worker(State next);
   void renew_worker();
   void on_worker_failure(ucs_status_t status);
@@ -75,6 +75,7 @@ class Session {
   void give_up(const std::string& reason);
 
   Connection& tcp_;
+  const bool has_dialled_;
   const int epoll_;
   const Log& log_;
   // How the TCP connection has ended. Frames that came before are delivered first.
@@ -93,7 +94,6 @@ class Session {
   std::uint64_t untold_bytes_ = 0;
   // Pieces have moved since the last `flush`.
   bool has_moved_ = false;
-
 
   State state_ = State::no_worker;
   // Workers pair up only within a generation. Either side starts the next by sending an address.

@@ -10,8 +10,9 @@ Connection::Wakeup UcxConnection::arm(const Waker& waker) {
   if (tcp.now && session_) session_->expect_tcp();
   epoll_event event{.events = (tcp.readable ? EPOLLIN : 0U) | (tcp.writable ? EPOLLOUT : 0U)};
   if (event.events != 0 && event.events != tcp_events_) {
-    core::check(::epoll_ctl(epoll(), tcp_events_ == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, tcp.descriptor, &event),
-                "cannot watch the connection");
+    core::check(
+        ::epoll_ctl(epoll(), tcp_events_ == 0 ? EPOLL_CTL_ADD : EPOLL_CTL_MOD, tcp.descriptor, &event),
+        "cannot watch the connection");
     tcp_events_ = event.events;
   }
   return {.now = has_work || tcp.now, .descriptor = epoll(), .readable = true};
@@ -33,12 +34,13 @@ void UcxConnection::halt() noexcept {
 }
 
 Session& UcxConnection::session() {
-  if (!session_) session_ = std::make_unique<Session>(*tcp_, epoll(), log_);
+  if (!session_) session_ = std::make_unique<Session>(*tcp_, has_dialled_, epoll(), log_);
   return *session_;
 }
 
 int UcxConnection::epoll() {
-  if (!epoll_) epoll_ = core::Descriptor(core::check(::epoll_create1(EPOLL_CLOEXEC), "cannot make an epoll set"));
+  if (!epoll_)
+    epoll_ = core::Descriptor(core::check(::epoll_create1(EPOLL_CLOEXEC), "cannot make an epoll set"));
   return epoll_.get();
 }
 

@@ -15,8 +15,8 @@ namespace tensorcall::transport::ucx {
 
 class UcxConnection final : public Connection {
  public:
-  UcxConnection(std::unique_ptr<Connection> tcp, Log log) noexcept
-      : tcp_(std::move(tcp)), log_(std::move(log)) {}
+  UcxConnection(std::unique_ptr<Connection> tcp, bool has_dialled, Log log) noexcept
+      : tcp_(std::move(tcp)), has_dialled_(has_dialled), log_(std::move(log)) {}
 
   bool send(Frame& frame, bool more) override {
     return is_trusted_ ? session().send(frame) : tcp_->send(frame, more);
@@ -55,6 +55,7 @@ class UcxConnection final : public Connection {
   int epoll();
 
   const std::unique_ptr<Connection> tcp_;
+  const bool has_dialled_;
   const Log log_;
   // A connection has one descriptor for life. This one stands for the socket and for each worker in turn.
   core::Descriptor epoll_;

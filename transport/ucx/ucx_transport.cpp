@@ -15,13 +15,13 @@ class UcxTransport final : public Transport {
 
   std::unique_ptr<Listener> listen(const Endpoint& where, OnAccept on_accept) override {
     return tcp_->listen(where, [log = log_, on_accept](std::unique_ptr<Connection> tcp) {
-      on_accept(std::make_unique<ucx::UcxConnection>(std::move(tcp), log));
+      on_accept(std::make_unique<ucx::UcxConnection>(std::move(tcp), false, log));
     });
   }
 
   void connect(const Endpoint& where, OnConnect on_connect) override {
     tcp_->connect(where, [log = log_, on_connect](std::unique_ptr<Connection> tcp, Refusal refusal) {
-      if (tcp) tcp = std::make_unique<ucx::UcxConnection>(std::move(tcp), log);
+      if (tcp) tcp = std::make_unique<ucx::UcxConnection>(std::move(tcp), true, log);
       on_connect(std::move(tcp), std::move(refusal));
     });
   }

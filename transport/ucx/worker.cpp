@@ -26,17 +26,20 @@ ucp_request_param_t on_host(std::uint32_t flags) noexcept {
 Rendezvous::~Rendezvous() {
   if (descriptor_ != nullptr) worker_.ucp_.ucp_am_data_release(worker_.worker_.get(), descriptor_);
   if (!UCS_PTR_IS_PTR(request_)) return;
-  status() == UCS_INPROGRESS ? worker_.abandoned_receives_.push_back(request_) : worker_.ucp_.ucp_request_free(request_);
+  status() == UCS_INPROGRESS ? worker_.abandoned_receives_.push_back(request_)
+                             : worker_.ucp_.ucp_request_free(request_);
 }
 
 void Rendezvous::start(std::byte* destination) noexcept {
   const ucp_request_param_t params = on_host(0);
-  request_ = worker_.ucp_.ucp_am_recv_data_nbx(worker_.worker_.get(), std::exchange(descriptor_, nullptr), destination, size_, &params);
+  request_ = worker_.ucp_.ucp_am_recv_data_nbx(worker_.worker_.get(), std::exchange(descriptor_, nullptr),
+                                               destination, size_, &params);
 }
 
 ucs_status_t Rendezvous::status() const noexcept {
   if (descriptor_ != nullptr) return UCS_INPROGRESS;
-  return UCS_PTR_IS_PTR(request_) ? worker_.ucp_.ucp_request_check_status(request_) : UCS_PTR_RAW_STATUS(request_);
+  return UCS_PTR_IS_PTR(request_) ? worker_.ucp_.ucp_request_check_status(request_)
+                                  : UCS_PTR_RAW_STATUS(request_);
 }
 
 Worker::Worker(const std::string& local_host, int epoll) {
@@ -63,10 +66,14 @@ Worker::~Worker() {
   params.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS;
   params.flags = UCP_EP_CLOSE_FLAG_FORCE;
   std::vector<void*> requests = std::move(abandoned_receives_);
-  if (void* closing = ucp_.ucp_ep_close_nbx(endpoint_, &params); UCS_PTR_IS_PTR(closing)) requests.push_back(closing);
-  const auto is_pending = [&](void* request) { return ucp_.ucp_request_check_status(request) == UCS_INPROGRESS; };
+  if (void* closing = ucp_.ucp_ep_close_nbx(endpoint_, &params); UCS_PTR_IS_PTR(closing))
+    requests.push_back(closing);
+  const auto is_pending = [&](void* request) {
+    return ucp_.ucp_request_check_status(request) == UCS_INPROGRESS;
+  };
   const auto deadline = std::chrono::steady_clock::now() + kCloseTimeout;
-  while ((progress() || sends_ != 0 || std::ranges::any_of(requests, is_pending)) && std::chrono::steady_clock::now() < deadline) {
+  while ((progress() || sends_ != 0 || std::ranges::any_of(requests, is_pending)) &&
+         std::chrono::steady_clock::now() < deadline) {
   }
   for (void* request : requests) ucp_.ucp_request_free(request);
 }
@@ -86,8 +93,8 @@ void Worker::connect(const Buffer& address) {
                     UCP_EP_PARAM_FIELD_ERR_HANDLER,
       .address = reinterpret_cast<const ucp_address_t*>(address.data()),
       .err_mode = UCP_ERR_HANDLING_MODE_PEER,
-      .err_handler = {[](void* self, ucp_ep_h, ucs_status_t error) { static_cast<Worker*>(self)->fail(error); },
-                      this}};
+      .err_handler = {
+          [](void* self, ucp_ep_h, ucs_status_t error) { static_cast<Worker*>(self)->fail(error); }, this}};
   ucp_ep_h endpoint = nullptr;
   require_ok(ucp_.ucp_ep_create(worker_.get(), &params, &endpoint), "cannot connect");
   endpoint_ = endpoint;

@@ -18,7 +18,8 @@ class Worker;
 // after.
 class Rendezvous {
  public:
-  Rendezvous(Worker& worker, void* descriptor, std::size_t size) noexcept : worker_(worker), descriptor_(descriptor), size_(size) {}
+  Rendezvous(Worker& worker, void* descriptor, std::size_t size) noexcept
+      : worker_(worker), descriptor_(descriptor), size_(size) {}
   Rendezvous(const Rendezvous&) = delete;
   Rendezvous& operator=(const Rendezvous&) = delete;
   ~Rendezvous();
