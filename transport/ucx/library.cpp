@@ -149,8 +149,7 @@ std::string devices_for(const std::string& local_host) {
   return devices;
 }
 
-Context make_context(const Api& ucp, const std::string& devices) {
-  const SetUpScope scope({fork_copies_pinned_pages() ? "UCX_IB_FORK_INIT=no" : "UCX_IB_FORK_INIT=try"});
+Context make_context(const Api& ucp, const std::string& devices, bool keeps_alive) {
   ucp_config_t* config = nullptr;
   require_ok(ucp.ucp_config_read(nullptr, nullptr, &config), "cannot read UCX's settings");
   const std::unique_ptr<ucp_config_t, void (*)(ucp_config_t*)> owner(config, ucp.ucp_config_release);
@@ -161,9 +160,7 @@ Context make_context(const Api& ucp, const std::string& devices) {
   // With these the peer's process reads our memory itself, and nothing can stop it.
   set("SHM_DEVICES", "");
   set("SELF_DEVICES", "");
-  // The agent has heartbeats. With a lane for its own, UCX 1.13 aborts if an endpoint closes while it
-  // connects.
-  set("KEEPALIVE_INTERVAL", "inf");
+  if (!keeps_alive) set("KEEPALIVE_INTERVAL", "inf");
 
   const ucp_params_t params{.field_mask = UCP_PARAM_FIELD_FEATURES | UCP_PARAM_FIELD_MT_WORKERS_SHARED,
                             .features = UCP_FEATURE_AM | UCP_FEATURE_WAKEUP,
@@ -172,6 +169,12 @@ Context make_context(const Api& ucp, const std::string& devices) {
   require_ok(ucp.ucp_init_version(1, kOldestMinor, &params, config, &context),
              "UCX cannot start on " + devices);
   const std::string resources = printed([&](std::FILE* out) { ucp.ucp_context_print_info(context, out); });
+  // The agent has heartbeats, so keepalive only decides how UCX connects. UCX 1.13 aborts if an endpoint ends
+  // while it connects: over verbs if keepalive is on, and over tcp if it is off.
+  if (keeps_alive && resources.find(" ud_") != std::string::npos) {
+    ucp.ucp_cleanup(context);
+    return make_context(ucp, devices, false);
+  }
   return {context, resources.find(" tcp/") != std::string::npos};
 }
 
@@ -189,7 +192,10 @@ ucp_worker_h create_worker(const std::string& local_host, const ucp_worker_param
   const std::lock_guard lock(loaded().mutex);
   const std::string devices = devices_for(local_host);
   Context& context = loaded().contexts[devices];
-  if (context.handle == nullptr) context = make_context(ucp, devices);
+  if (context.handle == nullptr) {
+    const SetUpScope scope({fork_copies_pinned_pages() ? "UCX_IB_FORK_INIT=no" : "UCX_IB_FORK_INIT=try"});
+    context = make_context(ucp, devices, true);
+  }
   // Its tcp would block in `connect`, and move a rendezvous in small segments.
   std::vector<const char*> defaults = {"UCX_TCP_CONN_NB=yes", "UCX_TCP_TX_SEG_SIZE=256K",
                                        "UCX_TCP_RX_SEG_SIZE=256K"};

@@ -10,13 +10,14 @@
 
 namespace tensorcall::transport::ucx {
 
-#define TENSORCALL_UCX_FUNCTIONS(each)                                                                      \
-  each(ucp_am_data_release) each(ucp_am_recv_data_nbx) each(ucp_am_send_nbx) each(ucp_config_modify)        \
-      each(ucp_config_read) each(ucp_config_release) each(ucp_context_print_info) each(ucp_ep_close_nbx)    \
-          each(ucp_ep_create) each(ucp_ep_print_info) each(ucp_init_version) each(ucp_request_check_status) \
-              each(ucp_request_free) each(ucp_worker_arm) each(ucp_worker_create) each(ucp_worker_destroy)  \
-                  each(ucp_worker_get_address) each(ucp_worker_progress) each(ucp_worker_release_address)   \
-                      each(ucp_worker_set_am_recv_handler) each(ucs_status_string)
+#define TENSORCALL_UCX_FUNCTIONS(each)                                                                    \
+  each(ucp_am_data_release) each(ucp_am_recv_data_nbx) each(ucp_am_send_nbx) each(ucp_cleanup)            \
+      each(ucp_config_modify) each(ucp_config_read) each(ucp_config_release) each(ucp_context_print_info) \
+          each(ucp_ep_close_nbx) each(ucp_ep_create) each(ucp_ep_print_info) each(ucp_init_version)       \
+              each(ucp_request_check_status) each(ucp_request_free) each(ucp_worker_arm)                  \
+                  each(ucp_worker_create) each(ucp_worker_destroy) each(ucp_worker_get_address)           \
+                      each(ucp_worker_progress) each(ucp_worker_release_address)                          \
+                          each(ucp_worker_set_am_recv_handler) each(ucs_status_string)
 
 struct Api {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
