@@ -1,5 +1,6 @@
 #include "tests/agents/support.h"
 
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <spawn.h>
 #include <sys/mman.h>
@@ -38,6 +39,15 @@ Options adjusted(Options options, const std::function<void(Options&)>& adjust) {
 }
 
 }  // namespace
+
+std::vector<std::string> tested_transports() {
+  if (const char* only = std::getenv("TENSORCALL_TEST_TRANSPORT")) return {only};
+#ifdef TENSORCALL_HAS_TENSORPIPE
+  return {"shm", "tcp", "tensorpipe"};
+#else
+  return {"shm", "tcp"};
+#endif
+}
 
 bool eventually(const std::function<bool()>& condition) {
   const auto deadline = std::chrono::steady_clock::now() + kWaitLimit;
@@ -80,11 +90,18 @@ testing::AssertionResult fails(const std::type_info& type, const std::string& te
   });
 }
 
+// It takes hold of them all first, so that it spares whatever is opened in their place.
 void reset_connections() {
+  std::vector<int> connected;
   for (int fd = STDERR_FILENO + 1; fd < 1024; ++fd) {
     sockaddr_storage address{};
     socklen_t size = sizeof address;
-    if (::getpeername(fd, reinterpret_cast<sockaddr*>(&address), &size) == 0) ::shutdown(fd, SHUT_RDWR);
+    if (::getpeername(fd, reinterpret_cast<sockaddr*>(&address), &size) == 0) connected.push_back(fd);
+  }
+  for (int& fd : connected) fd = ::fcntl(fd, F_DUPFD_CLOEXEC, 0);
+  for (const int fd : connected) {
+    ::shutdown(fd, SHUT_RDWR);
+    ::close(fd);
   }
 }
 
@@ -210,7 +227,10 @@ Process::Process(const Variables& variables, const std::string& name) {
   for (const auto& [name, value] : variables) entries.emplace_back(name).append("=").append(value);
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view text = *entry;
-    if (text.starts_with("LD_") || text.find("SAN_OPTIONS=") != text.npos) entries.emplace_back(text);
+    const bool is_passed_on = text.starts_with("LD_") || text.find("SAN_OPTIONS=") != text.npos ||
+                              text.starts_with("UCX_") || text.starts_with("TENSORCALL_UCX_LIBRARY=");
+    if (is_passed_on && !variables.contains(std::string(text.substr(0, text.find('=')))))
+      entries.emplace_back(text);
   }
   std::vector<char*> environment(entries.size() + 1);
   std::transform(entries.begin(), entries.end(), environment.begin(), [](auto& each) { return each.data(); });
