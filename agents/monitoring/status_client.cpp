@@ -12,6 +12,7 @@
 #include "serde/codec.h"
 #include "transport/tcp/tcp_transport.h"
 #include "transport/tensorpipe/tensorpipe_transport.h"
+#include "transport/ucx/ucx_transport.h"
 
 namespace tensorcall::detail {
 namespace {
@@ -90,6 +91,7 @@ class [[gnu::visibility("hidden")]] Observer::Impl {
                                                           std::make_shared<transport::ShmTransport>(loop_)};
     if (auto pipes = transport::make_tensorpipe_transport(tcp_, [](LogLevel, const std::string&) {}))
       transports.push_back(pipes);
+    if (auto ucx = transport::make_ucx_transport(tcp_, {})) transports.push_back(ucx);
     dialler_.emplace(
         engine_,
         make_authenticator(agents::group_id(

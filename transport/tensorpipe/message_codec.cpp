@@ -13,6 +13,8 @@ namespace {
 constexpr std::size_t kMessageBytes = 8 << 20;
 // A tensor costs several system calls on each side, so a shorter range is copied.
 constexpr std::size_t kShortestTensor = 16 << 10;
+// TensorPipe's ibv aborts the process over metadata that does not fit its ring of 2 MiB.
+constexpr std::size_t kMostCopied = 1 << 20;
 
 enum class Parcel : std::uint8_t { small = 0, first = 1, further = 2 };
 
@@ -88,7 +90,13 @@ tp::Message Packer::next(Counts received) {
   message.metadata += std::exchange(table_, {});
   std::string copied;
   // A head in front of a tensor of just that size must not cause another message.
-  const std::size_t count = body_.bytes() < kMessageBytes + kShortestTensor ? body_.bytes() : kMessageBytes;
+  const std::size_t most = body_.bytes() < kMessageBytes + kShortestTensor ? body_.bytes() : kMessageBytes;
+  std::size_t count = 0;
+  std::size_t to_copy = 0;
+  for (auto span = body_.spans().begin(); count < most && to_copy < kMostCopied; ++span) {
+    count = std::min(most, count + span->iov_len);
+    if (span->iov_len < kShortestTensor) to_copy += span->iov_len;
+  }
   body_.pop(count, [&](std::byte* data, std::size_t size) {
     if (is_small_ || size < kShortestTensor) {
       copied.append(reinterpret_cast<const char*>(data), size);
