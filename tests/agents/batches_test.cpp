@@ -103,9 +103,9 @@ TEST_P(Batches, ASerialBatchOverlapsNeitherAnotherNorItsTurnsOtherFunctions) {
     for (int i = 0; i < 50; ++i) {
       if (thread == 0) group[0].call(1, "update");
       if (thread == 1) group[0].send(1, "act", pattern(1));
-      if (thread > 1)
-        EXPECT_TRUE(
-            has_pattern(group[0].call<Tensor>(1, "act", pattern(thread % 2 + 1, i)), thread % 2 + 1, i));
+      if (thread <= 1) continue;
+      EXPECT_TRUE(
+          has_pattern(group[0].call<Tensor>(1, "act", pattern(thread % 2 + 1, i)), thread % 2 + 1, i));
     }
   });
   group.shutdown();
