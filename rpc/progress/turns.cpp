@@ -45,6 +45,14 @@ bool Turns::lend(TurnClaim& claim) noexcept {
   std::unique_lock lock(mutex_);
   if (!claim.holds_object || claim.shared_as != 0 || std::exchange(claim.has_lent, true)) return false;
   ++claim.of_object->lenders_;
+  // The blocking call may need a function's turn that a waiter here holds on to.
+  std::vector<Turn*> kept;
+  for (const Turn::Waiter& waiter : claim.of_object->waiting_) {
+    if (std::exchange(waiter.claim->holds_function, false)) kept.push_back(waiter.claim->of_function);
+  }
+  for (Turn* turn : kept) {
+    if (--turn->holders_ == 0) pass_on(*turn, admitted);
+  }
   admit_chain(*claim.of_object, admitted);
   lock.unlock();
   while (!admitted.empty()) scheduler_.post_or_run(admitted.pop());
@@ -119,7 +127,7 @@ void Turns::pass_on(Turn& turn, TaskQueue& admitted) noexcept {
       continue;
     }
     if (taken == &turn || turn.holders_ != 0) return;
-    if (&turn == claim.of_function && ++claim.misses > kMostMisses) {
+    if (&turn == claim.of_function && ++claim.misses > kMostMisses && taken->lenders_ == 0) {
       claim.holds_function = true;
       hold(turn, claim);
     }

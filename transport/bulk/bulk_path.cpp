@@ -37,11 +37,7 @@ class BulkConnection final : public Connection {
     return is_on_path(ticket) ? path_->cancel(ticket, finished) : wire_->cancel(ticket, finished);
   }
 
-  Wakeup arm(const Waker& waker) override {
-    Wakeup wakeup = wire_->arm(waker);
-    if (path_) wakeup.now |= path_->arm(waker);
-    return wakeup;
-  }
+  Wakeup arm(const Waker& waker) override { return path_ ? path_->arm(waker) : wire_->arm(waker); }
   Wakeup disarm() override { return wire_->disarm(); }
   WakeWord wake_word() override { return wire_->wake_word(); }
   void on_ready() override { wire_->on_ready(); }

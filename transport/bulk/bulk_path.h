@@ -17,7 +17,7 @@ class BulkPath {
 
   // Gets the frames that its route `takes`.
   virtual bool send(Frame& frame, bool more) = 0;
-  // These two stand in for the wire's, which they call. `read` returns notes too.
+  // These two and `arm` stand in for the wire's, which they call. `read` returns notes too.
   virtual bool flush(std::vector<Frame>& finished) = 0;
   virtual Connection::Step read(Frame& frame, const Intake& intake) = 0;
   virtual void on_note(Frame note, const Intake& intake) = 0;
@@ -29,8 +29,7 @@ class BulkPath {
   virtual bool detach_some(std::uint64_t ticket) = 0;
   virtual bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) = 0;
 
-  // Returns whether there is work now.
-  virtual bool arm(const Connection::Waker& waker) = 0;
+  virtual Connection::Wakeup arm(const Connection::Waker& waker) = 0;
   virtual void halt() noexcept = 0;
   virtual void trim() {}
   // Beyond the wire's own.

@@ -44,9 +44,11 @@ class DevicePath final : public BulkPath {
     return sender_.cancel(ticket, finished);
   }
 
-  bool arm(const Connection::Waker& waker) override {
-    const bool has_arrivals = inbox_->arm(waker) || receiver_.has_frame();
-    return sender_.arm(waker) || has_arrivals;
+  Connection::Wakeup arm(const Connection::Waker& waker) override {
+    Connection::Wakeup wakeup = wire_->arm(waker);
+    wakeup.now |= inbox_->arm(waker) || receiver_.has_frame();
+    wakeup.now |= sender_.arm(waker);
+    return wakeup;
   }
   void halt() noexcept override { sender_.halt(); }
 

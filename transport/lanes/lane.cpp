@@ -7,6 +7,8 @@
 #include <climits>
 #include <thread>
 
+#include "core/os/system.h"
+
 namespace tensorcall::transport::lanes {
 namespace {
 
@@ -70,6 +72,8 @@ bool Lane::step(pollfd& wanted) noexcept {
     if (wanted.events != 0) wanted.fd = wakeup.descriptor;
     if (state_ != State::parting || !has_heard_bye_ || wakeup.writable)
       return may_write || (listens && (may_read || wakeup.now));
+    wanted = {.fd = wakeup.descriptor, .events = POLLIN};
+    if (!has_peer_finished(wakeup.descriptor)) return false;
   } catch (const std::exception& error) {
     if (has_carried_) exchange_->fail(std::string("a lane of the connection has failed: ") + error.what());
   }
@@ -147,6 +151,16 @@ bool Lane::write() {
   const Message stripe = *std::exchange(writing_, {});
   exchange_->count(exchange_->sent, stripe, exchange_->departures.on_written(stripe));
   return true;
+}
+
+// An end shuts its socket down once it has read the other's bye. So that proves that every stripe has
+// arrived.
+bool Lane::has_peer_finished(int socket) {
+  if (!std::exchange(has_finished_, true)) ::shutdown(socket, SHUT_WR);
+  char byte = 0;
+  const ssize_t result = ::recv(socket, &byte, 1, 0);
+  if (result < 0 && errno != EAGAIN && errno != EINTR) throw PeerLostError(core::error_text(errno));
+  return result == 0;
 }
 
 void Lane::say(Message::Type type) {

@@ -39,6 +39,7 @@ class Lane {
   bool read();
   void on_message(const Message& message);
   bool write();
+  bool has_peer_finished(int socket);
   void say(Message::Type type);
   void end() noexcept;
 
@@ -59,6 +60,7 @@ class Lane {
   std::shared_ptr<const Destination> destination_;
   std::uint64_t placed_ = 0;
   bool has_heard_bye_ = false;
+  bool has_finished_ = false;
   bool has_carried_ = false;
 };
 

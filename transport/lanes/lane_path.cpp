@@ -113,8 +113,11 @@ class LanePath final : public BulkPath {
     return true;
   }
 
-  bool arm(const Connection::Waker& waker) override {
-    return exchange_.arm(waker) || !whole_.empty() || (needs_wire_ && !has_stripe_on_wire_ && !ending_);
+  Connection::Wakeup arm(const Connection::Waker& waker) override {
+    Connection::Wakeup wakeup = ending_ ? Connection::Wakeup() : wire_->arm(waker);
+    wakeup.now |=
+        exchange_.arm(waker) || !whole_.empty() || (needs_wire_ && !has_stripe_on_wire_ && !ending_);
+    return wakeup;
   }
   void halt() noexcept override { lanes_->close(); }
 
