@@ -18,12 +18,15 @@ Options client_of(const Agent& agent) {
   return options;
 }
 
+// The groups of other tests have the default.
+void own_master_port(Options& options) { options.master_port = options.rendezvous_port; }
+
 using Clients = OnEachTransport;
 RUN_ON_EACH_TRANSPORT(Clients);
 
 TEST_P(Clients, CallAnyMemberAndAreNone) {
   for (const int size : {1, 3}) {
-    Cluster group(size, GetParam());
+    Cluster group(size, GetParam(), own_master_port);
     group[size - 1].serve("caller", [] { return ServedCall::current().caller(); });
     const Client client(address_of(group[0]), client_of(group[0]));
     EXPECT_EQ(client.members(), group[0].members());
@@ -38,7 +41,7 @@ TEST_P(Clients, CallAnyMemberAndAreNone) {
 
 TEST_P(Clients, HoldUpNoShutdown) {
   Gate gate;
-  Cluster group(2, GetParam());
+  Cluster group(2, GetParam(), own_master_port);
   group[1].serve("block", [&] { gate.pass(); });
   group[0].serve("endless", []() -> Generator<int> {
     while (true) co_yield 0;
@@ -57,7 +60,7 @@ TEST_P(Clients, HoldUpNoShutdown) {
 }
 
 TEST(Client, HoldsItsReferencesUntilItGoes) {
-  Cluster group(2, "shm");
+  Cluster group(2, "shm", own_master_port);
   {
     const Client client(address_of(group[0]), client_of(group[0]));
     const Reference made = client.remote(1, "echo", 5);
@@ -80,6 +83,7 @@ TEST(Client, FollowsAnElasticGroupBeyondItsFirstMember) {
   const Port port;
   const auto member = [&](int rank, const std::string& name, int answer) {
     Options options = options_for(rank, -1, port);
+    own_master_port(options);
     options.elastic = true;
     options.name = name;
     auto agent = std::make_unique<Agent>(options);
@@ -104,7 +108,7 @@ TEST(Client, FollowsAnElasticGroupBeyondItsFirstMember) {
 TEST(Client, ProvesTheTokenAndIgnoresALaunchersVariables) {
   const ScopedVariables other_job(
       {{"RANK", "oops"}, {"WORLD_SIZE", "9"}, {"MASTER_PORT", "1"}, {"TENSORCALL_JOB_ID", "other"}});
-  Cluster group(2, "tcp");
+  Cluster group(2, "tcp", own_master_port);
   Options options = Options::for_client();
   options.token = "another token";
   EXPECT_FAILS(JoinError, "different token", Client(address_of(group[0]), options));
@@ -124,6 +128,7 @@ TEST(NamedGroups, StayApartInWhateverOrderTheirRanksStartThem) {
   };
   in_parallel(4, [&](int index) {
     Options options = options_for(index / 2, 2, port);
+    own_master_port(options);
     options.rendezvous_port = 0;
     options.group = library_of(index);
     agents.at(index) = std::make_unique<Agent>(options);

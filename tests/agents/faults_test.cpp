@@ -10,9 +10,6 @@ namespace {
 
 using Faults = OnEachTransport;
 RUN_ON_EACH_TRANSPORT(Faults);
-#ifdef TENSORCALL_HAS_UCX
-INSTANTIATE_TEST_SUITE_P(Ucx, Faults, testing::Values("ucx"));
-#endif
 
 // Short enough to wait for. A busy machine may miss it, so the tests take a peer that is lost for a moment.
 constexpr Duration kHeartbeat = 300ms;

@@ -108,7 +108,10 @@ TEST(Share, MemoryCanBeGivenAndReusedOnceThePeerHasLetGo) {
   Tensor weights = make_shareable(job.agent, 0);
   const void* address = weights.data();
   job.agent.call(1, "pick", share(weights), std::vector<Int>{0});
-  ASSERT_TRUE(eventually([&] { return weights.buffer().storage()->can_be_given(); }));
+  // A call that has waited for its connection is let go of by a worker, which may be after its reply has
+  // come.
+  const auto* storage = weights.buffer().storage();
+  ASSERT_TRUE(eventually([&] { return storage->unique() && storage->can_be_given(); }));
   EXPECT_EQ(job.agent.call<Tensor>(1, "increment", give(std::move(weights))).data<float>()[0], 1);
   EXPECT_LT(job.agent.stats(1).sent.wire_bytes, kSharedSize / 100);
   EXPECT_TRUE(eventually([&] { return make_shareable(job.agent, 0).data() == address; }));
