@@ -1,4 +1,5 @@
 // Joins UCX to the conformance suite, and tests what loading it and renewing its workers must not break.
+#include <dlfcn.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 
@@ -62,24 +63,34 @@ class UcxPair : public testing::Test {
   const Pair pair{*ucx, *ucx, kLoopback};
 };
 
-// The handlers of all signals, and the code at the start of the functions that UCX would patch.
-std::vector<std::uintptr_t> process_hooks() {
-  std::vector<std::uintptr_t> hooks;
+// Those whose handler lies in one of UCX's libraries. This library has one of its own.
+std::vector<int> signals_taken_by_ucx() {
+  std::vector<int> taken;
   for (int signal = 1; signal < SIGSYS; ++signal) {
     struct sigaction action {};
     ::sigaction(signal, nullptr, &action);
-    hooks.push_back(reinterpret_cast<std::uintptr_t>(action.sa_handler));
+    Dl_info owner{};
+    const bool is_known = ::dladdr(reinterpret_cast<void*>(action.sa_handler), &owner) != 0;
+    if (is_known && std::string_view(owner.dli_fname).find("/libuc") != std::string_view::npos)
+      taken.push_back(signal);
   }
-  for (const void* code : {reinterpret_cast<void*>(&::mmap), reinterpret_cast<void*>(&::munmap)})
-    std::memcpy(&hooks.emplace_back(), code, sizeof(std::uintptr_t));
-  return hooks;
+  return taken;
 }
 
-const std::vector<std::uintptr_t> kHooksAtStart = process_hooks();
+// The start of the functions that UCX would patch.
+std::vector<std::uintptr_t> hooked_code() {
+  std::vector<std::uintptr_t> words;
+  for (const void* code : {reinterpret_cast<void*>(&::mmap), reinterpret_cast<void*>(&::munmap)})
+    std::memcpy(&words.emplace_back(), code, sizeof(std::uintptr_t));
+  return words;
+}
+
+const std::vector<std::uintptr_t> kCodeAtStart = hooked_code();
 
 TEST_F(UcxPair, LeavesSignalsCodeAndTheEnvironmentAlone) {
   expect_both_ways();
-  EXPECT_EQ(process_hooks(), kHooksAtStart);
+  EXPECT_EQ(signals_taken_by_ucx(), std::vector<int>());
+  EXPECT_EQ(hooked_code(), kCodeAtStart);
   EXPECT_EQ(std::getenv("UCX_DEBUG_SIGNO"), nullptr);
 }
 
