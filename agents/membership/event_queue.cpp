@@ -26,8 +26,7 @@ LinkPtr EventQueue::open(rpc::Engine& engine, HandshakeResult result) {
     deliver({.from = link.shared_from_this(), .opened = control_peer});
   };
   const auto on_message = [deliver](rpc::Link& link, std::string bytes) {
-    wire::Control message = decode_control(bytes);
-    deliver({.from = link.shared_from_this(), .message = std::move(message), .bytes = std::move(bytes)});
+    deliver({.from = link.shared_from_this(), .message = decode_control(bytes), .bytes = std::move(bytes)});
   };
   const auto on_close = [deliver](rpc::Link& link, std::string reason) {
     deliver({.from = link.shared_from_this(), .closed = std::move(reason)});
