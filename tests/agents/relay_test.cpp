@@ -169,7 +169,8 @@ TEST(Relay, ATargetThatRefusesTheValueFailsAlone) {
 }
 
 TEST(Relay, AClientCanBeTheRoot) {
-  Cluster group(3, "tcp");
+  // The groups of other tests have the default master port.
+  Cluster group(3, "tcp", [](Options& options) { options.master_port = options.rendezvous_port; });
   serve_check(group, 3);
   Options options = Options::for_client();
   options.token = group[0].options().token;
