@@ -26,7 +26,9 @@ LinkPtr EventQueue::open(rpc::Engine& engine, HandshakeResult result) {
     deliver({.from = link.shared_from_this(), .opened = control_peer});
   };
   const auto on_message = [deliver](rpc::Link& link, std::string bytes) {
-    deliver({.from = link.shared_from_this(), .message = decode_control(bytes), .bytes = std::move(bytes)});
+    Event event{.from = link.shared_from_this(), .message = decode_control(bytes)};
+    event.bytes = std::move(bytes);
+    deliver(std::move(event));
   };
   const auto on_close = [deliver](rpc::Link& link, std::string reason) {
     deliver({.from = link.shared_from_this(), .closed = std::move(reason)});
