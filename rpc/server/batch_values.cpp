@@ -134,6 +134,11 @@ Value row_of(const Value& value, std::size_t row, std::size_t rows, bool is_part
       throw_wrong_rows(fmt::format("a list of {} items", child_count(value)), rows);
     return child_of(value, row);
   }
+  if (value.kind() == Value::Kind::list && !is_part && rows > 1 && child_count(value) == rows) {
+    throw SerializationError(
+        "it has a list of tensors as long as the batch, which could be one for each call or several "
+        "results. Stack the former into one tensor, and return the latter as a tuple");
+  }
   is_part = is_part || ValueAccess::tag(value) != Tag::none;
   return with_children(value, [&](std::size_t i) { return row_of(child_of(value, i), row, rows, is_part); });
 }

@@ -162,3 +162,10 @@ def test_the_sign_of_a_zero_sets_calls_apart(agents):
     agents[1].serve(np.copysign, name="sign", batch=tc.Batch(max_size=2, max_wait=0.05))
     futures = [agents[0].call_async(1, "sign", np.ones(1), zero) for zero in (0.0, -0.0)]
     assert [future.result()[0] for future in futures] == [1, -1]
+
+
+def test_a_list_that_could_be_one_tensor_for_each_call_is_refused(agents):
+    agents[1].serve(lambda rows: list(rows), name="rows", batch=tc.Batch(max_size=2, max_wait=30))
+    for future in [agents[0].call_async(1, "rows", np.arange(2) + 10 * i) for i in range(2)]:
+        with pytest.raises(tc.SerializationError, match="as long as the batch"):
+            future.result()
