@@ -74,9 +74,8 @@ HOLDS_THE_GIL = """
             agent.send(0, "fail_later")
         large = [agent.call_async(0, "size_later", bytes(16 << 20)) for _ in range(4)]
         await asyncio.sleep(0)
-        libc = ctypes.PyDLL(None)  # Calls through it keep the GIL.
-        libc.write(1, b"holding\\n", 8)
-        libc.read(0, ctypes.create_string_buffer(1), 1)
+        # A call through PyDLL keeps the GIL. Between two such calls, another thread could take it.
+        ctypes.PyDLL(None).system(b"echo holding; read line")
         return sum(await awaited), sum(await asyncio.gather(*large))
 """
 
