@@ -53,13 +53,30 @@ void serve_accounts(Agent& agent) {
                                   kWithdrawLater, kPayOut);
 }
 
-// Its methods do whatever the test says.
+// Its methods do whatever the test says. ThreadSanitizer cannot see the order that shared memory gives.
 struct Puppet {
-  void run() const { action(); }
-  Future<void> run_later() const { return later(); }
+  template <class Result>
+  class Script {
+   public:
+    void set(std::function<Result()> function) {
+      const std::lock_guard lock(mutex_);
+      function_ = std::move(function);
+    }
+    std::function<Result()> get() {
+      const std::lock_guard lock(mutex_);
+      return function_;
+    }
 
-  static inline std::function<void()> action;
-  static inline std::function<Future<void>()> later;
+   private:
+    std::mutex mutex_;
+    std::function<Result()> function_;
+  };
+
+  void run() const { action.get()(); }
+  Future<void> run_later() const { return later.get()(); }
+
+  static inline Script<void> action;
+  static inline Script<Future<void>> later;
 };
 
 constexpr Method<&Puppet::run> kRun{"run"};
@@ -135,7 +152,7 @@ TEST_P(Actors, ASendersCallsKeepTheirOrderThroughTheBacklog) {
 TEST_P(Actors, DifferentObjectsRunAtOnceEvenWhenOneHoldsAllTheCredit) {
   Gate gate;
   Cluster group(2, GetParam(), [](Options& options) { options.credit_bytes = 4 << 10; });
-  Puppet::action = [&] { gate.pass(); };
+  Puppet::action.set([&] { gate.pass(); });
   group[1].serve_class<Puppet>("Puppet", {}, kRun);
   const auto first = group[0].create<Puppet>(1, "Puppet");
   const auto second = group[0].create<Puppet>(1, "Puppet");
@@ -149,7 +166,7 @@ TEST_P(Actors, DifferentObjectsRunAtOnceEvenWhenOneHoldsAllTheCredit) {
 TEST_P(Actors, AConcurrentClassTakesNoTurns) {
   Gate gate;
   Cluster group(2, GetParam());
-  Puppet::action = [&] { gate.pass(); };
+  Puppet::action.set([&] { gate.pass(); });
   group[1].serve_class<Puppet>("Puppet", {.concurrent = true}, kRun);
   const auto puppet = group[0].create<Puppet>(1, "Puppet");
   for (int i = 0; i < 3; ++i) group[0].send(puppet, kRun);
@@ -168,8 +185,8 @@ TEST_P(Actors, ACoroutineKeepsTheTurnAndAResponderDoesNot) {
   EXPECT_EQ(withdrawn.get(), 5);
 
   group[0].serve("wait", [&] { gate.pass(); });
-  Puppet::later = [&] { return group[1].call_async<void>(0, "wait"); };
-  Puppet::action = [&] { ++runs; };
+  Puppet::later.set([&] { return group[1].call_async<void>(0, "wait"); });
+  Puppet::action.set([&] { ++runs; });
   group[1].serve_class<Puppet>("Puppet", {}, kRun, kRunLater);
   const auto puppet = group[0].create<Puppet>(1, "Puppet");
   group[0].send(puppet, kRunLater);
@@ -182,14 +199,14 @@ TEST_P(Actors, ACoroutineKeepsTheTurnAndAResponderDoesNot) {
 }
 
 TEST_P(Actors, ABlockingChainOfCallsMayComeBackToItsObject) {
-  int depth = 0;
+  std::atomic<int> depth = 0;
   Cluster group(2, GetParam());
   group[1].serve_class<Puppet>("Puppet", {}, kRun);
   const auto puppet = group[0].create<Puppet>(1, "Puppet");
   group[0].serve("call_back", [&] { group[0].call(puppet, kRun); });
-  Puppet::action = [&] {
+  Puppet::action.set([&] {
     if (++depth < 3) group[1].call(0, "call_back");
-  };
+  });
   auto first = group[0].call_async(puppet, kRun);
   group[0].call(puppet, kRun);
   first.get();
