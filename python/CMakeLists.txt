@@ -38,8 +38,10 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/serve/write_watch.cpp
   native/spans.cpp
   native/stream.cpp
+  native/training/accelerator.cpp
+  native/training/average.cpp
   native/training/clients.cpp
   native/training/embedding.cpp
-  native/training/federated.cpp
+  native/training/model_sync.cpp
   native/training/tensors.cpp)
 target_link_libraries(_native PRIVATE tensorcall_training)

@@ -25,12 +25,32 @@ tensorcall_layer(training
     layout.cpp
     mean.cpp
     service.cpp
+    sync/blocks.cpp
+    sync/box.cpp
+    sync/bucket_pull.cpp
+    sync/catalog.cpp
+    sync/chunk.cpp
+    sync/chunk_memory.cpp
+    sync/destination.cpp
+    sync/digest.cpp
+    sync/download.cpp
     sync/encodings.cpp
     sync/model_sync.cpp
+    sync/overlap.cpp
+    sync/own_copy.cpp
+    sync/plan.cpp
     sync/publisher.cpp
+    sync/pull_server.cpp
+    sync/relay.cpp
     sync/replica.cpp
     sync/round.cpp
     sync/snapshot.cpp
+    sync/snapshot_builder.cpp
+    sync/source.cpp
+    sync/sparse_delta.cpp
+    sync/swarm.cpp
+    sync/uploader.cpp
+    sync/weights.cpp
   LINKS tensorcall_agents PkgConfig::tensorcall_zstd)
 # Otherwise loops with a square root or a comparison are not vectorised. No result depends on them, and no OpenMP
 # runtime is linked.

@@ -12,16 +12,30 @@
 namespace tensorcall::training {
 namespace {
 
+bool lies_within(const Shape& shape, const Slice& slice) noexcept {
+  if (slice.offset.size() != shape.size() || slice.full_shape.size() != shape.size()) return false;
+  for (std::size_t axis = 0; axis != shape.size(); ++axis) {
+    if (slice.offset[axis] < 0 || slice.full_shape[axis] < shape[axis] ||
+        slice.offset[axis] > slice.full_shape[axis] - shape[axis]) {
+      return false;
+    }
+  }
+  return true;
+}
+
 Form form_of(const TensorDict& model, std::size_t index) {
   const auto& [name, tensor] = model.tensors[index];
   Form form{name, tensor.dtype(), tensor.shape()};
-  if (!tensor.device().is_cpu()) misuse("{} must be on the CPU", form.title(index));
+  if (!tensor.device().is_cpu() && !model.accelerator) misuse("{} must be on the CPU", form.title(index));
+  if (const auto found = model.slices.find(name); found != model.slices.end()) {
+    const Slice& slice = found->second;
+    if (!lies_within(form.shape, slice))
+      misuse("{} is a slice of shape ({}) at ({}), which does not lie within the full shape ({})",
+             form.title(index), fmt::join(form.shape, ", "), fmt::join(slice.offset, ", "),
+             fmt::join(slice.full_shape, ", "));
+    if (slice.full_shape != form.shape) form.slice = slice;
+  }
   return form;
-}
-
-std::string in_words(const Form& form, std::size_t index) {
-  return fmt::format("{}, {} of shape ({})", form.title(index), to_string(form.dtype),
-                     fmt::join(form.shape, ", "));
 }
 
 }  // namespace
@@ -34,9 +48,14 @@ std::string Form::title(std::size_t index) const {
   return name.empty() ? fmt::format("tensor {}", index) : fmt::format("'{}'", name);
 }
 
+std::string Form::in_words(std::size_t index) const {
+  return fmt::format("{}, {} of shape ({})", title(index), to_string(dtype), fmt::join(full_shape(), ", "));
+}
+
 Layout layout_of(const TensorDict& model) {
   Layout layout;
-  std::unordered_map<const void*, std::size_t> first_at;
+  layout.reserve(model.tensors.size());
+  std::unordered_map<const void*, std::size_t> first_at(model.tensors.size());
   for (std::size_t i = 0; i != model.tensors.size(); ++i) {
     Form& form = layout.emplace_back(form_of(model, i));
     const Tensor& tensor = model.tensors[i].second;
@@ -44,7 +63,7 @@ Layout layout_of(const TensorDict& model) {
     const std::size_t first = first_at.try_emplace(tensor.data(), i).first->second;
     const Tensor& other = model.tensors[first].second;
     if (first != i && other.dtype() == form.dtype && other.shape() == form.shape &&
-        other.strides() == tensor.strides()) {
+        other.strides() == tensor.strides() && layout[first].slice == form.slice) {
       form.tied_to = first;
     }
   }
@@ -56,7 +75,7 @@ void require_layout(const TensorDict& model, const Layout& layout, std::string_v
     Form form = form_of(model, i);
     form.tied_to = layout[i].tied_to;
     if (form != layout[i])
-      misuse("this has {}, where {} has {}", in_words(form, i), of_what, in_words(layout[i], i));
+      misuse("this has {}, where {} has {}", form.in_words(i), of_what, layout[i].in_words(i));
   }
   if (layout.size() != model.tensors.size())
     misuse("this has {} tensors, and {} has {}", model.tensors.size(), of_what, layout.size());

@@ -16,6 +16,9 @@ struct Form {
   std::size_t nbytes() const noexcept { return numel() * element_size(dtype); }
   // Such as "'fc.weight'", or "tensor 3" in a list.
   std::string title(std::size_t index) const;
+  // Such as "'fc.weight', float32 of shape (3, 4)", with the full shape of a shard.
+  std::string in_words(std::size_t index) const;
+  const Shape& full_shape() const noexcept { return slice ? slice->full_shape : shape; }
   bool operator==(const Form&) const = default;
 
   std::string name;
@@ -23,11 +26,12 @@ struct Form {
   Shape shape;
   // The earlier tensor that this one is, as tied embeddings are.
   std::optional<std::size_t> tied_to;
+  std::optional<Slice> slice;
 };
 
 using Layout = std::vector<Form>;
 
-// These throw UsageError, also for a tensor that is not on the CPU.
+// These throw UsageError, also for a tensor that is out of reach.
 Layout layout_of(const TensorDict& model);
 // Ties do not count.
 void require_layout(const TensorDict& model, const Layout& layout, std::string_view of_what);

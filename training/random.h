@@ -8,10 +8,18 @@ namespace tensorcall::training {
 
 class Random {
  public:
-  // Each pair has a sequence of its own.
-  Random(std::uint64_t seed, std::uint64_t stream) noexcept : state_(mix(mix(seed + kStep) + stream)) {}
+  // Each input has an output of its own.
+  static constexpr std::uint64_t mix(std::uint64_t bits) noexcept {
+    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
+    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
+    return bits ^ (bits >> 31);
+  }
 
-  std::uint64_t next() noexcept { return mix(state_ += kStep); }
+  // Each pair has a sequence of its own.
+  constexpr Random(std::uint64_t seed, std::uint64_t stream) noexcept
+      : state_(mix(mix(seed + kStep) + stream)) {}
+
+  constexpr std::uint64_t next() noexcept { return mix(state_ += kStep); }
 
   // From 0 to `bound` - 1, each as likely.
   std::uint64_t below(std::uint64_t bound) noexcept {
@@ -23,12 +31,6 @@ class Random {
 
  private:
   static constexpr std::uint64_t kStep = 0x9e3779b97f4a7c15;
-
-  static std::uint64_t mix(std::uint64_t bits) noexcept {
-    bits = (bits ^ (bits >> 30)) * 0xbf58476d1ce4e5b9;
-    bits = (bits ^ (bits >> 27)) * 0x94d049bb133111eb;
-    return bits ^ (bits >> 31);
-  }
 
   std::uint64_t state_;
 };

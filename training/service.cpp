@@ -27,7 +27,13 @@ Service::Service(ProcessGroupAgent& agent, std::string_view kind, std::string_vi
 
 Service Service::internal() const {
   Service service = *this;
-  service.prefix_.replace(0, kPrefix.size(), detail::kInternalPrefix);
+  if (!detail::is_internal(prefix_)) service.prefix_.replace(0, kPrefix.size(), detail::kInternalPrefix);
+  return service;
+}
+
+Service Service::with_timeout(Duration timeout) const {
+  Service service = *this;
+  service.timeout_ = timeout;
   return service;
 }
 
@@ -41,7 +47,7 @@ void Service::serve_description(std::string description) const {
 }
 
 std::string Service::await_description(int rank) const {
-  const Clock::time_point deadline = deadline_after(agent_->options().call_timeout);
+  const Clock::time_point deadline = deadline_after(timeout());
   for (detail::Backoff backoff(1ms, 100ms);;) {
     try {
       return internal().call<std::string>(rank, kDescribe);

@@ -1,6 +1,7 @@
 // What the blocks that serve functions have in common. Thread-safe.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -31,6 +32,10 @@ class Service {
   // The same service, for its functions that never block. Those do not wait for the user's handlers.
   Service internal() const;
 
+  // The same service, whose calls have that timeout.
+  Service with_timeout(Duration timeout) const;
+  Duration timeout() const noexcept { return timeout_.value_or(agent_->options().call_timeout); }
+
   template <class F>
   void serve(std::string_view verb, F function, const ServeOptions& options = {}) const {
     agent_->serve(prefix_ + std::string(verb), std::move(function), options);
@@ -38,7 +43,8 @@ class Service {
 
   template <class Result = void, class... Args>
   Future<Result> start(int rank, std::string_view verb, Args&&... args) const {
-    return agent_->call_async<Result>(rank, prefix_ + std::string(verb), std::forward<Args>(args)...);
+    return agent_->with_options({.timeout = timeout_})
+        .call_async<Result>(rank, prefix_ + std::string(verb), std::forward<Args>(args)...);
   }
 
   // What a handler threw on purpose is thrown here as the same kind of error.
@@ -78,6 +84,7 @@ class Service {
   std::string name_;
   std::string prefix_;
   std::string title_;
+  std::optional<Duration> timeout_;
 };
 
 }  // namespace tensorcall::training

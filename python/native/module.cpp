@@ -114,7 +114,8 @@ NB_MODULE(_native, module) {
   bind_gateway(module);
   bind_spans(module);
   bind_embedding(module);
-  bind_federated(module);
+  bind_model_sync(module);
+  bind_average(module);
   bind_clients(module);
   bind_streams(module);
   bind_landing(module);

@@ -36,7 +36,7 @@ TEST(Encoding, WhatTopKSendsAndWhatItKeepsAddUpToTheDifference) {
 TEST(Encoding, DamagedBytesAreRefusedOrGiveATensorOfTheRightSize) {
   const Bytes base = floats_near(1, 0);
   const Bytes changed = floats_near(1, 0.01f);
-  std::vector<Encoded> samples{encode_delta(kMatrix, base, changed).value()};
+  std::vector<Encoded> samples{encode_delta(kMatrix.dtype, base, changed).value()};
   for (const Lossy lossy : {Lossy::bfloat16, Lossy::int8, Lossy::top_k}) {
     std::vector<float> unsent;
     samples.push_back(encode_lossy(kMatrix, base, changed, {.lossy = lossy}, unsent).value());

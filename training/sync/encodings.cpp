@@ -175,8 +175,8 @@ bool may_be_rounded(const Form& form) noexcept {
 
 }  // namespace
 
-std::optional<Encoded> encode_delta(const Form& form, const Bytes& base, const Bytes& changed) {
-  Bytes delta = with_word(form.dtype, [&]<class Word>(Word /*zero*/) {
+std::optional<Encoded> encode_delta(DType dtype, const Bytes& base, const Bytes& changed) {
+  Bytes delta = with_word(dtype, [&]<class Word>(Word /*zero*/) {
     const Buffer codes = Buffer::allocate(base.size());
     std::byte* const out = codes.data();
     const std::byte* const old = base.data();
@@ -218,7 +218,8 @@ Bytes decode(const Form& form, const Bytes& base, const Encoded& encoded) {
   }
   if (base.size() != form.nbytes()) malformed();
   if (encoded.encoding == Encoding::delta) return apply_delta(form, base, encoded.bytes);
-  if (!fits_float32(form.dtype) || encoded.encoding > Encoding::top_k) malformed();
+  if (!fits_float32(form.dtype) || !is_lossy(encoded.encoding) || encoded.encoding > Encoding::top_k)
+    malformed();
   const Tensor sum = Tensor::empty({form.numel()}, DType::float32);
   const Floats values(sum.data<float>(), sum.numel());
   widen(base.data(), form.dtype, values);

@@ -20,17 +20,19 @@ constexpr Duration kUploadLease = std::chrono::seconds(1);
 
 std::shared_ptr<Publisher> Publisher::serve(const Service& service, const SyncOptions& options) {
   auto self = std::make_shared<Publisher>(service, options);
-  service.serve(verb::kGet, [self](Responder<Patch> responder, Stamp held, std::uint64_t after) {
-    self->on_get({std::move(responder), ServedCall::current(), held, after});
+  self->pulls_ = PullServer::serve(service);
+  service.internal().serve(sync_verb::kOpen, [self](Responder<Opened> responder, Stamp held,
+                                                    std::uint64_t after, Duration::rep timeout) {
+    self->on_open({std::move(responder), ServedCall::current(), held, after, Duration(timeout)});
   });
-  service.serve(verb::kOffer, [self](Stamp base, std::uint64_t bytes) {
+  service.serve(sync_verb::kOffer, [self](Stamp base, std::uint64_t bytes) {
     return self->on_offer(ServedCall::current().caller(), base, bytes);
   });
   const auto put = [self](Stamp base, const Changes& changes, double weight) {
     return self->on_put(ServedCall::current().caller(), base, changes, weight);
   };
   // So that only one update at a time is expanded.
-  service.serve(verb::kPut, put, {.serial = true});
+  service.serve(sync_verb::kPut, put, {.serial = true});
   service.agent().watch_members([weak = std::weak_ptr(self)](const MemberChange& /*change*/) {
     if (const auto alive = weak.lock()) {
       const std::lock_guard lock(alive->mutex_);
@@ -42,20 +44,32 @@ std::shared_ptr<Publisher> Publisher::serve(const Service& service, const SyncOp
 }
 
 Publisher::Publisher(Service service, const SyncOptions& options)
-    : service_(std::move(service)),
-      options_(options),
-      latest_(std::make_shared<Published>(unique_number())) {}
+    : service_(std::move(service)), options_(options), last_{unique_number(), 0} {}
 
-std::uint64_t Publisher::publish(const TensorDict& model) {
+std::uint64_t Publisher::publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number) {
   const std::lock_guard turn(publishing_);
-  const auto next = std::make_shared<const Published>(*latest_, model, options_.compress);
+  if (number != 0 && number <= last_.number)
+    misuse("version is {}, but {} has had version {} already", number, service_.title(), last_.number);
+  const Stamp stamp{last_.epoch, number != 0 ? number : last_.number + 1};
+  pulls_->end_lapsed_leases();
+  const auto withdraw = [this] {
+    const std::lock_guard lock(mutex_);
+    latest_ = nullptr;
+    round_.reset();
+    changed_.notify_all();
+  };
+  // Only this thread writes `latest_`.
+  SnapshotBuilder builder(latest_, stamp, history_, {options_.compress, pulls_->fastest_link()}, withdraw);
+  Value metadata = fill(builder);
+  const std::shared_ptr<const Snapshot> next = std::move(builder).finish(std::move(metadata));
+  last_ = stamp;
   std::unique_lock lock(mutex_);
   latest_ = next;
   stragglers_.insert(awaited_.begin(), awaited_.end());
   round_.emplace(next, options_.integers);
   changed_.notify_all();
   answer_getters(std::move(lock));
-  return next->stamp.number;
+  return stamp.number;
 }
 
 RoundResult Publisher::collect(const std::vector<int>& ranks, Duration timeout, int minimum) {
@@ -69,11 +83,11 @@ RoundResult Publisher::collect(const std::vector<int>& ranks, Duration timeout, 
   const TraceSpan span(service_.agent(), "collect", TraceSpan::Activity::waiting);
   const Clock::time_point deadline = deadline_after(timeout);
   std::unique_lock lock(mutex_);
-  const Stamp stamp = latest_->stamp;
+  const Stamp stamp = round_ ? round_->stamp() : Stamp();
   std::vector<int> missing;
   bool in_time = true;
   while (true) {
-    if (!round_ || latest_->stamp != stamp)
+    if (!round_ || round_->stamp() != stamp)
       misuse("{} has no open round: publish opens one", service_.title());
     missing = round_->missing(ranks);
     if (!in_time || service_.those_that_left(missing).size() == missing.size()) break;
@@ -93,18 +107,19 @@ RoundResult Publisher::collect(const std::vector<int>& ranks, Duration timeout, 
   return std::move(closed).finish(ranks);
 }
 
-void Publisher::on_get(Getter getter) {
+void Publisher::on_open(Getter getter) {
   std::unique_lock lock(mutex_);
   getters_.push_back(std::move(getter));
   answer_getters(std::move(lock));
 }
 
 void Publisher::answer_getters(std::unique_lock<std::mutex> lock) {
-  const std::shared_ptr<const Published> latest = latest_;
+  const std::shared_ptr<const Snapshot> latest = latest_;
   const auto must_wait = [&](const Getter& getter) {
+    if (getter.call.cancelled() || !latest) return !getter.call.cancelled();
     // The number means nothing if it is from before a restart.
     const bool is_stale = getter.held.epoch != 0 && getter.held.epoch != latest->stamp.epoch;
-    return latest->stamp.number <= (is_stale ? 0 : getter.after) && !getter.call.cancelled();
+    return latest->stamp.number <= (is_stale ? 0 : getter.after);
   };
   const auto first_due = std::partition(getters_.begin(), getters_.end(), must_wait);
   std::vector<Getter> due(std::make_move_iterator(first_due), std::make_move_iterator(getters_.end()));
@@ -112,16 +127,15 @@ void Publisher::answer_getters(std::unique_lock<std::mutex> lock) {
   for (Getter& getter : due) getter.is_straggler = stragglers_.contains(getter.call.caller());
   lock.unlock();
   for (Getter& getter : due) {
-    if (getter.call.cancelled()) continue;
-    Patch patch = latest->patch_for(getter.held);
-    patch.follows_missed_round = getter.is_straggler;
-    getter.responder.reply(std::move(patch));
+    if (!latest || getter.call.cancelled()) continue;
+    getter.responder.reply({latest->stamp, pulls_->open(getter.call.caller(), latest, getter.timeout),
+                            latest->described, options_.compress, getter.is_straggler});
   }
 }
 
 Admission Publisher::on_offer(int rank, Stamp base, std::uint64_t bytes) {
   const std::lock_guard lock(mutex_);
-  if (!round_ || base != latest_->stamp) return Admission::late;
+  if (!round_ || base != round_->stamp()) return Admission::late;
   while (!uploads_.empty() && uploads_.front().lapses < Clock::now()) uploads_.pop_front();
   std::uint64_t admitted = 0;
   for (const Upload& upload : uploads_) admitted += upload.bytes;
@@ -134,7 +148,7 @@ bool Publisher::on_put(int rank, Stamp base, const Changes& changes, double weig
   const std::lock_guard lock(mutex_);
   if (const auto own = std::ranges::find(uploads_, rank, &Upload::rank); own != uploads_.end())
     uploads_.erase(own);
-  if (!round_ || base != latest_->stamp) return false;
+  if (!round_ || base != round_->stamp()) return false;
   round_->add(rank, changes, weight);
   changed_.notify_all();
   return true;

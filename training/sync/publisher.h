@@ -1,7 +1,8 @@
-// The server's side of a ModelSync: the latest version, and its round. Thread-safe.
+// A publisher's side of a ModelSync: the latest version, and its round. Thread-safe.
 #pragma once
 
 #include <deque>
+#include <functional>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -9,7 +10,10 @@
 
 #include "training/condition.h"
 #include "training/service.h"
+#include "training/sync/pull_server.h"
 #include "training/sync/round.h"
+#include "training/sync/snapshot_builder.h"
+#include "training/sync/turn.h"
 
 namespace tensorcall::training {
 
@@ -19,16 +23,18 @@ class Publisher {
   static std::shared_ptr<Publisher> serve(const Service& service, const SyncOptions& options);
   Publisher(Service service, const SyncOptions& options);
 
-  std::uint64_t publish(const TensorDict& model);
+  // `fill` adds the tensors, and returns the metadata.
+  std::uint64_t publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number);
   RoundResult collect(const std::vector<int>& ranks, Duration timeout, int minimum);
 
  private:
   // A peer that waits for a later version.
   struct Getter {
-    Responder<Patch> responder;
+    Responder<Opened> responder;
     ServedCall call;
     Stamp held;
     std::uint64_t after;
+    Duration timeout;
     bool is_straggler = false;
   };
   // An update that is on its way.
@@ -38,19 +44,24 @@ class Publisher {
     Clock::time_point lapses;
   };
 
-  void on_get(Getter getter);
+  void on_open(Getter getter);
   Admission on_offer(int rank, Stamp base, std::uint64_t bytes);
   bool on_put(int rank, Stamp base, const Changes& changes, double weight);
   void answer_getters(std::unique_lock<std::mutex> lock);
 
   const Service service_;
   const SyncOptions options_;
+  std::shared_ptr<PullServer> pulls_;
 
-  // Held through `publish`, which takes `mutex_` only at its end.
-  std::mutex publishing_;
+  // Held through `publish`, and guards these two.
+  Turn publishing_;
+  Stamp last_;
+  History history_;
+
   std::mutex mutex_;
   Condition changed_;
-  std::shared_ptr<const Published> latest_;
+  // Null before the first, and while its memory is being used for the next.
+  std::shared_ptr<const Snapshot> latest_;
   std::optional<Round> round_;
   std::vector<Getter> getters_;
   std::deque<Upload> uploads_;

@@ -2,117 +2,267 @@
 
 #include <algorithm>
 
-#include <tensorcall/detail/backoff.h>
-
-#include "training/condition.h"
-#include "training/mean.h"
+#include "training/sync/overlap.h"
 
 namespace tensorcall::training {
 namespace {
 
-using namespace std::chrono_literals;
+using Contents = Destination::Contents;
 
-// A smaller update is sent without asking for room.
-constexpr std::uint64_t kOfferFrom = 256 << 10;
+// A smaller model costs its publisher too little to be worth the calls that relaying takes.
+constexpr std::size_t kRelayedFrom = 4 << 20;
+
+// So much is fetched before any of it is written, and a failure then leaves the old version.
+std::size_t staging_limit(const Destination& destination) noexcept {
+  return std::max<std::size_t>(destination.bytes() / 5, 4 << 20);
+}
+
+std::size_t size_of(std::span<const Need> needs) noexcept {
+  std::size_t size = 0;
+  for (const Need& need : needs) size += need.size;
+  return size;
+}
+
+Layout writable_layout(const TensorDict& model) {
+  Layout layout = layout_of(model);
+  if (const std::optional<std::size_t> index = find_overlap(model, layout))
+    misuse("{} cannot be written in place, since it overlaps itself or another tensor",
+           layout[*index].title(*index));
+  return layout;
+}
+
+template <class Work>
+void saying_if_torn(const bool& has_written, Work work) {
+  const auto extended = [&]<class ErrorType>(const ErrorType& error) {
+    constexpr std::string_view kTorn = ". The model now holds parts of two versions, and needs another pull";
+    return ErrorType(fmt::format("{}{}", error.what(), has_written ? kTorn : ""), error.may_have_run());
+  };
+  try {
+    work();
+  } catch (const TimeoutError& error) {
+    throw extended(error);
+  } catch (const PeerLostError& error) {
+    throw extended(error);
+  } catch (const CancelledError& error) {
+    throw extended(error);
+  } catch (const SerializationError& error) {
+    throw extended(error);
+  } catch (const Error& error) {
+    throw extended(error);
+  }
+}
 
 }  // namespace
 
-Version Replica::pull(std::uint64_t after) {
-  const std::shared_ptr<const Snapshot> old = held();
-  const Patch patch = get(old->stamp, after);
-  const auto next = std::make_shared<const Snapshot>(old->patched(patch));
-  if (patch.follows_missed_round) has_missed_a_round_ = true;
-  std::unique_lock lock(mutex_);
-  // Another thread may have got a later one meanwhile.
-  if (next->stamp.epoch != held_->stamp.epoch || next->stamp.number > held_->stamp.number) {
-    std::erase_if(unsent_, [&](const auto& each) {
-      return each.first >= patch.count || patch.forms.contains(each.first);
-    });
-    held_ = next;
-  }
-  lock.unlock();
-  return {next->stamp.number, next->copy()};
+Version Replica::pull(const PullOptions& options) {
+  std::unique_lock turn(turn_, std::defer_lock);
+  const std::uint64_t number = pull_copy(options, turn).front()->stamp.number;
+  return {number, copy_->clone(0, copy_->layout().size())};
 }
 
-bool Replica::push(const Version& trained, double weight) {
-  require_weight(weight);
-  std::unique_lock turn(feedback_mutex_, std::defer_lock);
-  if (options_.lossy == Lossy::top_k) turn.lock();
-  const std::shared_ptr<const Snapshot> base = held();
-  if (base->stamp.number == 0 || trained.number == 0)
-    misuse("an update to {} starts from a version of it: pull first", service_.title());
-  if (trained.number != base->stamp.number) return false;
-  require_layout(trained.model, base->layout, service_.title());
-
-  Unsent unsent;
-  if (!upload(base->stamp, weight == 0 ? Changes() : encode(*base, trained.model, unsent), weight))
-    return false;
-  const std::lock_guard lock(mutex_);
-  for (auto& [index, rest] : unsent) {
-    if (index < held_->layout.size() && held_->layout[index] == base->layout[index])
-      unsent_[index] = std::move(rest);
+std::uint64_t Replica::pull_into(const TensorDict& model, const PullOptions& options) {
+  const Layout layout = writable_layout(model);
+  std::unique_lock turn(turn_, std::defer_lock);
+  Pull pull = open_in_turn(options, turn);
+  const Plan plan(pull.catalog, layout, options.strict);
+  const Listings listings = Source::list(pull.sources, plan.selections());
+  Destination destination(model, listings, plan.landings(listings));
+  keeps_copy_ = keeps_copy_ || pull.sources.front().opened().compresses;
+  const bool is_everything =
+      options.strict && std::ranges::none_of(layout, [](const Form& form) { return form.slice.has_value(); });
+  if (is_everything && (keeps_copy_ || copy_)) {
+    update_copy(pull, listings, &destination);
+    tearing([&] { destination.copy_from(copy_->destination()); });
+    if (keeps_copy_) return pull.number();
+    relay_->set_addresses(destination.addresses());
+  } else {
+    update(pull, destination, likely_contents(), true);
+    hold(listings);
   }
+  copy_.reset();
+  copy_of_.clear();
+  return pull.number();
+}
+
+Fetched Replica::prefetch(const TensorDict& model, const PullOptions& options) {
+  const Layout layout = writable_layout(model);
+  Pull pull = open(options);
+  const Plan plan(pull.catalog, layout, options.strict);
+  Fetched fetched{Source::list(pull.sources, plan.selections()), options};
+  Destination destination(model, fetched.listings, plan.landings(fetched.listings));
+  const std::span needs = destination.needs(likely_contents());
+  Relay* const relay = relay_for(destination.bytes(), needs);
+  fetched.bytes =
+      Download(pull.service, pull.sources, relay, needs)
+          .run([&](std::span<const Need> own, Relay::Parcel parcel) {
+            for (std::size_t i = 0; i != own.size(); ++i)
+              fetched.blocks.emplace(std::pair(own[i].source, own[i].block), std::move(parcel[i]));
+          });
+  offer_to_relay(pull, destination);
+  return fetched;
+}
+
+std::uint64_t Replica::apply(Fetched fetched, const TensorDict& model) {
+  if (try_to_apply(fetched, model)) return fetched.listings.front()->stamp.number;
+  fetched.blocks.clear();
+  fetched.options.after = 0;
+  return pull_into(model, fetched.options);
+}
+
+// The model is read again, since anything may have become of it.
+bool Replica::try_to_apply(const Fetched& fetched, const TensorDict& model) {
+  const Layout layout = writable_layout(model);
+  std::vector<const Listing*> listings(fetched.listings.size());
+  std::ranges::transform(fetched.listings, listings.begin(),
+                         [](const auto& listing) { return listing.get(); });
+  Catalog catalog(listings);
+  const Plan plan(catalog, layout, fetched.options.strict);
+  if (!std::ranges::equal(plan.selections(), listings, {}, {}, &Listing::selection)) return false;
+  Destination destination(model, fetched.listings, plan.landings(fetched.listings));
+
+  const std::lock_guard turn(turn_);
+  // It would take the model back.
+  if (const Listings held = known(); !held.empty() && held[0]->stamp.epoch == listings[0]->stamp.epoch &&
+                                     held[0]->stamp.number > listings[0]->stamp.number) {
+    return false;
+  }
+  const std::span needs = destination.needs(likely_contents());
+  std::vector<Encoded> data;
+  for (const Need& need : needs) {
+    const auto found = fetched.blocks.find({need.source, need.block});
+    if (found == fetched.blocks.end() || (found->second.encoding != Encoding::plain && !need.is_delta))
+      return false;
+    data.push_back(found->second);
+  }
+  tearing([&] { destination.write(needs, data); });
+  hold(fetched.listings);
+  relay_->set_addresses(destination.addresses());
+  relay_->drop_whole_blocks();
+  relay_->keep_at_most(staging_limit(destination));
   return true;
 }
 
-std::shared_ptr<const Snapshot> Replica::held() {
+Replica::Pull Replica::open(const PullOptions& options) {
+  const Service service = options.timeout ? service_.with_timeout(*options.timeout) : service_;
+  std::vector<Source> sources = Source::open(service, publishers_, known(), options.after);
+  if (sources.front().opened().follows_missed_round) has_missed_a_round_ = true;
+  std::vector<const Listing*> listings(sources.size());
+  std::ranges::transform(sources, listings.begin(), [](const Source& source) { return &source.listing(); });
+  return {service, std::move(sources), Catalog(std::move(listings))};
+}
+
+// The wait for a version holds up nobody. If another thread has pulled meanwhile, that version may be old.
+Replica::Pull Replica::open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn) {
+  const Listings before = known();
+  Pull pull = open(options);
+  turn.lock();
+  if (known() == before) return pull;
+  return open({0, options.timeout});
+}
+
+Listings Replica::pull_copy(const PullOptions& options, std::unique_lock<Turn>& turn) {
+  Pull pull = open_in_turn(options, turn);
+  const Layout layout = pull.catalog.layout();
+  Listings listings = Source::list(pull.sources, Plan(pull.catalog, layout, true).selections());
+  update_copy(pull, listings, nullptr);
+  return listings;
+}
+
+std::pair<Layout, Listings> Replica::pull_copy(const PullOptions& options) {
+  std::unique_lock turn(turn_, std::defer_lock);
+  Listings listings = pull_copy(options, turn);
+  return {copy_->layout(), std::move(listings)};
+}
+
+TensorDict Replica::clone_copy(const Listings& listings, std::size_t first, std::size_t end) {
+  const std::lock_guard turn(turn_);
+  if (!std::ranges::equal(copy_of_, listings, {}, &Listing::stamp, &Listing::stamp))
+    misuse("another pull has replaced the version of {} that this one was reading", service_.title());
+  return copy_->clone(first, end);
+}
+
+// `seed` is a model that may hold much of the version already.
+void Replica::update_copy(Pull& pull, const Listings& listings, Destination* seed) {
+  const Layout layout = pull.catalog.layout();
+  const bool is_seeded = !copy_ && seed != nullptr && !known().empty();
+  const Contents contents = copy_ || is_seeded ? Contents::anything : Contents::nothing;
+  copy_of_.clear();
+  copy_ = std::make_unique<OwnCopy>(pull.catalog, layout, listings,
+                                    Plan(pull.catalog, layout, true).landings(listings), copy_.get());
+  if (is_seeded) copy_->destination().copy_from(*seed);
+  update(pull, copy_->destination(), contents, false);
+  copy_of_ = listings;
+  hold(listings);
+}
+
+void Replica::update(Pull& pull, Destination& destination, Contents contents, bool is_users) {
+  const std::span needs = destination.needs(contents);
+  const auto writing = [&](auto write) { is_users ? tearing(write) : write(); };
+  Download download(pull.service, pull.sources, relay_for(destination.bytes(), needs), needs);
+  if (size_of(needs) <= staging_limit(destination)) {
+    std::vector<Encoded> data(needs.size());
+    download.run([&](std::span<const Need> own, Relay::Parcel parcel) {
+      std::ranges::move(parcel, data.begin() + (own.data() - needs.data()));
+    });
+    writing([&] { destination.write(needs, data); });
+  } else {
+    const bool has_addresses = relay_->set_addresses(destination.addresses());
+    // Without them, parcels are all that others can have from here.
+    const std::size_t window =
+        std::min<std::size_t>(destination.bytes() / 8, (has_addresses ? 32 : 256) << 20);
+    bool has_written = false;
+    saying_if_torn(has_written, [&] {
+      download.run([&](std::span<const Need> own, const Relay::Parcel& parcel) {
+        if (is_users) has_written = is_torn_ = true;
+        destination.write(own, parcel);
+        relay_->keep_at_most(window);
+      });
+    });
+    if (is_users) is_torn_ = false;
+  }
+  offer_to_relay(pull, destination);
+  relay_->drop_whole_blocks();
+}
+
+void Replica::fill(Pull& pull, Destination& bucket, std::size_t model_bytes, std::size_t window) {
+  const std::span needs = bucket.needs(Contents::nothing);
+  Download(pull.service, pull.sources, model_bytes >= kRelayedFrom ? relay_.get() : nullptr, needs)
+      .run([&](std::span<const Need> own, const Relay::Parcel& parcel) {
+        bucket.write(own, parcel);
+        relay_->keep_at_most(window);
+      });
+}
+
+Relay* Replica::relay_for(std::size_t model_bytes, std::span<const Need> needs) {
+  if (needs.empty()) return nullptr;
+  relay_->keep_at_most(0);
+  return model_bytes >= kRelayedFrom && size_of(needs) >= kRelayedFrom / 32 ? relay_.get() : nullptr;
+}
+
+void Replica::offer_to_relay(Pull& pull, const Destination& destination) {
+  if (destination.bytes() < kRelayedFrom || !relay_->set_addresses(destination.addresses())) return;
+  for (Source& source : pull.sources) source.offer_to_relay(relay_->id(service_));
+}
+
+template <class Write>
+void Replica::tearing(Write write) {
+  is_torn_ = true;
+  saying_if_torn(true, write);
+  is_torn_ = false;
+}
+
+Contents Replica::likely_contents() {
+  return is_torn_ ? Contents::anything : known().empty() ? Contents::nothing : Contents::last_version;
+}
+
+Listings Replica::known() {
   const std::lock_guard lock(mutex_);
   return held_;
 }
 
-Patch Replica::get(Stamp held, std::uint64_t after) const {
-  try {
-    try {
-      return service_.call<Patch>(options_.server, verb::kGet, held, after);
-    } catch (const UnknownFunctionError&) {
-      service_.await_description(options_.server);
-      return service_.call<Patch>(options_.server, verb::kGet, held, after);
-    }
-  } catch (const TimeoutError& error) {
-    throw TimeoutError(
-        fmt::format("no version of {} later than {} came: {}", service_.title(), after, error.what()));
-  }
-}
-
-Changes Replica::encode(const Snapshot& base, const TensorDict& model, Unsent& unsent) {
-  Changes changes;
-  for (std::size_t i = 0; i != base.layout.size(); ++i) {
-    const Form& form = base.layout[i];
-    const Bytes now = bytes_of(model.tensors[i].second);
-    if (form.tied_to) {
-      if (now == bytes_of(model.tensors[*form.tied_to].second)) continue;
-      misuse("{} and {} differ in this update, but were published as one tensor",
-             base.layout[*form.tied_to].title(*form.tied_to), form.title(i));
-    }
-    if (now == base.elements[i]) continue;
-
-    std::unique_lock lock(mutex_);
-    const auto found = unsent_.find(i);
-    const bool has_rest = found != unsent_.end() && std::ssize(found->second) == form.numel();
-    std::vector<float> rest = has_rest ? found->second : std::vector<float>();
-    lock.unlock();
-    std::optional<Encoded> encoded = encode_lossy(form, base.elements[i], now, options_, rest);
-    if (!rest.empty()) unsent[i] = std::move(rest);
-    if (!encoded && options_.compress) encoded = encode_delta(form, base.elements[i], now);
-    changes[i] = encoded.value_or(Encoded{Encoding::plain, now});
-  }
-  return changes;
-}
-
-bool Replica::upload(Stamp base, const Changes& changes, double weight) const {
-  std::uint64_t bytes = 0;
-  for (const auto& [index, change] : changes) bytes += change.bytes.size();
-  const Clock::time_point deadline = deadline_after(service_.agent().options().call_timeout);
-  for (detail::Backoff backoff(2ms, 200ms); bytes >= kOfferFrom;) {
-    const auto admission = service_.call<Admission>(options_.server, verb::kOffer, base, bytes);
-    if (admission == Admission::late) return false;
-    if (admission == Admission::send) break;
-    if (Clock::now() >= deadline)
-      throw TimeoutError(
-          fmt::format("the server of {} had no room for this update in time", service_.title()));
-    pause(backoff.next());
-  }
-  return service_.call<bool>(options_.server, verb::kPut, base, changes, weight);
+void Replica::hold(Listings listings) {
+  const std::lock_guard lock(mutex_);
+  held_ = std::move(listings);
 }
 
 }  // namespace tensorcall::training

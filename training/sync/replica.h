@@ -1,44 +1,99 @@
-// A peer's side of a ModelSync: the version that it holds, against which it gets and sends changes.
-// Thread-safe.
+// A receiver's side of a ModelSync: the version that it holds, and the ways to get the next. Thread-safe.
 #pragma once
 
 #include <atomic>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <vector>
 
-#include "training/service.h"
-#include "training/sync/snapshot.h"
+#include "training/sync/download.h"
+#include "training/sync/own_copy.h"
+#include "training/sync/turn.h"
 
 namespace tensorcall::training {
 
+// A version that has been fetched for a model, and is not in it yet.
+struct Fetched {
+  Listings listings;
+  PullOptions options;
+  // By source and block.
+  std::map<std::pair<std::size_t, std::size_t>, Encoded> blocks;
+  std::size_t bytes = 0;
+};
+
 class Replica {
  public:
-  Replica(Service service, const SyncOptions& options) : service_(std::move(service)), options_(options) {}
+  // One pull's leases.
+  struct Pull {
+    std::uint64_t number() const noexcept { return sources.front().opened().stamp.number; }
 
-  Version pull(std::uint64_t after);
-  bool push(const Version& trained, double weight);
+    const Service service;
+    std::vector<Source> sources;
+    Catalog catalog;
+  };
+
+  Replica(Service service, std::vector<int> publishers, bool keeps_copy)
+      : service_(std::move(service)), publishers_(std::move(publishers)), keeps_copy_(keeps_copy) {}
+
+  Version pull(const PullOptions& options);
+  std::uint64_t pull_into(const TensorDict& model, const PullOptions& options);
+  Fetched prefetch(const TensorDict& model, const PullOptions& options);
+  std::uint64_t apply(Fetched fetched, const TensorDict& model);
+
+  bool is_torn() const noexcept { return is_torn_; }
   bool has_missed_a_round() const noexcept { return has_missed_a_round_; }
 
- private:
-  // What top-k has left out so far, by the tensors' indices.
-  using Unsent = std::map<std::size_t, std::vector<float>>;
+  // For BucketPull.
 
-  std::shared_ptr<const Snapshot> held();
-  Patch get(Stamp held, std::uint64_t after) const;
-  Changes encode(const Snapshot& base, const TensorDict& model, Unsent& unsent);
-  bool upload(Stamp base, const Changes& changes, double weight) const;
+  Pull open(const PullOptions& options);
+  // Brings the own copy up to date, and returns its layout and the version's listings.
+  std::pair<Layout, Listings> pull_copy(const PullOptions& options);
+  // Throws UsageError if the copy is of another version by now.
+  TensorDict clone_copy(const Listings& listings, std::size_t first, std::size_t end);
+  // The relay keeps `window` bytes.
+  void fill(Pull& pull, Destination& bucket, std::size_t model_bytes, std::size_t window);
+  void hold(Listings listings);
+
+  // For Uploader: calls `use(listing, copy)` while no pull changes them. Either may be null. From now on,
+  // this keeps a copy, since its user trains the model and may well want the version again.
+  template <class Use>
+  auto with_base(Use use) {
+    const std::lock_guard turn(turn_);
+    keeps_copy_ = true;
+    const Listings held = known();
+    return use(held.empty() ? nullptr : held.front(), copy_of_ == held ? copy_.get() : nullptr);
+  }
+
+ private:
+  Listings known();
+  // Returns with the turn taken.
+  Pull open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn);
+  Destination::Contents likely_contents();
+  Listings pull_copy(const PullOptions& options, std::unique_lock<Turn>& turn);
+  bool try_to_apply(const Fetched& fetched, const TensorDict& model);
+  void update_copy(Pull& pull, const Listings& listings, Destination* seed);
+  void update(Pull& pull, Destination& destination, Destination::Contents contents, bool is_users);
+  Relay* relay_for(std::size_t model_bytes, std::span<const Need> needs);
+  void offer_to_relay(Pull& pull, const Destination& destination);
+  template <class Write>
+  void tearing(Write write);
 
   const Service service_;
-  const SyncOptions options_;
+  const std::vector<int> publishers_;
+  const std::shared_ptr<Relay> relay_ = std::make_shared<Relay>();
   std::atomic<bool> has_missed_a_round_{false};
+  std::atomic<bool> is_torn_{false};
 
   std::mutex mutex_;
-  std::shared_ptr<const Snapshot> held_ = std::make_shared<Snapshot>();
-  Unsent unsent_;
-  // Held through a push with top-k, since each goes on from what the last has left.
-  std::mutex feedback_mutex_;
+  Listings held_;
+
+  // Held while tensors are read and then written, since a delta that is applied twice undoes itself. It also
+  // guards these three.
+  Turn turn_;
+  bool keeps_copy_;
+  std::unique_ptr<OwnCopy> copy_;
+  // Empty unless the copy is whole.
+  Listings copy_of_;
 };
 
 }  // namespace tensorcall::training

@@ -11,7 +11,8 @@ void Round::add(int rank, const Changes& changes, double weight) {
   for (const auto& [index, change] : changes) {
     if (index >= layout.size() || layout[index].tied_to)
       throw SerializationError("an update has a tensor that the model lacks");
-    decoded.push_back(decode(layout[index], base_->elements[index], change));
+    const Bytes base = change.encoding == Encoding::plain ? Bytes() : base_->elements(index);
+    decoded.push_back(decode(layout[index], base, change));
     means_.try_emplace(index, layout[index], index, integers_);
   }
   ++updates_by_rank_[rank];
@@ -36,15 +37,15 @@ std::vector<int> Round::missing(const std::vector<int>& ranks) const {
 
 RoundResult Round::finish(const std::vector<int>& ranks) && {
   const auto fill = [&](std::size_t index, std::byte* out) {
-    const Bytes& base = base_->elements[index];
     const auto found = means_.find(index);
     if (found == means_.end() || found->second.weight() == 0) {
-      std::ranges::copy(base.buffer().bytes(), out);
+      std::ranges::copy(base_->elements(index).buffer().bytes(), out);
       return;
     }
     // For all the updates that left it alone. If none did, both sums have the same terms, and are equal.
     Mean& mean = found->second;
-    if (weight_ > mean.weight()) mean.add(base.data(), base_->layout[index].dtype, weight_ - mean.weight());
+    if (weight_ > mean.weight())
+      mean.add(base_->elements(index).data(), base_->layout[index].dtype, weight_ - mean.weight());
     mean.write(out);
   };
   return {make_tensors(base_->layout, base_->metadata, fill), updates_, weight_, missing(ranks)};

@@ -18,6 +18,7 @@ class Round {
   // If it throws, nothing has changed.
   void add(int rank, const Changes& changes, double weight);
 
+  Stamp stamp() const noexcept { return base_->stamp; }
   int updates() const noexcept { return updates_; }
   // A rank for each time that it is listed more often than it has pushed.
   std::vector<int> missing(const std::vector<int>& ranks) const;

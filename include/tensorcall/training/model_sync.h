@@ -1,9 +1,10 @@
 // Keeps peers' copies of a model up to date, and averages their updates in rounds. Only what has changed
-// travels. Any thread may use it. See docs/federated.md.
+// travels. Any thread may use it. See docs/weight-sync.md and docs/federated.md.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
@@ -29,12 +30,23 @@ enum class Lossy : std::uint8_t {
 struct SyncOptions {
   // The rank that publishes.
   int server = 0;
-  // Sends a changed tensor as a compressed difference, with no loss, where that is smaller.
+  // Sends what has changed all over as a compressed difference, with no loss, however fast the link is.
   bool compress = false;
   Lossy lossy = Lossy::none;
   // The share of each tensor's elements that Lossy::top_k sends.
   double top_k = 0.05;
   Integers integers = Integers::max;
+  // In place of `server`, the ranks that each publish part of the model. All ranks list them in one order.
+  std::vector<int> servers;
+};
+
+struct PullOptions {
+  // A pull gets the latest version, and waits if that is not later than this one.
+  std::uint64_t after = 0;
+  // For that wait, and for each silence in the transfer. Unset means the agent's call_timeout.
+  std::optional<Duration> timeout;
+  // Whether the model that is pulled into must have every published tensor.
+  bool strict = true;
 };
 
 struct Version {
@@ -51,6 +63,48 @@ struct RoundResult {
   std::vector<int> missing;
 };
 
+// What a model lacks of a version, fetched ahead of `ModelSync::apply`.
+class TENSORCALL_API Prefetched {
+ public:
+  Prefetched(Prefetched&&) noexcept;
+  Prefetched& operator=(Prefetched&&) noexcept;
+  ~Prefetched();
+
+  std::uint64_t number() const noexcept { return number_; }
+  // Those that it took to fetch, and holds.
+  std::uint64_t bytes() const noexcept { return bytes_; }
+
+ private:
+  friend class ModelSync;
+  struct State;
+
+  explicit Prefetched(std::unique_ptr<State> state);
+
+  std::uint64_t number_;
+  std::uint64_t bytes_;
+  std::unique_ptr<State> state_;
+};
+
+// One version, in new tensors that come a few at a time. It must not outlive its ModelSync.
+class TENSORCALL_API Buckets {
+ public:
+  Buckets(Buckets&&) noexcept;
+  Buckets& operator=(Buckets&&) noexcept;
+  ~Buckets();
+
+  std::uint64_t number() const noexcept;
+  // Nothing after the last.
+  std::optional<TensorDict> next();
+
+ private:
+  friend class ModelSync;
+  struct State;
+
+  explicit Buckets(std::unique_ptr<State> state);
+
+  std::unique_ptr<State> state_;
+};
+
 class TENSORCALL_API ModelSync {
  public:
   // Make it on the server and on each peer, before or after `join`. It must not be used after its agent is
@@ -62,8 +116,12 @@ class TENSORCALL_API ModelSync {
 
   // On the server.
 
-  // Copies what has changed, and opens a round in place of any that is open. Returns the version's number.
-  std::uint64_t publish(const TensorDict& model);
+  // Copies what has changed, and opens a round in place of any that is open. Returns the version's number,
+  // which is `number` or, if that is 0, the next. It never waits for a receiver.
+  std::uint64_t publish(const TensorDict& model, std::uint64_t number = 0);
+  // The same for a model that `next` returns a part at a time. Each is copied before the next is asked for.
+  std::uint64_t publish_buckets(const std::function<std::optional<TensorDict>()>& next,
+                                std::uint64_t number = 0);
   // Closes the round once each rank has pushed as often as it is listed or has left the group, or after
   // `timeout`. With fewer than `minimum` updates it throws TimeoutError or PeerLostError, and leaves it open.
   RoundResult collect(const std::vector<int>& ranks, Duration timeout = std::chrono::seconds(60),
@@ -71,9 +129,19 @@ class TENSORCALL_API ModelSync {
 
   // On any rank.
 
-  // Returns a copy of the latest version. If that is not later than `after`, it waits, for the agent's
-  // timeout.
-  Version pull(std::uint64_t after = 0);
+  // Returns a copy of the latest version, and keeps another to apply the next one's changes to.
+  Version pull(std::uint64_t after = 0, std::optional<Duration> timeout = {});
+  // Writes it to the model's own tensors, which may be shards, and returns its number.
+  std::uint64_t pull_into(const TensorDict& model, const PullOptions& options = {});
+  // The same in two steps, of which the first only reads the model. If the model is no longer what it was
+  // then, the second is a whole pull.
+  Prefetched prefetch(const TensorDict& model, const PullOptions& options = {});
+  std::uint64_t apply(Prefetched&& version, const TensorDict& model);
+  // Every tensor travels whole, unless this is to `keep` a copy of the version, as `pull` does.
+  Buckets pull_buckets(const PullOptions& options = {}, bool keep = false);
+  // Whether a pull has failed after it had begun to write, and none has succeeded since.
+  bool is_torn() const noexcept;
+
   // Sends what has become of that version, to be averaged with `weight`. Returns false if its round is over.
   bool push(const Version& trained, double weight = 1.0);
   // Whether, as of the last pull, an earlier round had ended without an update that it expected from this
@@ -86,3 +154,10 @@ class TENSORCALL_API ModelSync {
 };
 
 }  // namespace tensorcall::training
+
+namespace tensorcall::detail {
+
+// Whether `pull_into` would refuse it for tensors that share memory and are not the same.
+TENSORCALL_API bool has_overlaps(const training::TensorDict& model);
+
+}  // namespace tensorcall::detail

@@ -1,5 +1,4 @@
-// The training blocks, behind tensorcall.training. That package hands them only dense CPU tensors. Needs the
-// GIL.
+// The training blocks, behind tensorcall.training. Needs the GIL.
 #pragma once
 
 #include <tensorcall/training/tensor_dict.h>
@@ -16,8 +15,12 @@ Tensor to_tensor(nb::handle object, std::string_view what);
 training::TensorDict to_tensor_dict(nb::handle parts);
 nb::object to_python(training::TensorDict dict, Receiver receiver);
 
+// For a list of (name, tensor), of which some are on devices.
+std::shared_ptr<detail::Accelerator> accelerator_for(nb::handle named_tensors);
+
 void bind_embedding(nb::module_& module);
-void bind_federated(nb::module_& module);
+void bind_model_sync(nb::module_& module);
+void bind_average(nb::module_& module);
 void bind_clients(nb::module_& module);
 
 }  // namespace tensorcall::python

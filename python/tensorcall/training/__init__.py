@@ -1,9 +1,11 @@
-"""Blocks for training on an agent: sparse embeddings, model sync, averaging and simulated clients."""
+"""Blocks for training on an agent: sparse embeddings, weight sync, averaging and simulated clients."""
 
 from typing import TYPE_CHECKING, Any
 
 from ._average import Average
 from ._clients import ShardCache, assign_clients, sample_clients, share_dataset
+from ._receiving import Prefetched, WeightStream
+from ._slices import Slice
 from ._sync import ModelSync, RoundResult
 from ._table import EmbeddingTable
 
@@ -15,8 +17,11 @@ __all__ = [
     "Average",
     "EmbeddingTable",
     "ModelSync",
+    "Prefetched",
     "RoundResult",
     "ShardCache",
+    "Slice",
+    "WeightStream",
     "assign_clients",
     "sample_clients",
     "share_dataset",

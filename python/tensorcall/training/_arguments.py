@@ -39,6 +39,12 @@ def ranks(values: Any, name: str) -> list[int]:
     return [rank(each, f"a rank in {name}") for each in (values if is_many else [values])]
 
 
+def extents(values: Any, name: str) -> list[int]:
+    if not isinstance(values, Iterable):
+        raise UsageError(f"{name} is {values!r}, but must have an integer for each axis")
+    return [integer(each, f"an entry of {name}", least=0) for each in values]
+
+
 def choice(value: Any, name: str, choices: Sequence[str | None]) -> int:
     """Its place among the choices, which are in the order of the C++ enum."""
     key = value.lower() if isinstance(value, str) else value

@@ -1,7 +1,7 @@
 """Takes a model apart into named tensors, and puts it together again."""
 
 from collections import OrderedDict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -9,9 +9,12 @@ import numpy
 
 from .._errors import UsageError
 from .._values import adapter_for
+from ._slices import Slice
 
-# The named tensors, and what `assemble` needs besides. In a list, the names are empty.
-Parts = tuple[list[tuple[str, Any]], Any]
+# In a list, the names are empty.
+Named = list[tuple[str, Any]]
+# The named tensors, and what `assemble` needs besides.
+Parts = tuple[Named, Any]
 
 INTEGER_RULES = ("max", "mean")
 
@@ -30,26 +33,45 @@ def state_of(model: Any) -> Any:
 def take_apart(model: Any, order: Sequence[str] = ()) -> Parts:
     """A dict with the names in `order` is put in that order."""
     model = state_of(model)
-    if isinstance(model, Mapping):
-        form = "dict"
-        names = order if model.keys() == set(order) else model
-        if odd := [name for name in names if not (name and isinstance(name, str))]:
-            raise UsageError(f"the names of tensors must be text, and one is {odd[0]!r}")
-        named = [(name, _dense(model[name], repr(name))) for name in names]
-    elif isinstance(model, list | tuple):
-        form = "list"
-        named = [("", _dense(each, f"item {index}")) for index, each in enumerate(model)]
-    elif adapter_for(model):
-        form = "tensor"
-        named = [("", _dense(model, "it"))]
-    else:
-        raise UsageError(f"this is a {type(model).__name__}, but must be a dict or list of tensors or arrays")
-    is_torch = any(not isinstance(tensor, numpy.ndarray) for _, tensor in named)
-    metadata = {"form": form, "kind": "torch" if is_torch else "numpy"}
+    named = named_values(model)
+    if isinstance(model, Mapping) and model.keys() == set(order):
+        named = [(name, model[name]) for name in order]
+    named = [(name, as_dense(value, title_of(name, index))) for index, (name, value) in enumerate(named)]
+    return named, metadata_of(model, named)
+
+
+def named_values(state: Any) -> Named:
+    if isinstance(state, Mapping):
+        require_names(state.keys())
+        return list(state.items())
+    if isinstance(state, list | tuple):
+        return [("", each) for each in state]
+    if adapter_for(state):
+        return [("", state)]
+    raise UsageError(f"this is a {type(state).__name__}, but must be a dict or list of tensors or arrays")
+
+
+def require_names(names: Iterable[Any]) -> None:
+    if odd := [name for name in names if not (isinstance(name, str) and name)]:
+        raise UsageError(f"the names of tensors must be text, and one is {odd[0]!r}")
+
+
+def title_of(name: str, index: int) -> str:
+    return repr(name) if name else f"item {index}"
+
+
+def metadata_of(state: Any, named: Named) -> dict[str, Any]:
+    form = "dict" if isinstance(state, Mapping) else "list" if isinstance(state, list | tuple) else "tensor"
+    metadata = {"form": form, "kind": kind_of(named)}
     # The versions of modules, by which load_state_dict converts old state.
-    if hasattr(model, "_metadata"):
-        metadata["modules"] = model._metadata
-    return named, metadata
+    if hasattr(state, "_metadata"):
+        metadata["modules"] = state._metadata
+    return metadata
+
+
+def kind_of(named: Named) -> str:
+    tensors = (value.tensor if isinstance(value, Slice) else value for _, value in named)
+    return "numpy" if all(isinstance(each, numpy.ndarray | numpy.generic) for each in tensors) else "torch"
 
 
 def on_host(parts: Parts) -> Parts:
@@ -87,7 +109,7 @@ def assemble(parts: Parts) -> Any:
     return state
 
 
-def _dense(value: Any, title: str) -> Any:
+def as_dense(value: Any, title: str) -> Any:
     if isinstance(value, numpy.ndarray | numpy.generic):
         value = numpy.asarray(value)
     adapter = adapter_for(value)

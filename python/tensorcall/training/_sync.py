@@ -1,8 +1,10 @@
 """Keeps peers' copies of a model up to date, and averages their updates in rounds."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from types import EllipsisType
 from typing import Any, Literal
 
 from .. import _native
@@ -11,6 +13,10 @@ from .._errors import UsageError
 from .._into import check_destination, receive_into
 from . import _arguments as checked
 from ._models import INTEGER_RULES, assemble, on_host, state_of, take_apart
+from ._receiving import Prefetched, WeightStream, say_torn
+from ._weights import Destination, buckets_to_publish, to_publish
+
+Timeout = float | EllipsisType | None
 
 
 @dataclass(frozen=True)
@@ -27,7 +33,8 @@ class ModelSync:
     """A model that one rank publishes, and others pull and push. Only what has changed travels. Any thread
     may use it.
 
-    A model is a module, or a dict or list of tensors or arrays.
+    A model is a module, or a dict or list of tensors or arrays, on any device. In a dict, a DTensor or a `Slice`
+    is this rank's part of a larger tensor.
     """
 
     def __init__(
@@ -35,7 +42,7 @@ class ModelSync:
         agent: ProcessGroupAgent,
         name: str = "model",
         *,
-        server: int = 0,
+        server: int | Iterable[int] = 0,
         compress: bool = False,
         lossy: Literal["bfloat16", "int8", "top_k"] | None = None,
         top_k: float = 0.05,
@@ -45,24 +52,26 @@ class ModelSync:
         it sends.
 
         Args:
-            server: The rank that publishes.
-            compress: Sends a changed tensor as a compressed difference, with no loss, where that is smaller.
+            server: The rank that publishes, or the ranks that each publish their part of the model.
+            compress: Sends what has changed all over as a compressed difference, with no loss, however fast
+                the link is.
             lossy: How an update's difference from the model is rounded.
             top_k: The share of each tensor's elements that "top_k" sends. The rest is added to the next
                 update.
             integers: What averaging makes of integer and bool tensors.
         """
+        if not (servers := sorted(checked.ranks(server, "server"))):
+            raise UsageError("server is empty, but some rank must publish")
         self._agent = agent
         self._sync = _native.ModelSync(
             agent._agent,
             name,
-            checked.rank(server, "server"),
+            servers,
             bool(compress),
             checked.choice(lossy, "lossy", (None, "bfloat16", "int8", "top_k")),
             checked.number(top_k, "top_k"),
             checked.choice(integers, "integers", INTEGER_RULES),
         )
-        self._names: list[str] = []
         self._latest = 0
         self._has_missed_a_round = False
         # A straggler's handler may still be training when the next round's pulls. A handler's thread goes on
@@ -72,13 +81,21 @@ class ModelSync:
     @property
     def version(self) -> int:
         """The number of the version that this handler call, task or thread has pulled last or, if it has
-        pulled none, that any has. 0 before the first."""
-        return self._own_version() or self._latest
+        pulled none, that any has. 0 before the first, and while the model holds parts of two."""
+        return self._latest and (self._own_version() or self._latest)
 
-    def publish(self, model: Any) -> int:
-        """On the server: copies what has changed, and opens a round in place of any that is open. Returns the
-        version's number."""
-        return self._sync.publish(on_host(take_apart(model)))
+    def publish(self, model: Any, *, version: int | None = None) -> int:
+        """On a server: copies what has changed, and opens a round in place of any that is open. Returns the
+        version's number. It never waits for a receiver.
+
+        Args:
+            model: It may also be an iterator of names and tensors. Each is copied before the next is taken.
+            version: Its number, such as the training step, instead of the next.
+        """
+        number = 0 if version is None else checked.integer(version, "version", least=1)
+        if isinstance(model, Iterator | ItemsView) or _is_list_of_pairs(model):
+            return self._sync.publish_buckets(buckets_to_publish(model), number)
+        return self._sync.publish(to_publish(state_of(model)), number)
 
     def collect(
         self,
@@ -102,22 +119,62 @@ class ModelSync:
         )
         return RoundResult(assemble(parts), updates, weight, missing)
 
-    def pull(self, *, into: Any = None, newer: bool = False) -> Any:
-        """Returns a copy of the latest version. It waits for the first, for the agent's timeout.
+    def pull(
+        self, *, into: Any = None, newer: bool = False, timeout: Timeout = ..., strict: bool = True
+    ) -> Any:
+        """Returns a copy of the latest version. It waits for the first.
+
+        If it fails, `into` holds the old version, unless the error says that it needs another pull.
 
         Args:
-            into: A model of the same form, on any device, to store it in.
+            into: A model to write it to instead, which nothing else may use meanwhile.
             newer: Waits for a version later than `version`.
+            timeout: Seconds for that wait, and for each silence in the transfer. By default, the agent's.
+            strict: Whether `into` must have every published tensor.
         """
-        destination = state_of(into)
-        check_destination(destination)
-        number, parts, has_missed = self._sync.pull(self.version if newer else 0)
-        self._names = [name for name, _ in parts[0]]
-        model = assemble(parts) if into is None else receive_into(destination, assemble(parts))
-        self._has_missed_a_round |= has_missed and self._latest not in (0, number)
-        self._latest = number
-        self._pulled_here.set((_native.calls_on_this_thread(), number))
+        options = self._pull_options(newer, timeout, strict)
+        state = state_of(into)
+        destination = Destination(state)
+        if (weights := destination.weights) is not None:
+            self._write(destination, lambda: self._sync.pull_into(weights, options))
+            return state
+        if not strict and into is not None:
+            raise _not_in_place("strict=False")
+        check_destination(state)
+        number, parts = self._sync.pull(options)
+        model = receive_into(state, assemble(parts))
+        self._note_pull(number)
         return model
+
+    def prefetch(
+        self, into: Any, *, newer: bool = False, timeout: Timeout = ..., strict: bool = True
+    ) -> Prefetched:
+        """Fetches what a model lacks of the latest version, and only reads the model, which may go on serving.
+        The arguments are those of `pull`."""
+
+        def in_place() -> tuple[Destination, _native.Weights]:
+            destination = Destination(state_of(into))
+            if destination.weights is None:
+                raise _not_in_place("a prefetch")
+            return destination, destination.weights
+
+        def apply() -> int:
+            destination, weights = in_place()
+            return self._write(destination, lambda: self._sync.apply(fetched, weights))
+
+        fetched = self._sync.prefetch(in_place()[1], self._pull_options(newer, timeout, strict))
+        return Prefetched(fetched, apply)
+
+    def stream(self, *, newer: bool = False, timeout: Timeout = ..., keep: bool = False) -> WeightStream:
+        """Returns the latest version as an iterator of names and new tensors in host memory, for an engine that
+        loads weights in its own way.
+
+        Args:
+            keep: Keeps a copy of the version in host memory, so that only changes travel the next time.
+        """
+        return WeightStream(
+            self._sync.pull_buckets(self._pull_options(newer, timeout), bool(keep)), self._note_pull
+        )
 
     def push(self, model: Any, weight: float = 1.0, *, version: int | None = None) -> bool:
         """Sends what has become of a version, by default `self.version`, to be averaged with `weight`.
@@ -129,10 +186,44 @@ class ModelSync:
                 "push as version"
             )
         number = self.version if version is None else checked.integer(version, "version", least=0)
-        return self._sync.push(
-            number, on_host(take_apart(model, self._names)), checked.number(weight, "weight")
+        return self._sync.push(number, on_host(take_apart(model)), checked.number(weight, "weight"))
+
+    def _pull_options(self, newer: bool, timeout: Timeout, strict: bool = True) -> _native.PullOptions:
+        seconds = (
+            None if timeout is ... else math.inf if timeout is None else checked.number(timeout, "timeout")
         )
+        if seconds is not None and not seconds > 0:
+            raise UsageError(f"timeout is {timeout!r}, but must be positive, or None for no deadline")
+        return _native.PullOptions(self.version if newer else 0, seconds, bool(strict))
+
+    def _write(self, destination: Destination, write: Callable[[], int]) -> int:
+        try:
+            number = write()
+        except BaseException as error:
+            if self._sync.is_torn():
+                destination.note_writes()
+                self._note_pull(0)
+                say_torn(error)
+            raise
+        destination.note_writes()
+        self._note_pull(number)
+        return number
+
+    def _note_pull(self, number: int) -> None:
+        self._has_missed_a_round |= self._sync.has_missed_a_round() and self._latest not in (0, number)
+        self._latest = number
+        self._pulled_here.set((_native.calls_on_this_thread(), number))
 
     def _own_version(self) -> int:
         call, number = self._pulled_here.get()
         return number if call == _native.calls_on_this_thread() else 0
+
+
+def _is_list_of_pairs(model: Any) -> bool:
+    return isinstance(model, list | tuple) and bool(model) and isinstance(model[0], tuple)
+
+
+def _not_in_place(what: str) -> UsageError:
+    return UsageError(
+        f"{what} needs a module, or a flat dict or list of tensors or arrays that share no memory unless they are tied"
+    )

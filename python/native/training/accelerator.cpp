@@ -1,0 +1,95 @@
+#include <nanobind/stl/optional.h>
+
+#include <tensorcall/detail/accelerator.h>
+#include <tensorcall/error.h>
+
+#include "python/native/convert/numpy.h"
+#include "python/native/training/bindings.h"
+
+namespace tensorcall::python {
+namespace {
+
+template <class T>
+nb::object array_of(std::span<const T> elements) {
+  return make_array(Tensor::view(elements.data(), {elements.size()}).clone());
+}
+
+template <class T>
+std::vector<T> elements_of(nb::handle array) {
+  const Tensor tensor = to_tensor(array, "an accelerator's result");
+  return {tensor.data<T>(), tensor.data<T>() + tensor.numel()};
+}
+
+nb::list to_list(const Shape& shape) {
+  nb::list list;
+  for (const std::int64_t each : shape) list.append(each);
+  return list;
+}
+
+// Forwards to a tensorcall.training._accelerator.Accelerator. It is called without the GIL.
+class PythonAccelerator final : public detail::Accelerator {
+ public:
+  explicit PythonAccelerator(nb::object object) noexcept : object_(std::move(object)) {}
+
+  std::span<std::byte> window(std::size_t size) override {
+    return with_gil(
+        [&] { return to_tensor(object_.get().attr("window")(size), "a window").buffer().bytes(); });
+  }
+  void read(const Batch& batch) override {
+    with_gil([&] { call("read", batch); });
+  }
+  void write(const Batch& batch) override {
+    with_gil([&] { call("write", batch); });
+  }
+  bool computes(std::size_t tensor) override {
+    if (tensor != asked_)
+      computes_ = with_gil([&] { return nb::cast<bool>(object_.get().attr("computes")(tensor)); });
+    asked_ = tensor;
+    return computes_;
+  }
+  std::vector<std::int64_t> sum(const Batch& batch, std::span<const std::int32_t> keys) override {
+    return with_gil([&] { return elements_of<std::int64_t>(call("sum", batch, array_of(keys))); });
+  }
+  std::optional<Flips> compare(const Batch& batch, std::size_t most) override {
+    return with_gil([&]() -> std::optional<Flips> {
+      const nb::object found = call("compare", batch, most);
+      if (found.is_none()) return std::nullopt;
+      return Flips{elements_of<std::int64_t>(nb::object(found[0])),
+                   elements_of<std::uint8_t>(nb::object(found[1]))};
+    });
+  }
+  void flip(const Batch& batch, const Flips& flips) override {
+    with_gil(
+        [&] { call("flip", batch, array_of(std::span(flips.positions)), array_of(std::span(flips.bits))); });
+  }
+
+ private:
+  template <class Work>
+  static std::invoke_result_t<Work> with_gil(Work work) {
+    const Locked locked;
+    if (!locked) throw CancelledError("the interpreter is exiting");
+    return work();
+  }
+
+  template <class... Args>
+  nb::object call(const char* method, const Batch& batch, const Args&... args) const {
+    nb::list runs;
+    for (const Run& run : batch.runs)
+      runs.append(nb::make_tuple(run.tensor, to_list(run.start), to_list(run.extent), run.at));
+    return object_.get().attr(method)(runs, batch.size, args...);
+  }
+
+  const Held object_;
+  // A tensor's chunks are asked about in a row.
+  std::optional<std::size_t> asked_;
+  bool computes_ = false;
+};
+
+}  // namespace
+
+std::shared_ptr<detail::Accelerator> accelerator_for(nb::handle named_tensors) {
+  return std::make_shared<PythonAccelerator>(
+      nb::module_::import_("tensorcall.training._accelerator").attr("Accelerator")(named_tensors));
+}
+
+}  // namespace tensorcall::python

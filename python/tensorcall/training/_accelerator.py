@@ -1,0 +1,131 @@
+"""Moves, compares and hashes a model's tensors on their device, with PyTorch's operations, a window at a time.
+include/tensorcall/detail/accelerator.h says what each method does."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+import numpy
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from .._torch import as_integers, plainly
+
+# The tensor's index, the start and extent of its part, and the byte of the window at which that lies.
+Runs = Sequence[tuple[int, Sequence[int], Sequence[int], int]]
+
+
+@contextlib.contextmanager
+def _unobserved() -> Iterator[None]:
+    with plainly(), torch.inference_mode():
+        yield
+
+
+class Accelerator:
+    def __init__(self, named: Sequence[tuple[str, Any]]) -> None:
+        self._named = named
+        self._window = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+    @_unobserved()
+    def window(self, size: int) -> Tensor:
+        if len(self._window) < size:
+            is_pinned = torch.cuda.is_initialized()  # type: ignore[no-untyped-call]
+            self._window = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=is_pinned)
+        return self._window[:size]
+
+    @_unobserved()
+    def read(self, runs: Runs, size: int) -> None:
+        if self._is_worth_gathering(runs):
+            self._window[:size].copy_(self._gather(runs, size))
+            return
+        for part, slot in zip(*self._pair_up(runs, self._window), strict=True):
+            slot.copy_(part)
+
+    @_unobserved()
+    def write(self, runs: Runs, size: int) -> None:
+        if self._is_worth_gathering(runs):
+            torch._foreach_copy_(*self._pair_up(runs, self._window[:size].to(self._device(runs))))
+            return
+        for part, slot in zip(*self._pair_up(runs, self._window), strict=True):
+            part.copy_(slot)
+
+    def computes(self, tensor: int) -> bool:
+        return _has_operations(self._named[tensor][1].device)
+
+    @_unobserved()
+    def sum(self, runs: Runs, size: int, keys: NDArray[numpy.int32]) -> Tensor:
+        words = self._gather(runs, size).view(torch.int32).view(-1, len(keys) - 1).long()
+        wide = torch.from_numpy(keys).to(words.device, torch.int64)
+        return torch.stack([(words * wide[:-1]).sum(1), (words * wide[1:]).sum(1)], 1).cpu()
+
+    @_unobserved()
+    def compare(self, runs: Runs, size: int, most: int) -> tuple[Tensor, Tensor] | None:
+        bits = self._gather(runs, size)
+        bits ^= self._window[:size].to(bits.device)
+        if bits.bool().sum() > most:
+            return None
+        positions = bits.nonzero().view(-1)
+        return positions.cpu(), bits[positions].cpu()
+
+    @_unobserved()
+    def flip(
+        self, runs: Runs, size: int, positions: NDArray[numpy.int64], bits: NDArray[numpy.uint8]
+    ) -> None:
+        window = self._gather(runs, size)
+        window[torch.from_numpy(positions).to(window.device)] ^= torch.from_numpy(bits).to(window.device)
+        torch._foreach_copy_(*self._pair_up(runs, window))
+
+    def _device(self, runs: Runs) -> torch.device:
+        device: torch.device = self._named[runs[0][0]][1].device
+        return device
+
+    def _is_worth_gathering(self, runs: Runs) -> bool:
+        return len(runs) > 1 and _has_operations(self._device(runs))
+
+    def _gather(self, runs: Runs, size: int) -> Tensor:
+        window = torch.zeros(size, dtype=torch.uint8, device=self._device(runs))
+        parts, slots = self._pair_up(runs, window)
+        torch._foreach_copy_(slots, parts)
+        return window
+
+    def _pair_up(self, runs: Runs, window: Tensor) -> tuple[list[Tensor], list[Tensor]]:
+        """Each run, and its place in the window. As bytes, runs of any dtype take one kernel together."""
+        parts, slots = [], []
+        for index, start, extent, at in runs:
+            part = self._named[index][1].detach()
+            if tuple(extent) != part.shape:
+                part = part[
+                    tuple(slice(first, first + count) for first, count in zip(start, extent, strict=True))
+                ]
+            slot = window[at : at + part.nbytes]
+            if part.is_contiguous():
+                part = part.as_strided((part.numel(),), (1,)).view(torch.uint8)
+            else:
+                part = as_integers(part) if part.element_size() <= 8 else part
+                slot = slot.view(part.dtype).view(part.shape)
+            parts.append(part)
+            slots.append(slot)
+        return parts, slots
+
+
+@cache
+def _has_operations(device: torch.device) -> bool:
+    """Whether it gives the CPU's results. A device without 64-bit integers only copies, and the CPU computes."""
+    try:
+        return _try_out(device) == _try_out(torch.device("cpu"))
+    except (RuntimeError, TypeError):
+        return False
+
+
+def _try_out(device: torch.device) -> list[Any]:
+    sample = torch.arange(64, device="cpu").mul(37).to(torch.uint8).to(device)
+    accelerator = Accelerator([("", sample)])
+    runs = [(0, [0], [64], 0)]
+    accelerator.flip(runs, 64, numpy.array([3, 9]), numpy.array([128, 255], numpy.uint8))
+    with _unobserved():
+        accelerator.window(64).fill_(37)
+    flips = accelerator.compare(runs, 64, 64) or ()
+    sums = accelerator.sum(runs, 64, numpy.full(17, -(2**31), numpy.int32))
+    return [each.tolist() for each in (*flips, sums)]

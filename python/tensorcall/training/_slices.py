@@ -1,0 +1,55 @@
+"""Tensors that are part of a larger one."""
+
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .._errors import UsageError
+
+
+@dataclass(frozen=True, eq=False)
+class Slice:
+    """Stands in a model for a tensor that is only part of the one of its name. A DTensor needs none."""
+
+    tensor: Any
+    offset: Sequence[int]
+    """Where its first element lies in the whole tensor."""
+    full_shape: Sequence[int]
+
+
+def local_part(value: Any, title: str) -> Any:
+    """A Slice for a distributed tensor, or None if this rank has no part in it. Anything else stays."""
+    if _is_a(value, "torch.distributed.tensor", "DTensor"):
+        return _of_dtensor(value, title)
+    if not _is_a(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
+        return value
+    shards = value.local_shards()
+    if len(shards) > 1:
+        raise UsageError(f"{title} has {len(shards)} shards on this rank, and only one is possible")
+    return Slice(shards[0].tensor, shards[0].metadata.shard_offsets, value.size()) if shards else None
+
+
+def _is_a(value: Any, module: str, name: str) -> bool:
+    return isinstance(value, getattr(sys.modules.get(module), name, ()))
+
+
+def _of_dtensor(value: Any, title: str) -> Slice | None:
+    mesh, placements = value.device_mesh, value.placements
+    if mesh.get_coordinate() is None:
+        return None
+    for axis, placement in enumerate(placements):
+        # FSDP over tensor parallelism strides its shards such that each rank has one block in the end.
+        later = (
+            mesh.size(other)
+            for other in range(axis + 1, len(placements))
+            if getattr(placements[other], "dim", None) == getattr(placement, "dim", None)
+        )
+        if placement.is_partial() or getattr(placement, "split_factor", 1) not in (1, math.prod(later)):
+            raise UsageError(
+                f"{title} is placed as {placement!r}, so no rank has a block of it: redistribute it"
+            )
+    (chunk,) = value.__create_chunk_list__()
+    local = value.detach().to_local()
+    return Slice(local.wait() if hasattr(local, "wait") else local, chunk.offsets, value.shape)

@@ -1,0 +1,108 @@
+#include "training/sync/plan.h"
+
+#include <algorithm>
+
+#include <fmt/format.h>
+
+namespace tensorcall::training {
+namespace {
+
+template <class... Args>
+[[noreturn]] void misfit(fmt::format_string<Args...> format, Args&&... args) {
+  throw SerializationError("the published model does not fit into this one: " +
+                           fmt::format(format, std::forward<Args>(args)...));
+}
+
+bool comes_before(const Piece& a, const Piece& b) noexcept {
+  return a.tensor != b.tensor ? a.tensor < b.tensor : a.box < b.box;
+}
+
+}  // namespace
+
+Plan::Plan(Catalog& catalog, const Layout& targets, bool is_strict) : targets_(targets) {
+  std::vector<bool> is_taken(catalog.size());
+  shares_.reserve(targets.size());
+  bool has_slices = false;
+  for (std::size_t i = 0; i != targets.size(); ++i) {
+    const Form& target = targets[i];
+    const std::optional<std::size_t> entry = catalog.find(target, i);
+    if (!entry) misfit("it lacks {}", target.title(i));
+    const Form& form = *catalog.holdings(*entry)[0].form;
+    if (form.dtype != target.dtype || form.full_shape() != target.full_shape())
+      misfit("it has {}, where this one has {}", form.in_words(i), target.in_words(i));
+    is_taken[*entry] = true;
+    has_slices = has_slices || target.slice;
+    add(i, catalog.holdings(*entry));
+  }
+  const std::size_t left_out = std::find(is_taken.begin(), is_taken.end(), false) - is_taken.begin();
+  if (is_strict && left_out != catalog.size())
+    misfit("this one lacks {}. To take only some tensors, set strict to false",
+           catalog.holdings(left_out)[0].form->title(left_out));
+  select(catalog, catalog.sources() == 1 && !has_slices && left_out == catalog.size());
+}
+
+void Plan::add(std::size_t target, const Catalog::Holdings& holdings) {
+  const Form& form = targets_[target];
+  const Box wanted = Box::of_slice(form);
+  std::int64_t found = 0;
+  for (const Catalog::Holding& holding : holdings) {
+    const Box held = Box::of_slice(*holding.form);
+    const std::optional<Box> both = intersect(wanted, held);
+    if (!both) continue;
+    found += both->numel();
+    shares_.push_back({target,
+                       holding.source,
+                       {holding.form->tied_to.value_or(holding.tensor), both->relative_to(held.start)},
+                       held.relative_to(wanted.start).start});
+  }
+  if (found != wanted.numel())
+    misfit(
+        "its publishers hold only {} of the {} elements of {}. List every rank that holds a shard as a "
+        "server",
+        found, wanted.numel(), form.title(target));
+}
+
+void Plan::select(const Catalog& catalog, bool is_everything) {
+  selections_.resize(catalog.sources());
+  if (is_everything) return;
+  for (Selection& selection : selections_) selection.emplace();
+  for (const Share& share : shares_) selections_[share.source]->push_back(share.piece);
+  for (Selection& selection : selections_) {
+    std::ranges::sort(*selection, comes_before);
+    selection->erase(std::ranges::unique(*selection).begin(), selection->end());
+  }
+}
+
+std::vector<Landing> Plan::landings(const Listings& listings) const {
+  std::vector<Landing> all;
+  all.reserve(shares_.size());
+  for (const Share& share : shares_) {
+    const Listing& listing = *listings[share.source];
+    const Selection& pieces = listing.selection;
+    const std::size_t piece =
+        pieces ? std::ranges::lower_bound(*pieces, share.piece, comes_before) - pieces->begin()
+               : share.piece.tensor;
+    const Blocks& blocks = *listing.blocks;
+    for (std::size_t block = blocks.first_of(piece); block != blocks.end_of(piece); ++block)
+      all.push_back({share.source, block, {share.target, blocks[block].box.placed_at(share.shift)}});
+  }
+
+  const auto target_of = [](const Landing& landing) { return landing.place.tensor; };
+  const auto contents = [&](std::size_t target) {
+    std::map<Box, Digest> by_box;
+    for (const Landing& landing : std::ranges::equal_range(all, target, {}, target_of))
+      by_box[landing.place.box] = listings[landing.source]->digests[landing.block];
+    return by_box;
+  };
+  for (std::size_t i = 0; i != targets_.size(); ++i) {
+    const std::optional<std::size_t> first = targets_[i].tied_to;
+    if (first && contents(i) != contents(*first))
+      misfit("{} and {} share their memory here, and differ there", targets_[*first].title(*first),
+             targets_[i].title(i));
+  }
+  std::erase_if(all,
+                [&](const Landing& landing) { return targets_[target_of(landing)].tied_to.has_value(); });
+  return all;
+}
+
+}  // namespace tensorcall::training

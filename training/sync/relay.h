@@ -1,0 +1,54 @@
+// Passes on to other receivers what this one has got: the latest parcels as they came, and whole blocks from
+// the user's own tensors, which is how a newcomer catches up from a peer that keeps no copy. Thread-safe.
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <span>
+#include <vector>
+
+#include "training/service.h"
+#include "training/sync/messages.h"
+
+namespace tensorcall::training {
+
+class Relay : public std::enable_shared_from_this<Relay> {
+ public:
+  using Parcel = std::vector<Encoded>;
+
+  // Where a block lies, or soon will. The user may change or free that memory at any time.
+  struct Address {
+    Digest digest;
+    std::span<const std::byte> bytes;
+  };
+
+  // Its function is served from the first call on.
+  std::uint64_t id(const Service& service);
+  // The result is empty if that relay lacks the parcel. `blocks` is empty unless they are all wanted whole.
+  static Future<Parcel> ask(const Service& service, Holder holder, Digest parcel,
+                            const std::vector<Digest>& blocks);
+
+  // Returns whether there are any.
+  bool set_addresses(std::vector<Address> addresses);
+  void keep(Digest id, const Parcel& parcel);
+  // Drops the oldest parcels.
+  void keep_at_most(std::size_t bytes);
+  // Those that can be read from the addresses.
+  void drop_whole_blocks();
+
+ private:
+  Parcel find(Digest id, const std::vector<Digest>& blocks);
+
+  std::mutex mutex_;
+  std::uint64_t id_ = 0;
+  std::map<Digest, Parcel> parcels_;
+  std::deque<Digest> oldest_first_;
+  std::size_t bytes_ = 0;
+  // By digest.
+  std::vector<Address> addresses_;
+};
+
+}  // namespace tensorcall::training

@@ -1,0 +1,94 @@
+// A receiver's side of one publisher, for one pull: the lease on a version, and what that version holds.
+// One thread at a time.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "training/service.h"
+#include "training/sync/blocks.h"
+
+namespace tensorcall::training {
+
+// What a receiver knows of a version on one publisher. It never changes once it is listed.
+struct Listing {
+  // How a block came about, from the version that the receiver knew before.
+  struct Origin {
+    enum class Kind : std::uint8_t { unknown, unchanged, rewritten, patched };
+
+    Kind kind = Kind::unknown;
+    // These two are for one that is patched.
+    std::uint32_t delta_size = 0;
+    Digest before;
+  };
+
+  std::size_t size_of(std::size_t block) const noexcept {
+    return (*blocks)[block].box.numel() * element_size(dtype_of(block));
+  }
+  DType dtype_of(std::size_t block) const noexcept { return (*layout)[(*blocks)[block].tensor].dtype; }
+
+  Stamp stamp;
+  std::shared_ptr<const Layout> layout;
+  Value metadata;
+  Selection selection;
+  std::shared_ptr<const Blocks> blocks;
+  // These two are by block.
+  std::vector<Digest> digests;
+  std::vector<Origin> origins;
+};
+
+// By publisher.
+using Listings = std::vector<std::shared_ptr<const Listing>>;
+
+class Source {
+ public:
+  // Takes a lease on each publisher, for the latest version that is later than `after` and that they all
+  // have. `known` may be empty.
+  static std::vector<Source> open(const Service& service, const std::vector<int>& ranks,
+                                  const Listings& known, std::uint64_t after);
+  static Listings list(std::vector<Source>& sources, std::vector<Selection> selections);
+
+  Source(Source&& other) noexcept;
+  Source& operator=(Source&&) = delete;
+  ~Source() { close(); }
+
+  int rank() const noexcept { return rank_; }
+  const Opened& opened() const noexcept { return opened_; }
+  // Its layout and metadata are there from the start.
+  const Listing& listing() const noexcept { return *listing_; }
+
+  // A call under the lease.
+  template <class Result = void, class... Args>
+  Future<Result> start(std::string_view verb, Args&&... args) const {
+    return service_.start<Result>(rank_, verb, opened_.lease, std::forward<Args>(args)...);
+  }
+  Future<std::vector<Assignment>> start_to_wait() const;
+
+  // The publisher hears of these two as the lease ends.
+  void offer_to_relay(std::uint64_t relay) noexcept { seed_ = relay; }
+  void note_link_rate(double rate) noexcept { link_rate_ = rate; }
+
+ private:
+  Source(const Service& service, int rank, std::shared_ptr<const Listing> known);
+
+  Future<Opened> start_to_open(std::uint64_t after) const;
+  void finish_opening(Future<Opened> future, std::uint64_t after);
+  std::uint64_t known_version() const noexcept;
+  void describe(const LayoutPatch& patch);
+  void add_digests(const std::vector<Listed>& listed, bool has_base);
+  void close() noexcept;
+
+  const Service service_;
+  const int rank_;
+  // Null at first.
+  const std::shared_ptr<const Listing> known_;
+  Opened opened_;
+  std::shared_ptr<Listing> listing_ = std::make_shared<Listing>();
+  // By tensor, unless the layout is the known one.
+  std::vector<bool> is_new_;
+  std::uint64_t seed_ = 0;
+  double link_rate_ = 0;
+};
+
+}  // namespace tensorcall::training

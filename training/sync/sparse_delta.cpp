@@ -1,0 +1,160 @@
+#include "training/sync/sparse_delta.h"
+
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include <algorithm>
+#include <bit>
+#include <cstring>
+
+namespace tensorcall::training {
+namespace {
+
+constexpr std::size_t kLine = 64;
+constexpr std::size_t kLongestSkip = 255 << 8;
+
+// These two have a bit for each byte of a line that differs.
+std::uint64_t differing(const std::byte* a, const std::byte* b) noexcept {
+  std::uint64_t mask = 0;
+  for (std::size_t at = 0; at != kLine; at += 8) {
+    std::uint64_t x = 0;
+    std::uint64_t y = 0;
+    std::memcpy(&x, a + at, 8);
+    std::memcpy(&y, b + at, 8);
+    constexpr std::uint64_t kLow = 0x7f7f7f7f7f7f7f7f;
+    const std::uint64_t top_bits = ((((x ^ y) & kLow) + kLow) | (x ^ y)) & ~kLow;
+    mask |= (top_bits * 0x02040810204081 >> 56) << at;
+  }
+  return mask;
+}
+
+#ifdef __x86_64__
+[[gnu::target("avx2")]] std::uint64_t differing_with_avx2(const std::byte* a, const std::byte* b) noexcept {
+  std::uint64_t equal = 0;
+  for (std::size_t at = 0; at != kLine; at += sizeof(__m256i)) {
+    const __m256i same = _mm256_cmpeq_epi8(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(a + at)),
+                                           _mm256_loadu_si256(reinterpret_cast<const __m256i*>(b + at)));
+    equal |= std::uint64_t{static_cast<std::uint32_t>(_mm256_movemask_epi8(same))} << at;
+  }
+  return ~equal;
+}
+#endif
+
+// Lists the bytes that differ, and returns how many those are, or more than `most`.
+template <auto kDiffering>
+std::size_t find_flips(const std::byte* a, const std::byte* b, std::size_t size, std::size_t most,
+                       std::uint32_t* found) noexcept {
+  // A sample spares a block that has changed all over the time to list an eighth of it.
+  constexpr std::size_t kSampleEvery = 61 * kLine;
+  std::size_t sampled = 0;
+  for (std::size_t at = 0; at + kLine <= size; at += kSampleEvery)
+    sampled += std::popcount(kDiffering(a + at, b + at));
+  if (sampled > 2 * (most / 61 + 2 * kLine)) return size;
+
+  std::size_t count = 0;
+  std::uint32_t at = 0;
+  for (; at + kLine <= size && count <= most; at += kLine) {
+    std::uint64_t mask = kDiffering(a + at, b + at);
+    std::uint32_t* next = found + count;
+    count += std::popcount(mask);
+    // Four are written whether they exist or not, since a branch for each would be mispredicted.
+    do {
+      for (int i = 0; i != 4; ++i, mask &= mask - 1) *next++ = at + std::countr_zero(mask);
+    } while (mask != 0);
+  }
+  for (; at != size && count <= most; ++at) {
+    if (a[at] != b[at]) found[count++] = at;
+  }
+  return count;
+}
+
+#ifdef __x86_64__
+[[gnu::target("avx2,bmi,popcnt"), gnu::flatten]] std::size_t find_flips_with_avx2(
+    const std::byte* a, const std::byte* b, std::size_t size, std::size_t most,
+    std::uint32_t* found) noexcept {
+  return find_flips<differing_with_avx2>(a, b, size, most, found);
+}
+#endif
+
+class PairWriter {
+ public:
+  PairWriter(std::vector<std::uint8_t>& memory, std::size_t most_pairs) {
+    if (memory.size() < 2 * most_pairs) memory.resize(2 * most_pairs);
+    first_ = next_ = memory.data();
+  }
+  // Each may need a skip.
+  static std::size_t pairs_for(std::size_t flips) noexcept {
+    return 2 * flips + Chunks::kMostBytes / kLongestSkip + 2;
+  }
+
+  void add(std::size_t position, std::uint8_t bits) noexcept {
+    std::size_t gap = position - std::exchange(position_, position);
+    for (; gap > kLongestSkip; gap -= kLongestSkip) put(kLongestSkip >> 8, 0, true);
+    put(gap >> 8, 0, gap > 255);
+    put(gap, bits, true);
+  }
+  void start_over() noexcept { put(0, 0, std::exchange(position_, 0) != 0); }
+  Bytes finish() const { return first_ == next_ ? Bytes() : Bytes(std::as_bytes(std::span(first_, next_))); }
+
+ private:
+  void put(std::size_t gap, std::uint8_t bits, bool counts) noexcept {
+    next_[0] = static_cast<std::uint8_t>(gap);
+    next_[1] = bits;
+    next_ += 2 * static_cast<std::size_t>(counts);
+  }
+
+  std::uint8_t* first_;
+  std::uint8_t* next_;
+  std::size_t position_ = 0;
+};
+
+}  // namespace
+
+std::optional<Bytes> SparseEncoder::compare(std::span<const std::byte> before,
+                                            std::span<const std::byte> after) {
+  const std::size_t most = most_flips(before.size());
+  if (positions_.size() < most + 2 * kLine) positions_.resize(most + 2 * kLine);
+  auto* find = &find_flips<differing>;
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi")) find = &find_flips_with_avx2;
+#endif
+  const std::size_t count = find(before.data(), after.data(), before.size(), most, positions_.data());
+  if (count > most) return std::nullopt;
+  PairWriter writer(pairs_, PairWriter::pairs_for(count));
+  for (const std::uint32_t at : std::span(positions_).first(count))
+    writer.add(at, static_cast<std::uint8_t>(before[at] ^ after[at]));
+  return writer.finish();
+}
+
+Bytes SparseEncoder::encode(std::span<const std::int64_t> positions, const std::uint8_t* bits,
+                            std::int64_t origin) {
+  PairWriter writer(pairs_, PairWriter::pairs_for(positions.size()));
+  for (const std::int64_t position : positions) writer.add(position - origin, *bits++);
+  return writer.finish();
+}
+
+Bytes SparseEncoder::restrict(std::span<const Bytes> deltas, const Shape& chunk, const Box& box,
+                              std::size_t element_size) {
+  std::vector<std::size_t> starts;
+  std::size_t run_size = 0;
+  for_each_run(box, row_major_strides(chunk), element_size, [&](std::int64_t offset, std::size_t size) {
+    starts.push_back(offset);
+    run_size = size;
+  });
+  std::size_t most_pairs = 0;
+  for (const Bytes& delta : deltas) most_pairs += PairWriter::pairs_for(delta.size() / 2);
+  PairWriter writer(pairs_, most_pairs);
+  for (const Bytes& delta : deltas) {
+    writer.start_over();
+    std::size_t run = 0;
+    for_each_flip(delta, Chunks::kMostBytes, [&](std::size_t position, std::uint8_t bits) {
+      while (run != starts.size() && position >= starts[run] + run_size) ++run;
+      if (bits != 0 && run != starts.size() && position >= starts[run])
+        writer.add(run * run_size + position - starts[run], bits);
+    });
+  }
+  return writer.finish();
+}
+
+}  // namespace tensorcall::training

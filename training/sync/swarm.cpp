@@ -1,0 +1,188 @@
+#include "training/sync/swarm.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace tensorcall::training {
+namespace {
+
+// A receiver that stalls holds at most half of the publisher's transfers, or of a relay's.
+constexpr std::size_t kFromPublisher = 2 * Swarm::kAtOnce;
+constexpr std::size_t kFromOneRelay = Swarm::kAtOnce / 2;
+// Receivers take parcels in about the same order, so a relay needs only its latest ones at hand.
+constexpr std::size_t kLookAhead = 32;
+// Of a parcel's holders, and of the seeds, the latest so many are considered.
+constexpr std::size_t kCandidates = 16;
+constexpr Duration kFirstPatience = std::chrono::seconds(1);
+
+constexpr Holder kPublisher{};
+
+}  // namespace
+
+class Swarm::Traffic {
+ public:
+  // What a parcel's relays can do for the receiver.
+  struct Offer {
+    std::optional<Holder> idlest;
+    bool exists = false;
+  };
+
+  Traffic(const std::vector<Transfer>& transfers, Lease receiver, Clock::time_point overdue)
+      : receiver_(receiver), overdue_(overdue) {
+    for (const Transfer& transfer : transfers) add(transfer);
+  }
+
+  void add(const Transfer& transfer) {
+    const bool is_live = transfer.start >= overdue_;
+    const bool is_own = transfer.receiver == receiver_;
+    Load& load = loads_[transfer.holder];
+    Parcel& parcel = parcels_[transfer.id];
+    load.live += static_cast<std::size_t>(is_live);
+    parcel.is_moving |= is_live;
+    if (!is_own) return;
+    ++load.own;
+    load.is_late |= !is_live;
+    parcel.is_coming |= is_live;
+    parcel.is_from_publisher |= transfer.holder == kPublisher;
+    own_ += static_cast<std::size_t>(is_live);
+  }
+
+  bool is_full() const noexcept { return own_ >= kAtOnce; }
+  bool is_coming(ParcelId id) const { return find(parcels_, id).is_coming; }
+  bool is_untouched(ParcelId id) const { return !parcels_.contains(id); }
+  bool is_stuck(ParcelId id) const {
+    const Parcel parcel = find(parcels_, id);
+    return !parcel.is_moving && !parcel.is_from_publisher;
+  }
+  bool has_room_on_publisher() const {
+    const Load load = find(loads_, kPublisher);
+    return load.live < kFromPublisher && load.own < kAtOnce;
+  }
+
+  void consider(const std::vector<Holder>& holders, const Receiver& receiver, Offer& offer) const {
+    for (const Holder& holder : holders | std::views::reverse | std::views::take(kCandidates)) {
+      const Load load = find(loads_, holder);
+      if (holder == receiver.relay || load.is_late || receiver.avoided.contains(holder)) continue;
+      offer.exists = true;
+      if (load.live >= kAtOnce || load.own >= kFromOneRelay) continue;
+      if (!offer.idlest || load.live < find(loads_, *offer.idlest).live) offer.idlest = holder;
+    }
+  }
+
+ private:
+  struct Load {
+    std::size_t live = 0;
+    // These two are of its transfers to the receiver.
+    std::size_t own = 0;
+    bool is_late = false;
+  };
+  struct Parcel {
+    bool is_moving = false;
+    // These are of its transfers to the receiver.
+    bool is_coming = false;
+    bool is_from_publisher = false;
+  };
+
+  template <class Map>
+  static typename Map::mapped_type find(const Map& map, const typename Map::key_type& key) {
+    const auto found = map.find(key);
+    return found != map.end() ? found->second : typename Map::mapped_type();
+  }
+
+  const Lease receiver_;
+  const Clock::time_point overdue_;
+  std::map<Holder, Load> loads_;
+  std::map<ParcelId, Parcel> parcels_;
+  std::size_t own_ = 0;
+};
+
+void Swarm::join(Lease lease, Holder relay, std::uint64_t selection, const std::vector<ParcelId>& parcels) {
+  std::erase_if(transfers_, [&](const Transfer& transfer) { return transfer.receiver == lease; });
+  Receiver& receiver = receivers_[lease];
+  receiver.relay = relay;
+  receiver.selection = selection;
+  receiver.parcels = parcels;
+  receiver.lacking.clear();
+  for (std::size_t i = 0; i != parcels.size(); ++i) receiver.lacking.insert(receiver.lacking.end(), i);
+}
+
+std::vector<Assignment> Swarm::assign(Lease lease, Clock::time_point now) {
+  const auto found = receivers_.find(lease);
+  if (found == receivers_.end()) return {};
+  const Receiver& receiver = found->second;
+  Traffic traffic(transfers_, lease, now - patience_of(receiver));
+  const auto seeds = seeds_.find(receiver.selection);
+
+  // The publisher's link is the one that no other can stand in for, so what only it has comes first.
+  const auto choose = [&]() -> std::optional<Assignment> {
+    std::optional<Assignment> relayed;
+    std::optional<Assignment> stuck;
+    const bool has_room = traffic.has_room_on_publisher();
+    for (const std::size_t parcel : receiver.lacking | std::views::take(kLookAhead)) {
+      const ParcelId id = receiver.parcels[parcel];
+      if (traffic.is_coming(id)) continue;
+      Traffic::Offer offer;
+      if (const auto holders = holders_.find(id); holders != holders_.end())
+        traffic.consider(holders->second, receiver, offer);
+      if (seeds != seeds_.end()) traffic.consider(seeds->second, receiver, offer);
+      if (offer.idlest && !relayed) relayed = {parcel, *offer.idlest};
+      if (offer.exists || !has_room) continue;
+      if (traffic.is_untouched(id)) return Assignment{parcel, kPublisher};
+      if (!stuck && traffic.is_stuck(id)) stuck = {parcel, kPublisher};
+    }
+    return relayed ? relayed : stuck;
+  };
+
+  std::vector<Assignment> assignments;
+  while (!traffic.is_full()) {
+    const std::optional<Assignment> next = choose();
+    if (!next) break;
+    transfers_.push_back({lease, next->parcel, receiver.parcels[next->parcel], next->holder, now});
+    traffic.add(transfers_.back());
+    assignments.push_back(*next);
+  }
+  return assignments;
+}
+
+void Swarm::report(Lease lease, const Assignment& assignment, bool has_arrived, Clock::time_point now) {
+  const auto found = std::ranges::find_if(transfers_, [&](const Transfer& transfer) {
+    return transfer.receiver == lease && transfer.parcel == assignment.parcel &&
+           transfer.holder == assignment.holder;
+  });
+  if (found == transfers_.end()) return;
+  const Transfer transfer = *found;
+  transfers_.erase(found);
+  Receiver& receiver = receivers_.at(lease);
+  if (!has_arrived) return void(receiver.avoided.insert(transfer.holder));
+  if (receiver.lacking.erase(transfer.parcel) == 0) return;
+  holders_[transfer.id].push_back(receiver.relay);
+  const Duration time = now - transfer.start;
+  // One slow holder must not teach the receiver to wait for it.
+  receiver.usual_time = receiver.usual_time == Duration::zero()
+                            ? time
+                            : (7 * receiver.usual_time + std::min(time, patience_of(receiver))) / 8;
+}
+
+void Swarm::leave(Lease lease) {
+  std::erase_if(transfers_, [&](const Transfer& transfer) { return transfer.receiver == lease; });
+  receivers_.erase(lease);
+}
+
+void Swarm::add_seed(std::uint64_t selection, Holder relay) {
+  std::vector<Holder>& seeds = seeds_[selection];
+  if (std::ranges::find(seeds, relay) == seeds.end()) seeds.push_back(relay);
+}
+
+void Swarm::forget(int rank) {
+  for (auto* lists : {&holders_, &seeds_}) {
+    for (auto& [id, holders] : *lists)
+      std::erase_if(holders, [&](const Holder& holder) { return holder.rank == rank; });
+  }
+}
+
+Duration Swarm::patience_of(const Receiver& receiver) noexcept {
+  return receiver.usual_time == Duration::zero() ? kFirstPatience
+                                                 : std::max(4 * receiver.usual_time, kLeastPatience);
+}
+
+}  // namespace tensorcall::training

@@ -1,0 +1,30 @@
+// A mutex to hold through calls. A handler that waits for it gives up its place, which those calls may need.
+#pragma once
+
+#include <mutex>
+
+#include "training/condition.h"
+
+namespace tensorcall::training {
+
+class Turn {
+ public:
+  // Throws CancelledError if the thread is interrupted.
+  void lock() {
+    std::unique_lock lock(mutex_);
+    while (is_taken_) released_.wait(lock, Clock::time_point::max());
+    is_taken_ = true;
+  }
+  void unlock() {
+    const std::lock_guard lock(mutex_);
+    is_taken_ = false;
+    released_.notify_all();
+  }
+
+ private:
+  std::mutex mutex_;
+  Condition released_;
+  bool is_taken_ = false;
+};
+
+}  // namespace tensorcall::training

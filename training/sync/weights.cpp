@@ -1,0 +1,201 @@
+#include "training/sync/weights.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace tensorcall::training {
+namespace {
+
+using Flips = detail::Accelerator::Flips;
+
+// The operations of a digest take five times their window on the device.
+std::size_t window_for(const TensorDict& model) noexcept {
+  std::size_t on_devices = 0;
+  for (const auto& [name, tensor] : model.tensors)
+    on_devices += tensor.device().is_cpu() ? 0 : tensor.nbytes();
+  return std::clamp<std::size_t>(on_devices / 32, Chunks::kMostBytes, 64 << 20);
+}
+
+std::size_t in_stripes(std::size_t size) noexcept { return (size + kStripe - 1) / kStripe * kStripe; }
+
+// Makes the run longer if the box follows it in row-major order.
+bool extend(detail::Accelerator::Run& run, const Box& box) {
+  std::size_t axis = 0;
+  while (axis != box.start.size() && run.start[axis] == box.start[axis] && run.extent[axis] == 1 &&
+         box.extent[axis] == 1) {
+    ++axis;
+  }
+  if (axis == box.start.size()) return false;
+  Box next{run.start, run.extent};
+  next.start[axis] += run.extent[axis];
+  next.extent[axis] = box.extent[axis];
+  if (next != box) return false;
+  run.extent[axis] += box.extent[axis];
+  return true;
+}
+
+void apply(const Encoded& data, DType dtype, std::span<std::byte> block) {
+  if (data.encoding == Encoding::sparse) return apply_sparse(data.bytes, block);
+  if (is_lossy(data.encoding)) throw SerializationError("a published tensor arrived rounded");
+  const Form form{"", dtype, {block.size() / element_size(dtype)}};
+  const Bytes elements = decode(form, Bytes::view(block), data);
+  std::memcpy(block.data(), elements.data(), block.size());
+}
+
+// A delta of several versions may name a byte twice, and a device would then write only one of the two.
+Flips merged(std::vector<std::pair<std::int64_t, std::uint8_t>> listed) {
+  if (!std::ranges::is_sorted(listed)) std::ranges::sort(listed);
+  Flips flips;
+  for (const auto& [position, bits] : listed) {
+    if (flips.positions.empty() || flips.positions.back() != position) {
+      flips.positions.push_back(position);
+      flips.bits.push_back(0);
+    }
+    flips.bits.back() ^= bits;
+  }
+  return flips;
+}
+
+}  // namespace
+
+Weights::Weights(const TensorDict& model) : model_(model), window_size_(window_for(model)) {}
+
+bool Weights::is_computed_on(const Place& place) const {
+  return !tensor(place).device().is_cpu() && model_.accelerator->computes(place.tensor);
+}
+
+template <class OnHost, class OnDevice>
+void Weights::in_batches(Places places, OnHost on_host, OnDevice on_device) {
+  for (std::size_t next = 0; next != places.size();) {
+    const Device device = tensor(*places[next]).device();
+    if (device.is_cpu()) {
+      on_host(next++);
+      continue;
+    }
+    Batch batch{.first = next};
+    auto& [runs, size] = batch.merged;
+    for (std::size_t end = 0; next != places.size() && tensor(*places[next]).device() == device; ++next) {
+      const Place& place = *places[next];
+      if (size + size_of(place) > window_size_) break;
+      if (runs.empty() || end != size || runs.back().tensor != place.tensor ||
+          !extend(runs.back(), place.box))
+        runs.push_back({place.tensor, place.box.start, place.box.extent, size});
+      batch.offsets.push_back(size);
+      end = size + size_of(place);
+      size = in_stripes(end);
+    }
+    on_device(batch);
+  }
+}
+
+std::span<const std::byte> Weights::read_on_host(const Place& place) {
+  if (const std::span run = run_of(tensor(place), place.box); !run.empty()) return run;
+  scratch_.resize(Chunks::kMostBytes);
+  gather(tensor(place), place.box, scratch_.data());
+  return std::span(scratch_).first(size_of(place));
+}
+
+void Weights::read(Places places, const Visit& visit) {
+  in_batches(
+      places, [&](std::size_t index) { visit(index, read_on_host(*places[index])); },
+      [&](const Batch& batch) {
+        const std::span window = model_.accelerator->window(batch.merged.size);
+        model_.accelerator->read(batch.merged);
+        for (std::size_t index = batch.first; const std::size_t at : batch.offsets) {
+          visit(index, window.subspan(at, size_of(*places[index])));
+          ++index;
+        }
+      });
+}
+
+std::vector<Digest> Weights::digests(Places places) {
+  std::vector<Digest> found;
+  const auto add = [&](std::size_t /*index*/, std::span<const std::byte> bytes) {
+    found.push_back(digest_of(bytes));
+  };
+  in_batches(
+      places, [&](std::size_t index) { add(index, read_on_host(*places[index])); },
+      [&](const Batch& batch) {
+        if (!is_computed_on(*places[batch.first]))
+          return read(places.subspan(batch.first, batch.offsets.size()), add);
+        const std::vector<std::int64_t> sums = model_.accelerator->sum(batch.merged, digest_keys());
+        for (const std::size_t at : batch.offsets)
+          found.push_back(digest_of_sums(&sums.at(2 * (at / kStripe)), size_of(*places[found.size()])));
+      });
+  return found;
+}
+
+void Weights::write(std::vector<Write> writes) {
+  // So that a few whole blocks do not make a device's deltas pass through the host.
+  const auto whole = std::ranges::stable_partition(
+      writes, [](const Write& write) { return write.data->encoding == Encoding::sparse; });
+  for (const auto& alike :
+       {std::span(writes.begin(), whole.begin()), std::span(whole.begin(), whole.end())}) {
+    std::vector<const Place*> places;
+    for (const Write& write : alike) places.push_back(write.place);
+    in_batches(
+        places, [&](std::size_t index) { write_on_host(alike[index]); },
+        [&](const Batch& batch) {
+          write_on_device(batch, alike.subspan(batch.first, batch.offsets.size()));
+        });
+  }
+}
+
+void Weights::write_on_host(const Write& write) {
+  const Tensor& target = tensor(*write.place);
+  if (const std::span run = run_of(target, write.place->box); !run.empty())
+    return apply(*write.data, target.dtype(), run);
+  const std::size_t size = read_on_host(*write.place).size();
+  apply(*write.data, target.dtype(), std::span(scratch_).first(size));
+  scatter(scratch_.data(), target, write.place->box);
+}
+
+void Weights::write_on_device(const Batch& batch, std::span<const Write> writes) {
+  detail::Accelerator& device = *model_.accelerator;
+  if (writes[0].data->encoding == Encoding::sparse && is_computed_on(*writes[0].place)) {
+    std::vector<std::pair<std::int64_t, std::uint8_t>> listed;
+    for (std::size_t i = 0; i != writes.size(); ++i) {
+      for_each_flip(writes[i].data->bytes, size_of(*writes[i].place), [&](std::size_t at, std::uint8_t bits) {
+        if (bits != 0) listed.emplace_back(batch.offsets[i] + at, bits);
+      });
+    }
+    return device.flip(batch.merged, merged(std::move(listed)));
+  }
+  const std::span window = device.window(batch.merged.size);
+  if (std::ranges::any_of(writes, [](const Write& write) { return write.data->encoding != Encoding::plain; }))
+    device.read(batch.merged);
+  for (std::size_t i = 0; i != writes.size(); ++i) {
+    const Place& place = *writes[i].place;
+    apply(*writes[i].data, tensor(place).dtype(), window.subspan(batch.offsets[i], size_of(place)));
+  }
+  device.write(batch.merged);
+}
+
+void Weights::compare(Places places, const std::function<Buffer(std::size_t)>& before,
+                      const std::function<void(std::size_t, std::optional<Bytes>)>& visit) {
+  const auto on_device = [&](const Batch& batch) {
+    const std::span window = model_.accelerator->window(batch.merged.size);
+    for (std::size_t index = batch.first; const std::size_t at : batch.offsets) {
+      const Buffer old = before(index++);
+      std::memcpy(&window[at], old.data(), old.size());
+      std::ranges::fill(window.subspan(at + old.size(), in_stripes(old.size()) - old.size()), std::byte{});
+    }
+    const std::optional<Flips> flips = model_.accelerator->compare(batch.merged, most_flips(window.size()));
+    for (std::size_t index = batch.first; const std::size_t at : batch.offsets) {
+      std::optional<Bytes> delta;
+      if (flips) {
+        const std::size_t size = size_of(*places[index]);
+        const auto origin = static_cast<std::int64_t>(at);
+        const auto first = std::ranges::lower_bound(flips->positions, origin);
+        const std::span own(first, std::ranges::lower_bound(flips->positions, origin + std::int64_t(size)));
+        if (own.size() <= most_flips(size))
+          delta = encoder_.encode(own, flips->bits.data() + (first - flips->positions.begin()), origin);
+      }
+      visit(index++, std::move(delta));
+    }
+  };
+  in_batches(
+      places, [&](std::size_t index) { visit(index, std::nullopt); }, on_device);
+}
+
+}  // namespace tensorcall::training
