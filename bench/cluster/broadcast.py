@@ -11,36 +11,13 @@ import secrets
 import statistics
 import subprocess
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
+
+from hosts import INTERFACE, MOST_HOSTS, make_hosts
 
 RANK_PROGRAM = Path(__file__).with_name("broadcast_rank.py")
 LIMIT_SECONDS = 900
-
-
-def run(command: str) -> None:
-    subprocess.run(command.split(), check=True)
-
-
-@contextmanager
-def hosts_on_a_bridge(count: int, megabits: int) -> Iterator[list[str]]:
-    """Yields their namespaces. Host N has 10.9.0.N+1 on eth0, and may send and receive at that rate."""
-    switch, *hosts = (f"tensorcall-{os.getpid()}-{name}" for name in ("switch", *range(count)))
-    cap = f"root tbf rate {megabits}mbit burst {max(128, megabits // 4)}kb latency 20ms"
-    with ExitStack() as cleanup:
-        for namespace in switch, *hosts:
-            run(f"ip netns add {namespace}")
-            cleanup.callback(run, f"ip netns delete {namespace}")
-        run(f"ip -n {switch} link add br0 up type bridge")
-        for number, host in enumerate(hosts):
-            run(f"ip -n {switch} link add port{number} up master br0 type veth peer name eth0 netns {host}")
-            run(f"ip -n {host} address add 10.9.0.{number + 1}/24 dev eth0")
-            run(f"ip -n {host} link set eth0 up")
-            run(f"ip -n {host} link set lo up")
-            run(f"tc -n {host} qdisc add dev eth0 {cap}")
-            run(f"tc -n {switch} qdisc add dev port{number} {cap}")
-        yield hosts
 
 
 def measure(settings: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
@@ -49,24 +26,22 @@ def measure(settings: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
     size = settings.hosts * settings.ranks_per_host
     variables = inherited | {
         "WORLD_SIZE": str(size),
-        "MASTER_ADDR": "10.9.0.1",
         "MASTER_PORT": "29500",
         "TENSORCALL_TOKEN": secrets.token_hex(16),
-        "GLOO_SOCKET_IFNAME": "eth0",
+        "GLOO_SOCKET_IFNAME": INTERFACE,
         "OMP_NUM_THREADS": "1",
     }
-    with hosts_on_a_bridge(settings.hosts, settings.megabits) as hosts, ExitStack() as cleanup:
+    with make_hosts(settings.hosts, settings.megabits) as hosts, ExitStack() as cleanup:
         ranks = []
         for rank in range(size):
-            enter = ["ip", "netns", "exec", hosts[rank // settings.ranks_per_host]]
-            process = subprocess.Popen(
-                [*enter, sys.executable, str(RANK_PROGRAM), json.dumps(vars(settings))],
-                env=variables | {"RANK": str(rank)},
+            process = hosts[rank // settings.ranks_per_host].start(
+                sys.executable,
+                RANK_PROGRAM,
+                json.dumps(vars(settings)),
+                env=variables | {"RANK": str(rank), "MASTER_ADDR": hosts[0].address},
                 stdout=subprocess.PIPE if rank == 0 else None,
             )
-            cleanup.enter_context(process)
-            cleanup.callback(process.kill)
-            ranks.append(process)
+            ranks.append(cleanup.enter_context(process))
         output, _ = ranks[0].communicate(timeout=LIMIT_SECONDS)
         if ranks[0].returncode != 0:
             sys.exit("rank 0 has failed")
@@ -75,7 +50,7 @@ def measure(settings: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hosts", type=int, default=8, choices=range(2, 255), metavar="N")
+    parser.add_argument("--hosts", type=int, default=8, choices=range(2, MOST_HOSTS + 1), metavar="N")
     parser.add_argument("--ranks-per-host", type=int, default=1)
     parser.add_argument("--megabits", type=int, default=200, help="each link's rate, in each direction")
     parser.add_argument("--mebibytes", type=int, default=32, help="the size of the value")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from hosts import counter_path
 
 import tensorcall as tc
 
@@ -22,7 +23,7 @@ Contender = Callable[[], Any]
 
 def traffic(direction: str) -> int:
     """The bytes on this host's link, with their headers."""
-    return int(Path(f"/sys/class/net/eth0/statistics/{direction}_bytes").read_text())
+    return int(Path(counter_path(direction)).read_text())
 
 
 class Rank:

@@ -5,104 +5,69 @@ Usage: .venv/bin/python bench/cluster/lanes.py [--cap MBIT] [--rounds N]
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+from hosts import INTERFACE, Host, make_hosts
 
 import tensorcall as tc
 
 SIZE = 64 << 20
-HOSTS = ["10.77.0.1", "10.77.0.2"]
-NAMESPACES = [f"tensorcall-lanes-{os.getpid()}-{side}" for side in range(2)]
 # The sender dials from these ports, and each has a class of its own.
 SOURCE_PORTS = range(40000, 40256)
 
 Figures = dict[str, float]
 
 
-def command(side: int, *words: object) -> list[str]:
-    return ["ip", "netns", "exec", NAMESPACES[side], *map(str, words)]
+def cap_each_flow(sender: Host, megabits: int) -> None:
+    rules = [f"qdisc add dev {INTERFACE} root handle 1: htb"]
+    limits = f"rate {megabits}mbit burst 128k cburst 128k quantum 200000"
+    for number, port in enumerate(SOURCE_PORTS, 1):
+        place = f"dev {INTERFACE} parent 1:"
+        rules.append(f"class add {place} classid 1:{number} htb {limits}")
+        rules.append(f"filter add {place} prio 1 u32 match ip sport {port} 0xffff flowid 1:{number}")
+    sender.run("tc", "-batch", "-", stdin="\n".join(rules))
+    sender.run("tee", "/proc/sys/net/ipv4/ip_local_port_range", stdin=f"{SOURCE_PORTS[0]} {SOURCE_PORTS[-1]}")
 
 
-def run(side: int, *words: object, stdin: str | None = None) -> str:
-    return subprocess.run(
-        command(side, *words), input=stdin, check=True, capture_output=True, text=True
-    ).stdout
-
-
-@contextmanager
-def network(cap: int | None) -> Iterator[None]:
-    with ExitStack() as cleanup:
-        for name in NAMESPACES:
-            subprocess.run(["ip", "netns", "add", name], check=True)
-            cleanup.callback(subprocess.run, ["ip", "netns", "delete", name], check=True)
-        run(0, *f"ip link add eth0 type veth peer name eth0 netns {NAMESPACES[1]}".split())
-        for side, host in enumerate(HOSTS):
-            run(
-                side,
-                "ip",
-                "-batch",
-                "-",
-                stdin=f"link set lo up\naddress add {host}/24 dev eth0\nlink set eth0 up",
-            )
-        if cap:
-            rules = ["qdisc add dev eth0 root handle 1: htb"]
-            for number, port in enumerate(SOURCE_PORTS, 1):
-                limits = f"rate {cap}mbit burst 128k cburst 128k"
-                rules.append(f"class add dev eth0 parent 1: classid 1:{number} htb {limits}")
-                rules.append(
-                    f"filter add dev eth0 parent 1: prio 1 u32 match ip sport {port} 0xffff flowid 1:{number}"
-                )
-            run(0, "tc", "-batch", "-", stdin="\n".join(rules))
-            run(
-                0,
-                "tee",
-                "/proc/sys/net/ipv4/ip_local_port_range",
-                stdin=f"{SOURCE_PORTS[0]} {SOURCE_PORTS[-1]}",
-            )
-        yield
-
-
-def between(server: list[object], client: list[object], port: int | None = None) -> str:
+def between(hosts: list[Host], server: list[object], client: list[object], port: int | None = None) -> str:
     """What the client prints. With a port, it starts once the server listens there."""
-    with subprocess.Popen(command(1, *server), stdout=subprocess.DEVNULL) as process:
-        try:
-            while port and process.poll() is None and not run(1, "ss", "-Hltn", f"sport = {port}"):
-                time.sleep(0.02)
-            return run(0, *client)
-        finally:
-            process.kill()
+    with hosts[1].start(*server, stdout=subprocess.DEVNULL) as process:
+        while port and process.poll() is None and not hosts[1].run("ss", "-Hltn", f"sport = {port}"):
+            time.sleep(0.02)
+        return hosts[0].run(*client)
 
 
-def iperf(flows: int) -> Figures:
-    report = between(
-        ["iperf3", "-s", "-1"], ["iperf3", "-c", HOSTS[1], "-P", flows, "-t", 1, "-l", "1M", "-J"], 5201
-    )
+def iperf(hosts: list[Host], flows: int) -> Figures:
+    client: list[object] = ["iperf3", "-c", hosts[1].address, "-P", flows, "-t", 1, "-l", "1M", "-J"]
+    report = between(hosts, ["iperf3", "-s", "-1"], client, 5201)
     return {"Gb/s": json.loads(report)["end"]["sum_received"]["bits_per_second"] / 1e9}
 
 
-def ucx() -> Figures:
+def ucx(hosts: list[Host]) -> Figures:
     segments = [f"UCX_TCP_{way}_SEG_SIZE=256K" for way in ("TX", "RX")]
-    program = ["env", "UCX_TLS=tcp", "UCX_NET_DEVICES=eth0", *segments, "ucx_perftest"]
-    report = between(
-        [*program], [*program, HOSTS[1], "-t", "tag_bw", "-s", SIZE, "-n", 30, "-w", 3, "-f", "-v"], 13337
-    )
+    program = ["env", "UCX_TLS=tcp", f"UCX_NET_DEVICES={INTERFACE}", *segments, "ucx_perftest"]
+    client = [*program, hosts[1].address, "-t", "tag_bw", "-s", SIZE, "-n", 30, "-w", 3, "-f", "-v"]
+    report = between(hosts, [*program], client, 13337)
     return {"Gb/s": float(report.split()[-1].split(",")[5]) * (1 << 20) * 8 / 1e9}
 
 
-def tensorcall(tls: bool, has_lanes: bool) -> Figures:
-    program = ["env", "WORLD_SIZE=2", f"MASTER_ADDR={HOSTS[0]}", *([] if tls else ["TENSORCALL_TLS=0"])]
+def tensorcall(hosts: list[Host], tls: bool, has_lanes: bool) -> Figures:
+    program = [
+        "env",
+        "WORLD_SIZE=2",
+        f"MASTER_ADDR={hosts[0].address}",
+        *([] if tls else ["TENSORCALL_TLS=0"]),
+    ]
     program += [sys.executable, __file__, "--rank"]
     figures: Figures = json.loads(
-        between([*program, 1], [*program, 0, *([] if has_lanes else ["--no-lanes"])])
+        between(hosts, [*program, 1], [*program, 0, *([] if has_lanes else ["--no-lanes"])])
     )
     return figures
 
@@ -155,9 +120,9 @@ def measure(agent: tc.ProcessGroupAgent, has_lanes: bool) -> Figures:
 
 
 def compare(cap: int | None, rounds: int) -> None:
-    contenders: dict[str, Callable[[], Figures]] = {
-        "iperf3, 1 flow": partial(iperf, 1),
-        "iperf3, 8 flows": partial(iperf, 8),
+    contenders: dict[str, Callable[[list[Host]], Figures]] = {
+        "iperf3, 1 flow": partial(iperf, flows=1),
+        "iperf3, 8 flows": partial(iperf, flows=8),
         "tensorcall": partial(tensorcall, tls=True, has_lanes=True),
     }
     if not cap:
@@ -167,8 +132,10 @@ def compare(cap: int | None, rounds: int) -> None:
             "tensorcall, no TLS or lanes": partial(tensorcall, tls=False, has_lanes=False),
             "UCX over TCP": ucx,
         }
-    with network(cap):
-        results = [{name: contender() for name, contender in contenders.items()} for _ in range(rounds)]
+    with make_hosts(2) as hosts:
+        if cap:
+            cap_each_flow(hosts[0], cap)
+        results = [{name: contender(hosts) for name, contender in contenders.items()} for _ in range(rounds)]
     for name, units in results[0].items():
         medians = (f"{statistics.median(each[name][unit] for each in results):.4g} {unit}" for unit in units)
         print(f"{name:28} {', '.join(medians)}")
