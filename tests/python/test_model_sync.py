@@ -79,6 +79,8 @@ def test_a_model_costs_its_raw_bytes_and_a_head_costs_its_own():
             assert raw <= cost(partial(client.push, copy, 3)) <= 1.01 * raw
             model.load_state_dict(server.collect([1]).model)
             assert_same(copy.state_dict(), model)
+            server.publish(model)
+            client.pull(into=copy)
 
         model[-1] = nn.Linear(256, 50)
         server.publish(model)

@@ -1,0 +1,156 @@
+"""Publishers and receivers that die, freeze or come late."""
+
+import contextlib
+import signal
+
+import numpy as np
+import pytest
+import torch
+from support import WAIT_LIMIT, joined, meeting, worker
+from weights import assert_same, make_weights, received, sent, step, synced, zeros_like
+
+import tensorcall as tc
+from tensorcall import training
+from tensorcall.training import _accelerator
+
+RECEIVER = """
+    import numpy as np
+    from tensorcall import training
+    sync, model = training.ModelSync(agent), {"w": np.zeros(4 << 20, np.int16)}
+    agent.serve(lambda: sync.pull(into=model) and None, name="pull")
+    agent.watch_members(lambda change: change.member.rank == agent.rank and print("joined"))
+"""
+
+
+@pytest.mark.parametrize("fault", [signal.SIGSTOP, signal.SIGKILL])
+def test_a_peer_that_holds_the_version_and_has_stopped_holds_up_no_other(fault):
+    options = {**meeting(), "elastic": True, "heartbeat_timeout": None}
+    model = {"w": torch.randint(1000, (4 << 20,), dtype=torch.int16)}
+    copy = zeros_like(model)
+    with (
+        joined(options, rank=0) as publisher,
+        joined(options, rank=1) as agent,
+        worker(options, RECEIVER, rank=2, elastic=True, heartbeat_timeout=None) as peer,
+    ):
+        server, client = training.ModelSync(publisher), training.ModelSync(agent)
+        assert peer.stdout.readline() == "joined\n"
+        server.publish(model)
+        publisher.with_options(retry=tc.Retry()).call(2, "pull")
+        peer.send_signal(fault)
+        for _ in range(2):
+            client.pull(into=copy, timeout=WAIT_LIMIT)
+            assert_same(copy, model)
+            step(model)
+            server.publish(model)
+
+
+def test_a_newcomer_catches_up_from_a_peer_unless_that_has_changed_or_freed_its_model():
+    model = make_weights()
+    size = sum(each.nbytes for each in model.values())
+    with synced(5) as (agents, (server, veteran, *newcomers)):
+        copy = zeros_like(model)
+        for _ in range(2):
+            step(model)
+            server.publish(model)
+            veteran.pull(into=copy)
+        before = sent(agents[0])
+        own = newcomers[0].pull(into=zeros_like(model))
+        assert_same(own, model)
+        assert received(agents[2], [1]) > size / 2 > sent(agents[0]) - before
+
+        copy["layer0"].zero_()
+        own.clear()
+        for newcomer in newcomers[1:]:
+            assert_same(newcomer.pull(into=zeros_like(model)), model)
+
+
+class OnDevice(torch.Tensor):
+    """Its writes run Python code, in which a test can step in."""
+
+    is_cpu = False
+
+
+@contextlib.contextmanager
+def at_first_write(action):
+    write = _accelerator.Accelerator.write
+    with pytest.MonkeyPatch.context() as patch:
+
+        def once(*arguments):
+            patch.undo()
+            write(*arguments)
+            action()
+
+        patch.setattr(_accelerator.Accelerator, "write", once)
+        yield
+
+
+def test_a_pull_that_fails_halfway_says_so_and_the_next_one_mends_the_model():
+    options = {**meeting(), "elastic": True}
+    model = make_weights()
+    copy = {name: each.as_subclass(OnDevice) for name, each in zeros_like(model).items()}
+    with joined(options, rank=0) as agent:
+        client = training.ModelSync(agent, server=1)
+        with joined(options, rank=1) as publisher:
+            training.ModelSync(publisher, server=1).publish(model)
+            publisher.call(0, agent.serve(lambda: None, name="ping") and "ping")
+            with (
+                at_first_write(publisher.close),
+                pytest.raises(tc.PeerLostError, match="parts of two versions, and needs another pull"),
+            ):
+                client.pull(into=copy)
+        assert client.version == 0
+        with joined(options, rank=1) as publisher:
+            training.ModelSync(publisher, server=1).publish(model)
+            agent.with_options(retry=tc.Retry(attempts=20, idempotent=True)).call(
+                1, publisher.serve(lambda: None, name="ping") and "ping"
+            )
+
+            def interrupt():
+                raise KeyboardInterrupt
+
+            with at_first_write(interrupt), pytest.raises(KeyboardInterrupt) as raised:
+                client.pull(into=copy)
+            assert "needs another pull" in raised.value.__notes__[0]
+            client.pull(into=copy, newer=True)
+            assert client.version == 1
+            assert_same(copy, model)
+
+
+def test_a_step_that_fails_leaves_the_old_version():
+    model = make_weights()
+    copy = zeros_like(model)
+    with synced() as (agents, (server, client)):
+        server.publish(model)
+        client.pull(into=copy)
+        old = {name: each.clone() for name, each in model.items()}
+        step(model)
+        server.publish(model)
+        # The publisher goes while the receiver looks at what it holds, which is before any delta travels.
+        with pytest.MonkeyPatch.context() as patch:
+            sum_stripes = _accelerator.Accelerator.sum
+            patch.setattr(_accelerator.Accelerator, "sum", lambda *each: agents[0].close() or sum_stripes(*each))
+            with pytest.raises(tc.PeerLostError) as raised:
+                client.pull(into={name: each.as_subclass(OnDevice) for name, each in copy.items()})
+        assert "two versions" not in str(raised.value)
+        assert client.version == 1
+        assert_same(copy, old)
+
+
+def test_a_frozen_publisher_ends_a_transfer_by_its_deadline():
+    options = {**meeting(), "elastic": True, "heartbeat_timeout": None}
+    source = """
+        import numpy as np
+        from tensorcall import training
+        training.ModelSync(agent, server=1).publish({str(n): np.full(1 << 20, n, np.int16) for n in range(4)})
+        agent.watch_members(lambda change: change.member.rank == agent.rank and print("joined"))
+    """
+    with joined(options, rank=0) as agent, worker(options, source, rank=1, elastic=True) as publisher:
+        assert publisher.stdout.readline() == "joined\n"
+        client = training.ModelSync(agent, server=1)
+        stream = client.stream(timeout=2)
+        assert np.all(next(stream)[1] == 0)
+        publisher.send_signal(signal.SIGSTOP)
+        with pytest.raises(tc.TimeoutError, match="needs another pull"):
+            list(stream)
+        with pytest.raises(tc.UsageError, match="has failed"):
+            next(stream)
