@@ -38,6 +38,7 @@ tensorcall_layer(training
     sync/model_sync.cpp
     sync/overlap.cpp
     sync/own_copy.cpp
+    sync/parallel.cpp
     sync/plan.cpp
     sync/publisher.cpp
     sync/pull_server.cpp

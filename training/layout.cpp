@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <memory_resource>
 #include <numeric>
 #include <unordered_map>
 
@@ -55,7 +56,8 @@ std::string Form::in_words(std::size_t index) const {
 Layout layout_of(const TensorDict& model) {
   Layout layout;
   layout.reserve(model.tensors.size());
-  std::unordered_map<const void*, std::size_t> first_at(model.tensors.size());
+  std::pmr::monotonic_buffer_resource nodes;
+  std::pmr::unordered_map<const void*, std::size_t> first_at(model.tensors.size(), &nodes);
   for (std::size_t i = 0; i != model.tensors.size(); ++i) {
     Form& form = layout.emplace_back(form_of(model, i));
     const Tensor& tensor = model.tensors[i].second;

@@ -2,7 +2,16 @@
 // forbids fusing operations, so both forms give the same bits, as other processors do.
 #pragma once
 
+#include <cstddef>
+#include <cstdint>
+
 namespace tensorcall::training {
+
+// For a loop that reads memory in order. The processor's own prefetching stops at the end of each page.
+inline void prefetch_ahead(const std::byte* now) noexcept {
+  // NOLINTNEXTLINE(performance-no-int-to-ptr): it may lie outside the array, which does no harm.
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(now) + 2048));
+}
 
 #ifdef __x86_64__
 template <class Work>

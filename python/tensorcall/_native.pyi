@@ -1,4 +1,4 @@
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from typing import Any, final, overload
 
 __version__: str
@@ -259,7 +259,7 @@ class EmbeddingTable:
 class Weights:
     @staticmethod
     def in_place(
-        named: list[tuple[str, Any]], metadata: object, slices: dict[str, Any], descriptions: dict[int, Any]
+        named: Collection[tuple[str, Any]], metadata: object, slices: dict[str, Any], descriptions: dict[int, Any]
     ) -> Weights | None: ...
     def has_overlaps(self) -> bool: ...
 

@@ -25,11 +25,11 @@ std::shared_ptr<Chunk> Chunk::patch(Chunk& old, Buffer bytes, std::uint64_t sinc
   return next;
 }
 
-std::vector<std::shared_ptr<const Change>> Chunk::changes_since(std::uint64_t version) const {
-  std::vector<std::shared_ptr<const Change>> changes;
+Deltas Chunk::deltas_since(std::uint64_t version) const {
+  Deltas deltas;
   for (auto change = change_.lock(); change; change = change->earlier.lock()) {
-    changes.push_back(change);
-    if (change->from <= version) return changes;
+    deltas.push_back(change->delta);
+    if (change->from <= version) return deltas;
   }
   return {};
 }

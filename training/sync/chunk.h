@@ -27,6 +27,8 @@ struct Change {
   std::weak_ptr<const Change> earlier;
 };
 
+using Deltas = detail::SmallVector<Encoded, 2>;
+
 class Chunk {
  public:
   Chunk(Buffer bytes, std::uint64_t since, std::weak_ptr<const Change> change = {}) noexcept;
@@ -39,7 +41,7 @@ class Chunk {
   std::uint64_t since() const noexcept { return since_; }
   const std::weak_ptr<const Change>& change() const noexcept { return change_; }
   // Those that lead here from that version. None unless all are at hand.
-  std::vector<std::shared_ptr<const Change>> changes_since(std::uint64_t version) const;
+  Deltas deltas_since(std::uint64_t version) const;
 
   // They do not change while they are held.
   Buffer bytes() const;

@@ -9,6 +9,7 @@
 #include <cstring>
 
 #include "training/random.h"
+#include "training/vectorised.h"
 
 namespace tensorcall::training {
 namespace {
@@ -52,7 +53,9 @@ Digest add_words(Digest sums, std::span<const std::byte> stripe, std::size_t fir
   __m256i low = _mm256_setzero_si256();
   __m256i high = low;
   std::size_t at = 0;
+#pragma GCC unroll 4
   for (; at + sizeof(__m256i) <= stripe.size(); at += sizeof(__m256i)) {
+    prefetch_ahead(stripe.data() + at);
     const __m256i even = load_vector(stripe.data() + at);
     const __m256i odd = _mm256_srli_epi64(even, 32);
     const std::int32_t* const keys = kKeys.data() + at / 4;

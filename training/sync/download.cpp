@@ -11,7 +11,7 @@ namespace {
 // Enough parcels to fill a pipeline of relays, within sizes at which a call costs little time and memory.
 constexpr std::size_t kParcels = 64;
 constexpr std::size_t kLeastParcel = 64 << 10;
-constexpr std::size_t kMostParcel = 2 << 20;
+constexpr std::size_t kMostParcel = 1 << 20;
 
 // Less than this, in less than a second, says little about a link.
 constexpr std::size_t kMeasurable = 4 << 20;

@@ -54,9 +54,9 @@ Future<Relay::Parcel> Relay::ask(const Service& service, Holder holder, Digest p
 }
 
 bool Relay::set_addresses(std::vector<Address> addresses) {
-  std::ranges::sort(addresses, {}, &Address::digest);
   const std::lock_guard lock(mutex_);
   addresses_ = std::move(addresses);
+  are_sorted_ = false;
   return !addresses_.empty();
 }
 
@@ -88,6 +88,7 @@ void Relay::drop_whole_blocks() {
 Relay::Parcel Relay::find(Digest id, const std::vector<Digest>& blocks) {
   std::unique_lock lock(mutex_);
   if (const auto found = parcels_.find(id); found != parcels_.end()) return found->second;
+  if (!std::exchange(are_sorted_, true)) std::ranges::sort(addresses_, {}, &Address::digest);
   // Equal blocks lie in several places, of which some may not have been written yet.
   std::vector<std::vector<Address>> candidates;
   for (const Digest& digest : blocks) {

@@ -47,8 +47,9 @@ class Relay : public std::enable_shared_from_this<Relay> {
   std::map<Digest, Parcel> parcels_;
   std::deque<Digest> oldest_first_;
   std::size_t bytes_ = 0;
-  // By digest.
   std::vector<Address> addresses_;
+  // By digest, once one is looked for.
+  bool are_sorted_ = false;
 };
 
 }  // namespace tensorcall::training

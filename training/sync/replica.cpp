@@ -209,7 +209,7 @@ void Replica::update(Pull& pull, Destination& destination, Contents contents, bo
     const bool has_addresses = relay_->set_addresses(destination.addresses());
     // Without them, parcels are all that others can have from here.
     const std::size_t window =
-        std::min<std::size_t>(destination.bytes() / 8, (has_addresses ? 32 : 256) << 20);
+        std::min<std::size_t>(destination.bytes() / 8, (has_addresses ? 16 : 256) << 20);
     bool has_written = false;
     saying_if_torn(has_written, [&] {
       download.run([&](std::span<const Need> own, const Relay::Parcel& parcel) {

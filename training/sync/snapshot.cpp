@@ -14,13 +14,10 @@ struct Located {
         box(block.box.relative_to(whole.start)) {}
 
   // None unless they can be sent for this block, and save half of it or are compressed.
-  std::vector<Encoded> deltas_since(std::uint64_t base) const {
-    std::vector<Encoded> deltas;
+  Deltas deltas_since(std::uint64_t base) const {
+    Deltas deltas = chunk.deltas_since(base);
     std::size_t size = 0;
-    for (const auto& change : chunk.changes_since(base)) {
-      deltas.push_back(change->delta);
-      size += change->delta.bytes.size();
-    }
+    for (const Encoded& delta : deltas) size += delta.bytes.size();
     const bool are_sparse =
         std::ranges::all_of(deltas, [](const Encoded& delta) { return delta.encoding == Encoding::sparse; });
     if (are_sparse ? 2 * size > whole.numel() * element_size(dtype) : deltas.size() != 1 || !is_whole())
@@ -66,9 +63,9 @@ std::vector<Listed> Snapshot::list(const Blocks& blocks, std::uint64_t base) con
 
 Encoded Snapshot::read(const Block& block, std::uint64_t base, SparseEncoder& encoder) const {
   const Located at(*this, block);
-  const std::vector<Encoded> deltas = base != 0 ? at.deltas_since(base) : std::vector<Encoded>();
+  const Deltas deltas = base != 0 ? at.deltas_since(base) : Deltas();
   if (deltas.empty()) return {Encoding::plain, at.chunk.read(at.dtype, at.whole.extent, at.box)};
-  if (deltas.size() == 1 && at.is_whole()) return deltas.front();
+  if (deltas.size() == 1 && at.is_whole()) return deltas[0];
   std::vector<Bytes> steps(deltas.size());
   std::ranges::transform(deltas, steps.begin(), &Encoded::bytes);
   return {Encoding::sparse, encoder.restrict(steps, at.whole.extent, at.box, element_size(at.dtype))};

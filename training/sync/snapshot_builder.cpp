@@ -39,6 +39,8 @@ SnapshotBuilder::SnapshotBuilder(std::shared_ptr<const Snapshot> before, Stamp s
       withdraw_(std::move(withdraw)) {
   next_->stamp = stamp;
   next_->layout.reserve(before_->layout.size());
+  next_->entries.reserve(before_->entries.size());
+  next_->chunks.reserve(before_->chunks.size());
   history_.steps.emplace_back();
 }
 
@@ -62,8 +64,12 @@ void SnapshotBuilder::add(const TensorDict& bucket) {
   weights.compare(on_device.places, base_of, [&](std::size_t i, std::optional<Bytes> delta) {
     delta ? patch(*on_device.jobs[i], base_of(i), std::move(*delta)) : on_host.add(*on_device.jobs[i]);
   });
-  weights.read(on_host.places, [&](std::size_t i, std::span<const std::byte> now) {
-    take(*on_host.jobs[i], weights.tensor(*on_host.places[i]).dtype(), now);
+  weights.share_out(on_host.places, [&](Weights& own, std::size_t first, std::size_t end) {
+    SparseEncoder encoder;
+    own.read(std::span(on_host.places).subspan(first, end - first), [&](std::size_t i, std::span<const std::byte> now) {
+      const Job& job = *on_host.jobs[first + i];
+      take(job, own.tensor(job.place).dtype(), now, encoder);
+    });
   });
 }
 
@@ -118,13 +124,13 @@ std::vector<SnapshotBuilder::Job> SnapshotBuilder::lay_out(const TensorDict& buc
   return jobs;
 }
 
-void SnapshotBuilder::take(const Job& job, DType dtype, std::span<const std::byte> now) {
+void SnapshotBuilder::take(const Job& job, DType dtype, std::span<const std::byte> now, SparseEncoder& encoder) {
   if (job.old == nullptr) {
     next_->chunks[job.slot] = std::make_shared<Chunk>(history_.memory->copy_of(now), next_->stamp.number);
     return;
   }
   Buffer base = (*job.old)->bytes();
-  std::optional<Bytes> delta = encoder_.compare(base.bytes(), now);
+  std::optional<Bytes> delta = encoder.compare(base.bytes(), now);
   delta ? patch(job, std::move(base), std::move(*delta)) : replace(job, dtype, std::move(base), now);
 }
 
@@ -138,18 +144,23 @@ void SnapshotBuilder::patch(const Job& job, Buffer base, Bytes delta) {
 
 void SnapshotBuilder::replace(const Job& job, DType dtype, Buffer base, std::span<const std::byte> now) {
   Chunk& old = **job.old;
+  std::unique_lock lock(mutex_);
   if ((replaced_bytes_ += now.size()) > std::max(before_->bytes / 32, kLeastBudget) && withdraw_)
     std::exchange(withdraw_, {})();
+  const bool compresses = compression_.is_worth_trying();
+  lock.unlock();
   // The user's memory is read once, so that the delta and the digest agree even if that is being written to.
   Buffer own;
   std::shared_ptr<const Change> change;
-  if (compression_.is_worth_trying()) {
+  if (compresses) {
     own = Buffer::copy_of(now);
     now = own.bytes();
     const Clock::time_point start = Clock::now();
     std::optional<Encoded> delta = encode_delta(dtype, Bytes::view(base.bytes()), Bytes::view(now));
+    lock.lock();
     compression_.on_tried(delta ? now.size() - delta->bytes.size() : 0,
                           std::chrono::duration<double>(Clock::now() - start).count());
+    lock.unlock();
     if (delta) change = remember(old, std::move(*delta));
   }
   if (before_.use_count() == 1 && job.old->use_count() == 1) old.drop_bytes();
@@ -163,11 +174,12 @@ void SnapshotBuilder::replace(const Job& job, DType dtype, Buffer base, std::spa
 
 std::shared_ptr<const Change> SnapshotBuilder::remember(const Chunk& old, Encoded delta) {
   const std::size_t bytes = delta.bytes.size() + sizeof(Change);
+  const std::lock_guard lock(mutex_);
   History::Step& step = history_.steps.back();
   step.changes.push_back(std::make_shared<Change>(Change{old.since(), std::move(delta), old.change()}));
   step.bytes += bytes;
   history_.bytes += bytes;
-  const std::size_t budget = std::max(before_->bytes / 6, kLeastBudget);
+  const std::size_t budget = std::max(before_->bytes / 7, kLeastBudget);
   for (; history_.bytes > budget && history_.steps.size() > 1; history_.steps.pop_front())
     history_.bytes -= history_.steps.front().bytes;
   return step.changes.back();

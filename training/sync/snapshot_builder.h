@@ -4,6 +4,7 @@
 #include <deque>
 #include <functional>
 #include <memory>
+#include <mutex>
 #include <string_view>
 #include <unordered_map>
 #include <vector>
@@ -49,19 +50,21 @@ class SnapshotBuilder {
 
   std::optional<std::size_t> find_origin(const Form& form, std::size_t index);
   std::vector<Job> lay_out(const TensorDict& bucket);
-  void take(const Job& job, DType dtype, std::span<const std::byte> now);
+  void take(const Job& job, DType dtype, std::span<const std::byte> now, SparseEncoder& encoder);
   void patch(const Job& job, Buffer base, Bytes delta);
   void replace(const Job& job, DType dtype, Buffer base, std::span<const std::byte> now);
   std::shared_ptr<const Change> remember(const Chunk& old, Encoded delta);
 
   const std::shared_ptr<const Snapshot> before_;
   const std::shared_ptr<Snapshot> next_ = std::make_shared<Snapshot>();
+  // Filled once a tensor is not where it was.
+  std::unordered_map<std::string_view, std::size_t> old_indices_;
+
+  // Chunks are taken on several threads, so this guards the rest.
+  std::mutex mutex_;
   History& history_;
   Compression compression_;
   std::function<void()> withdraw_;
-  SparseEncoder encoder_;
-  // Filled once a tensor is not where it was.
-  std::unordered_map<std::string_view, std::size_t> old_indices_;
   std::size_t replaced_bytes_ = 0;
 };
 

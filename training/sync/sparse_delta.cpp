@@ -8,10 +8,13 @@
 #include <bit>
 #include <cstring>
 
+#include "training/vectorised.h"
+
 namespace tensorcall::training {
 namespace {
 
 constexpr std::size_t kLine = 64;
+constexpr std::uint64_t kLastByte = std::uint64_t{1} << (kLine - 1);
 constexpr std::size_t kLongestSkip = 255 << 8;
 
 // These two have a bit for each byte of a line that differs.
@@ -55,12 +58,14 @@ std::size_t find_flips(const std::byte* a, const std::byte* b, std::size_t size,
   std::size_t count = 0;
   std::uint32_t at = 0;
   for (; at + kLine <= size && count <= most; at += kLine) {
+    prefetch_ahead(a + at);
+    prefetch_ahead(b + at);
     std::uint64_t mask = kDiffering(a + at, b + at);
     std::uint32_t* next = found + count;
     count += std::popcount(mask);
     // Four are written whether they exist or not, since a branch for each would be mispredicted.
     do {
-      for (int i = 0; i != 4; ++i, mask &= mask - 1) *next++ = at + std::countr_zero(mask);
+      for (int i = 0; i != 4; ++i, mask &= mask - 1) *next++ = at + std::countr_zero(mask | kLastByte);
     } while (mask != 0);
   }
   for (; at != size && count <= most; ++at) {
@@ -90,18 +95,19 @@ class PairWriter {
 
   void add(std::size_t position, std::uint8_t bits) noexcept {
     std::size_t gap = position - std::exchange(position_, position);
-    for (; gap > kLongestSkip; gap -= kLongestSkip) put(kLongestSkip >> 8, 0, true);
-    put(gap >> 8, 0, gap > 255);
-    put(gap, bits, true);
+    for (; gap > kLongestSkip; gap -= kLongestSkip) put(kLongestSkip >> 8, 0, 1);
+    // It counts if the gap is over 255. As a comparison, that would become a branch.
+    put(gap >> 8, 0, (gap + 0xff00) >> 16);
+    put(gap, bits, 1);
   }
-  void start_over() noexcept { put(0, 0, std::exchange(position_, 0) != 0); }
+  void start_over() noexcept { put(0, 0, std::exchange(position_, 0) != 0 ? 1 : 0); }
   Bytes finish() const { return first_ == next_ ? Bytes() : Bytes(std::as_bytes(std::span(first_, next_))); }
 
  private:
-  void put(std::size_t gap, std::uint8_t bits, bool counts) noexcept {
+  void put(std::size_t gap, std::uint8_t bits, std::size_t count) noexcept {
     next_[0] = static_cast<std::uint8_t>(gap);
     next_[1] = bits;
-    next_ += 2 * static_cast<std::size_t>(counts);
+    next_ += 2 * count;
   }
 
   std::uint8_t* first_;

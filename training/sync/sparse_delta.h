@@ -12,6 +12,7 @@
 #include <tensorcall/value.h>
 
 #include "training/sync/box.h"
+#include "training/vectorised.h"
 
 namespace tensorcall::training {
 
@@ -55,7 +56,7 @@ void for_each_flip(const Bytes& delta, std::size_t block_size, Visit visit) {
 inline void apply_sparse(const Bytes& delta, std::span<std::byte> block) {
   std::byte* const data = block.data();
   for_each_flip(delta, block.size(),
-                [data](std::size_t at, std::uint8_t bits) { data[at] ^= std::byte{bits}; });
+                [data](std::size_t at, std::uint8_t bits) { prefetch_ahead(data + at); data[at] ^= std::byte{bits}; });
 }
 
 }  // namespace tensorcall::training

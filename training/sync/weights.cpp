@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "training/sync/parallel.h"
+
 namespace tensorcall::training {
 namespace {
 
@@ -64,6 +66,15 @@ bool Weights::is_computed_on(const Place& place) const {
   return !tensor(place).device().is_cpu() && model_.accelerator->computes(place.tensor);
 }
 
+void Weights::share_out(Places places, const std::function<void(Weights&, std::size_t, std::size_t)>& work) {
+  std::size_t bytes = 0;
+  for (const Place* place : places) bytes += size_of(*place);
+  in_parallel(places.size(), model_.accelerator ? 0 : bytes, [&](std::size_t first, std::size_t end) {
+    Weights own = *this;
+    work(own, first, end);
+  });
+}
+
 template <class OnHost, class OnDevice>
 void Weights::in_batches(Places places, OnHost on_host, OnDevice on_device) {
   for (std::size_t next = 0; next != places.size();) {
@@ -109,20 +120,23 @@ void Weights::read(Places places, const Visit& visit) {
 }
 
 std::vector<Digest> Weights::digests(Places places) {
-  std::vector<Digest> found;
-  const auto add = [&](std::size_t /*index*/, std::span<const std::byte> bytes) {
-    found.push_back(digest_of(bytes));
-  };
-  in_batches(
-      places, [&](std::size_t index) { add(index, read_on_host(*places[index])); },
-      [&](const Batch& batch) {
-        if (!is_computed_on(*places[batch.first]))
-          return read(places.subspan(batch.first, batch.offsets.size()), add);
-        const std::vector<std::int64_t> sums = model_.accelerator->sum(batch.merged, digest_keys());
-        for (const std::size_t at : batch.offsets)
-          found.push_back(digest_of_sums(&sums.at(2 * (at / kStripe)), size_of(*places[found.size()])));
-      });
+  std::vector<Digest> found(places.size());
+  share_out(places, [&](Weights& own, std::size_t first, std::size_t end) {
+    own.find_digests(places.subspan(first, end - first), found.data() + first);
+  });
   return found;
+}
+
+void Weights::find_digests(Places places, Digest* found) {
+  const auto on_device = [&](const Batch& batch) {
+    const Places own = places.subspan(batch.first, batch.offsets.size());
+    if (!is_computed_on(*own[0]))
+      return read(own, [&](std::size_t i, std::span<const std::byte> bytes) { found[batch.first + i] = digest_of(bytes); });
+    const std::vector<std::int64_t> sums = model_.accelerator->sum(batch.merged, digest_keys());
+    for (std::size_t i = 0; i != own.size(); ++i)
+      found[batch.first + i] = digest_of_sums(&sums.at(2 * (batch.offsets[i] / kStripe)), size_of(*own[i]));
+  };
+  in_batches(places, [&](std::size_t index) { found[index] = digest_of(read_on_host(*places[index])); }, on_device);
 }
 
 void Weights::write(std::vector<Write> writes) {
@@ -133,11 +147,12 @@ void Weights::write(std::vector<Write> writes) {
        {std::span(writes.begin(), whole.begin()), std::span(whole.begin(), whole.end())}) {
     std::vector<const Place*> places;
     for (const Write& write : alike) places.push_back(write.place);
-    in_batches(
-        places, [&](std::size_t index) { write_on_host(alike[index]); },
-        [&](const Batch& batch) {
-          write_on_device(batch, alike.subspan(batch.first, batch.offsets.size()));
-        });
+    share_out(places, [&](Weights& own, std::size_t first, std::size_t end) {
+      const std::span part = alike.subspan(first, end - first);
+      own.in_batches(
+          Places(places).subspan(first, end - first), [&](std::size_t index) { own.write_on_host(part[index]); },
+          [&](const Batch& batch) { own.write_on_device(batch, part.subspan(batch.first, batch.offsets.size())); });
+    });
   }
 }
 

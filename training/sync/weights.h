@@ -44,6 +44,9 @@ class Weights {
   // Whether an accelerator can find its changes.
   bool is_computed_on(const Place& place) const;
 
+  // Calls `work(weights, first, end)` for ranges of the places, on several threads unless there is an accelerator.
+  void share_out(Places places, const std::function<void(Weights&, std::size_t, std::size_t)>& work);
+
   void read(Places places, const Visit& visit);
   std::vector<Digest> digests(Places places);
   // Throws SerializationError for data that does not fit.
@@ -63,6 +66,7 @@ class Weights {
   // Calls `on_host(index)` or `on_device(batch)` for all of them, in order.
   template <class OnHost, class OnDevice>
   void in_batches(Places places, OnHost on_host, OnDevice on_device);
+  void find_digests(Places places, Digest* found);
   std::span<const std::byte> read_on_host(const Place& place);
   void write_on_host(const Write& write);
   void write_on_device(const Batch& batch, std::span<const Write> writes);

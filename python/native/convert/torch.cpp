@@ -99,6 +99,21 @@ std::optional<Value> Torch::read(nb::handle object, Copies* copies) const {
                                       : std::nullopt;
 }
 
+std::optional<Value> Torch::read_in_place(nb::handle object) const {
+  if (!object.type().is(tensor_) && !object.type().is(parameter_)) return std::nullopt;
+  const std::optional<DType> dtype = dtype_of(object);
+  if (!dtype) return std::nullopt;
+  const auto [is_conjugate, is_negative] = lazy_bits_of(object, *dtype, true);
+  return is_conjugate || is_negative ? std::nullopt : std::optional(borrow(object, *dtype, detail::kTorch));
+}
+
+std::optional<DType> Torch::dtype_of(nb::handle tensor) const {
+  const nb::object type = get(tensor, dtype_);
+  const auto* found = std::ranges::find_if(dtypes_, [&](nb::handle each) { return each.is(type); });
+  const auto dtype = static_cast<DType>(found - dtypes_.begin());
+  return found == dtypes_.end() || serde::is_quantized(dtype) ? std::nullopt : std::optional(dtype);
+}
+
 bool Torch::has_own_dispatch(nb::handle tensor) const {
   return !tensor.type().attr("__torch_dispatch__").is(tensor_.attr("__torch_dispatch__"));
 }
@@ -135,11 +150,9 @@ std::optional<Value> Torch::try_to_read(nb::handle tensor) const {
 }
 
 std::optional<Value> Torch::read_as(nb::handle tensor, std::uint8_t traits, Copies* copies) const {
-  const nb::object type = get(tensor, dtype_);
-  const auto* found = std::ranges::find_if(dtypes_, [&](nb::handle each) { return each.is(type); });
-  const auto dtype = static_cast<DType>(found - dtypes_.begin());
-  if (found == dtypes_.end() || serde::is_quantized(dtype) || (copies == nullptr && !is_exported(dtype)))
-    return std::nullopt;
+  const std::optional<DType> known = dtype_of(tensor);
+  if (!known || (copies == nullptr && !is_exported(*known))) return std::nullopt;
+  const DType dtype = *known;
 
   if (is_true(get(tensor, requires_grad_))) traits |= detail::kRequiresGrad;
   nb::object plain = nb::borrow(tensor);

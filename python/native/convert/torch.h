@@ -41,6 +41,9 @@ class Torch {
   // Nothing unless it is a dense Tensor or Parameter. Without `copies` it keeps the GIL, and so also returns
   // nothing for one that PyTorch would have to work on first, such as a negative view.
   std::optional<Value> read(nb::handle object, Copies* copies) const;
+  // Its own memory, on any device. Nothing unless it is a Tensor or Parameter whose elements lie there as they
+  // are. It throws for one that is not dense, and may let go of the GIL.
+  std::optional<Value> read_in_place(nb::handle object) const;
   // Subclasses count.
   bool is_tensor(nb::handle object) const noexcept {
     return PyObject_TypeCheck(object.ptr(), reinterpret_cast<PyTypeObject*>(tensor_.ptr())) != 0;
@@ -74,6 +77,8 @@ class Torch {
   };
 
   std::optional<Value> read_as(nb::handle tensor, std::uint8_t traits, Copies* copies) const;
+  // Nothing for a quantized one, or one that is unknown here.
+  std::optional<DType> dtype_of(nb::handle tensor) const;
   bool has_own_dispatch(nb::handle tensor) const;
   LazyBits lazy_bits_of(nb::handle tensor, DType dtype, bool may_unlock) const;
   // Whether DLPack can describe it.

@@ -2,7 +2,6 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-#include <tensorcall/detail/value_access.h>
 #include <tensorcall/training/model_sync.h>
 
 #include "python/native/agent.h"
@@ -48,31 +47,32 @@ std::optional<Tensor> tensor_in_place(nb::handle object, nb::handle description)
                         nb::cast<Extents>(description[4]));
   }
   const Torch* const torch = Torch::if_imported();
-  std::optional<Value> value =
-      torch != nullptr && torch->is_tensor(object) ? torch->try_to_read(object) : read_array(object);
-  if (!value || (detail::ValueAccess::tensor(*value).traits & detail::kConjugate) != 0) return std::nullopt;
-  return std::move(*value).as<Tensor>();
+  std::optional<Value> value;
+  try {
+    value = torch != nullptr && torch->is_tensor(object) ? torch->read_in_place(object) : read_array(object);
+  } catch (const std::exception&) {
+    // The package finds out what it is.
+  }
+  return value ? std::optional(std::move(*value).as<Tensor>()) : std::nullopt;
 }
 
 // Nothing unless all of its tensors can be had in place.
-std::optional<TensorDict> model_in_place(const nb::list& named, nb::handle metadata, const nb::dict& slices,
+std::optional<TensorDict> model_in_place(nb::handle named, nb::handle metadata, const nb::dict& slices,
                                          const nb::dict& descriptions) {
-  const Torch* const torch = Torch::if_imported();
   TensorDict model{{}, to_value(metadata, Use::encode)};
-  model.tensors.reserve(named.size());
+  model.tensors.reserve(nb::len(named));
   for (const nb::handle entry : named) {
-    const nb::object object = entry[1];
+    const nb::handle object = PyTuple_GetItem(entry.ptr(), 1);
     const nb::handle description =
         descriptions.empty() ? nullptr
                              : PyDict_GetItem(descriptions.ptr(), nb::int_(model.tensors.size()).ptr());
-    if (!description && torch != nullptr && torch->is_subclass(object)) return std::nullopt;
     std::optional<Tensor> tensor = tensor_in_place(object, description);
     if (!tensor) return std::nullopt;
     if (!tensor->device().is_cpu() && !model.accelerator) model.accelerator = accelerator_for(named);
-    model.tensors.emplace_back(from_message(nb::object(entry[0])), std::move(*tensor));
+    model.tensors.emplace_back(to_name(PyTuple_GetItem(entry.ptr(), 0), "a tensor's name"), std::move(*tensor));
   }
   for (const auto [name, slice] : slices)
-    model.slices[from_message(name)] = {nb::cast<Extents>(slice[0]), nb::cast<Extents>(slice[1])};
+    model.slices[std::string(to_name(name, "a tensor's name"))] = {nb::cast<Extents>(slice[0]), nb::cast<Extents>(slice[1])};
   return model;
 }
 

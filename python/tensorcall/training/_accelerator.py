@@ -2,7 +2,7 @@
 include/tensorcall/detail/accelerator.h says what each method does."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -24,8 +24,8 @@ def _unobserved() -> Iterator[None]:
 
 
 class Accelerator:
-    def __init__(self, named: Sequence[tuple[str, Any]]) -> None:
-        self._named = named
+    def __init__(self, named: Iterable[tuple[str, Any]]) -> None:
+        self._named = list(named)
         self._window = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     @_unobserved()

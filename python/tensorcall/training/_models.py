@@ -1,7 +1,7 @@
 """Takes a model apart into named tensors, and puts it together again."""
 
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -13,6 +13,7 @@ from ._slices import Slice
 
 # In a list, the names are empty.
 Named = list[tuple[str, Any]]
+Pairs = Collection[tuple[str, Any]]
 # The named tensors, and what `assemble` needs besides.
 Parts = tuple[Named, Any]
 
@@ -33,17 +34,17 @@ def state_of(model: Any) -> Any:
 def take_apart(model: Any, order: Sequence[str] = ()) -> Parts:
     """A dict with the names in `order` is put in that order."""
     model = state_of(model)
-    named = named_values(model)
+    pairs = named_values(model)
     if isinstance(model, Mapping) and model.keys() == set(order):
-        named = [(name, model[name]) for name in order]
-    named = [(name, as_dense(value, title_of(name, index))) for index, (name, value) in enumerate(named)]
+        pairs = [(name, model[name]) for name in order]
+    named = [(name, as_dense(value, title_of(name, index))) for index, (name, value) in enumerate(pairs)]
     return named, metadata_of(model, named)
 
 
-def named_values(state: Any) -> Named:
+def named_values(state: Any) -> Pairs:
     if isinstance(state, Mapping):
         require_names(state.keys())
-        return list(state.items())
+        return state.items()
     if isinstance(state, list | tuple):
         return [("", each) for each in state]
     if adapter_for(state):
@@ -60,7 +61,7 @@ def title_of(name: str, index: int) -> str:
     return repr(name) if name else f"item {index}"
 
 
-def metadata_of(state: Any, named: Named) -> dict[str, Any]:
+def metadata_of(state: Any, named: Pairs) -> dict[str, Any]:
     form = "dict" if isinstance(state, Mapping) else "list" if isinstance(state, list | tuple) else "tensor"
     metadata = {"form": form, "kind": kind_of(named)}
     # The versions of modules, by which load_state_dict converts old state.
@@ -69,7 +70,7 @@ def metadata_of(state: Any, named: Named) -> dict[str, Any]:
     return metadata
 
 
-def kind_of(named: Named) -> str:
+def kind_of(named: Pairs) -> str:
     tensors = (value.tensor if isinstance(value, Slice) else value for _, value in named)
     return "numpy" if all(isinstance(each, numpy.ndarray | numpy.generic) for each in tensors) else "torch"
 

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from itertools import repeat
 from typing import Any
 
 import numpy
@@ -13,6 +14,7 @@ from .._values import adapter_for
 from . import _arguments as checked
 from ._models import (
     Named,
+    Pairs,
     as_dense,
     is_on_device,
     kind_of,
@@ -22,6 +24,8 @@ from ._models import (
     title_of,
 )
 from ._slices import Slice, local_part
+
+_STORAGE_NOTES = "_tensorcall_copy_of_table", "_tensorcall_read_only"
 
 
 def to_publish(model: Any) -> Weights:
@@ -87,10 +91,11 @@ def _are_plainly_writable(tensors: list[Any]) -> bool:
         return all(
             type(each) is numpy.ndarray and each.flags.writeable and each.base is None for each in tensors
         )
-    return not any(vars(each.untyped_storage()) for each in tensors)
+    storages = list(map(sys.modules["torch"].Tensor.untyped_storage, tensors)) if tensors else []
+    return not any(any(map(hasattr, storages, repeat(note))) for note in _STORAGE_NOTES)
 
 
-def _readable(named: Named, metadata: Any) -> Weights:
+def _readable(named: Pairs, metadata: Any) -> Weights:
     weights = Weights.in_place(named, metadata, {}, {}) or _prepared(named, metadata, _as_it_is)
     if weights is None:
         raise UsageError(
@@ -113,7 +118,7 @@ def _plain(tensor: Any) -> Any:
     return tensor if is_on_device(tensor) else tensor.as_subclass(sys.modules["torch"].Tensor)
 
 
-def _prepared(named: Named, metadata: Any, prepare: Callable[[Any, str], Any]) -> Weights | None:
+def _prepared(named: Pairs, metadata: Any, prepare: Callable[[Any, str], Any]) -> Weights | None:
     tensors: Named = []
     slices = {}
     descriptions = {}
