@@ -48,7 +48,8 @@ def measure(settings: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
         for rank in range(size):
             process = subprocess.Popen(
                 hosts[rank].command(*command) if hosts else command,
-                env=variables | {"RANK": str(rank), "MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1"},
+                env=variables
+                | {"RANK": str(rank), "MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1"},
                 stdout=subprocess.PIPE if rank == 0 else None,
             )
             ranks.append(cleanup.enter_context(process))
@@ -64,7 +65,9 @@ def main() -> None:
     parser.add_argument("--receivers", type=int, default=6)
     parser.add_argument("--mebibytes", type=int, default=512, help="the size of the model, in bfloat16")
     parser.add_argument("--tensors", type=int, nargs="+", default=[300], help="the same bytes in so many")
-    parser.add_argument("--changed", type=float, default=0.02, help="the share of elements that a step changes")
+    parser.add_argument(
+        "--changed", type=float, default=0.02, help="the share of elements that a step changes"
+    )
     parser.add_argument("--megabits", type=int, help="each link's rate, in each direction")
     parser.add_argument("--transports", help="such as tcp, in place of the default")
     parser.add_argument("--rounds", type=int, default=5)

@@ -57,6 +57,7 @@ class Rank:
             self.changed = torch.from_numpy(np.sort(random.choice(len(BITS), count, replace=False)))
             # Both bytes of each, which is the worst case. An optimizer's small step mostly changes one.
             self.flips = torch.from_numpy(random.integers(1, 1 << 15, count, dtype=np.int16))
+        self.change_some()  # What this allocates is not the sync's.
         self.agent.join()
         self.memory_at_start = memory("VmRSS")
 
@@ -79,7 +80,9 @@ class Rank:
     def sent_bytes(self) -> int:
         return sum(self.agent.stats(rank).sent.wire_bytes for rank in range(1, self.agent.world_size))
 
-    def measure(self, name: str, work: Callable[[], object], *, counts: bool = True, with_memory: bool = False) -> None:
+    def measure(
+        self, name: str, work: Callable[[], object], *, counts: bool = True, with_memory: bool = False
+    ) -> None:
         """From the publisher's start until the last rank has returned. All share this machine's clock."""
         self.publish_seconds, sent = 0.0, self.sent_bytes()
         Path("/proc/self/clear_refs").write_text("5")  # The peak starts again.
@@ -112,7 +115,9 @@ class Rank:
                 fetched.apply()
                 pauses.append(time.monotonic() - start)
         for pause in self.agent.all_gather(pauses)[1:]:
-            self.results[f"the pause of a prefetched step, {len(model)} tensors"].append({"seconds": pause[0]})
+            self.results[f"the pause of a prefetched step, {len(model)} tensors"].append(
+                {"seconds": pause[0]}
+            )
 
     def measure_copy(self) -> None:
         if self.is_publisher:
@@ -141,7 +146,9 @@ class Rank:
     def send_by_rpc(self) -> None:
         if self.is_publisher:
             model = {"weights": WEIGHTS}
-            torch.futures.wait_all([rpc.rpc_async(rank, load, (model,)) for rank in range(1, self.agent.world_size)])
+            torch.futures.wait_all(
+                [rpc.rpc_async(rank, load, (model,)) for rank in range(1, self.agent.world_size)]
+            )
 
 
 def main() -> None:

@@ -1,14 +1,14 @@
-#include "core/memory/copy.h"
-
 #include <algorithm>
 #include <cstdint>
 #include <cstring>
+
+#include <tensorcall/detail/copy.h>
 
 #ifdef __x86_64__
 #include <immintrin.h>
 #endif
 
-namespace tensorcall::core {
+namespace tensorcall::detail {
 
 #ifdef __x86_64__
 
@@ -49,4 +49,4 @@ void copy_around_cache(std::byte* to, const std::byte* from, std::size_t size) n
   std::memcpy(to + done, from + done, size - done);
 }
 
-}  // namespace tensorcall::core
+}  // namespace tensorcall::detail

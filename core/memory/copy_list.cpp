@@ -5,7 +5,7 @@
 #include <cstring>
 #include <utility>
 
-#include "core/memory/copy.h"
+#include <tensorcall/detail/copy.h>
 
 namespace tensorcall::core {
 
@@ -16,7 +16,7 @@ std::byte* CopyList::add(std::span<const std::byte> from, std::byte* to) {
 }
 
 std::size_t CopyList::run(std::size_t most, ParallelCopier& copier) noexcept {
-  const bool bypasses_cache = total_ >= kLargerThanCache;
+  const bool bypasses_cache = total_ >= detail::kLargerThanCache;
   std::array<Copy, 256> pieces;
   std::size_t count = 0;
   std::size_t copied = 0;

@@ -6,7 +6,8 @@
 #include <algorithm>
 #include <system_error>
 
-#include "core/memory/copy.h"
+#include <tensorcall/detail/copy.h>
+
 #include "core/os/futex.h"
 
 namespace tensorcall::core {
@@ -61,7 +62,7 @@ void ParallelCopier::run(std::span<const Copy> pieces) noexcept {
     }
     taken_.store(false, std::memory_order_release);
   }
-  for (const Copy& piece : pieces) copy_around_cache(piece.to, piece.from, piece.size);
+  for (const Copy& piece : pieces) detail::copy_around_cache(piece.to, piece.from, piece.size);
 }
 
 // The kernel would often wake the thread on this core, since the peer spins on the next one.
@@ -93,7 +94,7 @@ bool ParallelCopier::copy_one() noexcept {
     if (left == 0) return false;
   } while (!unclaimed_.compare_exchange_weak(left, left - 1));
   const Copy& piece = *(pieces_ - left);
-  copy_around_cache(piece.to, piece.from, piece.size);
+  detail::copy_around_cache(piece.to, piece.from, piece.size);
   if (--unfinished_ == 0 && awaited_) futex_wake(unfinished_, 1);
   return true;
 }

@@ -259,7 +259,10 @@ class EmbeddingTable:
 class Weights:
     @staticmethod
     def in_place(
-        named: Collection[tuple[str, Any]], metadata: object, slices: dict[str, Any], descriptions: dict[int, Any]
+        named: Collection[tuple[str, Any]],
+        metadata: object,
+        slices: dict[str, Any],
+        descriptions: dict[int, Any],
     ) -> Weights | None: ...
     def has_overlaps(self) -> bool: ...
 

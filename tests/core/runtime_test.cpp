@@ -9,7 +9,8 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
-#include "core/memory/copy.h"
+#include <tensorcall/detail/copy.h>
+
 #include "core/memory/parallel_copy.h"
 #include "core/os/event_loop.h"
 #include "core/os/system.h"
@@ -30,8 +31,8 @@ TEST(CopyAroundCache, CopiesExactlyAtEveryAlignment) {
         std::string actual(kRoom, '.');
         std::string expected = actual;
         expected.replace(to, size, source, from, size);
-        copy_around_cache(reinterpret_cast<std::byte*>(&actual[to]),
-                          reinterpret_cast<const std::byte*>(&source[from]), size);
+        detail::copy_around_cache(reinterpret_cast<std::byte*>(&actual[to]),
+                                  reinterpret_cast<const std::byte*>(&source[from]), size);
         ASSERT_TRUE(actual == expected) << size << " bytes from " << from << " to " << to;
       }
     }

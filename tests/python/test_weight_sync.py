@@ -34,7 +34,9 @@ def test_a_step_costs_a_few_percent_and_several_missed_steps_cost_their_sum():
         assert client.version == 5
 
 
-@pytest.mark.parametrize("dtype", [torch.uint8, torch.float8_e4m3fn, torch.float32, torch.complex128, torch.bool])
+@pytest.mark.parametrize(
+    "dtype", [torch.uint8, torch.float8_e4m3fn, torch.float32, torch.complex128, torch.bool]
+)
 def test_deltas_are_exact_for_any_dtype_shape_and_layout(dtype):
     def make(*shape):
         return torch.zeros((*shape, dtype.itemsize), dtype=torch.uint8).view(dtype).squeeze(-1)
@@ -86,7 +88,9 @@ def test_six_receivers_cost_the_publisher_about_one():
         for change in scramble, step:
             change(model)
             server.publish(model)
-            together(*(lambda pair=pair: pair[0].pull(into=pair[1]) for pair in zip(clients, copies, strict=True)))
+            together(
+                *(lambda pair=pair: pair[0].pull(into=pair[1]) for pair in zip(clients, copies, strict=True))
+            )
             for copy in copies:
                 assert_same(copy, model)
 
@@ -224,7 +228,10 @@ def test_a_model_that_does_not_fit_is_named_and_left_alone():
         for into, text in [
             ({"a": own}, "lacks 'b'. To take only some"),
             ({"a": own, "c": torch.zeros(4)}, "it lacks 'c'"),
-            ({"a": own, "b": torch.zeros(4).half()}, r"'b', float32 of shape \(4\), where this one has 'b', float16"),
+            (
+                {"a": own, "b": torch.zeros(4).half()},
+                r"'b', float32 of shape \(4\), where this one has 'b', float16",
+            ),
             ({"a": own, "b": own}, "share their memory here, and differ there"),
         ]:
             with pytest.raises(tc.SerializationError, match=text):

@@ -128,7 +128,9 @@ def test_a_step_that_fails_leaves_the_old_version():
         # The publisher goes while the receiver looks at what it holds, which is before any delta travels.
         with pytest.MonkeyPatch.context() as patch:
             sum_stripes = _accelerator.Accelerator.sum
-            patch.setattr(_accelerator.Accelerator, "sum", lambda *each: agents[0].close() or sum_stripes(*each))
+            patch.setattr(
+                _accelerator.Accelerator, "sum", lambda *each: agents[0].close() or sum_stripes(*each)
+            )
             with pytest.raises(tc.PeerLostError) as raised:
                 client.pull(into={name: each.as_subclass(OnDevice) for name, each in copy.items()})
         assert "two versions" not in str(raised.value)

@@ -73,7 +73,9 @@ def test_a_pull_waits_until_all_publishers_have_one_version():
         first.publish({"early": torch.ones(2), "replicated": torch.ones(2)})
         with pytest.raises(tc.TimeoutError, match="no version of the model 'model' later than 1"):
             client.pull(timeout=0.05)
-        state, _ = together(client.pull, lambda: second.publish({"late": torch.ones(2), "replicated": torch.ones(2)}))
+        state, _ = together(
+            client.pull, lambda: second.publish({"late": torch.ones(2), "replicated": torch.ones(2)})
+        )
         assert {name: each.tolist() for name, each in state.items()} == dict.fromkeys(
             ["early", "replicated", "late"], [1, 1]
         )
@@ -177,7 +179,9 @@ def test_a_devices_tensors_are_compared_hashed_and_written_in_batches(computes, 
     monkeypatch.setattr(_accelerator, "_has_operations", lambda device: computes)
 
     def on_device(model):
-        return {name: each if name == "layer1" else each.as_subclass(OnDevice) for name, each in model.items()}
+        return {
+            name: each if name == "layer1" else each.as_subclass(OnDevice) for name, each in model.items()
+        }
 
     model = make_weights(20) | scramble({f"bias{number}": torch.empty(number) for number in range(1000)})
     model |= scramble({"odd": torch.empty(333, 777, dtype=torch.float64), "count": torch.tensor(0)})
@@ -194,7 +198,10 @@ def test_a_devices_tensors_are_compared_hashed_and_written_in_batches(computes, 
             assert_same(copy, model)
             assert len(calls) < 300
             part = columns["odd"]
-            sliced.pull(into={"odd": Slice(part.tensor.as_subclass(OnDevice), part.offset, part.full_shape)}, strict=False)
+            sliced.pull(
+                into={"odd": Slice(part.tensor.as_subclass(OnDevice), part.offset, part.full_shape)},
+                strict=False,
+            )
             assert_same(tensors_of(columns), tensors_of(cut({"odd": model["odd"]}, 1, 1, 2)))
         assert received(agents[1]) - before < 0.1 * sum(each.nbytes for each in model.values())
         assert ({"sum", "flip"} <= set(calls)) == computes

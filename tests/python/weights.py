@@ -13,7 +13,9 @@ _random = np.random.default_rng(0)
 
 def make_weights(layers=8):
     """Of 1 MiB each."""
-    return scramble({f"layer{number}": torch.empty(512, 1024, dtype=torch.bfloat16) for number in range(layers)})
+    return scramble(
+        {f"layer{number}": torch.empty(512, 1024, dtype=torch.bfloat16) for number in range(layers)}
+    )
 
 
 def zeros_like(model):

@@ -9,14 +9,23 @@ namespace tensorcall::training {
 namespace {
 
 // Enough parcels to fill a pipeline of relays, within sizes at which a call costs little time and memory.
-constexpr std::size_t kParcels = 64;
-constexpr std::size_t kLeastParcel = 64 << 10;
-constexpr std::size_t kMostParcel = 1 << 20;
+constexpr std::size_t kParcels = 256;
+constexpr std::size_t kLeastParcel = 128 << 10;
+constexpr std::size_t kMostParcel = 4 << 20;
 
 // Less than this, in less than a second, says little about a link.
 constexpr std::size_t kMeasurable = 4 << 20;
 
-bool are_whole(std::span<const Need> needs) noexcept { return std::ranges::none_of(needs, &Need::is_delta); }
+// If so, a relay that no longer has the parcel may send all of its blocks whole.
+bool are_mostly_whole(const Listing& listing, std::span<const Need> needs) noexcept {
+  std::size_t wanted = 0;
+  std::size_t whole = 0;
+  for (const Need& need : needs) {
+    wanted += need.size;
+    whole += listing.size_of(need.block);
+  }
+  return whole <= 3 * wanted;
+}
 
 // Names its bytes, whoever has sent them.
 Digest parcel_id(const Listing& listing, std::span<const Need> needs) {
@@ -131,7 +140,9 @@ void Download::on_end(Future<Result> call, Handle handle) {
 void Download::join(Part& part) {
   std::vector<Swarm::ParcelId> ids(part.parcels.size());
   std::ranges::transform(part.parcels, ids.begin(), [](const Parcel& parcel) { return parcel.id.low; });
-  const bool is_whole = std::ranges::all_of(part.parcels, are_whole, &Parcel::needs);
+  const bool is_whole = std::ranges::all_of(part.parcels, [&](const Parcel& parcel) {
+    return are_mostly_whole(part.source->listing(), parcel.needs);
+  });
   part.last_report = Clock::now();
   await_assignments(part, part.source->start<std::vector<Assignment>>(sync_verb::kJoin, relay_->id(service_),
                                                                       is_whole, as_bytes(ids)));
@@ -159,8 +170,9 @@ void Download::fetch(Part& part, const Assignment& assignment) {
                   });
   }
   std::vector<Digest> blocks;
-  for (const Need& need : are_whole(parcel.needs) ? parcel.needs : std::span<const Need>())
-    blocks.push_back(part.source->listing().digests[need.block]);
+  if (const Listing& listing = part.source->listing(); are_mostly_whole(listing, parcel.needs)) {
+    for (const Need& need : parcel.needs) blocks.push_back(listing.digests[need.block]);
+  }
   try {
     on_end(Relay::ask(service_, assignment.holder, parcel.id, blocks),
            [this, &part, assignment](Future<Relay::Parcel> ended) {

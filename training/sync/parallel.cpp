@@ -20,13 +20,15 @@ std::size_t usable_cores() noexcept {
 
 }  // namespace
 
-void in_parallel(std::size_t count, std::size_t bytes, const std::function<void(std::size_t, std::size_t)>& work) {
+void in_parallel(std::size_t count, std::size_t bytes,
+                 const std::function<void(std::size_t, std::size_t)>& work) {
   const std::size_t ranges = bytes / kBytesAtOnce;
-  if (ranges < 2) return work(0, count);
+  if (ranges < 3) return work(0, count);
   const std::size_t step = count / ranges + 1;
   std::atomic<std::size_t> next = 0;
   const auto take_ranges = [&] {
-    for (std::size_t first = 0; (first = next.fetch_add(step)) < count;) work(first, std::min(first + step, count));
+    for (std::size_t first = 0; (first = next.fetch_add(step)) < count;)
+      work(first, std::min(first + step, count));
   };
   // Each waits for its thread as it goes. One for which there is no thread runs here, and finds nothing left.
   std::vector<std::future<void>> helpers(std::min({ranges, usable_cores(), kMostThreads}) - 1);

@@ -27,7 +27,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
 
   // Its function is served from the first call on.
   std::uint64_t id(const Service& service);
-  // The result is empty if that relay lacks the parcel. `blocks` is empty unless they are all wanted whole.
+  // The result is empty if that relay lacks the parcel. `blocks` is empty unless they would do whole.
   static Future<Parcel> ask(const Service& service, Holder holder, Digest parcel,
                             const std::vector<Digest>& blocks);
 

@@ -66,10 +66,11 @@ void SnapshotBuilder::add(const TensorDict& bucket) {
   });
   weights.share_out(on_host.places, [&](Weights& own, std::size_t first, std::size_t end) {
     SparseEncoder encoder;
-    own.read(std::span(on_host.places).subspan(first, end - first), [&](std::size_t i, std::span<const std::byte> now) {
-      const Job& job = *on_host.jobs[first + i];
-      take(job, own.tensor(job.place).dtype(), now, encoder);
-    });
+    own.read(std::span(on_host.places).subspan(first, end - first),
+             [&](std::size_t i, std::span<const std::byte> now) {
+               const Job& job = *on_host.jobs[first + i];
+               take(job, own.tensor(job.place).dtype(), now, encoder);
+             });
   });
 }
 
@@ -124,7 +125,8 @@ std::vector<SnapshotBuilder::Job> SnapshotBuilder::lay_out(const TensorDict& buc
   return jobs;
 }
 
-void SnapshotBuilder::take(const Job& job, DType dtype, std::span<const std::byte> now, SparseEncoder& encoder) {
+void SnapshotBuilder::take(const Job& job, DType dtype, std::span<const std::byte> now,
+                           SparseEncoder& encoder) {
   if (job.old == nullptr) {
     next_->chunks[job.slot] = std::make_shared<Chunk>(history_.memory->copy_of(now), next_->stamp.number);
     return;

@@ -55,8 +55,10 @@ void for_each_flip(const Bytes& delta, std::size_t block_size, Visit visit) {
 
 inline void apply_sparse(const Bytes& delta, std::span<std::byte> block) {
   std::byte* const data = block.data();
-  for_each_flip(delta, block.size(),
-                [data](std::size_t at, std::uint8_t bits) { prefetch_ahead(data + at); data[at] ^= std::byte{bits}; });
+  for_each_flip(delta, block.size(), [data](std::size_t at, std::uint8_t bits) {
+    prefetch_ahead(data + at);
+    data[at] ^= std::byte{bits};
+  });
 }
 
 }  // namespace tensorcall::training

@@ -3,20 +3,14 @@
 #include <algorithm>
 #include <cstring>
 
+#include <tensorcall/detail/copy.h>
+
 #include "training/sync/parallel.h"
 
 namespace tensorcall::training {
 namespace {
 
 using Flips = detail::Accelerator::Flips;
-
-// The operations of a digest take five times their window on the device.
-std::size_t window_for(const TensorDict& model) noexcept {
-  std::size_t on_devices = 0;
-  for (const auto& [name, tensor] : model.tensors)
-    on_devices += tensor.device().is_cpu() ? 0 : tensor.nbytes();
-  return std::clamp<std::size_t>(on_devices / 32, Chunks::kMostBytes, 64 << 20);
-}
 
 std::size_t in_stripes(std::size_t size) noexcept { return (size + kStripe - 1) / kStripe * kStripe; }
 
@@ -60,7 +54,15 @@ Flips merged(std::vector<std::pair<std::int64_t, std::uint8_t>> listed) {
 
 }  // namespace
 
-Weights::Weights(const TensorDict& model) : model_(model), window_size_(window_for(model)) {}
+Weights::Weights(const TensorDict& model) : model_(model) {
+  std::size_t on_host = 0;
+  std::size_t on_devices = 0;
+  for (const auto& [name, tensor] : model.tensors)
+    (tensor.device().is_cpu() ? on_host : on_devices) += tensor.nbytes();
+  // The operations of a digest take five times their window on the device.
+  window_size_ = std::clamp<std::size_t>(on_devices / 32, Chunks::kMostBytes, 64 << 20);
+  is_larger_than_cache_ = on_host >= detail::kLargerThanCache;
+}
 
 bool Weights::is_computed_on(const Place& place) const {
   return !tensor(place).device().is_cpu() && model_.accelerator->computes(place.tensor);
@@ -131,12 +133,15 @@ void Weights::find_digests(Places places, Digest* found) {
   const auto on_device = [&](const Batch& batch) {
     const Places own = places.subspan(batch.first, batch.offsets.size());
     if (!is_computed_on(*own[0]))
-      return read(own, [&](std::size_t i, std::span<const std::byte> bytes) { found[batch.first + i] = digest_of(bytes); });
+      return read(own, [&](std::size_t i, std::span<const std::byte> bytes) {
+        found[batch.first + i] = digest_of(bytes);
+      });
     const std::vector<std::int64_t> sums = model_.accelerator->sum(batch.merged, digest_keys());
     for (std::size_t i = 0; i != own.size(); ++i)
       found[batch.first + i] = digest_of_sums(&sums.at(2 * (batch.offsets[i] / kStripe)), size_of(*own[i]));
   };
-  in_batches(places, [&](std::size_t index) { found[index] = digest_of(read_on_host(*places[index])); }, on_device);
+  in_batches(
+      places, [&](std::size_t index) { found[index] = digest_of(read_on_host(*places[index])); }, on_device);
 }
 
 void Weights::write(std::vector<Write> writes) {
@@ -150,16 +155,22 @@ void Weights::write(std::vector<Write> writes) {
     share_out(places, [&](Weights& own, std::size_t first, std::size_t end) {
       const std::span part = alike.subspan(first, end - first);
       own.in_batches(
-          Places(places).subspan(first, end - first), [&](std::size_t index) { own.write_on_host(part[index]); },
-          [&](const Batch& batch) { own.write_on_device(batch, part.subspan(batch.first, batch.offsets.size())); });
+          Places(places).subspan(first, end - first),
+          [&](std::size_t index) { own.write_on_host(part[index]); },
+          [&](const Batch& batch) {
+            own.write_on_device(batch, part.subspan(batch.first, batch.offsets.size()));
+          });
     });
   }
 }
 
 void Weights::write_on_host(const Write& write) {
   const Tensor& target = tensor(*write.place);
-  if (const std::span run = run_of(target, write.place->box); !run.empty())
-    return apply(*write.data, target.dtype(), run);
+  const std::span run = run_of(target, write.place->box);
+  if (is_larger_than_cache_ && write.data->encoding == Encoding::plain && !run.empty() &&
+      write.data->bytes.size() == run.size())
+    return detail::copy_around_cache(run.data(), write.data->bytes.data(), run.size());
+  if (!run.empty()) return apply(*write.data, target.dtype(), run);
   const std::size_t size = read_on_host(*write.place).size();
   apply(*write.data, target.dtype(), std::span(scratch_).first(size));
   scatter(scratch_.data(), target, write.place->box);

@@ -44,7 +44,8 @@ class Weights {
   // Whether an accelerator can find its changes.
   bool is_computed_on(const Place& place) const;
 
-  // Calls `work(weights, first, end)` for ranges of the places, on several threads unless there is an accelerator.
+  // Calls `work(weights, first, end)` for ranges of the places, on several threads unless there is an
+  // accelerator.
   void share_out(Places places, const std::function<void(Weights&, std::size_t, std::size_t)>& work);
 
   void read(Places places, const Visit& visit);
@@ -72,7 +73,8 @@ class Weights {
   void write_on_device(const Batch& batch, std::span<const Write> writes);
 
   const TensorDict& model_;
-  std::size_t window_size_;
+  std::size_t window_size_ = 0;
+  bool is_larger_than_cache_ = false;
   std::vector<std::byte> scratch_;
   SparseEncoder encoder_;
 };

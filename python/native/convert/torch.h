@@ -41,8 +41,8 @@ class Torch {
   // Nothing unless it is a dense Tensor or Parameter. Without `copies` it keeps the GIL, and so also returns
   // nothing for one that PyTorch would have to work on first, such as a negative view.
   std::optional<Value> read(nb::handle object, Copies* copies) const;
-  // Its own memory, on any device. Nothing unless it is a Tensor or Parameter whose elements lie there as they
-  // are. It throws for one that is not dense, and may let go of the GIL.
+  // Its own memory, on any device. Nothing unless it is a Tensor or Parameter whose elements lie there as
+  // they are. It throws for one that is not dense, and may let go of the GIL.
   std::optional<Value> read_in_place(nb::handle object) const;
   // Subclasses count.
   bool is_tensor(nb::handle object) const noexcept {

@@ -69,10 +69,12 @@ std::optional<TensorDict> model_in_place(nb::handle named, nb::handle metadata, 
     std::optional<Tensor> tensor = tensor_in_place(object, description);
     if (!tensor) return std::nullopt;
     if (!tensor->device().is_cpu() && !model.accelerator) model.accelerator = accelerator_for(named);
-    model.tensors.emplace_back(to_name(PyTuple_GetItem(entry.ptr(), 0), "a tensor's name"), std::move(*tensor));
+    model.tensors.emplace_back(to_name(PyTuple_GetItem(entry.ptr(), 0), "a tensor's name"),
+                               std::move(*tensor));
   }
   for (const auto [name, slice] : slices)
-    model.slices[std::string(to_name(name, "a tensor's name"))] = {nb::cast<Extents>(slice[0]), nb::cast<Extents>(slice[1])};
+    model.slices[std::string(to_name(name, "a tensor's name"))] = {nb::cast<Extents>(slice[0]),
+                                                                   nb::cast<Extents>(slice[1])};
   return model;
 }
 

@@ -3,7 +3,7 @@
 
 #include <cstddef>
 
-namespace tensorcall::core {
+namespace tensorcall::detail {
 
 inline constexpr std::size_t kLargerThanCache = std::size_t{6} << 20;
 
@@ -11,4 +11,4 @@ inline constexpr std::size_t kLargerThanCache = std::size_t{6} << 20;
 // does that too, but only when a single call is large, and a transfer is copied in steps.
 void copy_around_cache(std::byte* to, const std::byte* from, std::size_t size) noexcept;
 
-}  // namespace tensorcall::core
+}  // namespace tensorcall::detail
