@@ -247,6 +247,22 @@ def test_a_model_that_does_not_fit_is_named_and_left_alone():
         assert own.tolist() == [1] * 4
 
 
+@pytest.mark.parametrize("published", ["0.weight", "1.weight"])
+def test_tied_weights_need_only_one_of_their_names(published):
+    model = nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False))
+    model[1].weight = model[0].weight
+    with synced() as (_, (server, client)):
+        server.publish(iter([(published, torch.eye(4))]))
+        client.pull(into=model)
+        assert torch.equal(model[0].weight, torch.eye(4))
+        model.register_buffer("count", torch.tensor(3))
+        with pytest.raises(tc.SerializationError, match="it lacks 'count'"):
+            client.pull(into=model)
+        assert client.pull(into=model, strict=False)["count"] == 3
+        with pytest.raises(tc.SerializationError, match="it lacks 'typo'"):
+            client.pull(into={"typo": torch.eye(4)}, strict=False)
+
+
 def test_a_backward_pass_that_needs_the_old_weights_is_refused():
     model = nn.Linear(2, 2)
     with synced() as (_, (server, client)):

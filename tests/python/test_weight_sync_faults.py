@@ -6,12 +6,14 @@ import signal
 import numpy as np
 import pytest
 import torch
-from support import WAIT_LIMIT, joined, meeting, worker
+from support import WAIT_LIMIT, eventually, joined, meeting, worker
 from weights import assert_same, make_weights, received, sent, step, synced, zeros_like
 
 import tensorcall as tc
 from tensorcall import training
 from tensorcall.training import _accelerator
+
+CLOSE = "tensorcall:internal/model/model/close"
 
 RECEIVER = """
     import numpy as np
@@ -49,15 +51,18 @@ def test_a_newcomer_catches_up_from_a_peer_unless_that_has_changed_or_freed_its_
     size = sum(each.nbytes for each in model.values())
     with synced(5) as (agents, (server, veteran, *newcomers)):
         copy = zeros_like(model)
-        for _ in range(2):
-            step(model)
-            server.publish(model)
-            veteran.pull(into=copy)
+        server.publish(model)
+        veteran.pull(into=copy)
+        step(model)
+        server.publish(model)
+        fetched = veteran.prefetch(copy)
+        eventually(lambda: agents[0].stats().functions[CLOSE].served.calls == 2)
         before = sent(agents[0])
         own = newcomers[0].pull(into=zeros_like(model))
         assert_same(own, model)
         assert received(agents[2], [1]) > size / 2 > sent(agents[0]) - before
 
+        fetched.apply()
         copy["layer0"].zero_()
         own.clear()
         for newcomer in newcomers[1:]:

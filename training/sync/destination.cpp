@@ -17,13 +17,16 @@ Destination::Destination(const TensorDict& model, Listings listings, std::vector
   for (const Landing& landing : landings_) bytes_ += weights_.size_of(landing.place);
 }
 
-std::vector<Relay::Address> Destination::addresses() const {
+std::vector<Relay::Address> Destination::addresses(const FetchedBlocks& pending) const {
   std::vector<Relay::Address> addresses;
   for (const auto& [source, block, place] : landings_) {
     const Tensor& tensor = weights_.tensor(place);
     if (!tensor.device().is_cpu()) return {};
-    if (const std::span run = run_of(tensor, place.box); !run.empty())
-      addresses.push_back({listings_[source]->digests[block], run});
+    const std::span run = run_of(tensor, place.box);
+    if (run.empty()) continue;
+    addresses.push_back({listings_[source]->digests[block], run});
+    if (const auto found = pending.find({source, block}); found != pending.end())
+      addresses.back().pending = found->second;
   }
   return addresses;
 }

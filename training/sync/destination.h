@@ -20,6 +20,9 @@ struct Need {
   std::span<const Place* const> places;
 };
 
+// By source and block.
+using FetchedBlocks = std::map<std::pair<std::size_t, std::size_t>, Encoded>;
+
 class Destination {
  public:
   // What the tensors are likely to hold, which says where reading them is worth its time. Nothing that they
@@ -31,7 +34,7 @@ class Destination {
 
   std::size_t bytes() const noexcept { return bytes_; }
   // Of the blocks that lie in one piece. Empty unless all of it is in host memory.
-  std::vector<Relay::Address> addresses() const;
+  std::vector<Relay::Address> addresses(const FetchedBlocks& pending = {}) const;
 
   // Finds what the tensors lack, in the order of the sources and blocks. That lasts until the next call.
   std::span<const Need> needs(Contents contents);

@@ -19,20 +19,28 @@ bool comes_before(const Piece& a, const Piece& b) noexcept {
 
 }  // namespace
 
-Plan::Plan(Catalog& catalog, const Layout& targets, bool is_strict) : targets_(targets) {
+Plan::Plan(Catalog& catalog, const Layout& targets, bool is_strict)
+    : targets_(targets), stand_ins_(targets.size()) {
   std::vector<bool> is_taken(catalog.size());
   shares_.reserve(targets.size());
   bool has_slices = false;
   for (std::size_t i = 0; i != targets.size(); ++i) {
     const Form& target = targets[i];
     const std::optional<std::size_t> entry = catalog.find(target, i);
-    if (!entry) misfit("it lacks {}", target.title(i));
+    if (!entry) continue;
+    if (std::optional<std::size_t>& stand_in = stand_ins_[target.tied_to.value_or(i)]; !stand_in)
+      stand_in = i;
     const Form& form = *catalog.holdings(*entry)[0].form;
     if (form.dtype != target.dtype || form.full_shape() != target.full_shape())
       misfit("it has {}, where this one has {}", form.in_words(i), target.in_words(i));
     is_taken[*entry] = true;
     has_slices = has_slices || target.slice;
     add(i, catalog.holdings(*entry));
+  }
+  const bool takes_any = std::find(is_taken.begin(), is_taken.end(), true) != is_taken.end();
+  for (std::size_t i = 0; i != targets.size(); ++i) {
+    stand_ins_[i] = stand_ins_[targets[i].tied_to.value_or(i)];
+    if (!stand_ins_[i] && (is_strict || !takes_any)) misfit("it lacks {}", targets[i].title(i));
   }
   const std::size_t left_out = std::find(is_taken.begin(), is_taken.end(), false) - is_taken.begin();
   if (is_strict && left_out != catalog.size())
@@ -95,13 +103,13 @@ std::vector<Landing> Plan::landings(const Listings& listings) const {
     return by_box;
   };
   for (std::size_t i = 0; i != targets_.size(); ++i) {
-    const std::optional<std::size_t> first = targets_[i].tied_to;
-    if (first && contents(i) != contents(*first))
+    const std::optional<std::size_t> first = stand_ins_[i];
+    if (first && first != i && !contents(i).empty() && contents(i) != contents(*first))
       misfit("{} and {} share their memory here, and differ there", targets_[*first].title(*first),
              targets_[i].title(i));
   }
   std::erase_if(all,
-                [&](const Landing& landing) { return targets_[target_of(landing)].tied_to.has_value(); });
+                [&](const Landing& landing) { return stand_ins_[target_of(landing)] != target_of(landing); });
   return all;
 }
 

@@ -18,7 +18,7 @@ struct Landing {
 
 class Plan {
  public:
-  // `targets` must outlive this. If `is_strict`, they must have every tensor of the catalog. Throws
+  // `targets` must outlive this. If `is_strict`, they and the catalog must have the same tensors. Throws
   // SerializationError if they do not fit it.
   Plan(Catalog& catalog, const Layout& targets, bool is_strict);
 
@@ -42,6 +42,8 @@ class Plan {
   void select(const Catalog& catalog, bool is_everything);
 
   const Layout& targets_;
+  // By target: the first of those that are tied to it and published, which is written for them all.
+  std::vector<std::optional<std::size_t>> stand_ins_;
   std::vector<Share> shares_;
   std::vector<Selection> selections_;
 };

@@ -6,6 +6,7 @@
 #include <algorithm>
 
 #include "training/random.h"
+#include "training/sync/sparse_delta.h"
 
 namespace tensorcall::training {
 namespace {
@@ -22,11 +23,15 @@ std::size_t size_of(const Relay::Parcel& parcel) noexcept {
 // The kernel does the reading, so that memory which is gone gives an error and not a fault. What is read
 // leaves only if it has the digest that was asked for.
 std::optional<Bytes> read_if_unchanged(const Relay::Address& address) {
+  const std::optional<Encoded>& pending = address.pending;
+  if (pending && pending->encoding == Encoding::plain) return pending->bytes;
   Buffer copy = Buffer::allocate(address.bytes.size());
   const iovec to{copy.data(), copy.size()};
   const iovec from{const_cast<std::byte*>(address.bytes.data()), copy.size()};
   if (std::cmp_not_equal(::process_vm_readv(::getpid(), &to, 1, &from, 1, 0), copy.size()))
     return std::nullopt;
+  if (pending && pending->encoding == Encoding::sparse && digest_of(copy.bytes()) != address.digest)
+    apply_sparse(pending->bytes, copy.bytes());
   return digest_of(copy.bytes()) == address.digest ? std::optional(Bytes(std::move(copy))) : std::nullopt;
 }
 

@@ -23,6 +23,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
   struct Address {
     Digest digest;
     std::span<const std::byte> bytes;
+    // What has been fetched for it and may not have been written yet, if anything.
+    std::optional<Encoded> pending;
   };
 
   // Its function is served from the first call on.

@@ -98,7 +98,7 @@ Fetched Replica::prefetch(const TensorDict& model, const PullOptions& options) {
             for (std::size_t i = 0; i != own.size(); ++i)
               fetched.blocks.emplace(std::pair(own[i].source, own[i].block), std::move(parcel[i]));
           });
-  offer_to_relay(pull, destination);
+  offer_to_relay(pull, destination, fetched.blocks);
   return fetched;
 }
 
@@ -239,8 +239,8 @@ Relay* Replica::relay_for(std::size_t model_bytes, std::span<const Need> needs) 
   return model_bytes >= kRelayedFrom && size_of(needs) >= kRelayedFrom / 32 ? relay_.get() : nullptr;
 }
 
-void Replica::offer_to_relay(Pull& pull, const Destination& destination) {
-  if (destination.bytes() < kRelayedFrom || !relay_->set_addresses(destination.addresses())) return;
+void Replica::offer_to_relay(Pull& pull, const Destination& destination, const FetchedBlocks& pending) {
+  if (destination.bytes() < kRelayedFrom || !relay_->set_addresses(destination.addresses(pending))) return;
   for (Source& source : pull.sources) source.offer_to_relay(relay_->id(service_));
 }
 

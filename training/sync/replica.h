@@ -16,8 +16,7 @@ namespace tensorcall::training {
 struct Fetched {
   Listings listings;
   PullOptions options;
-  // By source and block.
-  std::map<std::pair<std::size_t, std::size_t>, Encoded> blocks;
+  FetchedBlocks blocks;
   std::size_t bytes = 0;
 };
 
@@ -74,7 +73,7 @@ class Replica {
   void update_copy(Pull& pull, const Listings& listings, Destination* seed);
   void update(Pull& pull, Destination& destination, Destination::Contents contents, bool is_users);
   Relay* relay_for(std::size_t model_bytes, std::span<const Need> needs);
-  void offer_to_relay(Pull& pull, const Destination& destination);
+  void offer_to_relay(Pull& pull, const Destination& destination, const FetchedBlocks& pending = {});
   template <class Write>
   void tearing(Write write);
 

@@ -6,9 +6,9 @@
 namespace tensorcall::training {
 namespace {
 
-// A receiver that stalls holds at most half of the publisher's transfers, or of a relay's.
+// A receiver takes only so many from one holder, so that it has room for what only the others can send.
+constexpr std::size_t kFromOneHolder = Swarm::kAtOnce / 2;
 constexpr std::size_t kFromPublisher = 2 * Swarm::kAtOnce;
-constexpr std::size_t kFromOneRelay = Swarm::kAtOnce / 2;
 // Receivers take parcels in about the same order, so a relay needs only its latest ones at hand.
 constexpr std::size_t kLookAhead = 32;
 // Of a parcel's holders, and of the seeds, the latest so many are considered.
@@ -39,9 +39,9 @@ class Swarm::Traffic {
     Parcel& parcel = parcels_[transfer.id];
     load.live += static_cast<std::size_t>(is_live);
     parcel.is_moving |= is_live;
+    if (!is_live) load.late_for.insert(transfer.receiver);
     if (!is_own) return;
     ++load.own;
-    load.is_late |= !is_live;
     parcel.is_coming |= is_live;
     parcel.is_from_publisher |= transfer.holder == kPublisher;
     own_ += static_cast<std::size_t>(is_live);
@@ -51,20 +51,23 @@ class Swarm::Traffic {
   bool is_coming(ParcelId id) const { return find(parcels_, id).is_coming; }
   bool is_untouched(ParcelId id) const { return !parcels_.contains(id); }
   bool is_stuck(ParcelId id) const {
-    const Parcel parcel = find(parcels_, id);
+    const Parcel& parcel = find(parcels_, id);
     return !parcel.is_moving && !parcel.is_from_publisher;
   }
-  bool has_room_on_publisher() const {
-    const Load load = find(loads_, kPublisher);
-    return load.live < kFromPublisher && load.own < kAtOnce;
+  // A receiver that is slow to pass parcels on leaves the first copies to the others, if it has other work.
+  bool has_room_on_publisher(const Holder& own_relay, bool is_alone) const {
+    if (own_ != 0 && find(loads_, own_relay).late_for.size() > 1) return false;
+    const Load& load = find(loads_, kPublisher);
+    return load.live < kFromPublisher && load.own < (is_alone ? kAtOnce : kFromOneHolder);
   }
 
   void consider(const std::vector<Holder>& holders, const Receiver& receiver, Offer& offer) const {
     for (const Holder& holder : holders | std::views::reverse | std::views::take(kCandidates)) {
-      const Load load = find(loads_, holder);
-      if (holder == receiver.relay || load.is_late || receiver.avoided.contains(holder)) continue;
+      const Load& load = find(loads_, holder);
+      if (holder == receiver.relay || load.late_for.contains(receiver_) || receiver.avoided.contains(holder))
+        continue;
       offer.exists = true;
-      if (load.live >= kAtOnce || load.own >= kFromOneRelay) continue;
+      if (load.live >= kAtOnce || load.own >= kFromOneHolder) continue;
       if (!offer.idlest || load.live < find(loads_, *offer.idlest).live) offer.idlest = holder;
     }
   }
@@ -72,9 +75,9 @@ class Swarm::Traffic {
  private:
   struct Load {
     std::size_t live = 0;
-    // These two are of its transfers to the receiver.
+    std::set<Lease> late_for;
+    // Its transfers to the receiver.
     std::size_t own = 0;
-    bool is_late = false;
   };
   struct Parcel {
     bool is_moving = false;
@@ -84,9 +87,10 @@ class Swarm::Traffic {
   };
 
   template <class Map>
-  static typename Map::mapped_type find(const Map& map, const typename Map::key_type& key) {
+  static const typename Map::mapped_type& find(const Map& map, const typename Map::key_type& key) {
+    static const typename Map::mapped_type none{};
     const auto found = map.find(key);
-    return found != map.end() ? found->second : typename Map::mapped_type();
+    return found != map.end() ? found->second : none;
   }
 
   const Lease receiver_;
@@ -117,7 +121,7 @@ std::vector<Assignment> Swarm::assign(Lease lease, Clock::time_point now) {
   const auto choose = [&]() -> std::optional<Assignment> {
     std::optional<Assignment> relayed;
     std::optional<Assignment> stuck;
-    const bool has_room = traffic.has_room_on_publisher();
+    const bool has_room = traffic.has_room_on_publisher(receiver.relay, receivers_.size() == 1);
     for (const std::size_t parcel : receiver.lacking | std::views::take(kLookAhead)) {
       const ParcelId id = receiver.parcels[parcel];
       if (traffic.is_coming(id)) continue;

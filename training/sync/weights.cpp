@@ -60,7 +60,7 @@ Weights::Weights(const TensorDict& model) : model_(model) {
   for (const auto& [name, tensor] : model.tensors)
     (tensor.device().is_cpu() ? on_host : on_devices) += tensor.nbytes();
   // The operations of a digest take five times their window on the device.
-  window_size_ = std::clamp<std::size_t>(on_devices / 32, Chunks::kMostBytes, 64 << 20);
+  window_size_ = std::clamp<std::size_t>(on_devices / 32, 2 << 20, 64 << 20);
   is_larger_than_cache_ = on_host >= detail::kLargerThanCache;
 }
 

@@ -45,7 +45,7 @@ struct PullOptions {
   std::uint64_t after = 0;
   // For that wait, and for each silence in the transfer. Unset means the agent's call_timeout.
   std::optional<Duration> timeout;
-  // Whether the model that is pulled into must have every published tensor.
+  // Whether the model that is pulled into must have all of the published tensors, and no others.
   bool strict = true;
 };
 

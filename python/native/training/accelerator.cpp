@@ -9,9 +9,10 @@
 namespace tensorcall::python {
 namespace {
 
+// Not by `clone`, which looks for Ctrl-C and would take the GIL a second time.
 template <class T>
 nb::object array_of(std::span<const T> elements) {
-  return make_array(Tensor::view(elements.data(), {elements.size()}).clone());
+  return make_array(Tensor::from(std::vector(elements.begin(), elements.end()), {elements.size()}));
 }
 
 template <class T>

@@ -26,6 +26,7 @@ def _unobserved() -> Iterator[None]:
 class Accelerator:
     def __init__(self, named: Iterable[tuple[str, Any]]) -> None:
         self._named = list(named)
+        self._bytes: dict[int, Tensor] = {}
         self._window = torch.empty(0, dtype=torch.uint8, device="cpu")
 
     @_unobserved()
@@ -47,9 +48,10 @@ class Accelerator:
     def write(self, runs: Runs, size: int) -> None:
         if self._is_worth_gathering(runs):
             torch._foreach_copy_(*self._pair_up(runs, self._window[:size].to(self._device(runs))))
-            return
-        for part, slot in zip(*self._pair_up(runs, self._window), strict=True):
-            part.copy_(slot)
+        else:
+            for part, slot in zip(*self._pair_up(runs, self._window), strict=True):
+                part.copy_(slot)
+        self._finish_writes(runs)
 
     def computes(self, tensor: int) -> bool:
         return _has_operations(self._named[tensor][1].device)
@@ -64,7 +66,7 @@ class Accelerator:
     def compare(self, runs: Runs, size: int, most: int) -> tuple[Tensor, Tensor] | None:
         bits = self._gather(runs, size)
         bits ^= self._window[:size].to(bits.device)
-        if bits.bool().sum() > most:
+        if bits.bool().sum(dtype=torch.int32) > most:
             return None
         positions = bits.nonzero().view(-1)
         return positions.cpu(), bits[positions].cpu()
@@ -76,6 +78,13 @@ class Accelerator:
         window = self._gather(runs, size)
         window[torch.from_numpy(positions).to(window.device)] ^= torch.from_numpy(bits).to(window.device)
         torch._foreach_copy_(*self._pair_up(runs, window))
+        self._finish_writes(runs)
+
+    def _finish_writes(self, runs: Runs) -> None:
+        """An engine that serves on another stream must not see half a version."""
+        if (device := self._device(runs)).type != "cpu":
+            module = torch.get_device_module(device)
+            (module.current_stream(device) if hasattr(module, "current_stream") else module).synchronize()
 
     def _device(self, runs: Runs) -> torch.device:
         device: torch.device = self._named[runs[0][0]][1].device
@@ -92,22 +101,32 @@ class Accelerator:
 
     def _pair_up(self, runs: Runs, window: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Each run, and its place in the window. As bytes, runs of any dtype take one kernel together."""
-        parts, slots = [], []
-        for index, start, extent, at in runs:
-            part = self._named[index][1].detach()
-            if tuple(extent) != part.shape:
-                part = part[
-                    tuple(slice(first, first + count) for first, count in zip(start, extent, strict=True))
-                ]
-            slot = window[at : at + part.nbytes]
-            if part.is_contiguous():
-                part = part.as_strided((part.numel(),), (1,)).view(torch.uint8)
-            else:
-                part = as_integers(part) if part.element_size() <= 8 else part
-                slot = slot.view(part.dtype).view(part.shape)
-            parts.append(part)
-            slots.append(slot)
+        parts = [self._part(index, start, extent) for index, start, extent, _ in runs]
+        edges = [
+            edge for part, run in zip(parts, runs, strict=True) for edge in (run[3], run[3] + part.nbytes)
+        ]
+        slots = list(window.tensor_split(edges)[1::2])
+        for number, part in enumerate(parts):
+            if not part.is_contiguous():
+                slots[number] = slots[number].view(part.dtype).view(part.shape)
         return parts, slots
+
+    def _part(self, index: int, start: Sequence[int], extent: Sequence[int]) -> Tensor:
+        """Its bytes, if those lie in one piece."""
+        tensor: Tensor = self._named[index][1]
+        if tuple(extent) == tensor.shape and tensor.is_contiguous():
+            if index not in self._bytes:
+                self._bytes[index] = _as_bytes(tensor.detach())
+            return self._bytes[index]
+        box = tuple(slice(first, first + count) for first, count in zip(start, extent, strict=True))
+        part = tensor.detach()[box]
+        if part.is_contiguous():
+            return _as_bytes(part)
+        return as_integers(part) if part.element_size() <= 8 else part
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 @cache
@@ -115,6 +134,8 @@ def _has_operations(device: torch.device) -> bool:
     """Whether it gives the CPU's results. A device without 64-bit integers only copies, and the CPU computes."""
     try:
         return _try_out(device) == _try_out(torch.device("cpu"))
+    except torch.OutOfMemoryError:
+        raise
     except (RuntimeError, TypeError):
         return False
 

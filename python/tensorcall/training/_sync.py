@@ -130,7 +130,7 @@ class ModelSync:
             into: A model to write it to instead, which nothing else may use meanwhile.
             newer: Waits for a version later than `version`.
             timeout: Seconds for that wait, and for each silence in the transfer. By default, the agent's.
-            strict: Whether `into` must have every published tensor.
+            strict: Whether `into` must have all of the published tensors, and no others.
         """
         options = self._pull_options(newer, timeout, strict)
         state = state_of(into)
