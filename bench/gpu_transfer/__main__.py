@@ -1,13 +1,12 @@
 """Chooses, measures and reports. A failure sets the exit status, unless it is a peer's."""
 
 import argparse
-import gc
 import json
-import signal
 import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -15,10 +14,10 @@ from driver.arguments import list_of, positive
 from driver.main import records
 from driver.tables import print_verdicts
 from driver.units import KIB, MIB, parse_size
-from python_echo.processes import Tell, forked
 
+from gpu_transfer.children import with_gpu
 from gpu_transfer.contenders import CONTENDERS
-from gpu_transfer.gpu import Gpu, NoGpuError, find_gpu
+from gpu_transfer.gpu import Gpu
 from gpu_transfer.report import HAND_OVER_SIZE, TARGET_SIZE, print_figures, verdicts
 from gpu_transfer.rounds import run_rounds
 from gpu_transfer.trial import Trial
@@ -41,15 +40,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--limit", type=positive(float), default=160, help="seconds to stop after (default: %(default)s)")
     add("--output", type=Path, default="bench-gpu.jsonl", help="the JSON lines (default: %(default)s)")
     return parser.parse_args()
-
-
-def hold_driver(tell: Tell) -> None:
-    """In a child, so that the trials can still be forked. A GPU that no process holds is slow to wake."""
-    try:
-        tell(find_gpu())
-    except NoGpuError as error:
-        tell(error)
-    signal.pause()
 
 
 def chosen_trials(arguments: argparse.Namespace, gpu: Gpu) -> Iterator[Trial]:
@@ -94,23 +84,5 @@ def run(arguments: argparse.Namespace, gpu: Gpu) -> int:
     return 1 if any(str(trial) in results.failures for trial in ours) else 0
 
 
-def main() -> int:
-    arguments = parse_arguments()
-    # Otherwise a collection in a child would copy every page of torch's objects, in the middle of a call.
-    gc.freeze()
-    try:
-        with forked(hold_driver) as holder:
-            gpu = holder.recv()
-            if isinstance(gpu, NoGpuError):
-                print(f"Nothing to measure, because {gpu}.", file=sys.stderr)
-                return 2
-            return run(arguments, gpu)
-    except OSError as error:
-        print(f"gpu_transfer: {error}", file=sys.stderr)
-        return 1
-    except KeyboardInterrupt:
-        return 130
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(with_gpu(partial(run, parse_arguments())))

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from driver.programs import ProgramError
 from driver.rounds import FINALISTS, Progress, Results
 
-from gpu_transfer.trial import SECTION, OutOfTimeError, Trial
+from gpu_transfer.children import OutOfTimeError
+from gpu_transfer.trial import SECTION, Trial
 
 
 def is_outpaced(trial: Trial, results: Results) -> bool:

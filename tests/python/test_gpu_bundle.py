@@ -70,7 +70,7 @@ def test_the_programs_take_only_the_runtimes_from_outside(packed):
         }
 
 
-def test_a_rehearsal_starts_the_suites_and_runs_the_benchmark(bundle):
+def test_a_rehearsal_starts_the_suites_and_runs_the_benchmarks(bundle):
     # CTest runs the suites in full. `-p carried` imports from the wheel.
     few = {
         "GTEST_TOTAL_SHARDS": "50",
@@ -78,15 +78,29 @@ def test_a_rehearsal_starts_the_suites_and_runs_the_benchmark(bundle):
         "PYTEST_ADDOPTS": "--collect-only -p carried",
     }
     output, outcomes = run(bundle, "--stand-in", status=0, **few)
-    assert outcomes == dict.fromkeys(["gpu", "versions", "cpp", "python", "benchmark"], "passed")
+    assert outcomes == dict.fromkeys(
+        ["gpu", "versions", "cpp", "python", "benchmark", "weight_sync"], "passed"
+    )
     assert re.search(r"PASSED  \] [1-9]", (bundle / "results/cpp.log").read_text())
-    assert len(list((bundle / "results").iterdir())) <= 8
+    assert len(list((bundle / "results").iterdir())) <= 9
 
     assert "The figures mean nothing" in output
     records = [json.loads(line) for line in (bundle / "results/benchmark.jsonl").read_text().splitlines()]
     measured = {each["transport"] for each in records if each["section"] == "gpu"}
     assert measured >= {"none", "ipc", "given", "shared", "host", "staged"}
     assert "target" not in {each["section"] for each in records}
+
+    log = (bundle / "results/weight_sync.log").read_text()
+    assert "The figures mean nothing" in log
+    assert "torch_handles is skipped: the stand-in" in log
+    assert "ModelSync compared and hashed on the host" in log
+    records = [json.loads(line) for line in (bundle / "results/weight_sync.jsonl").read_text().splitlines()]
+    assert "target" not in {each["section"] for each in records}
+    synced = [each for each in records if each.get("contender", "").startswith("model_sync")]
+    assert len(synced) == 12
+    for each in synced:
+        share = each["sent_bytes"] / each["bytes"]
+        assert share < 0.1 if each["kind"] == "step" else share >= 1, each
 
 
 def test_without_a_gpu_nothing_passes(bundle):

@@ -15,6 +15,7 @@ SOURCES = (
     "pyproject.toml",
     "bench/driver/*.py",
     "bench/gpu_transfer/*.py",
+    "bench/gpu_weight_sync/*.py",
     "bench/python_echo/*.py",
     "examples/weight_sync.py",
     "tests/cuda/stand_in/with_driver",

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Runs tensorcall's GPU tests and benchmark. It needs the driver and PyTorch, and installs nothing."""
+"""Runs tensorcall's GPU tests and benchmarks. It needs the driver and PyTorch, and installs nothing."""
 
 import argparse
 import json
@@ -16,9 +16,11 @@ from pathlib import Path
 
 BUNDLE = Path(__file__).resolve().parent
 # Each step's share of the time. What one leaves goes to the next.
-SHARES = {"gpu": 30, "versions": 30, "cpp": 100, "python": 145, "benchmark": 165}
-PARTS = ("cpp", "python", "benchmark")
-# The benchmark's own limit leaves out importing torch and reporting.
+SHARES = {"gpu": 30, "versions": 30, "cpp": 100, "python": 145, "benchmark": 165, "weight_sync": 100}
+# Each one's step, and its package.
+BENCHMARKS = {"benchmark": "gpu_transfer", "weight_sync": "gpu_weight_sync"}
+PARTS = ("cpp", "python", *BENCHMARKS)
+# A benchmark's own limit leaves out importing torch and reporting.
 BENCHMARK_OVERHEAD_S = 15
 # How long a step that is out of time has to report.
 GRACE_S = 3
@@ -111,7 +113,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--only", action="append", choices=PARTS, help="run this part, with the others' time; may be repeated"
     )
-    add("--limit", type=int, default=470, help="seconds for everything (default: %(default)s)")
+    add("--limit", type=int, default=570, help="seconds for everything (default: %(default)s)")
     arguments = parser.parse_args()
     if arguments.limit <= 0:
         parser.error("--limit takes a positive number of seconds")
@@ -158,16 +160,17 @@ def run_steps(steps: Steps, stand_in: bool) -> None:
         steps.run("cpp", suite)
     if "python" in steps.deadlines:
         steps.run("python", [*python, "-m", "pytest", "--verbose", "-p", "no:cacheprovider", "tests/python"])
-    if "benchmark" in steps.deadlines:
-        limit = max(steps.left("benchmark") - BENCHMARK_OVERHEAD_S, 1)
-        options = [f"--limit={limit:.0f}", f"--output={steps.output / 'benchmark.jsonl'}"]
-        steps.run("benchmark", [*python, "-m", "gpu_transfer", *options], show_all=True)
+    for name, package in BENCHMARKS.items():
+        if name in steps.deadlines:
+            limit = max(steps.left(name) - BENCHMARK_OVERHEAD_S, 1)
+            options = [f"--limit={limit:.0f}", f"--output={steps.output / name}.jsonl"]
+            steps.run(name, [*python, "-m", package, *options], show_all=True)
 
 
 def summarise(steps: Steps, stand_in: bool) -> bool:
     print(f"\n=== summary{', of a rehearsal with no GPU' if stand_in else ''}")
     for name, (outcome, seconds) in steps.outcomes.items():
-        print(f"{name:9} {seconds:4.0f} s  {outcome}")
+        print(f"{name:11} {seconds:4.0f} s  {outcome}")
     passed = all(outcome == "passed" for outcome, _ in steps.outcomes.values())
     details = {
         name: {"outcome": outcome, "seconds": took} for name, (outcome, took) in steps.outcomes.items()
@@ -189,7 +192,11 @@ def main() -> int:
     output = arguments.output.resolve()
     output.mkdir(parents=True, exist_ok=True)
     # An earlier run's results must not pass for this one's.
-    for name in (*(f"{step}.log" for step in SHARES), "benchmark.jsonl", "summary.json"):
+    for name in (
+        *(f"{step}.log" for step in SHARES),
+        *(f"{step}.jsonl" for step in BENCHMARKS),
+        "summary.json",
+    ):
         (output / name).unlink(missing_ok=True)
     # As an exception, so that the running step ends too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))

@@ -1,0 +1,1 @@
+"""A model's weights go from one process to another on one GPU. docs/building.md gives the method."""

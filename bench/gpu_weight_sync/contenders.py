@@ -1,0 +1,124 @@
+"""Who takes part. Each has an object in the publisher's process, and one in the receiver's."""
+
+import pickle
+import time
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+
+import torch
+import torch.multiprocessing  # It teaches ForkingPickler to send a tensor as a handle.
+from driver.programs import Counters
+
+import tensorcall as tc
+from gpu_weight_sync.model import Model, Weights
+from tensorcall.training import ModelSync
+
+PUBLISHER, RECEIVER = 0, 1
+
+
+@dataclass(frozen=True)
+class Meeting:
+    rank: int
+    port: int
+    token: str
+
+
+class Contender:
+    # Another project's, so its failure is not the run's.
+    is_peer = False
+
+    def __init__(self, model: Model, meeting: Meeting) -> None:
+        self.model = model
+
+    def publish(self) -> bytes:
+        """Returns what the receiver has to be told."""
+        return b""
+
+    def receive(self, message: bytes) -> Counters:
+        """It may leave work queued on the GPU. Without `pause_us`, the model counts as paused throughout."""
+        raise NotImplementedError
+
+    def counters(self) -> Counters:
+        """The receiver's, since the last call."""
+        return {}
+
+
+class Pull(Contender):
+    def __init__(self, model: Model, meeting: Meeting) -> None:
+        super().__init__(model, meeting)
+        self.agent = tc.ProcessGroupAgent(
+            rank=meeting.rank,
+            world_size=2,
+            master_addr="127.0.0.1",
+            rendezvous_port=meeting.port,
+            token=meeting.token,
+        )
+        self.sync = ModelSync(self.agent)
+        self.agent.join()
+        self.received = 0
+
+    def publish(self) -> bytes:
+        self.sync.publish(self.model.weights)
+        return b""
+
+    def receive(self, message: bytes) -> Counters:
+        self.sync.pull(into=self.model.weights)
+        return {}
+
+    def counters(self) -> Counters:
+        before, self.received = self.received, self.agent.stats(PUBLISHER).received.wire_bytes
+        return {"sent_bytes": self.received - before}
+
+
+class Prefetch(Pull):
+    def receive(self, message: bytes) -> Counters:
+        fetched = self.sync.prefetch(self.model.weights)
+        start = time.perf_counter()
+        fetched.apply()
+        self.model.synchronize()
+        return {"pause_us": 1e6 * (time.perf_counter() - start)}
+
+
+class Handles(Contender):
+    """The receiver opens the publisher's tensors for each version, and copies from them."""
+
+    is_peer = True
+
+    def publish(self) -> bytes:
+        return bytes(ForkingPickler.dumps(self.model.weights))
+
+    def receive(self, message: bytes) -> Counters:
+        self.copy(pickle.loads(message))
+        return {}
+
+    def copy(self, shared: Weights) -> None:
+        torch._foreach_copy_(list(self.model.weights.values()), list(shared.values()))
+        # The handles must stay open until then.
+        self.model.synchronize()
+
+
+class KeptHandles(Handles):
+    """The handles are sent and opened once."""
+
+    def __init__(self, model: Model, meeting: Meeting) -> None:
+        super().__init__(model, meeting)
+        self.shared: Weights = {}
+
+    def publish(self) -> bytes:
+        message = b"" if self.shared else super().publish()
+        self.shared = self.model.weights
+        return message
+
+    def receive(self, message: bytes) -> Counters:
+        self.shared = self.shared or pickle.loads(message)
+        self.copy(self.shared)
+        return {}
+
+
+# The peers come last, so that their hangs cannot use up the time before the others have figures.
+CONTENDERS: dict[str, type[Contender]] = {
+    "model_sync": Pull,
+    "model_sync_prefetch": Prefetch,
+    "torch_handles": Handles,
+    "torch_handles_kept": KeptHandles,
+}

@@ -1,0 +1,61 @@
+"""The weights, and how they change. It launches no kernel, so it runs on the tests' stand-in driver too."""
+
+import numpy
+import torch
+
+# The first version, one in which some elements have changed, and one in which all have.
+KINDS = ("first", "step", "full")
+STEP_SHARE = 0.02
+
+Weights = dict[str, torch.Tensor]
+
+
+class Versions:
+    """The bits of the latest version, in host memory. Each forked process advances its own copy."""
+
+    def __init__(self, size: int) -> None:
+        random, count = numpy.random.default_rng(0), size // 2
+        self.bits = random.integers(1 << 16, size=count, dtype=numpy.uint16)
+        self._noise = random.integers(1, 1 << 16, size=count, dtype=numpy.uint16)
+        self._stepped = numpy.sort(random.choice(count, round(STEP_SHARE * count), replace=False))
+
+    def advance(self, kind: str) -> None:
+        if kind == "step":
+            # To the next bfloat16, as an optimizer with a small learning rate does.
+            self.bits[self._stepped] += 1
+        elif kind == "full":
+            self.bits ^= self._noise
+
+
+class Model:
+    """bfloat16 tensors of about the same size, each allocated by itself. They start as zeros."""
+
+    def __init__(self, versions: Versions, tensors: int, device: str) -> None:
+        self._device = device
+        self._wanted = numpy.array_split(versions.bits, tensors)
+        self.weights: Weights = {
+            f"layers.{index}.weight": torch.zeros(len(bits), dtype=torch.bfloat16).to(device)
+            for index, bits in enumerate(self._wanted)
+        }
+        self._at_rest = torch.cuda.memory_allocated() if device == "cuda" else 0
+
+    def load(self) -> None:
+        for weight, bits in zip(self.weights.values(), self._wanted, strict=True):
+            weight.copy_(torch.from_numpy(bits).view(torch.bfloat16))
+
+    def check(self) -> None:
+        for (name, weight), bits in zip(self.weights.items(), self._wanted, strict=True):
+            if not numpy.array_equal(weight.cpu().view(torch.uint16).numpy(), bits):
+                raise RuntimeError(f"{name} is not the publisher's, bit for bit")
+
+    def synchronize(self) -> None:
+        if self._device == "cuda":
+            torch.cuda.synchronize()
+
+    def reset_peak(self) -> None:
+        if self._device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+
+    def peak(self) -> int:
+        """The most bytes that PyTorch has allocated on the GPU, beyond the weights, since `reset_peak`."""
+        return torch.cuda.max_memory_allocated() - self._at_rest if self._device == "cuda" else 0
