@@ -154,9 +154,7 @@ def train() -> None:
             texts = tokenizer.batch_decode(samples)
             rewards = torch.tensor([reward_of(text) for text in texts])
             changed = learn(model, optimizer, samples, rewards)
-            print(
-                f"step {step}: reward {rewards.mean():.2f}, {changed:.1%} of elements changed, {texts[0]!r}"
-            )
+            print(f"step {step}: reward {rewards.mean():.2f}, {changed:.2%} of weights changed, {texts[0]!r}")
 
             sync.publish(in_bfloat16(model))
             sampling = start("generate")

@@ -21,7 +21,7 @@ UPDATE = r"generator (\d) has version (\d): fetched (\S+) MB \((\S+) from the tr
 
 def save_tiny_model(folder):
     """Returns the megabytes of its bfloat16, which are enough to be relayed. Its embedding is tied."""
-    words = ["<end>", *"I think this film is really good great".split(), *(f"word{i}" for i in range(12))]
+    words = ["<end>", "I", "think", "this", "film", "is", "really", "good", "great", *"abcdefghijkl"]
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<end>").save_pretrained(
@@ -62,7 +62,7 @@ def test_a_killed_generator_catches_up_from_its_peer_and_both_end_with_the_train
     size = save_tiny_model(tmp_path)
     output = output_of_example(f"--model={tmp_path}", "--steps=4", "--watch=0.1")
 
-    steps = re.findall(r"^step (\d): reward (\S+), (\S+)% of elements changed", output, re.MULTILINE)
+    steps = re.findall(r"^step (\d): reward (\S+), (\S+)% of weights changed", output, re.MULTILINE)
     assert [step for step, _, _ in steps] == list("1234"), output
     assert 0 < float(steps[0][1]) < 1
     assert all(0 < float(changed) < 5 for _, _, changed in steps), output
