@@ -159,6 +159,7 @@ def train() -> None:
             sync.publish(in_bfloat16(model))
             sampling = start("generate")
             if step == options.steps // 2:
+                print(f"  generator {GENERATORS[-1]} gets SIGKILL")
                 os.kill(generators[GENERATORS[-1]].pid(), signal.SIGKILL)
             print(*results(start("update")), sep="\n")
             samples = torch.cat([*results(sampling)])
