@@ -277,9 +277,9 @@ def test_neither_side_needs_much_more_of_the_gpu(syncs):
         return torch.cuda.max_memory_allocated() - at_rest
 
     publisher, receiver = syncs
-    source, model = (on("cuda", new_model({f"w{i}": (100, 1000) for i in range(300)})) for _ in range(2))
+    source, model = (on("cuda", new_model({f"w{i}": (250, 1000) for i in range(300)})) for _ in range(2))
     for share in 0, 0.02, 1:
         step(source, share)
-        assert peak_of(lambda: publisher.publish(source)) < 0.4 * size_of(source)
+        assert peak_of(lambda: publisher.publish(source)) < 0.3 * size_of(source)
         assert peak_of(lambda: receiver.pull(into=model)) < 0.3 * size_of(model)
         assert_same(model, source)
