@@ -79,7 +79,7 @@ def serve(rank: int) -> None:
 
         def update(self) -> str:
             before = agent.stats(TRAINER).received.wire_bytes
-            fetched = sync.prefetch(dict(self.model.named_parameters()))
+            fetched = sync.prefetch(self.model)
             direct = agent.stats(TRAINER).received.wire_bytes - before
             with self.in_use:
                 start = time.perf_counter()

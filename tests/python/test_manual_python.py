@@ -7,7 +7,7 @@ import dataclasses
 import os
 import sys
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -220,6 +220,50 @@ def clients(run):
 def shared_data(run):
     with tc.ProcessGroupAgent() as agent:
         assert torch.equal(run(agent=agent, load_everything=lambda: ONES).data, ONES)
+
+
+@contextmanager
+def weight_sync(published=None):
+    with group(1) as (agent,):
+        sync = training.ModelSync(agent)
+        if published is not None:
+            sync.publish(published)
+        yield sync
+
+
+@around("weight-sync", "rank 0 publishes")
+def publishing(run):
+    with group(1) as (agent,):
+        assert run(agent=agent, model=torch.nn.Linear(2, 2)).sync.version == 1
+
+
+@around("weight-sync", "sync.prefetch")
+def prefetching(run):
+    with weight_sync([ONES]) as sync:
+        assert torch.equal(run(sync=sync, model=[torch.zeros(3)], engine_lock=threading.Lock()).model[0], ONES)
+
+
+@around("weight-sync", "fsdp_model")
+def sharded_publishing(run):
+    with group(1) as (agent,):
+        models = {"fsdp_model": [ONES], "tensor_parallel_model": [torch.zeros(3)]}
+        assert run(lambda text: text.replace("(8)", "(1)"), agent=agent, step=5, **models).sync.version == 5
+
+
+@around("weight-sync", "training.Slice")
+def slices(run):
+    qkv = SimpleNamespace(weight=torch.zeros(600, 4096))
+    with weight_sync({"q_proj.weight": torch.arange(4096.0)[:, None].repeat(1, 4096), "other": ONES}) as sync:
+        run(sync=sync, qkv=qkv)
+    assert qkv.weight[510:514, 0].tolist() == [1534, 1535, 0, 0]
+
+
+@around("weight-sync", "sync.stream")
+def weight_generators(run):
+    loaded = {}
+    with weight_sync() as sync:
+        run(sync=sync, model=torch.nn.Linear(2, 2), engine=SimpleNamespace(load_weights=loaded.update))
+    assert loaded["bias"].dtype == torch.bfloat16
 
 
 @around("files", "tc.save")
