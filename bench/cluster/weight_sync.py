@@ -1,7 +1,7 @@
 """Times ModelSync with one publisher and several receivers, beside Gloo's broadcast and torch RPC.
 
-The ranks are processes on this machine. With --megabits, each is a host of its own behind a capped link, which
-needs root, `ip` and `tc`.
+The ranks are processes on this machine. With --megabits, each is a host of its own behind a capped link,
+which needs root, `ip` and `tc`.
 """
 
 import argparse

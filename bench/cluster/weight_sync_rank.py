@@ -139,7 +139,8 @@ class Rank:
             only_tcp = SETTINGS["megabits"] or SETTINGS["transports"] == "tcp"
             limits = {"_transports": ["uv"], "_channels": ["basic"]} if only_tcp else {}
             options = rpc.TensorPipeRpcBackendOptions(rpc_timeout=600, **limits)  # type: ignore[arg-type]
-            rpc.init_rpc(f"rank{self.agent.rank}", None, self.agent.rank, self.agent.world_size, options)
+            place = self.agent.rank, self.agent.world_size
+            rpc.init_rpc(f"rank{place[0]}", None, *place, options)  # type: ignore[no-untyped-call]
             peers["torch RPC"] = self.send_by_rpc
         return peers
 

@@ -240,7 +240,9 @@ def publishing(run):
 @around("weight-sync", "sync.prefetch")
 def prefetching(run):
     with weight_sync([ONES]) as sync:
-        assert torch.equal(run(sync=sync, model=[torch.zeros(3)], engine_lock=threading.Lock()).model[0], ONES)
+        assert torch.equal(
+            run(sync=sync, model=[torch.zeros(3)], engine_lock=threading.Lock()).model[0], ONES
+        )
 
 
 @around("weight-sync", "fsdp_model")

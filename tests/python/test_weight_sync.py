@@ -279,7 +279,7 @@ def test_a_pull_works_in_a_handler_that_has_the_only_place():
     with group(max_running_handlers=1) as agents:
         server, client = (training.ModelSync(agent) for agent in agents)
         entered = threading.Semaphore(0)
-        agents[1].serve(lambda: entered.release() or client.pull(into=copy) and None, name="load")
+        agents[1].serve(lambda: entered.release() or (client.pull(into=copy) and None), name="load")
         futures = [agents[0].call_async(1, "load") for _ in range(2)]
         assert entered.acquire() and entered.acquire()
         server.publish(model)

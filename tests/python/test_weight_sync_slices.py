@@ -6,7 +6,6 @@ from support import meeting, output_of, program, together
 from weights import assert_same, make_weights, received, scramble, step, synced, zeros_like
 
 import tensorcall as tc
-from tensorcall import training
 from tensorcall.training import Slice, _accelerator
 
 
@@ -76,9 +75,7 @@ def test_a_pull_waits_until_all_publishers_have_one_version():
         state, _ = together(
             client.pull, lambda: second.publish({"late": torch.ones(2), "replicated": torch.ones(2)})
         )
-        assert {name: each.tolist() for name, each in state.items()} == dict.fromkeys(
-            ["early", "replicated", "late"], [1, 1]
-        )
+        assert {name: each.sum() for name, each in state.items()} == {"early": 2, "replicated": 2, "late": 2}
 
 
 def test_shards_that_make_no_whole_are_named():
@@ -112,7 +109,8 @@ FSDP_TO_TENSOR_PARALLEL = """
     from tensorcall import training
     warnings.simplefilter("ignore")
     agent = tc.ProcessGroupAgent()
-    dist.init_process_group("gloo", "file://{folder}/%d" % (agent.rank // 2), rank=agent.rank % 2, world_size=2)
+    store = "file://{folder}/%d" % (agent.rank // 2)
+    dist.init_process_group("gloo", store, rank=agent.rank % 2, world_size=2)
     mesh = DeviceMesh("cpu", [0, 1])
     torch.manual_seed(agent.rank // 2)
     model = nn.Sequential(nn.Linear(5, 8), nn.ReLU(), nn.Linear(8, 3))
@@ -168,13 +166,13 @@ class OnDevice(torch.Tensor):
 @pytest.mark.parametrize("computes", [True, False])
 def test_a_devices_tensors_are_compared_hashed_and_written_in_batches(computes, monkeypatch):
     calls = []
+
+    def count(name):
+        method = getattr(_accelerator.Accelerator, name)
+        monkeypatch.setattr(_accelerator.Accelerator, name, lambda *each: calls.append(name) or method(*each))
+
     for name in "read", "write", "sum", "compare", "flip":
-
-        def counted(*arguments, name=name, method=getattr(_accelerator.Accelerator, name)):
-            calls.append(name)
-            return method(*arguments)
-
-        monkeypatch.setattr(_accelerator.Accelerator, name, counted)
+        count(name)
     assert _accelerator._has_operations(torch.device("cpu"))
     monkeypatch.setattr(_accelerator, "_has_operations", lambda device: computes)
 

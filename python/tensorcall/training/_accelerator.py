@@ -1,5 +1,5 @@
-"""Moves, compares and hashes a model's tensors on their device, with PyTorch's operations, a window at a time.
-include/tensorcall/detail/accelerator.h says what each method does."""
+"""Moves, compares and hashes a model's tensors on their device, with PyTorch's operations, a window at a
+time. include/tensorcall/detail/accelerator.h says what each method does."""
 
 import contextlib
 from collections.abc import Iterable, Iterator, Sequence
@@ -131,7 +131,8 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 @cache
 def _has_operations(device: torch.device) -> bool:
-    """Whether it gives the CPU's results. A device without 64-bit integers only copies, and the CPU computes."""
+    """Whether it gives the CPU's results. A device without 64-bit integers only copies, and the CPU
+    computes."""
     try:
         return _try_out(device) == _try_out(torch.device("cpu"))
     except torch.OutOfMemoryError:

@@ -20,8 +20,8 @@ class Prefetched:
     def apply(self) -> int:
         """Writes it to the model, which nothing else may use meanwhile, and returns the model's version.
 
-        This needs no other rank. But if the model has changed since the prefetch, it is a whole pull, which may
-        bring a later version.
+        This needs no other rank. But if the model has changed since the prefetch, it is a whole pull, which
+        may bring a later version.
         """
         return self._apply()
 

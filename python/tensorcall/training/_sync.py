@@ -33,8 +33,8 @@ class ModelSync:
     """A model that one rank publishes, and others pull and push. Only what has changed travels. Any thread
     may use it.
 
-    A model is a module, or a dict or list of tensors or arrays, on any device. In a dict, a DTensor or a `Slice`
-    is this rank's part of a larger tensor.
+    A model is a module, or a dict or list of tensors or arrays, on any device. In a dict, a DTensor or a
+    `Slice` is this rank's part of a larger tensor.
     """
 
     def __init__(
@@ -149,8 +149,8 @@ class ModelSync:
     def prefetch(
         self, into: Any, *, newer: bool = False, timeout: Timeout = ..., strict: bool = True
     ) -> Prefetched:
-        """Fetches what a model lacks of the latest version, and only reads the model, which may go on serving.
-        The arguments are those of `pull`."""
+        """Fetches what a model lacks of the latest version, and only reads the model, which may go on
+        serving. The arguments are those of `pull`."""
 
         def in_place() -> tuple[Destination, _native.Weights]:
             destination = Destination(state_of(into))
@@ -166,8 +166,8 @@ class ModelSync:
         return Prefetched(fetched, apply)
 
     def stream(self, *, newer: bool = False, timeout: Timeout = ..., keep: bool = False) -> WeightStream:
-        """Returns the latest version as an iterator of names and new tensors in host memory, for an engine that
-        loads weights in its own way.
+        """Returns the latest version as an iterator of names and new tensors in host memory, for an engine
+        that loads weights in its own way.
 
         Args:
             keep: Keeps a copy of the version in host memory, so that only changes travel the next time.
@@ -225,5 +225,6 @@ def _is_list_of_pairs(model: Any) -> bool:
 
 def _not_in_place(what: str) -> UsageError:
     return UsageError(
-        f"{what} needs a module, or a flat dict or list of tensors or arrays that share no memory unless they are tied"
+        f"{what} needs a module, or a flat dict or list of tensors or arrays that share no memory "
+        "unless they are tied"
     )
