@@ -16,7 +16,7 @@ struct Digest {
   std::uint64_t low = 0;
   std::uint64_t high = 0;
 
-  auto operator<=>(const Digest&) const = default;
+  auto operator<=>(const Digest&) const = default;  // NOLINT(modernize-use-nullptr): a false finding
 };
 
 Digest digest_of(std::span<const std::byte> bytes) noexcept;

@@ -69,7 +69,8 @@ Download::Download(const Service& service, std::vector<Source>& sources, Relay* 
                    std::span<const Need> needs)
     : service_(service), relay_(relay), inbox_(std::make_shared<Inbox>()) {
   for (std::size_t source = 0; source != sources.size(); ++source) {
-    const std::span own = std::ranges::equal_range(needs, source, {}, &Need::source);
+    const std::span own(std::ranges::lower_bound(needs, source, {}, &Need::source),
+                        std::ranges::upper_bound(needs, source, {}, &Need::source));
     if (!own.empty()) cut_into_parcels(sources[source], own);
   }
 }

@@ -87,7 +87,7 @@ struct Holder {
   int rank = 0;
   std::uint64_t relay = 0;
 
-  auto operator<=>(const Holder&) const = default;
+  auto operator<=>(const Holder&) const = default;  // NOLINT(modernize-use-nullptr): a false finding
 };
 
 struct Assignment {

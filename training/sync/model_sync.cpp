@@ -115,7 +115,8 @@ std::uint64_t ModelSync::pull_into(const TensorDict& model, const PullOptions& o
 }
 
 Prefetched ModelSync::prefetch(const TensorDict& model, const PullOptions& options) {
-  return Prefetched(std::make_unique<Prefetched::State>(parts_->replica.prefetch(model, options)));
+  return Prefetched(
+      std::make_unique<Prefetched::State>(Prefetched::State{parts_->replica.prefetch(model, options)}));
 }
 
 std::uint64_t ModelSync::apply(Prefetched&& version, const TensorDict& model) {

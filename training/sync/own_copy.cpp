@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <map>
-#include <ranges>
 
 namespace tensorcall::training {
 namespace {
@@ -10,8 +9,9 @@ namespace {
 std::vector<Digest> beginnings_of(const Layout& layout, const Listings& listings,
                                   const std::vector<Landing>& landings) {
   std::vector<Digest> digests(layout.size());
-  for (const Landing& landing : landings | std::views::reverse)
-    digests[landing.place.tensor] = listings[landing.source]->digests[landing.block];
+  for (const auto& [source, block, place] : landings) {
+    if (digests[place.tensor] == Digest()) digests[place.tensor] = listings[source]->digests[block];
+  }
   return digests;
 }
 

@@ -77,7 +77,7 @@ void Plan::select(const Catalog& catalog, bool is_everything) {
   for (const Share& share : shares_) selections_[share.source]->push_back(share.piece);
   for (Selection& selection : selections_) {
     std::ranges::sort(*selection, comes_before);
-    selection->erase(std::ranges::unique(*selection).begin(), selection->end());
+    selection->erase(std::unique(selection->begin(), selection->end()), selection->end());
   }
 }
 
@@ -98,7 +98,8 @@ std::vector<Landing> Plan::landings(const Listings& listings) const {
   const auto target_of = [](const Landing& landing) { return landing.place.tensor; };
   const auto contents = [&](std::size_t target) {
     std::map<Box, Digest> by_box;
-    for (const Landing& landing : std::ranges::equal_range(all, target, {}, target_of))
+    for (const Landing& landing : std::span(std::ranges::lower_bound(all, target, {}, target_of),
+                                            std::ranges::upper_bound(all, target, {}, target_of)))
       by_box[landing.place.box] = listings[landing.source]->digests[landing.block];
     return by_box;
   };

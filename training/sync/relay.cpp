@@ -96,9 +96,10 @@ Relay::Parcel Relay::find(Digest id, const std::vector<Digest>& blocks) {
   if (!std::exchange(are_sorted_, true)) std::ranges::sort(addresses_, {}, &Address::digest);
   // Equal blocks lie in several places, of which some may not have been written yet.
   std::vector<std::vector<Address>> candidates;
+  candidates.reserve(blocks.size());
   for (const Digest& digest : blocks) {
-    const auto equal = std::ranges::equal_range(addresses_, digest, {}, &Address::digest);
-    candidates.emplace_back(equal.begin(), equal.end());
+    candidates.emplace_back(std::ranges::lower_bound(addresses_, digest, {}, &Address::digest),
+                            std::ranges::upper_bound(addresses_, digest, {}, &Address::digest));
   }
   lock.unlock();
   Parcel parcel;

@@ -1,7 +1,7 @@
 #include "training/sync/swarm.h"
 
 #include <algorithm>
-#include <ranges>
+#include <span>
 
 namespace tensorcall::training {
 namespace {
@@ -62,13 +62,13 @@ class Swarm::Traffic {
   }
 
   void consider(const std::vector<Holder>& holders, const Receiver& receiver, Offer& offer) const {
-    for (const Holder& holder : holders | std::views::reverse | std::views::take(kCandidates)) {
+    for (const Holder& holder : std::span(holders).last(std::min(holders.size(), kCandidates))) {
       const Load& load = find(loads_, holder);
       if (holder == receiver.relay || load.late_for.contains(receiver_) || receiver.avoided.contains(holder))
         continue;
       offer.exists = true;
       if (load.live >= kAtOnce || load.own >= kFromOneHolder) continue;
-      if (!offer.idlest || load.live < find(loads_, *offer.idlest).live) offer.idlest = holder;
+      if (!offer.idlest || load.live <= find(loads_, *offer.idlest).live) offer.idlest = holder;
     }
   }
 
@@ -122,7 +122,8 @@ std::vector<Assignment> Swarm::assign(Lease lease, Clock::time_point now) {
     std::optional<Assignment> relayed;
     std::optional<Assignment> stuck;
     const bool has_room = traffic.has_room_on_publisher(receiver.relay, receivers_.size() == 1);
-    for (const std::size_t parcel : receiver.lacking | std::views::take(kLookAhead)) {
+    for (std::size_t seen = 0; const std::size_t parcel : receiver.lacking) {
+      if (seen++ == kLookAhead) break;
       const ParcelId id = receiver.parcels[parcel];
       if (traffic.is_coming(id)) continue;
       Traffic::Offer offer;

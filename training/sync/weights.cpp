@@ -146,10 +146,10 @@ void Weights::find_digests(Places places, Digest* found) {
 
 void Weights::write(std::vector<Write> writes) {
   // So that a few whole blocks do not make a device's deltas pass through the host.
-  const auto whole = std::ranges::stable_partition(
-      writes, [](const Write& write) { return write.data->encoding == Encoding::sparse; });
-  for (const auto& alike :
-       {std::span(writes.begin(), whole.begin()), std::span(whole.begin(), whole.end())}) {
+  const auto whole = std::stable_partition(writes.begin(), writes.end(), [](const Write& write) {
+    return write.data->encoding == Encoding::sparse;
+  });
+  for (const auto& alike : {std::span(writes.begin(), whole), std::span(whole, writes.end())}) {
     std::vector<const Place*> places;
     for (const Write& write : alike) places.push_back(write.place);
     share_out(places, [&](Weights& own, std::size_t first, std::size_t end) {
