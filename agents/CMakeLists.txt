@@ -55,7 +55,11 @@ tensorcall_layer(agents
     membership/join_as_member.cpp
     membership/join_as_root.cpp
     membership/membership.cpp
+    membership/relay_link.cpp
+    membership/roster_feed.cpp
+    membership/roster_log.cpp
     membership/roster_relay.cpp
+    membership/roster_tree.cpp
     membership/shutdown_protocol.cpp
     monitoring/machine_probe.cpp
     monitoring/resource_sampler.cpp

@@ -287,12 +287,13 @@ void Group::enter(core::Time deadline) {
                                     std::make_shared<agents::EventQueue>(),
                                     *roster_,
                                     *peers_,
-                                    {engine_, for_members, std::move(for_control), Purpose::control}};
+                                    {engine_, for_members, for_control, Purpose::control},
+                                    {engine_, for_members, for_control, Purpose::roster}};
 
   const agents::MemberInfo self = listen(*for_members, context.events);
   agents::Joined joined = options_.rank == 0
                               ? agents::found_group(context.rendezvous, context.events, self, deadline)
-                              : agents::enter_group(context.rendezvous, *context.events, self, deadline);
+                              : agents::enter_group(context, self, deadline);
   rank_ = context.rank = std::ranges::find(joined.members, incarnation_, &Member::incarnation)->rank;
   membership_ = std::make_unique<agents::Membership>(std::move(context), std::move(joined));
   for (const auto& [name, map] : options_.device_maps) {
@@ -323,7 +324,8 @@ agents::MemberInfo Group::listen(agents::Authenticator& authenticator,
           [this, peers = peers_, engine = engine_, events, name](agents::HandshakeResult result) {
             if (result.purpose == agents::Purpose::observing)
               return agents::answer_observer(*this, std::move(result));
-            if (result.purpose != agents::Purpose::control) return peers->admit(name, std::move(result));
+            if (result.purpose != agents::Purpose::control && result.purpose != agents::Purpose::roster)
+              return peers->admit(name, std::move(result));
             events->open(*engine, std::move(result));
           });
       if (!listener) continue;

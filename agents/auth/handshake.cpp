@@ -66,6 +66,7 @@ Handshake::Handshake(Role role, const Credentials& credentials, Purpose purpose,
   hello.incarnation = static_cast<std::int64_t>(credentials.incarnation);
   hello.heartbeat_timeout_ns = credentials.peer_limits.heartbeat_timeout.count();
   hello.control = purpose == Purpose::control;
+  hello.roster = purpose == Purpose::roster;
   hello.observer = purpose == Purpose::observing;
   hello.client = purpose == Purpose::client;
   hello.lane_of = static_cast<std::int64_t>(approach_.lane_of);
@@ -165,6 +166,7 @@ void Handshake::take_hello(const std::string& hello, const wire::Hello& offer) {
   peer_purpose_ = lane_of_ != 0    ? Purpose::lane
                   : offer.client   ? Purpose::client
                   : offer.observer ? Purpose::observing
+                  : offer.roster   ? Purpose::roster
                   : offer.control  ? Purpose::control
                                    : Purpose::calls;
   peer_limits_ = {static_cast<std::uint64_t>(offer.credit_bytes),

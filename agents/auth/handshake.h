@@ -27,7 +27,7 @@ inline constexpr const char* kWrongToken =
 enum class Role : std::uint8_t { acceptor, dialer };
 
 // What a connection is for. The dialer says.
-enum class Purpose : std::uint8_t { calls, control, observing, client, lane };
+enum class Purpose : std::uint8_t { calls, control, observing, client, lane, roster };
 
 struct Credentials {
   std::string token;

@@ -24,8 +24,9 @@ struct MembershipContext {
   std::shared_ptr<EventQueue> events;
   Roster& roster;
   PeerLinks& peers;
-  // For control links.
+  // For control links to a coordinator or a follower, and for those to a relay.
   Dialler dialler;
+  Dialler relay_dialler;
   int rank = -1;
 };
 

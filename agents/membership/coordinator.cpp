@@ -3,22 +3,6 @@
 #include <fmt/core.h>
 
 namespace tensorcall::agents {
-namespace {
-
-std::string encode_entries(const Roster& roster, const std::set<int>& ranks) {
-  wire::Roster message;
-  for (const int rank : ranks) message.members.push_back(to_wire(*roster.at(rank)));
-  return encode_control(control(&wire::Control::__set_roster, message));
-}
-
-std::string encode_whole(const Roster& roster) {
-  wire::Roster message;
-  message.is_whole = true;
-  for (const auto& [rank, info] : roster.all()) message.members.push_back(to_wire(info));
-  return encode_control(control(&wire::Control::__set_roster, message));
-}
-
-}  // namespace
 
 void Coordinator::step(bool is_in_charge) {
   // Those who waited through another's time in charge have missed its news.
@@ -28,9 +12,15 @@ void Coordinator::step(bool is_in_charge) {
       on_closed(link);
     }
   }
+  tree_.step();
   if (!is_in_charge) return changed_.clear();
   admit_waiting();
-  announce();
+  announce_when_due();
+}
+
+core::Time Coordinator::next_step() const noexcept {
+  const bool has_news = is_in_charge_ && !(changed_.empty() && admitted_.empty());
+  return std::min(tree_.next_step(), has_news ? next_update_ : core::kNever);
 }
 
 void Coordinator::admit_waiting() {
@@ -46,34 +36,30 @@ void Coordinator::admit_waiting() {
   }
 }
 
-// Newcomers first. If this member dies in between, the others must not know of one that is still joining.
+// Newcomers first. If this member dies in between, the others should not know of one that is still joining.
 void Coordinator::announce() {
+  if (changed_.empty() && admitted_.empty()) return;
   const Roster& roster = context_.roster;
-  std::set<LinkPtr> have_whole;
-  // Most of those who resume at once get the same message, which is encoded once.
-  std::string whole;
-  std::map<std::vector<std::int32_t>, std::string> by_absent;
+  tree_.record(std::exchange(changed_, {}));
   for (const auto& [link, resume] : std::exchange(admitted_, {})) {
-    if (static_cast<std::uint64_t>(resume.digest) != roster.digest()) {
-      if (whole.empty()) whole = encode_whole(roster);
-      link->send_control(whole);
-      have_whole.insert(link);
-      continue;
-    }
-    std::string& states = by_absent[resume.absent];
-    if (states.empty()) {
+    const MemberInfo& member = followers_.at(link).member;
+    if (resume.number == 0) {
+      tree_.add_newcomer(link, member);
+    } else if (static_cast<std::uint64_t>(resume.digest) != roster.digest()) {
+      tree_.add_with_whole(link, member);
+    } else {
       std::set<int> ranks = roster.absent();
       std::ranges::copy_if(resume.absent, std::inserter(ranks, ranks.end()),
                            [&](int rank) { return roster.at(rank) != nullptr; });
-      states = encode_entries(roster, ranks);
+      tree_.add_with_entries(link, member, ranks);
     }
-    link->send_control(states);
   }
-  if (changed_.empty()) return;
-  const std::string news = encode_entries(roster, std::exchange(changed_, {}));
-  for (const auto& [link, follower] : followers_) {
-    if (!have_whole.contains(link)) link->send_control(news);
-  }
+  tree_.send_update();
+  next_update_ = core::after(tree_.pause());
+}
+
+void Coordinator::announce_when_due() {
+  if (core::Clock::now() >= next_update_) announce();
 }
 
 LinkPtr Coordinator::link_to(int rank) const {
@@ -93,6 +79,7 @@ const std::vector<const MemberInfo*>& Coordinator::missing() {
 void Coordinator::add_founding_follower(const LinkPtr& link, const MemberInfo& member) {
   followers_[link] = {member};
   by_rank_[member.rank] = link;
+  tree_.add(link, member);
   ++generation_;
 }
 
@@ -135,6 +122,7 @@ void Coordinator::on_closed(const LinkPtr& link) {
   if (!gone) return;
   waiting_.erase(link);
   admitted_.erase(link);
+  tree_.remove(link);
   if (link_to(gone.mapped().member.rank) == link) by_rank_.erase(gone.mapped().member.rank);
   ++generation_;
 }

@@ -7,7 +7,7 @@
 #include <set>
 #include <vector>
 
-#include "agents/membership/context.h"
+#include "agents/membership/roster_tree.h"
 
 namespace tensorcall::agents {
 
@@ -21,15 +21,23 @@ class Coordinator {
     core::Time joined_at;
   };
 
-  explicit Coordinator(const MembershipContext& context) noexcept : context_(context) {}
+  explicit Coordinator(const MembershipContext& context) noexcept : context_(context), tree_(context) {}
+
+  // Once the roster lists this member.
+  void begin() { tree_.begin(); }
 
   bool is_in_charge() const noexcept { return is_in_charge_; }
-  // While in charge, it does the next two.
+  // While in charge, it admits and announces.
   void step(bool is_in_charge);
+  core::Time next_step() const noexcept;
   // Gives those who have resumed their place in the roster, or refuses them.
   void admit_waiting();
   // Brings the rosters of those who have been admitted up to date, and sends the others what has changed.
   void announce();
+  // The same, unless a large group has just had an update. A later step then does it.
+  void announce_when_due();
+  // Of the last update.
+  std::int64_t roster_version() const noexcept { return tree_.version(); }
 
   // While in charge and after a step, all of these are members.
   const std::map<LinkPtr, Follower>& followers() const noexcept { return followers_; }
@@ -48,6 +56,7 @@ class Coordinator {
   std::vector<MemberInfo> rivals_of(const MemberInfo& member) const;
 
   void on_resume(const LinkPtr& link, const wire::Resume& resume);
+  void on_relay_failed(const LinkPtr& link, std::int64_t version) { tree_.on_relay_failed(link, version); }
   void on_arrived(const LinkPtr& link);
   void on_leave(const LinkPtr& link);
   void on_closed(const LinkPtr& link);
@@ -65,6 +74,8 @@ class Coordinator {
   // Of those who have been admitted.
   std::map<int, LinkPtr> by_rank_;
   std::set<int> changed_;
+  RosterTree tree_;
+  core::Time next_update_;
   std::uint64_t generation_ = 0;
   std::vector<const MemberInfo*> missing_;
   std::optional<std::uint64_t> missing_as_of_;

@@ -38,7 +38,7 @@ core::Time ElasticJoin::step() {
   newcomers_.remove_if([&](Newcomer& each) {
     return each.link->closed() || (!(is_early && each.join.member.rank == -1) && settle(each));
   });
-  coordinator_.announce();
+  coordinator_.announce_when_due();
   return is_early && !newcomers_.empty() ? ranks_are_known_ : core::kNever;
 }
 

@@ -21,7 +21,8 @@ LinkPtr EventQueue::open(rpc::Engine& engine, HandshakeResult result) {
   const auto deliver = [weak = weak_from_this()](Event event) {
     if (const auto self = weak.lock()) self->put(std::move(event));
   };
-  const ControlPeer control_peer{result.incarnation, result.connection->remote_host()};
+  const ControlPeer control_peer{result.incarnation, result.connection->remote_host(),
+                                 result.purpose == Purpose::roster};
   const auto on_open = [deliver, control_peer](rpc::Link& link) {
     deliver({.from = link.shared_from_this(), .opened = control_peer});
   };

@@ -23,6 +23,8 @@ using LinkPtr = std::shared_ptr<rpc::Link>;
 struct ControlPeer {
   std::uint64_t incarnation = 0;
   std::string remote_host;
+  // The link is between a relay and a member that it serves, and carries only the roster.
+  bool is_for_roster = false;
 };
 
 // Either a task, or a link with one of `opened`, `message` and `closed`.

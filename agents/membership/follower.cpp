@@ -103,9 +103,9 @@ void Follower::arrive() {
   if (link_) send(*link_, control(&wire::Control::__set_arrived));
 }
 
-void Follower::on_roster(const wire::Roster& roster) {
+void Follower::on_roster(const LinkPtr& from, const wire::Roster& roster) {
   // Rank 0 has tired of waiting for the relay, which has delivered after all.
-  if (roster.is_relayed) return;
+  if (roster.is_relayed || !feed_.is_news(roster)) return;
   for (const wire::Member& member : roster.members) {
     const MemberInfo info = from_wire(member);
     if (info.rank == context_.rank) continue;
@@ -113,14 +113,17 @@ void Follower::on_roster(const wire::Roster& roster) {
     if (link_ && info.incarnation == followed_.incarnation && !info.is_present())
       std::exchange(link_, {})->close("the coordinator has left");
   }
-  if (link_ && roster.is_whole) report_unlisted(roster);
+  if (!link_) return feed_.reset();
+  feed_.pass_on(roster);
+  if (from == link_ && roster.is_whole) report_unlisted(roster);
 }
 
 // While an earlier link is open, neither end would dial.
-void Follower::on_closed(const LinkPtr& link) {
+void Follower::on_closed(const LinkPtr& link, const std::string& reason) {
   earlier_links_.erase(link);
-  if (link != link_) return;
+  if (link != link_) return feed_.on_closed(link, reason);
   link_ = {};
+  feed_.reset();
   if (!earlier_links_.empty())
     follow(earlier_links_.extract(earlier_links_.begin()).value(), MemberInfo(followed_));
 }
@@ -138,6 +141,7 @@ void Follower::follow(const LinkPtr& link, const MemberInfo& senior) {
 }
 
 void Follower::resume(std::vector<wire::Member> known) {
+  feed_.reset();
   const Roster& roster = context_.roster;
   wire::Resume message;
   message.member = to_wire(context_.self());

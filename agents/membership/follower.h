@@ -6,7 +6,7 @@
 #include <set>
 #include <vector>
 
-#include "agents/membership/context.h"
+#include "agents/membership/roster_feed.h"
 
 namespace tensorcall::agents {
 
@@ -17,6 +17,7 @@ class Follower {
 
   // Null while it follows nobody.
   const LinkPtr& link() const noexcept { return link_; }
+  RosterFeed& feed() noexcept { return feed_; }
   // Whether no member that is present is senior to this one.
   bool is_most_senior() const;
   // The members that it would rather follow than the current one.
@@ -31,8 +32,9 @@ class Follower {
   // Tells this coordinator and each later one that shutdown has been called.
   void arrive();
 
-  void on_roster(const wire::Roster& roster);
-  void on_closed(const LinkPtr& link);
+  // From the coordinator, or from this member's relay.
+  void on_roster(const LinkPtr& from, const wire::Roster& roster);
+  void on_closed(const LinkPtr& link, const std::string& reason);
 
  private:
   class Search;
@@ -45,6 +47,7 @@ class Follower {
 
   const MembershipContext& context_;
   LinkPtr link_;
+  RosterFeed feed_{context_, link_};
   // To the same member, and only in a shutdown.
   std::set<LinkPtr> earlier_links_;
   MemberInfo followed_;

@@ -8,13 +8,12 @@
 #include <string>
 #include <vector>
 
-#include "agents/membership/event_queue.h"
-#include "agents/rendezvous/rendezvous.h"
+#include "agents/membership/relay_link.h"
 
 namespace tensorcall::agents {
 
 struct Joined {
-  // With this member. If there is a `relay`, it has only that until `fetch_roster` has filled it.
+  // With this member.
   std::vector<MemberInfo> members;
   // This member's address for rank 0's machine.
   std::string home;
@@ -23,10 +22,10 @@ struct Joined {
   // On rank 0 of an elastic group: where others go on joining.
   std::unique_ptr<Listener> listener;
 
-  // In a large fixed group: the member from which to fetch the roster, and by when.
-  std::optional<MemberInfo> relay;
-  core::Time deadline;
-  // The message with the roster, if other members may fetch it from this one.
+  // In an elastic group: the roster's version, and the relay that sends its updates, if there is one.
+  wire::RosterPosition position;
+  std::unique_ptr<RelayLink> relay;
+  // The message with the roster, if other members of a fixed group may fetch it from this one.
   std::string roster_to_relay;
 };
 
@@ -36,8 +35,7 @@ inline constexpr Duration kLastWord = std::chrono::seconds(1);
 // Both throw JoinError or TimeoutError.
 Joined found_group(const RendezvousContext& rendezvous, const std::shared_ptr<EventQueue>& events,
                    const MemberInfo& self, core::Time deadline);
-Joined enter_group(const RendezvousContext& rendezvous, EventQueue& events, MemberInfo self,
-                   core::Time deadline);
+Joined enter_group(const MembershipContext& context, const MemberInfo& self, core::Time deadline);
 
 // Why rank 0 cannot take that member at all, or nothing.
 std::optional<std::string> objection_to(const wire::Join& join, const Options& options);

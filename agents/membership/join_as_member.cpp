@@ -36,8 +36,10 @@ std::optional<Event> await_admission(const Options& options, EventQueue& events,
   }
 }
 
-std::optional<Joined> try_to_enter(const RendezvousContext& rendezvous, EventQueue& events,
-                                   const MemberInfo& self, core::Time deadline) {
+std::optional<Joined> try_to_enter(const MembershipContext& context, const MemberInfo& self,
+                                   core::Time deadline) {
+  const RendezvousContext& rendezvous = context.rendezvous;
+  EventQueue& events = *context.events;
   const Options& options = rendezvous.options;
   auto [result, home] = find_rank_zero(rendezvous, deadline);
   wire::Join join;
@@ -52,22 +54,19 @@ std::optional<Joined> try_to_enter(const RendezvousContext& rendezvous, EventQue
 
   std::optional<Event> answer = await_admission(options, events, link, deadline);
   if (!answer) return std::nullopt;
-  Joined joined{.members = {self}, .home = home, .links = {{link, 0}}, .deadline = deadline};
-  if (answer->message.__isset.fetch_roster) {
-    joined.relay = from_wire(answer->message.fetch_roster.relay).with_hosts(home);
-  } else {
-    accept_roster(std::move(*answer), joined);
-  }
+  Joined joined{.members = {self}, .home = home, .links = {{link, 0}}};
+  if (answer->message.__isset.fetch_roster)
+    answer = fetch_roster(context, answer->message.fetch_roster, joined, deadline);
+  if (!answer) return std::nullopt;
+  accept_roster(std::move(*answer), joined);
   return joined;
 }
 
 }  // namespace
 
-Joined enter_group(const RendezvousContext& rendezvous, EventQueue& events, MemberInfo self,
-                   core::Time deadline) {
+Joined enter_group(const MembershipContext& context, const MemberInfo& self, core::Time deadline) {
   while (true) {
-    if (std::optional<Joined> joined = try_to_enter(rendezvous, events, self, deadline))
-      return std::move(*joined);
+    if (std::optional<Joined> joined = try_to_enter(context, self, deadline)) return std::move(*joined);
   }
 }
 

@@ -4,7 +4,6 @@
 
 #include <fmt/core.h>
 
-#include "agents/membership/roster_relay.h"
 #include "core/os/interruption.h"
 
 namespace tensorcall::agents {
@@ -18,10 +17,11 @@ constexpr std::size_t kEventsPerStep = 256;
 
 Membership::Membership(MembershipContext context, Joined joined)
     : context_(std::move(context)), listener_(std::move(joined.listener)) {
-  if (joined.relay) fetch_roster(context_, joined);
   roster_to_relay_ = std::move(joined.roster_to_relay);
   context_.roster.set_home(joined.home);
   for (const MemberInfo& info : joined.members) context_.list(info);
+  coordinator_.begin();
+  follower_.feed().begin(joined.position, std::move(joined.relay));
   for (const auto& [link, rank] : joined.links) {
     const MemberInfo* member = context_.roster.at(rank);
     if (member == nullptr) throw JoinError("rank 0 sent a roster without itself");
@@ -101,9 +101,10 @@ void Membership::stop() {
 
 core::Time Membership::step() {
   follower_.step();
+  release_dial_backs();
   coordinator_.step(follower_.is_most_senior());
   const core::Time next = elastic_join_.step();
-  return std::min({next, detect_failures(), shutdown_.step()});
+  return std::min({next, detect_failures(), shutdown_.step(), coordinator_.next_step()});
 }
 
 core::Time Membership::detect_failures() {
@@ -130,17 +131,20 @@ void Membership::on_event(const Event& event) {
     on_opened(link, *event.opened);
   } else if (event.closed) {
     if (const auto gone = links_.extract(link)) linked_.erase(linked_.find(gone.mapped().incarnation));
-    follower_.on_closed(link);
+    follower_.on_closed(link, *event.closed);
     coordinator_.on_closed(link);
   } else if (link == follower_.link() || event.message.__isset.finished) {
     on_coordinators_message(event.message);
   } else if (links_.contains(link)) {
     on_followers_message(link, event.message);
+  } else {
+    on_relay_message(link, event.message);
   }
 }
 
 // Whichever end has dialled, the junior follows. One that is not known yet says who it is.
 void Membership::on_opened(const LinkPtr& link, const ControlPeer& control_peer) {
+  if (control_peer.is_for_roster) return;
   if (links_.emplace(link, control_peer).second) linked_.insert(control_peer.incarnation);
   const MemberInfo* member = context_.roster.with_incarnation(control_peer.incarnation);
   if (link == follower_.link() || member == nullptr || !is_senior(*member, context_.self())) return;
@@ -150,11 +154,16 @@ void Membership::on_opened(const LinkPtr& link, const ControlPeer& control_peer)
 
 void Membership::on_coordinators_message(const wire::Control& message) {
   if (message.__isset.roster) {
-    follower_.on_roster(message.roster);
+    follower_.on_roster(follower_.link(), message.roster);
+  } else if (message.__isset.fetch_roster) {
+    follower_.feed().on_new_relay(message.fetch_roster);
+  } else if (message.__isset.roster_due) {
+    follower_.feed().on_due(message.roster_due.version);
   } else if (message.__isset.ping) {
     send(*follower_.link(), control(&wire::Control::__set_pong));
   } else if (message.__isset.dial_back) {
-    relay(message.dial_back);
+    early_dial_backs_.push_back(message.dial_back);
+    release_dial_backs();
   } else if (message.__isset.round) {
     shutdown_.on_round(message.round.number);
   } else if (message.__isset.finished) {
@@ -184,6 +193,16 @@ void Membership::on_followers_message(const LinkPtr& link, const wire::Control& 
     elastic_join_.on_join_timing_out(link);
   } else if (message.__isset.pong) {
     elastic_join_.on_pong(link);
+  } else if (message.__isset.roster_wanted) {
+    coordinator_.on_relay_failed(link, message.roster_wanted.position.since);
+  }
+}
+
+void Membership::on_relay_message(const LinkPtr& link, const wire::Control& message) {
+  if (message.__isset.roster && follower_.feed().is_relay(link)) {
+    follower_.on_roster(link, message.roster);
+  } else if (message.__isset.roster_wanted && message.roster_wanted.__isset.position) {
+    follower_.feed().on_wanted(link, message.roster_wanted.position);
   } else if (message.__isset.roster_wanted && !roster_to_relay_.empty()) {
     link->send_control(roster_to_relay_);
   }
@@ -209,6 +228,7 @@ void Membership::relay(wire::DialBack request) {
     const LinkPtr link = request.from_rank == context_.rank && follower_.link()
                              ? follower_.link()
                              : coordinator_.link_to(request.to_rank);
+    request.roster_version = coordinator_.roster_version();
     if (link) return send(*link, control(&wire::Control::__set_dial_back, request));
     if (!is_refusal) relay(refuse("no coordinator has a link to it"));
   } else if (!is_refusal) {
@@ -218,6 +238,15 @@ void Membership::relay(wire::DialBack request) {
   } else if (context_.peers.knows(request.from_rank)) {
     context_.peers.on_no_dial_back(request.from_rank, request.refusal);
   }
+}
+
+// Those of an earlier coordinator are dropped. Their senders ask again.
+void Membership::release_dial_backs() {
+  const std::int64_t version = follower_.feed().version();
+  if (context_.options().elastic && version == 0) early_dial_backs_.clear();
+  for (; !early_dial_backs_.empty() && early_dial_backs_.front().roster_version <= version;
+       early_dial_backs_.pop_front())
+    relay(early_dial_backs_.front());
 }
 
 }  // namespace tensorcall::agents

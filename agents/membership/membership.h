@@ -4,6 +4,7 @@
 // It has a thread, on which all its parts run. One other thread at a time may call it.
 #pragma once
 
+#include <deque>
 #include <future>
 #include <thread>
 
@@ -16,7 +17,7 @@ namespace tensorcall::agents {
 
 class Membership {
  public:
-  // Fills the roster, which it may have to fetch first. Throws JoinError or TimeoutError.
+  // Fills the roster. Throws JoinError.
   Membership(MembershipContext context, Joined joined);
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
@@ -41,16 +42,20 @@ class Membership {
   void on_opened(const LinkPtr& link, const ControlPeer& control_peer);
   void on_coordinators_message(const wire::Control& message);
   void on_followers_message(const LinkPtr& link, const wire::Control& message);
+  void on_relay_message(const LinkPtr& link, const wire::Control& message);
   void on_lost(MemberInfo member, const std::string& reason);
   void relay(wire::DialBack request);
+  void release_dial_backs();
 
   const MembershipContext context_;
   std::unique_ptr<Listener> listener_;
-  // All that are open.
+  // All that are open, but for those to and from relays.
   std::map<LinkPtr, ControlPeer> links_;
   // The incarnations at their other ends.
   std::multiset<std::uint64_t> linked_;
   std::string roster_to_relay_;
+  // They have overtaken an update of the roster, which comes through a relay.
+  std::deque<wire::DialBack> early_dial_backs_;
   Coordinator coordinator_{context_};
   Follower follower_{context_};
   ElasticJoin elastic_join_{context_, coordinator_};

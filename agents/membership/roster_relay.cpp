@@ -9,29 +9,21 @@
 namespace tensorcall::agents {
 namespace {
 
-using namespace std::chrono_literals;
-
-// Up to this size, rank 0 sends the roster to each member, which saves them a handshake.
-constexpr std::size_t kLargestUnrelayedGroup = 64;
-constexpr int kFetchersPerRelay = 8;
-// For the next confirmation. A relay may be frozen, or behind a firewall that drops packets.
-constexpr Duration kRelayTimeout = 1s;
-
 class RosterDistribution {
  public:
   RosterDistribution(EventQueue& events, const Joined& joined, std::string roster)
       : events_(events), joined_(joined), roster_(std::move(roster)) {}
 
-  void run(Duration relay_timeout, core::Time deadline) {
+  void run(Duration timeout, core::Time deadline) {
     begin();
     std::vector<Event> for_membership;
-    for (core::Time give_up = core::after(relay_timeout); !unserved_.empty();) {
+    for (core::Time give_up = core::after(timeout); !unserved_.empty();) {
       std::optional<Event> event = events_.take(std::min(give_up, deadline));
       if (!event) break;
       const wire::Control& message = event->message;
       if (message.__isset.roster_received) {
         on_received(event->from);
-        give_up = core::after(relay_timeout);
+        give_up = core::after(timeout);
       } else if (message.__isset.roster_wanted || message.__isset.join_timing_out) {
         serve(event->from);
       } else {
@@ -68,8 +60,6 @@ class RosterDistribution {
     const auto from = joined_.links.find(link);
     if (from == joined_.links.end() || waiting_.empty()) return;
     const MemberInfo& relay = joined_.members[from->second];
-    // A member takes a link from a senior one for an offer to coordinate.
-    if (!is_senior(relay, joined_.members[joined_.links.at(waiting_.front())])) return;
     wire::FetchRoster order;
     order.relay = to_wire(relay);
     for (const LinkPtr& fetcher : take_fetchers())
@@ -78,7 +68,7 @@ class RosterDistribution {
 
   std::vector<LinkPtr> take_fetchers() {
     std::vector<LinkPtr> links;
-    for (; !waiting_.empty() && links.size() < kFetchersPerRelay; waiting_.pop_front()) {
+    for (; !waiting_.empty() && links.size() < kServedPerRelay; waiting_.pop_front()) {
       if (unserved_.contains(waiting_.front())) links.push_back(waiting_.front());
     }
     return links;
@@ -94,65 +84,67 @@ class RosterDistribution {
 };
 
 // One member's try at its relay.
-class RosterFetch : public std::enable_shared_from_this<RosterFetch> {
+class RosterFetch {
  public:
-  RosterFetch(const MembershipContext& context, LinkPtr to_rank_zero) noexcept
-      : context_(context), to_rank_zero_(std::move(to_rank_zero)) {}
-  RosterFetch(const RosterFetch&) = delete;
-  RosterFetch& operator=(const RosterFetch&) = delete;
-  ~RosterFetch() {
-    if (to_relay_) to_relay_->close("the roster has come");
+  RosterFetch(const MembershipContext& context, LinkPtr to_rank_zero, const MemberInfo& relay,
+              const wire::FetchRoster& order)
+      : context_(context),
+        to_rank_zero_(std::move(to_rank_zero)),
+        relay_(std::make_unique<RelayLink>(context, relay, order,
+                                           [this](const std::string& reason) { give_relay_up(reason); })) {}
+
+  std::optional<Event> run(core::Time deadline) {
+    std::vector<Event> for_membership;
+    std::optional<Event> roster = await_roster(deadline, for_membership);
+    context_.events->put_back(std::move(for_membership));
+    return roster;
   }
 
-  Event run(const MemberInfo& relay, core::Time deadline) {
-    context_.dialler.dial(relay, [weak = weak_from_this(), events = context_.events](Dialled dialled) {
-      events->post([weak, outcome = std::make_shared<Dialled>(std::move(dialled))] {
-        if (const auto self = weak.lock()) self->on_dialled(std::move(*outcome));
-      });
-    });
-    std::vector<Event> for_membership;
+  // Null unless the roster has come from there.
+  std::unique_ptr<RelayLink> take_relay(const Event& roster) {
+    return is_relay(roster.from) ? std::move(relay_) : nullptr;
+  }
+
+ private:
+  std::optional<Event> await_roster(core::Time deadline, std::vector<Event>& for_membership) {
     for (bool is_late = false;;) {
       std::optional<Event> event = context_.events->take(deadline);
       if (!event) {
         if (std::exchange(is_late, true) || core::Interruption::requested()) time_out();
-        ask_rank_zero("the join is timing out");
+        give_relay_up("the join is timing out");
         deadline = core::after(kLastWord);
       } else if (event->task) {
         event->task();
-      } else if (event->from != to_rank_zero_ && event->from != to_relay_) {
-        for_membership.push_back(std::move(*event));
-      } else if (event->message.__isset.roster) {
-        context_.events->put_back(std::move(for_membership));
-        return std::move(*event);
-      } else if (event->closed && event->from == to_relay_) {
-        ask_rank_zero(*event->closed);
-      } else if (event->closed) {
+      } else if (event->message.__isset.roster && (event->from == to_rank_zero_ || is_relay(event->from))) {
+        return event;
+      } else if (event->message.__isset.roster_due && event->from == to_rank_zero_) {
+        give_relay_up("the roster is late");
+      } else if (event->closed && is_relay(event->from)) {
+        give_relay_up(*event->closed);
+      } else if (event->closed && event->from == to_rank_zero_) {
+        if (context_.options().elastic) return std::nullopt;
         throw JoinError("rank 0 left before the group was complete: " + *event->closed);
+      } else {
+        for_membership.push_back(std::move(*event));
       }
     }
   }
 
- private:
-  void on_dialled(Dialled dialled) {
-    if (!dialled.result.connection) return ask_rank_zero(describe(dialled.refusals));
-    to_relay_ = context_.events->open(*context_.rendezvous.engine, std::move(dialled.result));
-    send(*to_relay_, control(&wire::Control::__set_roster_wanted));
-  }
+  bool is_relay(const LinkPtr& link) const noexcept { return relay_ && relay_->link() == link; }
 
-  void ask_rank_zero(const std::string& reason) const {
-    context_.logger().log(LogLevel::info, "asking rank 0 for the roster, as its relay has not sent it: {}",
-                          reason);
-    send(*to_rank_zero_, control(&wire::Control::__set_roster_wanted));
+  void give_relay_up(const std::string& reason) {
+    if (std::exchange(relay_, {})) ask_coordinator_for_roster(context_, *to_rank_zero_, 0, reason);
   }
 
   [[noreturn]] void time_out() const {
-    throw TimeoutError(fmt::format("join timed out after {:g} s: every rank has come, but the roster has not",
-                                   core::seconds(context_.options().join_timeout)));
+    throw TimeoutError(fmt::format(
+        "join timed out after {:g} s: rank 0 has taken this member in, but the roster has not come",
+        core::seconds(context_.options().join_timeout)));
   }
 
   const MembershipContext& context_;
   const LinkPtr to_rank_zero_;
-  LinkPtr to_relay_;
+  std::unique_ptr<RelayLink> relay_;
 };
 
 }  // namespace
@@ -168,9 +160,7 @@ void distribute_roster(const Options& options, EventQueue& events, const Joined&
     for (const auto& [link, rank] : joined.links) link->send_control(bytes);
     return;
   }
-  // Those who have joined may call the rest already, and must not take them for frozen.
-  const Duration relay_timeout = std::min(kRelayTimeout, options.heartbeat_timeout / 4);
-  RosterDistribution(events, joined, std::move(bytes)).run(relay_timeout, deadline);
+  RosterDistribution(events, joined, std::move(bytes)).run(relay_timeout(options), deadline);
 }
 
 void accept_roster(Event event, Joined& joined) {
@@ -178,14 +168,19 @@ void accept_roster(Event event, Joined& joined) {
   joined.members = from_wire(event.message.roster);
   if (std::ranges::count(joined.members, own_incarnation, &Member::incarnation) == 0)
     throw JoinError("rank 0 sent a roster without this member");
+  joined.position = event.message.roster.position;
   if (!event.message.roster.is_relayed) return;
   joined.roster_to_relay = std::move(event.bytes);
   send(*joined.links.begin()->first, control(&wire::Control::__set_roster_received));
 }
 
-void fetch_roster(const MembershipContext& context, Joined& joined) {
-  const auto fetch = std::make_shared<RosterFetch>(context, joined.links.begin()->first);
-  accept_roster(fetch->run(*joined.relay, joined.deadline), joined);
+std::optional<Event> fetch_roster(const MembershipContext& context, const wire::FetchRoster& order,
+                                  Joined& joined, core::Time deadline) {
+  RosterFetch fetch(context, joined.links.begin()->first, from_wire(order.relay).with_hosts(joined.home),
+                    order);
+  std::optional<Event> roster = fetch.run(deadline);
+  if (roster && order.__isset.position) joined.relay = fetch.take_relay(*roster);
+  return roster;
 }
 
 }  // namespace tensorcall::agents

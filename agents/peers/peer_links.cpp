@@ -159,10 +159,9 @@ void PeerLinks::on_no_dial_back(int rank, const std::string& reason) {
 
 std::vector<std::shared_ptr<rpc::Link>> PeerLinks::all_links() {
   std::vector<std::shared_ptr<rpc::Link>> links;
-  for (const int rank : known_ranks()) {
-    Entry& entry = *entries_.find(rank);
-    const Lock held(entry.mutex);
-    links.insert(links.end(), entry.links.begin(), entry.links.end());
+  for (Entry* entry : linked_entries()) {
+    const Lock held(entry->mutex);
+    links.insert(links.end(), entry->links.begin(), entry->links.end());
   }
   return links;
 }
@@ -178,10 +177,14 @@ bool PeerLinks::drain() {
 void PeerLinks::trim() {
   dials_.on_tick();
   clients_.trim();
-  for (const int rank : known_ranks()) {
-    Entry& entry = *entries_.find(rank);
-    const Lock lock(entry.mutex);
-    forget_closed_links(entry);
+  for (Entry* entry : linked_entries()) {
+    const Lock lock(entry->mutex);
+    if (entry->outbound && entry->outbound->closed()) entry->outbound = {};
+    if (entry->opening.link && entry->opening.link->closed()) entry->opening = {};
+    forget_closed_links(*entry);
+    if (!entry->links.empty()) continue;
+    const std::lock_guard listing(linked_mutex_);
+    linked_.erase(entry->member.rank);
   }
   const std::lock_guard lock(mutex_);
   if (serving_)
@@ -225,6 +228,13 @@ std::vector<int> PeerLinks::known_ranks() {
   return ranks_;
 }
 
+std::vector<PeerLinks::Entry*> PeerLinks::linked_entries() {
+  std::vector<Entry*> entries;
+  const std::lock_guard lock(linked_mutex_);
+  for (const auto& [rank, entry] : linked_) entries.push_back(entry);
+  return entries;
+}
+
 // This and the next are under the entry's lock.
 void PeerLinks::forget_closed_links(Entry& entry) {
   std::erase_if(entry.links, [&](const auto& link) {
@@ -237,6 +247,7 @@ void PeerLinks::forget_closed_links(Entry& entry) {
 std::shared_ptr<rpc::Link> PeerLinks::add_link(Entry& entry) {
   forget_closed_links(entry);
   const Member& member = entry.member;
+  if (const std::lock_guard lock(linked_mutex_); entry.links.empty()) linked_[member.rank] = &entry;
   return entry.links.emplace_back(engine_->add_link(fmt::format("rank {} ({})", member.rank, member.name),
                                                     member.rank, {}, member.incarnation));
 }

@@ -4,6 +4,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -92,6 +93,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   std::shared_ptr<rpc::Link> open(Entry& entry, Lock& lock);
   PeerStats stats(int rank, rpc::StatsByFunction& calls);
   std::vector<int> known_ranks();
+  std::vector<Entry*> linked_entries();
   static void forget_closed_links(Entry& entry);
   std::shared_ptr<rpc::Link> add_link(Entry& entry);
   void adopt(int rank, const std::string& transport, HandshakeResult result);
@@ -122,6 +124,11 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   std::vector<int> ranks_;
   bool serving_ = false;
   std::vector<Early> early_;
+
+  // It is taken under an entry's lock.
+  std::mutex linked_mutex_;
+  // The entries that have links, which in a large group are few.
+  std::map<int, Entry*> linked_;
 };
 
 }  // namespace tensorcall::agents

@@ -35,6 +35,8 @@ struct Hello {
   18: bool client
   // From a dialer, unless 0: the connection is a lane of the one for which its Hello had this hash.
   19: i64 lane_of
+  // From a dialer: the acceptor is its relay for the roster.
+  20: bool roster
 }
 
 struct Greeting {
@@ -132,6 +134,16 @@ struct Join {
   4: bool tls_is_off
 }
 
+// In an elastic group, each coordinator numbers the states of its roster from 1.
+struct RosterPosition {
+  // Its incarnation.
+  1: i64 coordinator
+  // The version that the member has, or 0 for none.
+  2: i64 since
+  // The version that it gets. In a FetchRoster or a RosterWanted, the lowest that will do.
+  3: i64 version
+}
+
 // Replaces the entries of these ranks.
 struct Roster {
   1: list<Member> members
@@ -140,15 +152,25 @@ struct Roster {
   // It is the first roster of a large fixed group. The member answers rank 0 with RosterReceived, and sends
   // the same bytes to each member that asks with RosterWanted.
   3: bool is_relayed
+  4: optional RosterPosition position
 }
 
-// Answers a Join in place of the Roster: the group is complete, and that member has its roster.
+// Answers a Join in place of the Roster, which that member has or will have. With a position, that member also
+// sends all later updates, and the message may come at any time.
 struct FetchRoster {
   1: Member relay
+  2: optional RosterPosition position
 }
 
-// To the relay, or to rank 0 if the relay fails.
-struct RosterWanted {}
+// To the relay, or to the coordinator if the relay fails.
+struct RosterWanted {
+  1: optional RosterPosition position
+}
+
+// A member whose relay has not delivered this version yet gives it up.
+struct RosterDue {
+  1: i64 version
+}
 
 struct RosterReceived {}
 
@@ -190,6 +212,8 @@ struct DialBack {
   1: i32 from_rank
   2: i32 to_rank
   3: string refusal
+  // From the coordinator: the member holds the message back until its roster has this version.
+  4: i64 roster_version
 }
 
 // The answer to any message of an observer's.
@@ -245,4 +269,5 @@ union Control {
   15: FetchRoster fetch_roster
   16: RosterWanted roster_wanted
   17: RosterReceived roster_received
+  18: RosterDue roster_due
 }

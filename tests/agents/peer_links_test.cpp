@@ -5,6 +5,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "tests/agents/support.h"
 #include "transport/self/self_connection.h"
 
 namespace tensorcall::agents {
@@ -67,6 +68,19 @@ TEST_F(PeerLinksTest, KeepTheFirstConnectionOfARestartedMember) {
 TEST_F(PeerLinksTest, KeepAnEarlyConnectionIfServingBeginsWhileItsMemberIsAnnounced) {
   connect(10);
   announce(10, [&] { peers_->serve(); });
+  EXPECT_THAT(connected(), testing::ElementsAre(10));
+}
+
+TEST_F(PeerLinksTest, ForgetALinkThatHasClosedAndListTheNextOne) {
+  peers_->serve();
+  announce(10, [&] { connect(10); });
+  peers_->link_to(1)->close("the test has closed it");
+  ASSERT_TRUE(test::eventually([&] {
+    peers_->trim();
+    return peers_->all_links().empty();
+  }));
+  connect(10);
+  peers_->trim();
   EXPECT_THAT(connected(), testing::ElementsAre(10));
 }
 

@@ -77,6 +77,8 @@ Arguments parse(std::span<char*> words) {
       arguments.scale.agents = parse_size(value(), 3);
     } else if (option == "--elastic") {
       arguments.scale.elastic = true;
+    } else if (option == "--join-every") {
+      arguments.scale.join_interval = std::chrono::milliseconds(parse_size(value(), 0));
     } else if (option == "--relays") {
       arguments.scale.relays = static_cast<Relays>(parse_choice(value(), kRelaysNames));
     } else if (option == "--verbose") {
@@ -150,7 +152,8 @@ int main(int count, char** words) try {
 } catch (const std::exception& error) {
   fmt::print(stderr,
              "simulation: {}\nusage: simulation [--seeds N] [--first K | --seed K] [--without FEATURE]... "
-             "[--sabotage HOW] [--hashes] [--verbose] [--ranks N [--agents N] [--elastic] [--relays HOW]]\n",
+             "[--sabotage HOW] [--hashes] [--verbose] [--ranks N [--agents N] [--elastic] [--join-every MS] "
+             "[--relays HOW]]\n",
              error.what());
   return 2;
 }

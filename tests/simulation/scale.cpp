@@ -6,6 +6,7 @@
 #include <fmt/core.h>
 
 #include "agents/group.h"
+#include "agents/membership/relay_link.h"
 #include "tests/simulation/member.h"
 #include "tests/simulation/stand_in.h"
 
@@ -81,8 +82,9 @@ class LargeGroup {
   }
 
   template <class Condition>
-  static void await(const char* what, Condition holds) {
-    for (const Time deadline = kernel::now() + kLongestPhase; !holds(); kernel::sleep_for(1ms)) {
+  void await(const char* what, Condition holds) const {
+    const Time deadline = kernel::now() + kLongestPhase + options_.join_interval * options_.ranks;
+    for (; !holds(); kernel::sleep_for(1ms)) {
       if (kernel::now() > deadline) kernel::fail(fmt::format("hang: {} does not end", what));
     }
   }
@@ -120,6 +122,7 @@ class LargeGroup {
     agent.watch_members([&](const MemberChange& change) { on_change(member, change); });
     member.agent = &agent;
     while (progress_ < Progress::joining) kernel::wait(this, "the start");
+    if (options_.join_interval != Duration()) kernel::sleep_for(options_.join_interval * member.rank);
     agent.join();
     member.has_joined = true;
     while (progress_ < Progress::leaving) kernel::wait(this, "the end");
@@ -150,7 +153,9 @@ class LargeGroup {
       return each.is_gone || (each.has_joined && each.present.size() == options_.ranks - dead);
     };
     const auto stand_in_agrees = [&](const StandIn& each) {
-      return each.is_dead() || (each.admitted_by() == coordinator_ && each.departures_heard() == dead);
+      const bool is_current = coordinator_ != 0 || each.roster_version() == crowd_.latest_version;
+      return each.is_dead() ||
+             (each.admitted_by() == coordinator_ && each.departures_heard() == dead && is_current);
     };
     return std::ranges::all_of(real_, real_one_agrees) && std::ranges::all_of(stand_ins_, stand_in_agrees);
   }
@@ -174,9 +179,20 @@ class LargeGroup {
   }
 
   void join() {
+    if (options_.elastic && options_.relays == Relays::silent && options_.join_interval != Duration())
+      order_dials_back();
     enter(Progress::joining);
-    for (StandIn& each : stand_ins_) each.join();
-    await("the join", [&] { return agrees(); });
+    for (StandIn& each : stand_ins_) each.join(options_.join_interval * each.member().rank);
+    await("the join", [&] { return agrees() && crowd_.dials_back == crowd_.asked_to_dial.size(); });
+  }
+
+  // The last stand-in asks the agents that have come before it, whose relays are silent.
+  void order_dials_back() {
+    if (stand_ins_.size() < agents::kLargestUnrelayedGroup) return;
+    crowd_.asks_to_be_dialled = stand_ins_.back().member().rank;
+    for (const RealMember& member : real_) {
+      if (member.rank < crowd_.asks_to_be_dialled) crowd_.asked_to_dial.push_back(member.rank);
+    }
   }
 
   void kill_some() {

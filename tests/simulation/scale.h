@@ -24,6 +24,8 @@ struct ScaleOptions {
   // How many of the ranks are real.
   int agents = 8;
   bool elastic = false;
+  // Rank R begins to join after R times this.
+  Duration join_interval{};
   Relays relays = Relays::working;
 };
 

@@ -37,8 +37,26 @@ class ScaleTest(unittest.TestCase):
     def test_four_times_the_ranks_cost_the_coordinator_about_four_times_the_bytes(self) -> None:
         self.check_grows_linearly(PHASES)
 
-    def test_that_holds_for_deaths_in_an_elastic_group(self) -> None:
-        self.check_grows_linearly(["members_die", "rank_0_dies"], "--elastic")
+    def test_an_elastic_group_costs_it_no_more_than_that(self) -> None:
+        """Its first 64 members cost the same in any larger group."""
+        for arguments in ["--elastic"], ["--elastic", "--join-every", "5"]:
+            small, large = simulate(128, *arguments), simulate(512, *arguments)
+            for phase in "join", "members_die", "rank_0_dies":
+                with self.subTest(phase, arguments=arguments):
+                    self.assertLess(sum(large[phase]), 5 * sum(small[phase]))
+
+    def test_real_agents_relay_for_each_other_in_an_elastic_group(self) -> None:
+        """Sent to every member, the news of each newcomer alone would take more than this."""
+        traffic = simulate(96, "--agents", "96", "--elastic", "--join-every", "2")
+        self.assertLess(traffic["join"].sent, 50 * 96 * 96)
+
+    def test_rank_0_serves_an_elastic_groups_members_whose_relay_fails(self) -> None:
+        """With silent relays, the program also checks that a request to dial back waits for the roster."""
+        arguments = "--elastic", "--join-every", "1"
+        for relays in ["unreachable", "hanging_up", "silent", "dying", "dial_only"]:
+            with self.subTest(relays):
+                failing = simulate(128, *arguments, "--relays", relays)
+                self.assertGreater(failing["join"].sent, simulate(128, *arguments)["join"].sent)
 
     def test_an_entry_takes_under_50_bytes_when_rank_0_serves_everyone(self) -> None:
         self.assertLess(simulate(128, "--relays", "unreachable")["join"].sent, 50 * 128 * 128)
