@@ -145,6 +145,31 @@ TEST_F(LanesTest, FramesAreWholeWhileLanesComeAndGoAndOthersAreCancelled) {
   }
 }
 
+// The peer reads nothing meanwhile, so the socket fills up within some announcement. That one has begun if it
+// is long, and is in its last chunk if it is short. Those behind it have not begun.
+TEST_F(LanesTest, AFrameIsDroppedUncopiedThoughItsAnnouncementHasNotLeft) {
+  const Pair pair = with_open_lanes();
+  for (const std::size_t head : {900 * kKiB, 12 * kMiB}) {
+    const Frame doomed = frame_of(head, {16 * kMiB, 16 * kMiB, 16 * kMiB});
+    std::vector<std::uint64_t> tickets;
+    for (std::size_t sent = 0; sent < 20 * kMiB; sent += head) {
+      tickets.push_back(pair.a->send(doomed));
+      pair.a->step();
+    }
+    for (const std::uint64_t ticket : tickets)
+      EXPECT_TRUE(pair.a->connection->cancel(ticket, pair.a->finished));
+    EXPECT_EQ(pair.a->held(), 0);
+    EXPECT_TRUE(arrived({large}, pair.transfer({large})));
+  }
+  // Lanes close only once no announced frame is missing.
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+  while (count(*pair.b) != 0 && std::chrono::steady_clock::now() < deadline) {
+    pair.b->connection->trim();
+    pair.a->step(), pair.b->step();
+  }
+  EXPECT_EQ(count(*pair.b), 0);
+}
+
 TEST_F(LanesTest, OneThatIsCutEndsTheConnectionAtBothEnds) {
   Pair pair = with_open_lanes();
   for (int i = 0; i < 8; ++i) pair.a->send(large);

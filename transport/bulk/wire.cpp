@@ -12,6 +12,11 @@ std::uint64_t Wire::post(Frame note, std::function<void()> on_written) {
   return ticket;
 }
 
+bool Wire::cancel(std::uint64_t ticket) {
+  std::vector<Frame> dropped;
+  return connection_->cancel(ticket, dropped) && held_.erase(ticket) != 0;
+}
+
 // A note's buffers are the library's own, or the frame that it stands for has them too. So dropping it here
 // runs no deleter of a user's.
 bool Wire::flush_with_notes(std::vector<Frame>& finished) {

@@ -19,6 +19,8 @@ class Wire {
 
   // Calls `on_written`, now or from `flush`, once the note's memory is no longer needed. Returns its ticket.
   std::uint64_t post(Frame note, std::function<void()> on_written = {});
+  // Connection::cancel, for a note. If it is dropped, its `on_written` is never called.
+  bool cancel(std::uint64_t ticket);
   // Connection::flush, without the notes.
   bool flush(std::vector<Frame>& finished) {
     return held_.empty() ? connection_->flush(finished) : flush_with_notes(finished);

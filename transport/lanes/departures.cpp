@@ -60,7 +60,8 @@ bool Departures::copy_some(std::uint64_t id) {
 
 std::uint64_t Departures::drop(std::uint64_t id) {
   const std::lock_guard lock(mutex_);
-  const std::uint64_t unsent = departures_.at(id).unsent();
+  const Departure& departure = departures_.at(id);
+  const std::uint64_t unsent = departure.size - departure.taken;
   if (unsent != 0) departures_.erase(id);
   return unsent;
 }

@@ -28,7 +28,8 @@ class Departures {
   void release(std::uint64_t id);
   // A step of copying what no stripe has taken. Returns whether later stripes leave the frame's memory alone.
   bool copy_some(std::uint64_t id);
-  // Returns how many bytes will never be sent. If that is none, the frame goes on.
+  // Returns how many bytes will never be sent, which is all before `release`. If it is none, the frame goes
+  // on.
   std::uint64_t drop(std::uint64_t id);
   std::vector<std::uint64_t> take_written();
 

@@ -104,12 +104,17 @@ class LanePath final : public BulkPath {
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override {
     const std::uint64_t id = ids_.at(ticket);
     const std::uint64_t unsent = exchange_.departures.drop(id);
-    while (unsent == 0 && !detach_some(ticket)) {
-    }
-    if (unsent == 0) return false;
     lanes_->detach(id);
+    if (unsent == 0) return false;
+    const Message abort{.type = Message::Type::abort, .id = id, .size = unsent};
+    if (const auto announcement = announcements_.find(id); announcement == announcements_.end()) {
+      post(abort.to_frame());
+    } else if (wire_.cancel(announcement->second.ticket)) {
+      announcements_.erase(announcement);
+    } else {
+      announcement->second.abort = abort;
+    }
     hand_back(id, finished);
-    post(Message{.type = Message::Type::abort, .id = id, .size = unsent}.to_frame());
     return true;
   }
 
@@ -136,6 +141,13 @@ class LanePath final : public BulkPath {
   std::vector<std::string> lanes() const override { return lanes_->names(); }
 
  private:
+  // One that the wire still holds, as it may if the frame has a long head or many buffers.
+  struct Announcement {
+    std::uint64_t ticket = 0;
+    // Of a frame that was cancelled too late to stop its announcement, which this must not overtake.
+    std::optional<Message> abort;
+  };
+
   void post(std::optional<Frame> note) {
     if (note) wire_.post(std::move(*note));
   }
@@ -144,11 +156,17 @@ class LanePath final : public BulkPath {
     const std::uint64_t id = ids_[frame.ticket] = ++last_id_;
     const Frame& held = held_[id] = std::move(frame);
     exchange_.departures.add(id, held);
-    wire_.post(announcement_of(id, held), [this, id] {
-      exchange_.departures.release(id);
-      needs_wire_ = !lanes_->has_open();
-      lanes_->wake();
-    });
+    announcements_[id];
+    const std::uint64_t ticket = wire_.post(announcement_of(id, held), [this, id] { on_announced(id); });
+    if (announcements_.contains(id)) announcements_[id].ticket = ticket;
+  }
+
+  void on_announced(std::uint64_t id) {
+    if (const std::optional<Message> abort = announcements_.extract(id).mapped().abort)
+      return post(abort->to_frame());
+    exchange_.departures.release(id);
+    needs_wire_ = !lanes_->has_open();
+    lanes_->wake();
   }
 
   void hand_back(std::uint64_t id, std::vector<Frame>& finished) {
@@ -208,6 +226,7 @@ class LanePath final : public BulkPath {
   // By id, and their ids by ticket.
   std::map<std::uint64_t, Frame> held_;
   std::map<std::uint64_t, std::uint64_t> ids_;
+  std::map<std::uint64_t, Announcement> announcements_;
   std::uint64_t last_id_ = 0;
   std::vector<Frame> whole_;
   bool is_wire_full_ = false;
