@@ -2,12 +2,15 @@
 
 namespace tensorcall::agents::relay {
 
+constexpr int kTicksUntilAllArePinged = 3;
+
 Download::Download(rpc::RelayedRequest request, Manifest manifest, std::shared_ptr<Copy> copy,
-                   FindLink find_link)
+                   FindLink find_link, std::shared_ptr<SilentRelays> silent)
     : request_(std::move(request)),
       manifest_(std::move(manifest)),
       copy_(std::move(copy)),
-      find_link_(std::move(find_link)) {}
+      find_link_(std::move(find_link)),
+      silent_(std::move(silent)) {}
 
 bool Download::on_chunk(std::size_t index, const Bytes& bytes) {
   has_news_ = true;
@@ -15,21 +18,45 @@ bool Download::on_chunk(std::size_t index, const Bytes& bytes) {
   return !has_ended_;
 }
 
-// A source that answers a ping may be waiting for its own, and sees to that itself.
+// A source that answers a ping may be waiting for its own, and sees to that itself. If it is slow to answer,
+// the later ones are pinged too, so that the waits for several that are out of reach do not add up.
 bool Download::tick() {
   if (!request_.link->incoming().relayed().is_awaited(request_.id) && !has_ended_)
     fail({rpc::Failure::Kind::expired, "its own call has ended"});
   if (has_ended_) return false;
   std::unique_lock lock(mutex_);
   const auto following = following_;
-  if (has_news_.exchange(false) || !following || attempts_ > manifest_.sources.size()) {
-    ping_ = {};
-  } else if (!ping_ || (ping_->ready() && !ping_->find_error())) {
-    ping_ = call(following->link, kPing, kSilenceTimeout);
-  } else if (ping_->ready()) {
-    lock.unlock();
-    following->cancel();
+  const std::size_t attempt = attempts_ - 1;
+  lock.unlock();
+  if (has_news_.exchange(false) || !following || attempt >= manifest_.sources.size()) {
+    pings_.clear();
+    ticks_unanswered_ = 0;
+    return true;
   }
+  pings_.resize(manifest_.sources.size());
+  const bool is_given_up = is_silent(attempt);
+  for (std::size_t later = attempt + 1; later != pings_.size(); ++later) {
+    if (pings_[later] || ticks_unanswered_ >= kTicksUntilAllArePinged) is_silent(later);
+  }
+  detail::Ref<rpc::Call>& ping = pings_[attempt];
+  if (is_given_up) {
+    following->cancel();
+  } else if (ping && ping->ready() && !ping->find_error()) {
+    ping = {};
+    ticks_unanswered_ = 0;
+  } else {
+    ++ticks_unanswered_;
+  }
+  return true;
+}
+
+// Pings that source, unless it has been pinged.
+bool Download::is_silent(std::size_t attempt) {
+  detail::Ref<rpc::Call>& ping = pings_[attempt];
+  if (const auto link = ping ? nullptr : find_link_(manifest_.sources[attempt].rank))
+    ping = call(link, kPing, kSilenceTimeout);
+  if (!ping || !ping->ready() || !ping->find_error()) return false;
+  silent_->add(ping->link->peer_incarnation());
   return true;
 }
 
@@ -46,7 +73,8 @@ void Download::follow_next(std::size_t attempt, const std::string& reason) try {
     return fail({rpc::Failure::Kind::lost, "its arguments did not arrive, and it did not run: " + reason});
   const bool is_root = attempt == manifest_.sources.size();
   const auto link = is_root ? request_.link : find_link_(manifest_.sources[attempt].rank);
-  if (!link) return follow_next(attempt + 1, reason);
+  if (!link || (!is_root && silent_->contains(link->peer_incarnation())))
+    return follow_next(attempt + 1, reason);
   const auto following =
       call(link, kFollow, left, manifest_.id.origin,
            is_root ? manifest_.root_number : manifest_.sources[attempt].number, manifest_.id.number, *first);
@@ -54,7 +82,6 @@ void Download::follow_next(std::size_t attempt, const std::string& reason) try {
     const std::lock_guard lock(mutex_);
     attempts_ = attempt + 1;
     following_ = following;
-    ping_ = {};
   }
   following->on_end(detail::make_task(
       [self = shared_from_this(), attempt, following] { self->on_source_end(attempt, *following); }));

@@ -6,9 +6,11 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <vector>
 
 #include "agents/relay/copy.h"
 #include "agents/relay/manifest.h"
+#include "agents/relay/silent_relays.h"
 
 namespace tensorcall::agents::relay {
 
@@ -17,7 +19,8 @@ using FindLink = std::function<std::shared_ptr<rpc::Link>(std::int64_t rank)>;
 
 class Download : public std::enable_shared_from_this<Download> {
  public:
-  Download(rpc::RelayedRequest request, Manifest manifest, std::shared_ptr<Copy> copy, FindLink find_link);
+  Download(rpc::RelayedRequest request, Manifest manifest, std::shared_ptr<Copy> copy, FindLink find_link,
+           std::shared_ptr<SilentRelays> silent);
 
   // Once the copy is open.
   void start() { follow_next(0, {}); }
@@ -27,6 +30,7 @@ class Download : public std::enable_shared_from_this<Download> {
   bool tick();
 
  private:
+  bool is_silent(std::size_t attempt);
   void follow_next(std::size_t attempt, const std::string& reason);
   void on_source_end(std::size_t attempt, rpc::Call& call);
   void finish();
@@ -36,15 +40,20 @@ class Download : public std::enable_shared_from_this<Download> {
   const Manifest manifest_;
   const std::shared_ptr<Copy> copy_;
   const FindLink find_link_;
+  const std::shared_ptr<SilentRelays> silent_;
   std::atomic<bool> has_ended_{false};
   std::atomic<bool> has_news_{true};
+
+  // For `tick`: the last ping of each source since a chunk has come, and for how many ticks the present
+  // source's has been unanswered.
+  std::vector<detail::Ref<rpc::Call>> pings_;
+  int ticks_unanswered_ = 0;
 
   std::mutex mutex_;
   // How many sources have been tried. The last is the root.
   std::size_t attempts_ = 0;
-  // The calls to the present source. Either may be null.
+  // The call to the present source, or null.
   detail::Ref<rpc::Call> following_;
-  detail::Ref<rpc::Call> ping_;
 };
 
 }  // namespace tensorcall::agents::relay

@@ -173,7 +173,7 @@ void Relay::on_request(const rpc::RelayedRequest& request) try {
   const relay::CopyId id = manifest.id;
   auto copy = open_copy(manifest, request.head_bytes);
   const auto download =
-      std::make_shared<relay::Download>(request, std::move(manifest), std::move(copy), find_link_);
+      std::make_shared<relay::Download>(request, std::move(manifest), std::move(copy), find_link_, silent_);
   Lock lock(mutex_);
   downloads_[id] = download;
   keep_ticking(std::move(lock));

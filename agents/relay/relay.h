@@ -70,6 +70,7 @@ class Relay {
   const Roster& roster_;
   const std::uint64_t incarnation_;
   const relay::FindLink find_link_;
+  const std::shared_ptr<relay::SilentRelays> silent_ = std::make_shared<relay::SilentRelays>();
   Locate locate_;
 
   std::mutex mutex_;
