@@ -11,6 +11,7 @@ tensorcall_layer(transport
     cuda/ipc/exporter.cpp
     cuda/ipc/handle_socket.cpp
     cuda/ipc/importer.cpp
+    cuda/memory/direct_buffer.cpp
     cuda/memory/event_poller.cpp
     cuda/memory/fence.cpp
     cuda/memory/gather.cpp

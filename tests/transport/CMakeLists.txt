@@ -18,3 +18,25 @@ if(TENSORCALL_HAS_UCX)
   target_sources(transport_test PRIVATE ucx_test.cpp)
   target_compile_definitions(tensorcall_test_main PUBLIC TENSORCALL_HAS_UCX)
 endif()
+
+if(TENSORCALL_HAS_UCX AND TENSORCALL_CUDA_INCLUDE_DIR)
+  add_library(ucx_with_cuda MODULE ucx_with_cuda.cpp)
+  target_include_directories(ucx_with_cuda PRIVATE ${PROJECT_SOURCE_DIR})
+  target_include_directories(ucx_with_cuda SYSTEM PRIVATE ${TENSORCALL_UCX_HEADERS} ${TENSORCALL_CUDA_INCLUDE_DIR})
+  # The functions that it does not replace are found through it.
+  target_link_libraries(ucx_with_cuda PRIVATE -Wl,--no-as-needed -l:libucp.so.0 ${CMAKE_DL_LIBS})
+  set_target_properties(ucx_with_cuda PROPERTIES CXX_VISIBILITY_PRESET default)
+
+  add_executable(ucx_cuda_test ucx_cuda_test.cpp ../cuda/gpu.cpp)
+  target_include_directories(ucx_cuda_test SYSTEM PRIVATE ${TENSORCALL_CUDA_INCLUDE_DIR})
+  target_link_libraries(ucx_cuda_test PRIVATE agents_support ${CMAKE_DL_LIBS})
+  target_precompile_headers(ucx_cuda_test REUSE_FROM tensorcall_test_main)
+  add_dependencies(ucx_cuda_test cuda_stand_in ucx_with_cuda)
+  add_test(NAME ucx_cuda
+    COMMAND Python3::Interpreter ${PROJECT_SOURCE_DIR}/tests/cuda/stand_in/with_driver
+            $<TARGET_FILE_DIR:cuda_stand_in> $<TARGET_FILE:ucx_cuda_test> --gtest_brief=1)
+  set_tests_properties(ucx_cuda PROPERTIES
+    LABELS transport
+    TIMEOUT 300
+    ENVIRONMENT "STAND_IN_CUDA=1;STAND_IN_CUDA_MEMORY=268435456;TENSORCALL_UCX_LIBRARY=$<TARGET_FILE:ucx_with_cuda>")
+endif()

@@ -8,6 +8,8 @@
 
 #include <tensorcall/transport.h>
 
+#include "transport/bulk/device_carrier.h"
+
 namespace tensorcall::transport {
 
 class Wire {
@@ -16,6 +18,8 @@ class Wire {
       : connection_(std::move(connection)), last_ticket_(first_ticket) {}
 
   Connection* operator->() const noexcept { return connection_.get(); }
+  // Null unless the connection is one.
+  DeviceCarrier* device_carrier() const noexcept { return dynamic_cast<DeviceCarrier*>(connection_.get()); }
 
   // Calls `on_written`, now or from `flush`, once the note's memory is no longer needed. Returns its ticket.
   std::uint64_t post(Frame note, std::function<void()> on_written = {});

@@ -21,7 +21,9 @@ CudaTransport::CudaTransport(const Options& options)
               .local_rank = options.launcher_hints.local_rank,
               .local_world_size = options.launcher_hints.local_world_size,
               .pool = std::make_shared<cuda::Pool>(),
-              .find_stream = CudaStreamScope::current} {}
+              .find_stream = CudaStreamScope::current} {
+  if (std::ranges::count(options.transports, "ucx") != 0) cuda::wants_rdma_blocks() = true;
+}
 
 void CudaTransport::hand_over_to(int index, void* stream) { cuda::Memory::hand_over_to(index, stream); }
 

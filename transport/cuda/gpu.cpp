@@ -4,6 +4,11 @@
 
 namespace tensorcall::transport::cuda {
 
+std::atomic<bool>& wants_rdma_blocks() noexcept {
+  static std::atomic<bool> is_wanted{false};
+  return is_wanted;
+}
+
 HostCopies& host_copies() noexcept {
   static constinit HostCopies copies;
   return copies;

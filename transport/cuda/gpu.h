@@ -115,6 +115,9 @@ struct HostCopies {
 };
 HostCopies& host_copies() noexcept;
 
+// Once set, new blocks are such that a network card can register them, where the GPU supports that.
+std::atomic<bool>& wants_rdma_blocks() noexcept;
+
 // Makes no call to the driver. Null in a build without CUDA.
 std::shared_ptr<Block> import_block(core::Descriptor file, std::size_t size);
 

@@ -23,7 +23,7 @@ void read_from(std::span<const std::byte>& rest, void* destination, std::size_t 
 void Inbox::add(Arrival arrival) {
   const std::uint64_t position = arrival.packet.header.position;
   if (arrival.packet.header.kind == PacketHeader::Kind::piece) {
-    if (position >= landed_) pieces_.try_emplace(position, Piece{std::move(arrival)});
+    if (position >= landed_) pieces_.try_emplace(position, Piece{.arrival = std::move(arrival)});
     return;
   }
   require_valid(!arrival.rendezvous);
@@ -84,10 +84,23 @@ ucs_status_t Inbox::check_pieces() {
     const ucs_status_t status = piece.arrival.rendezvous ? piece.arrival.rendezvous->status() : UCS_OK;
     if (status == UCS_INPROGRESS) break;
     if (status != UCS_OK) return status;
+    require_valid(piece.size() <= expected_ - offset);
+    if (piece.bounce.size() != 0) copy_in(offset, piece.bounce.bytes());
     landed_ += piece.size();
     pieces_.erase(pieces_.begin());
   }
   return UCS_OK;
+}
+
+std::vector<Buffer> Inbox::forget_pieces() {
+  std::vector<Buffer> bounces;
+  for (auto& [offset, piece] : std::exchange(pieces_, {})) bounces.push_back(std::move(piece.bounce));
+  return bounces;
+}
+
+std::optional<std::uint64_t> Inbox::position_if_on_gpu() const noexcept {
+  const auto is_on_gpu = [](const auto& each) { return each.second.on_gpu != nullptr; };
+  return std::ranges::any_of(destinations_, is_on_gpu) ? std::optional(landed_) : std::nullopt;
 }
 
 void Inbox::read_frame(const Packet& record, Frame& frame, const Intake& intake) {
@@ -109,14 +122,22 @@ void Inbox::read_frame(const Packet& record, Frame& frame, const Intake& intake)
   read_from(rest, frame.head.data(), frame.head.size());
   frame.parts.reserve(sizes.size());
   for (const std::uint64_t size : sizes) {
-    frame.parts.push_back({intake.allocate(size, Device())});
+    frame.parts.push_back({allocate(frame, size, !is_whole && sizes.size() == 1, intake)});
     const Buffer& buffer = frame.parts.back().buffer;
     if (is_whole) {
       read_from(rest, buffer.data(), size);
     } else if (size != 0) {
-      destinations_.emplace(std::exchange(expected_, expected_ + size), buffer.bytes());
+      destinations_.emplace(std::exchange(expected_, expected_ + size),
+                            Destination{buffer.bytes(), DeviceBytes::of(buffer)});
     }
   }
+}
+
+Buffer Inbox::allocate(const Frame& frame, std::size_t size, bool may_be_placed, const Intake& intake) const {
+  if (may_be_placed && is_gpu_allowed_ && place_ && size >= kSmallestDeviceBytes) {
+    if (Buffer placed = place_(frame.head, size); placed.size() != 0) return placed;
+  }
+  return intake.allocate(size, Device());
 }
 
 // The frame stays until the pieces that were under way have landed in it.
@@ -136,16 +157,26 @@ void Inbox::start(std::uint64_t offset, Piece& piece) {
   require_valid(piece.size() != 0 && landed_ <= offset && offset <= expected_ &&
                 piece.size() <= expected_ - offset);
   piece.is_started = true;
-  auto destination = std::prev(destinations_.upper_bound(offset));
-  std::span<std::byte> room = destination->second.subspan(offset - destination->first);
-  if (piece.arrival.rendezvous) {
-    require_valid(piece.size() <= room.size());
-    return piece.arrival.rendezvous->start(room.data());
-  }
-  for (std::span<const std::byte> rest = piece.arrival.packet.payload.bytes();;
-       room = (++destination)->second) {
-    read_from(rest, room.data(), std::min(room.size(), rest.size()));
-    if (rest.empty()) return;
+  if (!piece.arrival.rendezvous) return copy_in(offset, piece.arrival.packet.payload.bytes());
+  const auto& [begin, destination] = *std::prev(destinations_.upper_bound(offset));
+  const std::span<std::byte> room = destination.bytes.subspan(offset - begin);
+  require_valid(piece.size() <= room.size());
+  if (destination.on_gpu == nullptr)
+    return piece.arrival.rendezvous->start(room.data(), UCS_MEMORY_TYPE_HOST);
+  if (is_gpu_allowed_) return piece.arrival.rendezvous->start(room.data(), UCS_MEMORY_TYPE_CUDA);
+  piece.bounce = Buffer::allocate(piece.size());
+  piece.arrival.rendezvous->start(piece.bounce.data(), UCS_MEMORY_TYPE_HOST);
+}
+
+void Inbox::copy_in(std::uint64_t offset, std::span<const std::byte> bytes) const {
+  for (auto each = std::prev(destinations_.upper_bound(offset)); !bytes.empty(); ++each) {
+    const auto& [begin, destination] = *each;
+    const std::span<std::byte> room = destination.bytes.subspan(offset - begin);
+    const std::span<const std::byte> some = bytes.first(std::min(room.size(), bytes.size()));
+    destination.on_gpu != nullptr ? destination.on_gpu->upload(room.data(), some)
+                                  : void(std::ranges::copy(some, room.data()));
+    bytes = bytes.subspan(some.size());
+    offset += some.size();
   }
 }
 

@@ -27,6 +27,8 @@ namespace tensorcall::transport::ucx {
 namespace {
 
 constexpr unsigned kOldestMinor = 13;
+// Before this, UCX works with one GPU for each process, whose context must be current on the calling thread.
+constexpr unsigned kOldestMinorForCuda = 19;
 
 struct Context {
   ucp_context_h handle = nullptr;
@@ -178,6 +180,16 @@ Context make_context(const Api& ucp, const std::string& devices, bool keeps_aliv
   return {context, resources.find(" tcp/") != std::string::npos};
 }
 
+bool takes_cuda_memory(const Api& ucp, ucp_context_h context) {
+  unsigned major = 0;
+  unsigned minor = 0;
+  unsigned release = 0;
+  ucp.ucp_get_version(&major, &minor, &release);
+  ucp_context_attr_t attributes{.field_mask = UCP_ATTR_FIELD_MEMORY_TYPES};
+  return minor >= kOldestMinorForCuda && ucp.ucp_context_query(context, &attributes) == UCS_OK &&
+         (attributes.memory_types & UCS_BIT(UCS_MEMORY_TYPE_CUDA)) != 0;
+}
+
 }  // namespace
 
 const Api& api() {
@@ -187,7 +199,7 @@ const Api& api() {
   return *state.api;
 }
 
-ucp_worker_h create_worker(const std::string& local_host, const ucp_worker_params_t& params) {
+NewWorker create_worker(const std::string& local_host, const ucp_worker_params_t& params) {
   const Api& ucp = api();
   const std::lock_guard lock(loaded().mutex);
   const std::string devices = devices_for(local_host);
@@ -204,7 +216,7 @@ ucp_worker_h create_worker(const std::string& local_host, const ucp_worker_param
   const SetUpScope scope(defaults);
   ucp_worker_h worker = nullptr;
   require_ok(ucp.ucp_worker_create(context.handle, &params, &worker), "cannot make a worker");
-  return worker;
+  return {worker, takes_cuda_memory(ucp, context.handle)};
 }
 
 // It takes no lock, since a status comes only from a library that is loaded.

@@ -17,7 +17,8 @@ namespace tensorcall::transport::ucx {
               each(ucp_request_check_status) each(ucp_request_free) each(ucp_worker_arm)                  \
                   each(ucp_worker_create) each(ucp_worker_destroy) each(ucp_worker_get_address)           \
                       each(ucp_worker_progress) each(ucp_worker_release_address)                          \
-                          each(ucp_worker_set_am_recv_handler) each(ucs_status_string)
+                          each(ucp_worker_set_am_recv_handler) each(ucs_status_string)                    \
+                              each(ucp_context_query) each(ucp_get_version)
 
 struct Api {
 // NOLINTNEXTLINE(bugprone-macro-parentheses): it declares a member.
@@ -29,8 +30,14 @@ struct Api {
 // Throws Error if UCX cannot be loaded, or was loaded before this process was forked.
 const Api& api();
 
+struct NewWorker {
+  ucp_worker_h handle = nullptr;
+  // Whether it takes GPU memory.
+  bool has_cuda = false;
+};
+
 // A worker for a connection whose `local_host` is this. Throws Error.
-ucp_worker_h create_worker(const std::string& local_host, const ucp_worker_params_t& params);
+NewWorker create_worker(const std::string& local_host, const ucp_worker_params_t& params);
 
 // Throws an Error that reads "<action>: <status>" unless all is well.
 void require_ok(ucs_status_t status, std::string_view action);

@@ -14,6 +14,9 @@ constexpr std::size_t kSmallestDirect = std::size_t{64} << 10;
 // One piece moves while the next is announced. It is also all that a small frame waits for.
 constexpr std::size_t kPieceWindow = 2 * kLargestPiece;
 
+static_assert(kSmallestDirect < kSmallestDeviceBytes && kLargestDeviceBytes <= kLargestPiece,
+              "a device buffer is one piece, which is not packed");
+
 auto find_held(auto& frames, std::uint64_t ticket) {
   return std::ranges::find(frames, ticket, [](const auto& held) { return held.frame.ticket; });
 }
@@ -45,7 +48,10 @@ std::span<const std::byte> Outbox::Piece::bytes() const noexcept {
 void Outbox::Piece::make_copy() {
   if (source.empty()) return;
   copy = Buffer::allocate(source.bytes());
-  source.copy_to(copy.data(), copy.size());
+  if (on_gpu == nullptr) return source.copy_to(copy.data(), copy.size());
+  on_gpu->download(copy.bytes(), bytes().data());
+  on_gpu = nullptr;
+  source.clear();
 }
 
 void Outbox::add(Frame frame) {
@@ -57,6 +63,7 @@ void Outbox::add(Frame frame) {
       if (!is_packed || pieces.empty() || pieces.back().source.bytes() >= kSmallestDirect)
         pieces.emplace_back().is_packed = is_packed;
       pieces.back().source.push(rest.data(), size);
+      pieces.back().on_gpu = DeviceBytes::of(part.buffer);
       rest = rest.subspan(size);
     }
   }
@@ -93,6 +100,11 @@ void Outbox::acknowledge(std::uint64_t piece_bytes) {
     finished_.push_back(std::move(frames_.front().frame));
     frames_.pop_front();
   }
+}
+
+std::optional<std::uint64_t> Outbox::position_if_on_gpu() const noexcept {
+  const auto is_on_gpu = [](const Sent& sent) { return sent.piece.front().on_gpu != nullptr; };
+  return std::ranges::any_of(unacknowledged_, is_on_gpu) ? std::optional(acknowledged_) : std::nullopt;
 }
 
 void Outbox::take_finished(std::vector<Frame>& finished) {

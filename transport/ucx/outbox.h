@@ -9,6 +9,7 @@
 
 #include <tensorcall/frame.h>
 
+#include "transport/bulk/device_carrier.h"
 #include "transport/stream/span_queue.h"
 #include "transport/ucx/packet.h"
 
@@ -23,6 +24,8 @@ class Outbox {
     PacketHeader header{.kind = PacketHeader::Kind::piece};
     // One range of the frame's memory, or several short ones, which are sent from a copy.
     SpanQueue source;
+    // Set while that range is in GPU memory.
+    const DeviceBytes* on_gpu = nullptr;
     Buffer copy;
     bool is_packed = false;
 
@@ -48,6 +51,8 @@ class Outbox {
   bool has_finished() const noexcept { return !finished_.empty(); }
   void take_finished(std::vector<Frame>& finished);
   std::uint64_t bytes_sent() const noexcept { return assigned_; }
+  // If a worker has a piece in GPU memory: how many bytes the peer has acknowledged.
+  std::optional<std::uint64_t> position_if_on_gpu() const noexcept;
 
   // Copies one more piece of the frame that no worker has. Returns false if there is none.
   bool copy_some(std::uint64_t ticket);

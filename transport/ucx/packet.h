@@ -25,7 +25,8 @@ struct PacketHeader {
   };
 
   Kind kind = Kind::ack;
-  std::uint32_t reserved = 0;
+  // In a probe, 1 if the sender's worker takes GPU memory.
+  std::uint32_t has_cuda = 0;
   // A record's number, a piece's offset among the bytes of all pieces, or an address's generation.
   std::uint64_t position = 0;
   // How many of the receiver's records the sender has. For a piece, how many of its own must come first.

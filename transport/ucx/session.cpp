@@ -24,8 +24,10 @@ constexpr int kPollsPerTcpRead = 256;
 constexpr std::chrono::milliseconds kRecallTimeout{10};
 constexpr std::chrono::seconds kOpeningTimeout{20};
 constexpr int kMostFailedOpenings = 3;
+constexpr int kMostFailuresWithCuda = 3;
 
 constexpr PacketHeader kProbe{.kind = PacketHeader::Kind::probe};
+constexpr PacketHeader kProbeWithCuda{.kind = PacketHeader::Kind::probe, .has_cuda = 1};
 
 // The limits for a packet that travels as a frame. The inbox holds what is in it to the exact ones.
 Intake for_packets(const Limits& limits) {
@@ -56,7 +58,9 @@ bool Session::flush(std::vector<Frame>& finished) {
     if (opening.size() != 0) send_record(Kind::open, std::move(opening));
     piece->header.records = records_sent_;
     if (state_ == State::open) {
-      worker_->send(piece->header, piece->bytes(), !piece->is_packed);
+      if (piece->on_gpu != nullptr && !carries_device_memory()) piece->make_copy();
+      worker_->send(piece->header, piece->bytes(), !piece->is_packed,
+                    piece->on_gpu != nullptr ? UCS_MEMORY_TYPE_CUDA : UCS_MEMORY_TYPE_HOST);
     } else {
       piece->make_copy();
       send_by_tcp(piece->header, piece->copy);
@@ -129,7 +133,9 @@ Connection::Traffic Session::traffic() const noexcept {
 }
 
 std::vector<std::string> Session::lanes() const {
-  return state_ == State::open ? worker_->lanes() : std::vector<std::string>();
+  std::vector<std::string> names = state_ == State::open ? worker_->lanes() : std::vector<std::string>();
+  if (carries_device_memory()) names.emplace_back("cuda");
+  return names;
 }
 
 bool Session::arm(const Connection::Waker& waker) {
@@ -236,6 +242,7 @@ void Session::on_arrival(Arrival arrival) {
   const PacketHeader& header = arrival.packet.header;
   if (header.kind == Kind::probe) {
     is_probed_ = true;
+    peer_has_cuda_ = header.has_cuda != 0;
     return;
   }
   if (header.kind != Kind::piece) {
@@ -299,15 +306,17 @@ void Session::continue_opening() {
     } catch (const Error& error) {
       return count_failed_opening(error.what());
     }
-    worker_->send(kProbe, {}, false);
+    worker_->send(offers_cuda() ? kProbeWithCuda : kProbe, {}, false);
   }
   if (!is_probed_) return;
   state_ = State::open;
   failed_openings_ = 0;
+  inbox_.allow_gpu(carries_device_memory());
 }
 
 void Session::destroy_worker(State next) {
-  inbox_.forget_pieces();
+  const std::vector<Buffer> being_written = inbox_.forget_pieces();
+  inbox_.allow_gpu(false);
   worker_.reset();
   state_ = next;
   is_probed_ = false;
@@ -324,8 +333,14 @@ void Session::renew_worker() {
 
 // This is also how a peer that renews its worker is seen first, so one failure means nothing.
 void Session::on_worker_failure(ucs_status_t status) {
-  if (state_ == State::open) return renew_worker();
-  count_failed_opening(api().ucs_status_string(status));
+  const char* const reason = api().ucs_status_string(status);
+  if (state_ != State::open) return count_failed_opening(reason);
+  const int failures = std::max(sending_failures_.add(outbox_.position_if_on_gpu()),
+                                receiving_failures_.add(inbox_.position_if_on_gpu()));
+  if (failures >= kMostFailuresWithCuda && !std::exchange(has_cuda_failed_, true))
+    log_(LogLevel::warning,
+         fmt::format("UCX fails with GPU memory, so CUDA tensors go through the host: {}", reason));
+  renew_worker();
 }
 
 void Session::count_failed_opening(const std::string& reason) {

@@ -21,8 +21,9 @@ using Log = std::function<void(LogLevel, std::string)>;
 
 class Session {
  public:
-  Session(Connection& tcp, bool has_dialled, int epoll, const Log& log) noexcept
-      : tcp_(tcp), has_dialled_(has_dialled), epoll_(epoll), log_(log) {}
+  Session(Connection& tcp, bool has_dialled, int epoll, const Log& log,
+          const DeviceCarrier::Place& place) noexcept
+      : tcp_(tcp), has_dialled_(has_dialled), epoll_(epoll), log_(log), inbox_(place) {}
   Session(const Session&) = delete;
   Session& operator=(const Session&) = delete;
   ~Session() { close(); }
@@ -36,6 +37,9 @@ class Session {
   void trim();
   Connection::Traffic traffic() const noexcept;
   std::vector<std::string> lanes() const;
+  bool carries_device_memory() const noexcept {
+    return state_ == State::open && offers_cuda() && peer_has_cuda_;
+  }
 
   // Returns false if there is work already.
   bool arm(const Connection::Waker& waker);
@@ -54,6 +58,17 @@ class Session {
     given_up,  // TCP carries everything from here on
   };
 
+  // Counts the workers that have failed, one after another, at the same place in one direction's pieces.
+  struct Failures {
+    int add(std::optional<std::uint64_t> at) noexcept {
+      return count = !at ? 0 : std::exchange(position, *at) == *at ? count + 1 : 1;
+    }
+
+    std::uint64_t position = 0;
+    int count = 0;
+  };
+
+  bool offers_cuda() const noexcept { return worker_->has_cuda() && !has_cuda_failed_; }
   bool can_send_piece() const noexcept;
   PacketHeader acknowledging(Kind kind, std::uint64_t position) noexcept;
   void send_record(Kind kind, Buffer payload);
@@ -100,6 +115,11 @@ class Session {
   std::uint64_t generation_ = 0;
   Buffer peer_address_;
   bool is_probed_ = false;
+  bool peer_has_cuda_ = false;
+  // With GPU memory under way.
+  Failures sending_failures_;
+  Failures receiving_failures_;
+  bool has_cuda_failed_ = false;
   int failed_openings_ = 0;
   Time opening_deadline_;
   // Why we have given up, until the peer's answer shows that it is not simply gone.

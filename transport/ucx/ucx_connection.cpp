@@ -2,10 +2,12 @@
 
 #include <sys/epoll.h>
 
+#include <tensorcall/error.h>
+
 namespace tensorcall::transport::ucx {
 
 Connection::Wakeup UcxConnection::arm(const Waker& waker) {
-  const bool has_work = is_trusted_ && !session().arm(waker);
+  const bool has_work = is_trusted_ && !in_context([&] { return session().arm(waker); });
   const Wakeup tcp = tcp_->arm(waker);
   if (tcp.now && session_) session_->expect_tcp();
   epoll_event event{.events = (tcp.readable ? EPOLLIN : 0U) | (tcp.writable ? EPOLLOUT : 0U)};
@@ -25,16 +27,27 @@ void UcxConnection::on_ready() {
 
 void UcxConnection::trim() {
   tcp_->trim();
-  if (session_) session_->trim();
+  if (session_) in_context([&] { return session_->trim(), true; });
 }
 
 void UcxConnection::halt() noexcept {
-  if (session_) session_->close();
+  try {
+    if (session_) in_context([&] { return session_->close(), true; });
+  } catch (const DeviceError&) {
+    // The process is exiting, and its driver has let go.
+    session_->close();
+  }
   tcp_->halt();
 }
 
+void UcxConnection::use_context(InContext in_context) {
+  if (in_context_) return;
+  in_context_ = std::move(in_context);
+  place_ = std::move(offered_place_);
+}
+
 Session& UcxConnection::session() {
-  if (!session_) session_ = std::make_unique<Session>(*tcp_, has_dialled_, epoll(), log_);
+  if (!session_) session_ = std::make_unique<Session>(*tcp_, has_dialled_, epoll(), log_, place_);
   return *session_;
 }
 

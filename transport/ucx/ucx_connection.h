@@ -13,29 +13,32 @@
 
 namespace tensorcall::transport::ucx {
 
-class UcxConnection final : public Connection {
+class UcxConnection final : public Connection, public DeviceCarrier {
  public:
   UcxConnection(std::unique_ptr<Connection> tcp, bool has_dialled, Log log) noexcept
       : tcp_(std::move(tcp)), has_dialled_(has_dialled), log_(std::move(log)) {}
 
   bool send(Frame& frame, bool more) override {
-    return is_trusted_ ? session().send(frame) : tcp_->send(frame, more);
+    return is_trusted_ ? in_context([&] { return session().send(frame); }) : tcp_->send(frame, more);
   }
   bool flush(std::vector<Frame>& finished) override {
-    return is_trusted_ ? session().flush(finished) : tcp_->flush(finished);
+    return is_trusted_ ? in_context([&] { return session().flush(finished); }) : tcp_->flush(finished);
   }
   Step receive(Frame& frame, const Intake& intake) override {
-    return is_trusted_ ? session().receive(frame, intake) : tcp_->receive(frame, intake);
+    return is_trusted_ ? in_context([&] { return session().receive(frame, intake); })
+                       : tcp_->receive(frame, intake);
   }
   void detach(std::uint64_t ticket) override {
     while (!detach_some(ticket)) {
     }
   }
   bool detach_some(std::uint64_t ticket) override {
-    return is_trusted_ ? session().detach_some(ticket) : tcp_->detach_some(ticket);
+    return is_trusted_ ? in_context([&] { return session().detach_some(ticket); })
+                       : tcp_->detach_some(ticket);
   }
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override {
-    return is_trusted_ ? session().cancel(ticket, finished) : tcp_->cancel(ticket, finished);
+    return is_trusted_ ? in_context([&] { return session().cancel(ticket, finished); })
+                       : tcp_->cancel(ticket, finished);
   }
   Wakeup arm(const Waker& waker) override;
   void on_ready() override;
@@ -50,7 +53,22 @@ class UcxConnection final : public Connection {
   std::string local_host() const override { return tcp_->local_host(); }
   std::string remote_host() const override { return tcp_->remote_host(); }
 
+  bool carries_device_memory() const noexcept override {
+    return session_ && session_->carries_device_memory();
+  }
+  void place_with(Place place) override { offered_place_ = std::move(place); }
+  void use_context(InContext in_context) override;
+
  private:
+  // UCX calls the driver for as long as it has work on GPU memory, even to arm a worker.
+  template <class Work>
+  auto in_context(Work work) -> decltype(work()) {
+    if (!in_context_) return work();
+    decltype(work()) result{};
+    in_context_([&] { result = work(); });
+    return result;
+  }
+
   Session& session();
   int epoll();
 
@@ -61,6 +79,10 @@ class UcxConnection final : public Connection {
   core::Descriptor epoll_;
   std::uint32_t tcp_events_ = 0;
   bool is_trusted_ = false;
+  InContext in_context_;
+  // The first becomes the second once there is a context.
+  Place offered_place_;
+  Place place_;
   std::unique_ptr<Session> session_;
 };
 

@@ -13,10 +13,10 @@ constexpr unsigned kMessageId = 0;
 constexpr std::chrono::seconds kCloseTimeout{1};
 
 // Naming the type spares UCX a look-up that can mistake it.
-ucp_request_param_t on_host(std::uint32_t flags) noexcept {
+ucp_request_param_t in_memory(ucs_memory_type_t type, std::uint32_t flags) noexcept {
   ucp_request_param_t params{};
   params.op_attr_mask = UCP_OP_ATTR_FIELD_MEMORY_TYPE | UCP_OP_ATTR_FIELD_FLAGS;
-  params.memory_type = UCS_MEMORY_TYPE_HOST;
+  params.memory_type = type;
   params.flags = flags;
   return params;
 }
@@ -30,8 +30,8 @@ Rendezvous::~Rendezvous() {
                              : worker_.ucp_.ucp_request_free(request_);
 }
 
-void Rendezvous::start(std::byte* destination) noexcept {
-  const ucp_request_param_t params = on_host(0);
+void Rendezvous::start(std::byte* destination, ucs_memory_type_t type) noexcept {
+  const ucp_request_param_t params = in_memory(type, 0);
   request_ = worker_.ucp_.ucp_am_recv_data_nbx(worker_.worker_.get(), std::exchange(descriptor_, nullptr),
                                                destination, size_, &params);
 }
@@ -47,7 +47,9 @@ Worker::Worker(const std::string& local_host, int epoll) {
       .field_mask = UCP_WORKER_PARAM_FIELD_THREAD_MODE | UCP_WORKER_PARAM_FIELD_EVENT_FD,
       .thread_mode = UCS_THREAD_MODE_SERIALIZED,
       .event_fd = epoll};
-  worker_.reset(create_worker(local_host, params));
+  const NewWorker made = create_worker(local_host, params);
+  worker_.reset(made.handle);
+  has_cuda_ = made.has_cuda;
   const ucp_am_handler_param_t handler{
       .field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_FLAGS |
                     UCP_AM_HANDLER_PARAM_FIELD_CB | UCP_AM_HANDLER_PARAM_FIELD_ARG,
@@ -101,10 +103,11 @@ void Worker::connect(const Buffer& address) {
 }
 
 // A send that is complete may still be lost, so only the peer's word counts.
-void Worker::send(const PacketHeader& header, std::span<const std::byte> payload,
-                  bool by_rendezvous) noexcept {
+void Worker::send(const PacketHeader& header, std::span<const std::byte> payload, bool by_rendezvous,
+                  ucs_memory_type_t type) noexcept {
   if (status_ != UCS_OK) return;
-  ucp_request_param_t params = on_host(by_rendezvous ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER);
+  ucp_request_param_t params =
+      in_memory(type, by_rendezvous ? UCP_AM_SEND_FLAG_RNDV : UCP_AM_SEND_FLAG_EAGER);
   params.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FIELD_USER_DATA;
   params.user_data = this;
   params.cb.send = [](void* done, ucs_status_t status, void* self) {

@@ -25,7 +25,7 @@ class Rendezvous {
   ~Rendezvous();
 
   std::size_t size() const noexcept { return size_; }
-  void start(std::byte* destination) noexcept;
+  void start(std::byte* destination, ucs_memory_type_t type) noexcept;
   // UCS_INPROGRESS until it has started and ended.
   ucs_status_t status() const noexcept;
 
@@ -53,9 +53,11 @@ class Worker {
   Buffer address() const;
   void connect(const Buffer& address);
   bool is_connected() const noexcept { return endpoint_ != nullptr; }
+  bool has_cuda() const noexcept { return has_cuda_; }
 
   // Both ranges must stay until the peer has them or the worker is gone.
-  void send(const PacketHeader& header, std::span<const std::byte> payload, bool by_rendezvous) noexcept;
+  void send(const PacketHeader& header, std::span<const std::byte> payload, bool by_rendezvous,
+            ucs_memory_type_t type = UCS_MEMORY_TYPE_HOST) noexcept;
   // Returns whether anything happened. What arrives is appended to `arrivals`.
   bool progress() noexcept { return ucp_.ucp_worker_progress(worker_.get()) != 0; }
   // Returns false if it needs `progress` again instead.
@@ -75,6 +77,7 @@ class Worker {
                                  std::size_t size, const ucp_am_recv_param_t* about) noexcept;
 
   const Api& ucp_ = api();
+  bool has_cuda_ = false;
   ucp_ep_h endpoint_ = nullptr;
   std::vector<Arrival> arrivals_;
   // UCX has not let go of these yet.

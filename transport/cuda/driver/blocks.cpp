@@ -139,11 +139,12 @@ class PlainBlock final : public Block {
 
 }  // namespace
 
-std::shared_ptr<Block> create_exportable_block(Gpu& gpu, std::size_t size) {
+std::shared_ptr<Block> create_exportable_block(Gpu& gpu, std::size_t size, bool for_rdma) {
   const Current cuda(gpu);
   const CUmemAllocationProp properties{.type = CU_MEM_ALLOCATION_TYPE_PINNED,
                                        .requestedHandleTypes = kHandleType,
-                                       .location = location_of(gpu)};
+                                       .location = location_of(gpu),
+                                       .allocFlags = {.gpuDirectRDMACapable = for_rdma}};
   std::size_t granularity = 0;
   check(cuda->cuMemGetAllocationGranularity(&granularity, &properties, CU_MEM_ALLOC_GRANULARITY_RECOMMENDED),
         "ask about a GPU's memory");

@@ -76,7 +76,9 @@ std::shared_ptr<Block> DriverGpu::allocate(std::size_t size) {
   try {
     if (supports(CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED) &&
         supports(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED)) {
-      return create_exportable_block(*this, size);
+      return create_exportable_block(
+          *this, size,
+          wants_rdma_blocks() && supports(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED));
     }
   } catch (const OutOfMemory&) {
     return nullptr;

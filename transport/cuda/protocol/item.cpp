@@ -42,7 +42,10 @@ void Copier::spill(std::span<Item* const> items) {
   }
   const std::shared_ptr<std::byte> memory = allocate_spill(*items.front()->gpu, total);
   std::byte* next = memory.get();
-  for (Item* item : items) queue(*item, std::exchange(next, next + spilled_size(*item)), memory, nullptr);
+  for (Item* item : items) {
+    queue(*item, std::exchange(next, next + spilled_size(*item)), memory, nullptr);
+    item->is_spilled = true;
+  }
 }
 
 void Copier::queue(Item& item, std::byte* to, std::shared_ptr<const void> owner, const Range* range) {

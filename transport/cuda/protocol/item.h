@@ -29,6 +29,8 @@ struct Item {
   Grant grant = Grant::copy;
   // Whether they are still the sender's own, which it leaves alone only for as long as it waits.
   bool is_borrowed = false;
+  // Whether they are in pinned memory.
+  bool is_spilled = false;
   // Set until the elements of a view with gaps have been gathered. The owner keeps it.
   const detail::TensorBody* view = nullptr;
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "transport/cuda/memory/direct_buffer.h"
 #include "transport/cuda/memory/memory.h"
 
 namespace tensorcall::transport::cuda {
@@ -117,6 +118,16 @@ void PendingTensors::fill(std::uint64_t offset, const Buffer& bytes, std::shared
                        }
                      });
   });
+}
+
+Buffer PendingTensors::place_of(std::uint64_t offset, std::size_t size) const {
+  const auto buffer = std::partition_point(streamed_.begin(), streamed_.end(), [&](const Streamed& each) {
+    return each.offset + each.size <= offset;
+  });
+  if (error_ || buffer == streamed_.end() || !buffer->range) return {};
+  const std::size_t start = offset - buffer->offset;
+  if (size > buffer->size - start) return {};
+  return direct_buffer(*buffer->target, buffer->range->data() + start, size, buffer->range);
 }
 
 std::exception_ptr PendingTensors::copy_slice(std::uint64_t offset, const Lent& slice) const noexcept {

@@ -41,8 +41,11 @@ class PendingTensors final : public core::Arriving {
   // `offset` counts the bytes of all streamed buffers. The uploads keep `bytes` and `token` until they are
   // done.
   void fill(std::uint64_t offset, const Buffer& bytes, std::shared_ptr<const void> token);
-  // The same for bytes in the sender's window, unless the arrival has failed. It waits for the GPU, so it is
-  // for another thread, and may overlap with other calls. Returns the error, if there is one.
+  // For a connection that writes them itself: where those bytes belong, if that is in one buffer on a GPU.
+  // Otherwise the result is empty.
+  Buffer place_of(std::uint64_t offset, std::size_t size) const;
+  // As `fill`, for bytes in the sender's window, unless the arrival has failed. It waits for the GPU, so it
+  // is for another thread, and may overlap with other calls. Returns the error, if there is one.
   std::exception_ptr copy_slice(std::uint64_t offset, const Lent& slice) const noexcept;
   // After the last of those.
   void seal();

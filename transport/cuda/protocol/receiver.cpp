@@ -2,6 +2,8 @@
 
 #include <libdeflate.h>
 
+#include "transport/cuda/memory/direct_buffer.h"
+
 namespace tensorcall::transport::cuda {
 namespace {
 
@@ -22,7 +24,23 @@ Receiver::Receiver(Wire& wire, std::shared_ptr<TaskInbox> inbox, std::shared_ptr
       config_(std::move(config)),
       inbox_(std::move(inbox)),
       importer_(wire, inbox_, config_),
-      pinned_(inbox_, *config_) {}
+      pinned_(inbox_, *config_) {
+  if (DeviceCarrier* carrier = wire.device_carrier())
+    carrier->place_with(std::bind_front(&Receiver::place, this));
+}
+
+// A chunk that comes before its message has memory, or that has a checksum, goes through the host.
+Buffer Receiver::place(std::span<const std::byte> head, std::size_t size) const {
+  if (head.size() != 2 + sizeof(Chunk)) return {};
+  Frame note;
+  note.head.append(head);
+  if (!is_chunk(note)) return {};
+  const auto chunk = NoteReader(note).read<Chunk>();
+  const auto incoming = incoming_.find(chunk.message);
+  if (incoming == incoming_.end() || !incoming->second.arrival || chunk.has_crc != 0 || chunk.size != size)
+    return {};
+  return incoming->second.arrival->place_of(chunk.offset, size);
+}
 
 // A buffer gets its memory before its frame's head is known, so a chunk can only be told by its size.
 Connection::Step Receiver::read(Frame& frame, const Intake& intake) {
@@ -110,7 +128,10 @@ void Receiver::on_message(const Message& message, NoteReader& reader, Frame& not
 void Receiver::on_allocated(std::uint64_t message, detail::Ref<PendingTensors> arrival) {
   Incoming& incoming = incoming_.at(message);
   incoming.bytes_to_come = arrival->streamed_bytes();
-  if (arrival->upload_target() != nullptr) upload_target_ = arrival->upload_target();
+  if (arrival->upload_target() != nullptr) {
+    upload_target_ = arrival->upload_target();
+    prepare_carrier(wire_, *upload_target_);
+  }
   incoming.arrival = std::move(arrival);
   for (Frame& chunk : std::exchange(incoming.early_chunks, {})) on_chunk(chunk, incoming);
   finish(message);
@@ -129,12 +150,13 @@ void Receiver::on_chunk(Frame& note, Incoming& incoming) {
     return arrival.fail(std::make_exception_ptr(DeviceError("the sender " + reader.text())));
 
   Buffer bytes = std::move(note.parts[0].buffer);
-  expect(bytes.size() == chunk.size && chunk.size <= kChunkBytes);
+  expect(bytes.size() == chunk.size && chunk.size <= kLargestDeviceBytes);
+  if (!bytes.device().is_cpu()) return;
   if (chunk.has_crc != 0 && chunk.crc != libdeflate_crc32(0, bytes.data(), bytes.size())) {
     return arrival.fail(std::make_exception_ptr(
         SerializationError("a CUDA tensor was corrupted on its way: it does not match its checksum")));
   }
-  if (arrival.upload_target() != nullptr && !is_pinned(bytes)) {
+  if (arrival.upload_target() != nullptr && bytes.size() <= kChunkBytes && !is_pinned(bytes)) {
     if (std::optional<Buffer> pinned = take_pinned(bytes.size()))
       bytes = copy_into(std::move(*pinned), bytes);
   }

@@ -34,6 +34,7 @@ class Receiver {
     std::size_t slices_being_copied = 0;
   };
 
+  Buffer place(std::span<const std::byte> head, std::size_t size) const;
   void on_message(const Message& message, NoteReader& reader, Frame& note, const Intake& intake);
   void on_chunk(Frame& note, Incoming& incoming);
   void on_slice(const Chunk& chunk, const Entry& entry, Incoming& incoming);

@@ -4,6 +4,8 @@
 
 #include <libdeflate.h>
 
+#include "transport/cuda/memory/direct_buffer.h"
+
 namespace tensorcall::transport::cuda {
 namespace {
 
@@ -39,8 +41,11 @@ void Streamer::start(std::uint64_t message, std::function<void()> on_sent) {
 }
 
 void Streamer::detach(std::uint64_t message) {
-  for (const Piece& piece : copying_) {
+  for (Piece& piece : copying_) {
     if (piece.chunk.message == message) settle(piece);
+  }
+  for (const Lent& lent : lent_) {
+    if (lent.message == message) wire_->detach(lent.ticket);
   }
   Transfer* transfer = find(message);
   if (transfer == nullptr) return;
@@ -99,7 +104,7 @@ Streamer::Transfers::iterator Streamer::next_to_cut() noexcept {
 void Streamer::cut(Transfers::iterator transfer) {
   Piece piece{.chunk = {transfer->message, transfer->offset}, .error = transfer->error};
   try {
-    if (piece.error.empty()) {
+    if (piece.error.empty() && !take_in_place(*transfer, piece)) {
       if (!find_room(*transfer, piece)) return;
       copy(*transfer, piece);
     }
@@ -115,6 +120,22 @@ void Streamer::cut(Transfers::iterator transfer) {
     transfers_.splice(transfers_.end(), transfers_, transfer);
   }
   copying_.push_back(std::move(piece));
+}
+
+// Only the host can compute a checksum.
+bool Streamer::take_in_place(Transfer& transfer, Piece& piece) const {
+  Item& item = transfer.items.front();
+  if (!transfer.slices.empty() || config_.checksums || item.is_spilled || item.size < kSmallestDeviceBytes)
+    return false;
+  if (!prepare_carrier(wire_, *item.gpu)) return false;
+  const std::size_t size = piece.chunk.size = std::min(item.size, kLargestDeviceBytes);
+  piece.bytes = direct_buffer(*item.gpu, item.data, size, item.owner);
+  piece.reads_borrowed = item.is_borrowed;
+  piece.copied.record();
+  item.data += size;
+  item.size -= size;
+  if (item.size == 0) transfer.items.pop_front();
+  return true;
 }
 
 bool Streamer::find_room(Transfer& transfer, Piece& piece) {
@@ -163,15 +184,32 @@ bool Streamer::send_first() {
   } catch (const DeviceError& error) {
     first.error = error.what();
   }
+  const std::uint64_t message = first.chunk.message;
+  const bool is_lent = first.error.empty() && first.reads_borrowed && !first.bytes.device().is_cpu();
   Frame note = note_for(first);
   auto on_sent = std::move(first.on_sent);
   copying_.pop_front();
   ++writing_;
-  wire_.post(std::move(note), [this, on_sent = std::move(on_sent)] {
-    --writing_;
-    if (on_sent) on_sent();
-  });
+  const auto lent = is_lent ? lent_.insert(lent_.end(), {message}) : lent_.end();
+  const std::uint64_t ticket =
+      wire_.post(std::move(note),
+                 [this, lent, message, on_sent = std::move(on_sent)] { on_written(lent, message, on_sent); });
+  if (is_lent) lent->ticket = ticket;
   return true;
+}
+
+// A short last piece may overtake those that the wire still reads from the sender's memory.
+void Streamer::on_written(std::list<Lent>::iterator lent, std::uint64_t message,
+                          std::function<void()> on_sent) {
+  --writing_;
+  if (lent != lent_.end()) {
+    if (lent->on_sent) on_sent = std::move(lent->on_sent);
+    lent_.erase(lent);
+  }
+  if (!on_sent) return;
+  const auto other = std::ranges::find(lent_, message, &Lent::message);
+  if (other == lent_.end()) return on_sent();
+  other->on_sent = std::move(on_sent);
 }
 
 Frame Streamer::note_for(Piece& piece) {
@@ -190,11 +228,17 @@ Frame Streamer::note_for(Piece& piece) {
   return note;
 }
 
-void Streamer::settle(const Piece& piece) noexcept {
+void Streamer::settle(Piece& piece) noexcept {
+  if (!piece.reads_borrowed || !piece.error.empty()) return;
   try {
-    if (piece.reads_borrowed && piece.error.empty()) piece.copied.wait();
-  } catch (const DeviceError&) {
-    // The copy has ended, and sending the piece reports how.
+    piece.copied.wait();
+    if (const DeviceBytes* on_gpu = DeviceBytes::of(piece.bytes)) {
+      const Buffer copy = Buffer::allocate(piece.bytes.size());
+      on_gpu->download(copy.bytes(), piece.bytes.data());
+      piece.bytes = copy;
+    }
+  } catch (const std::exception& error) {
+    piece.error = error.what();
   }
 }
 

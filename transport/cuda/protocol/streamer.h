@@ -1,6 +1,7 @@
 // Sends device buffers piece by piece: as slices of a window that the receiver maps, or else as chunks of
-// bytes on the connection. A few pieces are under way at once, so the GPU copies the next while the last is
-// leaving. Messages take turns, so a small one passes a large one. Calls must not overlap.
+// bytes on the connection, which come from pinned memory unless the connection can read the GPU's. A few
+// pieces are under way at once, so the GPU copies the next while the last is leaving. Messages take turns, so
+// a small one passes a large one. Calls must not overlap.
 #pragma once
 
 #include <deque>
@@ -55,6 +56,7 @@ class Streamer {
     Chunk chunk;
     // It has one of these.
     Item slice;
+    // If they are on the GPU, nothing is copied.
     Buffer bytes;
     Fence copied;
     bool is_watched = false;
@@ -65,14 +67,24 @@ class Streamer {
     std::function<void()> on_sent;
   };
 
+  // A note that the wire holds, and that lies in a borrowed item.
+  struct Lent {
+    std::uint64_t message = 0;
+    std::uint64_t ticket = 0;
+    // The message's, if its last piece has been written before this one.
+    std::function<void()> on_sent;
+  };
+
   Transfer* find(std::uint64_t message) noexcept;
   Transfers::iterator next_to_cut() noexcept;
   void cut(Transfers::iterator transfer);
+  bool take_in_place(Transfer& transfer, Piece& piece) const;
   bool find_room(Transfer& transfer, Piece& piece);
   static void copy(Transfer& transfer, Piece& piece);
   bool send_first();
+  void on_written(std::list<Lent>::iterator lent, std::uint64_t message, std::function<void()> on_sent);
   Frame note_for(Piece& piece);
-  static void settle(const Piece& piece) noexcept;
+  static void settle(Piece& piece) noexcept;
 
   Wire& wire_;
   Exporter& exporter_;
@@ -80,6 +92,7 @@ class Streamer {
   PinnedSupply pinned_;
   Transfers transfers_;
   std::deque<Piece> copying_;
+  std::list<Lent> lent_;
   std::size_t writing_ = 0;
 };
 
