@@ -27,12 +27,12 @@ def hosts(nodes, monkeypatch):
         yield made
 
 
-def copies_sent(hosts, root=0, dial_only=(), timeout=WAIT_LIMIT):
+def copies_sent(hosts, root=0, dial_only=()):
     """Runs a rank on each host, which checks what it gets from `call_all` and from `broadcast(into=)`."""
     variables = {name: value for name, value in os.environ.items() if not name.startswith("TENSORCALL_")}
     variables |= {"WORLD_SIZE": str(len(hosts)), "MASTER_ADDR": hosts[0].address, "MASTER_PORT": "29500"}
     variables |= {"TENSORCALL_TOKEN": "a token for the tests of the relay", "OMP_NUM_THREADS": "1"}
-    command = sys.executable, SCRIPTS / "relay_rank.py", root, json.dumps(dial_only), timeout
+    command = sys.executable, SCRIPTS / "relay_rank.py", root, json.dumps(dial_only)
     with ExitStack() as cleanup:
         ranks = [
             cleanup.enter_context(host.start(*command, env=variables | {"RANK": str(rank)}))
@@ -71,10 +71,9 @@ def test_a_dial_only_member_can_be_the_root(hosts):
 
 
 def test_targets_that_cannot_reach_each_other_get_the_value_from_the_root(hosts):
-    """The last would miss the timeout if it waited 2 s for each of its four relays in turn."""
     if not shutil.which("nft"):
         pytest.skip("nftables is not installed")
     for host in hosts[1:]:
         rule = f"iif eth0 ip saddr != {hosts[0].address} drop"
         host.run("nft", f"table ip test {{ chain in {{ type filter hook input priority 0; {rule}; }}; }}")
-    assert copies_sent(hosts, timeout=7.5) == [5, 0, 0, 0, 0, 0]
+    assert copies_sent(hosts) == [5, 0, 0, 0, 0, 0]

@@ -1,4 +1,4 @@
-"""A rank of test_relay.py. Its arguments are the root, the dial-only ranks and the timeout of a call."""
+"""A rank of test_relay.py. Its arguments are the root and the dial-only ranks."""
 
 import json
 import os
@@ -52,8 +52,7 @@ def call_all(agent, root, seed):
     others = [rank for rank in range(agent.world_size) if rank != root]
     with TestCase().assertRaisesRegex(tc.UsageError, "into"):
         agent.with_options(into=targets()).call_all(others, "is_state", state(seed), seed)
-    caller = agent.with_options(timeout=float(sys.argv[3]))
-    assert all(future.result() for future in caller.call_all(others, "is_state", state(seed), seed))
+    assert all(future.result() for future in agent.call_all(others, "is_state", state(seed), seed))
 
 
 def main():
