@@ -1,7 +1,4 @@
-"""TorchRL's inference server, with actors anywhere in a group or outside it. It needs the package torchrl.
-
-TensorDicts travel as plain nests of tensors, so neither side has to allow pickles.
-"""
+"""TorchRL's inference server, with actors anywhere in a group or outside it."""
 
 from __future__ import annotations
 
@@ -13,17 +10,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase, is_tensor_collection
+from tensordict import TensorDict, TensorDictBase
 from torchrl.modules.inference_server import InferenceTransport  # type: ignore[import-untyped]
 
-from ._agent import ProcessGroupAgent
-from ._caller import Caller, Peer
-from ._errors import CancelledError
-from ._future import Future
-from ._native import ServedCall
-from ._serving import current_call
-
-__all__ = ["PolicyClient", "Transport"]
+from .._agent import ProcessGroupAgent
+from .._caller import Caller, Peer
+from .._errors import CancelledError
+from .._future import Future
+from .._native import ServedCall
+from .._serving import current_call
+from ._packing import pack, unpack
 
 _DEFAULT_NAME = "torchrl.infer"
 # `PolicyClientModule` adds this entry, and the server refuses a batch in which it differs.
@@ -40,11 +36,11 @@ class PolicyClient:
         self._name = name
 
     def __call__(self, td: TensorDictBase) -> TensorDictBase:
-        return _unpack(self._caller.call(self._peer, self._name, _pack(td)))
+        return unpack(self._caller.call(self._peer, self._name, pack(td)))
 
     def submit(self, td: TensorDictBase) -> Future[TensorDictBase]:
         """Never blocks. A request that is cancelled while it is queued does not reach the policy."""
-        return self._caller.call_async(self._peer, self._name, _pack(td)).then(_unpack)
+        return self._caller.call_async(self._peer, self._name, pack(td)).then(unpack)
 
 
 @dataclass
@@ -118,7 +114,7 @@ class Transport(InferenceTransport):  # type: ignore[misc]
     def resolve(self, callback: _Request, result: TensorDictBase) -> None:
         self._form = None
         try:
-            packed = _pack(result)
+            packed = pack(result)
         except Exception as error:  # The server would fail the whole batch, answered requests included.
             callback.reply.set_exception(error)
         else:
@@ -129,7 +125,7 @@ class Transport(InferenceTransport):  # type: ignore[misc]
         callback.reply.set_exception(exc)
 
     def _enqueue(self, packed: object) -> concurrent.futures.Future[object]:
-        td = _unpack(packed)
+        td = unpack(packed)
         interaction = td.get(_INTERACTION_TYPE, None)
         form = _form_of(td), None if interaction is None else interaction.tolist()
         request = _Request(td, form, current_call())
@@ -153,47 +149,6 @@ class Transport(InferenceTransport):  # type: ignore[misc]
 
     def _closed_error(self) -> RuntimeError:
         return RuntimeError(f"the inference transport '{self._name}' is closed, and takes no more requests")
-
-
-def _pack(td: Any) -> tuple[list[int], dict[str, object]]:
-    """A TensorDict becomes its batch size and its entries. Each entry that is no tensor names its kind."""
-    return list(td.batch_size), {key: _pack_entry(value) for key, value in td.items()}
-
-
-def _pack_entry(value: Any) -> object:
-    if isinstance(value, torch.Tensor):
-        return value
-    if isinstance(value, NonTensorData):
-        return "data", value.data
-    if isinstance(value, NonTensorStack):
-        return "stack", [_pack_entry(row) for row in value.unbind(0)]
-    if is_tensor_collection(value):
-        return "nested", _pack(value)
-    return "data", value
-
-
-def _unpack(packed: Any) -> TensorDictBase:
-    match packed:
-        case list(batch_size), dict(entries):
-            return TensorDict(
-                {key: _unpack_entry(each, batch_size) for key, each in entries.items()}, batch_size
-            )
-    raise TypeError(
-        f"a {type(packed).__name__} arrived in the place of a TensorDict: call with a PolicyClient"
-    )
-
-
-def _unpack_entry(packed: Any, batch_size: list[int]) -> Any:
-    match packed:
-        case torch.Tensor():
-            return packed
-        case "data", data:
-            return NonTensorData(data, batch_size=batch_size)
-        case "stack", list(rows):
-            return NonTensorStack(*(_unpack_entry(row, batch_size[1:]) for row in rows))
-        case "nested", nested:
-            return _unpack(nested)
-    raise TypeError(f"a TensorDict's entry arrived as a {type(packed).__name__}, and not as a torch tensor")
 
 
 def _form_of(value: Any) -> object:
