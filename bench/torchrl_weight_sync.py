@@ -1,4 +1,4 @@
-"""Times `update_policy_weights_` of a TorchRL collector with two idle workers, for each weight sync scheme."""
+"""Times `update_policy_weights_` of a TorchRL collector with two idle workers, for each scheme."""
 
 import argparse
 import statistics

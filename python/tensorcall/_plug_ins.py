@@ -36,8 +36,8 @@ def _new_token() -> str | None:
 
 @dataclass
 class Invitation:
-    """All that a process needs to join a group, for the host to pass on. It is the group's store, and so holds
-    rank 0's address once that has joined. It has a new token, unless the user has set one."""
+    """All that a process needs to join a group, for the host to pass on. It is the group's store, and so
+    holds rank 0's address once that has joined. It has a new token, unless the user has set one."""
 
     address: str | None = None
     token: str | None = field(default_factory=_new_token, repr=False)
@@ -75,7 +75,7 @@ class Arrivals:
 
 
 class Stage:
-    """A step that a rank takes once for each version, and that others wait for. If it fails, they learn why."""
+    """A step that a rank takes once for each version. Others wait for it, and learn why if it fails."""
 
     def __init__(self, agent: ProcessGroupAgent, name: str) -> None:
         self._agent = agent
@@ -129,7 +129,7 @@ class Stage:
 
 @contextlib.contextmanager
 def taken_in_full(weights: Iterable[Any]) -> Iterator[Iterator[Any]]:
-    """Takes whatever the block leaves, also if it fails. Each item may be a collective that other ranks are in."""
+    """Takes what the block leaves, also if it fails, since each item may be a collective."""
     items = iter(weights)
     try:
         yield items

@@ -1,5 +1,5 @@
-"""The plug-ins for verl and vLLM. Their suites are in hosted/, and run apart: with those packages on the path,
-and in a network namespace with nothing but loopback."""
+"""The plug-ins for verl and vLLM. Their suites are in hosted/, and run apart: with those packages on the
+path, and in a network namespace with nothing but loopback."""
 
 import os
 import subprocess

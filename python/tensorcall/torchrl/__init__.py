@@ -1,4 +1,4 @@
-"""A transport for TorchRL's inference server, and a scheme for its weight sync. They need the package torchrl."""
+"""A transport for TorchRL's inference server, and a scheme for its weight sync. It needs torchrl."""
 
 from ._inference import PolicyClient, Transport
 from ._weight_sync import ModelSyncScheme

@@ -30,8 +30,8 @@ _EXTRA_STATE = "__extra_state__"
 
 @register_weight_sync_backend(BACKEND)
 class ModelSyncScheme(WeightSyncScheme):  # type: ignore[misc]
-    """Each worker has its own copy of the model. It fetches what has changed while its policy goes on running,
-    and switches between two steps.
+    """Each worker has its own copy of the model. It fetches what has changed while its policy runs, and
+    switches between two steps.
 
     Args:
         timeout: Seconds for a worker to join, and for each update.
@@ -120,7 +120,7 @@ class ModelSyncScheme(WeightSyncScheme):  # type: ignore[misc]
         given = self._initial if weights is None else weights
         prepared = self.prepare_weights(given, self.model_id, self.strategy, self.context)
         if isinstance(prepared, dict):
-            return TensorDict(prepared).unflatten_keys(".")
+            prepared = TensorDict(prepared).unflatten_keys(".")
         if not isinstance(prepared, TensorDictBase):
             raise UsageError(f"weights must be a module, a TensorDict or a dict, and are {prepared!r}")
         return prepared
@@ -225,7 +225,7 @@ class _Receiver:
                     )
 
 
-def _tensors_of(weights: TensorDictBase) -> dict[str, torch.Tensor]:
+def _tensors_of(weights: Any) -> dict[str, torch.Tensor]:
     paths = (((key,) if isinstance(key, str) else key, value) for key, value in weights.items(True, True))
     return {".".join(path): value.detach() for path, value in paths if path[0] != _EXTRA_STATE}
 

@@ -1,4 +1,4 @@
-"""vLLM's weight transfer backend "tensorcall". Its classes need the package vllm, and are imported on first use."""
+"""vLLM's weight transfer backend "tensorcall". Its classes need vllm, and are imported on first use."""
 
 import contextlib
 import importlib

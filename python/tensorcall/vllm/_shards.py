@@ -39,7 +39,7 @@ class Shards:
         return pairs
 
     def to_publish(self, pairs: Iterable[tuple[str, torch.Tensor]]) -> Iterator[tuple[str, object]]:
-        """Workers would keep the old values of a parameter that is left out, so this checks the source."""
+        """It checks the source, since workers could keep the old values of what is left out."""
         missing = dict(self._own)
         for name, tensor in pairs:
             if name not in self._owned:

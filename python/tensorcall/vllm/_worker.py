@@ -17,7 +17,7 @@ from ..training import ModelSync
 
 @dataclass
 class InitInfo(WeightTransferInitInfo):  # type: ignore[misc]
-    """It may come over plain HTTP, from anyone. So it has neither the token nor other options of the agent."""
+    """It may come over plain HTTP, so it has neither the token nor other options of the agent."""
 
     master_address: str
     master_port: int
@@ -38,8 +38,8 @@ class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
 
 
 class ModelSyncEngine(WeightTransferEngine):  # type: ignore[misc]
-    """Gives each version to the model's `load_weights` as a checkpoint would come: whole tensors in host memory,
-    of which the loaders copy this worker's part to its device."""
+    """Gives each version to the model's `load_weights` as a checkpoint would come: whole tensors in host
+    memory, of which the loaders copy this worker's part to its device."""
 
     init_info_cls = InitInfo
     update_info_cls = UpdateInfo

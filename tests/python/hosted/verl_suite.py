@@ -11,6 +11,7 @@ import torch
 from manual import snippet
 from omegaconf import OmegaConf
 from processes import Remote, bits, received_bytes, results
+from support import eventually
 from verl.checkpoint_engine import CheckpointEngineManager, CheckpointEngineRegistry, CheckpointEngineWorker
 from verl.single_controller.base import Worker
 from verl.single_controller.base.decorator import Dispatch, register
@@ -148,19 +149,35 @@ def test_replicas_and_the_actor_come_and_go(start):
     job.update(4)
 
 
-def test_a_worker_never_takes_an_old_version_for_one_that_has_not_come(start):
-    job = start(timeout=3)
-    job.add_replica()
+def test_a_worker_waits_for_the_new_version_until_the_actor_dies(start):
+    job = start()
+    replica, master = job.add_replica(), job.actors[0]
     job.update(1)
-    (worker,) = job.connect()
-    with pytest.raises(RuntimeError, match="TimeoutError"):
-        worker.update_weights().result()
-    job.update(2)
-    job.connect()
-    waiting = worker.update_weights()
-    job.actors[0].kill()
+
+    def waiters(actor):
+        return len(actor.checkpoint_engine._member.published._waiting)
+
+    def waiting_update():
+        (worker,) = job.connect()
+        update = worker.update_weights()
+        eventually(lambda: master.run(waiters).result() == 1)
+        return update
+
+    update = waiting_update()
+    results([master.train(2), master.update_weights(), update])
+    assert loaded_by(replica) == bits(weights_at(2))
+
+    update = waiting_update()
+    metadata = master.execute_checkpoint_engine("prepare").result()
+    master.kill()
     with pytest.raises(RuntimeError, match="PeerLostError"):
-        waiting.result()
+        update.result()
+
+    def join_late(_):
+        CheckpointEngineRegistry.new("tensorcall", bucket_size=1, timeout=0.1).init_process_group(**metadata)
+
+    with pytest.raises(RuntimeError, match="TimeoutError"):
+        replica.workers[0].run(join_late).result()
 
 
 def test_workers_learn_why_the_actor_could_not_publish(start):

@@ -1,5 +1,5 @@
-"""vLLM's worker and its Llama, without a GPU. The wheel has no kernels for the CPU, so the model loads and reloads
-but cannot run."""
+"""vLLM's worker and its Llama, without a GPU. The wheel has no kernels for the CPU, so the model loads and
+reloads but cannot run."""
 
 import os
 from types import SimpleNamespace

@@ -69,9 +69,8 @@ def configs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("vllm")
     LLAMA.save_pretrained(folder)
     group = "vllm.general_plugins"
-    entry = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["entry-points"][group][
-        "tensorcall"
-    ]
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    entry = project["entry-points"][group]["tensorcall"]
     (installed := folder / "entry-0.dist-info").mkdir()
     (installed / "METADATA").write_text("Name: entry\nVersion: 0\n")
     (installed / "entry_points.txt").write_text(f"[{group}]\ntensorcall = {entry}\n")
