@@ -49,8 +49,8 @@ class Shards:
             meta, (offset, shape) = self._own[name]
             if (tensor.dtype, tuple(tensor.shape)) != (meta.dtype, shape):
                 raise UsageError(
-                    f"the source yields {name!r} as {tensor.dtype} of shape {tuple(tensor.shape)}, but by its "
-                    f"metadata this rank has {meta.dtype} of shape {shape}"
+                    f"the source yields {name!r} as {tensor.dtype} of shape {tuple(tensor.shape)}, but by "
+                    f"its metadata this rank has {meta.dtype} of shape {shape}"
                 )
             missing.pop(name, None)
             yield name, tensor if shape == meta.shape else Slice(tensor, offset, meta.shape)

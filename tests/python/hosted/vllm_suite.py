@@ -235,6 +235,21 @@ def test_a_trainers_shards_reach_tensor_parallel_workers_bit_for_bit(job, mesh_s
     results(job.on_trainers(lambda trainer: trainer.engine.shutdown()))
 
 
+@pytest.mark.parametrize("rows", [1, 2, 5, 7, 12])
+def test_two_axes_may_split_one_dimension_and_leave_ranks_with_nothing(rows):
+    from vllm.distributed.weight_transfer import Shard
+
+    from tensorcall.vllm._shards import _parts_of
+
+    owners = (5, 4, 3, 2, 1, 0)
+    meta = ParamMeta("w", torch.int64, (rows,), owners=owners, mesh_shape=(2, 3), placements=[Shard(0)] * 2)
+    assert _parts_of(meta) == {
+        owners[3 * outer + inner]: ((int(part[0]),), (len(part),))
+        for outer, half in enumerate(torch.arange(rows).chunk(2))
+        for inner, part in enumerate(half.chunk(3))
+    }
+
+
 def test_stages_that_are_out_of_step_and_instances_that_come_and_go(job):
     (killed,), (frozen,), _ = (job.add_instance(1) for _ in range(3))
     job.add_trainers(3)
