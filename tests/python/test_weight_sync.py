@@ -202,6 +202,10 @@ def test_a_publish_that_fails_leaves_the_last_version():
         assert_same(client.pull(), model)
         with pytest.raises(tc.UsageError, match="'layer0' twice"):
             server.publish([*model.items(), *model.items()])
+        freed = torch.ones(9)
+        freed.untyped_storage().resize_(0)
+        with pytest.raises(tc.UsageError, match="'w' has a storage that was freed"):
+            server.publish({"w": freed})
         with pytest.raises(tc.UsageError, match="has had version 2"):
             server.publish(model, version=2)
 
@@ -261,6 +265,61 @@ def test_tied_weights_need_only_one_of_their_names(published):
         assert client.pull(into=model, strict=False)["count"] == 3
         with pytest.raises(tc.SerializationError, match="it lacks 'typo'"):
             client.pull(into={"typo": torch.eye(4)}, strict=False)
+
+
+def test_a_tied_model_takes_part_in_rounds_with_an_untied_one():
+    weight = torch.zeros(300, 300)
+    with synced() as (_, (server, client)):
+        for number in range(3):
+            server.publish({name: torch.full((300, 300), float(number)) for name in ("embed", "head")})
+            client.pull(into={"embed": weight, "head": weight})
+            assert weight.min() == weight.max() == number
+            assert client.push({"embed": weight, "head": weight})
+        server.publish(dict.fromkeys(["embed", "head"], weight + 1))
+        assert client.pull(into={"head": weight})["head"].min() == 3
+
+
+def test_the_version_follows_the_model_whichever_thread_writes_it():
+    model = nn.Linear(2, 2)
+    with synced() as (_, (server, client)):
+        server.publish(model)
+        client.pull(into=model)
+        server.publish(model)
+        together(client.prefetch(model, newer=True).apply)
+        assert client.version == 2
+        with pytest.raises(tc.TimeoutError, match="later than 2"):
+            client.prefetch(model, newer=True, timeout=0.01)
+        server.publish(model)
+        assert len(list(zip(model.parameters(), client.stream(), strict=False))) == 2
+        assert client.version == 3
+
+
+def test_workers_that_stream_together_all_finish():
+    model = make_weights()
+    with synced(5) as (_, (server, *clients)):
+        for _ in range(10):
+            server.publish(scramble(model))
+            for each in together(*(lambda client=client: dict(client.stream()) for client in clients)):
+                assert_same(each, model)
+
+
+def test_an_update_is_rounded_however_its_version_was_got():
+    model = {"w": torch.zeros(512, 512)}
+    with synced(3, lossy="top_k") as (agents, (server, prefetching, streaming)):
+        server.publish(model)
+        prefetching.prefetch(zeros_like(model)).apply()
+        list(streaming.stream())
+        for client in prefetching, streaming:
+            assert client.push({"w": torch.rand(512, 512)})
+        assert received(agents[0]) < model["w"].nbytes / 4
+
+
+def test_parcels_fit_a_small_limit_on_messages():
+    model = make_weights(3)
+    with group(limits=tc.Limits(max_message_bytes=1 << 20)) as agents:
+        server, client = (training.ModelSync(agent) for agent in agents)
+        server.publish(model)
+        assert_same(client.pull(), model)
 
 
 def test_a_backward_pass_that_needs_the_old_weights_is_refused():

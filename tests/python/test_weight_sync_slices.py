@@ -1,5 +1,7 @@
 """Publishers that hold shards, receivers that hold slices, and tensors on a device."""
 
+import itertools
+
 import pytest
 import torch
 from support import meeting, output_of, program, together
@@ -37,11 +39,11 @@ def test_each_receiver_gets_only_its_slice_from_the_ranks_that_hold_it(axis):
         # The last two hold the same slice.
         parts = [0, 1, 1]
         copies = [empty_like(cut(model, axis, part, 2)) for part in parts]
-        for steps, most in (1, 0.52), (1, 0.025), (2, 0.05):
-            for _ in range(steps):
+        for versions, most in ([1], 0.52), ([2], 0.025), ([3, 4], 0.05):
+            for version in versions:
                 step(model)
                 for rank in range(3):
-                    syncs[rank].publish(cut(model, 0, rank, 3))
+                    syncs[rank].publish(cut(model, 0, rank, 3), version=version)
             for agent, sync, part, copy in zip(agents[3:], syncs[3:], parts, copies, strict=True):
                 before = received(agent)
                 sync.pull(into=copy, newer=True)
@@ -53,32 +55,38 @@ def test_each_receiver_gets_only_its_slice_from_the_ranks_that_hold_it(axis):
         assert_same(dict(syncs[4].stream()), model)
 
 
-def test_slices_may_be_views_of_one_fused_weight():
+@pytest.mark.parametrize("halves", [(slice(32), slice(32, 64)), (slice(0, 64, 2), slice(1, 64, 2))])
+def test_slices_may_be_views_of_one_fused_weight(halves):
     model = scramble({name: torch.empty(64, 32) for name in ("q", "k")})
     fused = torch.zeros(32, 64)
-    into = {"q": Slice(fused[:, :32], (32, 0), (64, 32)), "k": Slice(fused[:, 32:], (32, 0), (64, 32))}
+    into = {name: Slice(fused[:, half], (32, 0), (64, 32)) for name, half in zip(model, halves, strict=True)}
     with synced() as (_, (server, client)):
         for _ in range(2):
             step(model)
             server.publish(model)
             client.prefetch(into).apply()
-            assert_same({"qk": fused}, {"qk": torch.cat([model["q"][32:], model["k"][32:]], 1)})
+            assert_same(tensors_of(into), {name: each[32:] for name, each in model.items()})
+        with pytest.raises(tc.UsageError, match="share no memory"):
+            client.pull(into=into | {"k": Slice(fused[:, 31:63], (32, 0), (64, 32))})
 
 
 def test_a_pull_waits_until_all_publishers_have_one_version():
     with synced(3, server=[1, 0]) as (_, (first, second, client)):
         for server, name in (first, "early"), (second, "late"):
-            server.publish({name: torch.zeros(2), "replicated": torch.zeros(2)})
-        first.publish({"early": torch.ones(2), "replicated": torch.ones(2)})
+            server.publish({name: torch.zeros(2), "replicated": torch.zeros(2)}, version=1)
+        first.publish({"early": torch.ones(2), "replicated": torch.ones(2)}, version=2)
         with pytest.raises(tc.TimeoutError, match="no version of the model 'model' later than 1"):
             client.pull(timeout=0.05)
         state, _ = together(
-            client.pull, lambda: second.publish({"late": torch.ones(2), "replicated": torch.ones(2)})
+            client.pull,
+            lambda: second.publish({"late": torch.ones(2), "replicated": torch.ones(2)}, version=2),
         )
         assert {name: each.sum() for name, each in state.items()} == {"early": 2, "replicated": 2, "late": 2}
 
 
 def test_shards_that_make_no_whole_are_named():
+    versions = itertools.count(1)
+
     def shard(start, size, full=4):
         return {"w": Slice(torch.zeros(size), [start], [full])}
 
@@ -88,12 +96,13 @@ def test_shards_that_make_no_whole_are_named():
             (shard(1, 3), tc.UsageError, "shards of 'w' overlap"),
             (shard(2, 3, 5), tc.UsageError, "one publisher has 'w'"),
         ]:
-            first.publish(shard(0, 2))
-            second.publish(other)
+            second.publish(other, version=first.publish(shard(0, 2), version=next(versions)))
             with pytest.raises(error, match=text):
                 client.pull()
         with pytest.raises(tc.UsageError, match=r"at \(3\), which does not lie within"):
-            first.publish(shard(3, 2))
+            first.publish(shard(3, 2), version=9)
+        with pytest.raises(tc.UsageError, match="several servers, so publish needs a version"):
+            first.publish(shard(0, 2))
         with pytest.raises(tc.UsageError, match="rounds need one"):
             first.collect([2])
 
@@ -122,11 +131,11 @@ FSDP_TO_TENSOR_PARALLEL = """
     else:
         parallelize_module(model, mesh, {{"0": ColwiseParallel(), "2": RowwiseParallel()}})
     with agent:
-        for _ in range(2):
+        for version in 1, 2:
             if agent.rank < 2:
                 model(x).sum().backward()
                 optimizer.step()
-                sync.publish(model)
+                sync.publish(model, version=version)
             else:
                 sync.pull(into=model, newer=True)
             with torch.no_grad():
@@ -136,7 +145,7 @@ FSDP_TO_TENSOR_PARALLEL = """
             torch.testing.assert_close(outputs[agent.rank], outputs[0])
         if agent.rank < 2:
             try:
-                sync.publish({{"sum": DTensor.from_local(x, mesh, [Partial()])}})
+                sync.publish({{"sum": DTensor.from_local(x, mesh, [Partial()])}}, version=3)
             except tc.UsageError as error:
                 print(error)
     print("same", flush=True)

@@ -67,7 +67,7 @@ void distribute(std::vector<Host>& hosts, int ignored = 0) {
   std::vector<Swarm::ParcelId> ids(kParcelCount);
   std::iota(ids.begin(), ids.end(), 1);
   const int size = static_cast<int>(hosts.size());
-  for (int rank = 1; rank != size; ++rank) swarm.join(rank, {rank, 1}, 1, ids);
+  for (int rank = 1; rank != size; ++rank) swarm.join(rank, {rank, 1}, 1, ids, kNoTimeout);
   std::vector<Flow> flows;
   Duration time{};
   for (bool is_done = false; !is_done; time += kStep) {

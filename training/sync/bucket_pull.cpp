@@ -13,7 +13,7 @@ std::size_t bucket_size(std::size_t model_bytes) noexcept {
 }  // namespace
 
 BucketPull::BucketPull(Replica& replica, const PullOptions& options, bool keeps_copy) : replica_(replica) {
-  if (keeps_copy) {
+  if (keeps_copy || replica.keeps_copy()) {
     std::tie(layout_, listings_) = replica.pull_copy(options);
   } else {
     Replica::Pull& pull = pull_.emplace(replica.open(options));
@@ -28,7 +28,7 @@ BucketPull::BucketPull(Replica& replica, const PullOptions& options, bool keeps_
 }
 
 std::optional<TensorDict> BucketPull::next() {
-  if (next_ == layout_.size()) return std::nullopt;
+  if (is_at_end()) return std::nullopt;
   const std::size_t first = next_;
   std::size_t end = first + 1;
   for (std::size_t size = layout_[first].nbytes();

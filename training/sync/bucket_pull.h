@@ -13,6 +13,7 @@ class BucketPull {
   BucketPull(Replica& replica, const PullOptions& options, bool keeps_copy);
 
   std::uint64_t number() const noexcept { return listings_.front()->stamp.number; }
+  bool is_at_end() const noexcept { return next_ == layout_.size(); }
   std::optional<TensorDict> next();
 
  private:

@@ -10,6 +10,16 @@ Chunk::Chunk(Buffer bytes, std::uint64_t since, std::weak_ptr<const Change> chan
       digest_(digest_of(bytes.bytes())),
       bytes_(std::move(bytes)) {}
 
+// A long line of successors must not take a frame of the stack for each.
+Chunk::~Chunk() {
+  for (std::shared_ptr<Chunk> next = std::move(successor_); next.use_count() == 1;) {
+    std::unique_lock lock(next->mutex_);
+    std::shared_ptr<Chunk> after = std::move(next->successor_);
+    lock.unlock();
+    next = std::move(after);
+  }
+}
+
 std::shared_ptr<Chunk> Chunk::patch(Chunk& old, Buffer bytes, std::uint64_t since,
                                     const std::shared_ptr<const Change>& change, ChunkMemory& memory) {
   auto next = std::make_shared<Chunk>(Buffer(), since, change);

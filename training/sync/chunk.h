@@ -33,6 +33,10 @@ class Chunk {
  public:
   Chunk(Buffer bytes, std::uint64_t since, std::weak_ptr<const Change> change = {}) noexcept;
 
+  Chunk(const Chunk&) = delete;
+  Chunk& operator=(const Chunk&) = delete;
+  ~Chunk();
+
   // The successor that a sparse change makes of `bytes`, which must come from `old.bytes()`.
   static std::shared_ptr<Chunk> patch(Chunk& old, Buffer bytes, std::uint64_t since,
                                       const std::shared_ptr<const Change>& change, ChunkMemory& memory);
@@ -60,7 +64,7 @@ class Chunk {
   mutable std::mutex mutex_;
   // Either the first of these, or the other two.
   Buffer bytes_;
-  std::shared_ptr<const Chunk> successor_;
+  std::shared_ptr<Chunk> successor_;
   Bytes undo_;
   // Receivers that hold the same slice ask for the same boxes.
   mutable std::map<Box, Digest> digests_of_boxes_;

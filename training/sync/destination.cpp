@@ -72,19 +72,23 @@ void Destination::write(std::span<const Need> needs, std::span<const Encoded> da
   weights_.write(std::move(writes));
 }
 
-void Destination::copy_from(Destination& other) {
+bool Destination::copy_from(Destination& other) {
   // So many bytes at a time let an accelerator take many small tensors at once.
   constexpr std::size_t kAtOnce = 4 << 20;
-  std::span<const Need> rest = needs(Contents::nothing);
-  while (!rest.empty()) {
+  const auto find = [&](const Need& need) {
+    const auto found =
+        std::ranges::lower_bound(other.landings_, std::pair(need.source, need.block), {}, block_of);
+    return found != other.landings_.end() && block_of(*found) == std::pair(need.source, need.block)
+               ? &found->place
+               : nullptr;
+  };
+  needs(Contents::nothing);
+  const bool has_all = std::erase_if(needs_, [&](const Need& need) { return find(need) == nullptr; }) == 0;
+  for (std::span<const Need> rest = needs_; !rest.empty();) {
     std::vector<const Place*> places;
-    for (std::size_t size = 0; places.size() != rest.size() && size < kAtOnce;) {
-      const Need& need = rest[places.size()];
-      places.push_back(
-          &std::ranges::lower_bound(other.landings_, std::pair(need.source, need.block), {}, block_of)
-               ->place);
-      size += need.size;
-    }
+    for (std::size_t size = 0; places.size() != rest.size() && size < kAtOnce;
+         size += rest[places.size() - 1].size)
+      places.push_back(find(rest[places.size()]));
     std::vector<Encoded> data;
     other.weights_.read(places, [&](std::size_t i, std::span<const std::byte> bytes) {
       const bool is_in_place = other.weights_.tensor(*places[i]).device().is_cpu() &&
@@ -94,6 +98,7 @@ void Destination::copy_from(Destination& other) {
     write(rest.first(data.size()), data);
     rest = rest.subspan(data.size());
   }
+  return has_all;
 }
 
 }  // namespace tensorcall::training

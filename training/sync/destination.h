@@ -40,8 +40,8 @@ class Destination {
   std::span<const Need> needs(Contents contents);
   // These go by pairs.
   void write(std::span<const Need> needs, std::span<const Encoded> data);
-  // From one with the same listings.
-  void copy_from(Destination& other);
+  // From one with the same listings, as far as that has the blocks. Returns whether it has all.
+  bool copy_from(Destination& other);
 
  private:
   const Listings listings_;

@@ -82,8 +82,9 @@ Download::~Download() {
 void Download::cut_into_parcels(Source& source, std::span<const Need> needs) {
   std::size_t total = 0;
   for (const Need& need : needs) total += need.size;
-  const std::size_t enough =
-      relay_ != nullptr ? std::clamp(total / kParcels, kLeastParcel, kMostParcel) : total;
+  const std::size_t enough = std::min<std::size_t>(
+      relay_ != nullptr ? std::clamp(total / kParcels, kLeastParcel, kMostParcel) : total,
+      service_.agent().options().limits.max_message_bytes / 4 + 1);
   Part& part = parts_.emplace_back(Part{&source});
   while (!needs.empty()) {
     std::size_t count = 0;
@@ -96,13 +97,17 @@ void Download::cut_into_parcels(Source& source, std::span<const Need> needs) {
 
 std::size_t Download::run(const Deliver& deliver) {
   // The publisher keeps no timer, so it learns this way that a transfer is overdue.
-  constexpr Duration kRemindEvery = Swarm::kLeastPatience / 2;
+  const Duration remind_every = std::min(Swarm::kLeastPatience / 2, service_.timeout() / 8);
   const Clock::time_point start = Clock::now();
   deliver_ = &deliver;
   deadline_ = deadline_after(service_.timeout());
-  for (Part& part : parts_) relay_ != nullptr ? join(part) : fetch(part, {});
+  for (Part& part : parts_) {
+    if (relay_ != nullptr) join(part);
+    for (std::size_t parcel = 0; relay_ == nullptr && parcel != part.parcels.size(); ++parcel)
+      fetch(part, {parcel});
+  }
   while (std::ranges::any_of(parts_, &Part::lacking)) {
-    for (const auto& task : inbox_->take(std::min(deadline_, deadline_after(kRemindEvery)))) {
+    for (const auto& task : inbox_->take(std::min(deadline_, deadline_after(remind_every)))) {
       task->run();
       if (inbox_->error) std::rethrow_exception(inbox_->error);
     }
@@ -114,14 +119,12 @@ std::size_t Download::run(const Deliver& deliver) {
         throw TimeoutError(fmt::format("no more of {} has come from rank {} for {:g} s", service_.title(),
                                        part.source->rank(),
                                        std::chrono::duration<double>(service_.timeout()).count()));
-      if (relay_ != nullptr && now >= part.last_report + kRemindEvery) report(part, std::nullopt, false);
+      if (relay_ != nullptr && now >= part.last_report + remind_every) report(part, std::nullopt, false);
     }
   }
   const double seconds = std::chrono::duration<double>(Clock::now() - start).count();
-  for (const Part& part : parts_) {
-    if (bytes_ >= kMeasurable || seconds >= 1)
-      part.source->note_link_rate(static_cast<double>(bytes_) / seconds);
-  }
+  const double rate = bytes_ >= kMeasurable || seconds >= 1 ? static_cast<double>(bytes_) / seconds : 0;
+  for (const Part& part : parts_) part.source->finish(rate);
   return bytes_;
 }
 
@@ -145,8 +148,9 @@ void Download::join(Part& part) {
     return are_mostly_whole(part.source->listing(), parcel.needs);
   });
   part.last_report = Clock::now();
-  await_assignments(part, part.source->start<std::vector<Assignment>>(sync_verb::kJoin, relay_->id(service_),
-                                                                      is_whole, as_bytes(ids)));
+  await_assignments(
+      part, part.source->start<std::vector<Assignment>>(sync_verb::kJoin, part.source->begin_join(),
+                                                        relay_->id(service_), is_whole, as_bytes(ids)));
 }
 
 void Download::await_assignments(Part& part, Future<std::vector<Assignment>> call) {
@@ -209,7 +213,7 @@ void Download::on_parcel(Part& part, const Assignment& assignment, Relay::Parcel
 
 void Download::report(Part& part, const std::optional<Assignment>& assignment, bool has_arrived) {
   part.last_report = Clock::now();
-  part.source->start(sync_verb::kReport, assignment, has_arrived);
+  part.source->start(sync_verb::kReport, part.source->join(), assignment, has_arrived);
 }
 
 }  // namespace tensorcall::training

@@ -34,8 +34,14 @@ struct [[gnu::visibility("hidden")]] ModelSync::Parts {
              service.title());
     return *on_server;
   }
-  std::uint64_t publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number) const try {
-    return publisher().publish(fill, number);
+  std::uint64_t publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number,
+                        bool may_fail) const try {
+    if (number == 0 && servers.size() != 1)
+      misuse(
+          "{} has several servers, so publish needs a version, such as the step's number. Counting would mix "
+          "two steps once one server had failed to publish or been restarted",
+          service.title());
+    return publisher().publish(fill, number, may_fail);
   } catch (const std::bad_alloc&) {
     misuse("there is not enough memory to publish this model, in which an expanded tensor counts in full");
   }
@@ -68,6 +74,8 @@ Buckets::~Buckets() = default;
 
 std::uint64_t Buckets::number() const noexcept { return state_->number(); }
 
+bool Buckets::is_at_end() const noexcept { return state_->is_at_end(); }
+
 std::optional<TensorDict> Buckets::next() { return state_->next(); }
 
 ModelSync::ModelSync(ProcessGroupAgent& agent, const std::string& name, const SyncOptions& options) {
@@ -85,7 +93,7 @@ std::uint64_t ModelSync::publish(const TensorDict& model, std::uint64_t number) 
     builder.add(model);
     return model.metadata;
   };
-  return parts_->publish(fill, number);
+  return parts_->publish(fill, number, false);
 }
 
 std::uint64_t ModelSync::publish_buckets(const std::function<std::optional<TensorDict>()>& next,
@@ -98,7 +106,7 @@ std::uint64_t ModelSync::publish_buckets(const std::function<std::optional<Tenso
     }
     return metadata;
   };
-  return parts_->publish(fill, number);
+  return parts_->publish(fill, number, true);
 }
 
 RoundResult ModelSync::collect(const std::vector<int>& ranks, Duration timeout, int minimum) {

@@ -10,46 +10,83 @@
 namespace tensorcall::training {
 namespace {
 
+// From a tensor's lowest byte to the end of its highest.
 struct Addresses {
   std::uintptr_t start;
   std::uintptr_t end;
   std::size_t tensor;
 };
 
-// With its axes in the order of their strides, a transposed tensor is one run.
-void add_runs(const Tensor& tensor, std::size_t index, std::vector<Addresses>& runs) {
-  std::vector<std::pair<std::int64_t, std::int64_t>> axes;
-  for (std::size_t axis = 0; axis != tensor.shape().size(); ++axis)
-    axes.emplace_back(std::abs(tensor.strides()[axis]), tensor.shape()[axis]);
-  std::ranges::sort(axes, std::greater());
+// The same bytes from the lowest on, with the longest strides first. A transposed tensor is then one run.
+struct Axes {
+  explicit Axes(const Tensor& tensor) {
+    std::vector<std::pair<std::int64_t, std::int64_t>> axes;
+    for (std::size_t axis = 0; axis != tensor.shape().size(); ++axis)
+      axes.emplace_back(std::abs(tensor.strides()[axis]), tensor.shape()[axis]);
+    std::ranges::sort(axes, std::greater());
+    for (const auto& [stride, extent] : axes) {
+      strides.push_back(stride);
+      shape.push_back(extent);
+    }
+  }
+
+  // If so, no element comes twice.
+  bool are_nested() const noexcept {
+    std::int64_t reach = 1;
+    for (std::size_t axis = shape.size(); axis-- != 0; reach += (shape[axis] - 1) * strides[axis]) {
+      if (shape[axis] > 1 && strides[axis] < reach) return false;
+    }
+    return true;
+  }
+
   Shape strides;
   Shape shape;
-  for (const auto& [stride, extent] : axes) {
-    strides.push_back(stride);
-    shape.push_back(stride == 0 ? std::min<std::int64_t>(extent, 2) : extent);
+};
+
+// For tensors whose addresses interleave, as the halves of a fused weight may. It marks a bit for each byte.
+std::optional<std::size_t> find_shared_byte(const TensorDict& model, std::span<const Addresses> cluster,
+                                            std::uintptr_t end) {
+  std::vector<std::uint64_t> marks((end - cluster[0].start) / 64 + 1);
+  for (const Addresses& each : cluster) {
+    const Tensor& tensor = model.tensors[each.tensor].second;
+    const Axes axes(tensor);
+    std::uint64_t twice = 0;
+    const auto mark = [&](std::int64_t offset, std::size_t size) {
+      for (std::size_t at = each.start - cluster[0].start + offset; size != 0;) {
+        const std::size_t count = std::min(size, 64 - at % 64);
+        const std::uint64_t bits = ~std::uint64_t{0} >> (64 - count) << at % 64;
+        twice |= std::exchange(marks[at / 64], marks[at / 64] | bits) & bits;
+        at += count;
+        size -= count;
+      }
+    };
+    for_each_run(Box::of(axes.shape), axes.strides, element_size(tensor.dtype()), mark);
+    if (twice != 0) return each.tensor;
   }
-  const auto first = reinterpret_cast<std::uintptr_t>(tensor.buffer().data());
-  for_each_run(Box::of(shape), strides, element_size(tensor.dtype()),
-               [&](std::int64_t offset, std::size_t size) {
-                 runs.push_back({first + offset, first + offset + size, index});
-               });
+  return std::nullopt;
 }
 
 }  // namespace
 
 std::optional<std::size_t> find_overlap(const TensorDict& model, const Layout& layout) {
-  std::vector<Addresses> runs;
-  runs.reserve(layout.size());
+  std::vector<Addresses> all;
+  all.reserve(layout.size());
   for (std::size_t i = 0; i != layout.size(); ++i) {
     const Tensor& tensor = model.tensors[i].second;
     if (layout[i].tied_to || tensor.numel() == 0) continue;
-    const auto start = reinterpret_cast<std::uintptr_t>(tensor.data());
-    tensor.is_contiguous() ? runs.push_back({start, start + tensor.nbytes(), i}) : add_runs(tensor, i, runs);
+    if (!tensor.is_contiguous() && !Axes(tensor).are_nested()) return i;
+    const auto start = reinterpret_cast<std::uintptr_t>(tensor.buffer().data());
+    all.push_back({start, start + tensor.buffer().size(), i});
   }
-  std::ranges::sort(runs, {}, &Addresses::start);
-  const auto found = std::ranges::adjacent_find(
-      runs, [](const Addresses& a, const Addresses& b) { return a.end > b.start; });
-  return found != runs.end() ? std::optional(found->tensor) : std::nullopt;
+  std::ranges::sort(all, {}, &Addresses::start);
+  for (auto first = all.begin(), next = first; first != all.end(); first = next) {
+    std::uintptr_t end = first->end;
+    for (++next; next != all.end() && next->start < end; ++next) end = std::max(end, next->end);
+    if (next - first == 1) continue;
+    if (const std::optional<std::size_t> found = find_shared_byte(model, std::span(first, next), end))
+      return found;
+  }
+  return std::nullopt;
 }
 
 }  // namespace tensorcall::training

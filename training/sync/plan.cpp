@@ -23,6 +23,9 @@ Plan::Plan(Catalog& catalog, const Layout& targets, bool is_strict)
     : targets_(targets), stand_ins_(targets.size()) {
   std::vector<bool> is_taken(catalog.size());
   shares_.reserve(targets.size());
+  const auto first_of_tie = [&](std::size_t entry) {
+    return catalog.sources() == 1 ? catalog.holdings(entry)[0].form->tied_to.value_or(entry) : entry;
+  };
   bool has_slices = false;
   for (std::size_t i = 0; i != targets.size(); ++i) {
     const Form& target = targets[i];
@@ -33,7 +36,7 @@ Plan::Plan(Catalog& catalog, const Layout& targets, bool is_strict)
     const Form& form = *catalog.holdings(*entry)[0].form;
     if (form.dtype != target.dtype || form.full_shape() != target.full_shape())
       misfit("it has {}, where this one has {}", form.in_words(i), target.in_words(i));
-    is_taken[*entry] = true;
+    is_taken[first_of_tie(*entry)] = true;
     has_slices = has_slices || target.slice;
     add(i, catalog.holdings(*entry));
   }
@@ -42,7 +45,8 @@ Plan::Plan(Catalog& catalog, const Layout& targets, bool is_strict)
     stand_ins_[i] = stand_ins_[targets[i].tied_to.value_or(i)];
     if (!stand_ins_[i] && (is_strict || !takes_any)) misfit("it lacks {}", targets[i].title(i));
   }
-  const std::size_t left_out = std::find(is_taken.begin(), is_taken.end(), false) - is_taken.begin();
+  std::size_t left_out = 0;
+  while (left_out != catalog.size() && is_taken[first_of_tie(left_out)]) ++left_out;
   if (is_strict && left_out != catalog.size())
     misfit("this one lacks {}. To take only some tensors, set strict to false",
            catalog.holdings(left_out)[0].form->title(left_out));

@@ -46,7 +46,8 @@ std::shared_ptr<Publisher> Publisher::serve(const Service& service, const SyncOp
 Publisher::Publisher(Service service, const SyncOptions& options)
     : service_(std::move(service)), options_(options), last_{unique_number(), 0} {}
 
-std::uint64_t Publisher::publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number) {
+std::uint64_t Publisher::publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number,
+                                 bool may_fail) {
   const std::lock_guard turn(publishing_);
   if (number != 0 && number <= last_.number)
     misuse("version is {}, but {} has had version {} already", number, service_.title(), last_.number);
@@ -59,7 +60,9 @@ std::uint64_t Publisher::publish(const std::function<Value(SnapshotBuilder&)>& f
     changed_.notify_all();
   };
   // Only this thread writes `latest_`.
-  SnapshotBuilder builder(latest_, stamp, history_, {options_.compress, pulls_->fastest_link()}, withdraw);
+  const std::size_t kept = latest_ ? latest_->bytes / (may_fail ? 4 : 32) : 0;
+  SnapshotBuilder builder(latest_, stamp, history_, {options_.compress, pulls_->fastest_link()}, kept,
+                          withdraw);
   Value metadata = fill(builder);
   const std::shared_ptr<const Snapshot> next = std::move(builder).finish(std::move(metadata));
   last_ = stamp;

@@ -23,8 +23,9 @@ class Publisher {
   static std::shared_ptr<Publisher> serve(const Service& service, const SyncOptions& options);
   Publisher(Service service, const SyncOptions& options);
 
-  // `fill` adds the tensors, and returns the metadata.
-  std::uint64_t publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number);
+  // `fill` adds the tensors, and returns the metadata. If it runs the user's code, it may well fail.
+  std::uint64_t publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number,
+                        bool may_fail);
   RoundResult collect(const std::vector<int>& ranks, Duration timeout, int minimum);
 
  private:

@@ -115,35 +115,46 @@ std::vector<Encoded> PullServer::on_read(std::uint64_t id, const Bytes& wanted) 
   return parcel;
 }
 
-void PullServer::on_join(Responder<Assignments> responder, std::uint64_t id, std::uint64_t relay,
-                         bool wants_whole_blocks, const Bytes& parcels) {
+void PullServer::on_join(Responder<Assignments> responder, std::uint64_t id, std::uint64_t join,
+                         std::uint64_t relay, bool wants_whole_blocks, const Bytes& parcels) {
   Lock lock(mutex_);
-  const Lease& lease = renew(id);
+  Lease& lease = renew(id);
+  lease.join = join;
+  lease.swarm->finish(id);
   lease.swarm->join(id, {lease.rank, relay}, wants_whole_blocks ? lease.selection : 0,
-                    as_records<Swarm::ParcelId>(parcels));
-  lock.unlock();
-  on_next(std::move(responder), id);
+                    as_records<Swarm::ParcelId>(parcels), lease.timeout);
+  await_work(std::move(lock), id, std::move(responder));
 }
 
-void PullServer::on_next(Responder<Assignments> responder, std::uint64_t id) {
+void PullServer::on_next(Responder<Assignments> responder, std::uint64_t id, std::uint64_t join) {
   Lock lock(mutex_);
-  auto earlier = std::exchange(renew(id).waiting, std::move(responder));
+  if (renew(id).join == join) return await_work(std::move(lock), id, std::move(responder));
+  lock.unlock();
+  responder.reply({});
+}
+
+void PullServer::await_work(Lock lock, std::uint64_t id, Responder<Assignments> responder) {
+  auto earlier = std::exchange(leases_.at(id).waiting, std::move(responder));
   answer_waiting(std::move(lock), id);
   if (earlier) earlier->reply({});
 }
 
-void PullServer::on_report(std::uint64_t id, const std::optional<Assignment>& assignment, bool has_arrived) {
+void PullServer::on_report(std::uint64_t id, std::uint64_t join, const std::optional<Assignment>& assignment,
+                           bool has_arrived) {
   Lock lock(mutex_);
+  // It may have been overtaken by the end of its pull.
+  if (!leases_.contains(id)) return;
   const Lease& lease = renew(id);
-  if (assignment) lease.swarm->report(id, *assignment, has_arrived, Clock::now());
+  if (assignment && lease.join == join) lease.swarm->report(id, *assignment, has_arrived, Clock::now());
   answer_waiting(std::move(lock), id);
 }
 
-void PullServer::on_close(std::uint64_t id, std::uint64_t seed, double link_rate) {
+void PullServer::on_close(std::uint64_t id, bool has_finished, std::uint64_t seed, double link_rate) {
   Lock lock(mutex_);
   const auto found = leases_.find(id);
   if (found == leases_.end()) return;
   const Lease& lease = found->second;
+  if (has_finished) lease.swarm->finish(id);
   if (seed != 0) lease.swarm->add_seed(lease.selection, {lease.rank, seed});
   if (link_rate > 0) link_rates_[lease.rank] = link_rate;
   end_leases(std::move(lock), [id](const auto& each) { return each.first == id; });

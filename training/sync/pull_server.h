@@ -39,6 +39,8 @@ class PullServer {
     std::shared_ptr<const Blocks> blocks;
     std::uint64_t base = 0;
     std::uint64_t selection = 0;
+    // A pull joins once for each bucket, and calls of an earlier join may still come.
+    std::uint64_t join = 0;
     // Its question what to fetch next.
     std::optional<Responder<Assignments>> waiting;
   };
@@ -47,14 +49,16 @@ class PullServer {
   LayoutPatch on_layout(std::uint64_t id, std::uint64_t base);
   Bytes on_list(std::uint64_t id, std::uint64_t base, const Selection& selection);
   std::vector<Encoded> on_read(std::uint64_t id, const Bytes& wanted);
-  void on_join(Responder<Assignments> responder, std::uint64_t id, std::uint64_t relay,
+  void on_join(Responder<Assignments> responder, std::uint64_t id, std::uint64_t join, std::uint64_t relay,
                bool wants_whole_blocks, const Bytes& parcels);
-  void on_next(Responder<Assignments> responder, std::uint64_t id);
-  void on_report(std::uint64_t id, const std::optional<Assignment>& assignment, bool has_arrived);
-  void on_close(std::uint64_t id, std::uint64_t seed, double link_rate);
+  void on_next(Responder<Assignments> responder, std::uint64_t id, std::uint64_t join);
+  void on_report(std::uint64_t id, std::uint64_t join, const std::optional<Assignment>& assignment,
+                 bool has_arrived);
+  void on_close(std::uint64_t id, bool has_finished, std::uint64_t seed, double link_rate);
   void on_left(int rank);
   template <class Choose>
   void end_leases(Lock lock, Choose choose);
+  void await_work(Lock lock, std::uint64_t id, Responder<Assignments> responder);
   void answer_waiting(Lock lock, std::uint64_t first);
 
   std::mutex mutex_;

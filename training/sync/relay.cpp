@@ -65,6 +65,11 @@ bool Relay::set_addresses(std::vector<Address> addresses) {
   return !addresses_.empty();
 }
 
+void Relay::drop_pending() {
+  const std::lock_guard lock(mutex_);
+  for (Address& address : addresses_) address.pending.reset();
+}
+
 void Relay::keep(Digest id, const Parcel& parcel) {
   const std::lock_guard lock(mutex_);
   if (!parcels_.emplace(id, parcel).second) return;

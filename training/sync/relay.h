@@ -35,6 +35,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
 
   // Returns whether there are any.
   bool set_addresses(std::vector<Address> addresses);
+  void drop_pending();
   void keep(Digest id, const Parcel& parcel);
   // Drops the oldest parcels.
   void keep_at_most(std::size_t bytes);

@@ -31,6 +31,11 @@ Layout writable_layout(const TensorDict& model) {
   return layout;
 }
 
+bool is_everything(const Layout& layout, const PullOptions& options) noexcept {
+  return options.strict &&
+         std::ranges::none_of(layout, [](const Form& form) { return form.slice.has_value(); });
+}
+
 template <class Work>
 void saying_if_torn(const bool& has_written, Work work) {
   const auto extended = [&]<class ErrorType>(const ErrorType& error) {
@@ -55,22 +60,20 @@ void saying_if_torn(const bool& has_written, Work work) {
 }  // namespace
 
 Version Replica::pull(const PullOptions& options) {
-  std::unique_lock turn(turn_, std::defer_lock);
+  std::unique_lock<Turn> turn;
   const std::uint64_t number = pull_copy(options, turn).front()->stamp.number;
   return {number, copy_->clone(0, copy_->layout().size())};
 }
 
 std::uint64_t Replica::pull_into(const TensorDict& model, const PullOptions& options) {
   const Layout layout = writable_layout(model);
-  std::unique_lock turn(turn_, std::defer_lock);
+  std::unique_lock<Turn> turn;
   Pull pull = open_in_turn(options, turn);
   const Plan plan(pull.catalog, layout, options.strict);
   const Listings listings = Source::list(pull.sources, plan.selections());
   Destination destination(model, listings, plan.landings(listings));
-  keeps_copy_ = keeps_copy_ || pull.sources.front().opened().compresses;
-  const bool is_everything =
-      options.strict && std::ranges::none_of(layout, [](const Form& form) { return form.slice.has_value(); });
-  if (is_everything && (keeps_copy_ || copy_)) {
+  if (pull.sources.front().opened().compresses) keeps_copy_ = true;
+  if (is_everything(layout, options) && (keeps_copy_ || copy_)) {
     update_copy(pull, listings, &destination);
     tearing([&] { destination.copy_from(copy_->destination()); });
     if (keeps_copy_) return pull.number();
@@ -88,10 +91,16 @@ Fetched Replica::prefetch(const TensorDict& model, const PullOptions& options) {
   const Layout layout = writable_layout(model);
   Pull pull = open(options);
   const Plan plan(pull.catalog, layout, options.strict);
-  Fetched fetched{Source::list(pull.sources, plan.selections()), options};
+  Fetched fetched{
+      .listings = Source::list(pull.sources, plan.selections()), .options = options, .after = known()};
   Destination destination(model, fetched.listings, plan.landings(fetched.listings));
   const std::span needs = destination.needs(likely_contents());
   Relay* const relay = relay_for(destination.bytes(), needs);
+  fetched.relayed = {nullptr, [relay = relay_, limit = staging_limit(destination)](void* /*nothing*/) {
+                       relay->drop_pending();
+                       relay->drop_whole_blocks();
+                       relay->keep_at_most(limit);
+                     }};
   fetched.bytes =
       Download(pull.service, pull.sources, relay, needs)
           .run([&](std::span<const Need> own, Relay::Parcel parcel) {
@@ -105,6 +114,7 @@ Fetched Replica::prefetch(const TensorDict& model, const PullOptions& options) {
 std::uint64_t Replica::apply(Fetched fetched, const TensorDict& model) {
   if (try_to_apply(fetched, model)) return fetched.listings.front()->stamp.number;
   fetched.blocks.clear();
+  fetched.relayed.reset();
   fetched.options.after = 0;
   return pull_into(model, fetched.options);
 }
@@ -120,11 +130,13 @@ bool Replica::try_to_apply(const Fetched& fetched, const TensorDict& model) {
   if (!std::ranges::equal(plan.selections(), listings, {}, {}, &Listing::selection)) return false;
   Destination destination(model, fetched.listings, plan.landings(fetched.listings));
 
-  const std::lock_guard turn(turn_);
-  // It would take the model back.
-  if (const Listings held = known(); !held.empty() && held[0]->stamp.epoch == listings[0]->stamp.epoch &&
-                                     held[0]->stamp.number > listings[0]->stamp.number) {
-    return false;
+  const std::unique_lock turn = take_turn(fetched.options);
+  // After another pull, it might take the model back.
+  if (const Listings held = known(); held != fetched.after) {
+    const auto is_not_later = [](const auto& own, const auto& other) {
+      return own->stamp.epoch == other->stamp.epoch && own->stamp.number <= other->stamp.number;
+    };
+    if (!std::ranges::equal(held, fetched.listings, is_not_later)) return false;
   }
   const std::span needs = destination.needs(likely_contents());
   std::vector<Encoded> data;
@@ -137,8 +149,10 @@ bool Replica::try_to_apply(const Fetched& fetched, const TensorDict& model) {
   tearing([&] { destination.write(needs, data); });
   hold(fetched.listings);
   relay_->set_addresses(destination.addresses());
-  relay_->drop_whole_blocks();
-  relay_->keep_at_most(staging_limit(destination));
+  if (keeps_copy_ && is_everything(layout, fetched.options)) {
+    make_copy(catalog, fetched.listings);
+    if (copy_->destination().copy_from(destination)) copy_of_ = fetched.listings;
+  }
   return true;
 }
 
@@ -155,7 +169,7 @@ Replica::Pull Replica::open(const PullOptions& options) {
 Replica::Pull Replica::open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn) {
   const Listings before = known();
   Pull pull = open(options);
-  turn.lock();
+  turn = take_turn(options);
   if (known() == before) return pull;
   return open({0, options.timeout});
 }
@@ -169,26 +183,30 @@ Listings Replica::pull_copy(const PullOptions& options, std::unique_lock<Turn>& 
 }
 
 std::pair<Layout, Listings> Replica::pull_copy(const PullOptions& options) {
-  std::unique_lock turn(turn_, std::defer_lock);
+  std::unique_lock<Turn> turn;
   Listings listings = pull_copy(options, turn);
   return {copy_->layout(), std::move(listings)};
 }
 
 TensorDict Replica::clone_copy(const Listings& listings, std::size_t first, std::size_t end) {
-  const std::lock_guard turn(turn_);
+  const std::unique_lock turn = take_turn({});
   if (!std::ranges::equal(copy_of_, listings, {}, &Listing::stamp, &Listing::stamp))
     misuse("another pull has replaced the version of {} that this one was reading", service_.title());
   return copy_->clone(first, end);
 }
 
+void Replica::make_copy(Catalog& catalog, const Listings& listings) {
+  const Layout layout = catalog.layout();
+  copy_of_.clear();
+  copy_ = std::make_unique<OwnCopy>(catalog, layout, listings, Plan(catalog, layout, true).landings(listings),
+                                    copy_.get());
+}
+
 // `seed` is a model that may hold much of the version already.
 void Replica::update_copy(Pull& pull, const Listings& listings, Destination* seed) {
-  const Layout layout = pull.catalog.layout();
   const bool is_seeded = !copy_ && seed != nullptr && !known().empty();
   const Contents contents = copy_ || is_seeded ? Contents::anything : Contents::nothing;
-  copy_of_.clear();
-  copy_ = std::make_unique<OwnCopy>(pull.catalog, layout, listings,
-                                    Plan(pull.catalog, layout, true).landings(listings), copy_.get());
+  make_copy(pull.catalog, listings);
   if (is_seeded) copy_->destination().copy_from(*seed);
   update(pull, copy_->destination(), contents, false);
   copy_of_ = listings;
@@ -253,6 +271,12 @@ void Replica::tearing(Write write) {
 
 Contents Replica::likely_contents() {
   return is_torn_ ? Contents::anything : known().empty() ? Contents::nothing : Contents::last_version;
+}
+
+std::unique_lock<Turn> Replica::take_turn(const PullOptions& options) {
+  if (!turn_.try_lock_for(options.timeout.value_or(service_.timeout())))
+    throw TimeoutError(fmt::format("another thread's pull of {} has not ended in time", service_.title()));
+  return {turn_, std::adopt_lock};
 }
 
 Listings Replica::known() {

@@ -18,6 +18,10 @@ struct Fetched {
   PullOptions options;
   FetchedBlocks blocks;
   std::size_t bytes = 0;
+  // What the replica held then.
+  Listings after;
+  // As this goes, the relay lets go of the blocks too.
+  std::shared_ptr<void> relayed;
 };
 
 class Replica {
@@ -44,6 +48,7 @@ class Replica {
 
   // For BucketPull.
 
+  bool keeps_copy() const noexcept { return keeps_copy_; }
   Pull open(const PullOptions& options);
   // Brings the own copy up to date, and returns its layout and the version's listings.
   std::pair<Layout, Listings> pull_copy(const PullOptions& options);
@@ -57,7 +62,7 @@ class Replica {
   // this keeps a copy, since its user trains the model and may well want the version again.
   template <class Use>
   auto with_base(Use use) {
-    const std::lock_guard turn(turn_);
+    const std::unique_lock turn = take_turn({});
     keeps_copy_ = true;
     const Listings held = known();
     return use(held.empty() ? nullptr : held.front(), copy_of_ == held ? copy_.get() : nullptr);
@@ -65,6 +70,8 @@ class Replica {
 
  private:
   Listings known();
+  std::unique_lock<Turn> take_turn(const PullOptions& options);
+  void make_copy(Catalog& catalog, const Listings& listings);
   // Returns with the turn taken.
   Pull open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn);
   Destination::Contents likely_contents();
@@ -82,14 +89,14 @@ class Replica {
   const std::shared_ptr<Relay> relay_ = std::make_shared<Relay>();
   std::atomic<bool> has_missed_a_round_{false};
   std::atomic<bool> is_torn_{false};
+  std::atomic<bool> keeps_copy_;
 
   std::mutex mutex_;
   Listings held_;
 
   // Held while tensors are read and then written, since a delta that is applied twice undoes itself. It also
-  // guards these three.
+  // guards these two.
   Turn turn_;
-  bool keeps_copy_;
   std::unique_ptr<OwnCopy> copy_;
   // Empty unless the copy is whole.
   Listings copy_of_;

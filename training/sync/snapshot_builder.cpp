@@ -32,10 +32,11 @@ void require_distinct_names(const Layout& layout) {
 }  // namespace
 
 SnapshotBuilder::SnapshotBuilder(std::shared_ptr<const Snapshot> before, Stamp stamp, History& history,
-                                 Compression compression, std::function<void()> withdraw)
+                                 Compression compression, std::size_t kept, std::function<void()> withdraw)
     : before_(before ? std::move(before) : std::make_shared<Snapshot>()),
       history_(history),
       compression_(compression),
+      kept_(std::max(kept, kLeastBudget)),
       withdraw_(std::move(withdraw)) {
   next_->stamp = stamp;
   next_->layout.reserve(before_->layout.size());
@@ -147,8 +148,7 @@ void SnapshotBuilder::patch(const Job& job, Buffer base, Bytes delta) {
 void SnapshotBuilder::replace(const Job& job, DType dtype, Buffer base, std::span<const std::byte> now) {
   Chunk& old = **job.old;
   std::unique_lock lock(mutex_);
-  if ((replaced_bytes_ += now.size()) > std::max(before_->bytes / 32, kLeastBudget) && withdraw_)
-    std::exchange(withdraw_, {})();
+  if ((replaced_bytes_ += now.size()) > kept_ && withdraw_) std::exchange(withdraw_, {})();
   const bool compresses = compression_.is_worth_trying();
   lock.unlock();
   // The user's memory is read once, so that the delta and the digest agree even if that is being written to.

@@ -30,11 +30,11 @@ struct History {
 
 class SnapshotBuilder {
  public:
-  // Keeping `before` whole costs a copy of each chunk that has changed all over. Once that is much, this
+  // Keeping `before` whole costs a copy of each chunk that has changed all over. Past `kept` bytes, this
   // calls `withdraw`, which should drop it, so that its memory can be used again unless a receiver still
   // reads it.
   SnapshotBuilder(std::shared_ptr<const Snapshot> before, Stamp stamp, History& history,
-                  Compression compression, std::function<void()> withdraw);
+                  Compression compression, std::size_t kept, std::function<void()> withdraw);
 
   // These throw UsageError and std::bad_alloc.
   void add(const TensorDict& bucket);
@@ -64,6 +64,7 @@ class SnapshotBuilder {
   std::mutex mutex_;
   History& history_;
   Compression compression_;
+  const std::size_t kept_;
   std::function<void()> withdraw_;
   std::size_t replaced_bytes_ = 0;
 };

@@ -27,6 +27,8 @@ Source::Source(Source&& other) noexcept
       opened_(std::exchange(other.opened_, {})),
       listing_(std::move(other.listing_)),
       is_new_(std::move(other.is_new_)),
+      join_(other.join_),
+      has_finished_(other.has_finished_),
       seed_(other.seed_),
       link_rate_(other.link_rate_) {}
 
@@ -165,12 +167,12 @@ void Source::add_digests(const std::vector<Listed>& listed, bool has_base) {
 // The pull has its own deadline, which each parcel that arrives moves on.
 Future<std::vector<Assignment>> Source::start_to_wait() const {
   return service_.with_timeout(kNoTimeout)
-      .start<std::vector<Assignment>>(rank_, sync_verb::kNext, opened_.lease);
+      .start<std::vector<Assignment>>(rank_, sync_verb::kNext, opened_.lease, join_);
 }
 
 void Source::close() noexcept {
   try {
-    if (opened_.lease != 0) start(sync_verb::kClose, seed_, link_rate_);
+    if (opened_.lease != 0) start(sync_verb::kClose, has_finished_, seed_, link_rate_);
   } catch (const Error&) {
     // The agent has left, which ends its leases.
   }

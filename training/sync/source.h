@@ -63,11 +63,20 @@ class Source {
   Future<Result> start(std::string_view verb, Args&&... args) const {
     return service_.start<Result>(rank_, verb, opened_.lease, std::forward<Args>(args)...);
   }
+  // The calls that follow a join carry its number.
+  std::uint64_t begin_join() noexcept {
+    has_finished_ = false;
+    return ++join_;
+  }
+  std::uint64_t join() const noexcept { return join_; }
   Future<std::vector<Assignment>> start_to_wait() const;
 
   // The publisher hears of these two as the lease ends.
   void offer_to_relay(std::uint64_t relay) noexcept { seed_ = relay; }
-  void note_link_rate(double rate) noexcept { link_rate_ = rate; }
+  void finish(double link_rate) noexcept {
+    has_finished_ = true;
+    link_rate_ = link_rate;
+  }
 
  private:
   Source(const Service& service, int rank, std::shared_ptr<const Listing> known);
@@ -87,6 +96,8 @@ class Source {
   std::shared_ptr<Listing> listing_ = std::make_shared<Listing>();
   // By tensor, unless the layout is the known one.
   std::vector<bool> is_new_;
+  std::uint64_t join_ = 0;
+  bool has_finished_ = false;
   std::uint64_t seed_ = 0;
   double link_rate_ = 0;
 };

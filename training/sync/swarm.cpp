@@ -100,12 +100,14 @@ class Swarm::Traffic {
   std::size_t own_ = 0;
 };
 
-void Swarm::join(Lease lease, Holder relay, std::uint64_t selection, const std::vector<ParcelId>& parcels) {
+void Swarm::join(Lease lease, Holder relay, std::uint64_t selection, const std::vector<ParcelId>& parcels,
+                 Duration timeout) {
   std::erase_if(transfers_, [&](const Transfer& transfer) { return transfer.receiver == lease; });
   Receiver& receiver = receivers_[lease];
   receiver.relay = relay;
   receiver.selection = selection;
   receiver.parcels = parcels;
+  receiver.timeout = timeout;
   receiver.lacking.clear();
   for (std::size_t i = 0; i != parcels.size(); ++i) receiver.lacking.insert(receiver.lacking.end(), i);
 }
@@ -168,6 +170,14 @@ void Swarm::report(Lease lease, const Assignment& assignment, bool has_arrived, 
                             : (7 * receiver.usual_time + std::min(time, patience_of(receiver))) / 8;
 }
 
+void Swarm::finish(Lease lease) {
+  const auto found = receivers_.find(lease);
+  if (found == receivers_.end()) return;
+  Receiver& receiver = found->second;
+  for (const std::size_t parcel : std::exchange(receiver.lacking, {}))
+    holders_[receiver.parcels[parcel]].push_back(receiver.relay);
+}
+
 void Swarm::leave(Lease lease) {
   std::erase_if(transfers_, [&](const Transfer& transfer) { return transfer.receiver == lease; });
   receivers_.erase(lease);
@@ -186,8 +196,10 @@ void Swarm::forget(int rank) {
 }
 
 Duration Swarm::patience_of(const Receiver& receiver) noexcept {
-  return receiver.usual_time == Duration::zero() ? kFirstPatience
-                                                 : std::max(4 * receiver.usual_time, kLeastPatience);
+  const Duration patience = receiver.usual_time == Duration::zero()
+                                ? kFirstPatience
+                                : std::max(4 * receiver.usual_time, kLeastPatience);
+  return std::min(patience, receiver.timeout / 3);
 }
 
 }  // namespace tensorcall::training

@@ -29,10 +29,13 @@ class Swarm {
   static constexpr Duration kLeastPatience = std::chrono::milliseconds(200);
 
   // `selection` names the blocks that it wants, if it wants them whole, and is otherwise 0.
-  void join(Lease lease, Holder relay, std::uint64_t selection, const std::vector<ParcelId>& parcels);
+  void join(Lease lease, Holder relay, std::uint64_t selection, const std::vector<ParcelId>& parcels,
+            Duration timeout);
   // What that receiver should start now.
   std::vector<Assignment> assign(Lease lease, Clock::time_point now);
   void report(Lease lease, const Assignment& assignment, bool has_arrived, Clock::time_point now);
+  // It has all of its parcels, though its last reports may be on their way.
+  void finish(Lease lease);
   void leave(Lease lease);
 
   // A receiver that has all of that selection in its own tensors.
@@ -56,6 +59,8 @@ class Swarm {
     std::set<Holder> avoided;
     // Of its transfers, or zero.
     Duration usual_time{};
+    // After so long without a parcel, it gives up.
+    Duration timeout{};
   };
   // The transfers under way, as one receiver sees them.
   class Traffic;

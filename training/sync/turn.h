@@ -9,11 +9,14 @@ namespace tensorcall::training {
 
 class Turn {
  public:
-  // Throws CancelledError if the thread is interrupted.
-  void lock() {
+  // These throw CancelledError if the thread is interrupted.
+  void lock() { try_lock_for(kNoTimeout); }
+  bool try_lock_for(Duration timeout) {
+    const Clock::time_point deadline = deadline_after(timeout);
     std::unique_lock lock(mutex_);
-    while (is_taken_) released_.wait(lock, Clock::time_point::max());
-    is_taken_ = true;
+    while (is_taken_ && released_.wait(lock, deadline)) {
+    }
+    return !std::exchange(is_taken_, true);
   }
   void unlock() {
     const std::lock_guard lock(mutex_);

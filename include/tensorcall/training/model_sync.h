@@ -93,7 +93,8 @@ class TENSORCALL_API Buckets {
   ~Buckets();
 
   std::uint64_t number() const noexcept;
-  // Nothing after the last.
+  bool is_at_end() const noexcept;
+  // Nothing at the end.
   std::optional<TensorDict> next();
 
  private:
@@ -117,7 +118,8 @@ class TENSORCALL_API ModelSync {
   // On the server.
 
   // Copies what has changed, and opens a round in place of any that is open. Returns the version's number,
-  // which is `number` or, if that is 0, the next. It never waits for a receiver.
+  // which is `number` or, if that is 0, the next. Several servers must each be given it. It never waits for a
+  // receiver.
   std::uint64_t publish(const TensorDict& model, std::uint64_t number = 0);
   // The same for a model that `next` returns a part at a time. Each is copied before the next is asked for.
   std::uint64_t publish_buckets(const std::function<std::optional<TensorDict>()>& next,

@@ -152,6 +152,7 @@ void bind_model_sync(nb::module_& module) {
       .def_prop_ro("bytes", &training::Prefetched::bytes);
   nb::class_<BucketSource>(module, "Buckets")
       .def_prop_ro("number", [](const BucketSource& source) { return source.buckets->number(); })
+      .def("is_at_end", [](const BucketSource& source) { return source.buckets->is_at_end(); })
       .def("next", &next_bucket);
   nb::class_<Sync>(module, "ModelSync")
       .def("__init__", &make_sync, nb::keep_alive<1, 2>())

@@ -1,5 +1,6 @@
 """What a ModelSync hands out for a version that comes in steps."""
 
+import threading
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -34,32 +35,38 @@ class WeightStream(Iterator[tuple[str, Any]]):
         self._buckets: _native.Buckets | None = buckets
         self._on_progress = on_progress
         self._ready: deque[tuple[str, Any]] = deque()
+        self._in_use = threading.Lock()
         self._has_begun = False
         self._has_failed = False
 
     def __next__(self) -> tuple[str, Any]:
-        if not self._ready:
-            self._ready.extend(self._next_bucket())
-        return self._ready.popleft()
-
-    def _next_bucket(self) -> list[tuple[str, Any]]:
-        if self._has_failed:
-            raise UsageError("this stream of weights has failed, and the model needs another pull")
+        if not self._in_use.acquire(blocking=False):
+            raise UsageError("another thread is taking from this stream of weights")
         try:
-            bucket = self._buckets.next() if self._buckets else None
+            if self._has_failed:
+                raise UsageError("this stream of weights has failed, and the model needs another pull")
+            if not self._ready and self._buckets:
+                self._take_bucket(self._buckets)
+            if len(self._ready) <= 1 and self._buckets and self._buckets.is_at_end():
+                self._buckets = None
+                self._on_progress(self.version)
+            if not self._ready:
+                raise StopIteration
+            return self._ready.popleft()
+        finally:
+            self._in_use.release()
+
+    def _take_bucket(self, buckets: _native.Buckets) -> None:
+        try:
+            bucket = buckets.next()
         except BaseException as error:
             self._buckets, self._has_failed = None, True
             if self._has_begun:
                 say_torn(error)
             raise
-        if bucket is None:
-            if self._buckets:
-                self._on_progress(self.version)
-            self._buckets = None
-            raise StopIteration
+        self._ready.extend(bucket[0] if bucket else ())
         self._has_begun = True
         self._on_progress(0)
-        return bucket[0]
 
 
 def say_torn(error: BaseException) -> None:

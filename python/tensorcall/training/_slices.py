@@ -8,6 +8,9 @@ from typing import Any
 
 from .._errors import UsageError
 
+_DTENSOR = "torch.distributed.tensor", "DTensor"
+_SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor", "ShardedTensor"
+
 
 @dataclass(frozen=True, eq=False)
 class Slice:
@@ -19,11 +22,15 @@ class Slice:
     full_shape: Sequence[int]
 
 
+def is_part(value: Any) -> bool:
+    return isinstance(value, Slice) or _is_a(value, *_DTENSOR) or _is_a(value, *_SHARDED_TENSOR)
+
+
 def local_part(value: Any, title: str) -> Any:
     """A Slice for a distributed tensor, or None if this rank has no part in it. Anything else stays."""
-    if _is_a(value, "torch.distributed.tensor", "DTensor"):
+    if _is_a(value, *_DTENSOR):
         return _of_dtensor(value, title)
-    if not _is_a(value, "torch.distributed._shard.sharded_tensor", "ShardedTensor"):
+    if not _is_a(value, *_SHARDED_TENSOR):
         return value
     shards = value.local_shards()
     if len(shards) > 1:

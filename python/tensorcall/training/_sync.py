@@ -1,6 +1,7 @@
 """Keeps peers' copies of a model up to date, and averages their updates in rounds."""
 
 import math
+import weakref
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from .._into import check_destination, receive_into
 from . import _arguments as checked
 from ._models import INTEGER_RULES, assemble, on_host, state_of, take_apart
 from ._receiving import Prefetched, WeightStream, say_torn
-from ._weights import Destination, buckets_to_publish, to_publish
+from ._weights import Destination, Owner, buckets_to_publish, to_publish
 
 Timeout = float | EllipsisType | None
 
@@ -76,12 +77,17 @@ class ModelSync:
         self._has_missed_a_round = False
         # A straggler's handler may still be training when the next round's pulls. A handler's thread goes on
         # to other calls, so each version is kept with the count of those.
-        self._pulled_here: ContextVar[tuple[int, int]] = ContextVar(name, default=(-1, 0))
+        self._pulled_here: ContextVar[tuple[int, int, Owner]] = ContextVar(name, default=(-1, 0, None))
+        self._last_written: Owner = None
 
     @property
     def version(self) -> int:
-        """The number of the version that this handler call, task or thread has pulled last or, if it has
-        pulled none, that any has. 0 before the first, and while the model holds parts of two."""
+        """The number of the version that this handler call, task or thread has pulled last. If it has pulled
+        none, or if another has since written to the same model, it is the last that any has. It is 0 before
+        the first, and while the model holds parts of two."""
+        owner = self._pulled_here.get()[2]
+        if owner is not None and self._last_written is not None and owner() is self._last_written():
+            return self._latest
         return self._latest and (self._own_version() or self._latest)
 
     def publish(self, model: Any, *, version: int | None = None) -> int:
@@ -90,7 +96,7 @@ class ModelSync:
 
         Args:
             model: It may also be an iterator of names and tensors. Each is copied before the next is taken.
-            version: Its number, such as the training step, instead of the next.
+            version: Its number, such as the training step, instead of the next. Several servers need it.
         """
         number = 0 if version is None else checked.integer(version, "version", least=1)
         if isinstance(model, Iterator | ItemsView) or _is_list_of_pairs(model):
@@ -138,8 +144,8 @@ class ModelSync:
         if (weights := destination.weights) is not None:
             self._write(destination, lambda: self._sync.pull_into(weights, options))
             return state
-        if not strict and into is not None:
-            raise _not_in_place("strict=False")
+        if destination.has_slices or (not strict and into is not None):
+            raise _not_in_place("a pull of slices" if strict else "strict=False")
         check_destination(state)
         number, parts = self._sync.pull(options)
         model = receive_into(state, assemble(parts))
@@ -172,20 +178,21 @@ class ModelSync:
         Args:
             keep: Keeps a copy of the version in host memory, so that only changes travel the next time.
         """
-        return WeightStream(
-            self._sync.pull_buckets(self._pull_options(newer, timeout), bool(keep)), self._note_pull
-        )
+        buckets = self._sync.pull_buckets(self._pull_options(newer, timeout), bool(keep))
+        # All streams are taken to feed one engine.
+        return WeightStream(buckets, lambda number: self._note_pull(number, weakref.ref(self)))
 
     def push(self, model: Any, weight: float = 1.0, *, version: int | None = None) -> bool:
-        """Sends what has become of a version, by default `self.version`, to be averaged with `weight`.
-        Returns False if its round is over."""
+        """Sends what has become of a version, by default the one that this handler call, task or thread
+        has pulled, to be averaged with `weight`. Returns False if its round is over."""
         if version is None and self._has_missed_a_round and not self._own_version():
             raise UsageError(
                 "this update may be for a round that has ended, since this rank has missed one, and this "
                 "thread or handler call has pulled nothing. Note sync.version after the pull, and give it to "
                 "push as version"
             )
-        number = self.version if version is None else checked.integer(version, "version", least=0)
+        pulled = self._own_version() or self._latest
+        number = pulled if version is None else checked.integer(version, "version", least=0)
         return self._sync.push(number, on_host(take_apart(model)), checked.number(weight, "weight"))
 
     def _pull_options(self, newer: bool, timeout: Timeout, strict: bool = True) -> _native.PullOptions:
@@ -202,20 +209,21 @@ class ModelSync:
         except BaseException as error:
             if self._sync.is_torn():
                 destination.note_writes()
-                self._note_pull(0)
+                self._note_pull(0, destination.owner())
                 say_torn(error)
             raise
         destination.note_writes()
-        self._note_pull(number)
+        self._note_pull(number, destination.owner())
         return number
 
-    def _note_pull(self, number: int) -> None:
+    def _note_pull(self, number: int, owner: Owner = None) -> None:
         self._has_missed_a_round |= self._sync.has_missed_a_round() and self._latest not in (0, number)
         self._latest = number
-        self._pulled_here.set((_native.calls_on_this_thread(), number))
+        self._pulled_here.set((_native.calls_on_this_thread(), number, owner))
+        self._last_written = owner
 
     def _own_version(self) -> int:
-        call, number = self._pulled_here.get()
+        call, number, _ = self._pulled_here.get()
         return number if call == _native.calls_on_this_thread() else 0
 
 

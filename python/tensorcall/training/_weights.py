@@ -1,6 +1,7 @@
 """Hands a model's tensors to the extension module where they lie, to be read or written block by block."""
 
 import sys
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
 from typing import Any
@@ -23,7 +24,9 @@ from ._models import (
     require_names,
     title_of,
 )
-from ._slices import Slice, local_part
+from ._slices import Slice, is_part, local_part
+
+Owner = Callable[[], object] | None
 
 _STORAGE_NOTES = "_tensorcall_copy_of_table", "_tensorcall_read_only"
 
@@ -53,14 +56,24 @@ class Destination:
 
     def __init__(self, state: Any) -> None:
         self._tensors: list[Any] = []
+        self.has_slices = False
         self.weights = self._in_place(state)
         """None if it has more to it than tensors that can each be written where they lie."""
+
+    def owner(self) -> Owner:
+        """That of its first tensor's memory, by which the model can be known again."""
+        if not self._tensors:
+            return None
+        first = self._tensors[0]
+        if isinstance(first, numpy.ndarray):
+            return weakref.ref(first.base if isinstance(first.base, numpy.ndarray) else first)
+        return weakref.ref(first.untyped_storage())
 
     def note_writes(self) -> None:
         """Lets autograd refuse a backward pass that needs the old values."""
         if torch := sys.modules.get("torch"):
             torch.autograd.graph.increment_version(
-                [each for each in self._tensors if type(each) is not numpy.ndarray]
+                [each for each in self._tensors if not isinstance(each, numpy.ndarray)]
             )
 
     def _in_place(self, state: Any) -> Weights | None:
@@ -71,6 +84,7 @@ class Destination:
         self._tensors = [value for _, value in named]
         weights = Weights.in_place(named, None, {}, {})
         if weights is None or not _are_plainly_writable(self._tensors):
+            self.has_slices = any(map(is_part, self._tensors))
             self._tensors = []
             weights = _prepared(named, None, self._writable)
         return None if weights is None or weights.has_overlaps() else weights
@@ -79,9 +93,9 @@ class Destination:
         check_destination(value, f"into[{title.removeprefix('item ')}]")
         if not adapter_for(value):
             return None
+        self._tensors.append(value)
         if isinstance(value, numpy.ndarray):
             return numpy.asarray(value)
-        self._tensors.append(value)
         return None if value.is_conj() or value.is_neg() else _plain(value)
 
 
@@ -111,6 +125,8 @@ def _as_it_is(value: Any, title: str) -> Any:
         return numpy.require(value, value.dtype.newbyteorder("="), "A")
     if "holds its elements" in (kind := adapter_for(value).describe(value)) or value.is_meta:
         raise UsageError(f"{title} must be a dense tensor or array of numbers, and is {kind}")
+    if "freed" in (flaw := adapter_for(value).why_unwritable(value) or ""):
+        raise UsageError(f"{title} {flaw}, as FSDP and offloading do: publish the shards, or gather it first")
     return _plain(value.resolve_conj().resolve_neg())
 
 
