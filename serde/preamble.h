@@ -70,6 +70,9 @@ struct Preamble {
   static constexpr std::uint8_t kStream = 2;
   // The request's buffers come through a relay. In their place it has one, which says how to get them.
   static constexpr std::uint8_t kRelayed = 4;
+  // The request is a later attempt to make a reference's value. Its sender's requests that still wait were
+  // made after it, and may be waiting for that value.
+  static constexpr std::uint8_t kRetriedMaker = 8;
 
   std::uint8_t version = kWireVersion;
   Kind kind = Kind::request;

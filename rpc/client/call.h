@@ -71,8 +71,8 @@ struct Call : detail::PendingReply {
   ItemReceiver* items = nullptr;
   // A handler or continuation is blocked until the call ends.
   bool nested = false;
-  // Later calls may have overtaken it, and wait on the peer for the reference that it makes.
-  bool is_awaited_by_peer = false;
+  // It enters even a full backlog.
+  bool is_always_accepted = false;
   // Its caller leaves all of the request's memory alone for as long as it waits.
   bool is_blocking = false;
   // Its caller goes on at once, and may then change the request's memory.

@@ -26,7 +26,7 @@ constexpr std::uint64_t kCopyRatherThanWait = std::uint64_t{256} << 10;
 constexpr std::uint64_t kFlushId = serde::function_id(detail::kFlush);
 
 bool overtakes_backlog(const Call& call) noexcept {
-  return call.is_awaited_by_peer ||
+  return (call.preamble.flags & serde::Preamble::kRetriedMaker) != 0 ||
          (detail::is_internal(call.function) && call.preamble.function != kFlushId);
 }
 
@@ -242,7 +242,7 @@ bool OutgoingCalls::is_idle() {
 bool OutgoingCalls::has_room_for(const Call& call) const noexcept {
   return backlog_.empty() ||
          backlog_.bytes() + call.charge + charge_for(call.frame) <= link_.engine().backlog_bytes() ||
-         call.is_awaited_by_peer || detail::is_internal(call.function) ||
+         call.is_always_accepted || detail::is_internal(call.function) ||
          (call.is_one_way() && !backlog_.has_any_like(call));
 }
 

@@ -99,7 +99,10 @@ void RetriedCall::attempt() {
   next->subject = subject;
   next->is_for_method = is_for_method;
   next->result = result;
-  next->is_awaited_by_peer = result != 0 && !is_first;
+  // Uses of its reference may be waiting for a later attempt, so that passes every call that waits. None of
+  // those is older, as long as the first attempt kept its place until it was sent or its link was lost.
+  next->is_always_accepted = result != 0 && retry_.attempts > 1;
+  if (result != 0 && !is_first) next->preamble.flags |= serde::Preamble::kRetriedMaker;
   next->is_blocking = is_blocking;
   next->link->outgoing().call_async(*next);
   lock.unlock();

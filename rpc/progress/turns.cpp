@@ -29,6 +29,19 @@ void Turns::release(TurnClaim& claim, bool ends_task) noexcept {
   while (!admitted.empty()) scheduler_.post_or_run(admitted.pop());
 }
 
+void Turns::withdraw(TurnClaim& claim) noexcept {
+  std::list<Turn::Waiter> withdrawn;
+  std::unique_lock lock(mutex_);
+  if (!std::exchange(claim.is_waiting, false)) return;
+  for (Turn* turn : {claim.of_object.get(), claim.of_function}) {
+    if (turn == nullptr) continue;
+    const auto waiter = std::ranges::find(turn->waiting_, &claim, &Turn::Waiter::claim);
+    if (waiter != turn->waiting_.end()) withdrawn.splice(withdrawn.end(), turn->waiting_, waiter);
+  }
+  lock.unlock();
+  scheduler_.post(std::move(withdrawn.front().task));
+}
+
 bool Turns::is_held_by(const Turn& turn, std::uint64_t chain) noexcept {
   const std::lock_guard lock(mutex_);
   return turn.holders_ != 0 && turn.chain_ == chain;
@@ -92,6 +105,7 @@ void Turns::hold(Turn& turn, const TurnClaim& claim) noexcept {
 }
 
 void Turns::hold(TurnClaim& claim) noexcept {
+  claim.is_waiting = false;
   if (claim.of_object && claim.shared_as == 0 && claim.chain == 0) claim.chain = ++last_chain_;
   if (claim.of_function != nullptr && !std::exchange(claim.holds_function, true))
     hold(*claim.of_function, claim);

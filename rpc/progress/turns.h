@@ -31,6 +31,7 @@ struct TurnClaim {
   // would if it were local. A call that gets an object's turn for itself and has no chain begins one.
   std::uint64_t chain = 0;
 
+  bool is_waiting = false;
   bool holds_function = false;
   bool holds_object = false;
   bool has_lent = false;
@@ -71,14 +72,21 @@ class Turns {
   explicit Turns(Scheduler& scheduler);
 
   // Returns false if the call must wait. `make_task` is then called, and its task, which must keep the claim
-  // alive, is posted once that holds its turns.
+  // alive, is posted once that holds its turns. If it makes none, the call goes on without them.
   template <class MakeTask>
   bool acquire(TurnClaim& claim, MakeTask make_task) {
     const std::lock_guard lock(mutex_);
     Turn* taken = obstacle(claim, nullptr);
-    taken == nullptr ? hold(claim) : taken->waiting_.push_back({&claim, make_task()});
-    return taken == nullptr;
+    if (taken == nullptr) {
+      hold(claim);
+    } else if (std::unique_ptr<Task> task = make_task()) {
+      claim.is_waiting = true;
+      taken->waiting_.push_back({&claim, std::move(task)});
+    }
+    return !claim.is_waiting;
   }
+  // If the call waits, this posts its task without the turns.
+  void withdraw(TurnClaim& claim) noexcept;
   // Does nothing unless it holds them. `ends_task` says that the current task is about to end.
   void release(TurnClaim& claim, bool ends_task = false) noexcept;
   bool is_held_by(const Turn& turn, std::uint64_t chain) noexcept;

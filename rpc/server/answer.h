@@ -20,6 +20,7 @@
 namespace tensorcall::rpc {
 
 class Link;
+struct PlaceInLine;
 
 class Answer : public detail::Invocation, public Scheduler::WaitObserver {
  public:
@@ -127,6 +128,8 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
   // For Overdrafts, under the link's lock.
   Overdrafts::Standing standing = Overdrafts::Standing::in_line;
   std::uint64_t queue;
+  // Null unless it is in line. It belongs to the link's OrderedRequests.
+  PlaceInLine* place = nullptr;
   // The hash of the reference through which it is made, or 0.
   std::uint64_t subject = 0;
   // Null unless the caller has asked for a stream.

@@ -176,7 +176,10 @@ void IncomingCalls::on_withdrawal(std::uint64_t id, std::uint64_t credit) {
 }
 
 void IncomingCalls::on_cancellation(std::uint64_t id) {
-  if (Answer* answer = unanswered_.find(id)) answer->cancel();
+  if (Answer* answer = unanswered_.find(id)) {
+    answer->cancel();
+    ordered_.stop_waiting(*answer);
+  }
   ordered_.on_cancellation(id);
   relayed_.drop(id);
 }
@@ -244,7 +247,7 @@ bool IncomingCalls::start_or_pause(Request& request) noexcept {
     if (is_paused) {
       request.give_up_turns();
       paused_.push(std::make_unique<Request>(std::move(request)));
-    } else if (request.place != nullptr && !request.is_batched()) {
+    } else if (request.answer().place != nullptr && !request.is_batched()) {
       ordered_.on_start(request);
     }
   });
@@ -252,7 +255,7 @@ bool IncomingCalls::start_or_pause(Request& request) noexcept {
 }
 
 void IncomingCalls::leave_lines(Request& request) noexcept {
-  if (request.place != nullptr) link_.locked([&] { ordered_.on_start(request); });
+  if (request.answer().place != nullptr) link_.locked([&] { ordered_.on_start(request); });
 }
 
 void IncomingCalls::note_pauses() noexcept {

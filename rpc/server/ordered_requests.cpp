@@ -28,24 +28,22 @@ void OrderedRequests::release_overtakers() {
 }
 
 void OrderedRequests::line_up(std::unique_ptr<Request> request) {
-  if (!request->is_ordered() || request->is_internal() || skips_lines(*request))
+  if (!request->is_ordered() || request->is_internal() || request->skips_lines())
     return Request::schedule(std::move(request));
-  auto* place = request->place = new PlaceInLine{.lines = request->lines()};
+  auto* place = request->answer().place = new PlaceInLine{.lines = request->lines()};
   for (std::size_t i = 0; i != last_.size(); ++i) {
-    PlaceInLine* ahead = place->lines[i] != 0 ? std::exchange(last_[i][place->lines[i]], place) : nullptr;
-    if (ahead == nullptr) continue;
-    ahead->next[i] = place;
-    ++place->lines_with_others_ahead;
+    if (place->lines[i] != 0) place->previous[i] = std::exchange(last_[i][place->lines[i]], place);
+    if (place->previous[i] != nullptr) place->previous[i]->next[i] = place;
   }
-  if (place->lines_with_others_ahead == 0) return on_first(std::move(request));
+  if (place->is_first() || request->answer().cancelled()) return on_first(std::move(request));
   place->request = std::move(request);
 }
 
-// Those ahead of it would be waiting for it. A call that has been retried may come after a use of its own
-// result, and one may come from within a call on its own object.
-bool OrderedRequests::skips_lines(const Request& request) const {
-  const auto& maker = request.answer().maker;
-  return (maker && last_[1].contains(maker->id().hash())) || request.reenters();
+void OrderedRequests::stop_waiting(Answer& cancelled) {
+  if (cancelled.place == nullptr) return;
+  if (cancelled.place->request) return on_first(std::move(cancelled.place->request));
+  link_.engine().turns().withdraw(cancelled.turns);
+  reconsider(cancelled.id);
 }
 
 // The task keeps the link, since one-way calls still run once that has closed.
@@ -59,12 +57,20 @@ void OrderedRequests::on_first(std::unique_ptr<Request> request) {
                    [this, id, link = link_.shared_from_this()] { link->locked([&] { reconsider(id); }); }));
 }
 
+// One that is cancelled may leave from the middle.
 void OrderedRequests::on_start(Request& request) {
-  const std::unique_ptr<PlaceInLine> place(std::exchange(request.place, nullptr));
+  const std::unique_ptr<PlaceInLine> place(std::exchange(request.answer().place, nullptr));
   for (std::size_t i = 0; i != last_.size(); ++i) {
-    PlaceInLine* next = place->next[i];
-    if (next == nullptr && place->lines[i] != 0) last_[i].erase(place->lines[i]);
-    if (next != nullptr && --next->lines_with_others_ahead == 0) on_first(std::move(next->request));
+    PlaceInLine* const previous = place->previous[i];
+    if (previous != nullptr) previous->next[i] = place->next[i];
+    if (PlaceInLine* const next = place->next[i]) {
+      next->previous[i] = previous;
+      if (next->is_first() && next->request) on_first(std::move(next->request));
+    } else if (previous != nullptr) {
+      last_[i][place->lines[i]] = previous;
+    } else if (place->lines[i] != 0) {
+      last_[i].erase(place->lines[i]);
+    }
   }
 }
 

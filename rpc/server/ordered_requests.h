@@ -18,10 +18,12 @@ namespace tensorcall::rpc {
 
 // That of one request, until it starts.
 struct PlaceInLine final : detail::Recycled {
-  // The ids of its two lines, or 0, and the next in each.
+  bool is_first() const noexcept { return previous[0] == nullptr && previous[1] == nullptr; }
+
+  // The ids of its two lines, or 0, and its neighbours in each.
   std::array<std::uint64_t, 2> lines{};
+  std::array<PlaceInLine*, 2> previous{};
   std::array<PlaceInLine*, 2> next{};
-  int lines_with_others_ahead = 0;
   // Null once it has gone on to its turns.
   std::unique_ptr<Request> request;
 };
@@ -35,10 +37,9 @@ class OrderedRequests {
   // Comes first for each request. Returns whether it has been cancelled, and throws if the peer cannot have
   // sent it.
   bool on_arrival(std::uint64_t id) { return arrivals_.record(id); }
-  void on_cancellation(std::uint64_t id) {
-    arrivals_.on_cancellation(id);
-    reconsider(id);
-  }
+  void on_cancellation(std::uint64_t id) { arrivals_.on_cancellation(id); }
+  // Schedules a cancelled request that is in line, so that it holds up no other and frees its credit.
+  void stop_waiting(Answer& cancelled);
   // Schedules it, now or when its time has come.
   void admit(std::unique_ptr<Request> request);
   void on_start(Request& request);
@@ -51,7 +52,6 @@ class OrderedRequests {
   void reconsider(std::uint64_t id);
   void release_overtakers();
   void line_up(std::unique_ptr<Request> request);
-  bool skips_lines(const Request& request) const;
   void on_first(std::unique_ptr<Request> request);
 
   Link& link_;

@@ -51,19 +51,23 @@ bool Request::find_subject() {
   return true;
 }
 
-bool Request::reenters() const {
+// A retry may come after uses of its result, and a call may come from within a call on its own object.
+bool Request::skips_lines() const {
+  if ((preamble_.flags & serde::Preamble::kRetriedMaker) != 0) return true;
   if (!has_subject() || refs_->chain == 0) return false;
   Engine& engine = answer_->link().engine();
   const std::optional<Outcome> outcome = engine.references().outcome(subject());
   return outcome && outcome->turn && engine.turns().is_held_by(*outcome->turn, refs_->chain);
 }
 
-// Calls `make_task` and returns true if it must wait.
+// Calls `make_task` and returns true if it must wait. One that is cancelled needs no turn to be refused.
 template <class MakeTask>
 bool Request::awaits_turns(MakeTask make_task) {
   if (std::exchange(has_turns_, true) || answer_->overload == nullptr) return false;
   claim_turns();
-  return !answer_->turns.empty() && !answer_->link().engine().turns().acquire(answer_->turns, make_task);
+  const auto unless_cancelled = [&] { return answer_->cancelled() ? nullptr : make_task(); };
+  return !answer_->turns.empty() &&
+         !answer_->link().engine().turns().acquire(answer_->turns, unless_cancelled);
 }
 
 void Request::claim_turns() {
@@ -83,7 +87,7 @@ void Request::give_up_turns() noexcept {
 void Request::schedule(std::unique_ptr<Request> request) {
   Scheduler& scheduler = request->answer_->link().engine().scheduler();
   if (request->is_internal()) return scheduler.post_urgent(std::move(request));
-  if (request->place == nullptr || !request->awaits_turns([&] { return std::move(request); }))
+  if (request->answer_->place == nullptr || !request->awaits_turns([&] { return std::move(request); }))
     scheduler.post(std::move(request));
 }
 

@@ -12,8 +12,6 @@
 
 namespace tensorcall::rpc {
 
-struct PlaceInLine;
-
 class Request final : public Task {
  public:
   // `function` is null if none has the preamble's id, and `refs` if there are no references.
@@ -31,8 +29,8 @@ class Request final : public Task {
   ReferenceId subject() const noexcept { return detail::ReferenceBody::in(refs_->subject).id; }
   // Returns false if it is made through a reference that has no value yet, and is still wanted.
   bool find_subject();
-  // Whether its own chain of calls holds its object's turn.
-  bool reenters() const;
+  // Whether those ahead of it in its lines may be waiting for it.
+  bool skips_lines() const;
 
   // Posts it, once it has its turns if it is in line.
   static void schedule(std::unique_ptr<Request> request);
@@ -41,9 +39,6 @@ class Request final : public Task {
 
   void run() noexcept override;
   bool shed() noexcept override;
-
-  // Null unless it is in line. It belongs to the link's OrderedRequests.
-  PlaceInLine* place = nullptr;
 
  private:
   bool has_subject() const noexcept { return refs_ && !refs_->subject.is_none(); }

@@ -172,19 +172,80 @@ TEST_P(Waits, ASerialHandlerMaySendThoughCallsOfItsFunctionFillTheBacklog) {
   EXPECT_TRUE(eventually([&] { return notes == 2; }));
 }
 
-TEST_P(Waits, ARetriedSerialCallMayComeAfterAUseOfItsResult) {
+TEST_P(Waits, ARemoteThatMayBeRetriedKeepsItsPlaceInAFullBacklog) {
   Gate gate;
+  std::vector<int> order;
   Cluster group(2, GetParam(), [](Options& options) {
     little_credit(options);
     options.backlog_bytes = 1;
   });
-  group[1].serve("busy", [&](const std::string&) { gate.pass(); });
-  group[1].serve("step", [](int state) { return state + 1; }, {.serial = true});
+  group[1].serve("note",
+                 [&](int number, const std::string&) {
+                   gate.pass();
+                   order.push_back(number);
+                 },
+                 {.serial = true});
   group[0].call(1, "echo", 0);
-  for (int i = 0; i < 2; ++i) group[0].call_async(1, "busy", kBallast);
-  const Reference state = group[0].with_options({.retry = Retry{.backoff = kBrief}}).remote(1, "step", 0);
-  EXPECT_EQ(group[0].call<int>(state, "step"), 2);
+  for (int i = 0; i < 2; ++i) group[0].call_async(1, "note", i, kBallast);
+  const Reference last = group[0].with_options({.retry = Retry{.backoff = 1ms}}).remote(1, "note", 2, "");
+  EXPECT_EQ(group[0].stats(1).backlog_calls, 2);
   gate.open();
+  group[0].fetch(last);
+  EXPECT_THAT(order, testing::ElementsAre(0, 1, 2));
+}
+
+// Its first attempt is still in the backlog when the connection is lost. `gate` holds it there.
+Reference lose_first_attempt(Cluster& group, Gate& gate, Duration backoff) {
+  group[1].serve("step",
+                 [&](int state, const std::string&) {
+                   gate.pass();
+                   return state + 1;
+                 },
+                 {.serial = true});
+  auto earlier = group[0].call_async(1, "step", 0, kBallast);
+  EXPECT_TRUE(gate.await_arrivals(1));
+  const Retry retry{.backoff = backoff, .max_backoff = backoff};
+  Reference state =
+      group[0].with_options({.timeout = kNoTimeout, .retry = retry}).remote(1, "step", 0, kBallast);
+  reset_connections();
+  EXPECT_THROW(earlier.get(), PeerLostError);
+  gate.open();
+  return state;
+}
+
+TEST_P(Waits, ARetriedSerialCallMayComeAfterUsesOfItsResult) {
+  Gate gate;
+  Cluster group(2, GetParam(), little_credit);
+  group[1].serve("double", [](int state) { return 2 * state; });
+  const Reference state = lose_first_attempt(group, gate, 200ms);
+  EXPECT_EQ(group[0].call<int>(group[0].remote(state, "double"), "step", kBallast), 3);
+}
+
+TEST_P(Waits, ACancelledCallThatWaitsForATurnHoldsUpNoCallOnItsValue) {
+  Gate gate;
+  std::vector<int> order;
+  Cluster group(2, GetParam());
+  group[1].serve("slow", [&](const Value&) { gate.pass(); }, {.serial = true});
+  group[1].serve("note", [&](const Value&, int number) { order.push_back(number); }, {.serial = true});
+  const Reference value = group[0].remote(1, "echo", 0);
+  group[0].fetch(value);
+  auto holder = group[0].call_async(1, "slow", 0);
+  ASSERT_TRUE(gate.await_arrivals(1));
+  // The first waits for the turn, and the second in line behind it.
+  for (const bool is_first : {true, false}) {
+    if (!is_first) group[0].call_async(1, "slow", 0);
+    auto cancelled = group[0].call_async(value, "slow");
+    auto behind = group[0].call_async(value, "note", is_first ? 0 : 1);
+    group[0].call(1, "echo", 0);
+    EXPECT_FALSE(behind.ready());
+    EXPECT_TRUE(cancelled.cancel());
+    EXPECT_NO_THROW(behind.get());
+  }
+  auto last = group[0].call_async(1, "slow", 0);
+  gate.open();
+  last.get();
+  EXPECT_EQ(gate.arrivals(), 3);
+  EXPECT_THAT(order, testing::ElementsAre(0, 1));
 }
 
 TEST_P(Waits, ANestedCallPassesCallsOfItsFunctionThatWaitForItsCallersTurn) {
