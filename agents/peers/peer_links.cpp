@@ -47,9 +47,11 @@ void PeerLinks::admit(const std::string& transport, HandshakeResult result) {
   early_.push_back({transport, std::move(result), core::after(kUnknownMemberTimeout)});
 }
 
-// The links of one that has left may still hold what it sent. They end by themselves.
+// The links of one that has left may still hold what it sent. They end by themselves, once they have a
+// connection.
 void PeerLinks::on_member_change(const MemberInfo& info) {
   std::vector<std::shared_ptr<rpc::Link>> of_predecessor;
+  std::shared_ptr<rpc::Link> unconnected;
   if (!knows(info.rank)) {
     entries_.add(info.rank, [&](Entry& entry) { entry.member = info; });
     const std::lock_guard lock(mutex_);
@@ -63,9 +65,11 @@ void PeerLinks::on_member_change(const MemberInfo& info) {
       entry.outbound = {};
     }
     if (entry.member.state == MemberState::left) entry.outbound = {};
+    if (info.state == MemberState::left) unconnected = std::exchange(entry.opening, {}).link;
     entry.member = info;
   }
   for (const auto& link : of_predecessor) link->close("the peer has been restarted");
+  if (unconnected) unconnected->close("the peer has left the group");
   admit_early();
 }
 

@@ -7,6 +7,7 @@
 
 #include "tests/agents/support.h"
 #include "transport/self/self_connection.h"
+#include "transport/tcp/tcp_transport.h"
 
 namespace tensorcall::agents {
 namespace {
@@ -51,10 +52,12 @@ class PeerLinksTest : public testing::Test {
   core::EventLoop loop_;
   const std::shared_ptr<rpc::Engine> engine_ =
       std::make_shared<rpc::Engine>(options_, [](Frame&, core::Staging) {});
+  // No member has an endpoint, so it dials nothing.
+  const std::shared_ptr<Transport> tcp_ = std::make_shared<transport::TcpTransport>(loop_);
   const std::shared_ptr<Roster> roster_ = std::make_shared<Roster>(engine_->scheduler(), engine_->logger());
   const std::shared_ptr<PeerLinks> peers_ =
-      std::make_shared<PeerLinks>(engine_, roster_, Dialler(engine_, nullptr, {}, Purpose::calls), nullptr,
-                                  std::make_shared<transport::CudaTransport>(options_), options_);
+      std::make_shared<PeerLinks>(engine_, roster_, Dialler(engine_, nullptr, {tcp_}, Purpose::calls),
+                                  nullptr, std::make_shared<transport::CudaTransport>(options_), options_);
 };
 
 TEST_F(PeerLinksTest, KeepTheFirstConnectionOfARestartedMember) {
@@ -82,6 +85,16 @@ TEST_F(PeerLinksTest, ForgetALinkThatHasClosedAndListTheNextOne) {
   connect(10);
   peers_->trim();
   EXPECT_THAT(connected(), testing::ElementsAre(10));
+}
+
+TEST_F(PeerLinksTest, StopDiallingAMemberThatHasLeft) {
+  MemberInfo member{{1, "worker", 10}};
+  announce(10, [] {});
+  const auto link = peers_->link_to(1);
+  EXPECT_FALSE(link->closed());
+  member.state = MemberState::left;
+  peers_->on_member_change(member);
+  EXPECT_TRUE(link->closed());
 }
 
 TEST(RankTables, ShowAnItemOnlyOnceItIsFilled) {
