@@ -375,7 +375,9 @@ void Group::drain(core::Time deadline, agents::IdleCheck& check) {
   engine_->dismiss_clients();
   std::optional<std::uint64_t> before;
   for (Backoff backoff(100us, 20ms);;) {
-    const auto activity = peers_->drain() ? check.activity() : std::nullopt;
+    const std::set<std::uint64_t> callers = peers_->drain();
+    engine_->references().expect_makers_only_from(callers);
+    const auto activity = callers.empty() ? check.activity() : std::nullopt;
     if (activity && activity == before) return;
     before = activity;
     if (core::Clock::now() >= deadline || core::Interruption::requested())

@@ -170,12 +170,13 @@ std::vector<std::shared_ptr<rpc::Link>> PeerLinks::all_links() {
   return links;
 }
 
-bool PeerLinks::drain() {
+std::set<std::uint64_t> PeerLinks::drain() {
   is_leaving_ = true;
-  bool is_drained = true;
-  for (const auto& link : all_links())
-    is_drained = (link->peer_rank() == own_rank_ || link->liveness().drain()) && is_drained;
-  return is_drained;
+  std::set<std::uint64_t> callers;
+  for (const auto& link : all_links()) {
+    if (link->peer_rank() != own_rank_ && !link->liveness().drain()) callers.insert(link->peer_incarnation());
+  }
+  return callers;
 }
 
 void PeerLinks::trim() {

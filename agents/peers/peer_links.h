@@ -8,6 +8,7 @@
 #include <memory>
 #include <mutex>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -50,8 +51,9 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   void dial_back(int rank, std::function<void(std::string)> on_refusal);
   void on_no_dial_back(int rank, const std::string& reason);
 
-  // Has every peer start no more calls here. Call it until it returns true.
-  bool drain();
+  // Has every peer start no more calls here. Returns the incarnations that still may: call it until there are
+  // none.
+  std::set<std::uint64_t> drain();
   std::vector<std::shared_ptr<rpc::Link>> all_links();
   // About once a second.
   void trim();

@@ -60,6 +60,15 @@ void OwnerTable::tick(const std::function<Presence(std::uint64_t)>& presence_of)
   }
 }
 
+void OwnerTable::expect_makers_only_from(const std::set<std::uint64_t>& creators) {
+  for (auto& [id, entry] : entries_) {
+    if (entry.outcome || entry.makers != 0 || id.creator == self_ || creators.contains(id.creator)) continue;
+    const Failure too_late{Failure::Kind::lost,
+                           "the reference has no value: its owner is leaving, and takes no more calls"};
+    settle(entry, {.failure = std::make_shared<const Failure>(too_late)});
+  }
+}
+
 void OwnerTable::clear() {
   for (auto& [id, entry] : std::exchange(entries_, {})) {
     settle(entry, {});

@@ -55,6 +55,7 @@ class OwnerTable {
   void apply(const Claims& claims);
   // Ends the holds of those who have gone.
   void tick(const std::function<Presence(std::uint64_t)>& presence_of);
+  void expect_makers_only_from(const std::set<std::uint64_t>& creators);
   void clear();
 
   std::size_t size() const noexcept { return entries_.size(); }

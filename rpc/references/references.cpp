@@ -138,6 +138,10 @@ void References::tick() {
   });
 }
 
+void References::expect_makers_only_from(const std::set<std::uint64_t>& creators) {
+  change([&] { owned_.expect_makers_only_from(creators); });
+}
+
 void References::close() {
   std::list<InDoubt> expired;
   change([&] {

@@ -8,6 +8,7 @@
 
 #include <list>
 #include <mutex>
+#include <set>
 
 #include <tensorcall/detail/lineage.h>
 
@@ -75,6 +76,9 @@ class References : public std::enable_shared_from_this<References> {
   bool apply(const Claims& claims);
   // About once a second.
   void tick();
+  // For an owner that is leaving, and can get no more calls from any other incarnation. Fails the references
+  // whose value only such a call could have made.
+  void expect_makers_only_from(const std::set<std::uint64_t>& creators);
   // Frees every value, and ends every wait for one.
   void close();
 

@@ -221,6 +221,22 @@ TEST_P(Waits, ARetriedSerialCallMayComeAfterUsesOfItsResult) {
   EXPECT_EQ(group[0].call<int>(group[0].remote(state, "double"), "step", kBallast), 3);
 }
 
+TEST_P(Waits, AnOwnerThatLeavesDoesNotWaitForACallThatCanNoLongerReachIt) {
+  Gate gate;
+  Future<> use;
+  Cluster group(2, GetParam(), [](Options& options) {
+    little_credit(options);
+    options.elastic = true;
+    options.world_size = -1;
+  });
+  group[1].serve("use", [&](const Reference& state) { use = group[1].fetch_async(state); });
+  ASSERT_TRUE(eventually([&] { return group[0].world_size() == 2; }));
+  group[0].call(1, "use", lose_first_attempt(group, gate, 1h));
+  EXPECT_NO_THROW(group[1].shutdown(kWaitLimit / 2));
+  EXPECT_FAILS(PeerLostError, "its owner is leaving", use.get());
+  group.destroy(0);
+}
+
 TEST_P(Waits, ACancelledCallThatWaitsForATurnHoldsUpNoCallOnItsValue) {
   Gate gate;
   std::vector<int> order;
