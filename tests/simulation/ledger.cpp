@@ -74,18 +74,21 @@ void Ledger::on_handler_start(Call& call, int rank) {
   if (!is_serial(call.function)) return;
   SerialFunction& function = serial_functions_[{kernel::current_process(), call.function}];
   if (function.running != nullptr) fail("not serial", call, "runs beside " + describe(*function.running));
-  check_order(call, function);
+  check_order(call);
   function.running = &call;
   function.ran.push_back(&call);
 }
 
 // A later attempt, a new connection and a wait for a value each put a call further back.
-void Ledger::check_order(const Call& call, const SerialFunction& function) const {
+void Ledger::check_order(const Call& call) const {
   if (call.options.retry || history_.were_separated(only(call.caller), only(call.target), call.start)) return;
-  for (const Call* other : function.ran) {
-    if (other->process == call.process && other->id >= call.accepted_before &&
-        (call.subject == nullptr || call.subject == other->subject))
-      fail("out of order", call, "runs after " + describe(*other));
+  for (const auto& [key, function] : serial_functions_) {
+    if (key.first != kernel::current_process()) continue;
+    for (const Call* other : function.ran) {
+      if (other->process == call.process && other->id >= call.accepted_before &&
+          (call.subject == nullptr ? call.function == other->function : call.subject == other->subject))
+        fail("out of order", call, "runs after " + describe(*other));
+    }
   }
 }
 
@@ -156,6 +159,18 @@ bool Ledger::may_fail_unseen(const Call& call) const {
   const Call* const maker = call.subject;
   return call.may_time_out_at != kNever || may_be_lost(call) ||
          (maker != nullptr && (maker->throws || maker->runs == 0 || maker->may_time_out_at != kNever));
+}
+
+// A sender's calls on one value start in order, so one of serial1 behind one of serial0 waits for serial0's
+// turn too. The handler that has that turn may be waiting for serial1, and no order of calls could end that.
+bool Ledger::could_invert_turns(const Call& maker, Function function) const {
+  return std::ranges::any_of(calls_, [&](const Call& other) {
+    if (other.subject != &maker || other.process != kernel::current_process() || other.has_ended ||
+        !is_serial(other.function) || other.function == function)
+      return false;
+    const bool may_be_sent_later = other.options.retry || other.accepted_before == INT32_MAX;
+    return may_be_sent_later || (other.function == Function::serial0 && other.runs == 0);
+  });
 }
 
 bool Ledger::is_busy() const {

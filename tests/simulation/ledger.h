@@ -50,6 +50,9 @@ class Ledger {
 
   // Whether a live process waits for a result or runs a handler.
   bool is_busy() const;
+  // Whether this process would risk a deadlock of its own making by calling that serial function on that
+  // value.
+  bool could_invert_turns(const Call& maker, Function function) const;
   // For when all members have shut down.
   void check_nothing_is_left() const;
 
@@ -62,7 +65,7 @@ class Ledger {
   };
 
   void end(Call& call, const Wait& wait, const std::string& how);
-  void check_order(const Call& call, const SerialFunction& function) const;
+  void check_order(const Call& call) const;
   bool explains(const Call& call, const std::exception& error) const;
   bool may_be_lost(const Call& call) const;
   bool may_fail_unseen(const Call& call) const;

@@ -72,6 +72,8 @@ bool Script::may_use(const Call& maker, Function function) const {
   // A fetch waits for whichever serial function runs on the value.
   if (function == Function::fetch) return !last_serial_;
   if (is_serial(function) && !has(Feature::serial_references)) return false;
+  if (is_serial(function) && has(Feature::serial_callbacks) && ledger().could_invert_turns(maker, function))
+    return false;
   if (!is_serial(maker.function)) return true;
   return last_serial_ < maker.function && (!is_serial(function) || function <= maker.function);
 }
