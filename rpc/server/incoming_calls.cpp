@@ -132,6 +132,13 @@ void IncomingCalls::set_aside(Answer& call) noexcept {
   });
 }
 
+// Another thread may end the request, and with it the link, before this one has let go of the lock.
+void IncomingCalls::await_subject(std::unique_ptr<Request> request) noexcept {
+  const std::shared_ptr<Link> link = link_.shared_from_this();
+  set_aside(request->answer());
+  link->locked([&] { ordered_.schedule_with_subject(std::move(request)); });
+}
+
 void IncomingCalls::tell_what_is_due() {
   if (credit_.is_due()) return_credit();
   overdrafts_.grant_due(ordered_.arrivals(), [&](std::uint64_t function, std::uint64_t last_id) {

@@ -35,8 +35,10 @@ class IncomingCalls {
   std::optional<Failure> park(std::uint64_t bytes);
   void unpark(std::int64_t bytes) noexcept { parked_bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
   void free_credit(Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept;
-  // For a request that is about to wait for a reference or a coroutine.
+  // For a request that is about to wait for a coroutine.
   void set_aside(Answer& call) noexcept;
+  // Schedules it again once its subject has a value, or it is cancelled.
+  void await_subject(std::unique_ptr<Request> request) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
   bool has_slow_reader() const noexcept { return has_paused_.load(std::memory_order_relaxed); }
   // Moves from the request and returns false if it must wait until the peer has read earlier replies.

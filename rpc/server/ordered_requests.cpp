@@ -35,19 +35,19 @@ void OrderedRequests::line_up(std::unique_ptr<Request> request) {
     if (place->lines[i] != 0) place->previous[i] = std::exchange(last_[i][place->lines[i]], place);
     if (place->previous[i] != nullptr) place->previous[i]->next[i] = place;
   }
-  if (place->is_first() || request->answer().cancelled()) return on_first(std::move(request));
+  if (place->is_first() || request->answer().cancelled()) return schedule_with_subject(std::move(request));
   place->request = std::move(request);
 }
 
 void OrderedRequests::stop_waiting(Answer& cancelled) {
-  if (cancelled.place == nullptr) return;
-  if (cancelled.place->request) return on_first(std::move(cancelled.place->request));
-  link_.engine().turns().withdraw(cancelled.turns);
   reconsider(cancelled.id);
+  if (cancelled.place == nullptr) return;
+  if (cancelled.place->request) return schedule_with_subject(std::move(cancelled.place->request));
+  link_.engine().turns().withdraw(cancelled.turns);
 }
 
 // The task keeps the link, since one-way calls still run once that has closed.
-void OrderedRequests::on_first(std::unique_ptr<Request> request) {
+void OrderedRequests::schedule_with_subject(std::unique_ptr<Request> request) {
   if (request->find_subject()) return Request::schedule(std::move(request));
   const std::uint64_t id = request->answer().id;
   const ReferenceId subject = request->subject();
@@ -65,7 +65,7 @@ void OrderedRequests::on_start(Request& request) {
     if (previous != nullptr) previous->next[i] = place->next[i];
     if (PlaceInLine* const next = place->next[i]) {
       next->previous[i] = previous;
-      if (next->is_first() && next->request) on_first(std::move(next->request));
+      if (next->is_first() && next->request) schedule_with_subject(std::move(next->request));
     } else if (previous != nullptr) {
       last_[i][place->lines[i]] = previous;
     } else if (place->lines[i] != 0) {

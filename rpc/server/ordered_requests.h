@@ -38,10 +38,13 @@ class OrderedRequests {
   // sent it.
   bool on_arrival(std::uint64_t id) { return arrivals_.record(id); }
   void on_cancellation(std::uint64_t id) { arrivals_.on_cancellation(id); }
-  // Schedules a cancelled request that is in line, so that it holds up no other and frees its credit.
+  // Schedules a cancelled request that waits, so that it holds up no other and frees its credit.
   void stop_waiting(Answer& cancelled);
   // Schedules it, now or when its time has come.
   void admit(std::unique_ptr<Request> request);
+  // The same for one that has no other ahead of it, but may be made through a reference that has no value
+  // yet.
+  void schedule_with_subject(std::unique_ptr<Request> request);
   void on_start(Request& request);
   void on_withdrawal(std::uint64_t id);
   // Takes those that wait for an earlier request, which can no longer come.
@@ -52,12 +55,11 @@ class OrderedRequests {
   void reconsider(std::uint64_t id);
   void release_overtakers();
   void line_up(std::unique_ptr<Request> request);
-  void on_first(std::unique_ptr<Request> request);
 
   Link& link_;
   ArrivalOrder arrivals_;
-  // Both are by id: small requests that have overtaken a large one on the way, and those that are first in
-  // line and are made through a reference that has no value yet.
+  // Both are by id: small requests that have overtaken a large one on the way, and those that wait only for
+  // their subject's value.
   std::map<std::uint64_t, std::unique_ptr<Request>> overtakers_;
   std::map<std::uint64_t, std::unique_ptr<Request>> lacking_subject_;
   // The end of each line.

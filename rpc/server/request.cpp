@@ -97,9 +97,7 @@ bool Request::is_put_off() {
   const auto moved = [this] { return std::make_unique<Request>(std::move(*this)); };
   Link& link = answer_->link();
   if (!find_subject()) {
-    link.incoming().set_aside(*answer_);
-    const ReferenceId id = subject();
-    link.engine().references().when_settled(id, moved());
+    link.incoming().await_subject(moved());
     return true;
   }
   return ((refs_ || is_ordered()) && awaits_turns(moved)) ||

@@ -70,6 +70,20 @@ TEST_P(Waits, CancellingThatCallLetsItsSendersLaterOnesRun) {
   gate.open();
 }
 
+TEST_P(Waits, ACancelledCallThatWaitsForAReferenceFreesItsCredit) {
+  Gate gate;
+  Cluster group(2, GetParam(), little_credit);
+  group[1].serve("make", [&] { gate.pass(); });
+  group[1].serve("use", [](const Value&, const std::string&) {});
+  auto waiting = group[0].call_async(group[0].remote(1, "make"), "use", kBallast);
+  auto behind = group[0].call_async(1, "use", 0, kBallast);
+  ASSERT_TRUE(eventually([&] { return group[1].stats().functions["use"].served.calls == 1; }));
+  group[0].call(1, "echo", 0);
+  EXPECT_TRUE(waiting.cancel());
+  EXPECT_NO_THROW(behind.get());
+  gate.open();
+}
+
 TEST_P(Waits, AFutureMayCallBackWhileQueuedCallsHoldTheCredit) {
   Cluster group(2, GetParam(), little_credit);
   group[1].serve("version", [](const std::string&) { return 7; });
