@@ -95,7 +95,7 @@ void Failure::raise(const std::string& call) const {
     case Kind::serialization:
       throw SerializationError(fmt::format("{} failed: {}", what, reason), ran);
     case Kind::expired:
-      if (ran) throw TimeoutError(fmt::format("{} timed out on the peer, which stopped it", what));
+      if (ran) throw TimeoutError(fmt::format("{} timed out on the peer, which stopped it", what), true);
       throw TimeoutError(fmt::format("{} timed out in the peer's queue, and did not run", what));
     case Kind::device:
       throw DeviceError(fmt::format("{} failed: {}", what, reason), ran);

@@ -8,6 +8,7 @@
 #include <gtest/gtest.h>
 
 #include "rpc/flow/request_credit.h"
+#include "rpc/message/failure.h"
 #include "rpc/progress/scheduler.h"
 #include "rpc/progress/task_queue.h"
 #include "rpc/server/arrival_order.h"
@@ -17,6 +18,14 @@ namespace {
 
 using detail::make_task;
 using testing::ElementsAre;
+
+TEST(Failures, ATimeoutOnThePeerSaysWhetherTheHandlerHadStarted) {
+  for (const bool ran : {false, true}) {
+    const Failure failure{.kind = Failure::Kind::expired, .ran = ran};
+    EXPECT_THAT([&] { failure.raise("call"); },
+                testing::Throws<TimeoutError>(testing::Property(&TimeoutError::may_have_run, ran)));
+  }
+}
 
 TEST(Credit, AdmitsUpToTheWindowOfWhichOneRequestTakesThreeQuartersAtMost) {
   CreditAccount account(100);
