@@ -185,13 +185,15 @@ def test_a_slice_comes_from_the_ranks_that_hold_it(axis):
     rows = noise((200, 600)).cuda()
     with group(3) as agents:
         *publishers, receiver = (ModelSync(agent, server=[0, 1]) for agent in agents)
-        for most in 1.1, 0.1:
+        for version, most in enumerate([1.1, 0.1], 1):
             step(whole)
             for rank, (publisher, shard) in enumerate(
                 zip(publishers, whole["w"].chunk(2, axis), strict=True)
             ):
                 offset = [300 * rank * (each == axis) for each in range(2)]
-                publisher.publish({"w": Slice(shard.contiguous().cuda(), offset, (600, 600))})
+                publisher.publish(
+                    {"w": Slice(shard.contiguous().cuda(), offset, (600, 600))}, version=version
+                )
             fetched = receiver.prefetch({"w": Slice(rows, (200, 0), (600, 600))})
             fetched.apply()
             assert fetched.bytes < most * rows.nbytes
