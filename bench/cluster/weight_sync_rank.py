@@ -57,7 +57,6 @@ class Rank:
             self.changed = torch.from_numpy(np.sort(random.choice(len(BITS), count, replace=False)))
             # Both bytes of each, which is the worst case. An optimizer's small step mostly changes one.
             self.flips = torch.from_numpy(random.integers(1, 1 << 15, count, dtype=np.int16))
-        self.change_some()  # What this allocates is not the sync's.
         self.agent.join()
         self.memory_at_start = memory("VmRSS")
 
@@ -67,7 +66,9 @@ class Rank:
 
     def change_some(self) -> None:
         if self.is_publisher:
-            BITS[self.changed] ^= self.flips
+            # In small pieces, since the heap would keep a large temporary, and that would count as the sync's.
+            for changed, flips in zip(self.changed.split(1 << 14), self.flips.split(1 << 14), strict=True):
+                BITS[changed] ^= flips
 
     def publish(self, sync: training.ModelSync, model: Model) -> None:
         start = time.monotonic()

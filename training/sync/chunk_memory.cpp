@@ -19,11 +19,7 @@ class ChunkMemory::Pages final : public detail::Storage {
  public:
   Pages(std::shared_ptr<ChunkMemory> owner, std::size_t size)
       : owner_(std::move(owner)), data_(owner_->take(size)), size_(size) {}
-  ~Pages() override {
-    ::madvise(data_, size_, MADV_DONTNEED);
-    const std::lock_guard lock(owner_->mutex_);
-    owner_->returned_.emplace(size_, data_);
-  }
+  ~Pages() override { owner_->give_back(data_, size_); }
 
   std::byte* data() const noexcept { return data_; }
 
@@ -37,17 +33,41 @@ ChunkMemory::~ChunkMemory() {
   for (void* mapping : mappings_) ::munmap(mapping, kMappingSize);
 }
 
-Buffer ChunkMemory::copy_of(std::span<const std::byte> bytes) {
+Buffer ChunkMemory::allocate(std::size_t size) {
   const auto page = static_cast<std::size_t>(::getpagesize());
   // Rounding to pages then wastes at most an eighth.
-  if (bytes.size() < 8 * page) return Buffer::copy_of(bytes);
-  auto pages = detail::make_ref<Pages>(shared_from_this(), (bytes.size() + page - 1) / page * page);
-  const void* const data = std::memcpy(pages->data(), bytes.data(), bytes.size());
-  return {data, bytes.size(), std::move(pages)};
+  if (size < 8 * page) return Buffer::allocate(size);
+  auto pages = detail::make_ref<Pages>(shared_from_this(), (size + page - 1) / page * page);
+  const std::byte* const data = pages->data();
+  return {data, size, std::move(pages)};
+}
+
+Buffer ChunkMemory::copy_of(std::span<const std::byte> bytes) {
+  Buffer copy = allocate(bytes.size());
+  std::memcpy(copy.data(), bytes.data(), bytes.size());
+  return copy;
+}
+
+// The pages of one version's deltas stay, since the next version's are about to need them.
+void ChunkMemory::give_back(std::byte* data, std::size_t size) {
+  const std::lock_guard lock(mutex_);
+  used_bytes_ -= size;
+  if (resident_bytes_ + size <= used_bytes_ / 24) {
+    resident_bytes_ += size;
+    resident_.emplace(size, data);
+  } else {
+    ::madvise(data, size, MADV_DONTNEED);
+    returned_.emplace(size, data);
+  }
 }
 
 std::byte* ChunkMemory::take(std::size_t size) {
   const std::lock_guard lock(mutex_);
+  used_bytes_ += size;
+  if (const auto found = resident_.find(size); found != resident_.end()) {
+    resident_bytes_ -= size;
+    return resident_.extract(found).mapped();
+  }
   if (const auto found = returned_.find(size); found != returned_.end())
     return returned_.extract(found).mapped();
   if (untouched_.size() < size) {

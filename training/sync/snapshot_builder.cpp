@@ -85,6 +85,8 @@ std::shared_ptr<const Snapshot> SnapshotBuilder::finish(Value metadata) && {
   next_->metadata = std::move(metadata);
   next_->metadata_changed = has_new_metadata ? number : before_->metadata_changed;
   next_->described = has_new_layout || has_new_metadata ? number : before_->described;
+  history_.steps.back().bytes += room_.size();
+  history_.bytes += room_.size();
   for (; history_.steps.size() > kMostSteps; history_.steps.pop_front())
     history_.bytes -= history_.steps.front().bytes;
   return next_;
@@ -174,7 +176,21 @@ void SnapshotBuilder::replace(const Job& job, DType dtype, Buffer base, std::spa
   next_->chunks[job.slot] = std::make_shared<Chunk>(std::move(base), next_->stamp.number, change);
 }
 
+// A version's deltas come and go together. On the heap, each thread's share of them would leave gaps.
+Bytes SnapshotBuilder::packed(const Bytes& delta) {
+  const std::size_t slab = std::min<std::size_t>(before_->bytes / 256, 1 << 20);
+  if (delta.size() > slab / 8) return delta;
+  std::unique_lock lock(mutex_);
+  if (room_.size() < delta.size()) room_ = history_.memory->allocate(slab);
+  Buffer own = room_.slice(0, delta.size());
+  room_ = room_.slice(delta.size(), room_.size() - delta.size());
+  lock.unlock();
+  std::memcpy(own.data(), delta.data(), delta.size());
+  return Bytes(std::move(own));
+}
+
 std::shared_ptr<const Change> SnapshotBuilder::remember(const Chunk& old, Encoded delta) {
+  delta.bytes = packed(delta.bytes);
   const std::size_t bytes = delta.bytes.size() + sizeof(Change);
   const std::lock_guard lock(mutex_);
   History::Step& step = history_.steps.back();

@@ -53,6 +53,7 @@ class SnapshotBuilder {
   void take(const Job& job, DType dtype, std::span<const std::byte> now, SparseEncoder& encoder);
   void patch(const Job& job, Buffer base, Bytes delta);
   void replace(const Job& job, DType dtype, Buffer base, std::span<const std::byte> now);
+  Bytes packed(const Bytes& delta);
   std::shared_ptr<const Change> remember(const Chunk& old, Encoded delta);
 
   const std::shared_ptr<const Snapshot> before_;
@@ -67,6 +68,8 @@ class SnapshotBuilder {
   const std::size_t kept_;
   std::function<void()> withdraw_;
   std::size_t replaced_bytes_ = 0;
+  // Where the next deltas go.
+  Buffer room_;
 };
 
 }  // namespace tensorcall::training
