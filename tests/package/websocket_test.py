@@ -121,10 +121,11 @@ class WebSocketExample(unittest.TestCase):
             while len(tunnels := re.findall(r"^101 (\d+) (\d+)$", log.read_text(), re.MULTILINE)) < 4:
                 self.assertLess(time.monotonic(), deadline)
                 time.sleep(0.01)
-        for direction in zip(*tunnels, strict=True):
-            ratio = sum(map(int, direction)) / tensors
-            print(f"{ratio:.4f}x the tensors' bytes")
-            self.assertTrue(1 < ratio <= 1.01)
+        up, down = (sum(map(int, direction)) / tensors for direction in zip(*tunnels, strict=True))
+        print(f"{up:.4f}x the tensors' bytes up, and {down:.4f}x down")
+        self.assertTrue(1 < up <= 1.01)
+        # After the first round, the server compresses these weights if it finds the link slow.
+        self.assertTrue(1 / len(ROUNDS) < down <= 1.01)
 
     def test_a_group_trains_through_a_forward_proxy(self):
         with reserved_port() as port, socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as proxy:
