@@ -5,6 +5,7 @@
 #include <gtest/gtest.h>
 
 #include "training/random.h"
+#include "training/sync/chunk.h"
 #include "training/sync/compression.h"
 #include "training/sync/digest.h"
 #include "training/sync/sparse_delta.h"
@@ -131,6 +132,19 @@ TEST(SparseDelta, SeveralAreCutDownToABox) {
 TEST(SparseDelta, OneForALargerBlockIsRefused) {
   Block block(100);
   EXPECT_THROW(apply_sparse(Bytes(std::string_view("\x64\x01")), block), SerializationError);
+}
+
+TEST(Chunk, AnOldOneIsReadThroughItsSuccessorsAndGoesWithAnyNumberOfThem) {
+  const auto memory = std::make_shared<ChunkMemory>();
+  const auto flip =
+      std::make_shared<const Change>(Change{1, {Encoding::sparse, Bytes(std::string_view("\x01\x20"))}});
+  auto oldest = std::make_shared<Chunk>(Bytes(std::string_view("abc")).buffer(), 1);
+  std::shared_ptr<Chunk> latest = oldest;
+  for (std::uint64_t version = 2; version <= 300'000; ++version)
+    latest = Chunk::patch(*latest, latest->bytes(), version, flip, *memory);
+  EXPECT_EQ(Bytes(oldest->bytes()).chars(), "abc");
+  oldest.reset();
+  EXPECT_EQ(Bytes(latest->bytes()).chars(), "aBc");
 }
 
 TEST(Compression, IsUsedOnlyWhereTheLinkIsSlowEnoughToRepayIt) {
