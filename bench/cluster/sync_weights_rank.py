@@ -1,4 +1,4 @@
-"""One rank of weight_sync.py. Rank 0 publishes, and prints the results."""
+"""One rank of sync_weights.py. Rank 0 publishes, and prints the results."""
 
 import json
 import os
@@ -66,8 +66,8 @@ class Rank:
 
     def change_some(self) -> None:
         if self.is_publisher:
-            # In small pieces, since the heap would keep a large temporary, and that would count as the sync's.
-            for changed, flips in zip(self.changed.split(1 << 14), self.flips.split(1 << 14), strict=True):
+            # In small pieces, since the heap would keep a large temporary, which would count as the sync's.
+            for changed, flips in zip(self.changed.chunk(256), self.flips.chunk(256), strict=True):
                 BITS[changed] ^= flips
 
     def publish(self, sync: training.ModelSync, model: Model) -> None:

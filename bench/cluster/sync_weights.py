@@ -17,7 +17,7 @@ from pathlib import Path
 
 from hosts import INTERFACE, make_hosts
 
-RANK_PROGRAM = Path(__file__).with_name("weight_sync_rank.py")
+RANK_PROGRAM = Path(__file__).with_name("sync_weights_rank.py")
 LIMIT_SECONDS = 1800
 
 
