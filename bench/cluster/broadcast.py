@@ -6,46 +6,19 @@ the links are the limit, and not this machine's cores.
 
 import argparse
 import json
-import os
-import secrets
 import statistics
-import subprocess
-import sys
-from contextlib import ExitStack
 from pathlib import Path
 
-from hosts import INTERFACE, MOST_HOSTS, make_hosts
+from hosts import MOST_HOSTS, make_hosts
+from ranks import Results, run_ranks
 
 RANK_PROGRAM = Path(__file__).with_name("broadcast_rank.py")
-LIMIT_SECONDS = 900
 
 
-def measure(settings: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
-    """Returns the rounds of each contender."""
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("TENSORCALL_")}
-    size = settings.hosts * settings.ranks_per_host
-    variables = inherited | {
-        "WORLD_SIZE": str(size),
-        "MASTER_PORT": "29500",
-        "TENSORCALL_TOKEN": secrets.token_hex(16),
-        "GLOO_SOCKET_IFNAME": INTERFACE,
-        "OMP_NUM_THREADS": "1",
-    }
-    with make_hosts(settings.hosts, settings.megabits) as hosts, ExitStack() as cleanup:
-        ranks = []
-        for rank in range(size):
-            process = hosts[rank // settings.ranks_per_host].start(
-                sys.executable,
-                RANK_PROGRAM,
-                json.dumps(vars(settings)),
-                env=variables | {"RANK": str(rank), "MASTER_ADDR": hosts[0].address},
-                stdout=subprocess.PIPE if rank == 0 else None,
-            )
-            ranks.append(cleanup.enter_context(process))
-        output, _ = ranks[0].communicate(timeout=LIMIT_SECONDS)
-        if ranks[0].returncode != 0:
-            sys.exit("rank 0 has failed")
-        return dict(json.loads(output))
+def measure(settings: argparse.Namespace) -> Results:
+    with make_hosts(settings.hosts, settings.megabits) as hosts:
+        places = [host for host in hosts for _ in range(settings.ranks_per_host)]
+        return run_ranks(RANK_PROGRAM, settings, places, {})
 
 
 def main() -> None:

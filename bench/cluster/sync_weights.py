@@ -6,58 +6,22 @@ which needs root, `ip` and `tc`.
 
 import argparse
 import json
-import os
-import secrets
-import socket
 import statistics
-import subprocess
-import sys
-from contextlib import ExitStack
 from pathlib import Path
 
-from hosts import INTERFACE, make_hosts
+from hosts import make_hosts
+from ranks import Results, run_ranks
 
 RANK_PROGRAM = Path(__file__).with_name("sync_weights_rank.py")
-LIMIT_SECONDS = 1800
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
-
-
-def measure(settings: argparse.Namespace) -> dict[str, list[dict[str, float]]]:
-    """Returns the rounds of each contender."""
+def measure(settings: argparse.Namespace) -> Results:
     size = 1 + settings.receivers
-    interface = INTERFACE if settings.megabits else "lo"
-    variables = {name: value for name, value in os.environ.items() if not name.startswith("TENSORCALL_")} | {
-        "WORLD_SIZE": str(size),
-        "MASTER_PORT": str(free_port()),
-        "TENSORCALL_TOKEN": secrets.token_hex(16),
-        "GLOO_SOCKET_IFNAME": interface,
-        "TP_SOCKET_IFNAME": interface,
-        "OMP_NUM_THREADS": "1",
-    }
-    if settings.transports:
-        variables["TENSORCALL_TRANSPORTS"] = settings.transports
-    command = [sys.executable, str(RANK_PROGRAM), json.dumps(vars(settings))]
-    with ExitStack() as cleanup:
-        hosts = cleanup.enter_context(make_hosts(size, settings.megabits)) if settings.megabits else []
-        ranks = []
-        for rank in range(size):
-            process = subprocess.Popen(
-                hosts[rank].command(*command) if hosts else command,
-                env=variables
-                | {"RANK": str(rank), "MASTER_ADDR": hosts[0].address if hosts else "127.0.0.1"},
-                stdout=subprocess.PIPE if rank == 0 else None,
-            )
-            ranks.append(cleanup.enter_context(process))
-            cleanup.callback(process.kill)
-        output, _ = ranks[0].communicate(timeout=LIMIT_SECONDS)
-        if ranks[0].returncode != 0:
-            sys.exit("rank 0 has failed")
-        return dict(json.loads(output))
+    variables = {"TENSORCALL_TRANSPORTS": settings.transports} if settings.transports else {}
+    if not settings.megabits:
+        return run_ranks(RANK_PROGRAM, settings, [None] * size, variables)
+    with make_hosts(size, settings.megabits) as hosts:
+        return run_ranks(RANK_PROGRAM, settings, hosts, variables)
 
 
 def main() -> None:
