@@ -41,7 +41,7 @@ struct Call : detail::PendingReply {
 
   bool is_one_way() const noexcept { return preamble.kind == serde::Kind::one_way; }
   // The calls that share a queue in the backlog, and an overdraft.
-  std::uint64_t queue() const noexcept { return queue_of(preamble.function, is_for_method ? subject : 0); }
+  std::uint64_t queue() const noexcept { return queue_of(preamble.function, subject, is_for_method); }
   // Such as "call of 'add' on rank 1 (worker1)".
   std::string describe() const;
 

@@ -17,9 +17,10 @@ struct CallOrder {
 };
 
 // Calls share a queue in the backlog, and an overdraft, if they are of one function and, through an actor's
-// handle, for one object. `actor` is that object's hash, or 0.
-constexpr std::uint64_t queue_of(std::uint64_t function, std::uint64_t actor) noexcept {
-  return function ^ actor;
+// handle, for one object. Its other calls through references have a second queue, since they may wait for
+// values that need a direct call. `subject` is the reference's hash, or 0.
+constexpr std::uint64_t queue_of(std::uint64_t function, std::uint64_t subject, bool is_for_method) noexcept {
+  return function ^ (is_for_method || subject == 0 ? subject : 1);
 }
 
 }  // namespace tensorcall::rpc

@@ -1,7 +1,7 @@
 // The callee's end of overdrafts. Requests that wait for a turn, a reference or a coroutine keep their
 // credit, and may be waiting for a call that has none. So a function that holds no credit may always have one
-// call. That adds at most one request for each function, and for each method of each actor, to what a peer
-// can have here. Not thread-safe.
+// call. That adds at most two requests for each function (see `queue_of`), and one for each method of each
+// actor, to what a peer can have here. Not thread-safe.
 #pragma once
 
 #include <cassert>

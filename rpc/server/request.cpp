@@ -32,7 +32,7 @@ Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Pr
     answer_->maker = std::move(refs_->maker);
     answer_->subject = object;
     answer_->turns.chain = refs_->chain;
-    answer_->queue = queue_of(preamble.function, refs_->is_for_method ? object : 0);
+    answer_->queue = queue_of(preamble.function, object, refs_->is_for_method);
   }
   if (function == nullptr) return;
   const CallOrder order = function->order();

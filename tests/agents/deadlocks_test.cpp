@@ -75,13 +75,28 @@ TEST_P(Waits, ACancelledCallThatWaitsForAReferenceFreesItsCredit) {
   Cluster group(2, GetParam(), little_credit);
   group[1].serve("make", [&] { gate.pass(); });
   group[1].serve("use", [](const Value&, const std::string&) {});
+  const Reference ready = group[0].remote(1, "echo", 0);
   auto waiting = group[0].call_async(group[0].remote(1, "make"), "use", kBallast);
-  auto behind = group[0].call_async(1, "use", 0, kBallast);
+  auto behind = group[0].call_async(ready, "use", kBallast);
   ASSERT_TRUE(eventually([&] { return group[1].stats().functions["use"].served.calls == 1; }));
   group[0].call(1, "echo", 0);
   EXPECT_TRUE(waiting.cancel());
   EXPECT_NO_THROW(behind.get());
   gate.open();
+}
+
+TEST_P(Waits, AReferencesValueMayNeedADirectCallOfTheFunctionThatWaitsForIt) {
+  Gate gate;
+  Cluster group(2, GetParam(), little_credit);
+  group[1].serve("use", [](int value, const std::string&) { return value + 1; });
+  group[1].serve("make", [&] { return group[1].call<int>(0, "ask"); });
+  group[0].serve("ask", [&] {
+    gate.pass();
+    return group[0].call_async<int>(1, "use", 0, kBallast);
+  });
+  auto used = group[0].call_async<int>(group[0].remote(1, "make"), "use", kBallast);
+  gate.open();
+  EXPECT_EQ(used.get(), 2);
 }
 
 TEST_P(Waits, AFutureMayCallBackWhileQueuedCallsHoldTheCredit) {
