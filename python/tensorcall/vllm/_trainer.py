@@ -112,9 +112,7 @@ class ModelSyncTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
                 self._publish()
                 for published in [member.published.passed_by(rank, version) for rank in self._others]:
                     published.result()
-                self.client.start_weight_update()
-                self.client.update_weights(asdict(UpdateInfo(version)))
-                self.client.finish_weight_update()
+                self._update_workers(version)
         else:
             # Without this wait, the next version could replace one that the workers have yet to ask for.
             loaded = member.loaded.passed_by(0, version)
@@ -127,6 +125,22 @@ class ModelSyncTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
             member.published.close()
             member.loaded.close()
             member.agent.shutdown(self._info.timeout)
+
+    def _update_workers(self, version: int) -> None:
+        """A step that fails on one instance has begun on the others, which cannot serve until they have
+        taken all three. A worker refuses the steps that follow one that it has missed."""
+        failures = []
+        for step in (
+            self.client.start_weight_update,
+            lambda: self.client.update_weights(asdict(UpdateInfo(version))),
+            self.client.finish_weight_update,
+        ):
+            try:
+                step()
+            except Exception as error:
+                failures.append(error)
+        if failures:
+            raise failures[0]
 
     def _publish(self) -> None:
         with torch.no_grad(), taken_in_full(self._shards.start_pass()) as pairs:

@@ -45,6 +45,7 @@ class ModelSyncEngine(WeightTransferEngine):  # type: ignore[misc]
     update_info_cls = UpdateInfo
 
     _joined: tuple[ProcessGroupAgent, ModelSync, InitInfo] | None = None
+    _has_loaded = False
 
     def init_transfer_engine(self, init_info: InitInfo) -> None:
         self.shutdown()
@@ -58,16 +59,20 @@ class ModelSyncEngine(WeightTransferEngine):  # type: ignore[misc]
 
         # Once the reload has begun, the model cannot run until an update has succeeded.
         self._require_trainer()
+        self._has_loaded = False
         start_reload(self.model)
 
     def receive_weights(self, update_info: UpdateInfo) -> None:
         _, sync, init_info = self._require_trainer()
         with torch.no_grad():
             self.model.load_weights(stream_of(sync, update_info.version, init_info.keep_copy))
+        self._has_loaded = True
 
     def finish_weight_update(self) -> None:
         from vllm.model_executor.model_loader.reload import finish_reload
 
+        if not self._has_loaded:
+            raise UsageError("this worker has received no weights since start_weight_update")
         finish_reload(self.model, self.model_config, self.device)
 
     def shutdown(self) -> None:

@@ -258,8 +258,13 @@ def test_stages_that_are_out_of_step_and_instances_that_come_and_go(job):
     job.check(3)
 
     killed.kill()
+    first, *_ = job.on_trainers(lambda trainer: (trainer.train(7), trainer.send()))
+    assert first.exception()
+    del job.instances[0]
+    job.check(7)
+
     os.kill(frozen.process.pid, signal.SIGSTOP)
-    del job.instances[:2]
+    del job.instances[0]
     (late,) = job.add_instance(1)
     with pytest.raises(RuntimeError, match="has no trainer"):
         late.start_weight_update().result()
@@ -279,8 +284,11 @@ def test_stages_that_are_out_of_step_and_instances_that_come_and_go(job):
     job.update(5)
 
     late.start_weight_update().result()
-    with pytest.raises(RuntimeError, match="is for version 1, but the trainer has version 7"):
+    with pytest.raises(RuntimeError, match="is for version 1, but the trainer has version 8"):
         late.update_weights({"version": 1}).result()
+    late.start_weight_update().result()
+    with pytest.raises(RuntimeError, match="has received no weights"):
+        late.finish_weight_update().result()
 
 
 def test_the_manuals_trainer_works_and_can_be_replaced(job):
