@@ -177,13 +177,14 @@ def without_a_collector(model, workers, joining, **options):
     sender = ModelSyncScheme(**options)
     sender.init_on_sender(model=model, num_workers=workers)
     sender.connect()
-    receivers = []
-    for worker in range(joining):
-        scheme, own = pickle.loads(pickle.dumps(sender)), copy.deepcopy(model).to("meta")
-        scheme.init_on_receiver(model_id="policy", model=own, worker_idx=worker)
-        scheme.connect()
-        receivers.append(SimpleNamespace(scheme=scheme, model=own))
-    return sender, receivers
+    return sender, [join(sender, model, worker) for worker in range(joining)]
+
+
+def join(sender, model, worker):
+    scheme, own = pickle.loads(pickle.dumps(sender)), copy.deepcopy(model).to("meta")
+    scheme.init_on_receiver(model_id="policy", model=own, worker_idx=worker)
+    scheme.connect()
+    return SimpleNamespace(scheme=scheme, model=own)
 
 
 def test_only_changes_travel_and_each_worker_can_have_its_own_weights():
@@ -204,6 +205,22 @@ def test_only_changes_travel_and_each_worker_can_have_its_own_weights():
         sender.send({"biased": model.bias})
     with pytest.raises(tc.UsageError, match="there is no worker 2"):
         sender.send(worker_ids=2)
+
+
+def test_a_restarted_worker_starts_from_the_last_model_that_was_for_all():
+    model = Counted().requires_grad_(False)
+    sender, (first, second) = without_a_collector(model, 2, 2)
+    model.bias += 1
+    model.count = 3
+    sender.send()
+    second.scheme.shutdown()
+    eventually(lambda: len(sender._transport.agent.members()) == 2)
+    sender.send(Counted(), worker_ids=0)
+    sender.send({"bias": torch.zeros_like(model.bias)}, worker_ids=0)
+    assert not first.model.bias.any()
+    again = join(sender, model, 1).model
+    assert torch.equal(again.weight, model.weight) and torch.equal(again.bias, model.bias)
+    assert again.count == 3
 
 
 def test_a_worker_that_never_comes_delays_no_other_and_a_dropped_scheme_leaves():

@@ -26,6 +26,8 @@ from ._packing import pack, unpack
 
 # TorchRL keeps what `get_extra_state` returns under this key. It does not lie in the model's tensors.
 _EXTRA_STATE = "__extra_state__"
+# A worker that joins starts from the last whole model that was sent to all. Other weights travel apart.
+_COMMON, _OTHER = "common", "other"
 
 
 @register_weight_sync_backend(BACKEND)
@@ -131,18 +133,21 @@ class _Sender:
         self.agent = agent
         self._devices = list(devices)
         self._timeout = timeout
-        self._sync = ModelSync(agent)
+        self._syncs = {name: ModelSync(agent, name) for name in (_COMMON, _OTHER)}
         self._arrivals = Arrivals(agent)
         self._sending = threading.Lock()
-        self._first: concurrent.futures.Future[object] = concurrent.futures.Future()
-        self._first.set_running_or_notify_cancel()
-        agent.serve(lambda: self._first, name="first")
+        self._keys: set[object] = set()
+        self._start: object = None
+        self._offered: concurrent.futures.Future[None] = concurrent.futures.Future()
+        self._offered.set_running_or_notify_cancel()
+        agent.serve(lambda: self._offered, name="await_start")
+        agent.serve(lambda: self._start, name="start")
         agent.join()
 
     def offer_first(self, weights: TensorDictBase) -> None:
-        tensors, rest = self._publish(weights)
-        homes = {name: str(tensor.device) for name, tensor in tensors.items()}
-        self._first.set_result(([each and str(each) for each in self._devices], homes, rest))
+        self._keys = set(weights.keys(True, True))
+        self._publish(weights, _COMMON)
+        self._offered.set_result(None)
 
     def send_weights(self, weights: TensorDictBase, workers: Sequence[int] | None = None) -> None:
         known = range(len(self._devices))
@@ -150,14 +155,16 @@ class _Sender:
         if unknown := [each for each in workers if each not in known]:
             raise UsageError(f"there is no worker {unknown[0]!r}: the scheme has {len(known)}")
         with self._sending:
-            tensors, rest = self._publish(weights)
+            is_common = set(workers) == set(known) and set(weights.keys(True, True)) == self._keys
+            sync = _COMMON if is_common else _OTHER
+            names, rest = self._publish(weights, sync)
             deadline = time.monotonic() + self._timeout
             updates: dict[int, Future[None]] = {}
             failures: dict[int, Exception] = {}
             for worker in sorted(set(workers), key=lambda each: each + 1 not in self._arrivals):
                 try:
                     self._arrivals.wait_for(worker + 1, f"worker {worker}", deadline)
-                    updates[worker] = self.agent.call_async(worker + 1, "update", list(tensors), rest)
+                    updates[worker] = self.agent.call_async(worker + 1, "update", sync, names, rest)
                 except Error as error:
                     failures[worker] = error
             for worker, update in updates.items():
@@ -169,12 +176,15 @@ class _Sender:
             causes = "; ".join(f"worker {worker}: {error}" for worker, error in sorted(failures.items()))
             raise Error(f"not every worker has the new weights: {causes}") from failures[min(failures)]
 
-    def _publish(self, weights: TensorDictBase) -> tuple[dict[str, torch.Tensor], object]:
-        """Returns the tensors, and all else in a form that a call can take."""
-        tensors = _tensors_of(weights)
+    def _publish(self, weights: TensorDictBase, sync: str) -> tuple[list[str], object]:
+        """Returns the tensors' names, and all else in a form that a call can take."""
+        tensors, rest = _tensors_of(weights), pack(weights.select(_EXTRA_STATE, strict=False))
         if tensors:
-            self._sync.publish(tensors)
-        return tensors, pack(weights.select(_EXTRA_STATE, strict=False))
+            self._syncs[sync].publish(tensors)
+        if sync == _COMMON:
+            homes = {name: str(tensor.device) for name, tensor in tensors.items()}
+            self._start = [each and str(each) for each in self._devices], homes, rest
+        return list(tensors), rest
 
 
 class _Receiver:
@@ -182,13 +192,14 @@ class _Receiver:
         self.agent = agent
         # The agent lives until the scheme's finalizer closes it.
         self._scheme = weakref.proxy(scheme)
-        self._sync = ModelSync(agent)
+        self._syncs = {name: ModelSync(agent, name) for name in (_COMMON, _OTHER)}
         self._updating = threading.Lock()
         agent.serve(self._update, name="update")
         with self._updating:
             try:
                 agent.join()
-                self._take_first(*agent.call(0, "first"))
+                agent.call(0, "await_start")
+                self._take_first(*agent.call(0, "start"))
             except BaseException:
                 agent.close()
                 raise
@@ -200,18 +211,18 @@ class _Receiver:
         if homes:
             own = _named(_tensors_of(strategy.extract_weights(model)), list(homes))
             wanted = devices[self.agent.rank - 1]
-            for name, tensor in self._sync.stream():
+            for name, tensor in self._syncs[_COMMON].stream():
                 device = wanted or homes[name] if own[name].is_meta else own[name].device
                 weights.set(tuple(name.split(".")), tensor.to(device))
         if not weights.is_empty():
             strategy.apply_weights(model, weights, inplace=False)
 
-    def _update(self, names: list[str], rest: object) -> None:
+    def _update(self, sync: str, names: list[str], rest: object) -> None:
         with self._updating, torch.no_grad():
             scheme = self._scheme
             model, context = scheme.model, scheme.context
             own = scheme.strategy.extract_weights(model)
-            fetched = self._sync.prefetch(_named(_tensors_of(own), names)) if names else None
+            fetched = self._syncs[sync].prefetch(_named(_tensors_of(own), names)) if names else None
             # A collector holds this while its policy runs.
             with getattr(context, "_weight_update_lock", contextlib.nullcontext()):
                 if fetched:
