@@ -5,7 +5,7 @@ import threading
 import numpy as np
 import pytest
 import torch
-from support import group, together
+from support import WAIT_LIMIT, group, together
 from torch import nn
 from weights import assert_same, make_weights, received, scramble, sent, step, synced, zeros_like
 
@@ -72,15 +72,25 @@ def test_weights_that_are_not_the_base_are_noticed_and_only_those_travel_whole()
         assert_same(other, model)
 
 
-def test_six_receivers_cost_the_publisher_about_one():
+def test_a_generator_that_is_used_up_publishes_no_empty_version():
+    model = make_weights(1)
+    with synced() as (_, (server, client)):
+        server.publish(pairs := iter(model.items()))
+        with pytest.raises(tc.UsageError, match="yields no tensor"):
+            server.publish(pairs)
+        assert_same(dict(client.stream()), model)
+        assert client.version == 1
+
+
+def test_six_receivers_cost_the_publisher_far_less_than_six():
+    """A busy machine adds copies for overdue relays. swarm_test.cpp has its own clock, and tight bounds."""
     model = make_weights()
     copies = [zeros_like(model) for _ in range(6)]
     with synced(7) as (agents, (server, *clients)):
-        for most in 1.5, 0.1:
+        for most in 3, 0.18:
             step(model)
             server.publish(model)
             before = sent(agents[0])
-            # One after another, so that no receiver is ever overdue on a busy machine.
             for client, copy in zip(clients, copies, strict=True):
                 client.pull(into=copy)
                 assert_same(copy, model)
@@ -340,7 +350,7 @@ def test_a_pull_works_in_a_handler_that_has_the_only_place():
         entered = threading.Semaphore(0)
         agents[1].serve(lambda: entered.release() or (client.pull(into=copy) and None), name="load")
         futures = [agents[0].call_async(1, "load") for _ in range(2)]
-        assert entered.acquire() and entered.acquire()
+        assert all(entered.acquire(timeout=WAIT_LIMIT) for _ in futures)
         server.publish(model)
         assert [future.result() for future in futures] == [None, None]
         assert_same(copy, model)

@@ -24,7 +24,10 @@ Plan::Plan(Catalog& catalog, const Layout& targets, bool is_strict)
   std::vector<bool> is_taken(catalog.size());
   shares_.reserve(targets.size());
   const auto first_of_tie = [&](std::size_t entry) {
-    return catalog.sources() == 1 ? catalog.holdings(entry)[0].form->tied_to.value_or(entry) : entry;
+    const Catalog::Holding& holding = catalog.holdings(entry)[0];
+    const std::optional<std::size_t> first = holding.form->tied_to;
+    if (!first) return entry;
+    return catalog.find((*catalog.listing(holding.source).layout)[*first], *first).value_or(entry);
   };
   bool has_slices = false;
   for (std::size_t i = 0; i != targets.size(); ++i) {

@@ -64,6 +64,7 @@ class ModelSync:
         if not (servers := sorted(checked.ranks(server, "server"))):
             raise UsageError("server is empty, but some rank must publish")
         self._agent = agent
+        self._has_several_servers = len(servers) > 1
         self._sync = _native.ModelSync(
             agent._agent,
             name,
@@ -100,7 +101,8 @@ class ModelSync:
         """
         number = 0 if version is None else checked.integer(version, "version", least=1)
         if isinstance(model, Iterator | ItemsView) or _is_list_of_pairs(model):
-            return self._sync.publish_buckets(buckets_to_publish(model), number)
+            buckets = buckets_to_publish(model, may_be_empty=self._has_several_servers)
+            return self._sync.publish_buckets(buckets, number)
         return self._sync.publish(to_publish(state_of(model)), number)
 
     def collect(

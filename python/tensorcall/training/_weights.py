@@ -36,7 +36,7 @@ def to_publish(model: Any) -> Weights:
     return _readable(named, metadata_of(model, named))
 
 
-def buckets_to_publish(pairs: Iterable[Any]) -> Iterator[Weights]:
+def buckets_to_publish(pairs: Iterable[Any], *, may_be_empty: bool) -> Iterator[Weights]:
     """One tensor at a time, since a generator may yield the same memory again."""
     metadata = {"form": "dict", "kind": "numpy"}
     for pair in pairs:
@@ -49,6 +49,9 @@ def buckets_to_publish(pairs: Iterable[Any]) -> Iterator[Weights]:
         if kind_of(named) == "torch":
             metadata["kind"] = "torch"
         yield _readable(named, metadata)
+        may_be_empty = True
+    if not may_be_empty:
+        raise UsageError("the model's iterator yields no tensor. A generator can be published only once")
 
 
 class Destination:
