@@ -32,9 +32,8 @@ def ingress_only_on(ports):
 
 def test_the_indexed_job_joins_through_its_service_within_its_network_policy(start, nodes, tmp_path):
     yaml = pytest.importorskip("yaml", reason="PyYAML is not installed")
-    found = {
-        each["kind"]: each for each in yaml.safe_load_all(snippet("kubernetes", "kind: Job", "yaml").text)
-    }
+    manifest = snippet("guides/slurm-and-kubernetes", "kind: Job", "yaml").text
+    found = {each["kind"]: each for each in yaml.safe_load_all(manifest)}
     job, service, policy = found["Job"], found["Service"], found["NetworkPolicy"]["spec"]
     pod, size = job["spec"]["template"], job["spec"]["completions"]
     (ingress,) = policy["ingress"]

@@ -18,6 +18,7 @@ extern tc::Options options;
 extern tc::Tensor batch, gradients, ids, key, own_weights, rows, weights;
 extern void *pointer, *stream;
 void fill(const tc::Tensor&);
+void apply(const tc::Tensor&, const tc::Tensor&);
 
 using Result = double;
 Result improve(Result, const tc::Tensor&);
@@ -43,6 +44,7 @@ def test_every_cpp_snippet_compiles():
     source = SURROUNDINGS
     for number, each in enumerate(snippets("cpp")):
         code = f'#line {each.line} "{each.page}"\n{INCLUDE.sub("", each.text)}'
+        code = code.replace("int main()", f"int main_{number}()")
         source += "\n".join([*INCLUDE.findall(each.text), ""])
         source += code if DEFINITION.search(code) else f"void snippet_{number}() {{\n{code}}}\n"
     folders = [f"-I{ROOT / name}" for name in (".", "include", "tests/transport")]
@@ -59,6 +61,7 @@ def test_every_cmake_snippet_configures_against_the_installed_package(tmp_path):
     subprocess.run(["cmake", "--install", BUILD, "--prefix", tmp_path], check=True)
     lines = ["cmake_minimum_required(VERSION 3.22)", "project(manual CXX)"]
     lines += [f"add_executable({name} {ROOT}/examples/hello.cpp)" for name in ("app", "my_test")]
+    (tmp_path / "first.cpp").write_text(snippet("tutorial", "int main", "cpp").text)
     (tmp_path / "CMakeLists.txt").write_text("\n".join(lines + [each.text for each in snippets("cmake")]))
     configure = ["cmake", "-GNinja", "-Bbuild", f"-DCMAKE_PREFIX_PATH={tmp_path}"]
     subprocess.run(configure, cwd=tmp_path, check=True)
@@ -75,7 +78,7 @@ def anchors(page):
 
 def test_every_link_leads_somewhere():
     broken = [
-        f"{page.name}: {path}#{anchor}"
+        f"{page.relative_to(ROOT)}: {path}#{anchor}"
         for page in PAGES
         for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", prose(page))
         for target in [page.parent / path if path else page]

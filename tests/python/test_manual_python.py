@@ -1,10 +1,13 @@
 """Runs each Python snippet of the manual, with what it leaves to the reader.
 
-Those for a GPU run on the CPU here.
+Those for a GPU run on the CPU here. Another test file may run a snippet instead. It then has
+`snippet("page", "words")` in its source or, if it runs all of a page's snippets, "page.md".
 """
 
+import asyncio
 import dataclasses
 import os
+import re
 import sys
 import threading
 from contextlib import ExitStack, contextmanager
@@ -14,12 +17,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 from gateways import SECRET, serving
-from manual import snippet, snippets
+from manual import ROOT, snippet, snippets
 from support import environment, eventually, group, joined, meeting, together
 from workers import child, succeeds
 
 import tensorcall as tc
 from tensorcall import training
+
+# The first optimizer imports much of PyTorch. Made here, it spares each forked rank that time.
+torch.optim.SGD([torch.ones(1)])
 
 ONES = torch.ones(3)
 # By snippet: how many ranks run it, and a function that each of them calls with a way to run it.
@@ -34,9 +40,29 @@ def around(page, words, ranks=1):
     return decorate
 
 
-@pytest.mark.parametrize("each", snippets("python"), ids=lambda each: f"{each.page.name}:{each.line}")
+def place_of(each):
+    return f"{each.page_name}:{each.line}"
+
+
+def test_every_snippet_is_run():
+    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("*.py"))
+    named = re.findall(r'\bsnippet\(\s*"([^"]+)",\s*"([^"]*)"', sources)
+
+    def is_run_elsewhere(each):
+        return f'"{each.page_name}.md"' in sources or any(
+            page == each.page_name and words in each.text for page, words in named
+        )
+
+    left = [each for each in snippets("python") if each not in SETTINGS and not is_run_elsewhere(each)]
+    assert [place_of(each) for each in left] == []
+
+
+def pytest_generate_tests(metafunc):
+    if "each" in metafunc.fixturenames:
+        metafunc.parametrize("each", SETTINGS, ids=place_of)
+
+
 def test_a_snippet_works(each, tmp_path):
-    assert each in SETTINGS, "it needs a function in this file"
     ranks, setting = SETTINGS[each]
     options = meeting()
 
@@ -56,10 +82,69 @@ def test_a_snippet_works(each, tmp_path):
 
 
 @around("README", "def scale", ranks=2)
-@around("python", "def scale", ranks=2)
 def scaling(run):
-    after = run(x=ONES)
-    assert after.agent.rank == 1 or after.y.tolist() == [3, 3, 3]
+    after = run()
+    assert after.agent.rank == 1 or after.future.result().tolist() == [6, 6, 6]
+
+
+@contextmanager
+def adders():
+    with group(3) as agents:
+        for agent in agents:
+            agent.serve(lambda a, b: a + b, name="add")
+        yield agents[0]
+
+
+@around("calls", "agent.call_all")
+def calling(run):
+    with adders() as agent:
+        after = run(agent=agent)
+        assert [after.five, *(each.result() for each in (after.future, *after.futures))] == [5] * 4
+
+
+@around("calls", "add_twice")
+def futures(run):
+    with adders() as agent:
+        after = run(agent=agent)
+        assert (after.half.result(), asyncio.run(after.add_twice())) == (2.5, 9)
+
+
+@around("calls", "add_elsewhere")
+def serving_now_and_later(run):
+    with group(3) as agents:
+        for agent in agents:
+            run(agent=agent)
+        assert agents[0].call(1, "add_elsewhere", 2, 3) == 5
+
+
+@around("calls", "agent.barrier", ranks=3)
+def collectives(run):
+    with tc.ProcessGroupAgent() as agent:
+        after = run(agent=agent, own_weights=agent.rank + 7, rows=agent.rank)
+    assert (after.weights, after.parts) == (7, [0, 1, 2])
+
+
+@around("configuration", "call_timeout")
+def options(run):
+    assert run().agent.name == "learner"
+
+
+@around("faults", "may_have_run")
+def trying_another_peer(run):
+    applied = []
+    with group(3) as agents:
+        agents[2].serve(applied.append, name="apply")
+        run(agent=agents[0], gradients=7)
+    assert applied == [7]
+
+
+@around("faults", "tc.Retry")
+def retrying(run):
+    fetched = []
+    with group(1, name="server") as (agent,):
+        agent.serve(fetched.append, name="fetch")
+        run(agent=agent, key=7)
+    assert fetched == [7]
 
 
 def as_gen0():
@@ -69,8 +154,7 @@ def as_gen0():
 @around("services", "serve_class")
 def an_actor(run):
     with as_gen0() as agent:
-        after = run(agent=agent)
-        assert after.status == ("gpt2", 1) and after.engine.status() == ("gpt2", 2)
+        assert run(agent=agent).status == ("gpt2", 1)
 
 
 @around("services", "agent.stream")
@@ -120,7 +204,6 @@ def forward(run):
 
 
 @around("cuda", "receive_cuda_on")
-@around("python", "receive_cuda_on")
 def devices(run):
     with group() as (agent, _):
         run(agent=agent, local_rank=0)
@@ -305,7 +388,7 @@ def statistics(run):
         assert run(agent=agent).train.calls == 1
 
 
-@around("python", "watch_members")
+@around("groups", "watch_members")
 def members(run):
     printed = []
     with run(print=lambda *words: printed.append(words)).agent:
@@ -320,10 +403,14 @@ def classes(run):
         assert agent.call(0, "echo", batch(torch.tensor(1))) == batch(torch.tensor(1))
 
 
-@around("python", "current_call")
+@around("faults", "current_call")
 def cancelling(run):
-    with group(1, name="index") as (agent,), pytest.raises(tc.TimeoutError):
-        run(lambda text: text.replace("timeout=30", "timeout=0.05"), agent=agent, query="")
+    with group(1) as (agent,):
+        run(agent=agent)
+        with pytest.raises(tc.TimeoutError):
+            agent.with_options(timeout=0.05).call(0, "search", "")
+        # This waits for the handler.
+        agent.shutdown()
 
 
 @around("python", "into=model")
@@ -335,7 +422,7 @@ def into(run):
     assert torch.equal(model.weight, source.weight)
 
 
-@around("python", "agent.encode")
+@around("calls", "agent.encode")
 def encoding_once(run):
     with group(1) as (agent,):
         agent.serve(lambda weights, step: step, name="load")
@@ -358,6 +445,14 @@ def references(run):
     trainer.serve(lambda table: trainer.call(table, "lookup", [0]), name="train")
     together(agent.join, trainer.join)
     assert run(agent=agent, Table=Table, ids=[999]).rows == [999]
+
+
+@around("guides/parameter-server", "def push", ranks=3)
+def parameter_server(run):
+    printed = []
+    shown = snippet("guides/parameter-server", "def push").next("text").text
+    rank = run(print=printed.append).agent.rank
+    assert printed == (shown.splitlines() if rank == 0 else [])
 
 
 @around("traces", "agent.span")

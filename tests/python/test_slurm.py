@@ -21,6 +21,7 @@ from machines import (
     transports,
     whole,
 )
+from manual import snippet
 
 pytest_plugins = ["machines"]
 
@@ -68,6 +69,15 @@ def side_by_side(*lines):
 def test_a_step_on_two_nodes_needs_no_settings(srun, job, flags):
     succeed(srun(*flags, "--nodes=2", "--ntasks=3", "--distribution=plane=2", PYTHON, SCRIPT, job))
     assert transports(job) == TWO_AND_ONE
+
+
+def test_the_manuals_batch_script_prints_what_it_shows(start, cluster, tmp_path):
+    program = snippet("guides/slurm-and-kubernetes", "socket.gethostname")
+    (tmp_path / "train.py").write_text(program.text)
+    (tmp_path / "train.sh").write_text(program.next("sh").text.replace("python", PYTHON))
+    submit = ["sbatch", "--wait", f"--chdir={tmp_path}", "--output=output", tmp_path / "train.sh"]
+    succeed(start(*submit, **cluster))
+    assert program.next("text").text in (tmp_path / "output").read_text()
 
 
 @pytest.mark.parametrize("keywords", ["", "rank=int(os.environ['SLURM_PROCID']), master_port=29500"])
