@@ -238,7 +238,7 @@ def borrowing(run):
 def sharing_and_giving(run):
     with group() as (agent, callee):
         callee.serve(lambda message: None, name="load")
-        assert run(agent=agent, other=agent.allocate(1 << 20, torch.uint8)).other.numel() == 0
+        assert run(agent=agent).batch.numel() == 0
 
 
 @around("embeddings", "EmbeddingTable", ranks=3)
