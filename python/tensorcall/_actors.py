@@ -22,8 +22,11 @@ T = TypeVar("T")
 
 
 class Actor:
-    """A handle to an object on its owner. It travels and lives as a reference does, and can take the place of
-    a peer. Every public name is a `Method` of the object, so the handle has none of its own."""
+    """A handle to an object that lives on another agent, its owner. `Caller.create` returns one.
+
+    You can send it in calls and use it in place of a peer, as you can a `Reference`. Every public attribute
+    is a `Method` of the remote object, so the handle has no methods of its own.
+    """
 
     def __init__(self, caller: Caller, reference: _native.Reference, cls: type | None = None) -> None:
         vars(self).update(_caller=caller, _tensorcall_subject=_native.Subject(reference), _class=cls)
@@ -68,7 +71,8 @@ class Actor:
 
 
 class Method(Generic[P, R]):
-    """One method of one actor. Calling it waits for its result."""
+    """A method of an actor, such as `engine.load`. Calling it runs the method on the owner and waits for the
+    result."""
 
     def __init__(self, caller: Caller, subject: _native.Subject, name: str, cls: type | None) -> None:
         self._caller = caller
@@ -88,21 +92,26 @@ class Method(Generic[P, R]):
         return result
 
     def call_async(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Starts the call, and returns a future of its result."""
         return self._caller.call_async(self._subject, self._name, *args, **kwargs)
 
     def send(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Calls the method one-way, as `Caller.send` does."""
         self._caller.send(self._subject, self._name, *args, **kwargs)
 
     def remote(self, /, *args: P.args, **kwargs: P.kwargs) -> _native.Reference:
+        """Starts the call, and returns a reference to its result, which stays on the owner."""
         return self._caller.remote(self._subject, self._name, *args, **kwargs)
 
     def stream(
         self: Method[P, Iterator[T] | AsyncIterator[T]], /, *args: P.args, **kwargs: P.kwargs
     ) -> Stream[T]:
+        """Calls a method that is a generator, and returns the stream of its items."""
         return self._caller.stream(self._subject, self._name, *args, **kwargs)
 
     def with_options(self, **options: Any) -> Method[P, R]:
-        """It takes those of `Caller.with_options`."""
+        """Returns the same method with other call options. The keywords are those of
+        `Caller.with_options`."""
         return Method(self._caller.with_options(**options), self._subject, self._name, self._class)
 
     @property

@@ -32,9 +32,11 @@ _ACTIVITIES = get_args(Activity)
 
 
 class ProcessGroupAgent(Caller):
-    """Serves functions, and calls those of its peers. Any thread may use it.
+    """A member of a process group. It serves functions, and calls those of its peers with the methods of
+    `Caller`. Any thread may use it.
 
-    As a context manager, plain or async, it joins, and then shuts down. An exception closes it instead.
+    As a context manager, plain or async, it calls `join` on entry and `shutdown` on exit. If the block raises
+    an exception, it calls `close` instead.
     """
 
     # Seconds after which `shutdown` leaves behind handlers that may be waiting for a member that has gone.
@@ -148,16 +150,17 @@ class ProcessGroupAgent(Caller):
 
     @property
     def rank(self) -> int:
-        """In an elastic group, -1 until `join` has given it one."""
+        """This agent's rank. In an elastic group it is -1 until `join` returns."""
         return self._agent.rank
 
     @property
     def world_size(self) -> int:
-        """In an elastic group, how many members are present."""
+        """The size of the group. In an elastic group, it counts the members that are present."""
         return self._agent.world_size
 
     @property
     def name(self) -> str:
+        """This agent's name, which is unique in the group."""
         return self._agent.name
 
     @overload
@@ -270,7 +273,7 @@ class ProcessGroupAgent(Caller):
         return self.serve(cls, name=name)
 
     def allow(self, cls: Class, /, *more: object) -> Class:
-        """Lets instances of these classes arrive here, and pickles name these functions. Works as a
+        """Allows instances of these classes to be received, and pickles to name these functions. Works as a
         decorator."""
         self._classes.add(cls)
         for each in more:
@@ -289,7 +292,8 @@ class ProcessGroupAgent(Caller):
         return callback
 
     def join(self) -> None:
-        """Waits until every rank has joined or, in an elastic group, until rank 0 has taken this one in."""
+        """Joins the group. It waits until every rank has joined or, in an elastic group, until rank 0 has
+        admitted this member."""
         _lifetime.members.add(self)
         try:
             self._agent.join()
@@ -297,9 +301,12 @@ class ProcessGroupAgent(Caller):
             self._tidy_if_left()
 
     def shutdown(self, timeout: float | None = None) -> None:
-        """Serves until every live rank has called it and no call is in flight anywhere, then leaves. In an
-        elastic group it takes no new calls, and waits only for those that it has made or taken. If that takes
-        longer than `timeout`, it leaves and raises TimeoutError."""
+        """Leaves the group gracefully. The agent goes on serving until every live rank has called `shutdown`
+        and no call is in flight anywhere.
+
+        In an elastic group it accepts no new calls, and waits only for the calls that it has made or
+        accepted. If that takes longer than `timeout`, it leaves and raises TimeoutError.
+        """
         if self._handlers.run_on(threading.current_thread()):
             raise UsageError("a handler or callback cannot call shutdown, which would wait for it")
         try:
@@ -316,21 +323,21 @@ class ProcessGroupAgent(Caller):
         _lifetime.members.discard(self)
 
     def allocate(self, shape: int | Sequence[int], dtype: Any, device: Device = "cpu") -> Any:
-        """Uninitialised memory that `give` and `share` can hand to a peer on this machine without a copy. It
-        is a tensor for a dtype of PyTorch's, and otherwise an array."""
+        """Returns uninitialised memory that `give` and `share` can hand to a peer on this machine without a
+        copy. The result is a tensor if `dtype` is PyTorch's, and otherwise an array."""
         return _memory.allocate(self._agent, shape, dtype, device)
 
     def keep(self, value: object, /) -> _native.Reference:
-        """A reference to an object that this agent owns."""
+        """Keeps an object on this agent, and returns a reference to it that can be sent to peers."""
         return self._agent.keep(value)
 
     def local(self, reference: object, /) -> Any:
-        """On its owner, the object of a reference or an actor itself. Waits for it for up to
-        `call_timeout`."""
+        """Returns the object behind a reference or an actor that this agent owns, without a copy. If the
+        object does not exist yet, it waits for up to `call_timeout`."""
         return self._agent.local(require_reference(reference))
 
     def members(self) -> list[Member]:
-        """Those that are present, by rank."""
+        """Returns the members that are present, in rank order."""
         return [member(*each) for each in self._agent.members()]
 
     @overload
@@ -338,13 +345,13 @@ class ProcessGroupAgent(Caller):
     @overload
     def stats(self, peer: Peer) -> PeerStats: ...
     def stats(self, peer: Peer | EllipsisType = ...) -> AgentStats | PeerStats:
-        """What this agent has counted: in all, or with one peer."""
+        """Returns a snapshot of the agent's statistics, or of those for one peer."""
         if isinstance(peer, EllipsisType):
             return agent_stats(self._agent.all_stats())
         return peer_stats(self._agent.stats(peer))
 
     def span(self, name: str, activity: Activity = "computing") -> contextlib.AbstractContextManager[None]:
-        """Names the time of a `with` block in the trace. Without a trace it does nothing.
+        """Records a `with` block in the trace, under this name. Without a trace it does nothing.
 
         Args:
             activity: What the time counts as in `tensorcall report`.

@@ -30,10 +30,12 @@ def require_reference(reference: object) -> _native.Reference:
 
 
 class Caller:
-    """Makes calls with one set of options. Any thread may use it.
+    """The methods that make calls, which agents and clients share. `with_options` returns a `Caller` too. Any
+    thread may use it.
 
-    A peer is a rank, a name, a reference or an actor. Through a reference, the function runs on the owner,
-    with the value as its first argument. Through an actor, it must be one of that object's methods.
+    A peer is a rank, a name, a reference or an actor. If it is a reference, the function runs on the owner,
+    with the value as its first argument. If it is an actor, the function must be one of that object's
+    methods.
     """
 
     def __init__(self, agent: _native.Agent, options: _native.CallOptions, into: object = None) -> None:
@@ -49,7 +51,8 @@ class Caller:
         return receive_into(into, self._agent.call(self._options, peer, function, args, kwargs, into))
 
     def call_async(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Starts a call and never blocks. It sends what the arguments' tensors hold now."""
+        """Starts a call and returns its future, without blocking. The callee gets the values that the tensors
+        have now, even if you change them afterwards."""
         if self._into is None:
             return Future(self._agent.call_async(self._options, peer, function, args, kwargs))
         into = outline(self._into)
@@ -57,20 +60,21 @@ class Caller:
         return reply.then(partial(receive_into, into))
 
     def send(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> None:
-        """Calls a function and wants no result. A failure is logged and counted, not raised."""
+        """Calls a function one-way, without a result. A failure is logged and counted, and not raised."""
         self._agent.send(self._options, peer, function, args, kwargs)
 
     def stream(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Stream[Any]:
-        """Starts a call of a generator, and never blocks. A timeout from `with_options` is for the whole
-        stream. Without one, `call_timeout` is for each wait for an item."""
+        """Calls a served generator and returns the stream of its items, without blocking. A timeout from
+        `with_options` applies to the whole stream. Without one, `call_timeout` applies to each wait for an
+        item."""
         into = outline(self._into)
         return Stream(self._agent.stream(self._options, peer, function, args, kwargs, into), into)
 
     def call_all(
         self, peers: Iterable[Peer], function: str, /, *args: Any, **kwargs: Any
     ) -> list[Future[Any]]:
-        """`call_async` for each of the peers, with the arguments encoded once. Large ones leave this machine
-        once, and the peers relay them to each other."""
+        """Starts the same call on each of the peers, and returns their futures. The arguments are encoded
+        once. Large ones leave this machine only once, and the peers relay them to each other."""
         if isinstance(peers, str) or not isinstance(peers, Iterable):
             raise UsageError(f"call_all takes a list of peers, and not {peers!r}")
         if self._into is not None:
@@ -101,34 +105,37 @@ class Caller:
         return Actor(Caller(self._agent, self._options), reference, cls if isinstance(cls, type) else None)
 
     def remote(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> _native.Reference:
-        """Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every
-        use of the reference."""
+        """Starts a call whose result stays on the peer, and returns a reference to that result without
+        blocking. If the call fails, so does every use of the reference."""
         return self._agent.remote(self._options, peer, function, args, kwargs)
 
     def fetch(self, reference: object, /) -> Any:
-        """A copy of the value, once it exists. Raises PeerLostError if the owner has died."""
+        """Waits until the reference's value exists, and returns a copy. Raises PeerLostError if the owner has
+        died."""
         return self.call(require_reference(reference), _native.FETCH)
 
     def fetch_async(self, reference: object, /) -> Future[Any]:
+        """Starts a `fetch`, and returns its future."""
         return self.call_async(require_reference(reference), _native.FETCH)
 
     def encode(self, /, *args: Any, **kwargs: Any) -> _native.Encoded:
-        """Encodes arguments once. Pass the result as the only argument of any number of calls, or return it
-        from a handler. It holds what the tensors hold now."""
+        """Encodes arguments once, with the values that their tensors have now. Pass the result as the only
+        argument of any number of calls, or return it from a handler."""
         return self._agent.encode(self._options, args, kwargs)
 
     def barrier(self, *, ranks: Iterable[int | str] | None = None) -> None:
-        """Waits for all of `ranks`, which by default are the whole of a fixed group.
+        """Waits until all of `ranks` have called it. By default those are all the ranks of a fixed group.
 
-        Each of them must make the same collectives in the same order. These raise PeerLostError if one has
-        left, TimeoutError after a call's timeout, and UsageError if the ranks make different ones.
+        The ranks must call the same collectives in the same order. A collective raises PeerLostError if one
+        of them has left, TimeoutError after the timeout of a call, and UsageError if they call different
+        ones.
         """
         self._agent.barrier(self._options, self._ranks(ranks))
 
     def broadcast(
         self, value: Any = None, /, root: int | str = 0, *, ranks: Iterable[int | str] | None = None
     ) -> Any:
-        """A collective that returns the root's value, and ignores the others'."""
+        """A collective that returns the root's value on every rank. The other ranks' values are ignored."""
         into = outline(self._into)
         result = self._agent.broadcast(
             self._options, value, self._agent.rank_of(root), self._ranks(ranks), into
@@ -136,17 +143,19 @@ class Caller:
         return receive_into(into, result)
 
     def all_gather(self, value: Any, /, *, ranks: Iterable[int | str] | None = None) -> list[Any]:
-        """A collective that returns each one's value, in rank order. They may differ in size, and be
-        sparse."""
+        """A collective that returns every rank's value, in rank order. The values may differ in size, and may
+        be sparse."""
         into = outline(self._into)
         return list(
             receive_into(into, self._agent.all_gather(self._options, value, self._ranks(ranks), into))
         )
 
     def rank_of(self, peer: Peer) -> int:
+        """Returns a peer's rank."""
         return self._agent.rank_of(peer)
 
     def name_of(self, peer: Peer) -> str:
+        """Returns a peer's name."""
         return self._agent.name_of(peer)
 
     def with_options(
@@ -157,7 +166,7 @@ class Caller:
         retry: Retry | EllipsisType | None = ...,
         into: object = ...,
     ) -> Caller:
-        """A caller like this one, with the given options replaced.
+        """Returns a caller that has the given options, and otherwise those of this one.
 
         Args:
             timeout: Seconds until each call's deadline, or None for no deadline.

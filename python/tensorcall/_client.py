@@ -16,18 +16,19 @@ from ._options import Limits, TensorKind, native_options
 
 
 class Client(Caller):
-    """What `connect` returns. It has no rank, serves nothing, and holds up no shutdown. Any thread may use
-    it.
+    """Calls the members of a running group from outside it. `connect` returns one. It has no rank, serves
+    nothing, and does not delay the group's shutdown. Any thread may use it.
 
-    As a context manager, plain or async, it closes at the end.
+    As a context manager, plain or async, it closes on exit.
     """
 
     def members(self) -> list[Member]:
-        """Those that are present, by rank."""
+        """Returns the members that are present, in rank order."""
         return [member(*each) for each in self._agent.members()]
 
     def close(self) -> None:
-        """Delivers what `send` has accepted. Calls in flight fail, and the client's actors are freed."""
+        """Delivers the one-way calls that `send` has accepted, and disconnects. Other calls in flight fail,
+        and the client's actors are freed."""
         try:
             self._agent.flush_sends()
         finally:
@@ -74,7 +75,8 @@ def connect(
     allow_pickle: bool = False,
     tensors: TensorKind | None = None,
 ) -> Client:
-    """Connects to a running group. No variable of a launcher counts, and the keywords are an agent's.
+    """Connects to a running group as a client. It ignores the variables that launchers set. Keywords mean
+    what they do for `ProcessGroupAgent`.
 
     Args:
         address: The group's "MASTER_ADDR:MASTER_PORT", or the path of its rendezvous file.

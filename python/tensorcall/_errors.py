@@ -5,7 +5,7 @@ import concurrent.futures
 
 
 class Error(RuntimeError):
-    """The base of all of them."""
+    """The base class of all of tensorcall's errors."""
 
     may_have_run: bool = False
     """False if the call's handler has not run and never will, so that calling again cannot run it twice."""
@@ -41,12 +41,16 @@ class RemoteError(Error):
     def __init__(self, message: str, type_name: str = "", text: str = "", traceback: str = "") -> None:
         super().__init__(message, may_have_run=True)
         self.type_name = type_name
+        """The name of the exception's class."""
         self.text = text
+        """The exception's own message."""
         self.traceback = traceback
+        """The handler's traceback. It is empty if the handler is written in C++."""
 
 
 class OverloadedError(Error):
-    """Too much is already waiting to go to that peer or to come from it, or it has no thread for the call."""
+    """Too much data is already waiting to go to that peer or to come from it, or the peer has no thread for
+    the call. Wait for earlier calls, and then try again."""
 
 
 class SerializationError(Error):

@@ -20,10 +20,11 @@ U = TypeVar("U")
 
 
 class Future(Waitable[T]):
-    """Block for it, chain a function to it, or await it, from any threads and any number of times. It is a
-    `concurrent.futures.Future`, and `asyncio.wait` takes it too.
+    """The result of a call that may not have ended yet. You can block on it, chain a function to it or await
+    it, from any thread and any number of times.
 
-    Dropping it does not cancel its call, nor does cancelling a task that awaits it.
+    It is a `concurrent.futures.Future`, and `asyncio.wait` accepts it too. Dropping it does not cancel the
+    call, nor does cancelling a task that awaits it.
     """
 
     __slots__ = (
@@ -50,12 +51,16 @@ class Future(Waitable[T]):
         self._captures: list[Callable[[object], None]] = []
 
     def done(self) -> bool:
+        """Returns whether the call has ended, with a result or an error."""
         return self._pending.wait(0.0)
 
     def cancel(self) -> bool:
-        """Ends the call with a CancelledError, unless it has ended, and returns whether it did. The handler
-        does not start if it hears of that in time, and otherwise can see it. After `then`, this cancels the
-        call that the chain is waiting for."""
+        """Ends the call with a CancelledError and returns True, unless it has already ended.
+
+        If the callee learns of it in time, the handler does not start. A running handler sees it in
+        `current_call().cancelled`. On a future from `then`, this cancels the call that the chain is waiting
+        for.
+        """
         steps = []
         call: Future[Any] | None = self
         while call and call._source:
@@ -69,10 +74,12 @@ class Future(Waitable[T]):
         return self.wait()
 
     def cancelled(self) -> bool:
+        """Returns whether the call has ended with a CancelledError."""
         return self.done() and isinstance(self._await_outcome(None)[1], CancelledError)
 
     def wait(self, timeout: float | None = None) -> bool:
-        """Returns whether the result is ready. The call goes on either way."""
+        """Waits for up to `timeout` seconds, and returns whether the call has ended. A timeout does not end
+        the call."""
         return self._pending.wait(timeout)
 
     def result(self, timeout: float | None = None) -> T:
@@ -107,8 +114,8 @@ class Future(Waitable[T]):
         return step
 
     def add_done_callback(self, callback: Callable[[Future[T]], object]) -> None:
-        """Calls `callback` with this future once it is done, where `then` would. One of asyncio's own runs on
-        its loop."""
+        """Calls `callback` with this future once it is done, on one of the agent's threads. The callbacks
+        that asyncio itself adds run on their event loop."""
         if self._add_for_asyncio(callback):
             return
 

@@ -22,7 +22,7 @@ class Gateway:
     """
 
     IDL: ClassVar[Path] = Path(__file__).with_name("gateway.thrift")
-    """The file to generate clients from."""
+    """The path of the Thrift file from which clients are generated."""
 
     def __init__(
         self,
@@ -77,6 +77,7 @@ class Gateway:
 
     @property
     def port(self) -> int:
+        """The port on which the gateway listens."""
         return self._gateway.port
 
     def close(self) -> None:

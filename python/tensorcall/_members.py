@@ -13,14 +13,19 @@ from ._log import logger
 
 @dataclass(frozen=True, kw_only=True)
 class Member:
+    """A member of a group, as `members` lists it."""
+
     rank: int
     name: str
     incarnation: int
-    """Random, and different for each agent. A worker that is restarted has its old name and a new one."""
+    """A random number that differs for each agent. A restarted worker has its old name and a new
+    incarnation."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class MemberChange:
+    """What a `watch_members` callback gets when a member joins or leaves."""
+
     kind: Literal["joined", "left"]
     """A member has left if it said so, has exited, or has been unreachable for too long."""
     member: Member

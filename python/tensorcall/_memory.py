@@ -12,11 +12,12 @@ from ._values import Borrowed, Shared, adapter_for, adapter_for_dtype, splitter_
 
 
 def give(tensor: Any) -> object:
-    """Takes a tensor or array, and returns what stands for it in one call's arguments or in one result.
+    """Hands a tensor or an array over to the receiver. Pass the result in place of the original, in the
+    arguments of one call or in one result.
 
-    The receiver gets the memory itself if that came from `allocate`, no other view of it is alive when the
-    message is sent, and the peer can map it. Otherwise it gets a copy. A tensor is left empty. An array
-    cannot be, so it counts as a view until you drop it.
+    The receiver gets the memory itself if it came from `allocate`, no other view of it is alive when the
+    message is sent, and the peer can map it. Otherwise the receiver gets a copy. A tensor is left empty. An
+    array cannot be emptied, so it counts as another view until you drop it.
     """
     adapter = _dense_adapter(tensor, "give")
     gift = _native.Gift(tensor)
@@ -25,7 +26,8 @@ def give(tensor: Any) -> object:
 
 
 def share(tensor: Any) -> object:
-    """Returns what stands for a tensor or array in any number of arguments and results.
+    """Shares a tensor or an array with the receiver. Pass the result in place of the original, in any number
+    of arguments and results.
 
     The receiver gets a read-only view, and sees later changes, if the memory came from `allocate`, the
     elements have no gaps between them, and the peer can map it. Otherwise it gets a copy.
@@ -35,9 +37,12 @@ def share(tensor: Any) -> object:
 
 
 def borrow(value: Any) -> Any:
-    """Returns what stands for a tensor or array, or for lists, tuples and dicts of them, in any number of
-    arguments and results. A message then reads them where they lie, at any time until its call ends, so
-    neither change nor resize them before that."""
+    """Marks tensors to be sent without a copy. Pass the result in place of the original, in any number of
+    arguments and results. It takes a tensor or an array, or lists, tuples and dicts of them.
+
+    A message may read their memory at any time until its call ends, so do not change or resize them before
+    that.
+    """
     if isinstance(value, dict):
         borrowed = copy.copy(value)
         for key, item in value.items():

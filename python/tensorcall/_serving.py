@@ -27,8 +27,8 @@ if TYPE_CHECKING:
 
 
 def current_call() -> _native.ServedCall:
-    """The call whose handler runs here. A coroutine's is also that of the tasks that it starts, and of
-    `asyncio.to_thread`. Raises UsageError if there is none."""
+    """Returns the call that this handler is serving, or raises UsageError outside a handler. It also works in
+    the tasks that a coroutine handler starts, and in `asyncio.to_thread`."""
     return _native.current_call()
 
 

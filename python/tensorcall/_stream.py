@@ -14,9 +14,10 @@ _NOTHING_YET = object()
 
 
 class Stream(Generic[T]):
-    """An iterator, plain and async. An error is raised in its place, and ends it.
+    """The items of a served generator, as an iterator for `for` and `async for`. If the generator fails, the
+    error is raised in place of the next item, and the stream ends.
 
-    Closing it stops the generator. So does the end of a `with` block, or dropping the stream.
+    Closing the stream stops the generator. So does the end of a `with` block, or dropping the stream.
     """
 
     __slots__ = ("__weakref__", "_into", "_items")
@@ -26,11 +27,13 @@ class Stream(Generic[T]):
         self._into = into
 
     def close(self) -> None:
-        """Drops the items that have not been taken. Any thread may call it."""
+        """Stops the generator, and drops the items that have not been taken. Any thread may call it."""
         self._items.close()
 
     async def aclose(self) -> None:
         self.close()
+
+    """The same as `close`, for `contextlib.aclosing`."""
 
     def __iter__(self) -> Stream[T]:
         return self

@@ -1,5 +1,5 @@
 """The API of PyTorch's RPC framework, on tensorcall: `rpc`, `autograd`, `optim` and `nn`. After `install()`,
-PyTorch's own names for them mean these.
+PyTorch's own module names refer to these.
 
 docs/migrating.md lists the differences, and docs/architecture.md says how it works.
 """

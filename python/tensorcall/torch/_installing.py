@@ -16,9 +16,9 @@ _is_installed = False
 
 
 def install() -> None:
-    """Makes `torch.distributed.rpc`, `torch.distributed.autograd`, `DistributedOptimizer` and `RemoteModule`
-    ours, in this process and in those that multiprocessing starts from it. Call it before `init_rpc`. Calling
-    it again does nothing."""
+    """Replaces `torch.distributed.rpc`, `torch.distributed.autograd`, `DistributedOptimizer` and
+    `RemoteModule` with tensorcall's, in this process and in those that multiprocessing starts from it. Call
+    it before `init_rpc`. Calling it again does nothing."""
     global _is_installed
     with _lock:
         if not _is_installed:

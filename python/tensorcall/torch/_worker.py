@@ -31,6 +31,8 @@ _UNLIMITED_HANDLERS = 1 << 20
 
 @dataclass(frozen=True)
 class WorkerInfo:
+    """The name and the rank of a worker."""
+
     name: str
     id: int
     """The rank."""

@@ -1,4 +1,4 @@
-"""In place of `torch.distributed.autograd`: backward passes through the calls of `tensorcall.torch.rpc`."""
+"""Replaces `torch.distributed.autograd`, for backward passes through the calls of `tensorcall.torch.rpc`."""
 
 from collections.abc import Sequence
 from types import TracebackType
@@ -15,12 +15,14 @@ __all__ = ["backward", "context", "get_gradients", "is_available"]
 
 
 def is_available() -> bool:
+    """Returns True."""
     return True
 
 
 class context:  # noqa: N801
-    """Within the block, this thread's calls record the tensors that require grad, unless grad mode is off.
-    It yields an id that is valid, until the block ends, on every worker that those calls reach."""
+    """A context manager for one distributed backward pass. Within the block, this thread's calls record the
+    tensors that require grad, unless grad mode is off. It yields an id, which is valid until the block ends
+    on every worker that those calls reach."""
 
     @never_compiled
     def __enter__(self) -> int:
@@ -61,7 +63,7 @@ def backward(context_id: int, roots: Sequence[Tensor], retain_graph: bool = Fals
 
 @never_compiled
 def get_gradients(context_id: int) -> dict[Tensor, Tensor]:
-    """The gradient of each of this worker's leaves that has got one in the context."""
+    """Returns the context's gradients for this worker's leaf tensors, by tensor."""
     found = current().contexts.find(context_id)
     with found.lock:
         return dict(found.gradients)

@@ -1,4 +1,4 @@
-"""In place of `torch.distributed.nn.RemoteModule`."""
+"""Replaces `torch.distributed.nn.RemoteModule`."""
 
 from __future__ import annotations
 
@@ -40,8 +40,11 @@ _UNSUPPORTED = (
 
 
 class RemoteModule(Travels, Module):
-    """Makes `module_cls(*args, **kwargs)` on another worker, and stands for it. `remote_device` is "NAME",
-    "NAME/DEVICE" or "rank:RANK/DEVICE". If the module cannot be made, every use raises that error."""
+    """A module that lives on another worker, where it is made as `module_cls(*args, **kwargs)`.
+
+    `remote_device` is "NAME", "NAME/DEVICE" or "rank:RANK/DEVICE". If the module cannot be made, every use
+    raises that error.
+    """
 
     is_scriptable = False
 
@@ -59,7 +62,7 @@ class RemoteModule(Travels, Module):
 
     @staticmethod
     def init_from_module_rref(remote_device: str, module_rref: RRef[Module]) -> RemoteModule:
-        """Stands for a module that exists already."""
+        """Returns a RemoteModule for a module that already exists on the other worker."""
         made = _stand_in(RemoteModule, {"module_rref": module_rref})
         made._place(remote_device)
         return made
@@ -76,23 +79,26 @@ class RemoteModule(Travels, Module):
 
     @never_compiled
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs the module's `forward`, which as in PyTorch leaves out the hooks on that module itself."""
+        """Runs the remote module's `forward`. As in PyTorch, the hooks on that module itself do not run."""
         return self._call(_forward, self.device, self.is_device_map_set, *args, **kwargs)
 
     @never_compiled
     def forward_async(self, *args: Any, **kwargs: Any) -> torch.futures.Future[Any]:
+        """Starts `forward`, and returns a future of its result."""
         reference, args = self.module_rref._reference, (self.device, self.is_device_map_set, *args)
         return CallFuture(Started(current(), reference, _forward, args, kwargs, UNSET_TIMEOUT))
 
     def remote_parameters(self, recurse: bool = True) -> list[RRef[Parameter]]:
-        """For a DistributedOptimizer."""
+        """Returns an RRef to each of the module's parameters, for a DistributedOptimizer."""
         parameters: list[RRef[Parameter]] = self._call(_parameters, recurse)
         return parameters
 
     def get_module_rref(self) -> RRef[Module]:
+        """Returns an RRef to the module."""
         return self.module_rref
 
     def train(self: Remote, mode: bool = True) -> Remote:
+        """Sets the training mode of the remote module."""
         self._call(_train, mode)
         self.training = mode
         return self

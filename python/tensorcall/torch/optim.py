@@ -1,4 +1,4 @@
-"""In place of `torch.distributed.optim.DistributedOptimizer`."""
+"""Replaces `torch.distributed.optim.DistributedOptimizer`."""
 
 import threading
 from collections import defaultdict

@@ -27,7 +27,7 @@ _INTERACTION_TYPE = "_torchrl_inference_interaction_type"
 
 
 class PolicyClient:
-    """An actor's side of a `Transport` on `peer`. Call it as a policy, or give it to TorchRL's
+    """Sends an actor's requests to the `Transport` on `peer`. Call it as a policy, or give it to TorchRL's
     `PolicyClientModule`. Any thread may use it, and each request has the caller's timeout."""
 
     def __init__(self, caller: Caller, peer: Peer, name: str = _DEFAULT_NAME) -> None:
@@ -39,7 +39,8 @@ class PolicyClient:
         return unpack(self._caller.call(self._peer, self._name, pack(td)))
 
     def submit(self, td: TensorDictBase) -> Future[TensorDictBase]:
-        """Never blocks. A request that is cancelled while it is queued does not reach the policy."""
+        """Sends a request and returns its future, without blocking. A request that is cancelled while it is
+        queued does not reach the policy."""
         return self._caller.call_async(self._peer, self._name, pack(td)).then(unpack)
 
 
@@ -73,6 +74,7 @@ class Transport(InferenceTransport):  # type: ignore[misc]
         agent.serve(self._enqueue, name=name)
 
     def close(self) -> None:
+        """Fails the queued requests, and refuses later ones."""
         with self._changed:
             self._is_closed = True
             while self._queue:
@@ -85,7 +87,7 @@ class Transport(InferenceTransport):  # type: ignore[misc]
         self.close()
 
     def submit(self, td: TensorDictBase) -> Future[TensorDictBase]:
-        """For an actor in the server's own process, once the agent has joined."""
+        """Sends a request from an actor in the server's own process. The agent must have joined."""
         return PolicyClient(self._agent, self._agent.rank, self._name).submit(td)
 
     def wait_for_work(self, timeout: float) -> None:
@@ -107,7 +109,8 @@ class Transport(InferenceTransport):  # type: ignore[misc]
         return [request.td for request in taken], taken
 
     def drain_with_timing(self, max_items: int) -> tuple[list[TensorDictBase], list[_Request], list[float]]:
-        """The server's statistics have the time spent in the queue from this."""
+        """Takes a batch for the server, with the times from which it works out how long the requests were
+        queued."""
         items, requests = self.drain(max_items)
         return items, requests, [request.arrived for request in requests]
 

@@ -32,8 +32,8 @@ _COMMON, _OTHER = "common", "other"
 
 @register_weight_sync_backend(BACKEND)
 class ModelSyncScheme(WeightSyncScheme):  # type: ignore[misc]
-    """Each worker has its own copy of the model. It fetches what has changed while its policy runs, and
-    switches between two steps.
+    """A weight sync scheme for TorchRL's collectors. Each worker has its own copy of the model. It fetches
+    what has changed while its policy runs, and switches to the new weights between two steps.
 
     Args:
         timeout: Seconds for a worker to join, and for each update.
@@ -67,6 +67,7 @@ class ModelSyncScheme(WeightSyncScheme):  # type: ignore[misc]
             self._transport.send_weights(self._prepared(weights), workers)
 
     def shutdown(self) -> None:
+        """Closes the scheme's agent."""
         transport, self._transport = self._transport, None
         if transport:
             transport.agent.close()

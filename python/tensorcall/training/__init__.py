@@ -1,4 +1,4 @@
-"""Blocks for training on an agent: sparse embeddings, weight sync, averaging and simulated clients."""
+"""Building blocks for training: sparse embeddings, weight sync, averaging and simulated clients."""
 
 from typing import TYPE_CHECKING, Any
 

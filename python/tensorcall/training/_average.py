@@ -23,12 +23,12 @@ _ELSEWHERE = numpy.empty(0, numpy.float32)
 
 
 class Average:
-    """Folds in models as they come, and holds one however many are added. Any thread may use it.
+    """The weighted mean of models that are added one by one. It needs the memory of one model, however many
+    are added. Any thread may use it.
 
     A model is a module, or a dict or list of tensors or arrays. Each tensor is averaged on the device where
-    the first model has it. Half precision is accumulated in float32. An element on which all agree stays as
-    it
-    is.
+    the first model has it. Half precision is accumulated in float32. An element on which all models agree
+    keeps its exact value.
     """
 
     def __init__(self, *, integers: Literal["max", "mean"] = "max") -> None:
@@ -49,11 +49,12 @@ class Average:
 
     @property
     def weight(self) -> float:
+        """The sum of their weights."""
         return self._weight
 
     def add(self, model: Any, weight: float = 1.0) -> None:
-        """Raises UsageError, and changes nothing, if the names, dtypes or shapes differ from those of the
-        first."""
+        """Adds a model with this weight. Raises UsageError, and changes nothing, if its names, dtypes or
+        shapes differ from those of the first model."""
         weight = number(weight, "weight")
         with self._lock:
             named, metadata = take_apart(model, self._names or ())
@@ -74,11 +75,11 @@ class Average:
     def add_results(
         self, futures: Iterable[Future[tuple[Any, float]]], *, timeout: float | None = 60.0
     ) -> dict[int, Exception]:
-        """Adds each call's result, a model and its weight, as it arrives. After `timeout` it cancels the
-        rest.
+        """Adds the results of calls as they arrive. Each result is a model and its weight. After `timeout`,
+        it cancels the remaining calls.
 
-        Returns the error of each call that has not counted, by its place. Pass a generator: a future that you
-        keep also keeps its model.
+        Returns the error of each call that was not added, by the call's position. Pass the futures as a
+        generator, since a future that you keep also keeps its model in memory.
         """
         timeout = optional_number(timeout, "timeout")
         deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
@@ -98,7 +99,8 @@ class Average:
         return errors
 
     def result(self) -> Any:
-        """A new model of the first one's form. Raises UsageError if no weight has been added."""
+        """Returns the mean as a new model, in the form of the first. Raises UsageError if no weight has been
+        added."""
         with self._lock:
             named, metadata = self._host.result()
             for index, mean in self._on_devices.items():

@@ -15,11 +15,11 @@ Shard = TypeVar("Shard")
 
 
 def sample_clients(clients: int | Iterable[int], count: int, *, seed: int = 0, round: int) -> list[int]:
-    """`count` clients, or all if there are no more, in rising order. The same arguments give the same result
-    on every machine and in every release.
+    """Draws `count` clients, or all if there are no more, and returns them in rising order. The same
+    arguments give the same result on every machine and in every release.
 
     Args:
-        clients: How many there are, or those that are available, in any order.
+        clients: The number of clients, or the ids of those that are available, in any order.
     """
     draw = (
         checked.integer(count, "count"),
@@ -37,10 +37,9 @@ def assign_clients(
     """Spreads clients over workers so that their sizes balance. Returns each worker's clients.
 
     Args:
-        sizes: By client, in any unit.
-        workers: Their ranks, or by rank the clients that each holds. A client goes to a worker that holds it
-        unless
-            that would take the worker a tenth past an even share.
+        sizes: The size of each client, in any unit.
+        workers: The workers' ranks, or a dict from each rank to the clients that it holds. A client goes to
+            a worker that holds it, unless that would take the worker a tenth past an even share.
     """
     if not isinstance(sizes, Mapping):
         raise UsageError(f"sizes is a {type(sizes).__name__}, but must be a dict from clients to their sizes")
@@ -52,8 +51,8 @@ def assign_clients(
 
 
 class ShardCache(Generic[Shard]):
-    """Loads the shards of assigned clients ahead of need, on a thread of its own, and keeps those that fit.
-    Any thread may use it."""
+    """A cache of clients' data. It loads the shards of the assigned clients ahead of use, on its own thread,
+    and keeps as many as fit in its budget. Any thread may use it."""
 
     def __init__(
         self, load: Callable[[int], Shard], budget: int, *, size_of: Callable[[int], int] | None = None
@@ -78,15 +77,16 @@ class ShardCache(Generic[Shard]):
 
     @property
     def held(self) -> list[int]:
-        """The clients whose shards are here."""
+        """The clients whose shards are in the cache."""
         return self._cache.held()
 
     @property
     def bytes(self) -> int:
+        """The size of the shards in the cache."""
         return self._cache.bytes()
 
     def assign(self, clients: Iterable[int]) -> None:
-        """Replaces the clients that `get` may be asked for, in the order in which it will be."""
+        """Sets the clients that `get` may be asked for. List them in the order in which you will ask."""
         ids = _ids(clients)
         self._cache.assign(ids, [self._declared(client) for client in ids] if self._size_of else [])
 
@@ -118,9 +118,12 @@ def share_dataset(
     ranks: Iterable[int] = (),
     timeout: float | None = 600.0,
 ) -> Any:
-    """A collective of `ranks`, by default the whole group. The lowest rank on each machine calls `load`, and
-    all ranks there map one copy of the result: a tensor or array, or a dict or list of them. A write stays
-    on the rank that makes it."""
+    """Loads a data set once on each machine, and shares it among the ranks there. It is a collective of
+    `ranks`, which by default are the whole group.
+
+    The lowest rank on each machine calls `load`, which returns a tensor or an array, or a dict or list of
+    them. All ranks there map one copy of it. If a rank writes to it, the others do not see the change.
+    """
     named, metadata = _native.share_dataset(
         agent._agent,
         lambda: on_host(take_apart(load())),

@@ -30,12 +30,12 @@ watch_optimizers()
 
 
 class Embedding(nn.Module):
-    """Stands in for `nn.Embedding`. The table's servers hold the rows and run their optimizer.
+    """Replaces `nn.Embedding` with an `EmbeddingTable`, whose servers hold the rows and run their optimizer.
 
-    Its one small parameter, `handle`, stands for the table, and is named "weight" as the rows are in a state
-    dict. If an optimizer is given that, the table steps when the optimizer does. Otherwise a backward pass
-    ends with a step of the table if that has its own optimizer or lr and is all that the pass trains, and
-    raises UsageError if not.
+    The module has one small parameter, `handle`, which represents the table and is named "weight". If you
+    give it to an optimizer, the table steps whenever that optimizer does. Otherwise the table steps at the
+    end of each backward pass, provided that it has its own `optimizer` or `lr` and the pass trains nothing
+    else. Any other backward pass raises UsageError.
     """
 
     def __init__(
@@ -57,7 +57,8 @@ class Embedding(nn.Module):
 
     @property
     def handle(self) -> Handle:
-        """It is not the attribute `weight`, which a program would take for the rows."""
+        """The parameter that represents the table. There is no attribute `weight`, which a program would
+        mistake for the rows."""
         return cast("Handle", self._parameters["weight"])
 
     @property
@@ -71,6 +72,7 @@ class Embedding(nn.Module):
 
     @property
     def auto_step(self) -> bool | None:
+        """The constructor's `auto_step`."""
         return self.handle.auto_step
 
     @auto_step.setter
@@ -79,6 +81,7 @@ class Embedding(nn.Module):
 
     @torch._disable_dynamo  # type: ignore[attr-defined]
     def forward(self, ids: Tensor) -> Tensor:
+        """Returns the table's row for each id."""
         handle: Tensor = self.handle
         if not isinstance(handle, Handle):
             raise UsageError(
@@ -113,7 +116,8 @@ class Embedding(nn.Module):
         return push(self.table, lookups, self.lr)
 
     def reset_parameters(self) -> None:
-        """Raises UsageError, so that code which initialises every module anew does not pass the table by."""
+        """Raises UsageError, so that code which initialises every module again does not silently skip the
+        table."""
         raise UsageError(
             f"reset_parameters cannot draw new rows for the table {self.table.name!r}, which all ranks "
             "share. Leave this module out, and call the table's reset for its initial rows, or its assign"

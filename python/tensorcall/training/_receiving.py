@@ -10,28 +10,32 @@ from .._errors import UsageError
 
 
 class Prefetched:
-    """What a model lacks of a version, fetched while the model goes on serving."""
+    """The changes that `ModelSync.prefetch` has fetched, ready to be applied to the model."""
 
     def __init__(self, fetched: _native.Prefetched, apply: Callable[[], int]) -> None:
         self.version = fetched.number
+        """The number of the version that was fetched."""
         self.bytes = fetched.bytes
-        """What it took to fetch, and holds until it is applied."""
+        """The number of bytes that were fetched. They stay in memory until `apply`."""
         self._apply = apply
 
     def apply(self) -> int:
-        """Writes it to the model, which nothing else may use meanwhile, and returns the model's version.
+        """Writes the changes to the model, and returns the model's version. Nothing else may use the model
+        meanwhile.
 
-        This needs no other rank. But if the model has changed since the prefetch, it is a whole pull, which
-        may bring a later version.
+        This needs no other rank, unless the model has changed since the prefetch. It then does a whole pull,
+        which may bring a later version.
         """
         return self._apply()
 
 
 class WeightStream(Iterator[tuple[str, Any]]):
-    """The names and tensors of one version. They are fetched in buckets, as they are taken."""
+    """An iterator over the names and tensors of one version, which `ModelSync.stream` returns. It fetches
+    them in buckets as you iterate."""
 
     def __init__(self, buckets: _native.Buckets, on_progress: Callable[[int], None]) -> None:
         self.version = buckets.number
+        """The number of that version."""
         self._buckets: _native.Buckets | None = buckets
         self._on_progress = on_progress
         self._ready: deque[tuple[str, Any]] = deque()

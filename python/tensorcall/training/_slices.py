@@ -14,12 +14,15 @@ _SHARDED_TENSOR = "torch.distributed._shard.sharded_tensor", "ShardedTensor"
 
 @dataclass(frozen=True, eq=False)
 class Slice:
-    """Stands in a model for a tensor that is only part of the one of its name. A DTensor needs none."""
+    """Marks a tensor in a model as one part of a larger tensor of the same name, such as a tensor-parallel
+    shard. A DTensor needs no `Slice`."""
 
     tensor: Any
+    """This rank's part."""
     offset: Sequence[int]
-    """Where its first element lies in the whole tensor."""
+    """The index of the part's first element in the whole tensor."""
     full_shape: Sequence[int]
+    """The shape of the whole tensor."""
 
 
 def is_part(value: Any) -> bool:

@@ -22,10 +22,14 @@ Timeout = float | EllipsisType | None
 
 @dataclass(frozen=True)
 class RoundResult:
+    """The outcome of a round, as `ModelSync.collect` returns it."""
+
     model: Any
     """The weighted mean of the updates."""
     updates: int
+    """The number of updates in the mean."""
     weight: float
+    """The sum of their weights."""
     missing: list[int]
     """A rank for each update that was expected and did not come."""
 
@@ -83,17 +87,17 @@ class ModelSync:
 
     @property
     def version(self) -> int:
-        """The number of the version that this handler call, task or thread has pulled last. If it has pulled
-        none, or if another has since written to the same model, it is the last that any has. It is 0 before
-        the first, and while the model holds parts of two."""
+        """The number of the version that this handler call, task or thread pulled last. If it has pulled
+        none, or another has since written to the same model, this is the last version that any of them
+        pulled. It is 0 before the first pull, and while the model holds parts of two versions."""
         owner = self._pulled_here.get()[2]
         if owner is not None and self._last_written is not None and owner() is self._last_written():
             return self._latest
         return self._latest and (self._own_version() or self._latest)
 
     def publish(self, model: Any, *, version: int | None = None) -> int:
-        """On a server: copies what has changed, and opens a round in place of any that is open. Returns the
-        version's number. It never waits for a receiver.
+        """Publishes a new version from a server, and returns its number. It copies what has changed, and
+        never waits for a receiver. It also opens a round of updates, in place of any open one.
 
         Args:
             model: It may also be an iterator of names and tensors. Each is copied before the next is taken.
@@ -112,10 +116,11 @@ class ModelSync:
         timeout: float | None = 60.0,
         minimum: int = 1,
     ) -> RoundResult:
-        """On the server: closes the round once each peer has pushed as often as it is listed or has left the
-        group, or after `timeout`. With the result of `assign_clients`, it expects a push for each client.
+        """Closes the round on the server, and returns the mean of its updates.
 
-        With fewer than `minimum` updates it raises TimeoutError or PeerLostError, and leaves the round open.
+        It waits until each peer has pushed as often as it is listed or has left the group, or until
+        `timeout`. Given the result of `assign_clients`, it expects a push for each client. With fewer than
+        `minimum` updates it raises TimeoutError or PeerLostError, and leaves the round open.
         """
         if isinstance(peers, Mapping):
             peers = [worker for worker, clients in peers.items() for _ in clients]
@@ -130,9 +135,8 @@ class ModelSync:
     def pull(
         self, *, into: Any = None, newer: bool = False, timeout: Timeout = ..., strict: bool = True
     ) -> Any:
-        """Returns a copy of the latest version. It waits for the first.
-
-        If it fails, `into` holds the old version, unless the error says that it needs another pull.
+        """Returns a copy of the latest version, and waits if none has been published yet. If it fails, `into`
+        still holds the old version, unless the error says that it needs another pull.
 
         Args:
             into: A model to write it to instead, which nothing else may use meanwhile.
@@ -157,8 +161,8 @@ class ModelSync:
     def prefetch(
         self, into: Any, *, newer: bool = False, timeout: Timeout = ..., strict: bool = True
     ) -> Prefetched:
-        """Fetches what a model lacks of the latest version, and only reads the model, which may go on
-        serving. The arguments are those of `pull`."""
+        """Fetches the changes that bring a model up to the latest version, without applying them. It only
+        reads the model, which may go on serving. The arguments are those of `pull`."""
 
         def in_place() -> tuple[Destination, _native.Weights]:
             destination = Destination(state_of(into))
@@ -185,8 +189,9 @@ class ModelSync:
         return WeightStream(buckets, lambda number: self._note_pull(number, weakref.ref(self)))
 
     def push(self, model: Any, weight: float = 1.0, *, version: int | None = None) -> bool:
-        """Sends what has become of a version, by default the one that this handler call, task or thread
-        has pulled, to be averaged with `weight`. Returns False if its round is over."""
+        """Sends a trained model to the server, to be averaged with `weight`. Returns False if its round is
+        over. `version` is the one that training started from, by default the one that this handler call, task
+        or thread has pulled."""
         if version is None and self._has_missed_a_round and not self._own_version():
             raise UsageError(
                 "this update may be for a round that has ended, since this rank has missed one, and this "

@@ -98,24 +98,26 @@ class EmbeddingTable:
         self._state_owner: object = None
 
     def pull(self, ids: Any) -> Any:
-        """A row for each id. For a tensor of ids that is a tensor on their device, and otherwise an array."""
+        """Returns a row for each id. If `ids` is a tensor, the result is a tensor on the same device, and
+        otherwise it is an array."""
         if _is_torch(ids):
             return self._table.pull(_as_ids(ids), "torch").to(ids.device)
         return self._table.pull(_as_ids(ids), "numpy")
 
     def push(self, ids: Any, gradients: Any, *, lr: float | None = None) -> int:
-        """Takes a gradient for each id, and returns once its step is done. The result is how many trainers
-        took part. `lr` replaces the table's for that step."""
+        """Sends a gradient for each id, and waits until the servers have taken the step. Returns how many
+        trainers took part. `lr` replaces the table's learning rate for that step."""
         self._has_left = False
         return self._table.push(_as_ids(ids), _as_rows(gradients), optional_number(lr, "lr"))
 
     def leave(self) -> None:
-        """Steps no longer wait for this trainer, until it pushes again or all trainers have left."""
+        """Stops synchronous steps from waiting for this trainer, until it pushes again or all trainers have
+        left."""
         self._table.leave()
         self._has_left = True
 
     def assign(self, ids: Any, rows: Any) -> None:
-        """Overwrites rows, and leaves their optimizer state."""
+        """Overwrites rows, and leaves their optimizer state as it is."""
         self._table.assign(_as_ids(ids), _as_rows(rows))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
@@ -124,13 +126,13 @@ class EmbeddingTable:
         self._table.save(os.fspath(folder))
 
     def load(self, folder: str | os.PathLike[str]) -> None:
-        """Reads a checkpoint of any number of servers. A damaged one raises SerializationError, and changes
-        nothing."""
+        """Reads a checkpoint, which may come from any number of servers. A damaged one raises
+        SerializationError, and changes nothing."""
         self._table.load(os.fspath(folder))
         self._state_owner = None
 
     def reset(self) -> None:
-        """Goes back to the initial rows, and clears the optimizer's state."""
+        """Restores the initial rows, and clears the optimizer's state."""
         self._table.reset()
         self._state_owner = None
 

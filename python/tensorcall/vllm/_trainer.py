@@ -23,7 +23,7 @@ from ._worker import InitInfo, UpdateInfo
 
 @dataclass
 class ModelSyncTrainerInitInfo(TrainerInitInfo):  # type: ignore[misc]
-    """The same on every trainer rank, but for `rank`."""
+    """The settings of the trainer's side. They are the same on every trainer rank, except for `rank`."""
 
     backend: ClassVar[str] = BACKEND
 
@@ -50,7 +50,8 @@ class _Member:
 
 
 class ModelSyncTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
-    """Each rank publishes its own shards. Only then does rank 0 have the workers stop and fetch them."""
+    """The trainer's side of the backend. Each rank publishes its own shards, and only then does rank 0 have
+    the workers stop and fetch them."""
 
     init_info_cls = ModelSyncTrainerInitInfo
 
@@ -80,6 +81,7 @@ class ModelSyncTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
         client: VLLMWeightSyncClient,
         source: WeightSource | None = None,
     ) -> ModelSyncTrainerEngine:
+        """Makes the engine on a trainer rank. `source` is required."""
         if source is None:
             raise UsageError(f"the backend {BACKEND!r} needs a WeightSource")
         engine = cls(init_info, client=client, source=source)
@@ -97,10 +99,11 @@ class ModelSyncTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
 
     @property
     def worker_init_info(self) -> dict[str, Any]:
-        """What `init_weight_transfer_engine` takes on a vLLM instance that starts later."""
+        """The argument for `init_weight_transfer_engine` on a vLLM instance that starts later."""
         return asdict(self._info)
 
     def send_weights(self) -> None:
+        """Publishes the current weights, and has the workers load them. Call it on every trainer rank."""
         if self._is_shut_down:
             raise UsageError("this weight transfer engine has been shut down")
         self._version += 1
@@ -120,6 +123,7 @@ class ModelSyncTrainerEngine(TrainerWeightTransferEngine):  # type: ignore[misc]
             loaded.result()
 
     def shutdown(self) -> None:
+        """Leaves the group. The engine cannot be used afterwards."""
         member, self._member, self._is_shut_down = self._member, None, True
         if member:
             member.published.close()

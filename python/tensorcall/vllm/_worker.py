@@ -38,8 +38,8 @@ class UpdateInfo(WeightTransferUpdateInfo):  # type: ignore[misc]
 
 
 class ModelSyncEngine(WeightTransferEngine):  # type: ignore[misc]
-    """Gives each version to the model's `load_weights` as a checkpoint would come: whole tensors in host
-    memory, of which the loaders copy this worker's part to its device."""
+    """The worker's side of the backend. It passes each version to the model's `load_weights` as if it were a
+    checkpoint: whole tensors in host memory, from which the loaders copy this worker's part to its device."""
 
     init_info_cls = InitInfo
     update_info_cls = UpdateInfo

@@ -1,5 +1,4 @@
-"""In place of `torch.distributed.rpc`. Any worker that has the group's token can run any code on the
-others."""
+"""Replaces `torch.distributed.rpc`. Any worker that has the group's token can run any code on the others."""
 
 from .._worker import WorkerInfo
 from . import functions

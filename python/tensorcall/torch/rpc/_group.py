@@ -37,6 +37,7 @@ def stay_of(worker: Worker) -> Stay:
 
 
 def is_available() -> bool:
+    """Returns True."""
     return True
 
 
@@ -91,9 +92,9 @@ def init_rpc(
 
 
 def shutdown(graceful: bool = True, timeout: float = 0) -> None:
-    """Serves until every live worker has called it and no call is in flight, or for `timeout` seconds unless
-    that is 0. In a dynamic group it waits only for this worker's calls, and unless `graceful`, for
-    nothing."""
+    """Leaves the group. The worker goes on serving until every live worker has called `shutdown` and no call
+    is in flight, or for at most `timeout` seconds unless that is 0. In a dynamic group it waits only for its
+    own calls. With `graceful=False` it does not wait."""
     worker = current()
     stay = stay_of(worker)
     try:
@@ -114,9 +115,10 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
 
 @never_compiled
 def get_worker_info(worker_name: str | int | None = None) -> WorkerInfo:
-    """By default this worker's."""
+    """Returns the WorkerInfo of the worker with that name, or by default of this one."""
     return current().info_of(worker_name)
 
 
 def get_rpc_timeout() -> float:
+    """Returns the default timeout of calls, in seconds."""
     return current().rpc_timeout

@@ -10,12 +10,14 @@ Device = int | str | torch.device
 
 
 class BackendType(enum.Enum):
-    """There is one, under the name that programs use. It is tensorcall's agent, and not TensorPipe."""
+    """The one backend. It has the name that programs use, but it is tensorcall's agent and not TensorPipe."""
 
     TENSORPIPE = enum.auto()
 
 
 class RpcBackendOptions:
+    """The options that `init_rpc` takes as `rpc_backend_options`."""
+
     _rpc_timeout: float
 
     def __init__(self, rpc_timeout: float = 60.0, init_method: str = "env://") -> None:
@@ -24,7 +26,7 @@ class RpcBackendOptions:
 
     @property
     def rpc_timeout(self) -> float:
-        """Seconds until the deadline of a call that sets none. 0 means that it has none."""
+        """The timeout, in seconds, of calls that do not set their own. 0 means no timeout."""
         return self._rpc_timeout
 
     @rpc_timeout.setter
@@ -37,8 +39,8 @@ class RpcBackendOptions:
 
 
 class TensorPipeRpcBackendOptions(RpcBackendOptions):
-    """`devices`, `_transports` and `_channels` have no effect: every GPU may be used, and
-    TENSORCALL_TRANSPORTS chooses the transports."""
+    """PyTorch's options for its default backend. `devices`, `_transports` and `_channels` have no effect:
+    every GPU may be used, and TENSORCALL_TRANSPORTS chooses the transports."""
 
     def __init__(
         self,
@@ -75,8 +77,8 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         self._threads = int(count)
 
     def set_device_map(self, to: str, device_map: Mapping[Device, Device]) -> None:
-        """Adds to where tensors from each GPU here arrive on the worker of that name. Results come back the
-        same way."""
+        """Adds entries to the device map for the worker `to`. Each says on which of that worker's GPUs the
+        tensors of a GPU here arrive. Results come back the opposite way."""
         merged = dict(self.device_maps.get(to, {}))
         for here, there in ((_gpu(here), _gpu(there)) for here, there in device_map.items()):
             if merged.setdefault(here, there) != there:
@@ -84,6 +86,7 @@ class TensorPipeRpcBackendOptions(RpcBackendOptions):
         self.device_maps[to] = merged
 
     def set_devices(self, devices: Iterable[Device]) -> None:
+        """Stores the list as `devices`, which has no effect."""
         self.devices = [_gpu(device) for device in devices]
 
 

@@ -45,19 +45,22 @@ class RRef(Travels, Generic[T]):
         return self._shared
 
     def is_owner(self) -> bool:
+        """Returns whether this worker owns the value."""
         return self._owner == self._worker.info.id
 
     @never_compiled
     def owner(self) -> WorkerInfo:
+        """Returns the worker that owns the value."""
         return WorkerInfo(self.owner_name(), self._owner)
 
     @never_compiled
     def owner_name(self) -> str:
+        """Returns the name of that worker."""
         return self._worker.name_of(self._owner)
 
     @never_compiled
     def confirmed_by_owner(self) -> bool:
-        """Whether the owner knows of this reference. The first time, a user asks it."""
+        """Returns whether the owner knows of this reference. The first time, this asks the owner."""
         try:
             self._is_confirmed = self._is_confirmed or self._worker.caller.call(
                 self._owner, "greet", self._reference
@@ -68,7 +71,7 @@ class RRef(Travels, Generic[T]):
 
     @never_compiled
     def local_value(self) -> T:
-        """On the owner, the value itself, once it exists."""
+        """Waits until the value exists, and returns it without a copy. Only the owner may call it."""
         if not self.is_owner():
             raise UsageError(f"local_value works only on the owner, which is {self.owner()}: use to_here")
         if self._box is None:
@@ -81,7 +84,7 @@ class RRef(Travels, Generic[T]):
 
     @never_compiled
     def to_here(self, timeout: float = UNSET_TIMEOUT) -> T:
-        """A copy of the value, once it exists. The owner gets the value itself."""
+        """Waits until the value exists, and returns a copy. The owner gets the value itself."""
         if self.is_owner():
             return self.local_value()
         value: T = call(self._worker, self._reference, to_here, None, None, timeout)
@@ -89,23 +92,24 @@ class RRef(Travels, Generic[T]):
 
     @never_compiled
     def rpc_sync(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """A proxy whose methods run those of the value on the owner, and return their results."""
+        """Returns a proxy whose methods run those of the value on the owner, and return their results."""
         return Proxy(partial(call, self._worker, self._reference), timeout)
 
     @never_compiled
     def rpc_async(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """Such a proxy, whose methods return futures."""
+        """Returns a proxy like that of `rpc_sync`, whose methods return futures."""
         return Proxy(self._start, timeout)
 
     @never_compiled
     def remote(self, timeout: float = UNSET_TIMEOUT) -> Any:
-        """Such a proxy, whose methods return RRefs. The first use of each waits until the value exists."""
+        """Returns a proxy like that of `rpc_sync`, whose methods return RRefs. The first use of each method
+        waits until the value exists."""
         return Proxy(self._make_with, timeout)
 
     @never_compiled
     def backward(self, dist_autograd_ctx_id: int = -1, retain_graph: bool = False) -> None:
-        """A backward pass from the value, which is a scalar. Without a context it is a local one, on the
-        owner."""
+        """Runs a backward pass from the value, which must be a scalar. Without a context, the pass is local
+        to the owner."""
         if self.is_owner():
             _backward(self.local_value(), dist_autograd_ctx_id, retain_graph)
         elif dist_autograd_ctx_id == -1:
