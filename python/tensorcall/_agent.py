@@ -204,11 +204,11 @@ class ProcessGroupAgent(Caller):
 
         Args:
             name: What peers call it. By default its `__name__`.
-            serial: Runs one call at a time, in each sender's order. Functions that give the same text here
-                do so together.
+            serial: Runs one call at a time, in each sender's order. Functions that pass the same string here
+                also take turns with each other.
             batch: Stacks concurrent calls into one, and gives each caller its row of the result.
-            mode: How results are written. By default the mode that suits each.
-            loop: Runs the coroutines. By default that is a loop on a thread of the agent's.
+            mode: How results are encoded. By default the best mode is chosen for each result.
+            loop: The event loop for a coroutine. By default the agent runs one on a thread of its own.
         """
         if function is None:
             return lambda function: self.serve(
