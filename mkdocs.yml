@@ -90,8 +90,8 @@ markdown_extensions:
 
 plugins:
   - search:
-      # So that a search for "timeout" finds `Options::join_timeout`.
-      separator: '[\s\-_.,:()<>=/]+'
+      # So that a search for "join_timeout" finds `Options::join_timeout`.
+      separator: '[\s\-.,:;()<>=/]+'
   - offline
   - mkdocstrings:
       handlers:

@@ -25,8 +25,8 @@ class Square {
 };
 }  // namespace tensorcall
 """
-# In two parts, so that this file does not cite it.
-GONE = "docs/" + "gone.md"
+# These are spelled in parts, so that this file does not cite them.
+GONE, UNLISTED = (f"docs/{name}.md" for name in ("gone", "unlisted"))
 
 
 def build(root, changes):
@@ -67,7 +67,7 @@ def test_each_broken_reference_is_a_warning_that_fails_the_build(tmp_path):
         {
             "docs/index.md": "[a](lost.md) [b](#no-anchor) ![c](lost.png) [d](../lost.h)",
             "docs/api/cpp.md": "![e](//host.invalid/e.png)",
-            "docs/unlisted.md": "# Unlisted",
+            UNLISTED: "# Unlisted",
             "README.md": "[a](docs/index.md#not-for-the-readme)",
             "CHANGELOG.md": "[a](not-for-the-changelog.md)",
             "CONTRIBUTING.md": "[a](tools/not-for-contributors.py)",

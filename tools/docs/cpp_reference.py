@@ -18,9 +18,11 @@ PAGE = "api/cpp.md"
 # The headers that a newcomer needs come first, and the others follow by name.
 FIRST = ["tensorcall", "agent", "options", "future", "error", "tensor", "value", "convert"]
 # What only the compiler or the library calls, and the specialisations that convert.h describes as a whole.
-HIDDEN = re.compile(r"detail::|promise_type|await_|using Signature|Converter<|^friend (class|struct) ")
+HIDDEN = re.compile(
+    r"^(?!using ).*detail::|promise_type|await_|using Signature|Converter<|^friend (class|struct) "
+)
 # Copying, moving and destroying are shown only where a comment says something about them.
-SPECIAL = re.compile(r"^(virtual )?~|operator=\(|^(\w+)\((const )?\2&&?\)")
+SPECIAL = re.compile(r"^(virtual )?~|operator=\(|^(\w+)\((const )?\2&&?( other)?\)")
 SPACING = [
     (r" ([&*]+(?:\.\.\.)?) ?", r"\1 "),
     (r"(?<![<>=!]) ?=(?!=) ?", " = "),
@@ -115,7 +117,7 @@ def groups_of(members: list[Element], header: list[str]) -> list[Group]:
             continue
         if SPECIAL.search(declaration) and not comment:
             continue
-        code = template_of(member).replace("detail::", "") + declaration
+        code = (template_of(member) + declaration).replace("detail::", "")
         last = groups[-1] if groups else None
         is_covered = last and last.comment.startswith(("These", "Both")) and all(header[last.line : line])
         if last and not comment and (is_covered or not last.comment):
