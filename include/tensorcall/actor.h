@@ -14,8 +14,9 @@
 
 namespace tensorcall {
 
-// A handle that takes the place of a peer, and reaches only its object's served methods. It travels and lives
-// as a Reference does. `T` is for the compiler alone, and is void for a class in Python.
+// A handle to an object on another agent. Use it in place of a peer to call the object's served methods. You
+// can send it in calls, and it keeps the object alive as a Reference does. `T` only lets the compiler check
+// the calls, and is void for a class in Python.
 template <class T = void>
 class Actor {
  public:
@@ -39,6 +40,7 @@ struct Converter<Actor<T>> {
   static Actor<T> from_value(Value&& value) { return Actor<T>(std::move(value).as<Reference>()); }
 };
 
+// The options of `serve_class`.
 struct ClassOptions {
   // Lets any number of calls run on an object at once.
   bool concurrent = false;

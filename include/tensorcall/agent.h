@@ -41,14 +41,15 @@ struct ArgumentList {
 
 }  // namespace detail
 
-// A rank, a name, a reference or an actor, as an argument. It owns none of them.
+// The target of a call: a rank, a name, a reference or an actor. It converts from each of them and does not
+// copy it, so use it only as a parameter.
 class Peer {
  public:
   template <std::integral Rank>
   Peer(Rank rank) noexcept : rank_(static_cast<std::int64_t>(rank)) {}
   template <std::convertible_to<std::string_view> Name>
   Peer(const Name& name) noexcept : name_(name), named_(true) {}
-  // Its owner, where the function gets the value as its first argument, once that exists.
+  // The call runs on the reference's owner once the value exists, with the value as its first argument.
   Peer(const Reference& reference) : rank_(reference.owner()), subject_(&reference.value_) {}
   template <class T>
   Peer(const Actor<T>& actor) : Peer(actor.reference()) {
@@ -65,9 +66,10 @@ class Peer {
   bool is_actor_ = false;
 };
 
-// Makes calls with one set of options. It must not outlive its agent.
+// The methods that make calls, which agents and clients share. `with_options` returns a Caller too, which
+// must not outlive its agent.
 //
-// These throw UsageError for an unknown peer or an agent that is not joined, SerializationError for
+// The methods throw UsageError for an unknown peer or an agent that has not joined, SerializationError for
 // arguments that cannot be encoded, and DeviceError if a GPU here cannot copy them. Every other error belongs
 // to the call's result.
 class TENSORCALL_API Caller {
@@ -79,29 +81,30 @@ class TENSORCALL_API Caller {
     return detail::take_reply<Result>(*reply);
   }
 
-  // Starts a call and never blocks. The callee gets what the arguments hold now. Only a view is borrowed:
-  // leave its memory unchanged until the call completes.
+  // Starts a call and returns its future, without blocking. The callee gets the values that the arguments
+  // have now, except for views. Those are not copied, so leave their memory unchanged until the call ends.
   template <class Result = Value, class... Args>
   Future<Result> call_async(Peer peer, std::string_view function, Args&&... args) const {
     return {start(detail::CallStyle::async, peer, function, pack(std::forward<Args>(args)...)),
             &detail::take_reply<Result>};
   }
 
-  // Calls a function and wants no result. The arguments' memory is written or copied by the time this
-  // returns, and it may wait for the peer to make room. A failure is logged and counted, not thrown.
+  // Calls a function one-way, without a result. The arguments' memory is written or copied by the time this
+  // returns, which may wait for the peer to make room. A failure is logged and counted, and not thrown.
   template <class... Args>
   void send(Peer peer, std::string_view function, Args&&... args) const {
     start(detail::CallStyle::one_way, peer, function, pack(std::forward<Args>(args)...));
   }
 
-  // Starts a call of a generator, and never blocks. A timeout in the options is for the whole stream. Without
-  // one, `call_timeout` is for each wait for an item.
+  // Calls a served generator and returns the stream of its items, without blocking. A timeout in the options
+  // applies to the whole stream. Without one, `call_timeout` applies to each wait for an item.
   template <class Item = Value, class... Args>
   Stream<Item> stream(Peer peer, std::string_view function, Args&&... args) const {
     return Stream<Item>(start_stream(peer, function, pack(std::forward<Args>(args)...)));
   }
 
-  // `call_async` for each of a range of peers, with the arguments encoded once.
+  // Starts the same call on each of a range of peers, and returns their futures. The arguments are encoded
+  // once.
   template <class Result = Value, class Peers = std::initializer_list<Peer>, class... Args>
   std::vector<Future<Result>> call_all(const Peers& peers, std::string_view function, Args&&... args) const {
     std::vector<Future<Result>> futures;
@@ -111,13 +114,13 @@ class TENSORCALL_API Caller {
     return futures;
   }
 
-  // Makes an object of a class that the peer serves by that name. It never blocks, as `remote` does not.
+  // Makes an object of a class that the peer serves by that name, and returns its handle without blocking.
   template <class T = void, class... Args>
   Actor<T> create(Peer peer, std::string_view class_name, Args&&... args) const {
     return Actor<T>(remote(peer, class_name, std::forward<Args>(args)...));
   }
 
-  // The calls of an actor's methods, with their arguments and results typed.
+  // These call an actor's method. The compiler checks the arguments, and infers the result's type.
   template <auto kPointer, detail::Has<kPointer> T, class... Args>
   auto call(const Actor<T>& actor, Method<kPointer> method, Args&&... args) const {
     return detail::take_reply<typename Method<kPointer>::Result>(*start(
@@ -140,14 +143,15 @@ class TENSORCALL_API Caller {
         start_stream(actor, method.name, pack_for(method, std::forward<Args>(args)...)));
   }
 
-  // Starts a call whose result stays on the peer, and never blocks. If the call fails, so does every use of
-  // the reference. Views among the arguments are written or copied by the time this returns.
+  // Starts a call whose result stays on the peer, and returns a reference to that result without blocking. If
+  // the call fails, so does every use of the reference. Views among the arguments are written or copied by
+  // the time this returns.
   template <class... Args>
   Reference remote(Peer peer, std::string_view function, Args&&... args) const {
     return start_remote(peer, function, pack(std::forward<Args>(args)...));
   }
 
-  // A copy of the value, once it exists. Throws PeerLostError if the owner has died.
+  // Both get a copy of the value, once it exists. They fail with PeerLostError if the owner has died.
   template <class Result = Value>
   Result fetch(const Reference& reference) const {
     return call<Result>(reference, detail::kFetch);
@@ -157,22 +161,24 @@ class TENSORCALL_API Caller {
     return call_async<Result>(reference, detail::kFetch);
   }
 
-  // Collectives. Each of `ranks`, which by default are all of a fixed group, must make the same ones in the
-  // same order. None returns before all have come. They throw PeerLostError if one has left, TimeoutError
-  // after a call's timeout, and UsageError if the ranks make different ones.
+  // Waits until all of `ranks` have called it. By default those are all the ranks of a fixed group.
+  //
+  // The ranks must call the same collectives in the same order, and none returns before all have come. A
+  // collective throws PeerLostError if one of them has left, TimeoutError after the timeout of a call, and
+  // UsageError if they call different ones.
   void barrier(const std::vector<int>& ranks = {}) const;
-  // Returns the root's value, and ignores the others'.
+  // A collective that returns the root's value on every rank. The other ranks' values are ignored.
   template <class T>
   T broadcast(const T& value, Peer root, const std::vector<int>& ranks = {}) const {
     return broadcast_value(detail::to_value(value), root, ranks).template as<T>();
   }
-  // Returns each one's value, in rank order. They may differ in size.
+  // A collective that returns every rank's value, in rank order. The values may differ in size.
   template <class T>
   std::vector<T> all_gather(const T& value, const std::vector<int>& ranks = {}) const {
     return Value::list(gather_values(detail::to_value(value), ranks)).template as<std::vector<T>>();
   }
 
-  // A caller like this one, with those options replaced that `options` sets.
+  // Returns a caller that has the options which `options` sets, and otherwise those of this one.
   Caller with_options(const CallOptions& options) const;
 
  private:
@@ -211,6 +217,7 @@ class TENSORCALL_API Caller {
   CallOptions options_;
 };
 
+// Serves functions, and makes calls with the methods of Caller.
 class TENSORCALL_API ProcessGroupAgent : public Caller {
  public:
   // Checks the options and throws UsageError for a bad one. Nothing listens before `join`.
@@ -243,13 +250,13 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
   // run on the agent's threads, one at a time and in order, and may make calls. Before or after `join`.
   void watch_members(std::function<void(const MemberChange&)> callback);
 
-  // Waits until every rank has joined or, in an elastic group, until rank 0 has taken this one in. Throws
-  // TimeoutError or JoinError.
+  // Joins the group. It waits until every rank has joined or, in an elastic group, until rank 0 has admitted
+  // this member. Throws TimeoutError or JoinError.
   void join();
 
-  // Serves until every live rank has called it and no call is in flight anywhere, then leaves. In an elastic
-  // group it takes no new calls, and waits only for those that it has made or taken. If that takes longer
-  // than `timeout`, it leaves and throws TimeoutError.
+  // Leaves the group gracefully. The agent goes on serving until every live rank has called this and no call
+  // is in flight anywhere. In an elastic group it accepts no new calls, and waits only for those that it has
+  // made or accepted. If that takes longer than `timeout`, it leaves and throws TimeoutError.
   void shutdown(Duration timeout = kNoTimeout);
 
   // An uninitialised tensor that `give` and `share` can hand to a peer on this machine without a copy.
@@ -257,31 +264,34 @@ class TENSORCALL_API ProcessGroupAgent : public Caller {
   // The same on any device. Throws DeviceError if that is missing or full.
   Tensor allocate(const Shape& shape, DType dtype, Device device);
 
-  // A reference to a value that this agent owns. Views in it are copied.
+  // Keeps a value on this agent, and returns a reference that can be sent to peers. Views in it are copied.
   template <class T>
   Reference keep(T&& value) {
     return keep_value(detail::to_value(std::forward<T>(value)));
   }
-  // On its owner, the value itself. Waits for it for up to `call_timeout`.
+  // Returns the value behind a reference that this agent owns. If the value does not exist yet, it waits for
+  // up to `call_timeout`.
   template <class Result = Value>
   Result local(const Reference& reference) const {
     return local_value(reference).template as<Result>();
   }
 
-  // In an elastic group, -1 until `join` has given it one.
+  // This agent's rank. In an elastic group it is -1 until `join` returns.
   int rank() const noexcept;
-  // In an elastic group, how many members are present.
+  // The size of the group. In an elastic group, it counts the members that are present.
   int world_size() const noexcept;
+  // This agent's name, which is unique in the group.
   const std::string& name() const noexcept;
-  // Those that it was made with.
+  // The options that it was made with.
   const Options& options() const noexcept;
 
-  // These need `join` to have returned, and still work after `shutdown`.
+  // These look up a peer, or take a snapshot of the statistics. They work from `join` on, and still after
+  // `shutdown`.
   int rank_of(Peer peer) const;
   std::string name_of(Peer peer) const;
   PeerStats stats(Peer peer) const;
   AgentStats stats() const;
-  // Those that are present, by rank.
+  // The members that are present, in rank order.
   std::vector<Member> members() const;
 
  private:

@@ -13,6 +13,7 @@
 
 namespace tensorcall {
 
+// Where memory is: on the CPU, or on one of the GPUs.
 struct Device {
   enum class Type : std::uint8_t { cpu = 0, cuda = 1 };
 
@@ -67,7 +68,7 @@ class TENSORCALL_API Storage : public Counted {
 
 class TENSORCALL_API Buffer {
  public:
-  // What `allocate` returns and every received tensor is aligned to.
+  // The alignment of the memory from `allocate`, and of every received tensor.
   static constexpr std::size_t kAlignment = 64;
 
   Buffer() = default;
@@ -78,8 +79,9 @@ class TENSORCALL_API Buffer {
         storage_(std::move(storage)),
         device_(device) {}
 
-  // New host memory, not initialised.
+  // Returns new host memory, which is not initialised.
   static Buffer allocate(std::size_t size);
+  // Returns a copy of the bytes in new host memory.
   static Buffer copy_of(std::span<const std::byte> bytes);
   // Borrows memory that the caller keeps alive.
   static Buffer view(const void* data, std::size_t size, Device device = {}) noexcept {
@@ -93,6 +95,7 @@ class TENSORCALL_API Buffer {
   std::size_t size() const noexcept { return size_; }
   std::span<std::byte> bytes() const noexcept { return {data_, size_}; }
   Device device() const noexcept { return device_; }
+  // Whether it borrows its memory, and so does not keep it alive.
   bool is_view() const noexcept { return !storage_ && size_ != 0; }
   // Whether `share` made this, so that a transport may let the receiver map it.
   bool is_shared() const noexcept { return storage_ && storage_->shared() != nullptr; }

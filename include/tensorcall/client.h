@@ -9,7 +9,8 @@
 
 namespace tensorcall {
 
-// It has no rank, serves nothing, takes no part in collectives, and holds up no shutdown.
+// A client has no rank, serves nothing, takes no part in collectives, and does not delay the group's
+// shutdown.
 class TENSORCALL_API Client : public Caller {
  public:
   // `address` is the group's "MASTER_ADDR:MASTER_PORT", or the path of its rendezvous file. Looks for the
@@ -17,10 +18,10 @@ class TENSORCALL_API Client : public Caller {
   explicit Client(std::string_view address, Options options = Options::for_client());
   Client(const Client&) = delete;
   Client& operator=(const Client&) = delete;
-  // Delivers what `send` has accepted. Calls in flight fail.
+  // Delivers the one-way calls that `send` has accepted, and disconnects. Other calls in flight fail.
   ~Client();
 
-  // Those that are present, by rank.
+  // The members that are present, in rank order.
   std::vector<Member> members() const;
 
  private:

@@ -24,7 +24,7 @@ class TENSORCALL_API CudaStreamScope {
   CudaStreamScope& operator=(const CudaStreamScope&) = delete;
   ~CudaStreamScope();
 
-  // Null is the default stream.
+  // Returns this thread's current stream on that GPU. Null means the default stream.
   static void* current(int index) noexcept;
 
  private:

@@ -9,6 +9,7 @@
 
 namespace tensorcall {
 
+// The base class of all of tensorcall's errors.
 class TENSORCALL_API Error : public std::runtime_error {
  public:
   using std::runtime_error::runtime_error;
@@ -75,14 +76,14 @@ class TENSORCALL_API RemoteError : public Error {
   std::string traceback_;
 };
 
-// Too much is already waiting to go to that peer or to come from it, or it has no thread for the call. Wait
-// for earlier calls, then retry.
+// Too much data is already waiting to go to that peer or to come from it, or the peer has no thread for the
+// call. Wait for earlier calls, and then try again.
 class TENSORCALL_API OverloadedError : public Error {
  public:
   using Error::Error;
 };
 
-// A value or tensor is not of the type it was asked for as.
+// A value or a tensor does not have the type that was asked for.
 class TENSORCALL_API TypeError : public Error {
  public:
   using Error::Error;

@@ -16,13 +16,13 @@ struct Frame {
     bool continues = false;
   };
 
-  // Both work like a std::vector, with `append` for a span, except that `resize` leaves new bytes unset.
+  // These work like a std::vector, with `append` for a span, except that `resize` leaves new bytes unset.
   using Head = detail::SmallVector<std::byte, 128>;
   using Parts = detail::SmallVector<Part, 2>;
 
-  // Arrives in the receiver's private memory.
+  // The head arrives in the receiver's private memory.
   Head head;
-  // Arrive in order, each aligned to Buffer::kAlignment, writable and owned by the receiver.
+  // The parts arrive in order. Each is aligned to Buffer::kAlignment, writable and owned by the receiver.
   Parts parts;
   // The sender's name for the frame while a connection holds it. It does not travel.
   std::uint64_t ticket = 0;

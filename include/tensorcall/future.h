@@ -83,13 +83,14 @@ class Future {
 
   // False once the future is consumed.
   bool valid() const noexcept { return static_cast<bool>(pending_); }
+  // Whether the call has ended, with a result or an error.
   bool ready() const { return pending().ready(); }
-  // Returns whether the result is ready. The call goes on either way.
+  // Waits for up to `timeout`, and returns whether the call has ended. A timeout does not end the call.
   bool wait(Duration timeout = kNoTimeout) const { return ready() || pending_->wait(timeout); }
 
-  // Ends the call with a CancelledError, unless it has ended. Returns whether it did. The handler does not
-  // start if it hears of that in time, and otherwise can see it. After `then`, this cancels the call at the
-  // start of the chain. A coroutine cannot be cancelled.
+  // Ends the call with a CancelledError and returns true, unless it has already ended. If the callee learns
+  // of it in time, the handler does not start. A running handler sees it in `ServedCall::cancelled`. After
+  // `then`, this cancels the call at the start of the chain. A coroutine cannot be cancelled.
   bool cancel() const { return !ready() && pending_->cancel(); }
 
   // Waits, then returns the result or throws its error.

@@ -25,10 +25,10 @@ struct GatewayOptions {
   std::string host = "127.0.0.1";
   // 0 means any free one.
   int port = 9090;
-  // PEM files. With them, clients must use TLS. The key may be in the certificate's file.
+  // Both are PEM files. With them, clients must use TLS. The key may be in the certificate's file.
   std::string tls_certificate;
   std::string tls_key;
-  // Of a request or a reply. Thrift's frames hold under 2 GiB.
+  // The largest request or reply. Thrift's frames hold under 2 GiB.
   std::uint64_t max_message_bytes = std::uint64_t{256} << 20;
   // Lets it listen beyond loopback without a certificate, as behind a proxy that encrypts.
   bool allow_plaintext = false;
@@ -44,6 +44,7 @@ class TENSORCALL_API Gateway {
   // Closes every connection and cancels their calls. It does not wait for handlers.
   ~Gateway();
 
+  // The port on which it listens.
   int port() const noexcept { return port_; }
 
  private:

@@ -6,15 +6,15 @@
 namespace tensorcall {
 
 struct Limits {
-  // Everything in the message, tensors included.
+  // The size of the whole message, tensors included.
   std::uint64_t max_message_bytes = std::uint64_t{128} << 30;
-  // All but tensors and large byte strings: the pickle stream, or a zip's directory.
+  // The size without tensors and large byte strings: that of the pickle stream, or of a zip's directory.
   std::uint64_t max_metadata_bytes = std::uint64_t{256} << 20;
-  // Distinct tensors and large byte strings.
+  // The number of distinct tensors and large byte strings.
   std::uint64_t max_tensors = std::uint64_t{1} << 20;
-  // Values of any kind. One that is referred to twice counts twice, with all that it contains.
+  // The number of values of any kind. One that is referred to twice counts twice, with all that it contains.
   std::uint64_t max_values = std::uint64_t{1} << 24;
-  // Containers within containers.
+  // How deeply containers may be nested.
   std::uint32_t max_depth = 200;
 };
 

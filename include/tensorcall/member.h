@@ -9,16 +9,17 @@ namespace tensorcall {
 struct Member {
   int rank = 0;
   std::string name;
-  // Random, and different for each agent. A worker that is restarted has its old name and a new incarnation.
+  // A random number that differs for each agent. A restarted worker has its old name and a new incarnation.
   std::uint64_t incarnation = 0;
 
   bool operator==(const Member&) const = default;
 };
 
+// What a `watch_members` callback gets when a member joins or leaves.
 struct MemberChange {
   enum class Kind : std::uint8_t {
     joined,
-    // It said so, has exited, or has been unreachable for too long. In that last case it may join again.
+    // The member said so, has exited, or has been unreachable for too long. In the last case it may return.
     left,
   };
 

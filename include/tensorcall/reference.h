@@ -72,7 +72,7 @@ class TENSORCALL_API Reference {
   Reference() = default;
 
   explicit operator bool() const noexcept { return !value_.is_none(); }
-  // The owner's rank. This and the conversion throw UsageError if it refers to nothing.
+  // Both throw UsageError if it refers to nothing. `owner` returns the owner's rank.
   int owner() const { return detail::ReferenceBody::in(value()).owner_rank; }
   operator Value() const { return value(); }
 

@@ -22,10 +22,10 @@ class Responder {
       : invocation_(std::move(invocation)) {}
   Responder(Responder&&) noexcept = default;
   Responder& operator=(Responder&&) noexcept = default;
-  // Without an answer, the caller gets a RemoteError.
+  // If it has not answered, the caller gets a RemoteError.
   ~Responder() = default;
 
-  // The result's memory is written or copied by the time this returns.
+  // Both send the result. Its memory is written or copied by the time they return.
   template <class Result = T>
   void reply(std::type_identity_t<Result> result) {
     const Value value = detail::to_value(std::move(result));

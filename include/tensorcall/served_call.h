@@ -53,8 +53,8 @@ class TENSORCALL_API Invocation : public Counted {
 
 }  // namespace detail
 
-// Any thread may use it, also after the handler has returned. While one is kept, a Responder that was dropped
-// without an answer goes unnoticed.
+// The call that a handler is serving. Any thread may use it, also after the handler has returned. While you
+// keep one, the caller is not told of a Responder that was dropped without an answer.
 class TENSORCALL_API ServedCall {
  public:
   // The call whose handler runs on this thread. A coroutine must ask before it first suspends. Throws
@@ -64,7 +64,7 @@ class TENSORCALL_API ServedCall {
   // True once nobody will take the result: the call was cancelled, its deadline has passed, its connection is
   // lost, or this agent is leaving. A handler is never stopped, so one that runs long should ask.
   bool cancelled() const noexcept { return invocation_->cancelled(); }
-  // Until the deadline, to within 20 ms. Zero after it, and kNoTimeout without one.
+  // The time until the deadline, to within 20 ms. It is zero after the deadline, and kNoTimeout without one.
   Duration remaining() const noexcept { return invocation_->remaining(); }
   // The rank that made the call, or -1 for a client.
   int caller() const noexcept { return invocation_->caller(); }

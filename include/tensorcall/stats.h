@@ -24,7 +24,7 @@ enum class CudaPath : std::uint8_t {
 
 // Calls that the agent has made, or those that it has served.
 struct CallStats {
-  // Of the calls that have succeeded. Percentiles are good to 7%. Quick calls are sampled.
+  // The latency of successful calls. Percentiles are accurate to 7%, and quick calls are sampled.
   struct Latency {
     std::chrono::nanoseconds p50{}, p90{}, p99{}, max{};
   };
@@ -43,17 +43,18 @@ struct CallStats {
   std::uint64_t calls = 0;
   std::uint64_t errors = 0;
   std::uint64_t in_flight = 0;
-  // The age of the oldest in flight.
+  // The age of the oldest call in flight.
   std::chrono::nanoseconds oldest{};
   Latency latency;
   Direction sent;
   Direction received;
 };
 
+// The calls of one function that the agent has made and served.
 struct FunctionStats {
   CallStats made;
   CallStats served;
-  // Those of the peers that it was called on or by.
+  // The transports over which those calls have travelled.
   std::vector<std::string> transports;
 };
 
@@ -91,27 +92,28 @@ struct PeerStats {
   CallStats made;
   CallStats served;
   std::map<std::string, FunctionStats> functions;
-  // Those that wait here for a connection or for the peer's credit.
+  // These count the calls that are waiting here for a connection or for the peer's credit.
   std::uint64_t backlog_calls = 0;
   std::uint64_t backlog_bytes = 0;
 };
 
+// The statistics of a whole agent.
 struct AgentStats {
-  // By rank, those that it has called or been called by.
+  // The peers that the agent has called or been called by, by rank.
   std::map<int, PeerStats> peers;
   std::map<std::string, FunctionStats> functions;
-  // These count continuations too. The last wait in the library, as for a nested call.
+  // These count handlers and continuations. A waiting one is blocked in the library, as in a nested call.
   std::uint64_t queued_handlers = 0;
   std::uint64_t running_handlers = 0;
   std::uint64_t waiting_handlers = 0;
-  // Those that this agent owns, and that references keep alive.
+  // The number of values that this agent owns and references keep alive.
   std::uint64_t kept_values = 0;
   // The host memory of received tensors that are still alive, and of copies that wait to be sent. Those under
   // 16 KiB come from the C++ heap, and are not counted.
   std::uint64_t held_bytes = 0;
   // Memory that is kept for the next tensors to arrive in.
   std::uint64_t host_pool_bytes = 0;
-  // Memory that this agent has made, in use or not.
+  // Both count memory that this agent has allocated, in use or not.
   std::uint64_t shared_pool_bytes = 0;
   std::uint64_t cuda_pool_bytes = 0;
 };

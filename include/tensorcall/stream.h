@@ -123,6 +123,7 @@ class [[nodiscard]] Stream {
     if (found == Found::end) return std::nullopt;
     return convert(*source_, std::move(item));
   }
+  // The same as `next`, without blocking.
   Future<std::optional<T>> next_async() { return take_later(source_); }
 
   // Stops the generator, and drops the items that have not been taken. Any thread may call it.
@@ -130,6 +131,7 @@ class [[nodiscard]] Stream {
     if (source_) source_->close();
   }
 
+  // These let a range-based `for` loop take the items.
   Iterator begin() { return Iterator(*this); }
   std::default_sentinel_t end() const noexcept { return {}; }
 

@@ -83,13 +83,13 @@ TENSORCALL_API std::size_t byte_size(std::span<const std::int64_t> shape, DType 
 // A description that is inconsistent, overflows or does not fit its memory throws UsageError.
 class TENSORCALL_API Tensor {
  public:
-  // A float32 tensor of shape {0}. So is one that was moved from.
+  // Makes a float32 tensor of shape {0}, which is also what a move leaves behind.
   Tensor() = default;
   // `buffer` starts at the element with the lowest address.
   Tensor(Buffer buffer, DType dtype, const Shape& shape, const Shape& strides = {})
       : body_(detail::make_ref<const detail::TensorBody>(std::move(buffer), dtype, shape, strides)) {}
 
-  // New host memory, not initialised.
+  // Returns a tensor in new host memory, which is not initialised.
   static Tensor empty(const Shape& shape, DType dtype);
 
   // Borrows host memory that the caller keeps alive. `data` points to the element at index zero.
@@ -97,6 +97,7 @@ class TENSORCALL_API Tensor {
   // The same for memory on any device.
   static Tensor view(Device device, const void* data, DType dtype, const Shape& shape,
                      const Shape& strides = {});
+  // The same for host memory whose type gives the dtype.
   template <class T>
   static Tensor view(const T* data, const Shape& shape, const Shape& strides = {}) {
     return view(static_cast<const void*>(data), dtype_of<T>, shape, strides);
@@ -121,9 +122,9 @@ class TENSORCALL_API Tensor {
   // The memory from the lowest element to the end of the highest.
   const Buffer& buffer() const noexcept { return body().buffer; }
 
-  // The element at index zero.
+  // Points to the element at index zero.
   void* data() const noexcept { return body().data; }
-  // Throws TypeError unless T is the tensor's dtype.
+  // The same with a type. Throws TypeError unless T matches the tensor's dtype.
   template <class T>
   T* data() const {
     constexpr DType kWanted = dtype_of<std::remove_const_t<T>>;
@@ -146,15 +147,15 @@ class TENSORCALL_API Tensor {
   detail::Ref<const detail::TensorBody> body_;
 };
 
-// Lets the next message that holds the result hand its memory to the receiver instead of copying it. That
-// needs memory from `ProcessGroupAgent::allocate`, no other handle to it, and a peer that can map it.
+// Hands a tensor over to the receiver of the next message that contains the result. The receiver gets the
+// memory itself if it came from `ProcessGroupAgent::allocate`, has no other handle, and the peer can map it.
 // Otherwise the tensor is copied as usual. Do not touch the elements once the result is sent.
 TENSORCALL_API Tensor give(Tensor&& tensor) noexcept;
 
-// Lets every message that holds the result map its memory into the receiver, read-only, instead of copying
-// it. The receiver then sees later changes. That needs memory from `ProcessGroupAgent::allocate`, no gaps
-// between the elements, and a peer that can map it. Otherwise it is copied, at any time until the message has
-// left.
+// Shares a tensor with the receiver of every message that contains the result. The receiver gets a read-only
+// view, and sees later changes, if the memory came from `ProcessGroupAgent::allocate`, the elements have no
+// gaps between them, and the peer can map it. Otherwise the tensor is copied, at any time until the message
+// has left.
 TENSORCALL_API Tensor share(const Tensor& tensor);
 
 }  // namespace tensorcall

@@ -17,13 +17,14 @@
 
 namespace tensorcall {
 
+// Where a transport listens or connects.
 struct Endpoint {
   // Whatever the transport's `connect` understands. For a listener, empty means every address.
   std::string host;
   std::uint16_t port = 0;
 };
 
-// The terms on which a connection takes frames in.
+// The limits and the allocator with which a connection receives frames.
 struct TENSORCALL_API Intake {
   Limits limits;
   // Memory for a received buffer. Throws if the agent cannot take one on that device.
@@ -79,14 +80,14 @@ class TENSORCALL_API Connection {
   // Returns true if the frame's memory is no longer needed. Otherwise moves from `frame`, and hands it
   // back through `flush`. With `more`, other frames follow soon, so the write may be put off.
   virtual bool send(Frame& frame, bool more) = 0;
-  // Writes on, and appends the frames that it has finished with. Returns whether bytes moved.
+  // Continues writing, and appends the frames that it has finished with. Returns whether bytes moved.
   virtual bool flush(std::vector<Frame>& finished) = 0;
-  // Reads on. On Step::frame, it has filled `frame`, which was empty.
+  // Continues reading. If it returns Step::frame, it has filled `frame`, which was empty.
   virtual Step receive(Frame& frame, const Intake& intake) = 0;
 
   // Copies what is unsent of a held frame, so that its memory is not read again. Ignores other tickets.
   virtual void detach(std::uint64_t ticket) = 0;
-  // A step of `detach`, between which other calls may come. Returns whether all is done.
+  // Does about 1 MiB of `detach`, after which other calls may come. Returns whether all of it is done.
   virtual bool detach_some(std::uint64_t ticket) {
     detach(ticket);
     return true;
@@ -98,7 +99,8 @@ class TENSORCALL_API Connection {
     return false;
   }
 
-  // Nobody polls from here on. Called again after each later `send`, `flush` or `receive`.
+  // No thread polls from here on, so the connection must say how it will ask for `flush` and `receive`. It is
+  // called again after each later `send`, `flush` or `receive`.
   virtual Wakeup arm(const Waker& waker) = 0;
   // A thread polls from here on, so no wake-up is needed.
   virtual Wakeup disarm() { return {}; }
@@ -107,7 +109,7 @@ class TENSORCALL_API Connection {
   virtual WakeWord wake_word() { return nullptr; }
   // The descriptor became ready. `flush` and `receive` follow.
   virtual void on_ready() {}
-  // Called about once a second: gives back what has lain idle.
+  // Is called about once a second, to free idle memory.
   virtual void trim() {}
   // The peer has proved the group's token, and calls will follow. Until then it may be anyone.
   virtual void on_trusted() noexcept {}
@@ -131,6 +133,7 @@ class TENSORCALL_API Connection {
 class TENSORCALL_API Listener {
  public:
   virtual ~Listener() = default;
+  // What peers pass to `connect`.
   virtual Endpoint endpoint() const = 0;
 };
 
@@ -163,6 +166,7 @@ class TENSORCALL_API Transport {
 
   virtual ~Transport() = default;
 
+  // The name by which `Options::transports` lists it.
   virtual std::string name() const = 0;
   // Listens at `where` if that applies to this transport; port 0 means any. Throws if it cannot.
   // Returns null if the transport only dials out.

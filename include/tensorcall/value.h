@@ -22,7 +22,7 @@
 
 namespace tensorcall {
 
-// Defined in <tensorcall/convert.h>, which `Value::from` and `Value::as` need.
+// Converts a T to a Value and back. Include <tensorcall/convert.h> to use `Value::from` and `Value::as`.
 template <class T>
 struct Converter;
 
@@ -76,7 +76,7 @@ class TENSORCALL_API Value {
     bytes,
     bytearray,
     tensor,
-    reference,  // these two are in <tensorcall/reference.h>
+    reference,  // this and `object` are in <tensorcall/reference.h>
     object,
     list,
     tuple,
@@ -88,7 +88,7 @@ class TENSORCALL_API Value {
 
   using Entry = std::pair<Value, Value>;
 
-  // None. So is a value that was moved from.
+  // Makes None, which is also what a move leaves behind.
   Value() = default;
   template <std::integral T>
   Value(T number) : kind_(std::same_as<T, bool> ? Kind::boolean : Kind::integer) {
@@ -129,10 +129,11 @@ class TENSORCALL_API Value {
   }
   ~Value() = default;
 
-  // From two's complement, least significant byte first. One that fits in 64 bits is of kind `integer`.
+  // Makes an integer from two's complement, least significant byte first. One that fits in 64 bits has the
+  // kind `integer`.
   static Value big_integer(std::span<const std::byte> digits);
   static Value bytearray(Bytes bytes) noexcept;
-  // Containers keep their order, and are not searched for duplicates.
+  // These make containers, which keep their order and are not searched for duplicates.
   static Value list(std::vector<Value> items);
   static Value tuple(std::vector<Value> items);
   static Value set(std::vector<Value> items);
@@ -141,18 +142,18 @@ class TENSORCALL_API Value {
   // `attributes` are those of the Python object, such as a state dict's "_metadata".
   static Value ordered_dict(std::vector<Entry> entries, std::vector<Entry> attributes = {});
 
-  // From any type that has a Converter.
+  // Converts from any type that has a Converter.
   template <class T>
   static Value from(T&& value) {
     return Converter<std::decay_t<T>>::to_value(std::forward<T>(value));
   }
 
-  // To any type that has a Converter. Throws a TypeError that says what was found, and where.
+  // Converts to any type that has a Converter. Throws a TypeError that says what was found, and where.
   template <class T>
   T as() const& {
     return Converter<T>::from_value(Value(*this));
   }
-  // Moves out whatever no other Value shares.
+  // The same, but it moves out whatever no other Value shares.
   template <class T>
   T as() && {
     return Converter<T>::from_value(std::move(*this));
@@ -171,8 +172,9 @@ class TENSORCALL_API Value {
   // A dict's value for `key`, or null. Takes linear time.
   const Value* find(const Value& key) const;
 
-  // The same kind and contents. Order does not matter in a set or a plain dict. NaN equals NaN, and CPU
-  // tensors are equal if their dtype, shape and elements' bits are. An object equals only itself.
+  // Values are equal if they have the same kind and contents. Order does not matter in a set or a plain dict.
+  // NaN equals NaN, and CPU tensors are equal if their dtype, shape and elements' bits are. An object equals
+  // only itself.
   friend TENSORCALL_API bool operator==(const Value& a, const Value& b);
 
  private:

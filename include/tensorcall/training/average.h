@@ -25,10 +25,11 @@ class TENSORCALL_API Average {
   Average& operator=(Average&&) noexcept;
   ~Average();
 
-  // Throws UsageError, and changes nothing, if the names, dtypes or shapes differ from those of the first, or
-  // the weight is negative. A weight of 0 has no effect on the result.
+  // Adds a model with this weight. Throws UsageError, and changes nothing, if the weight is negative or the
+  // names, dtypes or shapes differ from those of the first model. A weight of 0 has no effect on the result.
   void add(const TensorDict& model, double weight = 1.0);
-  // New tensors, with the metadata of the first. Throws UsageError if no weight has been added.
+  // Returns the mean in new tensors, with the first model's metadata. Throws UsageError if no weight has been
+  // added.
   TensorDict result() const;
 
  private:

@@ -53,7 +53,7 @@ class TENSORCALL_API ShardCache {
   // UsageError for a client that is not assigned or is larger than the budget, or TimeoutError.
   Value get(std::int64_t client, Duration timeout = kNoTimeout);
 
-  // The clients whose shards are here, in rising order, and their bytes.
+  // Both describe the shards in the cache: their clients in rising order, and their size.
   Clients held() const;
   std::uint64_t bytes() const;
 

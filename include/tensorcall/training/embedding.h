@@ -29,7 +29,7 @@ struct Optimizer {
   double beta2 = 0.999;
 };
 
-// Every rank must give the same.
+// Every rank must give the same options.
 struct TableOptions {
   // What a synchronous step does when a trainer has left the group.
   enum class OnLoss : std::uint8_t { fail, shrink };
@@ -73,8 +73,8 @@ class TENSORCALL_API EmbeddingTable {
 
   // Returns a row for each id: the ids' shape, followed by `dim`.
   Tensor pull(const Tensor& ids);
-  // Takes a gradient for each id, and returns once its step is done. The result is how many trainers took
-  // part. `lr` replaces the optimizer's for that step.
+  // Sends a gradient for each id, and waits until the servers have taken the step. Returns how many trainers
+  // took part. `lr` replaces the optimizer's learning rate for that step.
   int push(const Tensor& ids, const Tensor& gradients, std::optional<double> lr = {});
   // Steps no longer wait for this trainer, until it pushes again or all trainers have left.
   void leave();
@@ -87,10 +87,11 @@ class TENSORCALL_API EmbeddingTable {
   // Writes the rows and the optimizer's state into a folder on this machine, as they are between two steps.
   // It replaces the checkpoint there all at once.
   void save(const std::filesystem::path& folder);
-  // Reads one that any number of servers had. A damaged one throws SerializationError, and changes nothing.
+  // Reads a checkpoint, which may come from any number of servers. A damaged one throws SerializationError,
+  // and changes nothing.
   void load(const std::filesystem::path& folder);
 
-  // The same in memory, for a table that fits there.
+  // These read and write the same data in memory, for a table that fits there.
   TensorDict state(TableState which);
   void load_state(TableState which, const TensorDict& state);
   // Goes back to the initial rows, and clears the optimizer's state.

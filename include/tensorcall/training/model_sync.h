@@ -49,11 +49,13 @@ struct PullOptions {
   bool strict = true;
 };
 
+// A published model, and its number.
 struct Version {
   std::uint64_t number = 0;
   TensorDict model;
 };
 
+// The outcome of a round, as `ModelSync::collect` returns it.
 struct RoundResult {
   // The weighted mean of the updates.
   TensorDict model;
@@ -63,7 +65,7 @@ struct RoundResult {
   std::vector<int> missing;
 };
 
-// What a model lacks of a version, fetched ahead of `ModelSync::apply`.
+// The changes that `ModelSync::prefetch` has fetched, ready for `ModelSync::apply`.
 class TENSORCALL_API Prefetched {
  public:
   Prefetched(Prefetched&&) noexcept;
@@ -71,7 +73,7 @@ class TENSORCALL_API Prefetched {
   ~Prefetched();
 
   std::uint64_t number() const noexcept { return number_; }
-  // Those that it took to fetch, and holds.
+  // The number of bytes that were fetched, and are held here.
   std::uint64_t bytes() const noexcept { return bytes_; }
 
  private:
@@ -94,7 +96,7 @@ class TENSORCALL_API Buckets {
 
   std::uint64_t number() const noexcept;
   bool is_at_end() const noexcept;
-  // Nothing at the end.
+  // Returns the next few tensors, or nothing at the end.
   std::optional<TensorDict> next();
 
  private:
@@ -115,36 +117,34 @@ class TENSORCALL_API ModelSync {
   ModelSync& operator=(ModelSync&&) noexcept;
   ~ModelSync();
 
-  // On the server.
-
-  // Copies what has changed, and opens a round in place of any that is open. Returns the version's number,
-  // which is `number` or, if that is 0, the next. Several servers must each be given it. It never waits for a
-  // receiver.
+  // On the server: publishes a new version, and opens a round in place of any open one. It copies what has
+  // changed, and never waits for a receiver. Returns the version's number, which is `number` or, if that is
+  // 0, the next. If there are several servers, each must be given the number.
   std::uint64_t publish(const TensorDict& model, std::uint64_t number = 0);
   // The same for a model that `next` returns a part at a time. Each is copied before the next is asked for.
   std::uint64_t publish_buckets(const std::function<std::optional<TensorDict>()>& next,
                                 std::uint64_t number = 0);
-  // Closes the round once each rank has pushed as often as it is listed or has left the group, or after
-  // `timeout`. With fewer than `minimum` updates it throws TimeoutError or PeerLostError, and leaves it open.
+  // On the server: closes the round once each rank has pushed as often as it is listed or has left the group,
+  // or after `timeout`. With fewer than `minimum` updates it throws TimeoutError or PeerLostError, and leaves
+  // the round open.
   RoundResult collect(const std::vector<int>& ranks, Duration timeout = std::chrono::seconds(60),
                       int minimum = 1);
 
-  // On any rank.
-
   // Returns a copy of the latest version, and keeps another to apply the next one's changes to.
   Version pull(std::uint64_t after = 0, std::optional<Duration> timeout = {});
-  // Writes it to the model's own tensors, which may be shards, and returns its number.
+  // Writes the latest version to the model's own tensors, which may be shards, and returns its number.
   std::uint64_t pull_into(const TensorDict& model, const PullOptions& options = {});
-  // The same in two steps, of which the first only reads the model. If the model is no longer what it was
-  // then, the second is a whole pull.
+  // These do the same in two steps, of which the first only reads the model. If the model changes in between,
+  // the second is a whole pull.
   Prefetched prefetch(const TensorDict& model, const PullOptions& options = {});
   std::uint64_t apply(Prefetched&& version, const TensorDict& model);
-  // Every tensor travels whole, unless this is to `keep` a copy of the version, as `pull` does.
+  // Returns the latest version a few tensors at a time. Every tensor travels whole, unless `keep` makes it
+  // keep a copy of the version, as `pull` does.
   Buckets pull_buckets(const PullOptions& options = {}, bool keep = false);
   // Whether a pull has failed after it had begun to write, and none has succeeded since.
   bool is_torn() const noexcept;
 
-  // Sends what has become of that version, to be averaged with `weight`. Returns false if its round is over.
+  // Sends a trained version to the server, to be averaged with `weight`. Returns false if its round is over.
   bool push(const Version& trained, double weight = 1.0);
   // Whether, as of the last pull, an earlier round had ended without an update that it expected from this
   // rank.

@@ -18,7 +18,7 @@ namespace tensorcall::training {
 
 // Says that a tensor is part of a larger one.
 struct Slice {
-  // Where its first element lies in that.
+  // The index of its first element in the whole tensor.
   Shape offset;
   Shape full_shape;
 
@@ -30,7 +30,7 @@ struct TensorDict {
   std::vector<std::pair<std::string, Tensor>> tensors;
   // Anything small that should stay with them.
   Value metadata;
-  // By name, for a ModelSync.
+  // For a ModelSync: the tensors that are parts of larger ones, by name.
   std::map<std::string, Slice> slices;
   std::shared_ptr<detail::Accelerator> accelerator;
 };
