@@ -25,8 +25,10 @@ add_executable(tensorcall_cli
   top/screen.cpp
   top/top.cpp
   trace/merge.cpp
+  trace/notable_calls.cpp
   trace/report_page.cpp
   trace/report_summary.cpp
+  trace/time_split.cpp
   trace/trace_file.cpp
   trace/trace_set.cpp)
 set_target_properties(tensorcall_cli PROPERTIES OUTPUT_NAME tensorcall)

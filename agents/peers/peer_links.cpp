@@ -96,8 +96,7 @@ PeerStats PeerLinks::stats(int rank) {
   return stats(rank, by_function);
 }
 
-void PeerLinks::add_to(AgentStats& stats) {
-  rpc::StatsByFunction all;
+void PeerLinks::add_to(AgentStats& stats, rpc::StatsByFunction& all) {
   for (const int rank : known_ranks()) {
     rpc::StatsByFunction by_function;
     PeerStats own = this->stats(rank, by_function);

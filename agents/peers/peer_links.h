@@ -45,7 +45,8 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   bool knows(std::int64_t rank) const noexcept { return entries_.find(rank) != nullptr; }
   std::shared_ptr<rpc::Link> link_to(int rank);
   PeerStats stats(int rank);
-  void add_to(AgentStats& stats);
+  // `all` is empty, and gets the calls of every peer and client.
+  void add_to(AgentStats& stats, rpc::StatsByFunction& all);
   rpc::Presence presence_of_client(std::uint64_t incarnation) { return clients_.presence_of(incarnation); }
   // For a peer that has asked.
   void dial_back(int rank, std::function<void(std::string)> on_refusal);

@@ -25,7 +25,7 @@ constexpr std::string_view kLane = "lane: ";
 Options options_for(const Probe& probe) {
   Options options = Options::from_env();
   options.rendezvous_file.clear();
-  options.rendezvous_port = options.observer_port = 0;
+  options.rendezvous_port = options.observer_port = options.metrics_port = 0;
   options.trace.clear();
   options.elastic = options.dial_only = false;
   options.log_level = LogLevel::warning;

@@ -24,6 +24,7 @@ void OneWaySends::on_failure(const serde::Preamble& preamble, const Frame& frame
   const auto name = names_.find(preamble.function);
   const std::string function = name != names_.end() ? name->second : fmt::format("#{:x}", preamble.function);
   link_.stats().on_one_way_failure(preamble.function, function);
+  if (link_.tracer() != nullptr) link_.stats().trace_failure(function, std::nullopt, frame);
   try {
     decode_failure(frame).raise(
         fmt::format("one-way call of '{}' on {}", core::escaped_name(function), link_.peer()));

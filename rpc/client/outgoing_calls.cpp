@@ -56,6 +56,8 @@ void OutgoingCalls::fail(Ref<Call> call, const std::string& what, bool may_have_
   const std::string message =
       fmt::format("the {}{} {}", call->is_one_way() ? "one-way " : "", call->describe(), what);
   if (call->is_one_way()) one_ways_.count_failures(1, message);
+  if (link_.tracer() != nullptr)
+    link_.stats().trace_failure(call->function, call->timing.start, typeid(ErrorType), what);
   link_.stats().on_call_end(*call, true);
   link_.after_unlock().frames.push_back(std::move(call->frame));
   call->refs = {};

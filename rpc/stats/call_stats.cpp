@@ -44,11 +44,18 @@ std::uint64_t& Histogram::count_of(std::size_t bucket) {
 void Histogram::add(Duration time, std::uint64_t weight) {
   count_of(bucket_of(time)) += weight;
   longest_ = std::max(longest_, time);
+  total_nanoseconds_ += static_cast<double>(time.count()) * static_cast<double>(weight);
 }
 
 void Histogram::add(const Histogram& other) {
   for (std::size_t i = 0; i != other.counts_.size(); ++i) count_of(other.first_ + i) += other.counts_[i];
   longest_ = std::max(longest_, other.longest_);
+  total_nanoseconds_ += other.total_nanoseconds_;
+}
+
+std::uint64_t Histogram::count_below(Duration limit) const noexcept {
+  const std::size_t end = std::clamp(bucket_of(limit), first_, first_ + counts_.size());
+  return std::reduce(counts_.begin(), counts_.begin() + static_cast<std::ptrdiff_t>(end - first_));
 }
 
 CallStats::Latency Histogram::summary() const noexcept {

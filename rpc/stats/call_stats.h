@@ -21,6 +21,9 @@ class Histogram {
   void add(Duration time, std::uint64_t weight);
   void add(const Histogram& other);
   CallStats::Latency summary() const noexcept;
+  // Exact for a limit that is a power of two, and for kNoTimeout.
+  std::uint64_t count_below(Duration limit) const noexcept;
+  double total_seconds() const noexcept { return total_nanoseconds_ / 1e9; }
 
  private:
   std::uint64_t& count_of(std::size_t bucket);
@@ -29,6 +32,7 @@ class Histogram {
   std::vector<std::uint64_t> counts_;
   std::size_t first_ = 0;
   Duration longest_{};
+  double total_nanoseconds_ = 0;
 };
 
 // One function's calls in one direction.
@@ -55,6 +59,7 @@ class Counters {
 
   void add(const Counters& other);
   CallStats stats() const noexcept;
+  const Histogram& times() const noexcept { return times_; }
 
  private:
   static constexpr std::uint32_t kQuickBeforeSampling = 200;
@@ -94,6 +99,7 @@ class StatsByFunction {
   void add_open_call(const Timing& timing, Counters FunctionCounters::*direction, core::Time now);
   std::map<std::string, FunctionStats> by_function() const;
   FunctionStats in_all() const;
+  const std::unordered_map<std::uint64_t, FunctionCounters>& accounts() const noexcept { return accounts_; }
 
  private:
   [[gnu::noinline]] FunctionCounters& find(std::uint64_t id, std::string_view name);

@@ -1,6 +1,9 @@
 #include "rpc/stats/link_stats.h"
 
+#include <fmt/core.h>
+
 #include "rpc/client/call.h"
+#include "rpc/message/failure.h"
 #include "rpc/server/answer.h"
 
 namespace tensorcall::rpc {
@@ -44,6 +47,33 @@ void LinkStats::trace_backlog(const Call& call, core::Time end) const {
                    .end = end,
                    .id = reinterpret_cast<std::uintptr_t>(&call),
                    .peer = peer_rank_});
+}
+
+void LinkStats::trace_failure(std::string_view function, std::optional<core::Time> start,
+                              const std::type_info& error, std::string_view what) const noexcept {
+  const std::string type = core::name_of(error);
+  const core::Time now = core::Clock::now();
+  tracer_->record({.type = TraceEvent::Type::flight,
+                   .category = Category::failure,
+                   .name = fmt::format("{}: {}", type.substr(type.rfind(':') + 1), what),
+                   .function = std::string(function),
+                   .start = start.value_or(now),
+                   .end = now,
+                   // Viewers pair the two ends by it, and failures may overlap.
+                   .id = static_cast<std::uint64_t>(now.time_since_epoch().count()),
+                   .peer = peer_rank_});
+}
+
+void LinkStats::trace_failure(std::string_view function, std::optional<core::Time> start,
+                              const Frame& frame) const noexcept try {
+  Failure failure = decode_failure(frame);
+  failure.traceback.clear();
+  failure.raise("call");
+} catch (const std::exception& error) {
+  constexpr std::string_view kSubject = "the call ";
+  const std::string_view message = error.what();
+  trace_failure(function, start, typeid(error),
+                message.substr(message.starts_with(kSubject) ? kSubject.size() : 0));
 }
 
 void LinkStats::trace_handler_start(const Answer& answer) const noexcept {
@@ -105,6 +135,7 @@ void LinkStats::on_reply(const Call& call) noexcept {
 
 void LinkStats::trace_reply(const Call& call) const noexcept {
   tracer_->record({.type = TraceEvent::Type::arrow_to, .name = "reply", .id = own_tag_ + 2 * call.id + 1});
+  if (call.preamble.kind == Kind::failure) trace_failure(call.function, call.timing.start, call.frame);
 }
 
 // A peer can make up any number of ids.

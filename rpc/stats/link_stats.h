@@ -4,6 +4,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
+#include <string_view>
+#include <typeinfo>
 
 #include <tensorcall/stats.h>
 #include <tensorcall/transport.h>
@@ -59,6 +62,12 @@ class LinkStats {
   [[gnu::cold]] void trace_send(const serde::Preamble& preamble, core::Time start) const;
   [[gnu::cold]] void trace_transfer(core::Time start) const;
   [[gnu::cold]] void trace_backlog(const Call& call, core::Time end) const;
+  // `what` continues a sentence that begins with the call. Without a start, the failure is an instant.
+  [[gnu::cold]] void trace_failure(std::string_view function, std::optional<core::Time> start,
+                                   const std::type_info& error, std::string_view what) const noexcept;
+  // For the failure that the peer has sent in that frame.
+  [[gnu::cold]] void trace_failure(std::string_view function, std::optional<core::Time> start,
+                                   const Frame& frame) const noexcept;
   // Within the handler's span. It needs no lock.
   [[gnu::cold]] void trace_handler_start(const Answer& answer) const noexcept;
 
