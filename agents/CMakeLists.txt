@@ -62,11 +62,15 @@ tensorcall_layer(agents
     membership/roster_tree.cpp
     membership/shutdown_protocol.cpp
     monitoring/machine_probe.cpp
+    monitoring/metrics_endpoint.cpp
+    monitoring/metrics_page.cpp
+    monitoring/metrics_server.cpp
     monitoring/resource_sampler.cpp
     monitoring/stats_to_value.cpp
     monitoring/status_client.cpp
     monitoring/status_probes.cpp
     monitoring/status_server.cpp
+    monitoring/thread_usage.cpp
     monitoring/trace_span.cpp
     peers/dialler.cpp
     peers/lane_broker.cpp

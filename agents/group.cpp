@@ -16,6 +16,7 @@
 #include "agents/config/validate_options.h"
 #include "agents/flushing.h"
 #include "agents/membership/membership.h"
+#include "agents/monitoring/metrics_endpoint.h"
 #include "agents/monitoring/resource_sampler.h"
 #include "agents/monitoring/status_server.h"
 #include "agents/reference_network.h"
@@ -125,6 +126,11 @@ Buffer Group::allocate(std::size_t size, Device device) {
 }
 
 AgentStats Group::stats() const {
+  rpc::StatsByFunction calls;
+  return stats(calls);
+}
+
+AgentStats Group::stats(rpc::StatsByFunction& calls) const {
   const core::Arena::Usage own = engine_->pool().usage();
   const transport::SharedMemory::Usage shared = shm_->usage();
   AgentStats stats{.kept_values = engine_->references().value_count(),
@@ -133,7 +139,7 @@ AgentStats Group::stats() const {
                    .shared_pool_bytes = shared.made,
                    .cuda_pool_bytes = cuda_->pool_bytes()};
   engine_->scheduler().add_to(stats);
-  peers_->add_to(stats);
+  peers_->add_to(stats, calls);
   return stats;
 }
 
@@ -272,6 +278,8 @@ void Group::connect() {
 
 void Group::enter(core::Time deadline) {
   using agents::Purpose;
+  // First, so that a port that is taken fails this agent before any member counts on it.
+  if (options_.metrics_port != 0) metrics_ = std::make_unique<agents::MetricsEndpoint>(*this);
   const agents::Secret secret = agents::secret_for_joining(options_);
   const auto for_members = make_authenticator(secret, agents::group_id("calls", options_));
   make_peers(for_members, Purpose::calls);
@@ -305,6 +313,7 @@ void Group::enter(core::Time deadline) {
   listen_for_observers(secret);
   membership_->start();
   joined_.store(true, std::memory_order_release);
+  if (metrics_) metrics_->publish();
   peers_->serve();
   roster_->begin_announcing();
 }
@@ -393,6 +402,7 @@ void Group::flush_sends() noexcept {
 }
 
 void Group::disconnect() noexcept {
+  metrics_.reset();
   listeners_.clear();
   membership_.reset();
   std::unique_lock lock(authenticators_mutex_);

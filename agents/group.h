@@ -22,6 +22,7 @@ class Directory;
 class EventQueue;
 class IdleCheck;
 class Membership;
+class MetricsEndpoint;
 class Relay;
 struct Secret;
 
@@ -85,6 +86,8 @@ class Group {
 
   // From when it listens.
   AgentStats stats() const;
+  // `calls` is empty, and gets the counters from which the statistics by function are taken.
+  AgentStats stats(rpc::StatsByFunction& calls) const;
 
   // These throw UsageError before `join`, and `callee` and `keep` also after leaving.
   agents::PeerLinks& peers() const;
@@ -136,6 +139,7 @@ class Group {
   // Held through `join` and `shutdown`.
   std::mutex mutex_;
   std::vector<std::unique_ptr<Listener>> listeners_;
+  std::unique_ptr<agents::MetricsEndpoint> metrics_;
   std::shared_ptr<agents::LaneBroker> lanes_;
   std::shared_ptr<agents::PeerLinks> peers_;
   std::atomic<bool> may_flush_{true};

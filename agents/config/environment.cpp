@@ -1,5 +1,8 @@
 // Options from the environment.
 
+#include <fmt/core.h>
+
+#include <tensorcall/error.h>
 #include <tensorcall/options.h>
 
 #include "agents/config/launchers.h"
@@ -21,6 +24,18 @@ Options read_common() {
   read("TENSORCALL_OBSERVER_PORT", options.observer_port);
   read("TENSORCALL_LOG", options.log_level);
   return options;
+}
+
+// The ranks of a machine share the variable, so each takes a port of its own from there up.
+int metrics_port_of_this_process() {
+  int first = 0;
+  read("TENSORCALL_METRICS_PORT", first);
+  if (first == 0) return 0;
+  const int local_rank = agents::rank_on_this_machine();
+  if (first <= 65535 - local_rank) return first + local_rank;
+  throw UsageError(fmt::format(
+      "TENSORCALL_METRICS_PORT is {}, and this process adds its local rank, {}, but ports end at 65535",
+      first, local_rank));
 }
 
 }  // namespace
@@ -47,6 +62,8 @@ Options Options::from_env() {
   options.join_timeout = timeout_in("TENSORCALL_JOIN_TIMEOUT").value_or(options.join_timeout);
   options.eviction_timeout = timeout_in("TENSORCALL_EVICTION_TIMEOUT");
   read("TENSORCALL_TRACE", options.trace);
+  options.metrics_port = metrics_port_of_this_process();
+  read("TENSORCALL_METRICS_HOST", options.metrics_host);
   return options;
 }
 

@@ -221,6 +221,15 @@ bool is_launched_on_one_machine(const Options& options) {
          (options.elastic ? hints.world_size > 1 : options.world_size <= hints.world_size);
 }
 
+// Innermost first, as for the rank.
+int rank_on_this_machine() {
+  if (is_set("LOCAL_RANK") && !rank_is_inherited()) return number_in("LOCAL_RANK");
+  for (const char* name : {"OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID", "SLURM_LOCALID"}) {
+    if (is_set(name)) return number_in(name);
+  }
+  return 0;
+}
+
 std::string advice_on_launcher(const Options& options) {
   const std::string& advice = options.launcher_hints.advice;
   return advice.empty() ? "" : ". " + advice;

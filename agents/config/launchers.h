@@ -19,4 +19,7 @@ bool is_launched_on_one_machine(const Options& options);
 // A sentence to append to an error about a rank or a world size that is missing or taken. It may be empty.
 std::string advice_on_launcher(const Options& options);
 
+// The launcher's number for this process among those of its machine, or 0 if it gives none.
+int rank_on_this_machine();
+
 }  // namespace tensorcall::agents

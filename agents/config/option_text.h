@@ -31,6 +31,7 @@ inline Options with_sound_text(Options options) {
   require_sound_text("rendezvous_transport", options.rendezvous_transport);
   require_sound_text("network_interface", options.network_interface);
   require_sound_text("trace", options.trace);
+  require_sound_text("metrics_host", options.metrics_host);
   for (const std::string& transport : options.transports)
     require_sound_text("a name in transports", transport);
   for (const auto& [peer, device_map] : options.device_maps)

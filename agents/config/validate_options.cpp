@@ -81,6 +81,15 @@ std::string checked_host(std::string_view host) {
   return std::string(host);
 }
 
+std::string checked_metrics_host(std::string_view given) {
+  const std::string host(given == "localhost" ? kLoopback : given);
+  if (is_address(host)) return host;
+  throw UsageError(fmt::format(
+      "metrics_host (TENSORCALL_METRICS_HOST) is '{}', but must be an IP address of this machine, "
+      "or 0.0.0.0 or :: for all of them",
+      core::escaped_name(host)));
+}
+
 void require_place(Options& options) {
   if (options.elastic) {
     require_range("rank (RANK)", options.rank, -1, kMaxWorldSize - 1);
@@ -145,6 +154,8 @@ Options checked(Options options) {
   require_range("master_port (MASTER_PORT)", options.master_port, 1, 65535);
   require_range("rendezvous_port (TENSORCALL_RENDEZVOUS_PORT)", options.rendezvous_port, 0, 65535);
   require_range("observer_port (TENSORCALL_OBSERVER_PORT)", options.observer_port, 0, 65535);
+  require_range("metrics_port (TENSORCALL_METRICS_PORT)", options.metrics_port, 0, 65535);
+  if (options.metrics_port != 0) options.metrics_host = checked_metrics_host(trimmed(options.metrics_host));
   require_range("max_running_handlers", options.max_running_handlers, 1, 1 << 20);
   require_range("spin (TENSORCALL_SPIN), in seconds,", core::seconds(options.spin), 0, 1);
   require_range("the length of the name", options.name.size(), 0, kMaxName);
@@ -183,6 +194,7 @@ Options checked_for_outsider(Options options) {
   options.launcher_hints.job_id = hints.job_id;
   options.launcher_hints.step_id = hints.step_id;
   options.trace.clear();
+  options.metrics_port = 0;
   return checked(std::move(options));
 }
 

@@ -21,16 +21,20 @@ void write_merged(std::ostream& out, const std::vector<TracedRank>& run) {
   std::size_t last_thread = run.size();
   for (const TracedRank& rank : run) {
     std::map<int, std::size_t> threads = {{rank.file.program_thread, ++process}};
+    const auto renumbered = [&](int own) {
+      std::size_t& thread = threads[own];
+      return thread != 0 ? thread : thread = ++last_thread;
+    };
     rank.read([&](Json& event) {
       if (event["ph"] == "M" && event["name"] == "tensorcall")
         event = {{"ph", "M"},
                  {"name", "process_sort_index"},
                  {"tid", event["tid"]},
                  {"args", {{"sort_index", process}}}};
-      std::size_t& thread = threads[event.at("tid")];
-      if (thread == 0) thread = ++last_thread;
       event["pid"] = process;
-      event["tid"] = thread;
+      event["tid"] = renumbered(event.at("tid"));
+      if (event["ph"] == "C" && event.contains("id"))
+        event["id"] = std::to_string(renumbered(std::stoi(event["id"].get<std::string>())));
       if (event.contains("ts"))
         event["ts"] = std::round((event["ts"].get<double>() + rank.shift) * 1000) / 1000;
       out << std::exchange(separator, ",\n") << line_of(event);

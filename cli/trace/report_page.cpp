@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 #include <numeric>
+#include <span>
 
 #include <fmt/core.h>
 
@@ -16,6 +17,17 @@ constexpr std::size_t kSlices = 300;
 constexpr std::size_t kLongestList = 40;
 constexpr const char* kDropped = "dropped events";
 
+struct Legend {
+  const char* style;
+  const char* title;
+};
+// By Activity.
+constexpr std::array<Legend, activity_count> kLegends = {{{"computing", "computing"},
+                                                          {"gpu", "GPU busy"},
+                                                          {"communicating", "communicating"},
+                                                          {"waiting", "waiting"},
+                                                          {"idle", "idle"}}};
+
 constexpr std::string_view kPageHead = R"(<!doctype html>
 <html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
@@ -26,8 +38,10 @@ h1 { font-size: 22px } h2 { font-size: 17px; margin-top: 28px }
 table { border-collapse: collapse; width: 100% } tr + tr { border-top: 1px solid #e4e4e4 }
 th, td { padding: 4px 10px 4px 0; text-align: left; overflow-wrap: anywhere }
 .figure { text-align: right; white-space: nowrap; font-variant-numeric: tabular-nums }
-.strip { width: 55%; padding-left: 10px } .strip svg { width: 100%; height: 28px; display: block }
-.computing { color: #2a9d68 } .communicating { color: #e07b1a } .waiting { color: #c4c9d0 }
+.strip { width: 48%; padding-left: 10px } .strip svg { width: 100%; height: 28px; display: block }
+.computing { color: #2a9d68 } .gpu { color: #8e5fc7 } .communicating { color: #e07b1a }
+.waiting { color: #8fb4e3 } .idle { color: #dcdfe3 } .note { color: #666 }
+.calls td { min-width: 7em; vertical-align: top } .calls .figure { min-width: 0; padding-right: 18px }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(330px, 1fr)); gap: 12px 20px }
 figure { margin: 8px 0 0 } figcaption { font-weight: 600 } text { font-size: 11px; fill: #666 }
 path { fill: currentColor } line { stroke: #e4e4e4 } polyline { fill: none; stroke: currentColor; stroke-width: 1.3 }
@@ -62,8 +76,9 @@ class Page {
   }
 
   std::string html() const {
-    return fmt::format("{}<h1>tensorcall report: {} ranks, {}</h1>\n{}{}{}{}</html>\n", kPageHead,
-                       run_.size(), in_time(length_), warnings(), splits(), charts(), totals());
+    return fmt::format("{}<h1>tensorcall report: {} ranks, {}</h1>\n{}{}{}{}{}{}{}</html>\n", kPageHead,
+                       run_.size(), in_time(length_), warnings(), splits(), unfinished_calls(),
+                       failed_calls(), charts(), slowest_calls(), totals());
   }
 
  private:
@@ -80,36 +95,143 @@ class Page {
             "<p>The trace of {} lacks {:.0f} events, which came faster than they could be written.</p>\n",
             label(i), dropped->second.back().value);
     }
+    if (has_old_trace())
+      html +=
+          "<p>An earlier release wrote traces of this run. They do not record which calls failed, and their "
+          "split is a rougher one.</p>\n";
     return html;
   }
 
+  bool has_old_trace() const {
+    return std::ranges::any_of(run_, [](const TracedRank& each) { return each.file.version == 1; });
+  }
+
   std::string splits() const {
+    const bool has_gpu =
+        std::ranges::any_of(ranks_, [](const RankSummary& each) { return each.in_all[gpu_busy] > 0; });
+    std::vector<Activity> shown = {computing, gpu_busy, communicating, waiting, idle};
+    if (!has_gpu) std::erase(shown, gpu_busy);
     std::string html = "<h2>Where the time goes</h2>\n<table id=split><tr><th>";
-    for (const char* activity : kActivities)
-      html += fmt::format("<th class=figure><span class={0}>&#9632;</span> {0}", activity);
+    for (const Activity each : shown)
+      html += fmt::format("<th class=figure><span class={}>&#9632;</span> {}", kLegends[each].style,
+                          kLegends[each].title);
     html += "<th class=strip>from start to end\n";
     for (std::size_t i = 0; i != ranks_.size(); ++i) {
       const Split& split = ranks_[i].in_all;
       html += "<tr><td>" + label(i);
-      for (const double seconds : split)
-        html += fmt::format("<td class=figure title='{}'>{:.1f}%", in_time(seconds),
-                            100 * seconds / std::max(std::reduce(split.begin(), split.end()), 1e-9));
+      for (const Activity each : shown)
+        html += fmt::format("<td class=figure title='{}'>{:.1f}%", in_time(split[each]),
+                            100 * split[each] / std::max(std::reduce(split.begin(), split.end()), 1e-9));
       html += "<td class=strip>" + strip(ranks_[i]) + "\n";
     }
-    return html + "</table>\n";
+    return fmt::format(
+        "{}</table>\n<p class=note>A rank is computing while its own code uses a processor, and waiting "
+        "while it "
+        "waits for a peer. It is idle while its code sleeps or is blocked on something else.{}</p>\n",
+        html,
+        has_gpu ? " If a GPU is working then, perhaps for another process, it counts as GPU busy." : "");
   }
 
   // Each activity is drawn up to its sum with those before it, and the last is drawn first.
   std::string strip(const RankSummary& rank) const {
     std::string html = fmt::format("<svg viewBox='0 0 {} 100' preserveAspectRatio=none>", kSlices);
-    for (std::size_t count = kActivities.size(); count != 0; --count) {
-      html += fmt::format("<path class={} d='M0 100", kActivities[count - 1]);
+    for (std::size_t count = activity_count; count != 0; --count) {
+      html += fmt::format("<path class={} d='M0 100", kLegends[count - 1].style);
       for (const Split& slice : rank.slices)
         html += fmt::format(
             "V{:.0f}h1", 100 - 100 * std::reduce(slice.begin(), slice.begin() + count) * kSlices / length_);
       html += "V100z'/>";
     }
     return html + "</svg>";
+  }
+
+  // A call, with the index of the trace that has it.
+  struct Listed {
+    std::size_t index;
+    const TracedCall* call;
+  };
+
+  // A rank that was restarted has several traces, perhaps under several names.
+  std::string label_of_peer(const TracedCall& call) const {
+    if (call.peer < 0) return "a client";
+    std::string found;
+    for (std::size_t i = 0; i != run_.size(); ++i) {
+      if (run_[i].file.rank == call.peer &&
+          (found.empty() || (run_[i].first + run_[i].shift) / 1e6 <= call.start))
+        found = label(i);
+    }
+    return found.empty() ? fmt::format("rank {}", call.peer) : found;
+  }
+
+  static std::string error_of(const TracedCall& call) { return call.error; }
+
+  // `outcome` gives a row's last cell, as text. If the rows show fewer calls than `count`, the page says so.
+  std::string call_table(const char* id, const char* title, const std::vector<Listed>& calls,
+                         std::uint64_t count, const char* last_heading,
+                         std::string (*outcome)(const TracedCall&)) const {
+    if (calls.empty()) return {};
+    const bool has_counts =
+        std::ranges::any_of(calls, [](const Listed& each) { return each.call->count > 1; });
+    std::string html = fmt::format(
+        "<h2>{}</h2>\n<table id={} class=calls><tr><th>function<th>caller<th>callee<th class=figure>began at"
+        "<th class=figure>lasted{}<th>{}\n",
+        title, id, has_counts ? "<th class=figure>count" : "", last_heading);
+    for (const auto& [index, call] : std::span(calls).first(std::min(calls.size(), kLongestList))) {
+      std::string caller = label(index);
+      std::string callee = label_of_peer(*call);
+      if (call->is_served) caller.swap(callee);
+      html += fmt::format("<tr><td>{}<td>{}<td>{}<td class=figure>{:.3f} s<td class=figure>{}{}<td>{}\n",
+                          escaped(call->function), caller, callee, call->start,
+                          call->seconds > 0 ? in_time(call->seconds) : "",
+                          has_counts ? fmt::format("<td class=figure>{}", call->count) : "",
+                          escaped(outcome(*call)));
+      count -= call->count;
+    }
+    html += "</table>\n";
+    if (has_counts)
+      html += "<p class=note>Calls that are alike share a row, which has the first one's times.</p>\n";
+    return count == 0 ? html : html + fmt::format("<p>{} more are not listed.</p>\n", count);
+  }
+
+  // The earliest come first, since they tend to be the cause of the others.
+  std::pair<std::vector<Listed>, std::uint64_t> gather(NotableCalls::Groups NotableCalls::*groups) const {
+    std::vector<Listed> calls;
+    std::uint64_t count = 0;
+    for (std::size_t i = 0; i != ranks_.size(); ++i) {
+      count += (ranks_[i].calls.*groups).count;
+      for (const auto& [key, call] : (ranks_[i].calls.*groups).listed) calls.push_back({i, &call});
+    }
+    const bool by_end = groups == &NotableCalls::failed;
+    std::ranges::sort(
+        calls, {}, [&](const Listed& each) { return each.call->start + (by_end ? each.call->seconds : 0); });
+    return {calls, count};
+  }
+
+  std::string unfinished_calls() const {
+    const auto [calls, count] = gather(&NotableCalls::unfinished);
+    return call_table("unfinished", "Calls that never ended", calls, count, "when the trace ended",
+                      [](const TracedCall& call) -> std::string {
+                        return call.is_served ? "the handler was still running" : "the caller had no answer";
+                      });
+  }
+
+  std::string failed_calls() const {
+    const auto [calls, count] = gather(&NotableCalls::failed);
+    if (count == 0 && !has_old_trace()) return "<p>The traces have no call that failed.</p>\n";
+    return call_table("failed", "Calls that failed", calls, count, "error", error_of);
+  }
+
+  std::string slowest_calls() const {
+    std::vector<Listed> calls;
+    for (std::size_t i = 0; i != ranks_.size(); ++i) {
+      for (const TracedCall& call : ranks_[i].calls.slowest) calls.push_back({i, &call});
+    }
+    std::ranges::sort(calls, std::greater(), [](const Listed& each) { return each.call->seconds; });
+    calls.resize(std::min(calls.size(), NotableCalls::kSlowest));
+    const bool has_errors =
+        std::ranges::any_of(calls, [](const Listed& each) { return !each.call->error.empty(); });
+    return call_table("slowest", "The slowest calls", calls, calls.size(), has_errors ? "error" : "",
+                      error_of);
   }
 
   std::string charts() const {
@@ -187,7 +309,7 @@ class Page {
       }
     }
     std::string html =
-        "<h2>Calls, handlers and spans that took longest</h2>\n<table id=totals>"
+        "<h2>Calls, handlers and spans that took longest in all</h2>\n<table id=totals>"
         "<tr><th>name<th>kind<th>on<th class=figure>count<th class=figure>in all<th class=figure>mean\n";
     std::for_each_n(rows.begin(), std::min(rows.size(), kLongestList),
                     [&](const auto& row) { html += row.second; });

@@ -1,65 +1,21 @@
 #include "cli/trace/report_summary.h"
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_map>
 
 namespace tensorcall::cli {
 namespace {
 
-// What can be so for a while. The first three index a Split.
-enum State : std::uint8_t { computing, communicating, waiting, program_in_span, program_busy, state_count };
-
-// Below it, a program's thread that is in no span is asleep.
-constexpr double kBusyPercent = 2;
-
-struct Stretch {
-  double start, end;
-  State state;
-};
-
-State state_in(const std::string& category) {
-  if (category == "handler" || category == "computing") return computing;
-  return category == "wait" || category == "waiting" ? waiting : communicating;
+template <class T>
+T argument_of(const Json& event, const char* name, T otherwise) {
+  return event.contains("args") ? event["args"].value(name, otherwise) : otherwise;
 }
 
-// A thread is in the state of its innermost span.
-void add_innermost(std::vector<Stretch>& spans, std::vector<Stretch>& stretches) {
-  std::ranges::sort(spans, {}, [](const Stretch& each) { return std::pair(each.start, -each.end); });
-  std::vector<Stretch> open;
-  double now = 0;
-  const auto advance_to = [&](double time) {
-    for (; !open.empty(); open.pop_back()) {
-      const double end = std::min(open.back().end, time);
-      if (end > now) stretches.push_back({std::exchange(now, end), end, open.back().state});
-      if (open.back().end > time) break;
-    }
-    now = time;
-  };
-  for (const Stretch& span : spans) {
-    advance_to(span.start);
-    open.push_back(span);
-  }
-  advance_to(INFINITY);
-}
-
-// Calls `add(start, end, activity)` for all the time that the stretches reach over.
-template <class Add>
-void sweep(const std::vector<Stretch>& stretches, Add add) {
-  std::vector<std::tuple<double, State, int>> edges;
-  for (const Stretch& each : stretches)
-    edges.insert(edges.end(), {{each.start, each.state, 1}, {each.end, each.state, -1}});
-  std::ranges::sort(edges);
-  std::array<int, state_count> in{};
-  double before = std::get<0>(edges.front());
-  for (const auto& [time, state, change] : edges) {
-    const bool computes = in[computing] > 0 || (in[program_busy] > 0 && in[program_in_span] == 0);
-    add(std::exchange(before, time), time,
-        computes                ? computing
-        : in[communicating] > 0 ? communicating
-                                : waiting);
-    in[state] += change;
-  }
+TracedCall call_of(const Json& event, double start, double end) {
+  return {.function = event.at("name"),
+          .peer = argument_of(event, "peer", -1),
+          .start = start,
+          .seconds = end - start};
 }
 
 }  // namespace
@@ -67,47 +23,79 @@ void sweep(const std::vector<Stretch>& stretches, Add add) {
 RankSummary::RankSummary(const TracedRank& rank, double length, std::size_t slice_count)
     : slices(slice_count) {
   const auto run_time = [&](double own) { return std::clamp((own + rank.shift) / 1e6, 0.0, length); };
-  std::vector<Stretch> stretches = {{run_time(rank.first), run_time(rank.last), waiting}};
-  std::map<int, std::vector<Stretch>> threads;
-  std::unordered_map<std::string, double> open_calls;
-  const auto count = [&](const std::string& kind, const std::string& name, double seconds) {
-    Total& total = totals[{kind, name}];
-    total = {total.count + 1, total.seconds + seconds};
-  };
+  TimeSplitter splitter(rank.file, run_time(rank.first));
+  // By category and id, when each began.
+  std::unordered_map<std::string, double> flights;
   rank.read([&](const Json& event) {
-    if (!event.contains("ts")) return;
     const std::string phase = event.at("ph");
+    if (phase == "M" && event.at("name") == "thread_name")
+      splitter.on_thread_name(event.at("tid"), event.at("args").at("name"));
+    if (!event.contains("ts")) return;
     const std::string category = event.value("cat", "");
-    const double start = run_time(event["ts"]);
-    if (phase == "C") curves[event.at("name")].push_back({start, event.at("args").at("value")});
-    if (phase == "b" && category == "call") open_calls[event.at("id2").at("local")] = start;
-    if (phase == "e" && category == "call") {
-      if (const auto call = open_calls.extract(event.at("id2").at("local")))
-        count("call", event.at("name"), start - call.mapped());
+    const double time = run_time(event["ts"]);
+    if (phase == "C" && event.contains("id")) {
+      splitter.on_thread_counter(std::stoi(event["id"].get<std::string>()), event.at("args").at("value"));
+    } else if (phase == "C") {
+      if (event.at("name") != kOtherThreadsCounter)
+        curves[event.at("name")].push_back({time, event.at("args").at("value")});
+      splitter.on_counter(event.at("name"), time, event.at("args").at("value"));
+    } else if (phase == "X") {
+      const double end = run_time(event["ts"].get<double>() + event.value("dur", 0.0));
+      splitter.on_span(event.at("tid"), category, time, end);
+      add_span(event, time, end);
+    } else if (phase == "b" || phase == "e") {
+      const std::string key = category + event.at("id2").at("local").get<std::string>();
+      if (phase == "b") {
+        flights[key] = time;
+      } else if (const auto begun = flights.extract(key)) {
+        add_flight(event, begun.mapped(), time);
+      }
     }
-    if (phase != "X") return;
-    const double end = run_time(event["ts"].get<double>() + event.value("dur", 0.0));
-    threads[event.at("tid")].push_back({start, end, state_in(category)});
-    if (event.at("tid") == rank.file.program_thread) stretches.push_back({start, end, program_in_span});
-    if (category == "handler") count("handler", event.at("name"), end - start);
-    if (std::ranges::count(kActivities, category) != 0) count("span", event.at("name"), end - start);
   });
+  splitter.finish(run_time(rank.last), [&](double start, double end, const Split& split) {
+    add_split(start, end, split, length / static_cast<double>(slice_count));
+  });
+}
 
-  for (auto& [thread, spans] : threads) add_innermost(spans, stretches);
-  double sampled_until = run_time(rank.first);
-  for (const Sample& sample : curves["program thread CPU %"]) {
-    if (sample.value >= kBusyPercent) stretches.push_back({sampled_until, sample.time, program_busy});
-    sampled_until = sample.time;
+void RankSummary::count(const std::string& kind, const std::string& name, double seconds) {
+  Total& total = totals[{kind, name}];
+  total = {total.count + 1, total.seconds + seconds};
+}
+
+void RankSummary::add_span(const Json& event, double start, double end) {
+  const std::string category = event.value("cat", "");
+  if (category == "computing" || category == "communicating" || category == "waiting")
+    count("span", event.at("name"), end - start);
+  if (category != "handler") return;
+  count("handler", event.at("name"), end - start);
+  if (!argument_of(event, "unfinished", false)) return;
+  TracedCall call = call_of(event, start, end);
+  call.is_served = true;
+  calls.on_unfinished(call);
+}
+
+void RankSummary::add_flight(const Json& event, double start, double end) {
+  const std::string category = event.value("cat", "");
+  TracedCall call = call_of(event, start, end);
+  if (category == "failure") {
+    call.error = std::exchange(call.function, argument_of(event, "function", std::string()));
+    calls.on_failure(call);
+  } else if (category == "call") {
+    count("call", call.function, call.seconds);
+    argument_of(event, "unfinished", false) ? calls.on_unfinished(call) : calls.on_end(call);
   }
-  const double width = length / static_cast<double>(slice_count);
-  sweep(stretches, [&](double start, double end, State activity) {
-    in_all[activity] += end - start;
-    for (auto i = static_cast<std::size_t>(start / width); i < slice_count && start < end; ++i) {
-      const double stop = std::min(end, static_cast<double>(i + 1) * width);
-      slices[i][activity] += stop - start;
-      start = stop;
-    }
-  });
+}
+
+// Nothing tells when in the interval each activity took place, so its slices share them evenly.
+void RankSummary::add_split(double start, double end, const Split& split, double slice_width) {
+  for (std::size_t activity = 0; activity != split.size(); ++activity) in_all[activity] += split[activity];
+  const double whole = end - start;
+  for (auto i = static_cast<std::size_t>(start / slice_width); i < slices.size() && start < end; ++i) {
+    const double stop = std::min(end, static_cast<double>(i + 1) * slice_width);
+    for (std::size_t activity = 0; activity != split.size(); ++activity)
+      slices[i][activity] += split[activity] * (stop - start) / whole;
+    start = stop;
+  }
 }
 
 }  // namespace tensorcall::cli

@@ -1,19 +1,16 @@
 // What a report shows of one rank. Times are in seconds since the run began.
 #pragma once
 
-#include <array>
 #include <cstdint>
 #include <map>
 #include <string>
 #include <vector>
 
+#include "cli/trace/notable_calls.h"
+#include "cli/trace/time_split.h"
 #include "cli/trace/trace_set.h"
 
 namespace tensorcall::cli {
-
-// A rank is in the first of these that one of its threads is in.
-inline constexpr std::array<const char*, 3> kActivities = {"computing", "communicating", "waiting"};
-using Split = std::array<double, kActivities.size()>;
 
 struct RankSummary {
   struct Sample {
@@ -32,6 +29,13 @@ struct RankSummary {
   std::map<std::string, std::vector<Sample>> curves;
   // Handlers, calls and the program's spans, by kind and name.
   std::map<std::pair<std::string, std::string>, Total> totals;
+  NotableCalls calls;
+
+ private:
+  void count(const std::string& kind, const std::string& name, double seconds);
+  void add_span(const Json& event, double start, double end);
+  void add_flight(const Json& event, double start, double end);
+  void add_split(double start, double end, const Split& split, double slice_width);
 };
 
 }  // namespace tensorcall::cli

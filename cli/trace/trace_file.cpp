@@ -8,7 +8,7 @@
 namespace tensorcall::cli {
 namespace {
 
-constexpr int kTraceVersion = 1;
+constexpr int kTraceVersion = 2;
 constexpr int kDeepestEvent = 16;
 
 struct HasEnough {};
@@ -22,14 +22,16 @@ std::optional<TraceFile> TraceFile::open(const std::filesystem::path& path) {
           if (first.value("name", "") != "tensorcall")
             throw std::runtime_error("it is not the trace of one rank");
           const Json& about = first.at("args");
-          if (about.at("version") != kTraceVersion)
+          const int version = about.at("version");
+          if (version < 1 || version > kTraceVersion)
             throw std::runtime_error("a later release has written it");
           file = {path,
                   about.at("rank"),
                   about.at("name"),
                   about.at("clock"),
                   about.at("wall_offset_us"),
-                  first.at("tid")};
+                  first.at("tid"),
+                  version};
           throw HasEnough();
         }))
       return std::nullopt;

@@ -1,4 +1,4 @@
-// One rank's trace, as docs/observing.md lays it out. It is read event by event, and never held whole.
+// One rank's trace, as docs/traces.md lays it out. It is read event by event, and never held whole.
 #pragma once
 
 #include <filesystem>
@@ -27,6 +27,8 @@ struct TraceFile {
   // Times are in microseconds. This one is added to get the system's time of day.
   double wall_offset = 0;
   int program_thread = 0;
+  // Version 1 has no failures, and samples the processor time of no thread but the program's.
+  int version = 0;
 };
 
 }  // namespace tensorcall::cli

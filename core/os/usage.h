@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <ctime>
 #include <fstream>
+#include <string>
 
 namespace tensorcall::core {
 
@@ -21,6 +22,13 @@ inline std::uint64_t resident_bytes() {
   std::uint64_t resident = 0;
   std::ifstream("/proc/self/statm") >> mapped >> resident;
   return resident * ::getpagesize();
+}
+
+// Empty once it has ended.
+inline std::string name_of_thread(int thread) {
+  std::string name;
+  std::getline(std::ifstream("/proc/self/task/" + std::to_string(thread) + "/comm"), name);
+  return name;
 }
 
 }  // namespace tensorcall::core

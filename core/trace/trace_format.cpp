@@ -8,12 +8,14 @@
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
+#include "core/os/usage.h"
+
 namespace tensorcall::core {
 namespace {
 
-constexpr std::array<std::string_view, 10> kCategoryNames = {
-    "encode", "transfer", "queue",     "handler",       "decode",
-    "wait",   "call",     "computing", "communicating", "waiting"};
+constexpr std::array<std::string_view, 11> kCategoryNames = {
+    "encode", "transfer", "queue",     "handler",       "decode", "wait",
+    "call",   "failure",  "computing", "communicating", "waiting"};
 
 std::string json_string(const std::string& text) {
   return nlohmann::json(text).dump(-1, ' ', false, nlohmann::json::error_handler_t::replace);
@@ -49,7 +51,7 @@ std::string trace_opening(int rank, const std::string& name) {
       std::chrono::system_clock::now().time_since_epoch() - Clock::now().time_since_epoch();
   return fmt::format(
       "[\n"
-      R"({{"ph":"M","name":"tensorcall","pid":{0},"tid":{1},"args":{{"version":1,"rank":{2},"name":{3},"clock":{4},"wall_offset_us":{5}}}}},)"
+      R"({{"ph":"M","name":"tensorcall","pid":{0},"tid":{1},"args":{{"version":2,"rank":{2},"name":{3},"clock":{4},"wall_offset_us":{5}}}}},)"
       "\n"
       R"({{"ph":"M","name":"process_name","pid":{0},"tid":{1},"args":{{"name":{6}}}}})",
       ::getpid(), ::gettid(), rank, json_string(name), json_string(clock),
@@ -58,7 +60,7 @@ std::string trace_opening(int rank, const std::string& name) {
 }
 
 void append_thread_name(std::string& text, int thread) {
-  const std::string name = first_line_of(fmt::format("/proc/self/task/{}/comm", thread));
+  const std::string name = name_of_thread(thread);
   if (name.empty()) return;
   text += ",\n" + fmt::format(R"({{"ph":"M","name":"thread_name","pid":{},"tid":{},"args":{{"name":{}}}}})",
                               ::getpid(), thread, json_string(name));
@@ -94,6 +96,9 @@ void append_event(std::string& text, const TraceEvent& event, int process) {
       return append('f', event.start, fmt::format(R"(,"id":"{:#x}","bp":"e")", event.id));
     case TraceEvent::Type::counter:
       return append('C', event.start, fmt::format(R"(,"args":{{"value":{:.3f}}})", event.value));
+    case TraceEvent::Type::thread_counter:
+      return append('C', event.start,
+                    fmt::format(R"(,"id":"{}","args":{{"value":{:.3f}}})", event.id, event.value));
   }
 }
 

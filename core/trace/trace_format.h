@@ -1,4 +1,4 @@
-// The lines of a trace file, which is a JSON array with one event on each. docs/observing.md describes them.
+// The lines of a trace file, which is a JSON array with one event on each. docs/traces.md describes them.
 #pragma once
 
 #include <string>

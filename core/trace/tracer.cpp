@@ -10,6 +10,7 @@
 
 #include <tensorcall/error.h>
 
+#include "core/trace/text.h"
 #include "core/trace/trace_format.h"
 
 namespace tensorcall::core {
@@ -25,7 +26,7 @@ void adopt(TraceEvent& event) {
   thread_local const int kThread = ::gettid();
   event.thread = kThread;
   for (std::string* text : {&event.name, &event.function}) {
-    if (text->size() > kLongestTraceName) *text = text->substr(0, kLongestTraceName);
+    if (text->size() > kLongestTraceName) *text = std::string(start_of(*text, kLongestTraceName));
   }
 }
 
@@ -91,7 +92,7 @@ void Tracer::close(const void* key) noexcept {
 void Tracer::enqueue(TraceEvent event) {
   if (is_finished_) return;
   if (events_.size() >= kMostWaitingEvents && event.type != TraceEvent::Type::counter &&
-      event.part == TraceEvent::Part::whole) {
+      event.type != TraceEvent::Type::thread_counter && event.part == TraceEvent::Part::whole) {
     ++dropped_;
     return;
   }
@@ -126,6 +127,8 @@ void Tracer::run(const std::function<void()>& sample) {
       lock.unlock();
       if (is_last || Clock::now() >= next) {
         next = after(kSampleEvery);
+        // So that the sample knows of the threads that have just had their first span.
+        write_events();
         sample();
         if (dropped != 0) count("dropped events", static_cast<double>(dropped));
       }

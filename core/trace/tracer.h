@@ -31,6 +31,8 @@ enum class Category : std::uint8_t {
   decode,
   wait,
   call,
+  // A call that has failed, named for its error.
+  failure,
   computing,
   communicating,
   waiting
@@ -46,6 +48,8 @@ struct TraceEvent {
     arrow_from,
     arrow_to,
     counter,
+    // About the thread that `id` names.
+    thread_counter,
   };
 
   // One that lasts long is written in two parts, so that a process that is killed has left the first.
@@ -89,6 +93,8 @@ class Tracer {
   void count(std::string name, double value) noexcept {
     record({.type = TraceEvent::Type::counter, .name = std::move(name), .value = value});
   }
+  // For `sample` only. Whether the file has an event of that thread.
+  bool has_written_for(int thread) const noexcept { return named_threads_.contains(thread); }
 
   // Of messages. Relaxed: they are only sampled.
   std::atomic<std::uint64_t> bytes_sent{0};

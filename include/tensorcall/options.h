@@ -155,6 +155,11 @@ struct TENSORCALL_API Options {
   Duration spin = std::chrono::microseconds(100);
   // Keeps this agent apart from those that another library makes in the same job. All members give the same.
   std::string group;
+  // If not 0, the TCP port on which the agent's statistics are served to Prometheus. The agents of one
+  // process may share a port. `from_env` sets it to TENSORCALL_METRICS_PORT plus the launcher's local rank.
+  int metrics_port = 0;
+  // The IP address on which that port listens. "0.0.0.0" and "::" mean all of this machine's.
+  std::string metrics_host = "127.0.0.1";
 };
 
 // When a call is made again after a PeerLostError or an OverloadedError. Its deadline covers all attempts.

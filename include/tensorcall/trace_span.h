@@ -1,5 +1,5 @@
 // A named stretch of the program's own time, in the agent's trace. It does nothing unless Options::trace is
-// set. Make and destroy it on one thread. See docs/observing.md.
+// set. Make and destroy it on one thread. See docs/traces.md.
 #pragma once
 
 #include <cstdint>

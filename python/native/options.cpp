@@ -105,6 +105,8 @@ void bind_agent_options(nb::module_& module) {
       .def_rw("failover", &Options::failover)
       .def_rw("dial_only", &Options::dial_only)
       .def_rw("trace", &Options::trace)
+      .def_rw("metrics_port", &Options::metrics_port)
+      .def_rw("metrics_host", &Options::metrics_host)
       .def_ro("limits", &Options::limits);
   bind_place(options);
   def_setter(options, "tls", [](Options& self, bool tls) { self.tls = tls; });

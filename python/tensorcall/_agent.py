@@ -80,6 +80,8 @@ class ProcessGroupAgent(Caller):
         tensors: TensorKind | None = None,
         observer_port: int | None = None,
         trace: str | os.PathLike[str] | None = None,
+        metrics_port: int | None = None,
+        metrics_host: str | None = None,
         _uses_master_port: bool = False,
     ) -> None:
         """Keywords override the environment. Nothing listens before `join`.
@@ -103,6 +105,9 @@ class ProcessGroupAgent(Caller):
             allow_pickle: Lets any picklable object arrive, and so lets every peer run any code here.
             tensors: Makes every tensor arrive as this kind, instead of the kind that was sent.
             trace: The folder in which this agent writes a trace.
+            metrics_port: The port on which the statistics are served to Prometheus, or 0 for none. By default
+                it is TENSORCALL_METRICS_PORT plus the launcher's local rank.
+            metrics_host: The IP address on which that port listens, by default 127.0.0.1.
         """
         given = {
             "name": name,
@@ -132,6 +137,8 @@ class ProcessGroupAgent(Caller):
             "device_maps": device_maps,
             "observer_port": observer_port,
             "trace": trace,
+            "metrics_port": metrics_port,
+            "metrics_host": metrics_host,
             "uses_master_port": _uses_master_port,
         }
         timeouts = {

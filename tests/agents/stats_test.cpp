@@ -1,5 +1,9 @@
 // Statistics, traces and observers, while calls run. tests/python has their details, and the commands.
 
+#include <netinet/in.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
 #include <filesystem>
 #include <fstream>
 #include <sstream>
@@ -53,6 +57,38 @@ TEST(Stats, ACallThatTimesOutOrIsCancelledIsOneError) {
   EXPECT_EQ(made.calls, 2);
   EXPECT_EQ(made.errors, 2);
   EXPECT_EQ(made.in_flight, 0);
+}
+
+std::string scrape(int port) {
+  const int client = ::socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const sockaddr_in address{AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+  constexpr std::string_view kRequest = "GET /metrics HTTP/1.1\r\n\r\n";
+  std::ignore = ::connect(client, reinterpret_cast<const sockaddr*>(&address), sizeof address);
+  ::send(client, kRequest.data(), kRequest.size(), MSG_NOSIGNAL);
+  std::string response;
+  std::array<char, 4096> bytes{};
+  for (ssize_t count = 0; (count = ::recv(client, bytes.data(), bytes.size(), 0)) > 0;)
+    response.append(bytes.data(), count);
+  ::close(client);
+  return response;
+}
+
+TEST(Stats, MetricsAreScrapedWhileAgentsJoinCallAndLeave) {
+  const Port port;
+  std::atomic<bool> is_over = false;
+  in_parallel(2, [&](int index) {
+    while (index == 1 && !is_over) {
+      scrape(port.number());
+      std::this_thread::sleep_for(1ms);
+    }
+    if (index == 1) return;
+    const std::shared_ptr<void> at_end(nullptr, [&](void* /*nothing*/) { is_over = true; });
+    Cluster cluster(2, "shm", [&](Options& options) { options.metrics_port = port.number(); });
+    cluster[1].serve("not UTF-8: \xff", [] {});
+    for (int i = 0; i != 500; ++i) cluster[0].call<void>(1, "not UTF-8: \xff");
+    EXPECT_THAT(scrape(port.number()), testing::HasSubstr(R"(rank="1",function="not UTF-8: \\xff"} 500)"));
+  });
+  EXPECT_EQ(scrape(port.number()), "");
 }
 
 TEST(Stats, ATraceHasTheProgramsSpansAndIsWholeAfterShutdown) {
