@@ -41,7 +41,7 @@ th, td { padding: 4px 10px 4px 0; text-align: left; overflow-wrap: anywhere }
 .strip { width: 48%; padding-left: 10px } .strip svg { width: 100%; height: 28px; display: block }
 .computing { color: #2a9d68 } .gpu { color: #8e5fc7 } .communicating { color: #e07b1a }
 .waiting { color: #8fb4e3 } .idle { color: #dcdfe3 } .note { color: #666 }
-.calls td { min-width: 7em; vertical-align: top } .calls .figure { min-width: 0; padding-right: 18px }
+.calls td { min-width: 9em; vertical-align: top } .calls .figure { min-width: 0; padding-right: 18px }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(330px, 1fr)); gap: 12px 20px }
 figure { margin: 8px 0 0 } figcaption { font-weight: 600 } text { font-size: 11px; fill: #666 }
 path { fill: currentColor } line { stroke: #e4e4e4 } polyline { fill: none; stroke: currentColor; stroke-width: 1.3 }
@@ -125,9 +125,8 @@ class Page {
       html += "<td class=strip>" + strip(ranks_[i]) + "\n";
     }
     return fmt::format(
-        "{}</table>\n<p class=note>A rank is computing while its own code uses a processor, and waiting "
-        "while it "
-        "waits for a peer. It is idle while its code sleeps or is blocked on something else.{}</p>\n",
+        "{}</table>\n<p class=note>A rank is computing while your code uses a processor, waiting while it "
+        "waits for a peer, and idle while it sleeps or blocks.{}</p>\n",
         html,
         has_gpu ? " If a GPU is working then, perhaps for another process, it counts as GPU busy." : "");
   }

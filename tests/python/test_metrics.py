@@ -295,7 +295,7 @@ def test_a_forked_child_neither_keeps_the_port_nor_harms_it(port):
         def agents():
             with socket.create_connection(("127.0.0.1", {port})) as client:
                 client.sendall({REQUEST!r})
-                print(*[line.split('"')[1] for line in client.makefile() if line.startswith("tensorcall_mem")])
+                print(*[line.split('"')[1] for line in client.makefile() if "members{{" in line])
 
         port_is_free, tell = os.pipe()
         with tc.ProcessGroupAgent(name="parent", metrics_port={port}) as agent:
