@@ -70,8 +70,8 @@ class TimeSplitter {
   void carry_excess_back();
   void add_thread_times(int thread, const std::vector<Stretch>& stretches);
   void add_phases(const std::vector<Stretch>& stretches);
-  double computing_in(std::size_t interval) const;
-  Split split_of(std::size_t interval) const;
+  double computing_in(std::size_t index) const;
+  Split split_of(std::size_t index) const;
 
   const TraceFile& file_;
   // The bounds of the intervals.

@@ -260,7 +260,7 @@ def test_the_report_lists_the_slowest_calls_and_each_kind_of_failure(tmp_path):
         assert caller.with_options(timeout=0.2).call_async(1, "block").exception()
         release.set()
         caller.send(1, "refuse", "sent")
-        eventually(lambda: caller.stats(1).failed_sends == 1)
+        eventually(lambda: caller.stats(1).failed_sends == 1 and server.stats().running_handlers == 0)
     command("report", tmp_path)
     failed = rows_of(tmp_path, "failed")
     assert [(row["function"], row["count"], row["error"].split(":")[0]) for row in failed] == [
