@@ -27,6 +27,8 @@ inline std::vector<std::string> transports_to_measure(const Options& options, co
 
 inline Options options_for(Options options, const std::string& transport) {
   options.job_id += "/bench/" + transport;
+  // The job beside which it runs may have that port.
+  options.metrics_port = 0;
   options.transports = {transport};
   // With TCP to fall back on, a refusal can be told from a lost peer.
   if (transport != "tcp") options.transports.emplace_back("tcp");

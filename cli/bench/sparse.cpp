@@ -124,7 +124,8 @@ void train_and_report(ProcessGroupAgent& agent, training::EmbeddingTable& table,
 }  // namespace
 
 int run_sparse_bench(const SparsePlan& plan) {
-  const Options options = Options::from_env();
+  Options options = Options::from_env();
+  options.metrics_port = 0;
   if (is_alone(options)) {
     Job job{.ranks = 3,
             .command = {std::filesystem::read_symlink("/proc/self/exe"), "bench", "sparse",
