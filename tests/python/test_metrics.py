@@ -101,7 +101,8 @@ def test_prometheus_answers_the_manuals_queries(tmp_path):
         first, second, web = (stack.enter_context(reserved_port()) for _ in range(3))
         (config,) = re.findall(r"```yaml\n(.*?)```", PAGE, re.DOTALL)
         ports = {"9400": first, "9401": second}
-        config = re.sub("940[01]", lambda found: str(ports[found[0]]), config).replace("5s", "200ms")
+        # The interval is also a scrape's timeout.
+        config = re.sub("940[01]", lambda found: str(ports[found[0]]), config).replace("5s", "1s")
         (tmp_path / "prometheus.yml").write_text(config)
         prometheus = subprocess.Popen(
             [
@@ -134,16 +135,19 @@ def test_prometheus_answers_the_manuals_queries(tmp_path):
 
         latency, failures, stuck = re.findall(r"```promql\n(.*?)```", PAGE, re.DOTALL)
 
-        def has_rates():
+        def is_answered():
             caller.call(0, "abs", -1)
             assert caller.call_async(0, "abs", "text").exception()
             time.sleep(0.1)
-            return 0 < query(failures).get("abs", ({}, 0))[1] < 1 and query(latency)["abs"][1] > 0
+            # A scrape that times out hides the series until the next, so no answer is asked for twice.
+            labels, _ = query(stuck).get(NAME_AS_SHOWN, ({}, 0))
+            return (
+                (labels.get("agent"), labels.get("rank")) == (NAME_AS_SHOWN, "0")
+                and 0 < query(failures).get("abs", ({}, 0))[1] < 1
+                and query(latency).get("abs", ({}, 0))[1] > 0
+            )
 
-        eventually(has_rates)
-        eventually(lambda: NAME_AS_SHOWN in query(stuck))
-        labels, _ = query(stuck)[NAME_AS_SHOWN]
-        assert (labels["agent"], labels["rank"]) == (NAME_AS_SHOWN, "0")
+        eventually(is_answered)
 
 
 @pytest.mark.parametrize(
@@ -208,6 +212,7 @@ def test_clients_and_commands_leave_the_port_to_the_job(port, monkeypatch):
     monkeypatch.setenv("TENSORCALL_METRICS_PORT", str(port))
     with group(**place), tc.connect(address_of(place), token=TOKEN):
         command("top", "--once", address_of(place))
+        command("bench", "--transport=tcp", "--bytes=8")
         assert len(agents_at(port)) == 2
 
 

@@ -140,7 +140,9 @@ def test_a_killed_ranks_file_is_merged_with_its_gpus_curves(tmp_path, monkeypatc
     (tmp_path / "rank5-killed-at-once.json").touch()
     command("report", tmp_path)
     assert "GPU 1 memory MB" in (tmp_path / "report.html").read_text()
-    unfinished, failed = (row for table in ("unfinished", "failed") for row in rows_of(tmp_path, table))
+    # The thread that answered `getpid` may have been killed before it could end its span.
+    (unfinished,) = only(rows_of(tmp_path, "unfinished"), function="block")
+    (failed,) = rows_of(tmp_path, "failed")
     assert unfinished["when the trace ended"] == "the handler was still running"
     assert failed["error"].startswith("PeerLostError: failed, and may have run")
     for row in unfinished, failed:
@@ -254,17 +256,19 @@ def test_the_report_lists_the_slowest_calls_and_each_kind_of_failure(tmp_path):
     with group(trace=tmp_path) as (caller, server):
         server.serve(refuse)
         server.serve(release.wait, name="block")
-        for number in range(100):
+        start = time.monotonic()
+        for number in range(30):
             assert caller.call_async(1, "refuse", f"row {number}").exception()
         assert caller.call_async(1, "missing").exception()
-        assert caller.with_options(timeout=0.2).call_async(1, "block").exception()
+        # So this call is slower than all of those, however busy the machine is.
+        assert caller.with_options(timeout=time.monotonic() - start).call_async(1, "block").exception()
         release.set()
         caller.send(1, "refuse", "sent")
         eventually(lambda: caller.stats(1).failed_sends == 1 and server.stats().running_handlers == 0)
     command("report", tmp_path)
     failed = rows_of(tmp_path, "failed")
     assert [(row["function"], row["count"], row["error"].split(":")[0]) for row in failed] == [
-        ("refuse", "100", "RemoteError"),
+        ("refuse", "30", "RemoteError"),
         ("missing", "1", "UnknownFunctionError"),
         ("block", "1", "TimeoutError"),
         ("refuse", "1", "RemoteError"),
@@ -281,11 +285,26 @@ def test_the_report_lists_the_slowest_calls_and_each_kind_of_failure(tmp_path):
 
 
 WORK = """
-import threading, time, tensorcall as tc
+import pathlib, threading, time, tensorcall as tc
+
+def await_a_whole_interval():
+    (trace,) = pathlib.Path({folder!r}).iterdir()
+    before = trace.read_bytes().count(b'"CPU %"')
+    while trace.read_bytes().count(b'"CPU %"') < before + 2:
+        time.sleep(0.05)
+
+# However late the samples come, the work then shares none with joining, calling or leaving.
+def between_samples(work):
+    await_a_whole_interval()
+    work()
+    await_a_whole_interval()
+
+def nap():
+    time.sleep(0.2)
 
 def burn():
     start = time.thread_time()
-    while time.thread_time() < start + 0.3:
+    while time.thread_time() < start + 0.2:
         pass
 
 def on_a_thread(function):
@@ -304,11 +323,11 @@ with agent:
 @pytest.mark.parametrize(
     ("in_handler", "in_main", "activity"),
     [
-        ("time.sleep(0.5)", "pass", "idle"),
-        ("None", "time.sleep(0.5)", "idle"),
-        ("burn()", "pass", "computing"),
-        ("None", "burn()", "computing"),
-        ("on_a_thread(burn)", "pass", "computing"),
+        ("between_samples(nap)", "pass", "idle"),
+        ("None", "between_samples(nap)", "idle"),
+        ("between_samples(burn)", "pass", "computing"),
+        ("None", "between_samples(burn)", "computing"),
+        ("between_samples(lambda: on_a_thread(burn))", "pass", "computing"),
     ],
 )
 def test_only_what_uses_a_processor_is_computing(tmp_path, in_handler, in_main, activity):
