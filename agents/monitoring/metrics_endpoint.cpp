@@ -68,9 +68,8 @@ MetricsEndpoint::MetricsEndpoint(const detail::Group& group) : group_(group) {
   } catch (const Error& error) {
     throw JoinError(fmt::format(
         "{} cannot serve its metrics: {}. Each process needs a free port of its own, which is metrics_port, "
-        "or "
-        "else TENSORCALL_METRICS_PORT plus the launcher's local rank. Choose another, or set LOCAL_RANK for "
-        "ranks that you start yourself",
+        "or else TENSORCALL_METRICS_PORT plus the launcher's local rank. Choose another, or set LOCAL_RANK "
+        "for ranks that you start yourself",
         core::escaped_name(options.name), error.what()));
   }
 }
