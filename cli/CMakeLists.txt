@@ -14,14 +14,19 @@ add_executable(tensorcall_cli
   call/call.cpp
   common/display.cpp
   common/group_address.cpp
+  common/job_record.cpp
   common/json.cpp
   doctor/doctor.cpp
   doctor/system_limits.cpp
   doctor/transport_probe.cpp
   run/job_environment.cpp
+  run/labelled_output.cpp
   run/launch.cpp
+  run/output_file.cpp
   run/process_tree.cpp
+  run/rank_stream.cpp
   run/signal_queue.cpp
+  run/supervisor.cpp
   top/screen.cpp
   top/top.cpp
   trace/merge.cpp

@@ -15,7 +15,7 @@ namespace tensorcall::cli {
 inline void add_doctor_command(CLI::App& app, int& status) {
   CLI::App* command = app.add_subcommand("doctor", "Check this machine, and a running group if one is named");
   const auto plan = std::make_shared<DoctorPlan>();
-  add_target(*command, plan->target);
+  add_target(*command, plan->target, /*needs_group=*/false);
   command->add_flag("--json", plan->json, "Print a JSON object");
   command->footer("The exit status is 1 if it finds a problem.");
   command->callback([plan, &status] { status = run_doctor(*plan) ? 0 : 1; });
