@@ -2,6 +2,8 @@
 
 #include <charconv>
 #include <cstdio>
+#include <filesystem>
+#include <utility>
 
 #include <fmt/core.h>
 
@@ -25,14 +27,25 @@ Value argument_from(const std::string& text, std::size_t number) {
   }
 }
 
-Options options_for(const CallPlan& plan) {
+Client client_for(const CallPlan& plan) {
+  std::string address = plan.target.address;
   Options options = Options::for_client();
-  if (plan.target.process != 0) options.token = plan.target.options().token;
   options.group = plan.target.group;
   options.job_id = plan.job_id;
+  if (plan.target.address.empty()) {
+    const Options job = plan.target.options();
+    address = !job.rendezvous_file.empty() ? std::filesystem::absolute(job.rendezvous_file).string()
+                                           : fmt::format("[{}]:{}", job.master_addr, job.master_port);
+    options.token = job.token;
+    options.tls = job.tls;
+    options.observer_port = job.observer_port;
+    if (plan.job_id.empty()) options.job_id = job.job_id;
+  } else if (plan.target.process != 0) {
+    options.token = plan.target.options().token;
+  }
   options.join_timeout = std::chrono::seconds(3);
   options.receive_cuda_on = Device::cpu();
-  return options;
+  return Client(address, std::move(options));
 }
 
 void print_line(const Value& value) {
@@ -41,6 +54,8 @@ void print_line(const Value& value) {
 }
 
 }  // namespace
+
+bool is_json(const std::string& word) { return Json::accept(word); }
 
 void run_call(const CallPlan& plan) {
   detail::ArgumentList arguments;
@@ -51,7 +66,7 @@ void run_call(const CallPlan& plan) {
   const auto [stop, error] = std::from_chars(plan.peer.data(), end, rank);
   const Peer peer = error == std::errc() && stop == end ? Peer(rank) : Peer(plan.peer);
 
-  const Client client(plan.target.address, options_for(plan));
+  const Client client = client_for(plan);
   CallOptions options;
   if (plan.timeout != 0)
     options.timeout = std::chrono::ceil<Duration>(std::chrono::duration<double>(plan.timeout));

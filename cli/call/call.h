@@ -24,4 +24,7 @@ struct CallPlan {
 // Prints the result as one line of JSON, or each item of a stream as one.
 void run_call(const CallPlan& plan);
 
+// Tells an argument from the name of a function.
+bool is_json(const std::string& word);
+
 }  // namespace tensorcall::cli

@@ -7,6 +7,8 @@
 
 #include <CLI/CLI.hpp>
 
+#include <tensorcall/options.h>
+
 #include "cli/run/launch.h"
 
 namespace tensorcall::cli {
@@ -22,6 +24,13 @@ class RunCommand {
         ->check(CLI::Range(1, 4096));
     command_->add_option("--port", job_.port, "MASTER_PORT (default: the environment's, or else a free one)")
         ->check(CLI::Range(1, 65535));
+    command_->add_flag("-l,--label", job_.label, "Start each line of output with its rank");
+    command_->add_flag("--elastic", job_.elastic,
+                       "The ranks form an elastic group: sets TENSORCALL_ELASTIC=1");
+    command_
+        ->add_option("--max-restarts", job_.max_restarts,
+                     "How often each rank of an elastic group is started again after it has failed")
+        ->check(CLI::Range(0, 1'000'000));
     command_
         ->add_option_function<std::string>(
             "PROGRAM", [this](const std::string& program) { job_.command.front() = program; },
@@ -29,9 +38,17 @@ class RunCommand {
         ->required();
     command_->footer(
         "Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT,\n"
-        "TENSORCALL_JOB_ID and TENSORCALL_TOKEN. When one rank fails, or on Ctrl-C, all are stopped\n"
-        "and that status is returned.");
-    command_->callback([this, &status] { status = launch(job_); });
+        "TENSORCALL_JOB_ID, TENSORCALL_TOKEN and TENSORCALL_RESTART_COUNT. When a rank fails and is not\n"
+        "restarted, or on Ctrl-C, all are stopped and that status is returned.");
+    command_->callback([this, &status] {
+      if (job_.max_restarts > 0 && !job_.elastic && !Options::from_env().elastic) {
+        throw CLI::ValidationError(
+            "--max-restarts",
+            "a group of fixed size cannot take a restarted rank back. If the program is "
+            "written for an elastic group, add --elastic");
+      }
+      status = launch(job_);
+    });
   }
   RunCommand(const RunCommand&) = delete;
   RunCommand& operator=(const RunCommand&) = delete;

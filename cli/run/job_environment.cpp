@@ -38,11 +38,20 @@ JobEnvironment::JobEnvironment(const Job& job)
   } else if (!is_set("MASTER_PORT")) {
     common_["MASTER_PORT"] = std::to_string(reserve_port());
   }
+  if (job.elastic) common_["TENSORCALL_ELASTIC"] = "1";
+  // Python would hold back what it prints to a pipe, and lose that if it is killed.
+  if (job.label && std::getenv("PYTHONUNBUFFERED") == nullptr) common_["PYTHONUNBUFFERED"] = "1";
+
+  Variables all = of_rank(0, 0);
+  all.merge(variables_in(environ));
+  const int record = JobRecord::publish(fmt::format("{}", fmt::join(job.command, " ")), all);
+  if (record >= 0) record_.emplace(record);
 }
 
-Variables JobEnvironment::of_rank(int rank) const {
+Variables JobEnvironment::of_rank(int rank, int restarts) const {
   Variables variables = common_;
   variables["RANK"] = variables["LOCAL_RANK"] = std::to_string(rank);
+  variables["TENSORCALL_RESTART_COUNT"] = std::to_string(restarts);
   return variables;
 }
 

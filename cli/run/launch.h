@@ -13,11 +13,17 @@ struct Job {
   std::vector<std::string> command;
   // MASTER_PORT. 0 means the environment's, or else a free one.
   int port = 0;
+  // Whether each line of output starts with its rank.
+  bool label = false;
+  // Whether the ranks get TENSORCALL_ELASTIC=1.
+  bool elastic = false;
+  // How often each rank is started again after a failure, which only an elastic group can take.
+  int max_restarts = 0;
 };
 
 // Runs the job to its end. Returns 0 if every rank succeeded, and otherwise the status a shell would give
-// for the first failure or for the signal that stopped the job. Throws std::system_error if the system
-// refuses something that the launcher itself needs.
+// for the first failure that no restart follows, or for the signal that stopped the job. Throws
+// std::system_error if the system refuses something that the launcher itself needs.
 int launch(const Job& job);
 
 }  // namespace tensorcall::cli

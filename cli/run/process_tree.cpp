@@ -1,8 +1,11 @@
 #include "cli/run/process_tree.h"
 
 #include <sys/prctl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
+#include <csignal>
+#include <cstdlib>
 #include <filesystem>
 #include <fstream>
 #include <map>
@@ -48,7 +51,18 @@ std::set<pid_t> descendants_except(const std::set<pid_t>& pruned) {
 
 }  // namespace
 
-ProcessTree::ProcessTree() : bystanders_(descendants_except({})) { prctl(PR_SET_CHILD_SUBREAPER, 1); }
+void die_with(pid_t parent) noexcept {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  // It may have ended before the request took effect.
+  if (getppid() != parent) _exit(EXIT_FAILURE);
+}
+
+ProcessTree::ProcessTree() {
+  // Every supervisor comes here, and without a child it need not read all of /proc.
+  if (siginfo_t child{}; waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) == 0)
+    bystanders_ = descendants_except({});
+  prctl(PR_SET_CHILD_SUBREAPER, 1);
+}
 
 ProcessTree::~ProcessTree() { prctl(PR_SET_CHILD_SUBREAPER, 0); }
 

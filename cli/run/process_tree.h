@@ -3,9 +3,16 @@
 
 #include <sys/types.h>
 
+#include <chrono>
 #include <set>
 
 namespace tensorcall::cli {
+
+// How long processes have between SIGTERM and SIGKILL.
+inline constexpr std::chrono::seconds kGrace{3};
+
+// Has the kernel kill this process when its parent ends.
+void die_with(pid_t parent) noexcept;
 
 // While this lives, this process adopts its descendants' orphans, so that none leaves the tree.
 class ProcessTree {

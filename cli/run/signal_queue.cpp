@@ -1,5 +1,7 @@
 #include "cli/run/signal_queue.h"
 
+#include <sys/signalfd.h>
+
 #include <ctime>
 
 namespace tensorcall::cli {
@@ -21,6 +23,7 @@ SignalQueue::SignalQueue() {
   for (const int signal : {SIGCHLD, SIGINT, SIGTERM}) sigaddset(&awaited_, signal);
   // A held signal arrives even if it is ignored, which would defeat nohup.
   if (!is_ignored(SIGHUP)) sigaddset(&awaited_, SIGHUP);
+  readiness_.emplace(check(signalfd(-1, &awaited_, SFD_CLOEXEC), "cannot wait for signals"));
 
   // A closed standard error must not kill the launcher halfway through stopping a job.
   sigset_t held = awaited_;
@@ -28,13 +31,13 @@ SignalQueue::SignalQueue() {
   sigprocmask(SIG_BLOCK, &held, &original_mask_);
 }
 
-siginfo_t SignalQueue::next() const {
-  siginfo_t signal{};
-  // Suspending and resuming the job interrupts the wait.
-  while (sigwaitinfo(&awaited_, &signal) < 0) continue;
-  return signal;
+std::optional<siginfo_t> SignalQueue::take() const {
+  const timespec no_wait{};
+  if (siginfo_t signal{}; sigtimedwait(&awaited_, &signal, &no_wait) > 0) return signal;
+  return std::nullopt;
 }
 
+// Suspending and resuming the job interrupts the wait.
 std::optional<siginfo_t> SignalQueue::next_before(Clock::time_point deadline) const {
   for (auto now = Clock::now(); now < deadline; now = Clock::now()) {
     const auto seconds = std::chrono::floor<std::chrono::seconds>(deadline - now);

@@ -6,6 +6,8 @@
 #include <csignal>
 #include <optional>
 
+#include "cli/run/system.h"
+
 namespace tensorcall::cli {
 
 // Holds back SIGCHLD, SIGINT, SIGTERM and SIGHUP for as long as it lives.
@@ -18,7 +20,10 @@ class SignalQueue {
   SignalQueue& operator=(const SignalQueue&) = delete;
   ~SignalQueue() { release(); }
 
-  siginfo_t next() const;
+  // Empty if none is waiting.
+  std::optional<siginfo_t> take() const;
+  // Readable while one is waiting.
+  int descriptor() const noexcept { return readiness_->get(); }
   // Empty once the deadline has passed.
   std::optional<siginfo_t> next_before(Clock::time_point deadline) const;
 
@@ -28,6 +33,7 @@ class SignalQueue {
  private:
   sigset_t awaited_{};
   sigset_t original_mask_{};
+  std::optional<Descriptor> readiness_;
 };
 
 }  // namespace tensorcall::cli
