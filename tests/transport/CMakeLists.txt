@@ -6,6 +6,8 @@ tensorcall_test(transport
 tensorcall_test(shm SOURCES conformance.cpp shm_test.cpp LINKS tensorcall_transport)
 tensorcall_test(custom_transport SOURCES custom_transport_test.cpp LINKS tensorcall)
 tensorcall_test(transport_fork SOURCES fork_test.cpp LINKS tensorcall_transport)
+tensorcall_test(large_pages SOURCES large_pages_test.cpp LINKS tensorcall_transport)
+target_link_options(large_pages_test PRIVATE LINKER:--wrap=getpagesize)
 
 if(TENSORCALL_HAS_TENSORPIPE)
   target_sources(transport_test PRIVATE tensorpipe_test.cpp)

@@ -14,10 +14,8 @@ namespace {
 
 using core::page_size;
 
-constexpr std::size_t kTrailerBytes = core::Mapping::kPage;
-
-// A peer finds the trailer at the end of its mapping, which is whole pages of the kernel's own size. The last
-// one holds no tensor, since it stays writable in a read-only slab.
+// A peer finds the trailer in the last page of its mapping, whatever size the kernel's pages have. That page
+// holds no tensor, since it stays writable in a read-only slab, and a gift's pages may be freed.
 std::size_t file_size(std::size_t capacity) { return core::round_up(capacity, page_size()) + page_size(); }
 
 // The storage of what `SlabHold::privately` returns.
@@ -58,20 +56,20 @@ Slab::Slab(std::size_t capacity, std::shared_ptr<void> share)
     : share_(std::move(share)),
       file_(create_shared_file("tensorcall-slab", file_size(capacity))),
       mapping_(core::Mapping::shared(file_, file_size(capacity))),
-      capacity_(mapping_.size() - kTrailerBytes) {
+      capacity_(mapping_.size() - page_size()) {
   std::memcpy(&id_, core::random_bytes(sizeof id_).data(), sizeof id_);
   trailer().id = id_;
 }
 
 Slab::Slab(core::Descriptor file, std::shared_ptr<void> share, bool read_only)
     : Slab(file, std::move(share), core::Mapping::shared(file, checked_size_of(file))) {
-  if (read_only) read_only_.emplace(std::span(data(), mapping_.size() - page_size()));
+  if (read_only) read_only_.emplace(std::span(data(), capacity_));
 }
 
 Slab::Slab(core::Descriptor& file, std::shared_ptr<void> share, core::Mapping mapping)
     : share_(std::move(share)), mapping_(std::move(mapping)) {
   if (mapping_.size() <= page_size()) throw SerializationError("the peer sent a slab that is too small");
-  capacity_ = mapping_.size() - kTrailerBytes;
+  capacity_ = mapping_.size() - page_size();
   id_ = trailer().id;
   if (share_) file_ = std::move(file);
 }

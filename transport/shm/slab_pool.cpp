@@ -21,7 +21,7 @@ constexpr std::size_t kMostAlone = 32;
 
 // Rounds up to one of four sizes per doubling.
 std::size_t size_class(std::size_t size) noexcept {
-  return core::round_up(size, std::max(std::bit_floor(size) / 4, core::Mapping::kPage));
+  return core::round_up(size, std::max(std::bit_floor(size) / 4, core::page_size()));
 }
 
 }  // namespace
@@ -80,8 +80,7 @@ void SlabPool::forget_beyond_budget() {
         charged += size;
         return false;
       }
-      core::free_pages({entry.slab->data(), size / core::page_size() * core::page_size()},
-                       core::Backing::shared_file);
+      core::free_pages({entry.slab->data(), size}, core::Backing::shared_file);
       bytes_ -= size;
       return true;
     });
