@@ -1,8 +1,6 @@
 // Private memory for received tensors: what it reuses, what it frees, and what a kept buffer costs.
 #include "core/memory/buffer_pool.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <cstring>
 #include <fstream>
@@ -13,17 +11,14 @@
 #include <tensorcall/detail/system_limits.h>
 
 #include "core/memory/idle_budget.h"
+#include "tests/core/resident_bytes.h"
 
 namespace tensorcall::core {
 namespace {
 
 constexpr std::size_t kBlock = std::size_t{256} << 10;
 
-std::size_t resident_bytes(const std::byte* data, std::size_t size) {
-  std::vector<unsigned char> pages(round_up(size, page_size()) / page_size());
-  EXPECT_EQ(::mincore(const_cast<std::byte*>(data), size, pages.data()), 0);
-  return std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; }) * page_size();
-}
+using test::resident_bytes;
 
 long count_mappings() {
   std::ifstream maps("/proc/self/maps");

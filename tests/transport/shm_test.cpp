@@ -1,5 +1,4 @@
 // Large buffers over shared memory: the arenas that they are copied into, and the slabs of gifts.
-#include <sys/mman.h>
 #include <unistd.h>
 
 #include <cstring>
@@ -8,6 +7,7 @@
 
 #include "core/memory/idle_budget.h"
 #include "tests/core/child.h"
+#include "tests/core/resident_bytes.h"
 #include "tests/transport/conformance.h"
 #include "transport/shm/shm_transport.h"
 
@@ -20,6 +20,7 @@ using conformance::kKiB;
 using conformance::kMiB;
 using conformance::noise;
 using conformance::Pair;
+using test::resident_bytes;
 using test::Child;
 
 constexpr std::size_t kTensor = 256 * kKiB;
@@ -32,13 +33,6 @@ const Slab* slab_of(const Frame& frame, std::size_t part = 0) {
 }
 
 std::byte* data_of(const Frame& frame) { return frame.parts[0].buffer.data(); }
-
-// For a shared mapping, those that its file has.
-std::size_t resident_bytes(std::byte* data, std::size_t size) {
-  std::vector<unsigned char> pages(size / core::page_size());
-  EXPECT_EQ(::mincore(data, size, pages.data()), 0);
-  return std::ranges::count_if(pages, [](unsigned char page) { return (page & 1) != 0; }) * core::page_size();
-}
 
 int arena_mappings() {
   std::ifstream maps("/proc/self/maps");
