@@ -1,4 +1,4 @@
-"""Real groups under `tensorcall run`: restarts, and the commands that find a job. tests/cli/ has the launcher alone."""
+"""Real groups under `tensorcall run`: restarts, and the commands that find a job."""
 
 import contextlib
 import json
