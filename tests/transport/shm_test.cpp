@@ -20,8 +20,8 @@ using conformance::kKiB;
 using conformance::kMiB;
 using conformance::noise;
 using conformance::Pair;
-using test::resident_bytes;
 using test::Child;
+using test::resident_bytes;
 
 constexpr std::size_t kTensor = 256 * kKiB;
 // More than it takes for anything unused to be forgotten.
