@@ -70,6 +70,7 @@ tensorcall_layer(agents
     monitoring/status_client.cpp
     monitoring/status_probes.cpp
     monitoring/status_server.cpp
+    monitoring/status_waits.cpp
     monitoring/thread_usage.cpp
     monitoring/trace_span.cpp
     peers/dialler.cpp

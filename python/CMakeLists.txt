@@ -34,6 +34,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/serve/reply.cpp
   native/serve/served_call.cpp
   native/serve/snapshot.cpp
+  native/serve/stack_reader.cpp
   native/serve/thread_modes.cpp
   native/serve/write_watch.cpp
   native/spans.cpp
