@@ -35,7 +35,9 @@ add_executable(tensorcall_cli
   trace/report_summary.cpp
   trace/time_split.cpp
   trace/trace_file.cpp
-  trace/trace_set.cpp)
+  trace/trace_set.cpp
+  waits/wait_graph.cpp
+  waits/wait_report.cpp)
 set_target_properties(tensorcall_cli PROPERTIES OUTPUT_NAME tensorcall)
 target_include_directories(tensorcall_cli PRIVATE ${PROJECT_SOURCE_DIR})
 target_compile_definitions(tensorcall_cli PRIVATE TENSORCALL_VERSION="${PROJECT_VERSION}")

@@ -44,4 +44,7 @@ tensorcall_layer(rpc
     stats/link_stats.cpp
     stream/item_receiver.cpp
     stream/item_sender.cpp
+    waits/call_statuses.cpp
+    waits/inquiries.cpp
+    waits/open_calls.cpp
   LINKS tensorcall_serde tensorcall_transport)

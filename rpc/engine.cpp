@@ -42,6 +42,7 @@ Engine::Engine(const Options& options, Stage stage)
 // The timers only post tasks, so that the event loop never takes a link's lock or frees a user's memory.
 void Engine::start(core::EventLoop& loop, std::function<void()> trim) {
   trim_ = std::move(trim);
+  main_thread_.set(this_thread_id());
   expiry_timer_ = std::make_unique<core::Timer>(
       loop, [this] { scheduler_->post_urgent(detail::make_task([this] { expire(); })); });
   maintenance_timer_ = std::make_unique<core::Timer>(
@@ -189,6 +190,7 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
   }
 
   call->timeout = timeout;
+  if (const Answer* answer = Answer::listed_on_this_thread()) call->marks.handler.set(answer->key());
   if (callee.items != nullptr) {
     call->preamble.flags |= serde::Preamble::kStream;
     call->timeout = options.timeout.value_or(kNoTimeout);

@@ -23,6 +23,7 @@
 #include "rpc/progress/scheduler.h"
 #include "rpc/server/registry.h"
 #include "rpc/stream/item_receiver.h"
+#include "rpc/waits/inquiries.h"
 
 namespace tensorcall::rpc {
 
@@ -33,6 +34,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
 
   using Stage = std::function<void(Frame&, core::Staging)>;
 
+  // Gets the ids of threads and the keys of coroutines' calls, and whether frames are wanted. Returns a list
+  // with a dict for each, as in python/tensorcall/_stacks.py, or else text that says why it cannot.
+  using ReadStacks = std::function<Value(const std::vector<std::uint64_t>&, bool)>;
+
   // `stage` readies a frame's device buffers for the links' connections.
   Engine(const Options& options, Stage stage);
 
@@ -42,6 +47,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   void stack_with(StackOnDevice stack) noexcept { stack_on_device_ = std::move(stack); }
   // Before `start`, if requests may come through a relay. `fetch` runs as an urgent task.
   void relay_with(FetchRelayed fetch) noexcept { fetch_relayed_ = std::move(fetch); }
+  // Before `start`, if the handlers are Python's. `read` runs as an urgent task.
+  void read_stacks_with(ReadStacks read) noexcept { read_stacks_ = std::move(read); }
   // Starts the threads. `trim` is called about once a second, until `close`.
   void start(core::EventLoop& loop, std::function<void()> trim);
   // Fails every call, and starts no more handlers.
@@ -64,6 +71,8 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // After `close`, the new link is closed too.
   std::shared_ptr<Link> add_link(std::string peer, int peer_rank, Link::Control control = {},
                                  std::uint64_t peer_incarnation = 0);
+
+  std::vector<std::shared_ptr<Link>> open_links();
 
   // Where a call goes. Only retries use `find_again`.
   struct Callee {
@@ -134,6 +143,10 @@ class Engine : public std::enable_shared_from_this<Engine> {
   References& references() const noexcept { return *references_; }
   Registry& registry() noexcept { return registry_; }
   Turns& turns() noexcept { return turns_; }
+  Inquiries& inquiries() noexcept { return inquiries_; }
+  const ReadStacks& read_stacks() const noexcept { return read_stacks_; }
+  // The one that has started the engine, and so has joined the group.
+  ThreadId main_thread() const noexcept { return main_thread_.get(); }
   const StackOnDevice& stack_on_device() const noexcept { return stack_on_device_; }
   const FetchRelayed& fetch_relayed() const noexcept { return fetch_relayed_; }
   Capturer& capturer() const noexcept { return capturer_; }
@@ -157,7 +170,6 @@ class Engine : public std::enable_shared_from_this<Engine> {
                       detail::CallStyle style, std::uint64_t chain) const;
   void capture(Call& call, std::span<const Value> arguments, bool may_retry) const;
   void follow(Call& call, Value result) const;
-  std::vector<std::shared_ptr<Link>> open_links();
   void advance_expiry(core::Time deadline) noexcept;
   void expire();
   void beat();
@@ -181,6 +193,9 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const std::shared_ptr<Poller> poller_;
   const std::shared_ptr<Scheduler> scheduler_;
   Turns turns_{*scheduler_};
+  Inquiries inquiries_{*this};
+  ReadStacks read_stacks_;
+  Mark<ThreadId> main_thread_;
   StackOnDevice stack_on_device_;
   FetchRelayed fetch_relayed_;
   std::atomic<bool> is_in_shutdown_{false};

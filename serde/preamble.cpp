@@ -11,7 +11,7 @@ Preamble read_preamble(const Frame& frame) {
   if (preamble.version != kWireVersion) {
     refuse("the message has wire version {}, but this build speaks {}", preamble.version, kWireVersion);
   }
-  if (preamble.kind > Kind::demand)
+  if (preamble.kind > Kind::status)
     refuse("the message has the unknown kind {}", static_cast<int>(preamble.kind));
   if (preamble.mode > Mode::pickle)
     refuse("the message has the unknown mode {}", static_cast<int>(preamble.mode));

@@ -61,6 +61,10 @@ enum class Kind : std::uint8_t {
   order = 21,
   // The consumer has taken `function` items of the stream `id` so far, and wants those that are held back.
   demand = 22,
+  // The request `id` is about to time out. Asks for its `status`, through up to `function` nested calls.
+  status_wanted = 23,
+  // The body says in words what the request `id` is waiting for. It replaces any earlier one.
+  status = 24,
 };
 
 struct Preamble {

@@ -264,6 +264,7 @@ Collectives::Collectives(rpc::Engine& engine, const Roster& roster, Relay& relay
 
 std::vector<Value> Collectives::run(const Caller& caller, const Collective& collective, const Value& own) {
   if (collective.ranks.size() == 1) return {own};
+  const rpc::HandlerMarks::Blocked blocked(rpc::HandlerMarks::Stage::in_collective);
   return Exchange(*this, caller, collective).run(own);
 }
 

@@ -28,6 +28,7 @@ class Collectives {
   std::vector<Value> run(const Caller& caller, const Collective& collective, const Value& own);
   // About once a second.
   void trim(const std::shared_ptr<PeerLinks>& peers) { retirer_.step(peers, table_.trim()); }
+  std::vector<SeriesTable::Open> list_open() { return table_.list_open(); }
   // How many sets of members it remembers.
   std::size_t series_count() { return table_.size(); }
 

@@ -72,6 +72,23 @@ void SeriesTable::leave(const Ticket& ticket) noexcept {
   --series_.find(ticket.series)->second.active;
 }
 
+std::vector<SeriesTable::Open> SeriesTable::list_open() {
+  std::vector<Open> all;
+  const std::lock_guard lock(mutex_);
+  for (const auto& [id, series] : series_) {
+    for (const auto& [index, instance] : series.instances) {
+      Open& open = all.emplace_back(Open{id, index - series.forgotten});
+      if (instance.collective == nullptr) continue;
+      const Collective& own = open.collective.emplace(*instance.collective);
+      for (const int rank : own.ranks) {
+        if (own.has_value() && rank != own.own_rank && !instance.asks.contains(rank))
+          open.missing.push_back(rank);
+      }
+    }
+  }
+  return all;
+}
+
 void SeriesTable::on_ask(std::uint64_t series, std::uint64_t number, Ask ask) {
   std::unique_lock lock(mutex_);
   Series& known = series_[series];

@@ -18,6 +18,7 @@
 
 #include "agents/collectives/collective_failure.h"
 #include "agents/peers/roster.h"
+#include "rpc/waits/marks.h"
 
 namespace tensorcall::agents {
 
@@ -32,6 +33,8 @@ struct Collective {
   // The one rank with a value, or else all have one.
   std::optional<int> root;
   Duration timeout;
+  rpc::ThreadId thread = rpc::this_thread_id();
+  core::Time start = core::Clock::now();
 };
 
 class SeriesTable {
@@ -71,6 +74,16 @@ class SeriesTable {
     std::vector<Participant> others;
   };
 
+  // A collective that this rank is in, or has been asked for.
+  struct Open {
+    std::uint64_t series;
+    std::uint64_t number;
+    // Unset until this rank enters.
+    std::optional<Collective> collective;
+    // The ranks that have not asked this one, if it has a value.
+    std::vector<int> missing;
+  };
+
   explicit SeriesTable(const Roster& roster) noexcept : roster_(roster) {}
 
   // These are for the thread that makes a collective. `leave` must follow `enter`.
@@ -101,6 +114,7 @@ class SeriesTable {
   std::vector<Retirable> trim();
 
   std::size_t size();
+  std::vector<Open> list_open();
 
  private:
   // A collective that this rank is in, or has been asked for.

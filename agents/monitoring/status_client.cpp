@@ -35,8 +35,10 @@ Options for_observing(Options options) {
 
 class [[gnu::visibility("hidden")]] Observer::Impl {
  public:
-  explicit Impl(Options options)
-      : options_(for_observing(std::move(options))), secret_(agents::secret_of(options_)) {
+  Impl(Options options, bool with_stacks)
+      : options_(for_observing(std::move(options))),
+        secret_(agents::secret_of(options_)),
+        status_(engine_, with_stacks ? agents::kAskForStacks : agents::kAskForFigures) {
     engine_->start(loop_, [] {});
   }
   Impl(const Impl&) = delete;
@@ -138,10 +140,13 @@ class [[gnu::visibility("hidden")]] Observer::Impl {
   std::vector<agents::MemberInfo> members_;
   // By incarnation.
   std::map<std::uint64_t, ProbePtr> probes_;
-  agents::StatusProbes status_{engine_, agents::kAskForFigures};
+  agents::StatusProbes status_;
 };
 
-Observer::Observer(Options options) : impl_(std::make_unique<Impl>(std::move(options))) { impl_->attach(); }
+Observer::Observer(Options options, bool with_stacks)
+    : impl_(std::make_unique<Impl>(std::move(options), with_stacks)) {
+  impl_->attach();
+}
 Observer::~Observer() = default;
 Value Observer::look(Duration timeout) { return impl_->look(timeout); }
 

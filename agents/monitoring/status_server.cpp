@@ -8,6 +8,7 @@
 
 #include "agents/membership/event_queue.h"
 #include "agents/monitoring/stats_to_value.h"
+#include "agents/monitoring/status_waits.h"
 #include "core/os/usage.h"
 #include "serde/codec.h"
 #include "serde/control/control.h"
@@ -16,7 +17,9 @@
 namespace tensorcall::agents {
 namespace {
 
-Value report_of(const detail::Group& group) {
+Value report_of(const detail::Group& group, bool with_stacks) {
+  // This may take a while, and the figures belong with the time that follows.
+  const Value waits = waits_of(group, with_stacks);
   std::array<char, 256> host{};
   ::gethostname(host.data(), host.size() - 1);
   std::vector<Value> gpus;
@@ -34,7 +37,8 @@ Value report_of(const detail::Group& group) {
                       {"cpu_seconds", core::cpu_seconds()},
                       {"resident_bytes", core::resident_bytes()},
                       {"gpus", Value::list(std::move(gpus))},
-                      {"stats", as_value(group.stats())}});
+                      {"stats", as_value(group.stats())},
+                      {"waits", waits}});
 }
 
 std::string pickled(const Value& value) {
@@ -45,14 +49,15 @@ std::string pickled(const Value& value) {
   return {reinterpret_cast<const char*>(frame.head.data()), frame.head.size()};
 }
 
-std::string answer_of(const detail::Group& group, bool with_figures) {
+std::string answer_of(const detail::Group& group, const std::string& question) {
   wire::Report answer;
   answer.job_id = group.options().job_id;
   answer.rendezvous_file = group.options().rendezvous_file;
   for (const Member& member : group.roster().present())
     answer.members.push_back(to_wire(*group.roster().find_as_listed(member.rank)));
   answer.group = group.options().group;
-  if (with_figures) answer.figures = pickled(report_of(group));
+  if (question == kAskForFigures || question == kAskForStacks)
+    answer.figures = pickled(report_of(group, question == kAskForStacks));
   return serde::to_thrift(answer);
 }
 
@@ -64,7 +69,7 @@ void answer_observer(const detail::Group& group, HandshakeResult result) {
     group.engine().scheduler().post_urgent(
         detail::make_task([&group, link = link.shared_from_this(), question] {
           try {
-            link->send_control(answer_of(group, question == kAskForFigures));
+            link->send_control(answer_of(group, question));
           } catch (const std::exception& error) {
             link->close(error.what());
           }

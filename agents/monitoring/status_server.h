@@ -1,5 +1,5 @@
-// Answers `tensorcall top` and `tensorcall doctor` with a member's status. It waits neither for the user's
-// handlers nor for Python.
+// Answers `tensorcall top` and `tensorcall doctor` with a member's status. It never waits for the user's
+// handlers, and for Python only briefly.
 #pragma once
 
 #include <string>
@@ -11,6 +11,8 @@ namespace tensorcall::agents {
 
 // What an outsider may ask. Each answer has the roster.
 inline constexpr const char* kAskForFigures = "figures";
+// The figures, with Python's stacks.
+inline constexpr const char* kAskForStacks = "stacks";
 inline constexpr const char* kAskForRoster = "roster";
 
 // Observers know no job id.

@@ -17,6 +17,7 @@ inline void add_doctor_command(CLI::App& app, int& status) {
   const auto plan = std::make_shared<DoctorPlan>();
   add_target(*command, plan->target, /*needs_group=*/false);
   command->add_flag("--json", plan->json, "Print a JSON object");
+  command->add_flag("--stacks", plan->stacks, "Show the Python stacks of waiting handlers and main threads");
   command->footer("The exit status is 1 if it finds a problem.");
   command->callback([plan, &status] { status = run_doctor(*plan) ? 0 : 1; });
 

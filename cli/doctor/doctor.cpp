@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <thread>
 
 #include <fmt/format.h>
 
@@ -14,6 +15,7 @@
 #include "cli/common/json.h"
 #include "cli/doctor/system_limits.h"
 #include "cli/doctor/transport_probe.h"
+#include "cli/waits/wait_report.h"
 
 namespace tensorcall::cli {
 namespace {
@@ -39,9 +41,9 @@ const char* remedy_for(const std::string& transport) {
 // Each finding goes into the JSON, and as a row onto the screen.
 class Examination {
  public:
-  explicit Examination(const Target& target) {
+  explicit Examination(const DoctorPlan& plan) {
     try {
-      options_ = target.options();
+      options_ = plan.target.options();
     } catch (const UsageError& error) {
       add_problem(error.what(), "Correct that, and run this again.");
       return;
@@ -57,14 +59,25 @@ class Examination {
     examine_address(machine["address"]);
     examine_token(machine["token"]);
     examine_encryption();
-    if (target.is_given()) examine_group();
+    if (plan.target.is_given() || plan.stacks) examine_group(plan.stacks);
   }
 
   bool is_clean() const { return found_["problems"].empty(); }
   const Json& json() const { return found_; }
 
   std::string text() const {
-    std::string text = table_of(rows_) + (is_clean() ? "\nNo problem found.\n" : "");
+    constexpr std::size_t kMostChains = 10;
+    std::string text =
+        table_of(rows_) + (found_.contains("waiting") ? wait_report_text(found_, kMostChains) : "");
+    if (is_clean() && found_.value("waiting", Json::array()).empty()) {
+      text += "\nNo problem found.\n";
+    } else if (is_clean()) {
+      text +=
+          "\nThe calls above form no cycle that can be seen from here. If they should have ended by now, "
+          "look "
+          "at the last line of each chain";
+      text += found_.contains("stacks") ? ".\n" : ", whose stack --stacks shows.\n";
+    }
     for (const Json& each : found_["problems"])
       text += fmt::format("\nProblem: {}\n Remedy: {}\n", printable(each.value("problem", "")),
                           printable(each.value("remedy", "")));
@@ -212,10 +225,26 @@ class Examination {
     return found_["limits"]["descriptors"]["limit"] >= 64;
   }
 
-  void examine_group() {
-    Json& members = found_["members"] = Json::array();
+  // Returns the last look. A member looks at Python's locks only once a handler has run for half a second.
+  Json examine_waits(detail::Observer& observer, bool with_stacks) {
+    using namespace std::chrono_literals;
+    Json earlier = Json::array();
+    Json later = json_of(observer.look(5s));
+    for (int looks = 0; looks != 2 && has_waits(later); ++looks) {
+      std::this_thread::sleep_for(550ms);
+      earlier = std::exchange(later, json_of(observer.look(5s)));
+    }
+    found_.update(wait_report(earlier, later, with_stacks));
+    for (const Json& steps : found_["deadlocks"])
+      add_problem(describe_deadlock(steps), remedy_for_deadlock(steps));
+    return later;
+  }
+
+  void examine_group(bool with_stacks) {
+    Json members = found_["members"] = Json::array();
     try {
-      for (const Json& seen : json_of(detail::Observer(options_).look(std::chrono::seconds(5)))) {
+      detail::Observer observer(options_, with_stacks);
+      for (const Json& seen : examine_waits(observer, with_stacks)) {
         Json& member = members.emplace_back();
         for (const char* key : {"rank", "name", "state", "reason", "host", "pid", "reached_by"}) {
           if (seen.contains(key)) member[key] = seen[key];
@@ -232,6 +261,7 @@ class Examination {
     rows_.push_back({"group", fmt::format("{} of {} members are reached, and have proved the token",
                                           answering, members.size())});
     for (const Json& member : members) examine_member(member);
+    found_["members"] = std::move(members);
   }
 
   void examine_member(const Json& member) {
@@ -253,7 +283,7 @@ class Examination {
 }  // namespace
 
 bool run_doctor(const DoctorPlan& plan) {
-  const Examination examination(plan.target);
+  const Examination examination(plan);
   fmt::print("{}", plan.json ? line_of(examination.json()) + "\n" : examination.text());
   return examination.is_clean();
 }

@@ -8,6 +8,7 @@ namespace tensorcall::cli {
 struct DoctorPlan {
   Target target;
   bool json = false;
+  bool stacks = false;
 };
 
 // Returns whether it has found no problem.

@@ -19,6 +19,7 @@ inline void add_top_command(CLI::App& app) {
       ->check(CLI::Range(0.05, 3600.0));
   command->add_flag("--once", plan->once, "Print all rows once, and exit");
   command->add_flag("--json", plan->json, "Print one JSON object a line");
+  command->add_flag("--stacks", plan->stacks, "Show the Python stacks of waiting handlers and main threads");
   command->footer("It needs the group's token: from TENSORCALL_TOKEN, the token file or --pid.");
   command->callback([plan] { run_top(*plan); });
 }

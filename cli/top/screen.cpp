@@ -2,10 +2,12 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
 #include <fmt/format.h>
 
 #include "cli/common/display.h"
+#include "cli/waits/wait_report.h"
 
 namespace tensorcall::cli {
 namespace {
@@ -125,9 +127,16 @@ void add_functions(const Json& member, Section& section) {
   }
 }
 
+std::string first_lines(const std::string& text, std::size_t most) {
+  if (std::cmp_less_equal(std::ranges::count(text, '\n'), most)) return text;
+  std::size_t end = 0;
+  for (std::size_t line = 1; line < most; ++line) end = text.find('\n', end) + 1;
+  return text.substr(0, end) + "and more, which --once shows\n";
+}
+
 }  // namespace
 
-std::string top_screen(const Json& members, std::size_t most_lines) {
+std::string top_screen(const Json& members, const Json& wait_report, std::size_t most_lines) {
   Section ranks({"RANK", "NAME", "OLDEST CALL IN FLIGHT", "CPU%", "MEMORY", "GPU", "POOLS", "RUN/WAIT/QUEUE",
                  "HOST/PID"});
   Section peers(
@@ -145,9 +154,17 @@ std::string top_screen(const Json& members, std::size_t most_lines) {
     add_functions(member, functions);
   }
   const std::size_t for_ranks = std::min(ranks.lines(), most_lines / 2);
-  const std::size_t rest = most_lines - for_ranks;
+  // Two sections take this much at the least.
+  constexpr std::size_t kForOthers = 8;
+  constexpr std::size_t kChainsOnTerminal = 3;
+  const std::string waits =
+      first_lines(wait_report_text(wait_report, most_lines == SIZE_MAX ? SIZE_MAX : kChainsOnTerminal),
+                  std::max(most_lines - for_ranks, kForOthers + 1) - kForOthers);
+  const std::size_t rest =
+      most_lines - std::min<std::size_t>(for_ranks + std::ranges::count(waits, '\n'), most_lines);
   const std::size_t for_peers = std::min(peers.lines(), rest - std::min(functions.lines(), rest / 2));
-  return ranks.text(for_ranks) + "\n" + peers.text(for_peers) + "\n" + functions.text(rest - for_peers);
+  return ranks.text(for_ranks) + waits + "\n" + peers.text(for_peers) + "\n" +
+         functions.text(rest - for_peers);
 }
 
 }  // namespace tensorcall::cli

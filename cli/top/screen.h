@@ -1,4 +1,4 @@
-// The tables of `tensorcall top`: members, pairs of them, and functions.
+// The tables of `tensorcall top`: members, waiting calls, pairs of them, and functions.
 #pragma once
 
 #include <cstddef>
@@ -9,6 +9,6 @@
 namespace tensorcall::cli {
 
 // Of `Observer::look`, with rates where they are known. The rows that matter least are left out to fit.
-std::string top_screen(const Json& members, std::size_t most_lines);
+std::string top_screen(const Json& members, const Json& wait_report, std::size_t most_lines);
 
 }  // namespace tensorcall::cli

@@ -11,6 +11,7 @@
 #include <tensorcall/detail/inspection.h>
 
 #include "cli/top/screen.h"
+#include "cli/waits/wait_report.h"
 
 namespace tensorcall::cli {
 namespace {
@@ -51,15 +52,18 @@ bool has_ended(const Json& members) {
   });
 }
 
-void show(const Json& members, const TopPlan& plan) {
+void show(const Json& members, const Json& waits, const TopPlan& plan) {
   winsize terminal{};
   if (plan.json) {
-    fmt::print("{}\n", line_of({{"members", members}}));
+    Json all = {{"members", members}};
+    for (Json& member : all["members"]) member.erase("waits");
+    all.update(waits);
+    fmt::print("{}\n", line_of(all));
   } else if (!plan.once && ::ioctl(STDOUT_FILENO, TIOCGWINSZ, &terminal) == 0 && terminal.ws_row != 0) {
     // Clears the screen, and cuts long lines. Nothing is left to undo on Ctrl-C.
-    fmt::print("\x1b[H\x1b[J\x1b[?7l{}\x1b[?7h", top_screen(members, terminal.ws_row - 1));
+    fmt::print("\x1b[H\x1b[J\x1b[?7l{}\x1b[?7h", top_screen(members, waits, terminal.ws_row - 1));
   } else {
-    fmt::print("{}{}", top_screen(members, SIZE_MAX), plan.once ? "" : "\n");
+    fmt::print("{}{}", top_screen(members, waits, SIZE_MAX), plan.once ? "" : "\n");
   }
   std::fflush(stdout);
 }
@@ -68,14 +72,14 @@ void show(const Json& members, const TopPlan& plan) {
 
 void run_top(const TopPlan& plan) {
   using namespace std::chrono_literals;
-  detail::Observer observer(plan.target.options());
+  detail::Observer observer(plan.target.options(), plan.stacks);
   const auto interval = std::chrono::ceil<Duration>(std::chrono::duration<double>(plan.interval));
   Json earlier = json_of(observer.look(2s));
   for (Duration pause = std::min<Duration>(interval, 250ms);; pause = interval) {
     std::this_thread::sleep_for(pause);
     Json members = json_of(observer.look(1s));
     compare(members, earlier);
-    show(members, plan);
+    show(members, wait_report(earlier, members, plan.stacks), plan);
     if (plan.once) return;
     if (has_ended(members))
       return fmt::print(stderr, "tensorcall: no member can be reached, so the group has probably ended\n");

@@ -10,6 +10,7 @@ struct TopPlan {
   double interval = 1;
   bool once = false;
   bool json = false;
+  bool stacks = false;
 };
 
 // Returns when the group has ended.

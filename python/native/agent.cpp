@@ -12,6 +12,7 @@
 #include "python/native/options.h"
 #include "python/native/references.h"
 #include "python/native/serve/handler.h"
+#include "python/native/serve/stack_reader.h"
 #include "python/native/serve/thread_modes.h"
 
 namespace tensorcall::python {
@@ -43,6 +44,7 @@ Agent::Agent(Options options, nb::object classes, nb::handle tensors, bool is_cl
   group_ = {owner, &detail::Group::of(*owner)};
   group_->find_streams_with(&current_stream);
   group_->expect_copies_out();
+  group_->engine().read_stacks_with(make_stack_reader());
   rpc::Scheduler& scheduler = group_->engine().scheduler();
   scheduler.expect_shared_lock();
   lines->run_on(scheduler);

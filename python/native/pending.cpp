@@ -7,6 +7,7 @@
 
 #include "python/native/errors.h"
 #include "python/native/options.h"
+#include "python/native/serve/served_call.h"
 #include "python/native/serve/thread_modes.h"
 #include "rpc/client/call.h"
 #include "rpc/engine.h"
@@ -140,6 +141,17 @@ void Pending::on_ready(nb::object function, bool urgent) {
   if (is_first) state_->on_ready(std::make_unique<Callbacks::Trigger>(callbacks_));
 }
 
+void Pending::mark_blocked(bool is_blocked) {
+  static_cast<rpc::Call&>(state_->origin()).marks.thread.set(is_blocked ? rpc::this_thread_id() : 0);
+}
+
+void Pending::mark_awaited(bool is_awaited) {
+  rpc::CallerMarks& marks = static_cast<rpc::Call&>(state_->origin()).marks;
+  const std::uint64_t handler = is_awaited ? ServedCall::key_in_context() : 0;
+  if (handler != 0) marks.handler.set(handler);
+  marks.is_awaited.set(handler != 0);
+}
+
 bool Pending::cancel() {
   require_own_process();
   const Unlocked unlocked;
@@ -164,6 +176,8 @@ void bind_pending(nb::module_& module) {
           "seconds"_a.none())
       .def("take", &Pending::take)
       .def("on_ready", &Pending::on_ready, "function"_a, "urgent"_a = false)
+      .def("mark_blocked", &Pending::mark_blocked)
+      .def("mark_awaited", &Pending::mark_awaited)
       .def("cancel", &Pending::cancel)
       .def("next_step", &Pending::next_step)
       .def("finish", &Pending::finish);

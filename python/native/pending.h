@@ -45,6 +45,11 @@ class Pending {
   // one must be quick, and runs even while the handlers are at their cap.
   void on_ready(nb::object function, bool urgent);
 
+  // For reports of who waits for whom: the current thread waits for it outside the core, or the current
+  // coroutine awaits it. False takes that back.
+  void mark_blocked(bool is_blocked);
+  void mark_awaited(bool is_awaited);
+
   // Returns whether that has ended the call.
   bool cancel();
 

@@ -174,9 +174,11 @@ class Served:
     ) -> None:
         from ._loop import spawn
 
-        answer.run_on_loop()
         try:
-            spawn(loop or self._loop(), partial(_await, answer, awaitable, current_call(), arrival_streams()))
+            loop = loop or self._loop()
+            # A loop that is blocked never starts the coroutine, which would name its thread.
+            answer.run_on_loop(getattr(loop, "_thread_id", None) or 0)
+            spawn(loop, partial(_await, answer, awaitable, current_call(), arrival_streams()))
         except RuntimeError as error:  # The loop has closed.
             fail(answer, error)
             if inspect.iscoroutine(awaitable):

@@ -36,7 +36,11 @@ async def until_ready(pending: _native.Pending) -> None:
     if not pending.wait(0.0):
         ready = asyncio.Event()
         pending.on_ready(on_loop(ready.set), urgent=True)
-        await ready.wait()
+        pending.mark_awaited(True)
+        try:
+            await ready.wait()
+        finally:
+            pending.mark_awaited(False)
 
 
 def _call_each(callbacks: dict[object, Callable[[], None]]) -> None:
@@ -46,13 +50,29 @@ def _call_each(callbacks: dict[object, Callable[[], None]]) -> None:
             callbacks.popitem()[1]()
 
 
+class _Waiters(list[Any]):
+    """`concurrent.futures.wait` is in this list while it waits. One that any future can end is not reported
+    as waiting for this one."""
+
+    def __init__(self, pending: _native.Pending) -> None:
+        self._pending = pending
+
+    def append(self, waiter: Any) -> None:
+        super().append(waiter)
+        self._pending.mark_blocked(type(waiter).__name__ != "_FirstCompletedWaiter")
+
+    def remove(self, waiter: Any) -> None:
+        super().remove(waiter)
+        self._pending.mark_blocked(False)
+
+
 class _Waiting:
     """The state that `concurrent.futures.wait` reads. It changes only under the condition."""
 
-    def __init__(self) -> None:
+    def __init__(self, pending: _native.Pending) -> None:
         self.condition = threading.Condition()
         self.state = _base.PENDING
-        self.waiters: list[Any] = []
+        self.waiters = _Waiters(pending)
 
 
 class Waitable(concurrent.futures.Future[T]):
@@ -73,6 +93,7 @@ class Waitable(concurrent.futures.Future[T]):
 
     def remove_done_callback(self, callback: object) -> int:
         """For `asyncio.wait`, whose callbacks alone can be removed."""
+        self._pending.mark_awaited(False)
         return 0 if vars(self).get("_for_asyncio", {}).pop(callback, None) is None else 1
 
     def __repr__(self) -> str:
@@ -86,6 +107,7 @@ class Waitable(concurrent.futures.Future[T]):
         fresh: dict[object, Callable[[], None]] = {}
         callbacks = vars(self).setdefault("_for_asyncio", fresh)
         callbacks[callback] = on_loop(partial(callback, self))
+        self._pending.mark_awaited(True)
         if self.done():
             _call_each(callbacks)
         elif callbacks is fresh:
@@ -94,7 +116,7 @@ class Waitable(concurrent.futures.Future[T]):
 
     @property
     def _condition(self) -> threading.Condition:  # type: ignore[override]
-        fresh = None if "_waiting" in vars(self) else _Waiting()
+        fresh = None if "_waiting" in vars(self) else _Waiting(self._pending)
         waiting: _Waiting = vars(self).setdefault("_waiting", fresh)
         if self.done():
             self._notify()

@@ -13,6 +13,7 @@ namespace tensorcall::rpc {
 bool Call::wait(Duration timeout) {
   if (timeout <= Duration::zero()) return ready();
   const Scheduler::Waiting waiting;
+  const CallerMarks::Blocked blocked(marks);
   return link->wait(*this, timeout);
 }
 

@@ -14,6 +14,7 @@
 #include "rpc/flow/call_order.h"
 #include "rpc/references/message_references.h"
 #include "rpc/stats/call_stats.h"
+#include "rpc/waits/marks.h"
 #include "serde/preamble.h"
 
 namespace tensorcall::rpc {
@@ -57,6 +58,9 @@ struct Call : detail::PendingReply {
   detail::Ref<MessageReferences> refs;
 
   Timing timing;
+  CallerMarks marks;
+  // Null unless it is an attempt of that call, which lives for as long as this is open.
+  const Call* whole = nullptr;
   // 0 while the call is in the backlog.
   std::uint64_t id = 0;
   // Until the call is submitted, only that for its relayed bytes.

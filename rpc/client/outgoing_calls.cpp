@@ -42,6 +42,12 @@ std::string timed_out(const Call& call) {
                      core::seconds(call.items->wait_timeout()));
 }
 
+core::Time time_to_ask(const Call& call) noexcept {
+  const bool is_for_each_item = call.items != nullptr && call.timeout == kNoTimeout;
+  return CallStatuses::time_to_ask(call.deadline,
+                                   is_for_each_item ? call.items->wait_timeout() : call.timeout);
+}
+
 std::uint64_t bytes_on_host(const Frame& frame) noexcept {
   std::uint64_t total = frame.head.size();
   for (const Frame::Part& part : frame.parts) total += core::is_on_device(part) ? 0 : part.buffer.size();
@@ -88,6 +94,7 @@ void OutgoingCalls::finish(Ref<Call> call) noexcept {
 // A blocking call is never refused: its thread bounds how many there can be.
 void OutgoingCalls::call(Call& call) noexcept {
   const Scheduler::Waiting waiting;
+  const CallerMarks::Blocked blocked(call.marks);
   Waiter waiter(link_, call);
   link_.locked([&] {
     link_.stats().on_call(call);
@@ -191,12 +198,18 @@ bool OutgoingCalls::cancel(Call& call) noexcept {
 core::Time OutgoingCalls::expire(core::Time now) noexcept {
   core::Time next = core::kNever;
   const auto has_expired = [&](const Call& call) {
-    if (call.deadline > now) next = std::min(next, call.deadline);
+    if (call.deadline > now)
+      next = std::min(next, time_to_ask(call) > now ? time_to_ask(call) : call.deadline);
     return call.deadline <= now;
   };
   link_.locked([&] {
+    statuses_.forget_ended(calls_);
     for (Call* call : calls_.list()) {
-      if (has_expired(*call)) time_out(*call);
+      if (has_expired(*call)) {
+        time_out(*call);
+      } else if (time_to_ask(*call) <= now && !call->held && !detail::is_internal(call->function)) {
+        statuses_.ask(call->id, CallStatuses::kMostHops, time_to_ask(*call));
+      }
     }
     std::vector<Ref<Call>> expired = backlog_.take_if(has_expired);
     for (Ref<Call>& call : expired) {
@@ -277,7 +290,7 @@ void OutgoingCalls::submit(Call& call, bool more) {
   // waited for room since its start.
   if (call.timing.start == core::Time()) call.timing.start = core::Clock::now();
   call.deadline = core::after(call.timeout, call.is_one_way() ? core::Clock::now() : call.timing.start);
-  link_.engine().expect_deadline(call.deadline);
+  link_.engine().expect_deadline(CallStatuses::time_to_ask(call.deadline, call.timeout));
   if (at_once) {
     joining_.on_request(more, call.timing.start);
     // The caller still holds the arguments, so this runs no deleter.
@@ -353,12 +366,16 @@ void OutgoingCalls::on_written(std::uint64_t ticket) {
 
 void OutgoingCalls::add_to(PeerStats& stats, StatsByFunction& by_function) const {
   const core::Time now = core::Clock::now();
-  const std::vector<Call*> waiting = backlog_.list();
-  stats.backlog_calls += waiting.size();
+  const std::vector<Call*> calls = list();
+  stats.backlog_calls += calls.size() - calls_.size();
   stats.backlog_bytes += backlog_.bytes();
-  for (const std::vector<Call*>& calls : {waiting, calls_.list()}) {
-    for (const Call* call : calls) by_function.add_open_call(call->timing, &FunctionCounters::made, now);
-  }
+  for (const Call* call : calls) by_function.add_open_call(call->timing, &FunctionCounters::made, now);
+}
+
+std::vector<Call*> OutgoingCalls::list() const {
+  std::vector<Call*> calls = calls_.list();
+  std::ranges::copy(backlog_.list(), std::back_inserter(calls));
+  return calls;
 }
 
 void OutgoingCalls::on_request_written(Call& call) {
@@ -394,6 +411,7 @@ void OutgoingCalls::on_item(const serde::Preamble& preamble, Frame& frame) {
 }
 
 void OutgoingCalls::maintain() {
+  statuses_.forget_ended(calls_);
   calls_.trim();
   backlog_.trim();
   if (!link_.engine().is_in_shutdown()) return;
@@ -421,9 +439,11 @@ void OutgoingCalls::time_out(Call& call) {
     if (!withdrawn) return finish(std::move(taken));
     one_ways_.on_withdrawal();
   }
+  const std::string status = statuses_.of(id);
   fail<TimeoutError>(
       std::move(taken),
-      fmt::format("{}, and {}", timed_out(call), withdrawn ? "was not fully sent" : "may have run"),
+      fmt::format("{}, and {}{}{}", timed_out(call), withdrawn ? "was not fully sent" : "may have run",
+                  status.empty() ? "" : ". Shortly before, it ", status),
       !withdrawn);
   // The peer's own deadline is later by the time that the request took to reach it.
   if (!withdrawn) link_.notify(Kind::cancellation, id);

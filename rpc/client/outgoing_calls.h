@@ -15,6 +15,7 @@
 #include "rpc/flow/reply_window.h"
 #include "rpc/flow/request_credit.h"
 #include "rpc/link/id_table.h"
+#include "rpc/waits/call_statuses.h"
 
 namespace tensorcall::rpc {
 
@@ -40,7 +41,8 @@ class OutgoingCalls {
   void refuse_to_retain(Call& call) noexcept;
   // Returns false if the call has ended already.
   bool cancel(Call& call) noexcept;
-  // Fails the calls whose deadline has passed, and returns the next deadline.
+  // Fails the calls whose deadline has passed, and asks about those whose deadline is near. Returns
+  // when there is more to do.
   core::Time expire(core::Time now) noexcept;
   // If every call has ended, and its request has been dealt with by the peer: how many there have been.
   std::optional<std::uint64_t> activity_if_idle() noexcept;
@@ -53,6 +55,9 @@ class OutgoingCalls {
 
   OneWaySends& one_ways() noexcept { return one_ways_; }
   WriteJoining& joining() noexcept { return joining_; }
+  CallStatuses& statuses() noexcept { return statuses_; }
+  // In flight, and in the backlog.
+  std::vector<Call*> list() const;
   void on_open(std::uint64_t credit_bytes);
   void on_written(std::uint64_t ticket);
   void on_item(const serde::Preamble& preamble, Frame& frame);
@@ -99,6 +104,7 @@ class OutgoingCalls {
   Backlog backlog_{link_};
   OneWaySends one_ways_{link_};
   WriteJoining joining_;
+  CallStatuses statuses_{link_};
   // Needs no lock.
   std::atomic<std::int64_t> retained_bytes_{0};
   // If so, the connection is unlikely to take the next one at once.

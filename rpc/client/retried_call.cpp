@@ -51,12 +51,14 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
   is_for_method = encoded.is_for_method;
   result = encoded.result;
   is_blocking = encoded.is_blocking;
+  marks.handler.set(encoded.marks.handler.get());
   link->outgoing().count_retained(retained_bytes_);
 }
 
 // Its own end comes from a task, which no link knows of.
 bool RetriedCall::wait(Duration timeout) {
   const core::Time until = core::after(timeout);
+  const CallerMarks::Blocked blocked(marks);
   Lock lock(mutex_);
   const Ref<Call> current = attempt_;
   lock.unlock();
@@ -94,6 +96,7 @@ void RetriedCall::attempt() {
   next->preamble = request_.preamble;
   next->frame = request_.frame;
   next->refs = refs;
+  next->whole = this;
   next->timeout = is_first ? timeout : left;
   next->nested = nested;
   next->subject = subject;

@@ -277,6 +277,10 @@ void Link::receive_notice(const serde::Preamble& preamble, const Frame& frame) {
       return incoming_.on_cancellation(preamble.id);
     case Kind::demand:
       return incoming_.on_demand(preamble.id, preamble.function);
+    case Kind::status_wanted:
+      return engine_->inquiries().on_question(*this, preamble.id, preamble.function);
+    case Kind::status:
+      return outgoing_.statuses().on_status(preamble.id, bytes_of(frame));
     case Kind::receipt:
       return incoming_.on_receipt(preamble.id);
     case Kind::leaving:

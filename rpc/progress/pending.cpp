@@ -1,15 +1,23 @@
 #include <cassert>
 #include <climits>
+#include <optional>
 
 #include <tensorcall/detail/pending.h>
 
 #include "core/os/futex.h"
 #include "core/os/interruption.h"
+#include "rpc/client/call.h"
 #include "rpc/progress/scheduler.h"
 
 namespace tensorcall::detail {
 
-bool Pending::wait(Duration timeout) { return sleep(timeout); }
+// A step of `then` waits for the call at the start of its chain.
+bool Pending::wait(Duration timeout) {
+  std::optional<rpc::CallerMarks::Blocked> blocked;
+  if (auto* call = dynamic_cast<rpc::Call*>(&origin()); call != nullptr && timeout > Duration::zero())
+    blocked.emplace(call->marks);
+  return sleep(timeout);
+}
 
 // Whichever of `on_ready` and `finish` comes second sees the other's bit, and with it the task or the result.
 void Pending::on_ready(std::unique_ptr<Task> task) noexcept {

@@ -160,6 +160,11 @@ void Scheduler::add_to(AgentStats& stats) {
   stats.waiting_handlers = waiting_;
 }
 
+int Scheduler::exhausted_places() {
+  const Lock lock(mutex_);
+  return running_ >= max_running_ ? running_ : 0;
+}
+
 std::optional<std::uint64_t> Scheduler::activity_if_idle() {
   const Lock lock(mutex_);
   if (!tasks_.empty() || running_ + waiting_ != ignored_) return std::nullopt;
@@ -176,6 +181,10 @@ core::Tracer* Scheduler::tracer_of_this_thread() noexcept {
 }
 
 bool Scheduler::is_polling() noexcept { return current_worker != nullptr && current_worker->is_polling; }
+
+core::Time Scheduler::start_of_task() noexcept {
+  return current_worker != nullptr ? current_worker->now : core::Time();
+}
 
 void Scheduler::observe_wait(WaitObserver* observer) noexcept {
   if (current_worker != nullptr) current_worker->observer = observer;

@@ -121,6 +121,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   bool has_ignored_tasks() const noexcept { return ignored_ != 0; }
 
   void add_to(AgentStats& stats);
+  // How many capped tasks run, if no more may start, and otherwise 0.
+  int exhausted_places();
 
   bool owns_current_thread() const noexcept;
   // That of the scheduler whose thread this is, or null.
@@ -128,8 +130,10 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Whether this thread is a worker that is polling. No code of the user's may run then.
   static bool is_polling() noexcept;
 
-  // These three are for the task on the current thread, if there is one.
+  // These four are for the task on the current thread, if there is one.
 
+  // About when it began. This reads no clock.
+  static core::Time start_of_task() noexcept;
   // Null ends it.
   static void observe_wait(WaitObserver* observer) noexcept;
   // It has only a few microseconds left to run. Its worker becomes attentive again already, so that the next

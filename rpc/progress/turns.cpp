@@ -53,6 +53,14 @@ bool Turns::is_wanted(const TurnClaim& claim) noexcept {
          (claim.holds_function && !claim.of_function->waiting_.empty());
 }
 
+// Only the flags say that the rest of the claim has been written.
+Turns::Standing Turns::standing_of(const TurnClaim& claim) noexcept {
+  const std::lock_guard lock(mutex_);
+  return {claim.is_waiting ? obstacle(claim, nullptr) : nullptr,
+          {claim.holds_function ? claim.of_function : nullptr,
+           claim.holds_object ? claim.of_object.get() : nullptr}};
+}
+
 bool Turns::lend(TurnClaim& claim) noexcept {
   TaskQueue admitted;
   std::unique_lock lock(mutex_);

@@ -3,6 +3,7 @@
 // Thread-safe.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <list>
 #include <memory>
@@ -69,6 +70,12 @@ class Turn {
 
 class Turns {
  public:
+  // The turn that a call waits for, and those of its function and its object that it holds. Any may be null.
+  struct Standing {
+    const Turn* wanted = nullptr;
+    std::array<const Turn*, 2> held{};
+  };
+
   explicit Turns(Scheduler& scheduler);
 
   // Returns false if the call must wait. `make_task` is then called, and its task, which must keep the claim
@@ -91,6 +98,8 @@ class Turns {
   void release(TurnClaim& claim, bool ends_task = false) noexcept;
   bool is_held_by(const Turn& turn, std::uint64_t chain) noexcept;
   bool is_wanted(const TurnClaim& claim) noexcept;
+  // Any thread may ask this of a claim, even before that has been to `acquire`.
+  Standing standing_of(const TurnClaim& claim) noexcept;
 
   // Around a blocking call, which may come back to the object. The first returns whether the second must
   // follow. That waits until all that came back have ended, since a call that has timed out may still be

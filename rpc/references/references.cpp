@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "rpc/waits/marks.h"
+
 namespace tensorcall::rpc {
 
 class References::Handle final : public detail::ReferenceBody {
@@ -115,6 +117,7 @@ std::optional<Outcome> References::await(const ReferenceId& id, Duration timeout
   if (std::optional<Outcome> known = outcome(id); known || timeout <= Duration::zero()) return known;
   const auto settled = detail::make_ref<detail::Pending>();
   when_settled(id, make_trigger([settled] { settled->finish(); }));
+  const HandlerMarks::Blocked blocked(HandlerMarks::Stage::awaits_value, id.hash());
   settled->sleep(timeout);
   return outcome(id);
 }

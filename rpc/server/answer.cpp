@@ -60,6 +60,14 @@ Answer::Lending::~Lending() {
     lender_->link().engine().turns().reclaim(lender_->turns);
 }
 
+HandlerMarks::Blocked::Blocked(Stage stage, std::uint64_t other) noexcept {
+  Answer* const answer = Answer::listed_on_this_thread();
+  if (answer == nullptr || answer->marks.stage.get() != Stage::running) return;
+  marks_ = &answer->marks;
+  marks_->other.set(other);
+  marks_->stage.set(stage);
+}
+
 Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde::Preamble& preamble,
                std::uint64_t charge) noexcept
     : id(preamble.id),
@@ -78,7 +86,14 @@ Answer::~Answer() {
     Answer::refuse(Failure::from(
         std::make_exception_ptr(UsageError("the handler dropped its Responder without answering"))));
   on_answered();
+  if (is_listed_one_way_ && !lineage().forked()) link_->incoming().unlist(*this);
 }
+
+Answer* Answer::listed_on_this_thread() noexcept {
+  return being_served != nullptr ? &being_served->listed() : nullptr;
+}
+
+std::uint64_t Answer::key() const noexcept { return link_->stats().key_of_served(id); }
 
 std::uint64_t Answer::chain_on_this_thread() noexcept {
   const Answer* answer = being_served;
@@ -272,13 +287,18 @@ bool Answer::is_fetch() const noexcept {
 void Answer::on_handler_end() noexcept {
   if (!keeps_turns_.load(std::memory_order_relaxed)) release_turns(true);
   if (keeps_credit_ && link_->engine().scheduler().runs_one_at_a_time()) link_->incoming().set_aside(*this);
-  if (one_way_) return link_->incoming().free_credit(*this, keeps_credit_ ? 0 : swap(credit_, 0), true);
+  if (one_way_) {
+    // It leaves the link's list here, which spares a lock, unless something such as a coroutine goes on with
+    // it.
+    is_listed_one_way_ = !unique();
+    return link_->incoming().end_one_way(*this, keeps_credit_ ? 0 : swap(credit_, 0), is_listed_one_way_);
+  }
   if (!keeps_credit_) free_credit();
 }
 
 void Answer::free_credit() noexcept {
   if (credit_.load(std::memory_order_relaxed) != 0 && !lineage().forked())
-    link_->incoming().free_credit(*this, swap(credit_, 0), false);
+    link_->incoming().free_credit(*this, swap(credit_, 0));
 }
 
 // Relaxed: one thread gets the old value, which stands for no other data. Unless a Responder is about, there

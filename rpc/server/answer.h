@@ -16,6 +16,7 @@
 #include "rpc/server/registry.h"
 #include "rpc/stats/call_stats.h"
 #include "rpc/stream/item_sender.h"
+#include "rpc/waits/marks.h"
 
 namespace tensorcall::rpc {
 
@@ -57,8 +58,15 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
   // And the chain that it continues, or 0.
   static std::uint64_t chain_on_this_thread() noexcept;
 
+  // The `listed` call of this thread's handler, or null.
+  static Answer* listed_on_this_thread() noexcept;
+
+  // The call whose marks and key stand for this one's handler: itself, or the first of a batch.
+  virtual Answer& listed() noexcept { return *this; }
+  std::uint64_t key() const noexcept;
   Link& link() const noexcept { return *link_; }
   bool is_one_way() const noexcept { return one_way_; }
+  bool is_answered() const noexcept { return answered_.load(std::memory_order_relaxed); }
   const Function* function() const noexcept { return function_; }
   // Only of a call whose handler has started.
   const std::string& function_name() const noexcept { return function_->name; }
@@ -121,10 +129,13 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
   void on_wait() noexcept override { free_credit(); }
   void on_handler_end() noexcept;
 
-  // For the link's table, which lists it until it is answered, unless it is one-way.
+  // For the link's table, which lists it until it is answered, or for its list of one-way calls.
   const std::uint64_t id;
   Answer* next = nullptr;
+  // Null unless it is in that list.
+  Answer** listed_at = nullptr;
   Timing timing;
+  HandlerMarks marks;
   // For Overdrafts, under the link's lock.
   Overdrafts::Standing standing = Overdrafts::Standing::in_line;
   std::uint64_t queue;
@@ -168,6 +179,7 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
   std::atomic<std::int64_t> parked_bytes_{0};
   std::atomic<bool> keeps_turns_{false};
   bool keeps_credit_ = false;
+  bool is_listed_one_way_ = one_way_;
 };
 
 }  // namespace tensorcall::rpc

@@ -39,12 +39,17 @@ class Batcher::GroupAnswer final : public Answer {
         calls_(std::move(calls)),
         strand_(std::move(strand)) {
     overload = calls_[0]->overload;
+    for (const auto& call : std::span(calls_).subspan(1)) {
+      call->marks.other.set(calls_[0]->key());
+      call->marks.stage.set(HandlerMarks::Stage::follows_batch);
+    }
   }
   ~GroupAnswer() override {
     GroupAnswer::refuse({.text = "the handler dropped its Responder without answering",
                          .type_name = "tensorcall::UsageError"});
   }
 
+  Answer& listed() noexcept override { return *calls_[0]; }
   bool is_batch() const noexcept override { return true; }
   bool cancelled() const noexcept override {
     return std::ranges::all_of(calls_, [](const auto& call) { return call->cancelled(); });
@@ -98,6 +103,7 @@ void Batcher::add(Answer& call, detail::Values arguments, bool has_subject) {
     throw WrongArgumentsError("it is batched, and so needs a tensor or an array among its arguments");
   call.keep_credit();
   call.keep_turns();
+  call.marks.stage.set(HandlerMarks::Stage::awaits_batch);
   Engine& engine = call.link().engine();
   std::unique_lock lock(mutex_);
   const std::shared_ptr<Group> group = group_for(call, arguments, stacked_from);
@@ -193,6 +199,7 @@ void Batcher::run(Group& group) noexcept {
     }
     rows = column = {};
     const Answer::Serving serving(*answer);
+    const HandlerMarks::Running running(answer->listed().marks, Scheduler::start_of_task());
     const core::TraceScope handling(answer->link().tracer(), core::Category::handler,
                                     answer->function_name());
     overload_.handler->invoke(arguments, *answer);

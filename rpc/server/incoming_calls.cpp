@@ -6,6 +6,21 @@
 #include "rpc/link/link.h"
 
 namespace tensorcall::rpc {
+namespace {
+
+void put_in_list(Answer& call, Answer*& first) noexcept {
+  call.next = std::exchange(first, &call);
+  call.listed_at = &first;
+  if (call.next != nullptr) call.next->listed_at = &call.next;
+}
+
+void take_from_list(Answer& call) noexcept {
+  if (call.listed_at == nullptr) return;
+  if (call.next != nullptr) call.next->listed_at = call.listed_at;
+  *std::exchange(call.listed_at, nullptr) = call.next;
+}
+
+}  // namespace
 
 IncomingCalls::IncomingCalls(Link& link, std::uint64_t credit_bytes)
     : link_(link),
@@ -109,15 +124,31 @@ void IncomingCalls::answer_in_background(std::unique_ptr<Task> task) noexcept {
                    scheduler);
 }
 
-void IncomingCalls::free_credit(Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept {
+void IncomingCalls::free_credit(Answer& call, std::uint64_t credit) noexcept {
   link_.locked([&] {
     take_back(call, credit);
-    if (has_ended_one_way) {
-      ++one_ways_finished_;
-      LinkStats::on_one_way_end(call);
-    }
     if (link_.connection()) tell_what_is_due();
   });
+}
+
+void IncomingCalls::end_one_way(Answer& call, std::uint64_t credit, bool stays_listed) noexcept {
+  link_.locked([&] {
+    if (!stays_listed) take_from_list(call);
+    take_back(call, credit);
+    ++one_ways_finished_;
+    LinkStats::on_one_way_end(call);
+    if (link_.connection()) tell_what_is_due();
+  });
+}
+
+void IncomingCalls::unlist(Answer& one_way) noexcept {
+  link_.locked([&] { take_from_list(one_way); });
+}
+
+std::vector<Answer*> IncomingCalls::list() const {
+  std::vector<Answer*> calls = unanswered_.list();
+  for (Answer* call = first_one_way_; call != nullptr; call = call->next) calls.push_back(call);
+  return calls;
 }
 
 void IncomingCalls::take_back(Answer& call, std::uint64_t credit) noexcept {
@@ -168,7 +199,8 @@ void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
   auto request = std::make_unique<Request>(link_.shared_from_this(), function, preamble, std::move(frame),
                                            std::move(refs));
   link_.stats().on_request(request->answer(), function, preamble, buffers);
-  if (!request->answer().is_one_way()) unanswered_.insert(request->answer());
+  request->answer().is_one_way() ? put_in_list(request->answer(), first_one_way_)
+                                 : unanswered_.insert(request->answer());
   if (is_cancelled) request->answer().cancel();
   overdrafts_.on_charged(function, request->answer().queue);
   if (request->is_ordered() && !request->is_internal()) overdrafts_.set_aside(request->answer().standing);

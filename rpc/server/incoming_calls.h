@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <optional>
 #include <unordered_map>
+#include <vector>
 
 #include "rpc/flow/overdrafts.h"
 #include "rpc/flow/reply_window.h"
@@ -34,7 +35,10 @@ class IncomingCalls {
   // Replies that are made ahead of their sending may have as much again. These take no lock.
   std::optional<Failure> park(std::uint64_t bytes);
   void unpark(std::int64_t bytes) noexcept { parked_bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
-  void free_credit(Answer& call, std::uint64_t credit, bool has_ended_one_way) noexcept;
+  void free_credit(Answer& call, std::uint64_t credit) noexcept;
+  // As its handler returns. If the call stays listed, `unlist` must follow before it is destroyed.
+  void end_one_way(Answer& call, std::uint64_t credit, bool stays_listed) noexcept;
+  void unlist(Answer& one_way) noexcept;
   // For a request that is about to wait for a coroutine.
   void set_aside(Answer& call) noexcept;
   // Schedules it again once its subject has a value, or it is cancelled.
@@ -57,6 +61,9 @@ class IncomingCalls {
 
   CreditReturn& credit() noexcept { return credit_; }
   std::uint64_t next_ticket() noexcept { return ++last_ticket_; }
+  // Those that are not answered, and the one-way calls that have not ended.
+  std::vector<Answer*> list() const;
+  bool lacks_subject(std::uint64_t id) const noexcept { return ordered_.lacks_subject(id); }
   void on_demand(std::uint64_t id, std::uint64_t taken);
   void on_request(const serde::Preamble& preamble, Frame& frame);
   void on_withdrawal(std::uint64_t id, std::uint64_t credit);
@@ -89,6 +96,7 @@ class IncomingCalls {
   Link& link_;
   OrderedRequests ordered_;
   IdTable<Answer> unanswered_;
+  Answer* first_one_way_ = nullptr;
 
   CreditReturn credit_;
   Overdrafts overdrafts_;

@@ -34,6 +34,8 @@ class OrderedRequests {
 
   const ArrivalOrder& arrivals() const noexcept { return arrivals_; }
 
+  bool lacks_subject(std::uint64_t id) const noexcept { return lacking_subject_.contains(id); }
+
   // Comes first for each request. Returns whether it has been cancelled, and throws if the peer cannot have
   // sent it.
   bool on_arrival(std::uint64_t id) { return arrivals_.record(id); }

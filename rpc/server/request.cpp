@@ -166,6 +166,7 @@ void Request::serve() {
   require_positional(arguments, *overload->handler);
   if (overload->batcher) return overload->batcher->add(*answer_, std::move(arguments), subject_.has_value());
   const Answer::Serving serving(*answer_);
+  const HandlerMarks::Running running(answer_->marks, Scheduler::start_of_task());
   const core::TraceScope handling(tracer, core::Category::handler, function_->name, answer_->caller());
   if (tracer != nullptr) answer_->link().stats().trace_handler_start(*answer_);
   overload->handler->invoke(arguments, *answer_);

@@ -33,6 +33,10 @@ class LinkStats {
     peer_tag_ = peers;
   }
 
+  // So a call has the same key at both ends. These need no lock once there are calls.
+  std::uint64_t key_of_made(std::uint64_t id) const noexcept { return own_tag_ + 2 * id; }
+  std::uint64_t key_of_served(std::uint64_t id) const noexcept { return peer_tag_ + 2 * id; }
+
   void on_sent(const serde::Preamble& preamble) noexcept { count(sent_, preamble); }
   void on_received(const serde::Preamble& preamble) noexcept {
     count(received_, preamble);

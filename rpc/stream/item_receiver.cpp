@@ -59,6 +59,7 @@ void ItemReceiver::wait() {
   call_->link->locked([&] { signal = add_signal(); });
   if (signal->ready()) return;
   const Scheduler::Waiting waiting;
+  const CallerMarks::Blocked blocked(call_->marks);
   call_->link->wait(*signal, kNoTimeout);
 }
 
@@ -115,7 +116,7 @@ detail::Ref<detail::Pending> ItemReceiver::add_signal() {
 void ItemReceiver::start_timeout() noexcept {
   if (wait_timeout_ == kNoTimeout || call_->deadline != core::kNever) return;
   call_->deadline = core::after(wait_timeout_);
-  call_->link->engine().expect_deadline(call_->deadline);
+  call_->link->engine().expect_deadline(CallStatuses::time_to_ask(call_->deadline, wait_timeout_));
 }
 
 void ItemReceiver::stop_timeout() noexcept {

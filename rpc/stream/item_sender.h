@@ -41,6 +41,7 @@ class ItemSender {
 
   // These need the link's lock.
 
+  bool is_paused() const noexcept { return on_room_ != nullptr; }
   void on_demand(std::uint64_t taken);
   void on_close() noexcept;
   // About once a second while the agent drains. Returns whether the consumer has asked for nothing for as

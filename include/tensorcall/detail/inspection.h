@@ -14,7 +14,7 @@ namespace tensorcall::detail {
 class TENSORCALL_API Observer {
  public:
   // Finds rank 0 by the options' address or file, with their token. Throws JoinError.
-  explicit Observer(Options options);
+  explicit Observer(Options options, bool with_stacks = false);
   Observer(const Observer&) = delete;
   Observer& operator=(const Observer&) = delete;
   ~Observer();

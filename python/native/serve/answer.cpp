@@ -63,7 +63,8 @@ void Answer::reply(nb::handle result, nb::handle variables) {
   reply->send_without_waiting(detail::make_task([state = std::move(state_)]() mutable { state.end(); }));
 }
 
-void Answer::run_on_loop() {
+void Answer::run_on_loop(rpc::ThreadId thread) {
+  state_.answer().listed().marks.loop.set(thread);
   is_on_loop_ = true;
   state_.answer().keep_credit();
 }
@@ -145,7 +146,8 @@ void bind_answer(nb::module_& module) {
   nb::class_<Answer>(module, "Answer")
       .def("capture", &Answer::capture, "result"_a.none())
       .def("reply", &Answer::reply, "result"_a.none(), "variables"_a = nb::tuple())
-      .def("run_on_loop", &Answer::run_on_loop)
+      .def("run_on_loop", &Answer::run_on_loop, "thread"_a = 0)
+      .def_prop_ro("key", &Answer::key)
       .def(
           "send_item", [](Answer& self, nb::handle item) { return static_cast<int>(self.send_item(item)); },
           "item"_a.none())

@@ -37,7 +37,10 @@ class Answer {
   void reply(nb::handle result, nb::handle variables);
   // It is answered on an event loop, which must not wait for the peer. Its request keeps its credit until
   // then.
-  void run_on_loop();
+  // `thread` is the loop's, or 0 if that is not known.
+  void run_on_loop(rpc::ThreadId thread);
+  // That of its call. Any thread that has the GIL may ask.
+  std::uint64_t key() const noexcept { return key_; }
   void fail(nb::handle type_name, nb::handle text, nb::handle traceback);
   void refuse_arguments(nb::handle text);
 
@@ -70,6 +73,7 @@ class Answer {
   void end() noexcept;
 
   State state_;
+  std::uint64_t key_ = state_.answer().listed().key();
   nb::object classes_;
   std::shared_ptr<GilTaskQueue> wakeups_;
   bool is_on_loop_ = false;

@@ -38,6 +38,11 @@ ServedCall::Nesting::Nesting() : call_(in_context()) {
 
 rpc::Answer* ServedCall::on_this_thread() noexcept { return static_cast<rpc::Answer*>(thread_call); }
 
+std::uint64_t ServedCall::key_in_context() {
+  const nb::object call = in_context();
+  return call ? static_cast<rpc::Answer&>(*nb::cast<const ServedCall&>(call).invocation_).listed().key() : 0;
+}
+
 nb::object ServedCall::current() {
   if (thread_call != nullptr) return nb::cast(ServedCall(*thread_call));
   if (nb::object call = in_context()) return call;
@@ -45,6 +50,9 @@ nb::object ServedCall::current() {
 }
 
 void ServedCall::enter_context(nb::handle call) {
+  static_cast<rpc::Answer&>(*nb::cast<const ServedCall&>(call).invocation_)
+      .listed()
+      .marks.loop.set(rpc::this_thread_id());
   if (!variable) variable = checked(PyContextVar_New("tensorcall.served_call", nullptr)).release();
   checked(PyContextVar_Set(variable.ptr(), call.ptr()));
 }

@@ -38,6 +38,8 @@ class ServedCall {
 
   // Null unless a plain handler is running.
   static rpc::Answer* on_this_thread() noexcept;
+  // The key of the call whose coroutine, or a task of that, is running. Otherwise 0.
+  static std::uint64_t key_in_context();
   // Throws UsageError outside a handler.
   static nb::object current();
 
@@ -47,7 +49,7 @@ class ServedCall {
   ServedCall& operator=(ServedCall&&) = delete;
   ~ServedCall();
 
-  // Makes it the call of the current context.
+  // Makes it the call of the current context, on its event loop.
   static void enter_context(nb::handle call);
 
   bool cancelled() const noexcept { return invocation_->cancelled(); }
