@@ -12,6 +12,7 @@ import re
 import sys
 import threading
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from types import FrameType, MemberDescriptorType
 from typing import Any
@@ -30,6 +31,7 @@ def read(threads: dict[int, FrameType], owners: list[int], with_frames: bool) ->
     """An owner is a thread's id, or the key of a coroutine's call. The holders of their locks are added."""
     stacks = {thread: _of_thread(frame) for thread, frame in threads.items()} | dict(_of_coroutines())
     names = {thread.ident: thread.name for thread in threading.enumerate()}
+    holders = cache(lambda: _holders_in(stacks))
     found: dict[int, dict[str, object]] = {}
     if with_frames:
         owners.append(threading.main_thread().ident or 0)
@@ -39,7 +41,7 @@ def read(threads: dict[int, FrameType], owners: list[int], with_frames: bool) ->
         entry = found[owner] = {"owner": str(owner), "name": names.get(owner, "")}
         if awaited := _awaited_lock(stacks[owner]):
             name, lock = awaited
-            holder = _holder_of(lock, stacks)
+            holder = _owner_of(lock) if type(lock) is _RLOCK else holders().get(lock)
             if holder is not None and (holder != owner or type(lock) is not _RLOCK):
                 entry.update(lock=name, holder=str(holder))
                 owners.append(holder)
@@ -102,21 +104,25 @@ def _awaited_lock(stack: Stack) -> tuple[str, Any] | None:
     if not frame or not (match := _WITH.match(_line(frame)) or _ACQUIRE.match(_line(frame))):
         return None
     lock: Any = _look_up(match[1], frame)
-    kinds = _LOCK, getattr(sys.modules.get("asyncio"), "Lock", None)
-    return (match[1], lock) if type(lock) is _RLOCK or (type(lock) in kinds and lock.locked()) else None
+    return (match[1], lock) if type(lock) is _RLOCK or (_is_lock(lock) and lock.locked()) else None
 
 
-def _holder_of(lock: object, stacks: dict[int, Stack]) -> int | None:
-    if type(lock) is _RLOCK:
-        owner = re.search(r"owner=([1-9]\d*)", repr(lock))
-        return int(owner[1]) if owner else None
-    holders = [
-        owner
-        for owner, stack in stacks.items()
-        if any(_look_up(name, frame) is lock for frame in stack for name in _entered(frame))
-    ]
-    # A Condition may have let go of it within such a block.
-    return holders[0] if len(holders) == 1 else None
+def _is_lock(value: object) -> bool:
+    return any(type(value) is kind for kind in (_LOCK, getattr(sys.modules.get("asyncio"), "Lock", None)))
+
+
+def _owner_of(rlock: object) -> int | None:
+    owner = re.search(r"owner=([1-9]\d*)", repr(rlock))
+    return int(owner[1]) if owner else None
+
+
+def _holders_in(stacks: dict[int, Stack]) -> dict[object, int | None]:
+    """By lock. It is None if there seem to be two, since a Condition lets go of its lock within the block."""
+    holders: dict[object, int | None] = {}
+    for owner, stack in stacks.items():
+        for lock in filter(_is_lock, (_look_up(name, frame) for frame in stack for name in _entered(frame))):
+            holders[lock] = owner if holders.get(lock, owner) == owner else None
+    return holders
 
 
 def _entered(frame: FrameType) -> Iterator[str]:

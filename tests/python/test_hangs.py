@@ -213,6 +213,43 @@ def test_a_barrier_that_a_rank_cannot_reach_is_a_deadlock(place, release):
         b.close()
 
 
+def test_a_broadcast_waits_through_its_root_and_an_rlock_knows_its_holder(place):
+    lock, held = threading.RLock(), threading.Event()
+
+    def receive():
+        lock.acquire()
+        held.set()
+        try:
+            b.broadcast(None, root=0)
+        finally:
+            lock.release()
+
+    def locks():
+        with lock:
+            pass
+
+    def late():
+        assert held.wait(WAIT_LIMIT)
+        c.call(1, "locks")
+
+    a, b, c = agents = [
+        tc.ProcessGroupAgent(rank=rank, world_size=3, **place, **PATIENT) for rank in range(3)
+    ]
+    b.serve(locks)
+    everyone = threading.Barrier(4, timeout=WAIT_LIMIT)
+    try:
+        for agent, main in zip(agents, [lambda: a.broadcast(1, root=0), receive, late], strict=True):
+            in_background(lambda agent, main: (agent.join(), everyone.wait(), main()), agent, main)
+        everyone.wait()
+        through_root = [(0, "thread", "collective"), (2, "broadcast from rank 0", "collective")]
+        expect_cycles(
+            place, [*through_root, (2, "thread", "call"), (1, "locks", "lock"), (1, "thread", "collective")]
+        )
+    finally:
+        for agent in agents:
+            agent.close()
+
+
 def test_calls_that_can_still_end_are_chains_and_no_deadlock(place, release):
     class Reentrant:
         def outer(self, own):
