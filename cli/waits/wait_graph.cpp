@@ -8,6 +8,7 @@ namespace tensorcall::cli {
 namespace {
 
 std::string text_at(const Json& object, const char* key) { return object.at(key).get<std::string>(); }
+bool has_text(const Json& object, const char* key) { return !text_at(object, key).empty(); }
 std::string id_of_call(const std::string& key) { return "call/" + key; }
 
 std::string what_it_does(const Json& call, const Json& waits) {
@@ -20,9 +21,10 @@ std::string what_it_does(const Json& call, const Json& waits) {
       {"collective", "is in a collective"},
       {"consumer", "waits for its items to be taken"}};
   if (const auto known = kByState.find(text_at(call, "state")); known != kByState.end()) return known->second;
-  if (call.at("thread") == "" && call.at("loop") == "") return "has returned, and has not been answered yet";
+  if (!has_text(call, "thread") && !has_text(call, "loop"))
+    return "has returned, and has not been answered yet";
   const Json& python = waits.at("python");
-  return fmt::format("is running{}{}", call.at("thread") == "" ? " as a coroutine" : "",
+  return fmt::format("is running{}{}", has_text(call, "thread") ? "" : " as a coroutine",
                      python.is_string() ? ", and " + python.get<std::string>() : "");
 }
 
@@ -56,10 +58,10 @@ class GraphBuilder {
                     .text = what_it_does(call, waits),
                     .is_notable = call.at("state") != "consumer",
                     .owners = {call.at("key"), call.at("thread"), call.at("loop")}};
-      if (call.at("thread") != "") threads_[{rank, call.at("thread")}] = id;
+      if (has_text(call, "thread")) threads_[{rank, call.at("thread")}] = id;
       // A coroutine that makes a blocking call keeps its loop's thread.
       for (const std::size_t index : call.at("calls")) {
-        if (call.at("loop") != "" && waits.at("made").at(index).at("thread") == call.at("loop"))
+        if (has_text(call, "loop") && waits.at("made").at(index).at("thread") == call.at("loop"))
           threads_[{rank, call.at("loop")}] = id;
       }
     }
@@ -74,7 +76,7 @@ class GraphBuilder {
         node.edges.push_back({places_of(rank), "place", "waits for a place among the running handlers"});
     }
     for (const Json& call : waits.at("made")) {
-      if (call.at("thread") == "") continue;
+      if (!has_text(call, "thread")) continue;
       WaitNode& node = graph_.at(thread_of(rank, call.at("thread")));
       if (node.kind == WaitNode::Kind::thread) wait_for_call(node, call);
     }
@@ -175,7 +177,7 @@ class GraphBuilder {
     const bool is_main = waits.at("main_thread") == thread;
     std::string name = is_main ? "main thread" : "thread";
     for (const Json& stack : waits.at("python")) {
-      if (!is_main && stack.is_object() && stack.at("owner") == thread && stack.at("name") != "")
+      if (!is_main && stack.is_object() && stack.at("owner") == thread && has_text(stack, "name"))
         name = fmt::format("thread '{}'", text_at(stack, "name"));
     }
     id = fmt::format("thread/{}/{}", rank, thread);
@@ -192,7 +194,7 @@ class GraphBuilder {
   // One that its peer has not listed. A call without credit can go once any earlier one has ended.
   std::string unseen_call(int caller, const Json& call) {
     const int peer = call.at("peer");
-    const bool is_sent = call.at("key") != "";
+    const bool is_sent = has_text(call, "key");
     std::string id = fmt::format("unseen/{}/{}/{}", caller, peer, call.at(is_sent ? "key" : "place").dump());
     WaitNode& node =
         graph_[id] = {.kind = WaitNode::Kind::call,
@@ -255,7 +257,7 @@ class GraphBuilder {
     node.edges.push_back({thread_of(rank, waits_of(rank).at("main_thread")), "collective",
                           "has not been reached by the main thread"});
     return any_call(id, std::move(node), "collective", "has not been reached by ", [](const Json& call) {
-      return call.at("state") != "consumer" && (call.at("state") != "deferred" || call.at("loop") != "");
+      return call.at("state") != "consumer" && (call.at("state") != "deferred" || has_text(call, "loop"));
     });
   }
 

@@ -73,7 +73,7 @@ class WaitAnalysis {
       if (!is_new) continue;
       Path cycle(std::ranges::find(path, path.back()), path.end() - 1);
       const auto age = [&](const std::string& id) { return graph_.at(id).seconds; };
-      std::ranges::rotate(cycle, std::ranges::max_element(cycle, {}, age));
+      std::rotate(cycle.begin(), std::ranges::max_element(cycle, {}, age), cycle.end());
       deadlocks.push_back(steps_of(cycle));
       in_cycles_.insert(cycle.begin(), cycle.end());
     }
@@ -192,7 +192,8 @@ std::string text_of_stacks(const Json& stacks) {
     for (const Json& frame : stack.value("frames", Json::array())) {
       body += fmt::format("  File \"{}\", line {}, in {}\n", printable(frame.value("file", "")),
                           frame.value("line", 0), printable(frame.value("function", "")));
-      if (frame.at("source") != "") body += "    " + printable(frame.value("source", "")) + "\n";
+      if (const std::string source = frame.at("source"); !source.empty())
+        body += "    " + printable(source) + "\n";
     }
     if (body.empty()) body = "  only frames of tensorcall's own\n";
     auto same = std::ranges::find_if(groups, [&](const auto& group) { return group.first == body; });
