@@ -72,8 +72,11 @@ class WaitAnalysis {
       visited.insert(path.begin(), path.end());
       if (!is_new) continue;
       Path cycle(std::ranges::find(path, path.back()), path.end() - 1);
-      const auto age = [&](const std::string& id) { return graph_.at(id).seconds; };
-      std::rotate(cycle.begin(), std::ranges::max_element(cycle, {}, age), cycle.end());
+      // It is told so that it ends with what closes it, such as a turn, and in the same way each time.
+      const auto order = [&](const std::string& id) {
+        return std::tuple(edge_of(id)->reason == "call", graph_.at(id).rank, graph_.at(id).name);
+      };
+      std::rotate(cycle.begin(), std::ranges::min_element(cycle, {}, order) + 1, cycle.end());
       deadlocks.push_back(steps_of(cycle));
       in_cycles_.insert(cycle.begin(), cycle.end());
     }

@@ -44,7 +44,7 @@ def in_background(function, *arguments):
 
 
 def brief(steps):
-    """Threads are not told apart, since those that have joined these groups have ended."""
+    """Threads are not told apart, since those that have joined a `group` have ended."""
     names = ["thread" if "thread" in step["name"] else step["function"] or step["name"] for step in steps]
     return [(step["rank"], name, step["waits_for"]) for step, name in zip(steps, names, strict=True)]
 
@@ -70,6 +70,19 @@ def report_once(place, condition, *flags):
     except AssertionError as error:
         raise AssertionError([(cycles(each), chains(each)) for each in reports[-1:]]) from error
     return reports[-1]
+
+
+def doctors_screen(place, status):
+    """On a busy machine, a member may not get its stacks in time."""
+    for _ in range(10):
+        screen = command("doctor", address_of(place), "--stacks", status=status).stdout
+        if "unknown, since" not in screen:
+            break
+    return screen
+
+
+def failures(report):
+    return {each["rank"]: each["failure"] for each in report["stacks"] if "failure" in each}
 
 
 def expect_cycles(place, *expected):
@@ -154,7 +167,9 @@ def test_a_blocked_event_loop_and_the_stacks_of_coroutines(place):
         b.serve(back)
         b.call_async(0, "blocks")
         expected = [[(0, "blocks", "call"), (1, "back", "call"), (0, "never_starts", "event_loop")]]
-        report = report_once(place, lambda report: cycles(report) == expected, "--stacks")
+        report = report_once(
+            place, lambda report: cycles(report) == expected and not failures(report), "--stacks"
+        )
     frames = {each["name"]: each["frames"] for each in report["stacks"]}
     assert frames["'blocks'"][-1]["source"] == 'a.call(1, "back")'
     assert [each["function"] for each in frames["'back'"]][:2] == ["back", "helper"]
@@ -196,58 +211,46 @@ def test_cycles_through_pythons_locks_and_the_places_of_handlers_are_named(place
         )
 
 
-def test_a_barrier_that_a_rank_cannot_reach_is_a_deadlock(place, release):
-    has_joined = threading.Event()
-    a, b = (tc.ProcessGroupAgent(rank=rank, world_size=2, **place, **PATIENT) for rank in range(2))
-    a.serve(lambda: a.barrier(), name="synchronize")
-    try:
-        in_background(lambda: (a.join(), has_joined.set(), release.wait()))
-        in_background(lambda: (b.join(), b.call(0, "synchronize"), b.barrier()))
-        assert has_joined.wait(WAIT_LIMIT)
-        expect_cycles(
-            place,
-            [(0, "synchronize", "collective"), (1, "barrier", "collective"), (1, "thread", "call")],
-        )
-    finally:
-        a.close()
-        b.close()
+@contextlib.contextmanager
+def group_with_main_threads(size, place):
+    """The agents, and for each an executor whose thread has joined it."""
+    with contextlib.ExitStack() as stack:
+        mains = [stack.enter_context(concurrent.futures.ThreadPoolExecutor(1)) for _ in range(size)]
+        agents = [
+            tc.ProcessGroupAgent(rank=rank, world_size=size, **place, **PATIENT) for rank in range(size)
+        ]
+        for agent in agents:
+            stack.callback(agent.close)
+        for joining in [main.submit(agent.join) for main, agent in zip(mains, agents, strict=True)]:
+            joining.result()
+        yield agents, mains
+
+
+def test_a_barrier_that_a_rank_cannot_reach_is_a_deadlock(place):
+    with group_with_main_threads(2, place) as ((a, b), mains):
+        a.serve(lambda: a.barrier(), name="meet")
+        mains[1].submit(lambda: (b.call(0, "meet"), b.barrier()))
+        expect_cycles(place, [(0, "meet", "collective"), (1, "barrier", "collective"), (1, "thread", "call")])
 
 
 def test_a_broadcast_waits_through_its_root_and_an_rlock_knows_its_holder(place):
-    lock, held = threading.RLock(), threading.Event()
-
-    def receive():
-        lock.acquire()
-        held.set()
-        try:
-            b.broadcast(None, root=0)
-        finally:
-            lock.release()
+    lock = threading.RLock()
 
     def locks():
         with lock:
             pass
 
-    def late():
-        assert held.wait(WAIT_LIMIT)
-        c.call(1, "locks")
-
-    a, b, c = agents = [
-        tc.ProcessGroupAgent(rank=rank, world_size=3, **place, **PATIENT) for rank in range(3)
-    ]
-    b.serve(locks)
-    everyone = threading.Barrier(4, timeout=WAIT_LIMIT)
-    try:
-        for agent, main in zip(agents, [lambda: a.broadcast(1, root=0), receive, late], strict=True):
-            in_background(lambda agent, main: (agent.join(), everyone.wait(), main()), agent, main)
-        everyone.wait()
+    with group_with_main_threads(3, place) as ((a, b, c), mains):
+        b.serve(locks)
+        mains[0].submit(a.broadcast, 1)
+        mains[1].submit(lock.acquire).result()
+        mains[1].submit(b.broadcast)
+        mains[1].submit(lock.release)
+        mains[2].submit(c.call, 1, "locks")
         through_root = [(0, "thread", "collective"), (2, "broadcast from rank 0", "collective")]
         expect_cycles(
             place, [*through_root, (2, "thread", "call"), (1, "locks", "lock"), (1, "thread", "collective")]
         )
-    finally:
-        for agent in agents:
-            agent.close()
 
 
 def test_calls_that_can_still_end_are_chains_and_no_deadlock(place, release):
@@ -262,7 +265,7 @@ def test_calls_that_can_still_end_are_chains_and_no_deadlock(place, release):
         concurrent.futures.wait([a.call_async(0, "patient")], timeout=0.01)
         release.wait()
 
-    with group(**place, **PATIENT) as (a, b):
+    with group_with_main_threads(2, place) as ((a, b), mains):
         b.serve_class(Reentrant)
         a.serve(lambda actor: actor.inner(), name="relay")
         actor = a.create(1, Reentrant)
@@ -272,11 +275,11 @@ def test_calls_that_can_still_end_are_chains_and_no_deadlock(place, release):
         a.serve(lambda: None, name="patient", serial="model")
         b.send(0, "impatient")
 
-        # Rank 1's main thread is not needed, since a handler there will come to the barrier.
+        # Rank 1's main thread waits for this barrier, but a handler there will come to it.
         a.serve(lambda: a.barrier(), name="meet")
         b.serve(lambda: release.wait() and b.barrier(), name=AWKWARD)
         a.send(1, AWKWARD)
-        in_background(b.call, 0, "meet")
+        mains[1].submit(b.call, 0, "meet")
 
         nested = [(1, "outer", "call"), (0, "relay", "call"), (1, "inner", None)]
         expected = [
@@ -284,7 +287,7 @@ def test_calls_that_can_still_end_are_chains_and_no_deadlock(place, release):
             [(0, "patient", "turn"), (0, "impatient", None)],
         ]
         report_once(place, lambda report: all(each in chains(report) for each in expected))
-        screen = command("doctor", address_of(place), "--stacks").stdout
+        screen = doctors_screen(place, status=0)
         release.set()
     assert "No problem found" not in screen and "Deadlock" not in screen
     assert re.search(r"rank 0 +'meet' .* waits in barrier for rank 1", screen)
@@ -350,8 +353,7 @@ def test_a_member_answers_while_a_handler_keeps_the_gil_and_a_frozen_one_delays_
         agent.serve(lambda: agent.call(1, "echo", 1), name="outer")
         agent.send(1, "hold")
         assert process.stdout.readline() == "holding\n"
-        report = report_once(place, lambda report: "failure" in report["stacks"][-1], "--stacks")
-        assert "kept the GIL" in report["stacks"][-1]["failure"]
+        report_once(place, lambda report: "kept the GIL" in failures(report).get(1, ""), "--stacks")
         process.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, process.pid, os.WSTOPPED)
         timeout_that_says(
@@ -384,7 +386,7 @@ def test_the_guides_deadlock_is_found_and_its_repair_works(place, tmp_path):
     with ranks_running(program, place, tmp_path) as ranks:
         assert ranks[1].stdout.readline() == "pushing\n"
         report_once(place, cycles)
-        screen = command("doctor", address_of(place), "--stacks", status=1).stdout
+        screen = doctors_screen(place, status=1)
 
     def plain(text):
         return re.sub(r" +", " ", re.sub(r"[\d.]+ m?s|/.*/(?=train.py)", "", text))
