@@ -26,13 +26,17 @@ void ThreadPool::exit(Handle thread, Lock& lock) {
   for (std::thread& exited : earlier) exited.join();
 }
 
+// A task that is posted while the lock is let go starts another thread.
 void ThreadPool::await_exits(bool is_on_own_thread, Lock& lock) {
-  thread_exited_.wait(lock, [&] { return threads_.size() == (is_on_own_thread ? 1 : 0); });
+  while (true) {
+    thread_exited_.wait(lock, [&] { return threads_.size() == (is_on_own_thread ? 1 : 0); });
+    if (exited_.empty()) break;
+    std::list<std::thread> exited = std::exchange(exited_, {});
+    lock.unlock();
+    for (std::thread& thread : exited) thread.join();
+    lock.lock();
+  }
   for (std::thread& own : threads_) own.detach();
-  std::list<std::thread> exited = std::exchange(exited_, {});
-  lock.unlock();
-  for (std::thread& thread : exited) thread.join();
-  lock.lock();
 }
 
 }  // namespace tensorcall::rpc
