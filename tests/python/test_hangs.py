@@ -350,7 +350,7 @@ def test_a_member_answers_while_a_handler_keeps_the_gil_and_a_frozen_one_delays_
         worker(place, source, rank=1, world_size=2) as process,
         joined(place, rank=0, world_size=2, heartbeat_timeout=10 * WAIT_LIMIT) as agent,
     ):
-        agent.serve(lambda: agent.call(1, "echo", 1), name="outer")
+        agent.serve(lambda: agent.call_async(1, "echo", 1).result(), name="outer")
         agent.send(1, "hold")
         assert process.stdout.readline() == "holding\n"
         report_once(place, lambda report: "kept the GIL" in failures(report).get(1, ""), "--stacks")
