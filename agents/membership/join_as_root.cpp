@@ -1,6 +1,7 @@
 // Joining, for rank 0.
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "agents/auth/listen_ports.h"
 #include "agents/config/addresses.h"

@@ -50,6 +50,7 @@ void survey_address(Options options, Entries& found) {
 
 void survey_token(const Options& options, Entries& found) {
   const bool is_given = !agents::trimmed(options.token).empty();
+  found.reserve(2);  // Or GCC 12.4 warns, wrongly, of a write out of bounds.
   found.emplace_back("source", is_given ? "TENSORCALL_TOKEN" : agents::token_path().native());
   found.emplace_back("length", agents::secret_of(options).token.size());
 }

@@ -4,6 +4,7 @@
 #include <thread>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "agents/config/validate_options.h"
 #include "agents/rendezvous/root_address.h"

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "agents/config/addresses.h"
 #include "agents/config/validate_options.h"

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <tensorcall/detail/inspection.h>
 #include <tensorcall/error.h>

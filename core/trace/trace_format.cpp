@@ -1,5 +1,6 @@
 #include "core/trace/trace_format.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <array>
@@ -54,7 +55,7 @@ std::string trace_opening(int rank, const std::string& name) {
       R"({{"ph":"M","name":"tensorcall","pid":{0},"tid":{1},"args":{{"version":2,"rank":{2},"name":{3},"clock":{4},"wall_offset_us":{5}}}}},)"
       "\n"
       R"({{"ph":"M","name":"process_name","pid":{0},"tid":{1},"args":{{"name":{6}}}}})",
-      ::getpid(), ::gettid(), rank, json_string(name), json_string(clock),
+      ::getpid(), ::syscall(SYS_gettid), rank, json_string(name), json_string(clock),
       std::chrono::duration_cast<std::chrono::microseconds>(to_wall_clock).count(),
       json_string(fmt::format("rank {} ({})", rank, name)));
 }

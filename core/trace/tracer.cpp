@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <csignal>
@@ -23,7 +24,7 @@ constexpr std::size_t kLongestTraceName = 200;
 
 // On the thread that it comes from.
 void adopt(TraceEvent& event) {
-  thread_local const int kThread = ::gettid();
+  thread_local const int kThread = static_cast<int>(::syscall(SYS_gettid));
   event.thread = kThread;
   for (std::string* text : {&event.name, &event.function}) {
     if (text->size() > kLongestTraceName) *text = std::string(start_of(*text, kLongestTraceName));

@@ -3,6 +3,7 @@
 #include <string_view>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <tensorcall/error.h>
 #include <tensorcall/tensor.h>

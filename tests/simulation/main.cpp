@@ -13,6 +13,7 @@
 #include <string_view>
 
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include "tests/simulation/run.h"
 #include "tests/simulation/scale.h"

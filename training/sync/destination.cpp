@@ -51,13 +51,13 @@ std::span<const Need> Destination::needs(Contents contents) {
   for (const Landing& landing : landings_) {
     const Listing& listing = *listings_[landing.source];
     const Listing::Origin& origin = listing.origins[landing.block];
-    const std::optional<Digest> held = is_worth_reading(landing) ? std::optional(*next++) : std::nullopt;
-    if (held == listing.digests[landing.block]) continue;
+    const Digest* held = is_worth_reading(landing) ? &*next++ : nullptr;
+    if (held && *held == listing.digests[landing.block]) continue;
     stale_.push_back(&landing.place);
     if (needs_.empty() || std::pair(needs_.back().source, needs_.back().block) != block_of(landing))
       needs_.push_back({landing.source, landing.block, true, 0, {&stale_.back(), 0}});
     Need& need = needs_.back();
-    need.is_delta = need.is_delta && origin.kind == Kind::patched && held == origin.before;
+    need.is_delta = need.is_delta && origin.kind == Kind::patched && held && *held == origin.before;
     need.size = need.is_delta ? origin.delta_size : listing.size_of(landing.block);
     need.places = {need.places.data(), need.places.size() + 1};
   }

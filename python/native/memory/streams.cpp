@@ -40,6 +40,10 @@ nb::object current_handle(int index) {
   return handle;
 }
 
+void hand_over_to(int index, std::uintptr_t stream) {
+  detail::Group::kHandOverTo(index, reinterpret_cast<void*>(stream));
+}
+
 }  // namespace
 
 ForeignStream::ForeignStream(std::optional<void*> stream) noexcept
@@ -64,9 +68,7 @@ void* current_stream(int index) {
 
 void bind_streams(nb::module_& module) {
   module.def("current_handle", &current_handle);
-  module.def("hand_over_to", [](int index, std::uintptr_t stream) {
-    detail::Group::kHandOverTo(index, reinterpret_cast<void*>(stream));
-  });
+  module.def("hand_over_to", &hand_over_to);
 }
 
 }  // namespace tensorcall::python

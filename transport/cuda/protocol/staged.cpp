@@ -46,12 +46,12 @@ Item in_place(const Buffer& buffer, CurrentStreams& streams) {
 
 // Returns whether the part is given or shared, so that it needs no copy.
 bool hand_over(const Frame::Part& part, Item& item) {
-  if (!is_lendable(part.buffer)) return false;
+  Memory* memory = memory_of(part.buffer);
+  if (memory == nullptr || memory->lendable() == nullptr) return false;
   const bool given = is_gift({&part, 1}) && part.buffer.storage()->take_offer();
   if (!given && !part.buffer.is_shared()) return false;
-  Memory& memory = *memory_of(part.buffer);
-  if (!given) memory.mark_shared();
-  item.range = memory.lendable();
+  if (!given) memory->mark_shared();
+  item.range = memory->lendable();
   item.grant = given ? Item::Grant::gift : Item::Grant::share;
   item.is_borrowed = false;
   return true;
