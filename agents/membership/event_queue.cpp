@@ -53,14 +53,18 @@ std::optional<Event> EventQueue::take(core::Time deadline, const LinkPtr& only) 
   std::optional<Event> event;
   core::Interruption::wait(deadline, [&](core::Time until) {
     std::unique_lock lock(mutex_);
-    return delivered_.wait_until(lock, until, [&] {
+    const auto take_one = [&] {
       const auto found = std::find_if(events_.begin(), events_.end(),
                                       [&](const Event& each) { return !only || each.from == only; });
       if (found == events_.end()) return false;
       event = std::move(*found);
       events_.erase(found);
       return true;
-    });
+    };
+    if (until != core::kNever) return delivered_.wait_until(lock, until, take_one);
+    // Built for a glibc before 2.30, a timed wait converts to the system's clock, where kNever overflows.
+    delivered_.wait(lock, take_one);
+    return true;
   });
   return event;
 }

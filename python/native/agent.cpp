@@ -93,8 +93,13 @@ void Agent::take_turn(std::string_view name, Step step) {
   }
   const auto run = [&] {
     std::unique_lock turn(turn_, std::defer_lock);
-    if (!core::Interruption::wait(core::kNever, [&](core::Time until) { return turn.try_lock_until(until); }))
-      return;
+    const auto lock_by = [&](core::Time until) {
+      // As in EventQueue::take, a timed wait may not be given kNever.
+      if (until != core::kNever) return turn.try_lock_until(until);
+      turn.lock();
+      return true;
+    };
+    if (!core::Interruption::wait(core::kNever, lock_by)) return;
     turn_holder_ = std::this_thread::get_id();
     const std::shared_ptr<void> reset(nullptr, [&](void*) { turn_holder_ = std::thread::id(); });
     try {

@@ -122,8 +122,24 @@ void end_handlers() {
 
 }  // namespace
 
+#ifdef __GLIBC__
+// Registers this module's `thread_local` destructors with glibc itself. Some builds of libstdc++, such as
+// conda's older ones, run them from a pthread key instead, and by then Python has forgotten a Resident's
+// thread.
+using Destructor = void (*)(void*);
+int register_with_glibc(Destructor destructor, void* object, void* module) asm("__cxa_thread_atexit_impl");
+int at_thread_exit(Destructor destructor, void* object, void* module) asm("__cxa_thread_atexit");
+int at_thread_exit(Destructor destructor, void* object, void* module) {
+  return register_with_glibc(destructor, object, module);
+}
+#endif
+
 bool holds_gil() noexcept {
+#if PY_VERSION_HEX >= 0x030D0000
+  const PyThreadState* running = PyThreadState_GetUnchecked();
+#else
   const PyThreadState* running = _PyThreadState_UncheckedGet();
+#endif
   return running != nullptr && running == PyGILState_GetThisThreadState();
 }
 
