@@ -2,6 +2,8 @@
 // includes.
 #include <cstdio>
 #include <exception>
+#include <filesystem>
+#include <stdexcept>
 
 #include <CLI/CLI.hpp>
 #include <fmt/core.h>
@@ -15,9 +17,27 @@
 #include "cli/top/command.h"
 #include "cli/trace/command.h"
 
+namespace {
+
+// Ends the parsing of the command line, as --version does.
+[[noreturn]] void print_cmake_dir() {
+#ifdef TENSORCALL_BIN_TO_CMAKE_DIR
+  const auto programs = std::filesystem::read_symlink("/proc/self/exe").parent_path();
+  const auto folder = (programs / TENSORCALL_BIN_TO_CMAKE_DIR).lexically_normal();
+  if (std::filesystem::exists(folder / "tensorcall-config.cmake")) {
+    fmt::print("{}\n", folder.native());
+    throw CLI::Success();
+  }
+#endif
+  throw std::runtime_error("this copy has no CMake package: install it with pip or `cmake --install`");
+}
+
+}  // namespace
+
 int main(int argc, char** argv) try {
   CLI::App app("Starts, measures and watches jobs that use tensorcall.", "tensorcall");
   app.set_version_flag("--version", "tensorcall " TENSORCALL_VERSION);
+  app.add_flag_callback("--cmake-dir", print_cmake_dir, "Print the folder of the CMake package and exit");
   app.require_subcommand(1);
 
   int status = 0;

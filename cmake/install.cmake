@@ -6,7 +6,14 @@ include(GNUInstallDirs)
 
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/tensorcall)
 
-install(TARGETS tensorcall EXPORT tensorcall INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+set(name_link "")
+if(SKBUILD AND TENSORCALL_BUILD_PYTHON)
+  # A wheel cannot hold links, so each further name of the library would be a copy.
+  get_target_property(soversion tensorcall SOVERSION)
+  set_target_properties(tensorcall PROPERTIES VERSION ${soversion})
+  set(name_link NAMELINK_SKIP)
+endif()
+install(TARGETS tensorcall EXPORT tensorcall LIBRARY ${name_link} INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/tensorcall TYPE INCLUDE)
 install(FILES ${PROJECT_SOURCE_DIR}/agents/gateway/gateway.thrift DESTINATION ${CMAKE_INSTALL_DATADIR}/tensorcall)
 
@@ -33,5 +40,6 @@ install(FILES ${CMAKE_CURRENT_LIST_DIR}/tensorcall-config.cmake ${PROJECT_BINARY
 if(TENSORCALL_BUILD_CLI)
   file(RELATIVE_PATH bin_to_lib ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_INSTALL_FULL_LIBDIR})
   set_property(TARGET tensorcall_cli APPEND PROPERTY INSTALL_RPATH "$ORIGIN/${bin_to_lib}")
+  target_compile_definitions(tensorcall_cli PRIVATE TENSORCALL_BIN_TO_CMAKE_DIR="${bin_to_lib}/cmake/tensorcall")
   install(TARGETS tensorcall_cli)
 endif()

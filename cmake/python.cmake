@@ -1,6 +1,10 @@
 # The Python package, for the interpreter that Python_EXECUTABLE names, which must have nanobind.
 
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+if(Python_SOABI MATCHES "^cpython-[0-9]+t")
+  # The extension's state is guarded by the GIL, and it reads reference counts to tell who can reach a tensor.
+  message(FATAL_ERROR "tensorcall does not support free-threaded Python. Use a build of Python that has the GIL.")
+endif()
 execute_process(COMMAND ${Python_EXECUTABLE} -m nanobind --cmake_dir
                 OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE COMMAND_ERROR_IS_FATAL ANY)
 find_package(nanobind CONFIG REQUIRED)
@@ -17,15 +21,8 @@ set(idl ${PROJECT_SOURCE_DIR}/agents/gateway/gateway.thrift)
 
 if(SKBUILD)
   # pip is building a wheel. It adds the modules itself.
-  find_program(TENSORCALL_PATCHELF patchelf REQUIRED)
-  install(TARGETS _native DESTINATION tensorcall)
-  install(TARGETS tensorcall_cli DESTINATION tensorcall/bin)
-  install(FILES ${idl} DESTINATION tensorcall)
-  install(CODE "
-    set(extension [[$<TARGET_FILE:_native>]])
-    set(command [[$<TARGET_FILE:tensorcall_cli>]])
-    set(patchelf [[${TENSORCALL_PATCHELF}]])")
-  install(SCRIPT ${CMAKE_CURRENT_LIST_DIR}/bundle.cmake)
+  install(TARGETS _native DESTINATION .)
+  install(FILES ${idl} DESTINATION .)
   return()
 endif()
 

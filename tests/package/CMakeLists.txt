@@ -25,3 +25,7 @@ add_library(websocket_for_lint OBJECT EXCLUDE_FROM_ALL ${websocket})
 target_include_directories(websocket_for_lint PRIVATE ${PROJECT_SOURCE_DIR}/tests/transport)
 target_compile_definitions(websocket_for_lint PRIVATE BOOST_ASIO_HAS_CO_AWAIT BOOST_ASIO_HAS_STD_COROUTINE)
 target_link_libraries(websocket_for_lint PRIVATE tensorcall)
+
+# Likewise. test_install.py and ./dev wheel --check build it against a wheel.
+add_library(runtime_for_lint OBJECT EXCLUDE_FROM_ALL runtime.cpp)
+target_link_libraries(runtime_for_lint PRIVATE tensorcall)

@@ -189,8 +189,47 @@ def test_the_wheel_takes_only_the_c_and_cpp_runtimes_from_the_system(workshop, f
     assert {found.parent.resolve() for found in others.values()} == {package / "lib"}
     # Under its usual name, a copy would stand in for the library that ssl or PyTorch asks for.
     for name, found in others.items():
-        assert name.startswith("tensorcall-")
+        assert name.startswith(("tensorcall-", "libtensorcall."))
         assert f"soname: [{name}]" in workshop.run("readelf", "--dynamic", found, LC_ALL="C")
+
+
+def test_the_wheel_lets_the_interpreter_choose_its_cpp_runtime(workshop, from_git):
+    """conda's Python names its own libstdc++ in an RPATH, which the loader ignores for a library with a
+    RUNPATH. PyTorch would then find the system's older one loaded."""
+    package = package_in(from_git)
+    for library in [*package.glob("_native.*.so"), *package.glob("lib/*.so*")]:
+        dynamic = workshop.run("readelf", "--dynamic", library, LC_ALL="C")
+        assert "(RPATH)" in dynamic and "(RUNPATH)" not in dynamic, library
+
+
+def test_the_extension_leaves_the_end_of_a_thread_to_glibc(workshop, from_git):
+    """With conda's older builds of libstdc++, a thread that has run a handler would abort as it ends."""
+    [extension] = package_in(from_git).glob("_native.*.so")
+    imported = workshop.run("nm", "--dynamic", "--undefined-only", extension)
+    assert re.findall(r"__cxa_thread_atexit\w*", imported) == ["__cxa_thread_atexit_impl"]
+
+
+def test_the_wheel_has_the_notices_of_what_it_carries(from_wheel):
+    package = package_in(from_wheel)
+    index = dict(re.findall(r"^(\S+): (\S+)", (package / "notices/README").read_text(), re.MULTILINE))
+    bundled = {path.name.removeprefix("tensorcall-") for path in package.glob("lib/tensorcall-*")}
+    compiled_in = {"CLI.hpp", "format.h", "json.hpp", "nanobind.h", "robin_map.h"}
+
+    assert bundled and bundled | compiled_in <= index.keys()
+    for owner in index.values():
+        assert any(
+            "copyright" in path.read_text().lower() for path in (package / "notices" / owner).iterdir()
+        )
+
+
+def test_a_cpp_program_builds_against_the_wheel(workshop, from_wheel):
+    command, build = from_wheel / "bin/tensorcall", workshop.folder / "consumer"
+    folder = workshop.run(command, "--cmake-dir").strip()
+    assert Path(folder).is_relative_to(package_in(from_wheel).resolve())
+    options = [f"-Dtensorcall_DIR={folder}", f"-DPROGRAM={ROOT / 'tests/package/runtime.cpp'}"]
+    workshop.run("cmake", "-S", ROOT / "tests/package/consumer", "-B", build, *options)
+    workshop.run("cmake", "--build", build)
+    assert workshop.run(command, "run", "-n", "2", build / "app") == "one runtime\n"
 
 
 def test_the_extension_exports_only_its_init_function(workshop, from_wheel):
