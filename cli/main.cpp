@@ -37,7 +37,8 @@ namespace {
 int main(int argc, char** argv) try {
   CLI::App app("Starts, measures and watches jobs that use tensorcall.", "tensorcall");
   app.set_version_flag("--version", "tensorcall " TENSORCALL_VERSION);
-  app.add_flag_callback("--cmake-dir", print_cmake_dir, "Print the folder of the CMake package and exit");
+  app.add_flag_callback("--cmake-dir", print_cmake_dir, "Print the folder of the CMake package and exit")
+      ->trigger_on_parse();
   app.require_subcommand(1);
 
   int status = 0;
