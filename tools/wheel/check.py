@@ -9,8 +9,9 @@ from pathlib import Path
 
 import conda
 import latest
-from build import PINS, ROOT, WORK, pip, python, run, say, wheels_for
 from toolchain import TRIPLE, Toolchain
+
+from build import PINS, PYTHONS, ROOT, WORK, pip, python, run, say, wheels_for
 
 TWO_RANKS = Path(__file__).with_name("two_ranks.py")
 DEBIAN = "bullseye"
@@ -21,6 +22,20 @@ WITH_TORCH = {
 }
 # The tests that depend most on the releases of Python, NumPy and PyTorch.
 TESTS = "capture classes drop_in drop_in_autograd exit into model_sync numpy results thread_modes torch"
+# These need later releases than conda-forge's.
+LEFT_OUT = [
+    "test_pytorchs_own_tests_pass",  # They are those of the release in .venv/.
+    "test_torch_compile_still_knows_the_setters",  # It compiles a setter that PyTorch 2.10 cannot.
+]
+LEFT_OUT_WITH_OLDEST = [
+    # These write through numpy.from_dlpack, or export a read-only array, which NumPy 1 does not allow.
+    "test_any_dlpack_producer",
+    "test_no_byte_is_wrong_whatever",
+    "test_what_is_returned_under_a_lock",
+    # With PyTorch 2.8, the refusal has other words, and a dimension of size 1 may get another stride.
+    "test_a_tensor_whose_storage_was_freed",
+    "test_dense_layouts_keep_their_strides",
+]
 
 
 def install(wheel: Path, prefix: Path, *others: str | Path) -> Path:
@@ -89,16 +104,9 @@ def check_in_conda(wheel: Path, version: str) -> None:
     say(f"Python {version} in conda")
     run(*on_two_ranks(site, prefix / "bin/python", TWO_RANKS, "torch"), PYTHONPATH=str(site))
     tests = [f"tests/python/test_{name}.py" for name in TESTS.split()]
-    run(
-        prefix / "bin/python",
-        "-m",
-        "pytest",
-        "--quiet",
-        "-p",
-        "no:cacheprovider",
-        *tests,
-        PYTHONPATH=str(site),
-    )
+    left_out = LEFT_OUT + (LEFT_OUT_WITH_OLDEST if version == PYTHONS[0] else [])
+    options = ["--quiet", "-p", "no:cacheprovider", "-k", f"not ({' or '.join(left_out)})"]
+    run(prefix / "bin/python", "-m", "pytest", *options, *tests, PYTHONPATH=str(site))
 
 
 def check_cpp(wheel: Path, version: str) -> None:
