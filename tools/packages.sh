@@ -15,9 +15,12 @@ missing_packages() {
   done
 }
 
+as_root() {
+  if ((EUID == 0)); then "$@"; else sudo "$@"; fi
+}
+
 apt_get() {
-  local command=(env DEBIAN_FRONTEND=noninteractive apt-get --yes --quiet -o DPkg::Lock::Timeout=300 "$@")
-  if ((EUID == 0)); then "${command[@]}"; else sudo "${command[@]}"; fi
+  as_root env DEBIAN_FRONTEND=noninteractive apt-get --yes --quiet -o DPkg::Lock::Timeout=300 "$@"
 }
 
 # Fetches the package lists, once in a run. One broken source need not stop an installation from the others.
