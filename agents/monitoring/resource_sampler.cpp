@@ -1,6 +1,7 @@
 #include "agents/monitoring/resource_sampler.h"
 
 #include <pthread.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -72,7 +73,7 @@ class Sampler {
     std::set<int> stopped = std::exchange(counted_threads_, {});
     double busiest = sample.of_ended_threads;
     for (const auto& [thread, busy] : sample.busy) {
-      if (thread == ::gettid()) continue;
+      if (thread == ::syscall(SYS_gettid)) continue;
       if (thread == program_thread_ || tracer_.has_written_for(thread)) {
         count(thread, busy);
         counted_threads_.insert(thread);
@@ -92,7 +93,7 @@ class Sampler {
   }
 
   core::Tracer& tracer_;
-  const int program_thread_ = ::gettid();
+  const int program_thread_ = static_cast<int>(::syscall(SYS_gettid));
   ThreadUsage threads_;
   std::set<int> counted_threads_;
   clockid_t program_clock_{};

@@ -1,6 +1,7 @@
 """The programs of the tutorial, and of the guide to actors, print what their pages show."""
 
 import os
+import re
 import secrets
 from pathlib import Path
 
@@ -25,6 +26,11 @@ def with_ending(step):
     return FIRST.text[: FIRST.text.index("with agent:")] + step.text
 
 
+def without_status(output):
+    """A timeout has this sentence only if the peer has answered in time."""
+    return re.sub(r"\. Shortly before, .*", "", output)
+
+
 @pytest.mark.parametrize(
     ("block", "program_of"),
     [
@@ -37,7 +43,8 @@ def with_ending(step):
 def test_a_program_on_one_machine(block, program_of, shell, tmp_path):
     command = block.next("sh").text
     (tmp_path / command.split()[-1]).write_text(program_of(block))
-    assert shell(f"exec {command}").finish() == (0, block.next("text").text)
+    status, output = shell(f"exec {command}").finish()
+    assert (status, without_status(output)) == (0, without_status(block.next("text").text))
 
 
 def test_the_first_program_on_two_machines(shell, nodes, tmp_path):
