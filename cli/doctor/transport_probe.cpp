@@ -69,7 +69,7 @@ double make_calls(const Probe& probe, ProcessGroupAgent& agent) {
 // The command has no text of the user's. The first thing that either says is the result, or the first cause.
 ProbeResult run_probe(const Probe& probe) {
   const std::string command =
-      fmt::format("/proc/{0}/exe run -n 2 /proc/{0}/exe probe {1} {2} 2>&1 </dev/null", ::getpid(),
+      fmt::format("/proc/{0}/exe run --unlisted -n 2 /proc/{0}/exe probe {1} {2} 2>&1 </dev/null", ::getpid(),
                   probe.transport, probe.gpu);
   const std::unique_ptr<std::FILE, int (*)(std::FILE*)> output(::popen(command.c_str(), "re"), &::pclose);
   if (!output) return {fmt::format("no process can be started: {}", std::strerror(errno))};

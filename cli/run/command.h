@@ -31,6 +31,8 @@ class RunCommand {
         ->add_option("--max-restarts", job_.max_restarts,
                      "How often each rank of an elastic group is started again after it has failed")
         ->check(CLI::Range(0, 1'000'000));
+    // For the doctor's probes, so --help does not show it.
+    const CLI::Option* unlisted = command_->add_flag("--unlisted")->group("");
     command_
         ->add_option_function<std::string>(
             "PROGRAM", [this](const std::string& program) { job_.command.front() = program; },
@@ -40,13 +42,14 @@ class RunCommand {
         "Each rank gets RANK, WORLD_SIZE, LOCAL_RANK, LOCAL_WORLD_SIZE, MASTER_ADDR, MASTER_PORT,\n"
         "TENSORCALL_JOB_ID, TENSORCALL_TOKEN and TENSORCALL_RESTART_COUNT. When a rank fails and is not\n"
         "restarted, or on Ctrl-C, all are stopped and that status is returned.");
-    command_->callback([this, &status] {
+    command_->callback([this, &status, unlisted] {
       if (job_.max_restarts > 0 && !job_.elastic && !Options::from_env().elastic) {
         throw CLI::ValidationError(
             "--max-restarts",
             "a group of fixed size cannot take a restarted rank back. If the program is "
             "written for an elastic group, add --elastic");
       }
+      job_.is_listed = unlisted->count() == 0;
       status = launch(job_);
     });
   }

@@ -42,6 +42,7 @@ JobEnvironment::JobEnvironment(const Job& job)
   // Python would hold back what it prints to a pipe, and lose that if it is killed.
   if (job.label && std::getenv("PYTHONUNBUFFERED") == nullptr) common_["PYTHONUNBUFFERED"] = "1";
 
+  if (!job.is_listed) return;
   Variables all = of_rank(0, 0);
   all.merge(variables_in(environ));
   const int record = JobRecord::publish(fmt::format("{}", fmt::join(job.command, " ")), all);

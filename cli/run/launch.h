@@ -19,6 +19,8 @@ struct Job {
   bool elastic = false;
   // How often each rank is started again after a failure, which only an elastic group can take.
   int max_restarts = 0;
+  // Whether `top`, `doctor` and `call` find it.
+  bool is_listed = false;
 };
 
 // Runs the job to its end. Returns 0 if every rank succeeded, and otherwise the status a shell would give
