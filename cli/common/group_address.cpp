@@ -24,12 +24,16 @@
 namespace tensorcall::cli {
 namespace {
 
-std::vector<std::string> variables_of_process(int process) {
+std::vector<std::string> variables_of(const JobRecord& job) {
   std::vector<std::string> variables;
-  if (const auto job = JobRecord::of(process)) {
-    for (const auto& [name, value] : job->variables) variables.push_back(fmt::format("{}={}", name, value));
-    return variables;
-  }
+  variables.reserve(job.variables.size());
+  for (const auto& [name, value] : job.variables) variables.push_back(fmt::format("{}={}", name, value));
+  return variables;
+}
+
+std::vector<std::string> variables_of(int process) {
+  if (const auto job = JobRecord::of(process)) return variables_of(*job);
+  std::vector<std::string> variables;
   std::ifstream file(fmt::format("/proc/{}/environ", process));
   if (!file)
     throw UsageError(
@@ -39,9 +43,8 @@ std::vector<std::string> variables_of_process(int process) {
 }
 
 // Its variables are ours for this long only, so that no program of ours is started with them.
-Options options_of_process(int process) {
+Options options_of_process(int process, std::vector<std::string> variables) {
   const std::filesystem::path folder = fmt::format("/proc/{}", process);
-  std::vector<std::string> variables = variables_of_process(process);
   std::vector<char*> theirs(variables.size() + 1);
   std::ranges::transform(variables, theirs.begin(), [](std::string& each) { return each.data(); });
   const auto restore = [](char** own) { environ = own; };
@@ -72,9 +75,10 @@ bool agrees_with(const Variables& own, const JobRecord& job) {
 
 std::string describe_job(const JobRecord& job) {
   constexpr std::size_t kLongestCommand = 80;
+  std::string command = job.command.substr(0, kLongestCommand);
+  std::ranges::replace(command, '\n', ' ');
   return fmt::format("--pid {}  (-n {} {}{})", job.launcher, value_in(job.variables, "WORLD_SIZE"),
-                     detail::escaped(job.command.substr(0, kLongestCommand)),
-                     job.command.size() > kLongestCommand ? "..." : "");
+                     detail::escaped(command), job.command.size() > kLongestCommand ? "..." : "");
 }
 
 }  // namespace
@@ -87,6 +91,11 @@ bool Target::find_job(const std::string& job_id) {
   std::vector<JobRecord> jobs = JobRecord::all();
   std::erase_if(jobs, [&](const JobRecord& job) { return !agrees_with(own, job); });
   if (jobs.size() == 1) {
+    try {
+      found = options_of_process(jobs.front().launcher, variables_of(jobs.front()));
+    } catch (const UsageError&) {
+      return true;  // No agent can start with these variables.
+    }
     process = jobs.front().launcher;
     fmt::print(stderr, "tensorcall: using {}\n", describe_job(jobs.front()));
   } else if (!jobs.empty()) {
@@ -101,7 +110,9 @@ void Target::require_one_job(const std::string& job_id) {
 }
 
 Options Target::options() const {
-  Options options = process != 0 ? options_of_process(process) : Options::from_env();
+  Options options = found          ? *found
+                    : process != 0 ? options_of_process(process, variables_of(process))
+                                   : Options::from_env();
   if (const auto& inferred = options.launcher_hints.master_addr; inferred && !inferred->empty())
     options.master_addr = *inferred;
   options.group = group;

@@ -1,6 +1,7 @@
 // The running group that a command is pointed at.
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include <tensorcall/options.h>
@@ -14,6 +15,8 @@ struct Target {
   int process = 0;
   // As in Options.
   std::string group;
+  // The options of the job that `find_job` has taken, which may have ended since.
+  std::optional<Options> found;
 
   bool is_given() const noexcept { return !address.empty() || process != 0; }
   // If nothing is given, takes the one job that `tensorcall run` has started for this user, and that agrees
