@@ -44,7 +44,8 @@ class Examination {
  public:
   explicit Examination(const DoctorPlan& plan) {
     try {
-      options_ = plan.target.options();
+      // A job that nobody has named has no say in what is checked on this machine.
+      options_ = plan.target.found ? Target().options() : plan.target.options();
     } catch (const UsageError& error) {
       add_problem(error.what(), "Correct that, and run this again.");
       return;
@@ -60,6 +61,10 @@ class Examination {
     examine_address(machine["address"]);
     examine_token(machine["token"]);
     examine_encryption();
+    if (plan.target.found) {
+      options_ = plan.target.options();
+      is_group_unnamed_ = true;
+    }
     if (plan.target.is_given() || plan.stacks) examine_group(plan.stacks);
   }
 
@@ -252,6 +257,11 @@ class Examination {
         }
       }
     } catch (const Error& error) {
+      if (is_group_unnamed_) {
+        found_["unanswered"] = error.what();
+        return rows_.push_back(
+            {"group", "does not answer: the job may be starting or ending. With --pid, this says more"});
+      }
       return add_problem(error.what(),
                          "Give the job's MASTER_ADDR:MASTER_PORT, with its TENSORCALL_TOKEN and "
                          "TENSORCALL_TLS, or a rank's --pid. "
@@ -269,6 +279,8 @@ class Examination {
     const std::string label = "rank " + member["rank"].dump();
     if (member["state"] == "answers") return;
     if (member["state"] == "dials_only") return rows_.push_back({label, member["reason"]});
+    if (member["state"] == "unreachable" && is_group_unnamed_)
+      return rows_.push_back({label, "is not reached, and may have ended: " + member.value("reason", "")});
     add_problem(fmt::format("{} ({}) is not reached: {}", label, member.value("name", ""),
                             member.value("reason", "")),
                 "See that it runs and is not stopped. Behind a firewall, give it a TENSORCALL_PORT_RANGE "
@@ -277,6 +289,8 @@ class Examination {
   }
 
   Options options_;
+  // The doctor has found the job by itself, so it may be starting or ending, or have no agent.
+  bool is_group_unnamed_ = false;
   Json found_ = {{"problems", Json::array()}};
   std::vector<Row> rows_;
 };
