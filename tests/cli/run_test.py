@@ -304,12 +304,13 @@ class Labels(unittest.TestCase):
 
     def test_a_reader_that_has_stalled_holds_the_ranks_back_but_not_a_signal(self) -> None:
         script = r"""
-            signal.signal(signal.SIGTERM, lambda *_: sys.exit("stopped"))
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
             os.set_blocking(1, False)
             import select
             while select.select([], [1], [], 0.2)[1]: os.write(1, (b"x" * 999 + b"\n") * 4)
             print("held back", file=sys.stderr)
-            wait()
+            signal.sigtimedwait([signal.SIGTERM], 120)
+            os.write(2, b"stopped\n")
         """
         job = Job("run", "-l", "-n", "1", *python(script))
         self.assertEqual(job.stderr.readline(), "0: held back\n")

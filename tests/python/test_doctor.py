@@ -1,12 +1,19 @@
 """`tensorcall doctor` on this machine. test_top.py has its look at a group."""
 
 import sys
+import uuid
 from pathlib import Path
 
 import pytest
 from commands import BUILD, STAND_IN_NVML, TOKEN, answer, command
 
 STAND_IN_CUDA = BUILD / "tests/cuda/stand_in/lib"
+
+
+@pytest.fixture(autouse=True)
+def no_job_is_found(monkeypatch):
+    """Other suites run jobs at the same time, and none has this id."""
+    monkeypatch.setenv("TENSORCALL_JOB_ID", uuid.uuid4().hex)
 
 
 def test_a_sound_machine_fits_one_screen_and_shows_no_token():
