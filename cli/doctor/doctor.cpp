@@ -75,13 +75,14 @@ class Examination {
     constexpr std::size_t kMostChains = 10;
     std::string text =
         table_of(rows_) + (found_.contains("waiting") ? wait_report_text(found_, kMostChains) : "");
-    if (is_clean() && found_.value("waiting", Json::array()).empty()) {
+    if (is_clean() && found_.contains("unanswered")) {
+      text += "\nThis machine has no problem, but the job could not be examined.\n";
+    } else if (is_clean() && found_.value("waiting", Json::array()).empty()) {
       text += "\nNo problem found.\n";
     } else if (is_clean()) {
       text +=
           "\nThe calls above form no cycle that can be seen from here. If they should have ended by now, "
-          "look "
-          "at the last line of each chain";
+          "look at the last line of each chain";
       text += found_.contains("stacks") ? ".\n" : ", whose stack --stacks shows.\n";
     }
     for (const Json& each : found_["problems"])
