@@ -9,20 +9,22 @@
 namespace tensorcall::test {
 namespace {
 
-using testing::ContainsRegex;
-
-// The message of its timeout. A busy machine may tell too little in time, and then gets more time.
-std::string explained(Agent& agent, int rank, const std::string& function, const std::string& words) {
+// On a busy machine the peers may answer late, or before the chain has formed. Then it calls again.
+void expect_timeout_that_says(Agent& agent, int rank, const std::string& function, const std::string& words) {
+  const auto says_it = testing::ContainsRegex(words);
+  // The gates of the first attempts must not give up meanwhile.
+  const auto deadline = std::chrono::steady_clock::now() + kWaitLimit * 2 / 3;
   std::string message;
-  for (Duration timeout = 100ms; timeout < kWaitLimit && message.find(words) == std::string::npos;
-       timeout *= 2) {
+  for (Duration timeout = 100ms;
+       !testing::Value(message, says_it) && std::chrono::steady_clock::now() < deadline;
+       timeout = std::min<Duration>(2 * timeout, 2s)) {
     try {
       agent.with_options({.timeout = timeout}).call(rank, function);
     } catch (const TimeoutError& error) {
       message = error.what();
     }
   }
-  return message;
+  EXPECT_THAT(message, says_it);
 }
 
 using Timeouts = OnEachTransport;
@@ -34,10 +36,10 @@ TEST_P(Timeouts, SayWhereTheChainOfNestedCallsStopped) {
   group[1].serve("outer", [&] { return group[1].call_async(2, "middle"); });
   group[2].serve("middle", [&] { group[2].call_async(2, "inner").get(); });
   group[2].serve("inner", [&] { gate.pass(); });
-  EXPECT_THAT(
-      explained(group[0], 1, "outer", "running"),
-      ContainsRegex("may have run. Shortly before, it was waiting for the call of 'middle' on rank 2 .*, "
-                    "which was waiting for the call of 'inner' on rank 2 .*, which had been running for"));
+  expect_timeout_that_says(
+      group[0], 1, "outer",
+      "may have run. Shortly before, it was waiting for the call of 'middle' on rank 2 .*, "
+      "which was waiting for the call of 'inner' on rank 2 .*, which had been running for");
   gate.open();
 }
 
@@ -49,18 +51,18 @@ TEST_P(Timeouts, NameTheHolderOfATurnEvenIfNobodyWaitsForThat) {
   group[0].send(1, "update");
   EXPECT_TRUE(gate.await_arrivals(1));
   group[0].send(1, "read");
-  EXPECT_THAT(explained(group[0], 1, "read", "running"),
-              ContainsRegex("it was queued behind 'update', which held the turn and had been running for"));
+  expect_timeout_that_says(group[0], 1, "read",
+                           "it was queued behind 'update', which held the turn and had been running for");
   gate.open();
 }
 
 // The sanitizers check this most.
 TEST(Observer, ListsCallsWhileTheyComeAndGo) {
+  Gate gate;
   Options options;
   Cluster group(2, "tcp", [&](Options& own) {
     if (own.rank == 0) options = own;
   });
-  Gate gate;
   group[1].serve("hold", [&] { gate.pass(); });
   group[1].serve("serial", [&](const Value& value) { return group[1].call(0, "echo", value); },
                  {.serial = true});

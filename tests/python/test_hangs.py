@@ -9,6 +9,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 
 import numpy
 import pytest
@@ -74,10 +75,11 @@ def report_once(place, condition, *flags):
 
 def doctors_screen(place, status):
     """On a busy machine, a member may not get its stacks in time."""
-    for _ in range(10):
-        screen = command("doctor", address_of(place), "--stacks", status=status).stdout
-        if "unknown, since" not in screen:
-            break
+    deadline = time.monotonic() + WAIT_LIMIT
+    while "unknown, since" in (
+        screen := command("doctor", address_of(place), "--stacks", status=status).stdout
+    ):
+        assert time.monotonic() < deadline, screen
     return screen
 
 
@@ -266,6 +268,14 @@ def test_calls_that_can_still_end_are_chains_and_no_deadlock(place, release):
         release.wait()
 
     with group_with_main_threads(2, place) as ((a, b), mains):
+        # Rank 1's main thread waits for this barrier, but a handler there will come to it. The report names
+        # the first handler that could, so this one starts before all others.
+        a.serve(lambda: a.barrier(), name="meet")
+        b.serve(lambda: release.wait() and b.barrier(), name=AWKWARD)
+        a.send(1, AWKWARD)
+        eventually(lambda: b.stats().running_handlers == 1)
+        mains[1].submit(b.call, 0, "meet")
+
         b.serve_class(Reentrant)
         a.serve(lambda actor: actor.inner(), name="relay")
         actor = a.create(1, Reentrant)
@@ -275,18 +285,19 @@ def test_calls_that_can_still_end_are_chains_and_no_deadlock(place, release):
         a.serve(lambda: None, name="patient", serial="model")
         b.send(0, "impatient")
 
-        # Rank 1's main thread waits for this barrier, but a handler there will come to it.
-        a.serve(lambda: a.barrier(), name="meet")
-        b.serve(lambda: release.wait() and b.barrier(), name=AWKWARD)
-        a.send(1, AWKWARD)
-        mains[1].submit(b.call, 0, "meet")
-
         nested = [(1, "outer", "call"), (0, "relay", "call"), (1, "inner", None)]
         expected = [
             [(0, "thread", "call"), *nested],
             [(0, "patient", "turn"), (0, "impatient", None)],
         ]
-        report_once(place, lambda report: all(each in chains(report) for each in expected))
+        meeting_step = (0, "meet", "collective")
+        report_once(
+            place,
+            lambda report: (
+                all(each in chains(report) for each in expected)
+                and any(meeting_step in each for each in chains(report))
+            ),
+        )
         screen = doctors_screen(place, status=0)
         release.set()
     assert "No problem found" not in screen and "Deadlock" not in screen
@@ -309,13 +320,15 @@ def test_serial_functions_that_keep_calling_the_other_rank_are_no_deadlock(place
 
 
 def timeout_that_says(words, call):
-    """A busy machine may tell too little in time, and then gets more time."""
-    for power in range(9):
+    """On a busy machine the peers may answer late. Then it calls again. Beyond 2 s they get no more time."""
+    deadline, timeout = time.monotonic() + WAIT_LIMIT, 0.1
+    while True:
         with pytest.raises(tc.TimeoutError) as raised:
-            call(0.1 * 2**power)
+            call(timeout)
         if re.search(words, str(raised.value)):
             return
-    pytest.fail(str(raised.value))
+        assert time.monotonic() < deadline, raised.value
+        timeout = min(2 * timeout, 2)
 
 
 def test_a_timeout_says_where_its_chain_stopped(release):
@@ -344,7 +357,13 @@ def test_a_timeout_says_where_its_chain_stopped(release):
 def test_a_member_answers_while_a_handler_keeps_the_gil_and_a_frozen_one_delays_no_timeout(place):
     source = """
     import ctypes
-    agent.serve(lambda: print("holding") or ctypes.PyDLL(None).sleep(600), name="hold")
+    @agent.serve
+    def hold():
+        # No other thread may get the GIL once the line is out.
+        libc = ctypes.PyDLL(None)
+        sys.setswitchinterval(600)
+        libc.write(1, b"holding\\n", 8)
+        libc.sleep(600)
     """
     with (
         worker(place, source, rank=1, world_size=2) as process,
@@ -383,6 +402,7 @@ def ranks_running(source, place, folder):
 
 def test_the_guides_deadlock_is_found_and_its_repair_works(place, tmp_path):
     program = snippet("guides/finding-a-hang", "def weights").text
+    program = program.replace("ProcessGroupAgent()", f"ProcessGroupAgent(**{PATIENT})")
     with ranks_running(program, place, tmp_path) as ranks:
         assert ranks[1].stdout.readline() == "pushing\n"
         report_once(place, cycles)
