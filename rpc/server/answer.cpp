@@ -63,6 +63,8 @@ Answer::Lending::~Lending() {
 HandlerMarks::Blocked::Blocked(Stage stage, std::uint64_t other) noexcept {
   Answer* const answer = Answer::listed_on_this_thread();
   if (answer == nullptr || answer->marks.stage.get() != Stage::running) return;
+  // A coroutine may get here on its loop just before its handler returns, and must not undo that mark.
+  if (answer->marks.thread.get() != this_thread_id()) return;
   marks_ = &answer->marks;
   marks_->other.set(other);
   marks_->stage.set(stage);
