@@ -10,8 +10,7 @@ from pathlib import Path
 import conda
 import latest
 from toolchain import TRIPLE, Toolchain
-
-from build import PINS, PYTHONS, ROOT, WORK, pip, python, run, say, wheels_for
+from wheels import PINS, PYTHONS, ROOT, WORK, pip, python, run, say, wheels_for
 
 TWO_RANKS = Path(__file__).with_name("two_ranks.py")
 DEBIAN = "bullseye"

@@ -4,18 +4,18 @@ import os
 import sys
 from pathlib import Path
 
-import build
 import conda
+import wheels
 from toolchain import LIBRARIES, TOOLS
 
 
 def compile_with_latest(sdist: Path) -> tuple[Path, Path]:
     """Returns the environment and the wheel. A warning is an error."""
-    specs = [f"python={build.PYTHONS[-1]}", "pip", "gxx", "ucx", *TOOLS, *LIBRARIES]
-    prefix = build.with_build_tools(conda.environment("latest", specs))
+    specs = [f"python={wheels.PYTHONS[-1]}", "pip", "gxx", "ucx", *TOOLS, *LIBRARIES]
+    prefix = wheels.with_build_tools(conda.environment("latest", specs))
     variables = {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "CXX": "g++", "CMAKE_PREFIX_PATH": str(prefix)}
-    build.say("building the sdist with conda-forge's latest compiler and libraries")
-    wheel = build.compile_sdist(sdist, build.WORK / "latest", prefix, variables, {})
-    if found := build.warnings(wheel):
+    wheels.say("building the sdist with conda-forge's latest compiler and libraries")
+    wheel = wheels.compile_sdist(sdist, wheels.WORK / "latest", prefix, variables, {})
+    if found := wheels.warnings(wheel):
         sys.exit("\n".join(found))
     return prefix, wheel
