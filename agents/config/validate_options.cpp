@@ -82,7 +82,7 @@ std::string checked_host(std::string_view host) {
 }
 
 std::string checked_metrics_host(std::string_view given) {
-  const std::string host(given == "localhost" ? kLoopback : given);
+  std::string host(given == "localhost" ? kLoopback : given);
   if (is_address(host)) return host;
   throw UsageError(fmt::format(
       "metrics_host (TENSORCALL_METRICS_HOST) is '{}', but must be an IP address of this machine, "

@@ -138,7 +138,7 @@ class _Sender:
         self._arrivals = Arrivals(agent)
         self._sending = threading.Lock()
         self._keys: set[object] = set()
-        self._start: object = None
+        self._start: tuple[object, ...] = ()
         self._offered: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._offered.set_running_or_notify_cancel()
         agent.serve(lambda: self._offered, name="await_start")
