@@ -7,7 +7,7 @@
 
 namespace tensorcall::core::small_object_depot {
 
-inline constexpr std::size_t kSizeClasses = 8;
+inline constexpr std::size_t kSizeClasses = 9;
 inline constexpr std::size_t kSizeStep = 64;
 
 constexpr std::size_t block_size(std::size_t size_class) noexcept { return (size_class + 1) * kSizeStep; }

@@ -2,6 +2,7 @@
 
 #include <fmt/core.h>
 
+#include "core/memory/small_object_depot.h"
 #include "core/trace/text.h"
 #include "rpc/client/borrowed_memory.h"
 #include "rpc/engine.h"
@@ -9,6 +10,10 @@
 #include "serde/codec.h"
 
 namespace tensorcall::rpc {
+
+static_assert(sizeof(Call) <=
+                  core::small_object_depot::block_size(core::small_object_depot::kSizeClasses - 1),
+              "a larger call would go to the heap each time");
 
 bool Call::wait(Duration timeout) {
   if (timeout <= Duration::zero()) return ready();
