@@ -138,7 +138,7 @@ class _Sender:
         self._arrivals = Arrivals(agent)
         self._sending = threading.Lock()
         self._keys: set[object] = set()
-        self._start: tuple[object, ...] = ()
+        self._start: list[object] = []
         self._offered: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._offered.set_running_or_notify_cancel()
         agent.serve(lambda: self._offered, name="await_start")
@@ -184,7 +184,7 @@ class _Sender:
             self._syncs[sync].publish(tensors)
         if sync == _COMMON:
             homes = {name: str(tensor.device) for name, tensor in tensors.items()}
-            self._start = [each and str(each) for each in self._devices], homes, rest
+            self._start = [[each and str(each) for each in self._devices], homes, rest]
         return list(tensors), rest
 
 
