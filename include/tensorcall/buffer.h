@@ -52,6 +52,8 @@ class TENSORCALL_API Storage : public Counted {
   // The bytes will not change, so a message need not copy them. Mark it before a second thread can see it.
   void mark_stable() noexcept { is_stable_ = true; }
   bool is_stable() const noexcept { return is_stable_; }
+  // Whether this is a LentMemory. Every received buffer is asked, so it is no virtual call.
+  bool is_lent_memory() const noexcept { return is_lent_memory_; }
 
   // `give` offers the bytes. The one transport that takes the offer may hand them over without a copy.
   // Relaxed: the flag guards no other data, and only has to be taken once.
@@ -59,9 +61,13 @@ class TENSORCALL_API Storage : public Counted {
   bool offered() const noexcept { return offered_.load(std::memory_order_relaxed); }
   bool take_offer() noexcept { return offered() && offered_.exchange(false, std::memory_order_relaxed); }
 
+ protected:
+  void mark_as_lent_memory() noexcept { is_lent_memory_ = true; }
+
  private:
   std::atomic<bool> offered_{false};
   bool is_stable_ = false;
+  bool is_lent_memory_ = false;
 };
 
 }  // namespace detail

@@ -7,6 +7,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <shared_mutex>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -24,16 +26,59 @@ struct Endpoint {
   std::uint16_t port = 0;
 };
 
-// The limits and the allocator with which a connection receives frames.
+// The storage of a caller's own memory, which it lends for a reply and takes back when the call ends.
+// Thread-safe.
+class TENSORCALL_API LentMemory final : public detail::Storage {
+ public:
+  LentMemory() noexcept { mark_as_lent_memory(); }
+
+  // Null unless the buffer is lent.
+  static LentMemory* of(const Buffer& buffer) noexcept {
+    detail::Storage* storage = buffer.storage();
+    return storage != nullptr && storage->is_lent_memory() ? static_cast<LentMemory*>(storage) : nullptr;
+  }
+
+  // The only way to write to the memory. Calls `write`, which must not block, or returns false if the memory
+  // has been taken back.
+  template <class Write>
+  bool unless_taken_back(Write&& write) {
+    // This first look keeps writers that overlap each other from holding `take_back` off for ever.
+    if (is_taken_back_) return false;
+    const std::shared_lock lock(mutex_);
+    if (is_taken_back_) return false;
+    write();
+    return true;
+  }
+  // Returns once nothing writes to the memory any more.
+  void take_back() noexcept;
+  bool is_taken_back() const noexcept { return is_taken_back_; }
+
+ private:
+  std::shared_mutex mutex_;
+  std::atomic<bool> is_taken_back_{false};
+};
+
+// The limits and the memory with which a connection receives frames.
 struct TENSORCALL_API Intake {
+  // Gets a frame's head and the sizes of its buffers. Returns nothing, or else a buffer for each size, which
+  // is either empty or lent. All that are lent have the same LentMemory.
+  using Place =
+      std::function<std::vector<Buffer>(std::span<const std::byte>, std::span<const std::uint64_t>)>;
+
   Limits limits;
   // Memory for a received buffer. Throws if the agent cannot take one on that device.
   std::function<Buffer(std::size_t, Device)> allocate = allocate_on_host;
+  // The receiver's own choice of memory, for `add_parts`. It may be null.
+  Place place;
 
   static Buffer allocate_on_host(std::size_t size, Device device);
 
   // Throws SerializationError if a frame of these sizes is past the limits. Call it before allocating.
   void check(std::uint64_t head_bytes, std::uint64_t buffer_count, std::uint64_t total_bytes) const;
+  // An optional replacement for `allocate`, for use within Connection::receive. It gives a frame whose head
+  // has arrived a part of each size. Some may be LentMemory, and if that is taken back, the frame must still
+  // arrive, but its parts may then hold anything.
+  void add_parts(Frame& frame, std::span<const std::uint64_t> sizes) const;
 };
 
 // A two-way channel for frames. Frames arrive whole and once, and may overtake each other.

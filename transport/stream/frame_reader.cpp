@@ -50,6 +50,15 @@ std::uint64_t checked_size(const ChunkHeader& header, const std::byte* table, co
   return streamed;
 }
 
+// Returns false, and does not call `write`, if the memory was lent and has been taken back.
+template <class Write>
+bool write_unless_taken_back(LentMemory* lent, Write write) {
+  if (lent != nullptr) [[unlikely]]
+    return lent->unless_taken_back(write);
+  write();
+  return true;
+}
+
 }  // namespace
 
 FrameReader::FrameReader(ByteStream& stream) : stream_(stream), staging_(Buffer::allocate(kStaging)) {}
@@ -70,11 +79,12 @@ Connection::Step FrameReader::receive(Frame& frame, const Intake& intake) {
 
 // Consumes staged bytes, and returns true as soon as they complete a frame.
 bool FrameReader::parse(Frame& frame, const Intake& intake) {
-  while (current_ == nullptr || fill_chunk()) {
+  while (current_ == nullptr || fill_chunk(intake)) {
     if (current_ != nullptr) {
       Incoming& incoming = *std::exchange(current_, nullptr);
-      if (incoming.body.empty()) {
+      if (incoming.missing == 0) {
         frame = std::move(incoming.frame);
+        incoming.lent = nullptr;
         incoming.open = false;
         return true;
       }
@@ -96,12 +106,19 @@ bool FrameReader::parse(Frame& frame, const Intake& intake) {
 }
 
 // Returns whether the current chunk is complete.
-bool FrameReader::fill_chunk() {
-  const std::size_t size = std::min(chunk_left_, staged());
-  current_->body.fill_from(staging_.data() + begin_, size);
-  begin_ += size;
-  chunk_left_ -= size;
-  return chunk_left_ == 0;
+bool FrameReader::fill_chunk(const Intake& intake) {
+  Incoming& incoming = *current_;
+  while (true) {
+    if (incoming.body.empty() && !incoming.sizes.empty()) add_parts(incoming, intake);
+    const std::size_t size = std::min({chunk_left_, staged(), incoming.body.bytes()});
+    if (size == 0) return chunk_left_ == 0;
+    if (!write_unless_taken_back(incoming.lent,
+                                 [&] { incoming.body.fill_from(staging_.data() + begin_, size); }))
+      incoming.body.skip(size);
+    begin_ += size;
+    chunk_left_ -= size;
+    incoming.missing -= size;
+  }
 }
 
 // Returns true if the chunk is a frame and is all there, which is the usual case for a small one.
@@ -110,18 +127,19 @@ bool FrameReader::begin_chunk(const ChunkHeader& header, const std::byte* table,
   if (header.type == Type::whole) {
     const std::uint64_t size = checked_size(header, table, intake);
     if (size <= staged()) {
-      allocate(frame, header, table, intake, [&](std::byte* data, std::size_t bytes) {
-        std::copy_n(staging_.data() + std::exchange(begin_, begin_ + bytes), bytes, data);
+      allocate(frame, header, table, intake, [&](std::span<std::byte> to, LentMemory* lent) {
+        const std::byte* from = staging_.data() + std::exchange(begin_, begin_ + to.size());
+        write_unless_taken_back(lent, [&] { std::copy_n(from, to.size(), to.data()); });
       });
       return true;
     }
     open(small_, header, table, intake);
     current_ = &small_;
-    chunk_left_ = small_.body.bytes();
+    chunk_left_ = small_.missing = size;
   } else if (header.type == Type::open && !large_.open) {
-    checked_size(header, table, intake);
+    large_.missing = checked_size(header, table, intake);
     open(large_, header, table, intake);
-  } else if (header.type == Type::data && large_.open && header.length <= large_.body.bytes()) {
+  } else if (header.type == Type::data && large_.open && header.length <= large_.missing) {
     current_ = &large_;
     chunk_left_ = header.length;
   } else if (header.type == Type::abort && large_.open) {
@@ -134,9 +152,23 @@ bool FrameReader::begin_chunk(const ChunkHeader& header, const std::byte* table,
 
 void FrameReader::open(Incoming& incoming, const ChunkHeader& header, const std::byte* table,
                        const Intake& intake) {
-  allocate(incoming.frame, header, table, intake,
-           [&](std::byte* data, std::size_t size) { incoming.body.push(data, size); });
   incoming.open = true;
+  // What lies outside the stream must be taken at once, since the frame may yet be dropped.
+  if (header.type == Type::open && intake.place && header.located == 0 && header.length != 0) {
+    incoming.frame.head.resize(header.length);
+    incoming.body.push(incoming.frame.head.data(), header.length);
+    for_each_entry(header, table, [&](std::uint64_t size, Location) { incoming.sizes.push_back(size); });
+    return;
+  }
+  allocate(incoming.frame, header, table, intake,
+           [&](std::span<std::byte> to, LentMemory* lent) { incoming.expect(to, lent); });
+}
+
+void FrameReader::add_parts(Incoming& incoming, const Intake& intake) {
+  intake.add_parts(incoming.frame, incoming.sizes);
+  incoming.sizes.clear();
+  for (const Frame::Part& part : incoming.frame.parts)
+    incoming.expect(part.buffer.bytes(), LentMemory::of(part.buffer));
 }
 
 // Gives the frame its memory, and shows `fill` each range whose bytes are in the stream.
@@ -144,17 +176,27 @@ template <class Fill>
 void FrameReader::allocate(Frame& frame, const ChunkHeader& header, const std::byte* table,
                            const Intake& intake, Fill fill) {
   frame.head.resize(header.length);
-  fill(frame.head.data(), frame.head.size());
+  fill({frame.head.data(), frame.head.size()}, nullptr);
   frame.parts.reserve(header.buffer_count);
   for_each_entry(header, table, [&](std::uint64_t size, Location location) {
     if (location != kInStream) return frame.parts.push_back({stream_.locate(location, size, intake)});
     frame.parts.push_back({intake.allocate(size, Device())});
-    fill(frame.parts.back().buffer.data(), size);
+    const Buffer& buffer = frame.parts.back().buffer;
+    fill({buffer.data(), size}, LentMemory::of(buffer));
   });
 }
 
-// Reads the rest of the current chunk into its frame, and what follows into the staging area.
+// Once a frame's memory has been taken back, its bytes pass through the staging area, where they are dropped.
 bool FrameReader::read() {
+  if (current_ == nullptr || current_->lent == nullptr) return read_stream(current_);
+  bool has_read = false;
+  return current_->lent->unless_taken_back([&] { has_read = read_stream(current_); }) ? has_read
+                                                                                      : read_stream(nullptr);
+}
+
+// Reads the rest of the current chunk into `target`, unless that is null, and what follows into the staging
+// area.
+bool FrameReader::read_stream(Incoming* target) {
   const std::size_t kept = staged();
   if (const std::size_t capacity = std::max(needed_, kStaging); capacity != staging_.size()) {
     const Buffer old = std::exchange(staging_, Buffer::allocate(capacity));
@@ -168,15 +210,15 @@ bool FrameReader::read() {
   detail::SmallVector<iovec, kSpansPerRead + 1> spans;
   std::size_t direct = 0;
   std::size_t room = staging_.size() - end_;
-  if (current_ != nullptr) {
-    for (const iovec& span : current_->body.spans()) {
+  if (target != nullptr) {
+    for (const iovec& span : target->body.spans()) {
       if (direct == chunk_left_ || spans.size() == kSpansPerRead) break;
       spans.push_back({span.iov_base, std::min(span.iov_len, chunk_left_ - direct)});
       direct += spans.back().iov_len;
     }
     if (direct < chunk_left_) {
       room = 0;
-    } else if (chunk_left_ < current_->body.bytes()) {
+    } else if (chunk_left_ < target->missing) {
       // More of this frame follows. Taking only its header keeps its bytes out of the staging area.
       room = sizeof(ChunkHeader);
     }
@@ -188,7 +230,10 @@ bool FrameReader::read() {
   bytes_read_ += size;
   drained_ = size < direct + room;
   direct = std::min(direct, size);
-  if (direct != 0) current_->body.skip(direct);
+  if (direct != 0) {
+    target->body.skip(direct);
+    target->missing -= direct;
+  }
   chunk_left_ -= direct;
   end_ += size - direct;
   return true;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include <tensorcall/transport.h>
 
@@ -28,20 +29,33 @@ class FrameReader {
 
  private:
   struct Incoming {
+    void expect(std::span<std::byte> range, LentMemory* owner) {
+      body.push(range.data(), range.size());
+      if (owner != nullptr) lent = owner;
+    }
+
     Frame frame;
     // The frame's memory that is still to be filled.
     SpanQueue body;
+    // Those of the buffers that get their memory once the head has arrived.
+    std::vector<std::uint64_t> sizes;
+    // The bytes that are still to come.
+    std::uint64_t missing = 0;
+    // Null unless some of the body is lent. The frame keeps it alive.
+    LentMemory* lent = nullptr;
     bool open = false;
   };
 
   bool parse(Frame& frame, const Intake& intake);
-  bool fill_chunk();
+  bool fill_chunk(const Intake& intake);
   bool begin_chunk(const ChunkHeader& header, const std::byte* table, Frame& frame, const Intake& intake);
   template <class Fill>
   void allocate(Frame& frame, const ChunkHeader& header, const std::byte* table, const Intake& intake,
                 Fill fill);
   void open(Incoming& incoming, const ChunkHeader& header, const std::byte* table, const Intake& intake);
+  static void add_parts(Incoming& incoming, const Intake& intake);
   bool read();
+  bool read_stream(Incoming* target);
 
   std::size_t staged() const noexcept { return end_ - begin_; }
 

@@ -50,7 +50,7 @@ Connection::Step Receiver::read(Frame& frame, const Intake& intake) {
         size == kChunkBytes && !incoming_.empty() ? take_pinned(size) : std::nullopt;
     return pinned ? std::move(*pinned) : intake.allocate(size, device);
   };
-  const Connection::Step step = wire_->receive(frame, {intake.limits, allocate});
+  const Connection::Step step = wire_->receive(frame, {intake.limits, allocate, intake.place});
   if (step != Connection::Step::frame || is_chunk(frame)) return step;
   for (auto& [buffer, continues] : frame.parts) {
     if (buffer.size() == kChunkBytes && is_pinned(buffer))
