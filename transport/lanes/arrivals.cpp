@@ -40,10 +40,8 @@ void Arrivals::on_announcement(const Frame& note, const Intake& intake) {
   const auto destination = std::make_shared<Destination>();
   Arrival arrival{.destination = destination, .missing = total - head.size()};
   arrival.frame.head.append(head);
-  for (const std::uint64_t size : sizes) {
-    arrival.frame.parts.push_back({intake.allocate(size, Device())});
-    destination->add(arrival.frame.parts.back().buffer);
-  }
+  intake.add_parts(arrival.frame, sizes);
+  for (const Frame::Part& part : arrival.frame.parts) destination->add(part.buffer);
   const std::lock_guard lock(mutex_);
   require_sound(arrival.missing != 0 && arrivals_.emplace(message.id, std::move(arrival)).second);
 }

@@ -212,7 +212,9 @@ class LanePath final : public BulkPath {
     require_sound(destination && note.parts.size() == 1 && note.parts[0].buffer.size() == stripe.size);
     for (std::uint64_t done = 0; done != stripe.size;) {
       const Buffer place = destination->at(stripe.offset + done, stripe.size - done);
-      std::memcpy(place.data(), note.parts[0].buffer.data() + done, place.size());
+      const auto copy = [&] { std::memcpy(place.data(), note.parts[0].buffer.data() + done, place.size()); };
+      LentMemory* const lent = LentMemory::of(place);
+      lent != nullptr ? void(lent->unless_taken_back(copy)) : copy();
       done += place.size();
     }
     destination = nullptr;
