@@ -6,6 +6,14 @@
 #include "agents/relay/relay.h"
 
 namespace tensorcall {
+namespace {
+
+void refuse_destination(const CallOptions& options, const char* what) {
+  if (!options.into.is_none())
+    throw UsageError(std::string("`into` is for the result of one call or fetch, and not for ") + what);
+}
+
+}  // namespace
 
 detail::Group& Caller::group() const {
   lineage_.require_own_process();
@@ -18,10 +26,12 @@ Caller Caller::with_options(const CallOptions& options) const {
     throw UsageError("a call's timeout must be positive; tc::kNoTimeout means none");
   }
   if (options.retry) agents::require_valid(*options.retry);
+  rpc::check_destination(options.into);
   Caller caller = *this;
   if (options.retry) caller.options_.retry = options.retry;
   if (options.timeout) caller.options_.timeout = options.timeout;
   if (options.mode) caller.options_.mode = options.mode;
+  if (!options.into.is_none()) caller.options_.into = options.into;
   return caller;
 }
 
@@ -34,6 +44,7 @@ detail::Ref<detail::Pending> Caller::start(detail::CallStyle style, Peer peer, s
 detail::Ref<detail::ItemSource> Caller::start_stream(Peer peer, std::string_view function,
                                                      std::span<const Value> arguments) const {
   detail::Group& own = group();
+  refuse_destination(options_, "a stream");
   return own.engine().stream(own.callee(peer, options_), function, arguments, options_);
 }
 
@@ -42,6 +53,7 @@ std::vector<detail::Ref<detail::Pending>> Caller::start_all(const std::vector<Pe
                                                             std::string_view function,
                                                             std::span<const Value> arguments) const {
   detail::Group& own = group();
+  refuse_destination(options_, "call_all");
   for (const Peer& peer : peers) own.rank_of(peer);
   const rpc::Encoded encoded = own.engine().encode(arguments, options_);
   agents::Relay::Callees callees;
@@ -56,16 +68,19 @@ Reference Caller::start_remote(Peer peer, std::string_view function, std::span<c
 }
 
 void Caller::barrier(const std::vector<int>& ranks) const {
+  refuse_destination(options_, "a collective");
   group().collect(*this, "barrier", ranks, ranks.empty() ? 0 : std::ranges::min(ranks), {});
 }
 
 Value Caller::broadcast_value(const Value& value, Peer root, const std::vector<int>& ranks) const {
+  refuse_destination(options_, "a collective");
   const int rank = group().rank_of(root);
   return std::move(
       group().collect(*this, "broadcast from rank " + std::to_string(rank), ranks, rank, value)[0]);
 }
 
 std::vector<Value> Caller::gather_values(const Value& value, const std::vector<int>& ranks) const {
+  refuse_destination(options_, "a collective");
   return group().collect(*this, "gather", ranks, std::nullopt, value);
 }
 

@@ -12,6 +12,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/convert/landing.cpp
   native/convert/numpy.cpp
   native/convert/pickle_check.cpp
+  native/convert/targets.cpp
   native/convert/to_python.cpp
   native/convert/torch.cpp
   native/errors.cpp

@@ -4,9 +4,11 @@ tensorcall_layer(rpc
     client/backlog.cpp
     client/borrowed_memory.cpp
     client/call.cpp
+    client/destination.cpp
     client/one_way_sends.cpp
     client/outgoing_calls.cpp
     client/retried_call.cpp
+    client/target_matching.cpp
     client/write_joining.cpp
     link/link.cpp
     link/liveness.cpp

@@ -191,6 +191,10 @@ detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::ve
 
   call->timeout = timeout;
   if (const Answer* answer = Answer::listed_on_this_thread()) call->marks.handler.set(answer->key());
+  if (!options.into.is_none() && callee.result == nullptr) {
+    call->destination = std::make_unique<Destination>(options.into);
+    call->preamble.flags |= serde::Preamble::kHasDestination;
+  }
   if (callee.items != nullptr) {
     call->preamble.flags |= serde::Preamble::kStream;
     call->timeout = options.timeout.value_or(kNoTimeout);

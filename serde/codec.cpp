@@ -129,4 +129,12 @@ Value decode_archive(ByteSpan stream, const Frame::Parts& parts, bool checksums,
   }
 }
 
+void decode_head(Preamble preamble, Frame& frame, const Limits& limits, detail::Values& values) {
+  if ((std::exchange(preamble.flags, 0) & Preamble::kChecksums) != 0) {
+    Cursor(frame.head).need(sizeof preamble + preamble.extension_bytes + sizeof(std::uint32_t));
+    frame.head.resize(frame.head.size() - sizeof(std::uint32_t));
+  }
+  decode(preamble, frame, limits, values);
+}
+
 }  // namespace tensorcall::serde

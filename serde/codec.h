@@ -35,4 +35,8 @@ void encode(std::span<const Value> values, const EncodeOptions& options, Preambl
 void decode(const Preamble& preamble, Frame& frame, const Limits& limits, detail::Values& values,
             std::span<const Value> references = {});
 
+// Like `decode`, for a pickle of which only the head has arrived, and whose parts are stand-ins of the right
+// sizes. So it verifies no checksum.
+void decode_head(Preamble preamble, Frame& frame, const Limits& limits, detail::Values& values);
+
 }  // namespace tensorcall::serde

@@ -15,8 +15,7 @@ Preamble read_preamble(const Frame& frame) {
     refuse("the message has the unknown kind {}", static_cast<int>(preamble.kind));
   if (preamble.mode > Mode::pickle)
     refuse("the message has the unknown mode {}", static_cast<int>(preamble.mode));
-  if ((preamble.flags &
-       ~(Preamble::kChecksums | Preamble::kStream | Preamble::kRelayed | Preamble::kRetriedMaker)) != 0)
+  if ((preamble.flags & ~Preamble::kAllFlags) != 0)
     refuse("the message has unknown flags: {:#x}", preamble.flags);
   if (core::has_device_parts(frame) && (preamble.kind > Kind::reply || preamble.mode != Mode::pickle))
     refuse("the message has buffers on a GPU, which only a pickle of arguments or of a result can have");

@@ -77,6 +77,9 @@ struct Preamble {
   // The request is a later attempt to make a reference's value. Its sender's requests that still wait were
   // made after it, and may be waiting for that value.
   static constexpr std::uint8_t kRetriedMaker = 8;
+  // The caller has lent memory for the reply, whose head should therefore describe all of its tensors.
+  static constexpr std::uint8_t kHasDestination = 16;
+  static constexpr std::uint8_t kAllFlags = 31;
 
   std::uint8_t version = kWireVersion;
   Kind kind = Kind::request;

@@ -16,6 +16,7 @@
 #include <tensorcall/limits.h>
 #include <tensorcall/mode.h>
 #include <tensorcall/store.h>
+#include <tensorcall/value.h>
 
 namespace tensorcall {
 
@@ -182,6 +183,11 @@ struct CallOptions {
   std::optional<Mode> mode;
   // Unset means one attempt. One-way sends are never made again.
   std::optional<Retry> retry;
+  // Dense CPU tensors that get the result of a call or a fetch, alone or in lists, tuples and dicts. None
+  // marks a part that is returned as it arrives. The call borrows them: it may write to them until it has
+  // failed or its result has been taken, so an error can leave them half written. docs/memory.md has the
+  // rules.
+  Value into;
 };
 
 // Stacks concurrent calls of a function into one. docs/services.md has the rules.

@@ -15,6 +15,7 @@
 #include <tensorcall/error.h>
 #include <tensorcall/store.h>
 
+#include "python/native/convert/targets.h"
 #include "python/native/errors.h"
 
 namespace tensorcall::python {
@@ -155,6 +156,11 @@ CallOptions with_retry(CallOptions options, nb::handle retry) {
   return options;
 }
 
+CallOptions with_into(CallOptions options, nb::handle outline) {
+  options.into = to_targets(outline);
+  return options;
+}
+
 }  // namespace
 
 Duration to_duration(Seconds seconds) {
@@ -188,7 +194,8 @@ void bind_options(nb::module_& module) {
       .def(nb::init<>())
       .def("with_timeout", &with_timeout, "seconds"_a.none())
       .def("with_mode", &with_mode, "name"_a.none())
-      .def("with_retry", &with_retry, "retry"_a.none());
+      .def("with_retry", &with_retry, "retry"_a.none())
+      .def("with_into", &with_into, "outline"_a);
 }
 
 }  // namespace tensorcall::python

@@ -58,7 +58,7 @@ class Pending::Callbacks {
 void Outcome::take(detail::Ref<detail::Pending> call) {
   call_ = std::move(call);
   try {
-    if (call_->ready()) result_ = static_cast<rpc::Call&>(*call_).take();
+    if (call_->ready()) result_ = static_cast<rpc::Call&>(*call_).take_as_received();
   } catch (const RemoteError& error) {
     error_ = error;
   }

@@ -11,7 +11,7 @@ from . import _native
 from ._actors import Actor, reference_of
 from ._errors import UsageError
 from ._future import Future
-from ._into import check_destination, outline, receive_into
+from ._into import check_destination, lending, outline, receive_into
 from ._options import Mode, Retry
 from ._stream import Stream
 
@@ -47,16 +47,16 @@ class Caller:
         """Calls a function and waits for its result. Ctrl-C ends the wait, and the call goes on."""
         if self._into is None:
             return self._agent.call(self._options, peer, function, args, kwargs)
-        into = outline(self._into)
-        return receive_into(into, self._agent.call(self._options, peer, function, args, kwargs, into))
+        into, options = outline(self._into), lending(self._options, self._into)
+        return receive_into(into, self._agent.call(options, peer, function, args, kwargs, into))
 
     def call_async(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Starts a call and returns its future, without blocking. The callee gets the values that the tensors
         have now, even if you change them afterwards."""
         if self._into is None:
             return Future(self._agent.call_async(self._options, peer, function, args, kwargs))
-        into = outline(self._into)
-        reply: Future[Any] = Future(self._agent.call_async(self._options, peer, function, args, kwargs, into))
+        into, options = outline(self._into), lending(self._options, self._into)
+        reply: Future[Any] = Future(self._agent.call_async(options, peer, function, args, kwargs, into))
         return reply.then(partial(receive_into, into))
 
     def send(self, peer: Peer, function: str, /, *args: Any, **kwargs: Any) -> None:
@@ -173,6 +173,8 @@ class Caller:
             mode: How requests are written, or None for the mode that suits the arguments.
             retry: When a call is made again, or None for one attempt.
             into: A tensor or array, or lists, tuples and dicts of them, that each result is stored in.
+                They get all of it or nothing. With `tc.borrow`, a reply may be read straight into them,
+                which saves a copy, but a call that fails can then leave them half written.
         """
         options = self._options
         if timeout is not ...:
@@ -184,7 +186,7 @@ class Caller:
                 raise UsageError(f"retry is {retry!r}, but must be a tc.Retry or None")
             options = options.with_retry(retry)
         if into is not ...:
-            check_destination(into)
+            check_destination(outline(into))
         return Caller(self._agent, options, self._into if into is ... else into)
 
     def _ranks(self, peers: Iterable[int | str] | None) -> list[int]:

@@ -1,4 +1,4 @@
-"""Stores a result in tensors that exist already: all of it, or nothing."""
+"""Stores a result in tensors that exist already: all of it or nothing, unless they are borrowed."""
 
 import contextlib
 import copy
@@ -7,9 +7,10 @@ from collections.abc import Mapping, MutableMapping
 from functools import partial
 from typing import Any
 
+from . import _native
 from ._errors import SerializationError, UsageError
 from ._overlap import Write, without_conflicts
-from ._values import adapter_for, as_array_if_scalar
+from ._values import Borrowed, adapter_for, as_array_if_scalar
 
 
 def check_destination(destination: Any, path: str = "into") -> None:
@@ -24,7 +25,35 @@ def outline(destination: Any) -> Any:
     """The same targets in new dicts and lists, which is the form that the extension module reads."""
     if isinstance(destination, Mapping):
         return {key: outline(item) for key, item in destination.items()}
-    return list(map(outline, destination)) if isinstance(destination, list | tuple) else destination
+    if isinstance(destination, list | tuple):
+        return list(map(outline, destination))
+    return destination.tensor if type(destination) is Borrowed else destination
+
+
+def lending(options: _native.CallOptions, destination: Any) -> _native.CallOptions:
+    """Options that let one call's reply be read straight into the borrowed targets. `receive_into` then finds
+    those written, and copies the rest."""
+    borrowed = _lend(destination, "into")
+    return options if borrowed is None else options.with_into(borrowed)
+
+
+def _lend(destination: Any, path: str) -> Any:
+    """An outline with None for each part that has no borrowed target on the CPU."""
+    if isinstance(destination, Mapping):
+        entries = {key: _lend(item, f"{path}[{key!r}]") for key, item in destination.items()}
+        return entries if any(item is not None for item in entries.values()) else None
+    if isinstance(destination, list | tuple):
+        items = [_lend(item, f"{path}[{index}]") for index, item in enumerate(destination)]
+        return items if any(item is not None for item in items) else None
+    if type(destination) is not Borrowed:
+        return None
+    target = destination.tensor
+    _check_target(target, path, has_run=False)
+    adapter = adapter_for(target)
+    with adapter.plainly():
+        # A call that fails may have written to it too.
+        adapter.note_write(target)
+        return target if getattr(target, "is_cpu", True) else None
 
 
 def receive_into(destination: Any, result: Any) -> Any:

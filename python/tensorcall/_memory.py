@@ -41,7 +41,7 @@ def borrow(value: Any) -> Any:
     arguments and results. It takes a tensor or an array, or lists, tuples and dicts of them.
 
     A message may read their memory at any time until its call ends, so do not change or resize them before
-    that.
+    that. As the option `into`, it lets a call write its result straight into them until it ends.
     """
     if isinstance(value, dict):
         borrowed = copy.copy(value)

@@ -23,7 +23,9 @@ bool Call::wait(Duration timeout) {
 }
 
 void Call::abandon() noexcept {
-  if (!lineage().forked()) end_borrow(*this);
+  if (lineage().forked()) return;
+  if (destination) destination->abandon(is_blocking);
+  end_borrow(*this);
 }
 
 bool Call::cancel() noexcept { return link->outgoing().cancel(*this); }
@@ -33,8 +35,15 @@ void Call::execute(std::unique_ptr<detail::Task> task) noexcept {
 }
 
 Value Call::take() {
+  Value result = take_as_received();
+  if (destination) result = destination->store(result, describe());
+  return result;
+}
+
+Value Call::take_as_received() {
   rethrow();
   if (preamble.kind == serde::Kind::failure) decode_failure(frame).raise(describe());
+  if (destination) destination->require_not_abandoned(describe());
   Value result = decode(preamble, frame, refs.get());
   frame.parts.clear();
   refs = {};

@@ -11,6 +11,7 @@
 #include <tensorcall/frame.h>
 
 #include "core/os/clock.h"
+#include "rpc/client/destination.h"
 #include "rpc/flow/call_order.h"
 #include "rpc/references/message_references.h"
 #include "rpc/stats/call_stats.h"
@@ -32,6 +33,8 @@ struct Call : detail::PendingReply {
   Value take() override;
   [[noreturn]] void reject(const std::exception& mismatch) const override;
 
+  // The same as `take`, for a caller that itself copies what has not arrived in the destination.
+  Value take_as_received();
   // Its result, or one of its items. The references may be null.
   Value decode(const serde::Preamble& head, Frame& body, const MessageReferences* listed) const;
 
@@ -70,9 +73,12 @@ struct Call : detail::PendingReply {
   // The hashes of the reference through which it is made and of the one whose value it makes, or 0.
   std::uint64_t subject = 0;
   std::uint64_t result = 0;
-  bool is_for_method = false;
   // Null unless it is a stream. It is not used once the call has ended.
   ItemReceiver* items = nullptr;
+  // Null unless the caller has lent tensors for the result.
+  std::unique_ptr<Destination> destination;
+  // Its subject is an actor's handle.
+  bool is_for_method = false;
   // A handler or continuation is blocked until the call ends.
   bool nested = false;
   // It enters even a full backlog.

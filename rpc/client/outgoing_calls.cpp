@@ -70,6 +70,7 @@ void OutgoingCalls::fail(Ref<Call> call, const std::string& what, bool may_have_
   // On its own line, so that no temporary shares the text once another thread can see it.
   std::exception_ptr error = std::make_exception_ptr(ErrorType(message, may_have_run));
   if (call->items != nullptr) call->items->on_end();
+  if (call->destination) call->destination->on_end();
   call->fail(std::move(error));
   link_.release_after_unlock(std::move(call));
 }
@@ -87,6 +88,7 @@ void OutgoingCalls::finish(Ref<Call> call) noexcept {
   link_.stats().on_call_end(*call, call->preamble.kind == Kind::failure);
   if (call->has_listener()) link_.ownership().end_lease();
   if (call->items != nullptr) call->items->on_end();
+  if (call->destination) call->destination->on_end();
   call->finish();
   link_.release_after_unlock(std::move(call));
 }

@@ -56,6 +56,8 @@ class OutgoingCalls {
   OneWaySends& one_ways() noexcept { return one_ways_; }
   WriteJoining& joining() noexcept { return joining_; }
   CallStatuses& statuses() noexcept { return statuses_; }
+  // Null unless it is in flight.
+  const Call* find(std::uint64_t id) noexcept { return calls_.find(id); }
   // In flight, and in the backlog.
   std::vector<Call*> list() const;
   void on_open(std::uint64_t credit_bytes);

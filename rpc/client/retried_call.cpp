@@ -44,6 +44,8 @@ RetriedCall::RetriedCall(Call& encoded, const Retry& retry, Engine::FindLink fin
       backoff_(retry.backoff, retry.max_backoff),
       unfinished_(link->engine().scheduler().shared_from_this()) {
   refs = std::move(encoded.refs);
+  // No attempt gets it: a reply that breaks off could spoil arguments that the next attempt still needs.
+  destination = std::move(encoded.destination);
   timeout = encoded.timeout;
   deadline = core::after(timeout);
   nested = encoded.nested;
@@ -68,6 +70,7 @@ bool RetriedCall::wait(Duration timeout) {
 
 void RetriedCall::abandon() noexcept {
   if (lineage().forked()) return;
+  if (destination) destination->abandon(is_blocking);
   const Lock lock(mutex_);
   for (auto& [buffer, continues] : request_.frame.parts) {
     if (buffer.is_view() || rpc::may_change(buffer)) buffer = Buffer::copy_of(buffer.bytes());

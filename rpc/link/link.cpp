@@ -205,10 +205,9 @@ Source::Found Link::move_frames() {
     found = Found::bulk;
   }
   if (!written_.empty()) retire_written();
-  const Intake& intake = is_for_control() ? engine_->control_intake() : engine_->intake();
   for (int frames = 0; frames < kFramesPerPoll; ++frames) {
     Frame frame;
-    const Connection::Step step = (*connection_)->receive(frame, intake);
+    const Connection::Step step = (*connection_)->receive(frame, intake_);
     if (step == Connection::Step::idle) break;
     liveness_.on_bytes();
     if (step == Connection::Step::progress) return Found::bulk;

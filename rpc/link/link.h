@@ -185,6 +185,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   SpinBudget callers_budget_;
   SpinBudget workers_budget_;
   ControlStream control_;
+  const Intake intake_ = intake_of(*this);
   LinkStats stats_;
   Liveness liveness_{*this};
   SentReferences references_{*this};

@@ -81,6 +81,7 @@ Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde
       function_id_(preamble.function),
       deadline_(deadline_of(preamble, timing.start)),
       one_way_(preamble.kind == serde::Kind::one_way),
+      has_destination_((preamble.flags & serde::Preamble::kHasDestination) != 0),
       credit_(share_of(link_->engine().credit_bytes(), charge)) {}
 
 Answer::~Answer() {
@@ -138,7 +139,9 @@ bool Answer::wants_result() const noexcept {
 Encoded Answer::encode(const Value& result, detail::Guard guard) const {
   Engine& engine = link_->engine();
   const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
-  const std::optional<Mode> mode = maker ? std::nullopt : overload->mode;
+  std::optional<Mode> mode = maker ? std::nullopt : overload->mode;
+  // Only a pickle's head describes all of its tensors.
+  if (has_destination_ && !mode) mode = Mode::pickle;
   Encoded encoded;
   const PeerSizeLimits size_limits(*link_);
   serde::encode({&result, result.is_none() ? 0U : 1U},

@@ -173,6 +173,7 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
   const std::uint64_t function_id_;
   const core::Time deadline_;
   const bool one_way_;
+  const bool has_destination_;
   std::atomic<std::uint64_t> credit_;
   std::atomic<bool> answered_{false};
   std::atomic<bool> cancelled_{false};

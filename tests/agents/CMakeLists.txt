@@ -13,7 +13,7 @@ tensorcall_test(agents
 tensorcall_test(services
   SOURCES actors_test.cpp batches_test.cpp clients_test.cpp streams_test.cpp
   LINKS agents_support)
-tensorcall_test(capture SOURCES capture_test.cpp LINKS agents_support)
+tensorcall_test(capture SOURCES capture_test.cpp into_test.cpp LINKS agents_support)
 tensorcall_test(collectives SOURCES collectives_test.cpp internal_calls_test.cpp waits_test.cpp LINKS agents_support)
 tensorcall_test(deleters SOURCES deleters_test.cpp LINKS agents_support)
 tensorcall_test(faults SOURCES elastic_test.cpp endings_test.cpp faults_test.cpp LINKS agents_support)

@@ -227,11 +227,20 @@ def returning_under_a_lock(run):
         assert torch.equal(caller.call(1, "get"), ONES)
 
 
-@around("memory", "tc.borrow")
+@around("memory", '"load", tc.borrow')
 def borrowing(run):
     with group() as (agent, callee):
         callee.serve(list, name="load")
         assert run(agent=agent, model=torch.nn.Linear(1, 1)).future.result() == ["weight", "bias"]
+
+
+@around("memory", "into=tc.borrow")
+def in_place(run):
+    source, model = torch.nn.Linear(200, 200), torch.nn.Linear(200, 200)
+    with group(transports=["tcp"]) as (agent, callee):
+        callee.serve(source.state_dict, name="weights")
+        run(agent=agent, model=model)
+    assert torch.equal(model.weight, source.weight)
 
 
 @around("memory", "agent.allocate")

@@ -28,6 +28,8 @@ struct Subject {
   bool overtakes = false;
   // If set: why this machine cannot run the transport, or nothing if it can.
   std::function<std::string()> obstacle;
+  // Whether it reads large frames into the memory from Intake::add_parts.
+  bool places = false;
 };
 
 inline void PrintTo(const Subject& /*subject*/, std::ostream* out) { *out << "a transport"; }

@@ -37,6 +37,27 @@ class Borrowed {
   void* data_;
 };
 
+// Lends memory for the first and the last buffer of a frame, as a caller does for its reply.
+class Lender {
+ public:
+  Lender(End& end, const Frame& frame) {
+    for (const Frame::Part& part : frame.parts) memory.push_back(Buffer::allocate(part.buffer.size()));
+    end.intake.place = [this, head = frame.head](auto seen, std::span<const std::uint64_t> sizes) {
+      std::vector<Buffer> lent;
+      if (!std::ranges::equal(seen, head)) return lent;
+      was_asked = true;
+      lent.resize(sizes.size());
+      for (const std::size_t i : {std::size_t{0}, sizes.size() - 1})
+        lent[i] = {memory[i].data(), sizes[i], storage};
+      return lent;
+    };
+  }
+
+  const detail::Ref<LentMemory> storage = detail::make_ref<LentMemory>();
+  std::vector<Buffer> memory;
+  bool was_asked = false;
+};
+
 Frame random_frame(std::mt19937& random, int size_bits) {
   Sizes sizes(random() % 3);
   for (std::size_t& size : sizes) size = random() % (std::size_t{2} << random() % size_bits);
@@ -236,6 +257,44 @@ TEST_P(Conformance, ChecksLimitsBeforeAllocating) {
       return Buffer::allocate(size);
     };
     EXPECT_THROW(pair.transfer({frame}), SerializationError);
+  }
+}
+
+TEST_P(Conformance, ReadsIntoLentMemoryIfItPlaces) {
+  const Pair pair = connect();
+  for (const std::size_t head_size : {std::size_t{100}, 100 * kKiB, kLong}) {
+    const Frame frame = frame_of(head_size, {kLong, 0, 5, 1000});
+    const Lender lender(*pair.b, frame);
+    const std::vector<Frame> received = pair.transfer({frame});
+    ASSERT_TRUE(arrived({frame}, received));
+    if (!GetParam().places) return;
+    EXPECT_EQ(received[0].parts[0].buffer.data(), lender.memory[0].data());
+    EXPECT_EQ(received[0].parts[3].buffer.data(), lender.memory[3].data());
+  }
+}
+
+TEST_P(Conformance, NeverWritesToMemoryThatWasTakenBack) {
+  const Pair pair = connect();
+  for (const std::size_t moved : {std::size_t{0}, 3 * kMiB}) {
+    const Frame frame = frame_of(100, {8 * kMiB, 5, 1000});
+    const Lender lender(*pair.b, frame);
+    const std::uint64_t before = pair.b->connection->traffic().received;
+    pair.a->send(frame);
+    pair.run([&] {
+      return !pair.b->received.empty() ||
+             (lender.was_asked && pair.b->connection->traffic().received >= before + moved);
+    });
+    lender.storage->take_back();
+    for (const Buffer& buffer : lender.memory) std::memset(buffer.data(), 0, buffer.size());
+    pair.run([&] { return !pair.b->received.empty() && pair.a->held() == 0; });
+    EXPECT_TRUE(std::ranges::equal(std::exchange(pair.b->received, {})[0].head, frame.head));
+    const Buffer zeros = Buffer::allocate(8 * kMiB);
+    std::memset(zeros.data(), 0, zeros.size());
+    for (const Buffer& buffer : lender.memory)
+      EXPECT_EQ(std::memcmp(buffer.data(), zeros.data(), buffer.size()), 0);
+    const std::vector<Frame> later = {frame_of(8), frame_of(8, {kShort})};
+    EXPECT_TRUE(arrived(later, pair.transfer(later)));
+    if (!lender.was_asked) return;
   }
 }
 

@@ -37,7 +37,7 @@ std::string without_ipv6() {
 }
 
 Subject tcp(const char* listen_host, const char* dial_host, std::function<std::string()> obstacle = {}) {
-  return {with_loop<TcpTransport>, listen_host, dial_host, true, std::move(obstacle)};
+  return {with_loop<TcpTransport>, listen_host, dial_host, true, std::move(obstacle), true};
 }
 
 // An agent takes a TCP connection over to TLS within its own handshake. This does it for both ends at once.
@@ -85,7 +85,8 @@ INSTANTIATE_TEST_SUITE_P(TcpIpv4, Conformance, Values(tcp("127.0.0.1", "127.0.0.
 INSTANTIATE_TEST_SUITE_P(TcpIpv6, Conformance, Values(tcp("::1", "::1", without_ipv6)));
 INSTANTIATE_TEST_SUITE_P(Tls, Conformance,
                          Values(Subject{.make = [] { return std::make_shared<TlsTransport>(); },
-                                        .overtakes = true}));
+                                        .overtakes = true,
+                                        .places = true}));
 INSTANTIATE_TEST_SUITE_P(Shm, Conformance,
                          Values(Subject{.make = with_loop<ShmTransport>, .overtakes = true}));
 INSTANTIATE_TEST_SUITE_P(Memory, Conformance,

@@ -35,6 +35,9 @@ def styles(agent):
     for number, result in enumerate(future.result() for future in futures):
         assert (result["whole"] == number).all() and all((part == number).all() for part in result["parts"])
     assert [np.array_equal(item, LARGE) for item in agent.stream(1, "repeat", 3)] == [True] * 3
+    scratch[:] = 0
+    agent.with_options(into=tc.borrow(scratch)).call(1, "echo", LARGE)
+    assert np.array_equal(scratch, LARGE)
     assert agent.stats(1).sent.wire_bytes > 6 * LARGE.nbytes
     assert agent.call(1, "lanes") == ["tcp 10.0.0.1"] * 8
 
