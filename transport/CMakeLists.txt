@@ -3,7 +3,7 @@ tensorcall_layer(transport
     intake.cpp
     local_socket.cpp
     socket_listener.cpp
-    bulk/bulk_path.cpp
+    bulk/bulk_routes.cpp
     bulk/wire.cpp
     cuda/cuda_transport.cpp
     cuda/device_path.cpp
@@ -47,6 +47,7 @@ tensorcall_layer(transport
     shm/shm_transport.cpp
     shm/side_channel.cpp
     shm/slab.cpp
+    shm/slab_path.cpp
     shm/slab_pool.cpp
     stream/frame_reader.cpp
     stream/frame_writer.cpp
@@ -71,8 +72,8 @@ if(TENSORCALL_HAS_TENSORPIPE)
     tensorpipe/infiniband.cpp
     tensorpipe/message_codec.cpp
     tensorpipe/pipe.cpp
-    tensorpipe/pipe_connection.cpp
     tensorpipe/pipe_context.cpp
+    tensorpipe/pipe_path.cpp
     tensorpipe/tensorpipe_transport.cpp
     tensorpipe/unacked_frames.cpp)
   target_link_libraries(tensorcall_transport_objects PUBLIC tensorcall_tensorpipe)

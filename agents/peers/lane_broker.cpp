@@ -1,7 +1,5 @@
 #include "agents/peers/lane_broker.h"
 
-#include "transport/lanes/lane_path.h"
-
 namespace tensorcall::agents {
 
 using transport::lanes::LaneSet;
@@ -10,7 +8,7 @@ LaneBroker::LaneBroker(const std::shared_ptr<Authenticator>& authenticator, std:
                        Duration timeout)
     : authenticator_(authenticator), tcp_(std::move(tcp)), timeout_(timeout) {}
 
-std::unique_ptr<Connection> LaneBroker::with_lanes(HandshakeResult& result) {
+transport::BulkRoute LaneBroker::route_for(const HandshakeResult& result) {
   LaneSet::Terms terms{threads_, leaves_this_machine(*result.connection), timeout_};
   if (result.dialled) {
     terms.dialled = *result.dialled;
@@ -31,7 +29,7 @@ std::unique_ptr<Connection> LaneBroker::with_lanes(HandshakeResult& result) {
     std::erase_if(accepted_, [](const auto& each) { return each.second.expired(); });
     accepted_[{result.incarnation, result.peer_limits.peer_tag}] = lanes;
   }
-  return with_bulk_path(std::move(result.connection), lane_route(lanes));
+  return lane_route(lanes);
 }
 
 void LaneBroker::admit(HandshakeResult result) {

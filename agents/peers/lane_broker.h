@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "agents/auth/authenticator.h"
-#include "transport/lanes/lane_set.h"
+#include "transport/lanes/lane_path.h"
 
 namespace tensorcall::agents {
 
@@ -18,8 +18,8 @@ class LaneBroker {
 
   // Before any connection: a further place where this agent listens.
   void add_endpoint(Endpoint endpoint) { further_endpoints_.push_back(std::move(endpoint)); }
-  // Takes the connection of a handshake over TCP.
-  std::unique_ptr<Connection> with_lanes(HandshakeResult& result);
+  // For the connection of a handshake over TCP.
+  transport::BulkRoute route_for(const HandshakeResult& result);
   // For a handshake whose purpose is a lane.
   void admit(HandshakeResult result);
 

@@ -258,7 +258,6 @@ std::shared_ptr<rpc::Link> PeerLinks::add_link(Entry& entry) {
 
 // Whichever connection comes first serves the calls that wait.
 void PeerLinks::adopt(int rank, const std::string& transport, HandshakeResult result) {
-  if (is_built_in_tcp(*result.connection)) result.connection = lanes_->with_lanes(result);
   if (rank == -1) {
     const auto link = engine_->add_link("a client", -1, {}, result.incarnation);
     clients_.add(link);
@@ -282,10 +281,11 @@ void PeerLinks::attach(rpc::Link& link, const std::string& name, HandshakeResult
   auto run_elsewhere = [weak = engine_->scheduler().weak_from_this()](std::function<void()> work) {
     if (const auto scheduler = weak.lock()) scheduler->post_urgent(detail::make_task(std::move(work)));
   };
+  transport::BulkRoutes routes;
+  if (is_built_in_tcp(*result.connection)) routes.add(lanes_->route_for(result));
+  routes.add(cuda_->route_to(name, std::move(cuda_paths), std::move(run_elsewhere)));
   result.connection->on_trusted();
-  link.attach(
-      cuda_->wrap(std::move(result.connection), name, std::move(cuda_paths), std::move(run_elsewhere)),
-      result.peer_limits);
+  link.attach(std::move(result.connection), result.peer_limits, std::move(routes));
 }
 
 void PeerLinks::on_dialled(const MemberInfo& member, const std::shared_ptr<rpc::Link>& link,

@@ -32,7 +32,8 @@ Link::Link(std::shared_ptr<Engine> engine, std::string peer, int peer_rank, Cont
       stats_(control_.is_used() ? nullptr : engine_->tracer().get(), peer_rank),
       incoming_(*this, engine_->credit_bytes()) {}
 
-void Link::attach(std::unique_ptr<Connection> connection, const PeerLimits& peer_limits) noexcept {
+void Link::attach(std::unique_ptr<Connection> connection, const PeerLimits& peer_limits,
+                  transport::BulkRoutes routes) noexcept {
   locked([&] {
     if (closed()) return;
     peer_intake_.limits = peer_limits.limits;
@@ -41,7 +42,7 @@ void Link::attach(std::unique_ptr<Connection> connection, const PeerLimits& peer
     stats_.set_tags(peer_limits.own_tag, peer_limits.peer_tag);
     liveness_.on_bytes();
     engine_->beat_for(peer_limits.heartbeat_timeout);
-    connection_.emplace(engine_->poller(), weak_from_this(), std::move(connection));
+    connection_.emplace(engine_->poller(), weak_from_this(), std::move(connection), std::move(routes));
     if (control_.callbacks().on_open) control_.callbacks().on_open(*this);
     outgoing_.on_open(peer_limits.credit_bytes);
   });
@@ -207,7 +208,7 @@ Source::Found Link::move_frames() {
   if (!written_.empty()) retire_written();
   for (int frames = 0; frames < kFramesPerPoll; ++frames) {
     Frame frame;
-    const Connection::Step step = (*connection_)->receive(frame, intake_);
+    const Connection::Step step = connection_->receive(frame, intake_);
     if (step == Connection::Step::idle) break;
     liveness_.on_bytes();
     if (step == Connection::Step::progress) return Found::bulk;
@@ -302,7 +303,7 @@ bool Link::transmit(serde::Preamble& preamble, Frame& frame, bool more) {
   preamble.credit = incoming_.credit().total();
   serde::write_preamble(preamble, frame);
   const core::Time start = tracer() != nullptr ? core::Clock::now() : core::Time();
-  const bool is_done = (*connection())->send(frame, more);
+  const bool is_done = connection()->send(frame, more);
   if (tracer() != nullptr) stats_.trace_send(preamble, start);
   stats_.on_sent(preamble);
   if (preamble.kind <= Kind::reply) last_bytes_sent_.store(preamble.body_bytes, std::memory_order_relaxed);

@@ -63,7 +63,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   IncomingCalls& incoming() noexcept { return incoming_; }
   Liveness& liveness() noexcept { return liveness_; }
 
-  void attach(std::unique_ptr<Connection> connection, const PeerLimits& peer_limits) noexcept;
+  void attach(std::unique_ptr<Connection> connection, const PeerLimits& peer_limits,
+              transport::BulkRoutes routes = {}) noexcept;
   // Fails every call with a PeerLostError that gives the reason.
   void close(const std::string& reason) noexcept;
   // These arrive in order.

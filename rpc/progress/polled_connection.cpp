@@ -5,11 +5,12 @@
 namespace tensorcall::rpc {
 
 PolledConnection::PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> source,
-                                   std::unique_ptr<Connection> connection)
+                                   std::unique_ptr<Connection> connection, transport::BulkRoutes routes)
     : poller_(poller),
       token_(poller->add(std::move(source))),
       waker_([poller, token = token_] { poller->wake(token); }),
-      connection_(std::move(connection)) {}
+      connection_(std::move(connection)),
+      routes_(std::move(routes)) {}
 
 void PolledConnection::arm() {
   is_disarmed_ = false;

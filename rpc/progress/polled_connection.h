@@ -8,18 +8,24 @@
 #include <tensorcall/transport.h>
 
 #include "rpc/progress/poller.h"
+#include "transport/bulk/bulk_routes.h"
 
 namespace tensorcall::rpc {
 
 class PolledConnection {
  public:
   PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> source,
-                   std::unique_ptr<Connection> connection);
+                   std::unique_ptr<Connection> connection, transport::BulkRoutes routes = {});
   PolledConnection(const PolledConnection&) = delete;
   PolledConnection& operator=(const PolledConnection&) = delete;
   ~PolledConnection() { release(); }
 
   Connection* operator->() const noexcept { return connection_.get(); }
+  // In place of the connection's own, since a frame may need a bulk path that is not open yet.
+  bool send(Frame& frame, bool more) { return routes_.send(connection_, frame, more); }
+  Connection::Step receive(Frame& frame, const Intake& intake) {
+    return routes_.receive(connection_, frame, intake);
+  }
 
   void arm();
   // These four are for ConnectionSleep. Without a wake word, the descriptor then wakes no worker.
@@ -53,7 +59,9 @@ class PolledConnection {
   std::shared_ptr<Poller> poller_;
   const Poller::Token token_;
   const Connection::Waker waker_;
+  // The transport's own, until a bulk path is opened on it.
   std::unique_ptr<Connection> connection_;
+  transport::BulkRoutes routes_;
   const Connection::WakeWord wake_word_ = connection_->wake_word();
   std::uint32_t last_sleep_ = 1;
   bool is_disarmed_ = false;

@@ -23,8 +23,8 @@ constexpr Int kSmall = 1000;
 class Loop {
  public:
   Loop(const transport::CudaTransport& cuda, const std::string& peer)
-      : connection_(cuda.wrap(std::make_unique<transport::SelfConnection>(pool_), peer, counters_,
-                              [](const std::function<void()>& work) { work(); })) {}
+      : connection_(cuda.route_to(peer, counters_, [](const std::function<void()>& work) { work(); })
+                        .open(std::make_unique<transport::SelfConnection>(pool_))) {}
 
   Connection* operator->() const noexcept { return connection_.get(); }
 

@@ -12,7 +12,7 @@
 
 #include "tests/fuzz/streams.h"
 #include "transport/shm/shared_file.h"
-#include "transport/shm/shm_connection.h"
+#include "transport/shm/slab_path.h"
 
 namespace tensorcall::fuzz {
 namespace {
@@ -94,7 +94,8 @@ class Session {
     require(::socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK, 0, ends.data()) == 0,
             "sockets can be made");
     peer_.emplace(Descriptor(ends[0]));
-    own_.emplace(transport::SideChannel(Descriptor(ends[1])), std::move(memory_), 0,
+    own_.emplace(std::make_unique<transport::ShmConnection>(transport::SideChannel(Descriptor(ends[1])),
+                                                            std::move(memory_), 0),
                  std::make_shared<transport::SharedMemory>());
     // AddressSanitizer knows no bounds within a mapping. After each ring's records lies either the other's
     // salt, which has been read by now, or a spare page.
@@ -192,7 +193,7 @@ class Session {
   transport::RingWriter writer_{rings_[1]};
   std::optional<transport::SideChannel> peer_;
   std::vector<Descriptor> files_;
-  std::optional<transport::ShmConnection> own_;
+  std::optional<transport::SlabPath> own_;
   Frame last_;
 };
 

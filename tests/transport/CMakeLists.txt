@@ -1,6 +1,6 @@
 tensorcall_test(transport
-  SOURCES conformance.cpp conformance_cases.cpp importer_test.cpp lanes_test.cpp ring_test.cpp stream_test.cpp
-          transports_test.cpp
+  SOURCES bulk_routes_test.cpp conformance.cpp conformance_cases.cpp importer_test.cpp lanes_test.cpp
+          ring_test.cpp stream_test.cpp transports_test.cpp
   LINKS tensorcall_transport)
 # It forks and counts mappings, so it has a process of its own.
 tensorcall_test(shm SOURCES conformance.cpp shm_test.cpp LINKS tensorcall_transport)

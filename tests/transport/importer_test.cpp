@@ -12,6 +12,7 @@
 #include <gmock/gmock.h>
 
 #include "tests/transport/conformance.h"
+#include "transport/shm/exporter.h"
 #include "transport/shm/shared_file.h"
 #include "transport/shm/shm_connection.h"
 
@@ -102,7 +103,7 @@ TEST_F(Imports, ADialerRefusesRingsThatCouldShrinkOrAreTooSmall) {
   const auto dialling = [](const core::Descriptor& file) {
     const std::array<int, 2> ends = socket_pair();
     SideChannel(core::Descriptor(ends[0])).send({Note::Type::rings}, file);
-    ShmConnection::dial(SideChannel(core::Descriptor(ends[1])), std::make_shared<SharedMemory>());
+    ShmConnection::dial(SideChannel(core::Descriptor(ends[1])));
   };
   EXPECT_NO_THROW(dialling(memory_file(F_SEAL_SHRINK)));
   EXPECT_THAT([&] { dialling(memory_file(F_SEAL_GROW)); }, ThrowsMessage<Error>(HasSubstr("not sealed")));

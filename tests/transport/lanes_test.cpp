@@ -46,8 +46,8 @@ class LaneTransport final : public Transport {
     const auto dialling =
         std::make_shared<LaneSet>(LaneSet::Terms{.threads = threads, .dialled = {"first"}, .dial = dial});
     const Pair pair(tcp_, tcp_, {.listen_host = "127.0.0.1"});
-    (*on_accept)(with_bulk_path(std::move(pair.b->connection), lane_route(accepted)));
-    on_connect(with_bulk_path(std::move(pair.a->connection), lane_route(dialling)), {});
+    (*on_accept)(lane_route(accepted).open(std::move(pair.b->connection)));
+    on_connect(lane_route(dialling).open(std::move(pair.a->connection)), {});
   }
 
   const std::shared_ptr<LaneThreads> threads = std::make_shared<LaneThreads>();
@@ -71,7 +71,8 @@ class LaneTransport final : public Transport {
 
 INSTANTIATE_TEST_SUITE_P(Lanes, Conformance,
                          testing::Values(Subject{.make = [] { return std::make_shared<LaneTransport>(); },
-                                                 .overtakes = true}));
+                                                 .overtakes = true,
+                                                 .places = true}));
 
 class LanesTest : public testing::Test {
  protected:

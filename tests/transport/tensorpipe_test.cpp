@@ -9,7 +9,7 @@
 
 #include "tests/transport/opened_transport.h"
 #include "transport/tcp/tcp_transport.h"
-#include "transport/tensorpipe/pipe_connection.h"
+#include "transport/tensorpipe/pipe_path.h"
 #include "transport/tensorpipe/tensorpipe_transport.h"
 
 namespace tensorcall::conformance {
@@ -44,9 +44,7 @@ class Piped {
   const std::shared_ptr<std::string> warnings_ = std::make_shared<std::string>();
 };
 
-std::string back_end_of(const End& end) {
-  return dynamic_cast<pipes::PipeConnection&>(*end.connection).back_end();
-}
+std::string back_end_of(const End& end) { return dynamic_cast<pipes::PipePath&>(*end.connection).back_end(); }
 
 void open_pipe(const Pair& pair) {
   pair.run([&] { return !back_end_of(*pair.a).empty() && !back_end_of(*pair.b).empty(); });

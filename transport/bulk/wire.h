@@ -18,6 +18,12 @@ class Wire {
       : connection_(std::move(connection)), last_ticket_(first_ticket) {}
 
   Connection* operator->() const noexcept { return connection_.get(); }
+  Connection& operator*() const noexcept { return *connection_; }
+  // For the destructor of a path whose notes refer to memory of its own. Nothing may be called afterwards.
+  void close() noexcept {
+    held_.clear();
+    connection_.reset();
+  }
   // Null unless the connection is one.
   DeviceCarrier* device_carrier() const noexcept { return dynamic_cast<DeviceCarrier*>(connection_.get()); }
 

@@ -51,10 +51,8 @@ void CudaTransport::stage(Frame& frame, core::Staging staging) const {
   cuda::stage(frame, staging, common_.pool, common_.find_stream);
 }
 
-std::unique_ptr<Connection> CudaTransport::wrap(std::unique_ptr<Connection> connection,
-                                                const std::string& peer,
-                                                std::shared_ptr<cuda::PathCounters> counters,
-                                                RunElsewhere run_elsewhere) const {
+BulkRoute CudaTransport::route_to(const std::string& peer, std::shared_ptr<cuda::PathCounters> counters,
+                                  RunElsewhere run_elsewhere) const {
   auto config = std::make_shared<cuda::PeerConfig>(common_);
   if (peer == own_name_) {
     config->allows_ipc = true;
@@ -63,7 +61,7 @@ std::unique_ptr<Connection> CudaTransport::wrap(std::unique_ptr<Connection> conn
   if (device_maps_.contains(peer)) config->device_map = device_maps_.at(peer);
   config->counters = std::move(counters);
   config->run_elsewhere = std::move(run_elsewhere);
-  return with_bulk_path(std::move(connection), cuda::device_route(std::move(config)));
+  return cuda::device_route(std::move(config));
 }
 
 }  // namespace tensorcall::transport

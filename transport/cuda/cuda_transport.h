@@ -10,6 +10,7 @@
 #include <tensorcall/value.h>
 
 #include "core/device/device_parts.h"
+#include "transport/bulk/bulk_routes.h"
 #include "transport/cuda/protocol/peer_config.h"
 
 namespace tensorcall::transport {
@@ -36,14 +37,13 @@ class CudaTransport {
   // The elements of tensors of one shape on one GPU, one after another, on the current stream. Throws
   // DeviceError.
   Buffer stack(std::span<const Value> tensors);
-  // Readies a frame's device buffers for a connection from `wrap`, on the thread whose streams they are on.
+  // Readies a frame's device buffers for the path of `route_to`, on the thread whose streams they are on.
   // It waits for no stream and no other thread. Throws DeviceError.
   void stage(Frame& frame, core::Staging staging) const;
 
-  // A connection to the member of that name, which can carry staged frames.
-  std::unique_ptr<Connection> wrap(std::unique_ptr<Connection> connection, const std::string& peer,
-                                   std::shared_ptr<cuda::PathCounters> counters,
-                                   RunElsewhere run_elsewhere) const;
+  // For staged frames on a connection to the member of that name.
+  BulkRoute route_to(const std::string& peer, std::shared_ptr<cuda::PathCounters> counters,
+                     RunElsewhere run_elsewhere) const;
 
   std::size_t pool_bytes() const { return common_.pool->bytes(); }
   void trim() { common_.pool->trim(); }

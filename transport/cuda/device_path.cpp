@@ -9,11 +9,15 @@ namespace {
 
 class DevicePath final : public BulkPath {
  public:
-  DevicePath(Wire& wire, const std::shared_ptr<const PeerConfig>& config)
-      : wire_(wire), sender_(wire, inbox_, *config), receiver_(wire, inbox_, config) {}
-  ~DevicePath() override { inbox_->close(); }
+  DevicePath(std::unique_ptr<Connection> wire, std::shared_ptr<const PeerConfig> config)
+      : BulkPath(std::move(wire), std::uint64_t{1} << 62), config_(std::move(config)) {}
+  ~DevicePath() override {
+    wire_.close();
+    inbox_->close();
+  }
 
-  bool send(Frame& frame, bool /*more*/) override {
+  bool send(Frame& frame, bool more) override {
+    if (!core::has_device_parts(frame)) return wire_->send(frame, more);
     sender_.send(frame);
     return false;
   }
@@ -24,46 +28,54 @@ class DevicePath final : public BulkPath {
     return sender_.flush(finished) || moved;
   }
 
-  Connection::Step read(Frame& frame, const Intake& intake) override { return receiver_.read(frame, intake); }
+  Step receive(Frame& frame, const Intake& intake) override {
+    if (!receiver_.has_frame()) {
+      if (const Step step = receiver_.read(frame, intake); step != Step::frame || !is_note(frame))
+        return step;
+      on_note(std::exchange(frame, {}), intake);
+      if (!receiver_.has_frame()) return Step::progress;
+    }
+    frame = receiver_.take_frame();
+    return Step::frame;
+  }
   void on_note(Frame note, const Intake& intake) override {
     NoteReader reader(note);
     reader.type() >= NoteType::door ? sender_.on_note(reader) : receiver_.on_note(std::move(note), intake);
   }
-  bool take_arrived(Frame& frame) override {
-    if (!receiver_.has_frame()) return false;
-    frame = receiver_.take_frame();
-    return true;
-  }
 
-  bool holds(std::uint64_t ticket) const override { return sender_.holds(ticket); }
-  bool detach_some(std::uint64_t ticket) override {
-    sender_.detach(ticket);
-    return true;
-  }
-  bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override {
-    return sender_.cancel(ticket, finished);
-  }
-
-  Connection::Wakeup arm(const Connection::Waker& waker) override {
-    Connection::Wakeup wakeup = wire_->arm(waker);
+  Wakeup arm(const Waker& waker) override {
+    Wakeup wakeup = wire_->arm(waker);
     wakeup.now |= inbox_->arm(waker) || receiver_.has_frame();
     wakeup.now |= sender_.arm(waker);
     return wakeup;
   }
-  void halt() noexcept override { sender_.halt(); }
+  void halt() noexcept override {
+    sender_.halt();
+    wire_->halt();
+  }
 
  private:
-  Wire& wire_;
+  bool holds(std::uint64_t ticket) const override { return sender_.holds(ticket); }
+  bool detach_held(std::uint64_t ticket) override {
+    sender_.detach(ticket);
+    return true;
+  }
+  bool cancel_held(std::uint64_t ticket, std::vector<Frame>& finished) override {
+    return sender_.cancel(ticket, finished);
+  }
+
+  const std::shared_ptr<const PeerConfig> config_;
   const std::shared_ptr<TaskInbox> inbox_ = std::make_shared<TaskInbox>();
-  Sender sender_;
-  Receiver receiver_;
+  Sender sender_{wire_, inbox_, *config_};
+  Receiver receiver_{wire_, inbox_, config_};
 };
 
 }  // namespace
 
 BulkRoute device_route(std::shared_ptr<const PeerConfig> config) {
-  return {core::has_device_parts, is_note, std::uint64_t{1} << 62,
-          [config = std::move(config)](Wire& wire) { return std::make_unique<DevicePath>(wire, config); }};
+  return {core::has_device_parts, is_note, [config = std::move(config)](std::unique_ptr<Connection> wire) {
+            return std::make_unique<DevicePath>(std::move(wire), config);
+          }};
 }
 
 }  // namespace tensorcall::transport::cuda

@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "transport/bulk/bulk_path.h"
+#include "transport/bulk/bulk_routes.h"
 #include "transport/cuda/protocol/peer_config.h"
 
 namespace tensorcall::transport::cuda {

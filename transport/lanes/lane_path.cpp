@@ -23,11 +23,17 @@ bool may_be_spread(const Frame& frame) noexcept {
 
 class LanePath final : public BulkPath {
  public:
-  LanePath(Wire& wire, std::shared_ptr<LaneSet> lanes) noexcept
-      : wire_(wire), lanes_(std::move(lanes)), exchange_(lanes_->exchange()) {}
-  ~LanePath() override { lanes_->close(); }
+  LanePath(std::unique_ptr<Connection> wire, std::shared_ptr<LaneSet> lanes) noexcept
+      : BulkPath(std::move(wire), std::uint64_t{1} << 61),
+        lanes_(std::move(lanes)),
+        exchange_(lanes_->exchange()) {}
+  ~LanePath() override {
+    wire_.close();
+    lanes_->close();
+  }
 
   bool send(Frame& frame, bool more) override {
+    if (!may_be_spread(frame)) return wire_->send(frame, more);
     const bool is_worth_it = bytes_in_buffers(frame) >= kWorthSpreading || is_wire_full_ || !held_.empty();
     if (is_worth_it && lanes_->is_between_machines()) {
       post(lanes_->open());
@@ -50,9 +56,19 @@ class LanePath final : public BulkPath {
     return std::exchange(has_sent_, false) || moved;
   }
 
+  Step receive(Frame& frame, const Intake& intake) override {
+    if (whole_.empty()) {
+      if (const Step step = read(frame, intake); step != Step::frame || !Message::starts(frame)) return step;
+      on_note(std::exchange(frame, {}), intake);
+      if (whole_.empty()) return Step::progress;
+    }
+    frame = std::move(whole_.front());
+    whole_.erase(whole_.begin());
+    return Step::frame;
+  }
+
   // A peer that closes does not wait, so the end of its connection may overtake its last stripes.
-  Connection::Step read(Frame& frame, const Intake& intake) override {
-    using Step = Connection::Step;
+  Step read(Frame& frame, const Intake& intake) {
     try {
       if (const Step step = ending_ ? Step::idle : wire_->receive(frame, intake); step != Step::idle)
         return step;
@@ -85,23 +101,16 @@ class LanePath final : public BulkPath {
     }
   }
 
-  bool take_arrived(Frame& frame) override {
-    if (whole_.empty()) return false;
-    frame = std::move(whole_.front());
-    whole_.erase(whole_.begin());
-    return true;
-  }
-
   bool holds(std::uint64_t ticket) const override { return ids_.contains(ticket); }
 
-  bool detach_some(std::uint64_t ticket) override {
+  bool detach_held(std::uint64_t ticket) override {
     const std::uint64_t id = ids_.at(ticket);
     if (!exchange_.departures.copy_some(id)) return false;
     lanes_->detach(id);
     return true;
   }
 
-  bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override {
+  bool cancel_held(std::uint64_t ticket, std::vector<Frame>& finished) override {
     const std::uint64_t id = ids_.at(ticket);
     const std::uint64_t unsent = exchange_.departures.drop(id);
     lanes_->detach(id);
@@ -124,9 +133,13 @@ class LanePath final : public BulkPath {
         exchange_.arm(waker) || !whole_.empty() || (needs_wire_ && !has_stripe_on_wire_ && !ending_);
     return wakeup;
   }
-  void halt() noexcept override { lanes_->close(); }
+  void halt() noexcept override {
+    lanes_->close();
+    wire_->halt();
+  }
 
   void trim() override {
+    wire_->trim();
     if (const auto failure = ending_ ? ending_ : exchange_.failure();
         failure && ++trims_since_end_ > kTrimsOfGrace)
       throw PeerLostError(*failure);
@@ -137,7 +150,7 @@ class LanePath final : public BulkPath {
     if (!held_.empty()) exchange_.tell();
   }
 
-  Connection::Traffic traffic() const override { return {exchange_.sent, exchange_.received}; }
+  Traffic own_traffic() const override { return {exchange_.sent, exchange_.received}; }
   std::vector<std::string> lanes() const override { return lanes_->names(); }
 
  private:
@@ -179,7 +192,7 @@ class LanePath final : public BulkPath {
   void on_news(std::vector<Frame>& finished) {
     for (const std::uint64_t id : exchange_.departures.take_written()) hand_back(id, finished);
     exchange_.arrivals.take_whole(whole_);
-    const Connection::Traffic before = std::exchange(reported_, traffic());
+    const Connection::Traffic before = std::exchange(reported_, own_traffic());
     has_sent_ = reported_.sent != before.sent;
     has_received_ = reported_.received != before.received;
     if (ending_) return;
@@ -221,7 +234,6 @@ class LanePath final : public BulkPath {
     if (exchange_.arrivals.on_landed(stripe)) exchange_.arrivals.take_whole(whole_);
   }
 
-  Wire& wire_;
   const std::shared_ptr<LaneSet> lanes_;
   Exchange& exchange_;
 
@@ -250,8 +262,11 @@ class LanePath final : public BulkPath {
 }  // namespace
 
 BulkRoute lane_route(std::shared_ptr<LaneSet> lanes) {
-  return {may_be_spread, Message::starts, std::uint64_t{1} << 61,
-          [lanes = std::move(lanes)](Wire& wire) { return std::make_unique<LanePath>(wire, lanes); }};
+  const auto takes =
+      lanes->is_between_machines() ? may_be_spread : +[](const Frame&) noexcept { return false; };
+  return {takes, Message::starts, [lanes = std::move(lanes)](std::unique_ptr<Connection> wire) {
+            return std::make_unique<LanePath>(std::move(wire), lanes);
+          }};
 }
 
 }  // namespace tensorcall::transport::lanes

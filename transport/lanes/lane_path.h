@@ -3,7 +3,7 @@
 
 #include <memory>
 
-#include "transport/bulk/bulk_path.h"
+#include "transport/bulk/bulk_routes.h"
 #include "transport/lanes/lane_set.h"
 
 namespace tensorcall::transport::lanes {

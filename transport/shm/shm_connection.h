@@ -1,16 +1,15 @@
-// Frames between two processes on one machine. Small ones go through a ring, and large buffers through
-// arenas and slabs.
+// Frames between two processes on one machine, through a ring each way. It is the wire of a SlabPath, which
+// carries the large buffers and reads the side channel.
 #pragma once
 
-#include <list>
+#include <functional>
 #include <memory>
 
 #include <tensorcall/transport.h>
 
-#include "transport/shm/importer.h"
-#include "transport/shm/placement.h"
+#include "core/os/system.h"
 #include "transport/shm/ring.h"
-#include "transport/shm/shared_memory.h"
+#include "transport/shm/side_channel.h"
 #include "transport/stream/frame_reader.h"
 #include "transport/stream/frame_writer.h"
 
@@ -18,73 +17,66 @@ namespace tensorcall::transport {
 
 class ShmConnection final : public Connection, private ByteStream {
  public:
+  using Locate = std::function<Buffer(Location, std::size_t, const Intake&)>;
+
   // Makes the rings and sends them to the dialer. Returns null, and leaves the channel, if the user has too
   // many descriptors on their way between processes just now.
-  static std::unique_ptr<Connection> accept(SideChannel&& channel, std::shared_ptr<SharedMemory> memory);
+  static std::unique_ptr<ShmConnection> accept(SideChannel&& channel);
   // Takes the rings, which must be waiting in the channel.
-  static std::unique_ptr<Connection> dial(SideChannel channel, std::shared_ptr<SharedMemory> memory);
+  static std::unique_ptr<ShmConnection> dial(SideChannel channel);
 
   // `side` says which of the two rings in `rings` this end writes.
-  ShmConnection(SideChannel channel, core::Mapping rings, int side, std::shared_ptr<SharedMemory> memory);
+  ShmConnection(SideChannel channel, core::Mapping rings, int side);
   ShmConnection(const ShmConnection&) = delete;
   ShmConnection& operator=(const ShmConnection&) = delete;
-  ~ShmConnection() override { arenas_->close(); }
 
   bool send(Frame& frame, bool more) override;
-  bool flush(std::vector<Frame>& finished) override;
+  bool flush(std::vector<Frame>& finished) override { return has_unwritten() && write_on(finished); }
   Step receive(Frame& frame, const Intake& intake) override;
-  void detach(std::uint64_t ticket) override;
-  bool detach_some(std::uint64_t ticket) override;
-  bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
+  void detach(std::uint64_t ticket) override { writer_.detach(ticket); }
+  bool detach_some(std::uint64_t ticket) override { return writer_.detach_some(ticket); }
+  bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override {
+    return writer_.cancel(ticket, finished);
+  }
   Wakeup arm(const Waker& waker) override;
   Wakeup disarm() override;
   WakeWord wake_word() override;
-  void on_ready() override { importer_.read_notes(); }
-  void trim() override;
-  Allocator send_allocator() override;
+  void trim() override { writer_.trim(); }
   Traffic traffic() const override;
 
- private:
-  // A frame whose buffers are still being copied into an arena.
-  struct Copying {
-    Frame frame;
-    Placement placement;
-  };
+  // These are for the path.
 
+  SideChannel& channel() noexcept { return channel_; }
+  // `send`, for a frame whose buffers lie at those locations.
+  bool send_located(Frame& frame, std::span<const Location> locations) {
+    return writer_.send(frame, false, locations);
+  }
+  // Before the first `receive`: how to get the buffer at a location that the peer has sent.
+  void locate_with(Locate locate) noexcept { locate_ = std::move(locate); }
+  bool has_unwritten() const noexcept { return !writer_.idle(); }
+  bool has_unread() const noexcept { return reader_.has_work() || incoming_.has_data(); }
+
+ private:
   std::size_t write(std::span<const iovec> spans) override;
   std::size_t read(std::span<const iovec> spans) override;
   Buffer locate(Location location, std::size_t size, const Intake& intake) override {
-    return importer_.take(location, size, intake);
+    return locate_(location, size, intake);
   }
 
-  bool has_nothing_to_write() const noexcept {
-    return detached_.empty() && copying_.empty() && writer_.idle();
-  }
   // Out of line, so that small frames and empty polls do not pay for their stack frames.
-  [[gnu::noinline]] bool place(Frame& frame);
   [[gnu::noinline]] bool write_on(std::vector<Frame>& finished);
   [[gnu::noinline]] Step read_stream(Frame& frame, const Intake& intake);
   [[gnu::noinline]] void wake_peer() noexcept;
 
-  std::list<Copying>::iterator find(std::uint64_t ticket);
-  void send_copied(std::list<Copying>::iterator copied, std::vector<Frame>& finished);
-
   SideChannel channel_;
   const std::shared_ptr<core::Mapping> rings_;
-  std::shared_ptr<SharedMemory> memory_;
   RingWriter outgoing_;
   RingReader incoming_;
   std::atomic<std::uint32_t>& own_word_;
   std::atomic<std::uint32_t>& peers_word_;
-  const std::shared_ptr<SendArenas> arenas_ = memory_->make_arenas();
-  Exporter exporter_{channel_};
-  Importer importer_{channel_, memory_->quota, memory_->retention};
+  Locate locate_;
   FrameWriter writer_{*this};
   FrameReader reader_{*this};
-  std::list<Copying> copying_;
-  // Finished by `detach`, and waiting for `flush` to hand them back.
-  std::vector<Frame> detached_;
-  std::uint64_t bytes_copied_ = 0;
   // Of the frames that were records of their own, whose header is as long as a chunk's.
   Traffic messages_;
 };

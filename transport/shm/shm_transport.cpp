@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "transport/local_socket.h"
-#include "transport/shm/shm_connection.h"
+#include "transport/shm/slab_path.h"
 #include "transport/socket_listener.h"
 
 namespace tensorcall::transport {
@@ -47,8 +47,8 @@ class ShmListener final : public Listener {
   void serve() {
     for (; !dialers_.empty(); dialers_.pop_front()) {
       try {
-        if (auto connection = ShmConnection::accept(std::move(dialers_.front().channel), memory_)) {
-          on_accept_(std::move(connection));
+        if (auto ring = ShmConnection::accept(std::move(dialers_.front().channel))) {
+          on_accept_(std::make_unique<SlabPath>(std::move(ring), memory_));
         } else if (core::Clock::now() < dialers_.front().give_up) {
           retry_ = loop_.after(10ms, [this] { serve(); });
           return;
@@ -89,7 +89,7 @@ void ShmTransport::connect(const Endpoint& where, OnConnect on_connect) {
                  if (!ready) return on_connect(nullptr, "the peer did not answer on its Unix socket");
                  std::unique_ptr<Connection> connection;
                  try {
-                   connection = ShmConnection::dial(std::move(*channel), memory);
+                   connection = std::make_unique<SlabPath>(ShmConnection::dial(std::move(*channel)), memory);
                  } catch (const std::exception& refusal) {
                    return on_connect(nullptr, refusal.what());
                  }

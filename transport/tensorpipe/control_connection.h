@@ -1,10 +1,7 @@
-// The ordinary connection under a PipeConnection. It carries notes, and the frames that no pipe takes. Calls
-// must not overlap.
+// Tells notes on the line of a PipePath from the frames that no pipe takes. Calls must not overlap.
 #pragma once
 
-#include <memory>
 #include <optional>
-#include <vector>
 
 #include <tensorcall/transport.h>
 
@@ -14,20 +11,17 @@ namespace tensorcall::transport::pipes {
 
 class ControlConnection {
  public:
-  explicit ControlConnection(std::unique_ptr<Connection> connection) noexcept
-      : connection_(std::move(connection)) {}
-
-  Connection* operator->() const noexcept { return connection_.get(); }
+  explicit ControlConnection(Connection& line) noexcept : line_(line) {}
 
   bool send(Frame& frame, bool more) {
     frame.head.push_back(static_cast<std::byte>(Note::Type::frame));
-    return connection_->send(frame, more);
+    return line_.send(frame, more);
   }
 
   // The connection must take small frames at once and keep their order, as TCP's does.
   void send(const Note& note) {
     Frame frame = note.to_frame();
-    connection_->send(frame, false);
+    line_.send(frame, false);
   }
 
   // Before `receive`. The type at the end of a head does not count against the limits.
@@ -39,7 +33,7 @@ class ControlConnection {
 
   // On Step::frame, it has filled either `frame` or `note`.
   Connection::Step receive(Frame& frame, std::optional<Note>& note) {
-    const Connection::Step step = connection_->receive(frame, intake_);
+    const Connection::Step step = line_.receive(frame, intake_);
     if (step != Connection::Step::frame) return step;
     if (frame.head.empty()) throw SerializationError("the peer does not speak TensorPipe's transport");
     const auto type = static_cast<Note::Type>(frame.head.back());
@@ -49,7 +43,7 @@ class ControlConnection {
   }
 
  private:
-  const std::unique_ptr<Connection> connection_;
+  Connection& line_;
   Intake intake_;
 };
 

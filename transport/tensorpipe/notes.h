@@ -1,4 +1,4 @@
-// What the two ends of a PipeConnection tell each other over their line. docs/wire-format.md has the bytes.
+// What the two ends of a PipePath tell each other over their line. docs/wire-format.md has the bytes.
 #pragma once
 
 #include <cstdint>

@@ -1,6 +1,6 @@
 #include "transport/tensorpipe/tensorpipe_transport.h"
 
-#include "transport/tensorpipe/pipe_connection.h"
+#include "transport/tensorpipe/pipe_path.h"
 
 namespace tensorcall::transport {
 namespace {
@@ -14,13 +14,13 @@ class TensorPipeTransport final : public Transport {
 
   std::unique_ptr<Listener> listen(const Endpoint& where, OnAccept on_accept) override {
     return tcp_->listen(where, [means = means_, on_accept](std::unique_ptr<Connection> line) {
-      on_accept(std::make_unique<pipes::PipeConnection>(std::move(line), means, true));
+      on_accept(std::make_unique<pipes::PipePath>(std::move(line), means, true));
     });
   }
 
   void connect(const Endpoint& where, OnConnect on_connect) override {
     tcp_->connect(where, [means = means_, on_connect](std::unique_ptr<Connection> line, Refusal refusal) {
-      if (line) line = std::make_unique<pipes::PipeConnection>(std::move(line), means, false);
+      if (line) line = std::make_unique<pipes::PipePath>(std::move(line), means, false);
       on_connect(std::move(line), std::move(refusal));
     });
   }

@@ -44,7 +44,9 @@ Counts UnackedFrames::sent() const noexcept {
   return {acknowledged_.small + small_.size(), acknowledged_.large + written_};
 }
 
-bool UnackedFrames::holds(std::uint64_t ticket) { return find(ticket) != large_.end(); }
+bool UnackedFrames::holds(std::uint64_t ticket) const {
+  return std::ranges::any_of(large_, [&](const Large& held) { return held.frame.ticket == ticket; });
+}
 
 bool UnackedFrames::has_begun(std::uint64_t ticket) {
   const Large& held = *find(ticket);

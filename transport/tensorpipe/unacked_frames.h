@@ -28,7 +28,7 @@ class UnackedFrames {
   Counts sent() const noexcept;
 
   bool holds_any() const noexcept { return !large_.empty(); }
-  bool holds(std::uint64_t ticket);
+  bool holds(std::uint64_t ticket) const;
   // Whether the pipe must be closed before the next two.
   bool has_begun(std::uint64_t ticket);
   void detach(std::uint64_t ticket);

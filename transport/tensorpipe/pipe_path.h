@@ -1,5 +1,6 @@
-// Frames over a pipe of TensorPipe's, beside a line: a TCP connection, on which the agents prove their token
-// before TensorPipe reads a byte. The line then sets the pipe up, and stands in while there is none.
+// The bulk path through a pipe of TensorPipe's. Its wire is called the line: a TCP connection, on which the
+// agents prove their token before TensorPipe reads a byte. The line then sets the pipe up, and stands in
+// while there is none. An open pipe takes small frames too, so that heartbeats find one that has stalled.
 #pragma once
 
 #include <deque>
@@ -12,6 +13,7 @@
 #include <tensorcall/options.h>
 
 #include "core/os/clock.h"
+#include "transport/bulk/bulk_path.h"
 #include "transport/tensorpipe/control_connection.h"
 #include "transport/tensorpipe/unacked_frames.h"
 
@@ -25,27 +27,20 @@ struct Means {
   std::function<void(LogLevel, std::string)> log;
 };
 
-class PipeConnection final : public Connection {
+class PipePath final : public BulkPath {
  public:
-  PipeConnection(std::unique_ptr<Connection> line, std::shared_ptr<const Means> means,
-                 bool is_acceptor) noexcept
-      : control_(std::move(line)), means_(std::move(means)), is_acceptor_(is_acceptor) {}
-  ~PipeConnection() override { halt(); }
+  PipePath(std::unique_ptr<Connection> line, std::shared_ptr<const Means> means, bool is_acceptor) noexcept
+      : BulkPath(std::move(line)), means_(std::move(means)), is_acceptor_(is_acceptor) {}
+  ~PipePath() override { halt(); }
 
   bool send(Frame& frame, bool more) override;
   bool flush(std::vector<Frame>& finished) override;
   Step receive(Frame& frame, const Intake& intake) override;
-  void detach(std::uint64_t ticket) override;
-  bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override;
   Wakeup arm(const Waker& waker) override;
   Wakeup disarm() override;
-  void on_ready() override { control_->on_ready(); }
   void trim() override;
   void on_trusted() noexcept override;
   void halt() noexcept override;
-  Traffic traffic() const override;
-  std::string local_host() const override { return control_->local_host(); }
-  std::string remote_host() const override { return control_->remote_host(); }
 
   // The one that frames go over now, or nothing.
   std::string back_end() const {
@@ -66,12 +61,17 @@ class PipeConnection final : public Connection {
     halted,
   };
 
+  bool holds(std::uint64_t ticket) const override { return unacked_.holds(ticket); }
+  bool detach_held(std::uint64_t ticket) override;
+  bool cancel_held(std::uint64_t ticket, std::vector<Frame>& finished) override;
+  Traffic own_traffic() const override;
+
   bool awaits_pipe() const noexcept;
   bool has_work() const noexcept;
   void adopt(const Intake& intake);
   void collect();
   Step read_line(Frame& frame);
-  void on_note(const Note& note);
+  void follow(const Note& note);
   void advance();
   void divert(std::vector<Frame> frames);
   void invite();
@@ -82,7 +82,7 @@ class PipeConnection final : public Connection {
   void give_up_back_end(const std::string& reason);
   void report_received();
 
-  ControlConnection control_;
+  ControlConnection control_{*wire_};
   const std::shared_ptr<const Means> means_;
   const bool is_acceptor_;
   State state_ = State::untrusted;

@@ -1,4 +1,4 @@
-#include "transport/tensorpipe/pipe_connection.h"
+#include "transport/tensorpipe/pipe_path.h"
 
 #include <algorithm>
 
@@ -33,7 +33,7 @@ bool is_time_for(core::Time& next_report) noexcept {
 
 }  // namespace
 
-bool PipeConnection::send(Frame& frame, bool more) {
+bool PipePath::send(Frame& frame, bool more) {
   const bool is_open = state_ == State::open;
   if (is_small(frame) ? !is_open : !is_open && !awaits_pipe()) return control_.send(frame, more);
   if (is_small(frame)) {
@@ -45,17 +45,17 @@ bool PipeConnection::send(Frame& frame, bool more) {
   return false;
 }
 
-bool PipeConnection::flush(std::vector<Frame>& finished) {
+bool PipePath::flush(std::vector<Frame>& finished) {
   collect();
   if (state_ == State::open) unacked_.feed(*pipe_, received_);
   unacked_.hand_back(finished);
   for (Frame& frame : std::exchange(diverted_, {})) finished.push_back(std::move(frame));
   const bool has_written = std::exchange(news_.has_written, false) && is_time_for(next_written_);
-  return (!last_small_ && control_->flush(finished)) || has_written;
+  return (!last_small_ && wire_->flush(finished)) || has_written;
 }
 
 // A note is no sign of life, so that heartbeats find a pipe that has stalled.
-Connection::Step PipeConnection::receive(Frame& frame, const Intake& intake) {
+Connection::Step PipePath::receive(Frame& frame, const Intake& intake) {
   if (!intake_ || !have_same_limits(*intake_, intake)) adopt(intake);
   collect();
   if (arrivals_.empty()) {
@@ -72,14 +72,13 @@ Connection::Step PipeConnection::receive(Frame& frame, const Intake& intake) {
   return Step::frame;
 }
 
-void PipeConnection::detach(std::uint64_t ticket) {
-  if (!unacked_.holds(ticket)) return control_->detach(ticket);
+bool PipePath::detach_held(std::uint64_t ticket) {
   if (pipe_ && unacked_.has_begun(ticket)) end_pipe({});
   if (unacked_.holds(ticket)) unacked_.detach(ticket);
+  return true;
 }
 
-bool PipeConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
-  if (!unacked_.holds(ticket)) return control_->cancel(ticket, finished);
+bool PipePath::cancel_held(std::uint64_t ticket, std::vector<Frame>& finished) {
   if (pipe_ && unacked_.has_begun(ticket)) end_pipe({});
   if (!unacked_.holds(ticket)) return false;
   if (unacked_.withdraw(ticket, finished)) return true;
@@ -87,31 +86,31 @@ bool PipeConnection::cancel(std::uint64_t ticket, std::vector<Frame>& finished) 
   return false;
 }
 
-Connection::Wakeup PipeConnection::arm(const Waker& waker) {
-  Wakeup wakeup = last_small_ ? Wakeup() : control_->arm(waker);
+Connection::Wakeup PipePath::arm(const Waker& waker) {
+  Wakeup wakeup = last_small_ ? Wakeup() : wire_->arm(waker);
   wakeup.now |= (pipe_ && pipe_->arm(waker)) || has_work();
   return wakeup;
 }
 
-Connection::Wakeup PipeConnection::disarm() {
+Connection::Wakeup PipePath::disarm() {
   if (pipe_) pipe_->disarm();
-  return control_->disarm();
+  return wire_->disarm();
 }
 
-void PipeConnection::trim() {
-  control_->trim();
+void PipePath::trim() {
+  wire_->trim();
   if (received_.small != reported_.small) report_received();
   if (state_ != State::opening) return;
   if (++seconds_opening_ >= kSecondsToOpen && pipe_)
     news_.failure = fmt::format("no connection came about in {} s", kSecondsToOpen);
 }
 
-void PipeConnection::on_trusted() noexcept {
+void PipePath::on_trusted() noexcept {
   if (state_ == State::untrusted) state_ = is_acceptor_ ? State::inviting : State::opening;
 }
 
 // A write that TensorPipe has been given goes out before the close that follows it.
-void PipeConnection::halt() noexcept {
+void PipePath::halt() noexcept {
   const bool was_open = std::exchange(state_, State::halted) == State::open;
   if (pipe_) pipe_->close();
   try {
@@ -121,19 +120,17 @@ void PipeConnection::halt() noexcept {
   }
 }
 
-Connection::Traffic PipeConnection::traffic() const {
-  const Traffic line = control_->traffic();
+Connection::Traffic PipePath::own_traffic() const {
   const Traffic pipe = pipe_ ? pipe_->traffic() : Traffic();
-  return {line.sent + pipe.sent + of_ended_pipes_.sent,
-          line.received + pipe.received + of_ended_pipes_.received};
+  return {pipe.sent + of_ended_pipes_.sent, pipe.received + of_ended_pipes_.received};
 }
 
-bool PipeConnection::awaits_pipe() const noexcept {
+bool PipePath::awaits_pipe() const noexcept {
   return state_ == State::inviting || state_ == State::ending ||
          (state_ == State::opening && seconds_opening_ < kSecondsToWait);
 }
 
-bool PipeConnection::has_work() const noexcept {
+bool PipePath::has_work() const noexcept {
   const bool must_divert = state_ != State::open && !awaits_pipe() && unacked_.holds_any();
   return state_ == State::inviting || must_divert || !arrivals_.empty() || !diverted_.empty() ||
          unacked_.has_finished() || news_.is_proved || news_.has_read || news_.has_written || news_.failure ||
@@ -141,13 +138,13 @@ bool PipeConnection::has_work() const noexcept {
 }
 
 // TensorPipe's threads allocate by it, so that a tensor is read without waiting for this one.
-void PipeConnection::adopt(const Intake& intake) {
+void PipePath::adopt(const Intake& intake) {
   intake_ = intake;
   control_.set_intake(intake);
   if (pipe_) pipe_->set_intake(intake);
 }
 
-void PipeConnection::collect() {
+void PipePath::collect() {
   if (!pipe_ || !pipe_->has_news()) return;
   Pipe::News news = pipe_->take_news();
   for (Pipe::Arrival& arrival : news.arrivals) {
@@ -162,17 +159,17 @@ void PipeConnection::collect() {
   if (!news_.refusal) news_.refusal = std::move(news.refusal);
 }
 
-Connection::Step PipeConnection::read_line(Frame& frame) {
+Connection::Step PipePath::read_line(Frame& frame) {
   while (!last_small_ && arrivals_.empty()) {
     std::optional<Note> note;
     const Step step = control_.receive(frame, note);
     if (!note) return step;
-    on_note(*note);
+    follow(*note);
   }
   return Step::idle;
 }
 
-void PipeConnection::on_note(const Note& note) {
+void PipePath::follow(const Note& note) {
   if (state_ == State::untrusted || state_ == State::inviting || state_ == State::without) refuse_note();
   switch (note.type) {
     case Note::Type::invitation:
@@ -195,7 +192,7 @@ void PipeConnection::on_note(const Note& note) {
 
 // Takes the steps that no note calls for. Nothing that has arrived is still to be delivered, unless this adds
 // to it.
-void PipeConnection::advance() {
+void PipePath::advance() {
   if (!arrivals_.empty()) return;
   if (news_.refusal) std::rethrow_exception(news_.refusal);
   if (last_small_ && (!pipe_ || news_.failure || received_.small >= *last_small_))
@@ -211,7 +208,7 @@ void PipeConnection::advance() {
 }
 
 // A small frame is kept as a copy, which nobody waits for.
-void PipeConnection::divert(std::vector<Frame> frames) {
+void PipePath::divert(std::vector<Frame> frames) {
   for (Frame& frame : frames) {
     const bool is_held = !is_small(frame);
     if (control_.send(frame, false) && is_held) diverted_.push_back(std::move(frame));
@@ -219,8 +216,8 @@ void PipeConnection::divert(std::vector<Frame> frames) {
 }
 
 // It listens at the address that the peer has reached already.
-void PipeConnection::invite() {
-  const std::string host = control_->local_host();
+void PipePath::invite() {
+  const std::string host = wire_->local_host();
   while (!pipe_ && choice_ != means_->back_ends.size()) {
     try {
       pipe_.emplace(*means_->back_ends[choice_], host.empty() ? "127.0.0.1" : host, *intake_);
@@ -232,7 +229,7 @@ void PipeConnection::invite() {
   control_.send({Note::Type::invitation, {}, pipe_ ? pipe_->invitation().to_text() : std::string()});
 }
 
-void PipeConnection::on_invitation(const std::string& text) {
+void PipePath::on_invitation(const std::string& text) {
   if (text.empty()) {
     state_ = State::without;
     return;
@@ -250,7 +247,7 @@ void PipeConnection::on_invitation(const std::string& text) {
   }
 }
 
-void PipeConnection::on_open() {
+void PipePath::on_open() {
   state_ = State::open;
   const Invitation& terms = pipe_->invitation();
   means_->log(LogLevel::debug,
@@ -258,7 +255,7 @@ void PipeConnection::on_open() {
   unacked_.feed(*pipe_, received_);
 }
 
-void PipeConnection::end_pipe(const std::string& failure) {
+void PipePath::end_pipe(const std::string& failure) {
   if (pipe_) {
     pipe_->close();
     collect();
@@ -274,7 +271,7 @@ void PipeConnection::end_pipe(const std::string& failure) {
 }
 
 // When one end closes the pipe on purpose, the other may see a failure first.
-void PipeConnection::on_ended(const Note& note) {
+void PipePath::on_ended(const Note& note) {
   if (state_ != State::ending) end_pipe(note.text);
   unacked_.acknowledge(note.counts);
   divert(unacked_.rewind());
@@ -283,17 +280,17 @@ void PipeConnection::on_ended(const Note& note) {
   seconds_opening_ = 0;
 }
 
-void PipeConnection::give_up_back_end(const std::string& reason) {
+void PipePath::give_up_back_end(const std::string& reason) {
   const auto& back_ends = means_->back_ends;
   const std::string& failed = back_ends.at(choice_++)->name();
-  const std::string host = control_->remote_host();
+  const std::string host = wire_->remote_host();
   means_->log(LogLevel::warning,
               fmt::format("TensorPipe cannot use {} with {}, and falls back to {}: {}", failed,
                           host.empty() ? "a peer on this machine" : host,
                           choice_ == back_ends.size() ? "plain TCP" : back_ends[choice_]->name(), reason));
 }
 
-void PipeConnection::report_received() {
+void PipePath::report_received() {
   if (last_small_) return;
   control_.send({Note::Type::received, received_});
   reported_ = received_;
