@@ -1,4 +1,4 @@
-// Small calls without end. A client blocks in those whose handler has work to do, and otherwise uses futures.
+// Small calls without end. A client with one call in flight blocks in it, as its peers do.
 
 #include "bench/agent/scenarios.h"
 #include "cli/bench/tensor_echo.h"
@@ -6,7 +6,7 @@
 namespace tensorcall::bench {
 
 void drive_load(ProcessGroupAgent& agent, const Load& load, Meter& meter) {
-  if (!load.work.is_empty()) {
+  if (load.in_flight == 1) {
     while (true) call_small_echo(agent, kServer, meter);
   }
   struct Slot {
