@@ -57,7 +57,7 @@ void ItemReceiver::pop(Item& item) {
 void ItemReceiver::wait() {
   detail::Ref<detail::Pending> signal;
   call_->link->locked([&] { signal = add_signal(); });
-  if (signal->ready()) return;
+  if (!signal || signal->ready()) return;
   const Scheduler::Waiting waiting;
   const CallerMarks::Blocked blocked(call_->marks);
   call_->link->wait(*signal, kNoTimeout);
