@@ -35,8 +35,9 @@ Caller Caller::with_options(const CallOptions& options) const {
   return caller;
 }
 
-detail::Ref<detail::Pending> Caller::start(detail::CallStyle style, Peer peer, std::string_view function,
-                                           std::span<const Value> arguments) const {
+[[gnu::hot]] detail::Ref<detail::Pending> Caller::start(detail::CallStyle style, Peer peer,
+                                                        std::string_view function,
+                                                        std::span<const Value> arguments) const {
   detail::Group& own = group();
   return own.engine().call(own.callee(peer, options_), style, function, arguments, options_);
 }

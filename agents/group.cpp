@@ -143,7 +143,7 @@ AgentStats Group::stats(rpc::StatsByFunction& calls) const {
   return stats;
 }
 
-agents::PeerLinks& Group::peers() const {
+[[gnu::hot]] agents::PeerLinks& Group::peers() const {
   if (!joined_.load(std::memory_order_acquire))
     throw UsageError("this agent has not joined a group: call join first");
   return *peers_;
@@ -161,7 +161,7 @@ std::optional<int> Group::find(Peer peer) const {
   return known.knows(rank) ? std::optional(static_cast<int>(rank)) : std::nullopt;
 }
 
-int Group::rank_of(Peer peer) const {
+[[gnu::hot]] int Group::rank_of(Peer peer) const {
   if (const std::optional<int> rank = find(peer)) return *rank;
   if (is_client() && !engine_->closing()) directory_->refresh();
   if (const std::optional<int> rank = find(peer)) return *rank;
@@ -173,7 +173,7 @@ int Group::rank_of(Peer peer) const {
                                      options_.world_size - 1));
 }
 
-rpc::Engine::Callee Group::callee(Peer peer, const CallOptions& options) const {
+[[gnu::hot]] rpc::Engine::Callee Group::callee(Peer peer, const CallOptions& options) const {
   const int rank = rank_of(peer);
   if (engine_->closing()) throw UsageError("this agent has left its group, and can make no more calls");
   if (!options.retry) return {peers_->link_to(rank), {}, peer.subject_, nullptr, peer.is_actor_};

@@ -98,8 +98,10 @@ std::shared_ptr<Link> Engine::add_link(std::string peer, int peer_rank, Link::Co
   return link;
 }
 
-detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style, std::string_view function,
-                                          std::span<const Value> arguments, const CallOptions& options) {
+[[gnu::hot]] detail::Ref<detail::Pending> Engine::call(Callee callee, CallStyle style,
+                                                       std::string_view function,
+                                                       std::span<const Value> arguments,
+                                                       const CallOptions& options) {
   auto call = detail::make_ref<Call>(std::move(callee.link), function);
   std::vector<Value> references;
   try {
@@ -168,8 +170,9 @@ void Engine::add_references(Call& call, const Callee& callee, std::vector<Value>
   call.refs->load(*references_, callee.result, call.function, call.preamble, call.frame);
 }
 
-detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references,
-                                 CallStyle style, const CallOptions& options) const {
+[[gnu::hot]] detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee,
+                                              std::vector<Value>&& references, CallStyle style,
+                                              const CallOptions& options) const {
   const std::uint64_t chain = style == CallStyle::blocking ? Answer::chain_on_this_thread() : 0;
   if (!references.empty() || callee.subject != nullptr || callee.result != nullptr || chain != 0)
     add_references(*call, callee, std::move(references), style, chain);

@@ -166,11 +166,11 @@ class Engine : public std::enable_shared_from_this<Engine> {
  private:
   detail::Ref<Call> submit(detail::Ref<Call> call, Callee& callee, std::vector<Value>&& references,
                            detail::CallStyle style, const CallOptions& options) const;
-  void add_references(Call& call, const Callee& callee, std::vector<Value>&& references,
-                      detail::CallStyle style, std::uint64_t chain) const;
-  void capture(Call& call, std::span<const Value> arguments, bool may_retry) const;
+  [[gnu::noinline]] void add_references(Call& call, const Callee& callee, std::vector<Value>&& references,
+                                        detail::CallStyle style, std::uint64_t chain) const;
+  [[gnu::noinline]] void capture(Call& call, std::span<const Value> arguments, bool may_retry) const;
   void follow(Call& call, Value result) const;
-  void advance_expiry(core::Time deadline) noexcept;
+  [[gnu::noinline]] void advance_expiry(core::Time deadline) noexcept;
   void expire();
   void beat();
   void maintain();

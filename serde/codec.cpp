@@ -100,8 +100,8 @@ Value decode_archive(ByteSpan stream, const Frame::Parts& parts, bool checksums,
 
 // This and `decode` are flattened around the case of a lone tensor, which is most of a small call's work
 // here.
-[[gnu::flatten]] void encode(std::span<const Value> values, const EncodeOptions& options, Preamble& preamble,
-                             Frame& frame) {
+[[gnu::flatten, gnu::hot]] void encode(std::span<const Value> values, const EncodeOptions& options,
+                                       Preamble& preamble, Frame& frame) {
   frame.head.resize(sizeof preamble);
   const bool is_plain = !options.checksums && options.mode.value_or(Mode::pickle) == Mode::pickle;
   preamble.mode =
@@ -111,8 +111,8 @@ Value decode_archive(ByteSpan stream, const Frame::Parts& parts, bool checksums,
   preamble.body_bytes = frame.size() - sizeof preamble;
 }
 
-[[gnu::flatten]] void decode(const Preamble& preamble, Frame& frame, const Limits& limits,
-                             detail::Values& values, std::span<const Value> references) {
+[[gnu::flatten, gnu::hot]] void decode(const Preamble& preamble, Frame& frame, const Limits& limits,
+                                       detail::Values& values, std::span<const Value> references) {
   check_limit(sizeof preamble + preamble.extension_bytes + preamble.body_bytes, limits.max_message_bytes,
               "max_message_bytes");
   const ByteSpan stream = ByteSpan(frame.head).subspan(sizeof preamble + preamble.extension_bytes);

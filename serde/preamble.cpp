@@ -5,7 +5,7 @@
 
 namespace tensorcall::serde {
 
-Preamble read_preamble(const Frame& frame) {
+[[gnu::hot]] Preamble read_preamble(const Frame& frame) {
   Cursor head(frame.head);
   const auto preamble = head.read<Preamble>();
   if (preamble.version != kWireVersion) {

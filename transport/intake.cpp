@@ -26,7 +26,8 @@ Buffer Intake::allocate_on_host(std::size_t size, Device device) {
   return Buffer::allocate(size);
 }
 
-void Intake::check(std::uint64_t head_bytes, std::uint64_t buffer_count, std::uint64_t total_bytes) const {
+[[gnu::hot]] void Intake::check(std::uint64_t head_bytes, std::uint64_t buffer_count,
+                                std::uint64_t total_bytes) const {
   check_limit(total_bytes, limits.max_message_bytes, "bytes", "max_message_bytes");
   check_limit(head_bytes, limits.max_metadata_bytes, "bytes of metadata", "max_metadata_bytes");
   check_limit(buffer_count, limits.max_tensors, "tensors", "max_tensors");

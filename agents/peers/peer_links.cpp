@@ -83,7 +83,7 @@ void PeerLinks::serve() {
   admit_early();
 }
 
-std::shared_ptr<rpc::Link> PeerLinks::link_to(int rank) {
+[[gnu::hot]] std::shared_ptr<rpc::Link> PeerLinks::link_to(int rank) {
   Entry& entry = *entries_.find(rank);
   Lock lock(entry.mutex);
   if (entry.outbound && (!entry.outbound->closed() || entry.member.state == MemberState::left))

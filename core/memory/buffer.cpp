@@ -49,16 +49,16 @@ class AdoptedStorage final : public detail::Storage {
 
 }  // namespace
 
-void detail::Counted::destroy() const noexcept { delete this; }
+[[gnu::hot]] void detail::Counted::destroy() const noexcept { delete this; }
 
 Buffer detail::Storage::privately(const Buffer& part) { return part; }
 
-Buffer Buffer::allocate(std::size_t size) {
+[[gnu::hot]] Buffer Buffer::allocate(std::size_t size) {
   HeapStorage* storage = HeapStorage::make(size);
   return {aligned(storage->room()), size, detail::Ref<detail::Storage>::adopt(storage)};
 }
 
-Buffer Buffer::copy_of(std::span<const std::byte> bytes) {
+[[gnu::hot]] Buffer Buffer::copy_of(std::span<const std::byte> bytes) {
   Buffer copy = allocate(bytes.size());
   if (!bytes.empty()) std::memcpy(copy.data(), bytes.data(), bytes.size());
   return copy;

@@ -91,14 +91,14 @@ BlockStack& stack_of(std::size_t size_class) noexcept {
 
 }  // namespace
 
-void* Recycled::operator new(std::size_t size) {
+[[gnu::hot]] void* Recycled::operator new(std::size_t size) {
   const std::size_t size_class = (size - 1) / depot::kSizeStep;
   if (size_class >= depot::kSizeClasses) return ::operator new(size);
   BlockStack& stack = stack_of(size_class);
   return stack.top == stack.cold_end ? allocate_cold(stack, size_class) : *--stack.top;
 }
 
-void Recycled::operator delete(void* block, std::size_t size) noexcept {
+[[gnu::hot]] void Recycled::operator delete(void* block, std::size_t size) noexcept {
   const std::size_t size_class = (size - 1) / depot::kSizeStep;
   if (size_class >= depot::kSizeClasses) return ::operator delete(block);
   BlockStack& stack = stack_of(size_class);

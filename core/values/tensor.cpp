@@ -135,7 +135,8 @@ class OwnStorage final : public detail::Storage {
 
 namespace detail {
 
-TensorBody::TensorBody(Buffer&& memory, DType type, Dims extents, Dims steps, std::uint8_t trait_bits)
+[[gnu::hot]] TensorBody::TensorBody(Buffer&& memory, DType type, Dims extents, Dims steps,
+                                    std::uint8_t trait_bits)
     : buffer(std::move(memory)), data(buffer.data()), dtype(type), traits(trait_bits) {
   shape.resize(extents.size());
   strides.resize(extents.size());
@@ -169,8 +170,8 @@ Tensor Tensor::empty(const Shape& shape, DType dtype) {
 }
 
 // Flattened, because a small call runs this on both sides.
-[[gnu::flatten]] Tensor Tensor::view(const void* data, DType dtype, const Shape& shape,
-                                     const Shape& strides) {
+[[gnu::flatten, gnu::hot]] Tensor Tensor::view(const void* data, DType dtype, const Shape& shape,
+                                               const Shape& strides) {
   return view(Device::cpu(), data, dtype, shape, strides);
 }
 

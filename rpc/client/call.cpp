@@ -15,7 +15,7 @@ static_assert(sizeof(Call) <=
                   core::small_object_depot::block_size(core::small_object_depot::kSizeClasses - 1),
               "a larger call would go to the heap each time");
 
-bool Call::wait(Duration timeout) {
+[[gnu::hot]] bool Call::wait(Duration timeout) {
   if (timeout <= Duration::zero()) return ready();
   const Scheduler::Waiting waiting;
   const CallerMarks::Blocked blocked(marks);
@@ -34,7 +34,7 @@ void Call::execute(std::unique_ptr<detail::Task> task) noexcept {
   lineage().forked() ? task->run() : link->engine().scheduler().post_or_run(std::move(task));
 }
 
-Value Call::take() {
+[[gnu::hot]] Value Call::take() {
   Value result = take_as_received();
   if (destination) result = destination->store(result, describe());
   return result;
@@ -50,7 +50,8 @@ Value Call::take_as_received() {
   return result;
 }
 
-Value Call::decode(const serde::Preamble& head, Frame& body, const MessageReferences* listed) const {
+[[gnu::hot]] Value Call::decode(const serde::Preamble& head, Frame& body,
+                                const MessageReferences* listed) const {
   const core::TraceScope decoding(link->tracer(), core::Category::decode, function);
   detail::Values values;
   try {

@@ -26,6 +26,8 @@ class Link;
 struct Call : detail::PendingReply {
   Call(std::shared_ptr<Link> link, std::string_view function) : link(std::move(link)), function(function) {}
 
+  [[gnu::hot]] ~Call() override = default;
+
   bool wait(Duration timeout) override;
   void abandon() noexcept override;
   bool cancel() noexcept override;
@@ -47,7 +49,7 @@ struct Call : detail::PendingReply {
   // The calls that share a queue in the backlog, and an overdraft.
   std::uint64_t queue() const noexcept { return queue_of(preamble.function, subject, is_for_method); }
   // Such as "call of 'add' on rank 1 (worker1)".
-  std::string describe() const;
+  [[gnu::cold]] std::string describe() const;
 
   const std::shared_ptr<Link> link;
   const std::string function;

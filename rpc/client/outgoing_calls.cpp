@@ -94,7 +94,7 @@ void OutgoingCalls::finish(Ref<Call> call) noexcept {
 }
 
 // A blocking call is never refused: its thread bounds how many there can be.
-void OutgoingCalls::call(Call& call) noexcept {
+[[gnu::hot]] void OutgoingCalls::call(Call& call) noexcept {
   const Scheduler::Waiting waiting;
   const CallerMarks::Blocked blocked(call.marks);
   Waiter waiter(link_, call);
@@ -106,7 +106,7 @@ void OutgoingCalls::call(Call& call) noexcept {
   waiter.wait(kNoTimeout);
 }
 
-void OutgoingCalls::call_async(Call& call) noexcept {
+[[gnu::hot]] void OutgoingCalls::call_async(Call& call) noexcept {
   link_.locked([&] {
     link_.stats().on_call(call);
     if (call.is_too_large) {
@@ -278,7 +278,7 @@ void OutgoingCalls::on_open(std::uint64_t credit_bytes) {
   drain_backlog();
 }
 
-void OutgoingCalls::submit(Call& call, bool more) {
+[[gnu::hot]] void OutgoingCalls::submit(Call& call, bool more) {
   if (link_.closed() || (!link_.liveness().takes_calls() && !reaches_leaving_peer(call)))
     return fail_as_lost(Ref<Call>::to(call), link_.closed() ? link_.close_reason() : Liveness::kLeaving);
   if (call.timeout <= Duration::zero())
@@ -316,7 +316,7 @@ bool OutgoingCalls::fails_peers_limits(Call& call) {
 }
 
 // Ids are given out here, so that the peer sees no gap for a call that never left the backlog.
-void OutgoingCalls::dispatch(Call& call, Duration remaining, bool more) {
+[[gnu::hot]] void OutgoingCalls::dispatch(Call& call, Duration remaining, bool more) {
   assert(call.id == 0 && !call.ready());
   if (fails_peers_limits(call)) return;
   call.frame.ticket = call.preamble.id = call.id = ++last_id_;
@@ -386,7 +386,7 @@ void OutgoingCalls::on_request_written(Call& call) {
 }
 
 // The call is unknown if it has timed out.
-void OutgoingCalls::on_reply(const serde::Preamble& preamble, Frame& frame) {
+[[gnu::hot]] void OutgoingCalls::on_reply(const serde::Preamble& preamble, Frame& frame) {
   Ref<MessageReferences> refs;
   if (preamble.extension_bytes != 0)
     refs = link_.references().receive(Kind::reply_references_held, preamble, frame);

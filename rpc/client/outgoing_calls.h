@@ -62,7 +62,7 @@ class OutgoingCalls {
   std::vector<Call*> list() const;
   void on_open(std::uint64_t credit_bytes);
   void on_written(std::uint64_t ticket);
-  void on_item(const serde::Preamble& preamble, Frame& frame);
+  [[gnu::noinline]] void on_item(const serde::Preamble& preamble, Frame& frame);
   void on_reply(const serde::Preamble& preamble, Frame& frame);
   void on_credit(std::uint64_t total) {
     if (account_.on_returned(total) && has_backlog()) drain_backlog();
@@ -86,15 +86,15 @@ class OutgoingCalls {
   void submit(Call& call, bool more = false);
   void dispatch(Call& call, Duration remaining, bool more = false);
   void dispatch_from_backlog(Call& call, core::Time now);
-  void drain_backlog();
+  [[gnu::noinline]] void drain_backlog();
   void on_request_written(Call& call);
   detail::Ref<Call> take_call(std::uint64_t id) noexcept { return detail::Ref<Call>::adopt(calls_.take(id)); }
   bool withdraw(Call& call);
   void time_out(Call& call);
   void finish(detail::Ref<Call> call) noexcept;
   template <class ErrorType>
-  void fail(detail::Ref<Call> call, const std::string& what, bool may_have_run = false);
-  void fail_as_lost(detail::Ref<Call> call, const std::string& reason);
+  [[gnu::cold]] void fail(detail::Ref<Call> call, const std::string& what, bool may_have_run = false);
+  [[gnu::cold]] void fail_as_lost(detail::Ref<Call> call, const std::string& reason);
 
   Link& link_;
   CreditAccount account_;

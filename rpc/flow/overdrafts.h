@@ -52,10 +52,11 @@ class Overdrafts {
     wanted_.push_back({function, queue, last_id});
   }
 
+  bool are_wanted() const noexcept { return !wanted_.empty(); }
   // Calls `grant(queue, last_id)` for each that is due.
   template <class Grant>
   void grant_due(const ArrivalOrder& arrivals, Grant grant) {
-    if (wanted_.empty() || (keeps_order_ && (set_aside_ == 0 || in_line_ != 0))) return;
+    if (keeps_order_ && (set_aside_ == 0 || in_line_ != 0)) return;
     const std::uint64_t complete = arrivals.last_complete();
     std::erase_if(wanted_, [&](const Wanted& each) {
       if (each.last_id > complete || holds_credit(each.function, each.queue)) return false;

@@ -85,7 +85,7 @@ const Connection::Allocator& Link::send_allocator() const noexcept {
   return has_peer_limits() ? send_allocator_ : kNone;
 }
 
-bool Link::wait(detail::Pending& result, Duration timeout) noexcept {
+[[gnu::hot]] bool Link::wait(detail::Pending& result, Duration timeout) noexcept {
   Waiter waiter(*this, result);
   locked([&] { waiter.begin(); });
   return waiter.wait(timeout);
@@ -119,7 +119,12 @@ Duration Link::full_spin() const noexcept {
   return engine_->spin() * std::min(1 + bytes / kBytesPerSpin, kMostSpins);
 }
 
-void Link::unlock() noexcept {
+[[gnu::hot]] void Link::unlock() noexcept {
+  try {
+    ownership_.settle(connection_);
+  } catch (const std::exception& error) {
+    shut(error.what());
+  }
   Call* finished = std::exchange(finished_, nullptr);
   std::unique_ptr<AfterUnlock> rest = std::move(after_unlock_);
   mutex_.unlock();
@@ -137,7 +142,7 @@ void Link::finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept {
 }
 
 // A wake-up comes once, and from a thread that may still hold the lock, so only a spinning worker defers.
-Source::Found Link::poll(Cause cause) noexcept {
+[[gnu::hot]] Source::Found Link::poll(Cause cause) noexcept {
   Found found = Found::nothing;
   if (cause != Cause::spinning) {
     locked([&] {
@@ -153,7 +158,7 @@ Source::Found Link::poll(Cause cause) noexcept {
   return found;
 }
 
-bool Link::acquire(bool is_spinning) noexcept {
+[[gnu::hot]] bool Link::acquire(bool is_spinning) noexcept {
   bool is_taken = false;
   if (engine_->spin() == Duration::zero() || is_for_control()) return false;
   locked([&] {
@@ -162,7 +167,7 @@ bool Link::acquire(bool is_spinning) noexcept {
   return is_taken;
 }
 
-void Link::release(bool was_silent) noexcept {
+[[gnu::hot]] void Link::release(bool was_silent) noexcept {
   locked([&] {
     ownership_.release_by_worker();
     if (was_silent) workers_budget_.on_sleep();
@@ -170,7 +175,7 @@ void Link::release(bool was_silent) noexcept {
 }
 
 // The worker stands in the place of a caller, whose result never comes.
-Source::Found Link::sleep_on(core::Time until, const std::function<void()>& on_waking) noexcept {
+[[gnu::hot]] Source::Found Link::sleep_on(core::Time until, const std::function<void()>& on_waking) noexcept {
   const detail::Pending never;
   Ownership::Caller sleeper{never};
   locked([&] {
@@ -197,7 +202,7 @@ bool Link::on_tick(core::Time now) noexcept {
   return wants_next;
 }
 
-Source::Found Link::move_frames() {
+[[gnu::hot]] Source::Found Link::move_frames() {
   if (!connection()) return Found::nothing;
   Found found = Found::nothing;
   outgoing_.joining().on_flush();

@@ -107,7 +107,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
     std::unique_ptr<Connection> connection;
     std::vector<std::unique_ptr<Task>> tasks;
   };
-  AfterUnlock& after_unlock();
+  [[gnu::noinline]] AfterUnlock& after_unlock();
   // For a call that has ended, which may hold the last reference to a result.
   void release_after_unlock(detail::Ref<Call> call) noexcept {
     call->next = finished_;
@@ -131,21 +131,20 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   // Returns whether the connection is done with the frame.
   bool transmit(serde::Preamble& preamble, Frame& frame, bool more);
   // Sends a message that has no body.
-  void notify(serde::Kind kind, std::uint64_t id, std::uint64_t function = 0);
-  void shut(const std::string& reason) noexcept;
+  [[gnu::noinline]] void notify(serde::Kind kind, std::uint64_t id, std::uint64_t function = 0);
+  [[gnu::cold]] void shut(const std::string& reason) noexcept;
 
  private:
   template <class Work>
   void run_and_unlock(Work&& work) noexcept {
     try {
       work();
-      ownership_.settle(connection_);
     } catch (const std::exception& error) {
       shut(error.what());
     }
     unlock();
   }
-  void unlock() noexcept;
+  [[gnu::noinline]] void unlock() noexcept;
   [[gnu::noinline]] void finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept;
 
   Found poll(Cause cause) noexcept override;
@@ -157,7 +156,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
 
   Found move_frames();
   [[gnu::cold]] Found traced_pump();
-  void retire_written();
+  [[gnu::noinline]] void retire_written();
   void receive(const serde::Preamble& preamble, Frame& frame);
   [[gnu::noinline]] void receive_notice(const serde::Preamble& preamble, const Frame& frame);
 

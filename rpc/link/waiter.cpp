@@ -18,7 +18,7 @@ void Waiter::begin() noexcept {
   if (budget_ != Duration::zero() || !ownership.has_blocked_caller()) ownership.take(caller_);
 }
 
-bool Waiter::wait(Duration timeout) noexcept {
+[[gnu::hot]] bool Waiter::wait(Duration timeout) noexcept {
   const core::TraceScope waiting(link_.tracer(), core::Category::wait, {}, link_.peer_rank());
   began_ = now_ = core::Clock::now();
   deadline_ = core::after(timeout, now_);
@@ -29,7 +29,7 @@ bool Waiter::wait(Duration timeout) noexcept {
   return result_.sleep(deadline_ == core::kNever ? kNoTimeout : deadline_ - core::Clock::now());
 }
 
-Waiter::Next Waiter::spin() noexcept {
+[[gnu::hot]] Waiter::Next Waiter::spin() noexcept {
   Spinner spinner(now_);
   for (core::Time until = now_ + budget_; now_ < std::min(until, deadline_);) {
     Found found = Found::nothing;
@@ -68,7 +68,7 @@ Waiter::Next Waiter::poll(Found& found) {
 }
 
 // An Interruption may take long to answer, so it is asked only once the connection is left to the workers.
-Waiter::Next Waiter::block() noexcept {
+[[gnu::hot]] Waiter::Next Waiter::block() noexcept {
   Next next = Next::sleep;
   link_.locked([&] { next = prepare_to_block(); });
   if (caller_.sleep.is_on()) {

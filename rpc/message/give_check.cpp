@@ -14,7 +14,7 @@ bool is_offered(const Buffer& buffer) noexcept {
 }
 
 // The encoder has bounded the depth. `shared` says that a container around the value has another handle.
-void visit(const Value& value, bool shared) noexcept {
+[[gnu::noinline]] void visit(const Value& value, bool shared) noexcept {
   using Kind = Value::Kind;
   const Kind kind = value.kind();
   if (kind == Kind::tensor) {

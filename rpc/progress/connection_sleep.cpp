@@ -13,7 +13,7 @@
 namespace tensorcall::rpc {
 
 // The word is set first, so that whatever comes after the connection is armed clears it.
-bool ConnectionSleep::begin(PolledConnection& connection) {
+[[gnu::hot]] bool ConnectionSleep::begin(PolledConnection& connection) {
   assert(!is_on_);
   word_ = connection.wake_word();
   if (word_) word_->store(value_ = connection.next_sleep());
@@ -27,7 +27,7 @@ bool ConnectionSleep::begin(PolledConnection& connection) {
   return !awaited_.now;
 }
 
-ConnectionSleep::End ConnectionSleep::sleep(core::Time until) noexcept {
+[[gnu::hot]] ConnectionSleep::End ConnectionSleep::sleep(core::Time until) noexcept {
   if (word_) return core::futex_wait(*word_, value_, until, core::Futex::shared) ? End::woken : End::timeout;
   const int events = (awaited_.readable ? POLLIN : 0) | (awaited_.writable ? POLLOUT : 0);
   std::array<pollfd, 2> descriptors{
@@ -42,7 +42,7 @@ ConnectionSleep::End ConnectionSleep::sleep(core::Time until) noexcept {
 }
 
 // The word may be another sleeper's by now.
-void ConnectionSleep::end() noexcept {
+[[gnu::hot]] void ConnectionSleep::end() noexcept {
   is_on_ = false;
   if (std::uint32_t own = value_; word_) word_->compare_exchange_strong(own, 0);
   if (eventfd_t ignored = 0; std::exchange(was_woken_, false) && alarm_)
@@ -50,7 +50,7 @@ void ConnectionSleep::end() noexcept {
   if (alarm_) poller_->give_back(std::move(alarm_));
 }
 
-void ConnectionSleep::keep_armed(PolledConnection& connection) {
+[[gnu::hot]] void ConnectionSleep::keep_armed(PolledConnection& connection) {
   const Connection::Wakeup wakeup = connection.arm_for_sleeper();
   if (wakeup.now || (wakeup.readable && !awaited_.readable) || (wakeup.writable && !awaited_.writable))
     wake();

@@ -16,13 +16,13 @@ class ConnectionSleep {
 
   // Returns false if the connection has work already. If the sleep is on afterwards, `sleep` and `end` must
   // follow. It is not if there is nothing to sleep on, or no descriptor left.
-  bool begin(PolledConnection& connection);
-  End sleep(core::Time until) noexcept;
-  void end() noexcept;
+  [[gnu::noinline]] bool begin(PolledConnection& connection);
+  [[gnu::noinline]] End sleep(core::Time until) noexcept;
+  [[gnu::noinline]] void end() noexcept;
 
   // These are for other threads, while it is on. The first follows any use of the connection.
-  void keep_armed(PolledConnection& connection);
-  void wake() noexcept;
+  [[gnu::noinline]] void keep_armed(PolledConnection& connection);
+  [[gnu::noinline]] void wake() noexcept;
 
  private:
   bool is_on_ = false;

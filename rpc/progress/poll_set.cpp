@@ -19,7 +19,7 @@ void PollSet::sleep_on_candidate(core::Time until, const std::function<void()>& 
   if (found == Source::Found::nothing || found == Source::Found::replies) candidate_ = nullptr;
 }
 
-void PollSet::acquire_candidate(bool is_spinning) {
+[[gnu::hot]] void PollSet::acquire_candidate(bool is_spinning) {
   std::shared_ptr<Source> source = std::move(candidate_);
   if (!source || !source->acquire(is_spinning || is_moving_bulk_)) return;
   latest_ = source.get();
@@ -53,7 +53,7 @@ void PollSet::keep_only(std::size_t index) noexcept {
 }
 
 // While any has traffic, polling the others costs less than waking a thread for them would.
-void PollSet::release_silent(core::Time now) noexcept {
+[[gnu::hot]] void PollSet::release_silent(core::Time now) noexcept {
   for (Owned& each : owned_) {
     if (each.silent_since == core::Time()) silent_since_ = each.silent_since = now;
   }

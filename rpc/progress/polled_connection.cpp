@@ -44,7 +44,7 @@ void PolledConnection::unlist() noexcept {
   if (descriptor_ >= 0) poller_->control(EPOLL_CTL_DEL, std::exchange(descriptor_, -1), 0, token_);
 }
 
-void PolledConnection::apply(const Connection::Wakeup& wakeup) {
+[[gnu::hot]] void PolledConnection::apply(const Connection::Wakeup& wakeup) {
   const std::uint32_t events =
       (wakeup.readable ? EPOLLIN | EPOLLRDHUP : 0U) | (wakeup.writable ? EPOLLOUT : 0U);
   // Setting the events again raises a new one for whatever is left. A short read leaves the end of a stream.

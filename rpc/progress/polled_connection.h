@@ -53,8 +53,8 @@ class PolledConnection {
  private:
   static constexpr int kFramesUntilUnlisted = 16;
 
-  void apply(const Connection::Wakeup& wakeup);
-  void unlist() noexcept;
+  [[gnu::noinline]] void apply(const Connection::Wakeup& wakeup);
+  [[gnu::noinline]] void unlist() noexcept;
 
   std::shared_ptr<Poller> poller_;
   const Poller::Token token_;

@@ -60,7 +60,7 @@ void Poller::wake(Token token) {
 
 void Poller::ring() noexcept { ::eventfd_write(bell_.get(), 1); }
 
-Poller::Event Poller::wait(Duration timeout) {
+[[gnu::hot]] Poller::Event Poller::wait(Duration timeout) {
   const auto milliseconds = static_cast<int>(std::chrono::ceil<std::chrono::milliseconds>(timeout).count());
   epoll_event event{};
   int count = 0;

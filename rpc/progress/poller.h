@@ -35,13 +35,13 @@ class Poller {
   // epoll_ctl, on behalf of a source. The events are edge-triggered.
   void control(int operation, int descriptor, std::uint32_t events, Token token);
   // Has the source polled soon.
-  void wake(Token token);
+  [[gnu::noinline]] void wake(Token token);
   // Wakes one worker, now or when the next goes to sleep. Two rings close together may count as one.
   void ring() noexcept;
   Event wait(Duration timeout);
 
-  void start_ticking() noexcept;
-  void add_to_tick(Token token);
+  [[gnu::noinline]] void start_ticking() noexcept;
+  [[gnu::noinline]] void add_to_tick(Token token);
   // Passes a tick on to the sources that have asked for it.
   void tick_sources(core::Time now);
   void stop_ticking_unless_wanted() noexcept;

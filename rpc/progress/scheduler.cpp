@@ -120,7 +120,7 @@ void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
   enqueue(urgent_, std::move(task));
 }
 
-void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
+[[gnu::hot]] void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
   Worker* self = current_worker;
   const bool is_capped = &queue == &tasks_;
   Lock lock(mutex_);
@@ -190,7 +190,7 @@ void Scheduler::observe_wait(WaitObserver* observer) noexcept {
   if (current_worker != nullptr) current_worker->observer = observer;
 }
 
-void Scheduler::end_soon(Next next) noexcept {
+[[gnu::hot]] void Scheduler::end_soon(Next next) noexcept {
   Worker* self = Worker::of_this_thread();
   if (self == nullptr || self->wait_depth != 0 || !std::exchange(self->has_stepped_aside, false)) return;
   Scheduler& scheduler = self->scheduler;
@@ -209,7 +209,7 @@ void Scheduler::restart_timing() noexcept {
     current_worker->now = core::Clock::now();
 }
 
-void Scheduler::take_task(Worker& self, Lock& lock) {
+[[gnu::hot]] void Scheduler::take_task(Worker& self, Lock& lock) {
   while (!self.task && !(urgent_.empty() && tasks_.empty())) {
     const bool is_urgent = !urgent_.empty();
     TaskQueue& queue = is_urgent ? urgent_ : tasks_;

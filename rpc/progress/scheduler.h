@@ -151,12 +151,12 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void announce_work() noexcept;
   void take_task(Worker& self, Lock& lock);
   void begin(std::unique_ptr<Task> task, bool is_capped, Worker& self) noexcept;
-  bool shed_or_begin(Worker& self, Lock& lock);
-  void on_tick();
+  [[gnu::cold]] bool shed_or_begin(Worker& self, Lock& lock);
+  [[gnu::noinline]] void on_tick();
 
   bool is_short(const RunTime* kind, const Worker& self) const noexcept;
   bool can_spare(std::size_t others) noexcept;
-  bool start_thread() noexcept;
+  [[gnu::cold]] bool start_thread() noexcept;
 
   const std::shared_ptr<Poller> poller_;
   const int max_running_;

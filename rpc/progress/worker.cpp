@@ -19,7 +19,7 @@ constexpr Duration kThreadIdleLife = std::chrono::seconds(10);
 }  // namespace
 
 // `spin` returns without the lock if it has a task, so that none lies between a request and its handler.
-void Worker::work(ThreadPool::Handle thread) {
+[[gnu::hot]] void Worker::work(ThreadPool::Handle thread) {
   ::pthread_setname_np(::pthread_self(), "tc-worker");
   current_worker = this;
   Lock lock(scheduler.mutex_);
@@ -41,7 +41,7 @@ void Worker::work(ThreadPool::Handle thread) {
 }
 
 // It may be entered without the lock, and returns with it.
-void Worker::run(Lock& lock) {
+[[gnu::hot]] void Worker::run(Lock& lock) {
   bool stays = has_short_task();
   if (!stays || !is_guarded) {
     if (!lock) lock.lock();
@@ -76,8 +76,8 @@ void Worker::run(Lock& lock) {
 }
 
 // Returns false if there was nothing to spin on.
-bool Worker::spin(Lock& lock) {
-  take_handed();
+[[gnu::hot]] bool Worker::spin(Lock& lock) {
+  if (!handed.empty()) take_handed();
   if (sources.empty() && !sources.has_candidate()) return false;
   if (!sources.is_moving_bulk() && !become_spinner()) {
     has_short_task() ? hand_over(lock) : sleep_on_source(lock);
@@ -112,7 +112,7 @@ bool Worker::spin(Lock& lock) {
 // A queue that never runs dry must not keep a worker from its sources.
 void Worker::poll_between_tasks(Lock& lock) {
   last_poll = now;
-  take_handed();
+  if (!handed.empty()) take_handed();
   if (sources.empty()) return;
   lock.unlock();
   is_polling = true;
@@ -122,7 +122,7 @@ void Worker::poll_between_tasks(Lock& lock) {
 }
 
 // Returns false if the thread should exit.
-bool Worker::sleep(Lock& lock) {
+[[gnu::hot]] bool Worker::sleep(Lock& lock) {
   using Kind = Poller::Event::Kind;
   assert(sources.empty() && handed.empty());
   stop_attending();
@@ -158,7 +158,7 @@ void Worker::hand_over(Lock& lock) {
 
 // For one with long tasks. A caller and the worker that serves it then stay together on a core, where the
 // poller would wake whichever worker slept last.
-void Worker::sleep_on_source(Lock& lock) {
+[[gnu::hot]] void Worker::sleep_on_source(Lock& lock) {
   const bool may_sleep = scheduler.can_spare(ThreadPool::kSparesForHandler + 1);
   scheduler.threads_.occupy();
   step_aside(lock);
@@ -204,8 +204,8 @@ void Worker::stop_attending() noexcept {
 }
 
 // Lets go of the lock.
-void Worker::step_aside(Lock& lock) noexcept {
-  take_handed();
+[[gnu::hot]] void Worker::step_aside(Lock& lock) noexcept {
+  if (!handed.empty()) take_handed();
   stop_attending();
   scheduler.announce_work();
   lock.unlock();
@@ -213,7 +213,6 @@ void Worker::step_aside(Lock& lock) noexcept {
 }
 
 void Worker::take_handed() {
-  if (handed.empty()) return;
   sources.add(std::exchange(handed, {}));
   has_handed.store(false, std::memory_order_relaxed);
 }

@@ -27,7 +27,7 @@ struct Worker {
   // These need the scheduler's lock.
   void attend() noexcept;
   void stop_attending() noexcept;
-  void step_aside(Lock& lock) noexcept;
+  [[gnu::noinline]] void step_aside(Lock& lock) noexcept;
   bool become_spinner();
   void guard() noexcept;
   void count_as_poller(bool does) noexcept;
@@ -36,10 +36,10 @@ struct Worker {
   // The steps of `work`.
   void run(Lock& lock);
   bool spin(Lock& lock);
-  void poll_between_tasks(Lock& lock);
+  [[gnu::noinline]] void poll_between_tasks(Lock& lock);
   bool sleep(Lock& lock);
-  void hand_over(Lock& lock);
-  void sleep_on_source(Lock& lock);
+  [[gnu::noinline]] void hand_over(Lock& lock);
+  [[gnu::noinline]] void sleep_on_source(Lock& lock);
   bool has_short_task() const noexcept { return scheduler.is_short(run_time, *this); }
 
   Scheduler& scheduler;

@@ -43,6 +43,14 @@ Failure failure_to_send(const std::exception& error) {
           .ran = true};
 }
 
+[[gnu::noinline]] detail::Ref<MessageReferences> list_references(Encoded& result, const Link& link) {
+  auto refs = detail::make_ref<MessageReferences>();
+  refs->listed = std::move(result.references);
+  refs->load(link.engine().references(), nullptr, {}, result.preamble, result.frame);
+  transport::check_outgoing(result.frame, link.peer_intake());
+  return refs;
+}
+
 }  // namespace
 
 Answer::Serving::Serving(Answer& answer) noexcept { being_served = &answer; }
@@ -70,8 +78,8 @@ HandlerMarks::Blocked::Blocked(Stage stage, std::uint64_t other) noexcept {
   marks_->stage.set(stage);
 }
 
-Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde::Preamble& preamble,
-               std::uint64_t charge) noexcept
+[[gnu::hot]] Answer::Answer(std::shared_ptr<Link> link, const Function* function,
+                            const serde::Preamble& preamble, std::uint64_t charge) noexcept
     : id(preamble.id),
       timing{.start = core::coarse_now()},
       queue(preamble.function),
@@ -84,7 +92,7 @@ Answer::Answer(std::shared_ptr<Link> link, const Function* function, const serde
       has_destination_((preamble.flags & serde::Preamble::kHasDestination) != 0),
       credit_(share_of(link_->engine().credit_bytes(), charge)) {}
 
-Answer::~Answer() {
+[[gnu::hot]] Answer::~Answer() {
   if (!one_way_ && !answered_.load(std::memory_order_relaxed))
     Answer::refuse(Failure::from(
         std::make_exception_ptr(UsageError("the handler dropped its Responder without answering"))));
@@ -113,12 +121,12 @@ Duration Answer::time_left_on_this_thread() noexcept {
   return answer->remaining();
 }
 
-void Answer::reply(const Value& result, detail::Guard guard) noexcept {
+[[gnu::hot]] void Answer::reply(const Value& result, detail::Guard guard) noexcept {
   if (claim_for_result()) send_value(result, guard);
   on_answered();
 }
 
-void Answer::send_value(const Value& result, detail::Guard guard) noexcept {
+[[gnu::hot]] void Answer::send_value(const Value& result, detail::Guard guard) noexcept {
   // A turn lasts until its handler's result is written. That of an object does not guard what others share.
   if (turns.of_function != nullptr && turns.shared_as == 0 && being_served == this)
     guard = detail::Guard::sender;
@@ -136,7 +144,7 @@ bool Answer::wants_result() const noexcept {
          !lineage().forked();
 }
 
-Encoded Answer::encode(const Value& result, detail::Guard guard) const {
+[[gnu::hot]] Encoded Answer::encode(const Value& result, detail::Guard guard) const {
   Engine& engine = link_->engine();
   const core::TraceScope encoding(link_->tracer(), core::Category::encode, function_->name);
   std::optional<Mode> mode = maker ? std::nullopt : overload->mode;
@@ -269,7 +277,7 @@ void Answer::refuse(const Failure& failure) noexcept {
 }
 
 // The sender of a one-way call may have left on purpose.
-bool Answer::cancelled() const noexcept {
+[[gnu::hot]] bool Answer::cancelled() const noexcept {
   return cancelled_.load(std::memory_order_relaxed) || (link_->closed() && !one_way_) ||
          link_->engine().closing() || core::coarse_now() > deadline_;
 }
@@ -289,7 +297,7 @@ bool Answer::is_fetch() const noexcept {
   return function_id_ == kId;
 }
 
-void Answer::on_handler_end() noexcept {
+[[gnu::hot]] void Answer::on_handler_end() noexcept {
   if (!keeps_turns_.load(std::memory_order_relaxed)) release_turns(true);
   if (keeps_credit_ && link_->engine().scheduler().runs_one_at_a_time()) link_->incoming().set_aside(*this);
   if (one_way_) {
@@ -331,7 +339,7 @@ bool Answer::claim_for_result() noexcept {
   return false;
 }
 
-void Answer::send(Encoded& result) {
+[[gnu::hot]] void Answer::send(Encoded& result) {
   // The value has been copied, so a slow reader holds up no serial function.
   if (is_fetch()) release_turns();
   if (items && items->failure) return send(*items->failure);
@@ -341,16 +349,12 @@ void Answer::send(Encoded& result) {
     return send(*refusal);
   result.preamble.kind = serde::Kind::reply;
   result.preamble.id = id;
-  MessageReferences refs;
-  if (!result.references.empty()) {
-    refs.listed = std::move(result.references);
-    refs.load(link_->engine().references(), nullptr, {}, result.preamble, result.frame);
-    transport::check_outgoing(result.frame, link_->peer_intake());
-  }
+  const detail::Ref<MessageReferences> refs =
+      result.references.empty() ? detail::Ref<MessageReferences>() : list_references(result, *link_);
   if (being_served == this) Scheduler::end_soon(Scheduler::Next::request);
   std::optional<Scheduler::Replying> replying;
   if (result.preamble.body_bytes <= kQuicklyWritten) replying.emplace();
-  link_->incoming().answer(*this, result.preamble, result.frame, swap(credit_, 0), &refs);
+  link_->incoming().answer(*this, result.preamble, result.frame, swap(credit_, 0), refs.get());
 }
 
 void Answer::send(const Failure& failure) noexcept {

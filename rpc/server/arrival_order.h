@@ -13,13 +13,9 @@ class ArrivalOrder {
  public:
   // The request arrived or was withdrawn. Returns whether it has been cancelled. Throws if that cannot be.
   bool record(std::uint64_t id) {
-    if (id < next_ ? missing_.erase(id) == 0 : id - next_ > kMaxMissing - missing_.size()) {
-      throw SerializationError("the peer sent a request twice, or far out of order");
-    }
-    for (; next_ <= id; ++next_) {
-      if (next_ != id) missing_.insert(missing_.end(), next_);
-    }
-    return !cancelled_.empty() && cancelled_.erase(id) != 0;
+    if (id != next_ || !cancelled_.empty()) return record_any(id);
+    ++next_;
+    return false;
   }
   // A cancellation is small, and may overtake its request.
   void on_cancellation(std::uint64_t id) {
@@ -32,6 +28,16 @@ class ArrivalOrder {
 
  private:
   static constexpr std::uint64_t kMaxMissing = std::uint64_t{1} << 20;
+
+  [[gnu::cold]] bool record_any(std::uint64_t id) {
+    if (id < next_ ? missing_.erase(id) == 0 : id - next_ > kMaxMissing - missing_.size()) {
+      throw SerializationError("the peer sent a request twice, or far out of order");
+    }
+    for (; next_ <= id; ++next_) {
+      if (next_ != id) missing_.insert(missing_.end(), next_);
+    }
+    return cancelled_.erase(id) != 0;
+  }
 
   std::uint64_t next_ = 1;
   std::set<std::uint64_t> missing_;

@@ -28,8 +28,8 @@ IncomingCalls::IncomingCalls(Link& link, std::uint64_t credit_bytes)
       overdrafts_(link.engine().scheduler().runs_one_at_a_time()),
       replies_(credit_bytes) {}
 
-void IncomingCalls::answer(Answer& call, serde::Preamble& preamble, Frame& frame, std::uint64_t credit,
-                           const MessageReferences* refs) noexcept {
+[[gnu::hot]] void IncomingCalls::answer(Answer& call, serde::Preamble& preamble, Frame& frame,
+                                        std::uint64_t credit, const MessageReferences* refs) noexcept {
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;
   bool is_far_ahead = false;
@@ -56,20 +56,26 @@ void IncomingCalls::answer(Answer& call, serde::Preamble& preamble, Frame& frame
     const bool is_written = link_.transmit(preamble, frame, more);
     LinkStats::on_answer(call, preamble, buffers);
     tell_what_is_due();
-    if (is_written) return;
-    written = detail::make_ref<detail::Pending>();
-    held_[ticket] = {written, is_on_device};
+    if (!is_written) written = hold(ticket, is_on_device);
   });
-  if (!written && !is_far_ahead) return;
-  // Replies need no credit, so only the cap on handlers bounds the threads and results that wait here.
-  // Writing needs no other handler, so holding the place cannot deadlock.
+  if (written || is_far_ahead) wait_for_peer(written.get(), borrows ? ticket : 0, is_far_ahead);
+}
+
+// Replies need no credit, so only the cap on handlers bounds the threads and results that wait here. Writing
+// needs no other handler, so holding the place cannot deadlock.
+void IncomingCalls::wait_for_peer(detail::Pending* written, std::uint64_t borrowed,
+                                  bool is_far_ahead) noexcept {
   const Scheduler::Waiting waiting(Scheduler::Waiting::Place::kept);
-  if (written && !is_write_stalled_) {
+  if (written != nullptr && !is_write_stalled_) {
     link_.wait_while_writing(*written);
     link_.locked([&] { is_write_stalled_ = !written->ready(); });
   }
-  if (written && !written->ready() && borrows) link_.detach(ticket);
+  if (written != nullptr && !written->ready() && borrowed != 0) link_.detach(borrowed);
   if (is_far_ahead) wait_for_reader();
+}
+
+detail::Ref<detail::Pending> IncomingCalls::hold(std::uint64_t ticket, bool is_on_device) {
+  return (held_[ticket] = {detail::make_ref<detail::Pending>(), is_on_device}).written;
 }
 
 // Pausing a function holds up no handler that has started, and over shared memory a reply is written long
@@ -172,6 +178,10 @@ void IncomingCalls::await_subject(std::unique_ptr<Request> request) noexcept {
 
 void IncomingCalls::tell_what_is_due() {
   if (credit_.is_due()) return_credit();
+  if (overdrafts_.are_wanted()) grant_overdrafts();
+}
+
+void IncomingCalls::grant_overdrafts() {
   overdrafts_.grant_due(ordered_.arrivals(), [&](std::uint64_t function, std::uint64_t last_id) {
     link_.notify(serde::Kind::overdraft, last_id, function);
   });
@@ -188,7 +198,7 @@ void IncomingCalls::leave_unanswered(std::uint64_t id) noexcept {
   link_.locked([&] { unanswered_.take(id); });
 }
 
-void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
+[[gnu::hot]] void IncomingCalls::on_request(const serde::Preamble& preamble, Frame& frame) {
   if ((preamble.flags & serde::Preamble::kRelayed) != 0) return relayed_.on_request(preamble, frame);
   const bool is_cancelled = ordered_.on_arrival(preamble.id);
   Function* function = link_.engine().registry().find(preamble.function);

@@ -35,14 +35,14 @@ class IncomingCalls {
   // Replies that are made ahead of their sending may have as much again. These take no lock.
   std::optional<Failure> park(std::uint64_t bytes);
   void unpark(std::int64_t bytes) noexcept { parked_bytes_.fetch_sub(bytes, std::memory_order_relaxed); }
-  void free_credit(Answer& call, std::uint64_t credit) noexcept;
+  [[gnu::noinline]] void free_credit(Answer& call, std::uint64_t credit) noexcept;
   // As its handler returns. If the call stays listed, `unlist` must follow before it is destroyed.
-  void end_one_way(Answer& call, std::uint64_t credit, bool stays_listed) noexcept;
-  void unlist(Answer& one_way) noexcept;
+  [[gnu::noinline]] void end_one_way(Answer& call, std::uint64_t credit, bool stays_listed) noexcept;
+  [[gnu::noinline]] void unlist(Answer& one_way) noexcept;
   // For a request that is about to wait for a coroutine.
-  void set_aside(Answer& call) noexcept;
+  [[gnu::noinline]] void set_aside(Answer& call) noexcept;
   // Schedules it again once its subject has a value, or it is cancelled.
-  void await_subject(std::unique_ptr<Request> request) noexcept;
+  [[gnu::noinline]] void await_subject(std::unique_ptr<Request> request) noexcept;
   void leave_unanswered(std::uint64_t id) noexcept;
   bool has_slow_reader() const noexcept { return has_paused_.load(std::memory_order_relaxed); }
   // Moves from the request and returns false if it must wait until the peer has read earlier replies.
@@ -85,11 +85,16 @@ class IncomingCalls {
   };
 
   static std::optional<Failure> overload(std::uint64_t bytes);
+  [[gnu::noinline]] detail::Ref<detail::Pending> hold(std::uint64_t ticket, bool is_on_device);
+  // `written` is null unless the reply is held. `borrowed` is its ticket if it borrows memory, and else 0.
+  [[gnu::noinline]] void wait_for_peer(detail::Pending* written, std::uint64_t borrowed,
+                                       bool is_far_ahead) noexcept;
   void wait_for_reader() noexcept;
   void take_back(Answer& call, std::uint64_t credit) noexcept;
   void tell_what_is_due();
-  void return_credit();
-  bool start_or_pause(Request& request) noexcept;
+  [[gnu::cold]] void grant_overdrafts();
+  [[gnu::noinline]] void return_credit();
+  [[gnu::noinline]] bool start_or_pause(Request& request) noexcept;
   void note_pauses() noexcept;
   void resume_paused() noexcept;
 

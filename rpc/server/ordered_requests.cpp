@@ -5,16 +5,17 @@
 namespace tensorcall::rpc {
 
 // Requests are scheduled under the lock, which keeps their order when several threads take turns at polling.
-void OrderedRequests::admit(std::unique_ptr<Request> request) {
-  const std::uint64_t id = request->answer().id;
+[[gnu::hot]] void OrderedRequests::admit(std::unique_ptr<Request> request) {
   const bool keeps_order =
       request->is_ordered() || (link_.engine().scheduler().runs_one_at_a_time() && !request->is_internal());
-  if (keeps_order && arrivals_.has_gap_before(id)) {
-    overtakers_.emplace(id, std::move(request));
-  } else {
-    line_up(std::move(request));
-  }
-  release_overtakers();
+  keeps_order ? admit_in_order(std::move(request)) : Request::schedule(std::move(request));
+  if (!overtakers_.empty()) release_overtakers();
+}
+
+void OrderedRequests::admit_in_order(std::unique_ptr<Request> request) {
+  const std::uint64_t id = request->answer().id;
+  if (!arrivals_.has_gap_before(id)) return line_up(std::move(request));
+  overtakers_.emplace(id, std::move(request));
 }
 
 void OrderedRequests::on_withdrawal(std::uint64_t id) {

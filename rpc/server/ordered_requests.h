@@ -55,7 +55,8 @@ class OrderedRequests {
  private:
   // That request may have been waiting for a reference's value, and no longer be.
   void reconsider(std::uint64_t id);
-  void release_overtakers();
+  [[gnu::noinline]] void admit_in_order(std::unique_ptr<Request> request);
+  [[gnu::cold]] void release_overtakers();
   void line_up(std::unique_ptr<Request> request);
 
   Link& link_;

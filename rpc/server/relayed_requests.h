@@ -45,7 +45,7 @@ class RelayedRequests {
 
   // These need the link's lock.
 
-  [[gnu::cold]] void on_request(const serde::Preamble& preamble, Frame& frame);
+  [[gnu::cold, gnu::noinline]] void on_request(const serde::Preamble& preamble, Frame& frame);
   // Returns whether it was awaited.
   bool drop(std::uint64_t id);
   void on_close() noexcept { waiting_.clear(); }

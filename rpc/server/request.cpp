@@ -20,8 +20,8 @@ void require_positional(const detail::Values& arguments, const detail::Handler& 
 
 }  // namespace
 
-Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble,
-                 Frame&& frame, detail::Ref<MessageReferences> refs)
+[[gnu::hot]] Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble,
+                              Frame&& frame, detail::Ref<MessageReferences> refs)
     : answer_(detail::make_ref<Answer>(std::move(link), function, preamble, charge_for(frame))),
       function_(function),
       preamble_(preamble),
@@ -42,8 +42,7 @@ Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Pr
   if (likely != nullptr) run_time = &likely->run_time;
 }
 
-bool Request::find_subject() {
-  if (!has_subject() || subject_) return true;
+bool Request::look_up_subject() {
   subject_ = answer_->link().engine().references().outcome(subject());
   if (!subject_) return answer_->cancelled();
   if (function_ != nullptr) answer_->overload = function_->find(subject_->value, refs_->is_for_method);
@@ -104,7 +103,7 @@ bool Request::is_put_off() {
          (!is_internal() && !link.incoming().starts(*this));
 }
 
-void Request::run() noexcept {
+[[gnu::hot]] void Request::run() noexcept {
   assert(!Scheduler::is_polling());
   if (is_put_off()) return;
   std::optional<Scheduler::Ignored> by_shutdown;
@@ -142,7 +141,7 @@ Failure Request::describe_no_handler() const {
   return {unknown_function, fmt::format("The class {} has no served method of that name.", kind)};
 }
 
-void Request::serve() {
+[[gnu::hot]] void Request::serve() {
   Engine& engine = answer_->link().engine();
   if (engine.closing()) return;
   if (answer_->cancelled()) return answer_->refuse({Failure::Kind::expired});

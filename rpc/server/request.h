@@ -28,7 +28,7 @@ class Request final : public Task {
   const std::array<std::uint64_t, 2>& lines() const noexcept { return lines_; }
   ReferenceId subject() const noexcept { return detail::ReferenceBody::in(refs_->subject).id; }
   // Returns false if it is made through a reference that has no value yet, and is still wanted.
-  bool find_subject();
+  bool find_subject() { return !has_subject() || subject_ || look_up_subject(); }
   // Whether those ahead of it in its lines may be waiting for it.
   bool skips_lines() const;
 
@@ -42,9 +42,10 @@ class Request final : public Task {
 
  private:
   bool has_subject() const noexcept { return refs_ && !refs_->subject.is_none(); }
+  [[gnu::noinline]] bool look_up_subject();
   bool is_put_off();
   template <class MakeTask>
-  bool awaits_turns(MakeTask make_task);
+  [[gnu::noinline]] bool awaits_turns(MakeTask make_task);
   void claim_turns();
   void serve();
   [[gnu::cold]] Failure describe_no_handler() const;

@@ -35,10 +35,14 @@ void add_to(CallStats::Direction& total, const CallStats::Direction& part) noexc
 }  // namespace
 
 std::uint64_t& Histogram::count_of(std::size_t bucket) {
+  if (bucket - first_ >= counts_.size()) widen(bucket);
+  return counts_[bucket - first_];
+}
+
+void Histogram::widen(std::size_t bucket) {
   if (counts_.empty()) first_ = bucket;
   if (bucket < first_) counts_.insert(counts_.begin(), std::exchange(first_, bucket) - bucket, 0);
   if (bucket - first_ >= counts_.size()) counts_.resize(bucket - first_ + 1);
-  return counts_[bucket - first_];
 }
 
 void Histogram::add(Duration time, std::uint64_t weight) {
@@ -70,7 +74,7 @@ CallStats::Latency Histogram::summary() const noexcept {
   return {at(50), at(90), at(99), longest_};
 }
 
-void Counters::add_time(Duration time, std::uint32_t weight) {
+[[gnu::hot]] void Counters::add_time(Duration time, std::uint32_t weight) {
   times_.add(time, weight);
   quick_in_a_row_ = time < kQuick ? std::min(quick_in_a_row_ + 1, kQuickBeforeSampling) : 0;
 }

@@ -27,6 +27,7 @@ class Histogram {
 
  private:
   std::uint64_t& count_of(std::size_t bucket);
+  [[gnu::cold]] void widen(std::size_t bucket);
 
   // Only from the lowest step that has occurred, which is `first_`, to the highest.
   std::vector<std::uint64_t> counts_;

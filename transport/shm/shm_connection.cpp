@@ -102,7 +102,7 @@ Connection::Traffic ShmConnection::traffic() const {
 Connection::WakeWord ShmConnection::wake_word() { return {rings_, &own_word_}; }
 
 // A doorbell that does not fit in the socket is not needed: the socket is readable already.
-void ShmConnection::wake_peer() noexcept {
+[[gnu::hot]] void ShmConnection::wake_peer() noexcept {
   if (peers_word_.exchange(0) != 0) return core::futex_wake(peers_word_, INT_MAX, core::Futex::shared);
   channel_.send({Note::Type::doorbell});
 }

@@ -16,7 +16,7 @@ SlabPath::SlabPath(std::unique_ptr<ShmConnection> ring, std::shared_ptr<SharedMe
   ring_.locate_with(std::bind_front(&Importer::take, &importer_));
 }
 
-bool SlabPath::send(Frame& frame, bool more) {
+[[gnu::hot]] bool SlabPath::send(Frame& frame, bool more) {
   return !frame.parts.empty() && Placement::applies_to(frame) ? place(frame) : ring_.send(frame, more);
 }
 
@@ -29,7 +29,7 @@ bool SlabPath::place(Frame& frame) {
   return false;
 }
 
-bool SlabPath::flush(std::vector<Frame>& finished) {
+[[gnu::hot]] bool SlabPath::flush(std::vector<Frame>& finished) {
   return has_work() ? copy_on(finished) : ring_.flush(finished);
 }
 
@@ -43,7 +43,7 @@ bool SlabPath::copy_on(std::vector<Frame>& finished) {
   return true;
 }
 
-Connection::Step SlabPath::receive(Frame& frame, const Intake& intake) {
+[[gnu::hot]] Connection::Step SlabPath::receive(Frame& frame, const Intake& intake) {
   if (importer_.has_forgotten()) [[unlikely]]
     drop_forgotten();
   return ring_.receive(frame, intake);
@@ -54,7 +54,7 @@ void SlabPath::drop_forgotten() {
   if (!ring_.has_unread()) importer_.drop_forgotten();
 }
 
-Connection::Wakeup SlabPath::arm(const Waker& waker) {
+[[gnu::hot]] Connection::Wakeup SlabPath::arm(const Waker& waker) {
   Wakeup wakeup = ring_.arm(waker);
   wakeup.now |= has_work() || importer_.has_forgotten();
   return wakeup;

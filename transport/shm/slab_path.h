@@ -24,7 +24,7 @@ class SlabPath final : public BulkPath {
   bool flush(std::vector<Frame>& finished) override;
   Step receive(Frame& frame, const Intake& intake) override;
   Wakeup arm(const Waker& waker) override;
-  Wakeup disarm() override { return ring_.disarm(); }
+  [[gnu::hot]] Wakeup disarm() override { return ring_.disarm(); }
   void on_ready() override { importer_.read_notes(); }
   void trim() override;
   Allocator send_allocator() override;

@@ -78,7 +78,7 @@ Connection::Step FrameReader::receive(Frame& frame, const Intake& intake) {
 }
 
 // Consumes staged bytes, and returns true as soon as they complete a frame.
-bool FrameReader::parse(Frame& frame, const Intake& intake) {
+[[gnu::hot]] bool FrameReader::parse(Frame& frame, const Intake& intake) {
   while (current_ == nullptr || fill_chunk(intake)) {
     if (current_ != nullptr) {
       Incoming& incoming = *std::exchange(current_, nullptr);
@@ -122,8 +122,8 @@ bool FrameReader::fill_chunk(const Intake& intake) {
 }
 
 // Returns true if the chunk is a frame and is all there, which is the usual case for a small one.
-bool FrameReader::begin_chunk(const ChunkHeader& header, const std::byte* table, Frame& frame,
-                              const Intake& intake) {
+[[gnu::hot]] bool FrameReader::begin_chunk(const ChunkHeader& header, const std::byte* table, Frame& frame,
+                                           const Intake& intake) {
   if (header.type == Type::whole) {
     const std::uint64_t size = checked_size(header, table, intake);
     if (size <= staged()) {
@@ -187,7 +187,7 @@ void FrameReader::allocate(Frame& frame, const ChunkHeader& header, const std::b
 }
 
 // Once a frame's memory has been taken back, its bytes pass through the staging area, where they are dropped.
-bool FrameReader::read() {
+[[gnu::hot]] bool FrameReader::read() {
   if (current_ == nullptr || current_->lent == nullptr) return read_stream(current_);
   bool has_read = false;
   return current_->lent->unless_taken_back([&] { has_read = read_stream(current_); }) ? has_read
@@ -196,7 +196,7 @@ bool FrameReader::read() {
 
 // Reads the rest of the current chunk into `target`, unless that is null, and what follows into the staging
 // area.
-bool FrameReader::read_stream(Incoming* target) {
+[[gnu::hot]] bool FrameReader::read_stream(Incoming* target) {
   const std::size_t kept = staged();
   if (const std::size_t capacity = std::max(needed_, kStaging); capacity != staging_.size()) {
     const Buffer old = std::exchange(staging_, Buffer::allocate(capacity));

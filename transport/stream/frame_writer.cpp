@@ -67,7 +67,7 @@ std::size_t flatten(const Frame& frame, std::span<std::byte> room) noexcept {
 
 }  // namespace
 
-bool FrameWriter::send(Frame& frame, bool more, std::span<const Location> locations) {
+[[gnu::hot]] bool FrameWriter::send(Frame& frame, bool more, std::span<const Location> locations) {
   std::array<std::byte, kFlatFrame> room;
   const iovec flat{room.data(), locations.empty() ? flatten(frame, room) : 0};
   if (flat.iov_len == 0) return send_in_ranges(frame, more, locations);
@@ -75,7 +75,7 @@ bool FrameWriter::send(Frame& frame, bool more, std::span<const Location> locati
   return true;
 }
 
-void FrameWriter::send_whole(std::span<const iovec> chunk, std::size_t size, bool more) {
+[[gnu::hot]] void FrameWriter::send_whole(std::span<const iovec> chunk, std::size_t size, bool more) {
   const bool put_off = more && size <= kCoalescedFrame && queued_.size() < kSmallFrame;
   if (put_off || !idle()) {
     enqueue(chunk, 0);

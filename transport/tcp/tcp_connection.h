@@ -14,22 +14,24 @@ class TcpConnection final : public Connection {
   // `socket` is non-blocking.
   explicit TcpConnection(core::Descriptor socket) : socket_(std::move(socket)) {}
 
-  bool send(Frame& frame, bool more) override { return writer_.send(frame, more); }
-  bool flush(std::vector<Frame>& finished) override { return writer_.flush(finished); }
-  Step receive(Frame& frame, const Intake& intake) override { return reader_.receive(frame, intake); }
+  [[gnu::hot]] bool send(Frame& frame, bool more) override { return writer_.send(frame, more); }
+  [[gnu::hot]] bool flush(std::vector<Frame>& finished) override { return writer_.flush(finished); }
+  [[gnu::hot]] Step receive(Frame& frame, const Intake& intake) override {
+    return reader_.receive(frame, intake);
+  }
   void detach(std::uint64_t ticket) override { writer_.detach(ticket); }
   bool detach_some(std::uint64_t ticket) override { return writer_.detach_some(ticket); }
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished) override {
     return writer_.cancel(ticket, finished);
   }
-  Wakeup arm(const Waker& /*waker*/) override {
+  [[gnu::hot]] Wakeup arm(const Waker& /*waker*/) override {
     return {.now = reader_.has_work(),
             .descriptor = socket_.descriptor(),
             .readable = true,
             .writable = !writer_.idle(),
             .is_drained = socket_.is_drained()};
   }
-  void on_ready() override {
+  [[gnu::hot]] void on_ready() override {
     socket_.on_ready();
     reader_.expect_bytes();
   }

@@ -58,14 +58,14 @@ TcpSocket::TcpSocket(core::Descriptor socket) : socket_(std::move(socket)) {
 std::string TcpSocket::local_host() const { return host_of(socket_, ::getsockname); }
 std::string TcpSocket::remote_host() const { return host_of(socket_, ::getpeername); }
 
-std::size_t TcpSocket::write(std::span<const iovec> spans) {
+[[gnu::hot]] std::size_t TcpSocket::write(std::span<const iovec> spans) {
   if (spans.size() == 1)
     return moved(::send(socket_.get(), spans[0].iov_base, spans[0].iov_len, MSG_NOSIGNAL));
   const msghdr message = message_of(spans);
   return moved(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL));
 }
 
-std::size_t TcpSocket::read(std::span<const iovec> spans) {
+[[gnu::hot]] std::size_t TcpSocket::read(std::span<const iovec> spans) {
   msghdr message = message_of(spans);
   // Polling makes this call over and over, and the plain form is the cheaper one.
   const ssize_t result = spans.size() == 1 ? ::recv(socket_.get(), spans[0].iov_base, spans[0].iov_len, 0)
