@@ -100,6 +100,7 @@ void OutgoingCalls::finish(Ref<Call> call) noexcept {
   Waiter waiter(link_, call);
   link_.locked([&] {
     link_.stats().on_call(call);
+    link_.ownership().expect_reply(link_.connection());
     submit(call);
     waiter.begin();
   });

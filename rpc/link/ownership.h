@@ -43,6 +43,11 @@ class Ownership {
     if (has_blocked_caller()) caller()->sleep.wake();
     caller_.store(&next, std::memory_order_relaxed);
   }
+  // Before a caller writes a request for which it will wait. The peer may take the core and reply before the
+  // write returns, and an armed connection would then wake a worker in vain.
+  void expect_reply(std::optional<PolledConnection>& connection) const {
+    if (connection && !has_blocked_caller()) connection->disarm();
+  }
   // For a caller that goes to sleep, or was asleep.
   void release(const Caller& one) noexcept;
   // For one that has its result at `now`, and has not slept. It may keep a lease.

@@ -45,6 +45,10 @@ class Owners : public testing::Test {
     ownership.settle(connection_);
     return is_armed_;
   }
+  bool is_armed_as_a_request_is_written() {
+    ownership.expect_reply(connection_);
+    return is_armed_;
+  }
   void call_every(Duration gap, Duration length) {
     for (const core::Time end = now + length; now < end;) {
       ownership.take(caller);
@@ -70,6 +74,13 @@ TEST_F(Owners, AConnectionIsArmedExactlyWhileItHasNone) {
   ownership.release_by_worker();
   EXPECT_FALSE(is_armed());
   ownership.release(caller);
+  EXPECT_TRUE(is_armed());
+}
+
+TEST_F(Owners, AnEarlyReplyToABlockingCallWakesNoWorker) {
+  EXPECT_TRUE(is_armed());
+  EXPECT_FALSE(is_armed_as_a_request_is_written());
+  // The call may have failed before it took the connection.
   EXPECT_TRUE(is_armed());
 }
 
