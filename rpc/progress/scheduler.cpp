@@ -13,10 +13,6 @@
 namespace tensorcall::rpc {
 namespace {
 
-using namespace std::chrono_literals;
-
-// About what it takes to wake another thread.
-constexpr Duration kShortRun = 20us;
 // Passing a shared lock from thread to thread takes several wake-ups.
 constexpr int kWakeUpsPerSharedLock = 5;
 constexpr Duration kWary = 4 * kTick;
@@ -77,14 +73,14 @@ Scheduler::Unfinished::~Unfinished() {
 Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running, std::size_t max_waiting)
     : poller_(std::move(poller)),
       max_running_(max_running),
-      short_run_(kShortRun),
+      short_run_(kWakeUp),
       max_spinners_(half_of_the_cores()),
       threads_(max_running + max_waiting + ThreadPool::kSparesForHandler, [this](ThreadPool::Handle thread) {
         return [self = shared_from_this(), thread] { Worker{.scheduler = *self}.work(thread); };
       }) {}
 
 void Scheduler::expect_shared_lock() noexcept {
-  short_run_ = kWakeUpsPerSharedLock * kShortRun;
+  short_run_ = kWakeUpsPerSharedLock * kWakeUp;
   max_spinners_ = 1;
 }
 

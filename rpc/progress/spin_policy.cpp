@@ -5,15 +5,6 @@
 namespace tensorcall::rpc {
 namespace {
 
-using namespace std::chrono_literals;
-
-// A yield that takes longer than this let another thread run.
-constexpr Duration kSwitched = 1500ns;
-// One that takes longer than this met a thread that uses its whole time slice.
-constexpr Duration kStarved = 1ms;
-// For a thread that keeps finding work.
-constexpr Duration kLongestTurn = 50us;
-
 // What this thread has learnt about its core.
 struct Core {
   // Another thread wants it, likely the very peer that is being waited for. Yield at once.
@@ -30,8 +21,8 @@ thread_local constinit Core this_core;
 int Spinner::polls_per_pause() noexcept { return this_core.shared ? 1 : 8; }
 
 void Spinner::restart(core::Time now) noexcept {
-  next_yield_ = now + kYieldEvery;
-  if (now - last_offer_ >= kLongestTurn && now >= this_core.sleep_until) offer_core(now);
+  next_yield_ = now + kWakeUp;
+  if (now - last_offer_ >= 3 * kWakeUp && now >= this_core.sleep_until) offer_core(now);
 }
 
 bool Spinner::pause(core::Time now) noexcept {
@@ -50,13 +41,14 @@ void Spinner::offer_core(core::Time now) noexcept {
   ::sched_yield();
   const core::Time back = core::Clock::now();
   const Duration away = back - now;
-  state.shared = away > kSwitched;
-  // One long absence may be chance. Repeated ones are answered with sleep, for long enough that the next try
-  // costs little in comparison.
+  state.shared = away > kContextSwitch;
+  // An absence of a tick means a thread that uses its whole time slice. One may be chance. Repeated ones are
+  // answered with sleep, for long enough that the next try costs little in comparison.
+  const bool was_starved = away > kTick;
   state.starved_yields =
-      away > kStarved ? std::min(state.starved_yields + 4, 16) : std::max(state.starved_yields - 1, 0);
-  if (away > kStarved && state.starved_yields > 4)
-    state.sleep_until = back + std::min<Duration>(32 * away, 200ms);
+      was_starved ? std::min(state.starved_yields + 4, 16) : std::max(state.starved_yields - 1, 0);
+  if (was_starved && state.starved_yields > 4)
+    state.sleep_until = back + std::min<Duration>(32 * away, kStall / 5);
   *this = Spinner(back);
 }
 

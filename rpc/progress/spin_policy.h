@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "core/os/clock.h"
+#include "rpc/progress/timing.h"
 
 namespace tensorcall::rpc {
 
@@ -48,7 +48,7 @@ class SpinBudget {
 // Covers one wait on one thread.
 class Spinner {
  public:
-  explicit Spinner(core::Time now) noexcept : last_offer_(now), next_yield_(now + kYieldEvery) {}
+  explicit Spinner(core::Time now) noexcept : last_offer_(now), next_yield_(now + kWakeUp) {}
 
   // After a poll that found something. A long transfer offers its core too, since a thread that has woken for
   // a small call would otherwise wait out a whole time slice.
@@ -60,8 +60,6 @@ class Spinner {
   bool pause(core::Time now) noexcept;
 
  private:
-  static constexpr Duration kYieldEvery = std::chrono::microseconds(20);
-
   void offer_core(core::Time now) noexcept;
 
   core::Time last_offer_;

@@ -1,4 +1,5 @@
-// The times that the progress engine goes by, beside Options::spin.
+// Every time that the progress engine goes by. It chooses three: Options::spin, the tick and the stall. The
+// others are multiples of those, or what the machine takes.
 #pragma once
 
 #include <chrono>
@@ -14,5 +15,11 @@ inline constexpr Duration kUnattended = kTick / 4;
 
 // A peer that takes nothing for this long no longer holds up the thread that is writing to it.
 inline constexpr Duration kStall = std::chrono::seconds(1);
+
+// About what it takes to wake a thread. Shorter work is not worth passing on, and a thread that spins keeps
+// another waiting for its core for no longer than this.
+inline constexpr Duration kWakeUp = std::chrono::microseconds(20);
+// More than a system call takes, and less than running another thread does.
+inline constexpr Duration kContextSwitch = std::chrono::nanoseconds(1500);
 
 }  // namespace tensorcall::rpc

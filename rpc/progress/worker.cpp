@@ -14,7 +14,7 @@ namespace {
 // After a task that was long in all.
 constexpr int kRepliesToTime = 16;
 constexpr Duration kSleepOnSource = 10 * kTick;
-constexpr Duration kThreadIdleLife = std::chrono::seconds(10);
+constexpr Duration kThreadIdleLife = 10 * kStall;
 
 }  // namespace
 
