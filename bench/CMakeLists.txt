@@ -28,7 +28,7 @@ add_subdirectory(peers)
 tensorcall_benchmark(agent_bench
   SOURCES agent/capture.cpp agent/echo.cpp agent/first.cpp agent/idle.cpp agent/instructions.cpp agent/load.cpp
           agent/main.cpp agent/memory.cpp agent/overtaking.cpp agent/scaling.cpp agent/state_dict.cpp
-          agent/value_echo.cpp agent/warm.cpp ../cli/bench/tensor_echo.cpp
+          agent/unattended.cpp agent/value_echo.cpp agent/warm.cpp ../cli/bench/tensor_echo.cpp
   LINKS bench_harness tensorcall::tensorcall)
 tensorcall_benchmark(codec_bench SOURCES codec_bench.cpp LINKS tensorcall_serde benchmark::benchmark)
 tensorcall_benchmark(mobilenet_layout SOURCES mobilenet_layout.cpp LINKS tensorcall_core)

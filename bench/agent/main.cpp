@@ -66,7 +66,7 @@ int main(int argc, char** argv) {
   for (const char* transport : {"shm", "tcp"}) {
     for (const auto& section :
          {echo_scenarios(), capture_scenarios(), first_scenarios(), idle_scenarios(), memory_scenarios(),
-          overtaking_scenarios(), scaling_scenarios(), state_dict_scenarios()}) {
+          overtaking_scenarios(), scaling_scenarios(), state_dict_scenarios(), unattended_scenarios()}) {
       for (const AgentScenario& scenario : section) scenarios.push_back(over(transport, scenario));
     }
     for (const Load& load : {kPipelined, kCrowd, kSleeping, kComputing})

@@ -32,6 +32,7 @@ std::vector<AgentScenario> memory_scenarios();
 std::vector<AgentScenario> overtaking_scenarios();
 std::vector<AgentScenario> scaling_scenarios();
 std::vector<AgentScenario> state_dict_scenarios();
+std::vector<AgentScenario> unattended_scenarios();
 std::vector<AgentScenario> warm_scenarios();
 Scenario instructions_scenario();
 Scenario join_scenario();

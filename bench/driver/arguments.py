@@ -28,6 +28,7 @@ SECTIONS = (
     "warm",
     "pinned",
     "overtaking",
+    "unattended",
     "idle",
     "memory",
     "codec",

@@ -46,6 +46,13 @@ def overtaking(results: Results) -> Iterator[Verdict]:
             yield under(target, 100 * small / large, 20, times(small, large))
 
 
+def unattended(results: Results) -> Iterator[Verdict]:
+    for case in results.cases("unattended"):
+        if wait := results.median(case, "p99_us"):
+            target = f"{case.transport}, a request behind an absent {direction(case)}"
+            yield at_most(target, wait / 1000, 2, "p99", " ms")
+
+
 def idle(results: Results) -> Iterator[Verdict]:
     for case in results.cases("idle"):
         busiest = max(
@@ -74,4 +81,4 @@ def direction(case: Case) -> str:
     return case.contender.removeprefix("tensorcall_")
 
 
-JUDGES = warm, instructions, pinned, overtaking, idle, memory
+JUDGES = warm, instructions, pinned, overtaking, unattended, idle, memory

@@ -56,6 +56,7 @@ LISTS: dict[str, tuple[str, list[Column]]] = {
         "A small call beside large transfers",
         [*LATENCY, ("one transfer alone", "transfer_us", format_time)],
     ),
+    "unattended": ("A request to a thread that has gone away after quick calls", LATENCY),
     "idle": (
         "Idle CPU, as a share of one core",
         [("client", "client_percent", PERCENT), ("server", "server_percent", PERCENT)],
