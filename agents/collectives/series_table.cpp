@@ -3,6 +3,7 @@
 #include "agents/collectives/series_table.h"
 
 #include <algorithm>
+#include <cassert>
 
 #include <fmt/core.h>
 
@@ -30,6 +31,7 @@ SeriesTable::Ticket SeriesTable::enter(const Collective& collective,
 std::optional<std::uint64_t> SeriesTable::sequence_number(const Ticket& ticket, Signal on_thaw) {
   const std::lock_guard lock(mutex_);
   Series& series = series_.at(ticket.series);
+  assert(series.forgotten <= ticket.index && ticket.index < series.entered);
   if (series.frozen_by == 0) return ticket.index - series.forgotten;
   std::erase_if(series.on_thaw, [](const Signal& signal) { return signal->unique(); });
   series.on_thaw.push_back(std::move(on_thaw));
@@ -69,7 +71,9 @@ SeriesTable::Asks SeriesTable::close(const Ticket& ticket, std::optional<Collect
 
 void SeriesTable::leave(const Ticket& ticket) noexcept {
   const std::lock_guard lock(mutex_);
-  --series_.find(ticket.series)->second.active;
+  const auto found = series_.find(ticket.series);
+  assert(found != series_.end() && found->second.active > 0);
+  --found->second.active;
 }
 
 std::vector<SeriesTable::Open> SeriesTable::list_open() {
@@ -171,6 +175,7 @@ void SeriesTable::decide(std::uint64_t series, std::uint64_t token, bool forget)
   if (known.frozen_by != token) return;
   known.frozen_by = 0;
   if (forget) known.forgotten += known.frozen_count;
+  assert(known.forgotten <= known.entered);
   // If the members disagree on the count, the series waits for its next turn to be the oldest.
   known.last_use = ++uses_;
   auto deferred = std::exchange(known.deferred, {});

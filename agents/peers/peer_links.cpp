@@ -1,5 +1,7 @@
 #include "agents/peers/peer_links.h"
 
+#include <cassert>
+
 #include <fmt/core.h>
 
 #include "transport/self/self_connection.h"
@@ -269,6 +271,8 @@ void PeerLinks::adopt(int rank, const std::string& transport, HandshakeResult re
   std::shared_ptr<rpc::Link> link = std::exchange(entry.opening, {}).link;
   if (!link || link->closed()) link = add_link(entry);
   if (!entry.outbound || entry.outbound->closed()) entry.outbound = link;
+  // Otherwise a restarted peer would get its predecessor's calls.
+  assert(link->peer_incarnation() == result.incarnation);
   if (entry.outbound == link) entry.stats.transport = transport;
   const std::string name = entry.member.name;
   lock.unlock();

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cassert>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -26,7 +27,10 @@ class CreditAccount {
   explicit CreditAccount(std::uint64_t window = 0) : window_(window) {}
 
   std::uint64_t share(std::uint64_t charge) const noexcept { return share_of(window_, charge); }
-  bool admits(std::uint64_t charge) const noexcept { return charged_ - returned_ + share(charge) <= window_; }
+  bool admits(std::uint64_t charge) const noexcept {
+    assert(returned_ <= charged_);
+    return charged_ - returned_ + share(charge) <= window_;
+  }
   bool settled() const noexcept { return charged_ == returned_; }
   void spend(std::uint64_t charge) noexcept { charged_ += share(charge); }
 

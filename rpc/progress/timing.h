@@ -1,5 +1,5 @@
-// Every time that the progress engine goes by. It chooses three: Options::spin, the tick and the stall. The
-// others are multiples of those, or what the machine takes.
+// The times by which threads take turns at connections. The engine chooses three: Options::spin, the tick and
+// the stall. The others are multiples of those, or what the machine takes.
 #pragma once
 
 #include <chrono>

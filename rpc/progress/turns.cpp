@@ -1,6 +1,7 @@
 #include "rpc/progress/turns.h"
 
 #include <algorithm>
+#include <cassert>
 #include <random>
 
 #include "rpc/progress/scheduler.h"
@@ -21,6 +22,7 @@ void Turns::release(TurnClaim& claim, bool ends_task) noexcept {
   if (std::exchange(claim.has_lent, false)) --of_object->lenders_;
   for (Turn* turn : {of_object, of_function}) {
     if (turn == nullptr) continue;
+    assert(turn->holders_ > 0);
     for (const auto& reclaimer : std::exchange(turn->reclaimers_, {})) reclaimer->finish();
     --turn->holders_ == 0 ? pass_on(*turn, admitted) : admit_chain(*turn, admitted);
   }
@@ -38,6 +40,7 @@ void Turns::withdraw(TurnClaim& claim) noexcept {
     const auto waiter = std::ranges::find(turn->waiting_, &claim, &Turn::Waiter::claim);
     if (waiter != turn->waiting_.end()) withdrawn.splice(withdrawn.end(), turn->waiting_, waiter);
   }
+  assert(withdrawn.size() == 1);
   lock.unlock();
   scheduler_.post(std::move(withdrawn.front().task));
 }
@@ -66,6 +69,7 @@ bool Turns::lend(TurnClaim& claim) noexcept {
   std::unique_lock lock(mutex_);
   if (!claim.holds_object || claim.shared_as != 0 || std::exchange(claim.has_lent, true)) return false;
   ++claim.of_object->lenders_;
+  assert(claim.of_object->lenders_ <= claim.of_object->holders_);
   // The blocking call may need a function's turn that a waiter here holds on to.
   std::vector<Turn*> kept;
   for (const Turn::Waiter& waiter : claim.of_object->waiting_) {
@@ -113,6 +117,7 @@ void Turns::hold(Turn& turn, const TurnClaim& claim) noexcept {
 }
 
 void Turns::hold(TurnClaim& claim) noexcept {
+  assert(!claim.holds_object);
   claim.is_waiting = false;
   if (claim.of_object && claim.shared_as == 0 && claim.chain == 0) claim.chain = ++last_chain_;
   if (claim.of_function != nullptr && !std::exchange(claim.holds_function, true))

@@ -1,6 +1,7 @@
 #include "rpc/references/owner_table.h"
 
 #include <algorithm>
+#include <cassert>
 
 namespace tensorcall::rpc {
 
@@ -12,6 +13,7 @@ void OwnerTable::retain(const ReferenceId& id, Use use) {
 
 void OwnerTable::release(const ReferenceId& id, Use use) {
   const auto found = entries_.find(id);
+  assert(found != entries_.end() && (use == Use::handle ? found->second.handles : found->second.makers) > 0);
   --(use == Use::handle ? found->second.handles : found->second.makers);
   review(found);
 }
@@ -102,6 +104,7 @@ void OwnerTable::drop(Entries::iterator entry, std::uint64_t holder) {
 void OwnerTable::review(Entries::iterator entry) {
   auto& [holders, handles, makers, is_promised, outcome, waiting] = entry->second;
   if (holders.empty() && handles == 0 && makers == 0) {
+    assert(!is_promised);
     if (outcome) effects.freed.push_back(std::move(outcome->value));
     entries_.erase(entry);
   } else if (!outcome && !is_promised && makers == 0) {

@@ -69,6 +69,7 @@ detail::Ref<detail::Pending> ItemReceiver::when_ready() {
     call_->link->ownership().end_lease();
     signal = add_signal();
   });
+  if (!signal) throw std::bad_alloc();
   return signal;
 }
 
