@@ -97,7 +97,7 @@ class TargetMatcher {
 
   Value match_entries(const Value& target, const Value& result, bool is_sole) {
     const EntryIndex index(result.entries());
-    std::vector<Value::Entry> entries(result.entries().size());
+    std::vector<Value::Entry> entries(result.entries().size(), Value::Entry(Value(), Value()));
     std::vector<bool> is_matched(entries.size());
     for (const auto& [key, item] : target.entries()) {
       const std::size_t at = index.find(key);

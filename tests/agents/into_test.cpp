@@ -23,7 +23,7 @@ Tensor blank(Int size) {
 
 bool is_blank(const Tensor& tensor) { return Value(tensor) == Value(blank(tensor.numel())); }
 
-const void* address_of(const Value& tensor) { return tensor.as<Tensor>().data(); }
+const void* elements_of(const Value& tensor) { return tensor.as<Tensor>().data(); }
 
 TEST_P(Into, TheResultHasTheTargetsAndTheirNewElements) {
   for (const bool checksums : {false, true}) {
@@ -41,8 +41,8 @@ TEST_P(Into, TheResultHasTheTargetsAndTheirNewElements) {
     }
     const Value result = future.get();
     EXPECT_EQ(result, sent);
-    EXPECT_EQ(address_of(*result.find("weight")), weight.data());
-    EXPECT_EQ(address_of(*result.find("bias")), bias.data());
+    EXPECT_EQ(elements_of(*result.find("weight")), weight.data());
+    EXPECT_EQ(elements_of(*result.find("bias")), bias.data());
   }
 }
 
@@ -74,7 +74,7 @@ TEST_P(Into, TiedTensorsAndTiedTargets) {
   EXPECT_EQ(echo(tied, tied, sent), Value::list({sent, sent}));
   EXPECT_EQ(echo(blank(kMedium), blank(kMedium), sent), Value::list({sent, sent}));
   EXPECT_EQ(echo(tied, tied, sent.clone()), Value::list({sent, sent}));
-  EXPECT_NE(address_of(echo(tied, {}, sent).items()[1]), tied.data());
+  EXPECT_NE(elements_of(echo(tied, {}, sent).items()[1]), tied.data());
   EXPECT_MAY_HAVE_RUN(SerializationError, "share memory", echo(tied, tied, pattern(kMedium, 2)));
 }
 
