@@ -27,7 +27,7 @@ set(parsers
   transport/shm/exporter.cpp transport/shm/gift_slab.cpp transport/shm/importer.cpp transport/shm/receive_arena.cpp
   transport/shm/send_arena.cpp transport/shm/shared_memory.cpp
   transport/shm/placement.cpp transport/shm/ring.cpp transport/shm/shared_file.cpp transport/shm/shm_connection.cpp
-  transport/shm/side_channel.cpp transport/shm/slab.cpp transport/shm/slab_pool.cpp
+  transport/shm/side_channel.cpp transport/shm/slab.cpp transport/shm/slab_path.cpp transport/shm/slab_pool.cpp
   transport/stream/frame_reader.cpp transport/stream/frame_writer.cpp)
 list(TRANSFORM parsers PREPEND ${PROJECT_SOURCE_DIR}/)
 target_sources(fuzz_support PRIVATE ${parsers})
