@@ -339,8 +339,11 @@ Options named(const char* host, int rank, int world_size, const Port& port) {
 }
 
 TEST(HostName, ThatMapsToLoopbackHereStillLetsOtherMachinesIn) {
-  Cluster group(3, "tcp", [](Options& options) { options.master_addr = "debian.test"; });
-  // One is for observers.
+  const Port for_observers;
+  Cluster group(3, "tcp", [&](Options& options) {
+    options.master_addr = "debian.test";
+    options.observer_port = for_observers.number();
+  });
   EXPECT_THAT(listening(), testing::AllOf(testing::SizeIs(4),
                                           testing::Each(testing::Key(testing::AnyOf("::", "0.0.0.0")))));
   for (int i = 0; i < 9; ++i) EXPECT_EQ(group[i / 3].call<int>(i % 3, "echo", i), i);
@@ -401,8 +404,10 @@ TEST_F(FileRendezvous, WaitingCanBeInterrupted) {
 }
 
 TEST(Interface, IsTheOnlyOneThatTakesCalls) {
-  Cluster group(2, "tcp", [](Options& options) {
+  const Port for_observers;
+  Cluster group(2, "tcp", [&](Options& options) {
     options.master_addr = "debian.test";
+    options.observer_port = for_observers.number();
     options.network_interface = "lo";
   });
   EXPECT_THAT(listening(), testing::AllOf(testing::SizeIs(3), testing::Each(testing::Key("127.0.0.1"))));

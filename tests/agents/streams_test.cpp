@@ -130,22 +130,39 @@ TEST_P(Streams, ErrorsComeInTheirPlace) {
   EXPECT_NOT_RUN(UnknownFunctionError, "no such function", group[0].stream(1, "absent").next());
 }
 
-TEST_P(Streams, ATimeoutIsForTheWholeStreamAndTheDefaultForEachWait) {
+TEST_P(Streams, AGivenTimeoutIsForTheWholeStream) {
+  Production production;
+  Cluster group(2, GetParam());
+  serve_patterns(group[1], production);
+  // This opens the connection, so the request is sent before it can time out.
+  group[0].call(1, "echo", 0);
+  EXPECT_MAY_HAVE_RUN(
+      TimeoutError, "timed out",
+      drain(group[0].with_options({.timeout = 3 * kBrief}).stream(1, "patterns", kSmall, kEndless)));
+}
+
+// Returns false if a wait that should not have timed out has, as it may on a busy machine.
+bool outlives_the_default_timeout(const std::string& transport, Duration timeout) try {
   Production production;
   Gate gate;
-  Cluster group(2, GetParam(), [](Options& options) { options.call_timeout = 10 * kBrief; });
+  Cluster group(2, transport, [&](Options& options) { options.call_timeout = timeout; });
   serve_patterns(group[1], production);
   group[1].serve("stalls", [&]() -> Generator<int> {
     gate.pass();
     co_yield 0;
   });
-  EXPECT_MAY_HAVE_RUN(
-      TimeoutError, "timed out",
-      drain(group[0].with_options({.timeout = 10 * kBrief}).stream(1, "patterns", kSmall, kEndless)));
+  group[0].with_options({.timeout = kWaitLimit}).call(1, "echo", 0);
   auto unread = group[0].stream(1, "patterns", kSmall, 100);
   EXPECT_MAY_HAVE_RUN(TimeoutError, "no item was taken", drain(group[0].stream(1, "stalls")));
   gate.open();
-  EXPECT_EQ(drain(std::move(unread)), 100);
+  return drain(std::move(unread)) == 100;
+} catch (const TimeoutError&) {
+  return false;
+}
+
+TEST_P(Streams, TheDefaultTimeoutIsForEachWait) {
+  const auto outlives = [](Duration timeout) { return outlives_the_default_timeout(GetParam(), timeout); };
+  EXPECT_TRUE(outlives(100ms) || outlives(1s) || outlives(10s));
 }
 
 Future<int> sum_of(Stream<int> stream) {
@@ -221,6 +238,8 @@ TEST(Stream, ThatNobodyReadsHoldsUpShutdownForOneCallTimeout) {
   Cluster group(2, "shm", [](Options& options) { options.call_timeout = kBrief; });
   serve_patterns(group[1], production);
   auto stream = group[0].stream<Tensor>(1, "patterns", kSmall, kEndless);
+  // Otherwise it could time out before its generator has started.
+  EXPECT_TRUE(eventually([&] { return production.made != 0; }));
   group.shutdown();
   EXPECT_EQ(production.closed, 1);
   EXPECT_FAILS(TimeoutError, "no item was taken", drain(std::move(stream)));

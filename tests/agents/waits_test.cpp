@@ -59,10 +59,9 @@ TEST_P(Timeouts, NameTheHolderOfATurnEvenIfNobodyWaitsForThat) {
 // The sanitizers check this most.
 TEST(Observer, ListsCallsWhileTheyComeAndGo) {
   Gate gate;
-  Options options;
-  Cluster group(2, "tcp", [&](Options& own) {
-    if (own.rank == 0) options = own;
-  });
+  // At the default ports, it could find the group of a test that runs beside this one.
+  const Port port;
+  Cluster group(2, "tcp", [&](Options& options) { options.observer_port = port.number(); });
   group[1].serve("hold", [&] { gate.pass(); });
   group[1].serve("serial", [&](const Value& value) { return group[1].call(0, "echo", value); },
                  {.serial = true});
@@ -72,7 +71,7 @@ TEST(Observer, ListsCallsWhileTheyComeAndGo) {
   EXPECT_TRUE(gate.await_arrivals(1));
   std::atomic<int> rounds = 0;
   std::atomic<bool> is_done = false;
-  detail::Observer observer(options);
+  detail::Observer observer(group[0].options());
   in_parallel(3, [&](int thread) {
     while (thread != 0 && !is_done) {
       group[0].send(1, "serial", 1);
