@@ -1,6 +1,6 @@
 # Each test_NAME.py is the CTest entry python_NAME, so that the files run side by side.
 
-set(pytest ${Python_EXECUTABLE} -m pytest --quiet -p no:cacheprovider)
+set(pytest ${Python_EXECUTABLE} -m pytest --quiet -p no:cacheprovider -p no:anyio)
 set(environment PYTHONPATH=${PROJECT_BINARY_DIR}/python BUILD_DIR=${PROJECT_BINARY_DIR})
 
 function(add_pytest name)

@@ -1,9 +1,26 @@
+import gc
+import os
 from functools import partial
 
 import pytest
 from support import group
 
 pytest.register_assert_rewrite("checkpoints", "machines")
+
+# PyTorch's idle threads would spin, on the cores that the agents and the other test files need.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Importing PyTorch makes many objects that live for good. Each garbage collection would visit them all,
+    and copy their pages in a forked child."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture
