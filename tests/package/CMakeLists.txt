@@ -13,7 +13,7 @@ set(environment
   CXX=${CMAKE_CXX_COMPILER}
   TENSORCALL=$<TARGET_FILE:tensorcall_cli>
   VERSION=${PROJECT_VERSION})
-tensorcall_python_test(websocket ENVIRONMENT ${environment})
+tensorcall_python_test(websocket ENVIRONMENT ${environment} PYTHONPATH=${PROJECT_SOURCE_DIR}/tests/python)
 tensorcall_python_test(package ENVIRONMENT ${environment})
 # Without ccache, it compiles the whole library again.
 set_tests_properties(package PROPERTIES TIMEOUT 900)

@@ -14,6 +14,7 @@ import unittest
 from pathlib import Path
 
 import working_tree
+from ports import reserved_port
 
 CMAKE = os.environ["CMAKE"]
 EXAMPLE = working_tree.ROOT / "examples/websocket"
@@ -23,15 +24,6 @@ ROUNDS = [
     f"round {number}: 2 updates of 4194304 bytes, weights at {weights}"
     for number, weights in enumerate((0.75, 1.125, 1.3125, 1.40625), 1)
 ]
-
-
-@contextlib.contextmanager
-def reserved_port():
-    """Others cannot take it, and a server with SO_REUSEADDR can."""
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        yield holder.getsockname()[1]
 
 
 def accepts(port):

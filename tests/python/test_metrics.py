@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 from commands import AWKWARD, TOKEN, address_of, command
+from ports import reserved_port
 from support import WAIT_LIMIT, eventually, group, joined, meeting, output_of, program, worker
 
 import tensorcall as tc
@@ -21,15 +22,6 @@ PAGE = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
 NAME = AWKWARD + "\nsecond line"
 NAME_AS_SHOWN = NAME.replace("\x1b", r"\x1b")
 REQUEST = b"GET /metrics HTTP/1.1\r\n\r\n"
-
-
-@contextlib.contextmanager
-def reserved_port():
-    """The kernel gives it to nobody else, but a server that sets SO_REUSEADDR can listen on it."""
-    with socket.socket() as holder:
-        holder.bind(("127.0.0.1", 0))
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        yield holder.getsockname()[1]
 
 
 @pytest.fixture
