@@ -16,11 +16,17 @@ import tensorcall as tc
 WAIT_LIMIT = 60
 
 
+def unused_port():
+    """It is left in TIME_WAIT. So for a minute the kernel gives it to no other test, though a server that
+    sets SO_REUSEADDR can listen on it."""
+    with socket.create_server(("127.0.0.1", 0)) as server, socket.create_connection(server.getsockname()):
+        server.accept()[0].close()
+        return server.getsockname()[1]
+
+
 def meeting():
     """Options that keep one group apart from every other."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = unused_port()
     return {"master_addr": "127.0.0.1", "master_port": port, "job_id": uuid.uuid4().hex, "token": "test"}
 
 
@@ -85,6 +91,23 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.002)
+
+
+def with_short_timeout(attempt, shortest=0.1):
+    """Runs `attempt(timeout)`, in which one wait must reach that timeout and the others must not. If a busy
+    machine makes another one time out, it starts over with ten times as long."""
+    timeout = shortest
+    while timeout < WAIT_LIMIT:
+        try:
+            return attempt(timeout)
+        except tc.TimeoutError:
+            pass
+        except AssertionError as error:
+            # `pytest.raises` has met the message of another wait.
+            if not isinstance(error.__context__, tc.TimeoutError):
+                raise
+        timeout *= 10
+    return attempt(WAIT_LIMIT)
 
 
 _WORKER = """

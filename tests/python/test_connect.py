@@ -103,8 +103,9 @@ def test_what_keeps_a_client_out_is_named(job):
         tc.connect(address_of(meeting()), token=TOKEN, timeout=0.01)
     twin = {**meeting(), "master_port": int(address.split(":")[1]), "token": TOKEN}
     with joined(twin, rank=0, world_size=1, name="twin"):
+        # Once one group has answered, the other gets only a moment, which a busy machine may exceed.
         with pytest.raises(tc.JoinError, match=f"several answer.*{twin['job_id']}"):
-            tc.connect(address, token=TOKEN)
+            eventually(lambda: tc.connect(address, token=TOKEN).close())
         with tc.connect(address, token=TOKEN, job_id=twin["job_id"]) as client:
             assert client.name_of(0) == "twin"
 

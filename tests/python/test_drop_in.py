@@ -166,6 +166,8 @@ def get_results():
 
 @on_rank_zero()
 def test_a_nested_call_inherits_no_deadline():
+    # This opens the connection, so the next call is sent before it can time out.
+    assert rpc.rpc_sync(1, get_results) == []
     with pytest.raises(tc.TimeoutError, match="'call_back' on rank 1"):
         rpc.rpc_sync(1, call_back, timeout=0.5)
     time.sleep(0.2)

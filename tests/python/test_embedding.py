@@ -5,7 +5,7 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from support import WAIT_LIMIT, eventually, group, joined, meeting, together, worker
+from support import WAIT_LIMIT, eventually, group, joined, meeting, together, with_short_timeout, worker
 from tables import contents, tables
 from torch import nn
 
@@ -167,13 +167,17 @@ def test_a_trainer_waits_for_the_server_to_make_the_table_and_compares_their_opt
 
 
 def test_a_step_that_times_out_names_who_is_late_and_does_not_count():
-    with tables(3, 4, 1, lr=1, init_std=0, agent_options={"call_timeout": 1}) as (_, (server, first, second)):
-        with pytest.raises(tc.TimeoutError, match="without a push from rank 2"):
-            first.push([0], [[1]])
-        with pytest.raises(tc.UsageError, match="not among the trainers"):
-            server.push([0], [[1]])
-        assert together(partial(first.push, [1], [[1]]), second.leave) == [1, None]
-        assert contents(server)[:, 0].tolist() == [0, -1, 0, 0]
+    def attempt(timeout):
+        options = {"lr": 1, "init_std": 0, "agent_options": {"call_timeout": timeout}}
+        with tables(3, 4, 1, **options) as (_, (server, first, second)):
+            with pytest.raises(tc.TimeoutError, match="without a push from rank 2"):
+                first.push([0], [[1]])
+            with pytest.raises(tc.UsageError, match="not among the trainers"):
+                server.push([0], [[1]])
+            assert together(partial(first.push, [1], [[1]]), second.leave) == [1, None]
+            assert contents(server)[:, 0].tolist() == [0, -1, 0, 0]
+
+    with_short_timeout(attempt)
 
 
 @pytest.mark.parametrize("on_loss", ["fail", "shrink"])

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import joined, meeting, worker
+from support import joined, meeting, with_short_timeout, worker
 from tables import contents, tables
 
 import tensorcall as tc
@@ -154,12 +154,15 @@ def test_a_table_does_not_replace_anothers_checkpoint(tmp_path):
 
 @pytest.mark.parametrize("synchronous", [True, False])
 def test_a_push_that_times_out_during_a_checkpoint_does_not_count(synchronous):
-    options = {"init_std": 0, "lr": 1, "synchronous": synchronous, "agent_options": {"call_timeout": 1}}
-    with tables(1, 3, 1, **options) as ((agent,), (table,)):
-        agent.call(0, "tensorcall:table/items/hold", 7)
-        with pytest.raises(tc.TimeoutError):
-            table.push([0], [[1]])
-        time.sleep(0.05)  # The server's clock for deadlines is coarse.
-        agent.call(0, "tensorcall:table/items/release", 7)
-        table.push([1], [[1]])
-        assert contents(table).tolist() == [[0], [-1], [0]]
+    def attempt(timeout):
+        options = {"init_std": 0, "lr": 1, "synchronous": synchronous}
+        with tables(1, 3, 1, agent_options={"call_timeout": timeout}, **options) as ((agent,), (table,)):
+            agent.call(0, "tensorcall:table/items/hold", 7)
+            with pytest.raises(tc.TimeoutError):
+                table.push([0], [[1]])
+            time.sleep(0.05)  # The server's clock for deadlines is coarse.
+            agent.call(0, "tensorcall:table/items/release", 7)
+            table.push([1], [[1]])
+            assert contents(table).tolist() == [[0], [-1], [0]]
+
+    with_short_timeout(attempt)

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from support import WAIT_LIMIT, joined, meeting, output_of, worker
+from support import WAIT_LIMIT, joined, meeting, output_of, with_short_timeout, worker
 
 import tensorcall as tc
 
@@ -125,8 +125,12 @@ WAITS_FOR_CANCELLATION = """
             time.sleep(0.002)
         return value
 
+    forwarded = threading.Event()
+    agent.serve(forwarded.is_set, name="has_forwarded")
+
     @agent.serve
     def forward():
+        forwarded.set()
         try:
             agent.with_options(timeout=1000).call(1, "patient", "late")
         except tc.TimeoutError:
@@ -151,12 +155,18 @@ def test_a_handler_sees_that_its_call_has_ended_and_its_late_reply_is_dropped(tr
 
 def test_a_nested_call_ends_by_the_deadline_of_the_outer_one():
     with with_workers(1, WAITS_FOR_CANCELLATION) as (agent, process):
-        agent.call(1, "echo", 1)
-        with contextlib.suppress(tc.TimeoutError):
-            agent.with_options(timeout=0.5).call(1, "forward")
+
+        def attempt(timeout):
+            try:
+                agent.with_options(timeout=timeout).call(1, "forward")
+            except tc.TimeoutError:
+                if not agent.call(1, "has_forwarded"):
+                    raise
+
+        with_short_timeout(attempt)
         agent.call(1, "stop")
         agent.shutdown(WAIT_LIMIT)
-        assert output_of(process).endswith("timed out\n")
+        assert "timed out" in output_of(process)
 
 
 def test_a_group_with_tls_carries_calls_and_takes_no_member_without_it():

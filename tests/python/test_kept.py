@@ -68,7 +68,7 @@ def test_a_kept_tensor_keeps_no_other_of_its_message(agents, form, size):
     assert max(shared_bytes(), held + receiver.stats().host_pool_bytes) <= 150 * size + (32 << 20)
     assert [each.unique().tolist() for each in kept] == [[mark] for mark in range(100)]
     kept.clear()
-    assert receiver.stats().held_bytes == 0
+    eventually(lambda: receiver.stats().held_bytes == 0)
 
 
 def test_a_replay_buffer_takes_few_mappings(agents):

@@ -9,7 +9,18 @@ import time
 import numpy as np
 import pytest
 import torch
-from support import WAIT_LIMIT, eventually, group, joined, meeting, output_of, program, together, worker
+from support import (
+    WAIT_LIMIT,
+    eventually,
+    group,
+    joined,
+    meeting,
+    output_of,
+    program,
+    together,
+    with_short_timeout,
+    worker,
+)
 
 import tensorcall as tc
 
@@ -242,17 +253,22 @@ def test_a_stream_that_its_callee_cuts_short_ends_with_an_error(agents, serve):
 
 
 def test_a_generator_that_never_pauses_lets_other_calls_have_its_turn(agents):
-    stopped = threading.Event()
+    queued, stopped = threading.Event(), threading.Event()
     agents[1].serve(stopped.set, name="stop", serial="shared")
 
     @agents[1].serve(serial="shared")
     def items():
+        yield False
+        queued.wait(WAIT_LIMIT)
         for _ in range(10):  # fewer than it may run ahead
             yield stopped.wait(0.05)
 
     stream = agents[0].stream(1, "items")
     next(stream)
-    agents[0].call(1, "stop")
+    agents[0].send(1, "stop")
+    # Requests are read in order, so `stop` is now in line for the turn.
+    agents[0].call(1, "echo", 0)
+    queued.set()
     assert list(stream)[-1] is True
 
 
@@ -289,10 +305,13 @@ def test_a_forgotten_stream_does_not_hold_up_shutdown(elastic):
         yield 1
         await asyncio.Event().wait()
 
-    with group(call_timeout=0.5, elastic=elastic) as agents:
-        agents[1].serve(events)
-        stream = agents[0].stream(1, "events")
-        next(stream)
-        together(*[lambda agent=agent: agent.shutdown(WAIT_LIMIT) for agent in agents[elastic:]])
-        with pytest.raises(tc.TimeoutError):
+    def attempt(timeout):
+        with group(call_timeout=timeout, elastic=elastic) as agents:
+            agents[1].serve(events)
+            stream = agents[0].stream(1, "events")
             next(stream)
+            together(*[lambda agent=agent: agent.shutdown(WAIT_LIMIT) for agent in agents[elastic:]])
+            with pytest.raises(tc.TimeoutError):
+                next(stream)
+
+    with_short_timeout(attempt)

@@ -7,7 +7,7 @@ import signal
 import numpy as np
 import pytest
 import torch
-from support import WAIT_LIMIT, eventually, joined, meeting, worker
+from support import WAIT_LIMIT, eventually, joined, meeting, with_short_timeout, worker
 from weights import assert_same, make_weights, received, step, synced, zeros_like
 
 import tensorcall as tc
@@ -144,21 +144,25 @@ def test_a_step_that_fails_leaves_the_old_version():
 
 
 def test_a_frozen_publisher_ends_a_transfer_by_its_deadline():
-    options = {**meeting(), "elastic": True, "heartbeat_timeout": None}
     source = """
         import numpy as np
         from tensorcall import training
         training.ModelSync(agent, server=1).publish({str(n): np.full(1 << 20, n, np.int16) for n in range(4)})
         agent.watch_members(lambda change: change.member.rank == agent.rank and print("joined"))
     """
-    with joined(options, rank=0) as agent, worker(options, source, rank=1, elastic=True) as publisher:
-        assert publisher.stdout.readline() == "joined\n"
-        client = training.ModelSync(agent, server=1)
-        stream = client.stream(timeout=4)
-        assert np.all(next(stream)[1] == 0)
-        publisher.send_signal(signal.SIGSTOP)
-        os.waitpid(publisher.pid, os.WUNTRACED)
-        with pytest.raises(tc.TimeoutError, match="needs another pull"):
-            list(stream)
-        with pytest.raises(tc.UsageError, match="has failed"):
-            next(stream)
+
+    def attempt(timeout):
+        options = {**meeting(), "elastic": True, "heartbeat_timeout": None}
+        with joined(options, rank=0) as agent, worker(options, source, rank=1, elastic=True) as publisher:
+            assert publisher.stdout.readline() == "joined\n"
+            client = training.ModelSync(agent, server=1)
+            stream = client.stream(timeout=timeout)
+            assert np.all(next(stream)[1] == 0)
+            publisher.send_signal(signal.SIGSTOP)
+            os.waitpid(publisher.pid, os.WUNTRACED)
+            with pytest.raises(tc.TimeoutError, match="needs another pull"):
+                list(stream)
+            with pytest.raises(tc.UsageError, match="has failed"):
+                next(stream)
+
+    with_short_timeout(attempt, shortest=0.5)
