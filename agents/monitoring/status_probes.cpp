@@ -64,8 +64,17 @@ StatusProbes::Found StatusProbes::find_groups(const Options& options, Authentica
         open(candidate, std::move(result));
       });
     }
-    // The first port is the likeliest, and a firewall may well leave the others silent.
-    await({candidates.front()}, kRankZeroTimeout);
+    // The first port is the likeliest, and a firewall may well leave the others silent. But if another
+    // program has that port, the group must get just as long on a later one.
+    const auto is_wanted = [&](const ProbePtr& each) {
+      return each->report && !difference(*each->report, options);
+    };
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kRankZeroTimeout, [&] {
+      return std::ranges::all_of(candidates, &Probe::is_settled) ||
+             (candidates.front()->is_settled() && std::ranges::any_of(candidates, is_wanted));
+    });
+    lock.unlock();
     for (const Probe& seen : await(candidates, 300ms)) {
       if (seen.link) seen.link->close("the observer has what it came for");
       const std::optional<std::string> other = seen.report ? difference(*seen.report, options) : std::nullopt;

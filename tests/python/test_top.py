@@ -6,6 +6,7 @@ import os
 import pty
 import re
 import signal
+import socket
 import subprocess
 import threading
 
@@ -37,14 +38,24 @@ def stuck_group(place, **options):
             call.result()
 
 
+def members_in_top(*words, answering, **variables):
+    """It gives a member a second to answer, which a busy machine may exceed. Then it looks again."""
+    looks = []
+
+    def all_have_answered():
+        looks.append(answer("top", *words, "--once", **variables)["members"])
+        return sum("cpu_percent" in each for each in looks[-1]) >= answering
+
+    eventually(all_have_answered)
+    return looks[-1]
+
+
 @pytest.mark.parametrize(
     "options", [{}, {"transports": ["shm"]}, {"transports": ["tensorpipe"]}, {"tls": True}], ids=str
 )
 def test_it_shows_every_members_figures_without_becoming_one(place, options):
     with stuck_group(place, **options) as agents:
-        members = answer("top", address_of(place), "--once", TENSORCALL_TLS=str(options.get("tls", "")))[
-            "members"
-        ]
+        members = members_in_top(address_of(place), answering=3, TENSORCALL_TLS=str(options.get("tls", "")))
         assert [(each["name"], each["state"], each["pid"]) for each in members] == [
             (f"worker{rank}", "answers", os.getpid()) for rank in range(3)
         ]
@@ -100,7 +111,7 @@ def test_a_ranks_process_id_gives_the_address_and_a_frozen_member_is_named(place
         eventually(lambda: len(agent.members()) == 4)
         frozen.send_signal(signal.SIGSTOP)
         os.waitid(os.P_PID, frozen.pid, os.WSTOPPED)
-        seen = answer("top", "--pid", founder.pid, "--once", TENSORCALL_TOKEN="another")["members"]
+        seen = members_in_top("--pid", founder.pid, answering=2, TENSORCALL_TOKEN="another")
         found = answer("doctor", address_of(place), status=1)
     members = {each["name"]: each for each in seen}
     states = {"founder": "answers", "hidden": "dials_only", "frozen": "silent", "here": "answers"}
@@ -111,6 +122,24 @@ def test_a_ranks_process_id_gives_the_address_and_a_frozen_member_is_named(place
     assert {each["name"]: each["state"] for each in found["members"]} == states
     (problem,) = found["problems"]
     assert "(frozen) is not reached" in problem["problem"] and "stopped" in problem["remedy"]
+
+
+def test_a_group_that_is_slow_to_answer_is_found_though_its_first_port_was_taken(place):
+    def is_found_after_a_pause():
+        founder.send_signal(signal.SIGSTOP)
+        os.waitid(os.P_PID, founder.pid, os.WSTOPPED)
+        (resume := threading.Timer(0.7, founder.send_signal, [signal.SIGCONT])).start()
+        top = [TENSORCALL, "top", address_of(place), "--once"]
+        done = subprocess.run(top, env={"TENSORCALL_TOKEN": TOKEN}, capture_output=True, timeout=WAIT_LIMIT)
+        resume.join()
+        return done.returncode == 0
+
+    with socket.socket() as holder:
+        # If this fails, another program has taken it.
+        with contextlib.suppress(OSError):
+            holder.bind(("127.0.0.1", place["master_port"] + 909))
+        with worker(place, elastic=True) as founder, joined(place, elastic=True):
+            eventually(is_found_after_a_pause)
 
 
 def test_a_group_is_found_by_its_rendezvous_file(place, tmp_path):
