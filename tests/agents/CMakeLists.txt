@@ -25,6 +25,7 @@ tensorcall_test(agent_parts
   LINKS tensorcall_agents ${CMAKE_DL_LIBS})
 add_dependencies(agent_parts_test agents_peer)
 tensorcall_test(rendezvous
-  SOURCES launchers_test.cpp rendezvous_test.cpp support.cpp
+  SOURCES control_codec_test.cpp host_names_test.cpp launchers_test.cpp listening_test.cpp rendezvous_test.cpp
+    support.cpp
   LINKS tensorcall_agents ${CMAKE_DL_LIBS})
 tensorcall_test(fork SOURCES fork_test.cpp LINKS agents_support)

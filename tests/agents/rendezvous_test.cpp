@@ -1,141 +1,24 @@
-// Meeting through a store, a file or a host name, and where agents listen.
+// Meeting through a store or a file.
 
 #include <arpa/inet.h>
-#include <dlfcn.h>
-#include <netdb.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <barrier>
 #include <filesystem>
 #include <fstream>
-#include <future>
-#include <list>
-#include <set>
 #include <sstream>
 
 #include <fmt/core.h>
 
-#include "agents/membership/control_codec.h"
-#include "core/os/interruption.h"
 #include "core/os/system.h"
-#include "serde/control/control.h"
-#include "tests/agents/support.h"
-
-namespace {
-
-std::atomic<int> silent_lookups{0};
-std::atomic<bool> late_name_exists{false};
-
-}  // namespace
-
-// The name server of these tests. It replaces the C library's for the whole program.
-extern "C" int getaddrinfo(const char* name, const char* service, const addrinfo* req, addrinfo** pai) {
-  const auto real = reinterpret_cast<decltype(&getaddrinfo)>(::dlsym(RTLD_NEXT, "getaddrinfo"));
-  const std::string_view host = name;
-  if (!host.ends_with(".test")) return real(name, service, req, pai);
-  if (host == "silent.test") {
-    ++silent_lookups;
-    while (true) ::pause();
-  }
-  const bool exists = host == "debian.test" || (host == "late.test" && late_name_exists.exchange(true));
-  return exists ? real("127.0.1.1", service, req, pai) : EAI_NONAME;
-}
+#include "tests/agents/meeting.h"
 
 namespace tensorcall::test {
 namespace {
 
 namespace fs = std::filesystem;
 using testing::HasSubstr;
-
-// Joins, checks that every rank is of the same group, and shuts down.
-void join_and_call(const Options& options, int group = 0) {
-  Agent agent(options);
-  agent.serve("group", [group] { return group; });
-  agent.join();
-  for (int rank = 0; rank < agent.world_size(); ++rank) EXPECT_EQ(agent.call<int>(rank, "group"), group);
-  agent.shutdown(kWaitLimit);
-}
-
-std::future<void> start(const Options& options, int group = 0) {
-  return std::async(std::launch::async, join_and_call, options, group);
-}
-
-Options briefly(Options options) {
-  options.join_timeout = kBrief;
-  return options;
-}
-
-// The sockets on which this process listens, as address and port.
-std::set<std::pair<std::string, int>> listening() {
-  std::set<std::pair<std::string, int>> found;
-  for (const fs::directory_entry& entry : fs::directory_iterator("/proc/self/fd")) {
-    const int socket = std::stoi(entry.path().filename());
-    int listens = 0;
-    socklen_t size = sizeof listens;
-    if (::getsockopt(socket, SOL_SOCKET, SO_ACCEPTCONN, &listens, &size) != 0 || listens == 0) continue;
-    sockaddr_storage storage{};
-    auto* address = reinterpret_cast<sockaddr*>(&storage);
-    std::array<char, NI_MAXHOST> host{};
-    std::array<char, NI_MAXSERV> port{};
-    size = sizeof storage;
-    if (::getsockname(socket, address, &size) != 0 || storage.ss_family == AF_UNIX) continue;
-    ::getnameinfo(address, size, host.data(), host.size(), port.data(), port.size(),
-                  NI_NUMERICHOST | NI_NUMERICSERV);
-    found.emplace(host.data(), std::stoi(port.data()));
-  }
-  return found;
-}
-
-// Neighbouring ports that no other program gets.
-struct Range {
-  explicit Range(std::size_t count) {
-    while (ports.size() < count) {
-      ports.emplace_back(ports.empty() ? 0 : ports.back().number() + 1);
-      if (ports.back().number() == 0) ports.clear();
-    }
-  }
-  PortRange get() const { return {ports.front().number(), ports.back().number()}; }
-
-  std::list<Port> ports;
-};
-
-class MemoryStore final : public Store {
- public:
-  void set(const std::string& key, const std::string& value) override {
-    const std::lock_guard lock(mutex_);
-    values_[key] = edit ? edit(value) : value;
-  }
-  std::optional<std::string> get(const std::string& key) override {
-    const std::lock_guard lock(mutex_);
-    ++reads;
-    return values_.contains(key) ? std::optional(values_[key]) : std::nullopt;
-  }
-  Variables values() {
-    const std::lock_guard lock(mutex_);
-    return values_;
-  }
-
-  std::function<std::string(const std::string&)> edit;
-  std::atomic<int> reads{0};
-
- private:
-  std::mutex mutex_;
-  Variables values_;
-};
-
-class StoreRendezvous : public testing::Test {
- protected:
-  Options options(int rank, int world_size = 2) const {
-    Options options = options_for(rank, world_size, Port());
-    options.rendezvous_port = 0;
-    options.store = store_;
-    return options;
-  }
-
-  const std::shared_ptr<MemoryStore> store_ = std::make_shared<MemoryStore>();
-};
 
 TEST_F(StoreRendezvous, NeedsNoMasterAddrAndWinsOverAFile) {
   in_parallel(3, [&](int rank) {
@@ -178,10 +61,10 @@ TEST_F(StoreRendezvous, AStaleKeyNeverLeadsIntoTheGroupThatNowHasItsPort) {
   first.rendezvous_port = port.number();
   EXPECT_FAILS(TimeoutError, "rank 1 did not come", join_and_call(briefly(first)));
   first.store = other_store;
-  auto other_first = start(first, 1);
+  auto other_first = begin_joining(first, 1);
   ASSERT_TRUE(eventually([&] { return !other_store->values().empty(); }));
 
-  auto second = start(options(1));
+  auto second = begin_joining(options(1));
   ASSERT_TRUE(eventually([&] { return store_->reads >= 3; }));
   join_and_call(options(0));
   second.get();
@@ -200,7 +83,7 @@ TEST_F(StoreRendezvous, AValueThatMakesNoSenseIsWaitedOut) {
 }
 
 TEST_F(StoreRendezvous, AWrongTokenIsExplained) {
-  auto first = start(options(0));
+  auto first = begin_joining(options(0));
   Options stranger = options(1);
   stranger.token = "another";
   EXPECT_FAILS(JoinError, "TENSORCALL_TOKEN", join_and_call(stranger));
@@ -271,7 +154,7 @@ class FileRendezvous : public testing::Test {
 
 TEST_F(FileRendezvous, WorksInAnyOrderAndLeavesOneFileWithoutTheToken) {
   for (int last = 0; last < 3; ++last) {
-    std::array early{start(options((last + 1) % 3, 3)), start(options((last + 2) % 3, 3))};
+    std::array early{begin_joining(options((last + 1) % 3, 3)), begin_joining(options((last + 2) % 3, 3))};
     EXPECT_EQ(early[0].wait_for(kBrief), std::future_status::timeout);
     join_and_call(options(last, 3));
     for (auto& rank : early) rank.get();
@@ -332,161 +215,8 @@ TEST_F(FileRendezvous, ATimeoutSaysWhatTheFileHeld) {
   }));
 }
 
-Options named(const char* host, int rank, int world_size, const Port& port) {
-  Options options = options_for(rank, world_size, port);
-  options.master_addr = host;
-  return options;
-}
-
-TEST(HostName, ThatMapsToLoopbackHereStillLetsOtherMachinesIn) {
-  const Port for_observers;
-  Cluster group(3, "tcp", [&](Options& options) {
-    options.master_addr = "debian.test";
-    options.observer_port = for_observers.number();
-  });
-  EXPECT_THAT(listening(), testing::AllOf(testing::SizeIs(4),
-                                          testing::Each(testing::Key(testing::AnyOf("::", "0.0.0.0")))));
-  for (int i = 0; i < 9; ++i) EXPECT_EQ(group[i / 3].call<int>(i % 3, "echo", i), i);
-}
-
-TEST(HostName, MayAppearLate) {
-  const Port port;
-  late_name_exists = false;
-  in_parallel(2, [&](int rank) { join_and_call(named("late.test", rank, 2, port)); });
-}
-
-TEST(HostName, ThatIsUnknownIsBlamedForTheTimeout) {
-  const Port port;
-  EXPECT_TRUE(eventually([&] {
-    return fails(typeid(TimeoutError), "cannot look up unknown.test",
-                 [&] { join_and_call(briefly(named("unknown.test", 1, 2, port))); });
-  }));
-}
-
-TEST(HostName, LoopbackIsPointedOutInATimeout) {
-  const Port port;
-  for (const int rank : {0, 1}) {
-    EXPECT_FAILS(TimeoutError, "MASTER_ADDR", join_and_call(briefly(options_for(rank, 2, port))));
-  }
-}
-
-class InterruptWhen final : core::Interruption {
- public:
-  explicit InterruptWhen(std::function<bool()> condition) : condition_(std::move(condition)) {}
-
- private:
-  bool ask() noexcept override { return condition_(); }
-
-  std::function<bool()> condition_;
-};
-
-// Without the interruption, join would never end.
-void expect_to_be_interrupted(
-    Options options, const std::function<bool()>& when = [] { return true; }) {
-  options.join_timeout = kNoTimeout;
-  const InterruptWhen interruption(when);
-  EXPECT_THROW(join_and_call(options), Error);
-}
-
-TEST(Interrupting, EndsAJoinWhoseLookupHangs) {
-  const int before = silent_lookups;
-  expect_to_be_interrupted(named("silent.test", 1, 2, Port()), [&] { return silent_lookups > before; });
-}
-
-TEST(Interrupting, EndsAJoinThatGetsNoAnswer) {
-  const Port port;
-  port.occupy();
-  expect_to_be_interrupted(options_for(1, 2, port));
-}
-
 TEST_F(FileRendezvous, WaitingCanBeInterrupted) {
   for (const int rank : {1, 0}) expect_to_be_interrupted(options(rank));
-}
-
-TEST(Interface, IsTheOnlyOneThatTakesCalls) {
-  const Port for_observers;
-  Cluster group(2, "tcp", [&](Options& options) {
-    options.master_addr = "debian.test";
-    options.observer_port = for_observers.number();
-    options.network_interface = "lo";
-  });
-  EXPECT_THAT(listening(), testing::AllOf(testing::SizeIs(3), testing::Each(testing::Key("127.0.0.1"))));
-  for (const int rank : {0, 1}) EXPECT_EQ(group[rank].call<int>(1 - rank, "echo", 5), 5);
-}
-
-TEST_F(StoreRendezvous, EveryListenerIsOnTheInterfaceAndInTheRange) {
-  const Range range(4);
-  const auto confined = [&](int rank) {
-    Options own = options(rank, 3);
-    own.transports = {"tcp", "shm"};
-    own.network_interface = "lo";
-    own.port_range = range.get();
-    return own;
-  };
-  std::array early{start(confined(0)), start(confined(1))};
-  EXPECT_TRUE(eventually([] { return listening().size() == 3; }));
-  EXPECT_THAT(listening(),
-              testing::Each(testing::Pair("127.0.0.1", testing::AllOf(testing::Ge(range.get().first),
-                                                                      testing::Le(range.get().last)))));
-  join_and_call(confined(2));
-  for (auto& rank : early) rank.get();
-}
-
-TEST(Ports, ThatAreTakenOrMeantForTheRendezvousAreSkipped) {
-  const Range range(3);
-  range.ports.back().occupy();
-  in_parallel(2, [&](int rank) {
-    Options options = options_for(rank, 2, range.ports.front(), rank == 0 ? "tcp" : "shm");
-    options.port_range = range.get();
-    Agent agent(options);
-    agent.join();
-    if (rank == 0) {
-      EXPECT_THAT(listening(), testing::ElementsAre(testing::Pair("127.0.0.1", range.get().first + 1),
-                                                    testing::Pair("127.0.0.1", range.get().last)));
-    }
-    agent.shutdown(kWaitLimit);
-  });
-}
-
-TEST_F(StoreRendezvous, ARangeThatIsUsedUpFailsJoin) {
-  const Range range(1);
-  Options own = options(0);
-  own.port_range = range.get();
-  EXPECT_FAILS(JoinError, "rank 0 finds no free port", join_and_call(own));
-  range.ports.front().occupy();
-  own.rank = 1;
-  EXPECT_FAILS(JoinError, "Widen port_range (TENSORCALL_PORT_RANGE)", join_and_call(own));
-}
-
-wire::Control roster_of(int size) {
-  wire::Roster roster;
-  for (int rank = 0; rank < size; ++rank) {
-    roster.members.emplace_back().rank = rank;
-    roster.members.back().name = "worker" + std::to_string(rank);
-  }
-  wire::Control message;
-  message.__set_roster(roster);
-  return message;
-}
-
-TEST(ControlCodec, CompressesOnlyALargeMessage) {
-  EXPECT_EQ(agents::encode_control(roster_of(2)), serde::to_thrift(roster_of(2)));
-  const std::string bytes = agents::encode_control(roster_of(1000));
-  EXPECT_LT(bytes.size(), serde::to_thrift(roster_of(1000)).size() / 2);
-  EXPECT_TRUE(agents::decode_control(bytes) == roster_of(1000));
-}
-
-TEST(ControlCodec, RefusesACompressedMessageOfTheWrongSize) {
-  const std::string bytes = agents::encode_control(roster_of(1000));
-  const auto sound = serde::from_thrift<wire::Control>(std::as_bytes(std::span(bytes)));
-  for (const std::int32_t size : {-1, 0, sound.deflated.size - 1, sound.deflated.size + 1, INT32_MAX}) {
-    wire::Control message = sound;
-    message.deflated.size = size;
-    EXPECT_THROW(agents::decode_control(serde::to_thrift(message)), SerializationError) << size;
-  }
-  wire::Control cut_short = sound;
-  cut_short.deflated.bytes.resize(sound.deflated.bytes.size() / 2);
-  EXPECT_THROW(agents::decode_control(serde::to_thrift(cut_short)), SerializationError);
 }
 
 }  // namespace
