@@ -125,8 +125,8 @@ TEST_P(Memory, RunningOutWhileSendingFailsThatCallOnly) {
 }
 
 Member with_small_gpu() {
-  return {.variables = {{"STAND_IN_CUDA_MACHINE", "small " + std::to_string(::getpid())},
-                        {"STAND_IN_CUDA_MEMORY", std::to_string(32 * kMiB)}}};
+  return {
+      .variables = {{"STAND_IN_CUDA_MACHINE", "small"}, {"STAND_IN_CUDA_MEMORY", std::to_string(32 * kMiB)}}};
 }
 
 TEST(SmallGpu, RunningOutWhileReceivingFailsThatCallOnly) {

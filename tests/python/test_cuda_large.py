@@ -3,7 +3,6 @@
 import contextlib
 import os
 import signal
-import uuid
 
 import pytest
 from cuda_support import ON_STAND_IN, remote
@@ -42,9 +41,9 @@ agent.serve(lambda wanted=True: model if wanted else None, name="serial", serial
 
 
 @contextlib.contextmanager
-def machine(**variables):
+def machine(name, **variables):
     """Two processes with GPUs of their own."""
-    variables |= {"STAND_IN_CUDA_MACHINE": uuid.uuid4().hex, "STAND_IN_CUDA_MEMORY": str(GPU)}
+    variables |= {"STAND_IN_CUDA_MACHINE": name, "STAND_IN_CUDA_MEMORY": str(GPU)}
     prelude = f"os.environ.update({variables})"
     with remote(prelude) as trainer, remote(prelude) as server:
         yield trainer, server
@@ -68,7 +67,7 @@ def joined(trainer, server, gpu, path):
 
 @pytest.fixture(scope="module")
 def processes():
-    with machine() as both:
+    with machine("quick") as both:
         yield both
 
 
@@ -110,7 +109,10 @@ def stop(before):
 
 threading.Thread(target=stop, args=[count(b"copied_bytes") + count(b"host_bytes")]).start()
 """
-    with machine(STAND_IN_CUDA_DELAY_US="40000") as (trainer, server), joined(trainer, server, 0, path):
+    with (
+        machine("slow", STAND_IN_CUDA_DELAY_US="40000") as (trainer, server),
+        joined(trainer, server, 0, path),
+    ):
         for end in "cancel", "kill":
             trainer.run(stop_half_way)
             server.run("future = agent.with_options(into=model).call_async(0, 'serial')")
