@@ -15,8 +15,8 @@ RUN_ON_EACH_TRANSPORT(Flow);
 constexpr Int kUnit = 10000;
 void narrow(Options& options) { options.credit_bytes = options.backlog_bytes = 100000; }
 
-void start(std::vector<Future<>>& futures, int count, const Caller& caller, const char* function,
-           Int floats) {
+void start_calls(std::vector<Future<>>& futures, int count, const Caller& caller, const char* function,
+                 Int floats) {
   for (int i = 0; i < count; ++i) futures.push_back(caller.call_async(1, function, pattern(floats)));
 }
 
@@ -49,7 +49,7 @@ TEST_P(Flow, BlockedHandlersLeaveRoomForTheCallThatReleasesThem) {
   group[1].serve("block", [&](const Tensor&) { gate.pass(); });
   group[1].serve("release", [&] { gate.open(); });
   std::vector<Future<>> futures;
-  start(futures, 64, group[0], "block", 1);
+  start_calls(futures, 64, group[0], "block", 1);
   EXPECT_TRUE(gate.await_arrivals(64));
   group[0].call(1, "release");
   finish(futures);
@@ -60,7 +60,7 @@ TEST_P(Flow, HandlersPastTheCapQueueWhileRepliesAndDeadlinesGoOn) {
   Cluster group(2, GetParam(), [](Options& options) { options.max_running_handlers = 3; });
   group[1].serve("block", [&](const Tensor&) { gate.pass(); });
   std::vector<Future<>> futures;
-  start(futures, 10, group[0], "block", 1);
+  start_calls(futures, 10, group[0], "block", 1);
   EXPECT_TRUE(gate.await_arrivals(3));
   EXPECT_EQ(group[1].call<int>(0, "echo", 1), 1);
   EXPECT_FAILS(TimeoutError, "timed out", group[1].with_options({.timeout = kBrief}).call(1, "echo", 1));
@@ -133,7 +133,7 @@ TEST_P(Flow, CreditBoundsWhatIsSentAndTheBacklogWhatWaits) {
   group[1].serve("block", [&](const Tensor&) { gate.pass(); });
   connect(group);
   std::vector<Future<>> futures;
-  start(futures, 4, group[0], "block", kUnit);
+  start_calls(futures, 4, group[0], "block", kUnit);
   EXPECT_FAILS(OverloadedError, "backlog_bytes", group[0].call_async(1, "block", pattern(kUnit)).get());
   EXPECT_FAILS(TimeoutError, "was not sent",
                group[0].with_options({.timeout = kBrief}).call(1, "block", pattern(1)));
@@ -153,7 +153,7 @@ TEST_P(Flow, OversizedRequestsGoOneAtATimeBesideSmallOnes) {
   group[1].serve("block", [&](const Tensor& tensor) { (tensor.numel() == 1 ? small : large).pass(); });
   std::vector<Future<>> futures;
   for (const Int floats : {Int{1}, 100 * kUnit, Int{1}, 100 * kUnit})
-    start(futures, 1, group[0], "block", floats);
+    start_calls(futures, 1, group[0], "block", floats);
   EXPECT_TRUE(small.await_arrivals(2));
   EXPECT_TRUE(large.await_arrivals(1));
   EXPECT_EQ(messages(group[0].stats(1).sent), 3);
@@ -169,7 +169,7 @@ TEST_P(Flow, CreditReturnsWhenAHandlerWaitsInTheLibrary) {
   group[2].serve("block", [&] { gate.pass(); });
   group[1].serve("relay", [&](const Tensor&) { group[1].call(2, "block"); });
   std::vector<Future<>> futures;
-  start(futures, 12, group[0], "relay", kUnit);
+  start_calls(futures, 12, group[0], "relay", kUnit);
   EXPECT_TRUE(gate.await_arrivals(12));
   gate.open();
   finish(futures);
@@ -185,7 +185,7 @@ TEST_P(Flow, CreditReturnsThoughTheTensorsAreKeptAndTheAnswersPutOff) {
   };
   group[1].serve("keep", keep, {.serial = true});
   std::vector<Future<>> futures;
-  start(futures, 12, group[0], "keep", kUnit);
+  start_calls(futures, 12, group[0], "keep", kUnit);
   finish(futures);
 }
 
@@ -221,7 +221,7 @@ TEST_P(Flow, ANestedCallPassesASerialQueueThatHoldsAllTheCredit) {
                  {.serial = true});
   connect(group);
   std::vector<Future<>> futures;
-  start(futures, 4, group[0], "in turn", kUnit);
+  start_calls(futures, 4, group[0], "in turn", kUnit);
   gate.open();
   finish(futures);
 }
