@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 from functools import partial
@@ -21,6 +22,8 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        # Otherwise extension modules would report their frozen objects as leaks.
+        atexit.register(gc.unfreeze)
 
 
 @pytest.fixture
