@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include <tensorcall/detail/internal_functions.h>
+#include <tensorcall/detail/watch_functions.h>
 
 #include "rpc/client/borrowed_memory.h"
 #include "rpc/engine.h"
@@ -247,7 +248,9 @@ std::size_t OutgoingCalls::awaited_calls() noexcept {
 }
 
 bool OutgoingCalls::is_idle() {
-  if (!calls_.empty() || !backlog_.empty() || !link_.references().empty()) return false;
+  if (!backlog_.empty() || !link_.references().empty() ||
+      !std::ranges::all_of(calls_.list(), &detail::is_watch, &Call::function))
+    return false;
   if (link_.closed() || account_.settled()) return true;
   if (const auto total = account_.ask_for_all()) link_.notify(Kind::credit_wanted, *total);
   return false;
