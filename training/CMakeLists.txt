@@ -32,9 +32,12 @@ tensorcall_layer(training
     sync/chunk.cpp
     sync/chunk_memory.cpp
     sync/destination.cpp
+    sync/device_seed.cpp
     sync/digest.cpp
     sync/download.cpp
     sync/encodings.cpp
+    sync/live_pull.cpp
+    sync/live_version.cpp
     sync/model_sync.cpp
     sync/overlap.cpp
     sync/own_copy.cpp
@@ -52,6 +55,7 @@ tensorcall_layer(training
     sync/swarm.cpp
     sync/uploader.cpp
     sync/weights.cpp
+    sync/window.cpp
   LINKS tensorcall_agents PkgConfig::tensorcall_zstd)
 # Otherwise loops with a square root or a comparison are not vectorised. No result depends on them, and no OpenMP
 # runtime is linked.

@@ -5,6 +5,7 @@
 #include <memory_resource>
 #include <numeric>
 #include <unordered_map>
+#include <unordered_set>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
@@ -82,6 +83,13 @@ void require_layout(const TensorDict& model, const Layout& layout, std::string_v
   }
   if (layout.size() != model.tensors.size())
     misuse("this has {} tensors, and {} has {}", model.tensors.size(), of_what, layout.size());
+}
+
+void require_distinct_names(const Layout& layout) {
+  std::unordered_set<std::string_view> names;
+  for (const Form& form : layout) {
+    if (!form.name.empty() && !names.insert(form.name).second) misuse("the model has '{}' twice", form.name);
+  }
 }
 
 Tensor dense_on_host(const Tensor& tensor, std::string_view what) {

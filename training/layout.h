@@ -35,6 +35,7 @@ using Layout = std::vector<Form>;
 Layout layout_of(const TensorDict& model);
 // Ties do not count.
 void require_layout(const TensorDict& model, const Layout& layout, std::string_view of_what);
+void require_distinct_names(const Layout& layout);
 // The tensor itself, if it is row-major.
 Tensor dense_on_host(const Tensor& tensor, std::string_view what);
 

@@ -4,6 +4,7 @@
 
 #include <tensorcall/detail/backoff.h>
 #include <tensorcall/detail/internal_functions.h>
+#include <tensorcall/detail/watch_functions.h>
 
 #include "training/condition.h"
 
@@ -20,14 +21,19 @@ constexpr std::string_view kDescribe = "describe";
 Service::Service(ProcessGroupAgent& agent, std::string_view kind, std::string_view name)
     : agent_(&agent),
       name_(name),
-      prefix_(fmt::format("{}{}/{}/", kPrefix, kind, name)),
+      path_(fmt::format("{}/{}/", kind, name)),
+      prefix_(std::string(kPrefix) + path_),
       title_(fmt::format("the {} '{}'", kind, name)) {
   if (name.empty()) misuse("a {} needs a name", kind);
 }
 
-Service Service::internal() const {
+Service Service::internal() const { return with_prefix(detail::kInternalPrefix); }
+
+Service Service::watching() const { return with_prefix(detail::kWatchPrefix); }
+
+Service Service::with_prefix(std::string_view prefix) const {
   Service service = *this;
-  if (!detail::is_internal(prefix_)) service.prefix_.replace(0, kPrefix.size(), detail::kInternalPrefix);
+  service.prefix_ = std::string(prefix) + path_;
   return service;
 }
 
@@ -59,14 +65,23 @@ std::string Service::await_description(int rank) const {
   }
 }
 
+void Service::await_member(int rank) const {
+  const Clock::time_point deadline = deadline_after(timeout());
+  for (detail::Backoff backoff(1ms, 100ms); !has_ever_joined(rank); pause(backoff.next())) {
+    // This throws if the agent has not joined or has left, when there is nothing to wait for.
+    agent_->call_async<void>(agent_->rank(), detail::kFlush);
+    if (Clock::now() >= deadline) throw TimeoutError(fmt::format("rank {} has not joined the group", rank));
+  }
+}
+
+bool Service::has_ever_joined(int rank) const try {
+  return agent_->rank_of(rank) == rank;
+} catch (const UsageError&) {
+  return false;
+}
+
 std::vector<int> Service::those_that_left(std::vector<int> ranks) const {
-  std::erase_if(ranks, [&](int rank) {
-    try {
-      return agent_->rank_of(rank) != rank;
-    } catch (const UsageError&) {
-      return true;
-    }
-  });
+  std::erase_if(ranks, [&](int rank) { return !has_ever_joined(rank); });
   // After that, so that one which joins meanwhile is not taken for one that has left.
   const std::vector<Member> present = agent_->members();
   std::erase_if(ranks,

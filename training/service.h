@@ -31,6 +31,9 @@ class Service {
 
   // The same service, for its functions that never block. Those do not wait for the user's handlers.
   Service internal() const;
+  // The same, for those of them that answer after an event which may never come. `shutdown` does not wait
+  // for their calls.
+  Service watching() const;
 
   // The same service, whose calls have that timeout.
   Service with_timeout(Duration timeout) const;
@@ -73,15 +76,21 @@ class Service {
   void serve_description(std::string description) const;
   // Waits for that, since a rank may make its object after `join`.
   std::string await_description(int rank) const;
+  // Waits until the rank has joined, which in an elastic group may be after this one. Throws TimeoutError.
+  void await_member(int rank) const;
 
   // Those that were in the group, and are no longer. In an elastic group, others may be yet to come.
   std::vector<int> those_that_left(std::vector<int> ranks) const;
 
  private:
   [[noreturn]] static void rethrow_as_own(const RemoteError& error);
+  Service with_prefix(std::string_view prefix) const;
+  bool has_ever_joined(int rank) const;
 
   ProcessGroupAgent* agent_;
   std::string name_;
+  // Such as "table/items/", and the same after its prefix.
+  std::string path_;
   std::string prefix_;
   std::string title_;
   std::optional<Duration> timeout_;

@@ -15,6 +15,7 @@ class Gpu:
     cuda: str
     # The driver is the tests' stand-in, whose times mean nothing.
     is_stand_in: bool
+    memory_bytes: int = 0
 
     def __str__(self) -> str:
         return f"{self.name}, with {'the stand-in' if self.is_stand_in else 'a'} driver for CUDA {self.cuda}"
@@ -27,12 +28,15 @@ def find_gpu() -> Gpu:
     except OSError as error:
         raise NoGpuError(f"there is no CUDA driver ({error})") from None
     device, version, name = ctypes.c_int(), ctypes.c_int(), ctypes.create_string_buffer(256)
+    memory = ctypes.c_size_t()
     if status := (
         driver.cuInit(0)
         or driver.cuDeviceGet(ctypes.byref(device), 0)
         or driver.cuDeviceGetName(name, len(name), device)
+        or driver.cuDeviceTotalMem_v2(ctypes.byref(memory), device)
         or driver.cuDriverGetVersion(ctypes.byref(version))
     ):
         raise NoGpuError(f"the CUDA driver offers no GPU (error {status})")
     major, rest = divmod(version.value, 1000)
-    return Gpu(name.value.decode(), f"{major}.{rest // 10}", hasattr(driver, "stand_in_cuda_count"))
+    is_stand_in = hasattr(driver, "stand_in_cuda_count")
+    return Gpu(name.value.decode(), f"{major}.{rest // 10}", is_stand_in, memory.value)

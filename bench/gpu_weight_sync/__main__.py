@@ -17,13 +17,13 @@ from driver.units import MIB, format_size, parse_size
 from gpu_transfer.children import OutOfTimeError, with_gpu
 from gpu_transfer.gpu import Gpu
 
-from gpu_weight_sync.contenders import CONTENDERS
+from gpu_weight_sync.contenders import CONTENDERS, LIVE
 from gpu_weight_sync.model import Versions
 from gpu_weight_sync.report import Figures, print_figures, verdicts
 from gpu_weight_sync.trial import FLOOR, Trial
 
-DEFAULTS = {"bytes": 512 * MIB, "tensors": [300, 9216], "repeats": 3}
-REHEARSAL = {"bytes": 5 * MIB, "tensors": [3, 48], "repeats": 1}
+DEFAULTS = {"bytes": 512 * MIB, "tensors": [300, 9216], "repeats": 3, "scale": 16}
+REHEARSAL = {"bytes": 5 * MIB, "tensors": [3, 48], "repeats": 1, "scale": 1}
 NO_HANDLES = "the stand-in has neither CUDA's IPC handles nor the kernel that copies from them"
 
 
@@ -35,6 +35,7 @@ def parse_arguments() -> argparse.Namespace:
     add("--bytes", type=explained(parse_size), help="the model's size (default: 512M)")
     add("--tensors", type=list_of(positive(int)), help="how many it has (default: 300,9216)")
     add("--repeats", type=positive(int), help="versions of each kind to take medians over (default: 3)")
+    add("--scale", type=positive(int), help="a second, so much larger model for some (default: 16)")
     add("--limit", type=positive(float), default=300, help="seconds to stop after (default: %(default)s)")
     add(
         "--output", type=Path, default="bench-gpu-weight-sync.jsonl", help="JSON lines (default: %(default)s)"
@@ -49,11 +50,17 @@ def is_peer(contender: str) -> bool:
 def trials(arguments: argparse.Namespace, gpu: Gpu) -> Iterator[Trial]:
     versions = Versions(arguments.bytes)
     yield Trial(FLOOR, 1, versions, arguments.repeats)
+    # Two models and their windows must fit.
+    scale = min(arguments.scale, gpu.memory_bytes // (3 * arguments.bytes))
+    if scale > 1:
+        yield Trial(FLOOR, 1, versions, arguments.repeats, scale=scale)
     for name in CONTENDERS:
         if gpu.is_stand_in and is_peer(name):
             print(f"{name} is skipped: {NO_HANDLES}.", file=sys.stderr)
-        else:
-            yield from (Trial(name, tensors, versions, arguments.repeats) for tensors in arguments.tensors)
+            continue
+        yield from (Trial(name, tensors, versions, arguments.repeats) for tensors in arguments.tensors)
+        if scale > 1 and name in (LIVE, "torch_handles_kept"):
+            yield Trial(name, min(arguments.tensors), versions, arguments.repeats, scale=scale)
 
 
 def run(arguments: argparse.Namespace, gpu: Gpu) -> int:
@@ -65,7 +72,7 @@ def run(arguments: argparse.Namespace, gpu: Gpu) -> int:
     failures: dict[Trial, str] = {}
     for trial in trials(arguments, gpu):
         try:
-            figures[trial.contender, trial.tensors] = trial.run(deadline)
+            figures[trial.name, trial.tensors] = trial.run(deadline)
         except (ProgramError, OutOfTimeError) as error:
             failures[trial] = str(error) or f"the {arguments.limit:g} s of --limit were used up"
             outcome = "is skipped" if is_peer(trial.contender) else "failed"

@@ -1,5 +1,6 @@
 """Who takes part. Each has an object in the publisher's process, and one in the receiver's."""
 
+import contextlib
 import pickle
 import time
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from gpu_weight_sync.model import Model, Weights
 from tensorcall.training import ModelSync
 
 PUBLISHER, RECEIVER = 0, 1
+LIVE = "model_sync_live"
 
 
 @dataclass(frozen=True)
@@ -34,9 +36,16 @@ class Contender:
         """Returns what the receiver has to be told."""
         return b""
 
+    def finish(self) -> None:
+        """On the publisher, once the receiver has the weights."""
+
     def receive(self, message: bytes) -> Counters:
         """It may leave work queued on the GPU. Without `pause_us`, the model counts as paused throughout."""
         raise NotImplementedError
+
+    def pool_bytes(self) -> int:
+        """GPU memory that PyTorch does not count."""
+        return 0
 
     def counters(self) -> Counters:
         """The receiver's, since the last call."""
@@ -65,6 +74,9 @@ class Pull(Contender):
         self.sync.pull(into=self.model.weights)
         return {}
 
+    def pool_bytes(self) -> int:
+        return self.agent.stats().cuda_pool_bytes
+
     def counters(self) -> Counters:
         before, self.received = self.received, self.agent.stats(PUBLISHER).received.wire_bytes
         return {"sent_bytes": self.received - before}
@@ -77,6 +89,18 @@ class Prefetch(Pull):
         fetched.apply()
         self.model.synchronize()
         return {"pause_us": 1e6 * (time.perf_counter() - start)}
+
+
+class Live(Pull):
+    """The weights go from GPU memory to GPU memory, and the publisher makes no copy on the host."""
+
+    def publish(self) -> bytes:
+        self.block = contextlib.ExitStack()
+        self.block.enter_context(self.sync.publish_live(self.model.weights, keep=False))
+        return b""
+
+    def finish(self) -> None:
+        self.block.close()
 
 
 class Handles(Contender):
@@ -117,6 +141,7 @@ class KeptHandles(Handles):
 
 # The peers come last, so that their hangs cannot use up the time before the others have figures.
 CONTENDERS: dict[str, type[Contender]] = {
+    LIVE: Live,
     "model_sync": Pull,
     "model_sync_prefetch": Prefetch,
     "torch_handles": Handles,

@@ -1,4 +1,4 @@
-"""The weights, and how they change. It launches no kernel, so it runs on the tests' stand-in driver too."""
+"""The weights, and how they change. It runs on the tests' stand-in driver too, which has no kernels."""
 
 import numpy
 import torch
@@ -28,24 +28,35 @@ class Versions:
 
 
 class Model:
-    """bfloat16 tensors of about the same size, each allocated by itself. They start as zeros."""
+    """bfloat16 tensors of about the same size, each allocated by itself. They start as zeros.
 
-    def __init__(self, versions: Versions, tensors: int, device: str) -> None:
+    With `scale`, each holds its bits that many times, which needs kernels.
+    """
+
+    def __init__(self, versions: Versions, tensors: int, device: str, scale: int = 1) -> None:
         self._device = device
+        self._scale = scale
         self._wanted = numpy.array_split(versions.bits, tensors)
         self.weights: Weights = {
             f"layers.{index}.weight": torch.zeros(len(bits), dtype=torch.bfloat16).to(device)
             for index, bits in enumerate(self._wanted)
         }
+        if scale != 1:
+            self.weights = {name: weight.repeat(scale) for name, weight in self.weights.items()}
         self._at_rest = torch.cuda.memory_allocated() if device == "cuda" else 0
 
     def load(self) -> None:
         for weight, bits in zip(self.weights.values(), self._wanted, strict=True):
-            weight.copy_(torch.from_numpy(bits).view(torch.bfloat16))
+            first, *others = weight.view(torch.int16).chunk(self._scale)
+            first.copy_(torch.from_numpy(bits).view(torch.int16))
+            for other in others:
+                other.copy_(first)
 
     def check(self) -> None:
         for (name, weight), bits in zip(self.weights.items(), self._wanted, strict=True):
-            if not numpy.array_equal(weight.cpu().view(torch.uint16).numpy(), bits):
+            first, *others = weight.view(torch.int16).chunk(self._scale)
+            is_right = numpy.array_equal(first.cpu().view(torch.uint16).numpy(), bits)
+            if not (is_right and all(map(first.equal, others))):
                 raise RuntimeError(f"{name} is not the publisher's, bit for bit")
 
     def synchronize(self) -> None:

@@ -7,10 +7,11 @@ from driver.tables import print_table
 from driver.units import MIB, format_time
 from driver.verdict import Verdict, at_least, at_most, slowdown, times
 
+from gpu_weight_sync.contenders import LIVE
 from gpu_weight_sync.model import STEP_SHARE
 from gpu_weight_sync.trial import FLOOR
 
-# By contender and number of tensors, and then by kind.
+# By the trial's name and number of tensors, and then by kind.
 Figures = dict[tuple[str, int], dict[str, Counters]]
 
 LEAST_PERCENT_OF_COPY = 40.0
@@ -47,18 +48,25 @@ def print_figures(figures: Figures) -> None:
         print_table(title, ["", "tensors", *COLUMNS.values()], rows)
 
 
+def rates_of_live(figures: Figures) -> Iterator[Verdict]:
+    """For each size of the model, with the fewest tensors. The other paths are bound by PCIe."""
+    for name in sorted({name for name, _ in figures if name.startswith(LIVE)}):
+        few = min(tensors for each, tensors in figures if each == name)
+        if floor := figures.get((name.replace(LIVE, FLOOR), 1)):
+            took, copy = figures[name, few]["full"]["total_us"], floor["full"]["total_us"]
+            target = f"{name}, {few} tensors: share of a plain copy's rate"
+            yield at_least(target, 100 * copy / took, LEAST_PERCENT_OF_COPY, times(took, copy), "%")
+
+
 def verdicts(figures: Figures, size: int) -> Iterator[Verdict]:
     """Leaves out a target whose figures this run does not have."""
+    yield from rates_of_live(figures)
     ours = {tensors: by_kind for (name, tensors), by_kind in figures.items() if name == "model_sync"}
     if not ours:
         return
     few, many = min(ours), max(ours)
     for kind in "full", "step":
         took = ours[few][kind]["total_us"]
-        if floor := figures.get((FLOOR, 1)):
-            copy = floor["full"]["total_us"]
-            target = f"{kind}, {few} tensors: share of a plain copy's rate"
-            yield at_least(target, 100 * copy / took, LEAST_PERCENT_OF_COPY, times(took, copy), "%")
         if many != few:
             target = f"{kind}: time of {many} tensors against {few}"
             yield slowdown(target, ours[many][kind]["total_us"], took, MOST_SLOWDOWN_BY_TENSORS)

@@ -30,9 +30,15 @@ class Trial:
     versions: Versions
     repeats: int
     device: str = "cuda"
+    # The model is this many times as large, so that a pull's fixed costs count for as little as in a real one.
+    scale: int = 1
 
     def __str__(self) -> str:
-        return self.contender if self.contender == FLOOR else f"{self.contender} with {self.tensors} tensors"
+        return self.name if self.contender == FLOOR else f"{self.name} with {self.tensors} tensors"
+
+    @property
+    def name(self) -> str:
+        return self.contender if self.scale == 1 else f"{self.contender} x{self.scale}"
 
     @property
     def kinds(self) -> list[str]:
@@ -49,7 +55,7 @@ class Trial:
             tell(counters)
 
     def copy(self) -> Iterator[Counters]:
-        source, target = (Model(self.versions, 1, self.device) for _ in range(2))
+        source, target = (Model(self.versions, 1, self.device, self.scale) for _ in range(2))
         (old,), (new,) = target.weights.values(), source.weights.values()
         for kind in self.kinds:
             self.versions.advance(kind)
@@ -67,7 +73,7 @@ class Trial:
         token = secrets.token_hex()
         with reserved_port() as port, forked(lambda _: self.receive(there, Meeting(RECEIVER, port, token))):
             there.close()
-            model = Model(self.versions, self.tensors, self.device)
+            model = Model(self.versions, self.tensors, self.device, self.scale)
             contender = CONTENDERS[self.contender](model, Meeting(PUBLISHER, port, token))
             for kind in self.kinds:
                 self.versions.advance(kind)
@@ -80,13 +86,14 @@ class Trial:
                 published = time.perf_counter()
                 here.send_bytes(message)
                 here.recv()  # It has the weights.
+                contender.finish()
                 end = time.perf_counter()
                 theirs = here.recv()
                 times = {"total_us": 1e6 * (end - start), "publish_us": 1e6 * (published - start)}
-                yield times | {"publisher_peak_bytes": model.peak()} | theirs
+                yield times | {"publisher_peak_bytes": model.peak() + contender.pool_bytes()} | theirs
 
     def receive(self, publisher: "Connection[Any, Any]", meeting: Meeting) -> None:
-        model = Model(self.versions, self.tensors, self.device)
+        model = Model(self.versions, self.tensors, self.device, self.scale)
         contender = CONTENDERS[self.contender](model, meeting)
         for kind in self.kinds:
             self.versions.advance(kind)
@@ -98,7 +105,10 @@ class Trial:
             model.synchronize()
             took = 1e6 * (time.perf_counter() - start)
             publisher.send("done")
-            counters = {"pause_us": took, "receiver_peak_bytes": model.peak()} | counters
+            counters = {
+                "pause_us": took,
+                "receiver_peak_bytes": model.peak() + contender.pool_bytes(),
+            } | counters
             model.check()
             publisher.send(counters | contender.counters())
 

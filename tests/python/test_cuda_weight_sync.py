@@ -3,8 +3,8 @@
 import pytest
 import torch
 from cuda_support import hold_back
-from cuda_tensors import idle_gpus, needs_kernels, needs_two_gpus, side_stream  # noqa: F401
-from support import group
+from cuda_tensors import idle_gpus, needs_kernels, needs_two_gpus, paths, side_stream  # noqa: F401
+from support import eventually, group
 
 from tensorcall.training import ModelSync, Slice
 
@@ -261,6 +261,50 @@ def test_work_on_the_stream_of_an_apply_sees_the_old_version_before_it_and_the_n
         after = on("cuda", model)
         assert_same(before, old)
         assert_same(after, source)
+
+
+@pytest.mark.parametrize("there", ["cuda:0", pytest.param("cuda:1", marks=needs_two_gpus)])
+def test_a_live_version_goes_from_gpu_to_gpu_through_two_windows(there):
+    shapes = SHAPES | {"larger": (3000, 2500)}
+    source, model = on("cuda:0", new_model(shapes)), on(there, new_model(shapes))
+    with group(receive_cuda_on=there) as agents:
+        publisher, receiver = map(ModelSync, agents)
+        later = on("cuda:0", new_model(shapes))
+        torch.cuda.synchronize()
+        with side_stream():
+            hold_back()
+            for name, tensor in source.items():
+                tensor.copy_(later[name])
+            with publisher.publish_live(source, keep=False):
+                assert pull(agents[1], receiver, model) < 0.01 * size_of(model)
+                # The pool's blocks are of 2 MiB.
+                assert agents[0].stats().cuda_pool_bytes <= size_of(model) / 4 + 4 * MIB
+        assert agents[1].stats().cuda_pool_bytes == 0
+        assert "host" not in paths(agents[1].stats(0).received)
+        assert_same(model, later)
+
+
+def test_a_worker_without_a_gpu_gets_a_live_version_from_a_copy(syncs):
+    publisher, receiver = syncs
+    source, model = on("cuda", new_model()), new_model()
+    with publisher.publish_live(source, keep=False):
+        receiver.pull(into=model)
+    assert_same(model, source)
+
+
+def test_a_newcomer_catches_up_from_a_peers_gpu():
+    shapes = {"w": (2048, 1100)}
+    source, model, fresh = new_model(shapes), on("cuda", new_model(shapes)), new_model(shapes)
+    with group(3, transports=["tcp"]) as agents:
+        publisher, veteran, newcomer = map(ModelSync, agents)
+        publisher.publish(source)
+        with veteran.seeding():
+            veteran.pull(into=model)
+            close = "tensorcall:internal/model/model/close"
+            eventually(lambda: (calls := agents[0].stats().functions.get(close)) and calls.served.calls)
+            newcomer.pull(into=fresh)
+            eventually(lambda: agents[2].stats(1).received.wire_bytes > 100_000)
+    assert_same(fresh, source)
 
 
 @needs_kernels

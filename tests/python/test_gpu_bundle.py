@@ -97,10 +97,11 @@ def test_a_rehearsal_starts_the_suites_and_runs_the_benchmarks(bundle):
     records = [json.loads(line) for line in (bundle / "results/weight_sync.jsonl").read_text().splitlines()]
     assert "target" not in {each["section"] for each in records}
     synced = [each for each in records if each.get("contender", "").startswith("model_sync")]
-    assert len(synced) == 12
+    assert len(synced) == 18
     for each in synced:
         share = each["sent_bytes"] / each["bytes"]
-        assert share < 0.1 if each["kind"] == "step" else share >= 1, each
+        is_small = each["kind"] == "step" or each["contender"] == "model_sync_live"
+        assert share < 0.1 if is_small else share >= 1, each
 
 
 def test_without_a_gpu_nothing_passes(bundle):

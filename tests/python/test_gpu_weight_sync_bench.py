@@ -11,7 +11,7 @@ from support import WAIT_LIMIT
 sys.path.insert(0, str(Path(__file__).parents[2] / "bench"))
 
 from driver.programs import ProgramError
-from gpu_weight_sync.contenders import CONTENDERS, Handles
+from gpu_weight_sync.contenders import CONTENDERS, LIVE, Handles
 from gpu_weight_sync.model import Versions
 from gpu_weight_sync.report import verdicts
 from gpu_weight_sync.trial import FLOOR, Trial
@@ -20,7 +20,8 @@ SIZE = 100_000
 
 
 def run(contender):
-    return Trial(contender, 7, Versions(SIZE), repeats=2, device="cpu").run(time.monotonic() + WAIT_LIMIT)
+    scale = 3 if contender in (FLOOR, LIVE, "careless") else 1
+    return Trial(contender, 7, Versions(SIZE), 2, "cpu", scale).run(time.monotonic() + WAIT_LIMIT)
 
 
 @pytest.mark.parametrize(("kind", "share"), [("first", 0), ("step", 0.02), ("full", 1)])
@@ -35,7 +36,7 @@ def test_a_version_changes_the_share_of_the_elements_that_it_says(kind, share):
 def test_a_contender_brings_every_version(contender):
     figures = run(contender)
     assert list(figures) == ["first", "step", "full"]
-    if contender.startswith("model_sync"):
+    if contender in ("model_sync", "model_sync_prefetch"):
         assert figures["step"]["sent_bytes"] < SIZE / 10 < SIZE <= figures["full"]["sent_bytes"]
 
 
@@ -59,10 +60,14 @@ def test_the_targets_are_judged_against_the_copy_the_fewest_tensors_and_the_mode
 
     figures = {
         (FLOOR, 1): row(100, 100),
+        (f"{FLOOR} x16", 1): row(1600, 1600),
+        (LIVE, 300): row(400, 1),
+        (LIVE, 9216): row(1, 1),
+        (f"{LIVE} x16", 300): row(3200, 1),
         ("model_sync", 300): row(400, 200, peak=100),
         ("model_sync", 9216): row(500, 400, peak=350),
         ("torch_handles", 300): row(1, 1, peak=999),
     }
     judged = [(each.value, each.met) for each in verdicts(figures, 1000)]
-    assert judged == [(25, False), (1.25, True), (50, True), (2, False), (0.35, False)]
+    assert judged == [(25, False), (50, True), (1.25, True), (2, False), (0.35, False)]
     assert list(verdicts({(FLOOR, 1): row(100, 100)}, 1000)) == []

@@ -3,12 +3,14 @@
 import contextlib
 import os
 import signal
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 import torch
-from support import WAIT_LIMIT, eventually, joined, meeting, worker
-from weights import assert_same, make_weights, received, step, synced, zeros_like
+from support import WAIT_LIMIT, eventually, group, joined, meeting, together, worker
+from weights import OnDevice, assert_same, make_weights, received, step, synced, zeros_like
 
 import tensorcall as tc
 from tensorcall import training
@@ -56,7 +58,7 @@ def test_a_newcomer_catches_up_from_a_peer_unless_that_has_changed_or_freed_its_
         step(model)
         server.publish(model)
         fetched = veteran.prefetch(copy)
-        eventually(lambda: (closes := agents[0].stats().functions.get(CLOSE)) and closes.served.calls == 2)
+        eventually(lambda: has_closed(agents[0], 2))
         own = newcomers[0].pull(into=zeros_like(model))
         assert_same(own, model)
         # On a busy machine, the publisher stands in for the rest.
@@ -69,10 +71,86 @@ def test_a_newcomer_catches_up_from_a_peer_unless_that_has_changed_or_freed_its_
             assert_same(newcomer.pull(into=zeros_like(model)), model)
 
 
-class OnDevice(torch.Tensor):
-    """Its writes run Python code, in which a test can step in."""
+@pytest.mark.parametrize("is_applied", [False, True])
+def test_a_newcomer_catches_up_from_a_device_only_while_its_owner_is_seeding(is_applied, monkeypatch):
+    reads = []
+    read = _accelerator.Accelerator.read
+    monkeypatch.setattr(_accelerator.Accelerator, "read", lambda *each: read(*each) or reads.append(1))
+    model = make_weights()
+    with synced(4) as (agents, (server, veteran, early, late)):
+        copy = {name: each.as_subclass(OnDevice) for name, each in zeros_like(model).items()}
+        server.publish(model)
+        veteran.pull(into=copy)
+        step(model)
+        server.publish(model)
+        with veteran.seeding():
+            fetched = veteran.prefetch(copy)
+            if is_applied:
+                fetched.apply()
+            eventually(lambda: has_closed(agents[0], 2))
+            assert_same(early.pull(into=zeros_like(model)), model)
+            eventually(lambda: received(agents[2], [1]) > 100_000)
+        count, tensor = len(reads), weakref.ref(copy["layer0"])
+        del copy, fetched
+        assert_same(late.pull(into=zeros_like(model)), model)
+        assert (len(reads), tensor()) == (count, None)
 
-    is_cpu = False
+
+def has_closed(publisher, pulls):
+    return (closes := publisher.stats().functions.get(CLOSE)) and closes.served.calls == pulls
+
+
+def start_waiting_pull(pool, agent):
+    """Returns once the publisher has its question."""
+    before = agent.stats(0).sent.payload_bytes
+    pull = pool.submit(training.ModelSync(agent).pull, timeout=4 * WAIT_LIMIT)
+    eventually(lambda: agent.stats(0).sent.payload_bytes > before)
+    agent.call(0, "echo", 0)
+    return pull
+
+
+def test_a_pull_that_waits_for_a_version_ends_with_its_group():
+    with ThreadPoolExecutor() as pool, group() as agents:
+        training.ModelSync(agents[0])
+        pull = start_waiting_pull(pool, agents[1])
+        together(*(lambda agent=agent: agent.shutdown(WAIT_LIMIT) for agent in agents))
+        assert isinstance(pull.exception(WAIT_LIMIT), tc.PeerLostError | tc.UsageError)
+
+
+def test_a_pull_goes_on_waiting_while_only_its_own_rank_is_in_shutdown():
+    with ThreadPoolExecutor() as pool, group() as agents:
+        server = training.ModelSync(agents[0])
+        pull = start_waiting_pull(pool, agents[1])
+        shutdown = pool.submit(agents[1].shutdown, WAIT_LIMIT)
+        server.publish([torch.ones(2)])
+        assert pull.result(WAIT_LIMIT)[0].tolist() == [1, 1]
+        agents[0].shutdown(WAIT_LIMIT)
+        shutdown.result(WAIT_LIMIT)
+
+
+@pytest.mark.parametrize("leaver", [0, 1])
+def test_a_pull_that_waits_for_a_version_keeps_no_member_of_an_elastic_group(leaver):
+    options = {**meeting(), "elastic": True}
+    with ThreadPoolExecutor() as pool, joined(options, rank=0) as first, joined(options, rank=1) as second:
+        first.serve(lambda value: value, name="echo")
+        training.ModelSync(first)
+        pull = start_waiting_pull(pool, second)
+        (first, second)[leaver].shutdown(WAIT_LIMIT)
+        assert isinstance(pull.exception(WAIT_LIMIT), tc.PeerLostError | tc.UsageError)
+
+
+def test_a_pull_waits_for_its_publisher_to_join_until_its_deadline_or_its_agents_end():
+    options = {**meeting(), "elastic": True}
+    with ThreadPoolExecutor() as pool, joined(options, rank=0) as agent:
+        client, forsaken = (training.ModelSync(agent, server=rank) for rank in (1, 2))
+        pull, in_vain = (pool.submit(each.pull, timeout=4 * WAIT_LIMIT) for each in (client, forsaken))
+        with pytest.raises(tc.TimeoutError, match="rank 1 has not joined"):
+            client.pull(timeout=0.05)
+        with joined(options, rank=1) as publisher:
+            training.ModelSync(publisher, server=1).publish([torch.ones(2)])
+            assert pull.result(WAIT_LIMIT)[0].tolist() == [1, 1]
+        agent.shutdown(WAIT_LIMIT)
+        assert "has left its group" in str(in_vain.exception(WAIT_LIMIT))
 
 
 @contextlib.contextmanager

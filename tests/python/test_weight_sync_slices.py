@@ -2,10 +2,11 @@
 
 import itertools
 
+import numpy as np
 import pytest
 import torch
 from support import eventually, meeting, output_of, program, together
-from weights import assert_same, make_weights, received, scramble, step, synced, zeros_like
+from weights import OnDevice, assert_same, make_weights, received, scramble, step, synced, zeros_like
 
 import tensorcall as tc
 from tensorcall.training import Slice, _accelerator
@@ -54,6 +55,44 @@ def test_each_receiver_gets_only_its_slice_from_the_ranks_that_hold_it(axis):
         eventually(lambda: received(agents[5], [4]) > 100_000)
         assert_same(syncs[3].pull(), model)
         assert_same(dict(syncs[4].stream()), model)
+
+
+@pytest.mark.parametrize("keep", [False, True])
+def test_a_stream_brings_only_the_chosen_slices(keep):
+    model = make_weights(5) | scramble({"scalar": torch.empty(())})
+    model["tied"] = model["layer0"]
+    chosen = {
+        "layer0": np.s_[100:228],
+        "layer1": np.s_[..., -256:],
+        "layer2": np.s_[10:20, 30:9999],
+        "layer3": False,
+        "layer4": np.s_[5:5],
+        "tied": np.s_[:, :64],
+    }
+
+    def part(name, shape):
+        assert shape == model[name].shape
+        return chosen.get(name)
+
+    with synced(3, server=[0, 1]) as (agents, syncs):
+        for version, most in (1, 1.1), (2, 0.15 if keep else 1.1):
+            step(model)
+            rows = {name: each for name, each in model.items() if each.dim()}
+            for rank in 0, 1:
+                syncs[rank].publish(cut(rows, 0, rank, 2) | {"scalar": model["scalar"]}, version=version)
+            wanted = {name: each[chosen.get(name, ...)] for name, each in model.items() if name != "layer3"}
+            before = received(agents[2])
+            assert_same(dict(syncs[2].stream(newer=True, keep=keep, slices=part)), wanted)
+            assert received(agents[2]) - before < most * sum(each.nbytes for each in wanted.values())
+        assert_same(syncs[2].pull(), model)
+
+
+@pytest.mark.parametrize("index", [0, np.s_[::2], np.s_[:, :, :], np.s_[..., ...], True])
+def test_a_stream_refuses_what_is_not_a_block(index):
+    with synced(1) as (_, (sync,)):
+        sync.publish({"w": torch.zeros(4, 4)})
+        with pytest.raises(tc.UsageError, match=r"for 'w' of shape \(4, 4\)"):
+            sync.stream(slices=lambda name, shape: index)
 
 
 @pytest.mark.parametrize("halves", [(slice(32), slice(32, 64)), (slice(0, 64, 2), slice(1, 64, 2))])
@@ -175,12 +214,6 @@ def test_fsdp_publishes_to_tensor_parallelism(tmp_path):
         outputs = [output_of(each) for each in (first, second, third, fourth)]
     assert all(each.endswith("same\n") for each in outputs)
     assert "'sum' is placed as Partial(sum)" in outputs[0]
-
-
-class OnDevice(torch.Tensor):
-    """Takes the way of a GPU's tensors, with the CPU's operations."""
-
-    is_cpu = False
 
 
 @pytest.mark.parametrize("computes", [True, False])

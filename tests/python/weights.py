@@ -11,6 +11,12 @@ from tensorcall import training
 _random = np.random.default_rng(0)
 
 
+class OnDevice(torch.Tensor):
+    """Weight sync takes it for a device's tensor, and reaches it by Python code in which a test can step in."""
+
+    is_cpu = False
+
+
 def make_weights(layers=8):
     """Of 1 MiB each."""
     return scramble(

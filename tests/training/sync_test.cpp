@@ -65,6 +65,35 @@ TEST(WeightSync, ReceiversGetWholeVersionsWhileThePublisherGoesOn) {
   });
 }
 
+TEST(WeightSync, ReceiversGetWholeVersionsWhileLiveOnesComeAndGo) {
+  constexpr Int kSize = 1'000'000;
+  constexpr std::uint64_t kLast = 12;
+  Syncs all(4);
+  in_parallel(4, [&](int rank) {
+    ModelSync& sync = all.syncs[rank];
+    const TensorDict model = flat_model(kSize, 0);
+    auto* const elements = model.tensors[0].second.data<float>();
+    for (std::uint64_t number = 0; number != kLast;) {
+      if (rank == 0) {
+        std::fill_n(elements, kSize, static_cast<float>(number + 1));
+        number = sync.begin_live(model, {.keep = number + 1 == kLast});
+        // Rank 1 has finished by then, and the others are anywhere.
+        all.group[0].barrier({0, 1});
+        sync.end_live();
+        continue;
+      }
+      if (rank == 1) {
+        number = sync.pull_into(model, {.after = number});
+        all.group[1].barrier({0, 1});
+      }
+      if (rank == 2) number = sync.pull_into(model, {.after = number});
+      if (rank == 3)
+        number = sync.apply(sync.prefetch(model, {.after = number + 4 < kLast ? number + 4 : number}), model);
+      ASSERT_EQ(std::count(elements, elements + kSize, static_cast<float>(number)), kSize);
+    }
+  });
+}
+
 TEST(WeightSync, ASliceComesFromThePublishersThatHoldIt) {
   Syncs all(3, {.servers = {0, 1}});
   const auto part = [](std::vector<float> elements, const Shape& shape, const Shape& offset) {
@@ -107,7 +136,7 @@ TEST(Rounds, OnlySoManyLargeUpdatesAreAdmittedAtOnce) {
   Syncs all(2);
   all.syncs[0].publish(flat_model(100'000, 0));
   const Value stamp =
-      all.group[1].call(0, "tensorcall:internal/model/model/open", std::pair(0, 0), 0, 1).items()[0];
+      all.group[1].call(0, "tensorcall:internal/watch/model/model/open", std::pair(0, 0), 0, 1).items()[0];
   const auto offer = [&] {
     return all.group[1].call<int>(0, "tensorcall:model/model/offer", stamp, 1 << 30);
   };

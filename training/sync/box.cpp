@@ -23,6 +23,14 @@ std::int64_t Box::numel() const noexcept {
   return std::accumulate(extent.begin(), extent.end(), std::int64_t{1}, std::multiplies());
 }
 
+bool Box::lies_within(const Shape& shape) const noexcept {
+  if (start.size() != shape.size() || extent.size() != shape.size()) return false;
+  for (std::size_t axis = 0; axis != shape.size(); ++axis) {
+    if (start[axis] < 0 || extent[axis] < 0 || start[axis] > shape[axis] - extent[axis]) return false;
+  }
+  return true;
+}
+
 Box Box::relative_to(const Shape& origin) const {
   Box box = *this;
   for (std::size_t axis = 0; axis != start.size(); ++axis) box.start[axis] -= origin[axis];
@@ -52,12 +60,12 @@ std::optional<Box> intersect(const Box& a, const Box& b) {
   return both;
 }
 
-Chunks::Chunks(const Form& form) noexcept : shape_(form.shape) {
+Chunks::Chunks(const Form& form, std::size_t most_bytes) noexcept : shape_(form.shape) {
   std::size_t row = form.nbytes();
   if (row == 0) size_ = 0;
   if (row == 0 || shape_.empty()) return;
-  for (; (row /= shape_[axis_]) > kMostBytes; ++axis_) size_ *= shape_[axis_];
-  std::size_t rows = kMostBytes / row;
+  for (; (row /= shape_[axis_]) > most_bytes; ++axis_) size_ *= shape_[axis_];
+  std::size_t rows = most_bytes / row;
   // An accelerator can take neighbours as one if they end where a digest's stripes do.
   const std::size_t aligned = kStripe / std::gcd(kStripe, row);
   if (rows >= aligned && std::cmp_less(rows, shape_[axis_])) rows -= rows % aligned;

@@ -16,6 +16,7 @@ struct Box {
   static Box of_slice(const Form& form);
 
   std::int64_t numel() const noexcept;
+  bool lies_within(const Shape& shape) const noexcept;
   // The same elements, in coordinates whose origin is at `origin`.
   Box relative_to(const Shape& origin) const;
   // The reverse.
@@ -37,7 +38,7 @@ class Chunks {
   static constexpr std::size_t kMostBytes = 256 << 10;
 
   // The form must outlive this.
-  explicit Chunks(const Form& form) noexcept;
+  explicit Chunks(const Form& form, std::size_t most_bytes = kMostBytes) noexcept;
 
   std::size_t size() const noexcept { return size_; }
   Box operator[](std::size_t index) const;

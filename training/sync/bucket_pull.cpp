@@ -12,15 +12,17 @@ std::size_t bucket_size(std::size_t model_bytes) noexcept {
 
 }  // namespace
 
-BucketPull::BucketPull(Replica& replica, const PullOptions& options, bool keeps_copy) : replica_(replica) {
+BucketPull::BucketPull(Replica& replica, const PullOptions& options, bool keeps_copy,
+                       const ChooseRegion& choose)
+    : replica_(replica) {
   if (keeps_copy || replica.keeps_copy()) {
-    std::tie(layout_, listings_) = replica.pull_copy(options);
+    std::tie(layout_, listings_) = replica.pull_copy(options, choose);
   } else {
     Replica::Pull& pull = pull_.emplace(replica.open(options));
-    layout_ = pull.catalog.layout();
+    layout_ = pull.catalog.layout(choose);
     // Keeping a tensor for the one that is tied to it could cost more than a bucket.
     for (Form& form : layout_) form.tied_to.reset();
-    const Plan plan(pull.catalog, layout_, true);
+    const Plan plan(pull.catalog, layout_, false);
     listings_ = Source::list(pull.sources, plan.selections());
     landings_ = plan.landings(listings_);
   }
@@ -35,7 +37,10 @@ std::optional<TensorDict> BucketPull::next() {
        end != layout_.size() && (size += layout_[end].nbytes()) <= bucket_size(bytes_);) {
     ++end;
   }
-  TensorDict bucket = pull_ ? fetch(first, end) : replica_.clone_copy(listings_, first, end);
+  TensorDict bucket = pull_ ? fetch(first, end) : replica_.clone_copy(layout_, listings_, first, end);
+  for (const Form& form : std::span(layout_).subspan(first, end - first)) {
+    if (form.slice) bucket.slices[form.name] = *form.slice;
+  }
   if ((next_ = end) == layout_.size() && pull_) {
     replica_.hold(listings_);
     pull_.reset();

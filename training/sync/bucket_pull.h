@@ -10,7 +10,7 @@ namespace tensorcall::training {
 class BucketPull {
  public:
   // With `keeps_copy`, the replica's own copy is brought up to date at once, and the buckets come from that.
-  BucketPull(Replica& replica, const PullOptions& options, bool keeps_copy);
+  BucketPull(Replica& replica, const PullOptions& options, bool keeps_copy, const ChooseRegion& choose);
 
   std::uint64_t number() const noexcept { return listings_.front()->stamp.number; }
   bool is_at_end() const noexcept { return next_ == layout_.size(); }

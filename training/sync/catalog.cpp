@@ -2,6 +2,9 @@
 
 #include <algorithm>
 
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
 namespace tensorcall::training {
 
 Catalog::Catalog(std::vector<const Listing*> listings) : listings_(std::move(listings)) {
@@ -45,13 +48,24 @@ void Catalog::choose_among_replicas(std::size_t entry) {
   }
 }
 
-Layout Catalog::layout() const {
+Layout Catalog::layout(const ChooseRegion& choose) const {
   Layout layout;
   layout.reserve(size());
   for (const Holdings& holdings : entries_) {
     const Form& form = *holdings[0].form;
-    layout.push_back(
-        {form.name, form.dtype, form.full_shape(), sources() == 1 ? form.tied_to : std::nullopt});
+    const Shape& whole = form.full_shape();
+    if (!choose) {
+      layout.push_back({form.name, form.dtype, whole, sources() == 1 ? form.tied_to : std::nullopt});
+      continue;
+    }
+    if (form.name.empty()) misuse("the published model is a list, and slices need names: publish a dict");
+    const std::optional<Region> region = choose(form.name, whole);
+    if (!region) continue;
+    if (!Box{region->offset, region->shape}.lies_within(whole))
+      misuse("the region of shape ({}) at ({}) does not lie within {}", fmt::join(region->shape, ", "),
+             fmt::join(region->offset, ", "), form.in_words(0));
+    layout.push_back({form.name, form.dtype, region->shape, std::nullopt,
+                      region->shape != whole ? std::optional(Slice{region->offset, whole}) : std::nullopt});
   }
   return layout;
 }

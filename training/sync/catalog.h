@@ -29,8 +29,8 @@ class Catalog {
 
   // Of shards that several publishers hold, this has one.
   const Holdings& holdings(std::size_t entry) const noexcept { return entries_[entry]; }
-  // As a receiver of whole tensors has them.
-  Layout layout() const;
+  // As a receiver of whole tensors has them, or of the regions that it chooses. Throws UsageError.
+  Layout layout(const ChooseRegion& choose = {}) const;
   // The entry of a destination's tensor: by its name or, in a list, by its index.
   std::optional<std::size_t> find(const Form& form, std::size_t index);
 

@@ -12,7 +12,7 @@ std::pair<std::size_t, std::size_t> block_of(const Landing& landing) noexcept {
 }  // namespace
 
 Destination::Destination(const TensorDict& model, Listings listings, std::vector<Landing> landings)
-    : listings_(std::move(listings)), landings_(std::move(landings)), weights_(model) {
+    : model_(model), listings_(std::move(listings)), landings_(std::move(landings)), weights_(model) {
   if (!std::ranges::is_sorted(landings_, {}, block_of)) std::ranges::stable_sort(landings_, {}, block_of);
   for (const Landing& landing : landings_) bytes_ += weights_.size_of(landing.place);
 }
@@ -29,6 +29,18 @@ std::vector<Relay::Address> Destination::addresses(const FetchedBlocks& pending)
       addresses.back().pending = found->second;
   }
   return addresses;
+}
+
+bool Destination::hand_to(Relay& relay, const FetchedBlocks& pending) const {
+  if (relay.set_addresses(addresses(pending))) return true;
+  if (!model_.accelerator || !relay.device_seed().is_allowed()) return false;
+  DeviceSeed::Addresses places;
+  for (const auto& [source, block, place] : landings_) {
+    const auto found = pending.find({source, block});
+    places[listings_[source]->digests[block]] = {
+        place, found != pending.end() ? std::optional(found->second) : std::nullopt};
+  }
+  return relay.device_seed().offer(model_, std::move(places));
 }
 
 std::span<const Need> Destination::needs(Contents contents) {

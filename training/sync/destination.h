@@ -35,6 +35,8 @@ class Destination {
   std::size_t bytes() const noexcept { return bytes_; }
   // Of the blocks that lie in one piece. Empty unless all of it is in host memory.
   std::vector<Relay::Address> addresses(const FetchedBlocks& pending = {}) const;
+  // Lets the relay read the tensors, and returns whether it can. After this, nothing else here may use them.
+  bool hand_to(Relay& relay, const FetchedBlocks& pending = {}) const;
 
   // Finds what the tensors lack, in the order of the sources and blocks. That lasts until the next call.
   std::span<const Need> needs(Contents contents);
@@ -44,6 +46,7 @@ class Destination {
   bool copy_from(Destination& other);
 
  private:
+  const TensorDict& model_;
   const Listings listings_;
   std::vector<Landing> landings_;
   Weights weights_;

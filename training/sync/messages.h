@@ -26,6 +26,11 @@ inline constexpr std::string_view kNext = "next";
 inline constexpr std::string_view kRead = "read";
 inline constexpr std::string_view kReport = "report";
 inline constexpr std::string_view kClose = "close";
+// A pull's, for a live version.
+inline constexpr std::string_view kAttach = "attach";
+inline constexpr std::string_view kFill = "fill";
+inline constexpr std::string_view kDetach = "detach";
+inline constexpr std::string_view kKeep = "keep";
 // A push's.
 inline constexpr std::string_view kOffer = "offer";
 inline constexpr std::string_view kPut = "put";
@@ -43,11 +48,22 @@ struct Stamp {
 // A version, which its publisher keeps until the lease is closed.
 struct Opened {
   Stamp stamp;
+  // 0 for a live version that has not been copied.
   std::uint64_t lease = 0;
   // The last version that changed the layout or the metadata.
   std::uint64_t described = 0;
   bool compresses = false;
   bool follows_missed_round = false;
+  bool is_live = false;
+};
+
+// What a reader learns of a live version.
+struct LiveLayout {
+  std::uint64_t reader = 0;
+  Layout layout;
+  Value metadata;
+  // By tensor, as `device_number` gives them.
+  std::vector<int> devices;
 };
 
 struct LayoutPatch {
@@ -138,7 +154,7 @@ template <>
 struct Converter<training::Opened>
     : TupleOfMembers<training::Opened, &training::Opened::stamp, &training::Opened::lease,
                      &training::Opened::described, &training::Opened::compresses,
-                     &training::Opened::follows_missed_round> {};
+                     &training::Opened::follows_missed_round, &training::Opened::is_live> {};
 template <>
 struct Converter<training::Encoded>
     : TupleOfMembers<training::Encoded, &training::Encoded::encoding, &training::Encoded::bytes> {};
@@ -153,6 +169,10 @@ template <>
 struct Converter<training::LayoutPatch>
     : TupleOfMembers<training::LayoutPatch, &training::LayoutPatch::count, &training::LayoutPatch::forms,
                      &training::LayoutPatch::metadata> {};
+template <>
+struct Converter<training::LiveLayout>
+    : TupleOfMembers<training::LiveLayout, &training::LiveLayout::reader, &training::LiveLayout::layout,
+                     &training::LiveLayout::metadata, &training::LiveLayout::devices> {};
 template <>
 struct Converter<training::Box>
     : TupleOfMembers<training::Box, &training::Box::start, &training::Box::extent> {};

@@ -29,20 +29,34 @@ struct [[gnu::visibility("hidden")]] ModelSync::Parts {
     if (std::ranges::count(servers, agent.rank()) != 0) on_server = Publisher::serve(service, options);
   }
 
+  Parts(const Parts&) = delete;
+  Parts& operator=(const Parts&) = delete;
+  // The agent keeps the publisher, which must not go on reading the user's tensors.
+  ~Parts() {
+    if (on_server && !lineage.forked()) on_server->drop_live();
+  }
+
   Publisher& publisher() const {
     if (!on_server)
       misuse("only rank {}, the server of {}, can publish and collect", fmt::join(servers, " or "),
              service.title());
     return *on_server;
   }
-  std::uint64_t publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number,
-                        bool may_fail) const try {
+  void require_number(std::uint64_t number) const {
     if (number == 0 && servers.size() != 1)
       misuse(
           "{} has several servers, so publish needs a version, such as the step's number. Counting would mix "
           "two steps once one server had failed to publish or been restarted",
           service.title());
-    return publisher().publish(fill, number, may_fail);
+  }
+  std::uint64_t publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number,
+                        bool may_fail) const {
+    require_number(number);
+    return copying([&] { return publisher().publish(fill, number, may_fail); });
+  }
+  template <class Copy>
+  static std::invoke_result_t<Copy> copying(Copy copy) try {
+    return copy();
   } catch (const std::bad_alloc&) {
     misuse("there is not enough memory to publish this model, in which an expanded tensor counts in full");
   }
@@ -50,6 +64,7 @@ struct [[gnu::visibility("hidden")]] ModelSync::Parts {
     if (servers.size() != 1) misuse("{} has several servers, and rounds need one", service.title());
   }
 
+  const detail::Lineage lineage;
   const Service service;
   const std::vector<int> servers;
   Replica replica;
@@ -110,6 +125,15 @@ std::uint64_t ModelSync::publish_buckets(const std::function<std::optional<Tenso
   return parts_->publish(fill, number, true);
 }
 
+std::uint64_t ModelSync::begin_live(const TensorDict& model, LiveOptions options) {
+  parts_->require_number(options.number);
+  return parts_->publisher().begin_live(model, std::move(options));
+}
+
+void ModelSync::end_live() {
+  Parts::copying([&] { parts_->publisher().end_live(); });
+}
+
 RoundResult ModelSync::collect(const std::vector<int>& ranks, Duration timeout, int minimum) {
   parts_->require_rounds();
   return parts_->publisher().collect(ranks, timeout, minimum);
@@ -134,9 +158,11 @@ std::uint64_t ModelSync::apply(Prefetched&& version, const TensorDict& model) {
   return parts_->replica.apply(std::move(*fetched), model);
 }
 
-Buckets ModelSync::pull_buckets(const PullOptions& options, bool keep) {
-  return Buckets(std::make_unique<Buckets::State>(parts_->replica, options, keep));
+Buckets ModelSync::pull_buckets(const PullOptions& options, bool keep, const ChooseRegion& choose) {
+  return Buckets(std::make_unique<Buckets::State>(parts_->replica, options, keep, choose));
 }
+
+void ModelSync::seed_from_devices(bool is_allowed) { parts_->replica.seed_from_devices(is_allowed); }
 
 bool ModelSync::is_torn() const noexcept { return parts_->replica.is_torn(); }
 

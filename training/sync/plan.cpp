@@ -88,6 +88,27 @@ void Plan::select(const Catalog& catalog, bool is_everything) {
   }
 }
 
+std::optional<std::vector<Plan::Share>> Plan::shares_to_copy() const {
+  const auto shares_of = [&](std::size_t target) {
+    return std::span(std::ranges::lower_bound(shares_, target, {}, &Share::target),
+                     std::ranges::upper_bound(shares_, target, {}, &Share::target));
+  };
+  const auto is_same = [](const Share& a, const Share& b) {
+    return a.source == b.source && a.piece == b.piece;
+  };
+  std::vector<Share> shares;
+  shares.reserve(shares_.size());
+  for (const Share& share : shares_) {
+    const std::size_t first = stand_ins_[share.target].value_or(share.target);
+    if (first == share.target) {
+      shares.push_back(share);
+    } else if (!std::ranges::equal(shares_of(share.target), shares_of(first), is_same)) {
+      return std::nullopt;
+    }
+  }
+  return shares;
+}
+
 std::vector<Landing> Plan::landings(const Listings& listings) const {
   std::vector<Landing> all;
   all.reserve(shares_.size());

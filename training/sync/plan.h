@@ -18,17 +18,6 @@ struct Landing {
 
 class Plan {
  public:
-  // `targets` must outlive this. If `is_strict`, they and the catalog must have the same tensors. Throws
-  // SerializationError if they do not fit it.
-  Plan(Catalog& catalog, const Layout& targets, bool is_strict);
-
-  // By source.
-  const std::vector<Selection>& selections() const noexcept { return selections_; }
-  // Once those are listed. In the targets' order, and once for targets that are tied. Throws
-  // SerializationError if their sources differ.
-  std::vector<Landing> landings(const Listings& listings) const;
-
- private:
   // What a target has of a source's piece.
   struct Share {
     std::size_t target;
@@ -38,6 +27,20 @@ class Plan {
     Shape shift;
   };
 
+  // `targets` must outlive this. If `is_strict`, they and the catalog must have the same tensors. Throws
+  // SerializationError if they do not fit it.
+  Plan(Catalog& catalog, const Layout& targets, bool is_strict);
+
+  // By source.
+  const std::vector<Selection>& selections() const noexcept { return selections_; }
+  // Once those are listed. In the targets' order, and once for targets that are tied. Throws
+  // SerializationError if their sources differ.
+  std::vector<Landing> landings(const Listings& listings) const;
+  // The same without blocks. Nothing if targets that are tied have different sources, since only digests can
+  // tell whether those are equal.
+  std::optional<std::vector<Share>> shares_to_copy() const;
+
+ private:
   void add(std::size_t target, const Catalog::Holdings& holdings);
   void select(const Catalog& catalog, bool is_everything);
 

@@ -22,7 +22,8 @@ constexpr Duration kUploadLease = std::chrono::seconds(1);
 std::shared_ptr<Publisher> Publisher::serve(const Service& service, const SyncOptions& options) {
   auto self = std::make_shared<Publisher>(service, options);
   self->pulls_ = PullServer::serve(service);
-  service.internal().serve(sync_verb::kOpen, [self](Responder<Opened> responder, Stamp held,
+  self->serve_live(self);
+  service.watching().serve(sync_verb::kOpen, [self](Responder<Opened> responder, Stamp held,
                                                     std::uint64_t after, Duration::rep timeout) {
     self->on_open({std::move(responder), ServedCall::current(), held, after, Duration(timeout)});
   });
@@ -44,15 +45,98 @@ std::shared_ptr<Publisher> Publisher::serve(const Service& service, const SyncOp
   return self;
 }
 
+// Those that read the tensors may wait for a device, so they are ordinary handlers.
+void Publisher::serve_live(const std::shared_ptr<Publisher>& self) const {
+  service_.internal().serve(sync_verb::kAttach, [self](Stamp stamp) {
+    const auto live = self->find_live(stamp);
+    return live ? live->add_reader() : std::nullopt;
+  });
+  service_.internal().serve(sync_verb::kDetach, [self](Stamp stamp, std::uint64_t reader) {
+    if (const auto live = self->find_live(stamp)) live->remove_reader(reader);
+  });
+  service_.serve(sync_verb::kFill, [self](Stamp stamp, std::uint64_t reader, std::size_t slot,
+                                          std::size_t capacity, const std::vector<Piece>& pieces) {
+    const auto live = self->find_live(stamp);
+    return live ? live->fill(reader, slot, capacity, pieces) : std::nullopt;
+  });
+  service_.serve(sync_verb::kKeep, [self](Stamp stamp) {
+    const std::lock_guard turn(self->publishing_);
+    if (self->find_live(stamp)) self->copy_live();
+  });
+}
+
 Publisher::Publisher(Service service, const SyncOptions& options)
     : service_(std::move(service)), options_(options), last_{unique_number(), 0} {}
 
 std::uint64_t Publisher::publish(const std::function<Value(SnapshotBuilder&)>& fill, std::uint64_t number,
                                  bool may_fail) {
   const std::lock_guard turn(publishing_);
+  build(fill, next_stamp(number), may_fail);
+  return last_.number;
+}
+
+std::uint64_t Publisher::begin_live(const TensorDict& model, LiveOptions options) {
+  const std::lock_guard turn(publishing_);
+  const auto live = std::make_shared<LiveVersion>(service_, next_stamp(options.number), model,
+                                                  std::move(options.is_unchanged));
+  last_ = live->stamp();
+  keeps_live_ = options.keep;
+  std::unique_lock lock(mutex_);
+  live_ = live;
+  last_live_ = last_.number;
+  round_.reset();
+  changed_.notify_all();
+  answer_getters(std::move(lock));
+  return last_.number;
+}
+
+void Publisher::end_live() {
+  // A handler may be copying the tensors, and they must not change under it even after Ctrl-C.
+  publishing_.lock_despite_interrupts();
+  const std::lock_guard turn(publishing_, std::adopt_lock);
+  if (!live_) misuse("{} has no live version", service_.title());
+  try {
+    if (keeps_live_ || !live_->seal_if_unread()) copy_live();
+    live_->require_unchanged();
+  } catch (...) {
+    close_live();
+    throw;
+  }
+  close_live();
+}
+
+void Publisher::drop_live() {
+  if (const std::lock_guard lock(mutex_); !live_) return;
+  publishing_.lock_despite_interrupts();
+  const std::lock_guard turn(publishing_, std::adopt_lock);
+  close_live();
+}
+
+void Publisher::close_live() {
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<LiveVersion> live = std::exchange(live_, nullptr);
+  lock.unlock();
+  if (live) live->close();
+}
+
+void Publisher::copy_live() {
+  if (latest_ && latest_->stamp == live_->stamp()) return;
+  build([&](SnapshotBuilder& builder) { return live_->copy_to(builder); }, live_->stamp(), false);
+}
+
+std::shared_ptr<LiveVersion> Publisher::find_live(Stamp stamp) {
+  const std::lock_guard lock(mutex_);
+  return live_ && live_->stamp() == stamp ? live_ : nullptr;
+}
+
+Stamp Publisher::next_stamp(std::uint64_t number) const {
+  if (live_) misuse("version {} of {} is still live: end it before the next", last_.number, service_.title());
   if (number != 0 && number <= last_.number)
     misuse("version is {}, but {} has had version {} already", number, service_.title(), last_.number);
-  const Stamp stamp{last_.epoch, number != 0 ? number : last_.number + 1};
+  return {last_.epoch, number != 0 ? number : last_.number + 1};
+}
+
+void Publisher::build(const std::function<Value(SnapshotBuilder&)>& fill, Stamp stamp, bool may_fail) {
   pulls_->end_lapsed_leases();
   const auto withdraw = [this] {
     const std::lock_guard lock(mutex_);
@@ -73,7 +157,6 @@ std::uint64_t Publisher::publish(const std::function<Value(SnapshotBuilder&)>& f
   round_.emplace(next, options_.integers);
   changed_.notify_all();
   answer_getters(std::move(lock));
-  return stamp.number;
 }
 
 RoundResult Publisher::collect(const std::vector<int>& ranks, Duration timeout, int minimum) {
@@ -118,12 +201,15 @@ void Publisher::on_open(Getter getter) {
 }
 
 void Publisher::answer_getters(std::unique_lock<std::mutex> lock) {
-  const std::shared_ptr<const Snapshot> latest = latest_;
+  const std::shared_ptr<const Snapshot> latest =
+      latest_ && latest_->stamp.number >= last_live_ ? latest_ : nullptr;
+  const bool is_live = live_ != nullptr;
+  const Stamp stamp = is_live ? live_->stamp() : latest ? latest->stamp : Stamp();
   const auto must_wait = [&](const Getter& getter) {
-    if (getter.call.cancelled() || !latest) return !getter.call.cancelled();
+    if (getter.call.cancelled()) return false;
     // The number means nothing if it is from before a restart.
-    const bool is_stale = getter.held.epoch != 0 && getter.held.epoch != latest->stamp.epoch;
-    return latest->stamp.number <= (is_stale ? 0 : getter.after);
+    const bool is_stale = getter.held.epoch != 0 && getter.held.epoch != stamp.epoch;
+    return stamp.number <= (is_stale ? 0 : getter.after);
   };
   const auto first_due = std::partition(getters_.begin(), getters_.end(), must_wait);
   std::vector<Getter> due(std::make_move_iterator(first_due), std::make_move_iterator(getters_.end()));
@@ -131,9 +217,9 @@ void Publisher::answer_getters(std::unique_lock<std::mutex> lock) {
   for (Getter& getter : due) getter.is_straggler = stragglers_.contains(getter.call.caller());
   lock.unlock();
   for (Getter& getter : due) {
-    if (!latest || getter.call.cancelled()) continue;
-    getter.responder.reply({latest->stamp, pulls_->open(getter.call.caller(), latest, getter.timeout),
-                            latest->described, options_.compress, getter.is_straggler});
+    if (getter.call.cancelled()) continue;
+    getter.responder.reply({stamp, latest ? pulls_->open(getter.call.caller(), latest, getter.timeout) : 0,
+                            latest ? latest->described : 0, options_.compress, getter.is_straggler, is_live});
   }
 }
 

@@ -6,7 +6,6 @@
 #include <algorithm>
 
 #include "training/random.h"
-#include "training/sync/sparse_delta.h"
 
 namespace tensorcall::training {
 namespace {
@@ -30,9 +29,7 @@ std::optional<Bytes> read_if_unchanged(const Relay::Address& address) {
   const iovec from{const_cast<std::byte*>(address.bytes.data()), copy.size()};
   if (std::cmp_not_equal(::process_vm_readv(::getpid(), &to, 1, &from, 1, 0), copy.size()))
     return std::nullopt;
-  if (pending && pending->encoding == Encoding::sparse && digest_of(copy.bytes()) != address.digest)
-    apply_sparse(pending->bytes, copy.bytes());
-  return digest_of(copy.bytes()) == address.digest ? std::optional(Bytes(std::move(copy))) : std::nullopt;
+  return if_it_matches(std::move(copy), pending, address.digest);
 }
 
 }  // namespace
@@ -66,6 +63,7 @@ bool Relay::set_addresses(std::vector<Address> addresses) {
 }
 
 void Relay::drop_pending() {
+  device_seed_.drop_pending();
   const std::lock_guard lock(mutex_);
   for (Address& address : addresses_) address.pending.reset();
 }
@@ -98,6 +96,10 @@ void Relay::drop_whole_blocks() {
 Relay::Parcel Relay::find(Digest id, const std::vector<Digest>& blocks) {
   std::unique_lock lock(mutex_);
   if (const auto found = parcels_.find(id); found != parcels_.end()) return found->second;
+  if (addresses_.empty()) {
+    lock.unlock();
+    return device_seed_.read(blocks);
+  }
   if (!std::exchange(are_sorted_, true)) std::ranges::sort(addresses_, {}, &Address::digest);
   // Equal blocks lie in several places, of which some may not have been written yet.
   std::vector<std::vector<Address>> candidates;

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "training/service.h"
+#include "training/sync/device_seed.h"
 #include "training/sync/messages.h"
 
 namespace tensorcall::training {
@@ -35,6 +36,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
 
   // Returns whether there are any.
   bool set_addresses(std::vector<Address> addresses);
+  // It stands in for the addresses if there are none.
+  DeviceSeed& device_seed() noexcept { return device_seed_; }
   void drop_pending();
   void keep(Digest id, const Parcel& parcel);
   // Drops the oldest parcels.
@@ -45,6 +48,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
  private:
   Parcel find(Digest id, const std::vector<Digest>& blocks);
 
+  DeviceSeed device_seed_;
   std::mutex mutex_;
   std::uint64_t id_ = 0;
   std::map<Digest, Parcel> parcels_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "training/sync/live_pull.h"
 #include "training/sync/overlap.h"
 
 namespace tensorcall::training {
@@ -40,7 +41,8 @@ template <class Work>
 void saying_if_torn(const bool& has_written, Work work) {
   const auto extended = [&]<class ErrorType>(const ErrorType& error) {
     constexpr std::string_view kTorn = ". The model now holds parts of two versions, and needs another pull";
-    return ErrorType(fmt::format("{}{}", error.what(), has_written ? kTorn : ""), error.may_have_run());
+    const bool must_say = has_written && !std::string_view(error.what()).ends_with(kTorn);
+    return ErrorType(fmt::format("{}{}", error.what(), must_say ? kTorn : ""), error.may_have_run());
   };
   try {
     work();
@@ -52,6 +54,8 @@ void saying_if_torn(const bool& has_written, Work work) {
     throw extended(error);
   } catch (const SerializationError& error) {
     throw extended(error);
+  } catch (const UsageError& error) {
+    throw extended(error);
   } catch (const Error& error) {
     throw extended(error);
   }
@@ -61,23 +65,50 @@ void saying_if_torn(const bool& has_written, Work work) {
 
 Version Replica::pull(const PullOptions& options) {
   std::unique_lock<Turn> turn;
-  const std::uint64_t number = pull_copy(options, turn).front()->stamp.number;
+  const std::uint64_t number = pull_copy(options, {}, turn).front()->stamp.number;
   return {number, copy_->clone(0, copy_->layout().size())};
 }
 
 std::uint64_t Replica::pull_into(const TensorDict& model, const PullOptions& options) {
   const Layout layout = writable_layout(model);
   std::unique_lock<Turn> turn;
-  Pull pull = open_in_turn(options, turn);
+  Pull pull = open_in_turn(options, turn, !keeps_copy_);
+  return std::ranges::all_of(pull.sources, &Source::is_attached)
+             ? read_live(pull, model, layout, options)
+             : download_into(pull, model, layout, options);
+}
+
+std::uint64_t Replica::read_live(Pull& pull, const TensorDict& model, const Layout& layout,
+                                 const PullOptions& options) {
+  const Plan plan(pull.catalog, layout, options.strict);
+  std::uint64_t number = pull.number();
+  bool has_written = false;
+  saying_if_torn(has_written, [&] {
+    if (!pull_live(pull.sources, plan, model, [&] { has_written = is_torn_ = true; })) {
+      // This pull is still attached, so the publishers do not end the version without copying it.
+      Pull rest = open({number - 1, options.timeout});
+      number = download_into(rest, model, layout, options);
+      return;
+    }
+    is_torn_ = false;
+    hold(Source::detach(pull.sources));
+    copy_.reset();
+    copy_of_.clear();
+  });
+  return number;
+}
+
+std::uint64_t Replica::download_into(Pull& pull, const TensorDict& model, const Layout& layout,
+                                     const PullOptions& options) {
   const Plan plan(pull.catalog, layout, options.strict);
   const Listings listings = Source::list(pull.sources, plan.selections());
   Destination destination(model, listings, plan.landings(listings));
   if (pull.sources.front().opened().compresses) keeps_copy_ = true;
   if (is_everything(layout, options) && (keeps_copy_ || copy_)) {
-    update_copy(pull, listings, &destination);
+    update_copy(pull, pull.catalog.layout(), listings, &destination);
     tearing([&] { destination.copy_from(copy_->destination()); });
     if (keeps_copy_) return pull.number();
-    relay_->set_addresses(destination.addresses());
+    destination.hand_to(*relay_);
   } else {
     update(pull, destination, likely_contents(), true);
     hold(listings);
@@ -148,17 +179,17 @@ bool Replica::try_to_apply(const Fetched& fetched, const TensorDict& model) {
   }
   tearing([&] { destination.write(needs, data); });
   hold(fetched.listings);
-  relay_->set_addresses(destination.addresses());
   if (keeps_copy_ && is_everything(layout, fetched.options)) {
-    make_copy(catalog, fetched.listings);
+    make_copy(catalog, catalog.layout(), fetched.listings);
     if (copy_->destination().copy_from(destination)) copy_of_ = fetched.listings;
   }
+  destination.hand_to(*relay_);
   return true;
 }
 
-Replica::Pull Replica::open(const PullOptions& options) {
+Replica::Pull Replica::open(const PullOptions& options, bool may_read_live) {
   const Service service = options.timeout ? service_.with_timeout(*options.timeout) : service_;
-  std::vector<Source> sources = Source::open(service, publishers_, known(), options.after);
+  std::vector<Source> sources = Source::open(service, publishers_, known(), options.after, may_read_live);
   if (sources.front().opened().follows_missed_round) has_missed_a_round_ = true;
   std::vector<const Listing*> listings(sources.size());
   std::ranges::transform(sources, listings.begin(), [](const Source& source) { return &source.listing(); });
@@ -166,47 +197,50 @@ Replica::Pull Replica::open(const PullOptions& options) {
 }
 
 // The wait for a version holds up nobody. If another thread has pulled meanwhile, that version may be old.
-Replica::Pull Replica::open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn) {
+Replica::Pull Replica::open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn,
+                                    bool may_read_live) {
   const Listings before = known();
-  Pull pull = open(options);
+  Pull pull = open(options, may_read_live);
   turn = take_turn(options);
   if (known() == before) return pull;
-  return open({0, options.timeout});
+  return open({0, options.timeout}, may_read_live);
 }
 
-Listings Replica::pull_copy(const PullOptions& options, std::unique_lock<Turn>& turn) {
+Listings Replica::pull_copy(const PullOptions& options, const ChooseRegion& choose,
+                            std::unique_lock<Turn>& turn) {
   Pull pull = open_in_turn(options, turn);
-  const Layout layout = pull.catalog.layout();
-  Listings listings = Source::list(pull.sources, Plan(pull.catalog, layout, true).selections());
-  update_copy(pull, listings, nullptr);
+  const Layout layout = pull.catalog.layout(choose);
+  Listings listings = Source::list(pull.sources, Plan(pull.catalog, layout, false).selections());
+  update_copy(pull, layout, listings, nullptr);
   return listings;
 }
 
-std::pair<Layout, Listings> Replica::pull_copy(const PullOptions& options) {
+std::pair<Layout, Listings> Replica::pull_copy(const PullOptions& options, const ChooseRegion& choose) {
   std::unique_lock<Turn> turn;
-  Listings listings = pull_copy(options, turn);
+  Listings listings = pull_copy(options, choose, turn);
   return {copy_->layout(), std::move(listings)};
 }
 
-TensorDict Replica::clone_copy(const Listings& listings, std::size_t first, std::size_t end) {
+TensorDict Replica::clone_copy(const Layout& layout, const Listings& listings, std::size_t first,
+                               std::size_t end) {
   const std::unique_lock turn = take_turn({});
-  if (!std::ranges::equal(copy_of_, listings, {}, &Listing::stamp, &Listing::stamp))
+  if (!std::ranges::equal(copy_of_, listings, {}, &Listing::stamp, &Listing::stamp) ||
+      copy_->layout() != layout)
     misuse("another pull has replaced the version of {} that this one was reading", service_.title());
   return copy_->clone(first, end);
 }
 
-void Replica::make_copy(Catalog& catalog, const Listings& listings) {
-  const Layout layout = catalog.layout();
+void Replica::make_copy(Catalog& catalog, const Layout& layout, const Listings& listings) {
   copy_of_.clear();
-  copy_ = std::make_unique<OwnCopy>(catalog, layout, listings, Plan(catalog, layout, true).landings(listings),
-                                    copy_.get());
+  copy_ = std::make_unique<OwnCopy>(catalog, layout, listings,
+                                    Plan(catalog, layout, false).landings(listings), copy_.get());
 }
 
 // `seed` is a model that may hold much of the version already.
-void Replica::update_copy(Pull& pull, const Listings& listings, Destination* seed) {
+void Replica::update_copy(Pull& pull, const Layout& layout, const Listings& listings, Destination* seed) {
   const bool is_seeded = !copy_ && seed != nullptr && !known().empty();
   const Contents contents = copy_ || is_seeded ? Contents::anything : Contents::nothing;
-  make_copy(pull.catalog, listings);
+  make_copy(pull.catalog, layout, listings);
   if (is_seeded) copy_->destination().copy_from(*seed);
   update(pull, copy_->destination(), contents, false);
   copy_of_ = listings;
@@ -258,7 +292,7 @@ Relay* Replica::relay_for(std::size_t model_bytes, std::span<const Need> needs) 
 }
 
 void Replica::offer_to_relay(Pull& pull, const Destination& destination, const FetchedBlocks& pending) {
-  if (destination.bytes() < kRelayedFrom || !relay_->set_addresses(destination.addresses(pending))) return;
+  if (destination.bytes() < kRelayedFrom || !destination.hand_to(*relay_, pending)) return;
   for (Source& source : pull.sources) source.offer_to_relay(relay_->id(service_));
 }
 

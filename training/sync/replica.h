@@ -43,17 +43,18 @@ class Replica {
   Fetched prefetch(const TensorDict& model, const PullOptions& options);
   std::uint64_t apply(Fetched fetched, const TensorDict& model);
 
+  void seed_from_devices(bool is_allowed) { relay_->device_seed().allow(is_allowed); }
   bool is_torn() const noexcept { return is_torn_; }
   bool has_missed_a_round() const noexcept { return has_missed_a_round_; }
 
   // For BucketPull.
 
   bool keeps_copy() const noexcept { return keeps_copy_; }
-  Pull open(const PullOptions& options);
+  Pull open(const PullOptions& options, bool may_read_live = false);
   // Brings the own copy up to date, and returns its layout and the version's listings.
-  std::pair<Layout, Listings> pull_copy(const PullOptions& options);
-  // Throws UsageError if the copy is of another version by now.
-  TensorDict clone_copy(const Listings& listings, std::size_t first, std::size_t end);
+  std::pair<Layout, Listings> pull_copy(const PullOptions& options, const ChooseRegion& choose);
+  // Throws UsageError if the copy is of another version or other regions by now.
+  TensorDict clone_copy(const Layout& layout, const Listings& listings, std::size_t first, std::size_t end);
   // The relay keeps `window` bytes.
   void fill(Pull& pull, Destination& bucket, std::size_t model_bytes, std::size_t window);
   void hold(Listings listings);
@@ -71,13 +72,17 @@ class Replica {
  private:
   Listings known();
   std::unique_lock<Turn> take_turn(const PullOptions& options);
-  void make_copy(Catalog& catalog, const Listings& listings);
+  void make_copy(Catalog& catalog, const Layout& layout, const Listings& listings);
   // Returns with the turn taken.
-  Pull open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn);
+  Pull open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn, bool may_read_live = false);
+  std::uint64_t read_live(Pull& pull, const TensorDict& model, const Layout& layout,
+                          const PullOptions& options);
+  std::uint64_t download_into(Pull& pull, const TensorDict& model, const Layout& layout,
+                              const PullOptions& options);
   Destination::Contents likely_contents();
-  Listings pull_copy(const PullOptions& options, std::unique_lock<Turn>& turn);
+  Listings pull_copy(const PullOptions& options, const ChooseRegion& choose, std::unique_lock<Turn>& turn);
   bool try_to_apply(const Fetched& fetched, const TensorDict& model);
-  void update_copy(Pull& pull, const Listings& listings, Destination* seed);
+  void update_copy(Pull& pull, const Layout& layout, const Listings& listings, Destination* seed);
   void update(Pull& pull, Destination& destination, Destination::Contents contents, bool is_users);
   Relay* relay_for(std::size_t model_bytes, std::span<const Need> needs);
   void offer_to_relay(Pull& pull, const Destination& destination, const FetchedBlocks& pending = {});

@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <cstring>
 #include <new>
-#include <unordered_set>
 
 #include "training/condition.h"
 #include "training/service.h"
@@ -20,13 +19,6 @@ constexpr std::size_t kMostSteps = 64;
 
 std::size_t memory_of_machine() noexcept {
   return static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * static_cast<std::size_t>(::getpagesize());
-}
-
-void require_distinct_names(const Layout& layout) {
-  std::unordered_set<std::string_view> names;
-  for (const Form& form : layout) {
-    if (!form.name.empty() && !names.insert(form.name).second) misuse("the model has '{}' twice", form.name);
-  }
 }
 
 }  // namespace

@@ -4,8 +4,6 @@
 
 #include <fmt/format.h>
 
-#include "training/condition.h"
-
 namespace tensorcall::training {
 namespace {
 
@@ -13,15 +11,24 @@ void require_fit(bool holds) {
   if (!holds) throw SerializationError("the publisher's model does not fit the version that it was sent for");
 }
 
+// The same service, whose calls end at the deadline.
+Service until(Clock::time_point deadline, const Service& service) {
+  using std::chrono::milliseconds;
+  if (deadline == Clock::time_point::max()) return service;
+  return service.with_timeout(
+      std::max(std::chrono::ceil<milliseconds>(deadline - Clock::now()), milliseconds(1)));
+}
+
 }  // namespace
 
 Source::Source(const Service& service, int rank, std::shared_ptr<const Listing> known)
-    : service_(service.internal()), rank_(rank), known_(std::move(known)) {
+    : ordinary_(service), service_(service.internal()), rank_(rank), known_(std::move(known)) {
   if (known_) opened_.stamp = known_->stamp;
 }
 
 Source::Source(Source&& other) noexcept
-    : service_(other.service_),
+    : ordinary_(other.ordinary_),
+      service_(other.service_),
       rank_(other.rank_),
       known_(other.known_),
       opened_(std::exchange(other.opened_, {})),
@@ -30,29 +37,60 @@ Source::Source(Source&& other) noexcept
       join_(other.join_),
       has_finished_(other.has_finished_),
       seed_(other.seed_),
-      link_rate_(other.link_rate_) {}
+      link_rate_(other.link_rate_),
+      reader_(std::exchange(other.reader_, 0)),
+      live_devices_(std::move(other.live_devices_)) {}
 
 std::vector<Source> Source::open(const Service& service, const std::vector<int>& ranks, const Listings& known,
-                                 std::uint64_t after) {
+                                 std::uint64_t after, bool may_read_live) {
   std::vector<Source> sources;
-  std::vector<Source*> behind;
+  std::vector<Source*> unopened;
   sources.reserve(ranks.size());
   for (std::size_t i = 0; i != ranks.size(); ++i)
-    behind.push_back(&sources.emplace_back(Source(service, ranks[i], known.empty() ? nullptr : known[i])));
+    unopened.push_back(&sources.emplace_back(Source(service, ranks[i], known.empty() ? nullptr : known[i])));
+  agree(sources, unopened, after);
+  if (may_read_live && attach(sources)) return sources;
 
+  // A live version has no lease until its publisher has copied it.
+  while (true) {
+    unopened.clear();
+    std::vector<Future<void>> copies;
+    for (Source& source : sources) {
+      if (source.opened_.lease != 0) continue;
+      unopened.push_back(&source);
+      copies.push_back(service.start(source.rank_, sync_verb::kKeep, source.opened_.stamp));
+    }
+    if (unopened.empty()) break;
+    for (Future<void>& copy : copies) Service::finish(std::move(copy));
+    agree(sources, unopened, sources.front().opened_.stamp.number - 1);
+  }
+  describe(sources);
+  return sources;
+}
+
+// Opens those that are behind, and then any that have an earlier version than another, until none has.
+void Source::agree(std::vector<Source>& sources, std::vector<Source*> behind, std::uint64_t after) {
+  const Service& service = sources.front().service_;
   const Clock::time_point deadline = deadline_after(service.timeout());
   while (true) {
-    std::vector<Future<Opened>> futures(behind.size());
-    std::ranges::transform(behind, futures.begin(),
-                           [&](Source* source) { return source->start_to_open(after); });
-    for (std::size_t i = 0; i != behind.size(); ++i) behind[i]->finish_opening(std::move(futures[i]), after);
+    try {
+      for (const Source* source : behind) until(deadline, service).await_member(source->rank_);
+      std::vector<Future<Opened>> futures(behind.size());
+      std::ranges::transform(behind, futures.begin(),
+                             [&](Source* source) { return source->start_to_open(after, deadline); });
+      for (std::size_t i = 0; i != behind.size(); ++i)
+        behind[i]->finish_opening(std::move(futures[i]), after, deadline);
+    } catch (const TimeoutError& error) {
+      throw TimeoutError(
+          fmt::format("no version of {} later than {} came: {}", service.title(), after, error.what()));
+    }
     std::uint64_t latest = 0;
     for (const Source& source : sources) latest = std::max(latest, source.opened_.stamp.number);
     behind.clear();
     for (Source& source : sources) {
       if (source.opened_.stamp.number != latest) behind.push_back(&source);
     }
-    if (behind.empty()) break;
+    if (behind.empty()) return;
     if (Clock::now() >= deadline)
       throw TimeoutError(
           fmt::format("the publishers of {} have not had the same version in time: rank {} has {}, "
@@ -60,7 +98,73 @@ std::vector<Source> Source::open(const Service& service, const std::vector<int>&
                       service.title(), behind[0]->rank_, behind[0]->opened_.stamp.number, latest));
     after = latest - 1;
   }
+}
 
+Future<Opened> Source::start_to_open(std::uint64_t after, Clock::time_point deadline) const {
+  return until(deadline, service_.watching())
+      .start<Opened>(rank_, sync_verb::kOpen, opened_.stamp, after, service_.timeout().count());
+}
+
+void Source::finish_opening(Future<Opened> future, std::uint64_t after, Clock::time_point deadline) {
+  close();
+  try {
+    opened_ = Service::finish(std::move(future));
+  } catch (const UnknownFunctionError&) {
+    until(deadline, service_).await_description(rank_);
+    opened_ = Service::finish(start_to_open(after, deadline));
+  }
+}
+
+bool Source::is_on_this_machine() const {
+  const std::string transport = service_.agent().stats(rank_).transport;
+  return transport == "shm" || transport == "self";
+}
+
+bool Source::attach(std::vector<Source>& sources) {
+  const auto can_attach = [](const Source& each) {
+    return each.opened_.is_live && each.is_on_this_machine();
+  };
+  if (!std::ranges::all_of(sources, can_attach)) return false;
+  std::vector<Future<std::optional<LiveLayout>>> futures(sources.size());
+  std::ranges::transform(sources, futures.begin(), [](const Source& each) {
+    return each.service_.start<std::optional<LiveLayout>>(each.rank_, sync_verb::kAttach, each.opened_.stamp);
+  });
+  for (std::size_t i = 0; i != sources.size(); ++i) {
+    std::optional<LiveLayout> live = Service::finish(std::move(futures[i]));
+    if (!live) continue;
+    Source& source = sources[i];
+    for (std::size_t tensor = 0; tensor != live->layout.size(); ++tensor)
+      require_fit(!live->layout[tensor].tied_to || *live->layout[tensor].tied_to < tensor);
+    require_fit(live->devices.size() == live->layout.size());
+    source.reader_ = live->reader;
+    source.live_devices_ = std::move(live->devices);
+    *source.listing_ = {source.opened_.stamp, std::make_shared<const Layout>(std::move(live->layout)),
+                        std::move(live->metadata)};
+  }
+  return std::ranges::all_of(sources, &Source::is_attached);
+}
+
+Future<std::optional<Tensor>> Source::start_to_fill(std::size_t slot, std::size_t capacity,
+                                                    const std::vector<Piece>& pieces) const {
+  return ordinary_.start<std::optional<Tensor>>(rank_, sync_verb::kFill, opened_.stamp, reader_, slot,
+                                                capacity, pieces);
+}
+
+Listings Source::detach(std::vector<Source>& sources) {
+  Listings listings;
+  for (Source& source : sources) {
+    listings.push_back(source.listing_);
+    try {
+      source.service_.call(source.rank_, sync_verb::kDetach, source.opened_.stamp,
+                           std::exchange(source.reader_, 0));
+    } catch (const Error&) {
+      // The model is whole, whatever has become of its publisher.
+    }
+  }
+  return listings;
+}
+
+void Source::describe(std::vector<Source>& sources) {
   std::vector<Future<LayoutPatch>> patches(sources.size());
   for (std::size_t i = 0; i != sources.size(); ++i) {
     const Source& source = sources[i];
@@ -74,28 +178,11 @@ std::vector<Source> Source::open(const Service& service, const std::vector<int>&
     if (source.known_) source.listing_->metadata = source.known_->metadata;
     if (patches[i].valid()) source.describe(Service::finish(std::move(patches[i])));
   }
-  return sources;
-}
-
-Future<Opened> Source::start_to_open(std::uint64_t after) const {
-  return service_.start<Opened>(rank_, sync_verb::kOpen, opened_.stamp, after, service_.timeout().count());
-}
-
-void Source::finish_opening(Future<Opened> future, std::uint64_t after) try {
-  close();
-  try {
-    opened_ = Service::finish(std::move(future));
-  } catch (const UnknownFunctionError&) {
-    service_.await_description(rank_);
-    opened_ = Service::finish(start_to_open(after));
-  }
-} catch (const TimeoutError& error) {
-  throw TimeoutError(
-      fmt::format("no version of {} later than {} came: {}", service_.title(), after, error.what()));
 }
 
 std::uint64_t Source::known_version() const noexcept {
-  return known_ && known_->stamp.epoch == opened_.stamp.epoch && known_->stamp.number <= opened_.stamp.number
+  return known_ && known_->is_listed() && known_->stamp.epoch == opened_.stamp.epoch &&
+                 known_->stamp.number <= opened_.stamp.number
              ? known_->stamp.number
              : 0;
 }
@@ -173,10 +260,11 @@ Future<std::vector<Assignment>> Source::start_to_wait() const {
 void Source::close() noexcept {
   try {
     if (opened_.lease != 0) start(sync_verb::kClose, has_finished_, seed_, link_rate_);
+    if (is_attached()) service_.start(rank_, sync_verb::kDetach, opened_.stamp, reader_);
   } catch (const Error&) {
     // The agent has left, which ends its leases.
   }
-  opened_.lease = 0;
+  opened_.lease = reader_ = 0;
 }
 
 }  // namespace tensorcall::training

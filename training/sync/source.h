@@ -6,6 +6,7 @@
 #include <memory>
 #include <vector>
 
+#include "training/condition.h"
 #include "training/service.h"
 #include "training/sync/blocks.h"
 
@@ -27,6 +28,8 @@ struct Listing {
     return (*blocks)[block].box.numel() * element_size(dtype_of(block));
   }
   DType dtype_of(std::size_t block) const noexcept { return (*layout)[(*blocks)[block].tensor].dtype; }
+  // A version that is read live has no blocks or digests, so no delta can start from it.
+  bool is_listed() const noexcept { return blocks != nullptr; }
 
   Stamp stamp;
   std::shared_ptr<const Layout> layout;
@@ -44,9 +47,10 @@ using Listings = std::vector<std::shared_ptr<const Listing>>;
 class Source {
  public:
   // Takes a lease on each publisher, for the latest version that is later than `after` and that they all
-  // have. `known` may be empty.
+  // have. `known` may be empty. With `may_read_live`, it attaches to that version instead if it is live on
+  // all of them, and they are on this machine.
   static std::vector<Source> open(const Service& service, const std::vector<int>& ranks,
-                                  const Listings& known, std::uint64_t after);
+                                  const Listings& known, std::uint64_t after, bool may_read_live);
   static Listings list(std::vector<Source>& sources, std::vector<Selection> selections);
 
   Source(Source&& other) noexcept;
@@ -78,16 +82,30 @@ class Source {
     link_rate_ = link_rate;
   }
 
+  // The rest is for a version that is read live.
+  bool is_attached() const noexcept { return reader_ != 0; }
+  int live_device(std::size_t tensor) const { return live_devices_.at(tensor); }
+  Future<std::optional<Tensor>> start_to_fill(std::size_t slot, std::size_t capacity,
+                                              const std::vector<Piece>& pieces) const;
+  // Returns their listings once the publishers know that they need not copy the version for this pull.
+  static Listings detach(std::vector<Source>& sources);
+
  private:
   Source(const Service& service, int rank, std::shared_ptr<const Listing> known);
 
-  Future<Opened> start_to_open(std::uint64_t after) const;
-  void finish_opening(Future<Opened> future, std::uint64_t after);
+  static void agree(std::vector<Source>& sources, std::vector<Source*> behind, std::uint64_t after);
+  static bool attach(std::vector<Source>& sources);
+  static void describe(std::vector<Source>& sources);
+  Future<Opened> start_to_open(std::uint64_t after, Clock::time_point deadline) const;
+  void finish_opening(Future<Opened> future, std::uint64_t after, Clock::time_point deadline);
+  bool is_on_this_machine() const;
   std::uint64_t known_version() const noexcept;
   void describe(const LayoutPatch& patch);
   void add_digests(const std::vector<Listed>& listed, bool has_base);
   void close() noexcept;
 
+  // The second is for the functions that never block, which most are.
+  const Service ordinary_;
   const Service service_;
   const int rank_;
   // Null at first.
@@ -100,6 +118,8 @@ class Source {
   bool has_finished_ = false;
   std::uint64_t seed_ = 0;
   double link_rate_ = 0;
+  std::uint64_t reader_ = 0;
+  std::vector<int> live_devices_;
 };
 
 }  // namespace tensorcall::training

@@ -1,6 +1,7 @@
 // A mutex to hold through calls. A handler that waits for it gives up its place, which those calls may need.
 #pragma once
 
+#include <condition_variable>
 #include <mutex>
 
 #include "training/condition.h"
@@ -18,15 +19,22 @@ class Turn {
     }
     return !std::exchange(is_taken_, true);
   }
+  // For a holder that needs no other handler in order to finish.
+  void lock_despite_interrupts() {
+    std::unique_lock lock(mutex_);
+    is_free_.wait(lock, [this] { return !std::exchange(is_taken_, true); });
+  }
   void unlock() {
     const std::lock_guard lock(mutex_);
     is_taken_ = false;
     released_.notify_all();
+    is_free_.notify_all();
   }
 
  private:
   std::mutex mutex_;
   Condition released_;
+  std::condition_variable is_free_;
   bool is_taken_ = false;
 };
 

@@ -43,18 +43,20 @@ bool Uploader::push(const Version& trained, double weight) {
   if (options_.lossy == Lossy::top_k) turn.lock();
   Unsent unsent;
   Changes changes;
-  const std::optional<Stamp> stamp =
-      replica_.with_base([&](const std::shared_ptr<const Listing>& base, const OwnCopy* copy) {
-        if (!base || trained.number == 0)
-          misuse("an update to {} starts from a version of it: pull first", service_.title());
-        if (base->selection)
-          misuse("an update to {} must be of all of it, and so must the pull", service_.title());
-        if (trained.number != base->stamp.number) return std::optional<Stamp>();
-        const TensorDict model = in_order_of(*base->layout, trained.model);
-        require_layout(model, *base->layout, service_.title());
-        if (weight != 0) changes = encode(*base, copy, model, unsent);
-        return std::optional(base->stamp);
-      });
+  const std::optional<Stamp> stamp = replica_.with_base([&](const std::shared_ptr<const Listing>& base,
+                                                            const OwnCopy* copy) {
+    if (!base || trained.number == 0)
+      misuse("an update to {} starts from a version of it: pull first", service_.title());
+    if (!base->is_listed())
+      misuse("an update to {} cannot start from a version that was read live: use publish", service_.title());
+    if (base->selection)
+      misuse("an update to {} must be of all of it, and so must the pull", service_.title());
+    if (trained.number != base->stamp.number) return std::optional<Stamp>();
+    const TensorDict model = in_order_of(*base->layout, trained.model);
+    require_layout(model, *base->layout, service_.title());
+    if (weight != 0) changes = encode(*base, copy, model, unsent);
+    return std::optional(base->stamp);
+  });
   if (!stamp || !upload(*stamp, changes, weight)) return false;
   for (auto& [index, rest] : unsent) unsent_[index] = std::move(rest);
   return true;

@@ -1,5 +1,5 @@
 // How a ModelSync reaches tensors that are not in host memory. The Python package does that with PyTorch's
-// operations. One thread at a time, and only within the call that was given the tensors.
+// operations. One thread at a time, unless a method says otherwise.
 #pragma once
 
 #include <cstddef>
@@ -47,6 +47,16 @@ class TENSORCALL_API Accelerator {
   // With the window. Nothing if more than `most` bytes differ.
   virtual std::optional<Flips> compare(const Batch& batch, std::size_t most) = 0;
   virtual void flip(const Batch& batch, const Flips& flips) = 0;
+
+  // Any number of threads may call the rest.
+
+  // Waits for the work that this thread has queued on the device of that tensor.
+  virtual void synchronize(std::size_t tensor) = 0;
+  // Where a buffer for that tensor should lie: on its GPU if an agent can allocate there, or else on the CPU.
+  virtual Device buffer_device(std::size_t tensor) = 0;
+  // As `read` and `write`, with the bytes of `buffer` for a window. They return when the device has finished.
+  virtual void pack(const Batch& batch, const Tensor& buffer) = 0;
+  virtual void unpack(const Batch& batch, const Tensor& buffer) = 0;
 };
 
 }  // namespace tensorcall::detail

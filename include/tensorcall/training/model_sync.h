@@ -49,6 +49,25 @@ struct PullOptions {
   bool strict = true;
 };
 
+struct LiveOptions {
+  // The version's number, as for `publish`.
+  std::uint64_t number = 0;
+  // Whether it is copied as it ends, for later pulls. Otherwise those wait for the next version.
+  bool keep = true;
+  // If set, any thread asks it after reading the tensors, and fails with UsageError if it returns false.
+  std::function<bool()> is_unchanged;
+};
+
+// A block of a tensor.
+struct Region {
+  // The index of its first element in the whole tensor.
+  Shape offset;
+  Shape shape;
+};
+
+// Gets a tensor's name and full shape. Returns the part of it to fetch, or nothing to leave it out.
+using ChooseRegion = std::function<std::optional<Region>(const std::string&, const Shape&)>;
+
 // A published model, and its number.
 struct Version {
   std::uint64_t number = 0;
@@ -124,6 +143,13 @@ class TENSORCALL_API ModelSync {
   // The same for a model that `next` returns a part at a time. Each is copied before the next is asked for.
   std::uint64_t publish_buckets(const std::function<std::optional<TensorDict>()>& next,
                                 std::uint64_t number = 0);
+  // On the server: publishes a version without copying it, and returns its number. Until `end_live`, the
+  // tensors must stay unchanged, and a `pull_into` on this machine copies from them. Any other pull makes
+  // the server copy them first, as `publish` does.
+  std::uint64_t begin_live(const TensorDict& model, LiveOptions options = {});
+  // After this, even if it throws, nothing reads those tensors. It never waits for a receiver: if one has not
+  // finished, it copies the version for that.
+  void end_live();
   // On the server: closes the round once each rank has pushed as often as it is listed or has left the group,
   // or after `timeout`. With fewer than `minimum` updates it throws TimeoutError or PeerLostError, and leaves
   // the round open.
@@ -139,8 +165,11 @@ class TENSORCALL_API ModelSync {
   Prefetched prefetch(const TensorDict& model, const PullOptions& options = {});
   std::uint64_t apply(Prefetched&& version, const TensorDict& model);
   // Returns the latest version a few tensors at a time. Every tensor travels whole, unless `keep` makes it
-  // keep a copy of the version, as `pull` does.
-  Buckets pull_buckets(const PullOptions& options = {}, bool keep = false);
+  // keep a copy of the version, as `pull` does. With `choose`, only the chosen parts travel and are kept.
+  Buckets pull_buckets(const PullOptions& options = {}, bool keep = false, const ChooseRegion& choose = {});
+  // Says whether newcomers may be served from the device memory of a model that is pulled into from now on.
+  // Once this has returned for false, nothing reads or holds that model. Host memory needs no such leave.
+  void seed_from_devices(bool is_allowed);
   // Whether a pull has failed after it had begun to write, and none has succeeded since.
   bool is_torn() const noexcept;
 

@@ -1,8 +1,9 @@
 #include <nanobind/stl/optional.h>
 
 #include <tensorcall/detail/accelerator.h>
-#include <tensorcall/error.h>
+#include <tensorcall/detail/value_access.h>
 
+#include "python/native/convert/landing.h"
 #include "python/native/convert/numpy.h"
 #include "python/native/training/bindings.h"
 
@@ -33,26 +34,26 @@ class PythonAccelerator final : public detail::Accelerator {
   explicit PythonAccelerator(nb::object object) noexcept : object_(std::move(object)) {}
 
   std::span<std::byte> window(std::size_t size) override {
-    return with_gil(
+    return with_gil_(
         [&] { return to_tensor(object_.get().attr("window")(size), "a window").buffer().bytes(); });
   }
   void read(const Batch& batch) override {
-    with_gil([&] { call("read", batch); });
+    with_gil_([&] { call("read", batch); });
   }
   void write(const Batch& batch) override {
-    with_gil([&] { call("write", batch); });
+    with_gil_([&] { call("write", batch); });
   }
   bool computes(std::size_t tensor) override {
     if (tensor != asked_)
-      computes_ = with_gil([&] { return nb::cast<bool>(object_.get().attr("computes")(tensor)); });
+      computes_ = with_gil_([&] { return nb::cast<bool>(object_.get().attr("computes")(tensor)); });
     asked_ = tensor;
     return computes_;
   }
   std::vector<std::int64_t> sum(const Batch& batch, std::span<const std::int32_t> keys) override {
-    return with_gil([&] { return elements_of<std::int64_t>(call("sum", batch, array_of(keys))); });
+    return with_gil_([&] { return elements_of<std::int64_t>(call("sum", batch, array_of(keys))); });
   }
   std::optional<Flips> compare(const Batch& batch, std::size_t most) override {
-    return with_gil([&]() -> std::optional<Flips> {
+    return with_gil_([&]() -> std::optional<Flips> {
       const nb::object found = call("compare", batch, most);
       if (found.is_none()) return std::nullopt;
       return Flips{elements_of<std::int64_t>(nb::object(found[0])),
@@ -60,18 +61,25 @@ class PythonAccelerator final : public detail::Accelerator {
     });
   }
   void flip(const Batch& batch, const Flips& flips) override {
-    with_gil(
+    with_gil_(
         [&] { call("flip", batch, array_of(std::span(flips.positions)), array_of(std::span(flips.bits))); });
+  }
+  void synchronize(std::size_t tensor) override {
+    with_gil_([&] { object_.get().attr("synchronize")(tensor); });
+  }
+  Device buffer_device(std::size_t tensor) override {
+    const auto gpu =
+        with_gil_([&] { return nb::cast<std::optional<int>>(object_.get().attr("gpu_of")(tensor)); });
+    return gpu ? Device::cuda(*gpu) : Device::cpu();
+  }
+  void pack(const Batch& batch, const Tensor& buffer) override {
+    with_gil_([&] { call("pack", batch, view_of(Value(buffer), detail::kTorch)); });
+  }
+  void unpack(const Batch& batch, const Tensor& buffer) override {
+    with_gil_([&] { call("unpack", batch, view_of(Value(buffer), detail::kTorch)); });
   }
 
  private:
-  template <class Work>
-  static std::invoke_result_t<Work> with_gil(Work work) {
-    const Locked locked;
-    if (!locked) throw CancelledError("the interpreter is exiting");
-    return work();
-  }
-
   template <class... Args>
   nb::object call(const char* method, const Batch& batch, const Args&... args) const {
     nb::list runs;
@@ -80,6 +88,7 @@ class PythonAccelerator final : public detail::Accelerator {
     return object_.get().attr(method)(runs, batch.size, args...);
   }
 
+  const WithGil with_gil_;
   const Held object_;
   // A tensor's chunks are asked about in a row.
   std::optional<std::size_t> asked_;

@@ -1,11 +1,37 @@
 // The training blocks, behind tensorcall.training. Needs the GIL.
 #pragma once
 
+#include <thread>
+#include <type_traits>
+
+#include <tensorcall/error.h>
 #include <tensorcall/training/tensor_dict.h>
 
 #include "python/native/convert/values.h"
+#include "python/native/errors.h"
 
 namespace tensorcall::python {
+
+// Runs Python code for the core, on any thread that does not hold the GIL.
+class WithGil {
+ public:
+  // Python's exceptions pass as they are on the thread that has made this, which returns to Python. On a
+  // handler's thread they must not outlive the GIL, and become a DeviceError.
+  template <class Work>
+  std::invoke_result_t<Work> operator()(Work work) const {
+    const Locked locked;
+    if (!locked) throw CancelledError("the interpreter is exiting");
+    try {
+      return work();
+    } catch (const nb::python_error& error) {
+      if (std::this_thread::get_id() == home_) throw;
+      throw DeviceError(shown(error.value()));
+    }
+  }
+
+ private:
+  std::thread::id home_ = std::this_thread::get_id();
+};
 
 // Borrows its memory. Throws UsageError for anything but a dense tensor or array.
 Tensor to_tensor(nb::handle object, std::string_view what);

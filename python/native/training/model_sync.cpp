@@ -1,4 +1,5 @@
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
@@ -94,13 +95,20 @@ void make_sync(Sync* place, const Agent& agent, nb::handle given_name, std::vect
 std::uint64_t publish_buckets(Sync& sync, nb::handle buckets, std::uint64_t number) {
   const Unlocked unlocked;
   const auto next = [&]() -> std::optional<TensorDict> {
-    const Locked locked;
-    if (!locked) throw CancelledError("the interpreter is exiting");
     const nb::object bucket = nb::steal(PyIter_Next(buckets.ptr()));
     if (PyErr_Occurred() != nullptr) throw nb::python_error();
     return bucket ? std::optional(nb::cast<const TensorDict&>(bucket)) : std::nullopt;
   };
-  return sync.model.publish_buckets(next, number);
+  return sync.model.publish_buckets([&, with_gil = WithGil()] { return with_gil(next); }, number);
+}
+
+std::uint64_t begin_live(Sync& sync, const TensorDict& model, std::uint64_t number, bool keep,
+                         nb::object is_unchanged) {
+  const auto ask = [with_gil = WithGil(), held = std::make_shared<const Held>(std::move(is_unchanged))] {
+    return with_gil([&] { return nb::cast<bool>(held->get()()); });
+  };
+  const Unlocked unlocked;
+  return sync.model.begin_live(model, {number, keep, ask});
 }
 
 nb::tuple collect(Sync& sync, const std::vector<int>& ranks, std::optional<double> seconds, int minimum) {
@@ -126,6 +134,20 @@ nb::tuple pull_model(Sync& sync, const PullOptions& options) {
 bool push_model(Sync& sync, std::uint64_t number, nb::handle parts, double weight) {
   const training::Version trained{number, to_tensor_dict(parts)};
   return waiting_for([&] { return sync.model.push(trained, weight); });
+}
+
+// `choose` is None, or returns an offset and a shape, or None.
+BucketSource* pull_buckets(Sync& sync, const PullOptions& options, bool keep, nb::handle choose) {
+  const auto ask = [&, with_gil = WithGil()](const std::string& name, const Shape& shape) {
+    const auto region = with_gil([&] {
+      return nb::cast<std::optional<std::pair<Extents, Extents>>>(
+          choose(to_message(name), Extents(shape.begin(), shape.end())));
+    });
+    return region ? std::optional(training::Region{region->first, region->second}) : std::nullopt;
+  };
+  const training::ChooseRegion chosen = choose.is_none() ? training::ChooseRegion() : ask;
+  return new BucketSource(waiting_for([&] { return sync.model.pull_buckets(options, keep, chosen); }),
+                          sync.agent);
 }
 
 nb::object next_bucket(BucketSource& source) {
@@ -162,6 +184,12 @@ void bind_model_sync(nb::module_& module) {
              return sync.model.publish(model, number);
            })
       .def("publish_buckets", &publish_buckets)
+      .def("begin_live", &begin_live)
+      .def("end_live",
+           [](Sync& sync) {
+             const Unlocked unlocked;
+             sync.model.end_live();
+           })
       .def("collect", &collect, "ranks"_a, "seconds"_a.none(), "minimum"_a)
       .def("pull", &pull_model)
       .def("pull_into",
@@ -177,13 +205,13 @@ void bind_model_sync(nb::module_& module) {
              training::Prefetched own = std::move(version);
              return waiting_for([&] { return sync.model.apply(std::move(own), model); });
            })
-      .def(
-          "pull_buckets",
-          [](Sync& sync, const PullOptions& options, bool keep) {
-            return new BucketSource(waiting_for([&] { return sync.model.pull_buckets(options, keep); }),
-                                    sync.agent);
-          },
-          nb::rv_policy::take_ownership, nb::keep_alive<0, 1>())
+      .def("pull_buckets", &pull_buckets, "options"_a, "keep"_a, "choose"_a.none(),
+           nb::rv_policy::take_ownership, nb::keep_alive<0, 1>())
+      .def("seed_from_devices",
+           [](Sync& sync, bool is_allowed) {
+             const Unlocked unlocked;
+             sync.model.seed_from_devices(is_allowed);
+           })
       .def("push", &push_model)
       .def("is_torn", [](const Sync& sync) { return sync.model.is_torn(); })
       .def("has_missed_a_round", [](const Sync& sync) { return sync.model.has_missed_a_round(); });

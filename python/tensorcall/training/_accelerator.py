@@ -16,6 +16,9 @@ from .._torch import as_integers, plainly
 # The tensor's index, the start and extent of its part, and the byte of the window at which that lies.
 Runs = Sequence[tuple[int, Sequence[int], Sequence[int], int]]
 
+# From this size on, a copy of its own for each run costs less time than a slower kernel for them all.
+_LARGE_RUN = 8 << 20
+
 
 @contextlib.contextmanager
 def _unobserved() -> Iterator[None]:
@@ -80,11 +83,35 @@ class Accelerator:
         torch._foreach_copy_(*self._pair_up(runs, window))
         self._finish_writes(runs)
 
-    def _finish_writes(self, runs: Runs) -> None:
-        """An engine that serves on another stream must not see half a version."""
-        if (device := self._device(runs)).type != "cpu":
+    def synchronize(self, tensor: int) -> None:
+        if (device := self._named[tensor][1].device).type != "cpu":
             module = torch.get_device_module(device)
             (module.current_stream(device) if hasattr(module, "current_stream") else module).synchronize()
+
+    def gpu_of(self, tensor: int) -> int | None:
+        device: torch.device = self._named[tensor][1].device
+        return device.index if device.type == "cuda" and torch.version.cuda else None
+
+    @_unobserved()
+    def pack(self, runs: Runs, size: int, buffer: Tensor) -> None:
+        parts, slots = self._pair_up(runs, buffer)
+        self._copy(runs, size, slots, parts)
+
+    @_unobserved()
+    def unpack(self, runs: Runs, size: int, buffer: Tensor) -> None:
+        self._copy(runs, size, *self._pair_up(runs, buffer.to(self._device(runs))))
+
+    def _copy(self, runs: Runs, size: int, targets: list[Tensor], sources: list[Tensor]) -> None:
+        if size < _LARGE_RUN * len(runs) and self._is_worth_gathering(runs):
+            torch._foreach_copy_(targets, sources)
+        else:
+            for target, source in zip(targets, sources, strict=True):
+                target.copy_(source)
+        self._finish_writes(runs)
+
+    def _finish_writes(self, runs: Runs) -> None:
+        """An engine that serves on another stream must not see half a version."""
+        self.synchronize(runs[0][0])
 
     def _device(self, runs: Runs) -> torch.device:
         device: torch.device = self._named[runs[0][0]][1].device

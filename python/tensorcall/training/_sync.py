@@ -1,5 +1,6 @@
 """Keeps peers' copies of a model up to date, and averages their updates in rounds."""
 
+import contextlib
 import math
 import weakref
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
@@ -15,7 +16,8 @@ from .._into import check_destination, receive_into
 from . import _arguments as checked
 from ._models import INTEGER_RULES, assemble, on_host, state_of, take_apart
 from ._receiving import Prefetched, WeightStream, say_torn
-from ._weights import Destination, Owner, buckets_to_publish, to_publish
+from ._regions import ChooseSlice, region_chooser
+from ._weights import Destination, Owner, buckets_to_publish, to_publish, watch_for_writes
 
 Timeout = float | EllipsisType | None
 
@@ -84,6 +86,7 @@ class ModelSync:
         # to other calls, so each version is kept with the count of those.
         self._pulled_here: ContextVar[tuple[int, int, Owner]] = ContextVar(name, default=(-1, 0, None))
         self._last_written: Owner = None
+        self._is_seeding = False
 
     @property
     def version(self) -> int:
@@ -103,11 +106,33 @@ class ModelSync:
             model: It may also be an iterator of names and tensors. Each is copied before the next is taken.
             version: Its number, such as the training step, instead of the next. Several servers need it.
         """
-        number = 0 if version is None else checked.integer(version, "version", least=1)
-        if isinstance(model, Iterator | ItemsView) or _is_list_of_pairs(model):
+        number = _number_to_publish(version)
+        if _is_pairs(model):
             buckets = buckets_to_publish(model, may_be_empty=self._has_several_servers)
             return self._sync.publish_buckets(buckets, number)
         return self._sync.publish(to_publish(state_of(model)), number)
+
+    @contextlib.contextmanager
+    def publish_live(self, model: Any, *, version: int | None = None, keep: bool = True) -> Iterator[int]:
+        """Publishes a version for a `with` block, in which the model must stay unchanged, and gives its
+        number. Meanwhile a `pull(into=)` on this machine copies straight from the model's tensors, so those
+        on a GPU do not pass through the host. Any other pull makes this rank copy them, as `publish` does.
+
+        The end of the block never waits for a receiver. If one has not finished, it gets the rest from a copy.
+
+        Args:
+            version: As for `publish`.
+            keep: Copies the version as the block ends, for later pulls. Otherwise those wait for the next.
+        """
+        if _is_pairs(model):
+            raise UsageError("publish_live needs all tensors at once, so give it a module or a dict")
+        state = state_of(model)
+        weights, is_unchanged = to_publish(state), watch_for_writes(state)
+        number = self._sync.begin_live(weights, _number_to_publish(version), bool(keep), is_unchanged)
+        try:
+            yield number
+        finally:
+            self._sync.end_live()
 
     def collect(
         self,
@@ -177,16 +202,39 @@ class ModelSync:
         fetched = self._sync.prefetch(in_place()[1], self._pull_options(newer, timeout, strict))
         return Prefetched(fetched, apply)
 
-    def stream(self, *, newer: bool = False, timeout: Timeout = ..., keep: bool = False) -> WeightStream:
+    def stream(
+        self,
+        *,
+        newer: bool = False,
+        timeout: Timeout = ...,
+        keep: bool = False,
+        slices: ChooseSlice | None = None,
+    ) -> WeightStream:
         """Returns the latest version as an iterator of names and new tensors in host memory, for an engine
         that loads weights in its own way.
 
         Args:
             keep: Keeps a copy of the version in host memory, so that only changes travel the next time.
+            slices: Gets each tensor's name and full shape, and returns the part to fetch as an index of
+                slices, such as `numpy.s_[:, 512:1024]`. None means all of it, and False leaves it out.
         """
-        buckets = self._sync.pull_buckets(self._pull_options(newer, timeout), bool(keep))
+        options = self._pull_options(newer, timeout)
+        buckets = self._sync.pull_buckets(options, bool(keep), region_chooser(slices))
         # All streams are taken to feed one engine.
         return WeightStream(buckets, lambda number: self._note_pull(number, weakref.ref(self)))
+
+    @contextlib.contextmanager
+    def seeding(self) -> Iterator[None]:
+        """A `with` block in which a newcomer may catch up from this worker's GPU. Other threads then read the
+        model that was last pulled into within the block, so its memory must stay mapped, and no CUDA graph
+        may be captured. A model in host memory serves newcomers without this."""
+        was_seeding, self._is_seeding = self._is_seeding, True
+        self._sync.seed_from_devices(True)
+        try:
+            yield
+        finally:
+            self._is_seeding = was_seeding
+            self._sync.seed_from_devices(was_seeding)
 
     def push(self, model: Any, weight: float = 1.0, *, version: int | None = None) -> bool:
         """Sends a trained model to the server, to be averaged with `weight`. Returns False if its round is
@@ -234,8 +282,13 @@ class ModelSync:
         return number if call == _native.calls_on_this_thread() else 0
 
 
-def _is_list_of_pairs(model: Any) -> bool:
-    return isinstance(model, list | tuple) and bool(model) and isinstance(model[0], tuple)
+def _number_to_publish(version: int | None) -> int:
+    return 0 if version is None else checked.integer(version, "version", least=1)
+
+
+def _is_pairs(model: Any) -> bool:
+    is_list_of_pairs = isinstance(model, list | tuple) and bool(model) and isinstance(model[0], tuple)
+    return is_list_of_pairs or isinstance(model, Iterator | ItemsView)
 
 
 def _not_in_place(what: str) -> UsageError:

@@ -4,6 +4,7 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
+from operator import attrgetter
 from typing import Any
 
 import numpy
@@ -34,6 +35,16 @@ _STORAGE_NOTES = "_tensorcall_copy_of_table", "_tensorcall_read_only"
 def to_publish(model: Any) -> Weights:
     named = named_values(model)
     return _readable(named, metadata_of(model, named))
+
+
+def watch_for_writes(model: Any) -> Callable[[], bool]:
+    """Returns a test of whether the model is unchanged, as far as PyTorch's version counters show."""
+    values = (value.tensor if isinstance(value, Slice) else value for _, value in named_values(model))
+    # Arrays and inference tensors have no counter.
+    counted = [each for each in values if hasattr(each, "is_inference") and not each.is_inference()]
+    version_of = attrgetter("_version")
+    before = list(map(version_of, counted))
+    return lambda: list(map(version_of, counted)) == before
 
 
 def buckets_to_publish(pairs: Iterable[Any], *, may_be_empty: bool) -> Iterator[Weights]:
@@ -106,10 +117,15 @@ def _are_plainly_writable(tensors: list[Any]) -> bool:
     """A quick test. What forbids a write to a tensor is noted on its storage."""
     if numpy.ndarray in set(map(type, tensors)):
         return all(
-            type(each) is numpy.ndarray and each.flags.writeable and each.base is None for each in tensors
+            type(each) is numpy.ndarray and each.flags.writeable and _is_numpys(each) for each in tensors
         )
     storages = list(map(sys.modules["torch"].Tensor.untyped_storage, tensors)) if tensors else []
     return not any(any(map(hasattr, storages, repeat(note))) for note in _STORAGE_NOTES)
+
+
+def _is_numpys(array: Any) -> bool:
+    """Whether NumPy has allocated its memory."""
+    return array.base is None or (type(array.base) is numpy.ndarray and array.base.base is None)
 
 
 def _readable(named: Pairs, metadata: Any) -> Weights:
