@@ -5,6 +5,7 @@
 #endif
 
 #include <algorithm>
+#include <array>
 #include <bit>
 #include <cstring>
 
@@ -14,45 +15,55 @@ namespace tensorcall::training {
 namespace {
 
 constexpr std::size_t kLine = 64;
-constexpr std::uint64_t kLastByte = std::uint64_t{1} << (kLine - 1);
 constexpr std::size_t kLongestSkip = 255 << 8;
 
-// These two have a bit for each byte of a line that differs.
-std::uint64_t differing(const std::byte* a, const std::byte* b) noexcept {
+// A byte's position in its block, above the 8 bits in which it differs.
+using Flip = std::uint32_t;
+
+// These two write the bits in which a line differs, and return a mask of the bytes that have any.
+std::uint64_t differing(const std::byte* a, const std::byte* b, std::uint8_t* bits) noexcept {
   std::uint64_t mask = 0;
   for (std::size_t at = 0; at != kLine; at += 8) {
     std::uint64_t x = 0;
     std::uint64_t y = 0;
     std::memcpy(&x, a + at, 8);
     std::memcpy(&y, b + at, 8);
+    x ^= y;
+    std::memcpy(bits + at, &x, 8);
     constexpr std::uint64_t kLow = 0x7f7f7f7f7f7f7f7f;
-    const std::uint64_t top_bits = ((((x ^ y) & kLow) + kLow) | (x ^ y)) & ~kLow;
+    const std::uint64_t top_bits = (((x & kLow) + kLow) | x) & ~kLow;
     mask |= (top_bits * 0x02040810204081 >> 56) << at;
   }
   return mask;
 }
 
 #ifdef __x86_64__
-[[gnu::target("avx2")]] std::uint64_t differing_with_avx2(const std::byte* a, const std::byte* b) noexcept {
+[[gnu::target("avx2")]] std::uint64_t differing_with_avx2(const std::byte* a, const std::byte* b,
+                                                          std::uint8_t* bits) noexcept {
   std::uint64_t equal = 0;
   for (std::size_t at = 0; at != kLine; at += sizeof(__m256i)) {
-    const __m256i same = _mm256_cmpeq_epi8(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(a + at)),
-                                           _mm256_loadu_si256(reinterpret_cast<const __m256i*>(b + at)));
+    const __m256i both = _mm256_xor_si256(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(a + at)),
+                                          _mm256_loadu_si256(reinterpret_cast<const __m256i*>(b + at)));
+    _mm256_storeu_si256(reinterpret_cast<__m256i*>(bits + at), both);
+    const __m256i same = _mm256_cmpeq_epi8(both, _mm256_setzero_si256());
     equal |= std::uint64_t{static_cast<std::uint32_t>(_mm256_movemask_epi8(same))} << at;
   }
   return ~equal;
 }
 #endif
 
-// Lists the bytes that differ, and returns how many those are, or more than `most`.
+// Lists the bytes that differ, and returns how many those are, or more than `most`. It waits for memory most
+// of the time, so noting their bits here is free, where reading them again later is not.
 template <auto kDiffering>
 std::size_t find_flips(const std::byte* a, const std::byte* b, std::size_t size, std::size_t most,
-                       std::uint32_t* found) noexcept {
+                       Flip* found) noexcept {
+  // An empty mask points past the line.
+  alignas(kLine) std::array<std::uint8_t, kLine + 1> bits{};
   // A sample spares a block that has changed all over the time to list an eighth of it.
   constexpr std::size_t kSampleEvery = 61 * kLine;
   std::size_t sampled = 0;
   for (std::size_t at = 0; at + kLine <= size; at += kSampleEvery)
-    sampled += std::popcount(kDiffering(a + at, b + at));
+    sampled += std::popcount(kDiffering(a + at, b + at, bits.data()));
   if (sampled > 2 * (most / 61 + 2 * kLine)) return size;
 
   std::size_t count = 0;
@@ -60,26 +71,47 @@ std::size_t find_flips(const std::byte* a, const std::byte* b, std::size_t size,
   for (; at + kLine <= size && count <= most; at += kLine) {
     prefetch_ahead(a + at);
     prefetch_ahead(b + at);
-    std::uint64_t mask = kDiffering(a + at, b + at);
-    std::uint32_t* next = found + count;
+    std::uint64_t mask = kDiffering(a + at, b + at, bits.data());
+    Flip* next = found + count;
     count += std::popcount(mask);
     // Four are written whether they exist or not, since a branch for each would be mispredicted.
     do {
-      for (int i = 0; i != 4; ++i, mask &= mask - 1) *next++ = at + std::countr_zero(mask | kLastByte);
+      for (int i = 0; i != 4; ++i, mask &= mask - 1) {
+        const unsigned byte = std::countr_zero(mask);
+        *next++ = (at + byte) << 8 | bits[byte];
+      }
     } while (mask != 0);
   }
   for (; at != size && count <= most; ++at) {
-    if (a[at] != b[at]) found[count++] = at;
+    if (a[at] != b[at]) found[count++] = at << 8 | static_cast<Flip>(a[at] ^ b[at]);
   }
   return count;
 }
 
 #ifdef __x86_64__
 [[gnu::target("avx2,bmi,popcnt"), gnu::flatten]] std::size_t find_flips_with_avx2(
-    const std::byte* a, const std::byte* b, std::size_t size, std::size_t most,
-    std::uint32_t* found) noexcept {
+    const std::byte* a, const std::byte* b, std::size_t size, std::size_t most, Flip* found) noexcept {
   return find_flips<differing_with_avx2>(a, b, size, most, found);
 }
+
+// For four flips that hold gaps in place of positions, by the mask of those whose gap needs a skip: which of
+// their bytes make up their pairs.
+constexpr auto kPairsOfFour = [] {
+  constexpr std::uint8_t kZero = 0x80;
+  std::array<std::array<std::uint8_t, 16>, 16> shuffles{};
+  for (unsigned mask = 0; mask != 16; ++mask) {
+    std::uint8_t* next = shuffles[mask].data();
+    for (unsigned flip = 0; flip != 4; ++flip) {
+      if ((mask >> flip & 1) != 0) {
+        *next++ = 4 * flip + 2;
+        *next++ = kZero;
+      }
+      *next++ = 4 * flip + 1;
+      *next++ = 4 * flip;
+    }
+  }
+  return shuffles;
+}();
 #endif
 
 class PairWriter {
@@ -100,6 +132,28 @@ class PairWriter {
     put(gap >> 8, 0, (gap + 0xff00) >> 16);
     put(gap, bits, 1);
   }
+#ifdef __x86_64__
+  // NOLINTBEGIN(portability-simd-intrinsics): compilers do not find the shuffle.
+  // Adds the first of the flips four at a time, until a gap needs several skips. Returns the rest. The word
+  // before them must hold the position that was added last.
+  [[gnu::target("avx2,popcnt")]] std::span<const Flip> add_with_avx2(std::span<const Flip> flips) noexcept {
+    std::uint8_t* next = next_;
+    for (; flips.size() >= 4 && flips[3] - flips.data()[-1] < (kLongestSkip - 1) << 8;
+         flips = flips.subspan(4)) {
+      const __m128i before = _mm_loadu_si128(reinterpret_cast<const __m128i*>(flips.data() - 1));
+      const __m128i gaps = _mm_sub_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(flips.data())),
+                                         _mm_andnot_si128(_mm_set1_epi32(0xff), before));
+      const unsigned skips = _mm_movemask_ps(_mm_castsi128_ps(_mm_cmpgt_epi32(gaps, _mm_set1_epi32(0xffff))));
+      const __m128i shuffle = _mm_loadu_si128(reinterpret_cast<const __m128i*>(kPairsOfFour[skips].data()));
+      _mm_storeu_si128(reinterpret_cast<__m128i*>(next), _mm_shuffle_epi8(gaps, shuffle));
+      next += 2 * (4 + std::popcount(skips));
+    }
+    next_ = next;
+    position_ = flips.data()[-1] >> 8;
+    return flips;
+  }
+  // NOLINTEND(portability-simd-intrinsics)
+#endif
   void start_over() noexcept { put(0, 0, std::exchange(position_, 0) != 0 ? 1 : 0); }
   Bytes finish() const { return first_ == next_ ? Bytes() : Bytes(std::as_bytes(std::span(first_, next_))); }
 
@@ -120,16 +174,22 @@ class PairWriter {
 std::optional<Bytes> SparseEncoder::compare(std::span<const std::byte> before,
                                             std::span<const std::byte> after) {
   const std::size_t most = most_flips(before.size());
-  if (positions_.size() < most + 2 * kLine) positions_.resize(most + 2 * kLine);
+  if (flips_.size() < most + 2 * kLine) flips_.resize(most + 2 * kLine);
+  // The word before them stays 0, which is where the first gap starts.
+  Flip* const found = flips_.data() + 1;
   auto* find = &find_flips<differing>;
 #ifdef __x86_64__
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi")) find = &find_flips_with_avx2;
+  const bool has_avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi");
+  if (has_avx2) find = &find_flips_with_avx2;
 #endif
-  const std::size_t count = find(before.data(), after.data(), before.size(), most, positions_.data());
+  const std::size_t count = find(before.data(), after.data(), before.size(), most, found);
   if (count > most) return std::nullopt;
   PairWriter writer(pairs_, PairWriter::pairs_for(count));
-  for (const std::uint32_t at : std::span(positions_).first(count))
-    writer.add(at, static_cast<std::uint8_t>(before[at] ^ after[at]));
+  std::span<const Flip> rest(found, count);
+#ifdef __x86_64__
+  if (has_avx2) rest = writer.add_with_avx2(rest);
+#endif
+  for (const Flip flip : rest) writer.add(flip >> 8, static_cast<std::uint8_t>(flip));
   return writer.finish();
 }
 

@@ -32,7 +32,7 @@ class SparseEncoder {
   Bytes restrict(std::span<const Bytes> deltas, const Shape& chunk, const Box& box, std::size_t element_size);
 
  private:
-  std::vector<std::uint32_t> positions_;
+  std::vector<std::uint32_t> flips_;
   std::vector<std::uint8_t> pairs_;
 };
 
