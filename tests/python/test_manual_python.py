@@ -328,6 +328,29 @@ def prefetching(run):
         )
 
 
+@around("weight-sync", "sync.publish_live")
+def live_publishing(run):
+    with group(1) as (agent,):
+        sync, copy = training.ModelSync(agent), [torch.zeros(3)]
+        agent.serve(lambda: sync.pull(into=copy) and None, name="refresh")
+        run(agent=agent, sync=sync, model=[ONES], worker=0)
+    assert torch.equal(copy[0], ONES)
+
+
+@around("weight-sync", "sync.seeding")
+def seeding(run):
+    with weight_sync([ONES]) as sync:
+        assert run(sync=sync, serve_and_refresh=sync.pull).sync.version == 1
+
+
+@around("weight-sync", "own_rows")
+def streamed_slices(run):
+    loaded = {}
+    with weight_sync({"weight": torch.arange(4).view(4, 1), "bias": ONES}) as sync:
+        run(sync=sync, worker=1, workers=2, engine=SimpleNamespace(load_weights=loaded.update))
+    assert (loaded["weight"].tolist(), len(loaded["bias"])) == ([[2], [3]], 3)
+
+
 @around("weight-sync", "fsdp_model")
 def sharded_publishing(run):
     with group(1) as (agent,):
@@ -343,7 +366,7 @@ def slices(run):
     assert qkv.weight[510:514, 0].tolist() == [1534, 1535, 0, 0]
 
 
-@around("weight-sync", "sync.stream")
+@around("weight-sync", "sync.stream(newer")
 def weight_generators(run):
     loaded = {}
     with weight_sync() as sync:

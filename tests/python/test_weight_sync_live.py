@@ -41,6 +41,8 @@ def after_first_window(monkeypatch, action):
 def test_a_pull_on_the_same_machine_reads_the_publishers_tensors(here, there):
     odd = {"large": torch.empty(3, 300_001), "scalar": torch.empty(()), "none": torch.empty(0, 2)}
     model = make_weights(2) | scramble(odd | {"flags": torch.empty(7, dtype=torch.bool)})
+    with torch.inference_mode():
+        model["uncounted"] = torch.ones(3)
     copy = zeros_like(model)
     for each in model, copy:
         each |= {"tied": each["layer0"], "layer1": each["layer1"].t()}

@@ -12,7 +12,7 @@ _random = np.random.default_rng(0)
 
 
 class OnDevice(torch.Tensor):
-    """Weight sync takes it for a device's tensor, and reaches it by Python code in which a test can step in."""
+    """Takes the way of a GPU's tensors, with the CPU's operations. A test can step in there."""
 
     is_cpu = False
 
