@@ -42,6 +42,7 @@ tensorcall_layer(training
     sync/overlap.cpp
     sync/own_copy.cpp
     sync/parallel.cpp
+    sync/parcel.cpp
     sync/plan.cpp
     sync/publisher.cpp
     sync/pull_server.cpp

@@ -30,7 +30,7 @@ class Trial:
     versions: Versions
     repeats: int
     device: str = "cuda"
-    # The model is this many times as large, so that a pull's fixed costs count for as little as in a real one.
+    # The model is this many times as large, so that fixed costs count for as little as in a real one.
     scale: int = 1
 
     def __str__(self) -> str:

@@ -8,6 +8,7 @@
 #include "training/sync/chunk.h"
 #include "training/sync/compression.h"
 #include "training/sync/digest.h"
+#include "training/sync/parcel.h"
 #include "training/sync/sparse_delta.h"
 
 namespace tensorcall::training {
@@ -100,7 +101,8 @@ TEST(SparseDelta, SpansAnyGapAndAWholeRowThatHasChanged) {
   const Block before(Chunks::kMostBytes);
   for (const std::size_t gap : {0, 255, 256, 257, 65'279, 65'280, 65'281, 65'535, 65'536, 130'560, 250'000}) {
     Block after = before;
-    std::fill_n(&after[gap], 8192, std::byte{7});
+    after[0] = after[1] = std::byte{1};
+    std::fill_n(&after[gap + 1], 8192, std::byte{7});
     Block block = before;
     apply_sparse(encoder.compare(before, after).value(), block);
     EXPECT_EQ(block, after) << gap;
@@ -145,6 +147,21 @@ TEST(Chunk, AnOldOneIsReadThroughItsSuccessorsAndGoesWithAnyNumberOfThem) {
   EXPECT_EQ(Bytes(oldest->bytes()).chars(), "abc");
   oldest.reset();
   EXPECT_EQ(Bytes(latest->bytes()).chars(), "aBc");
+}
+
+TEST(Parcel, SmallBlocksShareBuffersAndLargeOnesAreNotCopied) {
+  Random random(4, 4);
+  Parcel parcel;
+  for (const std::size_t size : {0, 3, 0, 5000, 5000, 100'000, 0, 9000, 9000, 1, 0})
+    parcel.push_back({static_cast<Encoding>(size % 3), Bytes(random_block(random, size))});
+  PackedParcel packed = pack_parcel(parcel);
+  ASSERT_EQ(packed.second.size(), 4);
+  EXPECT_EQ(packed.second[1].data(), parcel[5].bytes.data());
+  EXPECT_TRUE(std::ranges::equal(unpack_parcel(packed), parcel, [](const Encoded& a, const Encoded& b) {
+    return a.encoding == b.encoding && a.bytes == b.bytes;
+  }));
+  packed.second.pop_back();
+  EXPECT_THROW(unpack_parcel(packed), SerializationError);
 }
 
 TEST(Compression, IsUsedOnlyWhereTheLinkIsSlowEnoughToRepayIt) {

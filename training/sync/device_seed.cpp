@@ -28,9 +28,9 @@ void DeviceSeed::drop_pending() {
   for (auto& [digest, address] : addresses_) address.pending.reset();
 }
 
-std::vector<Encoded> DeviceSeed::read(const std::vector<Digest>& blocks) {
+Parcel DeviceSeed::read(const std::vector<Digest>& blocks) {
   const std::lock_guard lock(mutex_);
-  std::vector<Encoded> parcel(blocks.size());
+  Parcel parcel(blocks.size());
   std::vector<std::size_t> unread;
   std::vector<const Place*> places;
   for (std::size_t i = 0; i != blocks.size(); ++i) {
@@ -50,7 +50,7 @@ std::vector<Encoded> DeviceSeed::read(const std::vector<Digest>& blocks) {
     has_all = has_all && block;
     if (block) parcel[unread[index]].bytes = std::move(*block);
   });
-  return has_all ? parcel : std::vector<Encoded>();
+  return has_all ? parcel : Parcel();
 }
 
 std::optional<Bytes> if_it_matches(Buffer block, const std::optional<Encoded>& pending, Digest digest) {

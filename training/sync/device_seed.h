@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "training/sync/parcel.h"
 #include "training/sync/weights.h"
 
 namespace tensorcall::training {
@@ -29,7 +30,7 @@ class DeviceSeed {
   void drop_pending();
 
   // Empty unless it has them all.
-  std::vector<Encoded> read(const std::vector<Digest>& blocks);
+  Parcel read(const std::vector<Digest>& blocks);
 
  private:
   // Held through a read too, since an accelerator has one window.

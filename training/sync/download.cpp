@@ -143,8 +143,8 @@ void Download::on_end(Future<Result> call, Handle handle) {
 
 void Download::join(Part& part) {
   std::vector<Swarm::ParcelId> ids(part.parcels.size());
-  std::ranges::transform(part.parcels, ids.begin(), [](const Parcel& parcel) { return parcel.id.low; });
-  const bool is_whole = std::ranges::all_of(part.parcels, [&](const Parcel& parcel) {
+  std::ranges::transform(part.parcels, ids.begin(), [](const Order& parcel) { return parcel.id.low; });
+  const bool is_whole = std::ranges::all_of(part.parcels, [&](const Order& parcel) {
     return are_mostly_whole(part.source->listing(), parcel.needs);
   });
   part.last_report = Clock::now();
@@ -164,14 +164,15 @@ void Download::await_assignments(Part& part, Future<std::vector<Assignment>> cal
 void Download::fetch(Part& part, const Assignment& assignment) {
   if (assignment.parcel >= part.parcels.size())
     throw SerializationError("the publisher named an unknown parcel");
-  const Parcel& parcel = part.parcels[assignment.parcel];
+  const Order& parcel = part.parcels[assignment.parcel];
   if (assignment.holder.relay == 0) {
     std::vector<Wanted> wanted;
     for (const Need& need : parcel.needs)
       wanted.push_back({static_cast<std::uint32_t>(need.block), static_cast<std::uint32_t>(need.is_delta)});
-    return on_end(part.source->start<Relay::Parcel>(sync_verb::kRead, as_bytes(wanted)),
-                  [this, &part, assignment](Future<Relay::Parcel> ended) {
-                    if (part.lacking != 0) on_parcel(part, assignment, Service::finish(std::move(ended)));
+    return on_end(part.source->start<PackedParcel>(sync_verb::kRead, as_bytes(wanted)),
+                  [this, &part, assignment](Future<PackedParcel> ended) {
+                    if (part.lacking != 0)
+                      on_parcel(part, assignment, unpack_parcel(Service::finish(std::move(ended))));
                   });
   }
   std::vector<Digest> blocks;
@@ -180,10 +181,10 @@ void Download::fetch(Part& part, const Assignment& assignment) {
   }
   try {
     on_end(Relay::ask(service_, assignment.holder, parcel.id, blocks),
-           [this, &part, assignment](Future<Relay::Parcel> ended) {
-             Relay::Parcel relayed;
+           [this, &part, assignment](Future<PackedParcel> ended) {
+             Parcel relayed;
              try {
-               relayed = ended.get();
+               relayed = unpack_parcel(ended.get());
              } catch (const Error&) {
                // Whatever is wrong with that receiver, the publisher will name another.
              }
@@ -195,8 +196,8 @@ void Download::fetch(Part& part, const Assignment& assignment) {
   }
 }
 
-void Download::on_parcel(Part& part, const Assignment& assignment, Relay::Parcel blocks) {
-  Parcel& parcel = part.parcels[assignment.parcel];
+void Download::on_parcel(Part& part, const Assignment& assignment, Parcel blocks) {
+  Order& parcel = part.parcels[assignment.parcel];
   if (blocks.size() != parcel.needs.size())
     throw SerializationError("a parcel of the model arrived malformed");
   const bool is_first = !std::exchange(parcel.has_arrived, true);

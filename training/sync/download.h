@@ -14,7 +14,7 @@ namespace tensorcall::training {
 
 class Download {
  public:
-  using Deliver = std::function<void(std::span<const Need>, Relay::Parcel)>;
+  using Deliver = std::function<void(std::span<const Need>, Parcel)>;
 
   // Without a relay, everything comes from the publishers.
   Download(const Service& service, std::vector<Source>& sources, Relay* relay, std::span<const Need> needs);
@@ -28,7 +28,8 @@ class Download {
   std::size_t run(const Deliver& deliver);
 
  private:
-  struct Parcel {
+  // What one parcel is to bring.
+  struct Order {
     std::span<const Need> needs;
     Digest id;
     bool has_arrived = false;
@@ -36,7 +37,7 @@ class Download {
   // What comes from one source.
   struct Part {
     Source* source;
-    std::vector<Parcel> parcels;
+    std::vector<Order> parcels;
     std::size_t lacking = 0;
     Clock::time_point last_report;
   };
@@ -48,7 +49,7 @@ class Download {
   void join(Part& part);
   void await_assignments(Part& part, Future<std::vector<Assignment>> call);
   void fetch(Part& part, const Assignment& assignment);
-  void on_parcel(Part& part, const Assignment& assignment, Relay::Parcel blocks);
+  void on_parcel(Part& part, const Assignment& assignment, Parcel blocks);
   void report(Part& part, const std::optional<Assignment>& assignment, bool has_arrived);
 
   const Service& service_;

@@ -39,8 +39,10 @@ std::shared_ptr<PullServer> PullServer::serve(const Service& service) {
   serve(sync_verb::kReport, &PullServer::on_report);
   serve(sync_verb::kClose, &PullServer::on_close);
   // A Responder sends the chunks as they are, where a result that others hold would be copied.
-  own.serve(sync_verb::kRead, [self](Responder<std::vector<Encoded>> responder, std::uint64_t id,
-                                     const Bytes& wanted) { responder.reply(self->on_read(id, wanted)); });
+  own.serve(sync_verb::kRead,
+            [self](Responder<PackedParcel> responder, std::uint64_t id, const Bytes& wanted) {
+              responder.reply(pack_parcel(self->on_read(id, wanted)));
+            });
   service.agent().watch_members([weak = std::weak_ptr(self)](const MemberChange& change) {
     const auto alive = weak.lock();
     if (alive && change.kind == MemberChange::Kind::left) alive->on_left(change.member.rank);
@@ -101,13 +103,13 @@ Bytes PullServer::on_list(std::uint64_t id, std::uint64_t base, const Selection&
   return listed;
 }
 
-std::vector<Encoded> PullServer::on_read(std::uint64_t id, const Bytes& wanted) {
+Parcel PullServer::on_read(std::uint64_t id, const Bytes& wanted) {
   Lock lock(mutex_);
   const Lease& lease = renew(id);
   const auto [version, blocks, base] = std::tuple(lease.version, lease.blocks, lease.base);
   lock.unlock();
   SparseEncoder encoder;
-  std::vector<Encoded> parcel;
+  Parcel parcel;
   for (const auto [block, is_delta] : as_records<Wanted>(wanted)) {
     if (!blocks || block >= blocks->size()) throw SerializationError("a receiver asked for an unknown block");
     parcel.push_back(version->read((*blocks)[block], is_delta != 0 ? base : 0, encoder));

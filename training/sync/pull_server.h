@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "training/service.h"
+#include "training/sync/parcel.h"
 #include "training/sync/snapshot.h"
 #include "training/sync/swarm.h"
 
@@ -48,7 +49,7 @@ class PullServer {
   Lease& renew(std::uint64_t id);
   LayoutPatch on_layout(std::uint64_t id, std::uint64_t base);
   Bytes on_list(std::uint64_t id, std::uint64_t base, const Selection& selection);
-  std::vector<Encoded> on_read(std::uint64_t id, const Bytes& wanted);
+  Parcel on_read(std::uint64_t id, const Bytes& wanted);
   void on_join(Responder<Assignments> responder, std::uint64_t id, std::uint64_t join, std::uint64_t relay,
                bool wants_whole_blocks, const Bytes& parcels);
   void on_next(Responder<Assignments> responder, std::uint64_t id, std::uint64_t join);

@@ -13,7 +13,7 @@ namespace {
 // A rank may make several objects for one model, and each has a relay.
 std::string verb_of(std::uint64_t relay) { return fmt::format("relay{}", relay); }
 
-std::size_t size_of(const Relay::Parcel& parcel) noexcept {
+std::size_t size_of(const Parcel& parcel) noexcept {
   std::size_t size = 0;
   for (const Encoded& block : parcel) size += block.bytes.size();
   return size;
@@ -21,12 +21,11 @@ std::size_t size_of(const Relay::Parcel& parcel) noexcept {
 
 // The kernel does the reading, so that memory which is gone gives an error and not a fault. What is read
 // leaves only if it has the digest that was asked for.
-std::optional<Bytes> read_if_unchanged(const Relay::Address& address) {
+std::optional<Bytes> read_if_unchanged(const Relay::Address& address, Buffer copy) {
   const std::optional<Encoded>& pending = address.pending;
   if (pending && pending->encoding == Encoding::plain) return pending->bytes;
-  Buffer copy = Buffer::allocate(address.bytes.size());
   const iovec to{copy.data(), copy.size()};
-  const iovec from{const_cast<std::byte*>(address.bytes.data()), copy.size()};
+  const iovec from{const_cast<std::byte*>(address.bytes.data()), std::min(copy.size(), address.bytes.size())};
   if (std::cmp_not_equal(::process_vm_readv(::getpid(), &to, 1, &from, 1, 0), copy.size()))
     return std::nullopt;
   return if_it_matches(std::move(copy), pending, address.digest);
@@ -38,21 +37,21 @@ std::uint64_t Relay::id(const Service& service) {
   const std::lock_guard lock(mutex_);
   if (id_ != 0) return id_;
   const std::uint64_t id = unique_number();
-  service.internal().serve(verb_of(id), [weak = weak_from_this()](Responder<Parcel> responder,
+  service.internal().serve(verb_of(id), [weak = weak_from_this()](Responder<PackedParcel> responder,
                                                                   const Bytes& asked) {
     const std::vector<Digest> digests = as_records<Digest>(asked);
     const auto self = weak.lock();
-    responder.reply(self && !digests.empty() ? self->find(digests[0], {digests.begin() + 1, digests.end()})
-                                             : Parcel());
+    responder.reply(pack_parcel(
+        self && !digests.empty() ? self->find(digests[0], {digests.begin() + 1, digests.end()}) : Parcel()));
   });
   return id_ = id;
 }
 
-Future<Relay::Parcel> Relay::ask(const Service& service, Holder holder, Digest parcel,
-                                 const std::vector<Digest>& blocks) {
+Future<PackedParcel> Relay::ask(const Service& service, Holder holder, Digest parcel,
+                                const std::vector<Digest>& blocks) {
   std::vector<Digest> digests{parcel};
   digests.insert(digests.end(), blocks.begin(), blocks.end());
-  return service.internal().start<Parcel>(holder.rank, verb_of(holder.relay), as_bytes(digests));
+  return service.internal().start<PackedParcel>(holder.rank, verb_of(holder.relay), as_bytes(digests));
 }
 
 bool Relay::set_addresses(std::vector<Address> addresses) {
@@ -93,7 +92,17 @@ void Relay::drop_whole_blocks() {
   });
 }
 
-Relay::Parcel Relay::find(Digest id, const std::vector<Digest>& blocks) {
+// The heap would return a parcel's pages to the system each time, and fresh ones cost more than the copy.
+Buffer Relay::take_scratch(std::size_t size) {
+  for (Buffer& scratch : scratch_) {
+    if (scratch.storage() != nullptr && !scratch.storage()->unique()) continue;
+    if (scratch.size() < size) scratch = Buffer::allocate(size);
+    return scratch;
+  }
+  return Buffer::allocate(size);
+}
+
+Parcel Relay::find(Digest id, const std::vector<Digest>& blocks) {
   std::unique_lock lock(mutex_);
   if (const auto found = parcels_.find(id); found != parcels_.end()) return found->second;
   if (addresses_.empty()) {
@@ -104,16 +113,22 @@ Relay::Parcel Relay::find(Digest id, const std::vector<Digest>& blocks) {
   // Equal blocks lie in several places, of which some may not have been written yet.
   std::vector<std::vector<Address>> candidates;
   candidates.reserve(blocks.size());
+  std::size_t size = 0;
   for (const Digest& digest : blocks) {
     candidates.emplace_back(std::ranges::lower_bound(addresses_, digest, {}, &Address::digest),
                             std::ranges::upper_bound(addresses_, digest, {}, &Address::digest));
+    if (candidates.back().empty()) return {};
+    size += candidates.back().front().bytes.size();
   }
+  Buffer room = take_scratch(size);
   lock.unlock();
   Parcel parcel;
   for (const std::vector<Address>& places : candidates) {
+    const Buffer copy = room.slice(0, places.front().bytes.size());
+    room = room.slice(copy.size(), room.size() - copy.size());
     std::optional<Bytes> block;
     for (auto place = places.begin(); place != places.end() && !block; ++place)
-      block = read_if_unchanged(*place);
+      block = read_if_unchanged(*place, copy);
     if (!block) return {};
     parcel.push_back({Encoding::plain, std::move(*block)});
   }

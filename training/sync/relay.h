@@ -2,6 +2,7 @@
 // the user's own tensors, which is how a newcomer catches up from a peer that keeps no copy. Thread-safe.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <deque>
 #include <map>
@@ -13,13 +14,12 @@
 #include "training/service.h"
 #include "training/sync/device_seed.h"
 #include "training/sync/messages.h"
+#include "training/sync/parcel.h"
 
 namespace tensorcall::training {
 
 class Relay : public std::enable_shared_from_this<Relay> {
  public:
-  using Parcel = std::vector<Encoded>;
-
   // Where a block lies, or soon will. The user may change or free that memory at any time.
   struct Address {
     Digest digest;
@@ -31,8 +31,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
   // Its function is served from the first call on.
   std::uint64_t id(const Service& service);
   // The result is empty if that relay lacks the parcel. `blocks` is empty unless they would do whole.
-  static Future<Parcel> ask(const Service& service, Holder holder, Digest parcel,
-                            const std::vector<Digest>& blocks);
+  static Future<PackedParcel> ask(const Service& service, Holder holder, Digest parcel,
+                                  const std::vector<Digest>& blocks);
 
   // Returns whether there are any.
   bool set_addresses(std::vector<Address> addresses);
@@ -47,6 +47,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
 
  private:
   Parcel find(Digest id, const std::vector<Digest>& blocks);
+  // Under the lock.
+  Buffer take_scratch(std::size_t size);
 
   DeviceSeed device_seed_;
   std::mutex mutex_;
@@ -57,6 +59,8 @@ class Relay : public std::enable_shared_from_this<Relay> {
   std::vector<Address> addresses_;
   // By digest, once one is looked for.
   bool are_sorted_ = false;
+  // Each is free while nothing else holds it.
+  std::array<Buffer, 2> scratch_;
 };
 
 }  // namespace tensorcall::training

@@ -18,6 +18,14 @@ std::size_t staging_limit(const Destination& destination) noexcept {
   return std::max<std::size_t>(destination.bytes() / 5, 4 << 20);
 }
 
+// The bytes of parcels that a receiver keeps for others while it writes them to its model.
+std::size_t relay_window(std::size_t model_bytes, bool has_addresses, const Source& source) {
+  // Without addresses, parcels are all that others can have from here.
+  if (!has_addresses) return std::min<std::size_t>(model_bytes / 8, 256 << 20);
+  // Shared memory grows by that much on each link, for both of its sides.
+  return std::min<std::size_t>(model_bytes / (source.is_on_this_machine() ? 256 : 8), 16 << 20);
+}
+
 std::size_t size_of(std::span<const Need> needs) noexcept {
   std::size_t size = 0;
   for (const Need& need : needs) size += need.size;
@@ -133,11 +141,10 @@ Fetched Replica::prefetch(const TensorDict& model, const PullOptions& options) {
                        relay->keep_at_most(limit);
                      }};
   fetched.bytes =
-      Download(pull.service, pull.sources, relay, needs)
-          .run([&](std::span<const Need> own, Relay::Parcel parcel) {
-            for (std::size_t i = 0; i != own.size(); ++i)
-              fetched.blocks.emplace(std::pair(own[i].source, own[i].block), std::move(parcel[i]));
-          });
+      Download(pull.service, pull.sources, relay, needs).run([&](std::span<const Need> own, Parcel parcel) {
+        for (std::size_t i = 0; i != own.size(); ++i)
+          fetched.blocks.emplace(std::pair(own[i].source, own[i].block), std::move(parcel[i]));
+      });
   offer_to_relay(pull, destination, fetched.blocks);
   return fetched;
 }
@@ -253,18 +260,16 @@ void Replica::update(Pull& pull, Destination& destination, Contents contents, bo
   Download download(pull.service, pull.sources, relay_for(destination.bytes(), needs), needs);
   if (size_of(needs) <= staging_limit(destination)) {
     std::vector<Encoded> data(needs.size());
-    download.run([&](std::span<const Need> own, Relay::Parcel parcel) {
+    download.run([&](std::span<const Need> own, Parcel parcel) {
       std::ranges::move(parcel, data.begin() + (own.data() - needs.data()));
     });
     writing([&] { destination.write(needs, data); });
   } else {
     const bool has_addresses = relay_->set_addresses(destination.addresses());
-    // Without them, parcels are all that others can have from here.
-    const std::size_t window =
-        std::min<std::size_t>(destination.bytes() / 8, (has_addresses ? 16 : 256) << 20);
+    const std::size_t window = relay_window(destination.bytes(), has_addresses, pull.sources.front());
     bool has_written = false;
     saying_if_torn(has_written, [&] {
-      download.run([&](std::span<const Need> own, const Relay::Parcel& parcel) {
+      download.run([&](std::span<const Need> own, const Parcel& parcel) {
         if (is_users) has_written = is_torn_ = true;
         destination.write(own, parcel);
         relay_->keep_at_most(window);
@@ -279,7 +284,7 @@ void Replica::update(Pull& pull, Destination& destination, Contents contents, bo
 void Replica::fill(Pull& pull, Destination& bucket, std::size_t model_bytes, std::size_t window) {
   const std::span needs = bucket.needs(Contents::nothing);
   Download(pull.service, pull.sources, model_bytes >= kRelayedFrom ? relay_.get() : nullptr, needs)
-      .run([&](std::span<const Need> own, const Relay::Parcel& parcel) {
+      .run([&](std::span<const Need> own, const Parcel& parcel) {
         bucket.write(own, parcel);
         relay_->keep_at_most(window);
       });

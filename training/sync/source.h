@@ -58,6 +58,8 @@ class Source {
   ~Source() { close(); }
 
   int rank() const noexcept { return rank_; }
+  // Whether calls reach it through shared memory.
+  bool is_on_this_machine() const;
   const Opened& opened() const noexcept { return opened_; }
   // Its layout and metadata are there from the start.
   const Listing& listing() const noexcept { return *listing_; }
@@ -98,7 +100,6 @@ class Source {
   static void describe(std::vector<Source>& sources);
   Future<Opened> start_to_open(std::uint64_t after, Clock::time_point deadline) const;
   void finish_opening(Future<Opened> future, std::uint64_t after, Clock::time_point deadline);
-  bool is_on_this_machine() const;
   std::uint64_t known_version() const noexcept;
   void describe(const LayoutPatch& patch);
   void add_digests(const std::vector<Listed>& listed, bool has_base);

@@ -118,7 +118,7 @@ class ModelSync:
         number. Meanwhile a `pull(into=)` on this machine copies straight from the model's tensors, so those
         on a GPU do not pass through the host. Any other pull makes this rank copy them, as `publish` does.
 
-        The end of the block never waits for a receiver. If one has not finished, it gets the rest from a copy.
+        The end of the block never waits for a receiver. One that has not finished gets the rest from a copy.
 
         Args:
             version: As for `publish`.

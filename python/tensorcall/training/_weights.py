@@ -40,11 +40,17 @@ def to_publish(model: Any) -> Weights:
 def watch_for_writes(model: Any) -> Callable[[], bool]:
     """Returns a test of whether the model is unchanged, as far as PyTorch's version counters show."""
     values = (value.tensor if isinstance(value, Slice) else value for _, value in named_values(model))
-    # Arrays and inference tensors have no counter.
-    counted = [each for each in values if hasattr(each, "is_inference") and not each.is_inference()]
+    counted = list(filter(_has_version_counter, values))
     version_of = attrgetter("_version")
     before = list(map(version_of, counted))
     return lambda: list(map(version_of, counted)) == before
+
+
+def _has_version_counter(value: Any) -> bool:
+    try:
+        return hasattr(value, "_version")
+    except RuntimeError:  # An inference tensor says so in this way.
+        return False
 
 
 def buckets_to_publish(pairs: Iterable[Any], *, may_be_empty: bool) -> Iterator[Weights]:
