@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from cuda_support import hold_back
+from cuda_support import hold_back, remote
 from cuda_tensors import idle_gpus, needs_kernels, needs_two_gpus, paths, side_stream  # noqa: F401
 from support import eventually, group
 
@@ -284,6 +284,25 @@ def test_a_live_version_goes_from_gpu_to_gpu_through_two_windows(there):
         assert_same(model, later)
 
 
+def test_a_live_version_reaches_another_process_by_ipc():
+    source = on("cuda", new_model())
+    setup = """
+from tensorcall.training import ModelSync
+model = {name: torch.empty(shape, dtype=torch.bfloat16, device="cuda") for name, shape in shapes.items()}
+sync = ModelSync(agent)
+"""
+    with remote("import torch") as there, there.agent() as agent:
+        there.run(setup, shapes=SHAPES)
+        publisher = ModelSync(agent)
+        for _ in range(2):
+            step(source)
+            with publisher.publish_live(source, keep=False):
+                there.run("sync.pull(into=model, newer=True)")
+            assert_same(there.run("result = {name: each.cpu() for name, each in model.items()}"), source)
+        assert paths(agent.stats(1).sent).keys() == {"shared"}
+        assert agent.stats(1).sent.wire_bytes < 0.05 * size_of(source)
+
+
 def test_a_worker_without_a_gpu_gets_a_live_version_from_a_copy(syncs):
     publisher, receiver = syncs
     source, model = on("cuda", new_model()), new_model()
@@ -294,17 +313,21 @@ def test_a_worker_without_a_gpu_gets_a_live_version_from_a_copy(syncs):
 
 def test_a_newcomer_catches_up_from_a_peers_gpu():
     shapes = {"w": (2048, 1100)}
-    source, model, fresh = new_model(shapes), on("cuda", new_model(shapes)), new_model(shapes)
+    source, model = new_model(shapes), on("cuda", new_model(shapes))
+
+    def catch_up(agent):
+        assert_same(ModelSync(agent).pull(into=new_model(shapes)), source)
+        return agent.stats(1).received.wire_bytes
+
     with group(3, transports=["tcp"]) as agents:
-        publisher, veteran, newcomer = map(ModelSync, agents)
+        publisher, veteran = map(ModelSync, agents[:2])
         publisher.publish(source)
         with veteran.seeding():
             veteran.pull(into=model)
             close = "tensorcall:internal/model/model/close"
             eventually(lambda: (calls := agents[0].stats().functions.get(close)) and calls.served.calls)
-            newcomer.pull(into=fresh)
-            eventually(lambda: agents[2].stats(1).received.wire_bytes > 100_000)
-    assert_same(fresh, source)
+            # On a busy machine, the publisher may stand in for all of a pull.
+            eventually(lambda: catch_up(agents[2]) > 100_000)
 
 
 @needs_kernels

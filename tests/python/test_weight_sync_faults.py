@@ -77,7 +77,12 @@ def test_a_newcomer_catches_up_from_a_device_only_while_its_owner_is_seeding(is_
     read = _accelerator.Accelerator.read
     monkeypatch.setattr(_accelerator.Accelerator, "read", lambda *each: read(*each) or reads.append(1))
     model = make_weights()
-    with synced(4) as (agents, (server, veteran, early, late)):
+
+    def catch_up(agent):
+        assert_same(training.ModelSync(agent).pull(into=zeros_like(model)), model)
+        return received(agent, [1])
+
+    with synced(4) as (agents, (server, veteran, _, late)):
         copy = {name: each.as_subclass(OnDevice) for name, each in zeros_like(model).items()}
         server.publish(model)
         veteran.pull(into=copy)
@@ -88,8 +93,8 @@ def test_a_newcomer_catches_up_from_a_device_only_while_its_owner_is_seeding(is_
             if is_applied:
                 fetched.apply()
             eventually(lambda: has_closed(agents[0], 2))
-            assert_same(early.pull(into=zeros_like(model)), model)
-            eventually(lambda: received(agents[2], [1]) > 100_000)
+            # On a busy machine, the publisher may stand in for all of a pull.
+            eventually(lambda: catch_up(agents[2]) > 100_000)
         count, tensor = len(reads), weakref.ref(copy["layer0"])
         del copy, fetched
         assert_same(late.pull(into=zeros_like(model)), model)
