@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from types import EllipsisType
-from typing import Literal
+from typing import Any, Literal
 
 from .._errors import UsageError
 
@@ -25,7 +25,7 @@ def region_chooser(choose: ChooseSlice | None) -> Callable[[str, list[int]], Reg
 def _region_of(index: object, name: str, shape: list[int]) -> Region | None:
     if index is False:
         return None
-    axes = [] if index is None else list(index) if isinstance(index, tuple) else [index]
+    axes: list[Any] = [] if index is None else list(index) if isinstance(index, tuple) else [index]
     dots = next((at for at, each in enumerate(axes) if each is ...), len(axes))
     del axes[dots : dots + 1]
     if len(axes) > len(shape) or not all(isinstance(each, slice) and each.step in (None, 1) for each in axes):
