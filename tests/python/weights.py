@@ -11,6 +11,12 @@ from tensorcall import training
 _random = np.random.default_rng(0)
 
 
+class OnDevice(torch.Tensor):
+    """Takes the way of a GPU's tensors, with the CPU's operations. A test can step in there."""
+
+    is_cpu = False
+
+
 def make_weights(layers=8):
     """Of 1 MiB each."""
     return scramble(
