@@ -1,5 +1,6 @@
 #include "agents/membership/roster_relay.h"
 
+#include <algorithm>
 #include <deque>
 
 #include <fmt/core.h>
@@ -27,9 +28,13 @@ class RosterDistribution {
       } else if (message.__isset.roster_wanted || message.__isset.join_timing_out) {
         serve(event->from);
       } else {
-        if (event->closed) unserved_.erase(event->from);
+        if (event->closed) {
+          unserved_.erase(event->from);
+          relays_to_come_.erase(event->from);
+        }
         for_membership.push_back(std::move(*event));
       }
+      if (relays_to_come_.empty()) serve_those_waiting();
     }
     for (const LinkPtr& link : unserved_) link->send_control(roster_);
     events_.put_back(std::move(for_membership));
@@ -41,14 +46,18 @@ class RosterDistribution {
     for (const auto& [link, rank] : joined_.links) by_rank[rank] = link;
     for (const MemberInfo& member : std::span(joined_.members).subspan(1)) {
       const LinkPtr& link = by_rank[member.rank];
-      if (!member.can_be_dialled()) {
-        link->send_control(roster_);
-        continue;
-      }
       unserved_.insert(link);
       waiting_.push_back(link);
+      if (member.can_be_dialled()) relays_to_come_.insert(link);
     }
+    std::ranges::stable_partition(waiting_,
+                                  [&](const LinkPtr& link) { return relays_to_come_.contains(link); });
     for (const LinkPtr& link : take_fetchers()) serve(link);
+    if (relays_to_come_.empty()) serve_those_waiting();
+  }
+
+  void serve_those_waiting() {
+    for (const LinkPtr& link : std::exchange(waiting_, {})) serve(link);
   }
 
   void serve(const LinkPtr& link) {
@@ -57,9 +66,8 @@ class RosterDistribution {
 
   void on_received(const LinkPtr& link) {
     unserved_.erase(link);
-    const auto from = joined_.links.find(link);
-    if (from == joined_.links.end() || waiting_.empty()) return;
-    const MemberInfo& relay = joined_.members[from->second];
+    if (relays_to_come_.erase(link) == 0 || waiting_.empty()) return;
+    const MemberInfo& relay = joined_.members[joined_.links.at(link)];
     wire::FetchRoster order;
     order.relay = to_wire(relay);
     for (const LinkPtr& fetcher : take_fetchers())
@@ -79,8 +87,10 @@ class RosterDistribution {
   const std::string roster_;
   // Those who have neither confirmed the roster nor been sent it from here.
   std::set<LinkPtr> unserved_;
-  // Those who have been told nothing yet, by rank.
+  // Those who have been told nothing yet. The ones that can be dialled come first, since each adds a relay.
   std::deque<LinkPtr> waiting_;
+  // Those who can be dialled, and have yet to confirm the roster.
+  std::set<LinkPtr> relays_to_come_;
 };
 
 // One member's try at its relay.

@@ -1,8 +1,8 @@
 // How the members of a fixed group get their first roster. In a large group, rank 0 sends it to a few, and
 // has each member that confirms it serve a few more. So only a member that has just answered becomes a relay,
-// and nobody depends on one that has failed. Rank 0 itself serves those who cannot be dialled, those whose
-// relay fails, and all that are left if the confirmations stop. A newcomer to an elastic group fetches its
-// roster in the same way, from the relay that roster_tree.h gives it. For the thread that is in `join`.
+// and nobody depends on one that has failed. Rank 0 itself serves those for whom no relay has room, those
+// whose relay fails, and all that are left if the confirmations stop. A newcomer to an elastic group fetches
+// its roster in the same way, from the relay that roster_tree.h gives it. For the thread that is in `join`.
 #pragma once
 
 #include "agents/membership/context.h"

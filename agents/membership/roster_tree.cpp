@@ -50,7 +50,7 @@ void RosterTree::send_update() {
   for (const Place place : std::vector(without_relay_.begin(), without_relay_.end())) {
     Node& node = nodes_.at(place);
     catch_up(node);
-    if (node.can_be_dialled && ++roots > kServedPerRelay) give_relay(place);
+    if (!node.can_be_dialled || ++roots > kServedPerRelay) give_relay(place);
   }
   if (!check_) schedule_check();
 }
@@ -104,7 +104,7 @@ RosterTree::Place RosterTree::insert(const LinkPtr& link, const MemberInfo& memb
 // The oldest relay with room keeps the tree shallow.
 bool RosterTree::give_relay(Place place) {
   Node& node = nodes_.at(place);
-  if (!uses_relays() || !node.can_be_dialled || core::Clock::now() < node.next_try_at_a_relay) return false;
+  if (!uses_relays() || core::Clock::now() < node.next_try_at_a_relay) return false;
   if (relays_with_room_.empty() || *relays_with_room_.begin() >= place) return false;
   node.relay = *relays_with_room_.begin();
   Node& relay = nodes_.at(*node.relay);

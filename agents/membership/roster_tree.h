@@ -1,7 +1,7 @@
 // How the coordinator gets each change of the roster to its followers. It sends the change to every one of
 // them, except in a large elastic group, where the roster changes all the time. There it sends to a few, and
 // gives each of the others a relay: an older follower, which passes on what it gets. The coordinator itself
-// serves those who cannot be dialled, and those whose relay fails. For the membership's thread.
+// serves those for whom no relay has room, and those whose relay fails. For the membership's thread.
 #pragma once
 
 #include <map>

@@ -77,6 +77,8 @@ class LargeGroup {
     Options options = options_for(host);
     options.rank = rank;
     options.elastic = options_.elastic;
+    // The last rank calls the others, so it must be able to ask them to dial back.
+    options.dial_only = options_.relays == Relays::few && rank % 4 > 0 && rank != options_.ranks - 1;
     if (!options.elastic) options.world_size = options_.ranks;
     return options;
   }

@@ -15,9 +15,9 @@ inline constexpr int kSmallestLargeGroup = 32;
 inline constexpr int kLargestGroup = 16'384;
 
 // How stand-ins behave when others should fetch the roster from them. docs/simulation.md describes each.
-enum class Relays : std::uint8_t { working, unreachable, hanging_up, silent, dying, dial_only };
-inline constexpr auto kRelaysNames =
-    std::to_array<std::string_view>({"working", "unreachable", "hanging_up", "silent", "dying", "dial_only"});
+enum class Relays : std::uint8_t { working, unreachable, hanging_up, silent, dying, dial_only, few };
+inline constexpr auto kRelaysNames = std::to_array<std::string_view>(
+    {"working", "unreachable", "hanging_up", "silent", "dying", "dial_only", "few"});
 
 struct ScaleOptions {
   int ranks = 0;

@@ -45,6 +45,12 @@ class ScaleTest(unittest.TestCase):
                 with self.subTest(phase, arguments=arguments):
                     self.assertLess(sum(large[phase]), 5 * sum(small[phase]))
 
+    def test_dial_only_members_fetch_the_roster_from_those_that_listen(self) -> None:
+        for arguments in [], ["--elastic", "--join-every", "1"]:
+            with self.subTest(arguments=arguments):
+                small, large = (simulate(ranks, *arguments, "--relays", "few") for ranks in (128, 512))
+                self.assertLess(large["join"].sent, 5 * small["join"].sent)
+
     def test_real_agents_relay_for_each_other_in_an_elastic_group(self) -> None:
         """Sent to every member, the news of each newcomer alone would take more than this."""
         traffic = simulate(96, "--agents", "96", "--elastic", "--join-every", "2")

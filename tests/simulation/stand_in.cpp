@@ -138,7 +138,7 @@ StandIn::StandIn(Crowd& crowd, int rank)
 // Its entry is as large and as random as that of an agent with TCP and shared memory.
 void StandIn::join(Duration delay) {
   crowd_.host.run_at(kernel::now() + delay, [this] {
-    if (crowd_.relays != Relays::dial_only) {
+    if (crowd_.relays == Relays::few ? self_.rank % 4 == 0 : crowd_.relays != Relays::dial_only) {
       listener_ = crowd_.host.listen({}, [this](std::unique_ptr<Connection> connection) {
         open(Use::accepted, std::move(connection), {});
       });
