@@ -205,5 +205,40 @@ TEST_F(LanesTest, AFramePastTheLimitsGetsNoMemory) {
   EXPECT_THROW(pair.transfer({large}), SerializationError);
 }
 
+// The receiver has not been told of the frame at first, so it reads no stripe.
+TEST(Lane, RetriesOnlyWhileItsSocketHoldsUnsentBytes) {
+  using transport::lanes::Exchange;
+  using transport::lanes::Lane;
+  core::EventLoop loop;
+  transport::TcpTransport tcp(loop);
+  const Pair pair(tcp, tcp, {.listen_host = "127.0.0.1"});
+  const auto sending = std::make_shared<Exchange>();
+  const auto receiving = std::make_shared<Exchange>();
+  const Frame frame = frame_of(8, {16 * kMiB});
+  Lane sender(std::move(pair.a->connection), sending, nullptr, kNoTimeout);
+  Lane receiver(std::move(pair.b->connection), receiving, nullptr, kNoTimeout);
+  const auto step_until = [&](auto done) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(60);
+    while (!done()) {
+      if (std::chrono::steady_clock::now() > deadline) return false;
+      for (Lane* lane : {&sender, &receiver}) {
+        pollfd wanted{.revents = POLLIN};
+        lane->step(wanted);
+      }
+    }
+    return true;
+  };
+  sending->departures.add(1, frame);
+  sending->departures.release(1);
+  EXPECT_TRUE(step_until([&] { return sender.retry_unsent(); }));
+
+  const Pair wire(tcp, tcp, {.listen_host = "127.0.0.1"});
+  receiving->arrivals.on_announcement(wire.transfer({transport::lanes::announcement_of(1, frame)})[0], {});
+  std::vector<Frame> whole;
+  EXPECT_TRUE(step_until([&] { return receiving->arrivals.take_whole(whole), !whole.empty(); }));
+  EXPECT_TRUE(arrived({frame}, whole));
+  EXPECT_FALSE(sender.retry_unsent());
+}
+
 }  // namespace
 }  // namespace tensorcall::conformance

@@ -1,7 +1,9 @@
 #include "transport/lanes/lane.h"
 
+#include <linux/sockios.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
+#include <sys/ioctl.h>
 #include <sys/socket.h>
 
 #include <climits>
@@ -30,10 +32,9 @@ Lane::Lane(std::unique_ptr<Connection> connection, std::shared_ptr<Exchange> exc
       name_("tcp " + connection->remote_host()),
       connection_(std::move(connection)),
       permit_(std::move(permit)) {
-  const int descriptor = connection_->arm({}).descriptor;
   const std::int64_t milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
-  set_tcp_option(descriptor, TCP_NOTSENT_LOWAT, kMostUnsent);
-  if (milliseconds < INT_MAX) set_tcp_option(descriptor, TCP_USER_TIMEOUT, static_cast<int>(milliseconds));
+  set_tcp_option(socket_, TCP_NOTSENT_LOWAT, kMostUnsent);
+  if (milliseconds < INT_MAX) set_tcp_option(socket_, TCP_USER_TIMEOUT, static_cast<int>(milliseconds));
   say(Message::Type::hello);
 }
 
@@ -69,11 +70,11 @@ bool Lane::step(pollfd& wanted) noexcept {
     const Connection::Wakeup wakeup = connection_->arm({});
     const bool listens = !has_heard_bye_ && (!reading_ || destination_);
     wanted.events = static_cast<short>((listens ? POLLIN : 0) | (wakeup.writable ? POLLOUT : 0));
-    if (wanted.events != 0) wanted.fd = wakeup.descriptor;
+    if (wanted.events != 0) wanted.fd = socket_;
     if (state_ != State::parting || !has_heard_bye_ || wakeup.writable)
       return may_write || (listens && (may_read || wakeup.now));
-    wanted = {.fd = wakeup.descriptor, .events = POLLIN};
-    if (!has_peer_finished(wakeup.descriptor)) return false;
+    wanted = {.fd = socket_, .events = POLLIN};
+    if (!has_peer_finished()) return false;
   } catch (const std::exception& error) {
     if (has_carried_) exchange_->fail(std::string("a lane of the connection has failed: ") + error.what());
   }
@@ -81,6 +82,20 @@ bool Lane::step(pollfd& wanted) noexcept {
   end();
   exchange_->tell();
   return false;
+}
+
+// Several lanes can overrun a short queue in this machine's own network stack. If that drops a packet of a
+// flow with nothing else in flight, the kernel waits 200 ms before it tries again. Setting TCP_NODELAY makes
+// it try at once, within the congestion window.
+bool Lane::retry_unsent() noexcept {
+  const std::lock_guard lock(mutex_);
+  if (!connection_ || connection_->traffic().sent == known_sent_) return false;
+  if (int unsent = 0; ::ioctl(socket_, SIOCOUTQNSD, &unsent) != 0 || unsent == 0) {
+    known_sent_ = connection_->traffic().sent;
+    return false;
+  }
+  set_tcp_option(socket_, TCP_NODELAY, 1);
+  return true;
 }
 
 // Returns whether there may be more to read at once.
@@ -155,10 +170,10 @@ bool Lane::write() {
 
 // An end shuts its socket down once it has read the other's bye. So that proves that every stripe has
 // arrived.
-bool Lane::has_peer_finished(int socket) {
-  if (!std::exchange(has_finished_, true)) ::shutdown(socket, SHUT_WR);
+bool Lane::has_peer_finished() {
+  if (!std::exchange(has_finished_, true)) ::shutdown(socket_, SHUT_WR);
   char byte = 0;
-  const ssize_t result = ::recv(socket, &byte, 1, 0);
+  const ssize_t result = ::recv(socket_, &byte, 1, 0);
   if (result < 0 && errno != EAGAIN && errno != EINTR) throw PeerLostError(core::error_text(errno));
   return result == 0;
 }

@@ -33,13 +33,15 @@ class Lane {
   // For its thread. Works for a moment, and says in `wanted` what to wait for. Returns whether it has more to
   // do.
   bool step(pollfd& wanted) noexcept;
+  // Has the kernel try again to send what the socket holds. Returns whether it holds anything unsent.
+  bool retry_unsent() noexcept;
 
  private:
   std::unique_lock<std::mutex> lock_ahead_of_thread() noexcept;
   bool read();
   void on_message(const Message& message);
   bool write();
-  bool has_peer_finished(int socket);
+  bool has_peer_finished();
   void say(Message::Type type);
   void end() noexcept;
 
@@ -54,6 +56,9 @@ class Lane {
   std::mutex mutex_;
   std::unique_ptr<Connection> connection_;
   std::shared_ptr<void> permit_;
+  const int socket_ = connection_->arm({}).descriptor;
+  // How much had been written when the socket last had nothing unsent.
+  std::uint64_t known_sent_ = 0;
   std::optional<Message> writing_;
   // The stripe that comes next, where it goes once that is known, and how much of it has been given a place.
   std::optional<Message> reading_;

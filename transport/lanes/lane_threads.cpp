@@ -10,6 +10,28 @@
 namespace tensorcall::transport::lanes {
 namespace {
 
+constexpr int kMillisecondsPerRetry = 10;
+
+// Paces `Lane::retry_unsent` for one thread's lanes.
+class RetryTimer {
+ public:
+  void on_step() noexcept { may_have_unsent_ = true; }
+
+  // Retries if that is due, and returns the timeout for `poll`.
+  int run(const std::vector<std::shared_ptr<Lane>>& lanes) noexcept {
+    if (core::Clock::now() >= next_) {
+      next_ = core::after(std::chrono::milliseconds(kMillisecondsPerRetry));
+      may_have_unsent_ = false;
+      for (const auto& lane : lanes) may_have_unsent_ |= lane->retry_unsent();
+    }
+    return may_have_unsent_ ? kMillisecondsPerRetry : -1;
+  }
+
+ private:
+  core::Time next_;
+  bool may_have_unsent_ = false;
+};
+
 long most_lanes() noexcept {
   rlimit descriptors{};
   ::getrlimit(RLIMIT_NOFILE, &descriptors);
@@ -65,17 +87,22 @@ void LaneThread::run(int bell) noexcept {
   sigset_t all;
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
+  RetryTimer retries;
   for (std::vector<std::shared_ptr<Lane>> lanes; update(lanes);) {
     std::vector<pollfd> wanted(lanes.size(), {.fd = -1, .revents = POLLIN});
     wanted.push_back({.fd = bell, .events = POLLIN});
     std::vector<bool> has_more(lanes.size());
     for (bool has_changed = false; !has_changed;) {
       for (std::size_t i = 0; i != lanes.size(); ++i) {
-        if (has_more[i] || wanted[i].revents != 0) has_more[i] = lanes[i]->step(wanted[i]);
+        if (has_more[i] || wanted[i].revents != 0) {
+          has_more[i] = lanes[i]->step(wanted[i]);
+          retries.on_step();
+        }
         has_changed = has_changed || lanes[i]->state() == Lane::State::ended;
       }
       const bool is_busy = has_changed || std::ranges::find(has_more, true) != has_more.end();
-      ::poll(wanted.data(), wanted.size(), is_busy ? 0 : -1);
+      const int timeout = retries.run(lanes);
+      ::poll(wanted.data(), wanted.size(), is_busy ? 0 : timeout);
       eventfd_t count = 0;
       has_changed = (wanted.back().revents != 0 && ::eventfd_read(bell, &count) == 0) || has_changed;
     }
