@@ -8,10 +8,10 @@ pytest_plugins = ["machines"]
 
 @pytest.fixture
 def play(start, nodes):
-    def play(scenario, **variables):
+    def play(scenario, hosts=nodes, **variables):
         place = {"WORLD_SIZE": 2, "MASTER_ADDR": "node0", **variables}
         script = SCRIPTS / "lanes.py"
-        succeed(*[start(PYTHON, script, scenario, on=nodes[rank], RANK=rank, **place) for rank in range(2)])
+        succeed(*[start(PYTHON, script, scenario, on=hosts[rank], RANK=rank, **place) for rank in range(2)])
 
     return play
 
@@ -25,6 +25,10 @@ def test_lanes_use_each_interface_that_is_named(play, nodes):
     before = nodes[1].bytes_received("fast0")
     play("interfaces", TENSORCALL_NETWORK_INTERFACE="eth0, fast0")
     assert nodes[1].bytes_received("fast0") - before > 1 << 20
+
+
+def test_on_one_machine_only_the_largest_messages_open_lanes(play, nodes):
+    play("one_machine", hosts=[nodes[0]] * 2, TENSORCALL_TRANSPORTS="tcp")
 
 
 @pytest.mark.parametrize("fate", ["reset", "silenced"])

@@ -10,6 +10,8 @@ namespace {
 constexpr std::uint64_t kWorthSpreading = std::uint64_t{2} << 20;
 // And from here on if frames come faster than they leave.
 constexpr std::uint64_t kWorthSpreadingInBurst = std::uint64_t{512} << 10;
+// On one machine no flow is capped, and lanes only let more cores share the kernel's copies.
+constexpr std::uint64_t kWorthSpreadingOnOneMachine = std::uint64_t{32} << 20;
 // For how many calls of `trim` a connection that has ended waits for what is still on its lanes.
 constexpr int kTrimsOfGrace = 2;
 
@@ -28,8 +30,7 @@ class LanePath final : public BulkPath {
   ~LanePath() override { lanes_->close(); }
 
   bool send(Frame& frame, bool more) override {
-    const bool is_worth_it = bytes_in_buffers(frame) >= kWorthSpreading || is_wire_full_ || !held_.empty();
-    if (is_worth_it && lanes_->is_between_machines()) {
+    if (is_worth_spreading(bytes_in_buffers(frame))) {
       post(lanes_->open());
       if (!lanes_->is_refused()) {
         announce(frame);
@@ -147,6 +148,11 @@ class LanePath final : public BulkPath {
     // Of a frame that was cancelled too late to stop its announcement, which this must not overtake.
     std::optional<Message> abort;
   };
+
+  bool is_worth_spreading(std::uint64_t bytes) const noexcept {
+    if (!lanes_->is_between_machines()) return bytes >= kWorthSpreadingOnOneMachine;
+    return bytes >= kWorthSpreading || is_wire_full_ || !held_.empty();
+  }
 
   void post(std::optional<Frame> note) {
     if (note) wire_.post(std::move(*note));

@@ -19,7 +19,7 @@ class LaneSet : public std::enable_shared_from_this<LaneSet> {
 
   struct Terms {
     std::shared_ptr<LaneThreads> threads;
-    // Otherwise this end opens none of its own accord.
+    // Otherwise only the largest frames are spread.
     bool is_between_machines = true;
     Duration timeout = kNoTimeout;
     // For the dialer: where it has dialled, and how to dial a lane, without waiting.

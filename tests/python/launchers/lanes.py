@@ -1,4 +1,4 @@
-"""Takes the name of a scenario, which rank 0 plays against rank 1 on another machine."""
+"""Takes the name of a scenario, which rank 0 plays against rank 1."""
 
 import subprocess
 import sys
@@ -11,16 +11,16 @@ import tensorcall as tc
 LARGE = np.random.default_rng(0).integers(0, 255, 12 << 20, dtype=np.uint8)
 
 
-def echo(caller):
-    assert np.array_equal(caller.call(1, "echo", LARGE), LARGE)
+def echo(caller, value=LARGE):
+    assert np.array_equal(caller.call(1, "echo", value), value)
 
 
-def open_lanes(agent, count=8):
+def open_lanes(agent, count=8, value=LARGE):
     deadline = time.monotonic() + 60
     while len(agent.stats(1).lanes) < count:
         assert time.monotonic() < deadline
-        echo(agent)
-    echo(agent)
+        echo(agent, value)
+    echo(agent, value)
 
 
 def styles(agent):
@@ -42,6 +42,13 @@ def styles(agent):
 def interfaces(agent):
     open_lanes(agent, 16)
     assert sorted(agent.stats(1).lanes) == ["tcp 10.0.0.2"] * 8 + ["tcp 10.0.1.2"] * 8
+
+
+def one_machine(agent):
+    for _ in range(3):
+        echo(agent)
+    assert not agent.stats(1).lanes
+    open_lanes(agent, value=np.tile(LARGE, 3))
 
 
 def own_ports():
