@@ -51,8 +51,8 @@ CLI::App* add_callers_command(CLI::App& bench, const std::shared_ptr<CallersPlan
   add_time_option(*command, "--sleep", plan->work.sleep, "How long each handler sleeps, such as 50us")
       ->excludes(add_time_option(*command, "--compute", plan->work.compute,
                                  "How long each handler computes, such as 200us"));
-  command->add_option("--transport", plan->transport, "The transport to measure (default: each in turn)")
-      ->check(CLI::IsMember({"shm", "tcp"}));
+  command->add_option("--transport", plan->transport, "The transport to measure (default: shm, and then tcp)")
+      ->check(CLI::IsMember({"shm", "tcp", "ucx"}));
   command->add_option("--seconds", plan->seconds, "How long to measure each number")
       ->capture_default_str()
       ->check(CLI::Range(0.001, 3600.0));
@@ -70,8 +70,8 @@ void add_bench_command(CLI::App& app, int& status) {
       "set.");
 
   const auto plan = std::make_shared<BenchPlan>();
-  command->add_option("--transport", plan->transport, "The transport to measure (default: each in turn)")
-      ->check(CLI::IsMember({"shm", "tcp"}));
+  command->add_option("--transport", plan->transport, "The transport to measure (default: shm, and then tcp)")
+      ->check(CLI::IsMember({"shm", "tcp", "ucx"}));
   command->add_option("--bytes", plan->sizes, "Sizes, such as 8 4K 1MiB (default: a sweep from 8 to 64M)")
       ->type_name("SIZE")
       ->delimiter(',')

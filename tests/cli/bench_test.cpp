@@ -67,6 +67,12 @@ TEST(BenchCommand, MeasuresEachTransportUnlessOneIsNamed) {
   EXPECT_THAT(rows_of(kCommand + " bench --bytes 8 --json"), ElementsAre(Pair("shm", 8), Pair("tcp", 8)));
 }
 
+#ifdef TENSORCALL_HAS_UCX
+TEST(BenchCommand, MeasuresUcxIfItIsNamed) {
+  EXPECT_THAT(rows_of(kCommand + " bench --transport ucx --bytes 8 --json"), ElementsAre(Pair("ucx", 8)));
+}
+#endif
+
 TEST(BenchCommand, PrefersItsFlagToTheEnvironment) {
   EXPECT_THAT(rows_of("TENSORCALL_TRANSPORTS=tcp " + kCommand + " bench --transport shm --bytes 8 --json"),
               ElementsAre(Pair("shm", 8)));
