@@ -10,6 +10,8 @@ namespace {
 constexpr std::uint64_t kWorthSpreading = std::uint64_t{2} << 20;
 // And from here on if frames come faster than they leave.
 constexpr std::uint64_t kWorthSpreadingInBurst = std::uint64_t{512} << 10;
+// On one machine no flow is capped, and lanes only let more cores share the kernel's copies.
+constexpr std::uint64_t kWorthSpreadingOnOneMachine = std::uint64_t{32} << 20;
 // For how many calls of `trim` a connection that has ended waits for what is still on its lanes.
 constexpr int kTrimsOfGrace = 2;
 
@@ -19,6 +21,10 @@ std::uint64_t bytes_in_buffers(const Frame& frame) noexcept { return frame.size(
 bool may_be_spread(const Frame& frame) noexcept {
   const std::uint64_t bytes = bytes_in_buffers(frame);
   return bytes >= kWorthSpreadingInBurst && bytes >= sizeof(Message) + frame.parts.size() * sizeof bytes;
+}
+
+bool may_be_spread_on_one_machine(const Frame& frame) noexcept {
+  return bytes_in_buffers(frame) >= kWorthSpreadingOnOneMachine && may_be_spread(frame);
 }
 
 class LanePath final : public BulkPath {
@@ -34,8 +40,7 @@ class LanePath final : public BulkPath {
 
   bool send(Frame& frame, bool more) override {
     if (!may_be_spread(frame)) return wire_->send(frame, more);
-    const bool is_worth_it = bytes_in_buffers(frame) >= kWorthSpreading || is_wire_full_ || !held_.empty();
-    if (is_worth_it && lanes_->is_between_machines()) {
+    if (is_worth_spreading(bytes_in_buffers(frame))) {
       post(lanes_->open());
       if (!lanes_->is_refused()) {
         announce(frame);
@@ -161,6 +166,11 @@ class LanePath final : public BulkPath {
     std::optional<Message> abort;
   };
 
+  bool is_worth_spreading(std::uint64_t bytes) const noexcept {
+    if (!lanes_->is_between_machines()) return bytes >= kWorthSpreadingOnOneMachine;
+    return bytes >= kWorthSpreading || is_wire_full_ || !held_.empty();
+  }
+
   void post(std::optional<Frame> note) {
     if (note) wire_.post(std::move(*note));
   }
@@ -262,8 +272,7 @@ class LanePath final : public BulkPath {
 }  // namespace
 
 BulkRoute lane_route(std::shared_ptr<LaneSet> lanes) {
-  const auto takes =
-      lanes->is_between_machines() ? may_be_spread : +[](const Frame&) noexcept { return false; };
+  const auto takes = lanes->is_between_machines() ? may_be_spread : may_be_spread_on_one_machine;
   return {takes, Message::starts, [lanes = std::move(lanes)](std::unique_ptr<Connection> wire) {
             return std::make_unique<LanePath>(std::move(wire), lanes);
           }};
