@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cstddef>
+#include <cstring>
 #include <initializer_list>
 #include <memory>
 #include <span>
@@ -115,7 +116,12 @@ class SmallVector {
   void take(SmallVector& other) noexcept {
     size_ = other.size_;
     if (other.data_ == other.room()) {
-      std::uninitialized_move(other.begin(), other.end(), data_);
+      // A frame's head moves several times in each call, and a copy of a fixed size needs no branch.
+      if constexpr (std::is_same_v<T, std::byte>) {
+        std::memcpy(room_, other.room_, sizeof room_);
+      } else {
+        std::uninitialized_move(other.begin(), other.end(), data_);
+      }
       other.clear();
     } else {
       data_ = std::exchange(other.data_, other.room());
