@@ -1,6 +1,5 @@
 #include "agents/membership/roster_relay.h"
 
-#include <algorithm>
 #include <deque>
 
 #include <fmt/core.h>
@@ -44,14 +43,14 @@ class RosterDistribution {
   void begin() {
     std::vector<LinkPtr> by_rank(joined_.members.size());
     for (const auto& [link, rank] : joined_.links) by_rank[rank] = link;
+    std::deque<LinkPtr> dial_only;
     for (const MemberInfo& member : std::span(joined_.members).subspan(1)) {
       const LinkPtr& link = by_rank[member.rank];
       unserved_.insert(link);
-      waiting_.push_back(link);
-      if (member.can_be_dialled()) relays_to_come_.insert(link);
+      (member.can_be_dialled() ? waiting_ : dial_only).push_back(link);
     }
-    std::ranges::stable_partition(waiting_,
-                                  [&](const LinkPtr& link) { return relays_to_come_.contains(link); });
+    relays_to_come_.insert(waiting_.begin(), waiting_.end());
+    waiting_.insert(waiting_.end(), dial_only.begin(), dial_only.end());
     for (const LinkPtr& link : take_fetchers()) serve(link);
     if (relays_to_come_.empty()) serve_those_waiting();
   }
