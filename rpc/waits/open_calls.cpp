@@ -60,7 +60,7 @@ OpenCalls::Served row_for(const Answer& answer, const LineHeads& heads) {
     fill_unstarted(answer, heads, row);
   } else if (stage < HandlerStage::running) {
     row.state = State::batch;
-    if (stage == HandlerStage::follows_batch) row.blockers = {marks.other.get()};
+    if (stage == HandlerStage::follows_batch) row.blockers.push_back(marks.other.get());
   } else if (stage == HandlerStage::returned) {
     row.state = State::deferred;
     row.loop = marks.loop.get();
