@@ -70,6 +70,13 @@ def test_the_programs_take_only_the_runtimes_from_outside(packed):
         }
 
 
+def test_the_programs_carry_no_symbol_tables(packed):
+    """Beside the real wheels, there is no room for those."""
+    binaries = [*packed.glob("bin/*"), *packed.glob("lib/*"), *packed.glob("stand_in/*")]
+    sections = subprocess.check_output(["readelf", "--section-headers", *binaries], text=True)
+    assert ".dynsym" in sections and ".symtab" not in sections
+
+
 def test_a_rehearsal_starts_the_suites_and_runs_the_benchmarks(bundle):
     # CTest runs the suites in full. `-p carried` imports from the wheel.
     few = {

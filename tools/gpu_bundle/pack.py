@@ -51,6 +51,8 @@ def copy_binaries(binaries: Iterable[Path], folder: Path) -> None:
         copies |= {folder.parent / "lib" / name: path for name, path in libraries_of(binary).items()}
     for destination, source in copies.items():
         copy(source, destination)
+        # With their symbol tables, the bundle would be over its limit.
+        subprocess.run(["strip", "--strip-unneeded", destination], check=True)
         subprocess.run(["patchelf", "--set-rpath", "$ORIGIN/../lib", destination], check=True)
 
 
