@@ -54,4 +54,5 @@ use_copies(${package}/lib/${name} "$ORIGIN${runtime_rpath}")
 use_copies(${package}/bin/tensorcall "$ORIGIN/../lib${runtime_rpath}")
 
 execute_process(COMMAND ${gather_notices} ${package}/notices ${dependencies} ${compiled_in} --quote ${quoted}
+                        --thrift-notice ${thrift_notice}
                 COMMAND_ERROR_IS_FATAL ANY)

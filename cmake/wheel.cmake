@@ -1,6 +1,7 @@
 # Makes a wheel independent of the packages that it was built with, once its own files are installed.
 
 find_program(TENSORCALL_PATCHELF patchelf REQUIRED)
+set(TENSORCALL_THRIFT_NOTICE /usr/share/doc/thrift-compiler/NOTICE CACHE FILEPATH "Apache Thrift's NOTICE file")
 
 # One file of each package whose code is compiled into ours. bundle.cmake adds the shared libraries.
 set(compiled_in ${nanobind_DIR}/../include/nanobind/nanobind.h)
@@ -27,6 +28,7 @@ install(CODE "
   set(library [[$<TARGET_FILE:tensorcall>]])
   set(patchelf [[${TENSORCALL_PATCHELF}]])
   set(gather_notices [[${Python_EXECUTABLE};${PROJECT_SOURCE_DIR}/tools/wheel/notices.py]])
+  set(thrift_notice [[${TENSORCALL_THRIFT_NOTICE}]])
   set(compiled_in [[${compiled_in}]])
   set(manylinux [[${TENSORCALL_MANYLINUX_GCC}]])
   set(quoted [[${quoted}]])")

@@ -222,6 +222,30 @@ def test_the_wheel_has_the_notices_of_what_it_carries(from_wheel):
         )
 
 
+def test_the_wheel_has_thrifts_notice_or_says_that_it_lacks_it(from_wheel):
+    notices = package_in(from_wheel) / "notices"
+    [line] = re.findall(r"^libthrift.*", (notices / "README").read_text(), re.MULTILINE)
+    # On a slim image, dpkg installs nothing in /usr/share/doc but the copyright files.
+    installed = Path("/usr/share/doc/thrift-compiler").glob("NOTICE")
+    carried = [path.read_text() for path in notices.glob(f"{line.split()[1]}/NOTICE")]
+    assert carried == [path.read_text() for path in installed]
+    assert line.endswith("NO NOTICE WAS FOUND") == (not carried)
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_thrifts_notice_is_copied_or_reported_as_missing(tmp_path, exists):
+    notice, folder = tmp_path / "given", tmp_path / "notices"
+    if exists:
+        notice.write_text("Apache Thrift")
+    libraries = subprocess.check_output(["pkg-config", "--variable=libdir", "thrift"], text=True).strip()
+    gather = [sys.executable, ROOT / "tools/wheel/notices.py", folder, Path(libraries, "libthrift.so")]
+    done = subprocess.run([*gather, "--thrift-notice", notice], capture_output=True, text=True, check=True)
+
+    assert [path.read_text() for path in folder.glob("*/NOTICE")] == (["Apache Thrift"] if exists else [])
+    for report in (done.stderr, (folder / "README").read_text()):
+        assert (f"At {notice}, NO NOTICE WAS FOUND" in report) != exists
+
+
 def test_a_cpp_program_builds_against_the_wheel(workshop, from_wheel):
     command, build = from_wheel / "bin/tensorcall", workshop.folder / "consumer"
     folder = workshop.run(command, "--cmake-dir").strip()

@@ -18,7 +18,6 @@ NOT_FOUND = "NO NOTICE WAS FOUND"
 HEADING = """\
 tensorcall carries code from these projects, as shared libraries in lib/ or compiled into its own files.
 Each one's notices are in the folder of its name. They do not state the terms of tensorcall itself.
-libthrift is Apache Thrift, which is developed at The Apache Software Foundation.
 
 """
 
@@ -76,7 +75,7 @@ def from_dpkg(file: Path) -> Package | None:
     return Package(owner[1], version, [path for path in notices if path.is_file()])
 
 
-def copy_notices(file: Path, folder: Path) -> str:
+def copy_notices(file: Path, folder: Path, thrift_notice: Path) -> str:
     """Returns the file's line in the index."""
     real = file.resolve()
     package = from_conda(real) or from_pip(real) or from_dpkg(real)
@@ -85,7 +84,14 @@ def copy_notices(file: Path, folder: Path) -> str:
     (folder / package.name).mkdir(exist_ok=True)
     for notice in package.notices:
         shutil.copyfile(notice, folder / package.name / notice.name)
-    return f"{file.name}: {package.name} {package.version}"
+    line = f"{file.name}: {package.name} {package.version}"
+    # The Apache licence requires a copy of a project's NOTICE, and the library's packages leave it out.
+    # OpenSSL has the same licence, but no such file.
+    if file.name.startswith("libthrift"):
+        if not thrift_notice.is_file():
+            return f"{line}, with its licence alone. At {thrift_notice}, {NOT_FOUND}"
+        shutil.copyfile(thrift_notice, folder / package.name / "NOTICE")
+    return line
 
 
 def quote_notice(header: Path, folder: Path) -> str:
@@ -106,10 +112,11 @@ def main() -> None:
     parser.add_argument(
         "--quote", type=Path, nargs="*", default=[], help="headers that open with their notice"
     )
+    parser.add_argument("--thrift-notice", type=Path, required=True, help="Apache Thrift's NOTICE file")
     arguments = parser.parse_args()
 
     arguments.folder.mkdir(parents=True, exist_ok=True)
-    lines = [copy_notices(file, arguments.folder) for file in arguments.files]
+    lines = [copy_notices(file, arguments.folder, arguments.thrift_notice) for file in arguments.files]
     lines += [quote_notice(header, arguments.folder) for header in arguments.quote]
     (arguments.folder / "README").write_text(HEADING + "".join(f"{line}\n" for line in sorted(lines)))
     # Whoever installs from source passes nothing on, so only ./dev wheel makes this an error.

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
 import zipfile
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -44,6 +45,28 @@ def with_build_tools(prefix: Path) -> Path:
 
 def python(version: str) -> Path:
     return conda.environment(f"python{version}", [f"python={version}", "pip"])
+
+
+def thrift_notice() -> Path:
+    """conda-forge leaves it out, and slim images install no docs, so this unpacks Debian's package."""
+    notice = ROOT / ".cache/thrift/NOTICE"
+    if notice.exists():
+        return notice
+    notice.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            # Under root, apt would change to a user of its own, who may not write to the folder.
+            run(
+                "apt-get", "-qq", "-oAPT::Sandbox::User=root", "download", "thrift-compiler", cwd=Path(folder)
+            )
+            run("dpkg-deb", "--extract", *Path(folder).glob("*.deb"), folder)
+            shutil.copyfile(Path(folder, "usr/share/doc/thrift-compiler/NOTICE"), notice)
+        except (OSError, subprocess.CalledProcessError) as error:
+            sys.exit(
+                f"dev: a wheel needs Apache Thrift's NOTICE, which could not be had from Debian: {error}\n"
+                f"Run `apt-get update`, or copy that file from Thrift's source to {notice}."
+            )
+    return notice
 
 
 def build_sdist(folder: Path) -> Path:
@@ -103,7 +126,8 @@ def wheels_for(version: str, folder: Path) -> list[Path]:
 
 
 def build(versions: Iterable[str], folder: Path) -> None:
-    toolchain = Toolchain()
+    notice, toolchain = thrift_notice(), Toolchain()
+    definitions = toolchain.definitions() | {"TENSORCALL_THRIFT_NOTICE": str(notice)}
     folder.mkdir(parents=True, exist_ok=True)
     sdist = build_sdist(folder)
     for version in versions:
@@ -112,7 +136,7 @@ def build(versions: Iterable[str], folder: Path) -> None:
         for old in wheels_for(version, folder):
             old.unlink()
         variables = toolchain.variables()
-        wheel = compile_sdist(sdist, WORK / "manylinux", prefix, variables, toolchain.definitions())
+        wheel = compile_sdist(sdist, WORK / "manylinux", prefix, variables, definitions)
         for warning in warnings(wheel):
             say(warning)
         require_contents(wheel)
