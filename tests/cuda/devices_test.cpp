@@ -33,6 +33,8 @@ CudaPath path_between_gpus(Route route) {
 
 // Expects a tensor on cuda:`here` to arrive whole on `there`, and to come back to `back`.
 void expect_trip(Pair& pair, int here, int there, int back) {
+  // A reply goes only to a GPU that this process uses, which must not depend on the tests that ran before.
+  pair.memory.upload(pattern(1), back);
   const Tensor source = pair.memory.upload(pattern(kSome, here), here);
   EXPECT_EQ(pair.index_at_peer(source), there) << "from " << here;
   EXPECT_TRUE(matches(pair.seen(source), pattern(kSome, here))) << "from " << here;
