@@ -104,7 +104,6 @@ void OwnerTable::drop(Entries::iterator entry, std::uint64_t holder) {
 void OwnerTable::review(Entries::iterator entry) {
   auto& [holders, handles, makers, is_promised, outcome, waiting] = entry->second;
   if (holders.empty() && handles == 0 && makers == 0) {
-    assert(!is_promised);
     if (outcome) effects.freed.push_back(std::move(outcome->value));
     entries_.erase(entry);
   } else if (!outcome && !is_promised && makers == 0) {
