@@ -54,6 +54,12 @@ std::uint64_t bytes_on_host(const Frame& frame) noexcept {
   return total;
 }
 
+// A call may be the last owner of its targets, and their deleters may block.
+void release_after_unlock(Link& link, Ref<Call> call) {
+  if (!call->destination) return link.release_after_unlock(std::move(call));
+  link.after_unlock().tasks.push_back(detail::make_task([call = std::move(call)] {}));
+}
+
 }  // namespace
 
 // `what` continues a sentence that begins with the call's description.
@@ -72,7 +78,7 @@ void OutgoingCalls::fail(Ref<Call> call, const std::string& what, bool may_have_
   if (call->items != nullptr) call->items->on_end();
   if (call->destination) call->destination->on_end();
   call->fail(std::move(error));
-  link_.release_after_unlock(std::move(call));
+  release_after_unlock(link_, std::move(call));
 }
 
 void OutgoingCalls::fail_as_lost(Ref<Call> call, const std::string& reason) {
@@ -90,7 +96,7 @@ void OutgoingCalls::finish(Ref<Call> call) noexcept {
   if (call->items != nullptr) call->items->on_end();
   if (call->destination) call->destination->on_end();
   call->finish();
-  link_.release_after_unlock(std::move(call));
+  release_after_unlock(link_, std::move(call));
 }
 
 // A blocking call is never refused: its thread bounds how many there can be.

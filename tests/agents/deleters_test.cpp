@@ -37,5 +37,31 @@ TEST_P(Deleters, ABlockingCallFromOneEndsByItsTimeout) {
   if (!has_ended) group.destroy(0);
 }
 
+// The call back leaves a worker spinning on the link, and it is that worker which then reads the reply.
+TEST_P(Deleters, ThatOfADroppedFuturesTargetMayBlockWhileItsAgentServes) {
+  Gate reply;
+  Gate deleting;
+  std::promise<void> has_begun;
+  const std::future<void> beginning = has_begun.get_future();
+  Cluster group(2, GetParam(), [](Options& options) { options.spin = 5ms; });
+  group[1].serve("later", [&] {
+    reply.pass();
+    group[1].call(0, "echo", 0);
+    return pattern(1);
+  });
+  std::shared_ptr<float> owner(new float, [&](const float* memory) {
+    delete memory;
+    has_begun.set_value();
+    deleting.pass();
+  });
+  float* const data = owner.get();
+  Value target = Tensor(Buffer::adopt(data, sizeof(float), std::move(owner)), DType::float32, {1});
+  group[0].with_options({.into = std::move(target)}).call_async(1, "later");
+  reply.open();
+  beginning.wait();
+  EXPECT_NO_THROW(group[1].with_options({.timeout = kWaitLimit / 2}).call(0, "echo", 0));
+  deleting.open();
+}
+
 }  // namespace
 }  // namespace tensorcall::test
