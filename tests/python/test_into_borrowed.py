@@ -67,6 +67,27 @@ def test_the_other_targets_are_copied_as_usual(agents, copied):
         assert sorted(copied) == ["into[1]", "into[2]"]
 
 
+def test_batches_actors_and_fetches_arrive_in_place_too(agents, copied):
+    class Holder:
+        def get(self):
+            return np.full(COUNT, 3.0)
+
+    caller, callee = agents
+    callee.serve(lambda rows: rows + 1, name="batched", batch=tc.Batch())
+    callee.serve_class(Holder)
+    targets = np.zeros((4, COUNT))
+    batched = [
+        caller.with_options(into=tc.borrow(targets[row])).call_async(1, "batched", np.full(COUNT, row + 0.0))
+        for row in range(2)
+    ]
+    caller.create(1, Holder).get.with_options(into=tc.borrow(targets[2]))()
+    caller.with_options(into=tc.borrow(targets[3])).fetch(caller.remote(1, "echo", np.full(COUNT, 4.0)))
+    for future in batched:
+        future.result()
+    assert (targets.T == [1, 2, 3, 4]).all()
+    assert bool(copied) == (caller.stats(1).transport == "shm")
+
+
 def test_streams_and_collectives_take_borrowed_targets_too():
     with group(1) as (agent,):
         agent.serve(lambda: (np.full(3, 2.0) for _ in range(1)), name="items")

@@ -264,7 +264,7 @@ TEST_P(Conformance, ReadsIntoLentMemoryIfItPlaces) {
   const Pair pair = connect();
   for (const std::size_t head_size : {std::size_t{100}, 100 * kKiB, kLong}) {
     const Frame frame = frame_of(head_size, {kLong, 0, 5, 1000});
-    const Lender lender(*pair.b, frame);
+    Lender lender(*pair.b, frame);
     const std::vector<Frame> received = pair.transfer({frame});
     ASSERT_TRUE(arrived({frame}, received));
     if (!GetParam().places) return;
@@ -277,7 +277,7 @@ TEST_P(Conformance, NeverWritesToMemoryThatWasTakenBack) {
   const Pair pair = connect();
   for (const std::size_t moved : {std::size_t{0}, 3 * kMiB}) {
     const Frame frame = frame_of(100, {8 * kMiB, 5, 1000});
-    const Lender lender(*pair.b, frame);
+    Lender lender(*pair.b, frame);
     const std::uint64_t before = pair.b->connection->traffic().received;
     pair.a->send(frame);
     pair.run([&] {

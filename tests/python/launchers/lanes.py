@@ -35,8 +35,17 @@ def styles(agent):
     for number, result in enumerate(future.result() for future in futures):
         assert (result["whole"] == number).all() and all((part == number).all() for part in result["parts"])
     assert [np.array_equal(item, LARGE) for item in agent.stream(1, "repeat", 3)] == [True] * 3
+    in_place = agent.with_options(into=tc.borrow(scratch))
     scratch[:] = 0
-    agent.with_options(into=tc.borrow(scratch)).call(1, "echo", LARGE)
+    future = in_place.call_async(1, "echo", LARGE)
+    while not scratch[::65536].any() and not future.wait(0.001):
+        pass
+    if not future.cancel():
+        future.result()
+    scratch[:] = 0
+    echo(agent)
+    assert not scratch.any()
+    in_place.call(1, "echo", LARGE)
     assert np.array_equal(scratch, LARGE)
     assert agent.stats(1).sent.wire_bytes > 6 * LARGE.nbytes
     assert agent.call(1, "lanes") == ["tcp 10.0.0.1"] * 8
