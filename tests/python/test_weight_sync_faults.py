@@ -98,7 +98,42 @@ def test_a_newcomer_catches_up_from_a_device_only_while_its_owner_is_seeding(is_
         count, tensor = len(reads), weakref.ref(copy["layer0"])
         del copy, fetched
         assert_same(late.pull(into=zeros_like(model)), model)
-        assert (len(reads), tensor()) == (count, None)
+        assert len(reads) == count
+        eventually(lambda: tensor() is None)
+
+
+def test_a_prefetch_may_be_dropped_while_a_newcomer_reads_the_device(monkeypatch):
+    model = make_weights()
+    copy = {name: each.clone().as_subclass(OnDevice) for name, each in model.items()}
+    with synced(3) as (agents, (server, veteran, _)), veteran.seeding():
+        server.publish(model)
+        veteran.pull(into=copy)
+        unapplied = [veteran.prefetch(copy)]
+        eventually(lambda: has_closed(agents[0], 2))
+        read = _accelerator.Accelerator.read
+        monkeypatch.setattr(_accelerator.Accelerator, "read", lambda *each: unapplied.clear() or read(*each))
+
+        def is_read_by_a_newcomer():
+            assert_same(training.ModelSync(agents[2]).pull(into=zeros_like(model)), model)
+            return not unapplied
+
+        # On a busy machine, the publisher may stand in for all of a pull.
+        eventually(is_read_by_a_newcomer)
+
+
+def test_seeding_ends_with_the_last_of_the_blocks_that_overlap():
+    model = make_weights()
+    copy = {name: each.as_subclass(OnDevice) for name, each in zeros_like(model).items()}
+    with synced() as (_, (server, client)), contextlib.ExitStack() as first, contextlib.ExitStack() as second:
+        server.publish(model)
+        first.enter_context(client.seeding())
+        second.enter_context(client.seeding())
+        first.close()
+        client.pull(into=copy)
+        tensor = weakref.ref(copy.pop("layer0"))
+        assert tensor() is not None
+        second.close()
+        eventually(lambda: tensor() is None)
 
 
 def has_closed(publisher, pulls):

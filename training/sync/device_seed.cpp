@@ -3,11 +3,13 @@
 namespace tensorcall::training {
 
 void DeviceSeed::allow(bool is_allowed) {
-  const std::lock_guard lock(mutex_);
+  std::unique_lock lock(mutex_);
   is_allowed_ = is_allowed;
   if (is_allowed) return;
-  model_ = {};
+  model_.reset();
   addresses_.clear();
+  lock.unlock();
+  const std::lock_guard reading(reading_);
 }
 
 bool DeviceSeed::is_allowed() {
@@ -18,7 +20,7 @@ bool DeviceSeed::is_allowed() {
 bool DeviceSeed::offer(const TensorDict& model, Addresses addresses) {
   const std::lock_guard lock(mutex_);
   if (!is_allowed_) return false;
-  model_ = model;
+  model_ = std::make_shared<const TensorDict>(model);
   addresses_ = std::move(addresses);
   return true;
 }
@@ -29,14 +31,23 @@ void DeviceSeed::drop_pending() {
 }
 
 Parcel DeviceSeed::read(const std::vector<Digest>& blocks) {
-  const std::lock_guard lock(mutex_);
+  const std::lock_guard reading(reading_);
+  std::unique_lock lock(mutex_);
+  const std::shared_ptr<const TensorDict> model = model_;
+  if (!model) return {};
+  std::vector<Address> addresses;
+  for (const Digest& digest : blocks) {
+    const auto found = addresses_.find(digest);
+    if (found == addresses_.end()) return {};
+    addresses.push_back(found->second);
+  }
+  lock.unlock();
+
   Parcel parcel(blocks.size());
   std::vector<std::size_t> unread;
   std::vector<const Place*> places;
   for (std::size_t i = 0; i != blocks.size(); ++i) {
-    const auto found = addresses_.find(blocks[i]);
-    if (found == addresses_.end()) return {};
-    if (const auto& [place, pending] = found->second; pending && pending->encoding == Encoding::plain) {
+    if (const auto& [place, pending] = addresses[i]; pending && pending->encoding == Encoding::plain) {
       parcel[i] = *pending;
     } else {
       unread.push_back(i);
@@ -44,11 +55,11 @@ Parcel DeviceSeed::read(const std::vector<Digest>& blocks) {
     }
   }
   bool has_all = true;
-  Weights(model_).read(places, [&](std::size_t index, std::span<const std::byte> bytes) {
-    const Digest digest = blocks[unread[index]];
-    std::optional<Bytes> block = if_it_matches(Buffer::copy_of(bytes), addresses_.at(digest).pending, digest);
+  Weights(*model).read(places, [&](std::size_t index, std::span<const std::byte> bytes) {
+    const std::size_t i = unread[index];
+    std::optional<Bytes> block = if_it_matches(Buffer::copy_of(bytes), addresses[i].pending, blocks[i]);
     has_all = has_all && block;
-    if (block) parcel[unread[index]].bytes = std::move(*block);
+    if (block) parcel[i].bytes = std::move(*block);
   });
   return has_all ? parcel : Parcel();
 }

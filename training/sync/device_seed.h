@@ -3,6 +3,7 @@
 #pragma once
 
 #include <map>
+#include <memory>
 #include <mutex>
 #include <optional>
 #include <vector>
@@ -33,10 +34,13 @@ class DeviceSeed {
   Parcel read(const std::vector<Digest>& blocks);
 
  private:
-  // Held through a read too, since an accelerator has one window.
+  // Held through a read, since an accelerator has one window.
+  std::mutex reading_;
+
+  // A thread that holds Python's GIL may wait for this. A read needs the GIL, so it does not hold this.
   std::mutex mutex_;
   bool is_allowed_ = false;
-  TensorDict model_;
+  std::shared_ptr<const TensorDict> model_;
   Addresses addresses_;
 };
 

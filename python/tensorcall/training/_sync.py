@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import threading
 import weakref
 from collections.abc import Callable, ItemsView, Iterable, Iterator, Mapping
 from contextvars import ContextVar
@@ -86,7 +87,8 @@ class ModelSync:
         # to other calls, so each version is kept with the count of those.
         self._pulled_here: ContextVar[tuple[int, int, Owner]] = ContextVar(name, default=(-1, 0, None))
         self._last_written: Owner = None
-        self._is_seeding = False
+        self._seeding_blocks = 0
+        self._seeding_lock = threading.Lock()
 
     @property
     def version(self) -> int:
@@ -228,13 +230,11 @@ class ModelSync:
         """A `with` block in which a newcomer may catch up from this worker's GPU. Other threads then read the
         model that was last pulled into within the block, so its memory must stay mapped, and no CUDA graph
         may be captured. A model in host memory serves newcomers without this."""
-        was_seeding, self._is_seeding = self._is_seeding, True
-        self._sync.seed_from_devices(True)
+        self._count_seeding_blocks(1)
         try:
             yield
         finally:
-            self._is_seeding = was_seeding
-            self._sync.seed_from_devices(was_seeding)
+            self._count_seeding_blocks(-1)
 
     def push(self, model: Any, weight: float = 1.0, *, version: int | None = None) -> bool:
         """Sends a trained model to the server, to be averaged with `weight`. Returns False if its round is
@@ -249,6 +249,12 @@ class ModelSync:
         pulled = self._own_version() or self._latest
         number = pulled if version is None else checked.integer(version, "version", least=0)
         return self._sync.push(number, on_host(take_apart(model)), checked.number(weight, "weight"))
+
+    def _count_seeding_blocks(self, change: int) -> None:
+        """The blocks of several threads or tasks may end in any order."""
+        with self._seeding_lock:
+            self._seeding_blocks += change
+            self._sync.seed_from_devices(self._seeding_blocks > 0)
 
     def _pull_options(self, newer: bool, timeout: Timeout, strict: bool = True) -> _native.PullOptions:
         seconds = (
