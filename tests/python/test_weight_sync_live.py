@@ -1,11 +1,12 @@
 """Versions that are read from the publisher's own tensors. test_cuda_weight_sync.py has those on a GPU."""
 
 import contextlib
+import threading
 import weakref
 
 import pytest
 import torch
-from support import group
+from support import WAIT_LIMIT, eventually, group, joined, meeting
 from weights import OnDevice, assert_same, make_weights, scramble, step, synced, zeros_like
 
 import tensorcall as tc
@@ -61,6 +62,15 @@ def test_a_pull_on_the_same_machine_reads_the_publishers_tensors(here, there):
         assert_same(copy, model)
 
 
+def test_windows_fit_the_agents_limit_on_messages():
+    model, copy = make_weights(1), make_weights(1)
+    with group(limits=tc.Limits(max_message_bytes=1 << 19)) as agents:
+        server, client = map(ModelSync, agents)
+        with server.publish_live(model, keep=False):
+            client.pull(into=copy)
+    assert_same(copy, model)
+
+
 def test_a_slice_is_read_from_the_live_shards_that_hold_it():
     whole = make_weights(1)["layer0"]
     columns = {"w": torch.zeros(512, 100, dtype=whole.dtype)}
@@ -103,7 +113,7 @@ def test_a_late_pull_gets_the_version_if_it_was_kept_and_never_an_earlier_one(ke
             with pytest.raises(tc.TimeoutError):
                 client.pull(timeout=0.05)
         assert server.publish({}) == 3
-        assert tensor() is None
+        eventually(lambda: tensor() is None)
 
 
 def test_a_slow_receiver_holds_up_nothing_and_finishes_its_version_from_a_copy(monkeypatch):
@@ -126,6 +136,20 @@ def test_a_pull_whose_publisher_goes_halfway_says_so(monkeypatch):
         assert client.version == 0
 
 
+def test_no_copy_is_made_for_a_receiver_that_has_gone_halfway(monkeypatch):
+    model, options, has_left = make_weights(), {**meeting(), "elastic": True}, threading.Event()
+    with joined(options, rank=0) as publisher, joined(options, rank=1) as agent:
+        server = ModelSync(publisher)
+        publisher.watch_members(lambda change: change.kind == "left" and has_left.set())
+        with server.publish_live(model, keep=False):
+            after_first_window(monkeypatch, agent.close)
+            with pytest.raises(tc.Error, match="needs another pull"):
+                ModelSync(agent).pull(into=on_device(zeros_like(model)))
+            assert has_left.wait(WAIT_LIMIT)
+        with pytest.raises(tc.TimeoutError):
+            server.pull(timeout=0.05)
+
+
 def test_a_write_to_a_live_model_fails_both_sides(monkeypatch):
     model = make_weights()
     with on_one_machine() as (_, (server, client)), contextlib.ExitStack() as block:
@@ -137,6 +161,22 @@ def test_a_write_to_a_live_model_fails_both_sides(monkeypatch):
             block.close()
         server.publish(model)
         assert_same(client.pull(), model)
+
+
+def test_the_optimizer_of_a_live_model_cannot_step_and_another_can():
+    policy, critic, copy = (torch.nn.Linear(2, 2) for _ in range(3))
+    # A fused step moves no version counter.
+    own, other = (torch.optim.SGD(each.parameters(), 1, fused=True) for each in (policy, critic))
+    critic(policy(torch.ones(2))).sum().backward()
+    wanted = {name: each.clone() for name, each in policy.state_dict().items()}
+    with on_one_machine() as (_, (server, client)):
+        with server.publish_live(policy):
+            other.step()
+            with pytest.raises(tc.UsageError, match="step after publish_live"):
+                own.step()
+            assert_same(client.pull(into=copy), wanted)
+        own.step()
+        assert_same(client.pull(), wanted)
 
 
 def test_what_cannot_be_done_with_a_live_version_is_refused():

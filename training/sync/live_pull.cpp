@@ -22,8 +22,8 @@ std::size_t window_capacity(std::size_t bytes, int device) noexcept {
 
 // Nothing if a tensor on the host would have to take a device's window.
 std::optional<std::vector<Load>> cut_into_loads(const std::vector<Source>& sources,
-                                                std::span<const Plan::Share> shares,
-                                                const TensorDict& model) {
+                                                std::span<const Plan::Share> shares, const TensorDict& model,
+                                                std::size_t largest) {
   std::vector<std::size_t> bytes(sources.size());
   for (const Plan::Share& share : shares)
     bytes[share.source] += share.piece.box.numel() * element_size(model.tensors[share.target].second.dtype());
@@ -35,7 +35,7 @@ std::optional<std::vector<Load>> cut_into_loads(const std::vector<Source>& sourc
     const Tensor& tensor = model.tensors[target].second;
     const int there = sources[source].live_device(piece.tensor);
     if (there != kOnHost && device_number(tensor) == kOnHost) return std::nullopt;
-    const std::size_t capacity = window_capacity(bytes[source], there);
+    const std::size_t capacity = std::min(window_capacity(bytes[source], there), largest);
     const Form part{"", tensor.dtype(), piece.box.extent};
     const Chunks chunks(part, capacity);
     for (std::size_t chunk = 0; chunk != chunks.size(); ++chunk) {
@@ -56,10 +56,12 @@ std::optional<std::vector<Load>> cut_into_loads(const std::vector<Source>& sourc
 }  // namespace
 
 bool pull_live(const std::vector<Source>& sources, const Plan& plan, const TensorDict& model,
-               const std::function<void()>& before_write) {
+               const Limits& limits, const std::function<void()>& before_write) {
+  // Half of a message leaves room for what describes the window. The floor holds an element of any dtype.
+  const std::size_t largest = std::max<std::size_t>(limits.max_message_bytes / 2, 64);
   const std::optional<std::vector<Plan::Share>> shares = plan.shares_to_copy();
   const std::optional<std::vector<Load>> loads =
-      shares ? cut_into_loads(sources, *shares, model) : std::nullopt;
+      shares ? cut_into_loads(sources, *shares, model, largest) : std::nullopt;
   if (!loads) return false;
 
   std::array<Future<std::optional<Tensor>>, kWindows> windows;

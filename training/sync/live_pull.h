@@ -12,6 +12,6 @@ namespace tensorcall::training {
 // Calls `before_write` before each write to the model. Returns false if the rest, or all of it, has to come
 // from the publishers' copies, as when the version stops being live meanwhile.
 bool pull_live(const std::vector<Source>& sources, const Plan& plan, const TensorDict& model,
-               const std::function<void()>& before_write);
+               const Limits& limits, const std::function<void()>& before_write);
 
 }  // namespace tensorcall::training

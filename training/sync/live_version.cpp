@@ -20,11 +20,12 @@ LiveVersion::LiveVersion(Service service, Stamp stamp, TensorDict model, std::fu
   }
 }
 
-std::optional<LiveLayout> LiveVersion::add_reader() {
+std::optional<LiveLayout> LiveVersion::add_reader(int rank) {
   LiveLayout described = described_;
   const std::lock_guard lock(mutex_);
   if (is_sealed_) return std::nullopt;
-  readers_.try_emplace(described.reader = ++last_reader_);
+  described.reader = ++last_reader_;
+  readers_[described.reader].rank = rank;
   return described;
 }
 
@@ -32,6 +33,16 @@ void LiveVersion::remove_reader(std::uint64_t reader) {
   std::unique_lock lock(mutex_);
   const auto windows = readers_.extract(reader);
   lock.unlock();
+}
+
+void LiveVersion::remove_readers_on(int rank) {
+  std::vector<std::uint64_t> gone;
+  std::unique_lock lock(mutex_);
+  for (const auto& [number, reader] : readers_) {
+    if (reader.rank == rank) gone.push_back(number);
+  }
+  lock.unlock();
+  for (const std::uint64_t reader : gone) remove_reader(reader);
 }
 
 std::optional<Tensor> LiveVersion::fill(std::uint64_t reader, std::size_t slot, std::size_t capacity,
@@ -64,12 +75,12 @@ std::optional<Tensor> LiveVersion::window_of(std::uint64_t reader, std::size_t s
                                              Device device) {
   std::unique_lock lock(mutex_);
   if (!readers_.contains(reader)) return std::nullopt;
-  std::optional<Tensor> window = std::exchange(readers_[reader].at(slot), std::nullopt);
+  std::optional<Tensor> window = std::exchange(readers_[reader].windows.at(slot), std::nullopt);
   lock.unlock();
   if (window && (window->device() != device || window->nbytes() < capacity)) window.reset();
   if (!window) window = service_.agent().allocate({capacity}, DType::uint8, device);
   lock.lock();
-  if (readers_.contains(reader)) readers_[reader].at(slot) = window;
+  if (readers_.contains(reader)) readers_[reader].windows.at(slot) = window;
   return window;
 }
 

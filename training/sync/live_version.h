@@ -23,10 +23,11 @@ class LiveVersion {
   Stamp stamp() const noexcept { return stamp_; }
 
   // These two return nothing once it is closed, and the second also if the device fails, as for lack of room.
-  std::optional<LiveLayout> add_reader();
+  std::optional<LiveLayout> add_reader(int rank);
   std::optional<Tensor> fill(std::uint64_t reader, std::size_t slot, std::size_t capacity,
                              const std::vector<Piece>& pieces);
   void remove_reader(std::uint64_t reader);
+  void remove_readers_on(int rank);
 
   // Returns the metadata. It must not overlap with `close`.
   Value copy_to(SnapshotBuilder& builder) const;
@@ -38,7 +39,10 @@ class LiveVersion {
   void close();
 
  private:
-  using Windows = std::array<std::optional<Tensor>, kWindows>;
+  struct Reader {
+    int rank = 0;
+    std::array<std::optional<Tensor>, kWindows> windows;
+  };
 
   std::optional<Tensor> window_of(std::uint64_t reader, std::size_t slot, std::size_t capacity,
                                   Device device);
@@ -53,7 +57,7 @@ class LiveVersion {
   std::optional<TensorDict> model_;
 
   std::mutex mutex_;
-  std::map<std::uint64_t, Windows> readers_;
+  std::map<std::uint64_t, Reader> readers_;
   std::uint64_t last_reader_ = 0;
   bool is_sealed_ = false;
 };

@@ -35,11 +35,8 @@ std::shared_ptr<Publisher> Publisher::serve(const Service& service, const SyncOp
   };
   // So that only one update at a time is expanded.
   service.serve(sync_verb::kPut, put, {.serial = true});
-  service.agent().watch_members([weak = std::weak_ptr(self)](const MemberChange& /*change*/) {
-    if (const auto alive = weak.lock()) {
-      const std::lock_guard lock(alive->mutex_);
-      alive->changed_.notify_all();
-    }
+  service.agent().watch_members([weak = std::weak_ptr(self)](const MemberChange& change) {
+    if (const auto alive = weak.lock()) alive->on_member_change(change);
   });
   service.serve_description({});
   return self;
@@ -49,7 +46,7 @@ std::shared_ptr<Publisher> Publisher::serve(const Service& service, const SyncOp
 void Publisher::serve_live(const std::shared_ptr<Publisher>& self) const {
   service_.internal().serve(sync_verb::kAttach, [self](Stamp stamp) {
     const auto live = self->find_live(stamp);
-    return live ? live->add_reader() : std::nullopt;
+    return live ? live->add_reader(ServedCall::current().caller()) : std::nullopt;
   });
   service_.internal().serve(sync_verb::kDetach, [self](Stamp stamp, std::uint64_t reader) {
     if (const auto live = self->find_live(stamp)) live->remove_reader(reader);
@@ -192,6 +189,14 @@ RoundResult Publisher::collect(const std::vector<int>& ranks, Duration timeout, 
   changed_.notify_all();
   lock.unlock();
   return std::move(closed).finish(ranks);
+}
+
+void Publisher::on_member_change(const MemberChange& change) {
+  std::unique_lock lock(mutex_);
+  changed_.notify_all();
+  const std::shared_ptr<LiveVersion> live = change.kind == MemberChange::Kind::left ? live_ : nullptr;
+  lock.unlock();
+  if (live) live->remove_readers_on(change.member.rank);
 }
 
 void Publisher::on_open(Getter getter) {

@@ -59,6 +59,7 @@ class Publisher {
   void serve_live(const std::shared_ptr<Publisher>& self) const;
   // Null unless that version is live.
   std::shared_ptr<LiveVersion> find_live(Stamp stamp);
+  void on_member_change(const MemberChange& change);
   void on_open(Getter getter);
   Admission on_offer(int rank, Stamp base, std::uint64_t bytes);
   bool on_put(int rank, Stamp base, const Changes& changes, double weight);

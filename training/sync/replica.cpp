@@ -92,7 +92,8 @@ std::uint64_t Replica::read_live(Pull& pull, const TensorDict& model, const Layo
   std::uint64_t number = pull.number();
   bool has_written = false;
   saying_if_torn(has_written, [&] {
-    if (!pull_live(pull.sources, plan, model, [&] { has_written = is_torn_ = true; })) {
+    const Limits& limits = service_.agent().options().limits;
+    if (!pull_live(pull.sources, plan, model, limits, [&] { has_written = is_torn_ = true; })) {
       // This pull is still attached, so the publishers do not end the version without copying it.
       Pull rest = open({number - 1, options.timeout});
       number = download_into(rest, model, layout, options);

@@ -15,10 +15,11 @@ from .._agent import ProcessGroupAgent
 from .._errors import UsageError
 from .._into import check_destination, receive_into
 from . import _arguments as checked
+from ._live import watching_for_writes
 from ._models import INTEGER_RULES, assemble, on_host, state_of, take_apart
 from ._receiving import Prefetched, WeightStream, say_torn
 from ._regions import ChooseSlice, region_chooser
-from ._weights import Destination, Owner, buckets_to_publish, to_publish, watch_for_writes
+from ._weights import Destination, Owner, buckets_to_publish, to_publish
 
 Timeout = float | EllipsisType | None
 
@@ -129,12 +130,13 @@ class ModelSync:
         if _is_pairs(model):
             raise UsageError("publish_live needs all tensors at once, so give it a module or a dict")
         state = state_of(model)
-        weights, is_unchanged = to_publish(state), watch_for_writes(state)
-        number = self._sync.begin_live(weights, _number_to_publish(version), bool(keep), is_unchanged)
-        try:
-            yield number
-        finally:
-            self._sync.end_live()
+        weights = to_publish(state)
+        with watching_for_writes(state) as is_unchanged:
+            number = self._sync.begin_live(weights, _number_to_publish(version), bool(keep), is_unchanged)
+            try:
+                yield number
+            finally:
+                self._sync.end_live()
 
     def collect(
         self,

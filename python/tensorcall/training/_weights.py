@@ -4,7 +4,6 @@ import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from itertools import repeat
-from operator import attrgetter
 from typing import Any
 
 import numpy
@@ -35,22 +34,6 @@ _STORAGE_NOTES = "_tensorcall_copy_of_table", "_tensorcall_read_only"
 def to_publish(model: Any) -> Weights:
     named = named_values(model)
     return _readable(named, metadata_of(model, named))
-
-
-def watch_for_writes(model: Any) -> Callable[[], bool]:
-    """Returns a test of whether the model is unchanged, as far as PyTorch's version counters show."""
-    values = (value.tensor if isinstance(value, Slice) else value for _, value in named_values(model))
-    counted = list(filter(_has_version_counter, values))
-    version_of = attrgetter("_version")
-    before = list(map(version_of, counted))
-    return lambda: list(map(version_of, counted)) == before
-
-
-def _has_version_counter(value: Any) -> bool:
-    try:
-        return hasattr(value, "_version")
-    except RuntimeError:  # An inference tensor says so in this way.
-        return False
 
 
 def buckets_to_publish(pairs: Iterable[Any], *, may_be_empty: bool) -> Iterator[Weights]:
