@@ -1,8 +1,11 @@
 """Versions that are read from the publisher's own tensors. test_cuda_weight_sync.py has those on a GPU."""
 
 import contextlib
+import signal
+import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -179,12 +182,40 @@ def test_the_optimizer_of_a_live_model_cannot_step_and_another_can():
         assert_same(client.pull(), wanted)
 
 
+def test_ctrl_c_as_a_version_goes_live_ends_that_version():
+    model, is_publishing, main = {"w": torch.ones(3)}, threading.Event(), threading.get_ident()
+
+    def press_ctrl_c():
+        """Publishing this keeps `publish_live` waiting in C++, so Python sees the signal only later."""
+        is_publishing.set()
+        eventually(lambda: sys._current_frames()[main].f_code.co_name == "publish_live")
+        signal.raise_signal(signal.SIGINT)
+        yield from model.items()
+
+    with (
+        on_one_machine() as (_, (server, client)),
+        ThreadPoolExecutor() as pool,
+        contextlib.ExitStack() as undo,
+    ):
+        undo.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.default_int_handler))
+        earlier = pool.submit(server.publish, press_ctrl_c())
+        assert is_publishing.wait(WAIT_LIMIT)
+        with pytest.raises(KeyboardInterrupt), server.publish_live(model):
+            eventually(lambda: False)
+        earlier.result()
+        step(model, 1)
+        server.publish(model)
+        assert_same(client.pull(), model)
+
+
 def test_what_cannot_be_done_with_a_live_version_is_refused():
     model = {"w": torch.ones(3)}
     with on_one_machine() as (_, (server, client)):
         with pytest.raises(tc.UsageError, match="all tensors at once"), server.publish_live(model.items()):
             pass
         with server.publish_live(model):
+            with pytest.raises(tc.UsageError, match="is still live"), server.publish_live(model):
+                pass
             with pytest.raises(tc.UsageError, match="is still live"):
                 server.publish(model)
             with pytest.raises(tc.SerializationError, match="does not fit"):

@@ -1,6 +1,7 @@
 """Keeps peers' copies of a model up to date, and averages their updates in rounds."""
 
 import contextlib
+import itertools
 import math
 import threading
 import weakref
@@ -132,11 +133,16 @@ class ModelSync:
         state = state_of(model)
         weights = to_publish(state)
         with watching_for_writes(state) as is_unchanged:
-            number = self._sync.begin_live(weights, _number_to_publish(version), bool(keep), is_unchanged)
+            arguments = weights, _number_to_publish(version), bool(keep), is_unchanged
+            begun: list[int] = []
             try:
-                yield number
+                # Python raises a pending KeyboardInterrupt as a call returns, before any assignment. Here
+                # the number is stored within the call. If it fails, a live version is another block's.
+                begun.extend(itertools.starmap(self._sync.begin_live, [arguments]))
+                yield begun[0]
             finally:
-                self._sync.end_live()
+                if begun:
+                    self._sync.end_live()
 
     def collect(
         self,
