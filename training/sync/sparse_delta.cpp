@@ -155,6 +155,11 @@ class PairWriter {
   // NOLINTEND(portability-simd-intrinsics)
 #endif
   void start_over() noexcept { put(0, 0, std::exchange(position_, 0) != 0 ? 1 : 0); }
+  // Adds a whole delta. Only another whole one may follow it.
+  void append(const Bytes& delta) noexcept {
+    put(0, 0, next_ != first_ ? 1 : 0);
+    next_ = std::copy_n(reinterpret_cast<const std::uint8_t*>(delta.data()), delta.size(), next_);
+  }
   Bytes finish() const { return first_ == next_ ? Bytes() : Bytes(std::as_bytes(std::span(first_, next_))); }
 
  private:
@@ -202,15 +207,19 @@ Bytes SparseEncoder::encode(std::span<const std::int64_t> positions, const std::
 
 Bytes SparseEncoder::restrict(std::span<const Bytes> deltas, const Shape& chunk, const Box& box,
                               std::size_t element_size) {
+  std::size_t most_pairs = 0;
+  for (const Bytes& delta : deltas) most_pairs += PairWriter::pairs_for(delta.size() / 2);
+  PairWriter writer(pairs_, most_pairs);
+  if (box.extent == chunk) {
+    for (const Bytes& delta : deltas) writer.append(delta);
+    return writer.finish();
+  }
   std::vector<std::size_t> starts;
   std::size_t run_size = 0;
   for_each_run(box, row_major_strides(chunk), element_size, [&](std::int64_t offset, std::size_t size) {
     starts.push_back(offset);
     run_size = size;
   });
-  std::size_t most_pairs = 0;
-  for (const Bytes& delta : deltas) most_pairs += PairWriter::pairs_for(delta.size() / 2);
-  PairWriter writer(pairs_, most_pairs);
   for (const Bytes& delta : deltas) {
     writer.start_over();
     std::size_t run = 0;
