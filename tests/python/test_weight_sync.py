@@ -34,6 +34,26 @@ def test_a_step_costs_a_few_percent_and_several_missed_steps_cost_their_sum():
         assert client.version == 5
 
 
+@pytest.mark.parametrize(("transport", "compress"), [("tcp", False), ("shm", False), ("shm", True)])
+def test_a_dense_delta_travels_only_where_the_link_repays_it(transport, compress):
+    model = make_weights(2)
+    copy = zeros_like(model)
+    with group(transports=[transport], heartbeat_timeout=None) as agents:
+        server, client = (training.ModelSync(agent, compress=compress) for agent in agents)
+        server.publish(model)
+        client.pull(into=copy)
+        # Both bytes of an element change, so a delta takes twice the share.
+        for shares in [0.02], [0.09], [0.11], [0.04, 0.04], [0.08, 0.08]:
+            for share in shares:
+                step(model, share)
+                server.publish(model)
+            fetched = client.prefetch(copy)
+            is_whole = sum(shares) > 0.1 and transport == "shm" and not compress
+            assert fetched.bytes / nbytes(model) == pytest.approx(1 if is_whole else 2 * sum(shares), rel=0.1)
+            fetched.apply()
+            assert_same(copy, model)
+
+
 @pytest.mark.parametrize(
     "dtype", [torch.uint8, torch.float8_e4m3fn, torch.float32, torch.complex128, torch.bool]
 )

@@ -11,6 +11,10 @@ void require_fit(bool holds) {
   if (!holds) throw SerializationError("the publisher's model does not fit the version that it was sent for");
 }
 
+// A delta costs a hash of the receiver's block, and a write for each byte that has changed. Shared memory
+// brings the whole block in less time than that, unless the delta takes at most this share of it.
+constexpr double kDensestOverSharedMemory = 0.2;
+
 // The same service, whose calls end at the deadline.
 Service until(Clock::time_point deadline, const Service& service) {
   using std::chrono::milliseconds;
@@ -227,6 +231,11 @@ Listings Source::list(std::vector<Source>& sources, std::vector<Selection> selec
 void Source::add_digests(const std::vector<Listed>& listed, bool has_base) {
   using enum Listing::Origin::Kind;
   const Blocks& blocks = *listing_->blocks;
+  const bool is_link_fast = is_on_this_machine() && !opened_.compresses;
+  const auto is_worth_applying = [&](const Listed& change) {
+    const auto whole = static_cast<double>(listing_->size_of(change.block));
+    return change.delta_size != 0 && (!is_link_fast || change.delta_size <= kDensestOverSharedMemory * whole);
+  };
   auto next = listed.begin();
   for (std::size_t piece = 0; piece != blocks.pieces(); ++piece) {
     for (std::size_t block = blocks.first_of(piece); block != blocks.end_of(piece); ++block) {
@@ -241,7 +250,7 @@ void Source::add_digests(const std::vector<Listed>& listed, bool has_base) {
       require_fit(is_listed || origin.kind == unchanged);
       const Digest digest = is_listed ? next->digest : origin.before;
       if (origin.kind == unchanged && digest != origin.before) {
-        origin.kind = next->delta_size != 0 ? patched : rewritten;
+        origin.kind = is_worth_applying(*next) ? patched : rewritten;
         origin.delta_size = next->delta_size;
       }
       if (is_listed) ++next;

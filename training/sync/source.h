@@ -16,6 +16,7 @@ namespace tensorcall::training {
 struct Listing {
   // How a block came about, from the version that the receiver knew before.
   struct Origin {
+    // One whose delta is not worth applying counts as rewritten.
     enum class Kind : std::uint8_t { unknown, unchanged, rewritten, patched };
 
     Kind kind = Kind::unknown;
