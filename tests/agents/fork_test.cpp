@@ -252,7 +252,7 @@ TEST_P(Forks, AChildCanNeitherAwaitNorAnswerItsParentsCalls) {
 TEST_P(Forks, AChildThatReturnsFromAHandlerEndsWithoutAnswering) {
   Cluster cluster(2, GetParam());
   cluster[1].serve("fork", [] {
-    const pid_t child = ::fork();
+    const pid_t child = fork_safely();
     int status = -1;
     if (child == 0) {
       ::alarm(30);

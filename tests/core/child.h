@@ -8,13 +8,36 @@
 #include <array>
 #include <csignal>
 #include <cstdio>
+#include <filesystem>
+#include <fstream>
 #include <functional>
 #include <stdexcept>
+#include <string>
 #include <utility>
 
 #include <gtest/gtest.h>
 
 namespace tensorcall::test {
+
+// The current one does not count.
+inline int running_threads() {
+  int count = -1;
+  for (const auto& thread : std::filesystem::directory_iterator("/proc/self/task")) {
+    std::string line;
+    std::getline(std::ifstream(thread.path() / "stat"), line);
+    count += line.empty() || line.find(") S ") != std::string::npos ? 0 : 1;
+  }
+  return count;
+}
+
+// GCC 12's AddressSanitizer does not take its allocator's locks for a fork, so a child hangs on any that
+// another thread held. A thread that sleeps holds none. If some never sleep, the child must not allocate.
+inline pid_t fork_safely() {
+#ifdef __SANITIZE_ADDRESS__
+  for (int tries = 0; tries != 100 && running_threads() != 0; ++tries) ::usleep(1000);
+#endif
+  return ::fork();
+}
 
 class Child {
  public:
@@ -22,7 +45,7 @@ class Child {
   explicit Child(const std::function<void(Child&)>& work) {
     std::array<int, 2> ends{};
     if (::socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends.data()) != 0 || std::fflush(nullptr) != 0 ||
-        (id_ = ::fork()) < 0) {
+        (id_ = fork_safely()) < 0) {
       throw std::runtime_error("cannot start a child");
     }
     line_ = ends[id_ == 0 ? 0 : 1];
