@@ -60,8 +60,6 @@ class Spinner {
   bool pause(core::Time now) noexcept;
 
  private:
-  void offer_core(core::Time now) noexcept;
-
   core::Time last_offer_;
   core::Time next_yield_;
 };

@@ -19,7 +19,5 @@ inline constexpr Duration kStall = std::chrono::seconds(1);
 // About what it takes to wake a thread. Shorter work is not worth passing on, and a thread that spins keeps
 // another waiting for its core for no longer than this.
 inline constexpr Duration kWakeUp = std::chrono::microseconds(20);
-// More than a system call takes, and less than running another thread does.
-inline constexpr Duration kContextSwitch = std::chrono::nanoseconds(1500);
 
 }  // namespace tensorcall::rpc

@@ -7,6 +7,8 @@
 #include <algorithm>
 #include <csignal>
 
+#include "core/os/yielder.h"
+
 namespace tensorcall::transport::lanes {
 namespace {
 
@@ -88,6 +90,7 @@ void LaneThread::run(int bell) noexcept {
   ::sigfillset(&all);
   ::pthread_sigmask(SIG_BLOCK, &all, nullptr);
   RetryTimer retries;
+  core::Yielder yielder;
   for (std::vector<std::shared_ptr<Lane>> lanes; update(lanes);) {
     std::vector<pollfd> wanted(lanes.size(), {.fd = -1, .revents = POLLIN});
     wanted.push_back({.fd = bell, .events = POLLIN});
@@ -97,6 +100,8 @@ void LaneThread::run(int bell) noexcept {
         if (has_more[i] || wanted[i].revents != 0) {
           has_more[i] = lanes[i]->step(wanted[i]);
           retries.on_step();
+          // On busy cores, a small call would otherwise wait out this thread's time slice.
+          if (const core::Time now = core::Clock::now(); yielder.may_yield(now)) yielder.yield(now);
         }
         has_changed = has_changed || lanes[i]->state() == Lane::State::ended;
       }
