@@ -192,18 +192,22 @@ TEST_P(Endings, ADeadlineCarriesIntoBlockingNestedCallsOnly) {
 
 TEST_P(Endings, ANestedCallIsNotSentOnceItsCallersDeadlineHasPassed) {
   std::atomic<bool> checked{false};
+  std::atomic<bool> is_over{false};
   Cluster group(2, GetParam());
   group[1].serve("nest", [&] {
     const ServedCall call = ServedCall::current();
     EXPECT_TRUE(eventually([&] { return call.remaining() == Duration::zero(); }));
     EXPECT_NOT_RUN(TimeoutError, "is being served has timed out", group[1].call(0, "echo", 1));
     checked = true;
+    // A reply could reach the caller before a timer that is late does.
+    EXPECT_TRUE(eventually([&] { return is_over.load(); }));
   });
   // On a busy machine a call may expire before its handler starts.
   EXPECT_TRUE(eventually([&] {
     EXPECT_FAILS(TimeoutError, "timed out", group[0].with_options({.timeout = kBrief}).call(1, "nest"));
     return checked.load();
   }));
+  is_over = true;
 }
 
 TEST_P(Endings, ARetryWaitsOutAFullBacklog) {

@@ -118,11 +118,17 @@ def test_a_call_that_is_cancelled_while_it_waits_for_the_gil_does_not_run():
 WAITS_FOR_CANCELLATION = """
     import time
 
+    timed_out = threading.Event()
+    agent.serve(timed_out.set, name="has_timed_out")
+
     @agent.serve(serial=True)
     def patient(value):
         print("started")
         while value == "late" and not tc.current_call().cancelled:
             time.sleep(0.002)
+        # A reply could reach the caller before a timer that is late does.
+        if value == "late" and tc.current_call().remaining is not None:
+            timed_out.wait()
         return value
 
     forwarded = threading.Event()
@@ -135,6 +141,7 @@ WAITS_FOR_CANCELLATION = """
             agent.with_options(timeout=1000).call(1, "patient", "late")
         except tc.TimeoutError:
             print("timed out")
+            timed_out.set()
 """
 
 
@@ -145,9 +152,10 @@ def test_a_handler_sees_that_its_call_has_ended_and_its_late_reply_is_dropped(tr
         assert process.stdout.readline() == "started\n"
         assert cancelled.cancel()
         expired = agent.with_options(timeout=0.1).call_async(1, "patient", "late")
+        assert type(expired.exception()) is tc.TimeoutError
+        agent.call(1, "has_timed_out")
         assert agent.call(1, "patient", "next") == "next"
         assert cancelled.cancelled()
-        assert type(expired.exception()) is tc.TimeoutError
         agent.call(1, "stop")
         agent.shutdown(WAIT_LIMIT)
         output_of(process)
