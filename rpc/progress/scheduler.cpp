@@ -23,6 +23,10 @@ std::size_t half_of_the_cores() noexcept {
   return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? std::max(CPU_COUNT(&cores) / 2, 1) : 1;
 }
 
+void set_if_changed(std::atomic<bool>& hint, bool value) noexcept {
+  if (hint.load(std::memory_order_relaxed) != value) hint.store(value, std::memory_order_relaxed);
+}
+
 }  // namespace
 
 Scheduler::Waiting::Waiting(Place place) noexcept : self_(Worker::of_this_thread()) {
@@ -119,6 +123,10 @@ void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
 [[gnu::hot]] void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
   Worker* self = current_worker;
   const bool is_capped = &queue == &tasks_;
+  const bool is_read_here = is_capped && self != nullptr && &self->scheduler == this && self->is_polling;
+  if (is_read_here && self->is_capped && self->is_guarded && !is_place_wanted() &&
+      is_short(task->run_time, *self))
+    return self->own.push(std::move(task));
   Lock lock(mutex_);
   if (has_stopped_) {
     lock.unlock();
@@ -126,7 +134,7 @@ void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
   }
   posted_ += is_capped ? 1 : 0;
   // The first task that a worker reads is its own, and never sees the queue.
-  if (is_capped && self != nullptr && &self->scheduler == this && self->is_polling && !self->task) {
+  if (is_read_here && !self->is_capped && !self->task) {
     self->count_as_poller(false);
     if (tasks_.empty() && running_ < max_running_ && threads_.has_spares(ThreadPool::kSparesForHandler))
       return begin(std::move(task), true, *self);
@@ -143,28 +151,41 @@ void Scheduler::announce_work() noexcept {
   const bool is_runnable =
       !urgent_.empty() ||
       (!tasks_.empty() && (is_stopping_ || (running_ < max_running_ && !is_short_of_threads_)));
-  has_runnable_.store(is_runnable, std::memory_order_relaxed);
+  set_if_changed(has_runnable_, is_runnable);
+  set_if_changed(is_place_wanted_, is_runnable || !tasks_.empty() || running_ > max_running_ || is_stopping_);
   if (!is_runnable || attentive_ != 0 || has_stopped_) return;
   if (threads_.free() == 0) start_thread();
   if (!std::exchange(has_rung_, true)) poller_->ring();
 }
 
+bool Scheduler::has_runnable() const noexcept {
+  return has_runnable_.load(std::memory_order_relaxed) ||
+         (owns_current_thread() && current_worker->has_next_task);
+}
+
+int Scheduler::running_tasks() const noexcept {
+  return running_ - static_cast<int>(std::ranges::count_if(spinners_, &Worker::is_between_tasks));
+}
+
 void Scheduler::add_to(AgentStats& stats) {
   const Lock lock(mutex_);
   stats.queued_handlers = tasks_.size();
-  stats.running_handlers = running_;
+  stats.running_handlers = running_tasks();
   stats.waiting_handlers = waiting_;
 }
 
 int Scheduler::exhausted_places() {
   const Lock lock(mutex_);
-  return running_ >= max_running_ ? running_ : 0;
+  const int running = running_tasks();
+  return running >= max_running_ ? running : 0;
 }
 
 std::optional<std::uint64_t> Scheduler::activity_if_idle() {
   const Lock lock(mutex_);
-  if (!tasks_.empty() || running_ + waiting_ != ignored_) return std::nullopt;
-  return posted_;
+  if (tasks_.empty() && running_ + waiting_ == ignored_) return posted_;
+  // A place that is only kept must be free for the next look.
+  set_if_changed(is_place_wanted_, true);
+  return std::nullopt;
 }
 
 bool Scheduler::owns_current_thread() const noexcept {
@@ -267,8 +288,9 @@ void Scheduler::on_tick() {
   PollSet unattended;
   Lock lock(mutex_);
   for (Worker* worker : std::vector(spinners_)) {
-    if (worker->away_since.load(std::memory_order_acquire) > now - kUnattended ||
-        worker->is_replying.load(std::memory_order_relaxed))
+    core::Time since = worker->away_since.load(std::memory_order_relaxed);
+    if (since > now - kUnattended || worker->is_replying.load(std::memory_order_relaxed) ||
+        !worker->away_since.compare_exchange_strong(since, core::kNever, std::memory_order_acquire))
       continue;
     // Further tasks of this kind then need not wait for a tick each.
     worker->run_time->forget();

@@ -6,6 +6,9 @@
 // wake one. Before a task that may take long, a worker *steps aside*: it arms its connections, and stops
 // being attentive. A task that is known to be short runs without that, and the tick steps in if it does not
 // end.
+//
+// Between short tasks a spinner *keeps its place* among the running ones, until another task wants it. What
+// it reads meanwhile goes into a queue of its own, so that busy workers write to no shared memory.
 #pragma once
 
 #include <atomic>
@@ -114,8 +117,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void post_urgent(std::unique_ptr<Task> task) noexcept;
 
   bool runs_one_at_a_time() const noexcept { return max_running_ == 1; }
-  // A hint: whether a queued task could start.
-  bool has_runnable() const noexcept { return has_runnable_.load(std::memory_order_relaxed); }
+  // A hint: whether a queued task could start, or this thread has one to go on with.
+  bool has_runnable() const noexcept;
   // If no handler or continuation is queued, running or waiting: how many there have been.
   std::optional<std::uint64_t> activity_if_idle();
   bool has_ignored_tasks() const noexcept { return ignored_ != 0; }
@@ -149,6 +152,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   void enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept;
   void announce_work() noexcept;
+  bool is_place_wanted() const noexcept { return is_place_wanted_.load(std::memory_order_relaxed); }
+  int running_tasks() const noexcept;
   void take_task(Worker& self, Lock& lock);
   void begin(std::unique_ptr<Task> task, bool is_capped, Worker& self) noexcept;
   [[gnu::cold]] bool shed_or_begin(Worker& self, Lock& lock);
@@ -166,12 +171,17 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::shared_ptr<core::Tracer> tracer_;
   RunTime of_continuations_;
   RunTime of_urgent_tasks_;
+  // These three are hints, which every spinner reads and which are written only when they change.
+  std::atomic<bool> has_runnable_{false};
+  std::atomic<bool> is_place_wanted_{false};
+  // Until then no task counts as short.
+  std::atomic<core::Time> wary_until_{};
 
-  YieldingMutex mutex_;
+  alignas(128) YieldingMutex mutex_;
   ThreadPool threads_;
   TaskQueue tasks_;
   TaskQueue urgent_;
-  std::atomic<bool> has_runnable_{false};
+  // With the places that are kept.
   int running_ = 0;
   int waiting_ = 0;
   // Among those two. It needs no lock.
@@ -181,8 +191,6 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   int attentive_ = 0;
   // The attentive workers that may spin, and that run all short tasks.
   std::vector<Worker*> spinners_;
-  // Until then no task counts as short. A hint.
-  std::atomic<core::Time> wary_until_{};
   bool has_rung_ = false;
   // A thread could not start since the last tick.
   bool is_short_of_threads_ = false;

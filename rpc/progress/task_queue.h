@@ -39,6 +39,14 @@ class TaskQueue {
     slot = last_ = task.release();
   }
 
+  // Moves all of the other's to the front.
+  void prepend(TaskQueue& earlier) noexcept {
+    if (earlier.empty()) return;
+    if (empty()) last_ = earlier.last_;
+    earlier.last_->next = std::exchange(first_, earlier.first_);
+    size_ += std::exchange(earlier.size_, 0);
+  }
+
   // The queue must not be empty for these two.
   const Task& front() const noexcept { return *first_; }
   std::unique_ptr<Task> pop() noexcept {

@@ -42,6 +42,19 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
 
 // It may be entered without the lock, and returns with it.
 [[gnu::hot]] void Worker::run(Lock& lock) {
+  while (run_task(lock) && find_task_in_place()) {
+  }
+  lock.lock();
+  away_since.store(core::kNever, std::memory_order_relaxed);
+  has_next_task = false;
+  share_own_tasks();
+  scheduler.running_ -= std::exchange(is_capped, false) ? 1 : 0;
+  scheduler.threads_.vacate();
+  attend();
+}
+
+// Returns without the lock, and says whether it can keep its place.
+[[gnu::hot]] bool Worker::run_task(Lock& lock) {
   bool stays = has_short_task();
   if (!stays || !is_guarded) {
     if (!lock) lock.lock();
@@ -51,6 +64,7 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
   }
   if (lock) lock.unlock();
   has_stepped_aside = !stays;
+  has_next_task = stays && !own.empty();
   if (stays) {
     if (sources.has_candidate()) sources.acquire_candidate();
     away_since.store(now, std::memory_order_release);
@@ -67,12 +81,28 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
   replies_to_time = time >= scheduler.short_run_ ? kRepliesToTime : std::max(replies_to_time - 1, 0);
   has_stepped_aside = false;
   task.reset();
+  return stays && is_capped && away_since.exchange(core::kNever, std::memory_order_relaxed) != core::kNever;
+}
 
-  lock.lock();
-  away_since.store(core::kNever, std::memory_order_relaxed);
-  scheduler.running_ -= std::exchange(is_capped, false) ? 1 : 0;
-  scheduler.threads_.vacate();
-  attend();
+// It takes no lock. Its own tasks keep it from its sources for no longer than the scheduler's would.
+[[gnu::hot]] bool Worker::find_task_in_place() {
+  const auto must_yield = [&] {
+    return scheduler.is_place_wanted() || has_handed.load(std::memory_order_relaxed);
+  };
+  if (must_yield()) return false;
+  if (own.empty()) {
+    has_next_task = false;
+    is_polling = true;
+    sources.spin(now, [&] { return !own.empty() || must_yield(); });
+    is_polling = false;
+    last_poll = now;
+    if (sources.empty()) sources.forget_candidate();
+  }
+  if (own.empty() || now - last_poll >= kUnattended) return false;
+  task = own.pop();
+  run_time = task->run_time;
+  ++own_begun;
+  return true;
 }
 
 // Returns false if there was nothing to spin on.
@@ -201,6 +231,13 @@ void Worker::stop_attending() noexcept {
   if (std::exchange(is_spinner, false)) std::erase(scheduler.spinners_, this);
   is_guarded = false;
   away_since.store(core::kNever, std::memory_order_relaxed);
+  share_own_tasks();
+}
+
+// They were read while the scheduler's queue was empty, so they come before all that is there.
+void Worker::share_own_tasks() noexcept {
+  scheduler.posted_ += std::exchange(own_begun, 0) + own.size();
+  scheduler.tasks_.prepend(own);
 }
 
 // Lets go of the lock.

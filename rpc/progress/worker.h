@@ -32,9 +32,16 @@ struct Worker {
   void guard() noexcept;
   void count_as_poller(bool does) noexcept;
   void take_handed();
+  void share_own_tasks() noexcept;
+  // A hint, for any thread.
+  bool is_between_tasks() const noexcept {
+    return is_capped && away_since.load(std::memory_order_relaxed) == core::kNever;
+  }
 
   // The steps of `work`.
   void run(Lock& lock);
+  bool run_task(Lock& lock);
+  bool find_task_in_place();
   bool spin(Lock& lock);
   [[gnu::noinline]] void poll_between_tasks(Lock& lock);
   bool sleep(Lock& lock);
@@ -46,15 +53,20 @@ struct Worker {
   core::Lineage lineage;
   // Its last reading of the clock.
   core::Time now = core::Clock::now();
-  // While it is away, the scheduler's lock guards this.
+  // While it is away, the scheduler's lock guards these three.
   PollSet sources;
+  // The short tasks that it has read while it had a place, and how many of those it has begun.
+  TaskQueue own;
+  std::uint64_t own_begun = 0;
   bool is_polling = false;
   core::Time last_poll;
 
   // The task that it is about to run, and the state of the one that it is running.
   std::unique_ptr<Task> task;
   RunTime* run_time = nullptr;
+  // It has a place. This is written under the scheduler's lock.
   bool is_capped = false;
+  bool has_next_task = false;
   // It did so before the task began.
   bool has_stepped_aside = false;
   // For how many more tasks it times their replies, and what that of this one has taken.
@@ -70,7 +82,8 @@ struct Worker {
   // The tick is on for its sake.
   bool is_guarded = false;
 
-  // When it left its sources for a short task. Release and acquire: that passes `sources` on to the tick.
+  // When it left its sources for a short task. Whichever of it and the tick first puts back kNever has them
+  // then. Release and acquire: that passes them on to the tick.
   std::atomic<core::Time> away_since{core::kNever};
   // It will be back as soon as it has a core. A hint.
   std::atomic<bool> is_replying{false};

@@ -137,6 +137,100 @@ TEST(Scheduler, AlwaysLeavesAWorkerToThePoller) {
   scheduler->stop();
 }
 
+// Posts a few numbered tasks at each poll, as a link with a busy caller does.
+class Requests final : public Source {
+ public:
+  Requests(int max_running, std::function<void(int)> handler)
+      : scheduler_(std::make_shared<Scheduler>(poller_, max_running)), handler_(std::move(handler)) {}
+
+  static std::shared_ptr<Requests> start(int max_running, std::function<void(int)> handler) {
+    auto requests = std::make_shared<Requests>(max_running, std::move(handler));
+    requests->scheduler().start();
+    requests->poller_->wake(requests->token_ = requests->poller_->add(requests));
+    return requests;
+  }
+  Scheduler& scheduler() const { return *scheduler_; }
+  // Returns how many it has posted.
+  int stop() {
+    const std::lock_guard lock(mutex_);
+    is_over_ = true;
+    return posted_;
+  }
+
+  Found poll(Cause /*cause*/) noexcept override {
+    const std::lock_guard lock(mutex_);
+    if (is_over_ || posted_ - ended_ > 100) return Found::nothing;
+    for (int i = 0; i != 4; ++i) {
+      scheduler_->post(detail::make_task([this, number = posted_++] {
+        handler_(number);
+        if (++ended_ % 4 == 0 && !is_owned_) poller_->wake(token_);
+      }));
+    }
+    return Found::requests;
+  }
+  bool acquire(bool /*is_spinning*/) noexcept override { return !is_owned_.exchange(true); }
+  void release(bool /*was_silent*/) noexcept override {
+    is_owned_ = false;
+    poller_->wake(token_);
+  }
+  Duration spin_budget() const noexcept override { return 1h; }
+
+ private:
+  const std::shared_ptr<Poller> poller_ = std::make_shared<Poller>();
+  const std::shared_ptr<Scheduler> scheduler_;
+  const std::function<void(int)> handler_;
+  std::atomic<Poller::Token> token_ = 0;
+  std::atomic<bool> is_owned_ = false;
+  std::atomic<int> ended_ = 0;
+  std::mutex mutex_;
+  int posted_ = 0;
+  bool is_over_ = false;
+};
+
+template <class Condition>
+bool comes_true(Condition condition) {
+  for (const core::Time deadline = core::after(30s); core::Clock::now() < deadline;) {
+    if (condition()) return true;
+    std::this_thread::sleep_for(100us);
+  }
+  return false;
+}
+
+TEST(KeptPlace, KeepsTheOrderYieldsToOtherTasksAndCountsItsOwn) {
+  std::atomic<int> next = 0;
+  std::atomic<int> out_of_order = 0;
+  const auto requests = Requests::start(1, [&](int number) { out_of_order += next++ != number ? 1 : 0; });
+  constexpr int kOthers = 20;
+  std::atomic<int> others = 0;
+  for (int i = 1; i <= kOthers; ++i) {
+    EXPECT_TRUE(comes_true([&] { return next > 1000 * i; }));
+    requests->scheduler().post(detail::make_task([&] { ++others; }));
+    EXPECT_TRUE(comes_true([&] { return others == i; }));
+  }
+  const int posted = requests->stop();
+  std::optional<std::uint64_t> activity;
+  EXPECT_TRUE(comes_true([&] { return (activity = requests->scheduler().activity_if_idle()).has_value(); }));
+  EXPECT_EQ(activity, posted + kOthers);
+  requests->scheduler().stop();
+  EXPECT_EQ(out_of_order, 0);
+}
+
+TEST(KeptPlace, TasksThatWereReadWithOneThatBlocksRunWithoutIt) {
+  constexpr int kEvery = 4000;
+  std::atomic<int> latest_follower = 0;
+  std::atomic<int> unblocked = 0;
+  const auto requests = Requests::start(8, [&](int number) {
+    if (number % kEvery == 1) latest_follower = std::max(latest_follower.load(), number);
+    if (number % kEvery != 0) return;
+    EXPECT_TRUE(comes_true([&] { return latest_follower > number; }));
+    ++unblocked;
+  });
+  EXPECT_TRUE(comes_true([&] { return unblocked >= 10; }));
+  requests->stop();
+  EXPECT_TRUE(comes_true([&] { return requests->scheduler().activity_if_idle().has_value(); }));
+  requests->scheduler().stop();
+}
+
 TEST(SpinBudget, HalvesAfterEachSleepAndIsRestoredByASuccess) {
   SpinBudget budget;
   budget.on_sleep();
