@@ -71,6 +71,7 @@ class Group {
   void find_streams_with(std::function<void*(int)> find);
   void expect_copies_out() noexcept { cuda_->expect_copies_out(); }
   static constexpr auto kHandOverTo = transport::CudaTransport::hand_over_to;
+  static constexpr auto kCopyAll = transport::CudaTransport::copy_all;
 
   // A peer like an actor's handle, which must not outlive the reference.
   static Peer methods_of(const Reference& reference) {

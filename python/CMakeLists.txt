@@ -45,5 +45,6 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/training/clients.cpp
   native/training/embedding.cpp
   native/training/model_sync.cpp
+  native/training/runs.cpp
   native/training/tensors.cpp)
 target_link_libraries(_native PRIVATE tensorcall_training)

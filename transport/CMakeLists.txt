@@ -59,7 +59,7 @@ tensorcall_layer(transport
   LINKS tensorcall_core OpenSSL::SSL PkgConfig::tensorcall_deflate ${CMAKE_DL_LIBS})
 
 if(TENSORCALL_CUDA_INCLUDE_DIR)
-  set(driver cuda/driver/api.cpp cuda/driver/blocks.cpp cuda/driver/driver_gpu.cpp)
+  set(driver cuda/driver/api.cpp cuda/driver/blocks.cpp cuda/driver/copy_kernel.cpp cuda/driver/driver_gpu.cpp)
   set_source_files_properties(${driver} PROPERTIES COMPILE_OPTIONS "-isystem;${TENSORCALL_CUDA_INCLUDE_DIR}")
   target_sources(tensorcall_transport_objects PRIVATE ${driver})
 else()

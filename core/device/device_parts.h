@@ -29,6 +29,12 @@ inline bool has_device_parts(const Frame& frame) noexcept {
   return std::any_of(frame.parts.begin(), frame.parts.end(), is_on_device);
 }
 
+struct DeviceCopy {
+  std::byte* to;
+  const std::byte* from;
+  std::size_t size;
+};
+
 // From the codec: the storage of a buffer that stands for the elements of a view with gaps, in row-major
 // order.
 struct Ungathered final : detail::Storage {
@@ -59,6 +65,8 @@ class InTransit : public detail::Storage {
 
   // Where the copy belongs.
   virtual Device destination() const noexcept = 0;
+  // Whether the buffer lies on that very GPU.
+  virtual bool is_at_destination() const noexcept = 0;
   // Makes the buffer ready on a stream of that GPU, and keeps it for the work that is there when it is
   // dropped. Calls must not overlap. Throws DeviceError.
   virtual void use_on(void* stream) = 0;

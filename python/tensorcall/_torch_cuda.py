@@ -1,5 +1,6 @@
 """What CUDA tensors need of PyTorch as they leave and arrive. It is imported for the first that does."""
 
+from collections.abc import Sequence
 from functools import cache, wraps
 from typing import Any
 
@@ -15,7 +16,7 @@ _LONG_ROW_BYTES = 256
 
 
 @cache
-def receive_on(index: int) -> None:
+def receive_on(index: int) -> torch.device:
     """Starts PyTorch's CUDA, which its fastest way to import a tensor leaves undone."""
     remedy = 'get CPU tensors with ProcessGroupAgent(receive_cuda_on="cpu")'
     if torch.version.cuda is None:
@@ -27,19 +28,22 @@ def receive_on(index: int) -> None:
     except RuntimeError as error:
         raise DeviceError(f"the receiver's PyTorch cannot start CUDA ({error}): {remedy}") from error
     arrived_on.append(index)
+    return torch.device("cuda", index)
 
 
-def land(source: Tensor, index: int, is_parameter: bool, requires_grad: bool) -> Tensor:
-    """A copy of a dense tensor in PyTorch's own memory, on the current stream of that GPU."""
-    receive_on(index)
+def room_for(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, index: int) -> Tensor:
+    """PyTorch's own memory for a received tensor, on the current stream of that GPU."""
     try:
-        tensor = torch.empty_strided(
-            source.shape, source.stride(), dtype=source.dtype, device=f"cuda:{index}"
-        )
+        tensor = torch.empty_strided(shape, strides, dtype=dtype, device=receive_on(index))
     except torch.cuda.OutOfMemoryError as error:
         raise DeviceError(f"cuda:{index} is out of memory for a received tensor: {error}") from error
-    note_landed(index, tensor.copy_(source).untyped_storage())
-    return torch.nn.Parameter(tensor, requires_grad) if is_parameter else tensor.requires_grad_(requires_grad)
+    note_landed(index, tensor.untyped_storage())
+    return tensor
+
+
+def copy_to(source: Tensor, index: int) -> Tensor:
+    """The same, with the elements of a dense tensor."""
+    return room_for(source.shape, source.stride(), source.dtype, index).copy_(source)
 
 
 @cache

@@ -1,6 +1,7 @@
 // Peers that leave or die, and forks.
 
 #include <sys/resource.h>
+#include <unistd.h>
 
 #include "tests/core/child.h"
 #include "tests/cuda/team.h"
@@ -110,9 +111,13 @@ TEST(Descriptors, AReceiverThatHasNoneLeftFailsOnlyThatCall) {
   const Tensor earlier = pair.make(kSome);
   rlimit limit{};
   ::getrlimit(RLIMIT_NOFILE, &limit);
-  const rlimit none{0, limit.rlim_max};
-  ::setrlimit(RLIMIT_NOFILE, &none);
+  // A limit of 0 also fails each `poll`, from which a real driver does not recover.
+  const rlimit few{is_stand_in() ? 0 : std::min<rlim_t>(limit.rlim_cur, 1024), limit.rlim_max};
+  std::vector<int> taken;
+  ::setrlimit(RLIMIT_NOFILE, &few);
+  for (int descriptor = 0; (descriptor = ::dup(STDERR_FILENO)) >= 0;) taken.push_back(descriptor);
   EXPECT_FAILS(DeviceError, "ulimit -n", pair.make(kLong));
+  std::ranges::for_each(taken, ::close);
   ::setrlimit(RLIMIT_NOFILE, &limit);
   EXPECT_TRUE(matches(pair.make(kLong, 1), pattern(kLong, 1)));
   EXPECT_TRUE(matches(earlier, pattern(kSome)));

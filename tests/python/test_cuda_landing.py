@@ -68,6 +68,29 @@ def test_every_part_of_a_result_lies_in_pytorchs_allocator(agent):
         assert all(map(is_pytorchs, [tensor, parameter, sparse._values(), sparse._indices()]))
 
 
+def test_many_tensors_land_together_with_their_layouts(agent):
+    expected = [torch.arange(number * 6).view(2, number, 3).to(torch.int16) for number in range(200)]
+    sent = [tensor.cuda().permute(2, 0, 1) for tensor in expected]
+    for got, wanted in zip(agent.call(1, "echo", sent), expected, strict=True):
+        assert got.permute(1, 2, 0).cpu().equal(wanted)
+
+
+class Reads:
+    """It reads its tensor while it is unpickled."""
+
+    def __init__(self, tensor):
+        self.tensor = tensor
+
+    def __setstate__(self, state):
+        self.seen = state["tensor"].tolist()
+
+
+def test_a_tensor_has_landed_before_a_pickle_can_read_it():
+    with group(allow=[Reads]) as (caller, callee):
+        callee.serve(lambda first, reads: reads.seen, name="seen")
+        assert caller.call(1, "seen", filled(1), Reads(filled(7))) == [7] * COUNT
+
+
 def test_record_stream_keeps_a_result_for_a_second_stream(agent):
     sources = {value: filled(value) for value in range(1, 5)}
     assert read_on_a_second_stream(lambda value: agent.call(1, "echo", sources[value])) == [

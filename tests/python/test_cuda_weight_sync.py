@@ -284,6 +284,14 @@ def test_a_live_version_goes_from_gpu_to_gpu_through_two_windows(there):
         assert_same(model, later)
 
 
+def test_a_live_version_of_many_small_tensors_arrives_whole(syncs):
+    shapes = {f"w{number}": (number % 7 + 1, number + 1) for number in range(400)}
+    source, model = on("cuda", new_model(shapes)), on("cuda", new_model(shapes))
+    with syncs[0].publish_live(source, keep=False):
+        syncs[1].pull(into=model)
+    assert_same(model, source)
+
+
 def test_a_live_version_reaches_another_process_by_ipc():
     source = on("cuda", new_model())
     setup = """

@@ -198,6 +198,8 @@ def main() -> int:
         "summary.json",
     ):
         (output / name).unlink(missing_ok=True)
+    # A shell has its background jobs ignore Ctrl-C, which the steps would inherit and some tests need.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # As an exception, so that the running step ends too.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(143))
     with tempfile.TemporaryDirectory() as packages:

@@ -105,6 +105,10 @@ std::span<std::byte> run_of(const Tensor& tensor, const Box& box) {
   return {static_cast<std::byte*>(tensor.data()) + offset * size, static_cast<std::size_t>(run * size)};
 }
 
+void locate(std::span<detail::Accelerator::Run> runs, const TensorDict& model) {
+  for (auto& run : runs) run.elements = run_of(model.tensors[run.tensor].second, {run.start, run.extent});
+}
+
 void gather(const Tensor& tensor, const Box& box, std::byte* out) {
   const auto* const data = static_cast<const std::byte*>(tensor.data());
   for_each_run(box, tensor.strides(), element_size(tensor.dtype()),

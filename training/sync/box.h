@@ -6,6 +6,8 @@
 #include <optional>
 #include <span>
 
+#include <tensorcall/detail/accelerator.h>
+
 #include "training/layout.h"
 
 namespace tensorcall::training {
@@ -76,8 +78,11 @@ void for_each_run(const Box& box, const Shape& strides, std::size_t element_size
   }
 }
 
-// These are for a tensor in host memory. The first is empty unless the box is a single run.
+// Empty unless the box is a single run.
 std::span<std::byte> run_of(const Tensor& tensor, const Box& box);
+// Sets the `elements` of each.
+void locate(std::span<detail::Accelerator::Run> runs, const TensorDict& model);
+// These two are for a tensor in host memory.
 void gather(const Tensor& tensor, const Box& box, std::byte* out);
 void scatter(const std::byte* elements, const Tensor& tensor, const Box& box);
 

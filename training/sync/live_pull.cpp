@@ -60,7 +60,7 @@ bool pull_live(const std::vector<Source>& sources, const Plan& plan, const Tenso
   // Half of a message leaves room for what describes the window. The floor holds an element of any dtype.
   const std::size_t largest = std::max<std::size_t>(limits.max_message_bytes / 2, 64);
   const std::optional<std::vector<Plan::Share>> shares = plan.shares_to_copy();
-  const std::optional<std::vector<Load>> loads =
+  std::optional<std::vector<Load>> loads =
       shares ? cut_into_loads(sources, *shares, model, largest) : std::nullopt;
   if (!loads) return false;
 

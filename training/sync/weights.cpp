@@ -97,6 +97,7 @@ void Weights::in_batches(Places places, OnHost on_host, OnDevice on_device) {
       end = size + size_of(place);
       size = in_stripes(end);
     }
+    locate(runs, model_);
     on_device(batch);
   }
 }

@@ -26,19 +26,21 @@ Device Window::device_for(const TensorDict& model) const {
   return is_on_host(model) ? Device::cpu() : model.accelerator->buffer_device(batch_.runs[0].tensor);
 }
 
-void Window::pack(const TensorDict& model, const Tensor& buffer) const {
+void Window::pack(const TensorDict& model, const Tensor& buffer) {
+  locate(batch_.runs, model);
   if (!is_on_host(model)) return model.accelerator->pack(batch_, buffer);
-  for (const auto& [tensor, start, extent, at] : batch_.runs)
-    gather(model.tensors[tensor].second, {start, extent}, buffer.buffer().data() + at);
+  for (const auto& run : batch_.runs)
+    gather(model.tensors[run.tensor].second, {run.start, run.extent}, buffer.buffer().data() + run.at);
 }
 
-void Window::unpack(const Tensor& buffer, const TensorDict& model) const {
+void Window::unpack(const Tensor& buffer, const TensorDict& model) {
   if (buffer.nbytes() != size() || !buffer.is_contiguous() ||
       (is_on_host(model) && !buffer.device().is_cpu()))
     throw SerializationError("a window of the model arrived malformed");
+  locate(batch_.runs, model);
   if (!is_on_host(model)) return model.accelerator->unpack(batch_, buffer);
-  for (const auto& [tensor, start, extent, at] : batch_.runs)
-    scatter(buffer.buffer().data() + at, model.tensors[tensor].second, {start, extent});
+  for (const auto& run : batch_.runs)
+    scatter(buffer.buffer().data() + run.at, model.tensors[run.tensor].second, {run.start, run.extent});
 }
 
 bool Window::is_on_host(const TensorDict& model) const noexcept {

@@ -32,8 +32,8 @@ class Window {
   // These three need at least one box. The first says where the buffer should lie.
   Device device_for(const TensorDict& model) const;
   // Both return when the device has finished.
-  void pack(const TensorDict& model, const Tensor& buffer) const;
-  void unpack(const Tensor& buffer, const TensorDict& model) const;
+  void pack(const TensorDict& model, const Tensor& buffer);
+  void unpack(const Tensor& buffer, const TensorDict& model);
 
  private:
   bool is_on_host(const TensorDict& model) const noexcept;

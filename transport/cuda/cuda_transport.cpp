@@ -27,6 +27,10 @@ CudaTransport::CudaTransport(const Options& options)
 
 void CudaTransport::hand_over_to(int index, void* stream) { cuda::Memory::hand_over_to(index, stream); }
 
+void CudaTransport::copy_all(int index, std::span<const core::DeviceCopy> copies, void* stream) {
+  cuda::gpu_at(index).copy_all(copies, stream);
+}
+
 Buffer CudaTransport::allocate(std::size_t size, int index) {
   cuda::Gpu& gpu = cuda::gpu_at(index);
   cuda::Stream stream = cuda::CurrentStreams(common_.find_stream).on(gpu);
@@ -42,8 +46,14 @@ Buffer CudaTransport::stack(std::span<const Value> tensors) {
   Buffer all = allocate(first.nbytes * tensors.size(), index);
   cuda::Gpu& gpu = cuda::gpu_at(index);
   cuda::Stream stream = cuda::CurrentStreams(common_.find_stream).on(gpu);
-  for (std::size_t i = 0; first.nbytes != 0 && i != tensors.size(); ++i)
-    cuda::gather(detail::ValueAccess::tensor(tensors[i]), all.data() + i * first.nbytes, gpu, stream);
+  std::vector<core::DeviceCopy> copies;
+  for (std::size_t i = 0; first.nbytes != 0 && i != tensors.size(); ++i) {
+    const detail::TensorBody& row = detail::ValueAccess::tensor(tensors[i]);
+    std::byte* const slot = all.data() + i * first.nbytes;
+    row.layout == detail::Layout::contiguous ? copies.push_back({slot, row.data, first.nbytes})
+                                             : cuda::gather(row, slot, gpu, stream);
+  }
+  gpu.copy_all(copies, stream);
   return all;
 }
 

@@ -31,6 +31,8 @@ class CudaTransport {
   // For when a stream takes over tensors that arrived on another, and it is not known which. All that the
   // process has on that GPU now will wait for this stream too before their memory is reused.
   static void hand_over_to(int index, void* stream);
+  // As cuda::Gpu's. Throws DeviceError.
+  static void copy_all(int index, std::span<const core::DeviceCopy> copies, void* stream);
 
   // Memory that can be given or shared without a copy. Throws DeviceError.
   Buffer allocate(std::size_t size, int index);

@@ -15,6 +15,7 @@
 
 #include <tensorcall/error.h>
 
+#include "core/device/device_parts.h"
 #include "core/os/system.h"
 
 namespace tensorcall::transport::cuda {
@@ -86,6 +87,10 @@ class Gpu {
   // Either end of a copy may be in host memory.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t size, Stream stream) = 0;
   virtual void copy_rows(Rows to, Rows from, std::size_t width, std::size_t count, Stream stream) = 0;
+  // In any order. Both ends of each must be in this GPU's own memory.
+  virtual void copy_all(std::span<const core::DeviceCopy> copies, Stream stream) = 0;
+  // The first `copy_all` of many copies may wait for the GPU, unless this has come before with their number.
+  virtual void prepare_for_copies(std::size_t count) = 0;
   // On `downloads` and on `uploads`.
   virtual void download(std::byte* to, const std::byte* from, std::size_t size) = 0;
   virtual void upload(std::byte* to, const std::byte* from, std::size_t size) = 0;

@@ -21,6 +21,8 @@ class TENSORCALL_API Accelerator {
     Shape start;
     Shape extent;
     std::size_t at;
+    // On the device. Empty unless they lie there in one piece.
+    std::span<std::byte> elements{};
   };
   // Runs on one device, in the order of the window. The bytes between them count as zeros.
   struct Batch {

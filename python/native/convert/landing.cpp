@@ -5,11 +5,12 @@
 #include <tensorcall/detail/value_access.h>
 #include <tensorcall/error.h>
 
-#include "core/device/device_parts.h"
+#include "agents/group.h"
 #include "python/native/convert/numpy.h"
 #include "python/native/convert/torch.h"
 #include "python/native/errors.h"
 #include "python/native/memory/streams.h"
+#include "serde/torch/names.h"
 
 namespace tensorcall::python {
 namespace {
@@ -56,35 +57,69 @@ nb::object land_in_array(const Value& tensor, std::optional<int> gpu) {
                               to_message(to_string(body.dtype)), gpu);
 }
 
-nb::object land_in_torch(const Value& tensor, int gpu) {
-  torch_for_cuda();
-  const detail::TensorBody& body = ValueAccess::tensor(tensor);
-  const auto plain = ValueAccess::make(
-      Value::Kind::tensor,
-      detail::make_ref<const detail::TensorBody>(Buffer(body.buffer), body.dtype, body.shape, body.strides,
-                                                 body.traits & detail::kConjugate));
-  return torch_cuda().attr("land")(view_of(plain, detail::kTorch), gpu,
-                                   (body.traits & detail::kParameter) != 0,
-                                   (body.traits & detail::kRequiresGrad) != 0);
+nb::object tuple_of(const Shape& extents) {
+  nb::object tuple = checked(PyTuple_New(std::ssize(extents)));
+  for (std::size_t i = 0; i != extents.size(); ++i)
+    PyTuple_SET_ITEM(tuple.ptr(), i, nb::int_(extents[i]).release().ptr());
+  return tuple;
 }
 
 }  // namespace
 
-nb::object land(const Value& tensor, std::uint8_t kind) {
+// Null unless a copy of its bytes as they lie will do.
+nb::object Landing::make_room_for(const detail::TensorBody& body, core::InTransit& transit) {
+  const nb::handle dtype = torch_for_cuda().dtype_for(body.dtype);
+  if (!transit.is_at_destination() || body.layout == detail::Layout::scattered || body.nbytes == 0 ||
+      (body.traits & detail::kConjugate) != 0 || dtype.is_none() || serde::is_quantized(body.dtype)) {
+    return {};
+  }
+  const int gpu = transit.destination().index;
+  if (!room_for_) room_for_ = torch_cuda().attr("room_for");
+  nb::object room = room_for_(tuple_of(body.shape), tuple_of(body.strides), dtype, gpu);
+  // A mode of PyTorch's may have made something that has no memory.
+  if (!torch_for_cuda().is_tensor(room) || torch_for_cuda().is_subclass(room)) return {};
+  if (gpu != gpu_) finish();
+  if (copies_.empty()) stream_ = current_stream(gpu_ = gpu);
+  transit.use_on(stream_);
+  copies_.push_back(
+      {static_cast<std::byte*>(PyLong_AsVoidPtr(room.attr("data_ptr")().ptr())), body.data, body.nbytes});
+  return targets_.emplace_back(std::move(room));
+}
+
+nb::object Landing::land_in_torch(const Value& tensor, core::InTransit& transit) {
+  const detail::TensorBody& body = ValueAccess::tensor(tensor);
+  nb::object copy = make_room_for(body, transit);
+  if (!copy) {
+    const auto plain = ValueAccess::make(
+        Value::Kind::tensor,
+        detail::make_ref<const detail::TensorBody>(Buffer(body.buffer), body.dtype, body.shape, body.strides,
+                                                   body.traits & detail::kConjugate));
+    copy = torch_cuda().attr("copy_to")(view_of(plain, detail::kTorch), transit.destination().index);
+  }
+  return torch_for_cuda().with_traits(std::move(copy), body.traits);
+}
+
+void Landing::queue_copies() {
+  detail::Group::kCopyAll(gpu_, copies_, stream_);
+  copies_.clear();
+  targets_.clear();
+}
+
+nb::object Landing::land(const Value& tensor) {
   const bool is_array =
-      kind == 0 && (ValueAccess::tensor(tensor).traits & (detail::kCupy | detail::kJax)) != 0;
-  if (const core::InTransit* transit = transit_of(tensor)) {
+      kind_ == 0 && (ValueAccess::tensor(tensor).traits & (detail::kCupy | detail::kJax)) != 0;
+  if (core::InTransit* transit = transit_of(tensor)) {
     nb::object copy = nb::none();
     transit->beside_captures([&] {
       if (is_array) copy = land_in_array(tensor, transit->destination().index);
-      if (copy.is_none()) copy = land_in_torch(tensor, transit->destination().index);
+      if (copy.is_none()) copy = land_in_torch(tensor, *transit);
     });
     return copy;
   }
   if (is_array && is_on_cpu(tensor)) {
     if (nb::object array = land_in_array(tensor, std::nullopt); !array.is_none()) return array;
   }
-  nb::object view = view_of(tensor, kind);
+  nb::object view = view_of(tensor, kind_);
   if (!is_on_cpu(tensor)) torch_cuda().attr("extend_record_stream")();
   return view;
 }

@@ -39,7 +39,10 @@ void check(int status) {
 class Builder {
  public:
   explicit Builder(const Receiver& receiver) noexcept
-      : receiver_(receiver), allowance_(receiver.max_values) {}
+      : receiver_(receiver), allowance_(receiver.max_values), landing_(receiver.kind) {}
+
+  // Comes before any code can use what has been built.
+  void finish() { landing_.finish(); }
 
   nb::object build(const Value& value) {
     switch (value.kind()) {
@@ -93,6 +96,7 @@ class Builder {
   nb::object unpickle(const Value& value) {
     if (!receiver_.classes) throw SerializationError("it holds a pickled object");
     const nb::object parts = build_tuple(value.items());
+    finish();
     const nb::object reader = receiver_.classes.attr("reader")(*parts);
     if (value.items()[1].kind() != Kind::bytes) throw SerializationError("its pickle is not bytes");
     // Python's copy, which a peer that shares memory with this process cannot change.
@@ -170,6 +174,7 @@ class Builder {
     if (value.kind() == Kind::set) return checked(PySet_New(items.ptr()));
     if (value.kind() == Kind::frozenset) return checked(PyFrozenSet_New(items.ptr()));
     if (tag == Tag::none) return items;
+    finish();
     return nb::module_::import_("tensorcall._values")
         .attr("put_together")(to_message(core::name_of(tag)), items, receiver_.kind == detail::kNumpy);
   }
@@ -199,12 +204,29 @@ class Builder {
     return variant;
   }
 
-  nb::object build_tensor(const Value& tensor) const { return land(tensor, receiver_.kind); }
+  nb::object build_tensor(const Value& tensor) { return landing_.land(tensor); }
 
   const Receiver& receiver_;
   Allowance allowance_;
+  Landing landing_;
   std::optional<Built> built_;
 };
+
+Arguments build_arguments(Builder& builder, std::span<const Value> all) {
+  const Tag tag = all.empty() ? Tag::none : ValueAccess::tag(all.back());
+  if (tag == Tag::pickled_arguments) {
+    const nb::object both = builder.unpickle(all.back());
+    // Before them there may be the value of a reference.
+    return {builder.build_tuple(all.first(all.size() - 1)) + nb::tuple(both[0]),
+            checked(PyDict_Copy(nb::object(both[1]).ptr()))};
+  }
+  if (tag != Tag::keywords) return {builder.build_tuple(all)};
+  Arguments arguments{builder.build_tuple(all.first(all.size() - 1)), nb::dict()};
+  const std::span<const Value> items = all.back().items();
+  for (std::size_t i = 1; i < items.size(); i += 2)
+    arguments.kwargs[builder.build(items[i - 1])] = builder.build(items[i]);
+  return arguments;
+}
 
 }  // namespace
 
@@ -219,7 +241,10 @@ std::uint8_t tensor_kind(nb::handle name) {
 }
 
 nb::object to_python(const Value& value, const Receiver& receiver, nb::handle into) {
-  return Builder(receiver).build(value, into);
+  Builder builder(receiver);
+  nb::object object = builder.build(value, into);
+  builder.finish();
+  return object;
 }
 
 nb::handle item_of(nb::handle into, std::size_t index) noexcept {
@@ -229,19 +254,8 @@ nb::handle item_of(nb::handle into, std::size_t index) noexcept {
 
 Arguments to_arguments(const detail::Values& values, const Receiver& receiver) {
   Builder builder(receiver);
-  const std::span<const Value> all(values);
-  const Tag tag = all.empty() ? Tag::none : ValueAccess::tag(all.back());
-  if (tag == Tag::pickled_arguments) {
-    const nb::object both = builder.unpickle(all.back());
-    // Before them there may be the value of a reference.
-    return {builder.build_tuple(all.first(all.size() - 1)) + nb::tuple(both[0]),
-            checked(PyDict_Copy(nb::object(both[1]).ptr()))};
-  }
-  if (tag != Tag::keywords) return {builder.build_tuple(all)};
-  Arguments arguments{builder.build_tuple(all.first(all.size() - 1)), nb::dict()};
-  const std::span<const Value> items = all.back().items();
-  for (std::size_t i = 1; i < items.size(); i += 2)
-    arguments.kwargs[builder.build(items[i - 1])] = builder.build(items[i]);
+  Arguments arguments = build_arguments(builder, values);
+  builder.finish();
   return arguments;
 }
 

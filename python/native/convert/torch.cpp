@@ -235,8 +235,12 @@ nb::object Torch::make(const Value& tensor) const {
   mark_storage(made, tensor, is_only_handle);
   if (!is_basic(body.dtype)) made = adapter_.attr("from_integers")(made, to_message(to_string(body.dtype)));
   if ((body.traits & detail::kConjugate) != 0) made = made.attr("conj")();
-  const bool requires_grad = (body.traits & detail::kRequiresGrad) != 0;
-  if ((body.traits & detail::kParameter) != 0) return parameter_(made, requires_grad);
+  return with_traits(std::move(made), body.traits);
+}
+
+nb::object Torch::with_traits(nb::object made, std::uint8_t traits) const {
+  const bool requires_grad = (traits & detail::kRequiresGrad) != 0;
+  if ((traits & detail::kParameter) != 0) return parameter_(made, requires_grad);
   if (requires_grad) made.attr("requires_grad") = true;
   return made;
 }

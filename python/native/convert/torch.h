@@ -63,8 +63,12 @@ class Torch {
   bool has_memory_to_itself(nb::handle tensor, const detail::TensorBody& body) const;
   // The count of writes, which inference tensors lack.
   std::optional<std::int64_t> version_of(nb::handle tensor) const;
+  // None if this release lacks it.
+  nb::handle dtype_for(DType dtype) const noexcept { return dtypes_[static_cast<std::size_t>(dtype)]; }
   // Throws DeviceError for a CUDA tensor if this PyTorch cannot have one.
   nb::object make(const Value& tensor) const;
+  // Makes a new tensor a Parameter, or has it require grad, if the traits say so.
+  nb::object with_traits(nb::object made, std::uint8_t traits) const;
 
  private:
   explicit Torch(nb::handle adapter);

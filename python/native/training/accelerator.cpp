@@ -6,6 +6,7 @@
 #include "python/native/convert/landing.h"
 #include "python/native/convert/numpy.h"
 #include "python/native/training/bindings.h"
+#include "python/native/training/runs.h"
 
 namespace tensorcall::python {
 namespace {
@@ -20,12 +21,6 @@ template <class T>
 std::vector<T> elements_of(nb::handle array) {
   const Tensor tensor = to_tensor(array, "an accelerator's result");
   return {tensor.data<T>(), tensor.data<T>() + tensor.numel()};
-}
-
-nb::list to_list(const Shape& shape) {
-  nb::list list;
-  for (const std::int64_t each : shape) list.append(each);
-  return list;
 }
 
 // Forwards to a tensorcall.training._accelerator.Accelerator. It is called without the GIL.
@@ -82,10 +77,7 @@ class PythonAccelerator final : public detail::Accelerator {
  private:
   template <class... Args>
   nb::object call(const char* method, const Batch& batch, const Args&... args) const {
-    nb::list runs;
-    for (const Run& run : batch.runs)
-      runs.append(nb::make_tuple(run.tensor, to_list(run.start), to_list(run.extent), run.at));
-    return object_.get().attr(method)(runs, batch.size, args...);
+    return object_.get().attr(method)(Runs(batch.runs), batch.size, args...);
   }
 
   const WithGil with_gil_;

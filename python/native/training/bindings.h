@@ -46,6 +46,7 @@ std::shared_ptr<detail::Accelerator> accelerator_for(nb::handle named_tensors);
 
 void bind_embedding(nb::module_& module);
 void bind_model_sync(nb::module_& module);
+void bind_runs(nb::module_& module);
 void bind_average(nb::module_& module);
 void bind_clients(nb::module_& module);
 

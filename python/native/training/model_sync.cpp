@@ -43,9 +43,12 @@ struct BucketSource {
 std::optional<Tensor> tensor_in_place(nb::handle object, nb::handle description) {
   if (description) {
     const auto address = nb::cast<std::uintptr_t>(description[1]);
-    return Tensor::view(Device::cuda(nb::cast<int>(description[0])), std::bit_cast<const void*>(address),
-                        dtype_named(nb::cast<std::string>(description[2])), nb::cast<Extents>(description[3]),
-                        nb::cast<Extents>(description[4]));
+    // An alias keeps the memory, whatever is assigned to the tensor's `data`.
+    return borrow_tensor(object.attr("detach")(), std::bit_cast<const void*>(address),
+                         dtype_named(nb::cast<std::string>(description[2])),
+                         nb::cast<Extents>(description[3]), nb::cast<Extents>(description[4]), 0,
+                         Device::cuda(nb::cast<int>(description[0])))
+        .as<Tensor>();
   }
   const Torch* const torch = Torch::if_imported();
   std::optional<Value> value;
@@ -158,6 +161,7 @@ nb::object next_bucket(BucketSource& source) {
 }  // namespace
 
 void bind_model_sync(nb::module_& module) {
+  bind_runs(module);
   nb::class_<TensorDict>(module, "Weights")
       .def_static("in_place", &model_in_place, "named"_a, "metadata"_a.none(), "slices"_a, "descriptions"_a)
       .def("has_overlaps", &detail::has_overlaps);

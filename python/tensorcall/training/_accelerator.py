@@ -11,13 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from .. import _native
 from .._torch import as_integers, plainly
 
 # The tensor's index, the start and extent of its part, and the byte of the window at which that lies.
-Runs = Sequence[tuple[int, Sequence[int], Sequence[int], int]]
-
-# From this size on, a copy of its own for each run costs less time than a slower kernel for them all.
-_LARGE_RUN = 8 << 20
+Runs = _native.Runs | Sequence[tuple[int, Sequence[int], Sequence[int], int]]
 
 
 @contextlib.contextmanager
@@ -43,17 +41,13 @@ class Accelerator:
     def read(self, runs: Runs, size: int) -> None:
         if self._is_worth_gathering(runs):
             self._window[:size].copy_(self._gather(runs, size))
-            return
-        for part, slot in zip(*self._pair_up(runs, self._window), strict=True):
-            slot.copy_(part)
+        else:
+            self._copy(runs, self._window, to_window=True)
 
     @_unobserved()
     def write(self, runs: Runs, size: int) -> None:
-        if self._is_worth_gathering(runs):
-            torch._foreach_copy_(*self._pair_up(runs, self._window[:size].to(self._device(runs))))
-        else:
-            for part, slot in zip(*self._pair_up(runs, self._window), strict=True):
-                part.copy_(slot)
+        window = self._window[:size]
+        self._copy(runs, window.to(self._device(runs)) if self._is_worth_gathering(runs) else window)
         self._finish_writes(runs)
 
     def computes(self, tensor: int) -> bool:
@@ -80,7 +74,7 @@ class Accelerator:
     ) -> None:
         window = self._gather(runs, size)
         window[torch.from_numpy(positions).to(window.device)] ^= torch.from_numpy(bits).to(window.device)
-        torch._foreach_copy_(*self._pair_up(runs, window))
+        self._copy(runs, window)
         self._finish_writes(runs)
 
     def synchronize(self, tensor: int) -> None:
@@ -94,20 +88,32 @@ class Accelerator:
 
     @_unobserved()
     def pack(self, runs: Runs, size: int, buffer: Tensor) -> None:
-        parts, slots = self._pair_up(runs, buffer)
-        self._copy(runs, size, slots, parts)
+        self._copy(runs, buffer, to_window=True)
+        self._finish_writes(runs)
 
     @_unobserved()
     def unpack(self, runs: Runs, size: int, buffer: Tensor) -> None:
-        self._copy(runs, size, *self._pair_up(runs, buffer.to(self._device(runs))))
+        self._copy(runs, buffer.to(self._device(runs)))
+        self._finish_writes(runs)
 
-    def _copy(self, runs: Runs, size: int, targets: list[Tensor], sources: list[Tensor]) -> None:
-        if size < _LARGE_RUN * len(runs) and self._is_worth_gathering(runs):
+    def _copy(self, runs: Runs, window: Tensor, *, to_window: bool = False) -> None:
+        """The library's own kernel needs no Python object for a run, where PyTorch needs two."""
+        gpu = self.gpu_of(runs[0][0])
+        is_beside = window.device == self._device(runs)
+        if (
+            is_beside
+            and gpu is not None
+            and isinstance(runs, _native.Runs)
+            and runs.copy(gpu, window.data_ptr(), to_window)
+        ):
+            return
+        parts, slots = self._pair_up(runs, window)
+        targets, sources = (slots, parts) if to_window else (parts, slots)
+        if is_beside and self._is_worth_gathering(runs):
             torch._foreach_copy_(targets, sources)
         else:
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source)
-        self._finish_writes(runs)
 
     def _finish_writes(self, runs: Runs) -> None:
         """An engine that serves on another stream must not see half a version."""
@@ -122,15 +128,15 @@ class Accelerator:
 
     def _gather(self, runs: Runs, size: int) -> Tensor:
         window = torch.zeros(size, dtype=torch.uint8, device=self._device(runs))
-        parts, slots = self._pair_up(runs, window)
-        torch._foreach_copy_(slots, parts)
+        self._copy(runs, window, to_window=True)
         return window
 
     def _pair_up(self, runs: Runs, window: Tensor) -> tuple[list[Tensor], list[Tensor]]:
         """Each run, and its place in the window. As bytes, runs of any dtype take one kernel together."""
-        parts = [self._part(index, start, extent) for index, start, extent, _ in runs]
+        listed = [runs[number] for number in range(len(runs))]
+        parts = [self._part(index, start, extent) for index, start, extent, _ in listed]
         edges = [
-            edge for part, run in zip(parts, runs, strict=True) for edge in (run[3], run[3] + part.nbytes)
+            edge for part, run in zip(parts, listed, strict=True) for edge in (run[3], run[3] + part.nbytes)
         ]
         slots = list(window.tensor_split(edges)[1::2])
         for number, part in enumerate(parts):

@@ -18,6 +18,7 @@
   X(cuStreamCreate) X(cuStreamIsCapturing) X(cuStreamWaitEvent) X(cuThreadExchangeStreamCaptureMode)          \
   X(cuEventCreate) X(cuEventRecord) X(cuEventQuery) X(cuEventSynchronize)                                     \
   X(cuMemcpyAsync) X(cuMemcpyHtoDAsync) X(cuMemcpy2DAsync)                                                    \
+  X(cuModuleLoadData) X(cuModuleGetFunction) X(cuLaunchKernel)                                                \
   X(cuMemAlloc) X(cuMemFree) X(cuMemHostAlloc) X(cuMemFreeHost) X(cuMemGetInfo)                               \
   X(cuMemGetAllocationGranularity) X(cuMemCreate) X(cuMemRelease) X(cuMemAddressReserve) X(cuMemAddressFree)  \
   X(cuMemMap) X(cuMemUnmap) X(cuMemSetAccess)                                                                 \

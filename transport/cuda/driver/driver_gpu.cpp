@@ -9,6 +9,11 @@
 namespace tensorcall::transport::cuda {
 namespace {
 
+// Fewer copies do not repay loading the kernel, and a larger one takes the GPU longer than asking for it
+// does.
+constexpr std::size_t kFewestForKernel = 16;
+constexpr std::size_t kLargestForKernel = std::size_t{8} << 20;
+
 // The per-thread stream is another on each thread, and a tensor may be dropped on any. The default stream is
 // ordered against all of them.
 CUstream handle_of(Stream stream) noexcept {
@@ -136,6 +141,25 @@ void DriverGpu::copy_rows(Rows to, Rows from, std::size_t width, std::size_t cou
   }
   for (std::size_t row = 0; row != count; ++row)
     copy(to.first + row * to.pitch, from.first + row * from.pitch, width, stream);
+}
+
+void DriverGpu::copy_all(std::span<const core::DeviceCopy> copies, Stream stream) {
+  const bool uses_kernel = uses_kernel_for(copies.size());
+  std::vector<core::DeviceCopy> small;
+  for (const core::DeviceCopy& each : copies) {
+    if (each.size == 0) continue;
+    uses_kernel&& each.size <= kLargestForKernel ? small.push_back(each)
+                                                 : copy(each.to, each.from, each.size, stream);
+  }
+  if (small.empty()) return;
+  const Current cuda(*this);
+  kernel_.launch(small, handle_of(stream));
+}
+
+bool DriverGpu::uses_kernel_for(std::size_t copies) {
+  if (copies < kFewestForKernel) return false;
+  const Current cuda(*this);
+  return kernel_.load();
 }
 
 void DriverGpu::download(std::byte* to, const std::byte* from, std::size_t size) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "transport/cuda/driver/api.h"
+#include "transport/cuda/driver/copy_kernel.h"
 #include "transport/cuda/gpu.h"
 
 namespace tensorcall::transport::cuda {
@@ -48,6 +49,8 @@ class DriverGpu final : public Gpu {
 
   void copy(std::byte* to, const std::byte* from, std::size_t size, Stream stream) override;
   void copy_rows(Rows to, Rows from, std::size_t width, std::size_t count, Stream stream) override;
+  void copy_all(std::span<const core::DeviceCopy> copies, Stream stream) override;
+  void prepare_for_copies(std::size_t count) override { uses_kernel_for(count); }
   void download(std::byte* to, const std::byte* from, std::size_t size) override;
   void upload(std::byte* to, const std::byte* from, std::size_t size) override;
 
@@ -61,6 +64,7 @@ class DriverGpu final : public Gpu {
 
  private:
   bool supports(CUdevice_attribute feature) const;
+  bool uses_kernel_for(std::size_t copies);
   CUcontext context();
   CUstream own_stream(CUstream& stream);
 
@@ -70,6 +74,7 @@ class DriverGpu final : public Gpu {
   std::size_t total_bytes_ = 0;
   // Relaxed: the driver orders what the handle stands for.
   std::atomic<CUcontext> context_{nullptr};
+  CopyKernel kernel_;
 
   std::mutex mutex_;
   CUstream downloads_ = nullptr;

@@ -20,6 +20,8 @@ constexpr std::size_t kAlignment = 512;
 constexpr std::size_t kSmallSegment = std::size_t{2} << 20;
 // Smaller tensors, such as a loss that the receiver files away, must not keep a large segment alive.
 constexpr std::size_t kLargeRange = std::size_t{1} << 20;
+// Even so, thousands of them in one message must not take a segment for each few.
+constexpr std::size_t kLargestSmallSegment = std::size_t{64} << 20;
 // A training step may take a few seconds, and its memory should still be there for the next one.
 constexpr Duration kIdleTime = 10s;
 constexpr Duration kTimeoutWhenFull = 100ms;
@@ -122,12 +124,13 @@ void Pool::close() {
 
 std::vector<Pool::Need> Pool::needs_of(Purpose purpose, std::span<const Wanted> wanted) {
   std::vector<Need> needs(wanted.size());
-  std::map<Gpu*, std::size_t> large_from_here;
+  std::map<Segment::Kind, std::size_t> from_here;
   for (std::size_t i = wanted.size(); i-- != 0;) {
     const auto [gpu, size] = wanted[i];
     const bool large = size >= kLargeRange;
-    needs[i] = {
-        {gpu, purpose, large}, padded(size), large ? large_from_here[gpu] += padded(size) : kSmallSegment};
+    const Segment::Kind kind{gpu, purpose, large};
+    const std::size_t rest = from_here[kind] += padded(size);
+    needs[i] = {kind, padded(size), large ? rest : std::clamp(rest, kSmallSegment, kLargestSmallSegment)};
   }
   return needs;
 }

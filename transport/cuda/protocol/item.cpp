@@ -1,5 +1,7 @@
 #include "transport/cuda/protocol/item.h"
 
+#include <map>
+
 #include <fmt/core.h>
 
 #include "transport/cuda/memory/gather.h"
@@ -11,6 +13,11 @@ namespace {
 // A GPU copies aligned memory faster. Even an empty item gets an address.
 std::size_t spilled_size(const Item& item) noexcept { return core::round_up(item.size + 1, 256); }
 
+void copy_alone(const Item& item, std::byte* to, Stream stream) {
+  if (item.view != nullptr) return gather(*item.view, to, *item.gpu, stream);
+  if (item.size != 0) item.gpu->copy(to, item.data, item.size, stream);
+}
+
 }  // namespace
 
 bool Copier::copy_on_gpu(std::span<Item* const> items) {
@@ -18,10 +25,23 @@ bool Copier::copy_on_gpu(std::span<Item* const> items) {
   for (const Item* item : items) wanted.push_back({item->gpu, item->size});
   const auto ranges = pool_.allocate_if_room(purpose_, wanted);
   if (!ranges) return false;
+  std::map<Gpu*, std::vector<core::DeviceCopy>> copies;
   for (std::size_t i = 0; i != items.size(); ++i) {
+    Item& item = *items[i];
     const std::shared_ptr<Range>& range = (*ranges)[i];
-    queue(*items[i], range->data(), range, purpose_ == Purpose::staging ? range.get() : nullptr);
+    Stream stream = keep_both_ends(item, range);
+    if (item.view == nullptr && !item.is_spilled) {
+      copies[item.gpu].push_back({range->data(), item.data, item.size});
+    } else {
+      copy_alone(item, range->data(), stream);
+    }
+    item = {.gpu = item.gpu,
+            .data = range->data(),
+            .size = item.size,
+            .owner = range,
+            .range = purpose_ == Purpose::staging ? range.get() : nullptr};
   }
+  for (const auto& [gpu, own] : copies) gpu->copy_all(own, stream_of_(*gpu));
   return true;
 }
 
@@ -43,23 +63,18 @@ void Copier::spill(std::span<Item* const> items) {
   const std::shared_ptr<std::byte> memory = allocate_spill(*items.front()->gpu, total);
   std::byte* next = memory.get();
   for (Item* item : items) {
-    queue(*item, std::exchange(next, next + spilled_size(*item)), memory, nullptr);
-    item->is_spilled = true;
+    std::byte* const to = std::exchange(next, next + spilled_size(*item));
+    copy_alone(*item, to, keep_both_ends(*item, memory));
+    *item = {.gpu = item->gpu, .data = to, .size = item->size, .owner = memory, .is_spilled = true};
   }
 }
 
-void Copier::queue(Item& item, std::byte* to, std::shared_ptr<const void> owner, const Range* range) {
-  Gpu& gpu = *item.gpu;
-  Stream stream = stream_of_(gpu);
-  copied_.cover(gpu, stream);
+Stream Copier::keep_both_ends(const Item& item, const std::shared_ptr<const void>& target) {
+  Stream stream = stream_of_(*item.gpu);
+  copied_.cover(*item.gpu, stream);
   copied_.keep(item.owner);
-  copied_.keep(owner);
-  if (item.view != nullptr) {
-    gather(*item.view, to, gpu, stream);
-  } else if (item.size != 0) {
-    gpu.copy(to, item.data, item.size, stream);
-  }
-  item = {.gpu = &gpu, .data = to, .size = item.size, .owner = std::move(owner), .range = range};
+  copied_.keep(target);
+  return stream;
 }
 
 }  // namespace tensorcall::transport::cuda

@@ -51,7 +51,7 @@ class Copier {
 
  private:
   void spill(std::span<Item* const> items);
-  void queue(Item& item, std::byte* to, std::shared_ptr<const void> owner, const Range* range);
+  Stream keep_both_ends(const Item& item, const std::shared_ptr<const void>& target);
 
   Pool& pool_;
   const Purpose purpose_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <map>
 
 #include "transport/cuda/memory/direct_buffer.h"
 #include "transport/cuda/memory/memory.h"
@@ -11,9 +12,12 @@ namespace {
 
 class Transit final : public core::InTransit {
  public:
-  Transit(Buffer memory, Gpu& target) noexcept : memory_(std::move(memory)), target_(target) {}
+  // `memory` keeps the bytes, and perhaps others.
+  Transit(Buffer memory, Gpu& target, bool is_on_target) noexcept
+      : memory_(std::move(memory)), target_(target), is_on_target_(is_on_target) {}
 
   Device destination() const noexcept override { return Device::cuda(target_.index()); }
+  bool is_at_destination() const noexcept override { return is_on_target_; }
   void use_on(void* stream) override {
     if (!memory_.device().is_cpu()) static_cast<Memory*>(memory_.storage())->use_on(stream);
   }
@@ -22,6 +26,7 @@ class Transit final : public core::InTransit {
  private:
   const Buffer memory_;
   Gpu& target_;
+  const bool is_on_target_;
 };
 
 std::exception_ptr on_the_receiver(const std::exception& error) {
@@ -29,6 +34,45 @@ std::exception_ptr on_the_receiver(const std::exception& error) {
 }
 
 }  // namespace
+
+// The buffers of a frame, by their index. A receiver that copies them out drops them all together, so those
+// on one GPU share their Memory, and the event that ends it.
+class PendingTensors::Landed {
+ public:
+  explicit Landed(bool copies_out) noexcept : copies_out_(copies_out) {}
+
+  void add(std::uint32_t index, Buffer buffer) { buffers_.emplace_back(index, std::move(buffer)); }
+
+  // These two are for a buffer that was neither given nor shared.
+  void add_copy(std::uint32_t index, std::span<std::byte> bytes, Memory::Tenancy tenancy, bool is_on_target) {
+    if (!copies_out_) return add(index, Memory::buffer(bytes.data(), bytes.size(), std::move(tenancy)));
+    Gpu& gpu = tenancy.gpu;
+    auto& [leases, memory] = shared_[&gpu];
+    if (!leases) {
+      leases = std::make_shared<Leases>();
+      memory = Memory::buffer(nullptr, 0, {leases, gpu, tenancy.stream});
+    }
+    leases->push_back(std::move(tenancy.lease));
+    add(index,
+        {bytes.data(), bytes.size(), detail::make_ref<Transit>(memory, gpu, is_on_target), memory.device()});
+  }
+  void add_copy_on_host(std::uint32_t index, const Buffer& bytes, Gpu* target) {
+    if (!copies_out_ || target == nullptr) return add(index, bytes);
+    add(index,
+        {bytes.data(), bytes.size(), detail::make_ref<Transit>(bytes, *target, false), bytes.device()});
+  }
+
+  void move_to(Frame& frame) noexcept {
+    for (auto& [index, buffer] : buffers_) frame.parts[index].buffer = std::move(buffer);
+  }
+
+ private:
+  using Leases = std::vector<std::shared_ptr<const void>>;
+
+  const bool copies_out_;
+  std::vector<std::pair<std::uint32_t, Buffer>> buffers_;
+  std::map<Gpu*, std::pair<std::shared_ptr<Leases>, Buffer>> shared_;
+};
 
 void PendingTensors::add_streamed(const Entry& entry, const Route& route) {
   streamed_.push_back({entry.index, streamed_bytes_, entry.size, route.target});
@@ -137,10 +181,14 @@ std::exception_ptr PendingTensors::copy_slice(std::uint64_t offset, const Lent& 
     Fence copied;
     copied.cover(gpu, gpu.uploads());
     copied.keep(slice.loan);
+    std::vector<core::DeviceCopy> within_gpu;
     for_each_stretch(offset, {data, slice.entry.size},
-                     [&](const Streamed& /*buffer*/, std::byte* to, const std::byte* from, std::size_t size) {
-                       gpu.copy(to, from, size, gpu.uploads());
+                     [&](const Streamed& buffer, std::byte* to, const std::byte* from, std::size_t size) {
+                       buffer.range&& buffer.target == &gpu&& slice.is_on_target
+                           ? within_gpu.push_back({to, from, size})
+                           : gpu.copy(to, from, size, gpu.uploads());
                      });
+    gpu.copy_all(within_gpu, gpu.uploads());
     copied.record();
     copied.wait();
     return nullptr;
@@ -161,16 +209,10 @@ void PendingTensors::fail(std::exception_ptr error) noexcept {
 void PendingTensors::land(Frame& frame) {
   if (error_) std::rethrow_exception(error_);
   CurrentStreams streams(config_->find_stream);
-  Landed landed;
+  Landed landed(config_->copies_out);
   land_lent(streams, landed);
   land_streamed(streams, landed);
-  for (auto& [index, buffer] : landed) frame.parts[index].buffer = std::move(buffer);
-}
-
-// For a buffer that was neither given nor shared.
-Buffer PendingTensors::as_copy(Buffer buffer, Gpu& target) const {
-  if (!config_->copies_out) return buffer;
-  return {buffer.data(), buffer.size(), detail::make_ref<Transit>(buffer, target), buffer.device()};
+  landed.move_to(frame);
 }
 
 // The sender's event had passed before the frame left, so there is nothing to wait for.
@@ -191,13 +233,14 @@ void PendingTensors::land_lent(CurrentStreams& streams, Landed& landed) const {
     std::byte* data = buffer.block->address(target, access) + entry.offset;
     Stream stream = streams.on(target);
     if (stays(buffer)) {
-      const Buffer memory = Memory::buffer(data, entry.size, {buffer.loan, target, stream, access});
-      const bool is_handed_over = entry.path == CudaPath::given || entry.path == CudaPath::shared;
-      landed.emplace_back(entry.index, is_handed_over ? memory : as_copy(memory, target));
+      const Memory::Tenancy tenancy{buffer.loan, target, stream, access};
+      entry.path == CudaPath::given || entry.path == CudaPath::shared
+          ? landed.add(entry.index, Memory::buffer(data, entry.size, tenancy))
+          : landed.add_copy(entry.index, {data, entry.size}, tenancy, buffer.is_on_target);
       continue;
     }
     const std::shared_ptr<const Range> own = std::move(*range++);
-    landed.emplace_back(entry.index, Memory::buffer(own->data(), entry.size, {own, target, stream}));
+    landed.add(entry.index, Memory::buffer(own->data(), entry.size, {own, target, stream}));
     copied.cover(target, stream);
     copied.keep(buffer.loan);
     if (entry.size != 0) target.copy(own->data(), data, entry.size, stream);
@@ -208,13 +251,12 @@ void PendingTensors::land_streamed(CurrentStreams& streams, Landed& landed) cons
   const Gpu* waiting = nullptr;
   for (const auto& [index, offset, size, target, range, on_host] : streamed_) {
     if (!range) {
-      landed.emplace_back(index, target != nullptr ? as_copy(on_host, *target) : on_host);
+      landed.add_copy_on_host(index, on_host, target);
       continue;
     }
     Stream stream = streams.on(*target);
     if (std::exchange(waiting, target) != target) uploaded_.precede(*target, stream);
-    landed.emplace_back(index,
-                        as_copy(Memory::buffer(range->data(), size, {range, *target, stream}), *target));
+    landed.add_copy(index, {range->data(), size}, {range, *target, stream}, true);
   }
 }
 

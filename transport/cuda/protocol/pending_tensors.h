@@ -68,7 +68,7 @@ class PendingTensors final : public core::Arriving {
     Buffer on_host;
   };
 
-  using Landed = std::vector<std::pair<std::uint32_t, Buffer>>;
+  class Landed;
 
   template <class Work>
   void unless_failed(Work work);
@@ -76,7 +76,6 @@ class PendingTensors final : public core::Arriving {
   void for_each_stretch(std::uint64_t offset, std::span<const std::byte> bytes, Visit visit) const;
   std::vector<Pool::Wanted> wanted() const;
   void occupy(std::vector<std::shared_ptr<Range>> ranges);
-  Buffer as_copy(Buffer buffer, Gpu& target) const;
   void land_lent(CurrentStreams& streams, Landed& landed) const;
   void land_streamed(CurrentStreams& streams, Landed& landed) const;
 

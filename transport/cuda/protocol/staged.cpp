@@ -154,6 +154,7 @@ void Staged::open_window() {
   for (const Item& item : items_) size += item.range == nullptr ? item.size : 0;
   if (size == 0 || streams_.size() != 1) return;
   Gpu& gpu = *lane().first;
+  gpu.prepare_for_copies(items_.size());
   const Pool::Wanted wanted{&gpu, window_bytes(gpu)};
   if (const auto ranges = pool_->allocate_if_room(Purpose::staging, {&wanted, 1})) {
     const std::shared_ptr<Range>& range = ranges->front();

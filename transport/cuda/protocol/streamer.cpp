@@ -157,6 +157,7 @@ bool Streamer::find_room(Transfer& transfer, Piece& piece) {
 void Streamer::copy(Transfer& transfer, Piece& piece) {
   const bool is_slice = piece.slice.owner != nullptr;
   std::span<std::byte> room = is_slice ? std::span(piece.slice.data, piece.slice.size) : piece.bytes.bytes();
+  std::vector<core::DeviceCopy> within_gpu;
   while (!room.empty()) {
     Item& item = transfer.items.front();
     Gpu& gpu = *item.gpu;
@@ -164,16 +165,19 @@ void Streamer::copy(Transfer& transfer, Piece& piece) {
     piece.copied.cover(gpu, gpu.downloads());
     piece.copied.keep(item.owner);
     piece.reads_borrowed |= item.is_borrowed;
-    if (is_slice) {
+    if (!is_slice) {
+      gpu.download(room.data(), item.data, size);
+    } else if (item.is_spilled) {
       gpu.copy(room.data(), item.data, size, gpu.downloads());
     } else {
-      gpu.download(room.data(), item.data, size);
+      within_gpu.push_back({room.data(), item.data, size});
     }
     room = room.subspan(size);
     item.data += size;
     item.size -= size;
     if (item.size == 0) transfer.items.pop_front();
   }
+  if (is_slice) piece.slice.gpu->copy_all(within_gpu, piece.slice.gpu->downloads());
   piece.copied.record();
 }
 

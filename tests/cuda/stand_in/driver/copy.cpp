@@ -1,11 +1,16 @@
-// Copies and fills. They are checked when they are queued, and touch the memory when they run.
+// Copies, fills and the library's kernel. They are checked when they are queued, and touch the memory when
+// they run.
 #include <algorithm>
 #include <cstring>
+#include <span>
+#include <string_view>
+#include <tuple>
 #include <vector>
 
 #include "addresses.h"
 #include "capture.h"
 #include "counts.h"
+#include "machine.h"
 #include "stream.h"
 
 namespace stand_in {
@@ -95,6 +100,7 @@ void copy(End target, End source, Shape shape, CUstream handle, Call call = Call
   const auto [low, high] = std::minmax(target.address, source.address);
   insist(high - low >= shape.width, "the source and the destination overlap");
   if (captures_work(*stream)) return;
+  ++counts.copy_calls;
   count_copy(to.memory, from.memory, shape.width * shape.height);
 
   if (from.memory == Memory::pageable) {
@@ -143,9 +149,63 @@ void fill(CUdeviceptr address, Element value, std::size_t count, CUstream handle
   stream->queue(std::move(work));
 }
 
+// An entry of the argument of the kernel `copy_all`, the only one that is known here.
+struct KernelCopy {
+  CUdeviceptr to;
+  CUdeviceptr from;
+  std::size_t size;
+};
+
+// A module and its function are both the address of their context.
+void copy_all(CUfunction function, std::span<const KernelCopy> copies, CUstream handle) {
+  require(static_cast<void*>(function) == &current_context(), CUDA_ERROR_INVALID_HANDLE,
+          "the function is another context's");
+  const auto stream = stream_of(handle);
+  Work work;
+  std::vector<std::tuple<Rows, Rows, Shape>> resolved;
+  for (const auto& [to, from, size] : copies) {
+    const auto reach = [&, shape = Shape{size}](CUdeviceptr address, CUmemAccess_flags needed) {
+      return resolve(device(address), shape, stream->context.gpu, needed, work);
+    };
+    resolved.emplace_back(reach(to, CU_MEM_ACCESS_FLAGS_PROT_READWRITE),
+                          reach(from, CU_MEM_ACCESS_FLAGS_PROT_READ), Shape{size});
+  }
+  if (captures_work(*stream)) return;
+  ++counts.copy_calls;
+  for (const KernelCopy& each : copies) counts.copied_bytes += each.size;
+  work.run = [resolved] {
+    for (const auto& [to, from, shape] : resolved) copy_rows(to, from, shape);
+  };
+  stream->queue(std::move(work));
+}
+
 }  // namespace
 
 extern "C" {
+
+CUresult cuModuleLoadData(CUmodule* module, const void* /*image*/) {
+  return enter([&] {
+    refuse_if_unsafe();
+    require(machine().has_compiler, CUDA_ERROR_JIT_COMPILER_NOT_FOUND);
+    *module = reinterpret_cast<CUmodule>(&current_context());
+  });
+}
+
+CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name) {
+  return enter([&] {
+    require(std::string_view(name) == "copy_all", CUDA_ERROR_NOT_FOUND);
+    *hfunc = reinterpret_cast<CUfunction>(hmod);
+  });
+}
+
+CUresult cuLaunchKernel(CUfunction f, unsigned columns, unsigned rows, unsigned /*gridDimZ*/,
+                        unsigned /*blockDimX*/, unsigned /*blockDimY*/, unsigned /*blockDimZ*/,
+                        unsigned /*sharedMemBytes*/, CUstream stream, void** parameters, void** /*extra*/) {
+  return enter([&] {
+    require(columns != 0 && rows != 0, CUDA_ERROR_INVALID_VALUE, "the grid is empty");
+    copy_all(f, {static_cast<const KernelCopy*>(parameters[0]), rows}, stream);
+  });
+}
 
 CUresult cuMemcpyAsync(CUdeviceptr dst, CUdeviceptr src, std::size_t count, CUstream stream) {
   return enter([&] { copy(unified(dst), unified(src), {count}, stream); });

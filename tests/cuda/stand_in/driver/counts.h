@@ -17,6 +17,7 @@ struct Counts {
   Count pageable_bytes;  // those of host_bytes that were not pinned
   Count pinned_bytes;    // allocated now
   Count mapped_bytes;    // device memory that is mapped or allocated now
+  Count copy_calls;      // copies and kernels that were queued
   Count exports;
   Count imports;
   Count events;  // alive now

@@ -83,13 +83,14 @@ void read_machine() {
       .has_descriptors = std::erase(lacks, "descriptors") == 0,
       .has_import = std::erase(lacks, "import") == 0,
       .has_peer_access = std::erase(lacks, "peer_access") == 0,
+      .has_compiler = std::erase(lacks, "compiler") == 0,
       .can_create = std::erase(lacks, "create") == 0,
       .can_set_access = std::erase(lacks, "set_access") == 0,
       .ignores_event_waits = std::erase(ignores, "event_waits") != 0,
       .ignores_event_queries = std::erase(ignores, "event_queries") != 0,
   };
   insist(lacks.empty(),
-         "STAND_IN_CUDA_LACKS takes vmm, descriptors, import, peer_access, create and set_access");
+         "STAND_IN_CUDA_LACKS takes vmm, descriptors, import, peer_access, compiler, create and set_access");
   insist(ignores.empty(), "STAND_IN_CUDA_IGNORES takes event_waits and event_queries");
 }
 

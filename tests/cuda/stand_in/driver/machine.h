@@ -23,6 +23,7 @@ struct Machine {
   bool has_descriptors = true;
   bool has_import = true;
   bool has_peer_access = true;
+  bool has_compiler = true;
   bool can_create = true;
   bool can_set_access = true;
   bool ignores_event_waits = false;
