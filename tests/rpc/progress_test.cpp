@@ -173,7 +173,7 @@ class Requests final : public Source {
     is_owned_ = false;
     poller_->wake(token_);
   }
-  Duration spin_budget() const noexcept override { return 1h; }
+  Duration spin_budget() const noexcept override { return 10ms; }
 
  private:
   const std::shared_ptr<Poller> poller_ = std::make_shared<Poller>();
