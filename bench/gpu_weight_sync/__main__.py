@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Iterator
 from dataclasses import asdict
+from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
@@ -17,14 +18,14 @@ from driver.units import MIB, format_size, parse_size
 from gpu_transfer.children import OutOfTimeError, with_gpu
 from gpu_transfer.gpu import Gpu
 
-from gpu_weight_sync.contenders import CONTENDERS, LIVE
+from gpu_weight_sync.contenders import CALL, CONTENDERS, LIVE
 from gpu_weight_sync.model import Versions
 from gpu_weight_sync.report import Figures, print_figures, verdicts
 from gpu_weight_sync.trial import FLOOR, Trial
 
 DEFAULTS = {"bytes": 512 * MIB, "tensors": [300, 9216], "repeats": 3, "scale": 16}
 REHEARSAL = {"bytes": 5 * MIB, "tensors": [3, 48], "repeats": 1, "scale": 1}
-NO_HANDLES = "the stand-in has neither CUDA's IPC handles nor the kernel that copies from them"
+NO_KERNELS = "the stand-in has neither CUDA's IPC handles nor PyTorch's kernel for many copies"
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -32,6 +33,12 @@ def parse_arguments() -> argparse.Namespace:
         prog="python -m gpu_weight_sync", description="Times weight sync between two processes on one GPU."
     )
     add = parser.add_argument
+    add(
+        "--only",
+        type=list_of(str),
+        default=["*"],
+        help="patterns for the rows' names, such as 'model_sync_live*'",
+    )
     add("--bytes", type=explained(parse_size), help="the model's size (default: 512M)")
     add("--tensors", type=list_of(positive(int)), help="how many it has (default: 300,9216)")
     add("--repeats", type=positive(int), help="versions of each kind to take medians over (default: 3)")
@@ -55,11 +62,11 @@ def trials(arguments: argparse.Namespace, gpu: Gpu) -> Iterator[Trial]:
     if scale > 1:
         yield Trial(FLOOR, 1, versions, arguments.repeats, scale=scale)
     for name in CONTENDERS:
-        if gpu.is_stand_in and is_peer(name):
-            print(f"{name} is skipped: {NO_HANDLES}.", file=sys.stderr)
+        if gpu.is_stand_in and (is_peer(name) or name == CALL):
+            print(f"{name} is skipped: {NO_KERNELS}.", file=sys.stderr)
             continue
         yield from (Trial(name, tensors, versions, arguments.repeats) for tensors in arguments.tensors)
-        if scale > 1 and name in (LIVE, "torch_handles_kept"):
+        if scale > 1 and name in (LIVE, CALL, "torch_handles_kept"):
             yield Trial(name, min(arguments.tensors), versions, arguments.repeats, scale=scale)
 
 
@@ -71,6 +78,8 @@ def run(arguments: argparse.Namespace, gpu: Gpu) -> int:
     figures: Figures = {}
     failures: dict[Trial, str] = {}
     for trial in trials(arguments, gpu):
+        if not any(fnmatchcase(trial.name, pattern) for pattern in arguments.only):
+            continue
         try:
             figures[trial.name, trial.tensors] = trial.run(deadline)
         except (ProgramError, OutOfTimeError) as error:

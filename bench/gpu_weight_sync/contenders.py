@@ -16,6 +16,7 @@ from tensorcall.training import ModelSync
 
 PUBLISHER, RECEIVER = 0, 1
 LIVE = "model_sync_live"
+CALL = "plain_call"
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,12 @@ class Meeting:
     rank: int
     port: int
     token: str
+
+
+def copy(weights: Weights, model: Model) -> None:
+    torch._foreach_copy_(list(model.weights.values()), list(weights.values()))
+    # Handles must stay open until then.
+    model.synchronize()
 
 
 class Contender:
@@ -103,6 +110,22 @@ class Live(Pull):
         self.block.close()
 
 
+class Call(Pull):
+    """A plain call returns the publisher's tensors, and the receiver copies what it gets into its own."""
+
+    def __init__(self, model: Model, meeting: Meeting) -> None:
+        super().__init__(model, meeting)
+        self.agent.serve(lambda: model.weights, name="weights", serial=True)
+        self.agent.barrier()
+
+    def publish(self) -> bytes:
+        return b""
+
+    def receive(self, message: bytes) -> Counters:
+        copy(self.agent.call(PUBLISHER, "weights"), self.model)
+        return {}
+
+
 class Handles(Contender):
     """The receiver opens the publisher's tensors for each version, and copies from them."""
 
@@ -112,13 +135,8 @@ class Handles(Contender):
         return bytes(ForkingPickler.dumps(self.model.weights))
 
     def receive(self, message: bytes) -> Counters:
-        self.copy(pickle.loads(message))
+        copy(pickle.loads(message), self.model)
         return {}
-
-    def copy(self, shared: Weights) -> None:
-        torch._foreach_copy_(list(self.model.weights.values()), list(shared.values()))
-        # The handles must stay open until then.
-        self.model.synchronize()
 
 
 class KeptHandles(Handles):
@@ -135,7 +153,7 @@ class KeptHandles(Handles):
 
     def receive(self, message: bytes) -> Counters:
         self.shared = self.shared or pickle.loads(message)
-        self.copy(self.shared)
+        copy(self.shared, self.model)
         return {}
 
 
@@ -144,6 +162,7 @@ CONTENDERS: dict[str, type[Contender]] = {
     LIVE: Live,
     "model_sync": Pull,
     "model_sync_prefetch": Prefetch,
+    CALL: Call,
     "torch_handles": Handles,
     "torch_handles_kept": KeptHandles,
 }
