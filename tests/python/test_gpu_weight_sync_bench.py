@@ -42,9 +42,10 @@ def test_a_contender_brings_every_version(contender):
 
 def test_one_wrong_bit_fails_a_trial(monkeypatch):
     class Careless(Handles):
-        def copy(self, shared):
-            super().copy(shared)
+        def receive(self, message):
+            counters = super().receive(message)
             self.model.weights["layers.6.weight"].view(torch.int16)[-1] ^= 1
+            return counters
 
     monkeypatch.setitem(CONTENDERS, "careless", Careless)
     # The children's errors are to go to their log, and not to pytest.
