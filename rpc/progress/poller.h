@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "core/os/system.h"
+#include "rpc/progress/brief_mutex.h"
 #include "rpc/progress/source.h"
 
 namespace tensorcall::rpc {
@@ -61,7 +62,7 @@ class Poller {
   core::Descriptor bell_;
   core::Descriptor tick_;
 
-  std::mutex mutex_;
+  BriefMutex mutex_;
   std::unordered_map<Token, std::weak_ptr<Source>> sources_;
   Token last_token_;
   std::deque<Token> woken_;

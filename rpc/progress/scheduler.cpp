@@ -123,7 +123,8 @@ void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
 [[gnu::hot]] void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
   Worker* self = current_worker;
   const bool is_capped = &queue == &tasks_;
-  const bool is_read_here = is_capped && self != nullptr && &self->scheduler == this && self->is_polling;
+  const bool is_polling_here = self != nullptr && &self->scheduler == this && self->is_polling;
+  const bool is_read_here = is_capped && is_polling_here;
   if (is_read_here && self->is_capped && self->is_guarded && !is_place_wanted() &&
       is_short(task->run_time, *self))
     return self->own.push(std::move(task));
@@ -133,6 +134,7 @@ void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
     return task->run();
   }
   posted_ += is_capped ? 1 : 0;
+  if (is_polling_here) self->attend();
   // The first task that a worker reads is its own, and never sees the queue.
   if (is_read_here && !self->is_capped && !self->task) {
     self->count_as_poller(false);

@@ -177,21 +177,22 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Until then no task counts as short.
   std::atomic<core::Time> wary_until_{};
 
-  alignas(128) YieldingMutex mutex_;
-  ThreadPool threads_;
-  TaskQueue tasks_;
-  TaskQueue urgent_;
+  // What every task changes lies in one cache line with the lock.
+  alignas(128) BriefMutex mutex_;
   // With the places that are kept.
   int running_ = 0;
-  int waiting_ = 0;
-  // Among those two. It needs no lock.
-  std::atomic<int> ignored_{0};
-  std::uint64_t posted_ = 0;
-
   int attentive_ = 0;
+  bool has_rung_ = false;
+  std::uint64_t posted_ = 0;
+  ThreadPool threads_;
+
+  TaskQueue tasks_;
+  TaskQueue urgent_;
+  int waiting_ = 0;
+  // Among those that run or wait. It needs no lock.
+  std::atomic<int> ignored_{0};
   // The attentive workers that may spin, and that run all short tasks.
   std::vector<Worker*> spinners_;
-  bool has_rung_ = false;
   // A thread could not start since the last tick.
   bool is_short_of_threads_ = false;
   // Since when the queue has stood still for that reason.

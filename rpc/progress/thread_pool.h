@@ -12,13 +12,13 @@
 #include <mutex>
 #include <thread>
 
-#include "rpc/progress/yielding_mutex.h"
+#include "rpc/progress/brief_mutex.h"
 
 namespace tensorcall::rpc {
 
 class ThreadPool {
  public:
-  using Lock = std::unique_lock<YieldingMutex>;
+  using Lock = std::unique_lock<BriefMutex>;
   using Handle = std::list<std::thread>::iterator;
   // Returns what a new thread runs. That ends with `exit`.
   using MakeBody = std::function<std::function<void()>(Handle)>;
@@ -48,11 +48,12 @@ class ThreadPool {
   void await_exits(bool is_on_own_thread, Lock& lock);
 
  private:
-  const std::size_t most_;
-  const MakeBody make_body_;
-  std::list<std::thread> threads_;
+  // These two come first, and so share a cache line with the scheduler's lock.
   std::size_t occupied_ = 0;
   std::size_t pollers_ = 0;
+  std::list<std::thread> threads_;
+  const std::size_t most_;
+  const MakeBody make_body_;
   std::list<std::thread> exited_;
   std::condition_variable_any thread_exited_;
 };

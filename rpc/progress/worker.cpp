@@ -159,16 +159,20 @@ void Worker::poll_between_tasks(Lock& lock) {
   lock.unlock();
   Poller::Event event = scheduler.poller_->wait(kThreadIdleLife);
   if (event.kind == Kind::tick) scheduler.on_tick();
-  lock.lock();
-  attend();
-  if (event.kind == Kind::bell) scheduler.has_rung_ = false;
-  if (event.kind == Kind::timeout) return !scheduler.threads_.has_surplus();
-  lock.unlock();
+  // A connection's first task makes it attentive, which spares a turn at the lock.
+  if (event.kind != Kind::descriptor) {
+    lock.lock();
+    attend();
+    if (event.kind == Kind::bell) scheduler.has_rung_ = false;
+    if (event.kind == Kind::timeout) return !scheduler.threads_.has_surplus();
+    lock.unlock();
+  }
   is_polling = true;
   if (event.source) sources.poll_woken(std::move(event.source), event.cause);
   is_polling = false;
   now = core::Clock::now();
   lock.lock();
+  attend();
   return true;
 }
 
