@@ -23,6 +23,10 @@ using serde::Kind;
 // Copying less than this is quicker than waiting until it is written.
 constexpr std::uint64_t kCopyRatherThanWait = std::uint64_t{256} << 10;
 
+// A call with a longer timeout reads the clock only once its request is on its way, which saves time. But the
+// thread may lose its core in between, and the callee's deadline would then be the earlier one.
+constexpr Duration kShortTimeout = std::chrono::seconds(10);
+
 // It proves that the requests before it have arrived, so it overtakes none.
 constexpr std::uint64_t kFlushId = serde::function_id(detail::kFlush);
 
@@ -47,6 +51,16 @@ core::Time time_to_ask(const Call& call) noexcept {
   const bool is_for_each_item = call.items != nullptr && call.timeout == kNoTimeout;
   return CallStatuses::time_to_ask(call.deadline,
                                    is_for_each_item ? call.items->wait_timeout() : call.timeout);
+}
+
+void note_start(Call& call) noexcept {
+  if (call.timing.start == core::Time()) call.timing.start = core::Clock::now();
+}
+
+// The exact clock is read only near the deadline. A stream's callee reports an expiry by itself.
+bool is_overdue(const Call& call) noexcept {
+  return core::coarse_now() + core::kCoarseLag >= call.deadline && call.items == nullptr &&
+         core::Clock::now() >= call.deadline;
 }
 
 std::uint64_t bytes_on_host(const Frame& frame) noexcept {
@@ -297,10 +311,10 @@ void OutgoingCalls::on_open(std::uint64_t credit_bytes) {
   call.charge += charge_for(call.frame);
   call.borrows = borrows_memory(call);
   const bool at_once = may_go_now(call);
+  if (call.timeout < kShortTimeout) note_start(call);
   if (at_once) dispatch(call, call.timeout, more);
-  // Reading the clock takes a while, so it is done when the request is on its way. A one-way call may have
-  // waited for room since its start.
-  if (call.timing.start == core::Time()) call.timing.start = core::Clock::now();
+  note_start(call);
+  // A one-way call may have waited for room since its start.
   call.deadline = core::after(call.timeout, call.is_one_way() ? core::Clock::now() : call.timing.start);
   link_.engine().expect_deadline(CallStatuses::time_to_ask(call.deadline, call.timeout));
   if (at_once) {
@@ -395,14 +409,18 @@ void OutgoingCalls::on_request_written(Call& call) {
   if (call.is_one_way()) finish(take_call(call.id));
 }
 
-// The call is unknown if it has timed out.
+// The call is unknown if it has timed out. Its timer may also be late, while a handler that has given up at
+// the deadline replies at once. That reply must not pass for a result.
 [[gnu::hot]] void OutgoingCalls::on_reply(const serde::Preamble& preamble, Frame& frame) {
   Ref<MessageReferences> refs;
   if (preamble.extension_bytes != 0)
     refs = link_.references().receive(Kind::reply_references_held, preamble, frame);
   if (const auto total = receipts_.on_read(preamble.body_bytes)) link_.notify(Kind::receipt, *total);
   Call* call = calls_.find(preamble.id);
-  if (call == nullptr) return link_.after_unlock().frames.push_back(std::move(frame));
+  if (call == nullptr || is_overdue(*call)) {
+    if (call != nullptr) time_out(*call);
+    return link_.after_unlock().frames.push_back(std::move(frame));
+  }
   if (call->held) (*link_.connection())->detach(call->id);
   call->preamble = preamble;
   call->frame = std::move(frame);

@@ -199,7 +199,7 @@ TEST_P(Endings, ANestedCallIsNotSentOnceItsCallersDeadlineHasPassed) {
     EXPECT_TRUE(eventually([&] { return call.remaining() == Duration::zero(); }));
     EXPECT_NOT_RUN(TimeoutError, "is being served has timed out", group[1].call(0, "echo", 1));
     checked = true;
-    // A reply could reach the caller before a timer that is late does.
+    // The clock that this deadline comes from is coarse, so it may pass before the caller's.
     EXPECT_TRUE(eventually([&] { return is_over.load(); }));
   });
   // On a busy machine a call may expire before its handler starts.

@@ -1,17 +1,19 @@
 // A link over a connection whose frames the test delivers.
 
 #include <deque>
+#include <thread>
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
 #include "rpc/engine.h"
+#include "serde/codec.h"
 
 namespace tensorcall::rpc {
 namespace {
 
 // Receives what it has sent, the last first.
-class Backwards final : public Connection {
+class Backwards : public Connection {
  public:
   bool send(Frame& frame, bool /*more*/) override {
     Frame& copy = frames_.emplace_back(frame);
@@ -33,6 +35,17 @@ class Backwards final : public Connection {
   std::deque<Frame> frames_;
 };
 
+// Turns each request into its own reply.
+class Replying final : public Backwards {
+ public:
+  bool send(Frame& frame, bool more) override {
+    auto& kind = frame.head[offsetof(serde::Preamble, kind)];
+    if (static_cast<serde::Kind>(kind) != serde::Kind::request) return true;
+    kind = static_cast<std::byte>(serde::Kind::reply);
+    return Backwards::send(frame, more);
+  }
+};
+
 TEST(Links, TakeControlMessagesInTheOrderOfSending) {
   std::vector<std::string> messages;
   const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
@@ -45,6 +58,28 @@ TEST(Links, TakeControlMessagesInTheOrderOfSending) {
   for (int i = 0; i < 2; ++i) link->liveness().beat({}, kNoTimeout);
   EXPECT_THAT(messages, testing::ElementsAre("roster", "news", "more news"));
   engine->close("the test is over");
+}
+
+// The engine is not started, so no timer ends the call first.
+TEST(Links, TakeAReplyAsAResultOnlyUntilTheDeadline) {
+  for (const Duration timeout : {Duration(std::chrono::milliseconds(1)), Duration(std::chrono::hours(1))}) {
+    const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
+    const auto link = engine->add_link("itself", 0, {});
+    link->attach(std::make_unique<Replying>(), {});
+    const auto call = detail::make_ref<Call>(link, "echo");
+    call->timeout = timeout;
+    serde::encode(std::array{Value(7)}, {}, call->preamble, call->frame);
+    link->outgoing().call_async(*call);
+    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    for (int i = 0; i < 2; ++i) link->liveness().beat({}, kNoTimeout);
+    ASSERT_TRUE(call->ready());
+    if (timeout > std::chrono::seconds(1)) {
+      EXPECT_EQ(call->take(), Value(7));
+    } else {
+      EXPECT_THROW(call->take(), TimeoutError);
+    }
+    engine->close("the test is over");
+  }
 }
 
 }  // namespace
