@@ -11,7 +11,8 @@ target_compile_options(resources_rank PRIVATE -O1)
 
 tensorcall_test(resources
   SOURCES leftovers_test.cpp shortage_test.cpp steady_test.cpp support.cpp
-  LINKS agents_support)
+  LINKS agents_support
+  TIMEOUT 900)
 add_dependencies(resources_test resources_rank resources_starter)
 
 tensorcall_test(scale SOURCES scale_test.cpp LINKS agents_support)

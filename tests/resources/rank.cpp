@@ -4,6 +4,7 @@
 
 #include <fcntl.h>
 #include <malloc.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 
 #include <array>
@@ -35,6 +36,12 @@ Future<> watch_idly(Future<> future) {
   return future;
 }
 
+// Large blocks have mappings of their own.
+Int heap_in_use() {
+  const struct mallinfo2 heap = ::mallinfo2();
+  return static_cast<Int>(heap.uordblks + heap.hblkhd);
+}
+
 class Rank {
  public:
   explicit Rank(const Options& options) : agent_(options) {
@@ -63,7 +70,10 @@ class Rank {
     agent_.serve("throw", [] { throw std::out_of_range("as asked"); });
     agent_.serve("greet", [this] { was_greeted_ = true; });
     agent_.serve("was greeted", [this] { return was_greeted_.load(); });
-    agent_.serve("heap in use", [] { return static_cast<Int>(::mallinfo2().uordblks); });
+    agent_.serve("heap in use", heap_in_use);
+    agent_.serve("memory in use", [this] {
+      return heap_in_use() + static_cast<Int>(agent_.stats().held_bytes + agent_.stats().shared_pool_bytes);
+    });
     agent_.serve("served", [this] { return served_.load(); });
     agent_.serve("slowly",
                  [this](const Tensor&) {
@@ -220,6 +230,8 @@ class Rank {
 int main() {
   using namespace tensorcall::test;
   end_with_the_test();
+  // Where huge pages are always on, each thread's stack and heap would count as megabytes.
+  ::prctl(PR_SET_THP_DISABLE, 1, 0, 0, 0);
   auto options = tensorcall::Options::from_env();
   options.log_level = tensorcall::LogLevel::error;
   if (const Int window = setting("WINDOW")) options.credit_bytes = options.backlog_bytes = window;

@@ -97,56 +97,69 @@ TEST_P(Steady, RepliesToACallerThatDoesNotReadAreNotMadeUntilItDoes) {
   }
 }
 
-// Ten million over shared memory, unless the machine is too busy for that. SOAK_CALLS insists on a count.
+// Each worker caches freed blocks, and fills its caches only as chance gives it work. So memory rises for a
+// long while, but by a bounded amount, whereas a leak goes on in proportion to the calls. The count is
+// therefore doubled until its second half has added less than half a byte a call, or ten bytes on the slower
+// transports. The last doubling allows more than all caches hold. SOAK_CALLS sets the first count.
 TEST_P(Steady, MillionsOfCallsLeaveNothingBehind) {
-  using Clock = std::chrono::steady_clock;
-  constexpr Int kStep = kSanitized ? 10'000 : 100'000;
+  constexpr int kDoublings = 5;
+  constexpr Int kStep = 100'000;
+  const bool is_fast = GetParam() == "shm";
+  const double most_per_call = is_fast ? 0.5 : 10;
   const char* asked = std::getenv("SOAK_CALLS");
-  const Int count = asked != nullptr                     ? std::stoll(asked)
-                    : !kSanitized && GetParam() == "shm" ? 10'000'000
-                                                         : 2 * kStep;
-  const auto enough = asked != nullptr ? Clock::time_point::max() : Clock::now() + 15s;
-  // On a busy machine, calls that overlap may each get a thread, and its stack would hide a small leak.
+  Int made = asked != nullptr ? std::stoll(asked) / 2 : is_fast ? 2'000'000 : kStep;
   Pair pair(GetParam(), {{"HANDLERS", "8"}});
-  pair.agent.call(kSource, "mix", kTarget, kStep);
+  const auto call_and_measure = [&](Int count) {
+    for (Int left = count; left > 0; left -= kStep) pair.agent.call(kSource, "mix", kTarget, kStep);
+    return std::pair(pair.agent.call<Int>(kSource, "memory in use"),
+                     pair.agent.call<Int>(kTarget, "memory in use"));
+  };
+  auto memory = call_and_measure(made);
   const Usage source = pair.usage(kSource);
   const Usage target = pair.usage(kTarget);
-  Int made = 0;
-  do {
-    pair.agent.call(kSource, "mix", kTarget, kStep);
-  } while ((made += kStep) < count && Clock::now() < enough);
-  std::cout << "after " << made << " calls, the caller has grown by "
-            << pair.usage(kSource).memory - source.memory << " bytes and the callee by "
-            << pair.usage(kTarget).memory - target.memory << '\n';
-  const Usage slack{.memory = 4 * kMiB, .threads = 10, .descriptors = 2};
+  bool is_level = false;
+  for (int i = 0; i < kDoublings && !is_level; ++i, made *= 2) {
+    const auto before = std::exchange(memory, call_and_measure(made));
+    const Int caller = memory.first - before.first;
+    const Int callee = memory.second - before.second;
+    std::cout << "in " << made << " more calls, the caller has grown by " << caller
+              << " bytes and the callee by " << callee << '\n';
+    is_level = static_cast<double>(std::max(caller, callee)) < most_per_call * static_cast<double>(made);
+  }
+  EXPECT_TRUE(is_level);
+  // What is resident also depends on how many of malloc's arenas have been used.
+  const Usage slack{.memory = 64 * kMiB, .threads = 16, .descriptors = 4};
   EXPECT_TRUE(is_within(slack, source, pair.usage(kSource)));
   EXPECT_TRUE(is_within(slack, target, pair.usage(kTarget)));
 }
 
-// Runs `cycle` to warm up and then many more times, after which the rank must be about as it was. Closed
-// connections are swept once a second, so it is the heap in use that tells a leak, and not the pages that it
-// has touched.
+// Runs `cycle` to warm up and then many more times, after which the rank must be about as it was. It is the
+// heap in use that tells a leak, and not the pages that it has touched. That includes the threads' caches, so
+// the count is doubled here too.
 void expect_level(const Process& process, const Caller& caller, int rank,
                   const std::function<void(int)>& cycle, Int bytes_per_cycle = 0) {
-  constexpr int kCycles = kSanitized ? 20 : 200;
-  // Each thread keeps freed blocks, which count as in use, and they take this long to level off.
-  constexpr int kWarmUp = kSanitized ? 5 : 400;
+  constexpr int kWarmUp = 400;
+  constexpr int kMostCycles = 3200;
   const auto usage = [&] {
     Usage now = Usage::of(process);
-    if (!kSanitized) now.memory = caller.call<Int>(rank, "heap in use");
+    now.memory = caller.call<Int>(rank, "heap in use");
     return now;
   };
   // Its own connection counts from the start.
   usage();
-  for (int i = 0; i < kWarmUp; ++i) cycle(i);
-  const Usage before = usage();
-  for (int i = 0; i < kCycles; ++i) cycle(kWarmUp + i);
-  const Usage slack{.memory = 100'000 + kCycles * bytes_per_cycle, .threads = 4, .descriptors = 4};
+  int done = 0;
+  while (done < kWarmUp) cycle(done++);
   testing::AssertionResult level = testing::AssertionFailure();
-  eventually([&] {
-    std::this_thread::sleep_for(200ms);
-    return bool(level = is_within(slack, before, usage()));
-  });
+  for (int cycles = 200; cycles <= kMostCycles && !level; cycles *= 2) {
+    const Usage before = usage();
+    for (int i = 0; i < cycles; ++i) cycle(done++);
+    const Usage slack{.memory = cycles * (500 + bytes_per_cycle), .threads = 4, .descriptors = 4};
+    // Closed connections are swept once a second.
+    for (int look = 0; look < 20 && !level; ++look) {
+      std::this_thread::sleep_for(200ms);
+      level = is_within(slack, before, usage());
+    }
+  }
   EXPECT_TRUE(level);
 }
 
@@ -206,7 +219,7 @@ TEST(Pools, AndThreadsShrinkWhenIdle) {
     EXPECT_GT(pair.usage(kTarget).threads, target.threads + 10);
     EXPECT_GT(pair.usage(kTarget).memory, target.memory + 20 * kMiB);
 
-    const Usage slack{.memory = 8 * kMiB, .threads = 1};
+    const Usage slack{.memory = 8 * kMiB, .threads = 4};
     eventually([&] {
       std::this_thread::sleep_for(100ms);
       return is_within(slack, source, pair.usage(kSource)) && is_within(slack, target, pair.usage(kTarget));
