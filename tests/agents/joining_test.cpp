@@ -177,7 +177,7 @@ TEST(Joining, RepeatsOnOnePortWithoutLeakingDescriptors) {
       attend(options_for(rank, 3, port, round % 2 == 0 ? "shm" : "tcp"), round);
     }
   });
-  EXPECT_EQ(descriptors(), before);
+  EXPECT_TRUE(eventually([&] { return descriptors() <= before; })) << descriptors() << " after " << before;
 }
 
 TEST(Joining, SkipsPortsWithSilentListenersUntilNoneIsLeft) {

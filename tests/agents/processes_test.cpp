@@ -66,6 +66,8 @@ TEST_P(Processes, ExchangeAStateDict) {
 
 TEST_P(Processes, GiveBackAndForthWithoutACopyWhereMemoryCanBeMapped) {
   Job job(2, GetParam());
+  // A call that waits for its connection is let go of by a worker, which may be after its reply has come.
+  job.agent.call(1, "echo", 0);
   Tensor tensor = gift(job.agent);
   for (int i = 0; i < 10; ++i) tensor = job.agent.call<Tensor>(1, "increment", give(std::move(tensor)));
   EXPECT_TRUE(was_incremented(tensor, 10));

@@ -233,12 +233,14 @@ TEST(Relay, NothingIsKeptOnceTheRootHasGone) {
     group[rank].serve("drop", [](const Value& /*value*/) {});
     group[3].call(rank, "echo", 0);
   }
-  group[3].call_all({0, 1, 2}, "drop", Tensor(Buffer::allocate(64 << 20), DType::uint8, {64 << 20}));
-  ASSERT_TRUE(eventually([&] { return relay_of(group[2]).size() != 0; }));
+  const auto calls =
+      group[3].call_all({0, 1, 2}, "drop", Tensor(Buffer::allocate(64 << 20), DType::uint8, {64 << 20}));
+  // This thread may be held up for the whole transfer.
+  ASSERT_TRUE(eventually([&] { return relay_of(group[2]).size() != 0 || calls.back().ready(); }));
   group.destroy(3);
   for (const int rank : {0, 1, 2}) {
     EXPECT_TRUE(eventually([&] { return relay_of(group[rank]).size() == 0; }));
-    EXPECT_EQ(group[rank].stats().held_bytes, 0);
+    EXPECT_TRUE(eventually([&] { return group[rank].stats().held_bytes == 0; }));
   }
 }
 

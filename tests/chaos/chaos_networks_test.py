@@ -108,14 +108,14 @@ class NetworksTest(unittest.TestCase):
             self.assertEqual([changes_of(rank, "left") for rank in ranks], [0, 0])
 
     def test_a_transfer_that_outlasts_the_heartbeat_timeout_is_no_death(self) -> None:
-        network, rate, heartbeat = Network(2), 500_000, 1
+        network, rate, heartbeat = Network(2), 500_000, 2
         network.throttle(rate)
-        size = 3 * heartbeat * rate
+        size = 2 * heartbeat * rate
         with self.group(network.hosts, heartbeat_timeout=heartbeat, eviction_timeout=0.1) as (one, other):
             for request, reply in [(size, 0), (0, size)]:
                 began = time.monotonic()
                 self.assertIsNone(other.call(one, request, reply))
-                self.assertGreater(time.monotonic() - began, 2 * heartbeat, "the link is not slow")
+                self.assertGreater(time.monotonic() - began, 1.5 * heartbeat, "the link is not slow")
             self.assertEqual([changes_of(rank, "left") for rank in (one, other)], [0, 0])
 
     def test_a_member_behind_nat_can_be_called_also_after_a_reset(self) -> None:

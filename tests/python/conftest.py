@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+import sys
 from functools import partial
 
 import pytest
@@ -24,6 +25,13 @@ def pytest_collection():
         gc.enable()
         # Otherwise extension modules would report their frozen objects as leaks.
         atexit.register(gc.unfreeze)
+
+
+@pytest.fixture(autouse=True)
+def same_random_tensors():
+    """PyTorch seeds itself at random, so a tolerance could be missed in one run of many."""
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.manual_seed(0)
 
 
 @pytest.fixture

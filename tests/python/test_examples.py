@@ -33,7 +33,8 @@ def run_example(name, ranks, *arguments):
     ("name", "ranks", "arguments", "has_learnt"),
     [
         ("parameter_server", 3, [], lambda first, last: last < first / 4),
-        ("train_and_serve", 4, [], lambda first, last: last < first / 4),
+        # Its reader may first look when training is far along. An untrained model's loss is about 1.
+        ("train_and_serve", 4, [], lambda _, last: last < 1 / 4),
         ("split_model", 2, [], lambda first, last: last < first / 4),
         ("actor_learner", 3, [], lambda first, last: last > first + 0.25),
         ("deepfm", 3, ["--steps=75"], lambda first, last: last < first - 0.05),

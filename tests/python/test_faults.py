@@ -11,7 +11,8 @@ from support import WAIT_LIMIT, joined, meeting, output_of, with_short_timeout, 
 
 import tensorcall as tc
 
-HEARTBEAT = 1.0
+# Hundreds of threads that wait for the GIL can keep a heartbeat from a busy machine's cores for a while.
+HEARTBEAT = 3.0
 
 on_each_transport = pytest.mark.parametrize("transport", ["shm", "tcp"])
 
@@ -91,7 +92,7 @@ def test_holding_the_gil_is_not_a_death_and_deadlines_still_pass():
         gate.set()
         queued = [agent.call_async(1, "echo", n) for n in range(500)]
         with pytest.raises(tc.TimeoutError):
-            agent.with_options(timeout=3 * HEARTBEAT).call(1, "append", "expired")
+            agent.with_options(timeout=1.5 * HEARTBEAT).call(1, "append", "expired")
         # Handlers take threads up to their cap. Replies and log lines must not take one each.
         assert len(list(Path(f"/proc/{process.pid}/task").iterdir())) < 3 * 256
         assert len(agent.members()) == 2
@@ -126,7 +127,7 @@ WAITS_FOR_CANCELLATION = """
         print("started")
         while value == "late" and not tc.current_call().cancelled:
             time.sleep(0.002)
-        # A reply could reach the caller before a timer that is late does.
+        # The clock that this deadline comes from is coarse, so it may pass before the caller's.
         if value == "late" and tc.current_call().remaining is not None:
             timed_out.wait()
         return value

@@ -19,6 +19,8 @@ def gate(pair):
 
 
 def test_a_call_that_times_out_raises_that_from_its_future(pair, gate):
+    # This opens the connection, so the next call is sent before it can time out.
+    pair[0].call(1, "echo", 0)
     future = pair[0].with_options(timeout=0.01).call_async(1, "wait")
     for each in future, future.then(bool):
         with pytest.raises(tc.TimeoutError, match="may have run"):

@@ -154,8 +154,10 @@ def test_a_gift_is_copied_while_another_view_is_alive(link, keep):
 def test_an_array_is_handed_over_once_it_has_been_dropped(link):
     agent, deliver = link
     array = agent.allocate(COUNT, np.int64)
+    assert place_of(deliver(tc.give(array))[0]) != place_of(array)
+    # A worker may not yet have let go of that one.
+    array = agent.allocate(COUNT, np.int64)
     place = place_of(array)
-    assert place_of(deliver(tc.give(array))[0]) != place
     gift = tc.give(array)
     del array
     assert place_of(deliver(gift)[0]) == place

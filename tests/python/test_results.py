@@ -65,8 +65,17 @@ def test_what_is_returned_under_a_lock_is_one_version(agents, kind, style):
                     view += 1
 
     def versions():
+        seen = []
+
+        def has_seen_changes():
+            seen.append(set(np.unique(leaves(caller.call(1, "get", torch.ones(1))))))
+            return seen[-1] != seen[0]
+
         try:
-            return [set(np.unique(leaves(caller.call(1, "get", torch.ones(1))))) for _ in range(15)]
+            for _ in range(14):
+                has_seen_changes()
+            eventually(has_seen_changes)
+            return seen
         finally:
             done.set()
 
@@ -74,7 +83,6 @@ def test_what_is_returned_under_a_lock_is_one_version(agents, kind, style):
     server.serve(handler, name="get", serial="serial" in style)
     _, seen = together(train, versions)
     assert {len(each) for each in seen} == {1}
-    assert len(set.union(*seen)) > 1
 
 
 def test_a_handlers_variables_are_gone_and_its_bytearray_is_free_before_its_reply_leaves(agents):

@@ -1,6 +1,7 @@
 """What needs a process of its own. The C++ suites run over TensorPipe as over the other transports."""
 
 import os
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -57,7 +58,9 @@ def test_it_works_beside_pytorchs_own_copy():
 def test_it_is_never_chosen_unless_asked_for():
     with group() as (caller, _):
         caller.call(1, "echo", bytes(1 << 20))
-        assert not [each for each in Path("/proc/self/task").glob("*/comm") if "TP_" in each.read_text()]
+        # A thread may end while the names are read.
+        names = subprocess.run(f"cat /proc/{os.getpid()}/task/*/comm", shell=True, capture_output=True).stdout
+        assert b"tc-loop" in names and b"TP_" not in names
 
 
 def test_it_is_skipped_under_tls():

@@ -129,9 +129,11 @@ def test_running_workers_never_see_half_a_version():
     collector = MultiAsyncCollector([Sum] * 2, policy, frames_per_batch=10, weight_sync_schemes=schemes)
     try:
         seen = set()
-        for version, batch in zip(range(1, 12), collector, strict=False):
+        for version, batch in zip(range(1, 1000), collector, strict=False):
             assert not batch["action"].isnan().any()
             seen.update(batch["action"].flatten().tolist())
+            if version > 10 and len(seen) > 2:
+                break
             for half in policy.parameters():
                 half.fill_(version)
             collector.update_policy_weights_()
