@@ -18,8 +18,9 @@ if(TENSORCALL_SANITIZE)
   endforeach()
   list(APPEND environment "LD_PRELOAD=${preloaded}" PYTHONMALLOC=malloc ASAN_OPTIONS=detect_leaks=0)
   # The files that work the extension module hardest and measure no memory. PyTorch is imported only twice.
-  set(calls actors batches cancel collectives coroutine_flow errors futures references results streams)
-  set(values capture classes into numpy pickles_refused plain_data torch)
+  set(calls actors batches cancel collectives coroutine_flow errors futures references results
+            standard_futures streams)
+  set(values capture classes devices into into_borrowed numpy pickles_refused plain_data reuse torch)
   foreach(group IN ITEMS calls values)
     list(TRANSFORM ${group} REPLACE ".+" "tests/python/test_\\0.py")
     add_pytest(${group} ${pytest} ${${group}})
