@@ -175,20 +175,18 @@ void Link::finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept {
 }
 
 // The worker stands in the place of a caller, whose result never comes.
-[[gnu::hot]] Source::Found Link::sleep_on(core::Time until, const std::function<void()>& on_waking) noexcept {
+[[gnu::hot]] Source::Found Link::sleep_on(ConnectionSleep& sleep, core::Time until) noexcept {
   const detail::Pending never;
-  Ownership::Caller sleeper{never};
+  Ownership::Caller sleeper{never, sleep};
   locked([&] {
     if (!connection_ || ownership_.has_worker() || ownership_.has_caller() || ownership_.is_leased()) return;
     ownership_.take(sleeper);
-    sleeper.sleep.begin(*connection_);
+    sleep.begin(*connection_);
   });
-  const bool is_ready =
-      sleeper.sleep.is_on() && sleeper.sleep.sleep(until) == ConnectionSleep::End::descriptor_ready;
-  on_waking();
+  const bool is_ready = sleep.is_on() && sleep.sleep(until) == ConnectionSleep::End::descriptor_ready;
   Found found = Found::nothing;
   locked([&] {
-    sleeper.sleep.end();
+    sleep.end();
     ownership_.release(sleeper);
     if (is_ready && connection_) (*connection_)->on_ready();
     found = pump();

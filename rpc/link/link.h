@@ -151,7 +151,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   bool acquire(bool is_spinning) noexcept override;
   void release(bool was_silent) noexcept override;
   Duration spin_budget() const noexcept override { return workers_budget_.of(full_spin()); }
-  Found sleep_on(core::Time until, const std::function<void()>& on_waking) noexcept override;
+  Found sleep_on(ConnectionSleep& sleep, core::Time until) noexcept override;
   bool on_tick(core::Time now) noexcept override;
 
   Found move_frames();

@@ -22,7 +22,7 @@ class Ownership {
   // A thread that waits for `result`. It lies on that thread's stack.
   struct Caller {
     const detail::Pending& result;
-    ConnectionSleep sleep;
+    ConnectionSleep& sleep;
   };
 
   bool has_worker() const noexcept { return has_worker_; }

@@ -14,7 +14,8 @@ class Link;
 class Waiter {
  public:
   // `result` must be one that is finished under the link's lock.
-  Waiter(Link& link, detail::Pending& result) noexcept : link_(link), result_(result), caller_{result} {}
+  Waiter(Link& link, detail::Pending& result) noexcept
+      : link_(link), result_(result), caller_{result, sleep_} {}
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
 
@@ -34,6 +35,7 @@ class Waiter {
 
   Link& link_;
   detail::Pending& result_;
+  ConnectionSleep sleep_;
   Ownership::Caller caller_;
   Duration budget_{};
   bool has_slept_ = false;

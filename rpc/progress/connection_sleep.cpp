@@ -18,7 +18,7 @@ namespace tensorcall::rpc {
   word_ = connection.wake_word();
   if (word_) word_->store(value_ = connection.next_sleep());
   awaited_ = connection.arm_for_sleeper();
-  if (!word_ && !awaited_.now && awaited_.descriptor >= 0) {
+  if (!word_ && !alarm_ && !awaited_.now && awaited_.descriptor >= 0) {
     poller_ = connection.poller();
     alarm_ = poller_->take_alarm();
   }
@@ -47,7 +47,6 @@ namespace tensorcall::rpc {
   if (std::uint32_t own = value_; word_) word_->compare_exchange_strong(own, 0);
   if (eventfd_t ignored = 0; std::exchange(was_woken_, false) && alarm_)
     ::eventfd_read(alarm_.get(), &ignored);
-  if (alarm_) poller_->give_back(std::move(alarm_));
 }
 
 [[gnu::hot]] void ConnectionSleep::keep_armed(PolledConnection& connection) {

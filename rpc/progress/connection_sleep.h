@@ -1,4 +1,4 @@
-// One thread's sleep on a connection: on its futex if it has one, and otherwise on its descriptor. Meanwhile
+// One thread's sleeps on a connection: on its futex if it has one, and otherwise on its descriptor. Meanwhile
 // the connection wakes no worker. All calls but `sleep` need the lock that guards the connection.
 #pragma once
 
@@ -11,6 +11,13 @@ namespace tensorcall::rpc {
 class ConnectionSleep {
  public:
   enum class End : std::uint8_t { timeout, woken, descriptor_ready };
+
+  ConnectionSleep() = default;
+  ConnectionSleep(const ConnectionSleep&) = delete;
+  ConnectionSleep& operator=(const ConnectionSleep&) = delete;
+  ~ConnectionSleep() {
+    if (alarm_) poller_->give_back(std::move(alarm_));
+  }
 
   bool is_on() const noexcept { return is_on_; }
 
@@ -29,7 +36,7 @@ class ConnectionSleep {
   // It sleeps for as long as the word has this value.
   Connection::WakeWord word_;
   std::uint32_t value_ = 0;
-  // Without a word: what it polls, and an eventfd.
+  // Without a word: what it polls, and an eventfd that it keeps for the next sleep.
   Connection::Wakeup awaited_;
   core::Descriptor alarm_;
   std::shared_ptr<Poller> poller_;

@@ -12,9 +12,9 @@ void PollSet::poll_woken(std::shared_ptr<Source> source, Source::Cause cause) {
   if (found != Source::Found::nothing) candidate_ = std::move(source);
 }
 
-void PollSet::sleep_on_candidate(core::Time until, const std::function<void()>& on_waking) {
-  if (!candidate_) return on_waking();
-  const Source::Found found = candidate_->sleep_on(until, on_waking);
+void PollSet::sleep_on_candidate(ConnectionSleep& sleep, core::Time until) {
+  if (!candidate_) return;
+  const Source::Found found = candidate_->sleep_on(sleep, until);
   is_moving_bulk_ = found == Source::Found::bulk;
   if (found == Source::Found::nothing || found == Source::Found::replies) candidate_ = nullptr;
 }

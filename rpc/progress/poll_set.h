@@ -19,7 +19,7 @@ class PollSet {
   // Polls a source that it need not own.
   void poll_woken(std::shared_ptr<Source> source, Source::Cause cause);
   // As Source::sleep_on. The source stays the candidate if more requests are likely.
-  void sleep_on_candidate(core::Time until, const std::function<void()>& on_waking);
+  void sleep_on_candidate(ConnectionSleep& sleep, core::Time until);
   // Whether the source that last had traffic is not owned, and may well have more.
   bool has_candidate() const noexcept { return candidate_ != nullptr; }
   // Both end that state.

@@ -16,6 +16,8 @@ namespace {
 // Passing a shared lock from thread to thread takes several wake-ups.
 constexpr int kWakeUpsPerSharedLock = 5;
 constexpr Duration kWary = 4 * kTick;
+// A resident gives up its place only when it wakes, so it must leave this many to the others.
+constexpr int kPlacesForOthers = 64;
 
 // Each spinning worker has a caller that needs a core too.
 std::size_t half_of_the_cores() noexcept {
@@ -86,6 +88,7 @@ Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running, std::size_
 void Scheduler::expect_shared_lock() noexcept {
   short_run_ = kWakeUpsPerSharedLock * kWakeUp;
   max_spinners_ = 1;
+  shares_lock_ = true;
 }
 
 void Scheduler::start() {
@@ -128,6 +131,8 @@ void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
   if (is_read_here && self->is_capped && self->is_guarded && !is_place_wanted() &&
       is_short(task->run_time, *self))
     return self->own.push(std::move(task));
+  if (is_read_here && self->is_resident && !self->task && are_places_plenty())
+    return self->begin_in_place(std::move(task));
   Lock lock(mutex_);
   if (has_stopped_) {
     lock.unlock();
@@ -155,9 +160,16 @@ void Scheduler::announce_work() noexcept {
       (!tasks_.empty() && (is_stopping_ || (running_ < max_running_ && !is_short_of_threads_)));
   set_if_changed(has_runnable_, is_runnable);
   set_if_changed(is_place_wanted_, is_runnable || !tasks_.empty() || running_ > max_running_ || is_stopping_);
+  update_hints();
   if (!is_runnable || attentive_ != 0 || has_stopped_) return;
   if (threads_.free() == 0) start_thread();
   if (!std::exchange(has_rung_, true)) poller_->ring();
+}
+
+void Scheduler::update_hints() noexcept {
+  set_if_changed(are_places_plenty_, running_ + kPlacesForOthers <= max_running_ && !is_stopping_);
+  set_if_changed(lacks_spinners_, spinners_.size() < max_spinners_);
+  set_if_changed(has_idle_cores_, spinners_.size() + running_ <= max_spinners_);
 }
 
 bool Scheduler::has_runnable() const noexcept {
@@ -166,7 +178,8 @@ bool Scheduler::has_runnable() const noexcept {
 }
 
 int Scheduler::running_tasks() const noexcept {
-  return running_ - static_cast<int>(std::ranges::count_if(spinners_, &Worker::is_between_tasks));
+  return running_ - static_cast<int>(std::ranges::count_if(spinners_, &Worker::is_between_tasks) +
+                                     std::ranges::count_if(residents_, &Worker::is_between_tasks));
 }
 
 void Scheduler::add_to(AgentStats& stats) {
@@ -211,7 +224,8 @@ void Scheduler::observe_wait(WaitObserver* observer) noexcept {
 
 [[gnu::hot]] void Scheduler::end_soon(Next next) noexcept {
   Worker* self = Worker::of_this_thread();
-  if (self == nullptr || self->wait_depth != 0 || !std::exchange(self->has_stepped_aside, false)) return;
+  if (self == nullptr || (self->is_resident && next == Next::request)) return;
+  if (self->wait_depth != 0 || !std::exchange(self->has_stepped_aside, false)) return;
   Scheduler& scheduler = self->scheduler;
   Lock lock(scheduler.mutex_);
   if ((!self->sources.has_candidate() && next == Next::request) || !self->become_spinner()) return;
@@ -255,6 +269,12 @@ void Scheduler::begin(std::unique_ptr<Task> task, bool is_capped, Worker& self) 
   self.task = std::move(task);
   self.is_capped = is_capped;
   running_ += is_capped ? 1 : 0;
+  threads_.occupy();
+}
+
+void Scheduler::begin_place(Worker& self) noexcept {
+  self.is_capped = true;
+  ++running_;
   threads_.occupy();
 }
 

@@ -8,7 +8,8 @@
 // end.
 //
 // Between short tasks a spinner *keeps its place* among the running ones, until another task wants it. What
-// it reads meanwhile goes into a queue of its own, so that busy workers write to no shared memory.
+// it reads meanwhile goes into a queue of its own, so that busy workers write to no shared memory. A worker
+// that may not spin becomes a *resident*: it keeps its place too, and sleeps on its one connection.
 #pragma once
 
 #include <atomic>
@@ -153,9 +154,12 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept;
   void announce_work() noexcept;
   bool is_place_wanted() const noexcept { return is_place_wanted_.load(std::memory_order_relaxed); }
+  bool are_places_plenty() const noexcept { return are_places_plenty_.load(std::memory_order_relaxed); }
+  void update_hints() noexcept;
   int running_tasks() const noexcept;
   void take_task(Worker& self, Lock& lock);
   void begin(std::unique_ptr<Task> task, bool is_capped, Worker& self) noexcept;
+  void begin_place(Worker& self) noexcept;
   [[gnu::cold]] bool shed_or_begin(Worker& self, Lock& lock);
   [[gnu::noinline]] void on_tick();
 
@@ -165,15 +169,20 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   const std::shared_ptr<Poller> poller_;
   const int max_running_;
-  // These two are set before `start`.
+  // These three are set before `start`.
   Duration short_run_;
   std::size_t max_spinners_;
+  bool shares_lock_ = false;
   std::shared_ptr<core::Tracer> tracer_;
   RunTime of_continuations_;
   RunTime of_urgent_tasks_;
-  // These three are hints, which every spinner reads and which are written only when they change.
+  // These are hints, which every busy worker reads and which are written only when they change.
   std::atomic<bool> has_runnable_{false};
   std::atomic<bool> is_place_wanted_{false};
+  std::atomic<bool> are_places_plenty_{false};
+  // Whether one more worker that has a place may spin, after a short task and after a long one.
+  std::atomic<bool> lacks_spinners_{true};
+  std::atomic<bool> has_idle_cores_{true};
   // Until then no task counts as short.
   std::atomic<core::Time> wary_until_{};
 
@@ -193,6 +202,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::atomic<int> ignored_{0};
   // The attentive workers that may spin, and that run all short tasks.
   std::vector<Worker*> spinners_;
+  std::vector<const Worker*> residents_;
   // A thread could not start since the last tick.
   bool is_short_of_threads_ = false;
   // Since when the queue has stood still for that reason.

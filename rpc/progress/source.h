@@ -2,11 +2,12 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 
 #include "core/os/clock.h"
 
 namespace tensorcall::rpc {
+
+class ConnectionSleep;
 
 class Source {
  public:
@@ -34,11 +35,8 @@ class Source {
   // For how long after its last traffic the owner should poll it.
   virtual Duration spin_budget() const noexcept { return Duration::zero(); }
 
-  // A worker owns it asleep, unless it has an owner. `on_waking` comes before the poll that ends that.
-  virtual Found sleep_on(core::Time /*until*/, const std::function<void()>& on_waking) noexcept {
-    on_waking();
-    return Found::nothing;
-  }
+  // A worker owns it asleep, unless it has an owner, and then polls it.
+  virtual Found sleep_on(ConnectionSleep& /*sleep*/, core::Time /*until*/) noexcept { return Found::nothing; }
 
   // Follows Poller::add_to_tick. Returns whether it wants the next tick too.
   virtual bool on_tick(core::Time /*now*/) noexcept { return false; }

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cassert>
 
+#include "rpc/progress/connection_sleep.h"
 #include "rpc/progress/timing.h"
 
 namespace tensorcall::rpc {
@@ -45,6 +46,10 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
   while (run_task(lock) && find_task_in_place()) {
   }
   lock.lock();
+  give_up_place();
+}
+
+[[gnu::hot]] void Worker::give_up_place() noexcept {
   away_since.store(core::kNever, std::memory_order_relaxed);
   has_next_task = false;
   share_own_tasks();
@@ -71,7 +76,11 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
   } else {
     now = core::Clock::now();
   }
+  run_and_time_task();
+  return stays && is_capped && away_since.exchange(core::kNever, std::memory_order_relaxed) != core::kNever;
+}
 
+[[gnu::hot]] void Worker::run_and_time_task() {
   task->run();
   // The task forked, and this is the child, which has nothing to come back to.
   if (lineage.forked()) ::_exit(0);
@@ -81,7 +90,6 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
   replies_to_time = time >= scheduler.short_run_ ? kRepliesToTime : std::max(replies_to_time - 1, 0);
   has_stepped_aside = false;
   task.reset();
-  return stays && is_capped && away_since.exchange(core::kNever, std::memory_order_relaxed) != core::kNever;
 }
 
 // It takes no lock. Its own tasks keep it from its sources for no longer than the scheduler's would.
@@ -92,17 +100,21 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
   if (must_yield()) return false;
   if (own.empty()) {
     has_next_task = false;
-    is_polling = true;
+    is_keeping_place.store(is_polling = true, std::memory_order_relaxed);
     sources.spin(now, [&] { return !own.empty() || must_yield(); });
-    is_polling = false;
+    is_keeping_place.store(is_polling = false, std::memory_order_relaxed);
     last_poll = now;
     if (sources.empty()) sources.forget_candidate();
   }
   if (own.empty() || now - last_poll >= kUnattended) return false;
-  task = own.pop();
+  begin_in_place(own.pop());
+  return true;
+}
+
+void Worker::begin_in_place(std::unique_ptr<Task> next) noexcept {
+  task = std::move(next);
   run_time = task->run_time;
   ++own_begun;
-  return true;
 }
 
 // Returns false if there was nothing to spin on.
@@ -110,14 +122,17 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
   if (!handed.empty()) take_handed();
   if (sources.empty() && !sources.has_candidate()) return false;
   if (!sources.is_moving_bulk() && !become_spinner()) {
-    has_short_task() ? hand_over(lock) : sleep_on_source(lock);
+    const bool may_reside = scheduler.are_places_plenty();
+    if (has_short_task() && (scheduler.shares_lock_ || !may_reside)) {
+      hand_over(lock);
+    } else {
+      may_reside&& scheduler.can_spare(ThreadPool::kSparesForHandler + 1) ? reside(lock)
+                                                                          : leave_sources(lock);
+    }
     return true;
   }
   if (!scheduler.can_spare(ThreadPool::kSparesForOthers)) {
-    step_aside(lock);
-    sources.forget_candidate();
-    lock.lock();
-    attend();
+    leave_sources(lock);
     return true;
   }
   count_as_poller(true);
@@ -176,7 +191,7 @@ void Worker::poll_between_tasks(Lock& lock) {
   return true;
 }
 
-// For a worker with short tasks that may not spin. One that does so takes its sources.
+// For a worker with short tasks that may neither spin nor reside. One that spins takes its sources.
 void Worker::hand_over(Lock& lock) {
   lock.unlock();
   sources.acquire_candidate(true);
@@ -190,26 +205,44 @@ void Worker::hand_over(Lock& lock) {
   spinner.has_handed.store(true, std::memory_order_relaxed);
 }
 
-// For one with long tasks. A caller and the worker that serves it then stay together on a core, where the
-// poller would wake whichever worker slept last.
-[[gnu::hot]] void Worker::sleep_on_source(Lock& lock) {
-  const bool may_sleep = scheduler.can_spare(ThreadPool::kSparesForHandler + 1);
-  scheduler.threads_.occupy();
+// A caller and the worker that serves it stay together on a core, where the poller would wake whichever
+// worker slept last. It takes no lock between two tasks.
+[[gnu::hot]] void Worker::reside(Lock& lock) {
+  scheduler.begin_place(*this);
+  scheduler.residents_.push_back(this);
+  is_resident = true;
   step_aside(lock);
-  if (!may_sleep) sources.forget_candidate();
-  const auto on_waking = [&] {
-    const Lock held(scheduler.mutex_);
-    scheduler.threads_.vacate();
-    attend();
-    is_polling = true;
-  };
-  sources.sleep_on_candidate(now + kSleepOnSource, on_waking);
-  is_polling = false;
-  now = core::Clock::now();
+  for (ConnectionSleep sleep; is_resident;) {
+    is_keeping_place.store(is_polling = true, std::memory_order_relaxed);
+    sources.sleep_on_candidate(sleep, now + kSleepOnSource);
+    is_keeping_place.store(is_polling = false, std::memory_order_relaxed);
+    now = core::Clock::now();
+    if (!task || !may_go_on_residing()) break;
+    has_stepped_aside = true;
+    run_and_time_task();
+  }
   lock.lock();
+  std::erase(scheduler.residents_, this);
+  task ? attend() : give_up_place();
 }
 
-void Worker::attend() noexcept { scheduler.attentive_ += std::exchange(is_attentive, true) ? 0 : 1; }
+bool Worker::may_go_on_residing() const noexcept {
+  if (!is_resident || (has_short_task() && scheduler.shares_lock_)) return false;
+  return !(has_short_task() ? scheduler.lacks_spinners_ : scheduler.has_idle_cores_)
+              .load(std::memory_order_relaxed);
+}
+
+void Worker::leave_sources(Lock& lock) {
+  step_aside(lock);
+  sources.forget_candidate();
+  lock.lock();
+  attend();
+}
+
+void Worker::attend() noexcept {
+  scheduler.attentive_ += std::exchange(is_attentive, true) ? 0 : 1;
+  is_resident = false;
+}
 
 bool Worker::become_spinner() {
   if (is_spinner || scheduler.spinners_.size() == scheduler.max_spinners_) return is_spinner;
@@ -219,6 +252,7 @@ bool Worker::become_spinner() {
     return false;
   attend();
   scheduler.spinners_.push_back(this);
+  scheduler.update_hints();
   return is_spinner = true;
 }
 
@@ -236,6 +270,7 @@ void Worker::stop_attending() noexcept {
   is_guarded = false;
   away_since.store(core::kNever, std::memory_order_relaxed);
   share_own_tasks();
+  scheduler.update_hints();
 }
 
 // They were read while the scheduler's queue was empty, so they come before all that is there.

@@ -33,20 +33,23 @@ struct Worker {
   void count_as_poller(bool does) noexcept;
   void take_handed();
   void share_own_tasks() noexcept;
+  void give_up_place() noexcept;
   // A hint, for any thread.
-  bool is_between_tasks() const noexcept {
-    return is_capped && away_since.load(std::memory_order_relaxed) == core::kNever;
-  }
+  bool is_between_tasks() const noexcept { return is_keeping_place.load(std::memory_order_relaxed); }
 
   // The steps of `work`.
   void run(Lock& lock);
   bool run_task(Lock& lock);
+  void run_and_time_task();
   bool find_task_in_place();
+  void begin_in_place(std::unique_ptr<Task> next) noexcept;
   bool spin(Lock& lock);
   [[gnu::noinline]] void poll_between_tasks(Lock& lock);
   bool sleep(Lock& lock);
   [[gnu::noinline]] void hand_over(Lock& lock);
-  [[gnu::noinline]] void sleep_on_source(Lock& lock);
+  [[gnu::noinline]] void reside(Lock& lock);
+  void leave_sources(Lock& lock);
+  bool may_go_on_residing() const noexcept;
   bool has_short_task() const noexcept { return scheduler.is_short(run_time, *this); }
 
   Scheduler& scheduler;
@@ -55,7 +58,7 @@ struct Worker {
   core::Time now = core::Clock::now();
   // While it is away, the scheduler's lock guards these three.
   PollSet sources;
-  // The short tasks that it has read while it had a place, and how many of those it has begun.
+  // The short tasks that it has read while it had a place, and how many tasks it has begun in that place.
   TaskQueue own;
   std::uint64_t own_begun = 0;
   bool is_polling = false;
@@ -67,6 +70,8 @@ struct Worker {
   // It has a place. This is written under the scheduler's lock.
   bool is_capped = false;
   bool has_next_task = false;
+  // Becoming attentive ends this. Only its own thread does that.
+  bool is_resident = false;
   // It did so before the task began.
   bool has_stepped_aside = false;
   // For how many more tasks it times their replies, and what that of this one has taken.
@@ -85,6 +90,7 @@ struct Worker {
   // When it left its sources for a short task. Whichever of it and the tick first puts back kNever has them
   // then. Release and acquire: that passes them on to the tick.
   std::atomic<core::Time> away_since{core::kNever};
+  std::atomic<bool> is_keeping_place{false};
   // It will be back as soon as it has a core. A hint.
   std::atomic<bool> is_replying{false};
   // Sources that other workers have passed on. Under the lock, and the flag is a hint.

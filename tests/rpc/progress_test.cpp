@@ -58,7 +58,8 @@ class Owners : public testing::Test {
 
   Ownership ownership;
   detail::Pending result;
-  Ownership::Caller caller{result};
+  ConnectionSleep sleep;
+  Ownership::Caller caller{result, sleep};
   core::Time now = core::Time() + 1h;
 
  private:
