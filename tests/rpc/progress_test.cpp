@@ -1,4 +1,6 @@
 // Who owns a connection, and for how long it spins. The tests supply the time.
+#include <latch>
+
 #include <gtest/gtest.h>
 
 #include "rpc/link/ownership.h"
@@ -230,6 +232,65 @@ TEST(KeptPlace, TasksThatWereReadWithOneThatBlocksRunWithoutIt) {
   requests->stop();
   EXPECT_TRUE(comes_true([&] { return requests->scheduler().activity_if_idle().has_value(); }));
   requests->scheduler().stop();
+}
+
+// Nobody can spin on it. It has a slow request at each wake-up, until a worker that has served some sleeps on
+// it.
+class Sleepy final : public Source {
+ public:
+  Sleepy(Poller& poller, Scheduler& scheduler, std::latch& gate)
+      : poller_(poller), scheduler_(scheduler), gate_(gate) {}
+
+  Found poll(Cause /*cause*/) noexcept override {
+    ++posted;
+    scheduler_.post(detail::make_task([] { std::this_thread::sleep_for(200us); }));
+    return Found::requests;
+  }
+  bool acquire(bool /*is_spinning*/) noexcept override {
+    poller_.wake(token);
+    return false;
+  }
+  Found sleep_on(ConnectionSleep& /*sleep*/, core::Time /*until*/) noexcept override {
+    if (posted < 20) return poll(Cause::woken);
+    is_slept_on = true;
+    gate_.wait();
+    return Found::nothing;
+  }
+
+  std::atomic<Poller::Token> token = 0;
+  std::atomic<int> posted = 0;
+  std::atomic<bool> is_slept_on = false;
+
+ private:
+  Poller& poller_;
+  Scheduler& scheduler_;
+  std::latch& gate_;
+};
+
+TEST(KeptPlace, OfAResidentIsNoRunningHandlerAndItsTasksAreCounted) {
+  // More than there can be spinners.
+  std::vector<std::shared_ptr<Sleepy>> sources(std::thread::hardware_concurrency() + 2);
+  std::latch gate(1);
+  const auto poller = std::make_shared<Poller>();
+  const auto scheduler = std::make_shared<Scheduler>(poller, static_cast<int>(10 * sources.size()) + 100);
+  scheduler->start();
+  for (auto& source : sources) {
+    source = std::make_shared<Sleepy>(*poller, *scheduler, gate);
+    poller->wake(source->token = poller->add(source));
+  }
+  EXPECT_TRUE(comes_true([&] {
+    AgentStats stats;
+    scheduler->add_to(stats);
+    return stats.running_handlers == 0 &&
+           std::ranges::all_of(sources, [](const auto& source) { return source->is_slept_on.load(); });
+  }));
+  gate.count_down();
+  std::optional<std::uint64_t> activity;
+  EXPECT_TRUE(comes_true([&] { return (activity = scheduler->activity_if_idle()).has_value(); }));
+  int posted = 0;
+  for (const auto& source : sources) posted += source->posted;
+  EXPECT_EQ(activity, posted);
+  scheduler->stop();
 }
 
 TEST(SpinBudget, HalvesAfterEachSleepAndIsRestoredByASuccess) {
