@@ -50,20 +50,19 @@ void SnapshotBuilder::add(const TensorDict& bucket) {
     }
   };
   Jobs on_device;
-  Jobs on_host;
-  for (const Job& job : jobs)
-    (job.old != nullptr && weights.is_computed_on(job.place) ? on_device : on_host).add(job);
+  for (const Job& job : jobs) {
+    if (job.old != nullptr && weights.is_computed_on(job.place)) on_device.add(job);
+  }
   const auto base_of = [&](std::size_t i) { return (*on_device.jobs[i]->old)->bytes(); };
-  weights.compare(on_device.places, base_of, [&](std::size_t i, std::optional<Bytes> delta) {
-    delta ? patch(*on_device.jobs[i], base_of(i), std::move(*delta)) : on_host.add(*on_device.jobs[i]);
+  weights.compare(on_device.places, base_of, [&](std::size_t i, Bytes delta) {
+    patch(*on_device.jobs[i], base_of(i), std::move(delta));
   });
-  weights.share_out(on_host.places, [&](Weights& own, std::size_t first, std::size_t end) {
-    SparseEncoder encoder;
-    own.read(std::span(on_host.places).subspan(first, end - first),
-             [&](std::size_t i, std::span<const std::byte> now) {
-               const Job& job = *on_host.jobs[first + i];
-               take(job, own.tensor(job.place).dtype(), now, encoder);
-             });
+  Jobs on_host;
+  for (const Job& job : jobs) {
+    if (!next_->chunks[job.slot]) on_host.add(job);
+  }
+  weights.scan(on_host.places, [&](std::size_t i, std::span<const std::byte> now, SparseEncoder& encoder) {
+    take(*on_host.jobs[i], weights.tensor(on_host.jobs[i]->place).dtype(), now, encoder);
   });
 }
 

@@ -39,7 +39,12 @@ void apply(const Encoded& data, DType dtype, std::span<std::byte> block) {
 }
 
 // A delta of several versions may name a byte twice, and a device would then write only one of the two.
-Flips merged(std::vector<std::pair<std::int64_t, std::uint8_t>> listed) {
+Flips flips_of(const Bytes& delta, std::size_t block_size, std::size_t origin) {
+  std::vector<std::pair<std::int64_t, std::uint8_t>> listed;
+  listed.reserve(delta.size() / 2);
+  for_each_flip(delta, block_size, [&](std::size_t at, std::uint8_t bits) {
+    if (bits != 0) listed.emplace_back(origin + at, bits);
+  });
   if (!std::ranges::is_sorted(listed)) std::ranges::sort(listed);
   Flips flips;
   for (const auto& [position, bits] : listed) {
@@ -50,6 +55,15 @@ Flips merged(std::vector<std::pair<std::int64_t, std::uint8_t>> listed) {
     flips.bits.back() ^= bits;
   }
   return flips;
+}
+
+Flips joined(std::span<const Flips> parts) {
+  Flips all;
+  for (const auto& [positions, bits] : parts) {
+    all.positions.insert(all.positions.end(), positions.begin(), positions.end());
+    all.bits.insert(all.bits.end(), bits.begin(), bits.end());
+  }
+  return all;
 }
 
 }  // namespace
@@ -74,6 +88,14 @@ void Weights::share_out(Places places, const std::function<void(Weights&, std::s
   in_parallel(places.size(), model_.accelerator ? 0 : bytes, [&](std::size_t first, std::size_t end) {
     Weights own = *this;
     work(own, first, end);
+  });
+}
+
+template <class Work>
+void Weights::share_out(const Batch& batch, Work work) {
+  in_parallel(batch.offsets.size(), batch.merged.size, [&](std::size_t first, std::size_t end) {
+    SparseEncoder encoder;
+    for (std::size_t i = first; i != end; ++i) work(batch.first + i, batch.offsets[i], encoder);
   });
 }
 
@@ -122,6 +144,24 @@ void Weights::read(Places places, const Visit& visit) {
       });
 }
 
+void Weights::scan(
+    Places places,
+    const std::function<void(std::size_t, std::span<const std::byte>, SparseEncoder&)>& visit) {
+  share_out(places, [&](Weights& own, std::size_t first, std::size_t end) {
+    const Places part = places.subspan(first, end - first);
+    const auto on_device = [&](const Batch& batch) {
+      const std::span window = model_.accelerator->window(batch.merged.size);
+      model_.accelerator->read(batch.merged);
+      share_out(batch, [&](std::size_t index, std::size_t at, SparseEncoder& encoder) {
+        visit(first + index, window.subspan(at, size_of(*part[index])), encoder);
+      });
+    };
+    own.in_batches(
+        part, [&](std::size_t index) { visit(first + index, own.read_on_host(*part[index]), own.encoder_); },
+        on_device);
+  });
+}
+
 std::vector<Digest> Weights::digests(Places places) {
   std::vector<Digest> found(places.size());
   share_out(places, [&](Weights& own, std::size_t first, std::size_t end) {
@@ -158,9 +198,7 @@ void Weights::write(std::vector<Write> writes) {
       own.in_batches(
           Places(places).subspan(first, end - first),
           [&](std::size_t index) { own.write_on_host(part[index]); },
-          [&](const Batch& batch) {
-            own.write_on_device(batch, part.subspan(batch.first, batch.offsets.size()));
-          });
+          [&](const Batch& batch) { own.write_on_device(batch, part); });
     });
   }
 }
@@ -179,50 +217,48 @@ void Weights::write_on_host(const Write& write) {
 
 void Weights::write_on_device(const Batch& batch, std::span<const Write> writes) {
   detail::Accelerator& device = *model_.accelerator;
-  if (writes[0].data->encoding == Encoding::sparse && is_computed_on(*writes[0].place)) {
-    std::vector<std::pair<std::int64_t, std::uint8_t>> listed;
-    for (std::size_t i = 0; i != writes.size(); ++i) {
-      for_each_flip(writes[i].data->bytes, size_of(*writes[i].place), [&](std::size_t at, std::uint8_t bits) {
-        if (bits != 0) listed.emplace_back(batch.offsets[i] + at, bits);
-      });
-    }
-    return device.flip(batch.merged, merged(std::move(listed)));
+  const Write& first = writes[batch.first];
+  if (first.data->encoding == Encoding::sparse && is_computed_on(*first.place)) {
+    std::vector<Flips> flips(batch.offsets.size());
+    share_out(batch, [&](std::size_t index, std::size_t at, SparseEncoder& /*encoder*/) {
+      flips[index - batch.first] = flips_of(writes[index].data->bytes, size_of(*writes[index].place), at);
+    });
+    return device.flip(batch.merged, joined(flips));
   }
   const std::span window = device.window(batch.merged.size);
-  if (std::ranges::any_of(writes, [](const Write& write) { return write.data->encoding != Encoding::plain; }))
+  if (std::ranges::any_of(writes.subspan(batch.first, batch.offsets.size()),
+                          [](const Write& write) { return write.data->encoding != Encoding::plain; })) {
     device.read(batch.merged);
-  for (std::size_t i = 0; i != writes.size(); ++i) {
-    const Place& place = *writes[i].place;
-    apply(*writes[i].data, tensor(place).dtype(), window.subspan(batch.offsets[i], size_of(place)));
   }
+  share_out(batch, [&](std::size_t index, std::size_t at, SparseEncoder& /*encoder*/) {
+    const Place& place = *writes[index].place;
+    apply(*writes[index].data, tensor(place).dtype(), window.subspan(at, size_of(place)));
+  });
   device.write(batch.merged);
 }
 
 void Weights::compare(Places places, const std::function<Buffer(std::size_t)>& before,
-                      const std::function<void(std::size_t, std::optional<Bytes>)>& visit) {
+                      const std::function<void(std::size_t, Bytes)>& visit) {
   const auto on_device = [&](const Batch& batch) {
     const std::span window = model_.accelerator->window(batch.merged.size);
-    for (std::size_t index = batch.first; const std::size_t at : batch.offsets) {
-      const Buffer old = before(index++);
+    share_out(batch, [&](std::size_t index, std::size_t at, SparseEncoder& /*encoder*/) {
+      const Buffer old = before(index);
       std::memcpy(&window[at], old.data(), old.size());
       std::ranges::fill(window.subspan(at + old.size(), in_stripes(old.size()) - old.size()), std::byte{});
-    }
+    });
     const std::optional<Flips> flips = model_.accelerator->compare(batch.merged, most_flips(window.size()));
-    for (std::size_t index = batch.first; const std::size_t at : batch.offsets) {
-      std::optional<Bytes> delta;
-      if (flips) {
-        const std::size_t size = size_of(*places[index]);
-        const auto origin = static_cast<std::int64_t>(at);
-        const auto first = std::ranges::lower_bound(flips->positions, origin);
-        const std::span own(first, std::ranges::lower_bound(flips->positions, origin + std::int64_t(size)));
-        if (own.size() <= most_flips(size))
-          delta = encoder_.encode(own, flips->bits.data() + (first - flips->positions.begin()), origin);
-      }
-      visit(index++, std::move(delta));
-    }
+    if (!flips) return;
+    share_out(batch, [&](std::size_t index, std::size_t at, SparseEncoder& encoder) {
+      const std::size_t size = size_of(*places[index]);
+      const auto origin = static_cast<std::int64_t>(at);
+      const auto first = std::ranges::lower_bound(flips->positions, origin);
+      const std::span own(first, std::ranges::lower_bound(flips->positions, origin + std::int64_t(size)));
+      if (own.size() <= most_flips(size))
+        visit(index, encoder.encode(own, flips->bits.data() + (first - flips->positions.begin()), origin));
+    });
   };
   in_batches(
-      places, [&](std::size_t index) { visit(index, std::nullopt); }, on_device);
+      places, [](std::size_t /*index*/) {}, on_device);
 }
 
 }  // namespace tensorcall::training

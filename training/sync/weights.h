@@ -4,7 +4,6 @@
 
 #include <cstddef>
 #include <functional>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -44,17 +43,17 @@ class Weights {
   // Whether an accelerator can find its changes.
   bool is_computed_on(const Place& place) const;
 
-  // Calls `work(weights, first, end)` for ranges of the places, on several threads unless there is an
-  // accelerator.
-  void share_out(Places places, const std::function<void(Weights&, std::size_t, std::size_t)>& work);
-
   void read(Places places, const Visit& visit);
+  // The same on several threads, each of which has an encoder.
+  void scan(Places places,
+            const std::function<void(std::size_t, std::span<const std::byte>, SparseEncoder&)>& visit);
   std::vector<Digest> digests(Places places);
   // Throws SerializationError for data that does not fit.
   void write(std::vector<Write> writes);
-  // For places that are computed on: the delta from `before`, or nothing where too many bytes differ.
+  // For places that are computed on: the delta from `before`, except where too many bytes differ.
+  // Both functions are called on several threads.
   void compare(Places places, const std::function<Buffer(std::size_t)>& before,
-               const std::function<void(std::size_t, std::optional<Bytes>)>& visit);
+               const std::function<void(std::size_t, Bytes)>& visit);
 
  private:
   // Places in a row that are on one accelerator and fit the window.
@@ -64,12 +63,20 @@ class Weights {
     std::vector<std::size_t> offsets;
   };
 
+  // Calls `work(weights, first, end)` for ranges of the places, on several threads unless there is an
+  // accelerator.
+  void share_out(Places places, const std::function<void(Weights&, std::size_t, std::size_t)>& work);
+  // Calls `work(index, offset, encoder)` for each place of a batch, on several threads. The host's part of a
+  // batch takes far longer than the device's.
+  template <class Work>
+  static void share_out(const Batch& batch, Work work);
   // Calls `on_host(index)` or `on_device(batch)` for all of them, in order.
   template <class OnHost, class OnDevice>
   void in_batches(Places places, OnHost on_host, OnDevice on_device);
   void find_digests(Places places, Digest* found);
   std::span<const std::byte> read_on_host(const Place& place);
   void write_on_host(const Write& write);
+  // The batch indexes the writes.
   void write_on_device(const Batch& batch, std::span<const Write> writes);
 
   const TensorDict& model_;
