@@ -71,13 +71,14 @@ Waiter::Next Waiter::poll(Found& found) {
 [[gnu::hot]] Waiter::Next Waiter::block() noexcept {
   Next next = Next::sleep;
   link_.locked([&] { next = prepare_to_block(); });
-  if (caller_.sleep.is_on()) {
-    const ConnectionSleep::End end = caller_.sleep.sleep(core::Interruption::limit(deadline_));
+  if (sleep_.is_on()) {
+    const ConnectionSleep::End end = sleep_.sleep(core::Interruption::limit(deadline_));
     link_.locked([&] {
-      caller_.sleep.end();
+      sleep_.end();
       if (end != ConnectionSleep::End::timeout)
         next = on_unblocked(end == ConnectionSleep::End::descriptor_ready);
     });
+    sleep_.give_back_alarm();
   }
   if (next == Next::end || next == Next::sleep) return next;
   now_ = core::Clock::now();
@@ -90,7 +91,7 @@ Waiter::Next Waiter::prepare_to_block() {
   if (!std::exchange(has_slept_, true) && budget_ != Duration::zero()) link_.callers_budget().on_sleep();
   if (!ownership.is_owner(caller_) || ownership.has_worker() || !link_.connection()) return Next::sleep;
   ownership.end_lease();
-  return caller_.sleep.begin(*link_.connection()) ? Next::sleep : on_unblocked(false);
+  return sleep_.begin(*link_.connection()) ? Next::sleep : on_unblocked(false);
 }
 
 Waiter::Next Waiter::on_unblocked(bool is_ready) {

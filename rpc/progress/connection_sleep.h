@@ -15,9 +15,7 @@ class ConnectionSleep {
   ConnectionSleep() = default;
   ConnectionSleep(const ConnectionSleep&) = delete;
   ConnectionSleep& operator=(const ConnectionSleep&) = delete;
-  ~ConnectionSleep() {
-    if (alarm_) poller_->give_back(std::move(alarm_));
-  }
+  ~ConnectionSleep() { give_back_alarm(); }
 
   bool is_on() const noexcept { return is_on_; }
 
@@ -26,6 +24,10 @@ class ConnectionSleep {
   [[gnu::noinline]] bool begin(PolledConnection& connection);
   [[gnu::noinline]] End sleep(core::Time until) noexcept;
   [[gnu::noinline]] void end() noexcept;
+  // For when the next sleep is not about to follow. It needs no lock.
+  void give_back_alarm() noexcept {
+    if (alarm_) poller_->give_back(std::move(alarm_));
+  }
 
   // These are for other threads, while it is on. The first follows any use of the connection.
   [[gnu::noinline]] void keep_armed(PolledConnection& connection);

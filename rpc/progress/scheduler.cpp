@@ -76,6 +76,16 @@ Scheduler::Unfinished::~Unfinished() {
   --scheduler_->waiting_;
 }
 
+// The tasks behind it in its worker's own queue must keep the agent from looking idle.
+Scheduler::Ignored::Ignored(Scheduler& scheduler) noexcept : count_(scheduler.ignored_) {
+  if (scheduler.owns_current_thread() && current_worker->has_next_task) {
+    const Lock lock(scheduler.mutex_);
+    current_worker->share_own_tasks();
+    scheduler.announce_work();
+  }
+  ++count_;
+}
+
 Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running, std::size_t max_waiting)
     : poller_(std::move(poller)),
       max_running_(max_running),
@@ -167,7 +177,7 @@ void Scheduler::announce_work() noexcept {
 }
 
 void Scheduler::update_hints() noexcept {
-  set_if_changed(are_places_plenty_, running_ + kPlacesForOthers <= max_running_ && !is_stopping_);
+  set_if_changed(are_places_plenty_, running_ + kPlacesForOthers < max_running_ && !is_stopping_);
   set_if_changed(lacks_spinners_, spinners_.size() < max_spinners_);
   set_if_changed(has_idle_cores_, spinners_.size() + running_ <= max_spinners_);
 }

@@ -86,7 +86,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // The opposite, within a task that serves a client: the agent may look idle while that runs.
   class Ignored {
    public:
-    explicit Ignored(Scheduler& scheduler) noexcept : count_(scheduler.ignored_) { ++count_; }
+    explicit Ignored(Scheduler& scheduler) noexcept;
     Ignored(const Ignored&) = delete;
     Ignored& operator=(const Ignored&) = delete;
     ~Ignored() { --count_; }

@@ -45,10 +45,12 @@ TEST_P(ManyTensors, PassThroughTheWindow) {
 
 TEST(Copies, OfManyTensorsTakeFewCallsAndBlocks) {
   REQUIRE_STAND_IN();
+  // Together they fit the window.
+  constexpr Int kEach = 32'000;
   Pair pair(Route::ipc);
-  const Tensor whole = pair.memory.upload(pattern(kCount * kSome * 2));
+  const Tensor whole = pair.memory.upload(pattern(kCount * kEach / Int{sizeof(float)}));
   std::vector<Tensor> sent(kCount);
-  for (Int i = 0; i != kCount; ++i) sent[i] = bytes_in(whole, i * kSome * 8, kSome * 8);
+  for (Int i = 0; i != kCount; ++i) sent[i] = bytes_in(whole, i * kEach, kEach);
   const Int calls = pair.total_count("copy_calls");
   const Int exports = pair.total_count("exports");
   pair.call("drop", sent);

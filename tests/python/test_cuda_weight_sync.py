@@ -292,6 +292,21 @@ def test_a_live_version_of_many_small_tensors_arrives_whole(syncs):
     assert_same(model, source)
 
 
+def test_a_live_version_follows_a_tensor_whose_memory_has_moved(syncs):
+    wanted = new_model({"w": (300, 100)})
+    source, model = on("cuda", wanted), on("cuda", new_model({"w": (300, 100)}))
+    storage = source["w"].untyped_storage()
+    with syncs[0].publish_live(source, keep=False):
+        size, address = storage.nbytes(), storage.data_ptr()
+        storage.resize_(2 * size)
+        assert storage.data_ptr() != address
+        # These take the memory that it has left.
+        others = [noise((300, 100)).cuda() for _ in range(8)]
+        syncs[1].pull(into=model)
+    del others
+    assert_same(model, wanted)
+
+
 def test_a_live_version_reaches_another_process_by_ipc():
     source = on("cuda", new_model())
     setup = """

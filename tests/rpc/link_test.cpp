@@ -70,7 +70,8 @@ TEST(Links, TakeAReplyAsAResultOnlyUntilTheDeadline) {
     call->timeout = timeout;
     serde::encode(std::array{Value(7)}, {}, call->preamble, call->frame);
     link->outgoing().call_async(*call);
-    std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    while (timeout < std::chrono::seconds(1) && core::coarse_now() < call->deadline)
+      std::this_thread::sleep_for(timeout);
     for (int i = 0; i < 2; ++i) link->liveness().beat({}, kNoTimeout);
     ASSERT_TRUE(call->ready());
     if (timeout > std::chrono::seconds(1)) {

@@ -223,7 +223,11 @@ TEST(KeptPlace, TasksThatWereReadWithOneThatBlocksRunWithoutIt) {
   std::atomic<int> latest_follower = 0;
   std::atomic<int> unblocked = 0;
   const auto requests = Requests::start(8, [&](int number) {
-    if (number % kEvery == 1) latest_follower = std::max(latest_follower.load(), number);
+    if (number % kEvery == 1) {
+      int latest = latest_follower;
+      while (latest < number && !latest_follower.compare_exchange_weak(latest, number)) {
+      }
+    }
     if (number % kEvery != 0) return;
     EXPECT_TRUE(comes_true([&] { return latest_follower > number; }));
     ++unblocked;
@@ -268,11 +272,12 @@ class Sleepy final : public Source {
 };
 
 TEST(KeptPlace, OfAResidentIsNoRunningHandlerAndItsTasksAreCounted) {
-  // More than there can be spinners.
-  std::vector<std::shared_ptr<Sleepy>> sources(std::thread::hardware_concurrency() + 2);
+  std::vector<std::shared_ptr<Sleepy>> sources(4);
   std::latch gate(1);
   const auto poller = std::make_shared<Poller>();
-  const auto scheduler = std::make_shared<Scheduler>(poller, static_cast<int>(10 * sources.size()) + 100);
+  const auto scheduler = std::make_shared<Scheduler>(poller, 256);
+  // That allows one spinner, on any machine.
+  scheduler->expect_shared_lock();
   scheduler->start();
   for (auto& source : sources) {
     source = std::make_shared<Sleepy>(*poller, *scheduler, gate);

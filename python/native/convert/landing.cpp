@@ -5,7 +5,6 @@
 #include <tensorcall/detail/value_access.h>
 #include <tensorcall/error.h>
 
-#include "agents/group.h"
 #include "python/native/convert/numpy.h"
 #include "python/native/convert/torch.h"
 #include "python/native/errors.h"
@@ -100,7 +99,7 @@ nb::object Landing::land_in_torch(const Value& tensor, core::InTransit& transit)
 }
 
 void Landing::queue_copies() {
-  detail::Group::kCopyAll(gpu_, copies_, stream_);
+  copy_all(gpu_, copies_, stream_);
   copies_.clear();
   targets_.clear();
 }

@@ -66,6 +66,11 @@ void* current_stream(int index) {
   }
 }
 
+void copy_all(int index, std::span<const core::DeviceCopy> copies, void* stream) {
+  const Unlocked unlocked;
+  detail::Group::kCopyAll(index, copies, stream);
+}
+
 void bind_streams(nb::module_& module) {
   module.def("current_handle", &current_handle);
   module.def("hand_over_to", &hand_over_to);

@@ -2,7 +2,9 @@
 #pragma once
 
 #include <optional>
+#include <span>
 
+#include "core/device/device_parts.h"
 #include "python/native/gil.h"
 
 namespace tensorcall::python {
@@ -11,7 +13,10 @@ namespace tensorcall::python {
 // stream, as it is until PyTorch has started CUDA. Throws DeviceError.
 void* current_stream(int index);
 
-// A scope in which that is another library's stream instead, if one is given, on every GPU.
+// Queues copies within one GPU. That may wait for it, so this lets go of the GIL. Throws DeviceError.
+void copy_all(int index, std::span<const core::DeviceCopy> copies, void* stream);
+
+// A scope in which the current stream is another library's stream instead, if one is given, on every GPU.
 class ForeignStream {
  public:
   explicit ForeignStream(std::optional<void*> stream) noexcept;

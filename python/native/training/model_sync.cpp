@@ -43,12 +43,9 @@ struct BucketSource {
 std::optional<Tensor> tensor_in_place(nb::handle object, nb::handle description) {
   if (description) {
     const auto address = nb::cast<std::uintptr_t>(description[1]);
-    // An alias keeps the memory, whatever is assigned to the tensor's `data`.
-    return borrow_tensor(object.attr("detach")(), std::bit_cast<const void*>(address),
-                         dtype_named(nb::cast<std::string>(description[2])),
-                         nb::cast<Extents>(description[3]), nb::cast<Extents>(description[4]), 0,
-                         Device::cuda(nb::cast<int>(description[0])))
-        .as<Tensor>();
+    return Tensor::view(Device::cuda(nb::cast<int>(description[0])), std::bit_cast<const void*>(address),
+                        dtype_named(nb::cast<std::string>(description[2])), nb::cast<Extents>(description[3]),
+                        nb::cast<Extents>(description[4]));
   }
   const Torch* const torch = Torch::if_imported();
   std::optional<Value> value;

@@ -1,8 +1,8 @@
 #include "python/native/training/runs.h"
 
+#include <algorithm>
 #include <bit>
 
-#include "agents/group.h"
 #include "python/native/memory/streams.h"
 #include "python/native/training/bindings.h"
 
@@ -23,6 +23,11 @@ nb::tuple Runs::at(std::size_t index) const {
   return nb::make_tuple(run.tensor, to_list(run.start), to_list(run.extent), run.at);
 }
 
+nb::slice Runs::tensors() const {
+  const auto [first, last] = std::ranges::minmax_element(runs_, {}, &detail::Accelerator::Run::tensor);
+  return {first->tensor, last->tensor + 1};
+}
+
 bool Runs::copy(int gpu, std::uintptr_t window, bool to_window) const {
   std::vector<core::DeviceCopy> copies;
   copies.reserve(runs_.size());
@@ -32,7 +37,7 @@ bool Runs::copy(int gpu, std::uintptr_t window, bool to_window) const {
     auto* const slot = std::bit_cast<std::byte*>(window + run.at);
     copies.push_back({to_window ? slot : own.data(), to_window ? own.data() : slot, own.size()});
   }
-  detail::Group::kCopyAll(gpu, copies, current_stream(gpu));
+  copy_all(gpu, copies, current_stream(gpu));
   return true;
 }
 
@@ -40,6 +45,7 @@ void bind_runs(nb::module_& module) {
   nb::class_<Runs>(module, "Runs")
       .def("__len__", &Runs::size)
       .def("__getitem__", &Runs::at)
+      .def("tensors", &Runs::tensors)
       .def("copy", &Runs::copy);
 }
 

@@ -18,9 +18,11 @@ class Runs {
   std::size_t size() const noexcept { return runs_.size(); }
   // The tensor's index, the start and extent of its part, and the byte of the window at which that lies.
   nb::tuple at(std::size_t index) const;
+  // The indices from the first of their tensors to the last.
+  nb::slice tensors() const;
 
   // Queues their copies to or from a window on their own GPU, on the current stream. Returns false, and does
-  // nothing, unless each lies in one piece.
+  // nothing, unless each lies in one piece. The tensors must be where they were when the model was read.
   bool copy(int gpu, std::uintptr_t window, bool to_window) const;
 
  private:

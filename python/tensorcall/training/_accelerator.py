@@ -27,6 +27,7 @@ def _unobserved() -> Iterator[None]:
 class Accelerator:
     def __init__(self, named: Iterable[tuple[str, Any]]) -> None:
         self._named = list(named)
+        self._addresses = _addresses_of(self._named)
         self._bytes: dict[int, Tensor] = {}
         self._window = torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -97,15 +98,8 @@ class Accelerator:
         self._finish_writes(runs)
 
     def _copy(self, runs: Runs, window: Tensor, *, to_window: bool = False) -> None:
-        """The library's own kernel needs no Python object for a run, where PyTorch needs two."""
-        gpu = self.gpu_of(runs[0][0])
         is_beside = window.device == self._device(runs)
-        if (
-            is_beside
-            and gpu is not None
-            and isinstance(runs, _native.Runs)
-            and runs.copy(gpu, window.data_ptr(), to_window)
-        ):
+        if is_beside and self._copy_natively(runs, window, to_window):
             return
         parts, slots = self._pair_up(runs, window)
         targets, sources = (slots, parts) if to_window else (parts, slots)
@@ -114,6 +108,16 @@ class Accelerator:
         else:
             for target, source in zip(targets, sources, strict=True):
                 target.copy_(source)
+
+    def _copy_natively(self, runs: Runs, window: Tensor, to_window: bool) -> bool:
+        """That needs no Python object for a run, where PyTorch needs two. It goes by addresses, so it is not
+        for a tensor whose memory has been freed or replaced since, as FSDP and offloading do."""
+        gpu = self.gpu_of(runs[0][0])
+        if gpu is None or not isinstance(runs, _native.Runs):
+            return False
+        tensors = runs.tensors()
+        is_in_place = _addresses_of(self._named[tensors]) == self._addresses[tensors]
+        return is_in_place and runs.copy(gpu, window.data_ptr(), to_window)
 
     def _finish_writes(self, runs: Runs) -> None:
         """An engine that serves on another stream must not see half a version."""
@@ -156,6 +160,10 @@ class Accelerator:
         if part.is_contiguous():
             return _as_bytes(part)
         return as_integers(part) if part.element_size() <= 8 else part
+
+
+def _addresses_of(named: list[tuple[str, Any]]) -> list[int]:
+    return [tensor.data_ptr() if getattr(tensor, "is_cuda", False) else 0 for _, tensor in named]
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

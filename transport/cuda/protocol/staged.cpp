@@ -13,6 +13,7 @@ using core::Staging;
 // The storage of the copies that were made for reuse. Thread-safe once it is made.
 struct Snapshot final : detail::Storage {
   Fence written;
+  bool is_spilled = false;
 };
 
 const Buffer& first_on_device(const Frame& frame) noexcept {
@@ -41,6 +42,7 @@ Item in_place(const Buffer& buffer, CurrentStreams& streams) {
           .size = buffer.size(),
           .owner = memory != nullptr ? memory->lease() : std::make_shared<const Buffer>(buffer),
           .is_borrowed = snapshot == nullptr,
+          .is_spilled = snapshot != nullptr && snapshot->is_spilled,
           .view = ungathered != nullptr ? &*ungathered->tensor : nullptr};
 }
 
@@ -78,6 +80,7 @@ void take_snapshot(Frame& frame, Pool& pool, const FindStream& find_stream) {
   for (const Item& item : items) {
     snapshot->written.cover(*item.gpu, streams.on(*item.gpu));
     snapshot->written.keep(item.owner);
+    snapshot->is_spilled = item.is_spilled;
   }
   snapshot->written.record();
   for (std::size_t i = 0; i != items.size(); ++i)
@@ -152,9 +155,10 @@ Copier Staged::begin_copies() {
 void Staged::open_window() {
   std::size_t size = 0;
   for (const Item& item : items_) size += item.range == nullptr ? item.size : 0;
-  if (size == 0 || streams_.size() != 1) return;
+  if (size == 0) return;
+  for (const auto& [gpu, stream] : streams_) gpu->prepare_for_copies(items_.size());
+  if (streams_.size() != 1) return;
   Gpu& gpu = *lane().first;
-  gpu.prepare_for_copies(items_.size());
   const Pool::Wanted wanted{&gpu, window_bytes(gpu)};
   if (const auto ranges = pool_->allocate_if_room(Purpose::staging, {&wanted, 1})) {
     const std::shared_ptr<Range>& range = ranges->front();

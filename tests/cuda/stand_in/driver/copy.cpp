@@ -198,12 +198,12 @@ CUresult cuModuleGetFunction(CUfunction* hfunc, CUmodule hmod, const char* name)
   });
 }
 
-CUresult cuLaunchKernel(CUfunction f, unsigned columns, unsigned rows, unsigned /*gridDimZ*/,
-                        unsigned /*blockDimX*/, unsigned /*blockDimY*/, unsigned /*blockDimZ*/,
-                        unsigned /*sharedMemBytes*/, CUstream stream, void** parameters, void** /*extra*/) {
+CUresult cuLaunchKernel(CUfunction f, unsigned x, unsigned y, unsigned /*gridDimZ*/, unsigned /*blockDimX*/,
+                        unsigned /*blockDimY*/, unsigned /*blockDimZ*/, unsigned /*sharedMemBytes*/,
+                        CUstream stream, void** params, void** /*extra*/) {
   return enter([&] {
-    require(columns != 0 && rows != 0, CUDA_ERROR_INVALID_VALUE, "the grid is empty");
-    copy_all(f, {static_cast<const KernelCopy*>(parameters[0]), rows}, stream);
+    require(x != 0 && y != 0, CUDA_ERROR_INVALID_VALUE, "the grid is empty");
+    copy_all(f, {static_cast<const KernelCopy*>(params[0]), y}, stream);
   });
 }
 
