@@ -78,8 +78,12 @@ Weights::Weights(const TensorDict& model) : model_(model) {
   is_larger_than_cache_ = on_host >= detail::kLargerThanCache;
 }
 
-bool Weights::is_computed_on(const Place& place) const {
-  return !tensor(place).device().is_cpu() && model_.accelerator->computes(place.tensor);
+bool Weights::is_computed_on(const Place& place) {
+  const Device device = tensor(place).device();
+  if (device.is_cpu()) return false;
+  if (device != asked_) computes_ = model_.accelerator->computes(place.tensor);
+  asked_ = device;
+  return computes_;
 }
 
 void Weights::share_out(Places places, const std::function<void(Weights&, std::size_t, std::size_t)>& work) {

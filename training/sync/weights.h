@@ -41,7 +41,7 @@ class Weights {
     return place.box.numel() * element_size(tensor(place).dtype());
   }
   // Whether an accelerator can find its changes.
-  bool is_computed_on(const Place& place) const;
+  bool is_computed_on(const Place& place);
 
   void read(Places places, const Visit& visit);
   // The same on several threads, each of which has an encoder.
@@ -82,6 +82,9 @@ class Weights {
   const TensorDict& model_;
   std::size_t window_size_ = 0;
   bool is_larger_than_cache_ = false;
+  // The device that was last asked whether it computes, and its answer.
+  Device asked_ = Device::cpu();
+  bool computes_ = false;
   std::vector<std::byte> scratch_;
   SparseEncoder encoder_;
 };

@@ -39,10 +39,7 @@ class PythonAccelerator final : public detail::Accelerator {
     with_gil_([&] { call("write", batch); });
   }
   bool computes(std::size_t tensor) override {
-    if (tensor != asked_)
-      computes_ = with_gil_([&] { return nb::cast<bool>(object_.get().attr("computes")(tensor)); });
-    asked_ = tensor;
-    return computes_;
+    return with_gil_([&] { return nb::cast<bool>(object_.get().attr("computes")(tensor)); });
   }
   std::vector<std::int64_t> sum(const Batch& batch, std::span<const std::int32_t> keys) override {
     return with_gil_([&] { return elements_of<std::int64_t>(call("sum", batch, array_of(keys))); });
@@ -82,9 +79,6 @@ class PythonAccelerator final : public detail::Accelerator {
 
   const WithGil with_gil_;
   const Held object_;
-  // A tensor's chunks are asked about in a row.
-  std::optional<std::size_t> asked_;
-  bool computes_ = false;
 };
 
 }  // namespace
