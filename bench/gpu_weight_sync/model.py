@@ -6,6 +6,8 @@ import torch
 # The first version, one in which some elements have changed, and one in which all have.
 KINDS = ("first", "step", "full")
 STEP_SHARE = 0.02
+# The exponent's upper bits stay, since `torch._foreach_copy_` on a GPU does not keep the bits of a NaN.
+FIXED_BITS, VARYING_BITS = 0x3800, 0x87FF
 
 Weights = dict[str, torch.Tensor]
 
@@ -15,8 +17,8 @@ class Versions:
 
     def __init__(self, size: int) -> None:
         random, count = numpy.random.default_rng(0), size // 2
-        self.bits = random.integers(1 << 16, size=count, dtype=numpy.uint16)
-        self._noise = random.integers(1, 1 << 16, size=count, dtype=numpy.uint16)
+        self.bits = random.integers(1 << 16, size=count, dtype=numpy.uint16) & VARYING_BITS | FIXED_BITS
+        self._noise = random.integers(1 << 16, size=count, dtype=numpy.uint16) & VARYING_BITS | 1
         self._stepped = numpy.sort(random.choice(count, round(STEP_SHARE * count), replace=False))
 
     def advance(self, kind: str) -> None:
