@@ -98,7 +98,6 @@ Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running, std::size_
 void Scheduler::expect_shared_lock() noexcept {
   short_run_ = kWakeUpsPerSharedLock * kWakeUp;
   max_spinners_ = 1;
-  shares_lock_ = true;
 }
 
 void Scheduler::start() {

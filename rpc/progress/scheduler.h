@@ -155,6 +155,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   void announce_work() noexcept;
   bool is_place_wanted() const noexcept { return is_place_wanted_.load(std::memory_order_relaxed); }
   bool are_places_plenty() const noexcept { return are_places_plenty_.load(std::memory_order_relaxed); }
+  // With so few cores, or a shared lock, it runs all short tasks faster than residents would.
+  bool has_lone_spinner() const noexcept { return max_spinners_ == 1; }
   void update_hints() noexcept;
   int running_tasks() const noexcept;
   void take_task(Worker& self, Lock& lock);
@@ -169,10 +171,9 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   const std::shared_ptr<Poller> poller_;
   const int max_running_;
-  // These three are set before `start`.
+  // These two are set before `start`.
   Duration short_run_;
   std::size_t max_spinners_;
-  bool shares_lock_ = false;
   std::shared_ptr<core::Tracer> tracer_;
   RunTime of_continuations_;
   RunTime of_urgent_tasks_;

@@ -123,7 +123,7 @@ void Worker::begin_in_place(std::unique_ptr<Task> next) noexcept {
   if (sources.empty() && !sources.has_candidate()) return false;
   if (!sources.is_moving_bulk() && !become_spinner()) {
     const bool may_reside = scheduler.are_places_plenty();
-    if (has_short_task() && (scheduler.shares_lock_ || !may_reside)) {
+    if (has_short_task() && (scheduler.has_lone_spinner() || !may_reside)) {
       hand_over(lock);
     } else {
       may_reside&& scheduler.can_spare(ThreadPool::kSparesForHandler + 1) ? reside(lock)
@@ -227,7 +227,7 @@ void Worker::hand_over(Lock& lock) {
 }
 
 bool Worker::may_go_on_residing() const noexcept {
-  if (!is_resident || (has_short_task() && scheduler.shares_lock_)) return false;
+  if (!is_resident || (has_short_task() && scheduler.has_lone_spinner())) return false;
   return !(has_short_task() ? scheduler.lacks_spinners_ : scheduler.has_idle_cores_)
               .load(std::memory_order_relaxed);
 }
