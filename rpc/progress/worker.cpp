@@ -125,9 +125,10 @@ void Worker::begin_in_place(std::unique_ptr<Task> next) noexcept {
     const bool may_reside = scheduler.are_places_plenty();
     if (has_short_task() && (scheduler.has_lone_spinner() || !may_reside)) {
       hand_over(lock);
+    } else if (may_reside && scheduler.can_spare(ThreadPool::kSparesForHandler + 1)) {
+      reside(lock);
     } else {
-      may_reside&& scheduler.can_spare(ThreadPool::kSparesForHandler + 1) ? reside(lock)
-                                                                          : leave_sources(lock);
+      leave_sources(lock);
     }
     return true;
   }
