@@ -19,9 +19,11 @@ function(tensorcall_benchmark name)
   add_dependencies(benchmarks ${name})
 endfunction()
 
-add_library(unpaced MODULE harness/unpaced.cpp)
-target_link_libraries(unpaced PRIVATE ${CMAKE_DL_LIBS})
-add_dependencies(benchmarks unpaced)
+foreach(preloaded IN ITEMS slow_clock unpaced)
+  add_library(${preloaded} MODULE harness/${preloaded}.cpp)
+  target_link_libraries(${preloaded} PRIVATE ${CMAKE_DL_LIBS})
+  add_dependencies(benchmarks ${preloaded})
+endforeach()
 
 add_subdirectory(peers)
 
@@ -30,5 +32,6 @@ tensorcall_benchmark(agent_bench
           agent/main.cpp agent/memory.cpp agent/overtaking.cpp agent/scaling.cpp agent/state_dict.cpp
           agent/unattended.cpp agent/value_echo.cpp agent/warm.cpp ../cli/bench/tensor_echo.cpp
   LINKS bench_harness tensorcall::tensorcall)
+add_dependencies(agent_bench slow_clock)
 tensorcall_benchmark(codec_bench SOURCES codec_bench.cpp LINKS tensorcall_serde benchmark::benchmark)
 tensorcall_benchmark(mobilenet_layout SOURCES mobilenet_layout.cpp LINKS tensorcall_core)

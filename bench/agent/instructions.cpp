@@ -175,7 +175,10 @@ double instructions_in(const std::string& profile) {
 double measure_under_callgrind(const std::string& side, const Trial& trial) {
   const TemporaryFolder folder;
   const std::string stem = folder.path() + "/profile";
-  const Command callgrind = {"valgrind",
+  const fs::path slow_clock = fs::read_symlink("/proc/self/exe").parent_path() / "../lib/libslow_clock.so";
+  const Command callgrind = {"env",
+                             "LD_PRELOAD=" + slow_clock.string(),
+                             "valgrind",
                              "--tool=callgrind",
                              "--quiet",
                              "--vgdb=no",
