@@ -164,11 +164,14 @@ TEST_F(Arenas, ACancelledFrameLosesNoPages) {
   ASSERT_FALSE(pair.a->connection->send(ahead, false));
   ASSERT_FALSE(pair.a->connection->send(behind, false));
   std::vector<Frame> dropped;
-  const std::size_t arrivals = pair.a->connection->cancel(7, dropped) ? 1 : 2;
-  while (pair.b->received.size() < arrivals) {
+  ASSERT_TRUE(pair.a->connection->cancel(7, dropped));
+  Frame last = streamed;
+  ASSERT_FALSE(pair.a->connection->send(last, false));
+  while (pair.b->received.size() < 2) {
     pair.a->connection->flush(dropped);
     pair.b->step();
   }
+  for (const Frame& frame : pair.b->received) EXPECT_EQ(frame.size(), streamed.size());
   pair.b->received.clear();
   let_time_pass();
   EXPECT_EQ(first.usage().made, 0);

@@ -154,14 +154,13 @@ bool FrameWriter::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
   if (large == large_.begin()) copy_batch();
   // Its last chunk has begun, so the frame will arrive.
   if (large->body.empty()) return false;
-  // What lies outside the stream is the receiver's already, and only the opening tells it so.
-  if (large->has_locations && !large->opened) {
-    detach(ticket);
-    return false;
-  }
+  const ChunkHeader abort{.type = ChunkHeader::Type::abort};
   if (large->opened) {
-    const ChunkHeader abort{.type = ChunkHeader::Type::abort};
     queued_.append(std::as_bytes(std::span(&abort, 1)));
+  } else if (large->has_locations) {
+    // What lies outside the stream is the receiver's already, and only the opening tells it so.
+    aborted_.append(std::as_bytes(std::span(large->opening)));
+    aborted_.append(std::as_bytes(std::span(&abort, 1)));
   }
   finished.push_back(std::move(large->frame));
   large_.erase(large);
@@ -200,6 +199,10 @@ bool FrameWriter::write_batch() {
 // A batch takes from both queues, so neither starves the other.
 void FrameWriter::start_batch() {
   batch_bytes_.clear();
+  if (!aborted_.empty() && (large_.empty() || !large_.front().opened)) {
+    queued_.append(aborted_);
+    aborted_.clear();
+  }
   if (!queued_.empty()) std::swap(batch_bytes_, queued_);
   batch_.push(batch_bytes_.data(), batch_bytes_.size());
   if (large_.empty() || large_.front().body.empty()) return;

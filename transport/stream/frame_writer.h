@@ -25,7 +25,9 @@ class FrameWriter {
   bool detach_some(std::uint64_t ticket);
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished);
 
-  bool idle() const noexcept { return batch_.empty() && queued_.empty() && large_.empty(); }
+  bool idle() const noexcept {
+    return batch_.empty() && queued_.empty() && large_.empty() && aborted_.empty();
+  }
   void trim();
   std::uint64_t bytes_written() const noexcept { return bytes_written_; }
 
@@ -58,6 +60,8 @@ class FrameWriter {
   ByteStream& stream_;
   // Whole chunks, copied, that go before the next chunk of a large frame.
   ByteVector queued_;
+  // Frames that open only to be dropped, which must wait until no other is open.
+  ByteVector aborted_;
   // Only the first is ever partly written.
   std::list<Large> large_;
 
