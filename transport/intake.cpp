@@ -8,10 +8,14 @@
 namespace tensorcall {
 namespace {
 
-void check_limit(std::uint64_t actual, std::uint64_t limit, const char* unit, const char* name) {
-  if (actual <= limit) return;
+[[noreturn, gnu::cold, gnu::noinline]] void refuse(std::uint64_t actual, std::uint64_t limit,
+                                                   const char* unit, const char* name) {
   throw SerializationError(
       fmt::format("the message has {} {}, and the receiver's limits.{} is {}", actual, unit, name, limit));
+}
+
+void check_limit(std::uint64_t actual, std::uint64_t limit, const char* unit, const char* name) {
+  if (actual > limit) refuse(actual, limit, unit, name);
 }
 
 }  // namespace

@@ -26,7 +26,7 @@ enum class Staging : std::uint8_t {
 inline bool is_on_device(const Frame::Part& part) noexcept { return !part.buffer.device().is_cpu(); }
 
 inline bool has_device_parts(const Frame& frame) noexcept {
-  return std::any_of(frame.parts.begin(), frame.parts.end(), is_on_device);
+  return !frame.parts.empty() && std::any_of(frame.parts.begin(), frame.parts.end(), is_on_device);
 }
 
 struct DeviceCopy {

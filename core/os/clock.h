@@ -9,8 +9,18 @@
 namespace tensorcall::core {
 
 // CLOCK_MONOTONIC, which timerfds and futexes count in too.
-using Clock = std::chrono::steady_clock;
-using Time = Clock::time_point;
+using Time = std::chrono::steady_clock::time_point;
+
+inline Time read_clock(clockid_t clock) noexcept {
+  timespec now;
+  ::clock_gettime(clock, &now);
+  return Time(std::chrono::seconds(now.tv_sec) + Duration(now.tv_nsec));
+}
+
+// The same as std::chrono::steady_clock, without the two pages of libstdc++ that a cold call would load.
+struct Clock {
+  static Time now() noexcept { return read_clock(CLOCK_MONOTONIC); }
+};
 
 inline constexpr Time kNever = Time::max();
 
@@ -21,11 +31,7 @@ inline Time after(Duration timeout, Time now = Clock::now()) noexcept {
 
 // Several times cheaper than Clock::now(), and behind it by up to kCoarseLag.
 inline constexpr Duration kCoarseLag = std::chrono::milliseconds(10);
-inline Time coarse_now() noexcept {
-  timespec now{};
-  ::clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
-  return Time(std::chrono::seconds(now.tv_sec) + Duration(now.tv_nsec));
-}
+inline Time coarse_now() noexcept { return read_clock(CLOCK_MONOTONIC_COARSE); }
 
 inline double seconds(Duration duration) noexcept { return std::chrono::duration<double>(duration).count(); }
 

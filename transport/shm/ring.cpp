@@ -105,8 +105,8 @@ bool RingWriter::write_message(std::span<const std::byte> message) { return writ
 
 bool RingWriter::write_record(std::span<const std::byte> bytes, std::uint64_t flags) {
   if (bytes.size() < sizeof(FirstLine) || footprint(bytes.size()) > room_for_record()) return false;
-  std::ranges::copy(bytes.subspan(sizeof(FirstLine)),
-                    bytes_of(header_at(ring_, position_)) + sizeof(FirstLine));
+  std::memcpy(bytes_of(header_at(ring_, position_)) + sizeof(FirstLine), bytes.data() + sizeof(FirstLine),
+              bytes.size() - sizeof(FirstLine));
   publish(bytes.data(), bytes.size(), flags);
   prefetch(bytes.size());
   return true;

@@ -44,14 +44,15 @@ bool SlabPath::copy_on(std::vector<Frame>& finished) {
 }
 
 [[gnu::hot]] Connection::Step SlabPath::receive(Frame& frame, const Intake& intake) {
-  if (importer_.has_forgotten()) [[unlikely]]
-    drop_forgotten();
-  return ring_.receive(frame, intake);
+  const bool has_news = ring_.has_unread() || importer_.has_forgotten() || ring_.channel().closed();
+  return has_news ? take_news(frame, intake) : Step::idle;
 }
 
-// A frame that is still in the ring may refer to that memory.
-void SlabPath::drop_forgotten() {
-  if (!ring_.has_unread()) importer_.drop_forgotten();
+// A frame that is still in the ring may refer to memory that the peer has forgotten.
+[[gnu::hot]] Connection::Step SlabPath::take_news(Frame& frame, const Intake& intake) {
+  if (importer_.has_forgotten() && !ring_.has_unread()) [[unlikely]]
+    importer_.drop_forgotten();
+  return ring_.receive(frame, intake);
 }
 
 [[gnu::hot]] Connection::Wakeup SlabPath::arm(const Waker& waker) {

@@ -45,7 +45,7 @@ class SlabPath final : public BulkPath {
   // Out of line, so that small frames and empty polls do not pay for their stack frames.
   [[gnu::noinline]] bool place(Frame& frame);
   [[gnu::noinline]] bool copy_on(std::vector<Frame>& finished);
-  [[gnu::noinline]] void drop_forgotten();
+  [[gnu::noinline]] Step take_news(Frame& frame, const Intake& intake);
 
   std::list<Copying>::iterator find(std::uint64_t ticket);
   void send_copied(std::list<Copying>::iterator copied, std::vector<Frame>& finished);
