@@ -9,7 +9,6 @@ tensorcall_layer(rpc
     client/outgoing_calls.cpp
     client/retried_call.cpp
     client/target_matching.cpp
-    client/write_joining.cpp
     link/link.cpp
     link/liveness.cpp
     link/ownership.cpp

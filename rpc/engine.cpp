@@ -112,9 +112,11 @@ std::shared_ptr<Link> Engine::add_link(std::string peer, int peer_rank, Link::Co
   } catch (const SerializationError& error) {
     throw SerializationError(fmt::format("cannot encode the {}: {}", call->describe(), error.what()));
   }
-  keep_shared_gifts(arguments, call->frame);
-  if (style == CallStyle::async && may_change(call->frame))
-    capture(*call, arguments, options.retry.has_value());
+  if (!call->frame.parts.empty()) {
+    keep_shared_gifts(arguments, call->frame);
+    if (style == CallStyle::async && may_change(call->frame))
+      capture(*call, arguments, options.retry.has_value());
+  }
   return submit(std::move(call), callee, std::move(references), style, options);
 }
 
@@ -170,10 +172,12 @@ void Engine::add_references(Call& call, const Callee& callee, std::vector<Value>
   call.refs->load(*references_, callee.result, call.function, call.preamble, call.frame);
 }
 
-[[gnu::hot]] detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee,
-                                              std::vector<Value>&& references, CallStyle style,
-                                              const CallOptions& options) const {
-  const std::uint64_t chain = style == CallStyle::blocking ? Answer::chain_on_this_thread() : 0;
+[[gnu::always_inline]] inline detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee,
+                                                               std::vector<Value>&& references,
+                                                               CallStyle style,
+                                                               const CallOptions& options) const {
+  Answer* const served = Answer::on_this_thread();
+  const std::uint64_t chain = style == CallStyle::blocking && served != nullptr ? served->open_chain() : 0;
   if (!references.empty() || callee.subject != nullptr || callee.result != nullptr || chain != 0)
     add_references(*call, callee, std::move(references), style, chain);
   try {
@@ -193,7 +197,7 @@ void Engine::add_references(Call& call, const Callee& callee, std::vector<Value>
   }
 
   call->timeout = timeout;
-  if (const Answer* answer = Answer::listed_on_this_thread()) call->marks.handler.set(answer->key());
+  if (served != nullptr) call->marks.handler.set(served->listed().key());
   if (!options.into.is_none() && callee.result == nullptr) {
     call->destination = std::make_unique<Destination>(options.into);
     call->preamble.flags |= serde::Preamble::kHasDestination;
@@ -205,9 +209,10 @@ void Engine::add_references(Call& call, const Callee& callee, std::vector<Value>
   } else if (style == CallStyle::blocking) {
     call->is_blocking = true;
     call->nested = scheduler_->owns_current_thread();
-    if (options.timeout != kNoTimeout) call->timeout = std::min(timeout, Answer::time_left_on_this_thread());
+    if (served != nullptr && options.timeout != kNoTimeout)
+      call->timeout = std::min(timeout, served->time_left());
   }
-  const Answer::Lending lending(chain != 0);
+  const Answer::Lending lending(chain != 0 ? served : nullptr);
   if (options.retry && call->may_change) {
     call->link->outgoing().refuse_to_retain(*call);
   } else if (options.retry) {

@@ -18,7 +18,8 @@ bool is_borrowed(const Buffer& buffer, const Call& call) noexcept {
 }  // namespace
 
 bool borrows_memory(const Call& call) noexcept {
-  return std::any_of(call.frame.parts.begin(), call.frame.parts.end(),
+  return !call.frame.parts.empty() &&
+         std::any_of(call.frame.parts.begin(), call.frame.parts.end(),
                      [&](const Frame::Part& part) { return is_borrowed(part.buffer, call); });
 }
 

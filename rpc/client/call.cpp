@@ -35,12 +35,12 @@ void Call::execute(std::unique_ptr<detail::Task> task) noexcept {
 }
 
 [[gnu::hot]] Value Call::take() {
-  Value result = take_as_received();
-  if (destination) result = destination->store(result, describe());
-  return result;
+  if (!destination) return take_as_received();
+  const Value result = take_as_received();
+  return destination->store(result, describe());
 }
 
-Value Call::take_as_received() {
+[[gnu::hot]] Value Call::take_as_received() {
   rethrow();
   if (preamble.kind == serde::Kind::failure) decode_failure(frame).raise(describe());
   if (destination) destination->require_not_abandoned(describe());

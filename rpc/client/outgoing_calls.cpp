@@ -104,7 +104,7 @@ void OutgoingCalls::fail_as_lost(Ref<Call> call, const std::string& reason) {
 }
 
 // Under the lock, so that a continuation is queued before the link can look idle.
-void OutgoingCalls::finish(Ref<Call> call) noexcept {
+[[gnu::always_inline]] inline void OutgoingCalls::finish(Ref<Call> call) noexcept {
   assert(calls_.find(call->id) == nullptr);
   link_.stats().on_call_end(*call, call->preamble.kind == Kind::failure);
   if (call->has_listener()) link_.ownership().end_lease();
@@ -137,7 +137,7 @@ void OutgoingCalls::finish(Ref<Call> call) noexcept {
       // The connection would copy it to the heap, which may keep a whole burst for ever.
       if (was_last_call_held_ && std::exchange(call.may_change, false))
         link_.engine().capturer().capture_for(link_.send_allocator(), call.frame, {});
-      submit(call, joining_.may_join(link_, calls_.size()));
+      submit(call, may_join_writes());
       return capture_unsent(call);
     }
     fail<OverloadedError>(
@@ -146,6 +146,14 @@ void OutgoingCalls::finish(Ref<Call> call) noexcept {
                     "calls, or raise backlog_bytes",
                     backlog_.bytes()));
   });
+}
+
+// If the other calls do not come after all, the end of the lease writes this one.
+bool OutgoingCalls::may_join_writes() const noexcept {
+  if (!joining_.is_peer_busy(calls_.size())) return false;
+  const Scheduler& scheduler = link_.engine().scheduler();
+  return (link_.ownership().is_leased() && joining_.expects_another()) ||
+         (link_.ownership().has_worker() && scheduler.has_runnable() && scheduler.owns_current_thread());
 }
 
 bool OutgoingCalls::would_accept(const Call& call) noexcept {
@@ -318,7 +326,7 @@ void OutgoingCalls::on_open(std::uint64_t credit_bytes) {
   call.deadline = core::after(call.timeout, call.is_one_way() ? core::Clock::now() : call.timing.start);
   link_.engine().expect_deadline(CallStatuses::time_to_ask(call.deadline, call.timeout));
   if (at_once) {
-    joining_.on_request(more, call.timing.start);
+    joining_.on_request(more);
     // The caller still holds the arguments, so this runs no deleter.
     if (!call.ready()) call.frame.parts.clear();
     return;
@@ -340,7 +348,7 @@ bool OutgoingCalls::fails_peers_limits(Call& call) {
 }
 
 // Ids are given out here, so that the peer sees no gap for a call that never left the backlog.
-[[gnu::hot]] void OutgoingCalls::dispatch(Call& call, Duration remaining, bool more) {
+[[gnu::always_inline]] inline void OutgoingCalls::dispatch(Call& call, Duration remaining, bool more) {
   assert(call.id == 0 && !call.ready());
   if (fails_peers_limits(call)) return;
   call.frame.ticket = call.preamble.id = call.id = ++last_id_;
@@ -409,19 +417,37 @@ void OutgoingCalls::on_request_written(Call& call) {
   if (call.is_one_way()) finish(take_call(call.id));
 }
 
-// The call is unknown if it has timed out. Its timer may also be late, while a handler that has given up at
-// the deadline replies at once. That reply must not pass for a result.
 [[gnu::hot]] void OutgoingCalls::on_reply(const serde::Preamble& preamble, Frame& frame) {
   Ref<MessageReferences> refs;
   if (preamble.extension_bytes != 0)
     refs = link_.references().receive(Kind::reply_references_held, preamble, frame);
   if (const auto total = receipts_.on_read(preamble.body_bytes)) link_.notify(Kind::receipt, *total);
+  joining_.on_reply();
+  const Call* call = calls_.find(preamble.id);
+  const bool is_early = call != nullptr && call->held && !(*link_.connection())->detach_some(call->id);
+  is_early ? deliver_once_detached(preamble, frame, std::move(refs)) : deliver(preamble, frame, refs);
+}
+
+// A reply can come before the connection has handed its request back, and that may have gigabytes.
+void OutgoingCalls::deliver_once_detached(const serde::Preamble& preamble, Frame& frame,
+                                          Ref<MessageReferences> refs) {
+  link_.engine().scheduler().post_urgent(
+      detail::make_task([link = link_.shared_from_this(), preamble, frame = std::move(frame),
+                         refs = std::move(refs)]() mutable {
+        link->detach(preamble.id);
+        link->locked([&] { link->outgoing().deliver(preamble, frame, refs); });
+      }));
+}
+
+// The call is unknown if it has timed out. Its timer may also be late, while a handler that has given up at
+// the deadline replies at once. That reply must not pass for a result.
+[[gnu::hot]] void OutgoingCalls::deliver(const serde::Preamble& preamble, Frame& frame,
+                                         Ref<MessageReferences>& refs) {
   Call* call = calls_.find(preamble.id);
   if (call == nullptr || is_overdue(*call)) {
     if (call != nullptr) time_out(*call);
     return link_.after_unlock().frames.push_back(std::move(frame));
   }
-  if (call->held) (*link_.connection())->detach(call->id);
   call->preamble = preamble;
   call->frame = std::move(frame);
   call->refs = std::move(refs);

@@ -55,6 +55,8 @@ class OutgoingCalls {
 
   OneWaySends& one_ways() noexcept { return one_ways_; }
   WriteJoining& joining() noexcept { return joining_; }
+  // Becomes ready when the backlog shrinks, or the connection opens or closes.
+  detail::Ref<detail::Pending> next_change() { return backlog_.next_change(); }
   CallStatuses& statuses() noexcept { return statuses_; }
   // Null unless it is in flight.
   const Call* find(std::uint64_t id) noexcept { return calls_.find(id); }
@@ -82,12 +84,16 @@ class OutgoingCalls {
   bool has_room_for(const Call& call) const noexcept;
   bool leaves_backlog(Call& call, core::Time deadline) noexcept;
   bool fails_peers_limits(Call& call);
+  bool may_join_writes() const noexcept;
   bool may_go_now(const Call& call) const noexcept;
   void submit(Call& call, bool more = false);
   void dispatch(Call& call, Duration remaining, bool more = false);
   void dispatch_from_backlog(Call& call, core::Time now);
   [[gnu::noinline]] void drain_backlog();
   void on_request_written(Call& call);
+  void deliver(const serde::Preamble& preamble, Frame& frame, detail::Ref<MessageReferences>& refs);
+  [[gnu::cold]] void deliver_once_detached(const serde::Preamble& preamble, Frame& frame,
+                                           detail::Ref<MessageReferences> refs);
   detail::Ref<Call> take_call(std::uint64_t id) noexcept { return detail::Ref<Call>::adopt(calls_.take(id)); }
   bool withdraw(Call& call);
   void time_out(Call& call);

@@ -38,11 +38,12 @@ void Link::attach(std::unique_ptr<Connection> connection, const PeerLimits& peer
     if (closed()) return;
     peer_intake_.limits = peer_limits.limits;
     send_allocator_ = connection->send_allocator();
-    has_peer_limits_.store(true, std::memory_order_release);
     stats_.set_tags(peer_limits.own_tag, peer_limits.peer_tag);
     liveness_.on_bytes();
     engine_->beat_for(peer_limits.heartbeat_timeout);
     connection_.emplace(engine_->poller(), weak_from_this(), std::move(connection), std::move(routes));
+    is_in_memory_ = connection_->wake_word() != nullptr;
+    has_peer_limits_.store(true, std::memory_order_release);
     if (control_.callbacks().on_open) control_.callbacks().on_open(*this);
     outgoing_.on_open(peer_limits.credit_bytes);
   });
@@ -175,10 +176,12 @@ void Link::finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept {
 }
 
 // The worker stands in the place of a caller, whose result never comes.
-[[gnu::hot]] Source::Found Link::sleep_on(ConnectionSleep& sleep, core::Time until) noexcept {
+[[gnu::hot]] Source::Found Link::sleep_on(ConnectionSleep& sleep, core::Time until,
+                                          bool& is_acquired) noexcept {
   const detail::Pending never;
   Ownership::Caller sleeper{never, sleep};
   locked([&] {
+    if (std::exchange(is_acquired, false)) ownership_.release_by_worker();
     if (!connection_ || ownership_.has_worker() || ownership_.has_caller() || ownership_.is_leased()) return;
     ownership_.take(sleeper);
     sleep.begin(*connection_);
@@ -190,13 +193,14 @@ void Link::finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept {
     ownership_.release(sleeper);
     if (is_ready && connection_) (*connection_)->on_ready();
     found = pump();
+    is_acquired = found >= Found::requests && ownership_.take_for_worker();
   });
   return found;
 }
 
 bool Link::on_tick(core::Time now) noexcept {
   bool wants_next = true;
-  if (!ownership_.has_caller()) if_unlocked([&] { wants_next = ownership_.on_tick(now); });
+  if_unlocked([&] { wants_next = ownership_.on_tick(now); });
   return wants_next;
 }
 

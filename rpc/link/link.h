@@ -151,7 +151,8 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   bool acquire(bool is_spinning) noexcept override;
   void release(bool was_silent) noexcept override;
   Duration spin_budget() const noexcept override { return workers_budget_.of(full_spin()); }
-  Found sleep_on(ConnectionSleep& sleep, core::Time until) noexcept override;
+  bool is_in_memory() const noexcept override { return has_peer_limits() && is_in_memory_; }
+  Found sleep_on(ConnectionSleep& sleep, core::Time until, bool& is_acquired) noexcept override;
   bool on_tick(core::Time now) noexcept override;
 
   Found move_frames();
@@ -173,9 +174,10 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   std::unique_ptr<AfterUnlock> after_unlock_;
   Call* finished_ = nullptr;
 
-  // Written once. Release and acquire: the flag publishes the other two.
+  // Written once. Release and acquire: the flag publishes the other three.
   Intake peer_intake_;
   Connection::Allocator send_allocator_;
+  bool is_in_memory_ = false;
   std::atomic<bool> has_peer_limits_{false};
   // Written under the lock, and read without it as hints.
   std::atomic<bool> closed_{false};

@@ -26,8 +26,9 @@ void Ownership::release_or_lease(const Caller& one, core::Time now, PolledConnec
 
 // The run goes on, so a caller that has only been held up gets its lease back.
 bool Ownership::on_tick(core::Time now) noexcept {
-  if (!has_caller() && now - last_wait_ended_ >= kUnattended) is_leased_ = false;
-  return expects_tick_ = is_leased_;
+  const Duration unused = now - last_wait_ended_;
+  if (unused >= (has_caller() ? kTick : kUnattended)) is_leased_ = false;
+  return expects_tick_ = is_leased_ || (has_caller() && unused < kTick);
 }
 
 }  // namespace tensorcall::rpc

@@ -48,15 +48,17 @@ class Ownership {
   void expect_reply(std::optional<PolledConnection>& connection) const {
     if (connection && !has_blocked_caller()) connection->disarm();
   }
-  // For a caller that goes to sleep, or was asleep.
+  // For a caller that leaves its call to the workers.
   void release(const Caller& one) noexcept;
-  // For one that has its result at `now`, and has not slept. It may keep a lease.
+  // For one that has its result at `now`. It may keep a lease.
   void release_or_lease(const Caller& one, core::Time now, PolledConnection& connection);
   // Something has happened that a worker must see to.
   void end_lease() noexcept {
     is_leased_ = false;
     run_began_ = core::kNever;
   }
+  // For a caller that blocks on the connection. Its run goes on.
+  void suspend_lease() noexcept { is_leased_ = false; }
   // Returns whether it wants the next tick too.
   bool on_tick(core::Time now) noexcept;
 

@@ -4,7 +4,6 @@
 
 #include "core/os/interruption.h"
 #include "rpc/engine.h"
-#include "rpc/link/link.h"
 
 namespace tensorcall::rpc {
 
@@ -20,7 +19,8 @@ void Waiter::begin() noexcept {
 
 [[gnu::hot]] bool Waiter::wait(Duration timeout) noexcept {
   const core::TraceScope waiting(link_.tracer(), core::Category::wait, {}, link_.peer_rank());
-  began_ = now_ = core::Clock::now();
+  now_ = core::Clock::now();
+  link_.engine().scheduler().tick_early(now_);
   deadline_ = core::after(timeout, now_);
   Next next = Next::spin;
   while (next == Next::spin || next == Next::block) next = next == Next::spin ? spin() : block();
@@ -29,26 +29,30 @@ void Waiter::begin() noexcept {
   return result_.sleep(deadline_ == core::kNever ? kNoTimeout : deadline_ - core::Clock::now());
 }
 
+// While another thread has the core, the spin costs nothing. So a yield counts as a wake-up's worth of it.
 [[gnu::hot]] Waiter::Next Waiter::spin() noexcept {
   Spinner spinner(now_);
-  for (core::Time until = now_ + budget_; now_ < std::min(until, deadline_);) {
+  for (core::Time until = now_ + budget_; budget_ != Duration::zero();) {
     Found found = Found::nothing;
     Next next = Next::spin;
     link_.if_unlocked([&] { next = poll(found); });
     if (next != Next::spin) return next;
-    now_ = core::Clock::now();
+    const core::Time polled = now_ = core::Clock::now();
+    if (now_ >= deadline_) break;
     if (found == Found::bulk) {
       if (core::Interruption::requested()) return Next::sleep;
       until = now_ + budget_;
       spinner.restart(now_);
-    } else if (!spinner.pause(now_)) {
+    } else if (now_ < until && spinner.pause(now_)) {
+      until += std::max(now_ - polled - kWakeUp, Duration::zero());
+    } else {
       break;
     }
   }
   return Next::block;
 }
 
-Waiter::Next Waiter::poll(Found& found) {
+[[gnu::always_inline]] inline Waiter::Next Waiter::poll(Found& found) {
   Ownership& ownership = link_.ownership();
   if (ownership.has_blocked_caller()) return Next::sleep;
   if (!ownership.has_caller()) ownership.take(caller_);
@@ -57,13 +61,17 @@ Waiter::Next Waiter::poll(Found& found) {
     if (found != Found::nothing || link_.is_lock_wanted()) break;
   }
   if (!result_.ready()) return Next::spin;
-  if (has_slept_ || !link_.connection() || link_.outgoing().has_backlog()) {
-    ownership.release(caller_);
-  } else {
-    ownership.release_or_lease(caller_, now_, *link_.connection());
-  }
   if (!has_slept_) link_.callers_budget().on_success();
-  link_.outgoing().joining().on_wait(began_);
+  return end();
+}
+
+Waiter::Next Waiter::end() {
+  if (!link_.connection() || link_.outgoing().has_backlog()) {
+    link_.ownership().release(caller_);
+  } else {
+    link_.ownership().release_or_lease(caller_, now_, *link_.connection());
+  }
+  link_.outgoing().joining().on_wait_end();
   return Next::end;
 }
 
@@ -80,9 +88,7 @@ Waiter::Next Waiter::poll(Found& found) {
     });
     sleep_.give_back_alarm();
   }
-  if (next == Next::end || next == Next::sleep) return next;
-  now_ = core::Clock::now();
-  return core::Interruption::requested() ? Next::sleep : next;
+  return next != Next::end && core::Interruption::requested() ? Next::sleep : next;
 }
 
 Waiter::Next Waiter::prepare_to_block() {
@@ -90,17 +96,15 @@ Waiter::Next Waiter::prepare_to_block() {
   if (result_.ready() || now_ >= deadline_) return Next::sleep;
   if (!std::exchange(has_slept_, true) && budget_ != Duration::zero()) link_.callers_budget().on_sleep();
   if (!ownership.is_owner(caller_) || ownership.has_worker() || !link_.connection()) return Next::sleep;
-  ownership.end_lease();
+  ownership.suspend_lease();
   return sleep_.begin(*link_.connection()) ? Next::sleep : on_unblocked(false);
 }
 
-Waiter::Next Waiter::on_unblocked(bool is_ready) {
+[[gnu::hot]] Waiter::Next Waiter::on_unblocked(bool is_ready) {
   if (is_ready && link_.connection()) (*link_.connection())->on_ready();
   const Found found = result_.ready() ? Found::nothing : link_.pump();
-  if (result_.ready()) {
-    link_.ownership().release(caller_);
-    return Next::end;
-  }
+  now_ = core::Clock::now();
+  if (result_.ready()) return end();
   if (found == Found::bulk) budget_ = link_.full_spin();
   return found == Found::bulk ? Next::spin : found == Found::nothing ? Next::block : Next::sleep;
 }

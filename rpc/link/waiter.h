@@ -29,6 +29,7 @@ class Waiter {
 
   Next spin() noexcept;
   Next poll(Source::Found& found);
+  Next end();
   Next block() noexcept;
   Next prepare_to_block();
   Next on_unblocked(bool is_ready);
@@ -39,7 +40,6 @@ class Waiter {
   Ownership::Caller caller_;
   Duration budget_{};
   bool has_slept_ = false;
-  core::Time began_;
   core::Time now_;
   core::Time deadline_;
 };

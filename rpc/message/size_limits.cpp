@@ -1,9 +1,7 @@
 #include "rpc/message/size_limits.h"
 
 #include <algorithm>
-#include <thread>
 
-#include "core/os/interruption.h"
 #include "rpc/engine.h"
 #include "serde/bytes/byte_io.h"
 
@@ -14,12 +12,13 @@ void PeerSizeLimits::require(std::uint64_t head_bytes, std::uint64_t buffer_coun
   if (!link_.has_peer_limits()) {
     const Limits& own = link_.engine().intake().limits;
     if (head_bytes <= own.max_metadata_bytes && total_bytes <= own.max_message_bytes) return;
-    // This is too rare for a link to have a signal for it.
-    const Scheduler::Waiting waiting;
-    const core::Time deadline = core::after(timeout_);
-    while (!link_.has_peer_limits() && !link_.closed() && core::Clock::now() < deadline &&
-           !core::Interruption::requested())
-      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    for (const core::Time deadline = core::after(timeout_);;) {
+      detail::Ref<detail::Pending> change;
+      link_.locked([&] {
+        if (!link_.has_peer_limits() && !link_.closed()) change = link_.outgoing().next_change();
+      });
+      if (!change || !change->sleep(deadline - core::Clock::now())) break;
+    }
   }
   if (!link_.has_peer_limits()) {
     serde::refuse(

@@ -16,14 +16,13 @@ class Link;
 // own, so a message within those goes ahead. Any other waits for the handshake, for at most `timeout`.
 class PeerSizeLimits final : public serde::SizeLimits {
  public:
-  explicit PeerSizeLimits(const Link& link, Duration timeout = {}) noexcept
-      : link_(link), timeout_(timeout) {}
+  explicit PeerSizeLimits(Link& link, Duration timeout = {}) noexcept : link_(link), timeout_(timeout) {}
 
   void require(std::uint64_t head_bytes, std::uint64_t buffer_count,
                std::uint64_t total_bytes) const override;
 
  private:
-  const Link& link_;
+  Link& link_;
   const Duration timeout_;
 };
 

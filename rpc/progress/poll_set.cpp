@@ -1,5 +1,6 @@
 #include "rpc/progress/poll_set.h"
 
+#include <cassert>
 #include <utility>
 
 #include "rpc/progress/timing.h"
@@ -12,11 +13,20 @@ void PollSet::poll_woken(std::shared_ptr<Source> source, Source::Cause cause) {
   if (found != Source::Found::nothing) candidate_ = std::move(source);
 }
 
-void PollSet::sleep_on_candidate(ConnectionSleep& sleep, core::Time until) {
-  if (!candidate_) return;
-  const Source::Found found = candidate_->sleep_on(sleep, until);
+[[gnu::hot]] void PollSet::sleep_on_one(ConnectionSleep& sleep, core::Time until) {
+  assert(owned_.size() <= 1);
+  bool is_acquired = !owned_.empty();
+  std::shared_ptr<Source> source = std::move(is_acquired ? owned_[0].source : candidate_);
+  owned_.clear();
+  if (!source) return;
+  const Source::Found found = source->sleep_on(sleep, until, is_acquired);
   is_moving_bulk_ = found == Source::Found::bulk;
-  if (found == Source::Found::nothing || found == Source::Found::replies) candidate_ = nullptr;
+  if (is_acquired) {
+    latest_ = source.get();
+    owned_.push_back({std::move(source)});
+  } else if (found >= Source::Found::requests) {
+    candidate_ = std::move(source);
+  }
 }
 
 [[gnu::hot]] void PollSet::acquire_candidate(bool is_spinning) {

@@ -16,10 +16,17 @@ class PollSet {
   bool empty() const noexcept { return owned_.empty(); }
   bool is_moving_bulk() const noexcept { return is_moving_bulk_; }
 
+  // That of its first source, or else of its candidate.
+  bool is_in_memory() const noexcept {
+    const Source* source = empty() ? candidate_.get() : owned_[0].source.get();
+    return source != nullptr && source->is_in_memory();
+  }
+
   // Polls a source that it need not own.
   void poll_woken(std::shared_ptr<Source> source, Source::Cause cause);
-  // As Source::sleep_on. The source stays the candidate if more requests are likely.
-  void sleep_on_candidate(ConnectionSleep& sleep, core::Time until);
+  // As Source::sleep_on, for its only source or else its candidate. It keeps that if more requests are
+  // likely.
+  void sleep_on_one(ConnectionSleep& sleep, core::Time until);
   // Whether the source that last had traffic is not owned, and may well have more.
   bool has_candidate() const noexcept { return candidate_ != nullptr; }
   // Both end that state.

@@ -8,6 +8,8 @@
 #include <tuple>
 #include <utility>
 
+#include <tensorcall/detail/small_vector.h>
+
 #include "rpc/progress/timing.h"
 
 namespace tensorcall::rpc {
@@ -98,8 +100,10 @@ void Poller::add_to_tick(Token token) {
 }
 
 void Poller::tick_sources(core::Time now) {
+  detail::SmallVector<Token, 16> tokens;
   std::unique_lock lock(mutex_);
-  const std::vector<Token> tokens = std::exchange(ticked_, {});
+  tokens.append(ticked_);
+  ticked_.clear();
   lock.unlock();
   for (const Token token : tokens) {
     if (const std::shared_ptr<Source> source = find(token); source && source->on_tick(now))
@@ -112,10 +116,22 @@ void Poller::stop_ticking_unless_wanted() noexcept {
   set_ticking(!ticked_.empty());
 }
 
+bool Poller::restart_timer(core::Time now) noexcept {
+  const std::lock_guard lock(mutex_);
+  if (now < earliest_tick_.load(std::memory_order_relaxed)) return false;
+  set_timer(kTick);
+  return true;
+}
+
 void Poller::set_ticking(bool is_on) noexcept {
-  if (std::exchange(is_ticking_, is_on) == is_on) return;
-  const timespec period = core::to_timespec(is_on ? kTick : Duration::zero());
-  const itimerspec setting{.it_interval = period, .it_value = period};
+  if (is_on != (earliest_tick_.load(std::memory_order_relaxed) != core::kNever))
+    set_timer(is_on ? kTick : Duration::zero());
+}
+
+void Poller::set_timer(Duration period) noexcept {
+  earliest_tick_.store(period == Duration::zero() ? core::kNever : core::after(period / 2),
+                       std::memory_order_relaxed);
+  const itimerspec setting{.it_interval = core::to_timespec(period), .it_value = core::to_timespec(period)};
   ::timerfd_settime(tick_.get(), 0, &setting, nullptr);
 }
 

@@ -43,6 +43,11 @@ class Poller {
 
   [[gnu::noinline]] void start_ticking() noexcept;
   [[gnu::noinline]] void add_to_tick(Token token);
+  // Returns true if the calling thread is to do the next tick's work now. The timer then starts over, so it
+  // wakes nobody for as long as a running thread keeps asking.
+  bool takes_tick(core::Time now) noexcept {
+    return now >= earliest_tick_.load(std::memory_order_relaxed) && restart_timer(now);
+  }
   // Passes a tick on to the sources that have asked for it.
   void tick_sources(core::Time now);
   void stop_ticking_unless_wanted() noexcept;
@@ -56,18 +61,22 @@ class Poller {
 
  private:
   std::shared_ptr<Source> find(Token token);
+  [[gnu::noinline]] bool restart_timer(core::Time now) noexcept;
   void set_ticking(bool is_on) noexcept;
+  void set_timer(Duration period) noexcept;
 
   core::Descriptor epoll_;
   core::Descriptor bell_;
   core::Descriptor tick_;
 
-  BriefMutex mutex_;
+  // It is written under the lock, and is kNever unless the timer runs.
+  std::atomic<core::Time> earliest_tick_{core::kNever};
+
+  alignas(128) BriefMutex mutex_;
   std::unordered_map<Token, std::weak_ptr<Source>> sources_;
   Token last_token_;
   std::deque<Token> woken_;
   std::vector<Token> ticked_;
-  bool is_ticking_ = false;
   std::vector<core::Descriptor> alarms_;
 };
 

@@ -16,8 +16,6 @@ namespace {
 // Passing a shared lock from thread to thread takes several wake-ups.
 constexpr int kWakeUpsPerSharedLock = 5;
 constexpr Duration kWary = 4 * kTick;
-// A resident gives up its place only when it wakes, so it must leave this many to the others.
-constexpr int kPlacesForOthers = 64;
 
 // Each spinning worker has a caller that needs a core too.
 std::size_t half_of_the_cores() noexcept {
@@ -54,8 +52,12 @@ Scheduler::Waiting::~Waiting() {
 }
 
 // Reading the clock is worth it only once a task has been long.
-Scheduler::Replying::Replying() noexcept : self_(current_worker) {
-  if (self_ == nullptr) return;
+Scheduler::Replying::Replying(bool ends_task, bool is_small) noexcept {
+  Worker* const self = current_worker;
+  if (self == nullptr) return;
+  if (ends_task && self->has_stepped_aside) end_soon(Next::request);
+  if (!is_small) return;
+  self_ = self;
   self_->is_replying.store(true, std::memory_order_relaxed);
   if (self_->replies_to_time != 0) start_ = core::Clock::now();
 }
@@ -98,6 +100,7 @@ Scheduler::Scheduler(std::shared_ptr<Poller> poller, int max_running, std::size_
 void Scheduler::expect_shared_lock() noexcept {
   short_run_ = kWakeUpsPerSharedLock * kWakeUp;
   max_spinners_ = 1;
+  shares_lock_ = true;
 }
 
 void Scheduler::start() {
@@ -124,24 +127,25 @@ void Scheduler::stop() {
 
 void Scheduler::post(std::unique_ptr<Task> task) noexcept {
   if (task->run_time == nullptr) task->run_time = &of_continuations_;
-  enqueue(tasks_, std::move(task));
+  Worker* const self = current_worker;
+  if (self != nullptr && &self->scheduler == this && self->is_polling) {
+    if (self->is_capped && self->is_spinner && !is_place_wanted() && is_short(task->run_time, *self))
+      return self->own.push(std::move(task));
+    if (self->is_resident && self->is_keeping_place.exchange(false))
+      return self->begin_in_place(std::move(task));
+  }
+  enqueue(tasks_, std::move(task), self);
 }
 
 void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
   if (task->run_time == nullptr) task->run_time = &of_urgent_tasks_;
-  enqueue(urgent_, std::move(task));
+  enqueue(urgent_, std::move(task), current_worker);
 }
 
-[[gnu::hot]] void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept {
-  Worker* self = current_worker;
+[[gnu::hot]] void Scheduler::enqueue(TaskQueue& queue, std::unique_ptr<Task> task, Worker* self) noexcept {
   const bool is_capped = &queue == &tasks_;
   const bool is_polling_here = self != nullptr && &self->scheduler == this && self->is_polling;
   const bool is_read_here = is_capped && is_polling_here;
-  if (is_read_here && self->is_capped && self->is_guarded && !is_place_wanted() &&
-      is_short(task->run_time, *self))
-    return self->own.push(std::move(task));
-  if (is_read_here && self->is_resident && !self->task && are_places_plenty())
-    return self->begin_in_place(std::move(task));
   Lock lock(mutex_);
   if (has_stopped_) {
     lock.unlock();
@@ -149,6 +153,7 @@ void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
   }
   posted_ += is_capped ? 1 : 0;
   if (is_polling_here) self->attend();
+  if (is_read_here) self->has_read_several = self->task != nullptr;
   // The first task that a worker reads is its own, and never sees the queue.
   if (is_read_here && !self->is_capped && !self->task) {
     self->count_as_poller(false);
@@ -164,19 +169,30 @@ void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
 void Scheduler::announce_work() noexcept {
   assert(mutex_.is_held() && running_ >= 0 && waiting_ >= 0);
   assert(spinners_.size() <= max_spinners_ && std::cmp_less_equal(spinners_.size(), attentive_));
+  update_hints();
+  if (running_ >= max_running_ && !tasks_.empty()) take_back_places();
   const bool is_runnable =
       !urgent_.empty() ||
       (!tasks_.empty() && (is_stopping_ || (running_ < max_running_ && !is_short_of_threads_)));
   set_if_changed(has_runnable_, is_runnable);
   set_if_changed(is_place_wanted_, is_runnable || !tasks_.empty() || running_ > max_running_ || is_stopping_);
-  update_hints();
   if (!is_runnable || attentive_ != 0 || has_stopped_) return;
   if (threads_.free() == 0) start_thread();
   if (!std::exchange(has_rung_, true)) poller_->ring();
 }
 
+// A sleeping resident would not notice that its place is wanted. One that goes to sleep after this has looked
+// at it sees the hint, since both exchange the same word.
+void Scheduler::take_back_places() noexcept {
+  for (Worker* resident : residents_) {
+    if (running_ < max_running_ || !resident->is_keeping_place.exchange(false)) continue;
+    resident->has_lost_place = true;
+    --running_;
+  }
+}
+
 void Scheduler::update_hints() noexcept {
-  set_if_changed(are_places_plenty_, running_ + kPlacesForOthers < max_running_ && !is_stopping_);
+  set_if_changed(has_free_place_, running_ < max_running_ && !is_stopping_);
   set_if_changed(lacks_spinners_, spinners_.size() < max_spinners_);
   set_if_changed(has_idle_cores_, spinners_.size() + running_ <= max_spinners_);
 }
@@ -223,18 +239,22 @@ core::Tracer* Scheduler::tracer_of_this_thread() noexcept {
 
 bool Scheduler::is_polling() noexcept { return current_worker != nullptr && current_worker->is_polling; }
 
-core::Time Scheduler::start_of_task() noexcept {
-  return current_worker != nullptr ? current_worker->now : core::Time();
+Scheduler::Observing::Observing(WaitObserver* observer) noexcept : self_(current_worker) {
+  if (self_ != nullptr) self_->observer = observer;
 }
 
-void Scheduler::observe_wait(WaitObserver* observer) noexcept {
-  if (current_worker != nullptr) current_worker->observer = observer;
+Scheduler::Observing::~Observing() {
+  if (self_ != nullptr) self_->observer = nullptr;
 }
 
-[[gnu::hot]] void Scheduler::end_soon(Next next) noexcept {
+core::Time Scheduler::Observing::start_of_task() const noexcept {
+  return self_ != nullptr ? self_->now : core::Time();
+}
+
+[[gnu::hot, gnu::noinline]] void Scheduler::end_soon(Next next) noexcept {
   Worker* self = Worker::of_this_thread();
-  if (self == nullptr || (self->is_resident && next == Next::request)) return;
-  if (self->wait_depth != 0 || !std::exchange(self->has_stepped_aside, false)) return;
+  if (self == nullptr || self->wait_depth != 0 || !std::exchange(self->has_stepped_aside, false)) return;
+  if (self->is_resident && next == Next::request) return self->take_source_back();
   Scheduler& scheduler = self->scheduler;
   Lock lock(scheduler.mutex_);
   if ((!self->sources.has_candidate() && next == Next::request) || !self->become_spinner()) return;
@@ -242,8 +262,8 @@ void Scheduler::observe_wait(WaitObserver* observer) noexcept {
   self->sources.acquire_candidate();
   lock.lock();
   if (self->sources.empty() && next == Next::request) return self->step_aside(lock);
-  self->guard();
-  self->away_since.store(core::Clock::now(), std::memory_order_release);
+  lock.unlock();
+  self->go_away(core::Clock::now());
 }
 
 void Scheduler::restart_timing() noexcept {
@@ -313,28 +333,43 @@ bool Scheduler::is_short(const RunTime* kind, const Worker& self) const noexcept
   return kind != nullptr && kind->is_short() && self.now >= wary_until_.load(std::memory_order_relaxed);
 }
 
-void Scheduler::on_tick() {
-  const core::Time now = core::Clock::now();
+void Scheduler::on_tick(core::Time now, Tick tick) {
   poller_->tick_sources(now);
   PollSet unattended;
   Lock lock(mutex_);
-  for (Worker* worker : std::vector(spinners_)) {
-    core::Time since = worker->away_since.load(std::memory_order_relaxed);
-    if (since > now - kUnattended || worker->is_replying.load(std::memory_order_relaxed) ||
-        !worker->away_since.compare_exchange_strong(since, core::kNever, std::memory_order_acquire))
-      continue;
-    // Further tasks of this kind then need not wait for a tick each.
-    worker->run_time->forget();
-    wary_until_.store(now + kWary, std::memory_order_relaxed);
-    worker->take_handed();
-    unattended.add(worker->sources.take_all());
-    worker->stop_attending();
+  // Whoever goes away after this has looked at it starts the tick again.
+  if (tick == Tick::of_timer) is_guarding_ = false;
+  for (std::vector<Worker*>* workers : {&spinners_, &residents_}) {
+    for (std::size_t i = workers->size(); i-- != 0;) step_in_for(*(*workers)[i], now, unattended);
   }
   const bool tries_again = std::exchange(is_short_of_threads_, false);
-  if (!tries_again && std::ranges::none_of(spinners_, &Worker::is_guarded))
-    poller_->stop_ticking_unless_wanted();
+  if (!tries_again && !is_guarding_) poller_->stop_ticking_unless_wanted();
+  // The timer has woken a worker already.
+  if (tick == Tick::early) announce_work();
   lock.unlock();
   unattended.release_all();
+}
+
+void Scheduler::step_in_for(Worker& worker, core::Time now, PollSet& unattended) {
+  core::Time since = worker.away_since;
+  if (since == core::kNever) return;
+  if (since > now - kUnattended || worker.is_replying.load(std::memory_order_relaxed) ||
+      !worker.away_since.compare_exchange_strong(since, core::kNever)) {
+    if (!is_guarding_) is_guarding_ = true;
+    return;
+  }
+  // Further tasks of this kind then need not wait for a tick each.
+  worker.run_time->forget();
+  wary_until_.store(now + kWary, std::memory_order_relaxed);
+  worker.take_handed();
+  unattended.add(worker.sources.take_all());
+  worker.stop_attending();
+}
+
+void Scheduler::start_guarding() noexcept {
+  const Lock lock(mutex_);
+  is_guarding_ = true;
+  poller_->start_ticking();
 }
 
 // Whether that many threads are free, or can be started, beside the one that is to run a task.

@@ -9,7 +9,8 @@
 //
 // Between short tasks a spinner *keeps its place* among the running ones, until another task wants it. What
 // it reads meanwhile goes into a queue of its own, so that busy workers write to no shared memory. A worker
-// that may not spin becomes a *resident*: it keeps its place too, and sleeps on its one connection.
+// that may not spin becomes a *resident*: it keeps its place too, and sleeps on its one connection. It leaves
+// that unarmed during a short task, as a spinner does.
 #pragma once
 
 #include <atomic>
@@ -28,6 +29,7 @@
 
 namespace tensorcall::rpc {
 
+class PollSet;
 struct Worker;
 
 class Scheduler : public std::enable_shared_from_this<Scheduler> {
@@ -57,17 +59,33 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
     bool gives_up_place_ = false;
   };
 
-  // Marks the current thread as writing a small reply. That wakes a peer, which may take the core. So the
-  // time says nothing about the task's kind, and the tick has no reason to step in.
+  // Has the task on the current thread tell an observer, which may be null.
+  class Observing {
+   public:
+    explicit Observing(WaitObserver* observer) noexcept;
+    Observing(const Observing&) = delete;
+    Observing& operator=(const Observing&) = delete;
+    ~Observing();
+
+    // About when the task began. This reads no clock.
+    core::Time start_of_task() const noexcept;
+
+   private:
+    Worker* const self_;
+  };
+
+  // Marks the current thread as writing a reply, after `end_soon` if that ends its task. A small one wakes a
+  // peer, which may take the core. So the time says nothing about the task's kind, and the tick has no reason
+  // to step in.
   class Replying {
    public:
-    Replying() noexcept;
+    Replying(bool ends_task, bool is_small) noexcept;
     Replying(const Replying&) = delete;
     Replying& operator=(const Replying&) = delete;
     ~Replying();
 
    private:
-    Worker* const self_;
+    Worker* self_ = nullptr;
     core::Time start_;
   };
 
@@ -117,6 +135,12 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // For the agent's own tasks, which run first and regardless of the cap.
   void post_urgent(std::unique_ptr<Task> task) noexcept;
 
+  // For a thread that keeps the tick busy, and holds no lock. Doing its work costs less than being woken for
+  // it.
+  void tick_early(core::Time now) {
+    if (poller_->takes_tick(now)) on_tick(now, Tick::early);
+  }
+
   bool runs_one_at_a_time() const noexcept { return max_running_ == 1; }
   // A hint: whether a queued task could start, or this thread has one to go on with.
   bool has_runnable() const noexcept;
@@ -134,12 +158,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // Whether this thread is a worker that is polling. No code of the user's may run then.
   static bool is_polling() noexcept;
 
-  // These four are for the task on the current thread, if there is one.
-
-  // About when it began. This reads no clock.
-  static core::Time start_of_task() noexcept;
-  // Null ends it.
-  static void observe_wait(WaitObserver* observer) noexcept;
+  // These two are for the task on the current thread, if there is one.
   // It has only a few microseconds left to run. Its worker becomes attentive again already, so that the next
   // task wakes no other.
   enum class Next : std::uint8_t { request, own_successor };
@@ -151,19 +170,20 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   friend struct Worker;
   using Lock = ThreadPool::Lock;
 
-  void enqueue(TaskQueue& queue, std::unique_ptr<Task> task) noexcept;
+  [[gnu::noinline]] void enqueue(TaskQueue& queue, std::unique_ptr<Task> task, Worker* self) noexcept;
   void announce_work() noexcept;
   bool is_place_wanted() const noexcept { return is_place_wanted_.load(std::memory_order_relaxed); }
-  bool are_places_plenty() const noexcept { return are_places_plenty_.load(std::memory_order_relaxed); }
-  // With so few cores, or a shared lock, it runs all short tasks faster than residents would.
-  bool has_lone_spinner() const noexcept { return max_spinners_ == 1; }
+  [[gnu::cold]] void take_back_places() noexcept;
   void update_hints() noexcept;
   int running_tasks() const noexcept;
   void take_task(Worker& self, Lock& lock);
   void begin(std::unique_ptr<Task> task, bool is_capped, Worker& self) noexcept;
   void begin_place(Worker& self) noexcept;
   [[gnu::cold]] bool shed_or_begin(Worker& self, Lock& lock);
-  [[gnu::noinline]] void on_tick();
+  enum class Tick : std::uint8_t { of_timer, early };
+  [[gnu::noinline]] void on_tick(core::Time now, Tick tick);
+  void step_in_for(Worker& worker, core::Time now, PollSet& unattended);
+  [[gnu::noinline]] void start_guarding() noexcept;
 
   bool is_short(const RunTime* kind, const Worker& self) const noexcept;
   bool can_spare(std::size_t others) noexcept;
@@ -171,19 +191,23 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
 
   const std::shared_ptr<Poller> poller_;
   const int max_running_;
-  // These two are set before `start`.
+  // These three are set before `start`.
   Duration short_run_;
   std::size_t max_spinners_;
+  bool shares_lock_ = false;
   std::shared_ptr<core::Tracer> tracer_;
   RunTime of_continuations_;
   RunTime of_urgent_tasks_;
   // These are hints, which every busy worker reads and which are written only when they change.
   std::atomic<bool> has_runnable_{false};
   std::atomic<bool> is_place_wanted_{false};
-  std::atomic<bool> are_places_plenty_{false};
+  std::atomic<bool> has_free_place_{false};
   // Whether one more worker that has a place may spin, after a short task and after a long one.
   std::atomic<bool> lacks_spinners_{true};
   std::atomic<bool> has_idle_cores_{true};
+  // The tick is on for the sake of workers that are away. This and their `away_since` are sequentially
+  // consistent, so a tick that stops either sees such a worker, or is started again by it.
+  std::atomic<bool> is_guarding_{false};
   // Until then no task counts as short.
   std::atomic<core::Time> wary_until_{};
 
@@ -203,7 +227,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::atomic<int> ignored_{0};
   // The attentive workers that may spin, and that run all short tasks.
   std::vector<Worker*> spinners_;
-  std::vector<const Worker*> residents_;
+  std::vector<Worker*> residents_;
   // A thread could not start since the last tick.
   bool is_short_of_threads_ = false;
   // Since when the queue has stood still for that reason.

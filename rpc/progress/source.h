@@ -35,8 +35,13 @@ class Source {
   // For how long after its last traffic the owner should poll it.
   virtual Duration spin_budget() const noexcept { return Duration::zero(); }
 
-  // A worker owns it asleep, unless it has an owner, and then polls it.
-  virtual Found sleep_on(ConnectionSleep& /*sleep*/, core::Time /*until*/) noexcept { return Found::nothing; }
+  // Whether polling it takes no system call.
+  virtual bool is_in_memory() const noexcept { return false; }
+  // A worker owns it asleep, unless it has another owner, and then polls it. `is_acquired` says whether that
+  // worker has acquired it, both before and after.
+  virtual Found sleep_on(ConnectionSleep& /*sleep*/, core::Time /*until*/, bool& /*is_acquired*/) noexcept {
+    return Found::nothing;
+  }
 
   // Follows Poller::add_to_tick. Returns whether it wants the next tick too.
   virtual bool on_tick(core::Time /*now*/) noexcept { return false; }

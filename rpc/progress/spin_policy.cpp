@@ -18,11 +18,11 @@ void Spinner::restart(core::Time now) noexcept {
 
 // A thread that shares the core is likely the very peer that is being waited for. If it is a busy one, the
 // kernel runs a sleeper ahead of it, and a yielder not.
-bool Spinner::pause(core::Time now) noexcept {
+bool Spinner::pause(core::Time& now) noexcept {
   core::Yielder& own = yielder;
   if (!own.may_yield(now)) return false;
   if (own.is_core_shared() || now >= next_yield_) {
-    *this = Spinner(own.yield(now));
+    *this = Spinner(now = own.yield(now));
   } else {
     relax_cpu();
   }

@@ -56,8 +56,8 @@ class Spinner {
   // How often to poll between two pauses. A pause and a look at the clock cost several polls, and a message
   // that arrives during them waits.
   static int polls_per_pause() noexcept;
-  // Returns false if the thread should sleep instead of polling again.
-  bool pause(core::Time now) noexcept;
+  // Returns false if the thread should sleep instead of polling again. If it yields, `now` follows the clock.
+  bool pause(core::Time& now) noexcept;
 
  private:
   core::Time last_offer_;

@@ -1,7 +1,6 @@
 // The times by which threads take turns at connections. The engine chooses three: Options::spin, the tick and
 // the stall. The others are multiples of those, or what the machine takes.
 #pragma once
-
 #include <chrono>
 
 #include "core/os/clock.h"

@@ -61,23 +61,23 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
 // Returns without the lock, and says whether it can keep its place.
 [[gnu::hot]] bool Worker::run_task(Lock& lock) {
   bool stays = has_short_task();
-  if (!stays || !is_guarded) {
+  if (!stays || !is_spinner) {
     if (!lock) lock.lock();
     // A lone call is not worth starting the tick for.
     stays = stays && !scheduler.is_stopping_ && (is_spinner || scheduler.has_runnable()) && become_spinner();
-    stays ? guard() : step_aside(lock);
+    if (!stays) step_aside(lock);
   }
   if (lock) lock.unlock();
   has_stepped_aside = !stays;
   has_next_task = stays && !own.empty();
   if (stays) {
     if (sources.has_candidate()) sources.acquire_candidate();
-    away_since.store(now, std::memory_order_release);
+    go_away(now);
   } else {
     now = core::Clock::now();
   }
   run_and_time_task();
-  return stays && is_capped && away_since.exchange(core::kNever, std::memory_order_relaxed) != core::kNever;
+  return stays && is_capped && come_back();
 }
 
 [[gnu::hot]] void Worker::run_and_time_task() {
@@ -97,6 +97,7 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
   const auto must_yield = [&] {
     return scheduler.is_place_wanted() || has_handed.load(std::memory_order_relaxed);
   };
+  scheduler.tick_early(now);
   if (must_yield()) return false;
   if (own.empty()) {
     has_next_task = false;
@@ -122,8 +123,8 @@ void Worker::begin_in_place(std::unique_ptr<Task> next) noexcept {
   if (!handed.empty()) take_handed();
   if (sources.empty() && !sources.has_candidate()) return false;
   if (!sources.is_moving_bulk() && !become_spinner()) {
-    const bool may_reside = scheduler.are_places_plenty();
-    if (has_short_task() && (scheduler.has_lone_spinner() || !may_reside)) {
+    const bool may_reside = scheduler.running_ + 1 < scheduler.max_running_;
+    if (has_short_task() && (has_read_several || !may_reside || suits_lone_spinner())) {
       hand_over(lock);
     } else if (may_reside && scheduler.can_spare(ThreadPool::kSparesForHandler + 1)) {
       reside(lock);
@@ -174,7 +175,7 @@ void Worker::poll_between_tasks(Lock& lock) {
   stop_attending();
   lock.unlock();
   Poller::Event event = scheduler.poller_->wait(kThreadIdleLife);
-  if (event.kind == Kind::tick) scheduler.on_tick();
+  if (event.kind == Kind::tick) scheduler.on_tick(core::Clock::now(), Scheduler::Tick::of_timer);
   // A connection's first task makes it attentive, which spares a turn at the lock.
   if (event.kind != Kind::descriptor) {
     lock.lock();
@@ -192,7 +193,12 @@ void Worker::poll_between_tasks(Lock& lock) {
   return true;
 }
 
-// For a worker with short tasks that may neither spin nor reside. One that spins takes its sources.
+// One thread runs such short tasks faster than a resident for each connection would.
+bool Worker::suits_lone_spinner() const noexcept {
+  return scheduler.max_spinners_ == 1 && (scheduler.shares_lock_ || sources.is_in_memory());
+}
+
+// A worker that spins takes its sources.
 void Worker::hand_over(Lock& lock) {
   lock.unlock();
   sources.acquire_candidate(true);
@@ -213,24 +219,41 @@ void Worker::hand_over(Lock& lock) {
   scheduler.residents_.push_back(this);
   is_resident = true;
   step_aside(lock);
-  for (ConnectionSleep sleep; is_resident;) {
-    is_keeping_place.store(is_polling = true, std::memory_order_relaxed);
-    sources.sleep_on_candidate(sleep, now + kSleepOnSource);
-    is_keeping_place.store(is_polling = false, std::memory_order_relaxed);
-    now = core::Clock::now();
-    if (!task || !may_go_on_residing()) break;
-    has_stepped_aside = true;
-    run_and_time_task();
-  }
+  for (ConnectionSleep sleep; sleep_as_resident(sleep) && run_as_resident();) scheduler.tick_early(now);
   lock.lock();
   std::erase(scheduler.residents_, this);
+  scheduler.running_ += std::exchange(has_lost_place, false) ? 1 : 0;
   task ? attend() : give_up_place();
 }
 
-bool Worker::may_go_on_residing() const noexcept {
-  if (!is_resident || (has_short_task() && scheduler.has_lone_spinner())) return false;
+// Returns whether it has a task, and is to run that as a resident.
+[[gnu::hot]] bool Worker::sleep_as_resident(ConnectionSleep& sleep) {
+  is_keeping_place.exchange(is_polling = true);
+  if (is_resident && scheduler.has_free_place_.load(std::memory_order_relaxed))
+    sources.sleep_on_one(sleep, now + kSleepOnSource);
+  is_keeping_place.store(is_polling = false, std::memory_order_relaxed);
+  const core::Time before = std::exchange(now, core::Clock::now());
+  has_busy_caller = now - before < kTick;
+  if (!task || !is_resident || (has_short_task() && suits_lone_spinner())) return false;
   return !(has_short_task() ? scheduler.lacks_spinners_ : scheduler.has_idle_cores_)
               .load(std::memory_order_relaxed);
+}
+
+// Returns false if the tick has stepped in, or the task has waited in the library.
+[[gnu::hot]] bool Worker::run_as_resident() {
+  has_stepped_aside = !has_short_task() || !has_busy_caller;
+  is_away_as_resident = !has_stepped_aside;
+  has_stepped_aside ? sources.release_all() : go_away(now);
+  run_and_time_task();
+  return is_resident && (!is_away_as_resident || come_back());
+}
+
+// The caller may get this core and send its next request at once, which must not wake another worker.
+void Worker::take_source_back() {
+  if (!has_busy_caller) return;
+  sources.acquire_candidate(true);
+  is_away_as_resident = true;
+  go_away(core::Clock::now());
 }
 
 void Worker::leave_sources(Lock& lock) {
@@ -257,8 +280,9 @@ bool Worker::become_spinner() {
   return is_spinner = true;
 }
 
-void Worker::guard() noexcept {
-  if (!std::exchange(is_guarded, true)) scheduler.poller_->start_ticking();
+void Worker::go_away(core::Time time) noexcept {
+  away_since = time;
+  if (!scheduler.is_guarding_) scheduler.start_guarding();
 }
 
 void Worker::count_as_poller(bool does) noexcept {
@@ -268,7 +292,6 @@ void Worker::count_as_poller(bool does) noexcept {
 void Worker::stop_attending() noexcept {
   scheduler.attentive_ -= std::exchange(is_attentive, false) ? 1 : 0;
   if (std::exchange(is_spinner, false)) std::erase(scheduler.spinners_, this);
-  is_guarded = false;
   away_since.store(core::kNever, std::memory_order_relaxed);
   share_own_tasks();
   scheduler.update_hints();

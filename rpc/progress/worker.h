@@ -29,11 +29,15 @@ struct Worker {
   void stop_attending() noexcept;
   [[gnu::noinline]] void step_aside(Lock& lock) noexcept;
   bool become_spinner();
-  void guard() noexcept;
   void count_as_poller(bool does) noexcept;
   void take_handed();
   void share_own_tasks() noexcept;
   void give_up_place() noexcept;
+  // These two enclose a task for which it leaves its sources unarmed. The second returns false if the tick
+  // has taken them, and it must then take the scheduler's lock next. Neither needs that lock.
+  void go_away(core::Time time) noexcept;
+  bool come_back() noexcept { return away_since.exchange(core::kNever) != core::kNever; }
+  void take_source_back();
   // A hint, for any thread.
   bool is_between_tasks() const noexcept { return is_keeping_place.load(std::memory_order_relaxed); }
 
@@ -49,7 +53,9 @@ struct Worker {
   [[gnu::noinline]] void hand_over(Lock& lock);
   [[gnu::noinline]] void reside(Lock& lock);
   void leave_sources(Lock& lock);
-  bool may_go_on_residing() const noexcept;
+  bool sleep_as_resident(ConnectionSleep& sleep);
+  bool run_as_resident();
+  bool suits_lone_spinner() const noexcept;
   bool has_short_task() const noexcept { return scheduler.is_short(run_time, *this); }
 
   Scheduler& scheduler;
@@ -72,6 +78,10 @@ struct Worker {
   bool has_next_task = false;
   // Becoming attentive ends this. Only its own thread does that.
   bool is_resident = false;
+  // Of a resident: the request came within a tick of the last reply, and it has gone away during the task.
+  bool has_busy_caller = false;
+  bool is_away_as_resident = false;
+  bool has_read_several = false;
   // It did so before the task began.
   bool has_stepped_aside = false;
   // For how many more tasks it times their replies, and what that of this one has taken.
@@ -84,12 +94,13 @@ struct Worker {
   bool is_attentive = true;
   bool is_spinner = false;
   bool counts_as_poller = false;
-  // The tick is on for its sake.
-  bool is_guarded = false;
+  // This one may also be written while it sleeps as a resident.
+  bool has_lost_place = false;
 
   // When it left its sources for a short task. Whichever of it and the tick first puts back kNever has them
-  // then. Release and acquire: that passes them on to the tick.
+  // then.
   std::atomic<core::Time> away_since{core::kNever};
+  // It is between tasks. A resident's place belongs to whoever clears this.
   std::atomic<bool> is_keeping_place{false};
   // It will be back as soon as it has a core. A hint.
   std::atomic<bool> is_replying{false};

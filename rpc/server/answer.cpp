@@ -53,14 +53,12 @@ Failure failure_to_send(const std::exception& error) {
 
 }  // namespace
 
-Answer::Serving::Serving(Answer& answer) noexcept { being_served = &answer; }
-Answer::Serving::~Serving() { end_early(); }
+Answer::Serving::Serving(Answer& answer) noexcept : slot_(being_served) { slot_ = &answer; }
 void Answer::Serving::end_early() noexcept { being_served = nullptr; }
 
-Answer::Lending::Lending(bool continues_chain) noexcept {
-  Answer* const answer = being_served;
-  if (!continues_chain || answer->lineage().forked()) return;
-  if (answer->link().engine().turns().lend(answer->turns)) lender_ = answer;
+Answer::Lending::Lending(Answer* lender) noexcept {
+  if (lender == nullptr || lender->lineage().forked()) return;
+  if (lender->link().engine().turns().lend(lender->turns)) lender_ = lender;
 }
 
 Answer::Lending::~Lending() {
@@ -69,7 +67,7 @@ Answer::Lending::~Lending() {
 }
 
 HandlerMarks::Blocked::Blocked(Stage stage, std::uint64_t other) noexcept {
-  Answer* const answer = Answer::listed_on_this_thread();
+  Answer* const answer = being_served != nullptr ? &being_served->listed() : nullptr;
   if (answer == nullptr || answer->marks.stage.get() != Stage::running) return;
   // A coroutine may get here on its loop just before its handler returns, and must not undo that mark.
   if (answer->marks.thread.get() != this_thread_id()) return;
@@ -100,43 +98,33 @@ HandlerMarks::Blocked::Blocked(Stage stage, std::uint64_t other) noexcept {
   if (is_listed_one_way_ && !lineage().forked()) link_->incoming().unlist(*this);
 }
 
-Answer* Answer::listed_on_this_thread() noexcept {
-  return being_served != nullptr ? &being_served->listed() : nullptr;
-}
+Answer* Answer::on_this_thread() noexcept { return being_served; }
 
 std::uint64_t Answer::key() const noexcept { return link_->stats().key_of_served(id); }
 
-std::uint64_t Answer::chain_on_this_thread() noexcept {
-  const Answer* answer = being_served;
-  return answer != nullptr && !answer->answered_.load(std::memory_order_relaxed) ? answer->turns.chain : 0;
-}
-
 // Nobody waits for a one-way call, or for one that is answered already.
-Duration Answer::time_left_on_this_thread() noexcept {
-  const Answer* answer = being_served;
-  if (answer == nullptr || answer->one_way_ || answer->answered_.load(std::memory_order_relaxed) ||
-      answer->lineage().forked()) {
-    return kNoTimeout;
-  }
-  return answer->remaining();
+Duration Answer::time_left() const noexcept {
+  return one_way_ || is_answered() || lineage().forked() ? kNoTimeout : remaining();
 }
 
 [[gnu::hot]] void Answer::reply(const Value& result, detail::Guard guard) noexcept {
-  if (claim_for_result()) send_value(result, guard);
-  on_answered();
-}
-
-[[gnu::hot]] void Answer::send_value(const Value& result, detail::Guard guard) noexcept {
   // A turn lasts until its handler's result is written. That of an object does not guard what others share.
   if (turns.of_function != nullptr && turns.shared_as == 0 && being_served == this)
     guard = detail::Guard::sender;
   try {
-    if (maker) maker->keep(core::without_views(result));
-    Encoded encoded = maker ? encode(Value(), guard) : encode(result, guard);
-    send(encoded);
+    if (claim_for_result()) {
+      Encoded encoded = maker ? keep(result) : encode(result, guard);
+      send(encoded);
+    }
   } catch (const std::exception& error) {
     send(failure_to_send(error));
   }
+  on_answered();
+}
+
+Encoded Answer::keep(const Value& result) const {
+  maker->keep(core::without_views(result));
+  return encode(Value(), detail::Guard::none);
 }
 
 bool Answer::wants_result() const noexcept {
@@ -155,13 +143,18 @@ bool Answer::wants_result() const noexcept {
   serde::encode({&result, result.is_none() ? 0U : 1U},
                 {mode, engine.checksums(), &encoded.references, &size_limits}, encoded.preamble,
                 encoded.frame);
-  keep_shared_gifts({&result, 1}, encoded.frame);
   transport::check_outgoing(encoded.frame, link_->peer_intake());
-  const bool is_guarded = guard == detail::Guard::sender;
-  engine.stage(encoded.frame, is_guarded ? core::Staging::while_sender_waits : core::Staging::at_once);
-  if (!is_guarded && may_change(encoded.frame))
-    engine.capturer().capture_for(link_->send_allocator(), encoded.frame, {&result, 1});
+  if (!encoded.frame.parts.empty()) prepare_parts(encoded.frame, result, guard);
   return encoded;
+}
+
+void Answer::prepare_parts(Frame& frame, const Value& result, detail::Guard guard) const {
+  Engine& engine = link_->engine();
+  keep_shared_gifts({&result, 1}, frame);
+  const bool is_guarded = guard == detail::Guard::sender;
+  engine.stage(frame, is_guarded ? core::Staging::while_sender_waits : core::Staging::at_once);
+  if (!is_guarded && may_change(frame))
+    engine.capturer().capture_for(link_->send_allocator(), frame, {&result, 1});
 }
 
 void Answer::reply(Encoded& result) noexcept {
@@ -339,7 +332,7 @@ bool Answer::claim_for_result() noexcept {
   return false;
 }
 
-[[gnu::hot]] void Answer::send(Encoded& result) {
+[[gnu::always_inline]] inline void Answer::send(Encoded& result) {
   // The value has been copied, so a slow reader holds up no serial function.
   if (is_fetch()) release_turns();
   if (items && items->failure) return send(*items->failure);
@@ -351,9 +344,7 @@ bool Answer::claim_for_result() noexcept {
   result.preamble.id = id;
   const detail::Ref<MessageReferences> refs =
       result.references.empty() ? detail::Ref<MessageReferences>() : list_references(result, *link_);
-  if (being_served == this) Scheduler::end_soon(Scheduler::Next::request);
-  std::optional<Scheduler::Replying> replying;
-  if (result.preamble.body_bytes <= kQuicklyWritten) replying.emplace();
+  const Scheduler::Replying replying(being_served == this, result.preamble.body_bytes <= kQuicklyWritten);
   link_->incoming().answer(*this, result.preamble, result.frame, swap(credit_, 0), refs.get());
 }
 

@@ -31,15 +31,18 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
     explicit Serving(Answer& answer) noexcept;
     Serving(const Serving&) = delete;
     Serving& operator=(const Serving&) = delete;
-    ~Serving();
+    ~Serving() { slot_ = nullptr; }
 
     static void end_early() noexcept;
+
+   private:
+    Answer*& slot_;
   };
 
-  // Lends the turn of the object whose method runs on this thread, if any, for a blocking call.
+  // Lends the turn of a call's object, for a blocking call that its method makes. The lender may be null.
   class Lending {
    public:
-    explicit Lending(bool continues_chain) noexcept;
+    explicit Lending(Answer* lender) noexcept;
     Lending(const Lending&) = delete;
     Lending& operator=(const Lending&) = delete;
     ~Lending();
@@ -53,14 +56,12 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
          std::uint64_t charge) noexcept;
   ~Answer() override;
 
-  // For a blocking call that the current thread makes: how long its own caller will still wait.
-  static Duration time_left_on_this_thread() noexcept;
-  // And the chain that it continues, or 0.
-  static std::uint64_t chain_on_this_thread() noexcept;
-
-  // The `listed` call of this thread's handler, or null.
-  static Answer* listed_on_this_thread() noexcept;
-
+  // That of this thread's handler, or null.
+  static Answer* on_this_thread() noexcept;
+  // For a blocking call that its handler makes: how long its own caller will still wait, and the chain that
+  // the call continues, or 0.
+  Duration time_left() const noexcept;
+  std::uint64_t open_chain() const noexcept { return is_answered() ? 0 : turns.chain; }
   // The call whose marks and key stand for this one's handler: itself, or the first of a batch.
   virtual Answer& listed() noexcept { return *this; }
   std::uint64_t key() const noexcept;
@@ -164,7 +165,8 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
   }
   [[gnu::cold]] void refuse_to_start() noexcept;
   bool claim_for_result() noexcept;
-  void send_value(const Value& result, detail::Guard guard) noexcept;
+  [[gnu::noinline]] Encoded keep(const Value& result) const;
+  [[gnu::noinline]] void prepare_parts(Frame& frame, const Value& result, detail::Guard guard) const;
   void send(Encoded& result);
   void send(const Failure& failure) noexcept;
 

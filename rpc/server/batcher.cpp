@@ -199,7 +199,7 @@ void Batcher::run(Group& group) noexcept {
     }
     rows = column = {};
     const Answer::Serving serving(*answer);
-    const HandlerMarks::Running running(answer->listed().marks, Scheduler::start_of_task());
+    const HandlerMarks::Running running(answer->listed().marks, core::Clock::now());
     const core::TraceScope handling(answer->link().tracer(), core::Category::handler,
                                     answer->function_name());
     overload_.handler->invoke(arguments, *answer);

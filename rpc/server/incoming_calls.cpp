@@ -33,9 +33,10 @@ IncomingCalls::IncomingCalls(Link& link, std::uint64_t credit_bytes)
   detail::Ref<detail::Pending> written;
   std::uint64_t ticket = 0;
   bool is_far_ahead = false;
-  const bool borrows = std::any_of(frame.parts.begin(), frame.parts.end(), [](const Frame::Part& part) {
-    return part.buffer.is_view() || may_change(part.buffer) || core::is_on_device(part);
-  });
+  const bool borrows = !frame.parts.empty() &&
+                       std::any_of(frame.parts.begin(), frame.parts.end(), [](const Frame::Part& part) {
+                         return part.buffer.is_view() || may_change(part.buffer) || core::is_on_device(part);
+                       });
   link_.locked([&] {
     const Answer* awaited = unanswered_.take(preamble.id);
     const std::size_t buffers = frame.buffer_count();

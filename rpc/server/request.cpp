@@ -20,8 +20,8 @@ void require_positional(const detail::Values& arguments, const detail::Handler& 
 
 }  // namespace
 
-[[gnu::hot]] Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble,
-                              Frame&& frame, detail::Ref<MessageReferences> refs)
+Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble,
+                 Frame&& frame, detail::Ref<MessageReferences> refs)
     : answer_(detail::make_ref<Answer>(std::move(link), function, preamble, charge_for(frame))),
       function_(function),
       preamble_(preamble),
@@ -109,10 +109,8 @@ bool Request::is_put_off() {
   std::optional<Scheduler::Ignored> by_shutdown;
   if (answer_->link().is_for_client() && !is_internal())
     by_shutdown.emplace(answer_->link().engine().scheduler());
-  Scheduler::observe_wait(answer_.get());
   answer_->run_handler([&] { serve(); });
   if (answer_->lineage().forked()) return;
-  Scheduler::observe_wait(nullptr);
   answer_->link().incoming().leave_lines(*this);
   answer_->on_handler_end();
 }
@@ -141,7 +139,8 @@ Failure Request::describe_no_handler() const {
   return {unknown_function, fmt::format("The class {} has no served method of that name.", kind)};
 }
 
-[[gnu::hot]] void Request::serve() {
+[[gnu::always_inline]] inline void Request::serve() {
+  const Scheduler::Observing observing(answer_.get());
   Engine& engine = answer_->link().engine();
   if (engine.closing()) return;
   if (answer_->cancelled()) return answer_->refuse({Failure::Kind::expired});
@@ -165,7 +164,7 @@ Failure Request::describe_no_handler() const {
   require_positional(arguments, *overload->handler);
   if (overload->batcher) return overload->batcher->add(*answer_, std::move(arguments), subject_.has_value());
   const Answer::Serving serving(*answer_);
-  const HandlerMarks::Running running(answer_->marks, Scheduler::start_of_task());
+  const HandlerMarks::Running running(answer_->marks, observing.start_of_task());
   const core::TraceScope handling(tracer, core::Category::handler, function_->name, answer_->caller());
   if (tracer != nullptr) answer_->link().stats().trace_handler_start(*answer_);
   overload->handler->invoke(arguments, *answer_);

@@ -46,6 +46,56 @@ class Replying final : public Backwards {
   }
 };
 
+// Replies to a request that it still holds, and takes many steps to let go of that.
+class ReplyingEarly final : public Backwards {
+ public:
+  static constexpr int kSteps = 50;
+
+  ReplyingEarly(std::atomic<int>& steps, std::atomic<int>& most_at_once)
+      : steps_(steps), most_at_once_(most_at_once) {}
+
+  bool send(Frame& frame, bool more) override {
+    frame.head[offsetof(serde::Preamble, kind)] = static_cast<std::byte>(serde::Kind::reply);
+    return frame.ticket == 0 || !Backwards::send(frame, more);
+  }
+  void detach(std::uint64_t ticket) override {
+    while (!detach_some(ticket)) {
+    }
+  }
+  bool detach_some(std::uint64_t /*ticket*/) override {
+    most_at_once_ = std::max(most_at_once_.load(), ++under_this_lock_);
+    return ++steps_ >= kSteps;
+  }
+  // The link does this whenever it lets go of its lock.
+  Wakeup arm(const Waker& /*waker*/) override {
+    under_this_lock_ = 0;
+    return {};
+  }
+
+ private:
+  std::atomic<int>& steps_;
+  std::atomic<int>& most_at_once_;
+  int under_this_lock_ = 0;
+};
+
+TEST(Links, CopyARequestThatIsAnsweredEarlyInStepsAndOnlyThenEndTheCall) {
+  std::atomic<int> steps = 0;
+  std::atomic<int> most_at_once = 0;
+  const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
+  const auto link = engine->add_link("itself", 0, {});
+  link->attach(std::make_unique<ReplyingEarly>(steps, most_at_once), {});
+  const auto call = detail::make_ref<Call>(link, "echo");
+  serde::encode(std::array{Value(7)}, {}, call->preamble, call->frame);
+  link->outgoing().call_async(*call);
+  link->locked([&] { link->pump(); });
+  EXPECT_TRUE(call->sleep(std::chrono::seconds(60)));
+  EXPECT_EQ(steps, ReplyingEarly::kSteps);
+  EXPECT_EQ(most_at_once, 1);
+  EXPECT_EQ(call->take(), Value(7));
+  engine->close("the test is over");
+  engine->stop();
+}
+
 TEST(Links, TakeControlMessagesInTheOrderOfSending) {
   std::vector<std::string> messages;
   const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});

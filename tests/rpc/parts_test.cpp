@@ -7,6 +7,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include "rpc/client/write_joining.h"
 #include "rpc/flow/request_credit.h"
 #include "rpc/message/failure.h"
 #include "rpc/progress/scheduler.h"
@@ -107,6 +108,28 @@ TEST(ArrivalOrder, RefusesRepeatsAndWildJumps) {
   for (const std::uint64_t id :
        {std::uint64_t{0}, std::uint64_t{2}, std::uint64_t{1} << 21, ~std::uint64_t{0}})
     EXPECT_THROW(order.record(id), SerializationError) << id;
+}
+
+// Returns how many of the calls would wait for another.
+int wait_and_call(WriteJoining& joining, int results, int calls) {
+  for (int i = 0; i != results; ++i) joining.on_reply();
+  joining.on_wait_end();
+  int joined = 0;
+  for (int i = 0; i != calls; ++i) {
+    joined += joining.expects_another() ? 1 : 0;
+    joining.on_request(joining.expects_another());
+  }
+  return joined;
+}
+
+TEST(WriteJoining, HoldsAllButTheLastOfAPipelinesCalls) {
+  WriteJoining joining;
+  EXPECT_EQ(wait_and_call(joining, 8, 8), 7);
+  EXPECT_EQ(wait_and_call(joining, 1, 8), 0);
+  EXPECT_EQ(wait_and_call(joining, 8, 5), 5);
+  // It has been wrong, and must see a whole round first.
+  EXPECT_EQ(wait_and_call(joining, 8, 8), 0);
+  EXPECT_EQ(wait_and_call(joining, 8, 8), 7);
 }
 
 TEST(TaskQueue, KeepsOrderAndFreesWhatIsLeft) {

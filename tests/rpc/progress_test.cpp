@@ -111,6 +111,30 @@ TEST_F(Owners, OtherTrafficEndsALeaseAndItsRun) {
   EXPECT_TRUE(is_armed());
 }
 
+TEST_F(Owners, ACallerThatBlocksKeepsItsRunButNotTheTick) {
+  call_every(10us, 3 * kTick);
+  ownership.take(caller);
+  ownership.suspend_lease();
+  EXPECT_TRUE(ownership.on_tick(now + kUnattended));
+  call_every(kTick / 2, kTick / 2);
+  EXPECT_FALSE(is_armed());
+  ownership.take(caller);
+  EXPECT_FALSE(ownership.on_tick(now + kTick));
+}
+
+TEST(Tick, IsTakenEarlyOnlyWhileItRunsAndOnceAtATime) {
+  Poller poller;
+  EXPECT_FALSE(poller.takes_tick(core::after(1h)));
+  const core::Time start = core::Clock::now();
+  poller.start_ticking();
+  EXPECT_FALSE(poller.takes_tick(start));
+  std::this_thread::sleep_for(kTick);
+  const core::Time later = core::Clock::now();
+  EXPECT_TRUE(poller.takes_tick(later));
+  EXPECT_FALSE(poller.takes_tick(later));
+  EXPECT_EQ(poller.wait(60s).kind, Poller::Event::Kind::tick);
+}
+
 // Always has traffic.
 class Busy final : public Source {
  public:
@@ -254,7 +278,7 @@ class Sleepy final : public Source {
     poller_.wake(token);
     return false;
   }
-  Found sleep_on(ConnectionSleep& /*sleep*/, core::Time /*until*/) noexcept override {
+  Found sleep_on(ConnectionSleep& /*sleep*/, core::Time /*until*/, bool& /*is_acquired*/) noexcept override {
     if (posted < 20) return poll(Cause::woken);
     is_slept_on = true;
     gate_.wait();
@@ -295,6 +319,36 @@ TEST(KeptPlace, OfAResidentIsNoRunningHandlerAndItsTasksAreCounted) {
   int posted = 0;
   for (const auto& source : sources) posted += source->posted;
   EXPECT_EQ(activity, posted);
+  scheduler->stop();
+}
+
+TEST(KeptPlace, OfASleepingResidentGoesToATaskThatWantsIt) {
+  constexpr int kPlaces = 6;
+  std::vector<std::shared_ptr<Sleepy>> sources(4);
+  std::latch gate(1);
+  const auto poller = std::make_shared<Poller>();
+  const auto scheduler = std::make_shared<Scheduler>(poller, kPlaces);
+  scheduler->expect_shared_lock();
+  scheduler->start();
+  for (auto& source : sources) {
+    source = std::make_shared<Sleepy>(*poller, *scheduler, gate);
+    poller->wake(source->token = poller->add(source));
+  }
+  EXPECT_TRUE(comes_true([&] {
+    return std::ranges::all_of(sources, [](const auto& source) { return source->is_slept_on.load(); });
+  }));
+  std::atomic<int> started = 0;
+  for (int i = 0; i != kPlaces + 1; ++i) {
+    scheduler->post(detail::make_task([&] {
+      ++started;
+      gate.wait();
+    }));
+  }
+  EXPECT_TRUE(comes_true([&] { return started >= kPlaces; }));
+  EXPECT_EQ(scheduler->exhausted_places(), kPlaces);
+  gate.count_down();
+  EXPECT_TRUE(comes_true([&] { return scheduler->activity_if_idle().has_value(); }));
+  EXPECT_EQ(started, kPlaces + 1);
   scheduler->stop();
 }
 
