@@ -26,7 +26,9 @@ tensorcall_layer(core
     values/dtype.cpp
     values/own_views.cpp
     values/reference.cpp
+    values/stacking.cpp
     values/strided.cpp
+    values/target_matching.cpp
     values/tensor.cpp
     values/value.cpp
   LINKS fmt::fmt nlohmann_json::nlohmann_json Threads::Threads PkgConfig::tensorcall_uv)

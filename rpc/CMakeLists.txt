@@ -8,7 +8,6 @@ tensorcall_layer(rpc
     client/one_way_sends.cpp
     client/outgoing_calls.cpp
     client/retried_call.cpp
-    client/target_matching.cpp
     link/link.cpp
     link/liveness.cpp
     link/ownership.cpp
@@ -34,7 +33,6 @@ tensorcall_layer(rpc
     references/owner_table.cpp
     references/references.cpp
     server/answer.cpp
-    server/batch_values.cpp
     server/batcher.cpp
     server/incoming_calls.cpp
     server/ordered_requests.cpp

@@ -44,7 +44,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   // Before `start`, if references are to be counted.
   void count_with(std::shared_ptr<References> references) noexcept { references_ = std::move(references); }
   // Before any call, if C++ handlers are to get batches on a GPU.
-  void stack_with(StackOnDevice stack) noexcept { stack_on_device_ = std::move(stack); }
+  void stack_with(core::StackOnDevice stack) noexcept { stack_on_device_ = std::move(stack); }
   // Before `start`, if requests may come through a relay. `fetch` runs as an urgent task.
   void relay_with(FetchRelayed fetch) noexcept { fetch_relayed_ = std::move(fetch); }
   // Before `start`, if the handlers are Python's. `read` runs as an urgent task.
@@ -147,7 +147,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   const ReadStacks& read_stacks() const noexcept { return read_stacks_; }
   // The one that has started the engine, and so has joined the group.
   ThreadId main_thread() const noexcept { return main_thread_.get(); }
-  const StackOnDevice& stack_on_device() const noexcept { return stack_on_device_; }
+  const core::StackOnDevice& stack_on_device() const noexcept { return stack_on_device_; }
   const FetchRelayed& fetch_relayed() const noexcept { return fetch_relayed_; }
   Capturer& capturer() const noexcept { return capturer_; }
   core::BufferPool& pool() noexcept { return pool_; }
@@ -196,7 +196,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   Inquiries inquiries_{*this};
   ReadStacks read_stacks_;
   Mark<ThreadId> main_thread_;
-  StackOnDevice stack_on_device_;
+  core::StackOnDevice stack_on_device_;
   FetchRelayed fetch_relayed_;
   std::atomic<bool> is_in_shutdown_{false};
   std::atomic<bool> is_draining_{false};

@@ -11,7 +11,7 @@
 #include "core/os/system.h"
 #include "core/values/own_views.h"
 #include "core/values/strided.h"
-#include "rpc/client/target_matching.h"
+#include "core/values/target_matching.h"
 #include "rpc/engine.h"
 #include "serde/codec.h"
 
@@ -38,7 +38,7 @@ Value decode_head(Frame frame, std::span<const std::uint64_t> sizes, const core:
   return values.empty() ? Value() : std::move(values[0]);
 }
 
-void copy_to_target(const TargetMatch& match) {
+void copy_to_target(const core::TargetMatch& match) {
   if (match.has_same_layout()) {
     const Buffer& to = match.target_body().buffer;
     if (const std::byte* from = match.source_body().buffer.data(); from != to.data())
@@ -69,7 +69,7 @@ void check_destination(const Value& targets) {
   } else if (targets.kind() == Kind::dict || targets.kind() == Kind::ordered_dict) {
     for (const auto& [key, item] : targets.entries()) check_destination(item);
   } else if (targets.kind() == Kind::tensor) {
-    if (const char* flaw = why_no_target(detail::ValueAccess::tensor(targets)))
+    if (const char* flaw = core::why_no_target(detail::ValueAccess::tensor(targets)))
       throw UsageError(fmt::format("`into` takes writable, dense tensors on the CPU, but one {}", flaw));
   } else if (!targets.is_none()) {
     throw UsageError(fmt::format("`into` takes tensors, lists, tuples, dicts and None, but it has a {}",
@@ -101,7 +101,7 @@ std::vector<Buffer> Destination::place(std::span<const std::byte> head, std::spa
   frame.head.append(head);
   const Value result = decode_head(std::move(frame), sizes, blank, limits);
   std::vector<Buffer> lent(sizes.size());
-  for (const TargetMatch& match : match_targets(targets_, result).matches) {
+  for (const core::TargetMatch& match : core::match_targets(targets_, result).matches) {
     const auto* stand_in = dynamic_cast<const StandIn*>(match.source_body().buffer.storage());
     // If the result has the buffer anywhere else, that part of it would share the target's memory.
     if (stand_in == nullptr || stand_in->use_count() != match.sole_uses) continue;
@@ -126,10 +126,10 @@ void Destination::require_not_abandoned(const std::string& call) const {
 }
 
 Value Destination::store(const Value& result, const std::string& call) const try {
-  MatchedTargets matched = match_targets(targets_, result);
+  core::MatchedTargets matched = core::match_targets(targets_, result);
   const bool is_stored = for_copies_->unless_taken_back([&] {
-    for (const TargetMatch& match : matched.matches) copy_to_target(match);
-    for (const TargetMatch& match : matched.matches) {
+    for (const core::TargetMatch& match : matched.matches) copy_to_target(match);
+    for (const core::TargetMatch& match : matched.matches) {
       if (match.overlaps && *match.target != Value(match.source->as<Tensor>()))
         throw SerializationError(
             "two of its tensors share memory, and the result has different values for them");

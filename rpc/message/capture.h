@@ -10,15 +10,11 @@
 
 #include "core/memory/buffer_pool.h"
 #include "core/memory/parallel_copy.h"
+#include "core/values/own_views.h"
 
 namespace tensorcall::rpc {
 
-// False for what its sender has promised to leave alone, given or shared.
-inline bool may_change(const Buffer& buffer) noexcept {
-  const detail::Storage* storage = buffer.storage();
-  return storage != nullptr && buffer.size() != 0 && buffer.device().is_cpu() && !storage->is_stable() &&
-         !storage->offered() && !buffer.is_shared();
-}
+using core::may_change;
 
 inline bool may_change(const Frame& frame) noexcept {
   for (const Frame::Part& part : frame.parts) {

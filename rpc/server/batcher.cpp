@@ -19,7 +19,7 @@ struct Batcher::Group {
     if (first_stacked != stacked_from || arguments.size() != own.size()) return false;
     if (stacked_from != 0 && call.subject != rows[0].call->subject) return false;
     return std::equal(own.begin() + stacked_from, own.end(), arguments.begin() + stacked_from,
-                      have_same_form);
+                      core::have_same_form);
   }
 
   const std::shared_ptr<Engine> engine;
@@ -58,7 +58,7 @@ class Batcher::GroupAnswer final : public Answer {
   void reply(const Value& result, detail::Guard /*guard*/) noexcept override {
     std::vector<Value> rows;
     try {
-      rows = split(with_stable_tensors(result), calls_.size());
+      rows = core::split(core::with_stable_tensors(result), calls_.size());
     } catch (const std::exception& error) {
       return refuse({.kind = Failure::Kind::serialization,
                      .text = fmt::format("it ran, but its result cannot be split: {}", error.what()),
@@ -99,7 +99,7 @@ class Batcher::GroupAnswer final : public Answer {
 void Batcher::add(Answer& call, detail::Values arguments, bool has_subject) {
   const std::size_t stacked_from = has_subject ? 1 : 0;
   if (call.items) throw WrongArgumentsError("it is batched, and so cannot be a stream");
-  if (std::count_if(arguments.begin() + stacked_from, arguments.end(), has_rows) == 0)
+  if (std::count_if(arguments.begin() + stacked_from, arguments.end(), core::has_rows) == 0)
     throw WrongArgumentsError("it is batched, and so needs a tensor or an array among its arguments");
   call.keep_credit();
   call.keep_turns();
@@ -189,13 +189,13 @@ void Batcher::run(Group& group) noexcept {
 
   const auto answer = detail::make_ref<GroupAnswer>(std::move(calls), group.strand);
   answer->run_handler([&] {
-    const StackOnDevice* on_device =
+    const core::StackOnDevice* on_device =
         overload_.handler->is_python() ? nullptr : &group.engine->stack_on_device();
     detail::Values arguments;
     std::vector<Value> column(rows.size());
     for (std::size_t i = 0; i != rows[0].items().size(); ++i) {
       std::ranges::transform(rows, column.begin(), [&](const Value& row) { return row.items()[i]; });
-      arguments.push_back(i < group.stacked_from ? column[0] : stack(column, on_device));
+      arguments.push_back(i < group.stacked_from ? column[0] : core::stack(column, on_device));
     }
     rows = column = {};
     const Answer::Serving serving(*answer);

@@ -8,10 +8,10 @@
 
 #include <tensorcall/options.h>
 
+#include "core/values/stacking.h"
 #include "rpc/progress/run_time.h"
 #include "rpc/progress/strand.h"
 #include "rpc/progress/turns.h"
-#include "rpc/server/batch_values.h"
 
 namespace tensorcall::rpc {
 

@@ -1,9 +1,9 @@
 #include "python/native/convert/targets.h"
 
+#include "core/values/target_matching.h"
 #include "python/native/convert/numpy.h"
 #include "python/native/convert/torch.h"
 #include "python/native/convert/values.h"
-#include "rpc/client/target_matching.h"
 
 namespace tensorcall::python {
 
@@ -24,8 +24,8 @@ Value to_targets(nb::handle outline) {
   std::optional<Value> tensor = read_array(outline);
   if (const Torch* torch = Torch::if_imported(); !tensor && torch != nullptr)
     tensor = torch->read_in_place(outline);
-  return tensor && rpc::why_no_target(detail::ValueAccess::tensor(*tensor)) == nullptr ? std::move(*tensor)
-                                                                                       : Value();
+  return tensor && core::why_no_target(detail::ValueAccess::tensor(*tensor)) == nullptr ? std::move(*tensor)
+                                                                                        : Value();
 }
 
 }  // namespace tensorcall::python

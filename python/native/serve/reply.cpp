@@ -67,7 +67,7 @@ void Reply::take_rows(nb::handle result) {
   if (detail::ValueAccess::tag(value) == detail::Tag::pickled &&
       value.items()[0].text().starts_with("tensordict."))
     throw SerializationError("a TensorDict cannot be split into rows: return its to_dict()");
-  value_ = rpc::with_stable_tensors(value);
+  value_ = core::with_stable_tensors(value);
   exposure.require_unwritten();
 }
 

@@ -1,4 +1,4 @@
-#include "rpc/server/batch_values.h"
+#include "core/values/stacking.h"
 
 #include <algorithm>
 #include <bit>
@@ -9,11 +9,11 @@
 #include <tensorcall/convert.h>
 
 #include "core/device/device_parts.h"
+#include "core/values/own_views.h"
 #include "core/values/strided.h"
 #include "core/values/tags.h"
-#include "rpc/message/capture.h"
 
-namespace tensorcall::rpc {
+namespace tensorcall::core {
 namespace {
 
 using detail::Tag;
@@ -67,7 +67,7 @@ bool holds_tensor(const Value& value) {
 
 // One that is on its way to a GPU may be waiting on the host.
 Device destination_of(const TensorBody& tensor) noexcept {
-  const core::InTransit* transit = core::InTransit::of(tensor.buffer);
+  const InTransit* transit = InTransit::of(tensor.buffer);
   return transit != nullptr ? transit->destination() : tensor.buffer.device();
 }
 
@@ -84,7 +84,7 @@ Buffer stack_on_host(std::span<const Value> tensors) {
   for (std::size_t i = 0; size != 0 && i != tensors.size(); ++i) {
     const TensorBody& row = ValueAccess::tensor(tensors[i]);
     row.layout == detail::Layout::contiguous ? void(std::memcpy(memory.data() + i * size, row.data, size))
-                                             : core::Runs(row).gather(memory.data() + i * size);
+                                             : Runs(row).gather(memory.data() + i * size);
   }
   return memory;
 }
@@ -203,4 +203,4 @@ Value with_stable_tensors(const Value& result) {
   return make_tensor(std::move(copy), tensor.dtype, tensor.shape, {}, tensor.traits);
 }
 
-}  // namespace tensorcall::rpc
+}  // namespace tensorcall::core

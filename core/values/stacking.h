@@ -7,7 +7,7 @@
 
 #include <tensorcall/value.h>
 
-namespace tensorcall::rpc {
+namespace tensorcall::core {
 
 // Copies tensors of one shape on one GPU into a new one, one after another. Throws DeviceError.
 using StackOnDevice = std::function<Buffer(std::span<const Value>)>;
@@ -24,4 +24,4 @@ std::vector<Value> split(const Value& result, std::size_t rows);
 // With a copy of each tensor on the host that could still change.
 Value with_stable_tensors(const Value& result);
 
-}  // namespace tensorcall::rpc
+}  // namespace tensorcall::core

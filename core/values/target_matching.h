@@ -7,7 +7,7 @@
 
 #include <tensorcall/detail/value_access.h>
 
-namespace tensorcall::rpc {
+namespace tensorcall::core {
 
 struct TargetMatch {
   const detail::TensorBody& target_body() const noexcept { return detail::ValueAccess::tensor(*target); }
@@ -37,4 +37,4 @@ const char* why_no_target(const detail::TensorBody& tensor) noexcept;
 // Throws SerializationError unless the result has the targets' keys, lengths, shapes and dtypes.
 MatchedTargets match_targets(const Value& targets, const Value& result);
 
-}  // namespace tensorcall::rpc
+}  // namespace tensorcall::core

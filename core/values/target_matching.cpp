@@ -1,4 +1,4 @@
-#include "rpc/client/target_matching.h"
+#include "core/values/target_matching.h"
 
 #include <algorithm>
 #include <string>
@@ -11,7 +11,7 @@
 
 #include "core/trace/text.h"
 
-namespace tensorcall::rpc {
+namespace tensorcall::core {
 namespace {
 
 bool has_items(const Value& value) noexcept {
@@ -34,7 +34,7 @@ std::string outline_of(const Value& value) {
 }
 
 std::string name_of_key(const Value& key) {
-  if (key.kind() == Value::Kind::text) return fmt::format("'{}'", core::escaped_name(key.text()));
+  if (key.kind() == Value::Kind::text) return fmt::format("'{}'", escaped_name(key.text()));
   if (key.kind() == Value::Kind::integer) return std::to_string(detail::ValueAccess::integer(key));
   return fmt::format("of type {}", to_string(key.kind()));
 }
@@ -171,4 +171,4 @@ MatchedTargets match_targets(const Value& targets, const Value& result) {
   return {with_ties_and_overlaps(std::move(matcher.matches)), std::move(merged)};
 }
 
-}  // namespace tensorcall::rpc
+}  // namespace tensorcall::core
