@@ -20,7 +20,6 @@ void Waiter::begin() noexcept {
 [[gnu::hot]] bool Waiter::wait(Duration timeout) noexcept {
   const core::TraceScope waiting(link_.tracer(), core::Category::wait, {}, link_.peer_rank());
   now_ = core::Clock::now();
-  link_.engine().scheduler().tick_early(now_);
   deadline_ = core::after(timeout, now_);
   Next next = Next::spin;
   while (next == Next::spin || next == Next::block) next = next == Next::spin ? spin() : block();
@@ -44,7 +43,9 @@ void Waiter::begin() noexcept {
       until = now_ + budget_;
       spinner.restart(now_);
     } else if (now_ < until && spinner.pause(now_)) {
-      until += std::max(now_ - polled - kWakeUp, Duration::zero());
+      if (now_ - polled <= kWakeUp) continue;
+      until += now_ - polled - kWakeUp;
+      link_.engine().scheduler().tick_early(now_);
     } else {
       break;
     }
@@ -77,6 +78,7 @@ Waiter::Next Waiter::end() {
 
 // An Interruption may take long to answer, so it is asked only once the connection is left to the workers.
 [[gnu::hot]] Waiter::Next Waiter::block() noexcept {
+  link_.engine().scheduler().tick_early(now_);
   Next next = Next::sleep;
   link_.locked([&] { next = prepare_to_block(); });
   if (sleep_.is_on()) {

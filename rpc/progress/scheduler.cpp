@@ -337,8 +337,8 @@ void Scheduler::on_tick(core::Time now, Tick tick) {
   poller_->tick_sources(now);
   PollSet unattended;
   Lock lock(mutex_);
-  // Whoever goes away after this has looked at it starts the tick again.
-  if (tick == Tick::of_timer) is_guarding_ = false;
+  // Whoever goes away after this has looked at it starts the tick again. A spinner would at once.
+  if (tick == Tick::of_timer && spinners_.empty()) is_guarding_ = false;
   for (std::vector<Worker*>* workers : {&spinners_, &residents_}) {
     for (std::size_t i = workers->size(); i-- != 0;) step_in_for(*(*workers)[i], now, unattended);
   }

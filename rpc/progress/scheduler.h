@@ -135,8 +135,8 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   // For the agent's own tasks, which run first and regardless of the cap.
   void post_urgent(std::unique_ptr<Task> task) noexcept;
 
-  // For a thread that keeps the tick busy, and holds no lock. Doing its work costs less than being woken for
-  // it.
+  // For a thread that sleeps or yields in each call, and holds no lock. Where cores are short, doing the
+  // tick's work costs less than waking a worker for it.
   void tick_early(core::Time now) {
     if (poller_->takes_tick(now)) on_tick(now, Tick::early);
   }

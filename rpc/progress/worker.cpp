@@ -97,7 +97,6 @@ constexpr Duration kThreadIdleLife = 10 * kStall;
   const auto must_yield = [&] {
     return scheduler.is_place_wanted() || has_handed.load(std::memory_order_relaxed);
   };
-  scheduler.tick_early(now);
   if (must_yield()) return false;
   if (own.empty()) {
     has_next_task = false;
