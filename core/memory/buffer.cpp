@@ -29,6 +29,8 @@ class HeapStorage final : public detail::Storage {
     Recycled::operator delete(storage, block_size);
   }
 
+  [[gnu::hot]] ~HeapStorage() override = default;
+
   std::byte* room() noexcept { return reinterpret_cast<std::byte*>(this + 1); }
 
  private:

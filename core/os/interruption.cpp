@@ -9,7 +9,7 @@ thread_local constinit Interruption* current = nullptr;
 
 }  // namespace
 
-bool Interruption::in_scope() noexcept { return current != nullptr; }
+[[gnu::hot]] bool Interruption::in_scope() noexcept { return current != nullptr; }
 
 Interruption::Interruption() noexcept : outer_(std::exchange(current, this)) {}
 Interruption::~Interruption() { current = outer_; }

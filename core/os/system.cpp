@@ -43,8 +43,7 @@ std::string random_hex(std::size_t bytes) {
   return hex;
 }
 
-Descriptor::~Descriptor() {
-  if (!*this) return;
+void Descriptor::close() const noexcept {
   if (state_.close_on_fork) {
     close_and_forget(state_.fd);
   } else {

@@ -48,7 +48,9 @@ class Descriptor {
     std::swap(state_, other.state_);
     return *this;
   }
-  ~Descriptor();
+  ~Descriptor() {
+    if (*this) close();
+  }
 
   // Sockets are non-blocking, and closed on exec and on fork: one that stayed open in a child would hide this
   // process's death from its peers. On failure the result is empty, and errno is set.
@@ -59,6 +61,8 @@ class Descriptor {
   explicit operator bool() const noexcept { return get() >= 0; }
 
  private:
+  void close() const noexcept;
+
   struct State {
     int fd = -1;
     bool close_on_fork = false;

@@ -63,6 +63,10 @@ bool is_overdue(const Call& call) noexcept {
          core::Clock::now() >= call.deadline;
 }
 
+bool has_all_items(const Call& call) noexcept {
+  return call.items == nullptr || call.items->is_complete(call.preamble);
+}
+
 std::uint64_t bytes_on_host(const Frame& frame) noexcept {
   std::uint64_t total = frame.head.size();
   for (const Frame::Part& part : frame.parts) total += core::is_on_device(part) ? 0 : part.buffer.size();
@@ -417,42 +421,39 @@ void OutgoingCalls::on_request_written(Call& call) {
   if (call.is_one_way()) finish(take_call(call.id));
 }
 
+// The call is unknown if it has timed out. Its timer may also be late, while a handler that has given up at
+// the deadline replies at once. That reply must not pass for a result.
 [[gnu::hot]] void OutgoingCalls::on_reply(const serde::Preamble& preamble, Frame& frame) {
   Ref<MessageReferences> refs;
   if (preamble.extension_bytes != 0)
     refs = link_.references().receive(Kind::reply_references_held, preamble, frame);
   if (const auto total = receipts_.on_read(preamble.body_bytes)) link_.notify(Kind::receipt, *total);
   joining_.on_reply();
-  const Call* call = calls_.find(preamble.id);
-  const bool is_early = call != nullptr && call->held && !(*link_.connection())->detach_some(call->id);
-  is_early ? deliver_once_detached(preamble, frame, std::move(refs)) : deliver(preamble, frame, refs);
-}
-
-// A reply can come before the connection has handed its request back, and that may have gigabytes.
-void OutgoingCalls::deliver_once_detached(const serde::Preamble& preamble, Frame& frame,
-                                          Ref<MessageReferences> refs) {
-  link_.engine().scheduler().post_urgent(
-      detail::make_task([link = link_.shared_from_this(), preamble, frame = std::move(frame),
-                         refs = std::move(refs)]() mutable {
-        link->detach(preamble.id);
-        link->locked([&] { link->outgoing().deliver(preamble, frame, refs); });
-      }));
-}
-
-// The call is unknown if it has timed out. Its timer may also be late, while a handler that has given up at
-// the deadline replies at once. That reply must not pass for a result.
-[[gnu::hot]] void OutgoingCalls::deliver(const serde::Preamble& preamble, Frame& frame,
-                                         Ref<MessageReferences>& refs) {
   Call* call = calls_.find(preamble.id);
   if (call == nullptr || is_overdue(*call)) {
     if (call != nullptr) time_out(*call);
     return link_.after_unlock().frames.push_back(std::move(frame));
   }
+  if (call->held) detach_request(*call);
   call->preamble = preamble;
   call->frame = std::move(frame);
   call->refs = std::move(refs);
   link_.stats().on_reply(*call);
-  if (call->items == nullptr || call->items->is_complete(preamble)) finish(take_call(call->id));
+  if (!call->is_detaching && has_all_items(*call)) finish(take_call(call->id));
+}
+
+// A reply can come before the connection has handed its request back, and that may have gigabytes.
+void OutgoingCalls::detach_request(Call& call) {
+  call.is_detaching = !(*link_.connection())->detach_some(call.id);
+  if (!call.is_detaching) return;
+  link_.engine().scheduler().post_urgent(detail::make_task([this, id = call.id, link = call.link] {
+    link->detach(id);
+    link->locked([&] {
+      Call* answered = calls_.find(id);
+      if (answered != nullptr) answered->is_detaching = false;
+      if (answered != nullptr && has_all_items(*answered)) finish(take_call(id));
+    });
+  }));
 }
 
 void OutgoingCalls::on_item(const serde::Preamble& preamble, Frame& frame) {
@@ -463,7 +464,7 @@ void OutgoingCalls::on_item(const serde::Preamble& preamble, Frame& frame) {
   if (call == nullptr || call->items == nullptr)
     return link_.after_unlock().frames.push_back(std::move(frame));
   call->items->on_item(preamble, frame, std::move(refs));
-  if (call->items->is_complete(call->preamble)) finish(take_call(call->id));
+  if (!call->is_detaching && has_all_items(*call)) finish(take_call(call->id));
 }
 
 void OutgoingCalls::maintain() {
@@ -514,7 +515,8 @@ void OutgoingCalls::fail_backlog(const std::string& reason) {
 void OutgoingCalls::on_close(const std::string& reason) {
   for (Call* call : calls_.list()) {
     if (call->is_one_way()) one_ways_.on_withdrawal();
-    fail_as_lost(take_call(call->id), reason);
+    const bool has_result = call->is_detaching && has_all_items(*call);
+    has_result ? finish(take_call(call->id)) : fail_as_lost(take_call(call->id), reason);
   }
   fail_backlog(reason);
   assert(calls_.empty() && backlog_.bytes() == 0);

@@ -91,9 +91,7 @@ class OutgoingCalls {
   void dispatch_from_backlog(Call& call, core::Time now);
   [[gnu::noinline]] void drain_backlog();
   void on_request_written(Call& call);
-  void deliver(const serde::Preamble& preamble, Frame& frame, detail::Ref<MessageReferences>& refs);
-  [[gnu::cold]] void deliver_once_detached(const serde::Preamble& preamble, Frame& frame,
-                                           detail::Ref<MessageReferences> refs);
+  [[gnu::cold]] void detach_request(Call& call);
   detail::Ref<Call> take_call(std::uint64_t id) noexcept { return detail::Ref<Call>::adopt(calls_.take(id)); }
   bool withdraw(Call& call);
   void time_out(Call& call);

@@ -161,7 +161,7 @@ void Link::finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept {
 
 [[gnu::hot]] bool Link::acquire(bool is_spinning) noexcept {
   bool is_taken = false;
-  if (engine_->spin() == Duration::zero() || is_for_control()) return false;
+  if ((engine_->spin() == Duration::zero() && !is_spinning) || is_for_control()) return false;
   locked([&] {
     is_taken = connection_ && (is_spinning || workers_budget_.begin()) && ownership_.take_for_worker();
   });

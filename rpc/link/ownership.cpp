@@ -20,7 +20,7 @@ void Ownership::release(const Caller& one) noexcept {
 void Ownership::release_or_lease(const Caller& one, core::Time now, PolledConnection& connection) {
   if (is_owner(one)) caller_.store(nullptr, std::memory_order_relaxed);
   run_began_ = now - std::exchange(last_wait_ended_, now) < kTick ? std::min(run_began_, now) : now;
-  is_leased_ = now - run_began_ >= 2 * kTick;
+  is_leased_ = !has_blocked_caller() && now - run_began_ >= 2 * kTick;
   if (is_leased_ && !std::exchange(expects_tick_, true)) connection.add_to_tick();
 }
 

@@ -30,7 +30,7 @@ class Waiter {
   Next spin() noexcept;
   Next poll(Source::Found& found);
   Next end();
-  Next block() noexcept;
+  [[gnu::noinline]] Next block() noexcept;
   Next prepare_to_block();
   Next on_unblocked(bool is_ready);
 

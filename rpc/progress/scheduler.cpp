@@ -166,11 +166,11 @@ void Scheduler::post_urgent(std::unique_ptr<Task> task) noexcept {
 
 // Follows any change to the queues, to the count of running tasks, or to who is attentive. A worker that is
 // woken comes here again before it steps aside, and so wakes the next.
-void Scheduler::announce_work() noexcept {
+[[gnu::hot]] void Scheduler::announce_work() noexcept {
   assert(mutex_.is_held() && running_ >= 0 && waiting_ >= 0);
   assert(spinners_.size() <= max_spinners_ && std::cmp_less_equal(spinners_.size(), attentive_));
   update_hints();
-  if (running_ >= max_running_ && !tasks_.empty()) take_back_places();
+  if (lacks_places()) take_back_places();
   const bool is_runnable =
       !urgent_.empty() ||
       (!tasks_.empty() && (is_stopping_ || (running_ < max_running_ && !is_short_of_threads_)));
@@ -185,7 +185,7 @@ void Scheduler::announce_work() noexcept {
 // at it sees the hint, since both exchange the same word.
 void Scheduler::take_back_places() noexcept {
   for (Worker* resident : residents_) {
-    if (running_ < max_running_ || !resident->is_keeping_place.exchange(false)) continue;
+    if (!lacks_places() || !resident->is_keeping_place.exchange(false)) continue;
     resident->has_lost_place = true;
     --running_;
   }
@@ -343,7 +343,7 @@ void Scheduler::on_tick(core::Time now, Tick tick) {
     for (std::size_t i = workers->size(); i-- != 0;) step_in_for(*(*workers)[i], now, unattended);
   }
   const bool tries_again = std::exchange(is_short_of_threads_, false);
-  if (!tries_again && !is_guarding_) poller_->stop_ticking_unless_wanted();
+  tries_again || is_guarding_ ? poller_->start_ticking() : poller_->stop_ticking_unless_wanted();
   // The timer has woken a worker already.
   if (tick == Tick::early) announce_work();
   lock.unlock();

@@ -173,6 +173,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   [[gnu::noinline]] void enqueue(TaskQueue& queue, std::unique_ptr<Task> task, Worker* self) noexcept;
   void announce_work() noexcept;
   bool is_place_wanted() const noexcept { return is_place_wanted_.load(std::memory_order_relaxed); }
+  bool lacks_places() const noexcept { return running_ + (tasks_.empty() ? 0 : 1) > max_running_; }
   [[gnu::cold]] void take_back_places() noexcept;
   void update_hints() noexcept;
   int running_tasks() const noexcept;

@@ -28,7 +28,7 @@ class Source {
   virtual Found poll(Cause cause) noexcept = 0;
 
   // A worker offers to own it, which means to poll it without any wake-up until `release`. Returns whether
-  // that is accepted. A worker that is spinning anyway has nothing to lose by it.
+  // that is accepted. A worker that attends to it anyway has nothing to lose by it.
   virtual bool acquire(bool /*is_spinning*/) noexcept { return false; }
   // `was_silent` says that the worker has spun on it in vain.
   virtual void release(bool /*was_silent*/) noexcept {}

@@ -248,7 +248,7 @@ void Worker::hand_over(Lock& lock) {
 }
 
 // The caller may get this core and send its next request at once, which must not wake another worker.
-void Worker::take_source_back() {
+[[gnu::hot]] void Worker::take_source_back() {
   if (!has_busy_caller) return;
   sources.acquire_candidate(true);
   is_away_as_resident = true;
@@ -267,7 +267,7 @@ void Worker::attend() noexcept {
   is_resident = false;
 }
 
-bool Worker::become_spinner() {
+[[gnu::hot]] bool Worker::become_spinner() {
   if (is_spinner || scheduler.spinners_.size() == scheduler.max_spinners_) return is_spinner;
   // Beside other long tasks, a wake-up costs less than the core does.
   if (!has_short_task() &&
@@ -288,7 +288,7 @@ void Worker::count_as_poller(bool does) noexcept {
   if (std::exchange(counts_as_poller, does) != does) scheduler.threads_.add_pollers(does ? 1 : -1);
 }
 
-void Worker::stop_attending() noexcept {
+[[gnu::hot]] void Worker::stop_attending() noexcept {
   scheduler.attentive_ -= std::exchange(is_attentive, false) ? 1 : 0;
   if (std::exchange(is_spinner, false)) std::erase(scheduler.spinners_, this);
   away_since.store(core::kNever, std::memory_order_relaxed);

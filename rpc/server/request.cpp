@@ -20,8 +20,8 @@ void require_positional(const detail::Values& arguments, const detail::Handler& 
 
 }  // namespace
 
-Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble,
-                 Frame&& frame, detail::Ref<MessageReferences> refs)
+[[gnu::hot]] Request::Request(std::shared_ptr<Link> link, Function* function, const serde::Preamble& preamble,
+                              Frame&& frame, detail::Ref<MessageReferences> refs)
     : answer_(detail::make_ref<Answer>(std::move(link), function, preamble, charge_for(frame))),
       function_(function),
       preamble_(preamble),
@@ -83,7 +83,7 @@ void Request::give_up_turns() noexcept {
   answer_->release_turns();
 }
 
-void Request::schedule(std::unique_ptr<Request> request) {
+[[gnu::hot]] void Request::schedule(std::unique_ptr<Request> request) {
   Scheduler& scheduler = request->answer_->link().engine().scheduler();
   if (request->is_internal()) return scheduler.post_urgent(std::move(request));
   if (request->answer_->place == nullptr || !request->awaits_turns([&] { return std::move(request); }))
@@ -139,7 +139,7 @@ Failure Request::describe_no_handler() const {
   return {unknown_function, fmt::format("The class {} has no served method of that name.", kind)};
 }
 
-[[gnu::always_inline]] inline void Request::serve() {
+[[gnu::hot]] void Request::serve() {
   const Scheduler::Observing observing(answer_.get());
   Engine& engine = answer_->link().engine();
   if (engine.closing()) return;

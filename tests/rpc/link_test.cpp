@@ -96,6 +96,25 @@ TEST(Links, CopyARequestThatIsAnsweredEarlyInStepsAndOnlyThenEndTheCall) {
   engine->stop();
 }
 
+TEST(Links, KeepAnEarlyReplyIfTheyCloseBeforeItsRequestIsCopied) {
+  std::atomic<int> steps = 0;
+  std::atomic<int> most_at_once = 0;
+  const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
+  const auto link = engine->add_link("itself", 0, {});
+  link->attach(std::make_unique<ReplyingEarly>(steps, most_at_once), {});
+  const auto call = detail::make_ref<Call>(link, "echo");
+  serde::encode(std::array{Value(7)}, {}, call->preamble, call->frame);
+  link->outgoing().call_async(*call);
+  link->locked([&] {
+    link->pump();
+    link->shut("the peer has left");
+  });
+  ASSERT_TRUE(call->ready());
+  EXPECT_EQ(call->take(), Value(7));
+  engine->close("the test is over");
+  engine->stop();
+}
+
 TEST(Links, TakeControlMessagesInTheOrderOfSending) {
   std::vector<std::string> messages;
   const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});

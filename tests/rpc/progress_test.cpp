@@ -323,7 +323,7 @@ TEST(KeptPlace, OfAResidentIsNoRunningHandlerAndItsTasksAreCounted) {
 }
 
 TEST(KeptPlace, OfASleepingResidentGoesToATaskThatWantsIt) {
-  constexpr int kPlaces = 6;
+  constexpr int kPlaces = 24;
   std::vector<std::shared_ptr<Sleepy>> sources(4);
   std::latch gate(1);
   const auto poller = std::make_shared<Poller>();

@@ -31,6 +31,7 @@ class TcpConnection final : public Connection {
             .writable = !writer_.idle(),
             .is_drained = socket_.is_drained()};
   }
+  [[gnu::hot]] Wakeup disarm() override { return {}; }
   [[gnu::hot]] void on_ready() override {
     socket_.on_ready();
     reader_.expect_bytes();
