@@ -9,12 +9,12 @@ LaneBroker::LaneBroker(const std::shared_ptr<Authenticator>& authenticator, std:
     : authenticator_(authenticator), tcp_(std::move(tcp)), timeout_(timeout) {}
 
 transport::BulkRoute LaneBroker::route_for(const HandshakeResult& result) {
-  LaneSet::Terms terms{threads_, leaves_this_machine(*result.connection), timeout_};
+  LaneSet::Config config{threads_, leaves_this_machine(*result.connection), timeout_};
   if (result.dialled) {
-    terms.dialled = *result.dialled;
-    terms.dial = [weak = authenticator_, tcp = tcp_, peer = result.incarnation,
-                  tag = result.peer_limits.own_tag](const Endpoint& where,
-                                                    const LaneSet::OnDialled& on_dialled) {
+    config.dialled = *result.dialled;
+    config.dial = [weak = authenticator_, tcp = tcp_, peer = result.incarnation,
+                   tag = result.peer_limits.own_tag](const Endpoint& where,
+                                                     const LaneSet::OnDialled& on_dialled) {
       const auto on_handshake = [on_dialled](HandshakeResult lane) {
         on_dialled(std::move(lane.connection));
       };
@@ -22,9 +22,9 @@ transport::BulkRoute LaneBroker::route_for(const HandshakeResult& result) {
         authenticator->connect(*tcp, where, Purpose::lane, on_handshake, peer, tag);
     };
   } else {
-    terms.further_endpoints = further_endpoints_;
+    config.further_endpoints = further_endpoints_;
   }
-  const auto lanes = std::make_shared<LaneSet>(std::move(terms));
+  const auto lanes = std::make_shared<LaneSet>(std::move(config));
   if (const std::lock_guard lock(mutex_); !result.dialled) {
     std::erase_if(accepted_, [](const auto& each) { return each.second.expired(); });
     accepted_[{result.incarnation, result.peer_limits.peer_tag}] = lanes;

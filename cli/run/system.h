@@ -1,4 +1,5 @@
-// What the launcher needs around system calls: errors as exceptions, and an owner for descriptors.
+// What the launcher needs around system calls: errors as exceptions, and an owner for descriptors. The
+// command uses the public library alone, which exports neither.
 #pragma once
 
 #include <unistd.h>

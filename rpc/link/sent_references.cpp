@@ -10,13 +10,13 @@ void SentReferences::on_close() {
     link_.engine().references().hold_for(link_.peer_incarnation(), std::move(references));
 }
 
-// The last copy of a receipt may go under any link's lock.
+// The last copy of an acknowledgement may go under any link's lock.
 detail::Ref<MessageReferences> SentReferences::receive(serde::Kind acknowledgement,
                                                        const serde::Preamble& preamble, const Frame& frame) {
   if (link_.is_for_control()) throw SerializationError("the peer sent references on a control connection");
-  const auto make_receipt = [&] {
+  const auto make_ack = [&] {
     const std::uint64_t id = preamble.kind == serde::Kind::item ? serde::item_id(preamble) : preamble.id;
-    return Receipt(this, [link = link_.shared_from_this(), acknowledgement, id](const void* /*receipt*/) {
+    return Acknowledgement(this, [link = link_.shared_from_this(), acknowledgement, id](const void* /*ack*/) {
       link->engine().scheduler().post_urgent(detail::make_task([link, acknowledgement, id] {
         link->locked([&] {
           if (link->connection()) link->notify(acknowledgement, id);
@@ -26,7 +26,7 @@ detail::Ref<MessageReferences> SentReferences::receive(serde::Kind acknowledgeme
   };
   Engine& engine = link_.engine();
   return MessageReferences::unload(engine.references(), preamble, frame, engine.intake().limits,
-                                   std::cref(make_receipt));
+                                   std::cref(make_ack));
 }
 
 }  // namespace tensorcall::rpc

@@ -57,7 +57,7 @@ bool Turns::is_wanted(const TurnClaim& claim) noexcept {
 }
 
 // Only the flags say that the rest of the claim has been written.
-Turns::Standing Turns::standing_of(const TurnClaim& claim) noexcept {
+Turns::Status Turns::status_of(const TurnClaim& claim) noexcept {
   const std::lock_guard lock(mutex_);
   return {claim.is_waiting ? obstacle(claim, nullptr) : nullptr,
           {claim.holds_function ? claim.of_function : nullptr,

@@ -71,7 +71,7 @@ class Turn {
 class Turns {
  public:
   // The turn that a call waits for, and those of its function and its object that it holds. Any may be null.
-  struct Standing {
+  struct Status {
     const Turn* wanted = nullptr;
     std::array<const Turn*, 2> held{};
   };
@@ -99,7 +99,7 @@ class Turns {
   bool is_held_by(const Turn& turn, std::uint64_t chain) noexcept;
   bool is_wanted(const TurnClaim& claim) noexcept;
   // Any thread may ask this of a claim, even before that has been to `acquire`.
-  Standing standing_of(const TurnClaim& claim) noexcept;
+  Status status_of(const TurnClaim& claim) noexcept;
 
   // Around a blocking call, which may come back to the object. The first returns whether the second must
   // follow. That waits until all that came back have ended, since a call that has timed out may still be

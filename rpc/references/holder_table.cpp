@@ -4,12 +4,12 @@
 
 namespace tensorcall::rpc {
 
-void HolderTable::retain(const ReferenceId& id, int owner_rank, const Receipt& receipt) {
+void HolderTable::retain(const ReferenceId& id, int owner_rank, const Acknowledgement& ack) {
   Account& account = accounts_[id.owner];
   account.rank = owner_rank;
   if (account.handles[id]++ == 0) account.unsent[id].is_held = true;
-  if (!receipt || !(account.unsent.contains(id) || account.under_way.contains(id))) return;
-  account.receipts.push_back(receipt);
+  if (!ack || !(account.unsent.contains(id) || account.under_way.contains(id))) return;
+  account.acks.push_back(ack);
   make_due(id.owner, account);
 }
 
@@ -37,7 +37,7 @@ std::optional<HolderTable::Batch> HolderTable::next_batch(std::uint64_t owner) {
   if (account.unsent.empty() || !account.under_way.empty()) return std::nullopt;
   while (!account.unsent.empty() && account.under_way.size() < account.batch_size)
     account.under_way.insert(account.unsent.extract(account.unsent.begin()));
-  if (account.unsent.empty()) account.receipts_under_way = std::exchange(account.receipts, {});
+  if (account.unsent.empty()) account.acks_under_way = std::exchange(account.acks, {});
   return Batch{account.rank, {self_, owner, ++sequence_, account.under_way}};
 }
 
@@ -49,8 +49,8 @@ void HolderTable::on_batch_end(std::uint64_t owner, Delivery delivery) {
       Claim& newest = account.unsent.try_emplace(id, claim).first->second;
       if (!newest.failure) newest.failure = claim.failure;
     }
-    for (Receipt& receipt : std::exchange(account.receipts_under_way, {}))
-      account.receipts.push_back(std::move(receipt));
+    for (Acknowledgement& ack : std::exchange(account.acks_under_way, {}))
+      account.acks.push_back(std::move(ack));
     account.failures = std::min(account.failures + 1, max_failures_);
     account.batch_size = std::max<std::size_t>(std::min(account.batch_size, 2 * batch.size()) / 4, 1);
     return;
@@ -58,9 +58,9 @@ void HolderTable::on_batch_end(std::uint64_t owner, Delivery delivery) {
   account.failures = 0;
   account.batch_size = std::min(account.batch_size + account.batch_size / 64 + 1, Claims::kMost);
   if (delivery == Delivery::pointless) account.unsent.clear();
-  give_back(account.receipts_under_way);
+  give_back(account.acks_under_way);
   if (!account.unsent.empty()) return make_due(owner, account);
-  give_back(account.receipts);
+  give_back(account.acks);
   if (account.handles.empty()) accounts_.erase(owner);
 }
 
@@ -71,7 +71,7 @@ void HolderTable::tick(const std::function<Presence(std::uint64_t)>& presence_of
     if (account.unsent.empty() || !account.under_way.empty()) continue;
     const Presence presence = presence_of(owner);
     const bool is_hopeless = account.failures == max_failures_;
-    if (presence == Presence::absent || is_hopeless) give_back(account.receipts);
+    if (presence == Presence::absent || is_hopeless) give_back(account.acks);
     if (presence == Presence::unknown && is_hopeless) {
       on_batch_end(owner, Delivery::pointless);
     } else if (presence != Presence::absent && !std::exchange(account.is_due, true)) {
@@ -82,8 +82,8 @@ void HolderTable::tick(const std::function<Presence(std::uint64_t)>& presence_of
 
 void HolderTable::clear() {
   for (auto& [owner, account] : std::exchange(accounts_, {})) {
-    give_back(account.receipts);
-    give_back(account.receipts_under_way);
+    give_back(account.acks);
+    give_back(account.acks_under_way);
   }
 }
 
@@ -92,8 +92,8 @@ void HolderTable::make_due(std::uint64_t owner, Account& account) {
     effects.due.push_back(owner);
 }
 
-void HolderTable::give_back(std::vector<Receipt>& receipts) {
-  for (Receipt& receipt : std::exchange(receipts, {})) effects.receipts.push_back(std::move(receipt));
+void HolderTable::give_back(std::vector<Acknowledgement>& acks) {
+  for (Acknowledgement& ack : std::exchange(acks, {})) effects.acks.push_back(std::move(ack));
 }
 
 }  // namespace tensorcall::rpc

@@ -12,7 +12,7 @@
 namespace tensorcall::rpc {
 
 // Stands for a message that brought references. Its sender holds them until the last copy has gone.
-using Receipt = std::shared_ptr<const void>;
+using Acknowledgement = std::shared_ptr<const void>;
 
 // What became of a batch of claims.
 enum class Delivery : std::uint8_t {
@@ -28,7 +28,7 @@ class HolderTable {
   struct Effects {
     // The owners for which to call `next_batch`.
     std::vector<std::uint64_t> due;
-    std::vector<Receipt> receipts;
+    std::vector<Acknowledgement> acks;
   };
 
   struct Batch {
@@ -39,9 +39,9 @@ class HolderTable {
   // `max_failures` is how many batches in a row may fail before senders stop waiting for them.
   HolderTable(std::uint64_t self, int max_failures) noexcept : self_(self), max_failures_(max_failures) {}
 
-  // The receipt is kept until the owner knows of the hold. A creator has none, and holds its id without a
-  // word.
-  void retain(const ReferenceId& id, int owner_rank, const Receipt& receipt);
+  // The acknowledgement is kept until the owner knows of the hold. A creator has none, and holds its id
+  // without a word.
+  void retain(const ReferenceId& id, int owner_rank, const Acknowledgement& ack);
   void release(const ReferenceId& id);
   // For an id that is retained.
   void report(const ReferenceId& id, std::shared_ptr<const Failure> failure);
@@ -65,8 +65,8 @@ class HolderTable {
     std::map<ReferenceId, Claim> unsent;
     std::map<ReferenceId, Claim> under_way;
     // Those that wait for claims of either kind, and those that wait only for the batch.
-    std::vector<Receipt> receipts;
-    std::vector<Receipt> receipts_under_way;
+    std::vector<Acknowledgement> acks;
+    std::vector<Acknowledgement> acks_under_way;
     bool is_due = false;
     int failures = 0;
     // It shrinks with each failure, since that may be from the owner's limit on a message.
@@ -74,7 +74,7 @@ class HolderTable {
   };
 
   void make_due(std::uint64_t owner, Account& account);
-  void give_back(std::vector<Receipt>& receipts);
+  void give_back(std::vector<Acknowledgement>& acks);
 
   const std::uint64_t self_;
   const int max_failures_;

@@ -30,22 +30,20 @@ void MessageReferences::load(const References& references, const Value* result, 
   extension.add_to(preamble, frame);
 }
 
-detail::Ref<MessageReferences> MessageReferences::unload(References& references,
-                                                         const serde::Preamble& preamble, const Frame& frame,
-                                                         const Limits& limits,
-                                                         const std::function<Receipt()>& acknowledge) {
+detail::Ref<MessageReferences> MessageReferences::unload(
+    References& references, const serde::Preamble& preamble, const Frame& frame, const Limits& limits,
+    const std::function<Acknowledgement()>& acknowledge) {
   const auto extension =
       Extension::read(serde::ByteSpan(frame.head).subspan(sizeof preamble, preamble.extension_bytes));
   serde::check_limit(extension.references.size(), limits.max_tensors, "max_tensors");
-  const auto receive = [&](const Extension::Reference& each, const Receipt& receipt) {
-    return references.receive(id_of(each), static_cast<int>(each.owner_rank), receipt);
+  const auto receive = [&](const Extension::Reference& each, const Acknowledgement& ack) {
+    return references.receive(id_of(each), static_cast<int>(each.owner_rank), ack);
   };
   auto refs = detail::make_ref<MessageReferences>();
   refs->is_for_method = extension.is_for_method;
   refs->chain = extension.chain;
-  const Receipt receipt = extension.references.empty() ? nullptr : acknowledge();
-  for (const Extension::Reference& each : extension.references)
-    refs->listed.push_back(receive(each, receipt));
+  const Acknowledgement ack = extension.references.empty() ? nullptr : acknowledge();
+  for (const Extension::Reference& each : extension.references) refs->listed.push_back(receive(each, ack));
 
   const auto is_foreign = [&](const auto& each) { return each && each->owner != references.incarnation(); };
   refs->is_misdirected = is_foreign(extension.subject) || is_foreign(extension.result);

@@ -14,13 +14,13 @@ struct MessageReferences final : detail::Counted {
   // `function`. Throws UsageError.
   void load(const References& references, const Value* result, std::string_view function,
             serde::Preamble& preamble, Frame& frame) const;
-  // Reads the extension of a received frame. `acknowledge` makes the receipt, if the sender waits for one.
-  // Throws SerializationError.
+  // Reads the extension of a received frame. `acknowledge` makes the acknowledgement, if the sender waits for
+  // one. Throws SerializationError.
   static detail::Ref<MessageReferences> unload(References& references, const serde::Preamble& preamble,
                                                const Frame& frame, const Limits& limits,
-                                               const std::function<Receipt()>& acknowledge);
+                                               const std::function<Acknowledgement()>& acknowledge);
 
-  // Those that the sender holds until it has the receipt. The body refers to them by index.
+  // Those that the sender holds until it has the acknowledgement. The body refers to them by index.
   std::vector<Value> listed;
   // The reference through which a call is made, or None. A caller that waits for an answer holds it anyway.
   Value subject;

@@ -87,9 +87,9 @@ Value References::create(int owner_rank, std::uint64_t owner) {
   return handle_for(id, owner_rank);
 }
 
-Value References::receive(const ReferenceId& id, int owner_rank, const Receipt& receipt) {
+Value References::receive(const ReferenceId& id, int owner_rank, const Acknowledgement& ack) {
   change([&] {
-    id.owner == self_ ? owned_.retain(id, OwnerTable::Use::handle) : held_.retain(id, owner_rank, receipt);
+    id.owner == self_ ? owned_.retain(id, OwnerTable::Use::handle) : held_.retain(id, owner_rank, ack);
   });
   return handle_for(id, owner_rank);
 }

@@ -62,7 +62,7 @@ class References : public std::enable_shared_from_this<References> {
   // it if that has failed.
   Value keep(int own_rank, Value value);
   Value create(int owner_rank, std::uint64_t owner);
-  Value receive(const ReferenceId& id, int owner_rank, const Receipt& receipt);
+  Value receive(const ReferenceId& id, int owner_rank, const Acknowledgement& ack);
   void report(const ReferenceId& id, Failure failure);
   // For what was sent over a connection that has ended, and may have arrived.
   void hold_for(std::uint64_t receiver, std::vector<Value> references);

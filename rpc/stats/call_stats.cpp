@@ -5,14 +5,14 @@
 #include <numeric>
 #include <utility>
 
+#include "rpc/progress/timing.h"
+
 namespace tensorcall::rpc {
 namespace {
 
 constexpr int kStepBits = 3;
 constexpr int kLeastBits = 6;
 constexpr std::size_t kMostAccounts = 1024;
-
-constexpr Duration kQuick = std::chrono::microseconds(20);
 
 std::size_t bucket_of(Duration time) noexcept {
   const auto nanoseconds = static_cast<std::uint64_t>(std::max<std::int64_t>(time.count(), 1 << kLeastBits));
@@ -76,7 +76,7 @@ CallStats::Latency Histogram::summary() const noexcept {
 
 [[gnu::hot]] void Counters::add_time(Duration time, std::uint32_t weight) {
   times_.add(time, weight);
-  quick_in_a_row_ = time < kQuick ? std::min(quick_in_a_row_ + 1, kQuickBeforeSampling) : 0;
+  quick_in_a_row_ = time < kWakeUp ? std::min(quick_in_a_row_ + 1, kQuickBeforeSampling) : 0;
 }
 
 void Counters::add_open_call(Duration age) noexcept {

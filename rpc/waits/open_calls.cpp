@@ -48,7 +48,7 @@ OpenCalls::Served row_for(const Answer& answer, const LineHeads& heads) {
   using State = OpenCalls::State;
   const HandlerMarks& marks = answer.marks;
   const HandlerStage stage = marks.stage.get();
-  const Turns::Standing turns = answer.link().engine().turns().standing_of(answer.turns);
+  const Turns::Status turns = answer.link().engine().turns().status_of(answer.turns);
   OpenCalls::Served row{.key = answer.key(),
                         .function = answer.function_name(),
                         .caller = answer.caller(),

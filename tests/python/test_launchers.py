@@ -194,10 +194,10 @@ def test_the_join_timeout_comes_from_its_variable_unless_the_program_gives_one(s
 def test_the_drop_in_waits_for_its_workers_as_long_as_pytorch(monkeypatch, url):
     from torch.distributed.constants import default_pg_timeout
 
-    from tensorcall.torch.rpc._init_method import meeting_at
+    from tensorcall.torch.rpc._init_method import rendezvous_at
 
     monkeypatch.setenv("TENSORCALL_JOIN_TIMEOUT", " ")
-    assert meeting_at(url, 0, 2).options["join_timeout"] == default_pg_timeout.total_seconds()
+    assert rendezvous_at(url, 0, 2).options["join_timeout"] == default_pg_timeout.total_seconds()
 
 
 def slurm_step(step, task, tasks, node_list, node_count):

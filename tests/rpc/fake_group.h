@@ -54,15 +54,15 @@ class FakeGroup {
     return {reference, value};
   }
 
-  // The sender keeps its copy until the receipt has come back, or the connection has ended.
+  // The sender keeps its copy until the acknowledgement has come back, or the connection has ended.
   void pass(int sender, const Value& reference, int receiver, const std::function<void(Value)>& on_arrival) {
     at(receiver, [=, this] {
-      const Receipt receipt(this, [=, this](const void* /*receipt*/) {
+      const Acknowledgement ack(this, [=, this](const void* /*ack*/) {
         if (is_alive(receiver)) return at(sender, [reference] {});
         members_.at(sender)->hold_for(incarnation_of(receiver), {reference});
       });
       const detail::ReferenceBody& body = detail::ReferenceBody::in(reference);
-      on_arrival(members_.at(receiver)->receive(body.id, body.owner_rank, receipt));
+      on_arrival(members_.at(receiver)->receive(body.id, body.owner_rank, ack));
     });
   }
 

@@ -32,7 +32,7 @@ class LaneTransport final : public Transport {
     const auto on_accept = on_accept_.lock();
     if (!on_accept) return on_connect(nullptr, "nothing listens");
     const auto accepted =
-        std::make_shared<LaneSet>(LaneSet::Terms{.threads = threads, .further_endpoints = further});
+        std::make_shared<LaneSet>(LaneSet::Config{.threads = threads, .further_endpoints = further});
     const auto dial = [this, weak = std::weak_ptr(accepted)](const Endpoint& where,
                                                              const LaneSet::OnDialled& done) {
       dialled.push_back(where.host);
@@ -44,7 +44,7 @@ class LaneTransport final : public Transport {
       done(std::move(lane.a->connection));
     };
     const auto dialling =
-        std::make_shared<LaneSet>(LaneSet::Terms{.threads = threads, .dialled = {"first"}, .dial = dial});
+        std::make_shared<LaneSet>(LaneSet::Config{.threads = threads, .dialled = {"first"}, .dial = dial});
     const Pair pair(tcp_, tcp_, {.listen_host = "127.0.0.1"});
     (*on_accept)(lane_route(accepted).open(std::move(pair.b->connection)));
     on_connect(lane_route(dialling).open(std::move(pair.a->connection)), {});

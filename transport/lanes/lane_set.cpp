@@ -28,12 +28,12 @@ std::optional<Frame> LaneSet::open() {
   if (has_any(Lane::State::open)) return std::nullopt;
   if (const std::lock_guard lock(mutex_); std::exchange(seconds_waited_, seconds_waited_.value_or(0)))
     return std::nullopt;
-  return terms_.dial ? Message{.type = Message::Type::wanted}.to_frame() : offer();
+  return config_.dial ? Message{.type = Message::Type::wanted}.to_frame() : offer();
 }
 
 std::optional<Frame> LaneSet::on_note(const Frame& note) {
   const bool is_offer = Message::of(note).type == Message::Type::offer;
-  require_sound(is_offer == static_cast<bool>(terms_.dial));
+  require_sound(is_offer == static_cast<bool>(config_.dial));
   if (!is_offer) return offer();
   dial(note);
   return std::nullopt;
@@ -45,11 +45,11 @@ std::optional<Frame> LaneSet::offer() {
   const auto is_live = [](const Entry& each) { return each.lane->state() <= Lane::State::open; };
   if (!offered_.empty() || std::ranges::any_of(entries_, is_live)) return std::nullopt;
   seconds_waited_ = seconds_waited_.value_or(0);
-  const std::size_t count = std::min(kLanesPerInterface * (1 + terms_.further_endpoints.size()), kMostLanes);
-  for (std::shared_ptr<void> permit; offered_.size() != count && (permit = terms_.threads->take_permit());)
+  const std::size_t count = std::min(kLanesPerInterface * (1 + config_.further_endpoints.size()), kMostLanes);
+  for (std::shared_ptr<void> permit; offered_.size() != count && (permit = config_.threads->take_permit());)
     offered_.push_back(std::move(permit));
   Frame note = Message{.type = Message::Type::offer, .size = offered_.size()}.to_frame();
-  for (const Endpoint& endpoint : terms_.further_endpoints) {
+  for (const Endpoint& endpoint : config_.further_endpoints) {
     const std::string line = endpoint.host + ' ' + std::to_string(endpoint.port) + '\n';
     note.head.append(std::as_bytes(std::span(line)));
   }
@@ -57,18 +57,18 @@ std::optional<Frame> LaneSet::offer() {
 }
 
 void LaneSet::dial(const Frame& offer) {
-  std::vector endpoints = {terms_.dialled};
+  std::vector endpoints = {config_.dialled};
   std::istringstream lines(std::string(reinterpret_cast<const char*>(offer.head.data()), offer.head.size()));
   lines.ignore(sizeof(Message));
   for (Endpoint each; lines >> each.host >> each.port;) endpoints.push_back(each);
   for (std::size_t i = 0; i != std::min<std::uint64_t>(Message::of(offer).size, kMostLanes); ++i) {
-    const std::shared_ptr<void> permit = terms_.threads->take_permit();
+    const std::shared_ptr<void> permit = config_.threads->take_permit();
     if (!permit) return;
-    terms_.dial(endpoints[i % endpoints.size()],
-                [weak = weak_from_this(), permit](std::unique_ptr<Connection> connection) {
-                  if (const auto self = weak.lock(); self && connection)
-                    self->add(std::move(connection), permit);
-                });
+    config_.dial(endpoints[i % endpoints.size()],
+                 [weak = weak_from_this(), permit](std::unique_ptr<Connection> connection) {
+                   if (const auto self = weak.lock(); self && connection)
+                     self->add(std::move(connection), permit);
+                 });
   }
 }
 
@@ -76,8 +76,8 @@ void LaneSet::add(std::unique_ptr<Connection> connection, std::shared_ptr<void> 
   const std::lock_guard lock(mutex_);
   if (is_closed_) return;
   const Entry entry{
-      std::make_shared<Lane>(std::move(connection), exchange_, std::move(permit), terms_.timeout),
-      &terms_.threads->least_busy()};
+      std::make_shared<Lane>(std::move(connection), exchange_, std::move(permit), config_.timeout),
+      &config_.threads->least_busy()};
   entries_.reserve(entries_.size() + 1);
   entry.thread->add(entry.lane);
   entries_.push_back(entry);

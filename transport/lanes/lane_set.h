@@ -17,7 +17,7 @@ class LaneSet : public std::enable_shared_from_this<LaneSet> {
   // Gets a connection that has passed the handshake, or null.
   using OnDialled = std::function<void(std::unique_ptr<Connection>)>;
 
-  struct Terms {
+  struct Config {
     std::shared_ptr<LaneThreads> threads;
     // Otherwise only the largest frames are spread.
     bool is_between_machines = true;
@@ -29,7 +29,7 @@ class LaneSet : public std::enable_shared_from_this<LaneSet> {
     std::vector<Endpoint> further_endpoints;
   };
 
-  explicit LaneSet(Terms terms) noexcept : terms_(std::move(terms)) {}
+  explicit LaneSet(Config config) noexcept : config_(std::move(config)) {}
 
   // For the acceptor. A connection that was not offered is closed.
   void admit(std::unique_ptr<Connection> connection) noexcept;
@@ -37,7 +37,7 @@ class LaneSet : public std::enable_shared_from_this<LaneSet> {
   // For the connection.
 
   Exchange& exchange() const noexcept { return *exchange_; }
-  bool is_between_machines() const noexcept { return terms_.is_between_machines; }
+  bool is_between_machines() const noexcept { return config_.is_between_machines; }
   // Both return the note that is due to the peer, if any.
   std::optional<Frame> open();
   std::optional<Frame> on_note(const Frame& note);
@@ -64,7 +64,7 @@ class LaneSet : public std::enable_shared_from_this<LaneSet> {
   void dial(const Frame& offer);
   void add(std::unique_ptr<Connection> connection, std::shared_ptr<void> permit) noexcept;
 
-  const Terms terms_;
+  const Config config_;
   const std::shared_ptr<Exchange> exchange_ = std::make_shared<Exchange>();
 
   std::mutex mutex_;

@@ -14,26 +14,26 @@ from .._serving import serve_calls
 from .._worker import Worker, WorkerInfo, current, process
 from ._device_maps import count_gpus, require_gpus_exist, require_one_to_one
 from ._gathering import Gathering
-from ._init_method import Meeting, explaining_delay, meeting_at
+from ._init_method import Rendezvous, explaining_delay, rendezvous_at
 from ._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
 from ._rref import RRef
 
 
 @dataclass(frozen=True)
-class Stay:
+class Session:
     """What a worker has from `init_rpc` to `shutdown`."""
 
     options: TensorPipeRpcBackendOptions
-    meeting: Meeting
+    rendezvous: Rendezvous
     gathering: Gathering
 
 
 _claiming = threading.Lock()
-_stays: dict[Worker, Stay] = {}
+_sessions: dict[Worker, Session] = {}
 
 
-def stay_of(worker: Worker) -> Stay:
-    return _stays[worker]
+def session_of(worker: Worker) -> Session:
+    return _sessions[worker]
 
 
 def is_available() -> bool:
@@ -64,17 +64,17 @@ def init_rpc(
             f"rpc_backend_options is {options!r}, but must be a {__package__}.TensorPipeRpcBackendOptions"
         )
     require_one_to_one(options.device_maps)
-    meeting = meeting_at(options.init_method, operator.index(rank), world_size)
+    rendezvous = rendezvous_at(options.init_method, operator.index(rank), world_size)
     with _claiming:
         if process.worker is not None:
             raise UsageError("RPC is already initialized: call shutdown before init_rpc")
-        info = WorkerInfo(name, meeting.rank)
+        info = WorkerInfo(name, rendezvous.rank)
         worker = Worker(
-            info, options.rpc_timeout, options._threads, device_maps=options.device_maps, **meeting.options
+            info, options.rpc_timeout, options._threads, device_maps=options.device_maps, **rendezvous.options
         )
         # Its handlers may run before `join` returns.
         process.worker = worker
-    _stays[worker] = Stay(options, meeting, Gathering(worker))
+    _sessions[worker] = Session(options, rendezvous, Gathering(worker))
     try:
         keep_pytorchs_rpc_out(True)
         make_collections_fail_early(True)
@@ -84,7 +84,7 @@ def init_rpc(
         serve_passes(worker)
         worker.offer(count_gpus)
         with explaining_delay(name):
-            meeting.join(worker)
+            rendezvous.join(worker)
         require_gpus_exist(worker, options.device_maps)
     except BaseException:
         shutdown(graceful=False)
@@ -96,16 +96,16 @@ def shutdown(graceful: bool = True, timeout: float = 0) -> None:
     is in flight, or for at most `timeout` seconds unless that is 0. In a dynamic group it waits only for its
     own calls. With `graceful=False` it does not wait."""
     worker = current()
-    stay = stay_of(worker)
+    session = session_of(worker)
     try:
         if graceful:
-            stay.meeting.prepare_to_leave()
+            session.rendezvous.prepare_to_leave()
             worker.shutdown(timeout or None)
     finally:
         worker.close()
-        if _stays.pop(worker, None):
-            stay.meeting.close()
-            stay.gathering.close()
+        if _sessions.pop(worker, None):
+            session.rendezvous.close()
+            session.gathering.close()
             keep_pytorchs_rpc_out(False)
             make_collections_fail_early(False)
             watch_replicas(False)

@@ -25,7 +25,7 @@ _JOIN_TIMEOUT = 30 * 60
 _SLOW_JOIN = 60.0
 
 
-class Meeting:
+class Rendezvous:
     """At rank 0's address."""
 
     def __init__(self, rank: int, world_size: int | None, **place: Any) -> None:
@@ -53,7 +53,7 @@ class Meeting:
                     greeting.result()
 
 
-class FileMeeting(Meeting):
+class FileRendezvous(Rendezvous):
     """Beside a file, which itself is left to `init_process_group`. No rank has to come first."""
 
     def __init__(self, rank: int, world_size: int | None, path: str) -> None:
@@ -123,7 +123,7 @@ def _store_has_master_port() -> bool:
     )
 
 
-def meeting_at(init_method: str, rank: int, world_size: int | None) -> Meeting:
+def rendezvous_at(init_method: str, rank: int, world_size: int | None) -> Rendezvous:
     url = urlparse(init_method)
     query = dict(parse_qsl(url.query))
     if rank == -1:
@@ -137,11 +137,13 @@ def meeting_at(init_method: str, rank: int, world_size: int | None) -> Meeting:
     # PyTorch's own rendezvous is on that port, so it may be the only one that leads to rank 0.
     ports = {"_uses_master_port": not _store_has_master_port()}
     if url.scheme == "env":
-        return Meeting(rank, world_size, **ports)
+        return Rendezvous(rank, world_size, **ports)
     if url.scheme == "tcp" and url.hostname and url.port:
         # As an option, the address would keep the other machines out, which it does not in PyTorch.
         host = "localhost" if url.hostname == "127.0.0.1" else url.hostname
-        return Meeting(rank, world_size, master_addr=host, master_port=url.port, rendezvous_file="", **ports)
+        return Rendezvous(
+            rank, world_size, master_addr=host, master_port=url.port, rendezvous_file="", **ports
+        )
     if url.scheme == "file" and url.path:
-        return FileMeeting(rank, world_size, url.path)
+        return FileRendezvous(rank, world_size, url.path)
     raise ValueError(f"init_method is {init_method!r}, but must be env://, tcp://HOST:PORT or file:///PATH")

@@ -10,7 +10,7 @@ import torch
 from ..._errors import UsageError
 from .._compiling import never_compiled
 from .._worker import UNSET_TIMEOUT, Worker, WorkerInfo, current, process
-from ._group import stay_of
+from ._group import session_of
 from ._options import BackendType, RpcBackendOptions, TensorPipeRpcBackendOptions
 
 _Parameters = ParamSpec("_Parameters")
@@ -22,11 +22,11 @@ class RpcAgent:
 
     def __init__(self, worker: Worker) -> None:
         self._worker = worker
-        self._stay = stay_of(worker)
+        self._session = session_of(worker)
 
     @property
     def is_static_group(self) -> bool:
-        return not self._stay.meeting.is_dynamic
+        return not self._session.rendezvous.is_dynamic
 
     def get_worker_info(self, worker: str | int | None = None) -> WorkerInfo:
         return self._worker.info_of(worker)
@@ -37,10 +37,10 @@ class RpcAgent:
         return [WorkerInfo(member.name, member.rank) for member in self._worker.members()]
 
     def _get_backend_options(self) -> TensorPipeRpcBackendOptions:
-        return self._stay.options
+        return self._session.options
 
     def _get_device_map(self, to: WorkerInfo) -> dict[torch.device, torch.device]:
-        return dict(self._stay.options.device_maps.get(to.name, {}))
+        return dict(self._session.options.device_maps.get(to.name, {}))
 
 
 def _get_current_rpc_agent() -> RpcAgent:
@@ -79,7 +79,7 @@ def _all_gather(
     """Each worker's object by its name, once all have called it. By default it waits while they live."""
     worker = current()
     names = set(worker_names or (info.name for info in RpcAgent(worker).get_worker_infos()))
-    return stay_of(worker).gathering.all_gather(obj, names, timeout if timeout > 0 else None)
+    return session_of(worker).gathering.all_gather(obj, names, timeout if timeout > 0 else None)
 
 
 def _barrier(worker_names: Collection[str]) -> None:
