@@ -137,12 +137,9 @@ class TENSORCALL_API Connection {
     detach(ticket);
     return true;
   }
-  // Like `detach`, but may drop the frame instead. Returns true if it did: the frame never arrives, and
-  // is appended to `finished`.
-  virtual bool cancel(std::uint64_t ticket, std::vector<Frame>& /*finished*/) {
-    detach(ticket);
-    return false;
-  }
+  // Drops a held frame if it can, and returns whether it did. The frame then never arrives, its memory is not
+  // read again, and it is appended to `finished`. Otherwise the agent detaches it.
+  virtual bool cancel(std::uint64_t /*ticket*/, std::vector<Frame>& /*finished*/) { return false; }
 
   // No thread polls from here on, so the connection must say how it will ask for `flush` and `receive`. It is
   // called again after each later `send`, `flush` or `receive`.

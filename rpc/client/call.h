@@ -93,7 +93,7 @@ struct Call : detail::PendingReply {
   bool is_too_large = false;
   // The connection has not handed the request back yet.
   bool held = false;
-  // Its reply has come before that, and it ends once the request has been copied.
+  // Its reply or its deadline has come before that, and it ends once the request has been copied.
   bool is_detaching = false;
   // The request refers to memory that only the caller keeps alive or unchanged.
   bool borrows = false;

@@ -63,6 +63,8 @@ bool is_overdue(const Call& call) noexcept {
          core::Clock::now() >= call.deadline;
 }
 
+bool has_reply(const Call& call) noexcept { return call.preamble.kind >= Kind::reply; }
+
 bool has_all_items(const Call& call) noexcept {
   return call.items == nullptr || call.items->is_complete(call.preamble);
 }
@@ -215,6 +217,7 @@ bool OutgoingCalls::leaves_backlog(Call& call, core::Time deadline) noexcept {
 
 bool OutgoingCalls::cancel(Call& call) noexcept {
   bool was_open = false;
+  std::uint64_t to_detach = 0;
   link_.locked([&] {
     was_open = !call.ready();
     if (!was_open) return;
@@ -223,12 +226,18 @@ bool OutgoingCalls::cancel(Call& call) noexcept {
       return drain_backlog();
     }
     const bool withdrawn = withdraw(call);
+    if (!withdrawn && !detach_some(call)) {
+      to_detach = call.id;
+      return;
+    }
     fail<CancelledError>(
         take_call(call.id),
         withdrawn ? "was cancelled, and was not fully sent" : "was cancelled, and may have run", !withdrawn);
     if (!withdrawn) link_.notify(Kind::cancellation, call.id);
   });
-  return was_open;
+  if (to_detach == 0) return was_open;
+  link_.detach(to_detach);
+  return cancel(call);
 }
 
 core::Time OutgoingCalls::expire(core::Time now) noexcept {
@@ -434,7 +443,7 @@ void OutgoingCalls::on_request_written(Call& call) {
     if (call != nullptr) time_out(*call);
     return link_.after_unlock().frames.push_back(std::move(frame));
   }
-  if (call->held) detach_request(*call);
+  if (!detach_some(*call)) end_once_detached(*call);
   call->preamble = preamble;
   call->frame = std::move(frame);
   call->refs = std::move(refs);
@@ -442,16 +451,23 @@ void OutgoingCalls::on_request_written(Call& call) {
   if (!call->is_detaching && has_all_items(*call)) finish(take_call(call->id));
 }
 
-// A reply can come before the connection has handed its request back, and that may have gigabytes.
-void OutgoingCalls::detach_request(Call& call) {
-  call.is_detaching = !(*link_.connection())->detach_some(call.id);
-  if (!call.is_detaching) return;
+// Returns whether the connection will not read the request's memory again.
+bool OutgoingCalls::detach_some(const Call& call) {
+  return !call.held || (*link_.connection())->detach_some(call.id);
+}
+
+// A reply or a deadline can come before the connection has handed the request back, and that may have
+// gigabytes. So it is copied in steps, between which the lock is free.
+void OutgoingCalls::end_once_detached(Call& call) {
+  if (std::exchange(call.is_detaching, true)) return;
   link_.engine().scheduler().post_urgent(detail::make_task([this, id = call.id, link = call.link] {
     link->detach(id);
     link->locked([&] {
-      Call* answered = calls_.find(id);
-      if (answered != nullptr) answered->is_detaching = false;
-      if (answered != nullptr && has_all_items(*answered)) finish(take_call(id));
+      Call* detached = calls_.find(id);
+      if (detached == nullptr) return;
+      detached->is_detaching = false;
+      if (has_reply(*detached) && has_all_items(*detached)) return finish(take_call(id));
+      if (detached->deadline <= core::Clock::now()) time_out(*detached);
     });
   }));
 }
@@ -477,7 +493,7 @@ void OutgoingCalls::maintain() {
   }
 }
 
-// Returns whether the request will never arrive. Either way, its memory is not read again.
+// Returns whether the request will never arrive.
 bool OutgoingCalls::withdraw(Call& call) {
   if (!call.held) return false;
   std::vector<Frame>& dropped = link_.after_unlock().frames;
@@ -488,7 +504,9 @@ bool OutgoingCalls::withdraw(Call& call) {
 }
 
 void OutgoingCalls::time_out(Call& call) {
+  if (call.is_detaching) return;
   const bool withdrawn = withdraw(call);
+  if (!withdrawn && !detach_some(call)) return end_once_detached(call);
   const std::uint64_t id = call.id;
   Ref<Call> taken = take_call(id);
   if (call.is_one_way()) {
@@ -499,8 +517,9 @@ void OutgoingCalls::time_out(Call& call) {
   const std::string status = statuses_.of(id);
   fail<TimeoutError>(
       std::move(taken),
-      fmt::format("{}, and {}{}{}", timed_out(call), withdrawn ? "was not fully sent" : "may have run",
-                  status.empty() ? "" : ". Shortly before, it ", status),
+      fmt::format("{}, and {}{}{}{}", timed_out(call), withdrawn ? "was not fully sent" : "may have run",
+                  status.empty() ? "" : ". Shortly before, it ", status,
+                  backlog_.empty() ? "" : ". Later calls to that peer are waiting for its credit_bytes"),
       !withdrawn);
   // The peer's own deadline is later by the time that the request took to reach it.
   if (!withdrawn) link_.notify(Kind::cancellation, id);
@@ -515,7 +534,7 @@ void OutgoingCalls::fail_backlog(const std::string& reason) {
 void OutgoingCalls::on_close(const std::string& reason) {
   for (Call* call : calls_.list()) {
     if (call->is_one_way()) one_ways_.on_withdrawal();
-    const bool has_result = call->is_detaching && has_all_items(*call);
+    const bool has_result = has_reply(*call) && has_all_items(*call);
     has_result ? finish(take_call(call->id)) : fail_as_lost(take_call(call->id), reason);
   }
   fail_backlog(reason);

@@ -91,7 +91,8 @@ class OutgoingCalls {
   void dispatch_from_backlog(Call& call, core::Time now);
   [[gnu::noinline]] void drain_backlog();
   void on_request_written(Call& call);
-  [[gnu::cold]] void detach_request(Call& call);
+  bool detach_some(const Call& call);
+  [[gnu::cold]] void end_once_detached(Call& call);
   detail::Ref<Call> take_call(std::uint64_t id) noexcept { return detail::Ref<Call>::adopt(calls_.take(id)); }
   bool withdraw(Call& call);
   void time_out(Call& call);

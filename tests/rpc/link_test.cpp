@@ -96,6 +96,32 @@ TEST(Links, CopyARequestThatIsAnsweredEarlyInStepsAndOnlyThenEndTheCall) {
   engine->stop();
 }
 
+TEST(Links, CopyARequestInStepsAlsoWhenItTimesOutOrIsCancelled) {
+  for (const bool is_cancelled : {false, true}) {
+    std::atomic<int> steps = 0;
+    std::atomic<int> most_at_once = 0;
+    const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
+    const auto link = engine->add_link("itself", 0, {});
+    link->attach(std::make_unique<ReplyingEarly>(steps, most_at_once), {});
+    const auto call = detail::make_ref<Call>(link, "echo");
+    call->timeout = std::chrono::microseconds(1);
+    serde::encode(std::array{Value(7)}, {}, call->preamble, call->frame);
+    link->outgoing().call_async(*call);
+    std::this_thread::sleep_for(call->timeout);
+    is_cancelled ? void(call->cancel()) : void(link->outgoing().expire(core::Clock::now()));
+    EXPECT_TRUE(call->sleep(std::chrono::seconds(60)));
+    EXPECT_GE(steps, ReplyingEarly::kSteps);
+    EXPECT_EQ(most_at_once, 1);
+    if (is_cancelled) {
+      EXPECT_THROW(call->take(), CancelledError);
+    } else {
+      EXPECT_THROW(call->take(), TimeoutError);
+    }
+    engine->close("the test is over");
+    engine->stop();
+  }
+}
+
 TEST(Links, KeepAnEarlyReplyIfTheyCloseBeforeItsRequestIsCopied) {
   std::atomic<int> steps = 0;
   std::atomic<int> most_at_once = 0;

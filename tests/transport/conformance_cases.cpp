@@ -205,6 +205,7 @@ void interrupt(const Pair& pair, int steps, bool cancel) {
     if (cancel && sender.connection->cancel(tickets[i], sender.finished)) {
       EXPECT_EQ(sender.finished.back().ticket, tickets[i]);
     } else {
+      if (cancel) sender.connection->detach(tickets[i]);
       expected.push_back(originals[i]);
     }
     borrowed[i].take_back();

@@ -6,6 +6,7 @@
 
 #include "tests/transport/conformance.h"
 #include "tests/transport/memory_transport.h"
+#include "transport/part_copier.h"
 #include "transport/self/self_connection.h"
 #include "transport/shm/shm_transport.h"
 #include "transport/tcp/tcp_transport.h"
@@ -134,6 +135,36 @@ TEST(SelfConnection, CopiesAndGathers) {
   EXPECT_TRUE(arrived(frames, end.received));
   EXPECT_EQ(end.connection->traffic().received, frames[1].size());
   EXPECT_FALSE(end.connection->arm({}).now);
+}
+
+TEST(SelfConnection, CopiesALargeFrameInStepsUnlessItIsCancelled) {
+  core::BufferPool pool;
+  End end(std::make_unique<transport::SelfConnection>(pool));
+  const Frame large = frame_of(8, {3 * kMiB, 5, 2 * kMiB});
+  const std::uint64_t cancelled = end.send(large);
+  const std::uint64_t detached = end.send(large);
+  end.send(large);
+  EXPECT_EQ(end.held(), 3);
+  EXPECT_TRUE(end.connection->cancel(cancelled, end.finished));
+  int steps = 1;
+  while (!end.connection->detach_some(detached)) ++steps;
+  EXPECT_EQ(steps, 4);
+  EXPECT_FALSE(end.connection->cancel(detached, end.finished));
+  End::run({&end}, [&] { return end.held() == 0 && !end.connection->arm({}).now; });
+  EXPECT_TRUE(arrived({large, large}, end.received));
+}
+
+TEST(PartCopier, CopiesWhatIsWantedInSteps) {
+  const Frame original = frame_of(8, {3 * kMiB, 0, 5, 2 * kMiB});
+  Frame frame = original;
+  transport::PartCopier copier;
+  int steps = 1;
+  while (!copier.step(frame.parts, [](const Buffer& buffer) { return buffer.size() != 5; })) ++steps;
+  EXPECT_EQ(steps, 5);
+  for (const int i : {0, 2, 3}) {
+    EXPECT_TRUE(std::ranges::equal(frame.parts[i].buffer.bytes(), original.parts[i].buffer.bytes()));
+    EXPECT_EQ(frame.parts[i].buffer.data() == original.parts[i].buffer.data(), i == 2);
+  }
 }
 
 TEST(SelfConnection, HandsAGiftOverOnce) {

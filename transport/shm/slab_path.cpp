@@ -2,14 +2,9 @@
 
 #include <algorithm>
 
+#include "transport/part_copier.h"
+
 namespace tensorcall::transport {
-namespace {
-
-// Bounds the work in one call, and so the wait of a small frame. The margin lets a tensor of a round size
-// go in one step together with its headers.
-constexpr std::size_t kCopyStep = (std::size_t{1} << 20) + (std::size_t{64} << 10);
-
-}  // namespace
 
 SlabPath::SlabPath(std::unique_ptr<ShmConnection> ring, std::shared_ptr<SharedMemory> memory)
     : BulkPath(std::move(ring)), ring_(static_cast<ShmConnection&>(*wire_)), memory_(std::move(memory)) {

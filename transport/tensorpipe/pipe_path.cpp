@@ -74,16 +74,12 @@ Connection::Step PipePath::receive(Frame& frame, const Intake& intake) {
 
 bool PipePath::detach_held(std::uint64_t ticket) {
   if (pipe_ && unacked_.has_begun(ticket)) end_pipe({});
-  if (unacked_.holds(ticket)) unacked_.detach(ticket);
-  return true;
+  return !unacked_.holds(ticket) || unacked_.detach_some(ticket);
 }
 
 bool PipePath::cancel_held(std::uint64_t ticket, std::vector<Frame>& finished) {
   if (pipe_ && unacked_.has_begun(ticket)) end_pipe({});
-  if (!unacked_.holds(ticket)) return false;
-  if (unacked_.withdraw(ticket, finished)) return true;
-  unacked_.detach(ticket);
-  return false;
+  return unacked_.holds(ticket) && unacked_.withdraw(ticket, finished);
 }
 
 Connection::Wakeup PipePath::arm(const Waker& waker) {

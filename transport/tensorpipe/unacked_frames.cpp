@@ -53,15 +53,9 @@ bool UnackedFrames::has_begun(std::uint64_t ticket) {
   return held.packer && !held.is_detached;
 }
 
-// Each copy keeps its original, whose owner must not be released here.
-void UnackedFrames::detach(std::uint64_t ticket) {
+bool UnackedFrames::detach_some(std::uint64_t ticket) {
   Large& held = *find(ticket);
-  if (std::exchange(held.is_detached, true)) return;
-  for (Frame::Part& part : held.frame.parts) {
-    const auto both =
-        std::make_shared<std::pair<Buffer, Buffer>>(Buffer::copy_of(part.buffer.bytes()), part.buffer);
-    part.buffer = Buffer::adopt(both->first.data(), both->first.size(), both);
-  }
+  return held.is_detached = held.copier.step(held.frame.parts, [](const Buffer&) { return true; });
 }
 
 bool UnackedFrames::withdraw(std::uint64_t ticket, std::vector<Frame>& finished) {

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "transport/part_copier.h"
 #include "transport/tensorpipe/pipe.h"
 
 namespace tensorcall::transport::pipes {
@@ -31,7 +32,7 @@ class UnackedFrames {
   bool holds(std::uint64_t ticket) const;
   // Whether the pipe must be closed before the next two.
   bool has_begun(std::uint64_t ticket);
-  void detach(std::uint64_t ticket);
+  bool detach_some(std::uint64_t ticket);
   // Returns false, and does nothing, if the frame may arrive.
   bool withdraw(std::uint64_t ticket, std::vector<Frame>& finished);
 
@@ -46,6 +47,7 @@ class UnackedFrames {
   struct Large {
     Frame frame;
     std::optional<Packer> packer;
+    PartCopier copier;
     bool is_detached = false;
     bool has_started_over = false;
 

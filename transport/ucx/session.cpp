@@ -113,13 +113,13 @@ bool Session::detach_some(std::uint64_t ticket) {
 }
 
 bool Session::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
-  const bool drops = outbox_.can_drop(ticket);
-  if (const auto end = drops ? outbox_.cut_off(ticket) : std::nullopt)
+  if (!outbox_.can_drop(ticket)) return false;
+  if (const auto end = outbox_.cut_off(ticket))
     send_record(Kind::abort, Buffer::copy_of(std::as_bytes(std::span(&*end, 1))));
   while (!detach_some(ticket)) {
   }
-  if (drops) finished.push_back(outbox_.drop(ticket));
-  return drops;
+  finished.push_back(outbox_.drop(ticket));
+  return true;
 }
 
 void Session::trim() {
