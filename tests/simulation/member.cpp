@@ -5,6 +5,7 @@
 
 #include <fmt/core.h>
 
+#include "agents/group.h"
 #include "tests/simulation/handlers.h"
 #include "tests/simulation/script.h"
 
@@ -27,6 +28,7 @@ Options options_of(const Process& process) {
   options.credit_bytes = scenario.credit_bytes;
   options.backlog_bytes = scenario.backlog_bytes;
   options.max_running_handlers = scenario.max_running_handlers;
+  if (!scenario.spins) options.spin = {};
   return options;
 }
 
@@ -80,6 +82,7 @@ void live(Process& process, CollectiveRounds* collectives) {
   World& world = process.world;
   ProcessGroupAgent agent(options_of(process));
   process.agent = &agent;
+  if (world.scenario.shares_lock) detail::Group::of(agent).engine().scheduler().expect_shared_lock();
   serve_functions(process);
   CollectiveRounds::serve_blocker(process);
   check_member_changes(process);

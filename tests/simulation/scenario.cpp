@@ -24,14 +24,16 @@ Scenario::Scenario(Random& random, Features without, Sabotage sabotage) : sabota
   holds_frames = random.one_in(2);
   window = random.pick({4, 1000});
   has_descriptors = !random.one_in(3);
+  spins = !random.one_in(4);
+  shares_lock = random.one_in(3);
 }
 
 std::string Scenario::describe() const {
   std::string text = fmt::format(
       "ranks {}, founders {}, failover {}, credit {}, backlog {}, handlers {}, faults {}, settles {}, delays "
-      "of {} + {} us, holds frames {}, window {}, descriptors {}, with",
+      "of {} + {} us, holds frames {}, window {}, descriptors {}, spins {}, shares a lock {}, with",
       ranks, founders, failover, credit_bytes, backlog_bytes, max_running_handlers, faults, settles,
-      longest_delay / 1us, slow_way_delay / 1us, holds_frames, window, has_descriptors);
+      longest_delay / 1us, slow_way_delay / 1us, holds_frames, window, has_descriptors, spins, shares_lock);
   for (std::size_t i = 0; i < features.size(); ++i) {
     if (features[i]) text += fmt::format(" {}", kFeatureNames[i]);
   }

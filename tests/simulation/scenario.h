@@ -93,6 +93,9 @@ struct Scenario {
   std::uint64_t backlog_bytes;
   int max_running_handlers;
 
+  bool spins;
+  // Whether the workers are scheduled as for Python's handlers.
+  bool shares_lock;
   int faults;
   // Whether the members wait for all calls and faults to end before they shut down.
   bool settles;
