@@ -4,7 +4,9 @@ tensorcall_layer(rpc
     client/backlog.cpp
     client/borrowed_memory.cpp
     client/call.cpp
+    client/calls_in_flight.cpp
     client/destination.cpp
+    client/ending.cpp
     client/one_way_sends.cpp
     client/outgoing_calls.cpp
     client/retried_call.cpp

@@ -87,6 +87,11 @@ std::exception_ptr Call::find_error() const noexcept {
   }
 }
 
+core::Time Call::time_to_ask() const noexcept {
+  const bool is_for_each_item = items != nullptr && timeout == kNoTimeout;
+  return CallStatuses::time_to_ask(deadline, is_for_each_item ? items->wait_timeout() : timeout);
+}
+
 std::string Call::describe() const {
   if (function == detail::kFetch) return fmt::format("fetch from {}", link->peer());
   return fmt::format("call of '{}' on {}", core::escaped_name(function), core::escaped(link->peer()));

@@ -48,6 +48,11 @@ struct Call : detail::PendingReply {
   bool is_one_way() const noexcept { return preamble.kind == serde::Kind::one_way; }
   // The calls that share a queue in the backlog, and an overdraft.
   std::uint64_t queue() const noexcept { return queue_of(preamble.function, subject, is_for_method); }
+  // When to ask the callee for its status.
+  core::Time time_to_ask() const noexcept;
+  core::Time next_check(core::Time now) const noexcept {
+    return time_to_ask() > now ? time_to_ask() : deadline;
+  }
   // Such as "call of 'add' on rank 1 (worker1)".
   [[gnu::cold]] std::string describe() const;
 

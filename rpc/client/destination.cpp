@@ -85,7 +85,7 @@ Intake intake_of(Link& link) {
     if (head.size() >= sizeof preamble) std::memcpy(&preamble, head.data(), sizeof preamble);
     const bool is_reply = preamble.version == serde::kWireVersion && preamble.kind == serde::Kind::reply;
     const Call* call =
-        is_reply && preamble.mode == Mode::pickle ? link.outgoing().find(preamble.id) : nullptr;
+        is_reply && preamble.mode == Mode::pickle ? link.outgoing().in_flight().find(preamble.id) : nullptr;
     return call != nullptr && call->destination
                ? call->destination->place(head, sizes, link.engine().intake().limits)
                : std::vector<Buffer>();

@@ -8,10 +8,10 @@
 #include <tensorcall/detail/watch_functions.h>
 
 #include "rpc/client/borrowed_memory.h"
+#include "rpc/client/ending.h"
 #include "rpc/engine.h"
 #include "rpc/link/link.h"
 #include "rpc/link/waiter.h"
-#include "rpc/stream/item_receiver.h"
 #include "transport/outgoing.h"
 
 namespace tensorcall::rpc {
@@ -40,33 +40,8 @@ bool reaches_leaving_peer(const Call& call) noexcept {
   return call.function == kClaim || call.function.starts_with(kRelayPrefix);
 }
 
-std::string timed_out(const Call& call) {
-  if (call.items == nullptr || call.timeout != kNoTimeout)
-    return fmt::format("timed out after {:g} s", core::seconds(call.timeout));
-  return fmt::format("timed out after {:g} s in which no item was taken",
-                     core::seconds(call.items->wait_timeout()));
-}
-
-core::Time time_to_ask(const Call& call) noexcept {
-  const bool is_for_each_item = call.items != nullptr && call.timeout == kNoTimeout;
-  return CallStatuses::time_to_ask(call.deadline,
-                                   is_for_each_item ? call.items->wait_timeout() : call.timeout);
-}
-
 void note_start(Call& call) noexcept {
   if (call.timing.start == core::Time()) call.timing.start = core::Clock::now();
-}
-
-// The exact clock is read only near the deadline. A stream's callee reports an expiry by itself.
-bool is_overdue(const Call& call) noexcept {
-  return core::coarse_now() + core::kCoarseLag >= call.deadline && call.items == nullptr &&
-         core::Clock::now() >= call.deadline;
-}
-
-bool has_reply(const Call& call) noexcept { return call.preamble.kind >= Kind::reply; }
-
-bool has_all_items(const Call& call) noexcept {
-  return call.items == nullptr || call.items->is_complete(call.preamble);
 }
 
 std::uint64_t bytes_on_host(const Frame& frame) noexcept {
@@ -75,50 +50,7 @@ std::uint64_t bytes_on_host(const Frame& frame) noexcept {
   return total;
 }
 
-// A call may be the last owner of its targets, and their deleters may block.
-void release_after_unlock(Link& link, Ref<Call> call) {
-  if (!call->destination) return link.release_after_unlock(std::move(call));
-  link.after_unlock().tasks.push_back(detail::make_task([call = std::move(call)] {}));
-}
-
 }  // namespace
-
-// `what` continues a sentence that begins with the call's description.
-template <class ErrorType>
-void OutgoingCalls::fail(Ref<Call> call, const std::string& what, bool may_have_run) {
-  const std::string message =
-      fmt::format("the {}{} {}", call->is_one_way() ? "one-way " : "", call->describe(), what);
-  if (call->is_one_way()) one_ways_.count_failures(1, message);
-  if (link_.tracer() != nullptr)
-    link_.stats().trace_failure(call->function, call->timing.start, typeid(ErrorType), what);
-  link_.stats().on_call_end(*call, true);
-  link_.after_unlock().frames.push_back(std::move(call->frame));
-  call->refs = {};
-  // On its own line, so that no temporary shares the text once another thread can see it.
-  std::exception_ptr error = std::make_exception_ptr(ErrorType(message, may_have_run));
-  if (call->items != nullptr) call->items->on_end();
-  if (call->destination) call->destination->on_end();
-  call->fail(std::move(error));
-  release_after_unlock(link_, std::move(call));
-}
-
-void OutgoingCalls::fail_as_lost(Ref<Call> call, const std::string& reason) {
-  const bool was_sent = call->id != 0;
-  fail<PeerLostError>(std::move(call),
-                      fmt::format("failed, and {}: {}", was_sent ? "may have run" : "was not sent", reason),
-                      was_sent);
-}
-
-// Under the lock, so that a continuation is queued before the link can look idle.
-[[gnu::always_inline]] inline void OutgoingCalls::finish(Ref<Call> call) noexcept {
-  assert(calls_.find(call->id) == nullptr);
-  link_.stats().on_call_end(*call, call->preamble.kind == Kind::failure);
-  if (call->has_listener()) link_.ownership().end_lease();
-  if (call->items != nullptr) call->items->on_end();
-  if (call->destination) call->destination->on_end();
-  call->finish();
-  release_after_unlock(link_, std::move(call));
-}
 
 // A blocking call is never refused: its thread bounds how many there can be.
 [[gnu::hot]] void OutgoingCalls::call(Call& call) noexcept {
@@ -146,7 +78,7 @@ void OutgoingCalls::fail_as_lost(Ref<Call> call, const std::string& reason) {
       submit(call, may_join_writes());
       return capture_unsent(call);
     }
-    fail<OverloadedError>(
+    fail_call<OverloadedError>(
         Ref<Call>::to(call),
         fmt::format("was not sent: {} bytes are waiting for that peer already. Wait for earlier "
                     "calls, or raise backlog_bytes",
@@ -156,7 +88,7 @@ void OutgoingCalls::fail_as_lost(Ref<Call> call, const std::string& reason) {
 
 // If the other calls do not come after all, the end of the lease writes this one.
 bool OutgoingCalls::may_join_writes() const noexcept {
-  if (!joining_.is_peer_busy(calls_.size())) return false;
+  if (!joining_.is_peer_busy(in_flight_.size())) return false;
   const Scheduler& scheduler = link_.engine().scheduler();
   return (link_.ownership().is_leased() && joining_.expects_another()) ||
          (link_.ownership().has_worker() && scheduler.has_runnable() && scheduler.owns_current_thread());
@@ -176,7 +108,7 @@ bool OutgoingCalls::has_room_to_retain(const Call& call) const noexcept {
 void OutgoingCalls::refuse_to_retain(Call& call) noexcept {
   link_.locked([&] {
     link_.stats().on_call(call);
-    fail<OverloadedError>(
+    fail_call<OverloadedError>(
         Ref<Call>::to(call),
         fmt::format("was not sent: calls to that peer that may be retried hold {} bytes already. Wait for "
                     "earlier calls, borrow the tensors, or raise backlog_bytes",
@@ -192,7 +124,7 @@ void OutgoingCalls::send(Call& call, Duration timeout) noexcept {
       if (!std::exchange(room, {})) link_.stats().on_call(call);
       if (has_room_for(call)) return submit(call);
       if (core::Clock::now() >= give_up)
-        return fail<OverloadedError>(Ref<Call>::to(call), "was not sent: the backlog stayed full");
+        return fail_call<OverloadedError>(Ref<Call>::to(call), "was not sent: the backlog stayed full");
       room = backlog_.next_change();
     });
     if (!room) break;
@@ -220,20 +152,12 @@ bool OutgoingCalls::cancel(Call& call) noexcept {
   std::uint64_t to_detach = 0;
   link_.locked([&] {
     was_open = !call.ready();
-    if (!was_open) return;
-    if (call.id == 0) {
-      fail<CancelledError>(backlog_.take(call), "was cancelled, and was not sent");
-      return drain_backlog();
-    }
-    const bool withdrawn = withdraw(call);
-    if (!withdrawn && !detach_some(call)) {
+    if (was_open && call.id == 0) {
+      fail_call<CancelledError>(backlog_.take(call), "was cancelled, and was not sent");
+      drain_backlog();
+    } else if (was_open && !in_flight_.cancel(call)) {
       to_detach = call.id;
-      return;
     }
-    fail<CancelledError>(
-        take_call(call.id),
-        withdrawn ? "was cancelled, and was not fully sent" : "was cancelled, and may have run", !withdrawn);
-    if (!withdrawn) link_.notify(Kind::cancellation, call.id);
   });
   if (to_detach == 0) return was_open;
   link_.detach(to_detach);
@@ -243,25 +167,17 @@ bool OutgoingCalls::cancel(Call& call) noexcept {
 core::Time OutgoingCalls::expire(core::Time now) noexcept {
   core::Time next = core::kNever;
   const auto has_expired = [&](const Call& call) {
-    if (call.deadline > now)
-      next = std::min(next, time_to_ask(call) > now ? time_to_ask(call) : call.deadline);
+    if (call.deadline > now) next = std::min(next, call.next_check(now));
     return call.deadline <= now;
   };
   link_.locked([&] {
-    statuses_.forget_ended(calls_);
-    for (Call* call : calls_.list()) {
-      if (has_expired(*call)) {
-        time_out(*call);
-      } else if (time_to_ask(*call) <= now && !call->held && !detail::is_internal(call->function)) {
-        statuses_.ask(call->id, CallStatuses::kMostHops, time_to_ask(*call));
-      }
-    }
+    next = in_flight_.expire(now);
     std::vector<Ref<Call>> expired = backlog_.take_if(has_expired);
     for (Ref<Call>& call : expired) {
       const std::string what = fmt::format("{}, and was not sent: {}", timed_out(*call),
                                            link_.connection() ? "the peer is still busy with earlier calls"
                                                               : "the peer has not accepted a connection");
-      fail<TimeoutError>(std::move(call), what);
+      fail_call<TimeoutError>(std::move(call), what);
     }
     if (!expired.empty()) drain_backlog();
   });
@@ -287,13 +203,13 @@ bool OutgoingCalls::has_unconfirmed_sends() noexcept {
 
 std::size_t OutgoingCalls::awaited_calls() noexcept {
   std::size_t count = 0;
-  link_.locked([&] { count = calls_.size() + backlog_.list().size(); });
+  link_.locked([&] { count = in_flight_.size() + backlog_.list().size(); });
   return count;
 }
 
 bool OutgoingCalls::is_idle() {
   if (!backlog_.empty() || !link_.references().empty() ||
-      !std::ranges::all_of(calls_.list(), &detail::is_watch, &Call::function))
+      !std::ranges::all_of(in_flight_.list(), &detail::is_watch, &Call::function))
     return false;
   if (link_.closed() || account_.settled()) return true;
   if (const auto total = account_.ask_for_all()) link_.notify(Kind::credit_wanted, *total);
@@ -316,7 +232,7 @@ bool OutgoingCalls::may_go_now(const Call& call) const noexcept {
 
 void OutgoingCalls::on_open(std::uint64_t credit_bytes) {
   account_ = CreditAccount(credit_bytes);
-  receipts_ = ReplyReceipts(credit_bytes);
+  in_flight_.on_open(credit_bytes);
   for (Call* call : backlog_.list()) {
     if (overtakes_backlog(*call)) dispatch_from_backlog(*call, core::Clock::now());
   }
@@ -327,8 +243,8 @@ void OutgoingCalls::on_open(std::uint64_t credit_bytes) {
   if (link_.closed() || (!link_.liveness().takes_calls() && !reaches_leaving_peer(call)))
     return fail_as_lost(Ref<Call>::to(call), link_.closed() ? link_.close_reason() : Liveness::kLeaving);
   if (call.timeout <= Duration::zero())
-    return fail<TimeoutError>(Ref<Call>::to(call),
-                              "was not sent: the call that is being served has timed out");
+    return fail_call<TimeoutError>(Ref<Call>::to(call),
+                                   "was not sent: the call that is being served has timed out");
   call.charge += charge_for(call.frame);
   call.borrows = borrows_memory(call);
   const bool at_once = may_go_now(call);
@@ -355,7 +271,7 @@ bool OutgoingCalls::fails_peers_limits(Call& call) {
     transport::check_outgoing(call.frame, link_.peer_intake());
     return false;
   } catch (const SerializationError& error) {
-    fail<SerializationError>(Ref<Call>::to(call), fmt::format("was not sent: {}", error.what()));
+    fail_call<SerializationError>(Ref<Call>::to(call), fmt::format("was not sent: {}", error.what()));
     return true;
   }
 }
@@ -370,8 +286,7 @@ bool OutgoingCalls::fails_peers_limits(Call& call) {
     call.preamble.remaining_us = static_cast<std::uint64_t>(std::max<std::int64_t>(microseconds, 1));
   }
   backlog_.on_dispatch(call);
-  calls_.insert(call);
-  call.retain();
+  in_flight_.add(call);
   account_.spend(call.charge);
   if (call.is_one_way()) one_ways_.on_dispatch(call);
   if (call.refs) link_.references().hold(Kind::request_references_held, call.id, *call.refs);
@@ -380,7 +295,7 @@ bool OutgoingCalls::fails_peers_limits(Call& call) {
   const bool is_written = link_.transmit(call.preamble, call.frame, more);
   call.timing.account->made.add_sent(call.preamble, buffers);
   was_last_call_held_ = !is_written;
-  if (is_written) on_request_written(call);
+  if (is_written) in_flight_.on_request_written(call);
 }
 
 void OutgoingCalls::dispatch_from_backlog(Call& call, core::Time now) {
@@ -407,122 +322,18 @@ void OutgoingCalls::on_overdraft(std::uint64_t queue, std::uint64_t last_seen) {
   drain_backlog();
 }
 
-void OutgoingCalls::on_written(std::uint64_t ticket) {
-  if (Call* call = calls_.find(ticket)) on_request_written(*call);
-}
-
 void OutgoingCalls::add_to(PeerStats& stats, StatsByFunction& by_function) const {
   const core::Time now = core::Clock::now();
   const std::vector<Call*> calls = list();
-  stats.backlog_calls += calls.size() - calls_.size();
+  stats.backlog_calls += calls.size() - in_flight_.size();
   stats.backlog_bytes += backlog_.bytes();
   for (const Call* call : calls) by_function.add_open_call(call->timing, &FunctionCounters::made, now);
 }
 
 std::vector<Call*> OutgoingCalls::list() const {
-  std::vector<Call*> calls = calls_.list();
+  std::vector<Call*> calls = in_flight_.list();
   std::ranges::copy(backlog_.list(), std::back_inserter(calls));
   return calls;
-}
-
-void OutgoingCalls::on_request_written(Call& call) {
-  call.held = call.borrows = false;
-  if (call.is_one_way()) finish(take_call(call.id));
-}
-
-// The call is unknown if it has timed out. Its timer may also be late, while a handler that has given up at
-// the deadline replies at once. That reply must not pass for a result.
-[[gnu::hot]] void OutgoingCalls::on_reply(const serde::Preamble& preamble, Frame& frame) {
-  Ref<MessageReferences> refs;
-  if (preamble.extension_bytes != 0)
-    refs = link_.references().receive(Kind::reply_references_held, preamble, frame);
-  if (const auto total = receipts_.on_read(preamble.body_bytes)) link_.notify(Kind::receipt, *total);
-  joining_.on_reply();
-  Call* call = calls_.find(preamble.id);
-  if (call == nullptr || is_overdue(*call)) {
-    if (call != nullptr) time_out(*call);
-    return link_.after_unlock().frames.push_back(std::move(frame));
-  }
-  if (!detach_some(*call)) end_once_detached(*call);
-  call->preamble = preamble;
-  call->frame = std::move(frame);
-  call->refs = std::move(refs);
-  link_.stats().on_reply(*call);
-  if (!call->is_detaching && has_all_items(*call)) finish(take_call(call->id));
-}
-
-// Returns whether the connection will not read the request's memory again.
-bool OutgoingCalls::detach_some(const Call& call) {
-  return !call.held || (*link_.connection())->detach_some(call.id);
-}
-
-// A reply or a deadline can come before the connection has handed the request back, and that may have
-// gigabytes. So it is copied in steps, between which the lock is free.
-void OutgoingCalls::end_once_detached(Call& call) {
-  if (std::exchange(call.is_detaching, true)) return;
-  link_.engine().scheduler().post_urgent(detail::make_task([this, id = call.id, link = call.link] {
-    link->detach(id);
-    link->locked([&] {
-      Call* detached = calls_.find(id);
-      if (detached == nullptr) return;
-      detached->is_detaching = false;
-      if (has_reply(*detached) && has_all_items(*detached)) return finish(take_call(id));
-      if (detached->deadline <= core::Clock::now()) time_out(*detached);
-    });
-  }));
-}
-
-void OutgoingCalls::on_item(const serde::Preamble& preamble, Frame& frame) {
-  Ref<MessageReferences> refs;
-  if (preamble.extension_bytes != 0)
-    refs = link_.references().receive(Kind::item_references_held, preamble, frame);
-  Call* call = calls_.find(preamble.id);
-  if (call == nullptr || call->items == nullptr)
-    return link_.after_unlock().frames.push_back(std::move(frame));
-  call->items->on_item(preamble, frame, std::move(refs));
-  if (!call->is_detaching && has_all_items(*call)) finish(take_call(call->id));
-}
-
-void OutgoingCalls::maintain() {
-  statuses_.forget_ended(calls_);
-  calls_.trim();
-  backlog_.trim();
-  if (!link_.engine().is_in_shutdown()) return;
-  for (const Call* call : calls_.list()) {
-    if (call->items != nullptr) call->items->expect_reader();
-  }
-}
-
-// Returns whether the request will never arrive.
-bool OutgoingCalls::withdraw(Call& call) {
-  if (!call.held) return false;
-  std::vector<Frame>& dropped = link_.after_unlock().frames;
-  if (!(*link_.connection())->cancel(call.id, dropped)) return false;
-  link_.references().drop(Kind::request_references_held, call.id);
-  link_.notify(Kind::withdrawal, call.id, account_.share(call.charge));
-  return true;
-}
-
-void OutgoingCalls::time_out(Call& call) {
-  if (call.is_detaching) return;
-  const bool withdrawn = withdraw(call);
-  if (!withdrawn && !detach_some(call)) return end_once_detached(call);
-  const std::uint64_t id = call.id;
-  Ref<Call> taken = take_call(id);
-  if (call.is_one_way()) {
-    // It will arrive, and the peer reports what becomes of it.
-    if (!withdrawn) return finish(std::move(taken));
-    one_ways_.on_withdrawal();
-  }
-  const std::string status = statuses_.of(id);
-  fail<TimeoutError>(
-      std::move(taken),
-      fmt::format("{}, and {}{}{}{}", timed_out(call), withdrawn ? "was not fully sent" : "may have run",
-                  status.empty() ? "" : ". Shortly before, it ", status,
-                  backlog_.empty() ? "" : ". Later calls to that peer are waiting for its credit_bytes"),
-      !withdrawn);
-  // The peer's own deadline is later by the time that the request took to reach it.
-  if (!withdrawn) link_.notify(Kind::cancellation, id);
 }
 
 void OutgoingCalls::fail_backlog(const std::string& reason) {
@@ -532,13 +343,9 @@ void OutgoingCalls::fail_backlog(const std::string& reason) {
 }
 
 void OutgoingCalls::on_close(const std::string& reason) {
-  for (Call* call : calls_.list()) {
-    if (call->is_one_way()) one_ways_.on_withdrawal();
-    const bool has_result = has_reply(*call) && has_all_items(*call);
-    has_result ? finish(take_call(call->id)) : fail_as_lost(take_call(call->id), reason);
-  }
+  in_flight_.on_close(reason);
   fail_backlog(reason);
-  assert(calls_.empty() && backlog_.bytes() == 0);
+  assert(in_flight_.empty() && backlog_.bytes() == 0);
   if (!account_.settled()) one_ways_.on_close(reason);
 }
 

@@ -1,4 +1,4 @@
-// The caller's half of a link: the backlog, the calls in flight and their deadlines.
+// The caller's half of a link: it sends each call as credit allows, and keeps the others in the backlog.
 #pragma once
 
 #include <atomic>
@@ -10,12 +10,10 @@
 
 #include "rpc/client/backlog.h"
 #include "rpc/client/call.h"
+#include "rpc/client/calls_in_flight.h"
 #include "rpc/client/one_way_sends.h"
 #include "rpc/client/write_joining.h"
-#include "rpc/flow/reply_window.h"
 #include "rpc/flow/request_credit.h"
-#include "rpc/link/id_table.h"
-#include "rpc/waits/call_statuses.h"
 
 namespace tensorcall::rpc {
 
@@ -57,15 +55,14 @@ class OutgoingCalls {
   WriteJoining& joining() noexcept { return joining_; }
   // Becomes ready when the backlog shrinks, or the connection opens or closes.
   detail::Ref<detail::Pending> next_change() { return backlog_.next_change(); }
-  CallStatuses& statuses() noexcept { return statuses_; }
-  // Null unless it is in flight.
-  const Call* find(std::uint64_t id) noexcept { return calls_.find(id); }
+  CallsInFlight& in_flight() noexcept { return in_flight_; }
   // In flight, and in the backlog.
   std::vector<Call*> list() const;
   void on_open(std::uint64_t credit_bytes);
-  void on_written(std::uint64_t ticket);
-  [[gnu::noinline]] void on_item(const serde::Preamble& preamble, Frame& frame);
-  void on_reply(const serde::Preamble& preamble, Frame& frame);
+  void on_reply(const serde::Preamble& preamble, Frame& frame) {
+    joining_.on_reply();
+    in_flight_.on_reply(preamble, frame);
+  }
   void on_credit(std::uint64_t total) {
     if (account_.on_returned(total) && has_backlog()) drain_backlog();
   }
@@ -73,11 +70,13 @@ class OutgoingCalls {
   void on_overdraft(std::uint64_t queue, std::uint64_t last_seen);
   void on_close(const std::string& reason);
   void fail_backlog(const std::string& reason);
-  bool expects_replies() const noexcept { return !calls_.empty(); }
   bool has_backlog() const noexcept { return !backlog_.empty(); }
   // If only credit is missing, this asks for it.
   bool is_idle();
-  void maintain();
+  void maintain() {
+    in_flight_.maintain();
+    backlog_.trim();
+  }
   void add_to(PeerStats& stats, StatsByFunction& by_function) const;
 
  private:
@@ -90,28 +89,15 @@ class OutgoingCalls {
   void dispatch(Call& call, Duration remaining, bool more = false);
   void dispatch_from_backlog(Call& call, core::Time now);
   [[gnu::noinline]] void drain_backlog();
-  void on_request_written(Call& call);
-  bool detach_some(const Call& call);
-  [[gnu::cold]] void end_once_detached(Call& call);
-  detail::Ref<Call> take_call(std::uint64_t id) noexcept { return detail::Ref<Call>::adopt(calls_.take(id)); }
-  bool withdraw(Call& call);
-  void time_out(Call& call);
-  void finish(detail::Ref<Call> call) noexcept;
-  template <class ErrorType>
-  [[gnu::cold]] void fail(detail::Ref<Call> call, const std::string& what, bool may_have_run = false);
-  [[gnu::cold]] void fail_as_lost(detail::Ref<Call> call, const std::string& reason);
 
   Link& link_;
   CreditAccount account_;
-  ReplyReceipts receipts_;
-  // Holds a reference to each.
-  IdTable<Call> calls_;
+  CallsInFlight in_flight_{link_};
   std::uint64_t last_id_ = 0;
 
   Backlog backlog_{link_};
   OneWaySends one_ways_{link_};
   WriteJoining joining_;
-  CallStatuses statuses_{link_};
   // Needs no lock.
   std::atomic<std::int64_t> retained_bytes_{0};
   // If so, the connection is unlikely to take the next one at once.

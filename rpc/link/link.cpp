@@ -225,7 +225,7 @@ bool Link::on_tick(core::Time now) noexcept {
       found = std::max(found, preamble.kind <= Kind::one_way ? Found::requests : Found::replies);
     receive(preamble, frame);
     // Whoever waits for this should not wait for a look at what is unlikely to be there.
-    if (found == Found::replies && !outgoing_.expects_replies()) break;
+    if (found == Found::replies && outgoing_.in_flight().empty()) break;
   }
   return found;
 }
@@ -241,7 +241,7 @@ Source::Found Link::traced_pump() {
 void Link::retire_written() {
   for (Frame& frame : written_) {
     incoming_.on_written(frame.ticket);
-    outgoing_.on_written(frame.ticket);
+    outgoing_.in_flight().on_written(frame.ticket);
     after_unlock().frames.push_back(std::move(frame));
   }
   written_.clear();
@@ -253,7 +253,7 @@ void Link::receive(const serde::Preamble& preamble, Frame& frame) {
     ownership_.end_lease();
     incoming_.on_request(preamble, frame);
   } else if (preamble.kind == Kind::item) {
-    outgoing_.on_item(preamble, frame);
+    outgoing_.in_flight().on_item(preamble, frame);
   } else if (preamble.kind <= Kind::failure) {
     outgoing_.on_reply(preamble, frame);
   } else {
@@ -287,7 +287,7 @@ void Link::receive_notice(const serde::Preamble& preamble, const Frame& frame) {
     case Kind::status_wanted:
       return engine_->inquiries().on_question(*this, preamble.id, preamble.function);
     case Kind::status:
-      return outgoing_.statuses().on_status(preamble.id, bytes_of(frame));
+      return outgoing_.in_flight().statuses().on_status(preamble.id, bytes_of(frame));
     case Kind::receipt:
       return incoming_.on_receipt(preamble.id);
     case Kind::leaving:

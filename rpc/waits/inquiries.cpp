@@ -121,7 +121,7 @@ bool Inquiries::answer(Question& question, const OpenCalls::Served& call, const 
   std::string rest;
   if (passes_on) {
     nested->link->locked([&] {
-      CallStatuses& statuses = nested->link->outgoing().statuses();
+      CallStatuses& statuses = nested->link->outgoing().in_flight().statuses();
       if (nested->link->connection()) statuses.ask(nested->id, question.hops - 1, question.time);
       rest = statuses.of(nested->id);
     });
