@@ -45,11 +45,50 @@ class CountingReader final : public protocols::TProtocolDecorator {
   std::uint64_t count_ = 0;
 };
 
+// Thrift's binary protocol casts a peer's byte to an enumeration, which is undefined for most values. This
+// one looks at each such byte first.
+class BinaryProtocol final : public protocols::TBinaryProtocolT<MemoryBuffer> {
+ public:
+  using TBinaryProtocolT::TBinaryProtocolT;
+
+  std::uint32_t readMessageBegin_virt(std::string& name, protocols::TMessageType& type,
+                                      std::int32_t& number) override {
+    check_type_at(3, protocols::T_ONEWAY);
+    return readMessageBegin(name, type, number);
+  }
+  std::uint32_t readFieldBegin_virt(std::string& name, TType& type, std::int16_t& id) override {
+    check_type_at(0);
+    return readFieldBegin(name, type, id);
+  }
+  std::uint32_t readListBegin_virt(TType& type, std::uint32_t& size) override {
+    check_type_at(0);
+    return readListBegin(type, size);
+  }
+  std::uint32_t readSetBegin_virt(TType& type, std::uint32_t& size) override {
+    check_type_at(0);
+    return readSetBegin(type, size);
+  }
+  std::uint32_t readMapBegin_virt(TType& keys, TType& values, std::uint32_t& size) override {
+    check_type_at(0);
+    check_type_at(1);
+    return readMapBegin(keys, values, size);
+  }
+
+ private:
+  // If the message ends before that byte, Thrift says so.
+  void check_type_at(std::uint32_t offset, int last = protocols::T_LIST) {
+    std::uint32_t length = offset + 1;
+    const std::uint8_t* const bytes = trans_->borrow(nullptr, &length);
+    if (bytes != nullptr && bytes[offset] > last)
+      throw protocols::TProtocolException(fmt::format("it has the unknown type {}", bytes[offset]));
+  }
+};
+
 Protocol protocol_over(const std::shared_ptr<MemoryBuffer>& buffer, Dialect dialect,
                        std::int32_t longest_string) {
   if (dialect == Dialect::compact)
     return std::make_shared<protocols::TCompactProtocolT<MemoryBuffer>>(buffer, longest_string, 0);
-  return std::make_shared<protocols::TBinaryProtocolT<MemoryBuffer>>(buffer, longest_string, 0, true, true);
+  return std::make_shared<BinaryProtocol>(buffer, longest_string, 0, true, true);
 }
 
 }  // namespace

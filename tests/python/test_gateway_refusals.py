@@ -111,6 +111,19 @@ def test_claimed_sizes_are_not_believed(port, protocol, logs_in, write, text):
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 50_000
 
 
+@pytest.mark.parametrize(
+    "types", [[200], [TType.LIST, 0, 9, 200], [TType.SET, 0, 9, 200], [TType.MAP, 0, 9, TType.I32, 200]]
+)
+def test_a_type_that_thrift_does_not_have_is_refused(port, types):
+    buffer = TMemoryBuffer()
+    TBinaryProtocol(buffer).writeMessageBegin("call", 1, 0)
+    with client_of(port, TBinaryProtocol) as client:
+        client._oprot.trans.write(buffer.getvalue() + bytes(types) + bytes(8))
+        client._oprot.trans.flush()
+        refusal("BAD_REQUEST", "unknown type 200", client.recv_call)
+        assert call(client, "echo", ONE) == ONE
+
+
 @pytest.mark.parametrize("protocol", PROTOCOLS)
 def test_an_unframed_client_is_told_so(port, protocol):
     with client_of(port, protocol, secret=None, framing=TBufferedTransport) as client:
@@ -136,6 +149,7 @@ def test_text_that_is_not_utf8_and_unknown_methods_are_refused(port):
         b"\xff\xff\xff\xff",
         b"\x7f\xff\xff\xff",
         framed(b"\x80"),
+        framed(b"\x80\x01\x00\xc8" + bytes(9)),
         framed(b"junk"),
         b"GET / HTTP/1.1\r\n\r\n",
     ],
