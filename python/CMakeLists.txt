@@ -1,7 +1,12 @@
 # The extension module tensorcall._native. It is built from the layers themselves, not on the shared library,
 # because it waits, encodes and fails in ways that the public C++ interface has no need of.
 
-nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+if(TENSORCALL_SANITIZE)
+  # Its reports need the names and the line numbers.
+  set(keep_symbols NOSTRIP)
+endif()
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${keep_symbols}
   native/agent.cpp
   native/calling.cpp
   native/collectives.cpp

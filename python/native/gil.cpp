@@ -36,8 +36,10 @@ bool enter() noexcept {
   while (true) ::pause();
 }
 
+// The runtime has no object to bind this exception's reference to, which UndefinedBehaviorSanitizer would
+// report.
 template <class F>
-auto parking(F function) noexcept {
+[[gnu::no_sanitize("undefined")]] auto parking(F function) noexcept {
   try {
     return function();
   } catch (const abi::__forced_unwind&) {
