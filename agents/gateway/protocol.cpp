@@ -45,11 +45,25 @@ class CountingReader final : public protocols::TProtocolDecorator {
   std::uint64_t count_ = 0;
 };
 
+// Thrift multiplies a claimed length by the size of an element in an `int`, which may overflow.
+// CountingReader makes that check needless.
+template <class Base>
+class WithoutLengthCheck : public Base {
+ public:
+  using Base::Base;
+
+  void checkReadBytesAvailable(protocols::TList& /*list*/) override {}
+  void checkReadBytesAvailable(protocols::TSet& /*set*/) override {}
+  void checkReadBytesAvailable(protocols::TMap& /*map*/) override {}
+};
+
+using CompactProtocol = WithoutLengthCheck<protocols::TCompactProtocolT<MemoryBuffer>>;
+
 // Thrift's binary protocol casts a peer's byte to an enumeration, which is undefined for most values. This
 // one looks at each such byte first.
-class BinaryProtocol final : public protocols::TBinaryProtocolT<MemoryBuffer> {
+class BinaryProtocol final : public WithoutLengthCheck<protocols::TBinaryProtocolT<MemoryBuffer>> {
  public:
-  using TBinaryProtocolT::TBinaryProtocolT;
+  using WithoutLengthCheck::WithoutLengthCheck;
 
   std::uint32_t readMessageBegin_virt(std::string& name, protocols::TMessageType& type,
                                       std::int32_t& number) override {
@@ -86,8 +100,7 @@ class BinaryProtocol final : public protocols::TBinaryProtocolT<MemoryBuffer> {
 
 Protocol protocol_over(const std::shared_ptr<MemoryBuffer>& buffer, Dialect dialect,
                        std::int32_t longest_string) {
-  if (dialect == Dialect::compact)
-    return std::make_shared<protocols::TCompactProtocolT<MemoryBuffer>>(buffer, longest_string, 0);
+  if (dialect == Dialect::compact) return std::make_shared<CompactProtocol>(buffer, longest_string, 0);
   return std::make_shared<BinaryProtocol>(buffer, longest_string, 0, true, true);
 }
 

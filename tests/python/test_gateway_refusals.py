@@ -78,6 +78,11 @@ def claim_lists(writer, count, depth):
         writer.writeFieldBegin("items", TType.LIST, 8)
 
 
+def claim_doubles(writer):
+    writer.writeFieldBegin("arguments", TType.LIST, 2)
+    writer.writeListBegin(TType.DOUBLE, 2**31 - 1)
+
+
 def claim_string(writer):
     writer.writeFieldBegin("name", TType.STRING, 1)
     writer.trans.write(
@@ -93,6 +98,7 @@ def claim_string(writer):
         (lambda writer: claim_lists(writer, 2**31 - 1, 1), "more values than it has bytes"),
         (lambda writer: claim_lists(writer, 100, 60), "more values than it has bytes"),
         (lambda writer: claim_lists(writer, 1, 400), "32 deep"),
+        (claim_doubles, "more values than it has bytes"),
         (claim_string, "more bytes than its frame has"),
         (lambda writer: None, "more bytes than its frame has"),
     ],
