@@ -52,8 +52,8 @@ add_subdirectory(gateway)
 add_subdirectory(training)
 add_subdirectory(security)
 add_subdirectory(fuzz)
-# These measure memory, take descriptors away and hold calls to their deadlines, all of which a sanitizer distorts.
-if(NOT TENSORCALL_SANITIZE)
+# ThreadSanitizer is too slow for the deadlines of the first two, and the simulation runs one thread at a time.
+if(NOT TENSORCALL_SANITIZE MATCHES thread)
   add_subdirectory(resources)
   add_subdirectory(chaos)
   add_subdirectory(simulation)

@@ -5,12 +5,21 @@ import sys
 from functools import partial
 
 import pytest
-from support import group
+from support import SANITIZED, group
 
 pytest.register_assert_rewrite("checkpoints", "machines")
 
 # PyTorch's idle threads would spin, on the cores that the agents and the other test files need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "unsanitized(reason): is skipped under AddressSanitizer")
+
+
+def pytest_runtest_setup(item):
+    if SANITIZED and (mark := item.get_closest_marker("unsanitized")):
+        pytest.skip(*mark.args)
 
 
 @pytest.hookimpl(wrapper=True)

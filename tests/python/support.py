@@ -14,6 +14,7 @@ import tensorcall as tc
 
 # Seconds after which something that should have happened has not.
 WAIT_LIMIT = 60
+SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
 
 
 def unused_port():
@@ -77,6 +78,10 @@ def program(source, options=None, rank=0, world_size=1):
             yield process
         finally:
             process.kill()
+            if SANITIZED and not process.stderr.closed:
+                # A report that no test has read must still reach CTest.
+                os.set_blocking(process.stderr.fileno(), False)
+                os.write(2, process.stderr.buffer.read() or b"")
 
 
 def output_of(process, status=0):

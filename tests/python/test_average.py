@@ -144,6 +144,7 @@ def test_results_of_calls_are_added_without_those_that_fail_or_are_late():
     assert average.result()[0].tolist() == [pytest.approx(2 / 5)]
 
 
+@pytest.mark.unsanitized("the sanitizer's `new` aborts where it should throw")
 def test_a_model_too_large_for_memory_is_refused_and_changes_nothing():
     huge, average = [np.broadcast_to(np.float32(1), (2**25, 2**25))], training.Average()
     with pytest.raises(tc.UsageError, match="not enough memory"):

@@ -13,7 +13,18 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import WAIT_LIMIT, eventually, group, joined, meeting, output_of, program, together, worker
+from support import (
+    SANITIZED,
+    WAIT_LIMIT,
+    eventually,
+    group,
+    joined,
+    meeting,
+    output_of,
+    program,
+    together,
+    worker,
+)
 
 import tensorcall as tc
 from tensorcall import training
@@ -145,8 +156,8 @@ def test_10_000_clients_on_4_workers_stay_within_the_budget_and_load_only_their_
                 loads, held[rank], growth = call.result(WAIT_LIMIT)
                 assert sorted(loads) == sorted({*assignment[rank]} - {*before})
                 # The rest is a shard that is just being freed, and gaps in the heap that are not yet trimmed.
-                # A round loads twice the budget.
-                assert budget / 2 < growth < 1.5 * budget
+                # A round loads twice the budget. The sanitizer keeps what is freed.
+                assert SANITIZED or budget / 2 < growth < 1.5 * budget
 
 
 def test_the_ranks_of_a_machine_map_one_copy():

@@ -35,7 +35,10 @@ def test_a_sound_machine_fits_one_screen_and_shows_no_token():
         ("--nofile=20", {}, "descriptors is 20", "ulimit -n"),
         (None, {"TENSORCALL_TRACE": __file__ + "/a"}, "no trace can", "TENSORCALL_TRACE"),
         ("--nofile=1024", {"WORLD_SIZE": "1000"}, "below 4064", "ulimit -n 4096"),
-        ("--as=4000000000", {}, "address_space is 4.00 GB", "ulimit -v"),
+        pytest.param(
+            *("--as=4000000000", {}, "address_space is 4.00 GB", "ulimit -v"),
+            marks=pytest.mark.unsanitized("the sanitizer reserves terabytes of address space"),
+        ),
         ("--fsize=4096", {}, "shm cannot be used", "ulimit -f"),
         (None, {"TENSORCALL_TOKEN": "1234"}, "can be guessed", "openssl rand"),
         (None, {"TENSORCALL_NETWORK_INTERFACE": "nosuch0"}, "nosuch0", "ip address"),

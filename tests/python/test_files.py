@@ -204,6 +204,7 @@ def test_without_pytorch_both_work_on_arrays(path):
     assert_same(torch.load(path), {"double": torch.arange(6.0).reshape(2, 3).t() * 2, "step": 3})
 
 
+@pytest.mark.unsanitized("it takes long, and reaches no other code")
 def test_we_write_past_4_gib(path):
     # The repeated row takes no memory, and a mapped file is not read.
     row = torch.arange(1 << 17)

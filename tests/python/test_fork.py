@@ -39,6 +39,7 @@ def run_beside(server, source):
         assert output_of(parent) == "done\n"
 
 
+@pytest.mark.unsanitized("a busy thread may hold a lock of the sanitizer's during a fork")
 def test_data_loader_workers_read_received_tensors_while_the_parent_goes_on_calling(server):
     run_beside(
         server,

@@ -232,6 +232,7 @@ def test_a_shared_array_says_that_it_is_read_only(pair):
 
 @pytest.mark.parametrize("has_own_handler", [False, True])
 @pytest.mark.parametrize("fault", ["ctypes.memset(arrived.ctypes.data, 0, 1)", "ctypes.memset(8, 0, 1)"])
+@pytest.mark.unsanitized("the sanitizer reports the fault, and exits in its own way")
 def test_a_write_to_what_is_shared_is_explained_and_no_other_fault_is(fault, has_own_handler):
     source = f"""
         import ctypes, faulthandler, resource, sys, numpy as np, tensorcall as tc

@@ -207,6 +207,7 @@ def test_no_trace_is_overwritten_and_an_empty_folder_is_explained(traces):
     assert "TENSORCALL_TRACE" in command("report", traces.parent, status=1).stderr
 
 
+@pytest.mark.unsanitized("it measures resident memory, and the sanitizer keeps what is freed")
 def test_memory_is_bounded_and_a_full_disk_ends_only_the_trace(tmp_path):
     source = f"""
         import os, resource, tensorcall as tc
@@ -234,7 +235,9 @@ def in_chromium(page, profile):
         "--disable-background-networking",
         "--host-resolver-rules=MAP * ~NOTFOUND",
     ]
-    shown = ["chromium", *flags, f"--user-data-dir={profile}", "--dump-dom", page.as_uri()]
+    # It has an allocator of its own, and hangs beside a sanitizer's.
+    browser = ["env", "--unset=LD_PRELOAD", "chromium"]
+    shown = [*browser, *flags, f"--user-data-dir={profile}", "--dump-dom", page.as_uri()]
     return subprocess.run(shown, capture_output=True, text=True, check=True, timeout=2 * WAIT_LIMIT).stdout
 
 

@@ -49,7 +49,9 @@ TEST_P(Steady, AFloodOfCallsToASlowPeerFillsNeitherSide) {
   Pair pair(GetParam(), narrow());
   const Usage source = pair.usage(kSource);
   const Usage target = pair.usage(kTarget);
-  EXPECT_GT(pair.agent.call<int>(kSource, "flood with calls", kTarget, 2048, 60'000), 0);
+  const int refusals = pair.agent.call<int>(kSource, "flood with calls", kTarget, 2048, 60'000);
+  // A sanitizer may make the source as slow as its peer.
+  EXPECT_TRUE(kSanitized || refusals > 0);
   pair.agent.call(kSource, "flood with calls", kTarget, 256, 500'000);
   EXPECT_EQ(pair.served(), 2048 + 256);
   pair.expect_low_peak(kSource, source);
@@ -101,10 +103,11 @@ TEST_P(Steady, RepliesToACallerThatDoesNotReadAreNotMadeUntilItDoes) {
 // long while, but by a bounded amount, whereas a leak goes on in proportion to the calls. The count is
 // therefore doubled until its second half has added less than half a byte a call, or ten bytes on the slower
 // transports. The last doubling allows more than all caches hold. SOAK_CALLS sets the first count.
+// A sanitizer's heap cannot be measured in this way, so there a few calls run only for its own checks.
 TEST_P(Steady, MillionsOfCallsLeaveNothingBehind) {
   constexpr int kDoublings = 5;
-  constexpr Int kStep = 100'000;
-  const bool is_fast = GetParam() == "shm";
+  constexpr Int kStep = kSanitized ? 10'000 : 100'000;
+  const bool is_fast = GetParam() == "shm" && !kSanitized;
   const double most_per_call = is_fast ? 0.5 : 10;
   const char* asked = std::getenv("SOAK_CALLS");
   Int made = asked != nullptr ? std::stoll(asked) / 2 : is_fast ? 2'000'000 : kStep;
@@ -138,7 +141,9 @@ TEST_P(Steady, MillionsOfCallsLeaveNothingBehind) {
 // the count is doubled here too.
 void expect_level(const Process& process, const Caller& caller, int rank,
                   const std::function<void(int)>& cycle, Int bytes_per_cycle = 0) {
-  constexpr int kWarmUp = 400;
+  // Threads and descriptors, which alone are compared under a sanitizer, level off sooner.
+  constexpr int kFewestCycles = kSanitized ? 50 : 200;
+  constexpr int kWarmUp = 2 * kFewestCycles;
   constexpr int kMostCycles = 3200;
   const auto usage = [&] {
     Usage now = Usage::of(process);
@@ -150,7 +155,7 @@ void expect_level(const Process& process, const Caller& caller, int rank,
   int done = 0;
   while (done < kWarmUp) cycle(done++);
   testing::AssertionResult level = testing::AssertionFailure();
-  for (int cycles = 200; cycles <= kMostCycles && !level; cycles *= 2) {
+  for (int cycles = kFewestCycles; cycles <= kMostCycles && !level; cycles *= 2) {
     const Usage before = usage();
     for (int i = 0; i < cycles; ++i) cycle(done++);
     const Usage slack{.memory = cycles * (500 + bytes_per_cycle), .threads = 4, .descriptors = 4};

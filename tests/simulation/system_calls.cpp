@@ -281,8 +281,9 @@ REPLACE(int, pthread_cond_broadcast, (pthread_cond_t * condition), (condition)) 
   return 0;
 }
 
+// Like the original, it reads six arguments however few it was given.
 [[gnu::visibility("default")]] long replaced_syscall(long number, ...) __asm__("syscall");
-long replaced_syscall(long number, ...) {
+[[gnu::no_sanitize_address]] long replaced_syscall(long number, ...) {
   std::array<long, 6> given{};
   std::va_list list;
   va_start(list, number);
