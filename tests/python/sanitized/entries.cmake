@@ -29,7 +29,7 @@ function(share_process entry pattern)
   if(chosen)
     add_pytest(${entry} ${chosen})
     # The longest tests start first.
-    set_tests_properties(python_${entry} PROPERTIES TIMEOUT 1200 COST 100)
+    set_tests_properties(python_${entry} PROPERTIES COST 100)
     list(REMOVE_ITEM names ${chosen})
     set(names ${names} PARENT_SCOPE)
   endif()
@@ -50,7 +50,8 @@ get_directory_property(entries TESTS)
 # A test may pass though a process that it started has ended with a report. `--folders cuda` builds no module.
 set_tests_properties(${entries} PROPERTIES
   FAIL_REGULAR_EXPRESSION "ERROR: AddressSanitizer|: runtime error: "
-  LABELS python)
+  LABELS python
+  TIMEOUT 1200)
 
 add_custom_target(python_tests ALL DEPENDS _native tensorcall_cli)
 foreach(stand_in IN ITEMS cuda_stand_in cuda_stand_in_runtime faulty_verbs stand_in_nvml)
