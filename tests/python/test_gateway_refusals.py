@@ -78,6 +78,11 @@ def claim_lists(writer, count, depth):
         writer.writeFieldBegin("items", TType.LIST, 8)
 
 
+def claim_doubles(writer):
+    writer.writeFieldBegin("arguments", TType.LIST, 2)
+    writer.writeListBegin(TType.DOUBLE, 2**31 - 1)
+
+
 def claim_string(writer):
     writer.writeFieldBegin("name", TType.STRING, 1)
     writer.trans.write(
@@ -93,6 +98,7 @@ def claim_string(writer):
         (lambda writer: claim_lists(writer, 2**31 - 1, 1), "more values than it has bytes"),
         (lambda writer: claim_lists(writer, 100, 60), "more values than it has bytes"),
         (lambda writer: claim_lists(writer, 1, 400), "32 deep"),
+        (claim_doubles, "more values than it has bytes"),
         (claim_string, "more bytes than its frame has"),
         (lambda writer: None, "more bytes than its frame has"),
     ],
@@ -109,6 +115,19 @@ def test_claimed_sizes_are_not_believed(port, protocol, logs_in, write, text):
         client._oprot.trans.flush()
         refusal("BAD_REQUEST", text, client.recv_call)
     assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before < 50_000
+
+
+@pytest.mark.parametrize(
+    "types", [[200], [TType.LIST, 0, 9, 200], [TType.SET, 0, 9, 200], [TType.MAP, 0, 9, TType.I32, 200]]
+)
+def test_a_type_that_thrift_does_not_have_is_refused(port, types):
+    buffer = TMemoryBuffer()
+    TBinaryProtocol(buffer).writeMessageBegin("call", 1, 0)
+    with client_of(port, TBinaryProtocol) as client:
+        client._oprot.trans.write(buffer.getvalue() + bytes(types) + bytes(8))
+        client._oprot.trans.flush()
+        refusal("BAD_REQUEST", "unknown type 200", client.recv_call)
+        assert call(client, "echo", ONE) == ONE
 
 
 @pytest.mark.parametrize("protocol", PROTOCOLS)
@@ -136,6 +155,7 @@ def test_text_that_is_not_utf8_and_unknown_methods_are_refused(port):
         b"\xff\xff\xff\xff",
         b"\x7f\xff\xff\xff",
         framed(b"\x80"),
+        framed(b"\x80\x01\x00\xc8" + bytes(9)),
         framed(b"junk"),
         b"GET / HTTP/1.1\r\n\r\n",
     ],
