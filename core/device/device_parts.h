@@ -67,6 +67,9 @@ class InTransit : public detail::Storage {
   virtual Device destination() const noexcept = 0;
   // Whether the buffer lies on that very GPU.
   virtual bool is_at_destination() const noexcept = 0;
+  // Where ordinary host memory has the same bytes as `data` in the buffer, or null. A copy from there is
+  // quicker if another process uses the GPU.
+  virtual const std::byte* twin_on_host(const std::byte* data) const noexcept = 0;
   // Makes the buffer ready on a stream of that GPU, and keeps it for the work that is there when it is
   // dropped. Calls must not overlap. Throws DeviceError.
   virtual void use_on(void* stream) = 0;
