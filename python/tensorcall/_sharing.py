@@ -11,6 +11,8 @@ from typing import Any, Protocol
 import torch
 from torch.multiprocessing.reductions import reduce_storage
 
+from ._write_guard import guard
+
 
 class Exportable(Protocol):
     def export(self, address: int, /) -> tuple[int, int, bool] | None:
@@ -25,6 +27,8 @@ def mark(tensor: torch.Tensor, memory: Exportable, is_read_only: bool) -> None:
         # Every child sees its changes as it is.
         marks["share_memory_"] = lambda: None
         marks["is_shared"] = lambda: True
+        if tensor.is_cuda:
+            guard(tensor)
 
 
 class _File:

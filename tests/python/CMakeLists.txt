@@ -41,7 +41,8 @@ foreach(file IN LISTS files)
 endforeach()
 
 if(TEST python_cuda)
-  set(on_gpu python_cuda python_cuda_features python_cuda_landing python_cuda_large python_cuda_placement python_cuda_weight_sync)
+  set(on_gpu python_cuda python_cuda_features python_cuda_landing python_cuda_large python_cuda_placement
+             python_cuda_share python_cuda_weight_sync)
   set_tests_properties(${on_gpu} PROPERTIES LABELS "python;cuda")
   # So that CTest does not show it as passed where PyTorch can use neither a GPU nor the stand-in.
   set_tests_properties(${on_gpu} PROPERTIES SKIP_REGULAR_EXPRESSION "PyTorch finds no GPU")
