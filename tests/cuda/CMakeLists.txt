@@ -4,7 +4,8 @@ add_subdirectory(stand_in)
 add_executable(cuda_test
   gpu.cpp main.cpp peer_process.cpp rank.cpp team.cpp
   calls_test.cpp devices_test.cpp failures_test.cpp handover_test.cpp held_test.cpp host_test.cpp
-  many_tensors_test.cpp memory_test.cpp ordering_test.cpp paths_test.cpp values_test.cpp window_test.cpp)
+  many_tensors_test.cpp memory_test.cpp ordering_test.cpp paths_test.cpp small_test.cpp values_test.cpp
+  window_test.cpp)
 target_include_directories(cuda_test SYSTEM PRIVATE ${TENSORCALL_CUDA_INCLUDE_DIR})
 target_link_libraries(cuda_test PRIVATE agents_support ${CMAKE_DL_LIBS})
 target_precompile_headers(cuda_test REUSE_FROM tensorcall_test_main)

@@ -105,20 +105,21 @@ class NoisyTransport final : public Transport {
   conformance::MemoryTransport sound_;
 };
 
-TEST(Checksums, ACorruptChunkFailsThatCallOnly) {
+TEST(Checksums, ACorruptChunkOrSmallTensorFailsThatCallOnly) {
   UserMemory memory;
   const auto transport = std::make_shared<NoisyTransport>();
   Cluster cluster(2, transport->name(), [&](Options& options) {
     options.custom_transports = {transport};
     options.checksums = true;
   });
-  const Tensor host = pattern(2 * kChunk + 1);
-  const Tensor source = memory.upload(host);
-  EXPECT_TRUE(matches(cluster[0].call<Tensor>(1, "echo", source), host));
-  transport->flips = true;
-  EXPECT_FAILS(SerializationError, "checksum", cluster[0].call(1, "echo", source));
-  EXPECT_TRUE(matches(cluster[0].call<Tensor>(1, "echo", source), host));
-  EXPECT_EQ(cluster[0].stats(1).sent.cuda_tensors(CudaPath::host), 3);
+  for (const Tensor& host : {pattern(2 * kChunk + 1), pattern(5)}) {
+    const Tensor source = memory.upload(host);
+    EXPECT_TRUE(matches(cluster[0].call<Tensor>(1, "echo", source), host));
+    transport->flips = true;
+    EXPECT_FAILS(SerializationError, "checksum", cluster[0].call(1, "echo", source));
+    EXPECT_TRUE(matches(cluster[0].call<Tensor>(1, "echo", source), host));
+  }
+  EXPECT_EQ(cluster[0].stats(1).sent.cuda_tensors(CudaPath::host), 6);
 }
 
 }  // namespace

@@ -10,7 +10,8 @@ if not torch.cuda.is_available():
 needs_kernels = pytest.mark.skipif(ON_STAND_IN, reason="the stand-in driver runs no kernels")
 needs_two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="there is only one GPU")
 
-COUNT = 1000
+# Too many floats to travel within their message.
+COUNT = 9000
 # Without DLPack's table, as in older releases of PyTorch. This process has it, if its release does.
 OLDER_TORCH = "import torch; torch.Tensor.__dlpack_c_exchange_api__ = None"
 

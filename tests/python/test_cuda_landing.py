@@ -75,6 +75,24 @@ def test_many_tensors_land_together_with_their_layouts(agent):
         assert got.permute(1, 2, 0).cpu().equal(wanted)
 
 
+def test_small_tensors_follow_the_streams_of_both_sides(agent):
+    """They travel within their message."""
+    with side_stream():
+        sent = late(7)[:100]
+        future = agent.call_async(1, "echo", [sent, sent.view(10, 10).T, *[sent[:] for _ in range(20)]])
+        sent.copy_(filled(-1)[:100])
+        got = future.result()
+        assert all(is_pytorchs(each) and each.cpu().eq(7).all() for each in got)
+
+
+@pytest.mark.skipif(not ON_STAND_IN, reason="only the stand-in driver counts copies")
+def test_a_small_tensor_is_not_copied_within_the_gpu(pair):
+    count = ctypes.CDLL("libcuda.so.1").stand_in_cuda_count
+    sent, before = torch.arange(1000.0).cuda(), count(b"copied_bytes")
+    assert pair[0].call(1, "echo", sent).tolist() == list(range(1000))
+    assert count(b"copied_bytes") == before
+
+
 class Reads:
     """It reads its tensor while it is unpickled."""
 

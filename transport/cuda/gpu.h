@@ -87,7 +87,7 @@ class Gpu {
   // Either end of a copy may be in host memory.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t size, Stream stream) = 0;
   virtual void copy_rows(Rows to, Rows from, std::size_t width, std::size_t count, Stream stream) = 0;
-  // In any order. Both ends of each must be in this GPU's own memory.
+  // In any order. If there are several, both ends of each must be in this GPU's own memory.
   virtual void copy_all(std::span<const core::DeviceCopy> copies, Stream stream) = 0;
   // The first `copy_all` of many copies may wait for the GPU, unless this has come before with their number.
   virtual void prepare_for_copies(std::size_t count) = 0;

@@ -78,10 +78,14 @@ nb::object Landing::make_room_for(const detail::TensorBody& body, core::InTransi
   // A mode of PyTorch's may have made something that has no memory.
   if (!torch_for_cuda().is_tensor(room) || torch_for_cuda().is_subclass(room)) return {};
   if (gpu != gpu_) finish();
-  if (copies_.empty()) stream_ = current_stream(gpu_ = gpu);
-  transit.use_on(stream_);
-  copies_.push_back(
-      {static_cast<std::byte*>(PyLong_AsVoidPtr(room.attr("data_ptr")().ptr())), body.data, body.nbytes});
+  if (targets_.empty()) stream_ = current_stream(gpu_ = gpu);
+  auto* const to = static_cast<std::byte*>(PyLong_AsVoidPtr(room.attr("data_ptr")().ptr()));
+  if (const std::byte* twin = transit.twin_on_host(body.data)) {
+    uploads_.push_back({to, twin, body.nbytes});
+  } else {
+    transit.use_on(stream_);
+    copies_.push_back({to, body.data, body.nbytes});
+  }
   return targets_.emplace_back(std::move(room));
 }
 
@@ -99,8 +103,9 @@ nb::object Landing::land_in_torch(const Value& tensor, core::InTransit& transit)
 }
 
 void Landing::queue_copies() {
-  copy_all(gpu_, copies_, stream_);
+  copy_all(gpu_, copies_, stream_, uploads_);
   copies_.clear();
+  uploads_.clear();
   targets_.clear();
 }
 

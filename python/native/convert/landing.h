@@ -22,7 +22,7 @@ class Landing {
   nb::object land(const Value& tensor);
   // Queues the copies that are outstanding, all at once.
   void finish() {
-    if (!copies_.empty()) queue_copies();
+    if (!targets_.empty()) queue_copies();
   }
 
  private:
@@ -32,7 +32,7 @@ class Landing {
 
   const std::uint8_t kind_;
   // They are all for one stream of one GPU.
-  std::vector<core::DeviceCopy> copies_;
+  std::vector<core::DeviceCopy> copies_, uploads_;
   int gpu_ = 0;
   void* stream_ = nullptr;
   // What they write to, which a message may drop before it is whole.

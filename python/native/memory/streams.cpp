@@ -66,9 +66,11 @@ void* current_stream(int index) {
   }
 }
 
-void copy_all(int index, std::span<const core::DeviceCopy> copies, void* stream) {
+void copy_all(int index, std::span<const core::DeviceCopy> copies, void* stream,
+              std::span<const core::DeviceCopy> uploads) {
   const Unlocked unlocked;
   detail::Group::kCopyAll(index, copies, stream);
+  for (const core::DeviceCopy& upload : uploads) detail::Group::kCopyAll(index, {&upload, 1}, stream);
 }
 
 void bind_streams(nb::module_& module) {

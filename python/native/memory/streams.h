@@ -13,8 +13,10 @@ namespace tensorcall::python {
 // stream, as it is until PyTorch has started CUDA. Throws DeviceError.
 void* current_stream(int index);
 
-// Queues copies within one GPU. That may wait for it, so this lets go of the GIL. Throws DeviceError.
-void copy_all(int index, std::span<const core::DeviceCopy> copies, void* stream);
+// Queues copies within one GPU, and uploads to it. That may wait for it, so this lets go of the GIL. Throws
+// DeviceError.
+void copy_all(int index, std::span<const core::DeviceCopy> copies, void* stream,
+              std::span<const core::DeviceCopy> uploads = {});
 
 // A scope in which the current stream is another library's stream instead, if one is given, on every GPU.
 class ForeignStream {

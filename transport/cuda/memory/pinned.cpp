@@ -1,5 +1,6 @@
 #include "transport/cuda/memory/pinned.h"
 
+#include <bit>
 #include <mutex>
 #include <vector>
 
@@ -29,6 +30,10 @@ struct PinnedChunk final : detail::Storage {
   std::byte* const data;
 };
 
+// A bit for each. Acquire and release order one user's reads of a slot before the next one's copy into it.
+constinit std::atomic<std::uint64_t> taken_slots{0};
+constexpr int kSlots = 64;
+
 }  // namespace
 
 std::optional<Buffer> PinnedSupply::take(Gpu& gpu, std::size_t size) {
@@ -56,6 +61,19 @@ std::optional<Buffer> PinnedSupply::take(Gpu& gpu, std::size_t size) {
 
 bool is_pinned(const Buffer& buffer) noexcept {
   return dynamic_cast<const PinnedChunk*>(buffer.storage()) != nullptr;
+}
+
+std::shared_ptr<std::byte> take_slot(Gpu& gpu) try {
+  static std::byte* const kAll = gpu.allocate_pinned(kSlots * kSlotBytes);
+  for (int slot = 0; slot != kSlots; slot = std::countr_one(taken_slots.load(std::memory_order_relaxed))) {
+    const std::uint64_t bit = std::uint64_t{1} << slot;
+    if ((taken_slots.fetch_or(bit, std::memory_order_acquire) & bit) != 0) continue;
+    return {kAll + slot * kSlotBytes,
+            [bit](std::byte*) { taken_slots.fetch_and(~bit, std::memory_order_release); }};
+  }
+  return nullptr;
+} catch (const DeviceError&) {
+  return nullptr;
 }
 
 std::shared_ptr<std::byte> allocate_spill(Gpu& gpu, std::size_t size) {

@@ -37,6 +37,12 @@ class PinnedSupply {
 
 bool is_pinned(const Buffer& buffer) noexcept;
 
+// A small message's tensors wait in one slot until their stream has copied them there.
+inline constexpr std::size_t kSlotBytes = std::size_t{36} << 10;
+
+// Null if the process has no free slot. The first call pins them all. Thread-safe.
+std::shared_ptr<std::byte> take_slot(Gpu& gpu);
+
 // Pinned memory of any size, for what a GPU has no room for. It is freed after its last use. Throws
 // DeviceError.
 std::shared_ptr<std::byte> allocate_spill(Gpu& gpu, std::size_t size);

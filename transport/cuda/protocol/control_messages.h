@@ -78,7 +78,8 @@ struct Entry {
   std::uint32_t index = 0;
   std::int16_t source = 0;
   CudaPath path = CudaPath::host;
-  std::uint8_t reserved = 0;
+  // Set if its bytes are among the note's own buffers. `block` is then their CRC-32.
+  std::uint8_t is_inline = 0;
   std::uint64_t size = 0;
   // Where it lies, and the number by which the receiver gives it back. Zeros if its bytes follow in pieces.
   std::uint64_t block = 0;

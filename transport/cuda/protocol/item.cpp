@@ -10,8 +10,17 @@
 namespace tensorcall::transport::cuda {
 namespace {
 
-// A GPU copies aligned memory faster. Even an empty item gets an address.
-std::size_t spilled_size(const Item& item) noexcept { return core::round_up(item.size + 1, 256); }
+// CUDA promises that an upload of up to 64 KB from ordinary memory does not block. Each tensor takes copies
+// of its own, so for more tensors the GPU's switch between processes is the lesser cost.
+constexpr std::size_t kMostSmallBytes = std::size_t{32} << 10;
+constexpr std::size_t kMostSmallItems = 16;
+
+// A GPU copies aligned memory faster.
+constexpr std::size_t kSpillAlignment = 256;
+static_assert(kMostSmallBytes + kMostSmallItems * kSpillAlignment <= kSlotBytes);
+
+// Even an empty item gets an address.
+std::size_t spilled_size(const Item& item) noexcept { return core::round_up(item.size + 1, kSpillAlignment); }
 
 void copy_alone(const Item& item, std::byte* to, Stream stream) {
   if (item.view != nullptr) return gather(*item.view, to, *item.gpu, stream);
@@ -49,7 +58,20 @@ void Copier::copy(std::span<Item* const> items) {
   if (!copy_on_gpu(items)) spill(items);
 }
 
-// A copy into ordinary memory would block this thread until the stream got there.
+bool Copier::copy_if_small(std::span<Item* const> items) {
+  if (items.size() > kMostSmallItems) return false;
+  std::size_t total = 0;
+  for (const Item* item : items) {
+    if (item->size > kMostSmallBytes - total) return false;
+    total += item->size;
+  }
+  const std::shared_ptr<std::byte> slot = take_slot(*items.front()->gpu);
+  if (!slot) return false;
+  copy_to_host(items, slot);
+  host_copies().downloaded.fetch_add(total, std::memory_order_relaxed);
+  return true;
+}
+
 void Copier::spill(std::span<Item* const> items) {
   std::size_t total = 0;
   for (const Item* item : items) {
@@ -60,7 +82,11 @@ void Copier::spill(std::span<Item* const> items) {
     }
     total += spilled_size(*item);
   }
-  const std::shared_ptr<std::byte> memory = allocate_spill(*items.front()->gpu, total);
+  copy_to_host(items, allocate_spill(*items.front()->gpu, total));
+}
+
+// The memory is pinned. A copy into any other would block this thread until the stream got there.
+void Copier::copy_to_host(std::span<Item* const> items, const std::shared_ptr<std::byte>& memory) {
   std::byte* next = memory.get();
   for (Item* item : items) {
     std::byte* const to = std::exchange(next, next + spilled_size(*item));

@@ -49,8 +49,13 @@ class Copier {
   // Failing that, it queues them into pinned host memory. Throws DeviceError if that is short too.
   void copy(std::span<Item* const> items);
 
+  // Queues copies into a slot of pinned memory. Returns false, and does nothing, unless the items are few and
+  // small, and a slot is free.
+  bool copy_if_small(std::span<Item* const> items);
+
  private:
   void spill(std::span<Item* const> items);
+  void copy_to_host(std::span<Item* const> items, const std::shared_ptr<std::byte>& memory);
   Stream keep_both_ends(const Item& item, const std::shared_ptr<const void>& target);
 
   Pool& pool_;

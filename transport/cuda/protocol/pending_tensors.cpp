@@ -12,12 +12,21 @@ namespace {
 
 class Transit final : public core::InTransit {
  public:
+  // The host's bytes, and where they were uploaded to.
+  struct Twin {
+    Buffer on_host;
+    const std::byte* on_gpu;
+  };
+
   // `memory` keeps the bytes, and perhaps others.
-  Transit(Buffer memory, Gpu& target, bool is_on_target) noexcept
-      : memory_(std::move(memory)), target_(target), is_on_target_(is_on_target) {}
+  Transit(Buffer memory, Gpu& target, bool is_on_target, Twin twin = {}) noexcept
+      : memory_(std::move(memory)), target_(target), is_on_target_(is_on_target), twin_(std::move(twin)) {}
 
   Device destination() const noexcept override { return Device::cuda(target_.index()); }
   bool is_at_destination() const noexcept override { return is_on_target_; }
+  const std::byte* twin_on_host(const std::byte* data) const noexcept override {
+    return twin_.on_gpu != nullptr ? twin_.on_host.data() + (data - twin_.on_gpu) : nullptr;
+  }
   void use_on(void* stream) override {
     if (!memory_.device().is_cpu()) static_cast<Memory*>(memory_.storage())->use_on(stream);
   }
@@ -27,6 +36,7 @@ class Transit final : public core::InTransit {
   const Buffer memory_;
   Gpu& target_;
   const bool is_on_target_;
+  const Twin twin_;
 };
 
 std::exception_ptr on_the_receiver(const std::exception& error) {
@@ -44,7 +54,8 @@ class PendingTensors::Landed {
   void add(std::uint32_t index, Buffer buffer) { buffers_.emplace_back(index, std::move(buffer)); }
 
   // These two are for a buffer that was neither given nor shared.
-  void add_copy(std::uint32_t index, std::span<std::byte> bytes, Memory::Tenancy tenancy, bool is_on_target) {
+  void add_copy(std::uint32_t index, std::span<std::byte> bytes, Memory::Tenancy tenancy, bool is_on_target,
+                Transit::Twin twin = {}) {
     if (!copies_out_) return add(index, Memory::buffer(bytes.data(), bytes.size(), std::move(tenancy)));
     Gpu& gpu = tenancy.gpu;
     auto& [leases, memory] = shared_[&gpu];
@@ -53,8 +64,8 @@ class PendingTensors::Landed {
       memory = Memory::buffer(nullptr, 0, {leases, gpu, tenancy.stream});
     }
     leases->push_back(std::move(tenancy.lease));
-    add(index,
-        {bytes.data(), bytes.size(), detail::make_ref<Transit>(memory, gpu, is_on_target), memory.device()});
+    add(index, {bytes.data(), bytes.size(),
+                detail::make_ref<Transit>(memory, gpu, is_on_target, std::move(twin)), memory.device()});
   }
   void add_copy_on_host(std::uint32_t index, const Buffer& bytes, Gpu* target) {
     if (!copies_out_ || target == nullptr) return add(index, bytes);
@@ -211,6 +222,7 @@ void PendingTensors::land(Frame& frame) {
   CurrentStreams streams(config_->find_stream);
   Landed landed(config_->copies_out);
   land_lent(streams, landed);
+  land_inline(streams, landed);
   land_streamed(streams, landed);
   landed.move_to(frame);
 }
@@ -244,6 +256,29 @@ void PendingTensors::land_lent(CurrentStreams& streams, Landed& landed) const {
     copied.cover(target, stream);
     copied.keep(buffer.loan);
     if (entry.size != 0) target.copy(own->data(), data, entry.size, stream);
+  }
+}
+
+// The driver has read ordinary memory by the time that it returns. A receiver that copies a buffer out takes
+// the host's bytes again where it can, but all else that handles a received tensor expects it on its GPU.
+void PendingTensors::land_inline(CurrentStreams& streams, Landed& landed) const {
+  for (const auto& [index, target, bytes] : inline_) {
+    std::shared_ptr<const Range> range;
+    if (const Pool::Wanted wanted{target, bytes.size()}; target != nullptr && !config_->copies_out) {
+      range = config_->pool->allocate(Purpose::holding, {&wanted, 1}).front();
+    } else if (target != nullptr) {
+      if (const auto room = config_->pool->allocate_if_room(Purpose::holding, {&wanted, 1}))
+        range = room->front();
+    }
+    if (!range) {
+      landed.add_copy_on_host(index, bytes, target);
+      continue;
+    }
+    Stream stream = streams.on(*target);
+    landed.add_copy(index, {range->data(), bytes.size()}, {range, *target, stream}, true,
+                    {bytes, range->data()});
+    if (bytes.size() != 0) target->copy(range->data(), bytes.data(), bytes.size(), stream);
+    host_copies().uploaded.fetch_add(bytes.size(), std::memory_order_relaxed);
   }
 }
 

@@ -28,6 +28,10 @@ class PendingTensors final : public core::Arriving {
   explicit PendingTensors(std::shared_ptr<const PeerConfig> config) : config_(std::move(config)) {}
 
   void add_lent(Lent buffer) { lent_.push_back(std::move(buffer)); }
+  // A buffer whose bytes came with the message, and are in ordinary host memory.
+  void add_inline(const Entry& entry, const Route& route, Buffer bytes) {
+    inline_.push_back({entry.index, route.target, std::move(bytes)});
+  }
   // A buffer whose bytes come through `fill` and `copy_slice`.
   void add_streamed(const Entry& entry, const Route& route);
   std::uint64_t streamed_bytes() const noexcept { return streamed_bytes_; }
@@ -68,6 +72,13 @@ class PendingTensors final : public core::Arriving {
     Buffer on_host;
   };
 
+  struct Inline {
+    std::uint32_t index;
+    // Null is the CPU.
+    Gpu* target;
+    Buffer bytes;
+  };
+
   class Landed;
 
   template <class Work>
@@ -77,10 +88,12 @@ class PendingTensors final : public core::Arriving {
   std::vector<Pool::Wanted> wanted() const;
   void occupy(std::vector<std::shared_ptr<Range>> ranges);
   void land_lent(CurrentStreams& streams, Landed& landed) const;
+  void land_inline(CurrentStreams& streams, Landed& landed) const;
   void land_streamed(CurrentStreams& streams, Landed& landed) const;
 
   const std::shared_ptr<const PeerConfig> config_;
   std::vector<Lent> lent_;
+  std::vector<Inline> inline_;
   Fence uploaded_;
   std::vector<Streamed> streamed_;
   std::uint64_t streamed_bytes_ = 0;

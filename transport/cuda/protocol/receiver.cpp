@@ -17,6 +17,12 @@ Buffer copy_into(Buffer room, const Buffer& bytes) {
   return room;
 }
 
+void check_crc(const Buffer& bytes, std::uint64_t crc, PendingTensors& arrival) {
+  if (crc == libdeflate_crc32(0, bytes.data(), bytes.size())) return;
+  arrival.fail(std::make_exception_ptr(
+      SerializationError("a CUDA tensor was corrupted on its way: it does not match its checksum")));
+}
+
 }  // namespace
 
 Receiver::Receiver(Wire& wire, std::shared_ptr<TaskInbox> inbox, std::shared_ptr<const PeerConfig> config)
@@ -102,10 +108,15 @@ void Receiver::on_message(const Message& message, NoteReader& reader, Frame& not
     while (parts.size() < entry.index && host_part != note.parts.end())
       parts.push_back(std::move(*host_part++));
     expect(parts.size() == entry.index && entry.path <= CudaPath::host &&
-           !__builtin_add_overflow(size, entry.size, &size));
+           (entry.is_inline != 0 || !__builtin_add_overflow(size, entry.size, &size)));
     parts.push_back({Buffer(nullptr, entry.size, shared, Device::cuda(entry.source))});
     if (message.error_bytes != 0) continue;
-    if (entry.loan == 0) {
+    if (entry.is_inline != 0) {
+      expect(host_part != note.parts.end() && host_part->buffer.size() == entry.size &&
+             host_part->buffer.device().is_cpu());
+      check_crc(host_part->buffer, entry.block, arrival);
+      arrival.add_inline(entry, importer_.route_from(entry.source), std::move(host_part++->buffer));
+    } else if (entry.loan == 0) {
       arrival.add_streamed(entry, importer_.route_from(entry.source));
     } else if (std::optional<PendingTensors::Lent> lent = importer_.borrow(entry, arrival)) {
       arrival.add_lent(std::move(*lent));
@@ -152,10 +163,8 @@ void Receiver::on_chunk(Frame& note, Incoming& incoming) {
   Buffer bytes = std::move(note.parts[0].buffer);
   expect(bytes.size() == chunk.size && chunk.size <= kLargestDeviceBytes);
   if (!bytes.device().is_cpu()) return;
-  if (chunk.has_crc != 0 && chunk.crc != libdeflate_crc32(0, bytes.data(), bytes.size())) {
-    return arrival.fail(std::make_exception_ptr(
-        SerializationError("a CUDA tensor was corrupted on its way: it does not match its checksum")));
-  }
+  if (chunk.has_crc != 0) check_crc(bytes, chunk.crc, arrival);
+  if (arrival.has_failed()) return;
   if (arrival.upload_target() != nullptr && bytes.size() <= kChunkBytes && !is_pinned(bytes)) {
     if (std::optional<Buffer> pinned = take_pinned(bytes.size()))
       bytes = copy_into(std::move(*pinned), bytes);

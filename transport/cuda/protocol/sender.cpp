@@ -2,9 +2,21 @@
 
 #include <algorithm>
 
+#include <libdeflate.h>
+
 #include "core/device/device_parts.h"
 
 namespace tensorcall::transport::cuda {
+namespace {
+
+// A copy, since a receiver in this process would get the buffer itself, and keep the slot.
+void put_inline(const Item& item, Entry& entry, Frame& note) {
+  entry.is_inline = 1;
+  entry.block = libdeflate_crc32(0, item.data, item.size);
+  note.parts.push_back({Buffer::copy_of({item.data, item.size})});
+}
+
+}  // namespace
 
 Sender::Sender(Wire& wire, std::shared_ptr<TaskInbox> inbox, const PeerConfig& config)
     : wire_(wire),
@@ -141,6 +153,7 @@ void Sender::dispatch(Outgoing& outgoing) {
       staged.window() != nullptr ? exporter_.path_of(*staged.window()) : CudaPath::host;
   std::deque<Item> in_pieces;
   auto item = staged.items().begin();
+  Frame::Part* host_part = outgoing.host_parts.begin();
   std::uint32_t index = 0;
   for (const Frame::Part& part : outgoing.frame.parts) {
     if (core::is_on_device(part)) {
@@ -148,17 +161,18 @@ void Sender::dispatch(Outgoing& outgoing) {
       entry.index = index;
       if (error.empty() && entry.loan == 0) {
         entry.path = path_of_pieces;
-        in_pieces.push_back(*item);
+        staged.is_inline() ? put_inline(*item, entry, note) : in_pieces.push_back(*item);
       }
       if (error.empty()) counters_.count_sent(entry.path);
       append(note, entry);
       ++item;
+    } else {
+      note.parts.push_back(std::move(*host_part++));
     }
     index += part.continues ? 0 : 1;
   }
   append_text(note, error);
   note.head.append(outgoing.frame.head);
-  note.parts = std::move(outgoing.host_parts);
   streamer_.add(ticket, std::move(in_pieces), path_of_pieces != CudaPath::host ? staged.window() : nullptr);
   // The pieces follow the note, so that the receiver has somewhere to put them.
   outgoing.note = wire_.post(std::move(note), [this, ticket] {

@@ -114,9 +114,12 @@ Staged::Staged(const Frame& frame, Staging staging, std::shared_ptr<Pool> pool, 
       may_stay += item->size;
     }
   }
-  // A small message is quicker in one piece.
   Copier copier = begin_copies();
-  if (may_stay > window_bytes(*lane().first) || !copier.copy_on_gpu(not_handed_over)) copier.copy(must_copy);
+  is_inline_ = streams_.size() == 1 && not_handed_over.size() == items_.size() &&
+               copier.copy_if_small(not_handed_over);
+  // A message that fits the window is quicker in one piece.
+  if (!is_inline_ && (may_stay > window_bytes(*lane().first) || !copier.copy_on_gpu(not_handed_over)))
+    copier.copy(must_copy);
   written_->record();
   open_window();
 }
@@ -155,11 +158,11 @@ Copier Staged::begin_copies() {
 void Staged::open_window() {
   std::size_t size = 0;
   for (const Item& item : items_) size += item.range == nullptr ? item.size : 0;
-  if (size == 0) return;
-  for (const auto& [gpu, stream] : streams_) gpu->prepare_for_copies(items_.size());
+  if (size == 0 && !is_inline_) return;
+  for (const auto& [gpu, stream] : streams_) gpu->prepare_for_copies(is_inline_ ? 0 : items_.size());
   if (streams_.size() != 1) return;
   Gpu& gpu = *lane().first;
-  const Pool::Wanted wanted{&gpu, window_bytes(gpu)};
+  const Pool::Wanted wanted{&gpu, is_inline_ ? 0 : window_bytes(gpu)};
   if (const auto ranges = pool_->allocate_if_room(Purpose::staging, {&wanted, 1})) {
     const std::shared_ptr<Range>& range = ranges->front();
     window_ = {.gpu = &gpu, .data = range->data(), .size = wanted.size, .owner = range, .range = range.get()};

@@ -30,7 +30,11 @@ class Staged final : public detail::Storage {
   const Fence& written() const noexcept { return *written_; }
   // The stream of the first. Frames of one stream become ready in order.
   std::pair<Gpu*, Stream> lane() const noexcept { return streams_.front(); }
-  // Memory through which a peer on this machine can get the items that it cannot map. It may have none.
+  // Whether the items are on the host, and travel within their message. Two processes on one GPU take turns
+  // at a copy within it, and a switch between them takes far longer than a small copy to the host and back.
+  bool is_inline() const noexcept { return is_inline_; }
+  // Memory through which a peer on this machine can get the items that it cannot map. It may have none. If
+  // the items are inline it is empty, and only serves to find out the connection's path.
   const Item* window() const noexcept { return window_.owner ? &window_ : nullptr; }
   // If there is one, the items are lost.
   const std::string& error() const noexcept { return error_; }
@@ -47,6 +51,7 @@ class Staged final : public detail::Storage {
   std::vector<std::pair<Gpu*, Stream>> streams_;
   std::unique_ptr<Fence> written_;
   std::vector<Item> items_;
+  bool is_inline_ = false;
   Item window_;
   std::string error_;
 };
