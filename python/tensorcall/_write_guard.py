@@ -12,7 +12,7 @@ call, and the tensor then silently stops following its sender.
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 import torch
@@ -34,12 +34,14 @@ _KEEP_ELEMENTS = frozenset(
         "unsqueeze_",
     )
 )
-# Their schemas declare none, but they update their running statistics if this argument is true.
+# Whatever their schemas declare, they update their running statistics only if this argument is true.
 _UPDATE_STATISTICS = {
+    "aten::_native_batch_norm_legit": "training",
     "aten::batch_norm": "training",
     "aten::native_batch_norm": "training",
     "aten::instance_norm": "use_input_stats",
 }
+_STATISTICS = {"running_mean", "running_var"}
 _WRAPPED_AS = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 _installing = threading.Lock()
@@ -82,13 +84,14 @@ class _Guard:
         key = _C._parse_dispatch_key(_KEY_NAME)
         self._keys = _C.DispatchKeySet(key)
         # Not torch.library's classes, which unregister while the program's exit handlers may still run.
-        self._fallback = _C._dispatch_library("IMPL", "_", "")
-        self._fallback.fallback(key, self._check_and_run, False)
-        self._readers = _C._dispatch_library("IMPL", "aten", "")
+        self._readers = _C._dispatch_library("IMPL", "_", "")
+        self._readers.fallback(key, torch.library.fallthrough_kernel, False)
+        # Each has a kernel of its own, because a fallback in Python fails under a dispatch mode.
+        self._writers = _C._dispatch_library("IMPL", "aten", "")
         for schema in _C._jit_get_all_schemas():
             name = f"{schema.name}.{schema.overload_name}".rstrip(".")
-            if name.startswith("aten::") and _C._dispatch_has_kernel(name) and not _may_write(schema):
-                self._readers.impl(name, key, torch.library.fallthrough_kernel, False)
+            if name.startswith("aten::") and _may_write(schema) and _C._dispatch_has_kernel(name):
+                self._writers.impl(name, key, partial(self._check_and_run, name), False)
         # Operators such as `cond` dispatch in Python.
         torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
         for operator in list(torch._ops._higher_order_ops.values()):
@@ -107,16 +110,17 @@ class _Guard:
             # That takes all of the carrier's keys but those of its class.
             tensor.data = carrier
 
-    def _check_and_run(self, operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def _check_and_run(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        operator = _operator_named(name)
+        given = dict(zip(operator.names, args, strict=False)) | kwargs
         with _C.DisableTorchFunction():
-            signature = _signature_of(operator)
-            given = dict(zip(signature.names, args, strict=False)) | kwargs
-            if any(_is_read_only(given.get(name)) for name in signature.written_by(given)):
-                raise UsageError(
-                    f"{operator} would write to a tensor that came by share, and is read-only: clone it first"
-                )
-            with _C._ExcludeDispatchKeyGuard(self._keys):
-                return operator(*map(_as_passed, args, signature.are_tensors), **kwargs)
+            is_refused = any(_is_read_only(given.get(each)) for each in operator.written_by(given))
+        if is_refused:
+            raise UsageError(
+                f"{name} would write to a tensor that came by share, and is read-only: clone it first"
+            )
+        with _C._ExcludeDispatchKeyGuard(self._keys):
+            return operator.call(*map(_as_passed, args, operator.are_tensors), **kwargs)
 
     def _without_key(self, method: Callable[..., Tensor]) -> Callable[..., Tensor]:
         """For the methods that take a tensor's highest key for its device."""
@@ -134,23 +138,27 @@ def _may_write(schema: Any) -> bool:
     return schema.name in _UPDATE_STATISTICS or (schema.is_mutable and schema.name not in _KEEP_ELEMENTS)
 
 
-class _Signature:
-    """What is needed of an operator's schema, which is slow to read."""
+class _Operator:
+    """One that may write, and what is needed of its schema, which is slow to read."""
 
-    def __init__(self, operator: Any) -> None:
-        arguments = operator._schema.arguments
+    def __init__(self, full_name: str) -> None:
+        name, _, overload = full_name.partition(".")
+        self.call = getattr(getattr(torch.ops.aten, name.removeprefix("aten::")), overload or "default")
+        arguments = self.call._schema.arguments
         self.names: list[str] = [each.name for each in arguments]
         self.are_tensors = [isinstance(each.type, _C.TensorType) for each in arguments]
-        self._written: list[str] = [
+        self._declared: set[str] = {
             each.name for each in arguments if each.alias_info and each.alias_info.is_write
-        ]
-        self._switch = _UPDATE_STATISTICS.get(operator._schema.name)
+        }
+        self._switch = _UPDATE_STATISTICS.get(name)
 
-    def written_by(self, given: dict[str, Any]) -> list[str]:
-        return ["running_mean", "running_var"] if self._switch and given[self._switch] else self._written
+    def written_by(self, given: dict[str, Any]) -> set[str]:
+        if self._switch is None:
+            return self._declared
+        return self._declared | _STATISTICS if given[self._switch] else self._declared - _STATISTICS
 
 
-_signature_of = cache(_Signature)
+_operator_named = cache(_Operator)
 
 
 def _as_passed(argument: object, is_tensor: bool) -> object:

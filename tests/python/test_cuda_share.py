@@ -13,6 +13,7 @@ from cuda_tensors import COUNT, filled, is_filled, needs_kernels, paths
 from support import group
 from torch import nn
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 import tensorcall as tc
 from tensorcall import _sharing, _write_guard
@@ -88,6 +89,11 @@ def halved(x):
         return x @ x
 
 
+def counted(x):
+    with FlopCounterMode(display=False):
+        return (x @ x).add_(x)
+
+
 def with_other_memory(x):
     return x.detach().set_(x.clone()).add_(1)
 
@@ -109,6 +115,10 @@ READS = {
     "embedding": lambda x: functional.embedding(rows(x), x),
     "attention": lambda x: functional.scaled_dot_product_attention(*[x[None, None]] * 3),
     "batch_norm": lambda x: functional.batch_norm(x, x[0], x[1], x[2], x[3]),
+    "compiled batch_norm": lambda x: torch._native_batch_norm_legit(x, x[0], x[1], x[2], x[3], False, 0.1, 1)[
+        0
+    ],
+    "dispatch mode": counted,
     "autocast": halved,
     "copy_": lambda x: torch.empty_like(x).copy_(x),
     "add_": lambda x: torch.ones_like(x).add_(x, alpha=2),
