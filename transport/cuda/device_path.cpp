@@ -56,10 +56,7 @@ class DevicePath final : public BulkPath {
 
  private:
   bool holds(std::uint64_t ticket) const override { return sender_.holds(ticket); }
-  bool detach_held(std::uint64_t ticket) override {
-    sender_.detach(ticket);
-    return true;
-  }
+  bool detach_held(std::uint64_t ticket) override { return sender_.detach_some(ticket); }
   bool cancel_held(std::uint64_t ticket, std::vector<Frame>& finished) override {
     return sender_.cancel(ticket, finished);
   }

@@ -15,14 +15,14 @@ constexpr const char* kCannotTake = "the receiver has no descriptor to spare for
 // May outlive the importer. The inbox is closed by then.
 struct Importer::Loan {
   Loan(Importer& owner, std::uint64_t loan, std::shared_ptr<Block> memory)
-      : borrower(&owner), inbox(owner.inbox_), number(loan), block(std::move(memory)) {}
+      : importer(&owner), inbox(owner.inbox_), number(loan), block(std::move(memory)) {}
   Loan(const Loan&) = delete;
   Loan& operator=(const Loan&) = delete;
   ~Loan() {
-    inbox->post([borrower = borrower, number = number] { borrower->ended_loans_.push_back(number); });
+    inbox->post([importer = importer, number = number] { importer->ended_loans_.push_back(number); });
   }
 
-  Importer* const borrower;
+  Importer* const importer;
   const std::shared_ptr<TaskInbox> inbox;
   const std::uint64_t number;
   const std::shared_ptr<Block> block;

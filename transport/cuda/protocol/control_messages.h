@@ -25,7 +25,7 @@ enum class NoteType : std::uint8_t {
   // From the sender of the buffers.
   knock = 1,    // asks for the door
   probe = 2,    // Probe
-  collect = 3,  // asks that the blocks in the hatch be taken out
+  collect = 3,  // asks that the blocks in the handle socket be taken out
   message = 4,  // Message, its entries, its error, and the head of the frame that it stands for
   chunk = 5,    // Chunk, and an error or the bytes as a buffer
   forget = 6,   // the number of a block that the sender has freed
@@ -36,7 +36,7 @@ enum class NoteType : std::uint8_t {
   verdict = 10,  // Verdict, and why it is no better
   collected = 11,
   release = 12,  // the numbers of loans that have ended
-  missed = 13,   // the number of a block that did not come through the hatch
+  missed = 13,   // the number of a block that did not come through the handle socket
 };
 
 // Asks where and how the buffers of one GPU can arrive.
@@ -47,7 +47,7 @@ struct Probe {
   Access access = Access::write;
   std::array<std::uint8_t, 3> reserved{};
   Uuid uuid{};
-  // One that is in the hatch, or 0.
+  // One that is in the handle socket, or 0.
   std::uint64_t block = 0;
 };
 

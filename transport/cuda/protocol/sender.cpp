@@ -55,20 +55,22 @@ bool Sender::arm(const Connection::Waker& waker) {
   return has_work;
 }
 
-void Sender::detach(std::uint64_t ticket) {
+bool Sender::detach_some(std::uint64_t ticket) {
   Outgoing& outgoing = outgoing_.at(ticket);
   if (!outgoing.place) {
+    if (!wire_->detach_some(outgoing.note)) return false;
     streamer_.detach(ticket);
-    return wire_->detach(outgoing.note);
+    return true;
   }
-  for (auto& [buffer, continues] : outgoing.host_parts) {
-    const bool is_lent = buffer.is_shared() || (buffer.storage() != nullptr && buffer.storage()->offered());
-    if (!is_lent) buffer = Buffer::copy_of(buffer.bytes());
-  }
-  if (!outgoing.staged->detach()) return;
+  const auto is_borrowed = [](const Buffer& buffer) {
+    return !buffer.is_shared() && (buffer.storage() == nullptr || !buffer.storage()->offered());
+  };
+  if (!outgoing.copier.step(outgoing.host_parts, is_borrowed)) return false;
+  if (!outgoing.staged->detach()) return true;
   outgoing.prepared = 0;
   outgoing.is_watched = false;
   advance();
+  return true;
 }
 
 // Once it has begun to leave it arrives, so that no loan or chunk is left without its message.
@@ -76,7 +78,6 @@ bool Sender::cancel(std::uint64_t ticket, std::vector<Frame>& finished) {
   Outgoing& outgoing = outgoing_.at(ticket);
   if (!outgoing.place) {
     streamer_.cancel(ticket);
-    wire_->detach(outgoing.note);
     return false;
   }
   lanes_.at(outgoing.staged->lane()).erase(*outgoing.place);

@@ -11,6 +11,7 @@
 
 #include "transport/cuda/protocol/staged.h"
 #include "transport/cuda/protocol/streamer.h"
+#include "transport/part_copier.h"
 
 namespace tensorcall::transport::cuda {
 
@@ -24,7 +25,7 @@ class Sender {
   bool arm(const Connection::Waker& waker);
   void halt() noexcept { streamer_.halt(); }
   // For a ticket that it `holds`.
-  void detach(std::uint64_t ticket);
+  bool detach_some(std::uint64_t ticket);
   bool cancel(std::uint64_t ticket, std::vector<Frame>& finished);
 
   bool holds(std::uint64_t ticket) const { return outgoing_.contains(ticket); }
@@ -40,6 +41,7 @@ class Sender {
     Staged* staged = nullptr;
     // The frame's other parts, or copies of them.
     Frame::Parts host_parts;
+    PartCopier copier;
     // How many of its items the exporter has prepared, after its window.
     std::size_t prepared = 0;
     bool is_watched = false;

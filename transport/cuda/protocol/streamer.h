@@ -16,8 +16,9 @@ namespace tensorcall::transport::cuda {
 
 class Streamer {
  public:
-  Streamer(Wire& wire, Exporter& lender, std::shared_ptr<TaskInbox> inbox, const PeerConfig& config) noexcept
-      : wire_(wire), exporter_(lender), config_(config), pinned_(std::move(inbox), config) {}
+  Streamer(Wire& wire, Exporter& exporter, std::shared_ptr<TaskInbox> inbox,
+           const PeerConfig& config) noexcept
+      : wire_(wire), exporter_(exporter), config_(config), pinned_(std::move(inbox), config) {}
 
   // The items must be written already, and the window, if there is one, must be prepared.
   void add(std::uint64_t message, std::deque<Item> items, const Item* window);
