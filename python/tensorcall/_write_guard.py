@@ -90,7 +90,7 @@ class _Guard:
         self._writers = _C._dispatch_library("IMPL", "aten", "")
         for schema in _C._jit_get_all_schemas():
             name = f"{schema.name}.{schema.overload_name}".rstrip(".")
-            if name.startswith("aten::") and _may_write(schema) and _C._dispatch_has_kernel(name):
+            if name.startswith("aten::") and _needs_kernel(schema, name) and _C._dispatch_has_kernel(name):
                 self._writers.impl(name, key, partial(self._check_and_run, name), False)
         # Operators such as `cond` dispatch in Python.
         torch._ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(key)
@@ -134,7 +134,11 @@ class _Guard:
         return wrapper
 
 
-def _may_write(schema: Any) -> bool:
+def _needs_kernel(schema: Any, name: str) -> bool:
+    # This one only reads. But it passes a number that it has wrapped on the GPU to an operator that writes,
+    # and PyTorch cannot hand such a tensor to Python. Within a kernel here, the key is off.
+    if name == "aten::pow.Scalar":
+        return True
     return schema.name in _UPDATE_STATISTICS or (schema.is_mutable and schema.name not in _KEEP_ELEMENTS)
 
 
