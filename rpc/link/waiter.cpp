@@ -28,7 +28,7 @@ void Waiter::begin() noexcept {
   return result_.sleep(deadline_ == core::kNever ? kNoTimeout : deadline_ - core::Clock::now());
 }
 
-// While another thread has the core, the spin costs nothing. So a yield counts as a wake-up's worth of it.
+// It polls once more after a yield, however long that has taken, since the peer has probably had the core.
 [[gnu::hot]] Waiter::Next Waiter::spin() noexcept {
   Spinner spinner(now_);
   for (core::Time until = now_ + budget_; budget_ != Duration::zero();) {
@@ -43,9 +43,7 @@ void Waiter::begin() noexcept {
       until = now_ + budget_;
       spinner.restart(now_);
     } else if (now_ < until && spinner.pause(now_)) {
-      if (now_ - polled <= kWakeUp) continue;
-      until += now_ - polled - kWakeUp;
-      link_.engine().scheduler().tick_early(now_);
+      if (now_ - polled > kWakeUp) link_.engine().scheduler().tick_early(now_);
     } else {
       break;
     }
