@@ -74,7 +74,9 @@ Connection::Step PipePath::receive(Frame& frame, const Intake& intake) {
 
 bool PipePath::detach_held(std::uint64_t ticket) {
   if (pipe_ && unacked_.has_begun(ticket)) end_pipe({});
-  return !unacked_.holds(ticket) || unacked_.detach_some(ticket);
+  if (unacked_.holds(ticket) && !unacked_.detach_some(ticket)) return false;
+  if (state_ == State::open) unacked_.feed(*pipe_, received_);
+  return true;
 }
 
 bool PipePath::cancel_held(std::uint64_t ticket, std::vector<Frame>& finished) {

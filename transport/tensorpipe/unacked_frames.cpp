@@ -15,7 +15,7 @@ void UnackedFrames::hold_large(Frame frame) { large_.push_back({std::move(frame)
 void UnackedFrames::feed(Pipe& pipe, Counts received) {
   if (written_ == large_.size()) return;
   auto next = std::next(large_.begin(), static_cast<std::ptrdiff_t>(written_));
-  while (next != large_.end() && pipe.has_room()) {
+  while (next != large_.end() && !next->is_being_copied && pipe.has_room()) {
     if (!next->packer) next->packer.emplace(next->frame);
     pipe.write(next->packer->next(received));
     if (!next->is_written()) continue;
@@ -55,7 +55,9 @@ bool UnackedFrames::has_begun(std::uint64_t ticket) {
 
 bool UnackedFrames::detach_some(std::uint64_t ticket) {
   Large& held = *find(ticket);
-  return held.is_detached = held.copier.step(held.frame.parts, [](const Buffer&) { return true; });
+  held.is_detached = held.copier.step(held.frame.parts, [](const Buffer&) { return true; });
+  held.is_being_copied = !held.is_detached;
+  return held.is_detached;
 }
 
 bool UnackedFrames::withdraw(std::uint64_t ticket, std::vector<Frame>& finished) {

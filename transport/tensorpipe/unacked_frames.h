@@ -48,6 +48,8 @@ class UnackedFrames {
     Frame frame;
     std::optional<Packer> packer;
     PartCopier copier;
+    // It is not written meanwhile, or the next step would have to close the pipe again.
+    bool is_being_copied = false;
     bool is_detached = false;
     bool has_started_over = false;
 
