@@ -212,6 +212,7 @@ TEST_P(Waits, ARemoteThatMayBeRetriedKeepsItsPlaceInAFullBacklog) {
                  [&](int number, const std::string&) {
                    gate.pass();
                    order.push_back(number);
+                   return order;
                  },
                  {.serial = true});
   group[0].call(1, "echo", 0);
@@ -219,8 +220,7 @@ TEST_P(Waits, ARemoteThatMayBeRetriedKeepsItsPlaceInAFullBacklog) {
   const Reference last = group[0].with_options({.retry = Retry{.backoff = 1ms}}).remote(1, "note", 2, "");
   EXPECT_EQ(group[0].stats(1).backlog_calls, 2);
   gate.open();
-  group[0].fetch(last);
-  EXPECT_THAT(order, testing::ElementsAre(0, 1, 2));
+  EXPECT_THAT(group[0].fetch<std::vector<int>>(last), testing::ElementsAre(0, 1, 2));
 }
 
 // Its first attempt is still in the backlog when the connection is lost. `gate` holds it there.
