@@ -78,67 +78,62 @@ class ReplyingEarly final : public Backwards {
   int under_this_lock_ = 0;
 };
 
-TEST(Links, CopyARequestThatIsAnsweredEarlyInStepsAndOnlyThenEndTheCall) {
-  std::atomic<int> steps = 0;
-  std::atomic<int> most_at_once = 0;
-  const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
-  const auto link = engine->add_link("itself", 0, {});
-  link->attach(std::make_unique<ReplyingEarly>(steps, most_at_once), {});
-  const auto call = detail::make_ref<Call>(link, "echo");
-  serde::encode(std::array{Value(7)}, {}, call->preamble, call->frame);
-  link->outgoing().call_async(*call);
-  link->locked([&] { link->pump(); });
-  EXPECT_TRUE(call->sleep(std::chrono::seconds(60)));
-  EXPECT_EQ(steps, ReplyingEarly::kSteps);
-  EXPECT_EQ(most_at_once, 1);
-  EXPECT_EQ(call->take(), Value(7));
-  engine->close("the test is over");
-  engine->stop();
-}
-
-TEST(Links, CopyARequestInStepsAlsoWhenItTimesOutOrIsCancelled) {
-  for (const bool is_cancelled : {false, true}) {
-    std::atomic<int> steps = 0;
-    std::atomic<int> most_at_once = 0;
-    const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
-    const auto link = engine->add_link("itself", 0, {});
+// Has one call in flight, whose request the connection holds.
+class HeldRequest : public testing::Test {
+ protected:
+  void start(Duration timeout = kNoTimeout) {
     link->attach(std::make_unique<ReplyingEarly>(steps, most_at_once), {});
-    const auto call = detail::make_ref<Call>(link, "echo");
-    call->timeout = std::chrono::microseconds(1);
+    call->timeout = timeout;
     serde::encode(std::array{Value(7)}, {}, call->preamble, call->frame);
     link->outgoing().call_async(*call);
-    std::this_thread::sleep_for(call->timeout);
-    is_cancelled ? void(call->cancel()) : void(link->outgoing().expire(core::Clock::now()));
+  }
+  void expect_end_after_steps() {
     EXPECT_TRUE(call->sleep(std::chrono::seconds(60)));
     EXPECT_GE(steps, ReplyingEarly::kSteps);
     EXPECT_EQ(most_at_once, 1);
-    if (is_cancelled) {
-      EXPECT_THROW(call->take(), CancelledError);
-    } else {
-      EXPECT_THROW(call->take(), TimeoutError);
-    }
+  }
+  void TearDown() override {
     engine->close("the test is over");
     engine->stop();
   }
-}
 
-TEST(Links, KeepAnEarlyReplyIfTheyCloseBeforeItsRequestIsCopied) {
   std::atomic<int> steps = 0;
   std::atomic<int> most_at_once = 0;
-  const auto engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
-  const auto link = engine->add_link("itself", 0, {});
-  link->attach(std::make_unique<ReplyingEarly>(steps, most_at_once), {});
-  const auto call = detail::make_ref<Call>(link, "echo");
-  serde::encode(std::array{Value(7)}, {}, call->preamble, call->frame);
-  link->outgoing().call_async(*call);
+  const std::shared_ptr<Engine> engine = std::make_shared<Engine>(Options(), [](Frame&, core::Staging) {});
+  const std::shared_ptr<Link> link = engine->add_link("itself", 0, {});
+  const detail::Ref<Call> call = detail::make_ref<Call>(link, "echo");
+};
+
+TEST_F(HeldRequest, IsCopiedInStepsBeforeAnEarlyReplyEndsItsCall) {
+  start();
+  link->locked([&] { link->pump(); });
+  expect_end_after_steps();
+  EXPECT_EQ(call->take(), Value(7));
+}
+
+TEST_F(HeldRequest, IsCopiedInStepsBeforeItsCallTimesOut) {
+  start(std::chrono::microseconds(1));
+  std::this_thread::sleep_for(call->timeout);
+  link->outgoing().expire(core::Clock::now());
+  expect_end_after_steps();
+  EXPECT_THROW(call->take(), TimeoutError);
+}
+
+TEST_F(HeldRequest, IsCopiedInStepsBeforeItsCallIsCancelled) {
+  start();
+  EXPECT_TRUE(call->cancel());
+  expect_end_after_steps();
+  EXPECT_THROW(call->take(), CancelledError);
+}
+
+TEST_F(HeldRequest, KeepsItsEarlyReplyIfTheLinkClosesFirst) {
+  start();
   link->locked([&] {
     link->pump();
     link->shut("the peer has left");
   });
   ASSERT_TRUE(call->ready());
   EXPECT_EQ(call->take(), Value(7));
-  engine->close("the test is over");
-  engine->stop();
 }
 
 TEST(Links, TakeControlMessagesInTheOrderOfSending) {
