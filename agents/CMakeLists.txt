@@ -1,18 +1,3 @@
-set(generated ${PROJECT_BINARY_DIR}/generated/agents/gateway)
-set(gateway_types ${generated}/Gateway.cpp ${generated}/Gateway.h ${generated}/gateway_types.cpp
-                  ${generated}/gateway_types.h)
-add_custom_command(
-  OUTPUT ${gateway_types}
-  COMMAND ${CMAKE_COMMAND} -E make_directory ${generated}
-  COMMAND ${TENSORCALL_THRIFT_COMPILER} --gen cpp:no_skeleton,moveable_types -out ${generated}
-          ${CMAKE_CURRENT_SOURCE_DIR}/gateway/gateway.thrift
-  DEPENDS gateway/gateway.thrift
-  COMMENT "Generating the gateway's messages"
-  VERBATIM)
-set_source_files_properties(${gateway_types} PROPERTIES COMPILE_OPTIONS "-w;-O1")
-# So that generating them waits for no other target.
-add_custom_target(tensorcall_gateway_types DEPENDS ${gateway_types})
-
 tensorcall_layer(agents
   SOURCES
     agent.cpp
@@ -40,12 +25,6 @@ tensorcall_layer(agents
     config/token.cpp
     config/validate_options.cpp
     config/variables.cpp
-    gateway/exports.cpp
-    gateway/protocol.cpp
-    gateway/server.cpp
-    gateway/session.cpp
-    gateway/stream.cpp
-    gateway/values.cpp
     membership/control_codec.cpp
     membership/coordinator.cpp
     membership/elastic_join.cpp
@@ -87,6 +66,4 @@ tensorcall_layer(agents
     rendezvous/file_store.cpp
     rendezvous/rendezvous.cpp
     rendezvous/root_address.cpp
-    ${gateway_types}
   LINKS tensorcall_rpc OpenSSL::Crypto)
-add_dependencies(tensorcall_agents_objects tensorcall_gateway_types)

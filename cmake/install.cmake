@@ -15,7 +15,7 @@ if(SKBUILD AND TENSORCALL_BUILD_PYTHON)
 endif()
 install(TARGETS tensorcall EXPORT tensorcall LIBRARY ${name_link} INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/tensorcall TYPE INCLUDE)
-install(FILES ${PROJECT_SOURCE_DIR}/agents/gateway/gateway.thrift DESTINATION ${CMAKE_INSTALL_DATADIR}/tensorcall)
+install(FILES ${PROJECT_SOURCE_DIR}/gateway/gateway.thrift DESTINATION ${CMAKE_INSTALL_DATADIR}/tensorcall)
 
 # As sources, since a program has one GoogleTest, which must be its own.
 set(suite ${CMAKE_INSTALL_DATADIR}/tensorcall/conformance)

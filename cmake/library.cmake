@@ -80,6 +80,7 @@ add_subdirectory(serde)
 add_subdirectory(transport)
 add_subdirectory(rpc)
 add_subdirectory(agents)
+add_subdirectory(gateway)
 add_subdirectory(training)
 
 # A small call passes through some hundred short functions of these layers. GCC stops inlining early in a unit

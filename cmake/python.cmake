@@ -17,7 +17,7 @@ set_target_properties(_native PROPERTIES
   LIBRARY_OUTPUT_DIRECTORY ${package}
   LINK_DEPENDS ${CMAKE_CURRENT_LIST_DIR}/python.map)
 
-set(idl ${PROJECT_SOURCE_DIR}/agents/gateway/gateway.thrift)
+set(idl ${PROJECT_SOURCE_DIR}/gateway/gateway.thrift)
 
 if(SKBUILD)
   # pip is building a wheel. It adds the modules itself.

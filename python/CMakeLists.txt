@@ -52,4 +52,4 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${keep_symbols}
   native/training/model_sync.cpp
   native/training/runs.cpp
   native/training/tensors.cpp)
-target_link_libraries(_native PRIVATE tensorcall_training)
+target_link_libraries(_native PRIVATE tensorcall_gateway tensorcall_training)

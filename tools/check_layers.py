@@ -16,6 +16,7 @@ MAY_INCLUDE: dict[str, set[str]] = {
     "serde": {"core"},
     "rpc": {"core", "serde", "transport"},
     "agents": {"core", "serde", "transport", "rpc"},
+    "gateway": LIBRARY,
     "training": set(),
     "python": LIBRARY,
     "cli": set(),
@@ -23,7 +24,7 @@ MAY_INCLUDE: dict[str, set[str]] = {
     "bench": LIBRARY | {"cli", "examples"},
     "tests": LIBRARY | {"training", "cli", "bench"},
 }
-MAY_NAME_BACK_ENDS = {"agents", "bench", "tests"}
+MAY_NAME_BACK_ENDS = {"agents", "gateway", "bench", "tests"}
 # Every other folder in transport/ is a back end.
 SHARED_BY_BACK_ENDS = {"bulk", "stream"}
 

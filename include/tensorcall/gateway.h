@@ -11,9 +11,9 @@
 #include <tensorcall/detail/export.h>
 
 namespace tensorcall {
-namespace agents::gateway {
+namespace gateway {
 class Server;
-}  // namespace agents::gateway
+}  // namespace gateway
 
 struct GatewayOptions {
   // The names that clients may call. They may be served later.
@@ -48,7 +48,7 @@ class TENSORCALL_API Gateway {
   int port() const noexcept { return port_; }
 
  private:
-  std::unique_ptr<agents::gateway::Server> server_;
+  std::unique_ptr<gateway::Server> server_;
   int port_;
   detail::Lineage lineage_;
 };

@@ -1,7 +1,7 @@
 # The client is generated as any user's would be, and shares no code with the library's own.
 set(stock ${CMAKE_CURRENT_BINARY_DIR}/stock)
 set(client ${stock}/Gateway.cpp ${stock}/Gateway.h ${stock}/gateway_types.cpp ${stock}/gateway_types.h)
-set(idl ${PROJECT_SOURCE_DIR}/agents/gateway/gateway.thrift)
+set(idl ${PROJECT_SOURCE_DIR}/gateway/gateway.thrift)
 add_custom_command(
   OUTPUT ${client}
   COMMAND ${CMAKE_COMMAND} -E make_directory ${stock}

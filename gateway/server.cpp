@@ -10,12 +10,12 @@
 #include "agents/config/option_text.h"
 #include "agents/config/token.h"
 #include "agents/config/validate_options.h"
-#include "agents/gateway/session.h"
 #include "agents/group.h"
+#include "gateway/session.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace tensorcall {
-namespace agents::gateway {
+namespace gateway {
 namespace {
 
 constexpr Duration kSweepEvery = std::chrono::milliseconds(250);
@@ -23,36 +23,36 @@ constexpr Duration kSweepEvery = std::chrono::milliseconds(250);
 void settle_secret(GatewayOptions& options, const Options& group) {
   const char* variable = std::getenv("TENSORCALL_GATEWAY_SECRET");
   options.secret =
-      std::string(trimmed(options.secret.empty() && variable != nullptr ? variable : options.secret));
+      std::string(agents::trimmed(options.secret.empty() && variable != nullptr ? variable : options.secret));
   if (options.secret.empty() || options.secret.size() > 1024)
     throw UsageError(
         "the gateway needs a secret of at most 1024 bytes: give one, or set TENSORCALL_GATEWAY_SECRET");
-  if (options.secret == secret_of(group).token)
+  if (options.secret == agents::secret_of(group).token)
     throw UsageError(
         "the gateway's secret is the group's token, which would let every client join: choose another");
 }
 
 // Turning the group's TLS off says that the network is trusted.
 void require_protection(const GatewayOptions& options, const Options& group) {
-  if (is_loopback(options.host)) return;
+  if (agents::is_loopback(options.host)) return;
   if (options.tls_certificate.empty() && !options.allow_plaintext && group.tls != false) {
     throw UsageError(
         fmt::format("the gateway on {} has no tls_certificate, so whoever reads the network would learn its "
                     "secret. Give it one, or set allow_plaintext if something else protects that network",
                     options.host));
   }
-  if (options.secret.size() < kShortestSecret) {
+  if (options.secret.size() < agents::kShortestSecret) {
     throw UsageError(
         fmt::format("the gateway's secret has fewer than {} bytes, which is too easy to guess for use beyond "
                     "loopback. Take the output of `openssl rand -hex 32`",
-                    kShortestSecret));
+                    agents::kShortestSecret));
   }
 }
 
 GatewayOptions settled(GatewayOptions options, const Options& group) {
-  require_sound_text("host", options.host);
-  require_sound_text("tls_certificate", options.tls_certificate);
-  require_sound_text("tls_key", options.tls_key);
+  agents::require_sound_text("host", options.host);
+  agents::require_sound_text("tls_certificate", options.tls_certificate);
+  agents::require_sound_text("tls_key", options.tls_key);
   settle_secret(options, group);
   if (options.functions.empty())
     throw UsageError("the gateway has no functions: name those that clients may call");
@@ -61,10 +61,10 @@ GatewayOptions settled(GatewayOptions options, const Options& group) {
       throw UsageError(
           fmt::format("'{}' cannot be exported to a gateway, since it is no function of yours", name));
   }
-  std::string_view host = trimmed(options.host);
+  std::string_view host = agents::trimmed(options.host);
   if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  options.host = std::string(host == "localhost" ? kLoopback : host);
-  if (!is_address(options.host))
+  options.host = std::string(host == "localhost" ? agents::kLoopback : host);
+  if (!agents::is_address(options.host))
     throw UsageError(fmt::format("the gateway's host is '{}', but must be an IP address; 0.0.0.0 means all",
                                  options.host));
   require_protection(options, group);
@@ -87,7 +87,7 @@ class Server {
         listener_(
             transport::listen_for_sockets(loop_, {options.host, static_cast<std::uint16_t>(options.port)},
                                           [this](core::Descriptor socket) { admit(std::move(socket)); })) {
-    if (context_.tls || options.allow_plaintext || is_loopback(options.host)) return;
+    if (context_.tls || options.allow_plaintext || agents::is_loopback(options.host)) return;
     detail::Group::of(agent).engine().logger().log(
         LogLevel::warning,
         "the gateway on {} has no tls_certificate, so whoever reads the network learns its secret",
@@ -139,11 +139,11 @@ class Server {
   std::unique_ptr<Listener> listener_;
 };
 
-}  // namespace agents::gateway
+}  // namespace gateway
 
 Gateway::Gateway(ProcessGroupAgent& agent, GatewayOptions options)
-    : server_(std::make_unique<agents::gateway::Server>(
-          agent, agents::gateway::settled(std::move(options), agent.options()))),
+    : server_(
+          std::make_unique<gateway::Server>(agent, gateway::settled(std::move(options), agent.options()))),
       port_(server_->port()) {}
 
 // A forked child has none of the threads, and its copies of the sockets are closed.

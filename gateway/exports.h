@@ -10,9 +10,9 @@
 
 #include <tensorcall/gateway.h>
 
-#include "agents/gateway/values.h"
+#include "gateway/values.h"
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 
 class Exports {
  public:
@@ -48,4 +48,4 @@ class Exports {
   std::map<std::string, Tally> functions_;
 };
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway

@@ -1,4 +1,4 @@
-#include "agents/gateway/protocol.h"
+#include "gateway/protocol.h"
 
 #include <algorithm>
 #include <limits>
@@ -8,9 +8,9 @@
 #include <thrift/protocol/TCompactProtocol.h>
 #include <thrift/protocol/TProtocolDecorator.h>
 
-#include "agents/gateway/values.h"
+#include "gateway/values.h"
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 namespace {
 
 namespace protocols = apache::thrift::protocol;
@@ -122,4 +122,4 @@ Protocol writer_to(const std::shared_ptr<MemoryBuffer>& buffer, Dialect dialect)
   return protocol_over(buffer, dialect, 0);
 }
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway

@@ -1,4 +1,4 @@
-#include "agents/gateway/stream.h"
+#include "gateway/stream.h"
 
 #include <fcntl.h>
 #include <netinet/in.h>
@@ -10,9 +10,9 @@
 #include <thrift/transport/TFDTransport.h>
 #include <thrift/transport/TSSLSocket.h>
 
-#include "agents/gateway/protocol.h"
+#include "gateway/protocol.h"
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 namespace {
 
 namespace transports = apache::thrift::transport;
@@ -74,4 +74,4 @@ Stream stream_over(const core::Descriptor& socket, const TlsContext& tls) {
       socket.get(), transports::TFDTransport::NO_CLOSE_ON_DESTROY, unlimited_messages());
 }
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway

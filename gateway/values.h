@@ -6,9 +6,9 @@
 
 #include <tensorcall/value.h>
 
-#include "agents/gateway/gateway_types.h"
+#include "gateway/gateway_types.h"
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 
 namespace idl = ::tensorcall_gateway;
 using ErrorKind = idl::ErrorKind;
@@ -24,4 +24,4 @@ idl::GatewayError gateway_error(ErrorKind::type kind, std::string message, bool 
 Value from_idl(const idl::Value& value);
 void to_idl(const Value& value, std::uint64_t most_bytes, idl::Value& out);
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway

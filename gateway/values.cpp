@@ -1,4 +1,4 @@
-#include "agents/gateway/values.h"
+#include "gateway/values.h"
 
 #include <fmt/format.h>
 
@@ -7,7 +7,7 @@
 #include "core/values/tags.h"
 #include "serde/bytes/utf8.h"
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 namespace {
 
 [[noreturn]] void refuse_argument(const std::string& reason) {
@@ -181,4 +181,4 @@ void to_idl(const Value& value, std::uint64_t most_bytes, idl::Value& out) {
   ResultWriter(most_bytes).write(value, out, 0);
 }
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway

@@ -7,13 +7,13 @@
 #include <string>
 #include <thread>
 
-#include "agents/gateway/Gateway.h"
-#include "agents/gateway/exports.h"
-#include "agents/gateway/protocol.h"
-#include "agents/gateway/stream.h"
 #include "core/os/clock.h"
+#include "gateway/Gateway.h"
+#include "gateway/exports.h"
+#include "gateway/protocol.h"
+#include "gateway/stream.h"
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 
 // What the sessions of one gateway share.
 struct SessionContext {
@@ -66,4 +66,4 @@ class Session final : private idl::GatewayIf {
   std::thread thread_;
 };
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway

@@ -13,7 +13,7 @@ namespace apache::thrift::transport {
 class SSLContext;
 }  // namespace apache::thrift::transport
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 
 using Stream = std::unique_ptr<apache::thrift::transport::TTransport>;
 using TlsContext = std::shared_ptr<apache::thrift::transport::SSLContext>;
@@ -24,4 +24,4 @@ TlsContext tls_context_for(const GatewayOptions& options);
 // The socket must outlive the result. A write may raise SIGPIPE.
 Stream stream_over(const core::Descriptor& socket, const TlsContext& tls);
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway

@@ -1,11 +1,11 @@
-#include "agents/gateway/exports.h"
+#include "gateway/exports.h"
 
 #include <fmt/core.h>
 
 #include "agents/group.h"
 #include "serde/preamble.h"
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 namespace {
 
 constexpr Duration kLookAtClientEvery = std::chrono::milliseconds(50);
@@ -125,4 +125,4 @@ Future<> Exports::start(const std::string& name, const std::vector<Value>& argum
           &detail::take_reply<Value>};
 }
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway

@@ -8,7 +8,7 @@
 #include <thrift/protocol/TProtocol.h>
 #include <thrift/transport/TBufferTransports.h>
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 
 using Protocol = std::shared_ptr<apache::thrift::protocol::TProtocol>;
 using MemoryBuffer = apache::thrift::transport::TMemoryBuffer;
@@ -27,4 +27,4 @@ std::shared_ptr<apache::thrift::TConfiguration> unlimited_messages();
 Protocol reader_of(std::span<std::uint8_t> message);
 Protocol writer_to(const std::shared_ptr<MemoryBuffer>& buffer, Dialect dialect);
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway

@@ -1,4 +1,4 @@
-#include "agents/gateway/session.h"
+#include "gateway/session.h"
 
 #include <netinet/in.h>
 #include <poll.h>
@@ -13,7 +13,7 @@
 
 #include "agents/config/validate_options.h"
 
-namespace tensorcall::agents::gateway {
+namespace tensorcall::gateway {
 namespace {
 
 using namespace std::chrono_literals;
@@ -68,7 +68,7 @@ bool Session::has_hung_up() const noexcept {
 }
 
 void Session::login(const std::string& secret) {
-  const std::string_view shown = trimmed(secret);
+  const std::string_view shown = agents::trimmed(secret);
   const std::string& own = context_.options.secret;
   is_turned_away_ = shown.size() != own.size() || CRYPTO_memcmp(shown.data(), own.data(), own.size()) != 0;
   if (is_turned_away_) throw gateway_error(ErrorKind::UNAUTHENTICATED, "that is not the gateway's secret");
@@ -235,4 +235,4 @@ void Session::write(MemoryBuffer& reply, bool is_framed) {
   stream_->flush();
 }
 
-}  // namespace tensorcall::agents::gateway
+}  // namespace tensorcall::gateway
