@@ -34,7 +34,7 @@ nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS ${keep_symbols}
   native/options.cpp
   native/pending.cpp
   native/references.cpp
-  native/serve/answer.cpp
+  native/serve/responder.cpp
   native/serve/exposure.cpp
   native/serve/handler.cpp
   native/serve/reply.cpp

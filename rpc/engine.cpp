@@ -169,7 +169,7 @@ void Engine::add_references(Call& call, const Callee& callee, std::vector<Value>
     // Nobody waits for the call, so its subject has to be held as an argument is.
     if (style == CallStyle::one_way) call.refs->listed.push_back(*callee.subject);
   }
-  call.refs->load(*references_, callee.result, call.function, call.preamble, call.frame);
+  call.refs->encode(*references_, callee.result, call.function, call.preamble, call.frame);
 }
 
 [[gnu::always_inline]] inline detail::Ref<Call> Engine::submit(detail::Ref<Call> call, Callee& callee,

@@ -31,7 +31,7 @@ tensorcall_layer(training
     sync/catalog.cpp
     sync/chunk.cpp
     sync/chunk_memory.cpp
-    sync/destination.cpp
+    sync/pull_target.cpp
     sync/device_seed.cpp
     sync/digest.cpp
     sync/download.cpp

@@ -40,7 +40,7 @@ void HandshakeDriver::reject(const char* reason) {
   if (!ended_) end(lock, {.refusal = reason});
 }
 
-rpc::Source::Found HandshakeDriver::poll(Cause cause) noexcept {
+rpc::Pollable::Found HandshakeDriver::poll(Cause cause) noexcept {
   std::unique_lock lock(mutex_);
   if (connection_) run(lock, [&] { return advance(cause); });
   return Found::nothing;

@@ -44,7 +44,7 @@ struct HandshakeResult {
   bool was_relayed = false;
 };
 
-class HandshakeDriver final : public rpc::Source,
+class HandshakeDriver final : public rpc::Pollable,
                               public HandshakeLimiter::PendingHandshake,
                               public std::enable_shared_from_this<HandshakeDriver> {
  public:

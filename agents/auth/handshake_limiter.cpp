@@ -55,7 +55,7 @@ void HandshakeLimiter::tick_soon() {
   });
 }
 
-rpc::Source::Found HandshakeLimiter::poll(Cause /*cause*/) noexcept {
+rpc::Pollable::Found HandshakeLimiter::poll(Cause /*cause*/) noexcept {
   std::vector<std::shared_ptr<PendingHandshake>> late;
   std::unique_lock lock(mutex_);
   std::erase_if(entries_, [](const Entry& each) { return each.pending.expired(); });

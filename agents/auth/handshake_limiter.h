@@ -13,7 +13,7 @@
 
 namespace tensorcall::agents {
 
-class HandshakeLimiter final : public rpc::Source, public std::enable_shared_from_this<HandshakeLimiter> {
+class HandshakeLimiter final : public rpc::Pollable, public std::enable_shared_from_this<HandshakeLimiter> {
  public:
   // It counts until it is destroyed.
   class PendingHandshake {

@@ -41,7 +41,7 @@ Value wait_row(const OpenCalls::Served& call) {
 
 Value wait_row(const OpenCalls::Made& call) {
   return Value::dict({{"key", id_as_text(call.key)},
-                      {"place", call.place},
+                      {"sequence", call.sequence},
                       {"function", core::escaped_name(call.function, kLongestReportedName)},
                       {"peer", call.link->peer_rank()},
                       {"seconds", seconds_since(call.start)},

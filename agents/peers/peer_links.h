@@ -70,7 +70,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
   };
 
   struct Entry {
-    rpc::YieldingMutex mutex;
+    core::YieldingMutex mutex;
     MemberInfo member;
     // The one that this agent's calls use.
     std::shared_ptr<rpc::Link> outbound;
@@ -91,7 +91,7 @@ class PeerLinks : public std::enable_shared_from_this<PeerLinks> {
     core::Time until;
   };
 
-  using Lock = std::unique_lock<rpc::YieldingMutex>;
+  using Lock = std::unique_lock<core::YieldingMutex>;
 
   std::shared_ptr<rpc::Link> open(Entry& entry, Lock& lock);
   PeerStats stats(int rank, rpc::StatsByFunction& calls);

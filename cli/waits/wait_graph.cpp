@@ -195,7 +195,8 @@ class GraphBuilder {
   std::string unseen_call(int caller, const Json& call) {
     const int peer = call.at("peer");
     const bool is_sent = has_text(call, "key");
-    std::string id = fmt::format("unseen/{}/{}/{}", caller, peer, call.at(is_sent ? "key" : "place").dump());
+    std::string id =
+        fmt::format("unseen/{}/{}/{}", caller, peer, call.at(is_sent ? "key" : "sequence").dump());
     WaitNode& node =
         graph_[id] = {.kind = WaitNode::Kind::call,
                       .rank = peer,

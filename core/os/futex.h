@@ -30,4 +30,13 @@ inline void futex_wake(std::atomic<std::uint32_t>& word, int sleepers, Futex kin
   ::syscall(SYS_futex, &word, FUTEX_WAKE | static_cast<int>(kind), sleepers);
 }
 
+// For a thread that spins on a word before it sleeps on it.
+inline void relax_cpu() noexcept {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
 }  // namespace tensorcall::core

@@ -67,9 +67,9 @@ void Agent::start(CallStyle style, const Request& request, Then then) const {
 }
 
 nb::object Agent::call(const Request& request) const {
-  Outcome outcome;
-  start(CallStyle::blocking, request, [&](CallRef call) { outcome.take(std::move(call)); });
-  return outcome.deliver(receiver_, request.into);
+  TakenReply reply;
+  start(CallStyle::blocking, request, [&](CallRef call) { reply.take(std::move(call)); });
+  return reply.deliver(receiver_, request.into);
 }
 
 Pending Agent::call_async(const Request& request) const {

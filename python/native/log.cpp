@@ -22,10 +22,10 @@ void write(LogLevel level, std::string_view line) noexcept {
 
 }  // namespace
 
-void log_line(GilTaskQueue& errands, LogLevel level, std::string_view line) {
-  const bool is_users_thread = PyGILState_GetThisThreadState() != nullptr && !errands.run_on_current_thread();
+void log_line(GilTaskQueue& tasks, LogLevel level, std::string_view line) {
+  const bool is_users_thread = PyGILState_GetThisThreadState() != nullptr && !tasks.run_on_current_thread();
   if (is_users_thread) return write(level, line);
-  errands.post(detail::make_task([level, line = std::string(line)] { write(level, line); }));
+  tasks.post(detail::make_task([level, line = std::string(line)] { write(level, line); }));
 }
 
 }  // namespace tensorcall::python

@@ -10,6 +10,6 @@
 namespace tensorcall::python {
 
 // Called without the GIL. The threads that move bytes must not wait for it, so their lines go as tasks.
-void log_line(GilTaskQueue& errands, LogLevel level, std::string_view line);
+void log_line(GilTaskQueue& tasks, LogLevel level, std::string_view line);
 
 }  // namespace tensorcall::python

@@ -16,7 +16,7 @@
 #include "python/native/memory/streams.h"
 #include "python/native/options.h"
 #include "python/native/references.h"
-#include "python/native/serve/answer.h"
+#include "python/native/serve/responder.h"
 #include "python/native/serve/served_call.h"
 #include "python/native/serve/snapshot.h"
 #include "python/native/serve/thread_modes.h"
@@ -102,7 +102,7 @@ NB_MODULE(_native, module) {
   bind_options(module);
   bind_pending(module);
   bind_served_call(module);
-  bind_answer(module);
+  bind_responder(module);
   bind_items(module);
   bind_thread_modes(module);
   bind_gift(module);

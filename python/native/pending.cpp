@@ -55,7 +55,7 @@ class Pending::Callbacks {
   bool is_due_ = false;
 };
 
-void Outcome::take(detail::Ref<detail::Pending> call) {
+void TakenReply::take(detail::Ref<detail::Pending> call) {
   call_ = std::move(call);
   try {
     if (call_->ready()) result_ = static_cast<rpc::Call&>(*call_).take_as_received();
@@ -73,7 +73,7 @@ void raise_rebuilt(const RemoteError& error, const Receiver& receiver) {
   throw nb::python_error();
 }
 
-nb::object Outcome::deliver(const Receiver& receiver, nb::handle into) const {
+nb::object TakenReply::deliver(const Receiver& receiver, nb::handle into) const {
   if (error_) raise_rebuilt(*error_, receiver);
   try {
     const auto& call = static_cast<const rpc::Call&>(*call_);
@@ -112,17 +112,17 @@ bool Pending::wait(Duration timeout) {
 }
 
 nb::object Pending::take() {
-  if (!outcome_) {
+  if (!reply_) {
     const Unlocked unlocked;
-    outcome_.emplace().take(state_);
+    reply_.emplace().take(state_);
   }
   try {
-    nb::object result = outcome_->deliver(receiver_, into_);
-    outcome_.reset();
+    nb::object result = reply_->deliver(receiver_, into_);
+    reply_.reset();
     return result;
   } catch (const DeviceError&) {
     // The GPU is probably full, and the reply may be much of what fills it.
-    outcome_.reset();
+    reply_.reset();
     throw;
   }
 }

@@ -16,7 +16,7 @@ namespace tensorcall::python {
 [[noreturn]] void raise_rebuilt(const RemoteError& error, const Receiver& receiver);
 
 // How a call ended. It is taken without the GIL, and delivered with it.
-class Outcome {
+class TakenReply {
  public:
   // Decodes the reply, if the call is ready.
   void take(detail::Ref<detail::Pending> call);
@@ -65,7 +65,7 @@ class Pending {
   detail::Ref<detail::Pending> state_;
   std::shared_ptr<GilTaskQueue> urgent_;
   std::shared_ptr<Callbacks> callbacks_;
-  std::optional<Outcome> outcome_;
+  std::optional<TakenReply> reply_;
   Receiver receiver_;
   nb::object classes_;
   nb::object into_;

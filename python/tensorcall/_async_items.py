@@ -20,7 +20,7 @@ async def _as_async(items: Iterator[object]) -> AsyncIterator[object]:
             close()
 
 
-async def send_all(answer: _native.Answer, items: AsyncIterator[object] | Iterator[object]) -> None:
+async def send_all(responder: _native.Responder, items: AsyncIterator[object] | Iterator[object]) -> None:
     """A plain iterator is one that a coroutine has returned, and runs where that did."""
     items = items if isinstance(items, AsyncIterator) else _as_async(items)
     task = asyncio.current_task()
@@ -30,7 +30,7 @@ async def send_all(answer: _native.Answer, items: AsyncIterator[object] | Iterat
         if is_awaiting_item and task:
             task.cancel()
 
-    answer.when_closed(on_loop(interrupt))
+    responder.when_closed(on_loop(interrupt))
     call = _native.current_call()
     try:
         for count in itertools.count(1):
@@ -38,14 +38,14 @@ async def send_all(answer: _native.Answer, items: AsyncIterator[object] | Iterat
                 return
             try:
                 is_awaiting_item = True
-                after = answer.send_item(await anext(items))
+                after = responder.send_item(await anext(items))
             except StopAsyncIteration:
                 return
             finally:
                 is_awaiting_item = False
             if after == _native.PAUSE:
                 resumed = asyncio.Event()
-                answer.pause(on_loop(resumed.set))
+                responder.pause(on_loop(resumed.set))
                 await resumed.wait()
             elif after != _native.GO_ON:
                 return

@@ -14,8 +14,8 @@ from typing import Any, NoReturn
 from . import _pickling, _standard
 from ._errors import RemoteError, SerializationError, UsageError
 from ._exceptions import rebuild_exception
+from ._pickle_roles import Description, Role, describe
 from ._pickling import joined, name_of
-from ._roles import Description, Role, describe
 
 # What pickles of plain data name, and what a defaultdict is usually made with.
 _PLAIN = (

@@ -137,38 +137,42 @@ class Served:
         self.may_lock = _frames.code_that_may_lock(function) is not None
 
     def on_error(
-        self, answer: _native.Answer, error: BaseException, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        responder: _native.Responder,
+        error: BaseException,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
     ) -> None:
         # With no frame in its traceback, it may come from the call itself.
         if type(error) is TypeError and error.__traceback__ is None and not self._accepts(args, kwargs):
-            answer.refuse_arguments(str(error))
+            responder.refuse_arguments(str(error))
         else:
-            fail(answer, error)
+            fail(responder, error)
 
-    def fail(self, answer: _native.Answer, error: BaseException) -> None:
-        fail(answer, error)
+    def fail(self, responder: _native.Responder, error: BaseException) -> None:
+        fail(responder, error)
 
-    def on_async_items(self, answer: _native.Answer, items: AsyncIterator[object]) -> None:
+    def on_async_items(self, responder: _native.Responder, items: AsyncIterator[object]) -> None:
         from ._async_items import send_all
 
-        self._run_on_loop(answer, send_all(answer, items))
+        self._run_on_loop(responder, send_all(responder, items))
 
-    def on_future(self, answer: _native.Answer, future: Any) -> None:
+    def on_future(self, responder: _native.Responder, future: Any) -> None:
         if isinstance(future, Future):
-            future._capture_with(answer.capture)
+            future._capture_with(responder.capture)
         if isinstance(future, concurrent.futures.Future):
             # Whichever thread ends another library's future must not wait for the peer.
             if not isinstance(future, Future):
-                answer.run_on_loop()
-            future.add_done_callback(partial(_answer_with, answer))
+                responder.run_on_loop()
+            future.add_done_callback(partial(_answer_with, responder))
         elif (asyncio := sys.modules.get("asyncio")) and asyncio.isfuture(future):
-            self._run_on_loop(answer, future, future.get_loop())
+            self._run_on_loop(responder, future, future.get_loop())
         else:
-            self._run_on_loop(answer, future)
+            self._run_on_loop(responder, future)
 
     def _run_on_loop(
         self,
-        answer: _native.Answer,
+        responder: _native.Responder,
         awaitable: Awaitable[object],
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
@@ -177,10 +181,10 @@ class Served:
         try:
             loop = loop or self._loop()
             # A loop that is blocked never starts the coroutine, which would name its thread.
-            answer.run_on_loop(getattr(loop, "_thread_id", None) or 0)
-            spawn(loop, partial(_await, answer, awaitable, current_call(), arrival_streams()))
+            responder.run_on_loop(getattr(loop, "_thread_id", None) or 0)
+            spawn(loop, partial(_await, responder, awaitable, current_call(), arrival_streams()))
         except RuntimeError as error:  # The loop has closed.
-            fail(answer, error)
+            fail(responder, error)
             if inspect.iscoroutine(awaitable):
                 awaitable.close()
 
@@ -194,17 +198,17 @@ class Served:
         return True
 
 
-def _answer_with(answer: _native.Answer, future: concurrent.futures.Future[Any]) -> None:
+def _answer_with(responder: _native.Responder, future: concurrent.futures.Future[Any]) -> None:
     try:
         result = future.result()
     except BaseException as error:
-        fail(answer, error)
+        fail(responder, error)
     else:
-        answer.reply(result)
+        responder.reply(result)
 
 
 async def _await(
-    answer: _native.Answer,
+    responder: _native.Responder,
     awaitable: Awaitable[object],
     call: _native.ServedCall,
     streams: Streams,
@@ -214,28 +218,32 @@ async def _await(
     _native.enter_context(call)
     try:
         wait_for(streams)  # The arguments arrived on another thread's.
-        result: list[Any] = [await (Steps(answer, awaitable) if answer.is_traced else awaitable)]
+        result: list[Any] = [await (Steps(responder, awaitable) if responder.is_traced else awaitable)]
         if isinstance(result[0], Future):
-            result[0]._capture_with(answer.capture)
+            result[0]._capture_with(responder.capture)
             result[0] = await result[0]
         elif isinstance(result[0], concurrent.futures.Future):
             result[0] = await sys.modules["asyncio"].wrap_future(result[0])
-        if answer.is_for_stream and isinstance(result[0], Iterator | AsyncIterator) and answer.begin_stream():
+        if (
+            responder.is_for_stream
+            and isinstance(result[0], Iterator | AsyncIterator)
+            and responder.begin_stream()
+        ):
             from ._async_items import send_all
 
-            await send_all(answer, result[0])
+            await send_all(responder, result[0])
             result[0] = None
     except BaseException as error:  # Even SystemExit fails this call alone, as it does in any handler.
         frame.clear()
-        fail(answer, error)
+        fail(responder, error)
     else:
         # With no names of their own here, a new result is seen to need no copy.
-        answer.reply(result.pop(), _frames.variables_of(frame.pop()))
+        responder.reply(result.pop(), _frames.variables_of(frame.pop()))
 
 
-def fail(answer: _native.Answer, error: BaseException) -> None:
+def fail(responder: _native.Responder, error: BaseException) -> None:
     try:
         text = str(error)
     except Exception:
         text = "<its __str__ failed>"
-    answer.fail(name_of(type(error)), text, "".join(traceback.format_exception(error)).rstrip())
+    responder.fail(name_of(type(error)), text, "".join(traceback.format_exception(error)).rstrip())

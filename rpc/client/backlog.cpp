@@ -17,9 +17,9 @@ std::vector<Call*> Backlog::list() const {
 }
 
 void Backlog::push(Call& call) {
-  call.place = ++pushed_;
+  call.sequence = ++pushed_;
   queues_[call.queue()].push_back(detail::Ref<Call>::to(call));
-  if (call.subject != 0) by_subject_[{call.subject, call.place}] = &call;
+  if (call.subject != 0) by_subject_[{call.subject, call.sequence}] = &call;
   bytes_ += call.charge;
   if (call.nested) add_nested(call);
 }
@@ -40,9 +40,10 @@ detail::Ref<Call> Backlog::take(Call& call) {
   auto taken = detail::Ref<Call>::to(call);
   const auto found = queues_.find(call.queue());
   auto& queue = found->second;
-  queue.erase(std::ranges::lower_bound(queue, call.place, {}, [](const auto& each) { return each->place; }));
+  queue.erase(
+      std::ranges::lower_bound(queue, call.sequence, {}, [](const auto& each) { return each->sequence; }));
   if (queue.empty()) queues_.erase(found);
-  by_subject_.erase({call.subject, call.place});
+  by_subject_.erase({call.subject, call.sequence});
   if (call.nested) std::erase(nested_, &call);
   bytes_ -= call.charge;
   return taken;
@@ -50,7 +51,7 @@ detail::Ref<Call> Backlog::take(Call& call) {
 
 Call* Backlog::next(CreditAccount& account, std::uint64_t last_id) {
   if (empty()) return nullptr;
-  const auto age = [](const auto& queue) { return queue.second.front()->place; };
+  const auto age = [](const auto& queue) { return queue.second.front()->sequence; };
   Call& oldest = *std::ranges::min_element(queues_, {}, age)->second.front();
   if (account.admits(oldest.charge) || oldest.nested || detail::is_internal(oldest.function)) return &oldest;
   for (Call* call : nested_) {
@@ -89,12 +90,12 @@ bool Backlog::may_overtake(const Call& call) {
   if (!order) return false;
   const auto shares_turn = [&](const auto& queue) {
     const Call& first = *queue.second.front();
-    return first.place < call.place && order_of(first).value_or(*order).turn == order->turn;
+    return first.sequence < call.sequence && order_of(first).value_or(*order).turn == order->turn;
   };
   if (order->turn != 0 && std::ranges::count_if(queues_, shares_turn) != 0) return false;
   if (!order->is_by_object || call.subject == 0) return true;
   return std::none_of(
-      by_subject_.lower_bound({call.subject, 0}), by_subject_.find({call.subject, call.place}),
+      by_subject_.lower_bound({call.subject, 0}), by_subject_.find({call.subject, call.sequence}),
       [&](const auto& older) { return order_of(*older.second).value_or(*order).is_by_object; });
 }
 

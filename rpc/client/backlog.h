@@ -64,7 +64,7 @@ class Backlog {
   Link& link_;
   // By `Call::queue`. None is empty.
   std::map<std::uint64_t, std::deque<detail::Ref<Call>>> queues_;
-  // Those that are made through a reference, by its hash and their place.
+  // Those that are made through a reference, by its hash and their sequence number.
   std::map<std::pair<std::uint64_t, std::uint64_t>, const Call*> by_subject_;
   std::vector<Call*> nested_;
   std::uint64_t pushed_ = 0;

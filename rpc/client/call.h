@@ -76,7 +76,7 @@ struct Call : detail::PendingReply {
   // Until the call is submitted, only that for its relayed bytes.
   std::uint64_t charge = 0;
   // Counts the calls that have been in the backlog.
-  std::uint64_t place = 0;
+  std::uint64_t sequence = 0;
   // The hashes of the reference through which it is made and of the one whose value it makes, or 0.
   std::uint64_t subject = 0;
   std::uint64_t result = 0;

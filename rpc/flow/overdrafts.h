@@ -19,7 +19,7 @@ namespace tensorcall::rpc {
 class Overdrafts {
  public:
   // That of one request.
-  enum class Standing : std::uint8_t { in_line, set_aside, freed };
+  enum class CreditState : std::uint8_t { in_line, set_aside, freed };
 
   // If a sender's requests must all start in order, one may be passed over only where it would be anyway:
   // behind calls that wait for a turn, a reference or a coroutine.
@@ -32,20 +32,20 @@ class Overdrafts {
     ++in_line_;
   }
   // A request that holds credit no longer keeps later ones from starting.
-  void set_aside(Standing& standing) noexcept {
-    if (standing != Standing::in_line) return;
-    standing = Standing::set_aside;
+  void set_aside(CreditState& state) noexcept {
+    if (state != CreditState::in_line) return;
+    state = CreditState::set_aside;
     --in_line_;
     ++set_aside_;
   }
-  void on_freed(const Function* function, std::uint64_t queue, Standing& standing) noexcept {
-    assert(standing != Standing::freed && holds_credit(function, queue));
+  void on_freed(const Function* function, std::uint64_t queue, CreditState& state) noexcept {
+    assert(state != CreditState::freed && holds_credit(function, queue));
     if (is_whole(function, queue)) {
       --holders_[function->index];
     } else if (const auto found = other_holders_.find(queue); --found->second == 0) {
       other_holders_.erase(found);
     }
-    --(std::exchange(standing, Standing::freed) == Standing::set_aside ? set_aside_ : in_line_);
+    --(std::exchange(state, CreditState::freed) == CreditState::set_aside ? set_aside_ : in_line_);
   }
   // The caller asked after it had sent the request `last_id`.
   void on_wanted(const Function* function, std::uint64_t queue, std::uint64_t last_id) {

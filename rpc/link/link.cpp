@@ -143,7 +143,7 @@ void Link::finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept {
 }
 
 // A wake-up comes once, and from a thread that may still hold the lock, so only a spinning worker defers.
-[[gnu::hot]] Source::Found Link::poll(Cause cause) noexcept {
+[[gnu::hot]] Pollable::Found Link::poll(Cause cause) noexcept {
   Found found = Found::nothing;
   if (cause != Cause::spinning) {
     locked([&] {
@@ -176,8 +176,8 @@ void Link::finish_unlocking(std::unique_ptr<AfterUnlock> rest) noexcept {
 }
 
 // The worker stands in the place of a caller, whose result never comes.
-[[gnu::hot]] Source::Found Link::sleep_on(ConnectionSleep& sleep, core::Time until,
-                                          bool& is_acquired) noexcept {
+[[gnu::hot]] Pollable::Found Link::sleep_on(ConnectionSleep& sleep, core::Time until,
+                                            bool& is_acquired) noexcept {
   const detail::Pending never;
   Ownership::Caller sleeper{never, sleep};
   locked([&] {
@@ -204,7 +204,7 @@ bool Link::on_tick(core::Time now) noexcept {
   return wants_next;
 }
 
-[[gnu::hot]] Source::Found Link::move_frames() {
+[[gnu::hot]] Pollable::Found Link::move_frames() {
   if (!connection()) return Found::nothing;
   Found found = Found::nothing;
   outgoing_.joining().on_flush();
@@ -231,7 +231,7 @@ bool Link::on_tick(core::Time now) noexcept {
 }
 
 // Nothing is recorded for an empty poll.
-Source::Found Link::traced_pump() {
+Pollable::Found Link::traced_pump() {
   const core::Time start = core::Clock::now();
   const Found found = move_frames();
   if (found != Found::nothing) stats_.trace_transfer(start);

@@ -15,12 +15,13 @@
 
 #include <tensorcall/transport.h>
 
+#include "core/os/yielding_mutex.h"
 #include "rpc/client/outgoing_calls.h"
 #include "rpc/link/control_stream.h"
 #include "rpc/link/liveness.h"
 #include "rpc/link/ownership.h"
 #include "rpc/link/sent_references.h"
-#include "rpc/progress/yielding_mutex.h"
+#include "rpc/progress/spin_policy.h"
 #include "rpc/server/incoming_calls.h"
 #include "rpc/stats/link_stats.h"
 
@@ -38,7 +39,7 @@ struct PeerLimits {
   std::uint64_t peer_tag = 0;
 };
 
-class Link final : public Source, public std::enable_shared_from_this<Link> {
+class Link final : public Pollable, public std::enable_shared_from_this<Link> {
  public:
   using Control = ControlCallbacks;
 
@@ -166,7 +167,7 @@ class Link final : public Source, public std::enable_shared_from_this<Link> {
   const int peer_rank_;
   const std::uint64_t peer_incarnation_;
 
-  YieldingMutex mutex_;
+  core::YieldingMutex mutex_;
   std::optional<PolledConnection> connection_;
   std::string close_reason_;
   std::uint64_t write_steps_ = 0;

@@ -25,7 +25,7 @@ detail::Ref<MessageReferences> SentReferences::receive(serde::Kind acknowledgeme
     });
   };
   Engine& engine = link_.engine();
-  return MessageReferences::unload(engine.references(), preamble, frame, engine.intake().limits,
+  return MessageReferences::decode(engine.references(), preamble, frame, engine.intake().limits,
                                    std::cref(make_ack));
 }
 

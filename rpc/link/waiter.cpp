@@ -7,7 +7,7 @@
 
 namespace tensorcall::rpc {
 
-using Found = Source::Found;
+using Found = Pollable::Found;
 
 // A caller that will not spin has no reason to wake another that is blocked.
 void Waiter::begin() noexcept {

@@ -28,7 +28,7 @@ class Waiter {
   enum class Next : std::uint8_t { spin, block, sleep, end };
 
   Next spin() noexcept;
-  Next poll(Source::Found& found);
+  Next poll(Pollable::Found& found);
   Next end();
   [[gnu::noinline]] Next block() noexcept;
   Next prepare_to_block();

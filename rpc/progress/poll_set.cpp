@@ -7,30 +7,30 @@
 
 namespace tensorcall::rpc {
 
-void PollSet::poll_woken(std::shared_ptr<Source> source, Source::Cause cause) {
-  const Source::Found found = source->poll(cause);
-  is_moving_bulk_ = found == Source::Found::bulk;
-  if (found != Source::Found::nothing) candidate_ = std::move(source);
+void PollSet::poll_woken(std::shared_ptr<Pollable> source, Pollable::Cause cause) {
+  const Pollable::Found found = source->poll(cause);
+  is_moving_bulk_ = found == Pollable::Found::bulk;
+  if (found != Pollable::Found::nothing) candidate_ = std::move(source);
 }
 
 [[gnu::hot]] void PollSet::sleep_on_one(ConnectionSleep& sleep, core::Time until) {
   assert(owned_.size() <= 1);
   bool is_acquired = !owned_.empty();
-  std::shared_ptr<Source> source = std::move(is_acquired ? owned_[0].source : candidate_);
+  std::shared_ptr<Pollable> source = std::move(is_acquired ? owned_[0].source : candidate_);
   owned_.clear();
   if (!source) return;
-  const Source::Found found = source->sleep_on(sleep, until, is_acquired);
-  is_moving_bulk_ = found == Source::Found::bulk;
+  const Pollable::Found found = source->sleep_on(sleep, until, is_acquired);
+  is_moving_bulk_ = found == Pollable::Found::bulk;
   if (is_acquired) {
     latest_ = source.get();
     owned_.push_back({std::move(source)});
-  } else if (found >= Source::Found::requests) {
+  } else if (found >= Pollable::Found::requests) {
     candidate_ = std::move(source);
   }
 }
 
 [[gnu::hot]] void PollSet::acquire_candidate(bool is_spinning) {
-  std::shared_ptr<Source> source = std::move(candidate_);
+  std::shared_ptr<Pollable> source = std::move(candidate_);
   if (!source || !source->acquire(is_spinning || is_moving_bulk_)) return;
   latest_ = source.get();
   owned_.push_back({std::move(source)});
@@ -45,7 +45,7 @@ PollSet::Sources PollSet::take_all() {
 }
 
 void PollSet::add(Sources sources) {
-  for (std::shared_ptr<Source>& source : sources) owned_.push_back({std::move(source)});
+  for (std::shared_ptr<Pollable>& source : sources) owned_.push_back({std::move(source)});
 }
 
 void PollSet::release_all() noexcept {

@@ -4,27 +4,27 @@
 #include <memory>
 #include <vector>
 
-#include "rpc/progress/source.h"
+#include "rpc/progress/pollable.h"
 #include "rpc/progress/spin_policy.h"
 
 namespace tensorcall::rpc {
 
 class PollSet {
  public:
-  using Sources = std::vector<std::shared_ptr<Source>>;
+  using Sources = std::vector<std::shared_ptr<Pollable>>;
 
   bool empty() const noexcept { return owned_.empty(); }
   bool is_moving_bulk() const noexcept { return is_moving_bulk_; }
 
   // That of its first source, or else of its candidate.
   bool is_in_memory() const noexcept {
-    const Source* source = empty() ? candidate_.get() : owned_[0].source.get();
+    const Pollable* source = empty() ? candidate_.get() : owned_[0].source.get();
     return source != nullptr && source->is_in_memory();
   }
 
   // Polls a source that it need not own.
-  void poll_woken(std::shared_ptr<Source> source, Source::Cause cause);
-  // As Source::sleep_on, for its only source or else its candidate. It keeps that if more requests are
+  void poll_woken(std::shared_ptr<Pollable> source, Pollable::Cause cause);
+  // As Pollable::sleep_on, for its only source or else its candidate. It keeps that if more requests are
   // likely.
   void sleep_on_one(ConnectionSleep& sleep, core::Time until);
   // Whether the source that last had traffic is not owned, and may well have more.
@@ -63,7 +63,7 @@ class PollSet {
 
  private:
   struct Owned {
-    std::shared_ptr<Source> source;
+    std::shared_ptr<Pollable> source;
     // Unset after traffic, until the next look at the clock. So a handler's own time does not use it up.
     core::Time silent_since;
   };
@@ -73,12 +73,12 @@ class PollSet {
   bool poll_each(HasWork has_work) {
     bool is_busy = false;
     for (std::size_t i = 0; i < owned_.size(); ++i) {
-      const Source::Found found = owned_[i].source->poll(Source::Cause::spinning);
-      if (found == Source::Found::nothing || (found == Source::Found::replies && !has_work())) continue;
+      const Pollable::Found found = owned_[i].source->poll(Pollable::Cause::spinning);
+      if (found == Pollable::Found::nothing || (found == Pollable::Found::replies && !has_work())) continue;
       owned_[i].silent_since = {};
       latest_ = owned_[i].source.get();
       is_busy = true;
-      is_moving_bulk_ = found == Source::Found::bulk;
+      is_moving_bulk_ = found == Pollable::Found::bulk;
       if (is_moving_bulk_ && owned_.size() > 1) keep_only(i);
     }
     return is_busy;
@@ -89,8 +89,8 @@ class PollSet {
   std::vector<Owned> owned_;
   core::Time silent_since_;
   // Only compared.
-  const Source* latest_ = nullptr;
-  std::shared_ptr<Source> candidate_;
+  const Pollable* latest_ = nullptr;
+  std::shared_ptr<Pollable> candidate_;
   bool is_moving_bulk_ = false;
 };
 

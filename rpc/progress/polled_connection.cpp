@@ -4,7 +4,7 @@
 
 namespace tensorcall::rpc {
 
-PolledConnection::PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> source,
+PolledConnection::PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Pollable> source,
                                    std::unique_ptr<Connection> connection, transport::BulkRoutes routes)
     : poller_(poller),
       token_(poller->add(std::move(source))),
@@ -26,10 +26,10 @@ Connection::Wakeup PolledConnection::arm_for_sleeper() {
   return wakeup;
 }
 
-void PolledConnection::on_wakeup(Source::Cause cause) {
-  if (cause != Source::Cause::descriptor_ready && cause != Source::Cause::hung_up) return;
+void PolledConnection::on_wakeup(Pollable::Cause cause) {
+  if (cause != Pollable::Cause::descriptor_ready && cause != Pollable::Cause::hung_up) return;
   has_used_edge_ = true;
-  has_hung_up_ = has_hung_up_ || cause == Source::Cause::hung_up;
+  has_hung_up_ = has_hung_up_ || cause == Pollable::Cause::hung_up;
   is_disarmed_ = false;
   connection_->on_ready();
 }

@@ -14,7 +14,7 @@ namespace tensorcall::rpc {
 
 class PolledConnection {
  public:
-  PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Source> source,
+  PolledConnection(const std::shared_ptr<Poller>& poller, std::weak_ptr<Pollable> source,
                    std::unique_ptr<Connection> connection, transport::BulkRoutes routes = {});
   PolledConnection(const PolledConnection&) = delete;
   PolledConnection& operator=(const PolledConnection&) = delete;
@@ -39,7 +39,7 @@ class PolledConnection {
     if (!std::exchange(is_disarmed_, true)) apply(connection_->disarm());
   }
   // Comes before the polling that has this cause.
-  void on_wakeup(Source::Cause cause);
+  void on_wakeup(Pollable::Cause cause);
   // A descriptor in the epoll set slows each arrival, even with no events asked for. Taking it out costs more
   // than that, so it goes only once frames keep coming while it is disarmed.
   void on_frame() {

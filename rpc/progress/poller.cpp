@@ -34,7 +34,7 @@ Poller::Poller()
   }
 }
 
-Poller::Token Poller::add(std::weak_ptr<Source> source) {
+Poller::Token Poller::add(std::weak_ptr<Pollable> source) {
   const std::lock_guard lock(mutex_);
   sources_.emplace(++last_token_, std::move(source));
   return last_token_;
@@ -78,7 +78,7 @@ void Poller::ring() noexcept { ::eventfd_write(bell_.get(), 1); }
   if (token != kBellToken) {
     const bool is_over = (event.events & (EPOLLRDHUP | EPOLLHUP | EPOLLERR)) != 0;
     return {Event::Kind::descriptor, find(token),
-            is_over ? Source::Cause::hung_up : Source::Cause::descriptor_ready};
+            is_over ? Pollable::Cause::hung_up : Pollable::Cause::descriptor_ready};
   }
   if (const std::lock_guard lock(mutex_); !woken_.empty()) {
     token = woken_.front();
@@ -106,7 +106,7 @@ void Poller::tick_sources(core::Time now) {
   ticked_.clear();
   lock.unlock();
   for (const Token token : tokens) {
-    if (const std::shared_ptr<Source> source = find(token); source && source->on_tick(now))
+    if (const std::shared_ptr<Pollable> source = find(token); source && source->on_tick(now))
       add_to_tick(token);
   }
 }
@@ -153,7 +153,7 @@ void Poller::trim() noexcept {
   alarms_.clear();
 }
 
-std::shared_ptr<Source> Poller::find(Token token) {
+std::shared_ptr<Pollable> Poller::find(Token token) {
   const std::lock_guard lock(mutex_);
   const auto found = sources_.find(token);
   return found != sources_.end() ? found->second.lock() : nullptr;

@@ -9,9 +9,9 @@
 #include <unordered_map>
 #include <vector>
 
+#include "core/os/brief_mutex.h"
 #include "core/os/system.h"
-#include "rpc/progress/brief_mutex.h"
-#include "rpc/progress/source.h"
+#include "rpc/progress/pollable.h"
 
 namespace tensorcall::rpc {
 
@@ -24,14 +24,14 @@ class Poller {
 
     Kind kind = Kind::timeout;
     // What is to be polled, if anything.
-    std::shared_ptr<Source> source;
-    Source::Cause cause = Source::Cause::woken;
+    std::shared_ptr<Pollable> source;
+    Pollable::Cause cause = Pollable::Cause::woken;
   };
 
   Poller();
 
   // A token is never reused, so a stale one is harmless.
-  Token add(std::weak_ptr<Source> source);
+  Token add(std::weak_ptr<Pollable> source);
   void remove(Token token) noexcept;
   // epoll_ctl, on behalf of a source. The events are edge-triggered.
   void control(int operation, int descriptor, std::uint32_t events, Token token);
@@ -60,7 +60,7 @@ class Poller {
   void trim() noexcept;
 
  private:
-  std::shared_ptr<Source> find(Token token);
+  std::shared_ptr<Pollable> find(Token token);
   [[gnu::noinline]] bool restart_timer(core::Time now) noexcept;
   void set_ticking(bool is_on) noexcept;
   void set_timer(Duration period) noexcept;
@@ -72,8 +72,8 @@ class Poller {
   // It is written under the lock, and is kNever unless the timer runs.
   std::atomic<core::Time> earliest_tick_{core::kNever};
 
-  alignas(128) BriefMutex mutex_;
-  std::unordered_map<Token, std::weak_ptr<Source>> sources_;
+  alignas(128) core::BriefMutex mutex_;
+  std::unordered_map<Token, std::weak_ptr<Pollable>> sources_;
   Token last_token_;
   std::deque<Token> woken_;
   std::vector<Token> ticked_;

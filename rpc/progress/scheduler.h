@@ -213,7 +213,7 @@ class Scheduler : public std::enable_shared_from_this<Scheduler> {
   std::atomic<core::Time> wary_until_{};
 
   // What every task changes lies in one cache line with the lock.
-  alignas(128) BriefMutex mutex_;
+  alignas(128) core::BriefMutex mutex_;
   // With the places that are kept.
   int running_ = 0;
   int attentive_ = 0;

@@ -1,5 +1,6 @@
 #include "rpc/progress/spin_policy.h"
 
+#include "core/os/futex.h"
 #include "core/os/yielder.h"
 
 namespace tensorcall::rpc {
@@ -24,7 +25,7 @@ bool Spinner::pause(core::Time& now) noexcept {
   if (own.is_core_shared() || now >= next_yield_) {
     *this = Spinner(now = own.yield(now));
   } else {
-    relax_cpu();
+    core::relax_cpu();
   }
   return true;
 }

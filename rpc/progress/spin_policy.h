@@ -9,14 +9,6 @@
 
 namespace tensorcall::rpc {
 
-inline void relax_cpu() noexcept {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#elif defined(__aarch64__)
-  asm volatile("yield");
-#endif
-}
-
 // For how long to spin, by what has come of it: each spin that ends in sleep halves the next, and one that
 // succeeds restores it. Once it has come to nothing, a full spin now and then finds out whether that has
 // changed. Calls must not overlap, except those of `of`.

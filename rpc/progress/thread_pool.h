@@ -12,13 +12,13 @@
 #include <mutex>
 #include <thread>
 
-#include "rpc/progress/brief_mutex.h"
+#include "core/os/brief_mutex.h"
 
 namespace tensorcall::rpc {
 
 class ThreadPool {
  public:
-  using Lock = std::unique_lock<BriefMutex>;
+  using Lock = std::unique_lock<core::BriefMutex>;
   using Handle = std::list<std::thread>::iterator;
   // Returns what a new thread runs. That ends with `exit`.
   using MakeBody = std::function<std::function<void()>(Handle)>;

@@ -18,8 +18,8 @@ ReferenceId id_of(const Extension::Reference& each) noexcept {
 
 }  // namespace
 
-void MessageReferences::load(const References& references, const Value* result, std::string_view function,
-                             serde::Preamble& preamble, Frame& frame) const {
+void MessageReferences::encode(const References& references, const Value* result, std::string_view function,
+                               serde::Preamble& preamble, Frame& frame) const {
   Extension extension{.is_for_method = is_for_method, .chain = chain};
   for (const Value& each : listed) extension.references.push_back(to_wire(references.require_own(each)));
   if (!subject.is_none()) extension.subject = to_wire(references.require_own(subject));
@@ -30,7 +30,7 @@ void MessageReferences::load(const References& references, const Value* result, 
   extension.add_to(preamble, frame);
 }
 
-detail::Ref<MessageReferences> MessageReferences::unload(
+detail::Ref<MessageReferences> MessageReferences::decode(
     References& references, const serde::Preamble& preamble, const Frame& frame, const Limits& limits,
     const std::function<Acknowledgement()>& acknowledge) {
   const auto extension =

@@ -12,11 +12,11 @@ namespace tensorcall::rpc {
 struct MessageReferences final : detail::Counted {
   // Writes the extension of an encoded frame. `result` is null unless the callee is to keep the result of
   // `function`. Throws UsageError.
-  void load(const References& references, const Value* result, std::string_view function,
-            serde::Preamble& preamble, Frame& frame) const;
+  void encode(const References& references, const Value* result, std::string_view function,
+              serde::Preamble& preamble, Frame& frame) const;
   // Reads the extension of a received frame. `acknowledge` makes the acknowledgement, if the sender waits for
   // one. Throws SerializationError.
-  static detail::Ref<MessageReferences> unload(References& references, const serde::Preamble& preamble,
+  static detail::Ref<MessageReferences> decode(References& references, const serde::Preamble& preamble,
                                                const Frame& frame, const Limits& limits,
                                                const std::function<Acknowledgement()>& acknowledge);
 

@@ -46,7 +46,7 @@ Failure failure_to_send(const std::exception& error) {
 [[gnu::noinline]] detail::Ref<MessageReferences> list_references(Encoded& result, const Link& link) {
   auto refs = detail::make_ref<MessageReferences>();
   refs->listed = std::move(result.references);
-  refs->load(link.engine().references(), nullptr, {}, result.preamble, result.frame);
+  refs->encode(link.engine().references(), nullptr, {}, result.preamble, result.frame);
   transport::check_outgoing(result.frame, link.peer_intake());
   return refs;
 }

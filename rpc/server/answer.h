@@ -21,7 +21,7 @@
 namespace tensorcall::rpc {
 
 class Link;
-struct PlaceInLine;
+struct LinePosition;
 
 class Answer : public detail::Invocation, public Scheduler::WaitObserver {
  public:
@@ -138,10 +138,10 @@ class Answer : public detail::Invocation, public Scheduler::WaitObserver {
   Timing timing;
   HandlerMarks marks;
   // For Overdrafts, under the link's lock.
-  Overdrafts::Standing standing = Overdrafts::Standing::in_line;
+  Overdrafts::CreditState credit_state = Overdrafts::CreditState::in_line;
   std::uint64_t queue;
   // Null unless it is in line. It belongs to the link's OrderedRequests.
-  PlaceInLine* place = nullptr;
+  LinePosition* position = nullptr;
   // The hash of the reference through which it is made, or 0.
   std::uint64_t subject = 0;
   // Null unless the caller has asked for a stream.

@@ -160,12 +160,12 @@ std::vector<Answer*> IncomingCalls::list() const {
 
 void IncomingCalls::take_back(Answer& call, std::uint64_t credit) noexcept {
   credit_.free(credit);
-  if (credit != 0) overdrafts_.on_freed(call.function(), call.queue, call.standing);
+  if (credit != 0) overdrafts_.on_freed(call.function(), call.queue, call.credit_state);
 }
 
 void IncomingCalls::set_aside(Answer& call) noexcept {
   link_.locked([&] {
-    overdrafts_.set_aside(call.standing);
+    overdrafts_.set_aside(call.credit_state);
     if (link_.connection()) tell_what_is_due();
   });
 }
@@ -214,7 +214,7 @@ void IncomingCalls::leave_unanswered(std::uint64_t id) noexcept {
                                  : unanswered_.insert(request->answer());
   if (is_cancelled) request->answer().cancel();
   overdrafts_.on_charged(function, request->answer().queue);
-  if (request->is_ordered() && !request->is_internal()) overdrafts_.set_aside(request->answer().standing);
+  if (request->is_ordered() && !request->is_internal()) overdrafts_.set_aside(request->answer().credit_state);
   ordered_.admit(std::move(request));
   tell_what_is_due();
 }
@@ -297,7 +297,7 @@ bool IncomingCalls::start_or_pause(Request& request) noexcept {
     if (is_paused) {
       request.give_up_turns();
       paused_.push(std::make_unique<Request>(std::move(request)));
-    } else if (request.answer().place != nullptr && !request.is_batched()) {
+    } else if (request.answer().position != nullptr && !request.is_batched()) {
       ordered_.on_start(request);
     }
   });
@@ -305,7 +305,7 @@ bool IncomingCalls::start_or_pause(Request& request) noexcept {
 }
 
 void IncomingCalls::leave_lines(Request& request) noexcept {
-  if (request.answer().place != nullptr) link_.locked([&] { ordered_.on_start(request); });
+  if (request.answer().position != nullptr) link_.locked([&] { ordered_.on_start(request); });
 }
 
 void IncomingCalls::note_pauses() noexcept {

@@ -47,7 +47,7 @@ class IncomingCalls {
   bool has_slow_reader() const noexcept { return has_paused_.load(std::memory_order_relaxed); }
   // Moves from the request and returns false if it must wait until the peer has read earlier replies.
   bool starts(Request& request) noexcept {
-    return (request.answer().place == nullptr && !has_slow_reader()) || start_or_pause(request);
+    return (request.answer().position == nullptr && !has_slow_reader()) || start_or_pause(request);
   }
   // For a batched request, which keeps its place until it has joined a batch.
   void leave_lines(Request& request) noexcept;

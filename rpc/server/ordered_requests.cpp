@@ -31,19 +31,20 @@ void OrderedRequests::release_overtakers() {
 void OrderedRequests::line_up(std::unique_ptr<Request> request) {
   if (!request->is_ordered() || request->is_internal() || request->skips_lines())
     return Request::schedule(std::move(request));
-  auto* place = request->answer().place = new PlaceInLine{.lines = request->lines()};
+  auto* position = request->answer().position = new LinePosition{.lines = request->lines()};
   for (std::size_t i = 0; i != last_.size(); ++i) {
-    if (place->lines[i] != 0) place->previous[i] = std::exchange(last_[i][place->lines[i]], place);
-    if (place->previous[i] != nullptr) place->previous[i]->next[i] = place;
+    if (position->lines[i] != 0)
+      position->previous[i] = std::exchange(last_[i][position->lines[i]], position);
+    if (position->previous[i] != nullptr) position->previous[i]->next[i] = position;
   }
-  if (place->is_first() || request->answer().cancelled()) return schedule_with_subject(std::move(request));
-  place->request = std::move(request);
+  if (position->is_first() || request->answer().cancelled()) return schedule_with_subject(std::move(request));
+  position->request = std::move(request);
 }
 
 void OrderedRequests::stop_waiting(Answer& cancelled) {
   reconsider(cancelled.id);
-  if (cancelled.place == nullptr) return;
-  if (cancelled.place->request) return schedule_with_subject(std::move(cancelled.place->request));
+  if (cancelled.position == nullptr) return;
+  if (cancelled.position->request) return schedule_with_subject(std::move(cancelled.position->request));
   link_.engine().turns().withdraw(cancelled.turns);
 }
 
@@ -60,17 +61,17 @@ void OrderedRequests::schedule_with_subject(std::unique_ptr<Request> request) {
 
 // One that is cancelled may leave from the middle.
 void OrderedRequests::on_start(Request& request) {
-  const std::unique_ptr<PlaceInLine> place(std::exchange(request.answer().place, nullptr));
+  const std::unique_ptr<LinePosition> position(std::exchange(request.answer().position, nullptr));
   for (std::size_t i = 0; i != last_.size(); ++i) {
-    PlaceInLine* const previous = place->previous[i];
-    if (previous != nullptr) previous->next[i] = place->next[i];
-    if (PlaceInLine* const next = place->next[i]) {
+    LinePosition* const previous = position->previous[i];
+    if (previous != nullptr) previous->next[i] = position->next[i];
+    if (LinePosition* const next = position->next[i]) {
       next->previous[i] = previous;
       if (next->is_first() && next->request) schedule_with_subject(std::move(next->request));
     } else if (previous != nullptr) {
-      last_[i][place->lines[i]] = previous;
-    } else if (place->lines[i] != 0) {
-      last_[i].erase(place->lines[i]);
+      last_[i][position->lines[i]] = previous;
+    } else if (position->lines[i] != 0) {
+      last_[i].erase(position->lines[i]);
     }
   }
 }

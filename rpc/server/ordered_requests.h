@@ -17,13 +17,13 @@
 namespace tensorcall::rpc {
 
 // That of one request, until it starts.
-struct PlaceInLine final : detail::Recycled {
+struct LinePosition final : detail::Recycled {
   bool is_first() const noexcept { return previous[0] == nullptr && previous[1] == nullptr; }
 
   // The ids of its two lines, or 0, and its neighbours in each.
   std::array<std::uint64_t, 2> lines{};
-  std::array<PlaceInLine*, 2> previous{};
-  std::array<PlaceInLine*, 2> next{};
+  std::array<LinePosition*, 2> previous{};
+  std::array<LinePosition*, 2> next{};
   // Null once it has gone on to its turns.
   std::unique_ptr<Request> request;
 };
@@ -66,7 +66,7 @@ class OrderedRequests {
   std::map<std::uint64_t, std::unique_ptr<Request>> overtakers_;
   std::map<std::uint64_t, std::unique_ptr<Request>> lacking_subject_;
   // The end of each line.
-  std::array<std::unordered_map<std::uint64_t, PlaceInLine*>, 2> last_;
+  std::array<std::unordered_map<std::uint64_t, LinePosition*>, 2> last_;
 };
 
 }  // namespace tensorcall::rpc

@@ -86,7 +86,7 @@ void Request::give_up_turns() noexcept {
 [[gnu::hot]] void Request::schedule(std::unique_ptr<Request> request) {
   Scheduler& scheduler = request->answer_->link().engine().scheduler();
   if (request->is_internal()) return scheduler.post_urgent(std::move(request));
-  if (request->answer_->place == nullptr || !request->awaits_turns([&] { return std::move(request); }))
+  if (request->answer_->position == nullptr || !request->awaits_turns([&] { return std::move(request); }))
     scheduler.post(std::move(request));
 }
 

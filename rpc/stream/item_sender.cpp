@@ -25,7 +25,7 @@ bool ItemSender::begin() noexcept {
 detail::AfterItem ItemSender::send(Encoded& item) {
   MessageReferences refs;
   refs.listed = std::move(item.references);
-  if (!refs.listed.empty()) refs.load(link_.engine().references(), nullptr, {}, item.preamble, item.frame);
+  if (!refs.listed.empty()) refs.encode(link_.engine().references(), nullptr, {}, item.preamble, item.frame);
   transport::check_outgoing(item.frame, link_.peer_intake());
   const std::uint64_t size = item.frame.size();
   auto next = detail::AfterItem::stop;

@@ -32,10 +32,10 @@ void keep_ends(std::vector<Item*>& items, std::ptrdiff_t oldest, std::ptrdiff_t 
 using LineHeads = std::map<std::pair<std::size_t, std::uint64_t>, std::uint64_t>;
 
 void fill_unstarted(const Answer& answer, const LineHeads& heads, OpenCalls::Served& row) {
-  if (answer.place != nullptr && answer.place->request) {
+  if (answer.position != nullptr && answer.position->request) {
     row.state = OpenCalls::State::in_line;
-    for (std::size_t i = 0; i != answer.place->lines.size(); ++i) {
-      const auto head = heads.find({i, answer.place->lines[i]});
+    for (std::size_t i = 0; i != answer.position->lines.size(); ++i) {
+      const auto head = heads.find({i, answer.position->lines[i]});
       if (head != heads.end() && head->second != row.key) row.blockers.push_back(head->second);
     }
   } else if (answer.link().incoming().lacks_subject(answer.id)) {
@@ -110,7 +110,7 @@ void OpenCalls::add_made(std::vector<Call*> calls) {
     made.push_back({.link = call->link,
                     .id = call->id,
                     .key = call->id != 0 ? call->link->stats().key_of_made(call->id) : 0,
-                    .place = call->place,
+                    .sequence = call->sequence,
                     .function = call->function,
                     .start = call->timing.start,
                     .thread = marks.thread.get(),
@@ -129,9 +129,9 @@ void OpenCalls::add_served(std::vector<Answer*> answers) {
     // A one-way call is listed for as long as a ServedCall keeps it.
     if (answer->is_answered() && (stage == HandlerStage::returned || stage < HandlerStage::running)) continue;
     (stage == HandlerStage::queued ? queued : started).push_back(answer);
-    for (std::size_t i = 0; answer->place != nullptr && i != answer->place->lines.size(); ++i) {
-      if (answer->place->lines[i] != 0 && answer->place->previous[i] == nullptr)
-        heads[{i, answer->place->lines[i]}] = answer->key();
+    for (std::size_t i = 0; answer->position != nullptr && i != answer->position->lines.size(); ++i) {
+      if (answer->position->lines[i] != 0 && answer->position->previous[i] == nullptr)
+        heads[{i, answer->position->lines[i]}] = answer->key();
     }
   }
   has_all_handlers = has_all_handlers && std::ssize(started) <= kMostStartedCalls;

@@ -40,10 +40,10 @@ class OpenCalls {
   // Only one that something waits for.
   struct Made {
     std::shared_ptr<Link> link;
-    // Both are 0 while it is in the backlog, in which it has a place.
+    // Both are 0 while it is in the backlog, in which it has a sequence number.
     std::uint64_t id = 0;
     std::uint64_t key = 0;
-    std::uint64_t place = 0;
+    std::uint64_t sequence = 0;
     std::string function;
     core::Time start;
     ThreadId thread = 0;

@@ -39,7 +39,7 @@ class Silent final : public Connection {
 class Owners : public testing::Test {
  protected:
   Owners() {
-    connection_.emplace(std::make_shared<Poller>(), std::weak_ptr<Source>(),
+    connection_.emplace(std::make_shared<Poller>(), std::weak_ptr<Pollable>(),
                         std::make_unique<Silent>(is_armed_));
   }
 
@@ -136,7 +136,7 @@ TEST(Tick, IsTakenEarlyOnlyWhileItRunsAndOnceAtATime) {
 }
 
 // Always has traffic.
-class Busy final : public Source {
+class Busy final : public Pollable {
  public:
   Found poll(Cause /*cause*/) noexcept override {
     ++polls;
@@ -165,7 +165,7 @@ TEST(Scheduler, AlwaysLeavesAWorkerToThePoller) {
 }
 
 // Posts a few numbered tasks at each poll, as a link with a busy caller does.
-class Requests final : public Source {
+class Requests final : public Pollable {
  public:
   Requests(int max_running, std::function<void(int)> handler)
       : scheduler_(std::make_shared<Scheduler>(poller_, max_running)), handler_(std::move(handler)) {}
@@ -264,7 +264,7 @@ TEST(KeptPlace, TasksThatWereReadWithOneThatBlocksRunWithoutIt) {
 
 // Nobody can spin on it. It has a slow request at each wake-up, until a worker that has served some sleeps on
 // it.
-class Sleepy final : public Source {
+class Sleepy final : public Pollable {
  public:
   Sleepy(Poller& poller, Scheduler& scheduler, std::latch& gate)
       : poller_(poller), scheduler_(scheduler), gate_(gate) {}

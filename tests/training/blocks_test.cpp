@@ -157,9 +157,10 @@ TEST(Parcel, SmallBlocksShareBuffersAndLargeOnesAreNotCopied) {
   PackedParcel packed = pack_parcel(parcel);
   ASSERT_EQ(packed.second.size(), 4);
   EXPECT_EQ(packed.second[1].data(), parcel[5].bytes.data());
-  EXPECT_TRUE(std::ranges::equal(unpack_parcel(packed), parcel, [](const Encoded& a, const Encoded& b) {
-    return a.encoding == b.encoding && a.bytes == b.bytes;
-  }));
+  EXPECT_TRUE(
+      std::ranges::equal(unpack_parcel(packed), parcel, [](const EncodedBlock& a, const EncodedBlock& b) {
+        return a.encoding == b.encoding && a.bytes == b.bytes;
+      }));
   packed.second.pop_back();
   EXPECT_THROW(unpack_parcel(packed), SerializationError);
 }

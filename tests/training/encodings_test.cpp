@@ -36,7 +36,7 @@ TEST(Encoding, WhatTopKSendsAndWhatItKeepsAddUpToTheDifference) {
 TEST(Encoding, DamagedBytesAreRefusedOrGiveATensorOfTheRightSize) {
   const Bytes base = floats_near(1, 0);
   const Bytes changed = floats_near(1, 0.01f);
-  std::vector<Encoded> samples{encode_delta(kMatrix.dtype, base, changed).value()};
+  std::vector<EncodedBlock> samples{encode_delta(kMatrix.dtype, base, changed).value()};
   for (const Lossy lossy : {Lossy::bfloat16, Lossy::int8, Lossy::top_k}) {
     std::vector<float> unsent;
     samples.push_back(encode_lossy(kMatrix, base, changed, {.lossy = lossy}, unsent).value());
@@ -44,7 +44,7 @@ TEST(Encoding, DamagedBytesAreRefusedOrGiveATensorOfTheRightSize) {
   Random random(2, 2);
   int refused = 0;
   for (int attempt = 0; attempt != 4000; ++attempt) {
-    const Encoded& sample = samples[attempt % samples.size()];
+    const EncodedBlock& sample = samples[attempt % samples.size()];
     std::string bytes(sample.bytes.chars());
     bytes[random.below(bytes.size())] = static_cast<char>(random.next());
     if (random.below(8) == 0) bytes.resize(random.below(bytes.size()));

@@ -58,7 +58,7 @@ TensorDict BucketPull::fetch(std::size_t first, std::size_t end) {
   };
   std::vector<Landing> own(from(first), from(end));
   for (Landing& landing : own) landing.place.tensor -= first;
-  Destination destination(bucket, listings_, std::move(own));
+  PullTarget destination(bucket, listings_, std::move(own));
   replica_.fill(*pull_, destination, bytes_, bucket_size(bytes_));
   return bucket;
 }

@@ -23,11 +23,11 @@ namespace tensorcall::training {
 struct Change {
   // The first version that had the elements before it.
   std::uint64_t from = 0;
-  Encoded delta;
+  EncodedBlock delta;
   std::weak_ptr<const Change> earlier;
 };
 
-using Deltas = detail::SmallVector<Encoded, 2>;
+using Deltas = detail::SmallVector<EncodedBlock, 2>;
 
 class Chunk {
  public:

@@ -64,7 +64,7 @@ Parcel DeviceSeed::read(const std::vector<Digest>& blocks) {
   return has_all ? parcel : Parcel();
 }
 
-std::optional<Bytes> if_it_matches(Buffer block, const std::optional<Encoded>& pending, Digest digest) {
+std::optional<Bytes> if_it_matches(Buffer block, const std::optional<EncodedBlock>& pending, Digest digest) {
   if (digest_of(block.bytes()) == digest) return Bytes(std::move(block));
   if (!pending || pending->encoding != Encoding::sparse) return std::nullopt;
   apply_sparse(pending->bytes, block.bytes());

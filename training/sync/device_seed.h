@@ -18,7 +18,7 @@ class DeviceSeed {
   struct Address {
     Place place;
     // What has been fetched for it and may not have been written yet, if anything.
-    std::optional<Encoded> pending;
+    std::optional<EncodedBlock> pending;
   };
   using Addresses = std::map<Digest, Address>;
 
@@ -45,6 +45,6 @@ class DeviceSeed {
 };
 
 // Completes a block with what is pending for it. Nothing unless it then has that digest.
-std::optional<Bytes> if_it_matches(Buffer block, const std::optional<Encoded>& pending, Digest digest);
+std::optional<Bytes> if_it_matches(Buffer block, const std::optional<EncodedBlock>& pending, Digest digest);
 
 }  // namespace tensorcall::training

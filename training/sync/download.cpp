@@ -97,7 +97,7 @@ void Download::cut_into_parcels(Source& source, std::span<const Need> needs) {
 
 std::size_t Download::run(const Deliver& deliver) {
   // The publisher keeps no timer, so it learns this way that a transfer is overdue.
-  const Duration remind_every = std::min(Swarm::kLeastPatience / 2, service_.timeout() / 8);
+  const Duration remind_every = std::min(Swarm::kShortestTimeout / 2, service_.timeout() / 8);
   const Clock::time_point start = Clock::now();
   deliver_ = &deliver;
   deadline_ = deadline_after(service_.timeout());
@@ -206,7 +206,7 @@ void Download::on_parcel(Part& part, const Assignment& assignment, Parcel blocks
     report(part, assignment, true);
   }
   if (!is_first) return;
-  for (const Encoded& block : blocks) bytes_ += block.bytes.size();
+  for (const EncodedBlock& block : blocks) bytes_ += block.bytes.size();
   (*deliver_)(parcel.needs, std::move(blocks));
   --part.lacking;
   deadline_ = deadline_after(service_.timeout());

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "training/condition.h"
-#include "training/sync/destination.h"
+#include "training/sync/pull_target.h"
 
 namespace tensorcall::training {
 

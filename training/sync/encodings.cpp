@@ -175,7 +175,7 @@ bool may_be_rounded(const Form& form) noexcept {
 
 }  // namespace
 
-std::optional<Encoded> encode_delta(DType dtype, const Bytes& base, const Bytes& changed) {
+std::optional<EncodedBlock> encode_delta(DType dtype, const Bytes& base, const Bytes& changed) {
   Bytes delta = with_word(dtype, [&]<class Word>(Word /*zero*/) {
     const Buffer codes = Buffer::allocate(base.size());
     std::byte* const out = codes.data();
@@ -186,11 +186,11 @@ std::optional<Encoded> encode_delta(DType dtype, const Bytes& base, const Bytes&
     return pack(codes.bytes(), sizeof(Word));
   });
   if (delta.size() >= changed.size()) return std::nullopt;
-  return Encoded{Encoding::delta, std::move(delta)};
+  return EncodedBlock{Encoding::delta, std::move(delta)};
 }
 
-std::optional<Encoded> encode_lossy(const Form& form, const Bytes& base, const Bytes& changed,
-                                    const SyncOptions& options, std::vector<float>& unsent) {
+std::optional<EncodedBlock> encode_lossy(const Form& form, const Bytes& base, const Bytes& changed,
+                                         const SyncOptions& options, std::vector<float>& unsent) {
   if (options.lossy == Lossy::none || !may_be_rounded(form)) return std::nullopt;
   std::vector<float> differences(form.numel());
   std::vector<float> old(form.numel());
@@ -202,16 +202,17 @@ std::optional<Encoded> encode_lossy(const Form& form, const Bytes& base, const B
   if (!std::ranges::all_of(differences, [](float each) { return std::abs(each) < 1e38f; }))
     return std::nullopt;
 
-  Encoded encoded =
-      options.lossy == Lossy::bfloat16 ? Encoded{Encoding::bfloat16, round_to_bfloat16(differences)}
-      : options.lossy == Lossy::int8   ? Encoded{Encoding::int8, round_to_int8(differences)}
-                                       : Encoded{Encoding::top_k, pick_largest(differences, options.top_k)};
+  EncodedBlock encoded = options.lossy == Lossy::bfloat16
+                             ? EncodedBlock{Encoding::bfloat16, round_to_bfloat16(differences)}
+                         : options.lossy == Lossy::int8
+                             ? EncodedBlock{Encoding::int8, round_to_int8(differences)}
+                             : EncodedBlock{Encoding::top_k, pick_largest(differences, options.top_k)};
   if (encoded.bytes.size() >= changed.size()) return std::nullopt;
   if (options.lossy == Lossy::top_k) unsent = std::move(differences);
   return encoded;
 }
 
-Bytes decode(const Form& form, const Bytes& base, const Encoded& encoded) {
+Bytes decode(const Form& form, const Bytes& base, const EncodedBlock& encoded) {
   if (encoded.encoding == Encoding::plain) {
     if (encoded.bytes.size() != form.nbytes()) malformed();
     return encoded.bytes;

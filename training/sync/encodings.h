@@ -15,7 +15,7 @@ namespace tensorcall::training {
 
 enum class Encoding : std::uint8_t { plain = 0, sparse = 1, delta = 2, bfloat16 = 3, int8 = 4, top_k = 5 };
 
-struct Encoded {
+struct EncodedBlock {
   Encoding encoding = Encoding::plain;
   Bytes bytes;
 };
@@ -23,15 +23,15 @@ struct Encoded {
 constexpr bool is_lossy(Encoding encoding) noexcept { return encoding > Encoding::delta; }
 
 // Nothing if it would be no smaller than `changed`.
-std::optional<Encoded> encode_delta(DType dtype, const Bytes& base, const Bytes& changed);
+std::optional<EncodedBlock> encode_delta(DType dtype, const Bytes& base, const Bytes& changed);
 
 // Nothing if that, or if the tensor should not be rounded. For top-k, `unsent` is added to the difference if
 // it is not empty, and receives what is left out of it.
-std::optional<Encoded> encode_lossy(const Form& form, const Bytes& base, const Bytes& changed,
-                                    const SyncOptions& options, std::vector<float>& unsent);
+std::optional<EncodedBlock> encode_lossy(const Form& form, const Bytes& base, const Bytes& changed,
+                                         const SyncOptions& options, std::vector<float>& unsent);
 
 // For any but a sparse delta. Returns the elements, which after a lossy encoding are float32. Throws
 // SerializationError.
-Bytes decode(const Form& form, const Bytes& base, const Encoded& encoded);
+Bytes decode(const Form& form, const Bytes& base, const EncodedBlock& encoded);
 
 }  // namespace tensorcall::training

@@ -112,7 +112,7 @@ struct Assignment {
 };
 
 // An update, by the tensors' indices.
-using Changes = std::map<std::size_t, Encoded>;
+using Changes = std::map<std::size_t, EncodedBlock>;
 
 // The answer to an offer of an update.
 enum class Admission : std::uint8_t { late = 0, send = 1, wait = 2 };
@@ -156,8 +156,9 @@ struct Converter<training::Opened>
                      &training::Opened::described, &training::Opened::compresses,
                      &training::Opened::follows_missed_round, &training::Opened::is_live> {};
 template <>
-struct Converter<training::Encoded>
-    : TupleOfMembers<training::Encoded, &training::Encoded::encoding, &training::Encoded::bytes> {};
+struct Converter<training::EncodedBlock>
+    : TupleOfMembers<training::EncodedBlock, &training::EncodedBlock::encoding,
+                     &training::EncodedBlock::bytes> {};
 template <>
 struct Converter<training::Slice>
     : TupleOfMembers<training::Slice, &training::Slice::offset, &training::Slice::full_shape> {};

@@ -2,7 +2,7 @@
 // itself.
 #pragma once
 
-#include "training/sync/destination.h"
+#include "training/sync/pull_target.h"
 
 namespace tensorcall::training {
 
@@ -15,7 +15,7 @@ class OwnCopy {
 
   const Layout& layout() const noexcept { return layout_; }
   const TensorDict& model() const noexcept { return model_; }
-  Destination& destination() noexcept { return destination_; }
+  PullTarget& destination() noexcept { return destination_; }
 
   // New tensors, for a range of its own.
   TensorDict clone(std::size_t first, std::size_t end) const;
@@ -25,7 +25,7 @@ class OwnCopy {
   // Of each tensor's first block. In a list, that tells a tensor which has moved.
   std::vector<Digest> beginnings_;
   const TensorDict model_;
-  Destination destination_;
+  PullTarget destination_;
 };
 
 }  // namespace tensorcall::training

@@ -33,7 +33,7 @@ PackedParcel pack_parcel(const Parcel& parcel) {
     }
     Buffer joined = Buffer::allocate(size);
     std::byte* out = joined.data();
-    for (const Encoded& block : std::span(parcel).subspan(first, end - first))
+    for (const EncodedBlock& block : std::span(parcel).subspan(first, end - first))
       out = std::copy_n(block.bytes.data(), block.bytes.size(), out);
     buffers.emplace_back(std::move(joined));
   }
@@ -47,7 +47,7 @@ Parcel unpack_parcel(const PackedParcel& packed) {
   auto buffer = buffers.begin();
   std::size_t at = 0;
   for (const auto [size, encoding] : as_records<BlockHead>(heads)) {
-    Encoded& block = parcel.emplace_back(Encoded{static_cast<Encoding>(encoding)});
+    EncodedBlock& block = parcel.emplace_back(EncodedBlock{static_cast<Encoding>(encoding)});
     if (size == 0) continue;
     if (buffer == buffers.end() || size > buffer->size() - at)
       throw SerializationError("a parcel of the model arrived malformed");

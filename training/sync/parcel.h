@@ -9,7 +9,7 @@
 
 namespace tensorcall::training {
 
-using Parcel = std::vector<Encoded>;
+using Parcel = std::vector<EncodedBlock>;
 // A record for each block, and the buffers in which those follow each other.
 using PackedParcel = std::pair<Bytes, std::vector<Bytes>>;
 

@@ -10,11 +10,11 @@
 
 #include "training/condition.h"
 #include "training/service.h"
+#include "training/sync/call_mutex.h"
 #include "training/sync/live_version.h"
 #include "training/sync/pull_server.h"
 #include "training/sync/round.h"
 #include "training/sync/snapshot_builder.h"
-#include "training/sync/turn.h"
 
 namespace tensorcall::training {
 
@@ -70,7 +70,7 @@ class Publisher {
   std::shared_ptr<PullServer> pulls_;
 
   // Held through `publish`, and guards these three.
-  Turn publishing_;
+  CallMutex publishing_;
   Stamp last_;
   bool keeps_live_ = false;
   History history_;

@@ -15,14 +15,14 @@ std::string verb_of(std::uint64_t relay) { return fmt::format("relay{}", relay);
 
 std::size_t size_of(const Parcel& parcel) noexcept {
   std::size_t size = 0;
-  for (const Encoded& block : parcel) size += block.bytes.size();
+  for (const EncodedBlock& block : parcel) size += block.bytes.size();
   return size;
 }
 
 // The kernel does the reading, so that memory which is gone gives an error and not a fault. What is read
 // leaves only if it has the digest that was asked for.
 std::optional<Bytes> read_if_unchanged(const Relay::Address& address, Buffer copy) {
-  const std::optional<Encoded>& pending = address.pending;
+  const std::optional<EncodedBlock>& pending = address.pending;
   if (pending && pending->encoding == Encoding::plain) return pending->bytes;
   const iovec to{copy.data(), copy.size()};
   const iovec from{const_cast<std::byte*>(address.bytes.data()), std::min(copy.size(), address.bytes.size())};
@@ -85,7 +85,8 @@ void Relay::drop_whole_blocks() {
   if (addresses_.empty()) return;
   std::erase_if(oldest_first_, [&](const Digest& id) {
     const Parcel& parcel = parcels_.at(id);
-    if (std::ranges::any_of(parcel, [](const Encoded& block) { return block.encoding != Encoding::plain; }))
+    if (std::ranges::any_of(parcel,
+                            [](const EncodedBlock& block) { return block.encoding != Encoding::plain; }))
       return false;
     bytes_ -= size_of(parcel);
     return parcels_.erase(id) != 0;

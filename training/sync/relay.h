@@ -25,7 +25,7 @@ class Relay : public std::enable_shared_from_this<Relay> {
     Digest digest;
     std::span<const std::byte> bytes;
     // What has been fetched for it and may not have been written yet, if anything.
-    std::optional<Encoded> pending;
+    std::optional<EncodedBlock> pending;
   };
 
   // Its function is served from the first call on.

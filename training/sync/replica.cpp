@@ -8,13 +8,13 @@
 namespace tensorcall::training {
 namespace {
 
-using Contents = Destination::Contents;
+using Contents = PullTarget::Contents;
 
 // A smaller model costs its publisher too little to be worth the calls that relaying takes.
 constexpr std::size_t kRelayedFrom = 4 << 20;
 
 // So much is fetched before any of it is written, and a failure then leaves the old version.
-std::size_t staging_limit(const Destination& destination) noexcept {
+std::size_t staging_limit(const PullTarget& destination) noexcept {
   return std::max<std::size_t>(destination.bytes() / 5, 4 << 20);
 }
 
@@ -72,14 +72,14 @@ void saying_if_torn(const bool& has_written, Work work) {
 }  // namespace
 
 Version Replica::pull(const PullOptions& options) {
-  std::unique_lock<Turn> turn;
+  std::unique_lock<CallMutex> turn;
   const std::uint64_t number = pull_copy(options, {}, turn).front()->stamp.number;
   return {number, copy_->clone(0, copy_->layout().size())};
 }
 
 std::uint64_t Replica::pull_into(const TensorDict& model, const PullOptions& options) {
   const Layout layout = writable_layout(model);
-  std::unique_lock<Turn> turn;
+  std::unique_lock<CallMutex> turn;
   Pull pull = open_in_turn(options, turn, !keeps_copy_);
   return std::ranges::all_of(pull.sources, &Source::is_attached)
              ? read_live(pull, model, layout, options)
@@ -111,7 +111,7 @@ std::uint64_t Replica::download_into(Pull& pull, const TensorDict& model, const 
                                      const PullOptions& options) {
   const Plan plan(pull.catalog, layout, options.strict);
   const Listings listings = Source::list(pull.sources, plan.selections());
-  Destination destination(model, listings, plan.landings(listings));
+  PullTarget destination(model, listings, plan.landings(listings));
   if (pull.sources.front().opened().compresses) keeps_copy_ = true;
   if (is_everything(layout, options) && (keeps_copy_ || copy_)) {
     update_copy(pull, pull.catalog.layout(), listings, &destination);
@@ -133,7 +133,7 @@ Fetched Replica::prefetch(const TensorDict& model, const PullOptions& options) {
   const Plan plan(pull.catalog, layout, options.strict);
   Fetched fetched{
       .listings = Source::list(pull.sources, plan.selections()), .options = options, .after = known()};
-  Destination destination(model, fetched.listings, plan.landings(fetched.listings));
+  PullTarget destination(model, fetched.listings, plan.landings(fetched.listings));
   const std::span needs = destination.needs(likely_contents());
   Relay* const relay = relay_for(destination.bytes(), needs);
   fetched.relayed = {nullptr, [relay = relay_, limit = staging_limit(destination)](void* /*nothing*/) {
@@ -167,7 +167,7 @@ bool Replica::try_to_apply(const Fetched& fetched, const TensorDict& model) {
   Catalog catalog(listings);
   const Plan plan(catalog, layout, fetched.options.strict);
   if (!std::ranges::equal(plan.selections(), listings, {}, {}, &Listing::selection)) return false;
-  Destination destination(model, fetched.listings, plan.landings(fetched.listings));
+  PullTarget destination(model, fetched.listings, plan.landings(fetched.listings));
 
   const std::unique_lock turn = take_turn(fetched.options);
   // After another pull, it might take the model back.
@@ -178,7 +178,7 @@ bool Replica::try_to_apply(const Fetched& fetched, const TensorDict& model) {
     if (!std::ranges::equal(held, fetched.listings, is_not_later)) return false;
   }
   const std::span needs = destination.needs(likely_contents());
-  std::vector<Encoded> data;
+  std::vector<EncodedBlock> data;
   for (const Need& need : needs) {
     const auto found = fetched.blocks.find({need.source, need.block});
     if (found == fetched.blocks.end() || (found->second.encoding != Encoding::plain && !need.is_delta))
@@ -205,7 +205,7 @@ Replica::Pull Replica::open(const PullOptions& options, bool may_read_live) {
 }
 
 // The wait for a version holds up nobody. If another thread has pulled meanwhile, that version may be old.
-Replica::Pull Replica::open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn,
+Replica::Pull Replica::open_in_turn(const PullOptions& options, std::unique_lock<CallMutex>& turn,
                                     bool may_read_live) {
   const Listings before = known();
   Pull pull = open(options, may_read_live);
@@ -215,7 +215,7 @@ Replica::Pull Replica::open_in_turn(const PullOptions& options, std::unique_lock
 }
 
 Listings Replica::pull_copy(const PullOptions& options, const ChooseRegion& choose,
-                            std::unique_lock<Turn>& turn) {
+                            std::unique_lock<CallMutex>& turn) {
   Pull pull = open_in_turn(options, turn);
   const Layout layout = pull.catalog.layout(choose);
   Listings listings = Source::list(pull.sources, Plan(pull.catalog, layout, false).selections());
@@ -224,7 +224,7 @@ Listings Replica::pull_copy(const PullOptions& options, const ChooseRegion& choo
 }
 
 std::pair<Layout, Listings> Replica::pull_copy(const PullOptions& options, const ChooseRegion& choose) {
-  std::unique_lock<Turn> turn;
+  std::unique_lock<CallMutex> turn;
   Listings listings = pull_copy(options, choose, turn);
   return {copy_->layout(), std::move(listings)};
 }
@@ -245,7 +245,7 @@ void Replica::make_copy(Catalog& catalog, const Layout& layout, const Listings& 
 }
 
 // `seed` is a model that may hold much of the version already.
-void Replica::update_copy(Pull& pull, const Layout& layout, const Listings& listings, Destination* seed) {
+void Replica::update_copy(Pull& pull, const Layout& layout, const Listings& listings, PullTarget* seed) {
   const bool is_seeded = !copy_ && seed != nullptr && !known().empty();
   const Contents contents = copy_ || is_seeded ? Contents::anything : Contents::nothing;
   make_copy(pull.catalog, layout, listings);
@@ -255,12 +255,12 @@ void Replica::update_copy(Pull& pull, const Layout& layout, const Listings& list
   hold(listings);
 }
 
-void Replica::update(Pull& pull, Destination& destination, Contents contents, bool is_users) {
+void Replica::update(Pull& pull, PullTarget& destination, Contents contents, bool is_users) {
   const std::span needs = destination.needs(contents);
   const auto writing = [&](auto write) { is_users ? tearing(write) : write(); };
   Download download(pull.service, pull.sources, relay_for(destination.bytes(), needs), needs);
   if (size_of(needs) <= staging_limit(destination)) {
-    std::vector<Encoded> data(needs.size());
+    std::vector<EncodedBlock> data(needs.size());
     download.run([&](std::span<const Need> own, Parcel parcel) {
       std::ranges::move(parcel, data.begin() + (own.data() - needs.data()));
     });
@@ -282,7 +282,7 @@ void Replica::update(Pull& pull, Destination& destination, Contents contents, bo
   relay_->drop_whole_blocks();
 }
 
-void Replica::fill(Pull& pull, Destination& bucket, std::size_t model_bytes, std::size_t window) {
+void Replica::fill(Pull& pull, PullTarget& bucket, std::size_t model_bytes, std::size_t window) {
   const std::span needs = bucket.needs(Contents::nothing);
   Download(pull.service, pull.sources, model_bytes >= kRelayedFrom ? relay_.get() : nullptr, needs)
       .run([&](std::span<const Need> own, const Parcel& parcel) {
@@ -297,7 +297,7 @@ Relay* Replica::relay_for(std::size_t model_bytes, std::span<const Need> needs) 
   return model_bytes >= kRelayedFrom && size_of(needs) >= kRelayedFrom / 32 ? relay_.get() : nullptr;
 }
 
-void Replica::offer_to_relay(Pull& pull, const Destination& destination, const FetchedBlocks& pending) {
+void Replica::offer_to_relay(Pull& pull, const PullTarget& destination, const FetchedBlocks& pending) {
   if (destination.bytes() < kRelayedFrom || !destination.hand_to(*relay_, pending)) return;
   for (Source& source : pull.sources) source.offer_to_relay(relay_->id(service_));
 }
@@ -313,7 +313,7 @@ Contents Replica::likely_contents() {
   return is_torn_ ? Contents::anything : known().empty() ? Contents::nothing : Contents::last_version;
 }
 
-std::unique_lock<Turn> Replica::take_turn(const PullOptions& options) {
+std::unique_lock<CallMutex> Replica::take_turn(const PullOptions& options) {
   if (!turn_.try_lock_for(options.timeout.value_or(service_.timeout())))
     throw TimeoutError(fmt::format("another thread's pull of {} has not ended in time", service_.title()));
   return {turn_, std::adopt_lock};

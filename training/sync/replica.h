@@ -6,9 +6,9 @@
 #include <mutex>
 #include <vector>
 
+#include "training/sync/call_mutex.h"
 #include "training/sync/download.h"
 #include "training/sync/own_copy.h"
-#include "training/sync/turn.h"
 
 namespace tensorcall::training {
 
@@ -56,7 +56,7 @@ class Replica {
   // Throws UsageError if the copy is of another version or other regions by now.
   TensorDict clone_copy(const Layout& layout, const Listings& listings, std::size_t first, std::size_t end);
   // The relay keeps `window` bytes.
-  void fill(Pull& pull, Destination& bucket, std::size_t model_bytes, std::size_t window);
+  void fill(Pull& pull, PullTarget& bucket, std::size_t model_bytes, std::size_t window);
   void hold(Listings listings);
 
   // For Uploader: calls `use(listing, copy)` while no pull changes them. Either may be null. From now on,
@@ -71,21 +71,23 @@ class Replica {
 
  private:
   Listings known();
-  std::unique_lock<Turn> take_turn(const PullOptions& options);
+  std::unique_lock<CallMutex> take_turn(const PullOptions& options);
   void make_copy(Catalog& catalog, const Layout& layout, const Listings& listings);
   // Returns with the turn taken.
-  Pull open_in_turn(const PullOptions& options, std::unique_lock<Turn>& turn, bool may_read_live = false);
+  Pull open_in_turn(const PullOptions& options, std::unique_lock<CallMutex>& turn,
+                    bool may_read_live = false);
   std::uint64_t read_live(Pull& pull, const TensorDict& model, const Layout& layout,
                           const PullOptions& options);
   std::uint64_t download_into(Pull& pull, const TensorDict& model, const Layout& layout,
                               const PullOptions& options);
-  Destination::Contents likely_contents();
-  Listings pull_copy(const PullOptions& options, const ChooseRegion& choose, std::unique_lock<Turn>& turn);
+  PullTarget::Contents likely_contents();
+  Listings pull_copy(const PullOptions& options, const ChooseRegion& choose,
+                     std::unique_lock<CallMutex>& turn);
   bool try_to_apply(const Fetched& fetched, const TensorDict& model);
-  void update_copy(Pull& pull, const Layout& layout, const Listings& listings, Destination* seed);
-  void update(Pull& pull, Destination& destination, Destination::Contents contents, bool is_users);
+  void update_copy(Pull& pull, const Layout& layout, const Listings& listings, PullTarget* seed);
+  void update(Pull& pull, PullTarget& destination, PullTarget::Contents contents, bool is_users);
   Relay* relay_for(std::size_t model_bytes, std::span<const Need> needs);
-  void offer_to_relay(Pull& pull, const Destination& destination, const FetchedBlocks& pending = {});
+  void offer_to_relay(Pull& pull, const PullTarget& destination, const FetchedBlocks& pending = {});
   template <class Write>
   void tearing(Write write);
 
@@ -101,7 +103,7 @@ class Replica {
 
   // Held while tensors are read and then written, since a delta that is applied twice undoes itself. It also
   // guards these two.
-  Turn turn_;
+  CallMutex turn_;
   std::unique_ptr<OwnCopy> copy_;
   // Empty unless the copy is whole.
   Listings copy_of_;

@@ -17,9 +17,9 @@ struct Located {
   Deltas deltas_since(std::uint64_t base) const {
     Deltas deltas = chunk.deltas_since(base);
     std::size_t size = 0;
-    for (const Encoded& delta : deltas) size += delta.bytes.size();
-    const bool are_sparse =
-        std::ranges::all_of(deltas, [](const Encoded& delta) { return delta.encoding == Encoding::sparse; });
+    for (const EncodedBlock& delta : deltas) size += delta.bytes.size();
+    const bool are_sparse = std::ranges::all_of(
+        deltas, [](const EncodedBlock& delta) { return delta.encoding == Encoding::sparse; });
     if (are_sparse ? 2 * size > whole.numel() * element_size(dtype) : deltas.size() != 1 || !is_whole())
       deltas.clear();
     return deltas;
@@ -52,7 +52,7 @@ std::vector<Listed> Snapshot::list(const Blocks& blocks, std::uint64_t base) con
     const Located at(*this, blocks[i]);
     std::size_t delta_size = 0;
     if (!is_new) {
-      for (const Encoded& delta : at.deltas_since(base))
+      for (const EncodedBlock& delta : at.deltas_since(base))
         delta_size += delta.bytes.size() * at.box.numel() / at.whole.numel() + 1;
     }
     listed.push_back(
@@ -61,13 +61,13 @@ std::vector<Listed> Snapshot::list(const Blocks& blocks, std::uint64_t base) con
   return listed;
 }
 
-Encoded Snapshot::read(const Block& block, std::uint64_t base, SparseEncoder& encoder) const {
+EncodedBlock Snapshot::read(const Block& block, std::uint64_t base, SparseEncoder& encoder) const {
   const Located at(*this, block);
   const Deltas deltas = base != 0 ? at.deltas_since(base) : Deltas();
   if (deltas.empty()) return {Encoding::plain, at.chunk.read(at.dtype, at.whole.extent, at.box)};
   if (deltas.size() == 1 && at.is_whole()) return deltas[0];
   std::vector<Bytes> steps(deltas.size());
-  std::ranges::transform(deltas, steps.begin(), &Encoded::bytes);
+  std::ranges::transform(deltas, steps.begin(), &EncodedBlock::bytes);
   return {Encoding::sparse, encoder.restrict(steps, at.whole.extent, at.box, element_size(at.dtype))};
 }
 

@@ -18,7 +18,7 @@ struct Snapshot {
   LayoutPatch layout_since(std::uint64_t base) const;
   std::vector<Listed> list(const Blocks& blocks, std::uint64_t base) const;
   // A delta if `base` is not 0 and there is one.
-  Encoded read(const Block& block, std::uint64_t base, SparseEncoder& encoder) const;
+  EncodedBlock read(const Block& block, std::uint64_t base, SparseEncoder& encoder) const;
 
   // The row-major elements of a tensor that is not tied.
   Bytes elements(std::size_t tensor) const;

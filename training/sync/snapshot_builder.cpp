@@ -151,7 +151,7 @@ void SnapshotBuilder::replace(const Job& job, DType dtype, Buffer base, std::spa
     own = Buffer::copy_of(now);
     now = own.bytes();
     const Clock::time_point start = Clock::now();
-    std::optional<Encoded> delta = encode_delta(dtype, Bytes::view(base.bytes()), Bytes::view(now));
+    std::optional<EncodedBlock> delta = encode_delta(dtype, Bytes::view(base.bytes()), Bytes::view(now));
     lock.lock();
     compression_.on_tried(delta ? now.size() - delta->bytes.size() : 0,
                           std::chrono::duration<double>(Clock::now() - start).count());
@@ -180,7 +180,7 @@ Bytes SnapshotBuilder::packed(const Bytes& delta) {
   return Bytes(std::move(own));
 }
 
-std::shared_ptr<const Change> SnapshotBuilder::remember(const Chunk& old, Encoded delta) {
+std::shared_ptr<const Change> SnapshotBuilder::remember(const Chunk& old, EncodedBlock delta) {
   delta.bytes = packed(delta.bytes);
   const std::size_t bytes = delta.bytes.size() + sizeof(Change);
   const std::lock_guard lock(mutex_);

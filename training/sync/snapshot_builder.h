@@ -54,7 +54,7 @@ class SnapshotBuilder {
   void patch(const Job& job, Buffer base, Bytes delta);
   void replace(const Job& job, DType dtype, Buffer base, std::span<const std::byte> now);
   Bytes packed(const Bytes& delta);
-  std::shared_ptr<const Change> remember(const Chunk& old, Encoded delta);
+  std::shared_ptr<const Change> remember(const Chunk& old, EncodedBlock delta);
 
   const std::shared_ptr<const Snapshot> before_;
   const std::shared_ptr<Snapshot> next_ = std::make_shared<Snapshot>();

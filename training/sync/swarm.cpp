@@ -13,7 +13,7 @@ constexpr std::size_t kFromPublisher = 2 * Swarm::kAtOnce;
 constexpr std::size_t kLookAhead = 32;
 // Of a parcel's holders, and of the seeds, the latest so many are considered.
 constexpr std::size_t kCandidates = 16;
-constexpr Duration kFirstPatience = std::chrono::seconds(1);
+constexpr Duration kFirstTimeout = std::chrono::seconds(1);
 
 constexpr Holder kPublisher{};
 
@@ -116,7 +116,7 @@ std::vector<Assignment> Swarm::assign(Lease lease, Clock::time_point now) {
   const auto found = receivers_.find(lease);
   if (found == receivers_.end()) return {};
   const Receiver& receiver = found->second;
-  Traffic traffic(transfers_, lease, now - patience_of(receiver));
+  Traffic traffic(transfers_, lease, now - timeout_of(receiver));
   const auto seeds = seeds_.find(receiver.selection);
 
   // The publisher's link is the one that no other can stand in for, so what only it has comes first.
@@ -167,7 +167,7 @@ void Swarm::report(Lease lease, const Assignment& assignment, bool has_arrived, 
   // One slow holder must not teach the receiver to wait for it.
   receiver.usual_time = receiver.usual_time == Duration::zero()
                             ? time
-                            : (7 * receiver.usual_time + std::min(time, patience_of(receiver))) / 8;
+                            : (7 * receiver.usual_time + std::min(time, timeout_of(receiver))) / 8;
 }
 
 void Swarm::finish(Lease lease) {
@@ -195,11 +195,11 @@ void Swarm::forget(int rank) {
   }
 }
 
-Duration Swarm::patience_of(const Receiver& receiver) noexcept {
-  const Duration patience = receiver.usual_time == Duration::zero()
-                                ? kFirstPatience
-                                : std::max(4 * receiver.usual_time, kLeastPatience);
-  return std::min(patience, receiver.timeout / 3);
+Duration Swarm::timeout_of(const Receiver& receiver) noexcept {
+  const Duration timeout = receiver.usual_time == Duration::zero()
+                               ? kFirstTimeout
+                               : std::max(4 * receiver.usual_time, kShortestTimeout);
+  return std::min(timeout, receiver.timeout / 3);
 }
 
 }  // namespace tensorcall::training

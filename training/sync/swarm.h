@@ -26,7 +26,7 @@ class Swarm {
 
   // Transfers that one holder makes, and that one receiver takes, at once.
   static constexpr std::size_t kAtOnce = 4;
-  static constexpr Duration kLeastPatience = std::chrono::milliseconds(200);
+  static constexpr Duration kShortestTimeout = std::chrono::milliseconds(200);
 
   // `selection` names the blocks that it wants, if it wants them whole, and is otherwise 0.
   void join(Lease lease, Holder relay, std::uint64_t selection, const std::vector<ParcelId>& parcels,
@@ -65,7 +65,7 @@ class Swarm {
   // The transfers under way, as one receiver sees them.
   class Traffic;
 
-  static Duration patience_of(const Receiver& receiver) noexcept;
+  static Duration timeout_of(const Receiver& receiver) noexcept;
 
   std::map<Lease, Receiver> receivers_;
   std::vector<Transfer> transfers_;

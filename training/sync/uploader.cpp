@@ -82,7 +82,7 @@ Changes Uploader::encode(const Listing& base, const OwnCopy* copy, const TensorD
     const auto found = unsent_.find(i);
     std::vector<float> rest;
     if (found != unsent_.end() && found->second.form == form) rest = found->second.values;
-    std::optional<Encoded> encoded = encode_lossy(form, before, now, options_, rest);
+    std::optional<EncodedBlock> encoded = encode_lossy(form, before, now, options_, rest);
     if (!rest.empty()) unsent[i] = {form, std::move(rest)};
     if (!encoded && options_.compress) encoded = encode_delta(form.dtype, before, now);
     if (encoded) changes[i] = std::move(*encoded);

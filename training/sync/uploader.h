@@ -34,7 +34,7 @@ class Uploader {
   Replica& replica_;
 
   // Held through a push with top-k, since each goes on from what the last has left.
-  Turn feedback_;
+  CallMutex feedback_;
   Unsent unsent_;
 };
 

@@ -30,7 +30,7 @@ bool extend(detail::Accelerator::Run& run, const Box& box) {
   return true;
 }
 
-void apply(const Encoded& data, DType dtype, std::span<std::byte> block) {
+void apply(const EncodedBlock& data, DType dtype, std::span<std::byte> block) {
   if (data.encoding == Encoding::sparse) return apply_sparse(data.bytes, block);
   if (is_lossy(data.encoding)) throw SerializationError("a published tensor arrived rounded");
   const Form form{"", dtype, {block.size() / element_size(dtype)}};

@@ -30,7 +30,7 @@ class Weights {
 
   struct Write {
     const Place* place;
-    const Encoded* data;
+    const EncodedBlock* data;
   };
 
   // The model must outlive this.

@@ -6,12 +6,12 @@
 
 namespace tensorcall::transport::lanes {
 
-void Destination::add(Buffer buffer) {
+void BufferChain::add(Buffer buffer) {
   ends_.push_back(size() + buffer.size());
   buffers_.push_back(std::move(buffer));
 }
 
-Buffer Destination::at(std::uint64_t offset, std::uint64_t size) const {
+Buffer BufferChain::at(std::uint64_t offset, std::uint64_t size) const {
   const auto end = std::ranges::upper_bound(ends_, offset);
   require_sound(end != ends_.end());
   const Buffer& buffer = buffers_[end - ends_.begin()];
@@ -37,7 +37,7 @@ void Arrivals::on_announcement(const Frame& note, const Intake& intake) {
   for (const std::uint64_t size : sizes) require_sound(!__builtin_add_overflow(total, size, &total));
   intake.check(head.size(), sizes.size(), total);
 
-  const auto destination = std::make_shared<Destination>();
+  const auto destination = std::make_shared<BufferChain>();
   Arrival arrival{.destination = destination, .missing = total - head.size()};
   arrival.frame.head.append(head);
   intake.add_parts(arrival.frame, sizes);
@@ -61,7 +61,7 @@ bool Arrivals::account_for(const Message& message) {
   return arrival.missing == 0;
 }
 
-std::shared_ptr<const Destination> Arrivals::find(std::uint64_t id) {
+std::shared_ptr<const BufferChain> Arrivals::find(std::uint64_t id) {
   const std::lock_guard lock(mutex_);
   const auto found = arrivals_.find(id);
   return found != arrivals_.end() ? found->second.destination : nullptr;

@@ -15,7 +15,7 @@
 namespace tensorcall::transport::lanes {
 
 // A frame's buffers, laid end to end.
-class Destination {
+class BufferChain {
  public:
   void add(Buffer buffer);
   std::uint64_t size() const noexcept { return ends_.empty() ? 0 : ends_.back(); }
@@ -39,7 +39,7 @@ class Arrivals {
   bool on_landed(const Message& stripe);
 
   // Null until it has been announced.
-  std::shared_ptr<const Destination> find(std::uint64_t id);
+  std::shared_ptr<const BufferChain> find(std::uint64_t id);
   // Appends those that are whole.
   void take_whole(std::vector<Frame>& frames);
   bool empty();
@@ -47,7 +47,7 @@ class Arrivals {
  private:
   struct Arrival {
     Frame frame;
-    std::shared_ptr<const Destination> destination;
+    std::shared_ptr<const BufferChain> destination;
     std::uint64_t missing = 0;
     bool is_aborted = false;
   };

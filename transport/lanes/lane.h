@@ -62,7 +62,7 @@ class Lane {
   std::optional<Message> writing_;
   // The stripe that comes next, where it goes once that is known, and how much of it has been given a place.
   std::optional<Message> reading_;
-  std::shared_ptr<const Destination> destination_;
+  std::shared_ptr<const BufferChain> destination_;
   std::uint64_t placed_ = 0;
   bool has_heard_bye_ = false;
   bool has_finished_ = false;

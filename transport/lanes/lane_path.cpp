@@ -231,7 +231,7 @@ class LanePath final : public BulkPath {
   }
 
   void land(const Message& stripe, const Frame& note) {
-    std::shared_ptr<const Destination> destination = exchange_.arrivals.find(stripe.id);
+    std::shared_ptr<const BufferChain> destination = exchange_.arrivals.find(stripe.id);
     require_sound(destination && note.parts.size() == 1 && note.parts[0].buffer.size() == stripe.size);
     for (std::uint64_t done = 0; done != stripe.size;) {
       const Buffer place = destination->at(stripe.offset + done, stripe.size - done);

@@ -35,7 +35,7 @@ constexpr std::uint64_t kBytesPerValue = 256;
 // `repr` writes up to this many characters for one.
 constexpr std::uint64_t kLongestEscape = 10;
 
-// What a class makes of its arguments. The numbers are those of tensorcall._roles.Role.
+// What a class makes of its arguments. The numbers are those of tensorcall._pickle_roles.Role.
 enum class Role : std::uint8_t {
   instance,      // keeps them, and is freed without recursion
   holder,        // keeps them

@@ -100,7 +100,7 @@ class PythonHandler final : public detail::Handler {
       result = call_user(target.function.get(), arguments.args, arguments.kwargs);
     } catch (const nb::python_error& error) {
       target.variables();
-      target.served.get().attr("on_error")(Answer(call, host_), error.value(), arguments.args,
+      target.served.get().attr("on_error")(Responder(call, host_), error.value(), arguments.args,
                                            arguments.kwargs ? arguments.kwargs : nb::dict());
       return;
     }
@@ -111,7 +111,7 @@ class PythonHandler final : public detail::Handler {
     }
     if (is_future(result)) {
       call.keep_turns();
-      call_user(target.served.get().attr("on_future"), nb::make_tuple(Answer(call, host_), result));
+      call_user(target.served.get().attr("on_future"), nb::make_tuple(Responder(call, host_), result));
       return;
     }
     drop_surviving(variables);
@@ -140,7 +140,7 @@ class PythonHandler final : public detail::Handler {
     if (const Unlocked unlocked; !call.begin_stream()) return;
     if (PyAIter_Check(items.ptr()) != 0 && PyIter_Check(items.ptr()) == 0) {
       call.keep_turns();
-      call_user(target.served.get().attr("on_async_items"), nb::make_tuple(Answer(call, host_), items));
+      call_user(target.served.get().attr("on_async_items"), nb::make_tuple(Responder(call, host_), items));
       return;
     }
     try {
@@ -148,7 +148,7 @@ class PythonHandler final : public detail::Handler {
       }
       if (nb::hasattr(items, "close")) call_user(items.attr("close"), nb::tuple());
     } catch (const nb::python_error& error) {
-      target.served.get().attr("fail")(Answer(call, host_), error.value());
+      target.served.get().attr("fail")(Responder(call, host_), error.value());
       return;
     }
     Reply(call, nb::none(), classes_.get(), false).send();

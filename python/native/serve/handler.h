@@ -5,7 +5,7 @@
 
 #include <tensorcall/detail/handler.h>
 
-#include "python/native/serve/answer.h"
+#include "python/native/serve/responder.h"
 
 namespace tensorcall::python {
 

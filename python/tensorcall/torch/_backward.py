@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._errors import Error
 from .._future import Future
-from .._native import Answer
+from .._native import Responder
 from .._serving import fail
 from .._streams import on_current_streams
 from ._contexts import Context
@@ -168,14 +168,14 @@ def serve_passes(worker: Worker) -> None:
 
 
 def _on_own_thread(function: Callable[[], object]) -> Deferred:
-    def run(answer: Answer) -> None:
+    def run(responder: Responder) -> None:
         try:
-            answer.reply(function())
+            responder.reply(function())
         except BaseException as error:
-            fail(answer, error)
+            fail(responder, error)
 
     return Deferred(
-        lambda answer: Thread(target=on_current_streams(partial(run, answer)), daemon=True).start()
+        lambda responder: Thread(target=on_current_streams(partial(run, responder)), daemon=True).start()
     )
 
 

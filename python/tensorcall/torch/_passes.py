@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from .._errors import Error, UsageError
-from .._native import Answer
+from .._native import Responder
 from ._compiling import refuse_compiled_autograd
 from ._contexts import Context, this_thread
 from ._leaves import Gradients, Leaves
@@ -56,7 +56,7 @@ class Pass:
 
         self._lock = threading.Lock()
         self._unclaimed: dict[Message, Gradients] = {}
-        self._claims: dict[Message, Answer] = {}
+        self._claims: dict[Message, Responder] = {}
         self._has_run = False
         self._failure: str | None = None
         context.passes[pass_id] = self
@@ -149,25 +149,25 @@ class Pass:
                     return
             claim.reply(gradients)
 
-    def claim(self, message: Message, answer: Answer) -> None:
+    def claim(self, message: Message, responder: Responder) -> None:
         """For a sender that asks for its gradients."""
         with self._lock:
             gradients = self._unclaimed.pop(message, None)
             if gradients is None and self._failure is None:
-                self._claims[message] = answer
+                self._claims[message] = responder
                 return
             self._retire_if_done()
         if gradients is None:
-            answer.fail("tensorcall.Error", self._failure or "", "")
+            responder.fail("tensorcall.Error", self._failure or "", "")
         else:
-            answer.reply(gradients)
+            responder.reply(gradients)
 
     def abort(self, failure: str) -> None:
         with self._lock:
             self._failure = failure
             claims, self._claims = self._claims, {}
-        for answer in claims.values():
-            answer.fail("tensorcall.Error", failure, "")
+        for responder in claims.values():
+            responder.fail("tensorcall.Error", failure, "")
 
     def _retire_if_done(self) -> None:
         if self._has_run and not self._unclaimed:

@@ -14,7 +14,7 @@ import torch
 from .._errors import SerializationError, UsageError
 from .._frames import code_to_watch, take_variables, watch
 from .._log import escaped
-from .._native import Answer
+from .._native import Responder
 from .._serving import fail
 from ._contexts import Context, this_thread
 from ._packing import Packet, pack_result, unpack
@@ -45,23 +45,23 @@ def serve_calls(worker: Worker) -> None:
 
 
 def _in_pool(pool: ThreadPool, function: Callable[..., object]) -> Callable[..., Deferred]:
-    def run(request: Packet, answer: Answer) -> None:
+    def run(request: Packet, responder: Responder) -> None:
         try:
             result = [function(*request)]
         except BaseException as error:
             take_variables()
-            fail(answer, error)
+            fail(responder, error)
             return
         variables = take_variables()
         if isinstance(result[0], Deferred):
-            result[0].take(answer)
+            result[0].take(responder)
         else:
             # With no name of its own here, a new result is seen to need no copy.
-            answer.reply(result.pop(), variables)
+            responder.reply(result.pop(), variables)
 
     @wraps(function)
     def queue(*request: Any) -> Deferred:
-        return Deferred(lambda answer: pool.submit(partial(run, request, answer)))
+        return Deferred(lambda responder: pool.submit(partial(run, request, responder)))
 
     return queue
 
@@ -121,21 +121,21 @@ def _is_operator(function: object) -> bool:
 
 
 # The caller's error is then a RuntimeError, as PyTorch's is for an operator, and a TypeError too.
-def _refuse(text: str, answer: Answer) -> None:
-    answer.refuse_arguments(text)
+def _refuse(text: str, responder: Responder) -> None:
+    responder.refuse_arguments(text)
 
 
 def _answer_when_done(
-    worker: Worker, future: Any, wrap: Wrap, context: Context | None, answer: Answer
+    worker: Worker, future: Any, wrap: Wrap, context: Context | None, responder: Responder
 ) -> None:
     def on_done(done: Any) -> None:
         try:
             reply = wrap((done.wait(),), context)
         except Exception as error:
             _report(worker, error)
-            fail(answer, error)
+            fail(responder, error)
         else:
-            answer.reply(reply)
+            responder.reply(reply)
 
     future.add_done_callback(on_done)
 

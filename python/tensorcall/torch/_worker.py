@@ -13,7 +13,7 @@ from .._agent import ProcessGroupAgent
 from .._caller import Caller
 from .._errors import UsageError
 from .._members import MemberChange
-from .._native import Answer, ServeOptions
+from .._native import Responder, ServeOptions
 from .._serving import Served
 from .._streams import on_current_streams
 from ._back_pressure import Window
@@ -49,9 +49,9 @@ class WorkerInfo:
 
 
 class Deferred:
-    """What a handler returns in order to answer later. `take` gets the answer, at once."""
+    """What a handler returns in order to answer later. `take` gets the responder at once."""
 
-    def __init__(self, take: Callable[[Answer], object]) -> None:
+    def __init__(self, take: Callable[[Responder], object]) -> None:
         self.take = take
 
     # It is by this method that the agent tells it from a result.
@@ -67,9 +67,9 @@ class _Served(Served):
         # The function itself watches the user's.
         self.take_variables = _frames.take_variables
 
-    def on_future(self, answer: Answer, future: object) -> None:
+    def on_future(self, responder: Responder, future: object) -> None:
         assert isinstance(future, Deferred)
-        future.take(answer)
+        future.take(responder)
 
 
 class Worker(ProcessGroupAgent):
@@ -155,15 +155,15 @@ class Worker(ProcessGroupAgent):
         return next(member.incarnation for member in self.members() if member.rank == self.rank)
 
     def _queue_callback(self, key: int) -> Deferred:
-        def run(answer: Answer) -> None:
+        def run(responder: Responder) -> None:
             try:
                 self._call_back(key)
             finally:
-                answer.reply(None)
+                responder.reply(None)
 
         pool = self.pool
         assert pool
-        return Deferred(lambda answer: pool.submit(functools.partial(run, answer)))
+        return Deferred(lambda responder: pool.submit(functools.partial(run, responder)))
 
     def _call_back(self, key: int) -> None:
         if callback := self._callbacks.pop(key, None):

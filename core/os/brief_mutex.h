@@ -6,9 +6,8 @@
 #include <cstdint>
 
 #include "core/os/futex.h"
-#include "rpc/progress/spin_policy.h"
 
-namespace tensorcall::rpc {
+namespace tensorcall::core {
 
 class BriefMutex {
  public:
@@ -27,7 +26,7 @@ class BriefMutex {
   bool is_held() const noexcept { return state_.load(std::memory_order_relaxed) != kFree; }
 
   void unlock() noexcept {
-    if (state_.exchange(kFree, std::memory_order_release) == kSleptOn) core::futex_wake(state_, 1);
+    if (state_.exchange(kFree, std::memory_order_release) == kSleptOn) futex_wake(state_, 1);
   }
 
  private:
@@ -42,10 +41,10 @@ class BriefMutex {
       for (int i = 0; i != pause; ++i) relax_cpu();
       if (!is_held() && try_lock()) return;
     }
-    while (state_.exchange(kSleptOn, std::memory_order_acquire) != kFree) core::futex_wait(state_, kSleptOn);
+    while (state_.exchange(kSleptOn, std::memory_order_acquire) != kFree) futex_wait(state_, kSleptOn);
   }
 
   std::atomic<std::uint32_t> state_{kFree};
 };
 
-}  // namespace tensorcall::rpc
+}  // namespace tensorcall::core

@@ -1,4 +1,4 @@
-#include "training/sync/destination.h"
+#include "training/sync/pull_target.h"
 
 #include <algorithm>
 
@@ -11,13 +11,13 @@ std::pair<std::size_t, std::size_t> block_of(const Landing& landing) noexcept {
 
 }  // namespace
 
-Destination::Destination(const TensorDict& model, Listings listings, std::vector<Landing> landings)
+PullTarget::PullTarget(const TensorDict& model, Listings listings, std::vector<Landing> landings)
     : model_(model), listings_(std::move(listings)), landings_(std::move(landings)), weights_(model) {
   if (!std::ranges::is_sorted(landings_, {}, block_of)) std::ranges::stable_sort(landings_, {}, block_of);
   for (const Landing& landing : landings_) bytes_ += weights_.size_of(landing.place);
 }
 
-std::vector<Relay::Address> Destination::addresses(const FetchedBlocks& pending) const {
+std::vector<Relay::Address> PullTarget::addresses(const FetchedBlocks& pending) const {
   std::vector<Relay::Address> addresses;
   for (const auto& [source, block, place] : landings_) {
     const Tensor& tensor = weights_.tensor(place);
@@ -31,7 +31,7 @@ std::vector<Relay::Address> Destination::addresses(const FetchedBlocks& pending)
   return addresses;
 }
 
-bool Destination::hand_to(Relay& relay, const FetchedBlocks& pending) const {
+bool PullTarget::hand_to(Relay& relay, const FetchedBlocks& pending) const {
   if (relay.set_addresses(addresses(pending))) return true;
   if (!model_.accelerator || !relay.device_seed().is_allowed()) return false;
   DeviceSeed::Addresses places;
@@ -43,7 +43,7 @@ bool Destination::hand_to(Relay& relay, const FetchedBlocks& pending) const {
   return relay.device_seed().offer(model_, std::move(places));
 }
 
-std::span<const Need> Destination::needs(Contents contents) {
+std::span<const Need> PullTarget::needs(Contents contents) {
   using Kind = Listing::Origin::Kind;
   const auto is_worth_reading = [&](const Landing& landing) {
     return contents == Contents::anything ||
@@ -76,7 +76,7 @@ std::span<const Need> Destination::needs(Contents contents) {
   return needs_;
 }
 
-void Destination::write(std::span<const Need> needs, std::span<const Encoded> data) {
+void PullTarget::write(std::span<const Need> needs, std::span<const EncodedBlock> data) {
   std::vector<Weights::Write> writes;
   for (std::size_t i = 0; i != needs.size(); ++i) {
     for (const Place* place : needs[i].places) writes.push_back({place, &data[i]});
@@ -84,7 +84,7 @@ void Destination::write(std::span<const Need> needs, std::span<const Encoded> da
   weights_.write(std::move(writes));
 }
 
-bool Destination::copy_from(Destination& other) {
+bool PullTarget::copy_from(PullTarget& other) {
   // So many bytes at a time let an accelerator take many small tensors at once.
   constexpr std::size_t kAtOnce = 4 << 20;
   const auto find = [&](const Need& need) {
@@ -101,7 +101,7 @@ bool Destination::copy_from(Destination& other) {
     for (std::size_t size = 0; places.size() != rest.size() && size < kAtOnce;
          size += rest[places.size() - 1].size)
       places.push_back(find(rest[places.size()]));
-    std::vector<Encoded> data;
+    std::vector<EncodedBlock> data;
     other.weights_.read(places, [&](std::size_t i, std::span<const std::byte> bytes) {
       const bool is_in_place = other.weights_.tensor(*places[i]).device().is_cpu() &&
                                !run_of(other.weights_.tensor(*places[i]), places[i]->box).empty();

@@ -21,16 +21,16 @@ struct Need {
 };
 
 // By source and block.
-using FetchedBlocks = std::map<std::pair<std::size_t, std::size_t>, Encoded>;
+using FetchedBlocks = std::map<std::pair<std::size_t, std::size_t>, EncodedBlock>;
 
-class Destination {
+class PullTarget {
  public:
   // What the tensors are likely to hold, which says where reading them is worth its time. Nothing that they
   // are not seen to hold is relied on.
   enum class Contents : std::uint8_t { nothing, last_version, anything };
 
   // The model must outlive this.
-  Destination(const TensorDict& model, Listings listings, std::vector<Landing> landings);
+  PullTarget(const TensorDict& model, Listings listings, std::vector<Landing> landings);
 
   std::size_t bytes() const noexcept { return bytes_; }
   // Of the blocks that lie in one piece. Empty unless all of it is in host memory.
@@ -41,9 +41,9 @@ class Destination {
   // Finds what the tensors lack, in the order of the sources and blocks. That lasts until the next call.
   std::span<const Need> needs(Contents contents);
   // These go by pairs.
-  void write(std::span<const Need> needs, std::span<const Encoded> data);
+  void write(std::span<const Need> needs, std::span<const EncodedBlock> data);
   // From one with the same listings, as far as that has the blocks. Returns whether it has all.
-  bool copy_from(Destination& other);
+  bool copy_from(PullTarget& other);
 
  private:
   const TensorDict& model_;

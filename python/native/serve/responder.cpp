@@ -1,4 +1,4 @@
-#include "python/native/serve/answer.h"
+#include "python/native/serve/responder.h"
 
 #include "python/native/errors.h"
 #include "python/native/serve/thread_modes.h"
@@ -32,7 +32,7 @@ void drop_surviving(nb::handle tuple) noexcept {
 }
 
 // A shutdown waits for no client's call.
-Answer::Answer(detail::Invocation& invocation, const Host& host)
+Responder::Responder(detail::Invocation& invocation, const Host& host)
     : state_{detail::Ref<detail::Invocation>::to(invocation)},
       classes_(nb::borrow(host.receiver.classes)),
       wakeups_(host.wakeups) {
@@ -42,15 +42,15 @@ Answer::Answer(detail::Invocation& invocation, const Host& host)
 }
 
 // A ServedCall may keep the invocation, so the core would not notice that nothing can answer it any more.
-Answer::~Answer() {
+Responder::~Responder() {
   send({.text = "the handler was dropped before it answered", .type_name = "tensorcall.UsageError"});
 }
 
-void Answer::capture(nb::handle result) {
+void Responder::capture(nb::handle result) {
   if (take(result)) captured_->park();
 }
 
-void Answer::reply(nb::handle result, nb::handle variables) {
+void Responder::reply(nb::handle result, nb::handle variables) {
   drop_surviving(variables);
   take(result);
   drop(variables, [](PyObject*) { return true; });
@@ -63,56 +63,58 @@ void Answer::reply(nb::handle result, nb::handle variables) {
   reply->send_without_waiting(detail::make_task([state = std::move(state_)]() mutable { state.end(); }));
 }
 
-void Answer::run_on_loop(rpc::ThreadId thread) {
+void Responder::run_on_loop(rpc::ThreadId thread) {
   state_.answer().listed().marks.loop.set(thread);
   is_on_loop_ = true;
   state_.answer().keep_credit();
 }
 
-void Answer::fail(nb::handle type_name, nb::handle text, nb::handle traceback) {
+void Responder::fail(nb::handle type_name, nb::handle text, nb::handle traceback) {
   send({Failure::Kind::exception, from_message(text), from_message(type_name), from_message(traceback)});
 }
 
-void Answer::refuse_arguments(nb::handle text) { send({Failure::Kind::wrong_arguments, from_message(text)}); }
+void Responder::refuse_arguments(nb::handle text) {
+  send({Failure::Kind::wrong_arguments, from_message(text)});
+}
 
-bool Answer::begin_stream() {
+bool Responder::begin_stream() {
   const Unlocked unlocked;
   return state_.answer().begin_stream();
 }
 
-detail::AfterItem Answer::send_item(nb::handle item) {
+detail::AfterItem Responder::send_item(nb::handle item) {
   return is_open() ? Reply(state_.answer(), item, classes_, false).send_as_item() : detail::AfterItem::stop;
 }
 
-void Answer::pause(nb::object on_resume) {
+void Responder::pause(nb::object on_resume) {
   auto task = waking(std::move(on_resume));
   const Unlocked unlocked;
   state_.answer().pause(std::move(task));
 }
 
-void Answer::when_closed(nb::object callback) {
+void Responder::when_closed(nb::object callback) {
   auto task = waking(std::move(callback));
   const Unlocked unlocked;
   state_.answer().items->when_closed(std::move(task));
 }
 
-void Answer::begin_step() const {
+void Responder::begin_step() const {
   if (!is_traced()) return;
   state_.answer().link().tracer()->open(
       this, {.category = core::Category::computing, .name = state_.answer().function_name()});
 }
 
-void Answer::end_step(const nb::args& /*exception*/) const noexcept {
+void Responder::end_step(const nb::args& /*exception*/) const noexcept {
   if (is_traced()) state_.answer().link().tracer()->close(this);
 }
 
-bool Answer::take(nb::handle result) {
+bool Responder::take(nb::handle result) {
   if (!is_open() || captured_) return false;
   captured_ = std::make_unique<Reply>(state_.answer(), result, classes_, false);
   return true;
 }
 
-std::unique_ptr<detail::Task> Answer::waking(nb::object callback) const {
+std::unique_ptr<detail::Task> Responder::waking(nb::object callback) const {
   auto call = detail::make_task([function = Held(std::move(callback))]() mutable {
     call_back(std::move(function), [] { return nb::tuple(); });
   });
@@ -120,12 +122,12 @@ std::unique_ptr<detail::Task> Answer::waking(nb::object callback) const {
       [wakeups = wakeups_, call = std::move(call)]() mutable { wakeups->post(std::move(call)); });
 }
 
-void Answer::send(Failure failure) {
+void Responder::send(Failure failure) {
   if (is_open()) python::fail(*state_.invocation, std::move(failure));
   end();
 }
 
-void Answer::end() noexcept {
+void Responder::end() noexcept {
   if (!is_open()) {
     std::ignore = std::pair(state_.invocation.leak(), state_.unfinished.release());
     return;
@@ -134,32 +136,33 @@ void Answer::end() noexcept {
   state_.end();
 }
 
-void Answer::State::end() noexcept {
+void Responder::State::end() noexcept {
   answer().free_credit();
   invocation = {};
   unfinished.reset();
 }
 
-void bind_answer(nb::module_& module) {
+void bind_responder(nb::module_& module) {
   module.attr("GO_ON") = static_cast<int>(detail::AfterItem::go_on);
   module.attr("PAUSE") = static_cast<int>(detail::AfterItem::pause);
-  nb::class_<Answer>(module, "Answer")
-      .def("capture", &Answer::capture, "result"_a.none())
-      .def("reply", &Answer::reply, "result"_a.none(), "variables"_a = nb::tuple())
-      .def("run_on_loop", &Answer::run_on_loop, "thread"_a = 0)
-      .def_prop_ro("key", &Answer::key)
+  nb::class_<Responder>(module, "Responder")
+      .def("capture", &Responder::capture, "result"_a.none())
+      .def("reply", &Responder::reply, "result"_a.none(), "variables"_a = nb::tuple())
+      .def("run_on_loop", &Responder::run_on_loop, "thread"_a = 0)
+      .def_prop_ro("key", &Responder::key)
       .def(
-          "send_item", [](Answer& self, nb::handle item) { return static_cast<int>(self.send_item(item)); },
+          "send_item",
+          [](Responder& self, nb::handle item) { return static_cast<int>(self.send_item(item)); },
           "item"_a.none())
-      .def("begin_stream", &Answer::begin_stream)
-      .def_prop_ro("is_for_stream", &Answer::is_for_stream)
-      .def("pause", &Answer::pause)
-      .def("when_closed", &Answer::when_closed)
-      .def_prop_ro("is_traced", &Answer::is_traced)
-      .def("__enter__", &Answer::begin_step)
-      .def("__exit__", &Answer::end_step)
-      .def("fail", &Answer::fail)
-      .def("refuse_arguments", &Answer::refuse_arguments);
+      .def("begin_stream", &Responder::begin_stream)
+      .def_prop_ro("is_for_stream", &Responder::is_for_stream)
+      .def("pause", &Responder::pause)
+      .def("when_closed", &Responder::when_closed)
+      .def_prop_ro("is_traced", &Responder::is_traced)
+      .def("__enter__", &Responder::begin_step)
+      .def("__exit__", &Responder::end_step)
+      .def("fail", &Responder::fail)
+      .def("refuse_arguments", &Responder::refuse_arguments);
 }
 
 }  // namespace tensorcall::python

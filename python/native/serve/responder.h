@@ -24,12 +24,12 @@ void fail(detail::Invocation& invocation, rpc::Failure failure);
 // the result, it may then be found to be their only holder.
 void drop_surviving(nb::handle tuple) noexcept;
 
-class Answer {
+class Responder {
  public:
-  Answer(detail::Invocation& invocation, const Host& host);
-  Answer(Answer&&) noexcept = default;
-  Answer& operator=(Answer&&) = delete;
-  ~Answer();
+  Responder(detail::Invocation& invocation, const Host& host);
+  Responder(Responder&&) noexcept = default;
+  Responder& operator=(Responder&&) = delete;
+  ~Responder();
 
   // Takes what the result holds now. A later `reply` sends that, whatever it is given.
   void capture(nb::handle result);
@@ -80,6 +80,6 @@ class Answer {
   std::unique_ptr<Reply> captured_;
 };
 
-void bind_answer(nb::module_& module);
+void bind_responder(nb::module_& module);
 
 }  // namespace tensorcall::python

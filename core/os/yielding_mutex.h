@@ -6,9 +6,8 @@
 #include <cstdint>
 
 #include "core/os/futex.h"
-#include "rpc/progress/spin_policy.h"
 
-namespace tensorcall::rpc {
+namespace tensorcall::core {
 
 class YieldingMutex {
  public:
@@ -30,7 +29,7 @@ class YieldingMutex {
   bool wanted() const noexcept { return state_.load(std::memory_order_relaxed) != kHeld; }
 
   void unlock() noexcept {
-    if (state_.fetch_sub(kHeld, std::memory_order_release) != kHeld) core::futex_wake(state_, 1);
+    if (state_.fetch_sub(kHeld, std::memory_order_release) != kHeld) futex_wake(state_, 1);
   }
 
  private:
@@ -48,7 +47,7 @@ class YieldingMutex {
       } else if (attempt < 100) {
         relax_cpu();
       } else {
-        core::futex_wait(state_, state);
+        futex_wait(state_, state);
       }
     }
   }
@@ -56,4 +55,4 @@ class YieldingMutex {
   std::atomic<std::uint32_t> state_{0};
 };
 
-}  // namespace tensorcall::rpc
+}  // namespace tensorcall::core

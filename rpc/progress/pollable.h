@@ -9,7 +9,7 @@ namespace tensorcall::rpc {
 
 class ConnectionSleep;
 
-class Source {
+class Pollable {
  public:
   enum class Cause : std::uint8_t {
     // Its owner is spinning, and will be back. Only such a turn may be skipped.
@@ -23,7 +23,7 @@ class Source {
   // The last of these that a poll came across.
   enum class Found : std::uint8_t { nothing, replies, requests, bulk };
 
-  virtual ~Source() = default;
+  virtual ~Pollable() = default;
 
   virtual Found poll(Cause cause) noexcept = 0;
 

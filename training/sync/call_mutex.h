@@ -8,7 +8,7 @@
 
 namespace tensorcall::training {
 
-class Turn {
+class CallMutex {
  public:
   // These throw CancelledError if the thread is interrupted.
   void lock() { try_lock_for(kNoTimeout); }
