@@ -1,6 +1,7 @@
 tensorcall_layer(rpc
   SOURCES
     engine.cpp
+    pending.cpp
     client/backlog.cpp
     client/borrowed_memory.cpp
     client/call.cpp
@@ -20,7 +21,6 @@ tensorcall_layer(rpc
     message/give_check.cpp
     message/size_limits.cpp
     progress/connection_sleep.cpp
-    progress/pending.cpp
     progress/poll_set.cpp
     progress/polled_connection.cpp
     progress/poller.cpp
