@@ -202,10 +202,17 @@ detail::AfterItem Answer::fail_item(Failure failure) noexcept {
   return detail::AfterItem::stop;
 }
 
-// What waits for a slow consumer holds nothing that another call needs.
+// What waits for a slow consumer holds nothing that another call needs. A generator that the task resumes is
+// still this call's handler, so that its blocking calls keep their deadline and may come back to its object.
 void Answer::pause(std::unique_ptr<Task> resume) noexcept {
   free_credit();
   release_turns();
+  if (!resume->only_posts_others()) {
+    resume = detail::make_task([self = detail::Ref<Answer>::to(*this), generator = std::move(resume)] {
+      const Serving serving(*self);
+      generator->run();
+    });
+  }
   items->when_room(
       make_trigger([self = detail::Ref<Answer>::to(*this), resume = std::move(resume)]() mutable {
         Engine& engine = self->link().engine();

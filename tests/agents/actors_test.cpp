@@ -213,6 +213,35 @@ TEST_P(Actors, ABlockingChainOfCallsMayComeBackToItsObject) {
   EXPECT_EQ(depth, 4);
 }
 
+struct Counter {
+  int next() { return ++count; }
+  Generator<int> numbers(Actor<void> self, int last) const {
+    for (int number = 0; number != last;) co_yield number = owner.load()->call<int>(self, "next");
+  }
+
+  int count = 0;
+  static inline std::atomic<Agent*> owner;
+};
+
+TEST_P(Actors, AGeneratorMayCallItsObjectAfterItHasPaused) {
+  Cluster group(2, GetParam());
+  Counter::owner = &group[1];
+  group[1].serve_class<Counter>("Counter", {}, Method<&Counter::next>{"next"},
+                                Method<&Counter::numbers>{"numbers"});
+  const auto counter = group[0].create(1, "Counter");
+  Stream<int> numbers = group[0].stream<int>(counter, "numbers", counter, 40);
+  // It pauses when it is 16 items ahead.
+  ASSERT_TRUE(eventually([&] {
+    const AgentStats stats = group[1].stats();
+    const auto next = stats.functions.find("next");
+    return next != stats.functions.end() && next->second.served.calls == 16 &&
+           stats.running_handlers + stats.waiting_handlers == 0;
+  }));
+  int expected = 0;
+  for (const int number : numbers) EXPECT_EQ(number, ++expected);
+  EXPECT_EQ(expected, 40);
+}
+
 TEST_P(Actors, ClassesShareANameAndOnlyServedMethodsAreReached) {
   Cluster group(2, GetParam());
   serve_accounts(group[1]);
