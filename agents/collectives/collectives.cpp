@@ -97,9 +97,7 @@ class Collectives::Exchange {
     return caller_.call_async(rank, function, ticket_.series, number_, collective_.what);
   }
 
-  Duration time_left() const noexcept {
-    return deadline_ == core::kNever ? kNoTimeout : deadline_ - core::Clock::now();
-  }
+  Duration time_left() const noexcept { return core::time_until(deadline_); }
 
   void await_number() {
     while (true) {

@@ -64,8 +64,7 @@ bool Download::is_silent(std::size_t attempt) {
 void Download::follow_next(std::size_t attempt, const std::string& reason) try {
   const std::optional<std::size_t> first = copy_->first_missing();
   if (!first) return;
-  const Duration left =
-      request_.deadline == core::kNever ? kNoTimeout : request_.deadline - core::Clock::now();
+  const Duration left = core::time_until(request_.deadline);
   if (left <= Duration::zero())
     return fail(
         {rpc::Failure::Kind::timed_out, "it timed out before its arguments had arrived, and did not run"});

@@ -29,6 +29,11 @@ inline Time after(Duration timeout, Time now = Clock::now()) noexcept {
   return timeout >= kNever - now ? kNever : now + timeout;
 }
 
+// The inverse of `after`. It is negative once the deadline has passed.
+inline Duration time_until(Time deadline, Time now = Clock::now()) noexcept {
+  return deadline == kNever ? kNoTimeout : deadline - now;
+}
+
 // Several times cheaper than Clock::now(), and behind it by up to kCoarseLag.
 inline constexpr Duration kCoarseLag = std::chrono::milliseconds(10);
 inline Time coarse_now() noexcept { return read_clock(CLOCK_MONOTONIC_COARSE); }

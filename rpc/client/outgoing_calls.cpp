@@ -12,6 +12,7 @@
 #include "rpc/engine.h"
 #include "rpc/link/link.h"
 #include "rpc/link/waiter.h"
+#include "rpc/message/deadline.h"
 #include "transport/outgoing.h"
 
 namespace tensorcall::rpc {
@@ -281,10 +282,7 @@ bool OutgoingCalls::fails_peers_limits(Call& call) {
   assert(call.id == 0 && !call.ready());
   if (fails_peers_limits(call)) return;
   call.frame.ticket = call.preamble.id = call.id = ++last_id_;
-  if (call.timeout != kNoTimeout) {
-    const auto microseconds = std::chrono::duration_cast<std::chrono::microseconds>(remaining).count();
-    call.preamble.remaining_us = static_cast<std::uint64_t>(std::max<std::int64_t>(microseconds, 1));
-  }
+  set_time_left(call.preamble, call.timeout == kNoTimeout ? kNoTimeout : remaining);
   backlog_.on_dispatch(call);
   in_flight_.add(call);
   account_.spend(call.charge);
@@ -301,7 +299,7 @@ bool OutgoingCalls::fails_peers_limits(Call& call) {
 void OutgoingCalls::dispatch_from_backlog(Call& call, core::Time now) {
   const Ref<Call> taken = backlog_.take(call);
   if (link_.tracer() != nullptr) link_.stats().trace_backlog(call, now);
-  dispatch(call, call.deadline - now);
+  dispatch(call, core::time_until(call.deadline, now));
   if (!call.frame.parts.empty()) link_.after_unlock().frames.push_back(std::move(call.frame));
 }
 

@@ -65,7 +65,7 @@ bool RetriedCall::wait(Duration timeout) {
   const Ref<Call> current = attempt_;
   lock.unlock();
   if (current) current->wait(timeout);
-  return sleep(until == core::kNever ? kNoTimeout : until - core::Clock::now());
+  return sleep(core::time_until(until));
 }
 
 void RetriedCall::abandon() noexcept {
@@ -93,7 +93,7 @@ void RetriedCall::attempt() {
   Lock lock(mutex_);
   if (!unfinished_) return;
   const bool is_first = attempts_++ == 0;
-  const Duration left = deadline == core::kNever ? kNoTimeout : deadline - core::Clock::now();
+  const Duration left = core::time_until(deadline);
   if (!is_first && (link->engine().closing() || left <= Duration::zero())) return end(lock, error_);
   const auto next = attempt_ = detail::make_ref<Call>(is_first ? link : find_link_(), function);
   next->preamble = request_.preamble;

@@ -25,7 +25,7 @@ void Waiter::begin() noexcept {
   while (next == Next::spin || next == Next::block) next = next == Next::spin ? spin() : block();
   if (next == Next::end) return true;
   link_.locked([&] { link_.ownership().release(caller_); });
-  return result_.sleep(deadline_ == core::kNever ? kNoTimeout : deadline_ - core::Clock::now());
+  return result_.sleep(core::time_until(deadline_));
 }
 
 // It polls once more after a yield, however long that has taken, since the peer has probably had the core.

@@ -4,6 +4,7 @@
 
 #include "core/values/own_views.h"
 #include "rpc/engine.h"
+#include "rpc/message/deadline.h"
 #include "rpc/message/give_check.h"
 #include "rpc/message/size_limits.h"
 #include "rpc/stream/item_window.h"
@@ -24,10 +25,7 @@ thread_local constinit Answer* being_served = nullptr;
 
 // The caller keeps the exact deadline. This one may be late, so that the caller is the first to see it pass.
 core::Time deadline_of(const serde::Preamble& preamble, core::Time coarse_now) noexcept {
-  constexpr std::uint64_t kLongest =
-      std::chrono::duration_cast<std::chrono::microseconds>(kNoTimeout).count();
-  if (preamble.remaining_us == 0 || preamble.remaining_us >= kLongest) return core::kNever;
-  return core::after(std::chrono::microseconds(preamble.remaining_us), coarse_now + core::kCoarseLag);
+  return core::after(time_left_in(preamble), coarse_now + core::kCoarseLag);
 }
 
 bool is_for_stream(const serde::Preamble& preamble) noexcept {
@@ -283,7 +281,7 @@ void Answer::refuse(const Failure& failure) noexcept {
 }
 
 Duration Answer::remaining() const noexcept {
-  return deadline_ == core::kNever ? kNoTimeout : std::max(deadline_ - core::Clock::now(), Duration::zero());
+  return std::max(core::time_until(deadline_), Duration::zero());
 }
 
 int Answer::caller() const noexcept { return link_->peer_rank(); }

@@ -5,6 +5,7 @@
 #include <fmt/core.h>
 
 #include "rpc/engine.h"
+#include "rpc/message/deadline.h"
 
 namespace tensorcall::rpc {
 
@@ -76,9 +77,9 @@ class Batcher::GroupAnswer final : public Answer {
     Duration latest{};
     for (const auto& call : calls)
       latest = std::max(latest, call->is_one_way() ? kNoTimeout : call->remaining());
-    const auto microseconds = std::chrono::ceil<std::chrono::microseconds>(std::min(latest, kNoTimeout / 2));
-    return {.function = calls[0]->function_id(),
-            .remaining_us = latest == kNoTimeout ? 0 : static_cast<std::uint64_t>(microseconds.count()) + 1};
+    serde::Preamble preamble{.function = calls[0]->function_id()};
+    set_time_left(preamble, latest);
+    return preamble;
   }
 
   template <class Each>

@@ -1,8 +1,7 @@
 #include "rpc/server/relayed_requests.h"
 
-#include <algorithm>
-
 #include "rpc/engine.h"
+#include "rpc/message/deadline.h"
 #include "serde/bytes/byte_io.h"
 
 namespace tensorcall::rpc {
@@ -21,10 +20,7 @@ void RelayedRequests::complete(std::uint64_t id, Frame::Parts parts) noexcept {
     frame.parts = std::move(parts);
     preamble.flags &= ~serde::Preamble::kRelayed;
     preamble.body_bytes = frame.size() - sizeof preamble - preamble.extension_bytes;
-    if (deadline != core::kNever) {
-      const auto left = std::chrono::ceil<std::chrono::microseconds>(deadline - core::Clock::now());
-      preamble.remaining_us = static_cast<std::uint64_t>(std::max<std::int64_t>(left.count(), 1));
-    }
+    set_time_left(preamble, core::time_until(deadline));
     link_.incoming().on_request(preamble, frame);
   });
 }
@@ -46,12 +42,8 @@ void RelayedRequests::on_request(const serde::Preamble& preamble, Frame& frame) 
       waiting_.contains(preamble.id) || !engine.fetch_relayed()) {
     serde::refuse("the peer sent a malformed relayed request");
   }
-  constexpr std::uint64_t kLongest = std::chrono::floor<std::chrono::microseconds>(kNoTimeout).count();
-  const bool has_deadline = preamble.remaining_us != 0 && preamble.remaining_us < kLongest;
-  RelayedRequest request{
-      link_.shared_from_this(), preamble.id,
-      has_deadline ? core::after(std::chrono::microseconds(preamble.remaining_us)) : core::kNever,
-      frame.head.size(), frame.parts[0].buffer};
+  RelayedRequest request{link_.shared_from_this(), preamble.id, core::after(time_left_in(preamble)),
+                         frame.head.size(), frame.parts[0].buffer};
   const auto bytes = serde::Cursor(request.manifest.bytes()).read<std::uint64_t>();
   frame.parts.clear();
   const std::uint64_t charge = charge_for(frame) + bytes;
