@@ -1,5 +1,7 @@
 #include "rpc/server/answer.h"
 
+#include <cassert>
+
 #include <fmt/core.h>
 
 #include "core/values/own_views.h"
@@ -93,7 +95,10 @@ HandlerMarks::Blocked::Blocked(Stage stage, std::uint64_t other) noexcept {
     Answer::refuse(Failure::from(
         std::make_exception_ptr(UsageError("the handler dropped its Responder without answering"))));
   on_answered();
-  if (is_listed_one_way_ && !lineage().forked()) link_->incoming().unlist(*this);
+  if (lineage().forked()) return;
+  if (is_listed_one_way_) link_->incoming().unlist(*this);
+  assert(!turns.is_waiting && !turns.holds_function && !turns.holds_object);
+  assert((credit_ == 0 && position == nullptr) || link_->closed() || link_->engine().closing());
 }
 
 Answer* Answer::on_this_thread() noexcept { return being_served; }

@@ -1,6 +1,7 @@
 #include "rpc/server/incoming_calls.h"
 
 #include <algorithm>
+#include <cassert>
 
 #include "rpc/engine.h"
 #include "rpc/link/link.h"
@@ -16,6 +17,7 @@ void put_in_list(Answer& call, Answer*& first) noexcept {
 
 void take_from_list(Answer& call) noexcept {
   if (call.listed_at == nullptr) return;
+  assert(call.is_one_way() && *call.listed_at == &call);
   if (call.next != nullptr) call.next->listed_at = call.listed_at;
   *std::exchange(call.listed_at, nullptr) = call.next;
 }
@@ -39,6 +41,7 @@ IncomingCalls::IncomingCalls(Link& link, std::uint64_t credit_bytes)
                        });
   link_.locked([&] {
     const Answer* awaited = unanswered_.take(preamble.id);
+    assert(call.is_answered() && awaited == (call.is_one_way() ? nullptr : &call));
     const std::size_t buffers = frame.buffer_count();
     if (call.items) preamble.function = call.items->finish();
     if (!link_.connection()) return LinkStats::on_answer(call, preamble, buffers);

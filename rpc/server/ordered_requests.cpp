@@ -1,5 +1,7 @@
 #include "rpc/server/ordered_requests.h"
 
+#include <cassert>
+
 #include "rpc/engine.h"
 
 namespace tensorcall::rpc {
@@ -29,6 +31,7 @@ void OrderedRequests::release_overtakers() {
 }
 
 void OrderedRequests::line_up(std::unique_ptr<Request> request) {
+  assert(request->answer().position == nullptr && !arrivals_.has_gap_before(request->answer().id));
   if (!request->is_ordered() || request->is_internal() || request->skips_lines())
     return Request::schedule(std::move(request));
   auto* position = request->answer().position = new LinePosition{.lines = request->lines()};
@@ -62,6 +65,7 @@ void OrderedRequests::schedule_with_subject(std::unique_ptr<Request> request) {
 // One that is cancelled may leave from the middle.
 void OrderedRequests::on_start(Request& request) {
   const std::unique_ptr<LinePosition> position(std::exchange(request.answer().position, nullptr));
+  assert(!position->request && (position->is_first() || request.answer().cancelled()));
   for (std::size_t i = 0; i != last_.size(); ++i) {
     LinePosition* const previous = position->previous[i];
     if (previous != nullptr) previous->next[i] = position->next[i];

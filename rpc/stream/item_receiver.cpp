@@ -1,5 +1,7 @@
 #include "rpc/stream/item_receiver.h"
 
+#include <cassert>
+
 #include <fmt/core.h>
 
 #include "rpc/engine.h"
@@ -103,6 +105,7 @@ void ItemReceiver::on_item(const serde::Preamble& preamble, Frame& frame,
   }
   ready_.push_back({preamble, std::move(frame), std::move(refs)});
   while (auto next = early_.extract(taken_ + ready_.size())) ready_.push_back(std::move(next.mapped()));
+  assert(early_.empty() || early_.begin()->first > taken_ + ready_.size());
   wake();
 }
 

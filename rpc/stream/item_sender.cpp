@@ -1,5 +1,7 @@
 #include "rpc/stream/item_sender.h"
 
+#include <cassert>
+
 #include "rpc/engine.h"
 #include "rpc/stream/item_window.h"
 #include "transport/outgoing.h"
@@ -31,6 +33,7 @@ detail::AfterItem ItemSender::send(Encoded& item) {
   auto next = detail::AfterItem::stop;
   link_.locked([&] {
     if (is_closed_ || !link_.connection()) return;
+    assert(has_begun_ && taken_ + ahead_.size() == sent_ + held_.size());
     item.preamble.kind = serde::Kind::item;
     item.preamble.id = answer_.id;
     item.preamble.function = taken_ + ahead_.size();
@@ -87,6 +90,7 @@ bool ItemSender::is_forgotten() noexcept {
 
 std::uint64_t ItemSender::finish() {
   link_.incoming().open_streams -= has_begun_ ? 1 : 0;
+  assert(link_.incoming().open_streams >= 0);
   if (link_.connection()) flush(true);
   for (std::unique_ptr<Task>* trigger : {&on_room_, &on_closed_}) {
     if (*trigger) link_.after_unlock().tasks.push_back(std::move(*trigger));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cassert>
 #include <cstring>
 #include <utility>
 
@@ -138,6 +139,8 @@ std::size_t RingWriter::write_records(std::span<const iovec> spans) {
 // The reader polls the first line, and takes it back between any two stores that are not close together. So
 // that line is written last, in one go.
 void RingWriter::publish(const std::byte* first_line, std::size_t size, std::uint64_t flags) noexcept {
+  assert(footprint(size) <= until_wrap(position_) &&
+         position_ + footprint(size) - released_ <= Ring::kCapacity);
   RecordHeader& header = header_at(ring_, position_);
   std::memcpy(bytes_of(header), first_line, sizeof(FirstLine));
   header.size.store(size | flags, std::memory_order_relaxed);

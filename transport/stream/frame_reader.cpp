@@ -1,6 +1,7 @@
 #include "transport/stream/frame_reader.h"
 
 #include <algorithm>
+#include <cassert>
 #include <cstring>
 #include <limits>
 
@@ -197,6 +198,7 @@ void FrameReader::allocate(Frame& frame, const ChunkHeader& header, const std::b
 // Reads the rest of the current chunk into `target`, unless that is null, and what follows into the staging
 // area.
 [[gnu::hot]] bool FrameReader::read_stream(Incoming* target) {
+  assert(begin_ <= end_ && end_ <= staging_.size());
   const std::size_t kept = staged();
   if (const std::size_t capacity = std::max(needed_, kStaging); capacity != staging_.size()) {
     const Buffer old = std::exchange(staging_, Buffer::allocate(capacity));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cassert>
 #include <cstring>
 
 namespace tensorcall::transport {
@@ -198,6 +199,7 @@ bool FrameWriter::write_batch() {
 
 // A batch takes from both queues, so neither starves the other.
 void FrameWriter::start_batch() {
+  assert(batch_.empty() && !batch_uses_front_);
   batch_bytes_.clear();
   if (!aborted_.empty() && (large_.empty() || !large_.front().opened)) {
     queued_.append(aborted_);
