@@ -51,6 +51,7 @@ tensorcall_layer(transport
     shm/slab_pool.cpp
     stream/frame_reader.cpp
     stream/frame_writer.cpp
+    tcp/packed_spans.cpp
     tcp/tcp_socket.cpp
     tcp/tcp_transport.cpp
     tcp/tls_connection.cpp

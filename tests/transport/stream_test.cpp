@@ -1,11 +1,13 @@
 // The frame writer and reader, over a stream that moves a few bytes at a time.
 #include <cstring>
 #include <limits>
+#include <numeric>
 #include <random>
 
 #include "tests/transport/conformance.h"
 #include "transport/stream/frame_reader.h"
 #include "transport/stream/frame_writer.h"
+#include "transport/tcp/packed_spans.h"
 
 namespace tensorcall::transport {
 namespace {
@@ -180,6 +182,37 @@ TEST(Stream, DamageGivesFramesOrAnErrorAndNothingWorse) {
     } catch (const SerializationError&) {
     }
     for (const Frame& frame : stream.received) EXPECT_LE(frame.size(), kKiB);
+  }
+}
+
+TEST(Stream, PackedRangesCarryTheSameBytesWhereverAReadEnds) {
+  std::vector<std::string> sent;
+  for (std::size_t i = 0; i != 60; ++i)
+    sent.emplace_back(i % 20 == 7 ? 600 : 1 + i, static_cast<char>('0' + i));
+  const auto spans_of = [](std::vector<std::string>& ranges) {
+    std::vector<iovec> spans;
+    spans.reserve(ranges.size());
+    for (std::string& range : ranges) spans.push_back({range.data(), range.size()});
+    return spans;
+  };
+  const auto joined = [](const std::vector<std::string>& ranges) {
+    return std::accumulate(ranges.begin(), ranges.end(), std::string());
+  };
+  PackedSpans packed;
+  Trickle whole;
+  const std::span<const iovec> written = packed.for_writing(spans_of(sent));
+  EXPECT_EQ(written.size(), 7U);
+  whole.write(written);
+  ASSERT_EQ(whole.bytes, joined(sent));
+
+  for (std::size_t size = 1; size <= whole.bytes.size(); ++size) {
+    std::vector<std::string> received = sent;
+    for (std::string& range : received) range.assign(range.size(), '-');
+    const std::vector<iovec> spans = spans_of(received);
+    Trickle part;
+    part.bytes = whole.bytes.substr(0, size);
+    packed.scatter(spans, part.read(packed.for_reading(spans)));
+    ASSERT_EQ(joined(received), part.bytes + std::string(whole.bytes.size() - size, '-'));
   }
 }
 

@@ -36,7 +36,10 @@ class TcpConnection final : public Connection {
     socket_.on_ready();
     reader_.expect_bytes();
   }
-  void trim() override { writer_.trim(); }
+  void trim() override {
+    writer_.trim();
+    socket_.trim();
+  }
   Traffic traffic() const override { return {writer_.bytes_written(), reader_.bytes_read()}; }
   std::string local_host() const override { return socket_.local_host(); }
   std::string remote_host() const override { return socket_.remote_host(); }

@@ -6,7 +6,6 @@
 #include <sys/socket.h>
 
 #include <array>
-#include <climits>
 
 #include "core/os/event_loop.h"
 
@@ -14,8 +13,7 @@ namespace tensorcall::transport {
 namespace {
 
 msghdr message_of(std::span<const iovec> spans) {
-  return {.msg_iov = const_cast<iovec*>(spans.data()),
-          .msg_iovlen = std::min<std::size_t>(spans.size(), IOV_MAX)};
+  return {.msg_iov = const_cast<iovec*>(spans.data()), .msg_iovlen = spans.size()};
 }
 
 std::size_t moved(ssize_t result) {
@@ -61,19 +59,25 @@ std::string TcpSocket::remote_host() const { return host_of(socket_, ::getpeerna
 [[gnu::hot]] std::size_t TcpSocket::write(std::span<const iovec> spans) {
   if (spans.size() == 1)
     return moved(::send(socket_.get(), spans[0].iov_base, spans[0].iov_len, MSG_NOSIGNAL));
-  const msghdr message = message_of(spans);
+  const msghdr message = message_of(packed_.for_writing(spans));
   return moved(::sendmsg(socket_.get(), &message, MSG_NOSIGNAL));
 }
 
 [[gnu::hot]] std::size_t TcpSocket::read(std::span<const iovec> spans) {
-  msghdr message = message_of(spans);
   // Polling makes this call over and over, and the plain form is the cheaper one.
-  const ssize_t result = spans.size() == 1 ? ::recv(socket_.get(), spans[0].iov_base, spans[0].iov_len, 0)
-                                           : ::recvmsg(socket_.get(), &message, 0);
+  const ssize_t result =
+      spans.size() == 1 ? ::recv(socket_.get(), spans[0].iov_base, spans[0].iov_len, 0) : read_ranges(spans);
   if (result == 0) throw PeerLostError("the peer closed the connection");
   // Counting only the first range errs on the safe side.
   is_drained_ = result < 0 ? errno == EAGAIN : static_cast<std::size_t>(result) < spans[0].iov_len;
   return moved(result);
+}
+
+ssize_t TcpSocket::read_ranges(std::span<const iovec> spans) {
+  msghdr message = message_of(packed_.for_reading(spans));
+  const ssize_t result = ::recvmsg(socket_.get(), &message, 0);
+  if (result > 0) packed_.scatter(spans, static_cast<std::size_t>(result));
+  return result;
 }
 
 }  // namespace tensorcall::transport
