@@ -59,7 +59,7 @@ DType dtype_for(ElementType type) {
                   type.bits, type.lanes));
 }
 
-bool is_row_major(const Shape& shape, const Shape& strides) noexcept {
+bool is_row_major(Dimensions shape, Dimensions strides) noexcept {
   std::uint64_t expected = 1;
   for (std::size_t i = strides.size(); i-- != 0; expected *= shape[i]) {
     if (static_cast<std::uint64_t>(strides[i]) != expected) return false;
@@ -122,19 +122,19 @@ Wrapper* export_tensor(const Value& tensor, Types types) {
 
 }  // namespace
 
-Value borrow_tensor(nb::object owner, const void* data, DType dtype, const Shape& shape, const Shape& strides,
+Value borrow_tensor(nb::object owner, const void* data, DType dtype, Dimensions shape, Dimensions strides,
                     std::uint8_t traits, Device device) {
   const bool row_major = is_row_major(shape, strides);
-  Value tensor = row_major ? Tensor::view(device, data, dtype, shape)
-                           : Tensor::view(device, data, dtype, shape, strides);
-  // Nothing else has seen the body yet.
-  auto& body = const_cast<detail::TensorBody&>(detail::ValueAccess::tensor(tensor));
-  body.buffer = Buffer(body.buffer.data(), body.buffer.size(), owned_by(std::move(owner)), device);
-  body.traits = traits;
+  const Buffer range = row_major && data != nullptr
+                           ? Buffer::view(data, detail::byte_size(shape, dtype))
+                           : Tensor::view(device, data, dtype, shape, strides).buffer();
+  auto body = detail::make_ref<detail::TensorBody>(
+      Buffer(range.data(), range.size(), owned_by(std::move(owner)), device), dtype, shape,
+      row_major ? Dimensions() : strides, traits);
   // Only its strides tell that an image with one channel, or a 1x1 kernel, is channels-last. So they travel.
-  if (!row_major && body.layout == detail::Layout::contiguous && shape.size() >= 4)
-    body.layout = detail::Layout::permuted;
-  return tensor;
+  if (!row_major && body->layout == detail::Layout::contiguous && shape.size() >= 4)
+    body->layout = detail::Layout::permuted;
+  return detail::ValueAccess::make(Value::Kind::tensor, std::move(body));
 }
 
 Value from_dlpack(nb::handle capsule, nb::object owner, std::uint8_t traits, std::optional<DType> dtype) {

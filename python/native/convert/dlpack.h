@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 
 #include <tensorcall/value.h>
 
@@ -11,8 +12,10 @@
 
 namespace tensorcall::python {
 
+using Dimensions = std::span<const std::int64_t>;
+
 // A tensor of memory that `owner` keeps alive. `data` points to the element at index zero.
-Value borrow_tensor(nb::object owner, const void* data, DType dtype, const Shape& shape, const Shape& strides,
+Value borrow_tensor(nb::object owner, const void* data, DType dtype, Dimensions shape, Dimensions strides,
                     std::uint8_t traits, Device device = {});
 
 // The capsule stays unused, so it owns the memory for as long as it lives. `dtype` replaces the capsule's.

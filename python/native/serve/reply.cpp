@@ -37,25 +37,40 @@ Reply::Reply(rpc::Answer& answer, nb::handle result, nb::handle classes, bool ha
 }
 
 void Reply::take(nb::handle result) {
+  if (Converted* converted = Converted::in(result))
+    return take_with(std::move(converted->snapshot), converted->result);
+  if (!take_if_common(result))
+    take_with(must_copy() ? Snapshot(answer_.link(), result, Py_REFCNT(result.ptr()) != 1) : Snapshot(),
+              result);
+}
+
+bool Reply::take_if_common(nb::handle result) {
   Exposure exposure;
-  Snapshot snapshot;
-  std::optional<Value> value;
-  if (Converted* converted = Converted::in(result)) {
-    snapshot = std::move(converted->snapshot);
-    value = to_value(converted->result, classes_, exposure, snapshot);
-  } else if (value = to_value_if_common(result, classes_, exposure); !value) {
-    exposure = {};
-    if (must_copy()) snapshot = Snapshot(answer_.link(), result, Py_REFCNT(result.ptr()) != 1);
-    value = to_value(result, classes_, exposure, snapshot);
-  }
-  if (!must_copy() || (exposure.is_empty() && snapshot.is_empty())) {
+  std::optional<Value> value = to_value_if_common(result, classes_, exposure);
+  if (!value) return false;
+  if (must_copy() && !exposure.is_empty()) {
+    capture(*value, exposure);
+  } else {
     value_ = std::move(*value);
+  }
+  return true;
+}
+
+void Reply::take_with(Snapshot snapshot, nb::handle result) {
+  Exposure exposure;
+  Value value = to_value(result, classes_, exposure, snapshot);
+  if (!must_copy() || (exposure.is_empty() && snapshot.is_empty())) {
+    value_ = std::move(value);
     return;
   }
   // First too, since memory that has been freed meanwhile must not be read.
   snapshot.require_unwritten();
-  captured_ = answer_.encode(*value, detail::Guard::none);
+  capture(value, exposure);
   snapshot.require_unwritten();
+}
+
+void Reply::capture(const Value& value, const Exposure& exposure) {
+  captured_ = answer_.encode(value, detail::Guard::none);
   exposure.require_unwritten();
 }
 

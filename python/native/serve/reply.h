@@ -29,6 +29,10 @@ class Reply {
   void unless_it_fails(Work work);
   bool must_copy() const noexcept { return !has_turn_ && answer_.wants_result(); }
   void take(nb::handle result);
+  // Returns false for a result that takes Python code to convert, and so needs a snapshot.
+  bool take_if_common(nb::handle result);
+  void take_with(Snapshot snapshot, nb::handle result);
+  void capture(const Value& value, const Exposure& exposure);
   void take_rows(nb::handle result);
   void take(const rpc::Encoded& encoded);
 

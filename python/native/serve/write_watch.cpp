@@ -19,8 +19,6 @@
 namespace tensorcall::python {
 namespace {
 
-using Dimensions = std::span<const std::int64_t>;
-
 // A hash of evenly spaced elements. A write that sweeps the tensor, as an optimizer's does, soon reaches one.
 std::uint64_t sample(const void* data, std::size_t element_bytes, Dimensions shape, Dimensions strides,
                      std::int64_t stride_bytes, bool takes_all = false) noexcept {
