@@ -295,23 +295,37 @@ class Sleepy final : public Pollable {
   std::latch& gate_;
 };
 
-TEST(KeptPlace, OfAResidentIsNoRunningHandlerAndItsTasksAreCounted) {
-  std::vector<std::shared_ptr<Sleepy>> sources(4);
-  std::latch gate(1);
-  const auto poller = std::make_shared<Poller>();
-  const auto scheduler = std::make_shared<Scheduler>(poller, 256);
-  // That allows one spinner, on any machine.
-  scheduler->expect_shared_lock();
-  scheduler->start();
-  for (auto& source : sources) {
-    source = std::make_shared<Sleepy>(*poller, *scheduler, gate);
-    poller->wake(source->token = poller->add(source));
+class Residents : public testing::Test {
+ protected:
+  static constexpr int kPlaces = 24;
+
+  void SetUp() override {
+    // That allows one spinner, on any machine.
+    scheduler->expect_shared_lock();
+    scheduler->start();
+    for (auto& source : sources) {
+      source = std::make_shared<Sleepy>(*poller, *scheduler, gate);
+      poller->wake(source->token = poller->add(source));
+    }
   }
+  void TearDown() override { scheduler->stop(); }
+
+  bool are_all_asleep() const {
+    return std::ranges::all_of(sources, [](const auto& source) { return source->is_slept_on.load(); });
+  }
+
+  std::vector<std::shared_ptr<Sleepy>> sources{4};
+  std::latch gate{1};
+  std::atomic<int> started = 0;
+  const std::shared_ptr<Poller> poller = std::make_shared<Poller>();
+  const std::shared_ptr<Scheduler> scheduler = std::make_shared<Scheduler>(poller, kPlaces);
+};
+
+TEST_F(Residents, AreNoRunningHandlersAndTheirTasksAreCounted) {
   EXPECT_TRUE(comes_true([&] {
     AgentStats stats;
     scheduler->add_to(stats);
-    return stats.running_handlers == 0 &&
-           std::ranges::all_of(sources, [](const auto& source) { return source->is_slept_on.load(); });
+    return stats.running_handlers == 0 && are_all_asleep();
   }));
   gate.count_down();
   std::optional<std::uint64_t> activity;
@@ -319,25 +333,10 @@ TEST(KeptPlace, OfAResidentIsNoRunningHandlerAndItsTasksAreCounted) {
   int posted = 0;
   for (const auto& source : sources) posted += source->posted;
   EXPECT_EQ(activity, posted);
-  scheduler->stop();
 }
 
-TEST(KeptPlace, OfASleepingResidentGoesToATaskThatWantsIt) {
-  constexpr int kPlaces = 24;
-  std::vector<std::shared_ptr<Sleepy>> sources(4);
-  std::latch gate(1);
-  const auto poller = std::make_shared<Poller>();
-  const auto scheduler = std::make_shared<Scheduler>(poller, kPlaces);
-  scheduler->expect_shared_lock();
-  scheduler->start();
-  for (auto& source : sources) {
-    source = std::make_shared<Sleepy>(*poller, *scheduler, gate);
-    poller->wake(source->token = poller->add(source));
-  }
-  EXPECT_TRUE(comes_true([&] {
-    return std::ranges::all_of(sources, [](const auto& source) { return source->is_slept_on.load(); });
-  }));
-  std::atomic<int> started = 0;
+TEST_F(Residents, LoseTheirPlacesInTheirSleepToTasksThatWantThem) {
+  EXPECT_TRUE(comes_true([&] { return are_all_asleep(); }));
   for (int i = 0; i != kPlaces + 1; ++i) {
     scheduler->post(detail::make_task([&] {
       ++started;
@@ -349,7 +348,6 @@ TEST(KeptPlace, OfASleepingResidentGoesToATaskThatWantsIt) {
   gate.count_down();
   EXPECT_TRUE(comes_true([&] { return scheduler->activity_if_idle().has_value(); }));
   EXPECT_EQ(started, kPlaces + 1);
-  scheduler->stop();
 }
 
 TEST(SpinBudget, HalvesAfterEachSleepAndIsRestoredByASuccess) {
