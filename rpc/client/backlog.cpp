@@ -55,6 +55,13 @@ Call* Backlog::next(CreditAccount& account, std::uint64_t last_id) {
   if (account.admits(oldest.charge) || oldest.nested || detail::is_internal(oldest.function)) return &oldest;
   for (Call* call : nested_) {
     if (may_overtake(*call)) return call;
+    // It may be coming back to an actor whose turn the calls ahead of it wait for, so those need no credit.
+    if (!call->is_for_method || call->refs->chain == 0 || !order_of(*call).value_or(CallOrder{}).is_by_object)
+      continue;
+    for (const auto& [id, queue] : queues_) {
+      Call& first = *queue.front();
+      if (first.subject == call->subject && first.place < call->place && may_overtake(first)) return &first;
+    }
   }
   if (const auto total = account.ask_for(oldest.charge)) link_.notify(serde::Kind::credit_wanted, *total);
   for (const auto& [id, queue] : queues_) {

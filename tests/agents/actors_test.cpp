@@ -213,6 +213,27 @@ TEST_P(Actors, ABlockingChainOfCallsMayComeBackToItsObject) {
   EXPECT_EQ(depth, 4);
 }
 
+TEST_P(Actors, SoItMayWhenItsSendersEarlierCallsWaitForCredit) {
+  Gate gate;
+  std::atomic<int> runs = 0;
+  Cluster group(2, GetParam(), [](Options& options) { options.credit_bytes = 4 << 10; });
+  group[1].serve_class<Puppet>("Puppet", {}, kRun);
+  const auto puppet = group[0].create<Puppet>(1, "Puppet");
+  group[0].serve("call_back", [&] { group[0].call(puppet, kRun); });
+  Puppet::action.set([&] {
+    if (++runs != 1) return;
+    gate.pass();
+    group[1].call(0, "call_back");
+  });
+  auto first = group[0].with_options({.timeout = kWaitLimit}).call_async(puppet, kRun);
+  for (int i = 0; i < 20; ++i) group[0].send(puppet, kRun);
+  EXPECT_GT(group[0].stats(1).backlog_calls, 0);
+  gate.open();
+  first.get();
+  group[0].call(puppet, kRun);
+  EXPECT_EQ(runs, 23);
+}
+
 TEST_P(Actors, ClassesShareANameAndOnlyServedMethodsAreReached) {
   Cluster group(2, GetParam());
   serve_accounts(group[1]);
