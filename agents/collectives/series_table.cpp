@@ -25,7 +25,7 @@ SeriesTable::Ticket SeriesTable::enter(const Collective& collective,
   series.instances[series.entered].collective = &collective;
   ++series.active;
   const std::uint64_t index = series.entered++;
-  return {id, index, series.last_failure && series.last_failure->first + 1 == index};
+  return {id, index, series.failures.contains(index - 1)};
 }
 
 std::optional<std::uint64_t> SeriesTable::sequence_number(const Ticket& ticket, Signal on_thaw) {
@@ -61,7 +61,8 @@ SeriesTable::Asks SeriesTable::close(const Ticket& ticket, std::optional<Collect
   const std::lock_guard lock(mutex_);
   Series& series = series_.at(ticket.series);
   if (failure) {
-    series.last_failure = {ticket.index, std::move(*failure)};
+    series.failures.insert_or_assign(ticket.index, std::move(*failure));
+    if (series.failures.size() > kFailuresKept) series.failures.erase(series.failures.begin());
   } else {
     series.complete = std::max(series.complete, ticket.index + 1);
   }
@@ -143,7 +144,7 @@ std::optional<CollectiveFailure> SeriesTable::refusal_of(const Series& series, s
     if (what == ask.what) return std::nullopt;
     return CollectiveFailure::mismatch(rank, ask.what, series.own_rank, what);
   }
-  if (series.last_failure && series.last_failure->first == index) return series.last_failure->second;
+  if (const auto failed = series.failures.find(index); failed != series.failures.end()) return failed->second;
   return CollectiveFailure{
       CollectiveFailure::Kind::timed_out,
       index < series.complete

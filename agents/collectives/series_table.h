@@ -41,6 +41,8 @@ class SeriesTable {
  public:
   // Beyond this many series, those that were used longest ago are forgotten.
   static constexpr std::size_t kKept = 128;
+  // A rank that has missed more failed collectives than this hears only that it came too late for the oldest.
+  static constexpr std::size_t kFailuresKept = 16;
 
   using Signal = detail::Ref<detail::Pending>;
 
@@ -141,7 +143,8 @@ class SeriesTable {
     int active = 0;
     // Every rank has come to the collectives before this index.
     std::uint64_t complete = 0;
-    std::optional<std::pair<std::uint64_t, CollectiveFailure>> last_failure;
+    // The latest, by index, for the ranks that come later.
+    std::map<std::uint64_t, CollectiveFailure> failures;
     std::uint64_t last_use = 0;
 
     // Tokens, or 0.

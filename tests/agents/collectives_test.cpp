@@ -117,6 +117,14 @@ TEST(Collective, ALateRankIsToldThatItWasTheMissingOne) {
   }
 }
 
+TEST(Collective, ARankThatIsSeveralBehindGetsTheErrorOfEach) {
+  Cluster group(3, "tcp");
+  for (const int rank : {0, 1, 2}) {
+    const Caller caller = group[rank].with_options({.timeout = rank == 0 ? kBrief : kWaitLimit});
+    for (int step = 0; step != 3; ++step) EXPECT_FAILS(TimeoutError, "without ranks 1, 2", caller.barrier());
+  }
+}
+
 TEST(Collective, ALostRankFailsItOnAllAndTheRestCanGoOn) {
   for (const int lost : {0, 2}) {
     Cluster group(3, "tcp", [](Options& options) { options.call_timeout = kNoTimeout; });
