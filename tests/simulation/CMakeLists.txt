@@ -1,9 +1,10 @@
-# Every lock and every reading of the clock passes through these, so they are optimised.
-set(kernel heap.cpp kernel.cpp system_calls.cpp)
-set_source_files_properties(${kernel} PROPERTIES COMPILE_OPTIONS -O2)
+# These run for every lock, every reading of the clock or every wait, so they are optimised.
+set(optimised heap.cpp history.cpp kernel.cpp needless_waits.cpp system_calls.cpp)
+set_source_files_properties(${optimised} PROPERTIES COMPILE_OPTIONS -O2)
 
-add_executable(simulation ${kernel} collectives.cpp faults.cpp handlers.cpp ledger.cpp main.cpp member.cpp
-                          network.cpp run.cpp scale.cpp scenario.cpp script.cpp socket.cpp stand_in.cpp)
+add_executable(simulation ${optimised} blame.cpp call.cpp collectives.cpp faults.cpp handlers.cpp ledger.cpp main.cpp
+                          member.cpp network.cpp run.cpp scale.cpp scenario.cpp script.cpp socket.cpp stand_in.cpp
+                          turn_checker.cpp)
 target_link_libraries(simulation PRIVATE tensorcall_agents fmt::fmt ${CMAKE_DL_LIBS})
 # The libraries must find the replacements.
 set_target_properties(simulation PROPERTIES ENABLE_EXPORTS ON)

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <vector>
 
+#include "tests/simulation/blame.h"
 #include "tests/simulation/world.h"
 
 namespace tensorcall::simulation {
@@ -15,6 +16,8 @@ class CollectiveRounds {
   // Call this before the process joins.
   static void serve_blocker(Process& process);
   void take_part(Process& process);
+  // For when all members have shut down.
+  void check_errors() const;
 
  private:
   enum class Kind : std::uint8_t { barrier, broadcast, all_gather };
@@ -27,9 +30,10 @@ class CollectiveRounds {
     int blocked_rank = -1;
     // This rank comes after the others have timed out. It is in time for the next round.
     int late_rank = -1;
-    int arrivals = 0;
+    std::vector<Attendance> attendance;
   };
 
+  void arrive(Process& process, int number);
   void make(Process& process, int number);
   bool gives_right_values(Process& process, int number) const;
 

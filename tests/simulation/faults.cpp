@@ -22,7 +22,7 @@ void silence(World& world, const std::string& what, Ranks side, Begin begin) {
   kernel::trace(fmt::format("{} for {} ms", what, length / 1ms));
   if (length > kHarmlessSilence)
     world.history.separate(History::Cause::fault, side, ~side, end + kRecoveryTime);
-  world.history.busy_until(length > kHarmlessSilence ? end + kRecoveryTime : end);
+  world.history.on_fault(length > kHarmlessSilence ? end + kRecoveryTime : end);
   begin(end);
   kernel::sleep_until(end);
 }
@@ -30,14 +30,15 @@ void silence(World& world, const std::string& what, Ranks side, Begin begin) {
 void reset(World& world, int one, int other) {
   kernel::trace(fmt::format("resets connections between ranks {} and {}", one, other));
   world.history.separate(History::Cause::fault, only(one), only(other), kernel::now() + 100ms);
-  world.history.busy_until(kernel::now() + kRecoveryTime);
+  world.history.on_fault(kernel::now() + kRecoveryTime);
   world.network.reset(one, other);
 }
 
 void kill(World& world, const Process& victim) {
   kernel::trace(fmt::format("kills rank {}", victim.rank));
   world.history.separate(History::Cause::fault, only(victim.rank), kAllRanks, kNever);
-  world.history.busy_until(kernel::now() + kTimeToGiveUpReferences);
+  world.history.on_fault(kernel::now() + kTimeToGiveUpReferences);
+  world.history.unblock_handlers(victim.rank);
   kernel::freeze(victim.id, kNever);
   world.network.close_all_of(*victim.host);
   if (world.scenario.has(Feature::elastic) && kernel::random().one_in(2))

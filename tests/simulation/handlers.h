@@ -1,4 +1,4 @@
-// The functions that every member serves, one for each way of answering a call.
+// The functions and the class that every member serves, with a handler for each way of answering a call.
 #pragma once
 
 #include "tests/simulation/world.h"

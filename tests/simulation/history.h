@@ -1,11 +1,13 @@
 // What has happened in a run that can explain an error or a delay.
 #pragma once
 
-#include <algorithm>
+#include <array>
 #include <cstdint>
+#include <deque>
 #include <vector>
 
 #include "tests/simulation/kernel.h"
+#include "tests/simulation/scenario.h"
 
 namespace tensorcall::simulation {
 
@@ -18,56 +20,58 @@ class History {
  public:
   enum class Cause : std::uint8_t { fault, leaving };
 
-  // From now until then, the ranks of `one` may lose those of `other`, and the other way round.
-  void separate(Cause cause, Ranks one, Ranks other, Time until) {
-    separations_.push_back({cause, one, other, until});
-  }
-
+  // From now until then, the ranks of `one` may lose those of `other`, and the other way round. If `other` is
+  // all ranks, then `one` has died or left.
+  void separate(Cause cause, Ranks one, Ranks other, Time until);
   // The rank has been restarted, so its absence explains nothing after that time.
-  void end_absence(int rank, Time time) {
-    for (Separation& each : separations_) {
-      if (each.one == only(rank) && each.until == kNever) each.until = time;
-    }
-  }
+  void end_absence(int rank, Time time);
+  bool were_separated(Ranks one, Ranks other, Time since) const;
+  // Whether the rank was gone at some moment of the span, or cut off from one of `others`.
+  bool was_unreachable(int rank, Ranks others, Span span) const;
+  bool has_had_faults() const;
 
-  bool were_separated(Ranks one, Ranks other, Time since) const {
-    return std::ranges::any_of(separations_, [&](const Separation& each) {
-      const bool matches = ((each.one & one) != 0 && (each.other & other) != 0) ||
-                           ((each.one & other) != 0 && (each.other & one) != 0);
-      return matches && each.until >= since;
-    });
-  }
+  // Each of these says that something goes on from now until then.
+  void on_fault(Time until);
+  void on_frame(int sender, Time until);
+  void on_work(Time until);
+  // The caller sets the span's end once the rank has joined.
+  Span& on_joining(int rank);
+  void block_handlers(int rank);
+  // Does nothing unless they are blocked.
+  void unblock_handlers(int rank);
+  // For `kernel::watch_jumps`.
+  void on_jump(Span jump, bool has_stalled_thread);
 
-  bool has_had_faults() const {
-    return std::ranges::count(separations_, Cause::fault, &Separation::cause) != 0;
-  }
-
-  // A handler works, a frame travels or a fault lasts until then.
-  void busy_until(Time time) {
-    idle_ += std::max(kernel::now() - busy_until_, Duration::zero());
-    busy_until_ = std::max({busy_until_, kernel::now(), time});
-  }
-
-  // The sum of the times in which none of those went on anywhere. A call has no reason to wait through them.
-  Duration idle_time() {
-    busy_until(kernel::now());
-    return idle_;
-  }
-
-  void work_for(Duration duration) {
-    busy_until(kernel::now() + duration);
-    kernel::sleep_for(duration);
-  }
+  // The sum of the times without a fault, a frame, work or a blocked handler anywhere. A call has no reason
+  // to wait through them.
+  Duration idle_time();
+  // The spans that overlap `window` in which a call among those ranks may have had to wait for something
+  // other than a handler's work.
+  std::vector<Span> delays(Ranks ranks, Span window) const;
+  // For how much of the span every thread was asleep.
+  Duration sleep_within(Span span) const;
 
  private:
   struct Separation {
     Cause cause;
     Ranks one;
     Ranks other;
-    Time until;
+    Span span;
+  };
+  struct Delay {
+    Ranks ranks;
+    Span span;
   };
 
+  void busy_until(Time time);
+
   std::vector<Separation> separations_;
+  std::deque<Delay> delays_;
+  std::array<Span*, kMostRanks> blocked_{};
+  // The spans of each of these are in order and do not overlap. The frames are by sender.
+  std::array<std::vector<Span>, kMostRanks> frames_;
+  std::vector<Span> stalls_;
+  std::vector<Span> sleeps_;
   Time busy_until_{};
   Duration idle_{};
 };

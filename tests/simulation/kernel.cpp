@@ -28,6 +28,7 @@ struct Thread {
   // The real futex on which it waits for its turn.
   std::atomic<std::uint32_t> has_turn{0};
   bool has_exited = false;
+  bool is_stalled = false;
   int no_preemption = 0;
   // Of its processor time, once it has run.
   std::optional<clockid_t> clock;
@@ -73,6 +74,7 @@ struct State {
   std::vector<Process> processes = {{"simulation"}};
   std::map<int, Timer> timers;
   bool descriptors_changed = false;
+  std::function<void(Span, bool)> on_jump;
   pthread_key_t exit_key{};
 };
 
@@ -138,6 +140,10 @@ void wake_for_descriptors() {
   }
 }
 
+bool is_stalled(const Thread* thread) {
+  return thread->is_stalled && frozen_until(thread->process) != kNever;
+}
+
 Thread& choose_thread() {
   while (true) {
     Time next = fire_timers();
@@ -152,6 +158,7 @@ Thread& choose_thread() {
     if (next == kNever) fail_with_threads("deadlock: no thread can run again");
     if (std::max(next, state->now) > state->limit) fail_with_threads("hang: the program does not end");
     if (chosen != nullptr) return *chosen;
+    if (state->on_jump) state->on_jump({state->now, next}, std::ranges::any_of(state->threads, is_stalled));
     state->now = next;
   }
 }
@@ -208,6 +215,8 @@ Time now() noexcept { return state->now; }
 Random& random() noexcept { return state->random; }
 std::uint64_t schedule_hash() noexcept { return state->hash; }
 
+void watch_jumps(std::function<void(Span, bool)> watcher) { state->on_jump = std::move(watcher); }
+
 void trace(const std::string& line) {
   if (!state->verbose) return;
   std::printf("%10.6f %s/%d: %s\n", seconds(now()), state->processes[self->process].name.c_str(), self->id,
@@ -251,7 +260,9 @@ void preempt() {
   state->now += 300ns;
   if (self->no_preemption != 0) return;
   if (state->random.one_in(state->stall_one_in)) {
+    self->is_stalled = true;
     block_until(now() + state->random.up_to(kLongestStall), "its turn");
+    self->is_stalled = false;
   } else if (state->random.one_in(state->preempt_one_in)) {
     block_until(now(), "its turn");
   }

@@ -6,6 +6,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <functional>
 #include <span>
 #include <string>
 
@@ -20,6 +21,13 @@ using Duration = std::chrono::nanoseconds;
 using Time = Duration;
 inline constexpr Time kNever = Time::max();
 
+struct Span {
+  bool overlaps(const Span& other) const { return begin <= other.end && other.begin <= end; }
+
+  Time begin;
+  Time end;
+};
+
 namespace kernel {
 
 // Makes the calling thread the first of the simulation. Passing `limit` is a failure.
@@ -31,6 +39,10 @@ Time now() noexcept;
 Random& random() noexcept;
 // A hash of every switch between threads so far, and of its time.
 std::uint64_t schedule_hash() noexcept;
+
+// The clock jumps when no thread can run. `watcher` hears of each jump, and of whether a thread had work to
+// do then but was stalled. It must not block.
+void watch_jumps(std::function<void(Span jump, bool has_stalled_thread)> watcher);
 
 // Prints a line if the run is verbose.
 void trace(const std::string& line);

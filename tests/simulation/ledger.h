@@ -5,7 +5,6 @@
 #include <exception>
 #include <map>
 #include <string>
-#include <utility>
 #include <vector>
 
 #include <tensorcall/error.h>
@@ -14,6 +13,7 @@
 #include "tests/simulation/call.h"
 #include "tests/simulation/history.h"
 #include "tests/simulation/scenario.h"
+#include "tests/simulation/turn_checker.h"
 
 namespace tensorcall::simulation {
 
@@ -41,8 +41,11 @@ class Ledger {
   int count() const { return static_cast<int>(calls_.size()); }
   void on_accepted(Call& call) const { call.accepted_before = count(); }
 
-  void on_handler_start(Call& call, int rank);
-  void on_handler_end(const Call& call);
+  // A handler runs for one call, or for the rows of a batch.
+  void on_handler_start(const std::vector<Call*>& calls, int rank);
+  void on_handler_end(const std::vector<Call*>& calls);
+  // Sleeps, as their handler or their reader.
+  void work_for(const std::vector<Call*>& calls, Duration duration);
 
   Wait begin_wait(bool blocks) { return {kernel::now(), history_.idle_time(), blocks}; }
   void on_result(Call& call, const Wait& wait, const Tensor& result);
@@ -56,16 +59,10 @@ class Ledger {
   // For when all members have shut down.
   void check_nothing_is_left() const;
 
-  [[noreturn]] static void fail(const std::string& kind, const Call& call, const std::string& what);
-
  private:
-  struct SerialFunction {
-    const Call* running = nullptr;
-    std::vector<const Call*> ran;
-  };
-
   void end(Call& call, const Wait& wait, const std::string& how);
-  void check_order(const Call& call) const;
+  void check_batch(const std::vector<Call*>& rows) const;
+  void check_wait(const Call& call, Time end, const std::string& kind) const;
   bool explains(const Call& call, const std::exception& error) const;
   bool may_be_lost(const Call& call) const;
   bool may_fail_unseen(const Call& call) const;
@@ -73,8 +70,8 @@ class Ledger {
   const Scenario& scenario_;
   History& history_;
   std::deque<Call> calls_;
-  // These are by process.
-  std::map<std::pair<int, Function>, SerialFunction> serial_functions_;
+  TurnChecker turns_{history_};
+  // By process.
   std::map<int, int> running_handlers_;
 };
 

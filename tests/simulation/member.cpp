@@ -87,7 +87,9 @@ void live(Process& process, CollectiveRounds* collectives) {
   CollectiveRounds::serve_blocker(process);
   check_member_changes(process);
   try {
+    Span& joining = world.history.on_joining(process.rank);
     agent.join();
+    joining.end = kernel::now();
     kernel::trace("has joined");
     if (collectives == nullptr) world.history.end_absence(process.rank, kernel::now() + kRecoveryTime);
     process.stage = Stage::working;

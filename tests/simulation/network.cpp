@@ -36,7 +36,7 @@ Time Network::arrival(const Host& from, const Host& to) {
   const Duration extra = to.rank == (from.rank + 1) % scenario.ranks ? scenario.slow_way_delay : Duration();
   const Time time = extra + std::max(kernel::now(), crosses ? heals_at_ : Time()) +
                     kernel::random().up_to(scenario.longest_delay);
-  history_.busy_until(time);
+  history_.on_frame(from.rank, time);
   return time;
 }
 

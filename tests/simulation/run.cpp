@@ -1,5 +1,7 @@
 #include "tests/simulation/run.h"
 
+#include <functional>
+
 #include <fmt/core.h>
 
 #include "tests/simulation/faults.h"
@@ -27,6 +29,7 @@ RunSummary run(std::uint64_t seed, const RunOptions& options) {
   World& world = *new World{Scenario(kernel::random(), options.without, options.sabotage)};
   const Scenario& scenario = world.scenario;
   kernel::trace(scenario.describe());
+  kernel::watch_jumps(std::bind_front(&History::on_jump, &world.history));
   auto* const collectives = new CollectiveRounds(world);
   for (int rank = 0; rank < scenario.ranks; ++rank) {
     // An elastic group's rank 0 gives out no ranks for its first second.
@@ -39,6 +42,7 @@ RunSummary run(std::uint64_t seed, const RunOptions& options) {
   world.has_settled = true;
   World::await([&] { return world.have_reached(Process::Stage::gone); });
   world.ledger.check_nothing_is_left();
+  collectives->check_errors();
   return {kernel::schedule_hash(), world.ledger.count(), kernel::now()};
 }
 

@@ -7,6 +7,8 @@
 #include <string>
 #include <string_view>
 
+#include <tensorcall/options.h>
+
 #include "tests/simulation/kernel.h"
 
 namespace tensorcall::simulation {
@@ -23,6 +25,8 @@ enum class Feature : std::uint8_t {
   few_handlers,
   sends,
   streams,
+  actors,
+  batching,
   cancellation,
   deadlines,
   retries,
@@ -37,36 +41,35 @@ enum class Feature : std::uint8_t {
   deaths,
 };
 
-inline constexpr auto kFeatureNames = std::to_array<std::string_view>({"serial",
-                                                                       "references",
-                                                                       "serial_references",
-                                                                       "serial_callbacks",
-                                                                       "async_callbacks",
-                                                                       "small_credit",
-                                                                       "small_backlog",
-                                                                       "few_handlers",
-                                                                       "sends",
-                                                                       "streams",
-                                                                       "cancellation",
-                                                                       "deadlines",
-                                                                       "retries",
-                                                                       "collectives",
-                                                                       "late_ranks",
-                                                                       "blocked_handlers",
-                                                                       "elastic",
-                                                                       "reordering",
-                                                                       "resets",
-                                                                       "partitions",
-                                                                       "freezes",
-                                                                       "deaths"});
+inline constexpr auto kFeatureNames =
+    std::to_array<std::string_view>({"serial",           "references",      "serial_references",
+                                     "serial_callbacks", "async_callbacks", "small_credit",
+                                     "small_backlog",    "few_handlers",    "sends",
+                                     "streams",          "actors",          "batching",
+                                     "cancellation",     "deadlines",       "retries",
+                                     "collectives",      "late_ranks",      "blocked_handlers",
+                                     "elastic",          "reordering",      "resets",
+                                     "partitions",       "freezes",         "deaths"});
 
 using Features = std::bitset<kFeatureNames.size()>;
 
-// Ways in which the network can break its contract, to show that the checks notice.
-enum class Sabotage : std::uint8_t { none, duplicate, drop, corrupt };
+// Ways in which the network or the members can break what the checks assume, to show that those notice.
+enum class Sabotage : std::uint8_t {
+  none,
+  duplicate,
+  drop,
+  corrupt,
+  delay,
+  late_rank,
+  concurrent_actors,
+  large_batches,
+  early_batches
+};
 inline constexpr auto kSabotageNames =
-    std::to_array<std::string_view>({"none", "duplicate", "drop", "corrupt"});
+    std::to_array<std::string_view>({"none", "duplicate", "drop", "corrupt", "delay", "late_rank",
+                                     "concurrent_actors", "large_batches", "early_batches"});
 
+inline constexpr int kMostRanks = 4;
 inline constexpr Duration kHeartbeatTimeout = 1s;
 inline constexpr Duration kEvictionTimeout = 1s;
 // Within this time after a fault has ended, the group must be whole again.
@@ -80,6 +83,10 @@ struct Scenario {
   Scenario(Random& random, Features without, Sabotage sabotage);
 
   bool has(Feature feature) const { return features[static_cast<std::size_t>(feature)]; }
+  // Whether no blocking call can end while its handler still runs.
+  bool keeps_callers_waiting() const {
+    return faults == 0 && !has(Feature::deadlines) && !has(Feature::elastic);
+  }
   std::string describe() const;
 
   Features features;
@@ -92,6 +99,7 @@ struct Scenario {
   std::uint64_t credit_bytes;
   std::uint64_t backlog_bytes;
   int max_running_handlers;
+  Batch batch;
 
   bool spins;
   // Whether the workers are scheduled as for Python's handlers.

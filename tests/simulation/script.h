@@ -1,6 +1,7 @@
 // The random program of one client thread or one handler. It makes only calls that the manual allows, so that
-// it has no deadlock of its own making: a serial function waits only for later serial functions, and the
-// calls that make a value or hold one's lock wait for nothing.
+// it has no deadlock of its own making: a method waits only for newer actors and for serial functions, a
+// serial function waits only for later ones, and the calls that make a value or hold one's lock wait for
+// nothing. The exception is a blocking call that comes back to an actor.
 #pragma once
 
 #include <optional>
@@ -43,16 +44,24 @@ class Script {
   void step();
   void call_blocking();
   void call_async();
+  Started start(Call& call);
+  void follow(Started started);
   void take_stream();
   void call_without_result(Style style);
   void keep();
+  void create();
+  void make_room();
 
-  Call& draw(Style style);
+  Call& draw(Style style, std::optional<Function> function = std::nullopt);
+  Call& draw_like(const Call& batched);
+  void draw_subject(Call& call) const;
   int draw_target() const;
   Function draw_function(bool is_leaf) const;
   CallOptions draw_options() const;
   bool may_use(const Call& maker, Function function) const;
+  bool may_come_back_to(const Call& actor) const;
   bool may_go_async() const;
+  Reference reference_of(const Call* maker) const;
   template <class Make>
   void make(Call& call, Make how);
 
@@ -62,6 +71,7 @@ class Script {
   Process& process_;
   const Call* served_ = nullptr;
   std::optional<Function> last_serial_;
+  int last_actor_ = -1;
   std::vector<Held> held_;
   std::vector<Started> kept_;
 };

@@ -159,11 +159,12 @@ void Socket::transmit(const Frame& frame) {
     packet.back().insert(packet.back().end(), part.buffer.bytes().begin(), part.buffer.bytes().end());
   }
   const Scenario& scenario = host.network.scenario;
-  const Time time = std::max(host.network.arrival(host, peer->host), earliest_arrival_);
+  Time time = std::max(host.network.arrival(host, peer->host), earliest_arrival_);
   if (++frames_sent_ <= kHandshakeFrames || !scenario.has(Feature::reordering)) earliest_arrival_ = time;
   // Only requests and replies are that large.
   if (scenario.sabotage != Sabotage::none && frame.size() > 2000 && kernel::random().one_in(4)) {
     if (scenario.sabotage == Sabotage::drop) return;
+    if (scenario.sabotage == Sabotage::delay) time += 20ms;
     if (scenario.sabotage == Sabotage::duplicate) peer->inbox_.emplace(time, packet);
     if (scenario.sabotage == Sabotage::corrupt) {
       Bytes& largest = *std::ranges::max_element(packet, {}, &Bytes::size);
