@@ -26,8 +26,10 @@ void Script::run(int steps) {
 }
 
 void Script::step() {
+  if (may_leave_call_behind() && random().one_in(4)) return leave_call_behind();
   // The calls that can come back to an actor need a chain of blocking calls.
-  if (served_ != nullptr && served_->chain != nullptr && random().one_in(2)) return call_blocking();
+  if (served_ != nullptr && served_->chain != nullptr && random().one_in(2))
+    return call_blocking(draw(Style::blocking));
   const int choice = random().below(10);
   if (has(Feature::actors) && served_ == nullptr && (held_.empty() ? choice < 5 : choice == 8)) {
     create();
@@ -41,8 +43,14 @@ void Script::step() {
   } else if (choice == 7 && may_go_async() && has(Feature::streams)) {
     take_stream();
   } else {
-    call_blocking();
+    call_blocking(draw(Style::blocking));
   }
+}
+
+bool Script::may_leave_call_behind() const {
+  return has(Feature::deadlines) && served_ != nullptr && is_method(served_->function) &&
+         served_->depth + 1 < kDeepestNesting &&
+         std::ranges::count(held_, served_->subject, &Held::maker) != 0;
 }
 
 bool Script::may_go_async() const { return !last_serial_ || has(Feature::async_callbacks); }
@@ -205,8 +213,7 @@ void Script::make(Call& call, Make how) {
   ledger().on_accepted(call);
 }
 
-void Script::call_blocking() {
-  Call& call = draw(Style::blocking);
+void Script::call_blocking(Call& call) {
   const Ledger::Wait wait = ledger().begin_wait(true);
   make(call, [&](const Caller& caller, const auto&... arguments) {
     const auto [result, references, maker] = call.function == Function::fetch
@@ -215,6 +222,25 @@ void Script::call_blocking() {
     ledger().on_result(call, wait, result);
     for (const Reference& reference : references) held_.push_back({reference, &ledger().find(maker)});
   });
+}
+
+// The first call times out while its handler goes on. If that comes back to this actor while the method
+// works, it has to wait until the second call lends the turn again.
+void Script::leave_call_behind() {
+  call_blocking(ledger().add({.caller = process_.rank,
+                              .target = draw_target(),
+                              .options = {.timeout = 1us + random().up_to(200us)},
+                              .passed = {served_->subject},
+                              .parent = served_,
+                              .depth = served_->depth + 1,
+                              .last_serial = last_serial_,
+                              .last_actor = last_actor_,
+                              .request_bytes = 8,
+                              .reply_bytes = 8,
+                              .work = random().up_to(1ms),
+                              .may_nest = true}));
+  ledger().work_for({&ledger().find(served_->id)}, random().up_to(5ms));
+  call_blocking(draw(Style::blocking));
 }
 
 Reply Script::reply() const {

@@ -42,7 +42,8 @@ class Script {
   };
 
   void step();
-  void call_blocking();
+  void call_blocking(Call& call);
+  void leave_call_behind();
   void call_async();
   Started start(Call& call);
   void follow(Started started);
@@ -60,6 +61,7 @@ class Script {
   CallOptions draw_options() const;
   bool may_use(const Call& maker, Function function) const;
   bool may_come_back_to(const Call& actor) const;
+  bool may_leave_call_behind() const;
   bool may_go_async() const;
   Reference reference_of(const Call* maker) const;
   template <class Make>
