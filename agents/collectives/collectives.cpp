@@ -125,8 +125,11 @@ class Collectives::Exchange {
       throw_if_stopped();
       if (time_left() <= Duration::zero()) time_out_without(missing.empty() ? withdrawn : missing);
       probe(withdrawn);
-      if (collective_.root && core::Clock::now() >= next_probe) {
-        probe(missing);
+      if (core::Clock::now() >= next_probe) {
+        // An open ask is refused if its rank gives up. One that has answered may have lost its own ask.
+        for (const int rank : missing) {
+          if (!asks_.contains(rank)) probe({rank});
+        }
         next_probe = core::after(probing.next());
       }
       changed->wait(std::min(checks.next(), time_left()));

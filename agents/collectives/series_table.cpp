@@ -125,10 +125,15 @@ void SeriesTable::on_probe(std::uint64_t series, std::uint64_t number, Ask probe
   std::unique_lock lock(mutex_);
   if (const auto found = series_.find(series); found != series_.end() && found->second.frozen_by == 0) {
     const Series& known = found->second;
-    refusal = refusal_of(known, known.forgotten + number, probe);
-    if (const auto open = known.instances.find(known.forgotten + number); open != known.instances.end()) {
+    const std::uint64_t index = known.forgotten + number;
+    refusal = refusal_of(known, index, probe);
+    if (const auto open = known.instances.find(index); open != known.instances.end()) {
       for (const auto& [rank, ask] : open->second.asks) arrived.push_back(rank);
       if (open->second.collective != nullptr) arrived.push_back(known.own_rank);
+    } else if (index < known.complete && !known.failures.contains(index)) {
+      // This rank has answered all, and its own ask may still be on its way to the one that probes.
+      refusal.reset();
+      for (const Participant& member : known.members) arrived.push_back(member.rank);
     }
   }
   lock.unlock();

@@ -103,7 +103,7 @@ class SeriesTable {
   // These serve other ranks.
 
   void on_ask(std::uint64_t series, std::uint64_t number, Ask ask);
-  // Answers with the ranks that are known to have come, unless an ask would be refused.
+  // Answers with the ranks that are known to have come, unless the collective has failed here.
   void on_probe(std::uint64_t series, std::uint64_t number, Ask probe);
 
   // These are for retirement. The tokens of a series increase, and repeating a step does no harm.

@@ -1,4 +1,8 @@
+#include <cstring>
+
+#include "serde/preamble.h"
 #include "tests/agents/support.h"
+#include "tests/transport/memory_transport.h"
 
 namespace tensorcall::test {
 namespace {
@@ -123,6 +127,62 @@ TEST(Collective, ARankThatIsSeveralBehindGetsTheErrorOfEach) {
     const Caller caller = group[rank].with_options({.timeout = rank == 0 ? kBrief : kWaitLimit});
     for (int step = 0; step != 3; ++step) EXPECT_FAILS(TimeoutError, "without ranks 1, 2", caller.barrier());
   }
+}
+
+// A rank gets no asks over the connections that it has opened, as if a reset had lost them.
+class LosesAsks final : public Transport {
+ public:
+  std::string name() const override { return inner_.name(); }
+  std::unique_ptr<Listener> listen(const Endpoint& where, OnAccept on_accept) override {
+    return inner_.listen(where, std::move(on_accept));
+  }
+  void connect(const Endpoint& where, OnConnect on_connect) override {
+    inner_.connect(where, [&](std::unique_ptr<Connection> inner, const Refusal& refusal) {
+      on_connect(inner ? std::make_unique<Filter>(std::move(inner)) : nullptr, refusal);
+    });
+  }
+
+ private:
+  struct Filter final : Connection {
+    explicit Filter(std::unique_ptr<Connection> inner) : inner(std::move(inner)) {}
+
+    Step receive(Frame& frame, const Intake& intake) override {
+      const Step step = inner->receive(frame, intake);
+      serde::Preamble head;
+      if (step != Step::frame || frame.head.size() < sizeof head) return step;
+      std::memcpy(&head, frame.head.begin(), sizeof head);
+      if (head.kind != serde::Kind::request ||
+          head.function != serde::function_id("tensorcall:internal/collective"))
+        return step;
+      frame = {};
+      return Step::idle;
+    }
+    bool send(Frame& frame, bool more) override { return inner->send(frame, more); }
+    bool flush(std::vector<Frame>& finished) override { return inner->flush(finished); }
+    void detach(std::uint64_t ticket) override { inner->detach(ticket); }
+    void halt() noexcept override { inner->halt(); }
+    Wakeup arm(const Waker& waker) override { return inner->arm(waker); }
+    Traffic traffic() const override { return inner->traffic(); }
+
+    const std::unique_ptr<Connection> inner;
+  };
+
+  conformance::MemoryTransport inner_;
+};
+
+TEST(Collective, ARankThatHasAnsweredButWhoseOwnAskIsLostFailsItOnAll) {
+  const auto transport = std::make_shared<LosesAsks>();
+  Cluster group(2, "tcp", [&](Options& options) {
+    options.custom_transports = {transport};
+    options.transports = {transport->name()};
+  });
+  group[1].call(0, "echo", 0);
+  in_parallel(2, [&](int rank) {
+    const Caller caller = group[rank].with_options({.timeout = rank == 0 ? 300ms : kWaitLimit});
+    EXPECT_FAILS(TimeoutError, "after 0.3 s", caller.all_gather(rank));
+  });
+  // The lost ask's credit never returns, so the group could not shut down.
+  group.destroy(0);
 }
 
 TEST(Collective, ALostRankFailsItOnAllAndTheRestCanGoOn) {
