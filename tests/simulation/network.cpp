@@ -25,6 +25,9 @@ void Network::reset(int one, int other) {
 
 void Network::close_all_of(const Host& host) {
   const kernel::NoPreemption alone;
+  for (const auto& [number, port] : ports_) {
+    if (port->host == &host) ports_of_dead_.push_back(port);
+  }
   std::erase_if(ports_, [&](const auto& each) { return each.second->host == &host; });
   for (const auto& socket : sockets_) {
     if (&socket->host == &host) socket->close();

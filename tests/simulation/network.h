@@ -45,6 +45,8 @@ class Network {
 
   History& history_;
   std::map<std::uint16_t, std::shared_ptr<Port>> ports_;
+  // Destroying a callback would run a dead process's code, which may wait for a lock that it has died with.
+  std::vector<std::shared_ptr<Port>> ports_of_dead_;
   std::uint16_t last_port_ = 0;
   std::vector<std::shared_ptr<Socket>> sockets_;
   Ranks side_ = 0;
