@@ -16,7 +16,8 @@ CollectiveRounds::CollectiveRounds(World& world) : world_(world), ranks_(world.s
     Round& round = rounds_.emplace_back(Round{random.pick({Kind::barrier, Kind::broadcast, Kind::all_gather}),
                                               random.below(ranks_.size()), random.pick({8, 3000, 70'000})});
     round.attendance.resize(ranks_.size());
-    if (scenario.has(Feature::blocked_handlers) && scenario.has(Feature::few_handlers) && random.one_in(4))
+    if (scenario.has(Feature::blocked_handlers) && scenario.has(Feature::few_handlers) &&
+        random.one_in(scenario.faults != 0 ? 2 : 4))
       round.blocked_rank = random.below(ranks_.size());
   }
   if ((scenario.has(Feature::late_ranks) && random.one_in(3)) || scenario.sabotage == Sabotage::late_rank) {
@@ -54,8 +55,10 @@ void CollectiveRounds::take_part(Process& process) {
 void CollectiveRounds::check_errors() const {
   for (int number = 0; number < std::ssize(rounds_); ++number) {
     const Round& round = rounds_[number];
+    // A barrier's root is its lowest rank.
+    const int root = round.kind == Kind::barrier ? 0 : round.root;
     check_blame(world_.history, number, round.attendance,
-                round.kind == Kind::broadcast ? std::optional(round.root) : std::nullopt);
+                round.kind == Kind::all_gather ? std::nullopt : std::optional(root));
   }
 }
 

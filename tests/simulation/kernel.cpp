@@ -45,9 +45,6 @@ struct Thread {
 
 namespace {
 
-// A preempted thread now and then stays away for this long, as it does on a busy machine.
-constexpr Duration kLongestStall = 3ms;
-
 struct Process {
   std::string name;
   Time frozen_until{};

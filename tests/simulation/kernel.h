@@ -21,6 +21,9 @@ using Duration = std::chrono::nanoseconds;
 using Time = Duration;
 inline constexpr Time kNever = Time::max();
 
+// A preempted thread now and then stays away for this long, as it does on a busy machine.
+inline constexpr Duration kLongestStall = 3ms;
+
 struct Span {
   bool overlaps(const Span& other) const { return begin <= other.end && other.begin <= end; }
 

@@ -1,6 +1,7 @@
 #include "tests/simulation/needless_waits.h"
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 namespace tensorcall::simulation {
@@ -8,6 +9,8 @@ namespace {
 
 // A frame may wait for the tick to end a lease, which takes up to 1.25 ms.
 constexpr Duration kLongestPause = 1300us;
+// After the engine has checked its deadlines, its timers pause for four times as long as that took.
+constexpr Duration kLongestTimerPause = 4 * kLongestStall;
 // A request that has ended for its caller may still be on its way, or be waiting in a batch.
 constexpr Duration kTimeToDropRequest = 100ms;
 
@@ -24,27 +27,48 @@ bool share_a_turn(const Call& one, const Call& other) {
   return takes_objects_turn(one) && takes_objects_turn(other) && one.subject == other.subject;
 }
 
-bool may_wait_for(const Scenario& scenario, const Call& call, const Call& other) {
+// The limits that the calls which were under way together with one may have reached for it.
+struct Shortage {
+  bool of_credit;
+  bool of_handlers;
+};
+
+// A caller that lacks credit asks for half of it.
+Shortage shortage_for(const Scenario& scenario, const Call& call, const std::vector<const Call*>& open) {
+  constexpr std::uint64_t kMostOverhead = 2048;
+  std::uint64_t charge = 0;
+  int handlers = 0;
+  for (const Call* other : open) {
+    if (other == &call || other->target != call.target) continue;
+    handlers += std::max(other->runs, 1);
+    if (other->caller == call.caller) charge += other->request_bytes + kMostOverhead;
+  }
+  return {charge + call.request_bytes + kMostOverhead > scenario.credit_bytes / 2,
+          handlers >= scenario.max_running_handlers};
+}
+
+bool may_wait_for(const Call& call, Shortage shortage, const Call& other) {
   if (other.parent == &call || call.subject == &other || share_a_turn(call, other) ||
       borrows_turn_during(other, call))
     return true;
-  if (scenario.has(Feature::small_credit) && other.caller == call.caller && other.target == call.target)
-    return true;
-  return scenario.has(Feature::few_handlers) && other.target == call.target;
+  return other.target == call.target &&
+         (shortage.of_handlers || (shortage.of_credit && other.caller == call.caller));
 }
 
 // The call itself, and all that it may have waited for, directly or not.
 std::vector<const Call*> dependencies(const Scenario& scenario, const std::deque<Call>& calls,
                                       const Call& call) {
-  std::vector<const Call*> others;
-  for (const Call& other : calls) {
-    if (&other != &call && other.style != Style::keep && !was_over(other, call.start))
-      others.push_back(&other);
+  std::vector<const Call*> open;
+  for (const Call& each : calls) {
+    if (each.style != Style::keep && !was_over(each, call.start)) open.push_back(&each);
   }
+  std::vector<const Call*> others = open;
+  std::erase(others, &call);
   std::vector<const Call*> found = {&call};
   for (std::size_t i = 0; i < found.size(); ++i) {
+    const Shortage shortage = shortage_for(scenario, *found[i], open);
     const auto added = std::partition(others.begin(), others.end(), [&](const Call* other) {
-      return !may_wait_for(scenario, *found[i], *other);
+      return !may_wait_for(*found[i], shortage, *other);
     });
     found.insert(found.end(), added, others.end());
     others.erase(added, others.end());
@@ -80,11 +104,17 @@ std::optional<Span> find_needless_wait(const Scenario& scenario, const History& 
   for (const Call* each : needed) reasons.insert(reasons.end(), each->activity.begin(), each->activity.end());
   reasons.push_back({end, end});
   std::ranges::sort(reasons, {}, &Span::begin);
-  const Duration allowed = kLongestPause + pauses_asked_for(scenario, needed);
+  const Duration timed = pauses_asked_for(scenario, needed);
   Time explained_until = call.start;
   for (const Span& reason : reasons) {
     const Span gap{explained_until, std::min(reason.begin, end)};
-    if (gap.begin < gap.end && history.sleep_within(gap) > allowed) return gap;
+    if (gap.begin < gap.end) {
+      const bool timers_may_pause = timed != Duration::zero() &&
+                                    history.has_stalled_within({gap.begin - kLongestTimerPause, gap.begin});
+      if (history.sleep_within(gap) >
+          kLongestPause + timed + (timers_may_pause ? kLongestTimerPause : Duration()))
+        return gap;
+    }
     explained_until = std::max(explained_until, reason.end);
   }
   return std::nullopt;
