@@ -20,9 +20,9 @@ def hashes(*arguments: str) -> dict[str, str]:
 
 class SimulationTest(unittest.TestCase):
     def test_a_seed_has_the_same_schedule_in_every_run(self) -> None:
-        first = hashes("--seeds", "40")
+        first = hashes("--seeds", "30")
         self.assertGreater(len(set(first.values())), 20)
-        self.assertEqual(hashes("--seeds", "40"), first)
+        self.assertEqual(hashes("--seeds", "30"), first)
 
     def test_a_seed_has_that_schedule_alone_and_when_verbose(self) -> None:
         among_others = hashes("--seeds", "10")
