@@ -25,7 +25,7 @@ SeriesTable::Ticket SeriesTable::enter(const Collective& collective,
   series.instances[series.entered].collective = &collective;
   ++series.active;
   const std::uint64_t index = series.entered++;
-  return {id, index, series.last_failure && series.last_failure->first + 1 == index};
+  return {id, index, series.failures.contains(index - 1)};
 }
 
 std::optional<std::uint64_t> SeriesTable::sequence_number(const Ticket& ticket, Signal on_thaw) {
@@ -61,7 +61,8 @@ SeriesTable::Asks SeriesTable::close(const Ticket& ticket, std::optional<Collect
   const std::lock_guard lock(mutex_);
   Series& series = series_.at(ticket.series);
   if (failure) {
-    series.last_failure = {ticket.index, std::move(*failure)};
+    series.failures.insert_or_assign(ticket.index, std::move(*failure));
+    if (series.failures.size() > kFailuresKept) series.failures.erase(series.failures.begin());
   } else {
     series.complete = std::max(series.complete, ticket.index + 1);
   }
@@ -124,10 +125,15 @@ void SeriesTable::on_probe(std::uint64_t series, std::uint64_t number, Ask probe
   std::unique_lock lock(mutex_);
   if (const auto found = series_.find(series); found != series_.end() && found->second.frozen_by == 0) {
     const Series& known = found->second;
-    refusal = refusal_of(known, known.forgotten + number, probe);
-    if (const auto open = known.instances.find(known.forgotten + number); open != known.instances.end()) {
+    const std::uint64_t index = known.forgotten + number;
+    refusal = refusal_of(known, index, probe);
+    if (const auto open = known.instances.find(index); open != known.instances.end()) {
       for (const auto& [rank, ask] : open->second.asks) arrived.push_back(rank);
       if (open->second.collective != nullptr) arrived.push_back(known.own_rank);
+    } else if (index < known.complete && !known.failures.contains(index)) {
+      // This rank has answered all, and its own ask may still be on its way to the one that probes.
+      refusal.reset();
+      for (const Participant& member : known.members) arrived.push_back(member.rank);
     }
   }
   lock.unlock();
@@ -143,7 +149,7 @@ std::optional<CollectiveFailure> SeriesTable::refusal_of(const Series& series, s
     if (what == ask.what) return std::nullopt;
     return CollectiveFailure::mismatch(rank, ask.what, series.own_rank, what);
   }
-  if (series.last_failure && series.last_failure->first == index) return series.last_failure->second;
+  if (const auto failed = series.failures.find(index); failed != series.failures.end()) return failed->second;
   return CollectiveFailure{
       CollectiveFailure::Kind::timed_out,
       index < series.complete

@@ -41,6 +41,8 @@ class SeriesTable {
  public:
   // Beyond this many series, those that were used longest ago are forgotten.
   static constexpr std::size_t kKept = 128;
+  // A rank that has missed more failed collectives than this hears only that it came too late for the oldest.
+  static constexpr std::size_t kFailuresKept = 16;
 
   using Signal = detail::Ref<detail::Pending>;
 
@@ -101,7 +103,7 @@ class SeriesTable {
   // These serve other ranks.
 
   void on_ask(std::uint64_t series, std::uint64_t number, Ask ask);
-  // Answers with the ranks that are known to have come, unless an ask would be refused.
+  // Answers with the ranks that are known to have come, unless the collective has failed here.
   void on_probe(std::uint64_t series, std::uint64_t number, Ask probe);
 
   // These are for retirement. The tokens of a series increase, and repeating a step does no harm.
@@ -141,7 +143,8 @@ class SeriesTable {
     int active = 0;
     // Every rank has come to the collectives before this index.
     std::uint64_t complete = 0;
-    std::optional<std::pair<std::uint64_t, CollectiveFailure>> last_failure;
+    // The latest, by index, for the ranks that come later.
+    std::map<std::uint64_t, CollectiveFailure> failures;
     std::uint64_t last_use = 0;
 
     // Tokens, or 0.

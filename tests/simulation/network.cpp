@@ -25,6 +25,9 @@ void Network::reset(int one, int other) {
 
 void Network::close_all_of(const Host& host) {
   const kernel::NoPreemption alone;
+  for (const auto& [number, port] : ports_) {
+    if (port->host == &host) ports_of_dead_.push_back(port);
+  }
   std::erase_if(ports_, [&](const auto& each) { return each.second->host == &host; });
   for (const auto& socket : sockets_) {
     if (&socket->host == &host) socket->close();
@@ -36,7 +39,7 @@ Time Network::arrival(const Host& from, const Host& to) {
   const Duration extra = to.rank == (from.rank + 1) % scenario.ranks ? scenario.slow_way_delay : Duration();
   const Time time = extra + std::max(kernel::now(), crosses ? heals_at_ : Time()) +
                     kernel::random().up_to(scenario.longest_delay);
-  history_.busy_until(time);
+  history_.on_frame(from.rank, time);
   return time;
 }
 
