@@ -17,6 +17,9 @@ namespace {
 // A connection often takes this much at once, which spares the copy. More would be copied under its lock.
 constexpr std::uint64_t kWriteFirst = (std::uint64_t{1} << 20) + (std::uint64_t{64} << 10);
 
+// A check of the deadlines looks at every call. A pause of several times that bounds its share of a core.
+constexpr Duration kPausePerCall = 200ns;
+
 }  // namespace
 
 Engine::Engine(const Options& options, Stage stage)
@@ -277,9 +280,12 @@ std::size_t Engine::awaited_calls() {
 }
 
 void Engine::run_at(core::Time time, std::unique_ptr<Task> task) {
-  if (const std::lock_guard lock(mutex_); !closing()) timed_tasks_.emplace(time, std::move(task));
-  if (task) return scheduler_->post_urgent(std::move(task));
-  advance_expiry(time);
+  if (const std::lock_guard lock(mutex_); !closing()) {
+    const auto added = timed_tasks_.emplace(time, std::move(task));
+    if (added == timed_tasks_.begin()) set_expiry_timer();
+    return;
+  }
+  scheduler_->post_urgent(std::move(task));
 }
 
 // Three heartbeats in a row may be late.
@@ -299,25 +305,38 @@ std::vector<std::shared_ptr<Link>> Engine::open_links() {
 
 void Engine::advance_expiry(core::Time deadline) noexcept {
   const std::lock_guard lock(mutex_);
-  if (!expiry_timer_ || deadline >= next_expiry_.load(std::memory_order_relaxed)) return;
+  if (deadline >= next_expiry_.load(std::memory_order_relaxed)) return;
   next_expiry_.store(deadline, std::memory_order_relaxed);
-  expiry_timer_->fire_at(deadline);
+  set_expiry_timer();
+}
+
+// Under the lock.
+void Engine::set_expiry_timer() noexcept {
+  const core::Time time = std::min(next_expiry_.load(std::memory_order_relaxed),
+                                   timed_tasks_.empty() ? core::kNever : timed_tasks_.begin()->first);
+  if (expiry_timer_ && time != core::kNever) expiry_timer_->fire_at(time);
 }
 
 void Engine::expire() {
   const core::Time start = core::Clock::now();
   std::vector<std::unique_ptr<Task>> due;
   std::unique_lock lock(mutex_);
-  next_expiry_.store(core::kNever, std::memory_order_relaxed);
+  const bool checks_calls = next_expiry_.load(std::memory_order_relaxed) <= start;
+  if (checks_calls) next_expiry_.store(core::kNever, std::memory_order_relaxed);
   while (!timed_tasks_.empty() && timed_tasks_.begin()->first <= start)
     due.push_back(std::move(timed_tasks_.extract(timed_tasks_.begin()).mapped()));
-  core::Time next = timed_tasks_.empty() ? core::kNever : timed_tasks_.begin()->first;
+  set_expiry_timer();
   lock.unlock();
   for (auto& task : due) scheduler_->post_urgent(std::move(task));
-  for (const auto& link : open_links()) next = std::min(next, link->outgoing().expire(start));
-  // A check looks at every call. Pausing for a multiple of its own time bounds its share of a core.
-  const core::Time end = core::Clock::now();
-  advance_expiry(std::max(next, end + 4 * (end - start)));
+  if (!checks_calls) return;
+  core::Time next = core::kNever;
+  Duration pause{};
+  for (const auto& link : open_links()) {
+    const auto [next_check, calls] = link->outgoing().expire(start);
+    next = std::min(next, next_check);
+    pause += kPausePerCall * (calls + 1);
+  }
+  advance_expiry(std::max(next, core::after(pause)));
 }
 
 // Time for which this process was itself stopped is not held against its peers.

@@ -171,6 +171,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   [[gnu::noinline]] void capture(Call& call, std::span<const Value> arguments, bool may_retry) const;
   void follow(Call& call, Value result) const;
   [[gnu::noinline]] void advance_expiry(core::Time deadline) noexcept;
+  void set_expiry_timer() noexcept;
   void expire();
   void beat();
   void maintain();
@@ -205,7 +206,7 @@ class Engine : public std::enable_shared_from_this<Engine> {
   std::vector<std::shared_ptr<Link>> links_;
   std::atomic<bool> closing_{false};
   bool takes_clients_ = true;
-  // Deadlines mostly come in rising order, so one timer serves them all and is rarely set.
+  // Deadlines mostly come in rising order, so one timer serves them all, and the timed tasks too.
   std::atomic<core::Time> next_expiry_{core::kNever};
   std::unique_ptr<core::Timer> expiry_timer_;
   std::multimap<core::Time, std::unique_ptr<Task>> timed_tasks_;

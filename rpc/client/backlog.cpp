@@ -61,7 +61,8 @@ Call* Backlog::next(CreditAccount& account, std::uint64_t last_id) {
       continue;
     for (const auto& [id, queue] : queues_) {
       Call& first = *queue.front();
-      if (first.subject == call->subject && first.sequence < call->sequence && may_overtake(first)) return &first;
+      if (first.subject == call->subject && first.sequence < call->sequence && may_overtake(first))
+        return &first;
     }
   }
   if (const auto total = account.ask_for(oldest.charge)) link_.notify(serde::Kind::credit_wanted, *total);

@@ -165,14 +165,15 @@ bool OutgoingCalls::cancel(Call& call) noexcept {
   return cancel(call);
 }
 
-core::Time OutgoingCalls::expire(core::Time now) noexcept {
-  core::Time next = core::kNever;
+OutgoingCalls::Remaining OutgoingCalls::expire(core::Time now) noexcept {
+  Remaining remaining;
   const auto has_expired = [&](const Call& call) {
-    if (call.deadline > now) next = std::min(next, call.next_check(now));
-    return call.deadline <= now;
+    if (call.deadline <= now) return true;
+    remaining = {std::min(remaining.next_check, call.next_check(now)), remaining.calls + 1};
+    return false;
   };
   link_.locked([&] {
-    next = in_flight_.expire(now);
+    remaining = {in_flight_.expire(now), static_cast<std::int64_t>(in_flight_.size())};
     std::vector<Ref<Call>> expired = backlog_.take_if(has_expired);
     for (Ref<Call>& call : expired) {
       const std::string what = fmt::format("{}, and was not sent: {}", timed_out(*call),
@@ -182,7 +183,7 @@ core::Time OutgoingCalls::expire(core::Time now) noexcept {
     }
     if (!expired.empty()) drain_backlog();
   });
-  return next;
+  return remaining;
 }
 
 std::optional<std::uint64_t> OutgoingCalls::activity_if_idle() noexcept {

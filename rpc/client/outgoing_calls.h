@@ -39,9 +39,12 @@ class OutgoingCalls {
   void refuse_to_retain(Call& call) noexcept;
   // Returns false if the call has ended already.
   bool cancel(Call& call) noexcept;
-  // Fails the calls whose deadline has passed, and asks about those whose deadline is near. Returns
-  // when there is more to do.
-  core::Time expire(core::Time now) noexcept;
+  // Fails the calls whose deadline has passed, and asks about those whose deadline is near.
+  struct Remaining {
+    core::Time next_check = core::kNever;
+    std::int64_t calls = 0;
+  };
+  Remaining expire(core::Time now) noexcept;
   // If every call has ended, and its request has been dealt with by the peer: how many there have been.
   std::optional<std::uint64_t> activity_if_idle() noexcept;
   // Those whose caller still waits.

@@ -100,8 +100,6 @@ std::vector<Span> History::delays(Ranks ranks, Span window) const {
   return found;
 }
 
-bool History::has_stalled_within(Span span) const { return !overlapping(stalls_, span).empty(); }
-
 Duration History::sleep_within(Span span) const {
   Duration sum{};
   for (const Span& sleep : overlapping(sleeps_, span))

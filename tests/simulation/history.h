@@ -48,7 +48,6 @@ class History {
   // The spans that overlap `window` in which a call among those ranks may have had to wait for something
   // other than a handler's work.
   std::vector<Span> delays(Ranks ranks, Span window) const;
-  bool has_stalled_within(Span span) const;
   // For how much of the span every thread was asleep.
   Duration sleep_within(Span span) const;
 

@@ -9,8 +9,6 @@ namespace {
 
 // A frame may wait for the tick to end a lease, which takes up to 1.25 ms.
 constexpr Duration kLongestPause = 1300us;
-// After the engine has checked its deadlines, its timers pause for four times as long as that took.
-constexpr Duration kLongestTimerPause = 4 * kLongestStall;
 // A request that has ended for its caller may still be on its way, or be waiting in a batch.
 constexpr Duration kTimeToDropRequest = 100ms;
 
@@ -108,13 +106,7 @@ std::optional<Span> find_needless_wait(const Scenario& scenario, const History& 
   Time explained_until = call.start;
   for (const Span& reason : reasons) {
     const Span gap{explained_until, std::min(reason.begin, end)};
-    if (gap.begin < gap.end) {
-      const bool timers_may_pause = timed != Duration::zero() &&
-                                    history.has_stalled_within({gap.begin - kLongestTimerPause, gap.begin});
-      if (history.sleep_within(gap) >
-          kLongestPause + timed + (timers_may_pause ? kLongestTimerPause : Duration()))
-        return gap;
-    }
+    if (gap.begin < gap.end && history.sleep_within(gap) > kLongestPause + timed) return gap;
     explained_until = std::max(explained_until, reason.end);
   }
   return std::nullopt;
