@@ -64,7 +64,12 @@ void History::on_frame(int sender, Time until) {
 void History::on_work(Time until) { busy_until(until); }
 
 Span& History::on_joining(int rank) {
+  began_to_join_.at(rank) = kernel::now();
   return delays_.emplace_back(Delay{only(rank), {kernel::now(), kNever}}).span;
+}
+
+void History::on_hearing_of(int rank, int member) {
+  delays_.push_back({only(rank), {began_to_join_.at(member), kernel::now()}});
 }
 
 void History::block_handlers(int rank) {

@@ -36,6 +36,8 @@ class History {
   void on_work(Time until);
   // The caller sets the span's end once the rank has joined.
   Span& on_joining(int rank);
+  // A rank takes no calls from a member that it has not heard of, and the news comes from a third.
+  void on_hearing_of(int rank, int member);
   void block_handlers(int rank);
   // Does nothing unless they are blocked.
   void unblock_handlers(int rank);
@@ -67,6 +69,7 @@ class History {
 
   std::vector<Separation> separations_;
   std::deque<Delay> delays_;
+  std::array<Time, kMostRanks> began_to_join_{};
   std::array<Span*, kMostRanks> blocked_{};
   // The spans of each of these are in order and do not overlap. The frames are by sender.
   std::array<std::vector<Span>, kMostRanks> frames_;

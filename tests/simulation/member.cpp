@@ -41,7 +41,8 @@ void check_member_changes(Process& process) {
     kernel::trace(what);
     if (joins ? !present.insert(rank).second : present.erase(rank) == 0)
       kernel::fail("membership: " + what + " once more");
-    const World& world = process.world;
+    World& world = process.world;
+    if (joins) world.history.on_hearing_of(process.rank, rank);
     const bool has_cause = world.history.has_had_faults() || world.processes[rank].stage >= Stage::leaving;
     if (!joins && !has_cause) kernel::fail("membership: " + what + ", which it has not");
   });
