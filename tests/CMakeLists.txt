@@ -17,6 +17,11 @@ target_compile_definitions(tensorcall_test_main PUBLIC TENSORCALL_PYTHON="${Pyth
 if(TENSORCALL_HAS_TENSORPIPE)
   target_compile_definitions(tensorcall_test_main PUBLIC TENSORCALL_HAS_TENSORPIPE)
 endif()
+if(TENSORCALL_SANITIZE MATCHES undefined)
+  # These check each use of a pointer, and would take a third of the time that GoogleTest's templates take to
+  # compile. The library keeps them, and the tests keep AddressSanitizer's checks.
+  target_compile_options(tensorcall_test_main PUBLIC -fno-sanitize=alignment,null,pointer-overflow,vptr)
+endif()
 target_link_libraries(tensorcall_test_main PUBLIC GTest::gmock GTest::gtest rapidcheck)
 target_precompile_headers(tensorcall_test_main PRIVATE
   <chrono> <condition_variable> <filesystem> <future> <random> <span> <thread> <gmock/gmock.h> <gtest/gtest.h>)
