@@ -3,6 +3,7 @@
 Run it with: tensorcall run -n 3 python examples/cartpole.py
 """
 
+import argparse
 import math
 from statistics import mean
 
@@ -12,9 +13,13 @@ from torch import Tensor, nn
 import tensorcall as tc
 
 SERVER = 0
-PLAYERS, UPDATES, LONGEST = 16, 25, 200
+PLAYERS, LONGEST = 16, 200
 
 State = tuple[float, float, float, float]
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--updates", type=int, default=25)
+updates = parser.parse_args().updates
 
 agent = tc.ProcessGroupAgent()
 torch.set_num_threads(1)
@@ -57,7 +62,7 @@ class Player:
 def learn() -> None:
     players = [agent.create(1 + number % (agent.world_size - 1), Player) for number in range(PLAYERS)]
     optimizer = torch.optim.Adam(policy.parameters(), lr=0.015)
-    for update in range(UPDATES):
+    for update in range(updates):
         batch_sizes.clear()
         episodes = [future.result() for future in agent.call_all(players, "play")]
         states, actions = map(torch.cat, zip(*episodes, strict=True))

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import tensorcall as tc
 
-# Seconds after which something that should have happened has not.
-WAIT_LIMIT = 60
 SANITIZED = "libasan" in os.environ.get("LD_PRELOAD", "")
+# Seconds after which something that should have happened has not.
+WAIT_LIMIT = 180 if SANITIZED else 60
 
 
 def unused_port():

@@ -11,7 +11,7 @@ import sys
 import pytest
 import torch
 from commands import address_of
-from support import WAIT_LIMIT, environment, meeting
+from support import SANITIZED, WAIT_LIMIT, environment, meeting
 from test_examples import EXAMPLES, run_example
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -19,10 +19,11 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def test_actors_learn_cartpole_from_a_batched_server(capfd):
     torch.manual_seed(0)
-    run_example("cartpole", 3)
+    # A few updates reach all the code that a sanitizer checks, but they are too few to be sure of learning.
+    run_example("cartpole", 3, f"--updates={5 if SANITIZED else 25}")
     rows = re.findall(r"episode length (\d+), batch size (\S+)", capfd.readouterr().out)
     lengths, batch_sizes = ([*map(float, column)] for column in zip(*rows, strict=True))
-    assert max(lengths) > 3 * lengths[0], lengths
+    assert SANITIZED or max(lengths) > 3 * lengths[0], lengths
     assert max(batch_sizes) > 1
 
 
