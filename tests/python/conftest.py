@@ -9,8 +9,9 @@ from support import SANITIZED, group
 
 pytest.register_assert_rewrite("checkpoints", "machines")
 
-# PyTorch's idle threads would spin, on the cores that the agents and the other test files need.
+# PyTorch's and NumPy's idle threads would spin, on the cores that the agents and the other test files need.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
 def pytest_configure(config):

@@ -16,6 +16,9 @@ import tensorcall as tc
 from tensorcall.torch import autograd, rpc
 from tensorcall.torch.optim import DistributedOptimizer
 
+# The first optimizer imports much of PyTorch, which the forked ranks then need not.
+torch.optim.SGD([torch.ones(1)])
+
 tracked = []
 
 

@@ -13,6 +13,9 @@ from workers import allow_time_to_compile, child, init, succeeds
 from tensorcall.torch import autograd, rpc
 from tensorcall.torch.optim import DistributedOptimizer
 
+# The first optimizer imports much of PyTorch, which the forked ranks then need not.
+torch.optim.SGD([torch.ones(1)])
+
 served = []
 
 

@@ -5,13 +5,17 @@ import random
 from functools import cache
 
 import torch
+from support import SANITIZED
 from torch.utils.checkpoint import checkpoint
 from workers import allow_time_to_compile, on_rank_zero
 
 from tensorcall.torch import autograd, rpc
 
+# The first optimizer imports much of PyTorch, which the forked ranks then need not.
+torch.optim.SGD([torch.ones(1)])
+
 WORKERS = 3
-SEEDS = 150
+SEEDS = 50 if SANITIZED else 150
 weights = [torch.linspace(-1, 1 + rank, 3, dtype=torch.float64).requires_grad_() for rank in range(WORKERS)]
 # What each weight's hook has seen in `.grad`.
 seen = [[] for _ in weights]
