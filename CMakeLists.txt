@@ -18,8 +18,8 @@ endif()
 if(TENSORCALL_BUILD_PYTHON)
   include(cmake/python.cmake)
 endif()
-if(TENSORCALL_SANITIZE AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  # With a sanitizer, optimising these takes far longer than it saves in the tests.
+if(TENSORCALL_SANITIZE MATCHES address AND CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  # With that sanitizer, optimising these takes far longer than it saves in the tests.
   foreach(target IN ITEMS tensorcall_agents_objects tensorcall_gateway_objects tensorcall_training_objects
                           tensorcall_cli _native)
     if(TARGET ${target})
