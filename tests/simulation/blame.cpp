@@ -73,7 +73,11 @@ void check_blame(const History& history, int number, const std::vector<Attendanc
       if ((blamed & only(other)) == 0) continue;
       if (other >= std::ssize(ranks)) fail(fmt::format("rank {} takes no part", other));
       const bool was_late = own.failure == timeout && ranks[other].span.begin > deadline - kTimeToArrive;
-      if (!was_late && !history.was_unreachable(other, witnesses, {first_arrival, own.span.end}))
+      // One that knew of a lost rank failed at once, and took no part.
+      const bool has_dropped_out =
+          own.failure == timeout && ranks[other].failure == peer_lost && ranks[other].span.end < deadline;
+      if (!was_late && !has_dropped_out &&
+          !history.was_unreachable(other, witnesses, {first_arrival, own.span.end}))
         fail(fmt::format("rank {} was alive, within reach and on time", other));
     }
   }
