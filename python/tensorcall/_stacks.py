@@ -73,8 +73,8 @@ def _of_coroutines() -> Iterator[tuple[int, Stack]]:
     for task in list(getattr(sys.modules.get("tensorcall._loop"), "_tasks", ())):
         coroutine = task.get_coro()
         frame = getattr(coroutine, "cr_frame", None)
-        if frame and coroutine.cr_await is not None and (answer := frame.f_locals.get("answer")):
-            yield answer.key, list(_awaiting(coroutine.cr_await))
+        if frame and coroutine.cr_await is not None and (responder := frame.f_locals.get("responder")):
+            yield responder.key, list(_awaiting(coroutine.cr_await))
 
 
 def _awaiting(awaitable: Any) -> Iterator[FrameType]:
