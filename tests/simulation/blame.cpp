@@ -34,7 +34,8 @@ struct Accusation {
 
 Accusation read_accusation(std::string_view message) {
   // Any member may have been the coordinator that evicted it.
-  if (message.ends_with("has left the group")) return {ranks_after(message, "failed: rank "), kAllRanks};
+  if (message.ends_with("has left the group"))
+    return {ranks_after(message, "failed: rank ") | ranks_after(message, "' on rank "), kAllRanks};
   if (const Ranks missing = ranks_after(message, "without rank ") | ranks_after(message, "without ranks "))
     return {missing, ranks_after(message, "came after rank ")};
   if (const Ranks silent = ranks_after(message, "the answer of rank ")) return {silent};

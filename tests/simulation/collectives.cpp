@@ -106,7 +106,11 @@ void CollectiveRounds::make(Process& process, int number) {
       kernel::fail(fmt::format("failed collective: {} ends with {}", what, error.what()));
   }
   own.span.end = kernel::now();
-  if (kernel::now() > std::max(deadline, kernel::frozen_until(process.id)) + 100ms)
+  // At its deadline, a rank asks the root who is missing, and a silent root gets half a second to answer.
+  const bool has_silent_root =
+      world_.history.was_unreachable(round.root, only(process.rank), {deadline, kernel::now()});
+  if (kernel::now() >
+      std::max(deadline, kernel::frozen_until(process.id)) + (has_silent_root ? 600ms : 100ms))
     kernel::fail("late: " + what + " ends after its deadline");
 }
 

@@ -64,13 +64,12 @@ void History::on_frame(int sender, Time until) {
 void History::on_work(Time until) { busy_until(until); }
 
 Span& History::on_joining(int rank) {
-  began_to_join_.at(rank) = kernel::now();
+  for (int other = 0; other < kMostRanks; ++other)
+    unheard_.at(rank)[other] = unheard_[other][rank] = {kernel::now(), kNever};
   return delays_.emplace_back(Delay{only(rank), {kernel::now(), kNever}}).span;
 }
 
-void History::on_hearing_of(int rank, int member) {
-  delays_.push_back({only(rank), {began_to_join_.at(member), kernel::now()}});
-}
+void History::on_hearing_of(int rank, int member) { unheard_.at(rank).at(member).end = kernel::now(); }
 
 void History::block_handlers(int rank) {
   busy_until(kernel::now());
@@ -99,8 +98,12 @@ std::vector<Span> History::delays(Ranks ranks, Span window) const {
   // A stalled thread of any rank may hold one of the library's global locks.
   std::ranges::copy(overlapping(stalls_, window), std::back_inserter(found));
   for (int rank = 0; rank < kMostRanks; ++rank) {
-    if ((ranks & only(rank)) != 0)
-      std::ranges::copy(overlapping(frames_[rank], window), std::back_inserter(found));
+    if ((ranks & only(rank)) == 0) continue;
+    std::ranges::copy(overlapping(frames_[rank], window), std::back_inserter(found));
+    for (int member = 0; member < kMostRanks; ++member) {
+      const Span unheard = unheard_[rank][member];
+      if (member != rank && (ranks & only(member)) != 0 && unheard.overlaps(window)) found.push_back(unheard);
+    }
   }
   return found;
 }

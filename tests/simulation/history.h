@@ -69,7 +69,8 @@ class History {
 
   std::vector<Separation> separations_;
   std::deque<Delay> delays_;
-  std::array<Time, kMostRanks> began_to_join_{};
+  // When each rank had yet to hear of each member.
+  std::array<std::array<Span, kMostRanks>, kMostRanks> unheard_{};
   std::array<Span*, kMostRanks> blocked_{};
   // The spans of each of these are in order and do not overlap. The frames are by sender.
   std::array<std::vector<Span>, kMostRanks> frames_;
