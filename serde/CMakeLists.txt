@@ -9,6 +9,8 @@ add_custom_command(
   COMMENT "Generating the control messages"
   VERBATIM)
 set_source_files_properties(${control_types} PROPERTIES COMPILE_OPTIONS -w)
+# So that generating them waits for no other target.
+add_custom_target(tensorcall_control_types DEPENDS ${control_types})
 
 tensorcall_layer(serde
   SOURCES
@@ -48,4 +50,5 @@ tensorcall_layer(serde
     zip/memory_reader.cpp
     ${control_types}
   LINKS tensorcall_core PkgConfig::tensorcall_deflate PkgConfig::tensorcall_thrift)
+add_dependencies(tensorcall_serde_objects tensorcall_control_types)
 target_include_directories(tensorcall_serde_objects SYSTEM PUBLIC ${generated})
